@@ -1,0 +1,63 @@
+PYTHON ?= python3
+VENV ?= .venv
+CONFIG ?= configs/quickstart.toml
+
+BIN := $(VENV)/bin
+EXTRAS := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),[cuda12])
+PEER := .tools/llama-cpp-python
+RUN_CARD_MODEL := .tools/models/run-card-1.5b-q4_k_m.gguf
+export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
+
+.PHONY: setup serve test lint bench llama-quantize gpu-check gpu-wheels
+
+serve: $(VENV)/.runtime
+	$(BIN)/python -m jaxinfer.serve $(CONFIG)
+
+setup: $(VENV)/.development
+
+test: setup
+	$(BIN)/python -m pytest $(ARGS)
+
+# mypy cannot follow the mapping of top-level folders into the package, so it reads a staged copy.
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	scripts/stage build/stage
+	cp -R benchmarks build/stage/
+	cd build/stage && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml \
+		--cache-dir ../../.mypy_cache -p jaxinfer -p benchmarks
+
+bench: $(VENV)/.runtime $(PEER)/.built $(RUN_CARD_MODEL)
+	$(BIN)/python -m benchmarks.against_llama_cpp $(or $(MODEL),$(RUN_CARD_MODEL)) \
+		--peer-python $(PEER)/bin/python $(ARGS)
+
+gpu-check:
+	PYTHON=$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) scripts/gpu-check $(ARGS)
+
+# What GPU images with JAX tend to lack, for a machine that cannot download it.
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 -d .wheels msgspec gguf
+
+llama-quantize:
+	command -v llama-quantize || \
+		micromamba create --quiet --yes -p $(CURDIR)/.tools/llama.cpp -c conda-forge 'llama.cpp=*=cpu*'
+
+$(VENV)/.runtime: pyproject.toml $(wildcard cpu_kernels/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.$(EXTRAS)'
+	touch $@
+
+$(VENV)/.development: $(VENV)/.runtime
+	$(BIN)/python -m pip install --quiet --upgrade 'pip>=25.1'
+	$(BIN)/python -m pip install --quiet --group dev --group oracles
+	touch $@
+
+# From source, for this CPU: prebuilt packages target older ones and can be ten times slower.
+$(PEER)/.built:
+	$(PYTHON) -m venv $(PEER)
+	$(PEER)/bin/python -m pip install --no-binary llama-cpp-python llama-cpp-python
+	touch $@
+
+$(RUN_CARD_MODEL): | $(VENV)/.runtime llama-quantize
+	$(BIN)/python -m benchmarks.run_card_model $@

@@ -1,0 +1,1 @@
+"""Benchmarks against other runtimes. Run them from the repository's root, as the Makefile does."""

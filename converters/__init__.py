@@ -1,0 +1,5 @@
+"""Reading other people's model files, and writing them as checkpoints."""
+
+from jaxinfer.converters.conversion import convert, read_random
+
+__all__ = ["convert", "read_random"]

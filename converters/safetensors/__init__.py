@@ -1,0 +1,1 @@
+"""Folders as transformers saves them."""

@@ -1,0 +1,79 @@
+"""The tensors of a folder's safetensors files."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+from numpy.typing import NDArray
+
+from jaxinfer.converters.files import read_json
+from jaxinfer.errors import ModelError
+
+_DTYPES = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.type not in _DTYPES:
+            raise ModelError(f"{self.path}: {self.name} is {self.type}, which is not supported")
+        return np.dtype(_DTYPES[self.type])
+
+    def read(self) -> NDArray[Any]:
+        """Reads rather than maps, so that memory holds just this tensor."""
+        size = math.prod(self.shape) * self.dtype.itemsize
+        data = np.fromfile(self.path, np.uint8, size, offset=self.offset)
+        return data.view(self.dtype).reshape(self.shape)
+
+
+def list_tensors(folder: Path) -> dict[str, Stored]:
+    return {stored.name: stored for path in _files(folder) for stored in _tensors_in(path)}
+
+
+def _files(folder: Path) -> list[Path]:
+    if (single := folder / "model.safetensors").exists():
+        return [single]
+    if (index := folder / "model.safetensors.index.json").exists():
+        weight_map = read_json(index).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise ModelError(f"{index} has no weight_map")
+        names = sorted(set(map(str, weight_map.values())))
+        for name in names:
+            if Path(name).name != name or not (folder / name).is_file():
+                raise ModelError(f"{index} lists the shard {name}, which is not in that folder")
+        return [folder / name for name in names]
+    if files := sorted(p for p in folder.iterdir() if p.suffix.lower() == ".safetensors"):
+        return files
+    gguf = min((p.name for p in folder.iterdir() if p.suffix.lower() == ".gguf"), default=None)
+    hint = f"; to load a GGUF, name the file, as in {folder / gguf}" if gguf else ""
+    raise ModelError(f"{folder} has no .safetensors weights{hint}")
+
+
+def _tensors_in(path: Path) -> list[Stored]:
+    try:
+        with safetensors.safe_open(path, "numpy"):  # checks the header against the file's size
+            pass
+    except safetensors.SafetensorError as error:
+        raise ModelError(f"{path} is truncated or is not a safetensors file: {error}") from None
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+    header.pop("__metadata__", None)
+    return [
+        Stored(
+            path, name, entry["dtype"], tuple(entry["shape"]), 8 + size + entry["data_offsets"][0]
+        )
+        for name, entry in header.items()
+    ]

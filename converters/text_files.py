@@ -1,0 +1,83 @@
+"""The tokenizer, chat template and generation defaults that transformers saves beside weights."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tokenizers
+
+from jaxinfer.checkpoint import GenerationDefaults
+from jaxinfer.converters.files import read_json, read_text
+from jaxinfer.errors import ModelError
+
+
+@dataclass(frozen=True)
+class TextAssets:
+    generation: GenerationDefaults
+    tokenizer_json: str | None = None
+    chat_template: str | None = None
+    bos_token_id: int | None = None
+    special_tokens: dict[str, str] = field(default_factory=dict)
+
+
+def read_text_files(folder: Path, config_json: dict[str, Any]) -> TextAssets:
+    generation = read_json(folder / "generation_config.json", optional=True)
+    eos = _ids(config_json.get("eos_token_id")) + _ids(generation.get("eos_token_id"))
+    if not (path := folder / "tokenizer.json").exists():
+        return TextAssets(_defaults(folder, generation, eos))
+
+    tokenizer_json = read_text(path)
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
+    except Exception as error:  # the library raises no narrower type
+        raise ModelError(f"{path} is not valid: {error}") from None
+    settings = read_json(folder / "special_tokens_map.json", optional=True)
+    settings |= read_json(folder / "tokenizer_config.json", optional=True)
+    special = {
+        key: text
+        for key, value in settings.items()
+        if key.endswith("_token")
+        and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
+    }
+    eos += _ids(tokenizer.token_to_id(special.get("eos_token", "")))
+    return TextAssets(
+        _defaults(folder, generation, eos),
+        tokenizer_json,
+        _chat_template(folder, settings),
+        _bos_token_id(tokenizer),
+        special,
+    )
+
+
+def _ids(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _defaults(folder: Path, generation: dict[str, Any], eos: list[Any]) -> GenerationDefaults:
+    fields = {"eos_token_ids": [token for i, token in enumerate(eos) if token not in eos[:i]]}
+    values: dict[str, Any] = {"repetition_penalty": generation.get("repetition_penalty")}
+    if generation.get("do_sample"):
+        values |= {key: generation.get(key) for key in ("top_k", "top_p", "min_p")}
+        values["temperature"] = generation.get("temperature", 1.0)
+    try:
+        return msgspec.convert(fields | values, GenerationDefaults)
+    except msgspec.ValidationError as error:
+        raise ModelError(f"{folder} has generation settings that are not valid: {error}") from None
+
+
+def _bos_token_id(tokenizer: tokenizers.Tokenizer) -> int | None:
+    """The token that the post-processor puts before a text, if any."""
+    tokenizer.no_padding()
+    plain, full = (tokenizer.encode("a", add_special_tokens=add).ids for add in (False, True))
+    return full[0] if full[:1] != plain[:1] else None
+
+
+def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return read_text(path)
+    template = settings.get("chat_template")
+    if isinstance(template, list):  # several, by name
+        named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
+        template = named.get("default")
+    return template if isinstance(template, str) else None

@@ -1,0 +1,93 @@
+"""Building a tokenizer from a bare vocabulary."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from jaxinfer.errors import ModelError
+
+
+class _Splitting(NamedTuple):
+    """How a family of byte-level vocabularies cuts text before merging."""
+
+    names: str  # its values of `tokenizer.ggml.pre`
+    patterns: Sequence[str]
+    whole_words: bool = False  # a piece that is itself a token skips the merges
+    adds_bos: bool = False
+
+
+def _words(letters: str, digits: str, symbols: str = r"[^\s\p{L}\p{N}]") -> str:
+    return (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{letters}+|{digits}"
+        rf"| ?{symbols}+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_SPLITTINGS = [
+    _Splitting("gpt-2 phi-2 mpt olmo", [_GPT2]),
+    _Splitting("smollm starcoder refact command-r codeshell exaone", [r"\p{N}", _GPT2]),
+    _Splitting("qwen2 deepseek-r1-qwen megrez stablelm2", [_words(r"\p{L}", r"\p{N}")]),
+    _Splitting("dbrx smaug-bpe", [_words(r"\p{L}", r"\p{N}{1,3}")]),
+    _Splitting(
+        "llama3 llama-v3 llama-bpe falcon3 lfm2",
+        [_words(r"\p{L}", r"\p{N}{1,3}")],
+        whole_words=True,
+        adds_bos=True,
+    ),
+    _Splitting(
+        "deepseek-coder",
+        [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"],
+    ),
+]
+_BY_NAME = {name: splitting for splitting in _SPLITTINGS for name in splitting.names.split()}
+
+
+def byte_level(name: str, tokens: Sequence[str], merges: Sequence[str]) -> tuple[Tokenizer, bool]:
+    """A GPT-2 style tokenizer, and whether its family begins prompts with BOS."""
+    if name not in _BY_NAME:
+        raise ModelError(
+            f"the pre-tokenizer {name!r} is not supported; these are: {', '.join(sorted(_BY_NAME))}"
+        )
+    splitting = _BY_NAME[name]
+    pairs = [tuple(merge.split(" ", 1)) for merge in merges]
+    tokenizer = _bpe(tokens, pairs, ignore_merges=splitting.whole_words)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer, splitting.adds_bos
+
+
+def sentencepiece_bpe(
+    tokens: Sequence[str], scores: Sequence[float], unknown: int | None, *, add_space_prefix: bool
+) -> Tokenizer:
+    """SentencePiece joins the neighbours that make the best-scoring token, which ranks the merges."""
+    known = set(tokens)
+    ranked = sorted(zip(tokens, scores, strict=False), key=lambda pair: -pair[1])
+    pairs = [
+        (token[:cut], token[cut:])
+        for token, _ in ranked
+        for cut in range(len(token) - 1, 0, -1)
+        if token[:cut] in known and token[cut:] in known
+    ]
+    unk_token = None if unknown is None else tokens[unknown]
+    tokenizer = _bpe(tokens, pairs, unk_token=unk_token, byte_fallback=True, fuse_unk=True)
+    prefix = [normalizers.Prepend("▁")] if add_space_prefix else []
+    tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
+    strip = [decoders.Strip(" ", left=1)] if add_space_prefix else []
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+    )
+    return tokenizer
+
+
+def _bpe(tokens: Sequence[str], pairs: Any, **options: Any) -> Tokenizer:
+    try:
+        return Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, pairs, **options))
+    except Exception as error:  # the library raises no narrower type
+        raise ModelError(f"the vocabulary is not valid: {error}") from None

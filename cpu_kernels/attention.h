@@ -1,0 +1,189 @@
+// Causal attention over a paged cache: store the new keys and values, then an online softmax that
+// walks each row's pages. Slots that a row has not written may hold anything.
+#pragma once
+
+#include "kernels.h"
+#include "simd.h"
+#include "thread_pool.h"
+
+namespace jaxinfer {
+namespace {
+
+// Queries that share one pass over a KV head's pages: some tokens times the heads of its group.
+constexpr int kTaskQueries = 48;
+
+struct StoredFloat32 {
+  using Element = float;
+  static INLINE float encode(float x) { return x; }
+  static INLINE float decode(float x) { return x; }
+  static INLINE F32 decode(const float* p) { return load<F32>(p); }
+};
+
+struct StoredBFloat16 {
+  using Element = uint16_t;
+  static INLINE uint16_t encode(float x) {  // to nearest, ties to even
+    const uint32_t bits = load<uint32_t>(&x);
+    return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  }
+  static INLINE float decode(uint16_t x) {
+    const uint32_t bits = uint32_t{x} << 16;
+    return load<float>(&bits);
+  }
+  static INLINE F32 decode(const uint16_t* p) { return (F32)(load_uint16(p) << 16); }
+};
+
+template <class Stored> struct PagedAttention {
+  using Element = typename Stored::Element;
+  const Attention& job;
+
+  void run(int threads) const {
+    // A task stores a page's worth of one head, so threads seldom write to one cache line.
+    const int64_t tokens = job.starts[job.rows], spans = ceil_div(tokens, kPageTokens);
+    parallel_for(job.kv_heads * spans, tokens > 8 ? threads : 1, [&](int64_t task) {
+      const int64_t first = task % spans * kPageTokens;
+      store_tokens(task / spans, first, min(tokens, first + kPageTokens));
+    });
+
+    int64_t tiles = 0;
+    for (int64_t row = 0; row < job.rows; ++row) tiles += ceil_div(queries(row), kTaskQueries);
+    parallel_for(job.kv_heads * tiles, threads, [&](int64_t task) {
+      int64_t row = 0, tile = task % tiles;
+      for (int64_t n; tile >= (n = ceil_div(queries(row), kTaskQueries)); ++row) tile -= n;
+      const int64_t first = tile * kTaskQueries;
+      attend_tile(row, task / tiles, first, min<int64_t>(kTaskQueries, queries(row) - first));
+    });
+  }
+
+  int64_t group() const { return job.heads / job.kv_heads; }
+  int64_t queries(int64_t row) const { return (job.starts[row + 1] - job.starts[row]) * group(); }
+  int64_t position(int64_t row, int64_t token) const {
+    return job.lengths[row] - (job.starts[row + 1] - token);
+  }
+  Element* keys(int64_t row, int64_t page, int64_t head) const {
+    const int64_t block = job.table[row * job.table_width + page];
+    return static_cast<Element*>(job.arena) +
+           (block * 2 * job.kv_heads + head) * kPageTokens * job.head_dim;
+  }
+  Element* values(int64_t row, int64_t page, int64_t head) const {
+    return keys(row, page, head) + job.kv_heads * kPageTokens * job.head_dim;
+  }
+
+  void store_tokens(int64_t head, int64_t token, int64_t end) const {
+    const int64_t dim = job.head_dim;
+    for (int64_t row = 0; token < end; ++token) {
+      while (token >= job.starts[row + 1]) ++row;
+      const int64_t page = position(row, token) / kPageTokens;
+      const int64_t slot = position(row, token) % kPageTokens;
+      const int64_t from = (token * job.kv_heads + head) * dim;
+      Element *key = keys(row, page, head) + slot, *value = values(row, page, head) + slot * dim;
+      for (int64_t d = 0; d < dim; ++d) key[d * kPageTokens] = Stored::encode(job.k[from + d]);
+      for (int64_t d = 0; d < dim; ++d) value[d] = Stored::encode(job.v[from + d]);
+    }
+  }
+
+  void attend_tile(int64_t row, int64_t head, int64_t first, int64_t count) const {
+    const int64_t dim = job.head_dim;
+    alignas(64) float q[kTaskQueries * kMaxHeadDim], sums[kTaskQueries * kMaxHeadDim];
+    alignas(64) float scores[kTaskQueries * kPageTokens];
+    float peaks[kTaskQueries];
+    F32 totals[kTaskQueries];
+    int64_t offsets[kTaskQueries], begins[kTaskQueries], ends[kTaskQueries];
+
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t token = job.starts[row] + (first + i) / group();
+      offsets[i] = (token * job.heads + head * group() + (first + i) % group()) * dim;
+      ends[i] = position(row, token) + 1;
+      begins[i] = job.window > 0 ? max<int64_t>(0, ends[i] - job.window) : 0;
+      peaks[i] = -1e30f;
+      totals[i] = F32{};
+      for (int64_t d = 0; d < dim; ++d) q[i * dim + d] = job.q[offsets[i] + d] * job.scale;
+    }
+    memset(sums, 0, count * dim * sizeof(float));
+
+    for (int64_t page = begins[0] / kPageTokens; page * kPageTokens < ends[count - 1]; ++page) {
+      const int64_t base = page * kPageTokens;
+      memset(scores, 0, count * kPageTokens * sizeof(float));
+      add_product(q, dim, keys(row, page, head), dim, kPageTokens, count, scores);
+      for (int64_t i = 0; i < count; ++i) {
+        const float shrink =
+            soften(scores + i * kPageTokens, begins[i] - base, ends[i] - base, peaks[i], totals[i]);
+        if (shrink != 1) for (int64_t d = 0; d < dim; ++d) sums[i * dim + d] *= shrink;
+      }
+      const int64_t written = min<int64_t>(kPageTokens, ends[count - 1] - base);
+      add_product(scores, kPageTokens, values(row, page, head), written, dim, count, sums);
+    }
+
+    for (int64_t i = 0; i < count; ++i) {
+      const float inverse = 1 / sum_lanes(totals[i]);
+      for (int64_t d = 0; d < dim; ++d) job.out[offsets[i] + d] = sums[i * dim + d] * inverse;
+    }
+  }
+
+  // Turns one page of scores into weights, zero outside [begin, end), and updates the running peak
+  // and total. Returns the factor by which earlier pages' weights shrink under the new peak.
+  static INLINE float soften(float* scores, int32_t begin, int32_t end, float& peak, F32& total) {
+    constexpr int kVectors = kPageTokens / kLanes;
+    F32 seen[kVectors], peaks = splat(peak);
+    UNROLL for (int i = 0; i < kVectors; ++i) {
+      const I32 slot = lane_numbers() + i * kLanes;
+      const U32 within = (U32)(slot - begin);
+      seen[i] = within < uint32_t(end - begin) ? load<F32>(scores + i * kLanes) : splat(-kInfinity);
+      peaks = max(peaks, seen[i]);
+    }
+    const float raised = max_lane(peaks), shrink = raised > peak ? exp(splat(peak - raised))[0] : 1;
+    peak = raised;
+    total *= shrink;
+    UNROLL for (int i = 0; i < kVectors; ++i) {
+      const F32 weights = exp(seen[i] - raised);
+      total += weights;
+      store(scores + i * kLanes, weights);
+    }
+    return shrink;
+  }
+
+  // c[rows, width] += a[rows, depth] @ b[depth, width], with a's rows `stride` apart.
+  static void add_product(const float* a, int64_t stride, const Element* b, int64_t depth,
+                          int64_t width, int64_t rows, float* c) {
+    in_even_tiles<6>(0, rows, [&](int64_t row, auto height) {
+      in_even_tiles<kRegisters / 8>(0, width / kLanes, [&](int64_t vector, auto vectors) {
+        add_tile<height.value, vectors.value>(a + row * stride, stride, b + vector * kLanes, depth,
+                                              width, c + row * width + vector * kLanes);
+      });
+    });
+    for (int64_t column = width / kLanes * kLanes; column < width; ++column) {
+      for (int64_t row = 0; row < rows; ++row) {
+        for (int64_t k = 0; k < depth; ++k) {
+          c[row * width + column] += a[row * stride + k] * Stored::decode(b[k * width + column]);
+        }
+      }
+    }
+  }
+
+  template <int Rows, int Vectors>
+  static void add_tile(const float* a, int64_t stride, const Element* b, int64_t depth,
+                       int64_t width, float* c) {
+    F32 sums[Rows][Vectors];
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = load<F32>(c + r * width + v * kLanes);
+    }
+    for (int64_t k = 0; k < depth; ++k, b += width) {
+      F32 right[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v) right[v] = Stored::decode(b + v * kLanes);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const F32 left = splat(a[r * stride + k]);
+        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += left * right[v];
+      }
+    }
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < Vectors; ++v) store(c + r * width + v * kLanes, sums[r][v]);
+    }
+  }
+};
+
+void attend(const Attention& job, int threads) {
+  if (job.element_bytes == 2) return PagedAttention<StoredBFloat16>{job}.run(threads);
+  PagedAttention<StoredFloat32>{job}.run(threads);
+}
+
+}  // namespace
+}  // namespace jaxinfer

@@ -1,0 +1,81 @@
+// The contract between the XLA bindings and the kernels, which are built once per instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace jaxinfer {
+
+constexpr int kPageTokens = 64;
+constexpr int kMaxHeadDim = 512;
+constexpr int kMaxProducts = 8;
+
+// Weight rows are padded to a multiple of this, which is a whole band on every instruction set.
+constexpr int kRowPadding = 64;
+
+// 32 activations rounded to int8, with the sums that cancel a weight format's offset.
+struct ActivationChunk {
+  int8_t codes[32];
+  float scale;
+  float sum;               // scale * the sum of the codes
+  int32_t negated_sum[3];  // of the first 16 codes, of the last 16, and of all
+};
+
+// A weight matrix in panel layout: see formats.h.
+struct Matrix {
+  const uint8_t* data;
+  int format;  // an index into Kernels::formats
+  int64_t rows;
+};
+
+// out[tokens, weight.rows] = x[tokens, columns] @ weight.T
+struct Product {
+  Matrix weight;
+  float* out;
+};
+
+// Several products of one input, which share its rounding and one turn of the thread pool.
+struct Projection {
+  const float* x;
+  int64_t tokens, columns;
+  ActivationChunk* rounded;  // scratch of tokens * columns / 32; null keeps x in float32
+  Product products[kMaxProducts];
+  int product_count;
+};
+
+// A block of the arena is [2][kv_heads][kPageTokens * head_dim]. Keys come first and are stored
+// [head_dim][kPageTokens], so that one vector holds the scores of several tokens. Values are
+// stored [kPageTokens][head_dim].
+struct Attention {
+  const float *q, *k, *v;  // [tokens, heads or kv_heads, head_dim]
+  float* out;              // like q
+  void* arena;
+  int element_bytes;       // 2 for bfloat16, 4 for float32
+  const int32_t* starts;   // [rows + 1] where each row's tokens begin
+  const int32_t* lengths;  // [rows] context lengths, the new tokens included
+  const int32_t* table;    // [rows, table_width] blocks
+  int64_t rows, table_width, heads, kv_heads, head_dim;
+  int64_t window;  // a query sees this many tokens, itself included; 0 for all
+  float scale;
+};
+
+struct Kernels {
+  const char* name;
+  int lanes;                   // floats in a vector, and so weight rows in a panel
+  const char* const* formats;  // names, ended by a null
+
+  void (*project)(const Projection&, int threads);
+  void (*embed)(const Matrix&, int64_t columns, const int32_t* ids, int64_t tokens, float* out,
+                int threads);
+  void (*attend)(const Attention&, int threads);
+  void (*rms_norm)(const float* x, const float* weight, float epsilon, int64_t rows, int64_t width,
+                   float* out, int threads);
+  void (*swiglu)(const float* gate, const float* up, int64_t rows, int64_t width, float* out,
+                 int threads);
+  void (*rotate)(const float* x, const float* cos, const float* sin, int64_t tokens, int64_t heads,
+                 int64_t head_dim, float* out, int threads);
+};
+
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
+
+}  // namespace jaxinfer

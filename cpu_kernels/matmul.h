@@ -1,0 +1,200 @@
+// Products with weight matrices, and reading rows out of them.
+#pragma once
+
+#include "formats.h"
+#include "kernels.h"
+#include "thread_pool.h"
+
+namespace jaxinfer {
+namespace {
+
+// A task multiplies one band: four panels, one from each quarter of the matrix. Consecutive bands
+// then continue four long streams, and one core needs several streams to draw its full bandwidth.
+constexpr int kBandPanels = 4;
+constexpr int kTaskTokens = 96;
+constexpr int kPrefetchBytes = 1024;
+
+INLINE void round_chunk(const float* x, ActivationChunk& chunk) {
+  F32 largest{}, finite{};
+  UNROLL for (int i = 0; i < 32; i += kLanes) {
+    const F32 value = load<F32>(x + i);
+    largest = max(largest, max(value, -value));
+    finite += value * 0.f;  // carries a NaN or an infinity into the scale
+  }
+  const float scale = max_lane(largest) / 127, inverse = scale > 1e-37f ? 1 / scale : 0;
+  I32 halves[2] = {};
+  UNROLL for (int i = 0; i < 32; i += kLanes) {
+    const I32 codes = round_to_int(load<F32>(x + i) * inverse);
+    store(chunk.codes + i, __builtin_convertvector(codes, NarrowI8));
+    halves[i / 16] -= codes;
+  }
+  chunk.scale = scale + sum_lanes(finite);
+  chunk.negated_sum[0] = sum_lanes(halves[0]);
+  chunk.negated_sum[1] = sum_lanes(halves[1]);
+  chunk.negated_sum[2] = chunk.negated_sum[0] + chunk.negated_sum[1];
+  chunk.sum = -scale * chunk.negated_sum[2];
+}
+
+template <int Bytes, int Panels>
+INLINE void prefetch(const uint8_t* const (&blocks)[Panels], int offset) {
+  UNROLL for (int p = 0; p < Panels; ++p) {
+    UNROLL for (int line = 0; line < Bytes; line += 64) {
+      __builtin_prefetch(blocks[p] + offset + kPrefetchBytes + line);
+    }
+  }
+}
+
+// The two arithmetics. Each adds one block of `Panels` panels, times `Tokens` rows of x, to `sums`.
+template <class Format> struct InFloat32 {
+  using Input = float;
+  static constexpr int kInputsPerBlock = Format::kColumns, kMaxTokens = 6;
+  static constexpr int panels_for(int tokens) { return tokens * 4 + 8 <= kRegisters ? 4 : 2; }
+
+  template <int Panels, int Tokens>
+  static INLINE void add_block(const uint8_t* const (&blocks)[Panels], const float* x,
+                               int64_t stride, F32 (&sums)[Panels][Tokens]) {
+    prefetch<Format::kBytes>(blocks, 0);
+    Format::each_column(blocks, [&](int column, const F32* weights) __attribute__((always_inline)) {
+      UNROLL for (int t = 0; t < Tokens; ++t) {
+        const F32 value = splat(x[t * stride + column]);
+        UNROLL for (int p = 0; p < Panels; ++p) sums[p][t] += weights[p] * value;
+      }
+    });
+  }
+};
+
+template <class Format> struct InInt8 {
+  using Input = ActivationChunk;
+  static constexpr int kInputsPerBlock = Format::kColumns / 32;
+  static constexpr int kMaxTokens = kRegisters == 32 ? 6 : 4;
+  static constexpr int panels_for(int tokens) { return tokens * 8 + 8 <= kRegisters ? 4 : 2; }
+  static constexpr int kGroups = 32 / Format::kGroup, kSteps = Format::kGroup / 4;
+
+  template <int Panels, int Tokens>
+  static INLINE void add_block(const uint8_t* const (&blocks)[Panels], const ActivationChunk* x,
+                               int64_t stride, F32 (&sums)[Panels][Tokens]) {
+    _Pragma("GCC unroll 1") for (int chunk = 0; chunk < kInputsPerBlock; ++chunk, ++x) {
+      constexpr int kShare = Format::kBytes / kInputsPerBlock;
+      prefetch<kShare>(blocks, chunk * kShare);
+      UNROLL for (int part = 0; part < kGroups; ++part) {
+        ByteDot<Format::kBits> dots[Panels][Tokens];
+        UNROLL for (int t = 0; t < Tokens; ++t) {
+          const I32 offset = splat(x[t * stride].negated_sum[kGroups == 1 ? 2 : part]) * Format::kZero;
+          UNROLL for (int p = 0; p < Panels; ++p) dots[p][t].start(offset);
+        }
+        UNROLL for (int i = 0; i < kSteps; ++i) {
+          const int step = part * kSteps + i;
+          U32 codes[Panels];
+          UNROLL for (int p = 0; p < Panels; ++p) codes[p] = Format::codes(blocks[p], chunk, step);
+          UNROLL for (int t = 0; t < Tokens; ++t) {
+            const I32 four = splat(load<int32_t>(x[t * stride].codes + 4 * step));
+            UNROLL for (int p = 0; p < Panels; ++p) dots[p][t].add(codes[p], four, i);
+          }
+        }
+        UNROLL for (int p = 0; p < Panels; ++p) {
+          const int group = chunk * kGroups + part;
+          const F32 scale = Format::scale(blocks[p], group);
+          UNROLL for (int t = 0; t < Tokens; ++t) {
+            sums[p][t] += to_float(dots[p][t].total()) * (scale * x[t * stride].scale);
+            if constexpr (Format::kHasMin) {
+              static_assert(kGroups == 1, "ActivationChunk::sum covers a whole chunk");
+              sums[p][t] -= Format::min(blocks[p], group) * x[t * stride].sum;
+            }
+          }
+        }
+      }
+    }
+  }
+};
+
+INLINE int64_t band_count(const Matrix& weight) {
+  return ceil_div(weight.rows, kRowPadding) * kRowPadding / (kBandPanels * kLanes);
+}
+
+// The tile loop: one band times `Tokens` rows of x, with the sums in registers throughout.
+template <class Format, class Arithmetic, int Tokens>
+void multiply_tile(const Matrix& weight, int64_t band, const typename Arithmetic::Input* x,
+                   int64_t block_count, float* out) {
+  constexpr int Panels = Arithmetic::panels_for(Tokens);
+  const int64_t stride = block_count * Arithmetic::kInputsPerBlock, bands = band_count(weight);
+  for (int first = 0; first < kBandPanels; first += Panels) {
+    const uint8_t* blocks[Panels];
+    UNROLL for (int p = 0; p < Panels; ++p) {
+      blocks[p] = weight.data + ((first + p) * bands + band) * block_count * Format::kBytes;
+    }
+    F32 sums[Panels][Tokens] = {};
+    for (int64_t at = 0; at < stride; at += Arithmetic::kInputsPerBlock) {
+      Arithmetic::add_block(blocks, x + at, stride, sums);
+      UNROLL for (int p = 0; p < Panels; ++p) blocks[p] += Format::kBytes;
+    }
+    UNROLL for (int p = 0; p < Panels; ++p) {
+      const int64_t row = ((first + p) * bands + band) * kLanes;
+      UNROLL for (int t = 0; t < Tokens; ++t) {
+        store_up_to(out + t * weight.rows + row, sums[p][t], weight.rows - row);
+      }
+    }
+  }
+}
+
+template <class Format, class Arithmetic>
+void multiply_band(const Product& product, int64_t band, const typename Arithmetic::Input* x,
+                   int64_t columns, int64_t token, int64_t end) {
+  const int64_t block_count = columns / Format::kColumns;
+  in_even_tiles<Arithmetic::kMaxTokens>(token, end, [&](int64_t first, auto tokens) {
+    multiply_tile<Format, Arithmetic, tokens.value>(
+        product.weight, band, x + first * block_count * Arithmetic::kInputsPerBlock, block_count,
+        product.out + first * product.weight.rows);
+  });
+}
+
+void project(const Projection& job, int threads) {
+  if (job.rounded) {
+    const int64_t chunks = job.tokens * job.columns / 32;
+    constexpr int64_t kTaskChunks = 512;
+    parallel_for(ceil_div(chunks, kTaskChunks), threads, [&](int64_t task) {
+      for (int64_t i = task * kTaskChunks; i < min(chunks, (task + 1) * kTaskChunks); ++i) {
+        round_chunk(job.x + 32 * i, job.rounded[i]);
+      }
+    });
+  }
+  int64_t bands = 0;
+  for (int i = 0; i < job.product_count; ++i) bands += band_count(job.products[i].weight);
+  const int64_t spans = ceil_div(job.tokens, kTaskTokens);
+
+  parallel_for(bands * spans, threads, [&](int64_t task) {
+    const Product* product = job.products;
+    int64_t band = task / spans;
+    for (; band >= band_count(product->weight); ++product) band -= band_count(product->weight);
+    const int64_t token = task % spans * kTaskTokens, end = min(job.tokens, token + kTaskTokens);
+
+    with_format(product->weight.format, [&](auto format) {
+      using Format = decltype(format);
+      if constexpr (Format::kInteger) {
+        if (job.rounded) {
+          return multiply_band<Format, InInt8<Format>>(*product, band, job.rounded, job.columns,
+                                                       token, end);
+        }
+      }
+      multiply_band<Format, InFloat32<Format>>(*product, band, job.x, job.columns, token, end);
+    });
+  });
+}
+
+void embed(const Matrix& table, int64_t columns, const int32_t* ids, int64_t tokens, float* out,
+           int threads) {
+  parallel_for(tokens, threads, [&](int64_t token) {
+    const int64_t row = min<int64_t>(max(ids[token], 0), table.rows - 1);
+    with_format(table.format, [&](auto format) {
+      using Format = decltype(format);
+      const uint8_t* block[] = {table.data + row / kLanes * (columns / Format::kColumns) * Format::kBytes};
+      for (int64_t at = 0; at < columns; at += Format::kColumns, block[0] += Format::kBytes) {
+        Format::each_column(block, [&](int column, const F32* weights) {
+          out[token * columns + at + column] = weights[0][row % kLanes];
+        });
+      }
+    });
+  });
+}
+
+}  // namespace
+}  // namespace jaxinfer

@@ -1,0 +1,195 @@
+// Vectors, and the few operations that differ between instruction sets.
+//
+// Everything built per instruction set has internal linkage and calls no library template.
+// Otherwise the linker could hand an AVX-512 copy of a shared function to the portable path.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(JAXINFER_AVX512) || defined(JAXINFER_AVX2)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace jaxinfer {
+namespace {
+
+#if defined(JAXINFER_AVX512)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(JAXINFER_AVX2)
+constexpr int kLanes = 8, kRegisters = 16;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+constexpr int kVectorBytes = 4 * kLanes;
+constexpr float kInfinity = __builtin_inff();
+
+using F32 = float __attribute__((vector_size(kVectorBytes)));
+using I32 = int32_t __attribute__((vector_size(kVectorBytes)));
+using U32 = uint32_t __attribute__((vector_size(kVectorBytes)));
+using I16 = int16_t __attribute__((vector_size(kVectorBytes)));  // two a lane
+using U16 = uint16_t __attribute__((vector_size(kVectorBytes)));
+using NarrowU16 = uint16_t __attribute__((vector_size(2 * kLanes)));  // one a lane
+using NarrowI8 = int8_t __attribute__((vector_size(kLanes)));
+
+template <class T> INLINE T min(T a, T b) { return a < b ? a : b; }
+template <class T> INLINE T max(T a, T b) { return a > b ? a : b; }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <class T> INLINE T load(const void* from) {
+  T value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+template <class T> INLINE void store(void* to, T value) { memcpy(to, &value, sizeof value); }
+
+// The first `count` lanes, for the end of a row.
+INLINE F32 load_up_to(const float* from, int64_t count) {
+  if (count >= kLanes) return load<F32>(from);
+  F32 value{};
+  memcpy(&value, from, count * sizeof(float));
+  return value;
+}
+INLINE void store_up_to(float* to, F32 value, int64_t count) {
+  if (count >= kLanes) return store(to, value);
+  for (int i = 0; i < count; ++i) to[i] = value[i];
+}
+
+INLINE F32 splat(float x) { return x - F32{}; }
+INLINE I32 splat(int32_t x) { return x - I32{}; }
+INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
+
+INLINE I32 lane_numbers() {
+  I32 numbers;
+  UNROLL for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+// Combines all lanes pairwise.
+template <class V, class Combine> INLINE auto fold(V x, Combine combine) {
+  UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    V partner;
+    UNROLL for (int i = 0; i < kLanes; ++i) partner[i] = x[i ^ distance];
+    x = combine(x, partner);
+  }
+  return +x[0];
+}
+template <class V> INLINE auto sum_lanes(V x) { return fold(x, [](V a, V b) { return a + b; }); }
+INLINE float max_lane(F32 x) { return fold(x, [](F32 a, F32 b) { return max(a, b); }); }
+
+// To the nearest integer, ties to even, for |x| < 2^22.
+INLINE I32 round_to_int(F32 x) { return (I32)(x + 0x1.8p23f) - 0x4B400000; }
+
+// e^x within 2 ulp. It is 0 below -87 and stops growing at 88.
+INLINE F32 exp(F32 x) {
+  const F32 bounded = min(splat(88.f), max(splat(-87.f), x));
+  const I32 n = round_to_int(bounded * 1.44269504f);
+  const F32 r = bounded - to_float(n) * 0.693359375f + to_float(n) * 2.12194440e-4f;
+  F32 series = splat(1.f / 5040);
+  constexpr float kTerms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
+  UNROLL for (float term : kTerms) series = series * r + term;
+  return x < -87.f ? F32{} : series * (F32)((n + 127) << 23);
+}
+
+template <int N> struct Constant { static constexpr int value = N; };
+
+template <int Max, class Use> INLINE void with_constant(int64_t n, Use use) {
+  if (n == Max) return use(Constant<Max>{});
+  if constexpr (Max > 1) with_constant<Max - 1>(n, use);
+}
+
+// Cuts [begin, end) into the fewest tiles of at most `Max`, as even as can be, and calls
+// `use(first, Constant<size>)` for each, so that the size can shape an array of registers.
+template <int Max, class Use> INLINE void in_even_tiles(int64_t begin, int64_t end, Use use) {
+  for (int64_t tiles = ceil_div(end - begin, Max); tiles > 0; --tiles) {
+    const int64_t size = ceil_div(end - begin, tiles);
+    with_constant<Max>(size, [&](auto constant) { use(begin, constant); });
+    begin += size;
+  }
+}
+
+// Each instruction set supplies widening loads, and ByteDot: per lane, the sum of products of
+// four unsigned `Bits`-bit weight codes with four int8 activations, over at most eight steps.
+#if defined(JAXINFER_AVX512)
+
+INLINE F32 load_float16(const void* p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
+INLINE U32 load_uint16(const void* p) { return (U32)_mm512_cvtepu16_epi32(load<__m256i>(p)); }
+INLINE I32 load_int8(const void* p) { return (I32)_mm512_cvtepi8_epi32(load<__m128i>(p)); }
+
+template <int Bits> struct ByteDot {
+  I32 sum;
+  INLINE void start(I32 offset) { sum = offset; }
+  INLINE void add(U32 codes, I32 x, int /*step*/) {
+    // As an intrinsic, GCC copies the accumulator to another register around each use.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(x));
+  }
+  INLINE I32 total() const { return sum; }
+};
+
+#elif defined(JAXINFER_AVX2)
+
+INLINE F32 load_float16(const void* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
+INLINE U32 load_uint16(const void* p) { return (U32)_mm256_cvtepu16_epi32(load<__m128i>(p)); }
+INLINE I32 load_int8(const void* p) {
+  return (I32)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)));
+}
+
+template <int Bits> struct ByteDot {
+  // Products are summed in int16 for as many steps as cannot overflow.
+  static constexpr int kRun = Bits <= 4 ? 8 : Bits <= 7 ? 1 << (7 - Bits) : 1;
+  I32 sum;
+  I16 pairs;
+
+  static INLINE I16 multiply(U32 codes, I32 x) {
+    return (I16)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x);
+  }
+  static INLINE I32 widen(I16 x, int16_t factor) {
+    return (I32)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(factor));
+  }
+  INLINE void start(I32 offset) { sum = offset, pairs = I16{}; }
+  INLINE void add(U32 codes, I32 x, int step) {
+    if constexpr (Bits == 8) {  // even one step could overflow, so the nibbles go separately
+      sum += widen(multiply(codes >> 4 & 0x0F0F0F0F, x), 16);
+      pairs += multiply(codes & 0x0F0F0F0F, x);
+      asm("" : "+x"(sum));
+    } else {
+      if (step > 0 && step % kRun == 0) sum += widen(pairs, 1), pairs = I16{};
+      pairs += multiply(codes, x);
+    }
+    asm("" : "+x"(pairs));  // or GCC regroups the additions and spills every product
+  }
+  INLINE I32 total() const { return sum + widen(pairs, 1); }
+};
+
+#else
+
+INLINE U32 load_uint16(const void* p) { return __builtin_convertvector(load<NarrowU16>(p), U32); }
+INLINE I32 load_int8(const void* p) { return __builtin_convertvector(load<NarrowI8>(p), I32); }
+
+INLINE F32 load_float16(const void* p) {
+  const U32 half = load_uint16(p), magnitude = half & 0x7FFF;
+  const U32 normal = (magnitude << 13) + (magnitude >= 0x7C00 ? 224u << 23 : 112u << 23);
+  const U32 subnormal = (U32)(to_float((I32)magnitude) * 0x1p-24f);
+  return (F32)((magnitude < 0x400 ? subnormal : normal) | (half & 0x8000) << 16);
+}
+
+template <int Bits> struct ByteDot {
+  I32 sum;
+  static INLINE I32 widen(I16 x) { return ((I32)((U32)x << 16) >> 16) + ((I32)x >> 16); }
+  INLINE void start(I32 offset) { sum = offset; }
+  INLINE void add(U32 codes, I32 x, int /*step*/) {
+    const I16 even = (I16)((U16)codes & 0xFF) * ((I16)((U16)x << 8) >> 8);
+    const I16 odd = (I16)((U16)codes >> 8) * ((I16)x >> 8);
+    sum += Bits == 8 ? widen(even) + widen(odd) : widen(even + odd);
+  }
+  INLINE I32 total() const { return sum; }
+};
+
+#endif
+
+}  // namespace
+}  // namespace jaxinfer

@@ -1,0 +1,14 @@
+"""A model's weights and all that goes with them, in memory and as an Orbax checkpoint."""
+
+from jaxinfer.checkpoint.bundle import Bundle, GenerationDefaults, ModelInfo, TensorInfo
+from jaxinfer.checkpoint.store import is_checkpoint, read_checkpoint, write_checkpoint
+
+__all__ = [
+    "Bundle",
+    "GenerationDefaults",
+    "ModelInfo",
+    "TensorInfo",
+    "is_checkpoint",
+    "read_checkpoint",
+    "write_checkpoint",
+]

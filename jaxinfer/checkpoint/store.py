@@ -1,0 +1,128 @@
+"""The checkpoint folder. docs/models.md describes the format."""
+
+import errno
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from jaxinfer.checkpoint.bundle import Bundle, ModelInfo, TensorInfo
+from jaxinfer.errors import ModelError
+from jaxinfer.quant import Tensor
+from jaxinfer.quant.tensor import total_bytes
+from jaxinfer.storage import published
+
+FORMAT_VERSION = 1
+_MANIFEST, _TOKENIZER, _TEMPLATE = "manifest.json", "tokenizer.json", "chat_template.jinja"
+
+# Orbax reads and writes a tree at a time, so a shard is what has to fit in memory at once.
+_SHARD_BYTES = 64 * 2**20
+
+
+class _Version(msgspec.Struct):
+    jaxinfer_format: int
+
+
+class _Manifest(_Version):
+    model: ModelInfo
+    tensors: dict[str, TensorInfo]
+    shards: list[list[str]]  # the tensors in weights/0, weights/1, ...
+
+
+def is_checkpoint(folder: Path) -> bool:
+    try:
+        msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=_Version)
+    except (OSError, msgspec.DecodeError):
+        return (folder / "weights" / "0").is_dir()  # damaged, which reading it will explain
+    return True
+
+
+def write_checkpoint(bundle: Bundle, folder: Path, advance: Callable[[int], None]) -> None:
+    """Creates `folder`, whole or not at all. `advance` hears of each tensor written."""
+    with published(folder.absolute()) as partial:
+        shards: list[list[str]] = []
+        for shard in _in_shards(bundle.read_tensors()):
+            try:
+                _checkpointer().save(partial / "weights" / str(len(shards)), shard)
+            except ValueError as error:  # how tensorstore reports a failed write
+                raise OSError(_cause(error)) from None
+            shards.append(list(shard))
+            advance(len(shard))
+            shard.clear()
+        for name, text in [(_TOKENIZER, bundle.tokenizer_json), (_TEMPLATE, bundle.chat_template)]:
+            if text is not None:
+                (partial / name).write_bytes(text.encode())
+        manifest = _Manifest(FORMAT_VERSION, bundle.info, bundle.tensors, shards)
+        (partial / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
+
+
+def read_checkpoint(folder: Path) -> Bundle:
+    try:
+        data = (folder / _MANIFEST).read_bytes()
+        version = msgspec.json.decode(data, type=_Version).jaxinfer_format
+        if version > FORMAT_VERSION:
+            raise ModelError(f"{folder} has checkpoint format {version}: upgrade jaxinfer")
+        manifest = msgspec.json.decode(data, type=_Manifest)
+        tokenizer, template = (
+            path.read_bytes().decode("utf-8-sig") if path.exists() else None
+            for path in (folder / _TOKENIZER, folder / _TEMPLATE)
+        )
+    except (OSError, ValueError) as error:
+        raise _damaged(folder, error) from None
+
+    def read_tensors() -> Iterator[tuple[str, Tensor]]:
+        for index, names in enumerate(manifest.shards):
+            try:
+                shard = _checkpointer().restore(folder.absolute() / "weights" / str(index))
+                for name in names:
+                    yield name, _checked(name, manifest.tensors[name], shard.pop(name))
+            except Exception as error:  # Orbax raises every kind, the bare one included
+                raise _damaged(folder, error) from None
+
+    return Bundle(manifest.model, manifest.tensors, read_tensors, tokenizer, template)
+
+
+def _in_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, dict[str, Any]]]:
+    shard, size = {}, 0
+    for name, tensor in tensors:
+        shard[name] = tensor.parts
+        size += total_bytes(tensor.parts.values())
+        if size >= _SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+    if shard:
+        yield shard
+
+
+def _checked(name: str, info: TensorInfo, parts: dict[str, Any]) -> Tensor:
+    """The kernels trust these shapes."""
+    expected = {key: (p.shape, p.dtype) for key, p in info.format.parts(info.shape).items()}
+    if {key: (part.shape, part.dtype) for key, part in parts.items()} != expected:
+        raise ValueError(f"{name} does not match the manifest")
+    return Tensor(info.format, info.shape, {key: np.asarray(parts[key]) for key in expected})
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # slow to import, and not every command needs it
+
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+
+
+def _cause(error: BaseException) -> str:
+    """tensorstore's messages run to pages."""
+    while error.__cause__:
+        error = error.__cause__
+    text = str(error)
+    for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if os.strerror(number) in text:
+            return os.strerror(number)
+    return text.partition(" [")[0][:300]
+
+
+def _damaged(folder: Path, error: BaseException) -> ModelError:
+    return ModelError(
+        f"the checkpoint {folder} is damaged; delete it and convert again: {_cause(error)}"
+    )

@@ -1,0 +1,27 @@
+"""The `jaxinfer` command."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from jaxinfer.cli import bench, models, run
+from jaxinfer.errors import EngineError, Error
+
+app = typer.Typer(
+    help="Run language models on JAX, compiled ahead of time.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (models.serve, run.run, models.convert, models.compile, bench.bench):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="jaxinfer")
+    except Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, EngineError) else 2)

@@ -1,0 +1,31 @@
+"""What every command takes."""
+
+from typing import Annotated, Any
+
+import typer
+
+from jaxinfer.config import Layer, Settings, flag_layer
+from jaxinfer.sources import configure
+
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="A hub id, hub/id:file.gguf, a safetensors folder, a .gguf, a checkpoint or a .toml.",
+    ),
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Overrides a key of the config."),
+]
+
+
+def read_settings(
+    model: str,
+    overrides: list[str] | None,
+    flags: dict[str, Any] | None = None,
+    log_level: str = "warning",
+) -> Settings:
+    """`flags` are a command's named flags by config key, with None for those not given."""
+    named = Layer("flag", {key: value for key, value in (flags or {}).items() if value is not None})
+    return configure(model, flag_layer(overrides or []), named, log_level=log_level).settings

@@ -1,0 +1,79 @@
+"""Settings from several layers, each overriding the ones before it."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from jaxinfer.config.keys import BadKey, find_key, flatten, keys_of, replace
+from jaxinfer.config.schema import Settings
+from jaxinfer.errors import ConfigError
+
+_MAX_FILE_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Layer:
+    source: str
+    values: Mapping[str, Any]  # nested tables or dotted keys, as written
+    folder: Path = field(default_factory=Path.cwd)  # what relative paths start from
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    sources: Mapping[str, str]  # for each key that was given
+
+    def describe(self) -> list[str]:
+        """A line for each key that acts, with its value and source. Secrets are left out."""
+        return [
+            f"{name} = {key.show(attrgetter(name)(self.settings))}"
+            f" ({self.sources.get(name, 'default')})"
+            for name, key in keys_of(Settings).items()
+            if key.is_built
+        ]
+
+
+def read_config(*layers: Layer) -> Config:
+    values, sources = {}, {}
+    for layer in layers:
+        try:
+            for name, written in flatten(Settings, layer.values).items():
+                values[name] = find_key(Settings, name).read(written, layer.folder)
+                sources[name] = layer.source
+        except BadKey as error:
+            raise ConfigError(f"{layer.source}: {error}") from None
+    return Config(replace(Settings(), values), sources)
+
+
+def file_layer(path: Path) -> Layer:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
+            raise ConfigError(f"{path} is too large for a config file: the limit is 1 MiB")
+        return Layer(str(path), tomllib.loads(data.decode("utf-8-sig")), path.absolute().parent)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text, as TOML must be") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+
+
+def flag_layer(assignments: Iterable[str]) -> Layer:
+    """`--set section.key=value` flags. Values are TOML, but text needs no quotes."""
+    values = {}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        if not equals:
+            raise ConfigError("--set takes section.key=value")
+        value: Any = text
+        with suppress(tomllib.TOMLDecodeError):
+            value = tomllib.loads(f"value = {text}")["value"]
+        key = keys_of(Settings).get(name.strip())
+        values[name.strip()] = text if key and key.is_text and not isinstance(value, str) else value
+    return Layer("--set", values)

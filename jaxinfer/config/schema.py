@@ -1,0 +1,203 @@
+"""Every section and key of the TOML file. docs/configuration.md says what each one means."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from jaxinfer.config.values import (
+    AUTO,
+    BYTES,
+    DEFAULT,
+    MODEL,
+    SECRET,
+    UNBUILT,
+    Count,
+    File,
+    Milliseconds,
+    ModelName,
+    Penalty,
+    Port,
+    Positive,
+    Probability,
+    Seed,
+    Size,
+    Text,
+    Words,
+)
+
+KVDtype = Literal["float32", "bf16", "int8", "fp8", "nvfp4", "k8v4"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+LogLevel = Literal["trace", "debug", "info", "warning", "error", "critical", "off"]
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Model(Section, frozen=True):
+    path: ModelName = ""
+    chat_template: File = None
+    vision: Annotated[bool, UNBUILT] = False
+    random_weights: bool = False
+
+
+class Engine(Section, frozen=True):
+    device: Count = 0
+    max_context: Annotated[Positive | None, DEFAULT] = None
+    kv_dtype: Annotated[KVDtype | None, DEFAULT] = None
+    context_capacity: Annotated[int | None, BYTES, AUTO] = None
+    memory_headroom: Size = 512 * 2**20
+    prefill_chunk: Annotated[
+        Annotated[int, Meta(ge=128, le=2**20, multiple_of=128)] | None, DEFAULT
+    ] = None
+    cuda_graph: Annotated[bool, UNBUILT] = True
+    max_concurrency: Annotated[int, Meta(ge=1, le=4096)] = 8
+    max_pending_requests: Annotated[Count, UNBUILT] = 16
+    pending_timeout: Annotated[Milliseconds, UNBUILT] = 30_000
+    precision: Literal["fast", "exact"] = "fast"
+    kernels: Literal["auto", "reference", "cpu", "pallas"] = "auto"
+    threads: Annotated[Positive | None, AUTO] = None
+    batching: Annotated[Literal["continuous", "static"], UNBUILT] = "continuous"
+
+
+class ContextCache(Section, frozen=True):
+    prefix_reuse: Annotated[bool | None, DEFAULT] = None
+    checkpoint_interval: Positive = 8192
+    host_capacity: Annotated[int | None, BYTES, DEFAULT] = None
+    cost_presets: File = None
+
+
+class Speculative(Section, frozen=True):
+    backend: Literal["none", "mtp", "dflash", "dflash2"] = "none"
+    draft_tokens: Annotated[int, Meta(ge=0, le=15)] = 0
+    proposal_head: Literal["full", "optimized"] = "full"
+
+
+class Vision(Section, frozen=True):
+    memory_budget: Size = 2**30
+
+
+class Media(Section, frozen=True):
+    cache_capacity: Size = 2**30
+    live_capacity: Size = 2 * 2**30
+    preprocess_threads: Annotated[Positive | None, AUTO] = None
+
+
+class Sampling(Section, frozen=True):
+    temperature: Annotated[Annotated[float, Meta(ge=0, le=1e4)] | None, MODEL] = None
+    top_k: Annotated[Annotated[int, Meta(ge=-1, lt=2**31)] | None, MODEL] = None
+    top_p: Annotated[Probability | None, MODEL] = None
+    min_p: Annotated[Probability | None, MODEL, UNBUILT] = None
+    presence_penalty: Annotated[Penalty | None, MODEL, UNBUILT] = None
+    frequency_penalty: Annotated[Penalty | None, MODEL, UNBUILT] = None
+    seed: Seed = None
+
+
+class Search(Section, frozen=True):
+    num_beams: Positive = 1
+    num_return_sequences: Positive = 1
+    length_penalty: float = 1.0
+    early_stopping: bool = True
+
+
+class Generation(Section, frozen=True):
+    max_tokens: Annotated[Positive | None, DEFAULT] = None
+    thinking: Annotated[bool | None, MODEL, UNBUILT] = None
+    preserve_thinking: Annotated[bool | None, MODEL, UNBUILT] = None
+    thinking_budget: Annotated[Positive | None, Words("none"), UNBUILT] = None
+    sampling: Sampling = Sampling()
+    search: Annotated[Search, UNBUILT] = Search()
+
+
+class Responses(Section, frozen=True):
+    max_records: Count = 1024
+    max_size: Size = 256 * 2**20
+
+
+class Server(Section, frozen=True):
+    host: Text = "127.0.0.1"
+    port: Port = 8080
+    api_key: Annotated[str, SECRET] = ""
+    model_id: str = ""
+    cors: bool = False
+    max_request_size: Size = 384 * 2**20
+    responses: Annotated[Responses, UNBUILT] = Responses()
+
+
+class Logging(Section, frozen=True):
+    level: Annotated[LogLevel | None, DEFAULT] = None
+    stats_interval: Milliseconds = 5000
+    request_jsonl: Annotated[File, UNBUILT] = None
+
+
+class Constraint(Section, frozen=True):
+    kind: Literal["none", "grammar", "json_object", "json_schema", "regex", "choice"] = "none"
+    grammar_file: File = None
+    json_schema_file: File = None
+    regex: str | None = None
+    choices: tuple[str, ...] = ()
+
+
+class Cli(Section, frozen=True):
+    prompt: str | None = None
+    messages: File = None
+    reasoning_effort: Annotated[Effort | None, MODEL, UNBUILT] = None
+    raw_output: Annotated[bool, UNBUILT] = False
+    print_token_ids: bool = False
+    stop_token_ids: tuple[Count, ...] = ()
+    stop: Annotated[tuple[Text, ...], UNBUILT] = ()
+    reasoning_stop: Annotated[tuple[Text, ...], UNBUILT] = ()
+    constraint: Annotated[Constraint, UNBUILT] = Constraint()
+
+
+class Parallel(Section, frozen=True):
+    tp: Positive = 1
+    ep: Positive = 1
+    dp: Positive = 1
+    pp: Positive = 1
+    adp: Positive = 1
+
+
+class Node(Section, frozen=True):
+    id: Count
+    ssh: str = ""
+    worker: str = ""
+    artifact: str = ""
+    environment: dict[str, str] = {}
+
+
+class Rank(Section, frozen=True):
+    rank: Count
+    node: Count = 0
+    device: Count = 0
+
+
+class Distributed(Section, frozen=True):
+    coordinator_node: Count = 0
+    control_host: str = ""
+    control_port: Port = 0
+    connect_timeout: Milliseconds = 60_000
+    shutdown_timeout: Milliseconds = 30_000
+    parallel: Parallel = Parallel()
+    nodes: tuple[Node, ...] = ()
+    ranks: tuple[Rank, ...] = ()
+
+
+class Observability(Section, frozen=True):
+    gpu_timing: bool = False
+
+
+class Settings(Section, frozen=True):
+    model: Model = Model()
+    engine: Engine = Engine()
+    context_cache: Annotated[ContextCache, UNBUILT] = ContextCache()
+    speculative: Annotated[Speculative, UNBUILT] = Speculative()
+    vision: Annotated[Vision, UNBUILT] = Vision()
+    media: Annotated[Media, UNBUILT] = Media()
+    generation: Generation = Generation()
+    adapters: Annotated[dict[str, str], UNBUILT] = {}
+    server: Server = Server()
+    logging: Logging = Logging()
+    cli: Cli = Cli()
+    distributed: Annotated[Distributed, UNBUILT] = Distributed()
+    observability: Annotated[Observability, UNBUILT] = Observability()

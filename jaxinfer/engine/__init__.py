@@ -1,0 +1,1 @@
+"""Requests in, events out: continuous batching over a pool of pages."""

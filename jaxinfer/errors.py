@@ -1,0 +1,25 @@
+"""Mistakes that a user can mend. Their messages are shown as they are, with no traceback."""
+
+
+class Error(Exception):
+    """The base of every error that jaxinfer raises on purpose."""
+
+
+class ConfigError(Error):
+    """A setting is unknown, out of range, or cannot be honoured on this machine."""
+
+
+class ModelError(Error):
+    """A model is missing, damaged or unsupported."""
+
+
+class RequestError(Error):
+    """A request cannot be served as it stands."""
+
+
+class ContextLengthError(RequestError):
+    """A prompt is too long."""
+
+
+class EngineError(Error):
+    """A request failed while it ran, or the engine has stopped."""

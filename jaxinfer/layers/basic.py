@@ -1,0 +1,54 @@
+"""Linear maps, embeddings, norms and the gated MLP."""
+
+from flax import nnx
+from jax import Array
+
+from jaxinfer.layers.step import Step
+from jaxinfer.layers.weights import declare
+
+Axis = tuple[str, int]  # a logical name and a size
+
+
+class Linear(nnx.Module):
+    def __init__(self, inputs: Axis, outputs: Axis, *, bias: bool = False) -> None:
+        self.weight = declare(outputs, inputs)
+        self.bias = declare(outputs) if bias else None
+
+    def __call__(self, x: Array, step: Step) -> Array:
+        return project(x, step, self)[0]
+
+
+def project(x: Array, step: Step, *linears: Linear) -> list[Array]:
+    """Applies several linear maps to one input, in a single kernel call."""
+    products = step.ops.project(x, [linear.weight.get_value() for linear in linears], step.count)
+    return [
+        product if linear.bias is None else product + linear.bias.get_value()
+        for product, linear in zip(products, linears, strict=True)
+    ]
+
+
+class Embedding(Linear):
+    """A row for each token. Called as a linear map, it is the tied output head."""
+
+    def lookup(self, ids: Array, step: Step) -> Array:
+        return step.ops.embed(self.weight.get_value(), ids, step.count)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, axis: Axis, epsilon: float) -> None:
+        self.weight = declare(axis)
+        self.epsilon = epsilon
+
+    def __call__(self, x: Array, step: Step) -> Array:
+        return step.ops.rms_norm(x, self.weight.get_value(), self.epsilon, step.count)
+
+
+class GatedMLP(nnx.Module):
+    def __init__(self, hidden: Axis, inner: Axis, *, bias: bool) -> None:
+        self.gate_proj = Linear(hidden, inner, bias=bias)
+        self.up_proj = Linear(hidden, inner, bias=bias)
+        self.down_proj = Linear(inner, hidden, bias=bias)
+
+    def __call__(self, x: Array, step: Step) -> Array:
+        gate, up = project(x, step, self.gate_proj, self.up_proj)
+        return self.down_proj(step.ops.swiglu(gate, up, step.count), step)

@@ -1,0 +1,117 @@
+"""Rotary position embeddings, and the ways in which models stretch them to longer contexts."""
+
+import math
+from typing import Annotated, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+Frequencies = NDArray[np.float32]
+Factor = Annotated[float, Meta(gt=0)]
+
+
+class Angles(NamedTuple):
+    cos: Array  # [tokens, head_dim / 2]
+    sin: Array
+
+
+class _Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type"):
+    """Fields and tags are those of `rope_parameters` in a config.json."""
+
+    rope_theta: Factor = 10_000.0
+
+    def angles(self, positions: Array, head_dim: int) -> Angles:
+        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+        # Rounded as transformers rounds them: at position 100,000 the last bit is visible.
+        base = 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+        angles = positions[:, None].astype(jnp.float32) * self.stretch(base)
+        return Angles(jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude)
+
+    def stretch(self, frequencies: Frequencies) -> Frequencies:
+        return frequencies
+
+    @property
+    def magnitude(self) -> float:
+        return 1.0
+
+
+class Plain(_Rope, frozen=True, tag="default"):
+    pass
+
+
+class Dynamic(_Rope, frozen=True, tag="dynamic"):
+    """Differs from plain only past the trained context, which `max_context` never exceeds."""
+
+
+class Linear(_Rope, frozen=True, tag="linear"):
+    factor: Factor
+
+    def stretch(self, frequencies: Frequencies) -> Frequencies:
+        return frequencies / np.float32(self.factor)
+
+
+class Tabulated(_Rope, frozen=True, tag="tabulated"):
+    """A divisor for each frequency, which is how a GGUF carries Llama 3's scaling."""
+
+    factors: tuple[Factor, ...]
+
+    def stretch(self, frequencies: Frequencies) -> Frequencies:
+        return frequencies / np.array(self.factors, np.float32)
+
+
+def _blend(frequencies: Frequencies, factor: float, kept: Frequencies) -> Frequencies:
+    """Divides by `factor` where `kept` is 0 or less, and keeps them where it is 1 or more."""
+    kept = np.clip(kept, 0, 1)
+    return (frequencies / factor * (1 - kept) + frequencies * kept).astype(np.float32)
+
+
+class Llama3(_Rope, frozen=True, tag="llama3"):
+    factor: Factor
+    low_freq_factor: Factor
+    high_freq_factor: Factor
+    original_max_position_embeddings: int
+
+    def stretch(self, frequencies: Frequencies) -> Frequencies:
+        turns = self.original_max_position_embeddings / (2 * math.pi / frequencies)
+        ramp = max(self.high_freq_factor - self.low_freq_factor, 1e-9)
+        return _blend(frequencies, self.factor, (turns - self.low_freq_factor) / ramp)
+
+
+class Yarn(_Rope, frozen=True, tag="yarn"):
+    factor: Factor
+    original_max_position_embeddings: int
+    beta_fast: Factor = 32
+    beta_slow: Factor = 1
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+
+    def stretch(self, frequencies: Frequencies) -> Frequencies:
+        half = len(frequencies)
+
+        def index_that_turns(times: float) -> float:
+            wavelength = self.original_max_position_embeddings / times
+            return half * math.log(wavelength / (2 * math.pi), self.rope_theta)
+
+        low, high = index_that_turns(self.beta_fast), index_that_turns(self.beta_slow)
+        if self.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, 2 * half - 1)
+        ramp = (np.arange(half, dtype=np.float32) - low) / (high - low or 0.001)
+        return _blend(frequencies, self.factor, 1 - ramp)
+
+    @property
+    def magnitude(self) -> float:
+        if self.attention_factor is not None:
+            return self.attention_factor
+        growth = 0.1 * math.log(max(self.factor, 1))
+        if self.mscale and self.mscale_all_dim:
+            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return 1 + growth
+
+
+Rope = Plain | Dynamic | Linear | Tabulated | Llama3 | Yarn

@@ -1,0 +1,40 @@
+"""Modules declare their weights. The values arrive later, as arguments of a compiled program."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from flax import nnx
+
+M = TypeVar("M", bound=nnx.Module)
+
+
+@dataclass(frozen=True)
+class Declared:
+    shape: tuple[int, ...]
+    axes: tuple[str, ...]  # what each axis means, which decides how it may be sharded
+
+
+def declare(*axes: tuple[str, int]) -> nnx.Param[Any]:
+    """A weight, from the name and size of each axis.
+
+    Once bound, a vector is a float32 array and a matrix is a `Tensor`.
+    """
+    names, sizes = zip(*axes, strict=True)
+    return nnx.Param(Declared(sizes, names))
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))
+
+
+def declared_weights(model: nnx.Module) -> dict[str, Declared]:
+    """By dotted attribute path, such as `layers.0.mlp.up_proj.weight`."""
+    return {_name(path): param.get_value() for path, param in nnx.to_flat_state(nnx.state(model))}
+
+
+def bind(model: M, weights: Mapping[str, Any]) -> M:
+    """A copy of `model` that holds these weights."""
+    graph, state = nnx.split(model)
+    bound = nnx.map_state(lambda path, _: nnx.Param(weights[_name(path)]), state)
+    return nnx.merge(graph, bound)

@@ -1,0 +1,62 @@
+"""What this process may use of the host."""
+
+import math
+import os
+import platform
+import resource
+import sys
+from pathlib import Path
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _limits(name: str) -> list[list[int]]:
+    """The numbers in a file of our cgroup and of each of its ancestors that sets a limit."""
+    ours = _CGROUP / _read(Path("/proc/self/cgroup")).rpartition("0::/")[2].strip()
+    folders = [folder for folder in [ours, *ours.parents] if folder.is_relative_to(_CGROUP)]
+    found = [_read(folder / name).split() for folder in folders]
+    return [list(map(int, words)) for words in found if words and words[0].isdigit()]
+
+
+def usable_cores() -> int:
+    """Physical cores, within the process's affinity and its container's quota."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = {_read(Path(siblings.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)}
+    return min([len(cores), *(math.ceil(quota / period) for quota, period in _limits("cpu.max"))])
+
+
+def total_memory() -> int:
+    limits = _limits("memory.max") + _limits("memory/memory.limit_in_bytes")
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([installed, *(limit for (limit,) in limits)])
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had resident."""
+    # Linux's getrusage would also count the parent's memory at the time of the fork.
+    if high_water := _field("/proc/self/status", "VmHWM"):
+        return int(high_water.split()[0]) * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def cpu_name() -> str:
+    return _field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
+
+
+def cpu_features() -> str:
+    return _field("/proc/cpuinfo", "flags") or _field("/proc/cpuinfo", "Features") or cpu_name()
+
+
+def _field(path: str, name: str) -> str:
+    lines = (line.partition(":") for line in _read(Path(path)).splitlines())
+    return next((value.strip() for key, _, value in lines if key.strip() == name), "")

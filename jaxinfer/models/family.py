@@ -1,0 +1,80 @@
+"""What the runtime asks of a model, and what the converters ask of its family."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from flax import nnx
+from jax import Array
+
+from jaxinfer.errors import ModelError
+from jaxinfer.layers.cache import PagedKV
+from jaxinfer.layers.step import Step
+
+
+class LanguageModel(nnx.Module):
+    """Three stages, so that a step can supply embeddings of its own, and skip needless logits."""
+
+    vocabulary: int
+    trained_context: int
+    position_axes: int = 1
+
+    def caches(self) -> list[PagedKV]:
+        """What each layer keeps."""
+        raise NotImplementedError
+
+    def embed(self, ids: Array, step: Step) -> Array:
+        raise NotImplementedError
+
+    def __call__(self, x: Array, positions: Array, step: Step) -> Array:
+        """From embeddings [tokens, hidden] at positions [axes, tokens] to last hidden states."""
+        raise NotImplementedError
+
+    def logits(self, hidden: Array, step: Step) -> Array:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Names:
+    """Our module names to a file format's, with `{}` for a layer's number."""
+
+    modules: Mapping[str, str]
+    prefix: str = ""  # a module that is not listed keeps its name, after this
+
+    def __call__(self, weight: str) -> str:
+        module, _, leaf = weight.rpartition(".")
+        pattern = re.sub(r"\b\d+\b", "{}", module)
+        theirs = self.modules.get(pattern, self.prefix + pattern)
+        return ".".join([theirs.format(*re.findall(r"\b\d+\b", module)), leaf])
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str  # `model_type` in a config.json, and the architecture in a GGUF
+    config_type: type[msgspec.Struct]
+    model_type: Callable[[Any], LanguageModel]
+    read_config: Callable[[dict[str, Any]], dict[str, Any]]  # config.json to `config_type` fields
+    safetensors_names: Names
+    gguf_names: Names
+    gguf_pairs_neighbours: bool = False  # its GGUFs reorder q and k, for RoPE on pairs (2i, 2i + 1)
+
+    def build(self, config: Mapping[str, Any]) -> LanguageModel:
+        """A model with its weights declared, from `config_type`'s fields."""
+        return self.model_type(self._checked(config))
+
+    def configure(self, config_json: dict[str, Any]) -> dict[str, Any]:
+        try:
+            fields = self.read_config(config_json)
+        except KeyError as missing:
+            raise ModelError(f"the {self.name} config lacks {missing}") from None
+        except (TypeError, ValueError, ArithmeticError) as error:
+            raise ModelError(f"the {self.name} config is not valid: {error}") from None
+        return msgspec.to_builtins(self._checked(fields))
+
+    def _checked(self, config: Mapping[str, Any]) -> msgspec.Struct:
+        try:
+            return msgspec.convert(config, self.config_type)
+        except msgspec.ValidationError as error:
+            raise ModelError(f"the {self.name} config is not supported: {error}") from None

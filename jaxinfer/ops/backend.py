@@ -1,0 +1,70 @@
+"""What every back end provides.
+
+Activations are float32, with the tokens of all sequences along their first axis. `count` says how
+many of those tokens are real. Results for the padding after them are unspecified.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from jax import Array, ShapeDtypeStruct
+from numpy.typing import NDArray
+
+from jaxinfer.quant import Format, Tensor
+from jaxinfer.quant.kv import KVFormat
+
+
+class Pages(NamedTuple):
+    """Which tokens belong to which sequence (a row), and where its context is. Rows may be empty."""
+
+    starts: Array  # [rows + 1] row i owns tokens starts[i] up to starts[i + 1]
+    lengths: Array  # [rows] context lengths, those tokens included
+    table: Array  # [rows, pages] the block of the arena that holds each page
+
+
+class Backend(Protocol):
+    """`repr` must cover all that changes the compiled code, as it keys the executable cache."""
+
+    def describe(self) -> str: ...
+
+    def layout(self, format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
+        """The arrays that `arrange` gives for such a matrix."""
+
+    def arrange(self, matrix: Tensor) -> dict[str, NDArray[Any]]:
+        """Repacks a matrix on the host into the layout that the kernels read."""
+
+    def reserve(self, arenas: Sequence[ShapeDtypeStruct]) -> list[Array]:
+        """Arrays with unspecified contents."""
+
+    def embed(self, table: Tensor, ids: Array, count: Array) -> Array:
+        """The rows of `table` that `ids` name."""
+
+    def project(self, x: Array, weights: Sequence[Tensor], count: Array) -> list[Array]:
+        """`x @ weight.T` for each of the weights."""
+
+    def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:
+        """Normalizes the last axis."""
+
+    def swiglu(self, gate: Array, up: Array, count: Array) -> Array:
+        """`silu(gate) * up`."""
+
+    def rotate(self, x: Array, cos: Array, sin: Array, count: Array) -> Array:
+        """Turns each pair (i, i + half) of x [tokens, heads, 2 * half] by angles [tokens, half]."""
+
+    def attend(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        arena: Array,
+        pages: Pages,
+        *,
+        format: KVFormat,
+        scale: float,
+        window: int | None,
+    ) -> tuple[Array, Array]:
+        """Stores k and v, and attends causally over each row's pages. Gives the result and arena.
+
+        q is [tokens, heads, dim], and k and v are [tokens, kv_heads, dim]. With a window, a query
+        sees that many tokens, itself included. Slots that were never written may hold anything.
+        """

@@ -1,0 +1,5 @@
+"""The back end that calls the C++ kernels of cpu_kernels/."""
+
+from jaxinfer.ops.cpu.backend import CpuKernels
+
+__all__ = ["CpuKernels"]

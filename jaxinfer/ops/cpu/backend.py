@@ -1,0 +1,117 @@
+"""Each operation as a call into the native library."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from numpy.typing import NDArray
+
+from jaxinfer.errors import ModelError
+from jaxinfer.ops.backend import Pages
+from jaxinfer.ops.cpu import native, panels
+from jaxinfer.quant import Floats, Format, Tensor
+from jaxinfer.quant.kv import KVFormat
+
+
+def _floats(*shape: int) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(shape, np.float32)
+
+
+def _format_number(matrix: Tensor) -> int:
+    return native.weight_formats().index(matrix.format.name)
+
+
+@dataclass(frozen=True)
+class CpuKernels:
+    isa: native.InstructionSet
+    threads: int
+    exact: bool  # otherwise activations are rounded to int8 for products with integer weights
+
+    def describe(self) -> str:
+        return f"{self.isa.name} kernels on {self.threads} thread{'s' * (self.threads > 1)}"
+
+    def layout(self, format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
+        if format.name not in native.weight_formats() or shape[1] % panels.block_columns(format):
+            raise ModelError(
+                f"the CPU kernels cannot multiply {format.name} weights of shape {shape}; "
+                'engine.kernels = "reference" can, slowly'
+            )
+        return {"panels": ShapeDtypeStruct((panels.panel_bytes(format, shape),), np.uint8)}
+
+    def arrange(self, matrix: Tensor) -> dict[str, NDArray[Any]]:
+        return {"panels": panels.interleave(matrix, self.isa.lanes)}
+
+    def reserve(self, arenas: Sequence[ShapeDtypeStruct]) -> list[Array]:
+        return list(jax.ffi.ffi_call("jaxinfer_reserve", arenas)())
+
+    def embed(self, table: Tensor, ids: Array, count: Array) -> Array:
+        rows, columns = table.shape
+        return self._call(
+            "embed",
+            _floats(len(ids), columns),
+            [count, ids, table.parts["panels"]],
+            format=np.int32(_format_number(table)),
+            rows=np.int32(rows),
+        )
+
+    def project(self, x: Array, weights: Sequence[Tensor], count: Array) -> list[Array]:
+        rounds = not self.exact and not all(isinstance(w.format, Floats) for w in weights)
+        scratch = x.size // 32 * native.library().jaxinfer_chunk_bytes() if rounds else 0
+        _, *products = self._call(
+            "project",
+            [
+                ShapeDtypeStruct((scratch,), np.uint8),
+                *(_floats(len(x), w.shape[0]) for w in weights),
+            ],
+            [count, x, *(weight.parts["panels"] for weight in weights)],
+            formats=np.array([_format_number(weight) for weight in weights], np.int32),
+        )
+        return products
+
+    def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:
+        return self._call(
+            "rms_norm", _floats(*x.shape), [count, x, weight], epsilon=np.float32(epsilon)
+        )
+
+    def swiglu(self, gate: Array, up: Array, count: Array) -> Array:
+        return self._call("swiglu", _floats(*gate.shape), [count, gate, up], aliases={1: 0})
+
+    def rotate(self, x: Array, cos: Array, sin: Array, count: Array) -> Array:
+        return self._call("rotate", _floats(*x.shape), [count, x, cos, sin])
+
+    def attend(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        arena: Array,
+        pages: Pages,
+        *,
+        format: KVFormat,
+        scale: float,
+        window: int | None,
+    ) -> tuple[Array, Array]:
+        out, arena = self._call(
+            "attend",
+            [_floats(*q.shape), ShapeDtypeStruct(arena.shape, arena.dtype)],
+            [*pages, q, k, v, arena],
+            aliases={6: 1},
+            scale=np.float32(scale),
+            window=np.int32(window or 0),
+        )
+        return out, arena
+
+    def _call(
+        self,
+        kernel: str,
+        results: Any,
+        operands: Sequence[Array],
+        aliases: dict[int, int] | None = None,
+        **attributes: Any,
+    ) -> Any:
+        call = jax.ffi.ffi_call(f"jaxinfer_{kernel}", results, input_output_aliases=aliases)
+        isa, threads = np.int32(self.isa.number), np.int32(self.threads)
+        return call(*operands, isa=isa, threads=threads, **attributes)

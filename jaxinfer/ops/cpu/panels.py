@@ -1,0 +1,55 @@
+"""Repacking a matrix into the panels that cpu_kernels/formats.h reads."""
+
+import mmap
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxinfer.quant import Affine, Format, Tensor
+from jaxinfer.quant.tensor import total_bytes
+
+_ROW_PADDING = 64
+
+
+def block_columns(format: Format) -> int:
+    if isinstance(format, Affine):
+        return format.block
+    return 2 if format.dtype == "bfloat16" else 1
+
+
+def panel_bytes(format: Format, shape: tuple[int, ...]) -> int:
+    return total_bytes(format.parts((shape[0] + -shape[0] % _ROW_PADDING, shape[1])).values())
+
+
+def interleave(matrix: Tensor, lanes: int) -> NDArray[np.uint8]:
+    """[panel][block][part][element of the part][row of the panel], with zeros for missing rows."""
+    rows, columns = matrix.shape
+    panels = (rows + -rows % _ROW_PADDING) // lanes
+    blocks = columns // block_columns(matrix.format)
+    out = _allocate(panel_bytes(matrix.format, matrix.shape))
+    by_block, whole, at = out.reshape(panels, blocks, -1), rows // lanes, 0
+    for name in matrix.format.parts(matrix.shape):
+        part = _elements(matrix.parts[name], blocks)
+        size = part.shape[2] * part.itemsize * lanes
+        into = by_block[:, :, at : at + size].view(part.dtype).reshape(panels, blocks, -1, lanes)
+        into = np.moveaxis(into, 3, 1)
+        into[:whole] = part[: whole * lanes].reshape(whole, lanes, *part.shape[1:])
+        into[whole : whole + 1, : rows % lanes] = part[whole * lanes :]
+        at += size
+    return out
+
+
+def _elements(part: NDArray[Any], blocks: int) -> NDArray[Any]:
+    """[rows, blocks, elements] of unsigned integers. Two bfloat16 make one element."""
+    width = 4 if part.dtype.name == "bfloat16" else part.itemsize
+    return np.ascontiguousarray(part).view(f"u{width}").reshape(len(part), blocks, -1)
+
+
+def _allocate(size: int) -> NDArray[np.uint8]:
+    """Zeroed, aligned so that JAX takes it without a copy, and on huge pages if there are any."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)

@@ -1,0 +1,93 @@
+"""Every operation in plain JAX. This defines what the kernels compute, and runs on any device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+from numpy.typing import NDArray
+
+from jaxinfer.ops.backend import Pages
+from jaxinfer.ops.reference_attention import attend_pages, store_pages
+from jaxinfer.quant import Floats, Format, Tensor
+from jaxinfer.quant.kv import KVFormat
+
+_DECODED_AT_ONCE = 2**22  # weights
+
+
+@dataclass(frozen=True)
+class Reference:
+    operands: str = "float32"  # what the inputs of products are rounded to; sums are float32
+
+    def describe(self) -> str:
+        return f"plain XLA, {self.operands} products"
+
+    def layout(self, format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
+        parts = format.parts(shape).items()
+        return {name: ShapeDtypeStruct(p.shape, self._stored(p.dtype)) for name, p in parts}
+
+    def arrange(self, matrix: Tensor) -> dict[str, NDArray[Any]]:
+        return {name: part.view(self._stored(part.dtype)) for name, part in matrix.parts.items()}
+
+    def _stored(self, dtype: Any) -> Any:
+        # XLA:CPU widens a whole 16-bit float array before it slices it, but not an integer one.
+        return np.uint16 if dtype.itemsize == 2 and dtype.name != self.operands else dtype
+
+    def reserve(self, arenas: Sequence[ShapeDtypeStruct]) -> list[Array]:
+        return [jnp.zeros(arena.shape, arena.dtype) for arena in arenas]
+
+    def embed(self, table: Tensor, ids: Array, count: Array) -> Array:
+        return table.take_rows(ids).decode()
+
+    def project(self, x: Array, weights: Sequence[Tensor], count: Array) -> list[Array]:
+        return [_product(x.astype(self.operands), weight) for weight in weights]
+
+    def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:
+        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * weight
+
+    def swiglu(self, gate: Array, up: Array, count: Array) -> Array:
+        return jax.nn.silu(gate) * up
+
+    def rotate(self, x: Array, cos: Array, sin: Array, count: Array) -> Array:
+        a, b = jnp.split(x, 2, axis=-1)
+        cos, sin = cos[:, None], sin[:, None]
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+    def attend(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        arena: Array,
+        pages: Pages,
+        *,
+        format: KVFormat,
+        scale: float,
+        window: int | None,
+    ) -> tuple[Array, Array]:
+        arena = store_pages(k, v, arena, pages, format)
+        return attend_pages(q.astype(self.operands), arena, pages, format, scale, window), arena
+
+
+@jax.jit
+def _product(x: Array, weight: Tensor) -> Array:
+    """Decodes a slab of rows at a time, so that no weight is ever wide as a whole."""
+    times = partial(jnp.einsum, "ti,oi->to", precision="highest", preferred_element_type="float32")
+    if weight.format == Floats(x.dtype.name):
+        return times(x, weight.parts["values"])
+    rows, columns = weight.shape
+    slabs = max(2, -(-rows * columns // _DECODED_AT_ONCE))  # XLA would unroll a loop of one
+    slab = -(-rows // slabs)
+
+    def add_slab(index: Array, out: Array) -> Array:
+        start = jnp.minimum(index * slab, rows - slab)  # the last one overlaps its neighbour
+        parts = {n: lax.dynamic_slice_in_dim(p, start, slab) for n, p in weight.parts.items()}
+        products = times(x, weight.format.decode(parts).astype(x.dtype))
+        return lax.dynamic_update_slice_in_dim(out, products, start, axis=1)
+
+    # The first value depends on x, or XLA would make every layer's before the first layer runs.
+    return lax.fori_loop(0, slabs, add_slab, jnp.broadcast_to(x[:, :1], (len(x), rows)).astype("f"))

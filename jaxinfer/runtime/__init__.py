@@ -1,0 +1,1 @@
+"""Compiled programs, and the device memory that they run on."""

@@ -1,0 +1,89 @@
+"""Compiled programs on disk, so that a warm start neither traces nor compiles."""
+
+import hashlib
+import logging
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import flax
+import jax
+import jaxlib
+from jax.experimental import serialize_executable
+from jax.stages import Compiled
+
+import jaxinfer
+from jaxinfer import machine
+from jaxinfer.ops.cpu.native import library_path
+from jaxinfer.runtime.device import Device
+from jaxinfer.storage import cache_folder, digest
+
+log = logging.getLogger(__name__)
+
+_TRACED_PACKAGES = ["decoding", "layers", "models", "ops", "quant", "runtime"]
+
+
+@cache
+def _environment() -> str:
+    """Everything outside a model's own plan that can change what is compiled."""
+    code = hashlib.sha256()
+    for package in _TRACED_PACKAGES:
+        for path in sorted((Path(jaxinfer.__file__).parent / package).rglob("*.py")):
+            code.update(path.read_bytes())
+    if library := library_path():
+        code.update(library.read_bytes())
+    versions = (sys.version_info[:2], jax.__version__, jaxlib.__version__, flax.__version__)
+    return digest(code.digest(), versions, machine.cpu_features(), os.environ.get("XLA_FLAGS"))
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+
+
+class ExecutableCache:
+    """Stored executables are pickles, so only files that nobody else can write are loaded."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device.handle
+        self._folder = cache_folder("executables")
+        target = (device.handle.client.platform_version, device.name, device.handle.id)
+        self._key = (_environment(), target, jax.config.jax_enable_x64)
+
+    def get(self, key: object, compile: Callable[[], Compiled]) -> Compiled:
+        path = self._folder / digest(self._key, key)
+        if (program := self._load(path)) is None:
+            program = compile()
+            self._store(path, program)
+        return program
+
+    def _load(self, path: Path) -> Compiled | None:
+        try:
+            with path.open("rb") as file:
+                if not (_is_private(os.fstat(file.fileno())) and _is_private(path.parent.stat())):
+                    raise ValueError("another user could have written it")
+                checksum, payload = file.read(32), file.read()
+            if hashlib.sha256(payload).digest() != checksum:
+                raise ValueError("it is damaged")
+            return serialize_executable.deserialize_and_load(
+                *pickle.loads(payload), self._device.client, [self._device]
+            )
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, jax.errors.JaxRuntimeError) as error:
+            log.warning("Compiling instead of loading %s: %s", path, error)
+            return None
+
+    def _store(self, path: Path, program: Compiled) -> None:
+        payload = pickle.dumps(serialize_executable.serialize(program))
+        try:
+            with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+                partial = Path(scratch) / path.name
+                partial.touch(0o600)
+                partial.write_bytes(hashlib.sha256(payload).digest() + payload)
+                partial.replace(path)
+        except OSError as error:
+            log.warning("The next start will compile again, as %s failed to save: %s", path, error)

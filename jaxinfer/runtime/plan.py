@@ -1,0 +1,143 @@
+"""Everything that is decided before a weight is read: shapes, buckets and the size of the pool."""
+
+import logging
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax import ShapeDtypeStruct
+
+from jaxinfer.checkpoint import Bundle, TensorInfo
+from jaxinfer.config.schema import Engine
+from jaxinfer.config.values import format_bytes
+from jaxinfer.errors import ConfigError, ModelError
+from jaxinfer.layers.cache import CacheLayout
+from jaxinfer.layers.weights import declared_weights
+from jaxinfer.models import LanguageModel, find_family
+from jaxinfer.ops import Backend, select_backend
+from jaxinfer.quant import Tensor
+from jaxinfer.quant.kv import KV_FORMATS, PAGE_TOKENS
+from jaxinfer.quant.tensor import total_bytes
+from jaxinfer.runtime.device import Device
+from jaxinfer.runtime.forward import BatchShape
+from jaxinfer.runtime.work import SCORED_TOKENS, Buckets
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_CONTEXT = 8192
+_ROUNDING = 64 * 2**20  # of an automatic pool, whose size is a compiled shape and must not drift
+
+
+@dataclass(frozen=True)
+class Plan:
+    bundle: Bundle
+    model: LanguageModel
+    device: Device
+    ops: Backend
+    weights: dict[str, Tensor | ShapeDtypeStruct]  # as the programs take them, without values
+    layout: CacheLayout
+    buckets: Buckets
+    max_context: int
+    blocks: int
+
+    @property
+    def batch_shape(self) -> BatchShape:
+        pages = max(self.layout.blocks_for(self.max_context))
+        return BatchShape(self.model.position_axes, len(self.layout.groups), pages)
+
+    @property
+    def weight_bytes(self) -> int:
+        return total_bytes(jax.tree.leaves(self.weights))
+
+    @property
+    def pool_bytes(self) -> int:
+        return self.blocks * self.layout.block_bytes
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.blocks // len(self.layout.groups) * PAGE_TOKENS
+
+    def describe(self) -> str:
+        return (
+            f"{self.bundle.info.name} on {self.device.name}, {self.ops.describe()}: "
+            f"{format_bytes(self.weight_bytes)} of weights, {format_bytes(self.pool_bytes)} of "
+            f"{self.layout.format.name} KV for {self.pool_tokens} tokens, "
+            f"up to {self.max_context} a request"
+        )
+
+
+def make_plan(bundle: Bundle, settings: Engine, device: Device) -> Plan:
+    model = find_family(bundle.info.family).build(bundle.info.config)
+    declared = {name: weight.shape for name, weight in declared_weights(model).items()}
+    if declared != {name: tensor.shape for name, tensor in bundle.tensors.items()}:
+        raise ModelError(f"the tensors of {bundle.info.name} do not match its config")
+    ops = select_backend(settings, device.platform)
+    weights = {name: _abstract(tensor, ops) for name, tensor in bundle.tensors.items()}
+
+    kv_dtype = settings.kv_dtype or ("float32" if settings.precision == "exact" else "bf16")
+    if kv_dtype not in KV_FORMATS:
+        raise ConfigError(f'engine.kv_dtype = "{kv_dtype}" is not supported yet')
+    layout = CacheLayout.of(model.caches(), KV_FORMATS[kv_dtype])
+
+    context = settings.max_context or min(model.trained_context, _DEFAULT_CONTEXT)
+    if context > model.trained_context:
+        raise ConfigError(
+            f"engine.max_context is {context}, but {bundle.info.name} was trained for "
+            f"{model.trained_context} tokens"
+        )
+    rows = settings.max_concurrency
+    chunk = settings.prefill_chunk or (512 if device.platform == "cpu" else 2048)
+    buckets = Buckets(max(min(chunk, context * rows), rows), rows)
+
+    fixed = total_bytes(jax.tree.leaves(weights)) + _workspace(bundle, model, buckets)
+    blocks = _pool_capacity(settings, device, fixed) // layout.block_bytes
+    if settings.context_capacity is None:
+        blocks = min(blocks, rows * sum(layout.blocks_for(context)))
+    context = _fitting_context(context, settings, layout, blocks)
+    return Plan(bundle, model, device, ops, weights, layout, buckets, context, blocks)
+
+
+def _abstract(tensor: TensorInfo, ops: Backend) -> Tensor | ShapeDtypeStruct:
+    if len(tensor.shape) == 1:
+        return ShapeDtypeStruct(tensor.shape, np.float32)
+    return Tensor(tensor.format, tensor.shape, ops.layout(tensor.format, tensor.shape))
+
+
+def _workspace(bundle: Bundle, model: LanguageModel, buckets: Buckets) -> int:
+    """A generous estimate of a step's temporaries: a few of the widest activations, and logits."""
+    widest = max(n for t in bundle.tensors.values() for n in t.shape if n != model.vocabulary)
+    logits = (4 * buckets.max_rows + 2 * SCORED_TOKENS) * model.vocabulary
+    return 4 * (6 * buckets.max_tokens * widest + logits)
+
+
+def _pool_capacity(settings: Engine, device: Device, fixed: int) -> int:
+    room = device.memory - fixed - settings.memory_headroom
+    if room <= 0 or room < (settings.context_capacity or 0):
+        wanted = settings.context_capacity
+        raise ConfigError(
+            f"{device.name} has {format_bytes(device.memory)} of memory, too little for "
+            f"{format_bytes(fixed)} of weights and workspace, engine.memory_headroom of "
+            f"{format_bytes(settings.memory_headroom)} and "
+            + (f"engine.context_capacity of {format_bytes(wanted)}" if wanted else "a KV cache")
+        )
+    if settings.context_capacity is not None:
+        return settings.context_capacity
+    if device.platform == "cpu":
+        room //= 2  # the rest of the system lives in this memory too
+    return room // _ROUNDING * _ROUNDING or room
+
+
+def _fitting_context(context: int, settings: Engine, layout: CacheLayout, blocks: int) -> int:
+    """The pool must hold one whole request, or that request could never finish."""
+    needed = sum(layout.blocks_for(context))
+    if blocks >= needed:
+        return context
+    fitting = blocks // len(layout.groups) * PAGE_TOKENS
+    shortage = (
+        f"a context of {context} tokens needs {format_bytes(needed * layout.block_bytes)}, but the "
+        f"KV pool (engine.context_capacity) holds {fitting} tokens"
+    )
+    if settings.max_context or not fitting:
+        raise ConfigError(f"{shortage}: lower engine.max_context, or make more room")
+    log.warning("engine.max_context is lowered to %d: %s", fitting, shortage)
+    return fitting

@@ -1,0 +1,68 @@
+"""Encoding text, and decoding tokens whole or as they arrive."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import tokenizers
+
+from jaxinfer.errors import ModelError, RequestError
+
+
+class Tokenizer:
+    def __init__(self, tokenizer_json: str) -> None:
+        try:
+            self._inner = tokenizers.Tokenizer.from_str(tokenizer_json)
+        except Exception as error:  # the library raises no narrower type
+            raise ModelError(f"tokenizer.json is not valid: {error}") from None
+        self._inner.no_truncation()
+        self._inner.no_padding()
+
+    def encode(self, text: str) -> list[int]:
+        """Adds no BOS or other special token."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"the text is not valid Unicode at position {error.start}") from None
+        # Unlike `encode`, the batch form lets other threads run meanwhile.
+        return self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        return self._inner.decode(list(ids), skip_special_tokens=skip_special_tokens)
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._inner.get_vocab()))
+
+
+def certainly_exceeds(tokenizer: Tokenizer, text: str, tokens: int) -> bool:
+    """Whether `text` is so long that it need not be encoded to know it has more tokens."""
+    return len(text) > 16 * tokens and len(text) > tokenizer._longest_token * tokens
+
+
+class Detokenizer:
+    """Turns tokens into text as they arrive, and holds back a character until it is whole."""
+
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
+        """Decoders strip a text's first space, so each token is decoded after those before it."""
+        self._tokenizer = tokenizer
+        self._window = list(context[-4:])
+        if self._decode().endswith("\ufffd"):
+            self._window = []
+        self._mark()
+
+    def add(self, token: int) -> str:
+        self._window.append(token)
+        return "" if self._decode().endswith("\ufffd") else self.flush()
+
+    def flush(self) -> str:
+        text = self._decode()[self._shown :]
+        if text:
+            del self._window[: self._settled]
+            self._mark()
+        return text
+
+    def _mark(self) -> None:
+        self._settled, self._shown = len(self._window), len(self._decode())
+
+    def _decode(self) -> str:
+        return self._tokenizer.decode(self._window, skip_special_tokens=True)
