@@ -33,7 +33,8 @@ def match_tensors(
             raise ModelError(f"{path} lacks the tensor {theirs}")
         if found[theirs] != declared[name]:
             raise ModelError(
-                f"{path}: {theirs} has shape {found[theirs]}, but the config implies {declared[name]}"
+                f"{path}: {theirs} has shape {found[theirs]}, "
+                f"but the config implies {declared[name]}"
             )
     if extra := sorted(found.keys() - names.values()):
         raise ModelError(

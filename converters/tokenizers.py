@@ -1,9 +1,10 @@
 """Building a tokenizer from a bare vocabulary."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from jaxinfer.errors import ModelError
 
@@ -63,10 +64,26 @@ def byte_level(name: str, tokens: Sequence[str], merges: Sequence[str]) -> tuple
     return tokenizer, splitting.adds_bos
 
 
+def add_whole_tokens(tokenizer: Tokenizer, tokens: Mapping[str, bool]) -> None:
+    """Has tokens matched as they are spelt, before any splitting. True marks a control token."""
+    tokenizer.add_tokens([AddedToken(t, special=s, normalized=False) for t, s in tokens.items()])
+    if isinstance(tokenizer.decoder, decoders.ByteLevel):
+        # That decoder would take a whole token such as "ü" for the byte that "ü" stands for.
+        alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        respellings = [
+            decoders.Replace(Regex(rf"\A{re.escape(t)}\z"), to_bytes.pre_tokenize_str(t)[0][0])
+            for t in tokens
+            if not t.isascii() and set(t) <= alphabet
+        ]
+        if respellings:
+            tokenizer.decoder = decoders.Sequence([*respellings, decoders.ByteLevel()])
+
+
 def sentencepiece_bpe(
     tokens: Sequence[str], scores: Sequence[float], unknown: int | None, *, add_space_prefix: bool
 ) -> Tokenizer:
-    """SentencePiece joins the neighbours that make the best-scoring token, which ranks the merges."""
+    """SentencePiece joins the neighbours that make the best-scoring token: that ranks merges."""
     known = set(tokens)
     ranked = sorted(zip(tokens, scores, strict=False), key=lambda pair: -pair[1])
     pairs = [

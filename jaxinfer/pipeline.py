@@ -49,7 +49,7 @@ class Pipeline:
         self.close = weakref.finalize(self, self.engine.close)  # also when dropped, and at exit
 
     def prepare(self, prompt: Prompt, given: Mapping[str, Any]) -> Reply:
-        """Checks and encodes a request. Submit `reply.request`, and feed its events to the reply."""
+        """Checks and encodes a request. Submit `reply.request`, and feed the reply its events."""
         options = read_options(given, self._defaults)
         ids = self.prompts.encode(prompt, chat=options.chat, reply_tokens=1)
         room = self.plan.max_context - len(ids)

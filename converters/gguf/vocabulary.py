@@ -2,12 +2,12 @@
 
 import msgspec
 from gguf import TokenType
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 
 from jaxinfer.checkpoint import GenerationDefaults
 from jaxinfer.converters.gguf.header import Header
 from jaxinfer.converters.text_files import TextAssets
-from jaxinfer.converters.tokenizers import byte_level, sentencepiece_bpe
+from jaxinfer.converters.tokenizers import add_whole_tokens, byte_level, sentencepiece_bpe
 from jaxinfer.errors import ModelError
 
 # Many files name only one end token, so llama.cpp also knows these by their spelling.
@@ -39,9 +39,7 @@ def read_vocabulary(header: Header) -> TextAssets:
     tokenizer, adds_bos = _tokenizer(header, kind, tokens, token_id("unknown"))
     whole = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
     added = {i: t != TokenType.USER_DEFINED for i, t in enumerate(types) if t in whole}
-    tokenizer.add_tokens(
-        [AddedToken(tokens[i], special=s, normalized=False) for i, s in added.items()]
-    )
+    add_whole_tokens(tokenizer, {tokens[i]: is_control for i, is_control in added.items()})
 
     ends = [token_id(name) for name in ("eos", "eot", "eom")]
     ends += [token for token in added if tokens[token] in _END_TOKENS]
@@ -66,7 +64,7 @@ def _tokenizer(
     if kind != "gpt2":
         raise ModelError(f"{header.path} has a {kind!r} tokenizer, which is not supported")
     name = header.get("tokenizer.ggml.pre", str)
-    return byte_level(name, tokens, header.get("tokenizer.ggml.merges", list[str]))
+    return byte_level(name, tokens, header.get("tokenizer.ggml.merges", list[str], []))
 
 
 def _generation(header: Header, ends: list[int]) -> GenerationDefaults:

@@ -26,10 +26,19 @@ class _Version(msgspec.Struct):
     jaxinfer_format: int
 
 
+class _Shard(msgspec.Struct):
+    tensors: list[str]
+    bytes: int  # of its files, which shows an interrupted copy before Orbax trips over it
+
+
 class _Manifest(_Version):
     model: ModelInfo
     tensors: dict[str, TensorInfo]
-    shards: list[list[str]]  # the tensors in weights/0, weights/1, ...
+    shards: list[_Shard]  # in weights/0, weights/1, ...
+
+    def __post_init__(self) -> None:
+        if sorted(name for shard in self.shards for name in shard.tensors) != sorted(self.tensors):
+            raise ValueError("its shards do not hold its tensors")
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -43,13 +52,14 @@ def is_checkpoint(folder: Path) -> bool:
 def write_checkpoint(bundle: Bundle, folder: Path, advance: Callable[[int], None]) -> None:
     """Creates `folder`, whole or not at all. `advance` hears of each tensor written."""
     with published(folder.absolute()) as partial:
-        shards: list[list[str]] = []
+        shards: list[_Shard] = []
         for shard in _in_shards(bundle.read_tensors()):
+            path = partial / "weights" / str(len(shards))
             try:
-                _checkpointer().save(partial / "weights" / str(len(shards)), shard)
+                _checkpointer().save(path, shard)
             except ValueError as error:  # how tensorstore reports a failed write
                 raise OSError(_cause(error)) from None
-            shards.append(list(shard))
+            shards.append(_Shard(list(shard), _size(path)))
             advance(len(shard))
             shard.clear()
         for name, text in [(_TOKENIZER, bundle.tokenizer_json), (_TEMPLATE, bundle.chat_template)]:
@@ -74,11 +84,14 @@ def read_checkpoint(folder: Path) -> Bundle:
         raise _damaged(folder, error) from None
 
     def read_tensors() -> Iterator[tuple[str, Tensor]]:
-        for index, names in enumerate(manifest.shards):
+        for index, shard in enumerate(manifest.shards):
+            path = folder.absolute() / "weights" / str(index)
             try:
-                shard = _checkpointer().restore(folder.absolute() / "weights" / str(index))
-                for name in names:
-                    yield name, _checked(name, manifest.tensors[name], shard.pop(name))
+                if _size(path) < shard.bytes:
+                    raise ValueError(f"weights/{index} is missing or truncated")
+                tree = _checkpointer().restore(path)
+                for name in shard.tensors:
+                    yield name, _checked(name, manifest.tensors[name], tree.pop(name))
             except Exception as error:  # Orbax raises every kind, the bare one included
                 raise _damaged(folder, error) from None
 
@@ -95,6 +108,10 @@ def _in_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, dict
             shard, size = {}, 0
     if shard:
         yield shard
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def _checked(name: str, info: TensorInfo, parts: dict[str, Any]) -> Tensor:

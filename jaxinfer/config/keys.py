@@ -110,14 +110,20 @@ def keys_of(section: type[Section]) -> dict[str, Key]:
     return keys
 
 
+def _sections(section: type[Section]) -> set[str]:
+    return {name.rpartition(".")[0] for name in keys_of(section)} - {""}
+
+
 def find_key(section: type[Section], name: str) -> Key:
     keys = keys_of(section)
     if name in keys:
         return keys[name]
-    if inside := [key for key in keys if key.startswith(f"{name}.")]:
-        raise BadKey(f"{name} is a section, with keys such as {inside[0]}")
+    if name in _sections(section):
+        example = next(key for key in keys if key.startswith(f"{name}."))
+        raise BadKey(f"{name} is a section, with keys such as {example}")
     misplaced = [key for key in keys if key.rpartition(".")[2] == name.rpartition(".")[2]]
-    spelt_alike = difflib.get_close_matches(name[:100].lower(), misplaced or keys, 1, cutoff=0.7)
+    candidates = misplaced or [*keys, *_sections(section)]
+    spelt_alike = difflib.get_close_matches(name[:100].lower(), candidates, 1, cutoff=0.7)
     hint = "".join(f"; did you mean {key}?" for key in (spelt_alike or misplaced)[:1])
     raise BadKey(f"unknown key {name[:100]!r}{hint}")
 
@@ -127,7 +133,7 @@ def flatten(section: type[Section], table: Mapping[str, Any], prefix: str = "") 
     flat = {}
     for name, value in table.items():
         dotted = f"{prefix}{name}"
-        if isinstance(value, Mapping) and dotted not in keys_of(section):
+        if isinstance(value, Mapping) and dotted in _sections(section):
             flat |= flatten(section, value, f"{dotted}.")
         else:
             flat[dotted] = value

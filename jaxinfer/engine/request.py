@@ -1,7 +1,7 @@
 """What the engine is asked, and the events with which it answers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jaxinfer.decoding.params import SamplingParams
@@ -14,7 +14,7 @@ FinishReason = Literal["stop", "length"]
 class Request:
     prompt: Sequence[int]
     max_tokens: int  # 0 asks for the prompt's logits instead
-    sampling: SamplingParams = SamplingParams()
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     stop_token_ids: frozenset[int] = frozenset()
 
 

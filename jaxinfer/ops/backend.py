@@ -15,7 +15,7 @@ from jaxinfer.quant.kv import KVFormat
 
 
 class Pages(NamedTuple):
-    """Which tokens belong to which sequence (a row), and where its context is. Rows may be empty."""
+    """The tokens of each sequence (a row), and where its context is. Rows may be empty."""
 
     starts: Array  # [rows + 1] row i owns tokens starts[i] up to starts[i + 1]
     lengths: Array  # [rows] context lengths, those tokens included

@@ -12,7 +12,13 @@ from jaxinfer.quant.kv import PAGE_TOKENS, KVFormat
 _PAGES_AT_ONCE = 4
 _TILE_TOKENS = 64
 
-_einsum = partial(jnp.einsum, precision="highest", preferred_element_type="float32")
+
+def _einsum(subscripts: str, a: Array, b: Array) -> Array:
+    """With float32 sums. XLA:CPU lacks some bfloat16 products, so there the operands widen."""
+    times = partial(jnp.einsum, subscripts, precision="highest", preferred_element_type="float32")
+    return lax.platform_dependent(
+        a, b, default=times, cpu=lambda a, b: times(a.astype("float32"), b.astype("float32"))
+    )
 
 
 def _owners(items: Array, starts: Array) -> Array:

@@ -1,0 +1,67 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """Starts cold, and leaves the user's own cache alone."""
+    folder = tmp_path_factory.mktemp("cache")
+    os.environ["JAXINFER_CACHE"] = str(folder)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public test files are not in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The folder of the real SmolLM2-135M-Instruct."""
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "model.safetensors"]))
+
+
+@pytest.fixture(scope="session")
+def shakespeare(data, smollm):
+    """300 of SmolLM2's tokens."""
+    from tokenizers import Tokenizer
+
+    text = (data / "text" / "tinyshakespeare-head.txt").read_text()[:3000]
+    return Tokenizer.from_file(str(smollm / "tokenizer.json")).encode(text).ids[:300]
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random llama, with a byte-level tokenizer and a chat template."""
+    from tests.support.tiny import save_tiny
+
+    return save_tiny(tmp_path_factory.mktemp("models") / "tiny", "llama")
+
+
+@pytest.fixture
+def tiny_copy(tiny, tmp_path):
+    return Path(shutil.copytree(tiny, tmp_path / "copy"))
+
+
+@pytest.fixture(scope="session")
+def llm(tiny):
+    import jaxinfer
+
+    with jaxinfer.load(tiny, engine={"precision": "exact"}) as loaded:
+        yield loaded

@@ -1,0 +1,94 @@
+import jax.numpy as jnp
+import pytest
+import torch
+from safetensors.torch import load_file
+from tokenizers.processors import TemplateProcessing
+
+import jaxinfer
+from jaxinfer.checkpoint import read_checkpoint
+from jaxinfer.config.schema import Model
+from jaxinfer.converters import convert
+from jaxinfer.converters.conversion import read_source
+from tests.support.tiny import BOS, EOS, TEMPLATE, byte_tokenizer, edit_json, save_tiny
+
+
+def test_values_are_unchanged(tmp_path):
+    folder = save_tiny(tmp_path / "source", "qwen2", dtype=torch.bfloat16)
+    convert(Model(str(folder)), tmp_path / "out")
+    converted = dict(read_checkpoint(tmp_path / "out").read_tensors())
+    for name, expected in load_file(folder / "model.safetensors").items():
+        values = converted.pop(name.removeprefix("model.")).parts["values"]
+        assert values.dtype == jnp.bfloat16
+        assert values.tobytes() == expected.view(torch.int16).numpy().tobytes()
+    assert not converted
+
+
+def test_generation_defaults_are_read(tiny_copy):
+    path = tiny_copy / "generation_config.json"
+    edit_json(path, eos_token_id=[EOS, 5], do_sample=True, temperature=0.6, top_p=0.9)
+    defaults = read_source(str(tiny_copy)).info.generation
+    assert (defaults.eos_token_ids, defaults.temperature, defaults.top_p) == ((EOS, 5), 0.6, 0.9)
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, "{{ bos_token }}" + TEMPLATE])
+def test_a_prompt_gets_exactly_one_bos(tiny_copy, llm, template):
+    tokenizer = byte_tokenizer()
+    tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.save(str(tiny_copy / "tokenizer.json"))
+    (tiny_copy / "chat_template.jinja").write_text(template)
+    with jaxinfer.load(tiny_copy, engine={"precision": "exact"}) as with_bos:
+        assert with_bos.tokenizer.encode("hi") == llm.tokenizer.encode("hi")
+        for chat in (True, False):
+            ours, plain = (m.generate("hi", chat=chat, max_tokens=1) for m in (with_bos, llm))
+            assert ours.usage.prompt_tokens == plain.usage.prompt_tokens + 1
+
+
+def test_files_with_a_bom_and_crlf_are_read(tiny, tiny_copy):
+    for path in tiny_copy.glob("*.json"):
+        path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    assert read_source(str(tiny_copy)).info.config == read_source(str(tiny)).info.config
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "bert"}, "architecture 'bert' is not supported; jaxinfer runs llama"),
+        ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
+        ({"num_hidden_layers": 1}, "does not use, such as model.layers.1"),
+        ({"intermediate_size": 128}, r"has shape \(64, 96\), but the config implies \(64, 128\)"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu' is not supported"),
+        ({"rope_parameters": {"rope_type": "invented"}}, "invented"),
+        ({"num_key_value_heads": 3}, "no multiple of num_key_value_heads"),
+        ({"vocab_size": "many"}, "vocab_size"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_named(tiny_copy, changes, message):
+    edit_json(tiny_copy / "config.json", **changes)
+    with pytest.raises(jaxinfer.Error, match=message):
+        jaxinfer.load(tiny_copy)
+
+
+@pytest.mark.parametrize(
+    ("file", "size", "message"),
+    [
+        ("model.safetensors", 20_000, "model.safetensors is truncated"),
+        ("model.safetensors", None, "has no .safetensors weights"),
+        ("config.json", 50, "config.json is not valid JSON"),
+        ("config.json", None, "cannot read .*config.json"),
+        ("tokenizer.json", 50, "tokenizer.json is not valid"),
+    ],
+)
+def test_a_missing_or_truncated_file_is_named(tiny_copy, file, size, message):
+    kept = (tiny_copy / file).read_bytes()[:size]
+    (tiny_copy / file).unlink()
+    if size:
+        (tiny_copy / file).write_bytes(kept)
+    with pytest.raises(jaxinfer.Error, match=message):
+        jaxinfer.load(tiny_copy)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    shard = min(save_tiny(tmp_path, "llama", shard_size="100KB").glob("model-*"))
+    shard.unlink()
+    with pytest.raises(jaxinfer.Error, match=f"shard {shard.name}"):
+        jaxinfer.load(tmp_path)

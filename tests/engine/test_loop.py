@@ -1,0 +1,96 @@
+"""The engine on a tiny model, through the Python API."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import jaxinfer
+from jaxinfer.engine.request import Request
+from jaxinfer.errors import EngineError
+from jaxinfer.runtime.runner import Runner
+from tests.support.oracle import random_ids
+
+PROMPTS = [random_ids(n, seed=n) for n in (1, 63, 64, 65, 300, 5, 130, 17, 40, 200)]
+GREEDY = {"max_tokens": 70, "ignore_eos": True}
+SAMPLED = GREEDY | {"temperature": 1.0, "top_p": 0.9, "top_k": 50, "seed": 2**40 + 1}
+BLOCK_BYTES = 2 * 2 * 2 * 64 * 16 * 4  # layers, K and V, heads, tokens, head size, float32
+
+
+def wait_until_idle(llm):
+    scheduler, deadline = llm._pipeline.engine.scheduler, time.monotonic() + 30
+    while scheduler.pool.free < scheduler.pool.size or scheduler.waiting:
+        assert time.monotonic() < deadline, "pages were not returned"
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("options", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
+def test_batching_chunking_and_preemption_change_no_token(tiny, llm, options):
+    alone = [llm.generate(prompt, **options).token_ids for prompt in PROMPTS]
+    tight = {"precision": "exact", "prefill_chunk": 128, "context_capacity": 8 * BLOCK_BYTES}
+    with jaxinfer.load(tiny, engine=tight) as crowded:
+        assert [out.token_ids for out in crowded.generate_batch(PROMPTS, **options)] == alone
+        engine = crowded._pipeline.engine
+        assert engine.scheduler.preemptions > 0
+        assert engine.counters.rows > 2 * engine.counters.steps
+        wait_until_idle(crowded)
+
+
+def test_decoding_agrees_with_prefill(llm):
+    generated = llm.generate(PROMPTS[1], **GREEDY).token_ids
+    assert llm.logits(PROMPTS[1] + generated).argmax(axis=1)[62:-1].tolist() == generated
+
+
+def test_threads_may_generate_and_score_at_once(llm):
+    def work(prompt):
+        return llm.generate(prompt, **SAMPLED).token_ids, llm.logits(prompt).argmax(1).tolist()
+
+    with ThreadPoolExecutor(len(PROMPTS)) as threads:
+        assert list(threads.map(work, PROMPTS)) == [work(prompt) for prompt in PROMPTS]
+
+
+def test_a_cancelled_request_stops_and_returns_its_pages(llm):
+    engine, events = llm._pipeline.engine, []
+
+    def listener(event):
+        events.append(event)
+        while not cancels:
+            time.sleep(0.001)
+        cancels[0]()
+
+    cancels = []
+    cancels.append(engine.submit(Request([1, 2], max_tokens=400), listener))
+    llm.generate([3], max_tokens=20, ignore_eos=True)
+    wait_until_idle(llm)
+    assert len(events) == 1
+
+
+def test_a_request_whose_logits_are_nan_fails_alone(tiny_copy, llm):
+    weights = load_file(tiny_copy / "model.safetensors")
+    weights["model.embed_tokens.weight"][260] = np.nan
+    save_file(weights, tiny_copy / "model.safetensors")
+    expected = llm.generate(PROMPTS[2], **GREEDY).token_ids
+    assert 260 not in expected
+    with jaxinfer.load(tiny_copy, engine={"precision": "exact"}) as poisoned:
+        with ThreadPoolExecutor(1) as thread:
+            neighbour = thread.submit(poisoned.generate, PROMPTS[2], **GREEDY)
+            with pytest.raises(EngineError, match="not finite"):
+                poisoned.generate([260] * 100)
+        assert neighbour.result().token_ids == expected
+        assert poisoned.generate(PROMPTS[2], **GREEDY).token_ids == expected  # on its old pages
+
+
+def test_a_listener_that_raises_loses_only_its_own_request(llm):
+    llm._pipeline.engine.submit(Request([1], max_tokens=400), lambda event: 1 / 0)
+    assert len(llm.generate([3], **GREEDY).token_ids) == 70
+    wait_until_idle(llm)
+
+
+def test_a_failed_step_fails_its_requests_and_later_ones_at_once(tiny, monkeypatch):
+    monkeypatch.setattr(Runner, "launch", lambda *_: 1 / 0)
+    with jaxinfer.load(tiny) as broken:
+        for _ in range(2):
+            with pytest.raises(EngineError, match="has stopped: division by zero"):
+                broken.generate([1])

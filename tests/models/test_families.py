@@ -1,0 +1,86 @@
+"""Tiny random models against transformers, at every position."""
+
+import numpy as np
+import pytest
+import torch
+
+import jaxinfer
+from tests.support.oracle import load_oracle, oracle_greedy, oracle_logits, random_ids
+from tests.support.tiny import edit_json, save_tiny
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 3}
+
+
+def rope(**parameters):
+    return {"rope_parameters": {"rope_theta": 5000.0} | parameters}
+
+
+CASES = {
+    "llama": ("llama", {}),
+    "llama tied, bf16, sharded": (
+        "llama",
+        {"tie_word_embeddings": True, "dtype": torch.bfloat16, "shard_size": "40KB"},
+    ),
+    "llama biases, f16": ("llama", {"attention_bias": True, "mlp_bias": True, "dtype": torch.half}),
+    "llama3 rope": ("llama", rope(**LLAMA3)),
+    "linear rope": ("llama", rope(rope_type="linear", factor=3.0)),
+    "dynamic rope": ("llama", rope(rope_type="dynamic", factor=3.0)),
+    "qwen2": ("qwen2", {}),
+    "qwen2 yarn": ("qwen2", rope(**YARN)),
+    "qwen2 windows": ("qwen2", WINDOWS | {"num_hidden_layers": 5}),
+    "qwen3": ("qwen3", {"head_dim": 24, "tie_word_embeddings": True}),
+    "qwen3 tuned yarn": (
+        "qwen3",
+        {"head_dim": 32} | rope(**YARN, beta_fast=8, mscale=1, mscale_all_dim=0.5, truncate=False),
+    ),
+}
+
+
+def assert_matches(model, oracle, **engine):
+    ids = random_ids(200)
+    with jaxinfer.load(model, engine={"precision": "exact"} | engine) as llm:
+        np.testing.assert_allclose(llm.logits(ids), oracle_logits(oracle, ids), rtol=0, atol=1e-3)
+        return llm.generate(ids[:120], max_tokens=16, temperature=0, ignore_eos=True).token_ids
+
+
+@pytest.mark.parametrize(("family", "config"), CASES.values(), ids=CASES)
+def test_logits_and_greedy_tokens(tmp_path, family, config):
+    oracle = load_oracle(save_tiny(tmp_path, family, **config))
+    expected = oracle_greedy(oracle, random_ids(120), 16, eos_token_id=None)
+    assert assert_matches(tmp_path, oracle) == expected
+
+
+@pytest.mark.parametrize("case", ["llama tied, bf16, sharded", "qwen2 windows"])
+def test_the_reference_path(tmp_path, case):
+    oracle = load_oracle(save_tiny(tmp_path, CASES[case][0], **CASES[case][1]))
+    expected = oracle_greedy(oracle, random_ids(120), 16, eos_token_id=None)
+    assert assert_matches(tmp_path, oracle, kernels="reference") == expected
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"rope_theta": 5000, "rope_scaling": YARN},
+        {"rope_theta": 5000, "rope_scaling": {"type": "yarn", **dict(list(YARN.items())[1:])}},
+        {"text_config": rope(**YARN)},
+    ],
+    ids=["old", "older", "nested"],
+)
+def test_every_config_layout_means_the_same(tmp_path, layout):
+    oracle = load_oracle(save_tiny(tmp_path, "qwen2", **rope(**YARN)))
+    switched_off = {"sliding_window": 8, "max_window_layers": 0, "use_sliding_window": False}
+    edit_json(tmp_path / "config.json", "rope_parameters", "layer_types", **layout, **switched_off)
+    assert_matches(tmp_path, oracle)
+
+
+def test_a_stored_head_that_differs_from_tied_embeddings_is_used(tiny_copy):
+    edit_json(tiny_copy / "config.json", tie_word_embeddings=True)
+    assert_matches(tiny_copy, load_oracle(tiny_copy))

@@ -1,0 +1,136 @@
+import json
+import shutil
+
+import jax
+import pytest
+
+import jaxinfer
+from jaxinfer.checkpoint import Bundle, TensorInfo
+from jaxinfer.config.schema import Engine
+from jaxinfer.converters.random_weights import random_bundle
+from jaxinfer.quant import Affine, Floats
+from jaxinfer.runtime.device import Device, find_device
+from jaxinfer.runtime.plan import make_plan
+from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.work import Bucket
+from tests.support.oracle import random_ids
+
+MIB = 2**20
+CONFIG = {
+    "model_type": "qwen2",
+    "vocab_size": 65536,
+    "hidden_size": 2048,
+    "intermediate_size": 32768,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+}
+PAGE_BYTES = 3 * 2 * 2 * 64 * 128 * 2
+
+
+def plan(format=None, memory=16 * 2**30, **settings):
+    """No weight is ever made."""
+    bundle = random_bundle("big", CONFIG)
+    tensors = {
+        name: TensorInfo(format, info.shape) if format and len(info.shape) == 2 else info
+        for name, info in bundle.tensors.items()
+    }
+    device = Device(find_device(0).handle, "device", memory)
+    return make_plan(Bundle(bundle.info, tensors, bundle.read_tensors), Engine(**settings), device)
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    "format", [Floats("bfloat16"), Affine(4, 32, 8, True)], ids=lambda f: f.name
+)
+@pytest.mark.parametrize("bucket", [Bucket(1, 1, 1), Bucket(32, 8, 8)], ids=str)
+def test_temporaries_hold_neither_the_pool_nor_a_widened_weight(kernels, format, bucket):
+    plans = [plan(format, kernels=kernels, context_capacity=size * MIB) for size in (64, 1024)]
+    small, large = (Programs(p).forward(bucket).memory_analysis() for p in plans)
+    assert large.alias_size_in_bytes == plans[1].pool_bytes > 1000 * MIB
+    assert large.temp_size_in_bytes == small.temp_size_in_bytes
+    one_wide_weight = 32768 * 2048 * 4
+    assert large.temp_size_in_bytes < one_wide_weight / (16 if kernels == "cpu" else 3)
+
+
+def test_an_automatic_pool_is_capped_by_what_requests_can_use():
+    assert plan(max_concurrency=3, max_context=100).pool_bytes == 3 * 2 * PAGE_BYTES
+
+
+def test_headroom_comes_out_of_an_automatic_pool():
+    none, some = (plan(max_concurrency=512, memory_headroom=n * MIB) for n in (0, 2048))
+    assert none.pool_bytes - some.pool_bytes == pytest.approx(1024 * MIB, abs=PAGE_BYTES)
+
+
+def test_a_small_pool_lowers_a_default_context_aloud_and_refuses_a_chosen_one(caplog):
+    assert plan(context_capacity=10 * PAGE_BYTES).max_context == 640
+    assert "max_context is lowered to 640" in caplog.text
+    with pytest.raises(jaxinfer.Error, match=r"context of 641 tokens .* holds 640"):
+        plan(context_capacity=10 * PAGE_BYTES, max_context=641)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"memory": 2**30}, "1 GiB of memory, too little"),
+        ({"context_capacity": 2**34}, "context_capacity of 16 GiB"),
+        ({"max_context": 40_000}, "trained for 32768"),
+    ],
+)
+def test_a_plan_that_cannot_work_is_refused(settings, message):
+    with pytest.raises(jaxinfer.Error, match=message):
+        plan(**settings)
+
+
+@pytest.fixture
+def compiler_work():
+    """What JAX itself reports having traced, lowered or compiled."""
+    seen = []
+
+    def listen(name, *_, **__):
+        if "/compile/" in name:
+            seen.append(name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def answer(model, **engine):
+    with jaxinfer.load(model, engine=engine) as llm:
+        return llm.generate(random_ids(40), max_tokens=5, temperature=1, seed=1).token_ids
+
+
+@pytest.fixture
+def executables(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXINFER_CACHE", str(tmp_path / "cache"))
+    return answer(tiny), tmp_path / "cache" / "executables"
+
+
+def test_a_warm_start_neither_traces_nor_compiles(tiny, executables, compiler_work):
+    jax.clear_caches()
+    assert answer(tiny) == executables[0]
+    assert not compiler_work
+    answer(tiny, precision="exact")
+    assert compiler_work
+
+
+def test_a_damaged_executable_is_compiled_again(tiny, executables, caplog):
+    for path in executables[1].iterdir():
+        path.write_bytes(path.read_bytes()[:-9])
+    assert answer(tiny) == executables[0]
+    assert "it is damaged" in caplog.text
+
+
+def test_executables_that_others_could_write_are_not_loaded(tiny, executables, caplog):
+    executables[1].chmod(0o777)
+    assert answer(tiny) == executables[0]
+    assert "another user could have written it" in caplog.text
+
+
+def test_a_source_that_changes_is_converted_and_compiled_anew(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    before = answer(folder)
+    config = json.loads((folder / "config.json").read_text()) | {"rms_norm_eps": 10.0}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert answer(folder) != before

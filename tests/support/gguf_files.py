@@ -1,0 +1,78 @@
+"""GGUF twins of transformers folders, written with the `gguf` package and its tensor names."""
+
+import json
+import shutil
+import subprocess
+
+import gguf
+import pytest
+from safetensors.torch import load_file
+
+Type = gguf.GGMLQuantizationType
+
+
+def save_gguf(folder, path, kind=Type.F32, *, pre="gpt-2", edit=lambda writer: None):
+    config = json.loads((folder / "config.json").read_text())
+    family, heads = config["model_type"], config["num_attention_heads"]
+    head_dim = config.get("head_dim") or config["hidden_size"] // heads
+    writer = gguf.GGUFWriter(path, family)
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(head_dim)
+    writer.add_value_length(head_dim)
+    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_vocab_size(config["vocab_size"])
+    _add_vocabulary(writer, folder, config, pre)
+
+    architecture = next(arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        values = tensor.float().numpy()
+        if family == "llama" and ("q_proj" in name or "k_proj" in name):
+            halves = values.reshape(-1, 2, head_dim // 2, *values.shape[1:])
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        stored = kind if values.ndim == 2 else Type.F32
+        theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        writer.add_tensor(theirs, gguf.quantize(values, stored), raw_dtype=stored)
+    edit(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _add_vocabulary(writer, folder, config, pre):
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    control = {token["id"]: token["content"] for token in tokenizer["added_tokens"]}
+    spelling = {i: token for token, i in tokenizer["model"]["vocab"].items()} | control
+    ids, types = range(config["vocab_size"]), gguf.TokenType
+    merges = [m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre)
+    writer.add_token_list([spelling.get(i, f"[PAD{i}]") for i in ids])
+    writer.add_token_types(
+        [
+            types.CONTROL if i in control else types.NORMAL if i in spelling else types.UNUSED
+            for i in ids
+        ]
+    )
+    writer.add_token_merges(merges)
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    writer.add_chat_template(settings["chat_template"])
+
+
+def llama_quantize(source, target, kind, *flags):
+    if not shutil.which("llama-quantize"):
+        pytest.skip("llama-quantize is not on PATH: `make llama-quantize` installs it")
+    subprocess.run(
+        ["llama-quantize", *flags, source, target, kind], check=True, capture_output=True
+    )
+    return target
