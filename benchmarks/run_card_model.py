@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -64,7 +65,7 @@ def write_float16(path: Path) -> None:
     writer.add_rope_freq_base(10_000.0)
     writer.add_layer_norm_rms_eps(1e-6)
     add_vocabulary(writer)
-    dtypes = {1: np.dtype(np.float32), 2: np.dtype(np.float16)}
+    dtypes: dict[int, np.dtype[Any]] = {1: np.dtype(np.float32), 2: np.dtype(np.float16)}
     for name, shape in shapes():
         dtype = dtypes[len(shape)]
         writer.add_tensor_info(name, shape, dtype, int(np.prod(shape)) * dtype.itemsize)

@@ -12,7 +12,7 @@ namespace {
 // then continue four long streams, and one core needs several streams to draw its full bandwidth.
 constexpr int kBandPanels = 4;
 constexpr int kTaskTokens = 96;
-constexpr int kPrefetchBytes = 1024;
+constexpr int kPrefetchBytes = 4096;  // into L2: on Zen 4, prefetching into L1 costs a fifth
 
 INLINE void round_chunk(const float* x, ActivationChunk& chunk) {
   F32 largest{}, finite{};
@@ -39,7 +39,7 @@ template <int Bytes, int Panels>
 INLINE void prefetch(const uint8_t* const (&blocks)[Panels], int offset) {
   UNROLL for (int p = 0; p < Panels; ++p) {
     UNROLL for (int line = 0; line < Bytes; line += 64) {
-      __builtin_prefetch(blocks[p] + offset + kPrefetchBytes + line);
+      __builtin_prefetch(blocks[p] + offset + kPrefetchBytes + line, 0, 2);
     }
   }
 }

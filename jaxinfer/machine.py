@@ -1,5 +1,6 @@
 """What this process may use of the host."""
 
+import ctypes
 import math
 import os
 import platform
@@ -47,6 +48,12 @@ def peak_memory() -> int:
         return int(high_water.split()[0]) * 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what threads have freed, which after reading a model is hundreds of megabytes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def cpu_name() -> str:

@@ -60,7 +60,7 @@ class Pipeline:
         )
         tokenizer = self.prompts.tokenizer
         context = () if is_conversation(prompt, options.chat) else ids
-        return Reply(request, tokenizer and Detokenizer(tokenizer, context))
+        return Reply(request, Detokenizer(tokenizer, context) if tokenizer else None)
 
 
 def _sampling(options: Options, model: GenerationDefaults) -> SamplingParams:

@@ -65,8 +65,12 @@ def create_app(pipeline: Pipeline) -> Starlette:
 
     middleware = []
     if server.cors:
-        anything = {"allow_origins": ["*"], "allow_methods": ["*"], "allow_headers": ["*"]}
-        middleware.append(Middleware(CORSMiddleware, **anything))
+        every = ["*"]
+        middleware.append(
+            Middleware(
+                CORSMiddleware, allow_origins=every, allow_methods=every, allow_headers=every
+            )
+        )
     if server.api_key:
         middleware.append(Middleware(RequireKey, key=server.api_key))
     routes = [

@@ -34,7 +34,7 @@ def read_safetensors(folder: Path) -> Bundle:
     shapes = declared_shapes(family, config)
     found = {name: tensor.shape for name, tensor in stored.items()}
     names = match_tensors(folder, shapes, found, family.safetensors_names)
-    tensors = {n: TensorInfo(Floats(stored[names[n]].dtype.name), shapes[n]) for n in names}
+    tensors = {n: TensorInfo(Floats.of(stored[names[n]].dtype), shapes[n]) for n in names}
 
     def read_tensors() -> Iterator[tuple[str, Tensor]]:
         for name, theirs in names.items():

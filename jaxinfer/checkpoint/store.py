@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxinfer.checkpoint.bundle import Bundle, ModelInfo, TensorInfo
 from jaxinfer.errors import ModelError
+from jaxinfer.machine import release_freed_memory
 from jaxinfer.quant import Tensor
 from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.storage import published
@@ -62,6 +63,7 @@ def write_checkpoint(bundle: Bundle, folder: Path, advance: Callable[[int], None
             shards.append(_Shard(list(shard), _size(path)))
             advance(len(shard))
             shard.clear()
+            release_freed_memory()
         for name, text in [(_TOKENIZER, bundle.tokenizer_json), (_TEMPLATE, bundle.chat_template)]:
             if text is not None:
                 (partial / name).write_bytes(text.encode())
@@ -84,7 +86,8 @@ def read_checkpoint(folder: Path) -> Bundle:
         raise _damaged(folder, error) from None
 
     def read_tensors() -> Iterator[tuple[str, Tensor]]:
-        for index, shard in enumerate(manifest.shards):
+        # Largest first: its passing copies then come while the reader holds the least.
+        for index, shard in sorted(enumerate(manifest.shards), key=lambda pair: -pair[1].bytes):
             path = folder.absolute() / "weights" / str(index)
             try:
                 if _size(path) < shard.bytes:
@@ -94,6 +97,7 @@ def read_checkpoint(folder: Path) -> Bundle:
                     yield name, _checked(name, manifest.tensors[name], tree.pop(name))
             except Exception as error:  # Orbax raises every kind, the bare one included
                 raise _damaged(folder, error) from None
+            release_freed_memory()
 
     return Bundle(manifest.model, manifest.tensors, read_tensors, tokenizer, template)
 

@@ -38,6 +38,6 @@ def compile(model: Model, overrides: Overrides = None) -> None:
     programs.prepare()
     print(plan.describe())
     for bucket in plan.buckets.generating():
-        workspace = programs.forward(bucket).memory_analysis().temp_size_in_bytes
+        workspace = programs.workspace_bytes(bucket)
         print(f"  {bucket!s:<14} {format_bytes(workspace):>10} of workspace")
     print(f"Ready in {time.perf_counter() - began:.1f} s")

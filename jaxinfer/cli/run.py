@@ -23,7 +23,10 @@ def run(
     overrides: Overrides = None,
 ) -> None:
     """Answer one prompt."""
-    flags = {"generation.max_tokens": max_tokens, "generation.sampling.temperature": temperature}
+    flags: dict[str, object] = {
+        "generation.max_tokens": max_tokens,
+        "generation.sampling.temperature": temperature,
+    }
     if prompt is not None:  # it replaces the file's choice, whichever that was
         flags |= {"cli.prompt": prompt, "cli.messages": ""}
     settings = read_settings(model, overrides, flags)

@@ -130,7 +130,7 @@ def find_key(section: type[Section], name: str) -> Key:
 
 def flatten(section: type[Section], table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested tables as dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in table.items():
         dotted = f"{prefix}{name}"
         if isinstance(value, Mapping) and dotted in _sections(section):

@@ -107,6 +107,9 @@ class Engine:
                 running = planned, runner.launch([chunk for _, chunk in planned])
             if previous:
                 self._deliver(*previous)
+            if running and running[1].is_done:  # as on a CPU, where launching a step runs it
+                self._deliver(*running)
+                running = None
         if running:
             running[1].tokens()  # the process may be about to exit under it
 

@@ -1,7 +1,7 @@
 """Rotary position embeddings, and the ways in which models stretch them to longer contexts."""
 
 import math
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +9,7 @@ from jax import Array
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-Frequencies = NDArray[np.float32]
+Frequencies = NDArray[Any]  # float32
 Factor = Annotated[float, Meta(gt=0)]
 
 

@@ -35,7 +35,7 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-FAMILY = Family(
+FAMILY: Family = Family(
     "llama",
     DecoderConfig,
     Decoder,

@@ -17,4 +17,4 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-FAMILY = Family("qwen3", DecoderConfig, Decoder, read_config, SAFETENSORS_NAMES, GGUF_NAMES)
+FAMILY: Family = Family("qwen3", DecoderConfig, Decoder, read_config, SAFETENSORS_NAMES, GGUF_NAMES)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.ops.backend import Pages
 from jaxinfer.ops.reference_attention import attend_pages, store_pages
-from jaxinfer.quant import Floats, Format, Tensor
+from jaxinfer.quant import Format, Tensor
 from jaxinfer.quant.kv import KVFormat
 
 _DECODED_AT_ONCE = 2**22  # weights
@@ -77,7 +77,7 @@ class Reference:
 def _product(x: Array, weight: Tensor) -> Array:
     """Decodes a slab of rows at a time, so that no weight is ever wide as a whole."""
     times = partial(jnp.einsum, "ti,oi->to", precision="highest", preferred_element_type="float32")
-    if weight.format == Floats(x.dtype.name):
+    if weight.format.name == x.dtype.name:
         return times(x, weight.parts["values"])
     rows, columns = weight.shape
     slabs = max(2, -(-rows * columns // _DECODED_AT_ONCE))  # XLA would unroll a loop of one

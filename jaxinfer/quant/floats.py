@@ -11,6 +11,10 @@ from msgspec import Struct
 class Floats(Struct, frozen=True, tag="floats"):
     dtype: Literal["float32", "float16", "bfloat16"]
 
+    @staticmethod
+    def of(dtype: Any) -> "Floats":
+        return Floats(dtype.name)
+
     @property
     def name(self) -> str:
         return self.dtype

@@ -27,7 +27,7 @@ class Tensor:
 
     @staticmethod
     def of_floats(values: Any) -> "Tensor":
-        return Tensor(Floats(values.dtype.name), values.shape, {"values": values})
+        return Tensor(Floats.of(values.dtype), values.shape, {"values": values})
 
     @staticmethod
     def from_rows(

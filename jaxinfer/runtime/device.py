@@ -35,6 +35,6 @@ def find_device(index: int) -> Device:
     handle = devices[index]
     if handle.platform != "cpu":
         return Device(handle, handle.device_kind, handle.memory_stats()["bytes_limit"])
-    if shutil.which("nvidia-smi") and not jax.config.jax_platforms:
+    if shutil.which("nvidia-smi") and not jax.config.values["jax_platforms"]:
         log.warning("Running on the CPU. To use an NVIDIA GPU, install jaxinfer's cuda12 extra.")
     return Device(handle, machine.cpu_name(), machine.total_memory())

@@ -51,7 +51,7 @@ class ExecutableCache:
         self._device = device.handle
         self._folder = cache_folder("executables")
         target = (device.handle.client.platform_version, device.name, device.handle.id)
-        self._key = (_environment(), target, jax.config.jax_enable_x64)
+        self._key = (_environment(), target, jax.config.values["jax_enable_x64"])
 
     def get(self, key: object, compile: Callable[[], Compiled]) -> Compiled:
         path = self._folder / digest(self._key, key)
@@ -68,8 +68,9 @@ class ExecutableCache:
                 checksum, payload = file.read(32), file.read()
             if hashlib.sha256(payload).digest() != checksum:
                 raise ValueError("it is damaged")
+            code, inputs, outputs = pickle.loads(payload)
             return serialize_executable.deserialize_and_load(
-                *pickle.loads(payload), self._device.client, [self._device]
+                code, inputs, outputs, self._device.client, [self._device]
             )
         except FileNotFoundError:
             return None

@@ -21,7 +21,7 @@ from jaxinfer.runtime.work import Bucket
 
 log = logging.getLogger(__name__)
 
-_COMPILER_OPTIONS = {
+_COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     # The kernels have their own threads, which XLA's would only compete with.
     "cpu": {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"},
 }
@@ -48,6 +48,10 @@ class Programs:
                 self.forward(bucket)
                 self.sample(bucket)
                 advance(1)
+
+    def workspace_bytes(self, bucket: Bucket) -> int:
+        analysis: Any = self.forward(bucket).memory_analysis()
+        return analysis.temp_size_in_bytes
 
     def reserve(self) -> Compiled:
         """() -> arenas"""

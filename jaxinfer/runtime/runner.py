@@ -1,7 +1,7 @@
 """Holds the weights and the cache on the device, and launches steps."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.console import progress
 from jaxinfer.decoding.sampling import Draws
+from jaxinfer.machine import release_freed_memory
 from jaxinfer.quant import Tensor
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
@@ -19,9 +20,13 @@ from jaxinfer.runtime.work import Chunk
 class Launched(NamedTuple):
     """A step that may still be running. Reading its results waits for it."""
 
-    sampled: Array
+    sampled: Any
     logits: Array | None
     scored: slice
+
+    @property
+    def is_done(self) -> bool:
+        return self.sampled.is_ready()
 
     def tokens(self) -> list[int]:
         """One for each chunk that samples, in order, and then padding."""
@@ -66,4 +71,5 @@ def _load_weights(plan: Plan) -> list[Array]:
                 host = Tensor(tensor.format, tensor.shape, plan.ops.arrange(tensor))
             weights[name] = jax.device_put(host, plan.device.handle, may_alias=True)
             advance(1)
+    release_freed_memory()
     return jax.tree.leaves(weights)
