@@ -13,6 +13,7 @@ from jaxinfer.console import progress
 from jaxinfer.converters import hub
 from jaxinfer.converters.files import read_json
 from jaxinfer.converters.gguf.reader import read_gguf
+from jaxinfer.converters.quantizing import quantized
 from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.converters.safetensors.reader import read_safetensors
 from jaxinfer.errors import ModelError
@@ -26,12 +27,19 @@ def convert(model: Model, out: Path) -> None:
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise ModelError(f"{out} already exists")
-        bundle = read_random(source) if model.random_weights else read_source(source)
+        bundle = read_model(model)
         log.info("Converting %s to %s", source, out)
         with progress(f"Converting {bundle.info.name}", len(bundle.tensors)) as advance:
             write_checkpoint(bundle, out, advance)
     except OSError as error:
         raise ModelError(f"cannot convert {source} to {out}: {error}") from None
+
+
+def read_model(model: Model) -> Bundle:
+    if model.random_weights:
+        return _read_random(model.path, model.quantize)
+    bundle = read_source(model.path)
+    return quantized(bundle, model.quantize) if model.quantize else bundle
 
 
 def read_source(source: str) -> Bundle:
@@ -41,11 +49,11 @@ def read_source(source: str) -> Bundle:
     return dataclasses.replace(bundle, info=msgspec.structs.replace(bundle.info, name=source))
 
 
-def read_random(source: str) -> Bundle:
+def _read_random(source: str, packing: str | None) -> Bundle:
     """Random weights in the shapes of a config.json, or of the one in a folder or repository."""
     path = hub.fetch_file(source, "config.json") if is_hub_id(source) else Path(source)
     name = source if is_hub_id(source) else path.name.removesuffix(".json")
-    return random_bundle(name, read_json(path / "config.json" if path.is_dir() else path))
+    return random_bundle(name, read_json(path / "config.json" if path.is_dir() else path), packing)
 
 
 def _read_local(path: Path) -> Bundle:

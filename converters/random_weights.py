@@ -1,6 +1,8 @@
 """A model of real shapes and random values, for benchmarks."""
 
+import dataclasses
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,25 +10,40 @@ import numpy as np
 
 from jaxinfer.checkpoint import Bundle, ModelInfo, TensorInfo
 from jaxinfer.converters.matching import declared_shapes, family_and_config
-from jaxinfer.quant import Floats, Tensor
+from jaxinfer.converters.quantizing import quantized
+from jaxinfer.quant import Floats, Format, Tensor
+from jaxinfer.quant.quantize import quantize
 
-_POOL = 4_194_301  # a prime, so that rows do not repeat
+_FLOATS = Floats("bfloat16")
+_DISTINCT_ROWS = 1024
 
 
-def random_bundle(name: str, config_json: dict[str, Any]) -> Bundle:
+def random_bundle(name: str, config_json: dict[str, Any], packing: str | None = None) -> Bundle:
     family, config = family_and_config(config_json)
-    shapes = declared_shapes(family, config)
+    tensors = {
+        n: TensorInfo(_FLOATS, shape) for n, shape in declared_shapes(family, config).items()
+    }
+    bundle = Bundle(ModelInfo(name, family.name, config), tensors, lambda: iter(()))
+    bundle = quantized(bundle, packing) if packing else bundle
+    return dataclasses.replace(bundle, read_tensors=lambda: _random_tensors(bundle.tensors))
 
-    def read_tensors() -> Iterator[tuple[str, Tensor]]:
-        # Drawing billions of numbers would take minutes, so matrices repeat one pool.
-        random = np.random.default_rng(0)
-        pool = (0.02 * random.standard_normal(_POOL, np.float32)).astype(jnp.bfloat16)
-        for weight, shape in shapes.items():
-            if len(shape) == 1 and weight.endswith(".weight"):
-                yield weight, Tensor.of_floats(np.ones(shape, jnp.bfloat16))
-            else:
-                values = np.resize(np.roll(pool, random.integers(_POOL)), shape)
-                yield weight, Tensor.of_floats(values)
 
-    tensors = {weight: TensorInfo(Floats("bfloat16"), shape) for weight, shape in shapes.items()}
-    return Bundle(ModelInfo(name, family.name, config), tensors, read_tensors)
+def _random_tensors(tensors: dict[str, TensorInfo]) -> Iterator[tuple[str, Tensor]]:
+    random = np.random.default_rng(0)
+
+    def normal(*shape: int) -> Any:
+        return (0.02 * random.standard_normal(shape, np.float32)).astype(jnp.bfloat16)
+
+    @cache
+    def rows(format: Format, columns: int) -> Tensor:
+        """Drawing and packing billions of numbers would take minutes, so matrices share rows."""
+        values = Tensor.of_floats(normal(_DISTINCT_ROWS, columns))
+        return values if format == _FLOATS else quantize(values, format)
+
+    for name, info in tensors.items():
+        if len(info.shape) == 1:
+            values = normal(*info.shape)
+            yield name, Tensor.of_floats(values if name.endswith("bias") else np.ones_like(values))
+        else:
+            chosen = random.integers(_DISTINCT_ROWS, size=info.shape[0])
+            yield name, rows(info.format, info.shape[1]).take_rows(chosen)

@@ -31,6 +31,11 @@ struct BFloat16 {  // a lane holds two columns
   }
 };
 
+struct Float8 {
+  static constexpr int kColumns = 1, kBytes = kLanes;
+  static INLINE F32 column(const uint8_t* block, int) { return load_e4m3(block); }
+};
+
 template <class Encoding> struct Floats : Encoding {
   static constexpr bool kInteger = false;
 
@@ -44,42 +49,102 @@ template <class Encoding> struct Floats : Encoding {
   }
 };
 
-// weight = scale * (code - zero) - min, as in jaxinfer/quant/affine.py. A block holds, in order:
-// float16 scales, float16 mins, int8 factors of each group's scale, the same for its min, and then
-// the codes in chunks of 32 columns. A step is 4 columns of a chunk: one byte each, in every lane.
-template <int Bits, int Group, int Block, bool HasMin> struct Affine {
-  static constexpr bool kInteger = true, kHasMin = HasMin, kTwoLevel = Block > Group;
-  static constexpr int kBits = Bits, kGroup = Group, kColumns = Block;
-  static constexpr int kZero = HasMin ? 0 : 1 << (Bits - 1);
+// FP8 with a float32 scale before each `Group` columns.
+template <int Group> struct GroupedFloat8 {
+  static constexpr bool kInteger = false;
+  static constexpr int kColumns = Group, kBytes = kVectorBytes + Group * kLanes;
+
+  template <int Panels, class Use>
+  static INLINE void each_column(const uint8_t* const (&blocks)[Panels], Use use) {
+    for (int column = 0; column < Group; ++column) {
+      F32 weights[Panels];
+      UNROLL for (int p = 0; p < Panels; ++p) {
+        weights[p] = load_e4m3(blocks[p] + kVectorBytes + column * kLanes) * load<F32>(blocks[p]);
+      }
+      use(column, weights);
+    }
+  }
+};
+
+// Codes that are their own value. They come in chunks of 32 columns, in the bit planes of
+// jaxinfer/quant/bitplanes.py. A step is 4 columns of a chunk: one byte each, in every lane.
+template <int Bits> struct PlainCodes {
+  static constexpr int kBits = Bits, kChunkBytes = Bits * kVectorBytes;
   static constexpr int kLowBits = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2, kHighBits = Bits - kLowBits;
 
-  static constexpr int kFactorsAt = (1 + HasMin) * 2 * kLanes;
-  static constexpr int kFactorBytes = kTwoLevel ? Block / Group * kLanes : 0;
-  static constexpr int kCodesAt = kFactorsAt + (1 + HasMin) * kFactorBytes;
-  static constexpr int kChunkBytes = Bits * kVectorBytes;
-  static constexpr int kBytes = kCodesAt + Block / 32 * kChunkBytes;
-
-  static INLINE F32 scale(const uint8_t* block, int group) { return level(block, group, 0); }
-  static INLINE F32 min(const uint8_t* block, int group) { return level(block, group, 1); }
-
-  static INLINE U32 codes(const uint8_t* block, int chunk, int step) {
-    const uint8_t* low = block + kCodesAt + chunk * kChunkBytes;
-    U32 codes = plane<kLowBits, 0>(low, step);
+  static INLINE U32 read(const uint8_t* chunk, int step) {
+    U32 codes = plane<kLowBits, 0>(chunk, step);
     if constexpr (kHighBits > 0) {
-      codes |= plane<kHighBits, kLowBits>(low + kLowBits * kVectorBytes, step);
+      codes |= plane<kHighBits, kLowBits>(chunk + kLowBits * kVectorBytes, step);
     }
     return codes;
   }
 
+  // A step's `Width` bits from one bit plane, moved to bit `To` of each byte.
+  template <int Width, int To> static INLINE U32 plane(const uint8_t* words, int step) {
+    const U32 word = load<U32>(words + step * Width / 8 * kVectorBytes);
+    const int from = step * Width % 8;
+    constexpr uint32_t kMask = 0x01010101u * (((1u << Width) - 1) << To);
+    return (from >= To ? word >> (from - To) : word << (To - from)) & kMask;
+  }
+};
+
+// E2M1 codes, read as 5-bit ones: 16 plus twice their value.
+struct E2M1Codes {
+  static constexpr int kBits = 5, kChunkBytes = 4 * kVectorBytes;
+  static INLINE U32 read(const uint8_t* chunk, int step) {
+    static constexpr uint8_t kTable[] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+    return look_up(kTable, PlainCodes<4>::read(chunk, step));
+  }
+};
+
+// The levels of jaxinfer/quant/affine.py, in order: float16 scales, float16 mins, int8 factors of
+// each group's scale, and the same for its min.
+template <int Group, int Block, bool HasMin> struct AffineLevels {
+  static constexpr bool kHasMin = HasMin, kTwoLevel = Block > Group;
+  static constexpr int kGroup = Group, kColumns = Block;
+  static constexpr int kFactorsAt = (1 + HasMin) * 2 * kLanes;
+  static constexpr int kFactorBytes = kTwoLevel ? Block / Group * kLanes : 0;
+  static constexpr int kLevelBytes = kFactorsAt + (1 + HasMin) * kFactorBytes;
+
+  static INLINE F32 scale(const uint8_t* block, int group) { return level(block, group, 0); }
+  static INLINE F32 min(const uint8_t* block, int group) { return level(block, group, 1); }
+  static INLINE F32 level(const uint8_t* block, int group, int which) {
+    const F32 value = load_float16(block + which * 2 * kLanes);
+    if constexpr (!kTwoLevel) return value;
+    return value * to_float(load_int8(block + kFactorsAt + which * kFactorBytes + group * kLanes));
+  }
+};
+
+struct NVFP4Levels {
+  static constexpr bool kHasMin = false;
+  static constexpr int kGroup = 16, kColumns = 32, kLevelBytes = 2 * kLanes;
+  static INLINE F32 scale(const uint8_t* block, int group) {
+    return load_e4m3(block + group * kLanes) * 0.5f;  // E2M1Codes doubles
+  }
+};
+
+// weight = scale * (code - zero) - min. A block holds its levels, and then its codes.
+template <class Codes, class Levels> struct Integers : Levels {
+  using Levels::kColumns, Levels::kGroup, Levels::kHasMin, Levels::kLevelBytes;
+  static constexpr bool kInteger = true;
+  static constexpr int kBits = Codes::kBits, kZero = kHasMin ? 0 : 1 << (kBits - 1);
+  static constexpr int kBytes = kLevelBytes + kColumns / 32 * Codes::kChunkBytes;
+
+  static INLINE U32 codes(const uint8_t* block, int chunk, int step) {
+    return Codes::read(block + kLevelBytes + chunk * Codes::kChunkBytes, step);
+  }
+
   template <int Panels, class Use>
   static INLINE void each_column(const uint8_t* const (&blocks)[Panels], Use use) {
-    for (int group = 0; group < Block / Group; ++group) {
+    for (int group = 0; group < kColumns / kGroup; ++group) {
       F32 scales[Panels], mins[Panels];
       UNROLL for (int p = 0; p < Panels; ++p) {
-        scales[p] = scale(blocks[p], group);
-        mins[p] = HasMin ? min(blocks[p], group) : scales[p] * float(kZero);
+        scales[p] = Levels::scale(blocks[p], group);
+        mins[p] = scales[p] * float(kZero);
+        if constexpr (kHasMin) mins[p] = Levels::min(blocks[p], group);
       }
-      _Pragma("GCC unroll 1") for (int at = group * Group; at < (group + 1) * Group; at += 4) {
+      _Pragma("GCC unroll 1") for (int at = group * kGroup; at < (group + 1) * kGroup; at += 4) {
         U32 four[Panels];
         UNROLL for (int p = 0; p < Panels; ++p) four[p] = codes(blocks[p], at / 32, at % 32 / 4);
         UNROLL for (int byte = 0; byte < 4; ++byte) {
@@ -92,39 +157,31 @@ template <int Bits, int Group, int Block, bool HasMin> struct Affine {
       }
     }
   }
-
- private:
-  static INLINE F32 level(const uint8_t* block, int group, int which) {
-    const F32 value = load_float16(block + which * 2 * kLanes);
-    if constexpr (!kTwoLevel) return value;
-    return value * to_float(load_int8(block + kFactorsAt + which * kFactorBytes + group * kLanes));
-  }
-
-  // A step's `Width` bits from one bit plane, moved to bit `To` of each byte.
-  template <int Width, int To> static INLINE U32 plane(const uint8_t* words, int step) {
-    const U32 word = load<U32>(words + step * Width / 8 * kVectorBytes);
-    const int from = step * Width % 8;
-    constexpr uint32_t kMask = 0x01010101u * (((1u << Width) - 1) << To);
-    return (from >= To ? word >> (from - To) : word << (To - from)) & kMask;
-  }
 };
 
-// Names as in jaxinfer.quant, in the order of `with_format`.
-constexpr const char* kFormatNames[] = {"float32",  "float16",        "bfloat16",
-                                        "int4-g32", "int5-g32",       "int8-g32",
-                                        "int4-g32x8-min", "int6-g16x16", nullptr};
+template <int Bits, int Group, int Block, bool HasMin>
+using Affine = Integers<PlainCodes<Bits>, AffineLevels<Group, Block, HasMin>>;
+
+// Each format, under its name in jaxinfer.quant.
+#define EACH_FORMAT(DO)                          \
+  DO("float32", Floats<Float32>)                 \
+  DO("float16", Floats<Float16>)                 \
+  DO("bfloat16", Floats<BFloat16>)               \
+  DO("fp8", Floats<Float8>)                      \
+  DO("fp8-g128", GroupedFloat8<128>)             \
+  DO("nvfp4", Integers<E2M1Codes, NVFP4Levels>)  \
+  DO("int4-g32", Affine<4, 32, 32, false>)       \
+  DO("int5-g32", Affine<5, 32, 32, false>)       \
+  DO("int8-g32", Affine<8, 32, 32, false>)       \
+  DO("int4-g32x8-min", Affine<4, 32, 256, true>) \
+  DO("int6-g16x16", Affine<6, 16, 256, false>)
+
+#define NAME(name, ...) name,
+constexpr const char* kFormatNames[] = {EACH_FORMAT(NAME) nullptr};
 
 template <class Use> INLINE void with_format(int format, Use use) {
-  switch (format) {
-    case 0: return use(Floats<Float32>{});
-    case 1: return use(Floats<Float16>{});
-    case 2: return use(Floats<BFloat16>{});
-    case 3: return use(Affine<4, 32, 32, false>{});
-    case 4: return use(Affine<5, 32, 32, false>{});
-    case 5: return use(Affine<8, 32, 32, false>{});
-    case 6: return use(Affine<4, 32, 256, true>{});
-    case 7: return use(Affine<6, 16, 256, false>{});
-  }
+#define USE_IF_CHOSEN(name, ...) if (format-- == 0) return use(__VA_ARGS__{});
+  EACH_FORMAT(USE_IF_CHOSEN)
 }
 
 }  // namespace

@@ -112,13 +112,17 @@ template <int Max, class Use> INLINE void in_even_tiles(int64_t begin, int64_t e
   }
 }
 
-// Each instruction set supplies widening loads, and ByteDot: per lane, the sum of products of
-// four unsigned `Bits`-bit weight codes with four int8 activations, over at most eight steps.
+// Each instruction set supplies widening loads, a lookup of each byte in a table of 16, and
+// ByteDot: per lane, the sum of products of four unsigned `Bits`-bit weight codes with four int8
+// activations, over at most eight steps.
 #if defined(JAXINFER_AVX512)
 
 INLINE F32 load_float16(const void* p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
 INLINE U32 load_uint16(const void* p) { return (U32)_mm512_cvtepu16_epi32(load<__m256i>(p)); }
 INLINE I32 load_int8(const void* p) { return (I32)_mm512_cvtepi8_epi32(load<__m128i>(p)); }
+INLINE U32 look_up(const uint8_t* table, U32 bytes) {
+  return (U32)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)bytes);
+}
 
 template <int Bits> struct ByteDot {
   I32 sum;
@@ -136,6 +140,9 @@ INLINE F32 load_float16(const void* p) { return _mm256_cvtph_ps(load<__m128i>(p)
 INLINE U32 load_uint16(const void* p) { return (U32)_mm256_cvtepu16_epi32(load<__m128i>(p)); }
 INLINE I32 load_int8(const void* p) {
   return (I32)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)));
+}
+INLINE U32 look_up(const uint8_t* table, U32 bytes) {
+  return (U32)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)bytes);
 }
 
 template <int Bits> struct ByteDot {
@@ -177,6 +184,13 @@ INLINE F32 load_float16(const void* p) {
   return (F32)((magnitude < 0x400 ? subnormal : normal) | (half & 0x8000) << 16);
 }
 
+INLINE U32 look_up(const uint8_t* table, U32 bytes) {
+  uint8_t each[kVectorBytes];
+  store(each, bytes);
+  for (uint8_t& byte : each) byte = table[byte];
+  return load<U32>(each);
+}
+
 template <int Bits> struct ByteDot {
   I32 sum;
   static INLINE I32 widen(I16 x) { return ((I32)((U32)x << 16) >> 16) + ((I32)x >> 16); }
@@ -190,6 +204,12 @@ template <int Bits> struct ByteDot {
 };
 
 #endif
+
+// E4M3's bits, moved into a float16, give the same value times 2^-8, subnormals included.
+INLINE F32 load_e4m3(const void* p) {
+  const NarrowU16 half = __builtin_convertvector(load<NarrowI8>(p), NarrowU16) << 7 & 0xBF80;
+  return load_float16(&half) * 256.f;
+}
 
 }  // namespace
 }  // namespace jaxinfer

@@ -45,7 +45,7 @@ class Pipeline:
         programs = Programs(plan)
         if compile_all:
             programs.prepare()
-        self.engine = Engine(Runner(plan, programs))
+        self.engine = Engine(Runner(plan, programs, timed=settings.observability.gpu_timing))
         self.close = weakref.finalize(self, self.engine.close)  # also when dropped, and at exit
 
     def prepare(self, prompt: Prompt, given: Mapping[str, Any]) -> Reply:

@@ -34,11 +34,11 @@ def configure(model: str | Path, *overrides: Layer, log_level: str) -> Config:
 def open_model(settings: Model) -> Bundle:
     """A checkpoint's bundle. Any other source is first converted into the cache, once."""
     name = settings.path
-    if is_checkpoint(Path(name)) and not settings.random_weights:
-        return read_checkpoint(Path(name))
     if settings.random_weights:
-        return converters.read_random(name)
-    folder = cache_folder("models") / _cache_name(name)
+        return converters.read_model(settings)
+    if is_checkpoint(Path(name)) and not settings.quantize:
+        return read_checkpoint(Path(name))
+    folder = cache_folder("models") / _cache_name(name, settings.quantize)
     if not folder.exists():
         try:
             converters.convert(settings, folder)
@@ -48,7 +48,7 @@ def open_model(settings: Model) -> Bundle:
     return read_checkpoint(folder)
 
 
-def _cache_name(name: str) -> str:
+def _cache_name(name: str, packing: str | None) -> str:
     """A hub id keeps its first conversion. A local source is converted again when it changes."""
     path, stamps = Path(name), []
     if not is_hub_id(name):
@@ -58,4 +58,5 @@ def _cache_name(name: str) -> str:
             stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         except OSError as error:
             raise ModelError(f"cannot open the model {name}: {error.strerror}") from None
-    return f"{path.name[:80].replace(':', '-')}-{digest(FORMAT_VERSION, str(path), stamps)[:16]}"
+    key = digest(FORMAT_VERSION, str(path), stamps, packing)
+    return f"{path.name[:80].replace(':', '-')}-{key[:16]}"

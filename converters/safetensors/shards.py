@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from jaxinfer.converters.files import read_json
 from jaxinfer.errors import ModelError
 
-_DTYPES = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
+_DTYPES: dict[str, Any] = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
+_DTYPES |= {"U8": np.uint8, "F8_E4M3": np.uint8}  # codes
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,6 @@ class Stored:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        if self.type not in _DTYPES:
-            raise ModelError(f"{self.path}: {self.name} is {self.type}, which is not supported")
         return np.dtype(_DTYPES[self.type])
 
     def read(self) -> NDArray[Any]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from jaxinfer.cli import bench, models, run
+from jaxinfer.cli import bench, compile, models, perplexity, run
 from jaxinfer.errors import EngineError, Error
 
 app = typer.Typer(
@@ -15,7 +15,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (models.serve, run.run, models.convert, models.compile, bench.bench):
+for command in (
+    models.serve,
+    run.run,
+    models.convert,
+    compile.compile,
+    bench.bench,
+    perplexity.perplexity,
+):
     app.command()(command)
 
 

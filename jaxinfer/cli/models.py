@@ -1,15 +1,12 @@
 """Commands that prepare or serve a model."""
 
-import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from jaxinfer import converters
 from jaxinfer.cli.arguments import Model, Overrides, read_settings
-from jaxinfer.config.values import format_bytes
-from jaxinfer.pipeline import plan_for
-from jaxinfer.runtime.programs import Programs
 
 
 def serve(model: Model, overrides: Overrides = None) -> None:
@@ -22,22 +19,9 @@ def serve(model: Model, overrides: Overrides = None) -> None:
 def convert(
     source: Model,
     out: Annotated[Path, typer.Argument(help="The checkpoint folder to create.")],
+    quantize: Annotated[str | None, typer.Option(help="fp8, nvfp4, int8 or int4.")] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Convert a model to a checkpoint, with its values unchanged."""
-    from jaxinfer import converters
-
-    converters.convert(read_settings(source, overrides).model, out)
+    """Convert a model to a checkpoint, with its values unchanged unless it is to be quantized."""
+    converters.convert(read_settings(source, overrides, {"model.quantize": quantize}).model, out)
     print(out)
-
-
-def compile(model: Model, overrides: Overrides = None) -> None:
-    """Compile every bucket into the cache, so that later starts are warm."""
-    plan = plan_for(read_settings(model, overrides))
-    programs, began = Programs(plan), time.perf_counter()
-    programs.prepare()
-    print(plan.describe())
-    for bucket in plan.buckets.generating():
-        workspace = programs.workspace_bytes(bucket)
-        print(f"  {bucket!s:<14} {format_bytes(workspace):>10} of workspace")
-    print(f"Ready in {time.perf_counter() - began:.1f} s")

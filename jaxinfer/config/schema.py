@@ -39,6 +39,7 @@ class Model(Section, frozen=True):
     chat_template: File = None
     vision: Annotated[bool, UNBUILT] = False
     random_weights: bool = False
+    quantize: Annotated[Literal["fp8", "nvfp4", "int8", "int4"] | None, Words("none")] = None
 
 
 class Engine(Section, frozen=True):
@@ -50,7 +51,7 @@ class Engine(Section, frozen=True):
     prefill_chunk: Annotated[
         Annotated[int, Meta(ge=128, le=2**20, multiple_of=128)] | None, DEFAULT
     ] = None
-    cuda_graph: Annotated[bool, UNBUILT] = True
+    cuda_graph: bool = True
     max_concurrency: Annotated[int, Meta(ge=1, le=4096)] = 8
     max_pending_requests: Annotated[Count, UNBUILT] = 16
     pending_timeout: Annotated[Milliseconds, UNBUILT] = 30_000
@@ -200,4 +201,4 @@ class Settings(Section, frozen=True):
     logging: Logging = Logging()
     cli: Cli = Cli()
     distributed: Annotated[Distributed, UNBUILT] = Distributed()
-    observability: Annotated[Observability, UNBUILT] = Observability()
+    observability: Observability = Observability()

@@ -45,16 +45,20 @@ class Affine(Struct, frozen=True, tag="affine"):
             parts |= {f"{level}_factors": groups for level in levels}
         return parts | {"codes": ShapeDtypeStruct((rows, columns * self.bits // 32), np.uint32)}
 
-    def decode(self, parts: Mapping[str, Any]) -> Any:
-        codes = bitplanes.unpack(parts["codes"], self.bits).astype(np.float32)
-        rows = codes.shape[0]
-        codes = codes.reshape(rows, -1, self.groups_per_block, self.group) - self.zero
+    def levels(self, parts: Mapping[str, Any]) -> tuple[Any, Any]:
+        """Each group's scale and its min (or None), in float32."""
 
         def per_group(level: str) -> Any:
-            value = parts[f"{level}s"].view(np.float16).astype(np.float32)[:, :, None, None]
-            if self.groups_per_block > 1:
-                value = value * parts[f"{level}_factors"].reshape(*codes.shape[:3], 1)
-            return value
+            values = parts[f"{level}s"].view(np.float16).astype(np.float32)
+            if self.groups_per_block == 1:
+                return values
+            factors = parts[f"{level}_factors"]
+            return (values[..., None] * factors.reshape(*values.shape, -1)).reshape(factors.shape)
 
-        values = per_group("scale") * codes
-        return (values - per_group("min") if self.has_min else values).reshape(rows, -1)
+        return per_group("scale"), per_group("min") if self.has_min else None
+
+    def decode(self, parts: Mapping[str, Any]) -> Any:
+        scales, mins = self.levels(parts)
+        codes = bitplanes.unpack(parts["codes"], self.bits).astype(np.float32)
+        values = scales[..., None] * (codes.reshape(*scales.shape, self.group) - self.zero)
+        return (values if mins is None else values - mins[..., None]).reshape(codes.shape)

@@ -1,7 +1,7 @@
 """Weights stored as plain floating-point numbers."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
@@ -10,6 +10,8 @@ from msgspec import Struct
 
 class Floats(Struct, frozen=True, tag="floats"):
     dtype: Literal["float32", "float16", "bfloat16"]
+
+    block: ClassVar[int] = 1
 
     @staticmethod
     def of(dtype: Any) -> "Floats":

@@ -1,16 +1,22 @@
 """A weight: its format, and the arrays that the format keeps."""
 
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxinfer.machine import usable_cores
 from jaxinfer.quant.affine import Affine
+from jaxinfer.quant.float8 import Float8
 from jaxinfer.quant.floats import Floats
+from jaxinfer.quant.nvfp4 import NVFP4
 
-Format = Floats | Affine
+# Each has a `name`, a `block` of columns that a row is a multiple of, `parts` and `decode`.
+# A part called "row_scales" multiplies whole rows, so kernels may leave it until after a product.
+Format = Floats | Affine | Float8 | NVFP4
 
 
 @jax.tree_util.register_dataclass
@@ -35,11 +41,12 @@ class Tensor:
     ) -> "Tensor":
         """Fills the parts a few rows at a time, so that `encode` never widens a whole matrix."""
         parts = {name: np.empty(p.shape, p.dtype) for name, p in format.parts(shape).items()}
-        step = max(1, 2**20 // shape[1])
-        for start in range(0, shape[0], step):
-            rows = slice(start, min(start + step, shape[0]))
+
+        def fill(rows: slice) -> None:
             for name, part in encode(rows).items():
                 parts[name][rows] = part
+
+        in_slabs(shape[0], max(1, 2**19 // shape[1]), fill)
         return Tensor(format, shape, parts)
 
     def decode(self) -> Any:
@@ -49,6 +56,12 @@ class Tensor:
     def take_rows(self, rows: Any) -> "Tensor":
         parts = {name: part[rows] for name, part in self.parts.items()}
         return Tensor(self.format, (len(next(iter(parts.values()))), *self.shape[1:]), parts)
+
+
+def in_slabs(rows: int, step: int, work: Callable[[slice], None]) -> None:
+    """Calls `work` for each `step` rows, on all cores, as NumPy lets other threads run."""
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        list(threads.map(work, [slice(at, min(at + step, rows)) for at in range(0, rows, step)]))
 
 
 def total_bytes(arrays: Iterable[Any]) -> int:

@@ -38,7 +38,7 @@ class Launched(NamedTuple):
 
 
 class Runner:
-    def __init__(self, plan: Plan, programs: Programs) -> None:
+    def __init__(self, plan: Plan, programs: Programs, *, timed: bool) -> None:
         self.plan = plan
         self._programs = programs
         self._batch_shape = plan.batch_shape

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxinfer.ops.cpu import CpuKernels
-from jaxinfer.quant import Floats
+from jaxinfer.quant import Float8, Floats
 from tests.support.matrices import FORMATS, arranged, random_matrix
 
 each_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
@@ -14,7 +14,7 @@ def operands(ops, format, x, values):
     """The operands after the rounding that this back end declares, so the bound can be tight."""
     if getattr(ops, "operands", None) == "bfloat16":
         return (a.astype(np.float32).astype(jnp.bfloat16).astype(np.float64) for a in (x, values))
-    if isinstance(ops, CpuKernels) and not ops.exact and not isinstance(format, Floats):
+    if isinstance(ops, CpuKernels) and not ops.exact and not isinstance(format, Floats | Float8):
         chunks = x.reshape(len(x), -1, 32)
         scale = np.abs(chunks).max(axis=2, keepdims=True) / np.float32(127)
         x = (np.rint(chunks * (1 / np.maximum(scale, 1e-30))) * scale).reshape(x.shape)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from jaxinfer.errors import ModelError
 from jaxinfer.ops.backend import Pages
 from jaxinfer.ops.cpu import native, panels
-from jaxinfer.quant import Floats, Format, Tensor
+from jaxinfer.quant import Float8, Floats, Format, Tensor
 from jaxinfer.quant.kv import KVFormat
 
 
@@ -39,26 +39,28 @@ class CpuKernels:
                 f"the CPU kernels cannot multiply {format.name} weights of shape {shape}; "
                 'engine.kernels = "reference" can, slowly'
             )
-        return {"panels": ShapeDtypeStruct((panels.panel_bytes(format, shape),), np.uint8)}
+        return panels.layout(format, shape)
 
     def arrange(self, matrix: Tensor) -> dict[str, NDArray[Any]]:
-        return {"panels": panels.interleave(matrix, self.isa.lanes)}
+        parts = matrix.parts | {"panels": panels.interleave(matrix, self.isa.lanes)}
+        return {name: parts[name] for name in panels.layout(matrix.format, matrix.shape)}
 
     def reserve(self, arenas: Sequence[ShapeDtypeStruct]) -> list[Array]:
         return list(jax.ffi.ffi_call("jaxinfer_reserve", arenas)())
 
     def embed(self, table: Tensor, ids: Array, count: Array) -> Array:
         rows, columns = table.shape
-        return self._call(
+        values = self._call(
             "embed",
             _floats(len(ids), columns),
             [count, ids, table.parts["panels"]],
             format=np.int32(_format_number(table)),
             rows=np.int32(rows),
         )
+        return values * table.parts["row_scales"][ids] if "row_scales" in table.parts else values
 
     def project(self, x: Array, weights: Sequence[Tensor], count: Array) -> list[Array]:
-        rounds = not self.exact and not all(isinstance(w.format, Floats) for w in weights)
+        rounds = not self.exact and not all(isinstance(w.format, Floats | Float8) for w in weights)
         scratch = x.size // 32 * native.library().jaxinfer_chunk_bytes() if rounds else 0
         _, *products = self._call(
             "project",
@@ -69,7 +71,10 @@ class CpuKernels:
             [count, x, *(weight.parts["panels"] for weight in weights)],
             formats=np.array([_format_number(weight) for weight in weights], np.int32),
         )
-        return products
+        return [
+            product * weight.parts["row_scales"].T if "row_scales" in weight.parts else product
+            for product, weight in zip(products, weights, strict=True)
+        ]
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:
         return self._call(

@@ -5,22 +5,28 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from jax import ShapeDtypeStruct
 from numpy.typing import NDArray
 
-from jaxinfer.quant import Affine, Format, Tensor
+from jaxinfer.quant import Format, Tensor
 from jaxinfer.quant.tensor import total_bytes
 
 _ROW_PADDING = 64
 
 
 def block_columns(format: Format) -> int:
-    if isinstance(format, Affine):
-        return format.block
-    return 2 if format.dtype == "bfloat16" else 1
+    return 2 if format.name == "bfloat16" else format.block
 
 
-def panel_bytes(format: Format, shape: tuple[int, ...]) -> int:
-    return total_bytes(format.parts((shape[0] + -shape[0] % _ROW_PADDING, shape[1])).values())
+def layout(format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
+    """The panels, and any row scales, which XLA applies."""
+    padded = _panel_parts(format, (shape[0] + -shape[0] % _ROW_PADDING, shape[1]))
+    apart = {name: part for name, part in format.parts(shape).items() if name not in padded}
+    return apart | {"panels": ShapeDtypeStruct((total_bytes(padded.values()),), np.uint8)}
+
+
+def _panel_parts(format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
+    return {name: part for name, part in format.parts(shape).items() if name != "row_scales"}
 
 
 def interleave(matrix: Tensor, lanes: int) -> NDArray[np.uint8]:
@@ -28,9 +34,9 @@ def interleave(matrix: Tensor, lanes: int) -> NDArray[np.uint8]:
     rows, columns = matrix.shape
     panels = (rows + -rows % _ROW_PADDING) // lanes
     blocks = columns // block_columns(matrix.format)
-    out = _allocate(panel_bytes(matrix.format, matrix.shape))
+    out = _allocate(layout(matrix.format, matrix.shape)["panels"].size)
     by_block, whole, at = out.reshape(panels, blocks, -1), rows // lanes, 0
-    for name in matrix.format.parts(matrix.shape):
+    for name in _panel_parts(matrix.format, matrix.shape):
         part = _elements(matrix.parts[name], blocks)
         size = part.shape[2] * part.itemsize * lanes
         into = by_block[:, :, at : at + size].view(part.dtype).reshape(panels, blocks, -1, lanes)

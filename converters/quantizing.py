@@ -1,0 +1,45 @@
+"""`model.quantize`: a float model with its matrices in a packed format."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+
+from jaxinfer.checkpoint import Bundle, TensorInfo
+from jaxinfer.errors import ModelError
+from jaxinfer.layers.weights import declared_weights
+from jaxinfer.models import find_family
+from jaxinfer.quant import NVFP4, Affine, Float8, Floats, Format, Tensor
+from jaxinfer.quant.quantize import quantize
+
+log = logging.getLogger(__name__)
+
+# For the layers, and for the embeddings and head, which lose too much at four bits.
+_FORMATS: dict[str, tuple[Format, Format]] = {
+    "fp8": (Float8(), Float8()),
+    "nvfp4": (NVFP4(), Float8()),
+    "int8": (Affine(8, 32), Affine(8, 32)),
+    "int4": (Affine(4, 32), Affine(8, 32)),
+}
+
+
+def quantized(bundle: Bundle, name: str) -> Bundle:
+    if not all(isinstance(tensor.format, Floats) for tensor in bundle.tensors.values()):
+        raise ModelError(f"{bundle.info.name} is quantized already: start from a float model")
+    declared = declared_weights(find_family(bundle.info.family).build(bundle.info.config))
+    matrices = {
+        n: _FORMATS[name]["vocabulary" in w.axes] for n, w in declared.items() if w.shape[1:]
+    }
+    packed = {
+        n: format for n, format in matrices.items() if declared[n].shape[1] % format.block == 0
+    }
+    if kept := len(matrices) - len(packed):
+        log.warning(
+            "%d matrices stay unquantized, as their rows are not whole %s blocks", kept, name
+        )
+
+    def read_tensors() -> Iterator[tuple[str, Tensor]]:
+        for weight, tensor in bundle.read_tensors():
+            yield weight, quantize(tensor, packed[weight]) if weight in packed else tensor
+
+    tensors = bundle.tensors | {n: TensorInfo(f, declared[n].shape) for n, f in packed.items()}
+    return dataclasses.replace(bundle, tensors=tensors, read_tensors=read_tensors)

@@ -1,0 +1,62 @@
+"""`jaxinfer perplexity`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxinfer.api import LLM
+from jaxinfer.cli.arguments import Model, Overrides, read_settings
+from jaxinfer.errors import RequestError
+from jaxinfer.perplexity import score_windows
+from jaxinfer.pipeline import Pipeline
+
+
+def perplexity(
+    model: Model,
+    text: Annotated[Path, typer.Option(help="A UTF-8 file.")],
+    tokens: Annotated[int | None, typer.Option(min=1, help="Predict only this many.")] = None,
+    window: Annotated[int, typer.Option(min=1, help="Tokens predicted in one context.")] = 512,
+    against: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A baseline, if not MODEL itself.")
+    ] = None,
+    against_set: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SECTION.KEY=VALUE", help="A setting of the baseline."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    overrides: Overrides = None,
+) -> None:
+    """Measure perplexity on a text, and KL divergence from a baseline."""
+    try:
+        content = text.read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise RequestError(f"cannot read {text} as UTF-8 text: {error}") from None
+    settings = [read_settings(model, overrides)]
+    if against or against_set:
+        settings.append(read_settings(against or model, against_set))
+    pipelines = [Pipeline(each, compile_all=False) for each in settings]
+    llm, *others = map(LLM, pipelines)
+
+    ids = llm.tokenizer.encode(content)
+    if others and others[0].tokenizer.encode(content) != ids:
+        raise RequestError("the two models tokenize the text differently")
+    bos = pipelines[0].plan.bundle.info.bos_token_id
+    windows = _windows(ids, bos, tokens, min(window, *(p.plan.max_context for p in pipelines)))
+    if not windows:
+        raise RequestError(f"{text} is too short to predict a token of")
+    scores = score_windows(llm, others[0] if others else None, windows)
+
+    figures = {"tokens": scores.tokens, "perplexity": scores.perplexity}
+    figures |= asdict(scores.comparison) if scores.comparison else {}
+    lines = (f"{name.replace('_', ' '):<21}{value:.6g}" for name, value in figures.items())
+    print(json.dumps(figures) if as_json else "\n".join(lines))
+
+
+def _windows(ids: list[int], bos: int | None, limit: int | None, size: int) -> list[list[int]]:
+    """Each begins with BOS, or for a model without one, with the token before its own."""
+    ids = (ids if bos is None else [bos, *ids])[: limit and limit + 1]
+    starts = range(1, len(ids), size)
+    return [[ids[at - 1] if bos is None else bos, *ids[at : at + size]] for at in starts]

@@ -1,0 +1,30 @@
+"""The 8-bit and 4-bit floats E4M3 and E2M1, held as unsigned codes. For NumPy and JAX alike."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+E4M3_MAX, E2M1_MAX = 448.0, 6.0
+
+
+def from_e4m3(codes: Any) -> Any:
+    return codes.astype(np.uint8).view(jnp.float8_e4m3fn).astype(np.float32)
+
+
+def to_e4m3(values: Any) -> Any:
+    """To the nearest, ties to even, saturating."""
+    return values.clip(-E4M3_MAX, E4M3_MAX).astype(jnp.float8_e4m3fn).view(np.uint8)
+
+
+def from_e2m1(codes: Any) -> Any:
+    """The code's bits fit a float16 of the same value times 2^-14, subnormals included."""
+    codes = codes.astype(np.uint16)
+    return ((codes & 8) << 12 | (codes & 7) << 9).view(np.float16).astype(np.float32) * 2**14
+
+
+def to_e2m1(values: Any) -> Any:
+    """To the nearest of 0, 0.5, 1, 1.5, 2, 3, 4 and 6, ties to the even code, saturating."""
+    size = abs(values)
+    steps = [size > edge for edge in (0.25, 1.25, 2.5, 5)] + [size >= e for e in (0.75, 1.75, 3.5)]
+    return sum((step.astype(np.uint8) for step in steps), (values < 0).astype(np.uint8) << 3)
