@@ -1,18 +1,19 @@
-"""Finds a source, picks its reader, and writes the checkpoint."""
+"""Picks a source's reader, and writes the checkpoint."""
 
-import dataclasses
 import logging
+import shutil
 from pathlib import Path
+from typing import Any
 
-import msgspec
-
-from jaxinfer.checkpoint import Bundle, is_checkpoint, read_checkpoint, write_checkpoint
+from jaxinfer.checkpoint import Bundle, Origin, is_checkpoint, read_checkpoint, write_checkpoint
 from jaxinfer.config.schema import Model
-from jaxinfer.config.values import is_hub_id
+from jaxinfer.config.values import format_bytes, is_hub_id
 from jaxinfer.console import progress
 from jaxinfer.converters import hub
 from jaxinfer.converters.files import read_json
 from jaxinfer.converters.gguf.reader import read_gguf
+from jaxinfer.converters.locating import kind_of, locate, origin_of
+from jaxinfer.converters.onnx.genai import GENAI_CONFIG, read_genai_config
 from jaxinfer.converters.quantizing import quantized
 from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.converters.safetensors.reader import read_safetensors
@@ -23,30 +24,58 @@ log = logging.getLogger(__name__)
 
 def convert(model: Model, out: Path) -> None:
     """Writes a checkpoint at `out`, which must not exist yet or be an empty folder."""
-    source = model.path
+    source, origin = model.path, origin_of(model)
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise ModelError(f"{out} already exists")
-        bundle = read_model(model)
+        bundle = read_model(model).with_info(origin=origin)
+        _require_room(bundle, out)
         log.info("Converting %s to %s", source, out)
         with progress(f"Converting {bundle.info.name}", len(bundle.tensors)) as advance:
             write_checkpoint(bundle, out, advance)
     except OSError as error:
-        raise ModelError(f"cannot convert {source} to {out}: {error}") from None
+        if not _is_from(out, origin):  # else another process has just written the same
+            raise ModelError(f"cannot convert {source} to {out}: {error}") from None
+
+
+def _is_from(folder: Path, origin: Origin) -> bool:
+    return is_checkpoint(folder) and read_checkpoint(folder).info.origin == origin
+
+
+def _require_room(bundle: Bundle, out: Path) -> None:
+    needed = sum(tensor.bytes for tensor in bundle.tensors.values())
+    free = shutil.disk_usage(next(p for p in out.absolute().parents if p.exists())).free
+    if free < needed:
+        raise ModelError(
+            f"{out} needs {format_bytes(needed)}, and its disk has {format_bytes(free)} free"
+        )
 
 
 def read_model(model: Model) -> Bundle:
     if model.random_weights:
         return _read_random(model.path, model.quantize)
-    bundle = read_source(model.path)
+    bundle = read_source(model.path, model.overlay)
     return quantized(bundle, model.quantize) if model.quantize else bundle
 
 
-def read_source(source: str) -> Bundle:
-    if not is_hub_id(source):
-        return _read_local(Path(source))
-    bundle = _read_local(hub.fetch_model(source))
-    return dataclasses.replace(bundle, info=msgspec.structs.replace(bundle.info, name=source))
+def read_source(source: str, overlay: str | None = None) -> Bundle:
+    bundle = _read_local(locate(source), overlay)
+    return bundle.with_info(name=source) if is_hub_id(source) else bundle
+
+
+def source_settings(model: Model) -> dict[str, Any]:
+    """The config keys that a source asks for, found without its weights."""
+    path = Path(model.path)
+    if model.random_weights:
+        return {}
+    if is_hub_id(model.path) and not hub.HubId.parse(model.path).is_single_file:
+        path = hub.fetch_small_files(model.path)
+    if is_checkpoint(path):
+        return read_checkpoint(path).info.settings
+    config = (path if path.is_dir() else path.parent) / GENAI_CONFIG
+    if not (path.exists() and config.exists() and kind_of(path) == "ONNX"):
+        return {}
+    return read_genai_config(config, model.overlay).settings
 
 
 def _read_random(source: str, packing: str | None) -> Bundle:
@@ -56,15 +85,14 @@ def _read_random(source: str, packing: str | None) -> Bundle:
     return random_bundle(name, read_json(path / "config.json" if path.is_dir() else path), packing)
 
 
-def _read_local(path: Path) -> Bundle:
-    if not path.exists():
-        raise ModelError(f"there is no model at {path}")
-    if is_checkpoint(path):
-        return read_checkpoint(path)
-    if path.is_dir():
-        return read_safetensors(path)
-    if path.suffix.lower() == ".safetensors":
-        return read_safetensors(path.parent)
-    if path.suffix.lower() == ".json":
-        raise ModelError(f"{path} holds no weights: name its folder, or set model.random_weights")
-    return read_gguf(path)
+def _read_local(path: Path, overlay: str | None) -> Bundle:
+    if (kind := kind_of(path)) == "ONNX":
+        from jaxinfer.converters.onnx.folder import open_folder  # onnx is slow to import
+        from jaxinfer.converters.onnx.reader import read_onnx
+
+        return read_onnx(open_folder(path, overlay))
+    if overlay:
+        raise ModelError(f"model.overlay is set, but {path} has no genai_config.json")
+    if kind == "safetensors":
+        return read_safetensors(path if path.is_dir() else path.parent)
+    return read_checkpoint(path) if kind == "checkpoint" else read_gguf(path)

@@ -1,4 +1,4 @@
-"""Reading the small files beside a model's weights."""
+"""Reading the small files beside a model's weights, and knowing those that are no weights."""
 
 import json
 from pathlib import Path
@@ -6,8 +6,39 @@ from typing import Any
 
 from jaxinfer.errors import ModelError
 
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
+_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+def first_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(64)
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    if b"version https://git-lfs" in first_bytes(path)[:32]:
+        raise ModelError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+
+
+def refuse_foreign(path: Path) -> None:
+    """Explains a file that is sometimes taken for weights which jaxinfer could read."""
+    refuse_lfs_pointer(path)
+    start, suffix = first_bytes(path), path.suffix.lower()
+    if suffix == ".ninfer":
+        raise ModelError(
+            f"{path} is packed for NInfer's own kernels: use the model that it was made from"
+        )
+    if start.startswith(_PICKLE_STARTS) and (suffix in _PICKLE_SUFFIXES or start[8:9] != b"{"):
+        raise ModelError(
+            f"{path} is a pickle, which runs code when loaded: save the model as safetensors"
+        )
+
 
 def read_text(path: Path) -> str:
+    refuse_lfs_pointer(path)
     try:
         return path.read_text("utf-8-sig")
     except OSError as error:

@@ -1,37 +1,104 @@
-"""Downloads from the Hugging Face Hub, into the hub library's own cache."""
+"""Downloads from the Hugging Face Hub, into the hub library's own cache.
 
+That library finds the user's token, and honours HF_HUB_OFFLINE.
+"""
+
+import glob
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import huggingface_hub
+from huggingface_hub import errors
 
+from jaxinfer.converters.gguf.splits import part_names
 from jaxinfer.errors import ModelError
 
-_SAFETENSORS_FILES = [
+_SMALL_FILES = [
     "config.json",
+    "genai_config.json",
     "generation_config.json",
+    "quantize_config.json",
     "tokenizer.json",
+    "tokenizer.model",
     "tokenizer_config.json",
+    "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    "model*.safetensors",
-    "model.safetensors.index.json",
 ]
+_SAFETENSORS = ["model*.safetensors", "gptq_model*.safetensors", "model.safetensors.index.json"]
+_SINGLE_FILES = (".gguf", ".bin", ".pt", ".pth", ".ninfer")
+
+
+class HubId(NamedTuple):
+    """`owner/model@revision:path`, of which the last two parts are optional."""
+
+    repository: str
+    revision: str | None
+    path: PurePosixPath
+
+    @staticmethod
+    def parse(name: str) -> "HubId":
+        pinned, _, path = name.partition(":")
+        repository, _, revision = pinned.partition("@")
+        if path.startswith("/") or ".." in PurePosixPath(path).parts:
+            raise ModelError(f"{name} names a path outside its repository")
+        return HubId(repository, revision or None, PurePosixPath(path))
+
+    @property
+    def is_single_file(self) -> bool:
+        return self.path.suffix.lower() in _SINGLE_FILES
+
+    @property
+    def folder(self) -> PurePosixPath:
+        is_file = self.is_single_file or self.path.suffix.lower() in (".onnx", ".safetensors")
+        return self.path.parent if is_file else self.path
 
 
 def fetch_model(name: str) -> Path:
-    """The file of `owner/model:file`, or a folder with the safetensors model of `owner/model`."""
-    repository, _, file = name.partition(":")
-    if file:
-        return fetch_file(repository, file)
+    """Where the file or folder is once it, and only what it needs, has been downloaded."""
+    hub_id = HubId.parse(name)
+    if hub_id.is_single_file:
+        parts = [fetch_file(name, part) for part in part_names(hub_id.path.name)]
+        return parts[0]
+    folder = fetch_small_files(name)
+    if hub_id.path.suffix.lower() == ".onnx":
+        return _fetch(name, [glob.escape(hub_id.path.name) + "*"]) / hub_id.path.name
+    is_genai = (folder / "genai_config.json").exists()
+    if not is_genai and any(_fetch(name, _SAFETENSORS).glob("*.safetensors")):
+        return folder
+    if not any(_fetch(name, ["*.onnx*", "*.data"] if is_genai else ["model.onnx*"]).glob("*.onnx")):
+        raise ModelError(
+            f"{name} has no safetensors or ONNX model there: name a file or folder in it, "
+            "as in owner/model:file.gguf or owner/model:onnx/model.onnx"
+        )
+    return folder
+
+
+def fetch_small_files(name: str) -> Path:
+    """The folder with the model's config and tokenizer, which may also be in the one above it."""
+    is_nested = HubId.parse(name).folder.name
+    return _fetch(name, _SMALL_FILES, _SMALL_FILES if is_nested else [])
+
+
+def fetch_file(name: str, file: str) -> Path:
+    """A file of the model's folder."""
+    repository, revision, _ = hub_id = HubId.parse(name)
     with _explained(name):
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_SAFETENSORS_FILES))
+        path = str(hub_id.folder / file)
+        return Path(huggingface_hub.hf_hub_download(repository, path, revision=revision))
 
 
-def fetch_file(repository: str, file: str) -> Path:
-    with _explained(f"{repository}:{file}"):
-        return Path(huggingface_hub.hf_hub_download(repository, file))
+def _fetch(name: str, patterns: list[str], above: list[str] | None = None) -> Path:
+    repository, revision, _ = hub_id = HubId.parse(name)
+    folder = PurePosixPath(glob.escape(str(hub_id.folder)))
+    wanted = [folder / p for p in patterns] + [folder.parent / p for p in above or []]
+    with _explained(name):
+        root = huggingface_hub.snapshot_download(
+            repository, revision=revision, allow_patterns=list(map(str, wanted))
+        )
+    return Path(root) / hub_id.folder
 
 
 @contextmanager
@@ -39,7 +106,19 @@ def _explained(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # those of the hub library, its HTTP client and the file system
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise ModelError(
-            f"{name} is not a local path, and the Hugging Face Hub did not provide it: {reason}"
+            f"{name} is not a local path, and the Hugging Face Hub did not provide it: "
+            + _reason(error)
         ) from None
+
+
+def _reason(error: Exception) -> str:
+    if huggingface_hub.is_offline_mode():
+        return "it has not been downloaded, and HF_HUB_OFFLINE is set"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "it has no such revision"
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return "it has no such file"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return "it does not exist, or needs a token: set HF_TOKEN, or run `hf auth login`"
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -27,7 +27,9 @@ def quantized(bundle: Bundle, name: str) -> Bundle:
         raise ModelError(f"{bundle.info.name} is quantized already: start from a float model")
     declared = declared_weights(find_family(bundle.info.family).build(bundle.info.config))
     matrices = {
-        n: _FORMATS[name]["vocabulary" in w.axes] for n, w in declared.items() if w.shape[1:]
+        n: _FORMATS[name][w.axes[0] in ("vocabulary", "positions")]
+        for n, w in declared.items()
+        if w.shape[1:]
     }
     packed = {
         n: format for n, format in matrices.items() if declared[n].shape[1] % format.block == 0

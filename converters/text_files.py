@@ -9,6 +9,7 @@ import tokenizers
 
 from jaxinfer.checkpoint import GenerationDefaults
 from jaxinfer.converters.files import read_json, read_text
+from jaxinfer.converters.sentencepiece_model import read_sentencepiece
 from jaxinfer.errors import ModelError
 
 
@@ -19,21 +20,16 @@ class TextAssets:
     chat_template: str | None = None
     bos_token_id: int | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)
+    closing_token_id: int | None = None
 
 
 def read_text_files(folder: Path, config_json: dict[str, Any]) -> TextAssets:
     generation = read_json(folder / "generation_config.json", optional=True)
     eos = _ids(config_json.get("eos_token_id")) + _ids(generation.get("eos_token_id"))
-    if not (path := folder / "tokenizer.json").exists():
-        return TextAssets(_defaults(folder, generation, eos))
-
-    tokenizer_json = read_text(path)
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
-    except Exception as error:  # the library raises no narrower type
-        raise ModelError(f"{path} is not valid: {error}") from None
     settings = read_json(folder / "special_tokens_map.json", optional=True)
     settings |= read_json(folder / "tokenizer_config.json", optional=True)
+    if (tokenizer := _tokenizer(folder, settings)) is None:
+        return TextAssets(_defaults(folder, generation, eos))
     special = {
         key: text
         for key, value in settings.items()
@@ -43,11 +39,22 @@ def read_text_files(folder: Path, config_json: dict[str, Any]) -> TextAssets:
     eos += _ids(tokenizer.token_to_id(special.get("eos_token", "")))
     return TextAssets(
         _defaults(folder, generation, eos),
-        tokenizer_json,
+        tokenizer.to_str(),
         _chat_template(folder, settings),
         _bos_token_id(tokenizer),
         special,
     )
+
+
+def _tokenizer(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer | None:
+    if (path := folder / "tokenizer.json").exists():
+        text = read_text(path)
+        try:
+            return tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises no narrower type
+            raise ModelError(f"{path} is not valid: {error}") from None
+    path = folder / "tokenizer.model"
+    return read_sentencepiece(path, settings) if path.exists() else None
 
 
 def _ids(value: Any) -> list[Any]:

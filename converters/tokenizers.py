@@ -25,22 +25,52 @@ def _words(letters: str, digits: str, symbols: str = r"[^\s\p{L}\p{N}]") -> str:
     )
 
 
+def _cased_words(suffix: str, digits: str) -> str:
+    """Words that also end where lower case turns to upper."""
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    return (
+        rf"[^\r\n\p{{L}}\p{{N}}]?{upper}*{lower}+{suffix}|[^\r\n\p{{L}}\p{{N}}]?{upper}+{lower}*{suffix}"
+        rf"|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3 = _words(r"\p{L}", r"\p{N}{1,3}")
+_BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
+_DEEPSEEK3 = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _SPLITTINGS = [
-    _Splitting("gpt-2 phi-2 mpt olmo", [_GPT2]),
-    _Splitting("smollm starcoder refact command-r codeshell exaone", [r"\p{N}", _GPT2]),
-    _Splitting("qwen2 deepseek-r1-qwen megrez stablelm2", [_words(r"\p{L}", r"\p{N}")]),
-    _Splitting("dbrx smaug-bpe", [_words(r"\p{L}", r"\p{N}{1,3}")]),
+    _Splitting("gpt-2 phi-2 mpt olmo jais trillion exaone4 gigachat mellum", [_GPT2]),
+    _Splitting("smollm starcoder refact command-r codeshell exaone minerva-7b", [r"\p{N}", _GPT2]),
     _Splitting(
-        "llama3 llama-v3 llama-bpe falcon3 lfm2",
-        [_words(r"\p{L}", r"\p{N}{1,3}")],
+        "qwen2 deepseek-r1-qwen megrez stablelm2 hunyuan solar-open", [_words(r"\p{L}", r"\p{N}")]
+    ),
+    _Splitting("qwen35", [_words(r"[\p{L}\p{M}]", r"\p{N}", r"[^\s\p{L}\p{M}\p{N}]")]),
+    _Splitting("dbrx smaug-bpe chatglm-bpe", [_LLAMA3]),
+    _Splitting("glm4", [_LLAMA3], whole_words=True),
+    _Splitting(
+        "llama3 llama-v3 llama-bpe falcon3 falcon-h1 lfm2",
+        [_LLAMA3],
         whole_words=True,
         adds_bos=True,
+    ),
+    _Splitting("tekken", [_cased_words("", r"\p{N}")], whole_words=True, adds_bos=True),
+    _Splitting(
+        "gpt-4o llama4 minimax-m2", [_cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}")]
     ),
     _Splitting(
         "deepseek-coder",
         [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"],
     ),
+    _Splitting(
+        "deepseek-v3 hunyuan-dense", [r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK3]
+    ),
+    _Splitting("falcon", [r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}"]),
+    _Splitting("default", [r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}"]),
+    _Splitting("bloom poro-chat gpt3-finnish", [_BLOOM]),
+    _Splitting("viking", [_BLOOM, r"\p{N}"]),
 ]
 _BY_NAME = {name: splitting for splitting in _SPLITTINGS for name in splitting.names.split()}
 

@@ -98,9 +98,26 @@ struct E2M1Codes {
   }
 };
 
+// IQ4 codes, read as 8-bit ones: 128 plus their value.
+struct IQ4Codes {
+  static constexpr int kBits = 8, kChunkBytes = 4 * kVectorBytes;
+  static INLINE U32 read(const uint8_t* chunk, int step) {
+    static constexpr uint8_t kTable[] = {1,   24,  45,  63,  79,  93,  106, 118,
+                                         129, 141, 153, 166, 181, 197, 217, 241};
+    return look_up(kTable, PlainCodes<4>::read(chunk, step));
+  }
+};
+
+INLINE I32 load_uint8(const void* p) { return load_int8(p) & 0xFF; }
+
+// Unless they say otherwise, levels are only scales.
+struct Scales {
+  static constexpr bool kHasMin = false, kHasZeroPoint = false;
+};
+
 // The levels of jaxinfer/quant/affine.py, in order: float16 scales, float16 mins, int8 factors of
 // each group's scale, and the same for its min.
-template <int Group, int Block, bool HasMin> struct AffineLevels {
+template <int Group, int Block, bool HasMin> struct AffineLevels : Scales {
   static constexpr bool kHasMin = HasMin, kTwoLevel = Block > Group;
   static constexpr int kGroup = Group, kColumns = Block;
   static constexpr int kFactorsAt = (1 + HasMin) * 2 * kLanes;
@@ -116,8 +133,43 @@ template <int Group, int Block, bool HasMin> struct AffineLevels {
   }
 };
 
-struct NVFP4Levels {
-  static constexpr bool kHasMin = false;
+// Float16 scales and mins, and then a byte for each group with a 4-bit factor of both.
+struct NibbleLevels : Scales {
+  static constexpr bool kHasMin = true;
+  static constexpr int kGroup = 16, kColumns = 256, kLevelBytes = (4 + 16) * kLanes;
+
+  static INLINE F32 scale(const uint8_t* block, int group) { return level(block, group, 0); }
+  static INLINE F32 min(const uint8_t* block, int group) { return level(block, group, 1); }
+  static INLINE F32 level(const uint8_t* block, int group, int which) {
+    const I32 factors = load_int8(block + (4 + group) * kLanes) >> 4 * which & 15;
+    return load_float16(block + which * 2 * kLanes) * to_float(factors);
+  }
+};
+
+// A float32 scale for each group, and then a byte for each: the code that stands for 0.
+template <int Group> struct ZeroPointLevels : Scales {
+  static constexpr bool kHasZeroPoint = true;
+  static constexpr int kGroup = Group, kColumns = Group < 32 ? 32 : Group;
+  static constexpr int kZerosAt = kColumns / Group * kVectorBytes;
+  static constexpr int kLevelBytes = kZerosAt + kColumns / Group * kLanes;
+
+  static INLINE F32 scale(const uint8_t* block, int group) {
+    return load<F32>(block + group * kVectorBytes);
+  }
+  static INLINE I32 zero_point(const uint8_t* block, int group) {
+    return load_uint8(block + kZerosAt + group * kLanes);
+  }
+};
+
+struct MXFP4Levels : Scales {
+  static constexpr int kGroup = 32, kColumns = 32, kLevelBytes = kLanes;
+  static INLINE F32 scale(const uint8_t* block, int) {  // 2^(byte - 128), as E2M1Codes doubles
+    const I32 byte = load_uint8(block);
+    return (F32)(byte < 2 ? (byte + 1) << 21 : (byte - 1) << 23);
+  }
+};
+
+struct NVFP4Levels : Scales {
   static constexpr int kGroup = 16, kColumns = 32, kLevelBytes = 2 * kLanes;
   static INLINE F32 scale(const uint8_t* block, int group) {
     return load_e4m3(block + group * kLanes) * 0.5f;  // E2M1Codes doubles
@@ -126,10 +178,17 @@ struct NVFP4Levels {
 
 // weight = scale * (code - zero) - min. A block holds its levels, and then its codes.
 template <class Codes, class Levels> struct Integers : Levels {
-  using Levels::kColumns, Levels::kGroup, Levels::kHasMin, Levels::kLevelBytes;
+  using Levels::kColumns, Levels::kGroup, Levels::kHasMin, Levels::kHasZeroPoint;
+  using Levels::kLevelBytes;
   static constexpr bool kInteger = true;
-  static constexpr int kBits = Codes::kBits, kZero = kHasMin ? 0 : 1 << (kBits - 1);
+  static constexpr int kBits = Codes::kBits;
   static constexpr int kBytes = kLevelBytes + kColumns / 32 * Codes::kChunkBytes;
+
+  // A vector for zero points, and otherwise a constant.
+  static INLINE auto zero(const uint8_t* block, int group) {
+    if constexpr (kHasZeroPoint) return Levels::zero_point(block, group);
+    else return kHasMin ? 0 : 1 << (kBits - 1);
+  }
 
   static INLINE U32 codes(const uint8_t* block, int chunk, int step) {
     return Codes::read(block + kLevelBytes + chunk * Codes::kChunkBytes, step);
@@ -141,8 +200,8 @@ template <class Codes, class Levels> struct Integers : Levels {
       F32 scales[Panels], mins[Panels];
       UNROLL for (int p = 0; p < Panels; ++p) {
         scales[p] = Levels::scale(blocks[p], group);
-        mins[p] = scales[p] * float(kZero);
         if constexpr (kHasMin) mins[p] = Levels::min(blocks[p], group);
+        else if constexpr (!kHasZeroPoint) mins[p] = scales[p] * float(zero(blocks[p], group));
       }
       _Pragma("GCC unroll 1") for (int at = group * kGroup; at < (group + 1) * kGroup; at += 4) {
         U32 four[Panels];
@@ -150,7 +209,12 @@ template <class Codes, class Levels> struct Integers : Levels {
         UNROLL for (int byte = 0; byte < 4; ++byte) {
           F32 weights[Panels];
           UNROLL for (int p = 0; p < Panels; ++p) {
-            weights[p] = to_float((I32)(four[p] >> 8 * byte & 0xFF)) * scales[p] - mins[p];
+            const I32 code = (I32)(four[p] >> 8 * byte & 0xFF);
+            if constexpr (kHasZeroPoint) {
+              weights[p] = to_float(code - zero(blocks[p], group)) * scales[p];
+            } else {
+              weights[p] = to_float(code) * scales[p] - mins[p];
+            }
           }
           use(at + byte, weights);
         }
@@ -161,20 +225,36 @@ template <class Codes, class Levels> struct Integers : Levels {
 
 template <int Bits, int Group, int Block, bool HasMin>
 using Affine = Integers<PlainCodes<Bits>, AffineLevels<Group, Block, HasMin>>;
+template <int Bits, int Group>
+using ZeroPointed = Integers<PlainCodes<Bits>, ZeroPointLevels<Group>>;
 
-// Each format, under its name in jaxinfer.quant.
-#define EACH_FORMAT(DO)                          \
-  DO("float32", Floats<Float32>)                 \
-  DO("float16", Floats<Float16>)                 \
-  DO("bfloat16", Floats<BFloat16>)               \
-  DO("fp8", Floats<Float8>)                      \
-  DO("fp8-g128", GroupedFloat8<128>)             \
-  DO("nvfp4", Integers<E2M1Codes, NVFP4Levels>)  \
-  DO("int4-g32", Affine<4, 32, 32, false>)       \
-  DO("int5-g32", Affine<5, 32, 32, false>)       \
-  DO("int8-g32", Affine<8, 32, 32, false>)       \
-  DO("int4-g32x8-min", Affine<4, 32, 256, true>) \
-  DO("int6-g16x16", Affine<6, 16, 256, false>)
+// Each format, under its name in jaxinfer.quant. panels.py widens the levels of others to fit one.
+#define EACH_FORMAT(DO)                                          \
+  DO("float32", Floats<Float32>)                                 \
+  DO("float16", Floats<Float16>)                                 \
+  DO("bfloat16", Floats<BFloat16>)                               \
+  DO("fp8", Floats<Float8>)                                      \
+  DO("fp8-g128", GroupedFloat8<128>)                             \
+  DO("nvfp4", Integers<E2M1Codes, NVFP4Levels>)                  \
+  DO("mxfp4", Integers<E2M1Codes, MXFP4Levels>)                  \
+  DO("iq4_nl", Integers<IQ4Codes, AffineLevels<32, 32, false>>)  \
+  DO("iq4_xs", Integers<IQ4Codes, AffineLevels<32, 256, false>>) \
+  DO("int4-g32", Affine<4, 32, 32, false>)                       \
+  DO("int5-g32", Affine<5, 32, 32, false>)                       \
+  DO("int8-g32", Affine<8, 32, 32, false>)                       \
+  DO("int4-g32-min", Affine<4, 32, 32, true>)                    \
+  DO("int5-g32-min", Affine<5, 32, 32, true>)                    \
+  DO("int2-g16x16-min4", Integers<PlainCodes<2>, NibbleLevels>)  \
+  DO("int3-g16x16", Affine<3, 16, 256, false>)                   \
+  DO("int4-g32x8-min", Affine<4, 32, 256, true>)                 \
+  DO("int5-g32x8-min", Affine<5, 32, 256, true>)                 \
+  DO("int6-g16x16", Affine<6, 16, 256, false>)                   \
+  DO("int4-g16-zp-float32", ZeroPointed<4, 16>)                  \
+  DO("int4-g32-zp-float32", ZeroPointed<4, 32>)                  \
+  DO("int4-g128-zp-float32", ZeroPointed<4, 128>)                \
+  DO("int8-g16-zp-float32", ZeroPointed<8, 16>)                  \
+  DO("int8-g32-zp-float32", ZeroPointed<8, 32>)                  \
+  DO("int8-g128-zp-float32", ZeroPointed<8, 128>)
 
 #define NAME(name, ...) name,
 constexpr const char* kFormatNames[] = {EACH_FORMAT(NAME) nullptr};

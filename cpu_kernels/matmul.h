@@ -68,7 +68,7 @@ template <class Format> struct InInt8 {
   static constexpr int kInputsPerBlock = Format::kColumns / 32;
   static constexpr int kMaxTokens = kRegisters == 32 ? 6 : 4;
   static constexpr int panels_for(int tokens) { return tokens * 8 + 8 <= kRegisters ? 4 : 2; }
-  static constexpr int kGroups = 32 / Format::kGroup, kSteps = Format::kGroup / 4;
+  static constexpr int kGroups = Format::kGroup == 16 ? 2 : 1, kSteps = 8 / kGroups;  // of a chunk
 
   template <int Panels, int Tokens>
   static INLINE void add_block(const uint8_t* const (&blocks)[Panels], const ActivationChunk* x,
@@ -77,10 +77,13 @@ template <class Format> struct InInt8 {
       constexpr int kShare = Format::kBytes / kInputsPerBlock;
       prefetch<kShare>(blocks, chunk * kShare);
       UNROLL for (int part = 0; part < kGroups; ++part) {
+        const int group = (32 * chunk + 16 * part) / Format::kGroup;
         ByteDot<Format::kBits> dots[Panels][Tokens];
         UNROLL for (int t = 0; t < Tokens; ++t) {
-          const I32 offset = splat(x[t * stride].negated_sum[kGroups == 1 ? 2 : part]) * Format::kZero;
-          UNROLL for (int p = 0; p < Panels; ++p) dots[p][t].start(offset);
+          const I32 negated = splat(x[t * stride].negated_sum[kGroups == 1 ? 2 : part]);
+          UNROLL for (int p = 0; p < Panels; ++p) {
+            dots[p][t].start(negated * Format::zero(blocks[p], group));
+          }
         }
         UNROLL for (int i = 0; i < kSteps; ++i) {
           const int step = part * kSteps + i;
@@ -92,13 +95,13 @@ template <class Format> struct InInt8 {
           }
         }
         UNROLL for (int p = 0; p < Panels; ++p) {
-          const int group = chunk * kGroups + part;
           const F32 scale = Format::scale(blocks[p], group);
           UNROLL for (int t = 0; t < Tokens; ++t) {
             sums[p][t] += to_float(dots[p][t].total()) * (scale * x[t * stride].scale);
             if constexpr (Format::kHasMin) {
-              static_assert(kGroups == 1, "ActivationChunk::sum covers a whole chunk");
-              sums[p][t] -= Format::min(blocks[p], group) * x[t * stride].sum;
+              const ActivationChunk& in = x[t * stride];
+              const float sum = kGroups == 1 ? in.sum : -in.scale * in.negated_sum[part];
+              sums[p][t] -= Format::min(blocks[p], group) * sum;
             }
           }
         }

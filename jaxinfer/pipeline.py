@@ -6,28 +6,35 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from jaxinfer.checkpoint import GenerationDefaults
+from msgspec.structs import replace
+
+from jaxinfer.checkpoint import Bundle, GenerationDefaults
 from jaxinfer.config import Options, Settings, default_options, read_options
 from jaxinfer.decoding.params import SamplingParams
 from jaxinfer.engine.loop import Engine
 from jaxinfer.engine.request import Request
+from jaxinfer.errors import ConfigError, ContextLengthError
 from jaxinfer.reply import Reply
 from jaxinfer.runtime.device import find_device
 from jaxinfer.runtime.plan import Plan, make_plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
-from jaxinfer.sources import open_model
+from jaxinfer.sources import check_shape, open_model
 from jaxinfer.text.prompts import Prompt, PromptEncoder, is_conversation
-from jaxinfer.text.tokenizer import Detokenizer
+from jaxinfer.text.reasoning import ReasoningSplitter, opens_reasoning
+from jaxinfer.text.tokenizer import Detokenizer, token_id
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 
-def plan_for(settings: Settings) -> Plan:
-    device = find_device(settings.engine.device)
-    plan = make_plan(open_model(settings.model), settings.engine, device)
+def plan_for(settings: Settings, bundle: Bundle | None = None) -> Plan:
+    engine, device = settings.engine, find_device(settings.engine.device)
+    bundle = bundle or open_model(settings.model)
+    check_shape(bundle, settings.model.expect, settings.model.card)
+    headroom = max(engine.memory_headroom, int((1 - engine.memory_share) * device.memory))
+    plan = make_plan(bundle, replace(engine, memory_headroom=headroom), device)
     log.info("%s", plan.describe())
     return plan
 
@@ -38,9 +45,10 @@ class Pipeline:
         self.settings = settings
         self.plan = plan = plan_for(settings)
         self.prompts = PromptEncoder(
-            plan.bundle, settings.model.chat_template, plan.model.vocabulary, plan.max_context
+            plan.bundle, settings.model, plan.model.vocabulary, plan.max_context
         )
         self._defaults = default_options(settings)
+        self._stops = tuple(map(self._stop_token, settings.generation.stop_tokens))
         _warn_of_unapplied(plan.bundle.info.generation)
         programs = Programs(plan)
         if compile_all:
@@ -54,13 +62,35 @@ class Pipeline:
         ids = self.prompts.encode(prompt, chat=options.chat, reply_tokens=1)
         room = self.plan.max_context - len(ids)
         model = self.plan.bundle.info.generation
-        stops = options.stop_token_ids + (() if options.ignore_eos else model.eos_token_ids)
-        request = Request(
-            ids, min(options.max_tokens or room, room), _sampling(options, model), frozenset(stops)
-        )
-        tokenizer = self.prompts.tokenizer
+        ends = () if options.ignore_eos else model.eos_token_ids
+        limit = options.max_tokens or _default_limit(model, len(ids)) or room
+        stops = frozenset(options.stop_token_ids + self._stops + ends)
+        request = Request(ids, min(limit, room), _sampling(options, model), stops)
+
+        if (tokenizer := self.prompts.tokenizer) is None:
+            return Reply(request, None)
         context = () if is_conversation(prompt, options.chat) else ids
-        return Reply(request, Detokenizer(tokenizer, context) if tokenizer else None)
+        if (tags := self.settings.model.reasoning_tags) is None:
+            return Reply(request, Detokenizer(tokenizer, context))
+        is_open = opens_reasoning(tokenizer.decode(ids[-32:]), tags)
+        splitter = ReasoningSplitter(tags, is_open=is_open)
+        return Reply(request, Detokenizer(tokenizer, context, shown=tags), splitter)
+
+    def _stop_token(self, token: int | str) -> int:
+        if isinstance(token, int):
+            return token
+        if (number := token_id(self.prompts.require_tokenizer(), token)) is None:
+            raise ConfigError(f"generation.stop_tokens has {token!r}, which is not one token")
+        return number
+
+
+def _default_limit(model: GenerationDefaults, prompt_tokens: int) -> int | None:
+    if model.max_length and prompt_tokens >= model.max_length:
+        raise ContextLengthError(
+            f"the prompt has {prompt_tokens} tokens, and the model's max_length is "
+            f"{model.max_length}: give max_tokens to go past it"
+        )
+    return model.max_length and model.max_length - prompt_tokens
 
 
 def _sampling(options: Options, model: GenerationDefaults) -> SamplingParams:
@@ -79,6 +109,11 @@ def _first(*values: T | None, default: T) -> T:
 
 
 def _warn_of_unapplied(model: GenerationDefaults) -> None:
-    for name, neutral in [("min_p", 0), ("repetition_penalty", 1)]:
+    for name, neutral in [
+        ("min_p", 0),
+        ("repetition_penalty", 1),
+        ("no_repeat_ngram_size", 0),
+        ("min_length", 0),
+    ]:
         if (value := getattr(model, name)) not in (None, neutral):
             log.warning("The model recommends %s = %s, which is not supported yet", name, value)

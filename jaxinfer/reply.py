@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxinfer.engine.request import Event, Failed, Finished, FinishReason, Request, Timings, Token
+from jaxinfer.text.reasoning import ReasoningSplitter
 from jaxinfer.text.tokenizer import Detokenizer
 
 
@@ -35,11 +36,16 @@ class Completion:
 class Reply:
     """Takes one request's events, on whichever thread consumes them."""
 
-    def __init__(self, request: Request, detokenizer: Detokenizer | None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        detokenizer: Detokenizer | None,
+        splitter: ReasoningSplitter | None = None,
+    ) -> None:
         self.request = request
-        self._detokenizer = detokenizer
+        self._detokenizer, self._splitter = detokenizer, splitter
         self._tokens: list[int] = []
-        self._pieces: list[str] = []
+        self._deltas: list[Delta] = []
         self._finished: Finished | None = None
 
     @property
@@ -59,11 +65,15 @@ class Reply:
             case Finished():
                 self._finished = event
                 text = self._detokenizer.flush() if self._detokenizer else ""
-        self._pieces.append(text)
-        return Delta(text) if text else None
+        reasoning = ""
+        if self._splitter:
+            reasoning, text = self._splitter.add(text, is_last=self.is_done)
+        self._deltas.append(Delta(text, reasoning))
+        return self._deltas[-1] if text or reasoning else None
 
     def completion(self) -> Completion:
         assert self._finished, "the request is still running"
         usage = Usage(len(self.request.prompt), 0, len(self._tokens))
-        text, finished = "".join(self._pieces), self._finished
-        return Completion(text, self._tokens, finished.reason, usage, finished.timings)
+        text, finished = "".join(delta.text for delta in self._deltas), self._finished
+        reasoning = "".join(delta.reasoning for delta in self._deltas)
+        return Completion(text, self._tokens, finished.reason, usage, finished.timings, reasoning)

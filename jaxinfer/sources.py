@@ -1,19 +1,27 @@
 """From what a user calls a model to its settings and its weights."""
 
 import logging
+import os
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+from msgspec.structs import asdict
 
 from jaxinfer import converters
 from jaxinfer.checkpoint import Bundle, is_checkpoint, read_checkpoint
-from jaxinfer.checkpoint.store import FORMAT_VERSION
 from jaxinfer.config import Config, Layer, file_layer, read_config
-from jaxinfer.config.schema import Model
-from jaxinfer.config.values import is_hub_id
+from jaxinfer.config.card import card_layer
+from jaxinfer.config.schema import Expect, Model
 from jaxinfer.console import start_logging
+from jaxinfer.converters.locating import origin_of
 from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.storage import cache_folder, digest
 
 log = logging.getLogger(__name__)
+
+# A model's own files may tune how it runs, but not choose a path or open a port.
+_TUNING = ("engine.", "generation.")
 
 
 def configure(model: str | Path, *overrides: Layer, log_level: str) -> Config:
@@ -22,41 +30,69 @@ def configure(model: str | Path, *overrides: Layer, log_level: str) -> Config:
         base = file_layer(Path(model).expanduser())
     else:
         base = Layer("argument", {"model.path": model})
-    config = read_config(base, *overrides)
-    if not config.settings.model.path:
+    source = read_config(base, *overrides).settings.model
+    if not source.path:
         raise ConfigError("model.path is not set")
+    card = [card_layer(source.card)] if source.card else []
+    config = read_config(_own_layer(source), *card, base, *overrides)
     start_logging(config.settings.logging.level or log_level)
     for line in config.describe():
         log.info("%s", line)
     return config
 
 
+def _own_layer(model: Model) -> Layer:
+    """The settings that come with a model. A conversion keeps them, and then needs no network."""
+    asked = None
+    with suppress(ModelError):  # opening the model will explain
+        if not model.random_weights and (folder := _cached(model)).exists():
+            asked = read_checkpoint(folder).info.settings
+    asked = converters.source_settings(model) if asked is None else asked
+    return Layer("genai_config.json", {k: v for k, v in asked.items() if k.startswith(_TUNING)})
+
+
 def open_model(settings: Model) -> Bundle:
     """A checkpoint's bundle. Any other source is first converted into the cache, once."""
-    name = settings.path
-    if settings.random_weights:
+    is_ready = is_checkpoint(Path(settings.path)) and not settings.quantize
+    if settings.random_weights or is_ready:
         return converters.read_model(settings)
-    if is_checkpoint(Path(name)) and not settings.quantize:
-        return read_checkpoint(Path(name))
-    folder = cache_folder("models") / _cache_name(name, settings.quantize)
-    if not folder.exists():
+    if not (folder := _cached(settings)).exists():
         try:
             converters.convert(settings, folder)
         except ModelError:
             if not folder.exists():  # else another process has just converted it
                 raise
+    with suppress(OSError):
+        os.utime(folder)  # for pruning by age
     return read_checkpoint(folder)
 
 
-def _cache_name(name: str, packing: str | None) -> str:
-    """A hub id keeps its first conversion. A local source is converted again when it changes."""
-    path, stamps = Path(name), []
-    if not is_hub_id(name):
-        try:
-            path = path.resolve(strict=True)
-            files = sorted(p for p in path.iterdir() if p.is_file()) if path.is_dir() else [path]
-            stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-        except OSError as error:
-            raise ModelError(f"cannot open the model {name}: {error.strerror}") from None
-    key = digest(FORMAT_VERSION, str(path), stamps, packing)
-    return f"{path.name[:80].replace(':', '-')}-{key[:16]}"
+def _cached(model: Model) -> Path:
+    name = Path(model.path).name[:80].replace(":", "-").lstrip(".")
+    return cache_folder("models") / f"{name}-{digest(origin_of(model))[:16]}"
+
+
+def shape_of(bundle: Bundle) -> dict[str, Any]:
+    """By the keys of `[model.expect]`."""
+    config = bundle.info.config
+    return {
+        "architecture": bundle.info.family,
+        "num_layers": config.get("num_hidden_layers") or len(config["windows"]),
+        "hidden_size": config["hidden_size"],
+        "feed_forward_length": config["intermediate_size"],
+        "num_attention_heads": config["num_attention_heads"],
+        "num_kv_heads": config.get("num_key_value_heads", config["num_attention_heads"]),
+        "rope_freq_base": config.get("rope", {}).get("rope_theta"),
+        "vocab_size": config["vocab_size"],
+        "trained_context_length": config["max_position_embeddings"],
+    }
+
+
+def check_shape(bundle: Bundle, expected: Expect, card: Path | None) -> None:
+    wanted = {name: value for name, value in asdict(expected).items() if value is not None}
+    actual = shape_of(bundle) if wanted else {}
+    if differences := [f"{n} is {actual[n]}, not {v}" for n, v in wanted.items() if actual[n] != v]:
+        raise ModelError(
+            f"{bundle.info.name} is not the model that {card or 'model.expect'} describes: "
+            + "; ".join(differences)
+        )

@@ -33,6 +33,10 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
+def folder_size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 @contextmanager
 def published(target: Path) -> Iterator[Path]:
     """Yields a hidden folder to fill, which becomes `target` if the block ends without an error."""
@@ -52,6 +56,17 @@ def published(target: Path) -> Iterator[Path]:
     finally:
         shutil.rmtree(partial, ignore_errors=True)
         os.close(claim)
+
+
+def discard(folder: Path) -> None:
+    """Removes a folder so that no reader finds half of it."""
+    folder.rename(hidden := folder.parent / f"{_PARTIAL}{uuid.uuid4().hex}")
+    shutil.rmtree(hidden, ignore_errors=True)
+
+
+def sweep(folder: Path) -> None:
+    with _locked(folder):
+        _sweep(folder)
 
 
 def _sweep(folder: Path) -> None:

@@ -64,7 +64,7 @@ async def chat_completions(request: Request) -> Response:
         chunks = _chunks(service, reply, head | {"object": "chat.completion.chunk"}, with_usage)
         return StreamingResponse(chunks, 200, {"cache-control": "no-cache"}, "text/event-stream")
     done = await service.complete(reply, request)
-    message = {"role": "assistant", "content": done.text}
+    message = {"role": "assistant", "content": done.text} | _reasoning(done.reasoning)
     choices = _choices(message=message, finish_reason=done.finish_reason)
     return json_response(head | {"object": "chat.completion", "usage": _usage(done)} | choices)
 
@@ -86,7 +86,8 @@ async def _chunks(
     try:
         async with aclosing(service.stream(reply)) as deltas:
             async for delta in deltas:
-                yield event(head | _choices(delta={"content": delta.text}))
+                content = {"content": delta.text} if delta.text else {}
+                yield event(head | _choices(delta=content | _reasoning(delta.reasoning)))
     except Error as error:
         yield event(describe_error(error)[1])
         return
@@ -95,6 +96,10 @@ async def _chunks(
     if with_usage:
         yield event(head | {"choices": [], "usage": _usage(done)})
     yield b"data: [DONE]\n\n"
+
+
+def _reasoning(text: str) -> dict[str, str]:
+    return {"reasoning_content": text} if text else {}
 
 
 def _choices(**fields: Any) -> dict[str, Any]:

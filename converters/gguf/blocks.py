@@ -1,4 +1,4 @@
-"""GGUF's block types as our formats, with no value changed.
+"""GGUF's block types as our formats. Those that have a function here keep every value.
 
 Each function takes blocks as [blocks, bytes], and gives the format's parts for each block, with
 the codes still one to a byte.
@@ -7,15 +7,19 @@ the codes still one to a byte.
 from collections.abc import Callable
 from typing import Any
 
+import gguf
 import jax.numpy as jnp
 import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
+from jaxinfer.checkpoint import TensorInfo
 from jaxinfer.converters.gguf.header import Stored
+from jaxinfer.converters.weights import Weight
 from jaxinfer.errors import ModelError
-from jaxinfer.quant import Affine, Floats, Format, Tensor, bitplanes
+from jaxinfer.quant import Affine, Floats, Format, Table, Tensor, bitplanes
+from jaxinfer.quant.quantize import quantize
 
 Bytes = NDArray[np.uint8]
 Parts = dict[str, NDArray[Any]]
@@ -41,6 +45,11 @@ def _q5_0(blocks: Bytes) -> Parts:
     return {"scales": _half(scale), "codes": _fields(low, 4, 16) | _fields(high, 1, 1) << 4}
 
 
+def _with_min(split: Callable[[Bytes], Parts]) -> Callable[[Bytes], Parts]:
+    """Q4_1 and Q5_1 put an offset after the scale. It is added, where our min is subtracted."""
+    return lambda blocks: split(np.delete(blocks, [2, 3], 1)) | {"mins": -_half(blocks[:, 2:4])}
+
+
 def _q8_0(blocks: Bytes) -> Parts:
     scale, signed = np.hsplit(blocks, [2])
     return {"scales": _half(scale), "codes": signed ^ 0x80}
@@ -57,9 +66,27 @@ def _six_bit_levels(head: Bytes) -> Parts:
     }
 
 
+def _q2_k(blocks: Bytes) -> Parts:
+    factors, low, scale, minimum = np.hsplit(blocks, [16, 80, 82])
+    levels = {"scales": _half(scale), "mins": _half(minimum), "factors": factors}
+    return levels | {"codes": _fields(low, 2, 32)}
+
+
+def _q3_k(blocks: Bytes) -> Parts:
+    high, low, factors_low, factors_high, scale = np.hsplit(blocks, [32, 96, 104, 108])
+    factors = _fields(factors_low, 4, 8) | _fields(factors_high, 2, 4) << 4
+    codes = _fields(low, 2, 32) | _fields(high, 1, 32) << 2
+    return {"scales": _half(scale), "scale_factors": factors.view(np.int8) - 32, "codes": codes}
+
+
 def _q4_k(blocks: Bytes) -> Parts:
     head, low = np.hsplit(blocks, [16])
     return _six_bit_levels(head) | {"codes": _fields(low, 4, 32)}
+
+
+def _q5_k(blocks: Bytes) -> Parts:
+    head, high, low = np.hsplit(blocks, [16, 48])
+    return _six_bit_levels(head) | {"codes": _fields(low, 4, 32) | _fields(high, 1, 32) << 4}
 
 
 def _q6_k(blocks: Bytes) -> Parts:
@@ -68,34 +95,79 @@ def _q6_k(blocks: Bytes) -> Parts:
     return {"scales": _half(scale), "scale_factors": factors.view(np.int8), "codes": codes}
 
 
+def _iq4_xs(blocks: Bytes) -> Parts:
+    scale, factors_high, factors_low, low = np.hsplit(blocks, [2, 4, 8])
+    factors = _fields(factors_low, 4, 1) | _fields(factors_high, 2, 1) << 4
+    codes = _fields(low, 4, 16)
+    return {"scales": _half(scale), "scale_factors": factors.view(np.int8) - 32, "codes": codes}
+
+
+def _mxfp4(blocks: Bytes) -> Parts:
+    exponent, low = np.hsplit(blocks, [1])
+    return {"scales": exponent, "codes": _fields(low, 4, 16)}
+
+
 _FLOATS = {Type.F32: Floats("float32"), Type.F16: Floats("float16"), Type.BF16: Floats("bfloat16")}
-_PACKED: dict[Type, tuple[Affine, Callable[[Bytes], Parts]]] = {
+_PACKED: dict[Type, tuple[Affine | Table, Callable[[Bytes], Parts]]] = {
     Type.Q4_0: (Affine(4, 32), _q4_0),
+    Type.Q4_1: (Affine(4, 32, has_min=True), _with_min(_q4_0)),
     Type.Q5_0: (Affine(5, 32), _q5_0),
+    Type.Q5_1: (Affine(5, 32, has_min=True), _with_min(_q5_0)),
     Type.Q8_0: (Affine(8, 32), _q8_0),
+    Type.Q2_K: (Affine(2, 16, 16, has_min=True, nibble_factors=True), _q2_k),
+    Type.Q3_K: (Affine(3, 16, 16), _q3_k),
     Type.Q4_K: (Affine(4, 32, 8, has_min=True), _q4_k),
+    Type.Q5_K: (Affine(5, 32, 8, has_min=True), _q5_k),
     Type.Q6_K: (Affine(6, 16, 16), _q6_k),
+    Type.IQ4_NL: (Table("iq4_nl"), _q4_0),
+    Type.IQ4_XS: (Table("iq4_xs"), _iq4_xs),
+    Type.MXFP4: (Table("mxfp4"), _mxfp4),
 }
+_REENCODED = Affine(8, 32)
 
 
-def format_of(stored: Stored) -> Format:
+def is_reencoded(stored: Stored) -> bool:
+    return len(stored.shape) == 2 and stored.type not in _FLOATS and stored.type not in _PACKED
+
+
+def weight_of(stored: Stored) -> Weight:
+    return Weight(TensorInfo(_format(stored), stored.shape), lambda: read_tensor(stored))
+
+
+def _format(stored: Stored) -> Format:
     if stored.type in _FLOATS:
         return _FLOATS[stored.type]
-    if stored.type in _PACKED and len(stored.shape) == 2:
-        return _PACKED[stored.type][0]
-    known = ", ".join(kind.name for kind in [*_FLOATS, *_PACKED])
-    raise ModelError(f"{stored.path}: {stored.name} is {stored.type.name}; jaxinfer reads {known}")
+    try:
+        gguf.dequantize(np.zeros((1, GGML_QUANT_SIZES[stored.type][1]), np.uint8), stored.type)
+    except NotImplementedError:
+        raise ModelError(
+            f"{stored.path}: {stored.name} is {stored.type.name}, which is not supported"
+        ) from None
+    if len(stored.shape) != 2:
+        return Floats("float32")
+    return _REENCODED if is_reencoded(stored) else _PACKED[stored.type][0]
 
 
 def read_tensor(stored: Stored) -> Tensor:
-    if isinstance(format := format_of(stored), Floats):
-        return Tensor.of_floats(stored.read().view(jnp.dtype(format.dtype)).reshape(stored.shape))
+    def decoded(rows: slice) -> Tensor:
+        return Tensor.of_floats(gguf.dequantize(stored.read(rows), stored.type))
+
+    if stored.type in _FLOATS:
+        dtype = jnp.dtype(_FLOATS[stored.type].dtype)
+        return Tensor.of_floats(stored.read().view(dtype).reshape(stored.shape))
+    if len(stored.shape) != 2:
+        return Tensor.of_floats(decoded(slice(None)).decode().reshape(stored.shape))
+    if is_reencoded(stored):
+        return Tensor.from_rows(
+            _REENCODED, stored.shape, lambda rows: quantize(decoded(rows), _REENCODED).parts
+        )
     packed, split = _PACKED[stored.type]
+    bits = packed.bits if isinstance(packed, Affine) else 4
 
     def encode(rows: slice) -> Parts:
         data = stored.read(rows)
         by_block = split(data.reshape(-1, GGML_QUANT_SIZES[stored.type][1]))
         parts = {name: part.reshape(len(data), -1) for name, part in by_block.items()}
-        return parts | {"codes": bitplanes.pack(parts["codes"], packed.bits)}
+        return parts | {"codes": bitplanes.pack(parts["codes"], bits)}
 
     return Tensor.from_rows(packed, stored.shape, encode)

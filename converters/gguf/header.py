@@ -16,6 +16,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
+from jaxinfer.converters.files import refuse_foreign
 from jaxinfer.errors import ModelError
 
 _SCALARS = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))
@@ -68,7 +69,8 @@ class Header:
 def read_header(path: Path) -> Header:
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
-            raise ModelError(f"{path} is not a GGUF file, a safetensors folder or a checkpoint")
+            refuse_foreign(path)
+            raise ModelError(f"{path} is not a GGUF, ONNX or safetensors file")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             try:
                 return _Parser(data).header(path)
@@ -101,6 +103,8 @@ class _Parser:
         if not 1 <= rank <= 4:
             raise ValueError(f"{name} has {rank} dimensions")
         shape = tuple(reversed([self._number("Q") for _ in range(rank)]))
+        if 0 in shape:
+            raise ValueError(f"{name} is empty")
         kind = GGMLQuantizationType(self._number("I"))
         if shape[-1] % GGML_QUANT_SIZES[kind][0]:
             raise ValueError(f"the rows of {name} are not whole {kind.name} blocks")

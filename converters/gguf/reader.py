@@ -1,47 +1,51 @@
 """A GGUF file as a bundle."""
 
-from collections.abc import Iterator
+import logging
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxinfer.checkpoint import Bundle, ModelInfo, TensorInfo
-from jaxinfer.converters.gguf.blocks import format_of, read_tensor
-from jaxinfer.converters.gguf.header import Header, read_header
+from jaxinfer.checkpoint import Bundle
+from jaxinfer.converters.gguf.blocks import is_reencoded, read_tensor, weight_of
+from jaxinfer.converters.gguf.header import Header
+from jaxinfer.converters.gguf.splits import model_name, read_whole_header
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
-from jaxinfer.converters.matching import declared_shapes, match_tensors
+from jaxinfer.converters.matching import match_weights
+from jaxinfer.converters.weights import bundle_of
 from jaxinfer.errors import ModelError
 from jaxinfer.models import find_family
-from jaxinfer.quant import Tensor
 
-_ROPE_FACTORS = "rope_freqs.weight"
+log = logging.getLogger(__name__)
+
+# Tensors that hold a field of `rope_parameters`.
+_ROPE_TABLES = {
+    "rope_freqs.weight": "factors",
+    "rope_factors_short.weight": "short_factor",
+    "rope_factors_long.weight": "long_factor",
+}
 
 
 def read_gguf(path: Path) -> Bundle:
-    header = read_header(path)
-    if header.get("split.count", int, 1) > 1:
-        raise ModelError(f"{path} is one part of a split GGUF: merge it with llama-gguf-split")
+    header = read_whole_header(path)
     family = find_family(header.get("general.architecture", str))
     config = family.configure(_as_config_json(header, family.name))
-    shapes = declared_shapes(family, config)
-    found = {name: t.shape for name, t in header.tensors.items() if name != _ROPE_FACTORS}
-    names = match_tensors(path, shapes, found, family.gguf_names)
-    tensors = {n: TensorInfo(format_of(header.tensors[names[n]]), shapes[n]) for n in names}
-
-    def read_tensors() -> Iterator[tuple[str, Tensor]]:
-        for name, theirs in names.items():
-            tensor = read_tensor(header.tensors[theirs])
-            if family.gguf_pairs_neighbours and name.split(".")[-2] in ("q_proj", "k_proj"):
-                order = np.arange(tensor.shape[0]).reshape(-1, config["head_dim"] // 2, 2)
-                tensor = tensor.take_rows(order.swapaxes(1, 2).ravel())
-            yield name, tensor
-
-    text = read_vocabulary(header)
-    info = ModelInfo(
-        path.stem, family.name, config, text.generation, text.bos_token_id, text.special_tokens
-    )
-    return Bundle(info, tensors, read_tensors, text.tokenizer_json, text.chat_template)
+    stored = {name: tensor for name, tensor in header.tensors.items() if name not in _ROPE_TABLES}
+    found = {name: weight_of(tensor) for name, tensor in stored.items()}
+    weights = match_weights(path, family, config, found, family.gguf_names)
+    for name, weight in weights.items():
+        if family.gguf_pairs_neighbours and name.split(".")[-2] in ("q_proj", "k_proj"):
+            order = np.arange(weight.shape[0]).reshape(-1, config["head_dim"] // 2, 2)
+            weights[name] = weight.rows(order.swapaxes(1, 2).ravel())
+    if kinds := Counter(tensor.type.name for tensor in stored.values() if is_reencoded(tensor)):
+        log.warning(
+            "%s has tensors that no kernel reads (%s). They are re-encoded at 8 bits, which "
+            "takes more memory and rounds them slightly.",
+            path.name,
+            ", ".join(f"{count} of {kind}" for kind, count in kinds.items()),
+        )
+    return bundle_of(model_name(path), family, config, weights, read_vocabulary(header))
 
 
 def _as_config_json(header: Header, architecture: str) -> dict[str, Any]:
@@ -64,21 +68,31 @@ def _as_config_json(header: Header, architecture: str) -> dict[str, Any]:
     }
     if rope["rope_type"] == "none" or rope["factor"] == 1:
         rope["rope_type"] = "default"
-    if _ROPE_FACTORS in header.tensors:
-        if rope["rope_type"] != "default":
+    tables = {
+        field: read_tensor(header.tensors[name]).decode().tolist()
+        for name, field in _ROPE_TABLES.items()
+        if name in header.tensors
+    }
+    if tables:
+        if rope["rope_type"] not in ("default", "longrope"):
             raise ModelError(f"{header.path} scales RoPE in two ways, which is not supported")
-        factors = read_tensor(header.tensors[_ROPE_FACTORS]).decode()
-        rope |= {"rope_type": "tabulated", "factors": factors.tolist()}
+        rope |= tables | {"rope_type": "tabulated" if "factors" in tables else "longrope"}
+        rope["attention_factor"] = get("rope.scaling.attn_factor", float, 1.0)
+    inner = get("feed_forward_length", int)
+    epsilon = get("attention.layer_norm_epsilon", float, None)
     return {
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "hidden_size": hidden,
-        "intermediate_size": get("feed_forward_length", int),
+        "intermediate_size": inner,
+        "n_inner": inner,
         "num_hidden_layers": get("block_count", int),
         "num_attention_heads": heads,
         "num_key_value_heads": get("attention.head_count_kv", int, heads),
         "head_dim": head_dim,
         "max_position_embeddings": get("context_length", int),
-        "rms_norm_eps": get("attention.layer_norm_rms_epsilon", float),
+        "rms_norm_eps": epsilon or get("attention.layer_norm_rms_epsilon", float),
+        "layer_norm_epsilon": epsilon,
+        "sliding_window": get("attention.sliding_window", int, None),
         "rope_parameters": rope,
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "attention_bias": "blk.0.attn_q.bias" in header.tensors,

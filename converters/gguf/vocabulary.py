@@ -2,7 +2,7 @@
 
 import msgspec
 from gguf import TokenType
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from jaxinfer.checkpoint import GenerationDefaults
 from jaxinfer.converters.gguf.header import Header
@@ -40,6 +40,8 @@ def read_vocabulary(header: Header) -> TextAssets:
     whole = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
     added = {i: t != TokenType.USER_DEFINED for i, t in enumerate(types) if t in whole}
     add_whole_tokens(tokenizer, {tokens[i]: is_control for i, is_control in added.items()})
+    if kind == "llama" and header.get("general.architecture", str, "") == "phi3":
+        _swallow_following_space(tokenizer)
 
     ends = [token_id(name) for name in ("eos", "eot", "eom")]
     ends += [token for token in added if tokens[token] in _END_TOKENS]
@@ -50,6 +52,7 @@ def read_vocabulary(header: Header) -> TextAssets:
         header.get("tokenizer.chat_template", str, None),
         token_id("bos") if header.get("tokenizer.ggml.add_bos_token", bool, adds_bos) else None,
         {name: tokens[token] for name, token in named.items() if token is not None},
+        token_id("eos") if header.get("tokenizer.ggml.add_eos_token", bool, False) else None,
     )
 
 
@@ -65,6 +68,17 @@ def _tokenizer(
         raise ModelError(f"{header.path} has a {kind!r} tokenizer, which is not supported")
     name = header.get("tokenizer.ggml.pre", str)
     return byte_level(name, tokens, header.get("tokenizer.ggml.merges", list[str], []))
+
+
+def _swallow_following_space(tokenizer: Tokenizer) -> None:
+    """Phi-3's added tokens do, which a GGUF has no way to say."""
+    tokenizer.add_tokens(
+        [
+            AddedToken(token.content, special=token.special, normalized=False, rstrip=True)
+            for token in tokenizer.get_added_tokens_decoder().values()
+            if token.content not in ("<unk>", "<s>", "<|endoftext|>")
+        ]
+    )
 
 
 def _generation(header: Header, ends: list[int]) -> GenerationDefaults:

@@ -1,29 +1,36 @@
 """A transformers folder as a bundle."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxinfer.checkpoint import Bundle, ModelInfo
+from jaxinfer.checkpoint import Bundle
 from jaxinfer.converters.files import read_json
-from jaxinfer.converters.matching import declared_shapes, family_and_config, match_tensors
+from jaxinfer.converters.matching import family_and_config, match_weights
 from jaxinfer.converters.safetensors.shards import list_tensors
 from jaxinfer.converters.safetensors.weights import assemble
 from jaxinfer.converters.text_files import read_text_files
+from jaxinfer.converters.weights import bundle_of
 from jaxinfer.errors import ModelError
 from jaxinfer.quant import Tensor
+
+_METHODS = (None, "fp8", "modelopt", "modelopt_fp4", "compressed-tensors", "gptq", "awq")
 
 
 def read_safetensors(folder: Path) -> Bundle:
     files = list_tensors(folder)
     config_json = read_json(folder / "config.json")
-    _check_quantization(folder, config_json.get("quantization_config") or {})
-    stored = assemble(files)
+    quantization = _quantization(folder, config_json)
     family, config = family_and_config(config_json)
+    names = family.safetensors_names
+    stored = assemble(
+        {n: t for n, t in files.items() if not n.endswith(names.unused)}, quantization
+    )
 
-    head, table = (family.safetensors_names(f"{n}.weight") for n in ("lm_head", "embed_tokens"))
+    head, table = (names(f"{module}.weight") for module in ("lm_head", "embed_tokens"))
+    if table.removeprefix(names.prefix) in stored:  # saved from the model without its head
+        stored = {n if n == head else names.prefix + n: weight for n, weight in stored.items()}
     if config["tie_word_embeddings"] and head in stored:
         # As in transformers, a stored head that differs from the embeddings is used.
         if table in stored and _are_equal(stored[head].read(), stored[table].read()):
@@ -31,34 +38,27 @@ def read_safetensors(folder: Path) -> Bundle:
         else:
             config["tie_word_embeddings"] = False
 
-    shapes = declared_shapes(family, config)
-    found = {name: weight.info.shape for name, weight in stored.items()}
-    names = match_tensors(folder, shapes, found, family.safetensors_names)
-    tensors = {name: stored[theirs].info for name, theirs in names.items()}
-
-    def read_tensors() -> Iterator[tuple[str, Tensor]]:
-        for name, theirs in names.items():
-            yield name, stored[theirs].read()
-
+    weights = match_weights(folder, family, config, stored, names)
     text = read_text_files(folder, config_json)
-    info = ModelInfo(
-        folder.resolve().name,
-        family.name,
-        config,
-        text.generation,
-        text.bos_token_id,
-        text.special_tokens,
-    )
-    return Bundle(info, tensors, read_tensors, text.tokenizer_json, text.chat_template)
+    return bundle_of(folder.resolve().name, family, config, weights, text)
 
 
-def _check_quantization(folder: Path, config: Any) -> None:
-    """Other methods use the same tensor names for other things."""
-    method = config.get("quant_method") if isinstance(config, dict) else config
-    if method not in (None, "fp8", "modelopt", "modelopt_fp4", "compressed-tensors"):
+def _quantization(folder: Path, config_json: dict[str, Any]) -> dict[str, Any]:
+    """Other methods and layouts use the same tensor names for other things."""
+    config = config_json.get("quantization_config")
+    if not config and (apart := read_json(folder / "quantize_config.json", optional=True)):
+        config = {"quant_method": "gptq"} | apart
+    config = config if isinstance(config, dict) else {"quant_method": config}
+    if (method := config.get("quant_method")) not in _METHODS:
         raise ModelError(f"{folder} is quantized with {method!r}, which is not supported")
-    if config.get("transform_config"):
+    if config.get("transform_config") or config.get("rotation"):
         raise ModelError(f"{folder} rotates its weights (transform_config), which is not supported")
+    if method in ("gptq", "awq"):
+        stated = (config.get(key) for key in ("checkpoint_format", "format", "version"))
+        layout = str(next(filter(None, stated), "gemm" if method == "awq" else "gptq")).lower()
+        if layout not in (["gemm"] if method == "awq" else ["gptq", "gptq_v2"]):
+            raise ModelError(f"{folder} has {method}'s {layout} layout, which is not supported")
+    return config
 
 
 def _are_equal(a: Tensor, b: Tensor) -> bool:

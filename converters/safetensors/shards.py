@@ -1,7 +1,6 @@
 """The tensors of a folder's safetensors files."""
 
 import json
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,11 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
-from jaxinfer.converters.files import read_json
+from jaxinfer.converters.files import read_json, refuse_foreign, refuse_lfs_pointer
 from jaxinfer.errors import ModelError
 
 _DTYPES: dict[str, Any] = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
-_DTYPES |= {"U8": np.uint8, "F8_E4M3": np.uint8}  # codes
+_DTYPES |= {"U8": np.uint8, "F8_E4M3": np.uint8, "I8": np.int8, "I32": np.int32, "I64": np.int64}
 
 
 @dataclass(frozen=True)
@@ -25,15 +24,17 @@ class Stored:
     type: str
     shape: tuple[int, ...]
     offset: int
+    size: int  # in bytes
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        if self.type not in _DTYPES:
+            raise ModelError(f"{self.path}: {self.name} is {self.type}, which is not supported")
         return np.dtype(_DTYPES[self.type])
 
     def read(self) -> NDArray[Any]:
         """Reads rather than maps, so that memory holds just this tensor."""
-        size = math.prod(self.shape) * self.dtype.itemsize
-        data = np.fromfile(self.path, np.uint8, size, offset=self.offset)
+        data = np.fromfile(self.path, np.uint8, self.size, offset=self.offset)
         return data.view(self.dtype).reshape(self.shape)
 
 
@@ -55,24 +56,28 @@ def _files(folder: Path) -> list[Path]:
         return [folder / name for name in names]
     if files := sorted(p for p in folder.iterdir() if p.suffix.lower() == ".safetensors"):
         return files
+    for path in sorted(folder.iterdir()):
+        if path.suffix.lower() in (".bin", ".pt", ".pth", ".ninfer"):
+            refuse_foreign(path)
     gguf = min((p.name for p in folder.iterdir() if p.suffix.lower() == ".gguf"), default=None)
     hint = f"; to load a GGUF, name the file, as in {folder / gguf}" if gguf else ""
     raise ModelError(f"{folder} has no .safetensors weights{hint}")
 
 
 def _tensors_in(path: Path) -> list[Stored]:
+    refuse_lfs_pointer(path)
     try:
         with safetensors.safe_open(path, "numpy"):  # checks the header against the file's size
             pass
     except safetensors.SafetensorError as error:
+        refuse_foreign(path)
         raise ModelError(f"{path} is truncated or is not a safetensors file: {error}") from None
     with path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(size))
     header.pop("__metadata__", None)
+    spans = {name: entry["data_offsets"] for name, entry in header.items()}
     return [
-        Stored(
-            path, name, entry["dtype"], tuple(entry["shape"]), 8 + size + entry["data_offsets"][0]
-        )
-        for name, entry in header.items()
+        Stored(path, name, header[name]["dtype"], tuple(header[name]["shape"]), 8 + size + a, b - a)
+        for name, (a, b) in spans.items()
     ]

@@ -4,14 +4,17 @@ Checkpoints mix formats, so each weight's is told from its own tensors rather th
 """
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxinfer.checkpoint import TensorInfo
+from jaxinfer.converters.integers import unpack
+from jaxinfer.converters.safetensors.companions import FLOAT_TYPES, Companions, misfit
+from jaxinfer.converters.safetensors.integers import compressed_tensors, gptq_or_awq
 from jaxinfer.converters.safetensors.shards import Stored
+from jaxinfer.converters.weights import Weight
 from jaxinfer.errors import ModelError
 from jaxinfer.quant import NVFP4, Float8, Floats, Tensor, bitplanes
 
@@ -20,6 +23,7 @@ _UNUSED = (
     "rotary_emb.inv_freq",
     ".input_scale",
     ".input_global_scale",
+    ".input_zero_point",
     ".k_scale",
     ".v_scale",
     ".q_scale",
@@ -28,64 +32,37 @@ _UNUSED = (
 _FP8_BLOCK = 128
 
 
-@dataclass(frozen=True)
-class Weight:
-    info: TensorInfo
-    read: Callable[[], Tensor]
-
-
-def assemble(stored: Mapping[str, Stored]) -> dict[str, Weight]:
+def assemble(stored: Mapping[str, Stored], config: dict[str, Any]) -> dict[str, Weight]:
     """By the name that each weight has in a float model."""
     left = {name: tensor for name, tensor in stored.items() if not name.endswith(_UNUSED)}
     weights = {}
     for name, tensor in stored.items():
         module, _, leaf = name.rpartition(".")
         if build := _BUILDERS.get((leaf, tensor.type)):
-            weights[f"{module}.weight"] = build(left.pop(name), _Companions(tensor, module, left))
+            companions = Companions(left.pop(name), module, left, config)
+            weights[f"{module}.weight"] = build(tensor, companions)
     return weights | {name: _floats(tensor) for name, tensor in left.items()}
 
 
-@dataclass(frozen=True)
-class _Companions:
-    """The other tensors of a module, which a builder takes as it needs them."""
-
-    codes: Stored
-    module: str
-    left: dict[str, Stored]
-
-    def take(self, *leaves: str) -> Stored:
-        for leaf in leaves:
-            if tensor := self.left.pop(f"{self.module}.{leaf}", None):
-                return tensor
-        raise ModelError(f"{self.codes.path}: {self.codes.name} lacks its {' or '.join(leaves)}")
-
-
-def _misfit(scales: Stored, codes: Stored) -> ModelError:
-    return ModelError(
-        f"{scales.path}: {scales.name} is {scales.type} {scales.shape}, which is not a supported "
-        f"way to scale {codes.type} {codes.shape}"
-    )
-
-
 def _floats(stored: Stored) -> Weight:
-    if stored.type not in ("F32", "F16", "BF16"):
+    if stored.type not in FLOAT_TYPES:
         raise ModelError(f"{stored.path}: {stored.name} is {stored.type}, which is not supported")
     info = TensorInfo(Floats.of(stored.dtype), stored.shape)
     return Weight(info, lambda: Tensor.of_floats(stored.read()))
 
 
-def _fp8(codes: Stored, companions: _Companions) -> Weight:
+def _fp8(codes: Stored, companions: Companions) -> Weight:
     """Despite its name, `weight_scale_inv` multiplies too."""
     scales = companions.take("weight_scale", "weight_scale_inv")
-    if len(codes.shape) != 2 or scales.type not in ("F32", "F16", "BF16"):
-        raise _misfit(scales, codes)
+    if len(codes.shape) != 2 or scales.type not in FLOAT_TYPES:
+        raise misfit(scales, codes)
     rows, columns = codes.shape
     if math.prod(scales.shape) == 1 or scales.shape in [(rows,), (rows, 1)]:
         format, rows_per_scale = Float8(), rows // math.prod(scales.shape)
     elif scales.shape == (-(-rows // _FP8_BLOCK), columns / _FP8_BLOCK):
         format, rows_per_scale = Float8(_FP8_BLOCK), _FP8_BLOCK
     else:
-        raise _misfit(scales, codes)
+        raise misfit(scales, codes)
 
     def read() -> Tensor:
         (name, part), _ = format.parts(codes.shape).items()
@@ -98,15 +75,15 @@ def _fp8(codes: Stored, companions: _Companions) -> Weight:
     return Weight(TensorInfo(format, codes.shape), read)
 
 
-def _nvfp4(codes: Stored, companions: _Companions) -> Weight:
+def _nvfp4(codes: Stored, companions: Companions) -> Weight:
     """ModelOpt's second scale multiplies, and compressed-tensors' global scale divides."""
     scales = companions.take("weight_scale")
     rows, pairs = codes.shape if len(codes.shape) == 2 else (0, 1)
     if scales.type != "F8_E4M3" or scales.shape != (rows, pairs / 8) or pairs % 16:
-        raise _misfit(scales, codes)
+        raise misfit(scales, codes)
     overall = companions.take("weight_scale_2", "weight_global_scale")
     if overall.type != "F32" or math.prod(overall.shape) != 1:
-        raise _misfit(overall, codes)
+        raise misfit(overall, codes)
     info = TensorInfo(NVFP4(), (rows, 2 * pairs))
 
     def read() -> Tensor:
@@ -114,10 +91,7 @@ def _nvfp4(codes: Stored, companions: _Companions) -> Weight:
         factor = 1 / factor if overall.name.endswith("global_scale") else factor
 
         def encode(rows: slice) -> dict[str, Any]:
-            nibbles = np.stack([packed[rows] & 15, packed[rows] >> 4], axis=2).reshape(
-                -1, 2 * pairs
-            )
-            words = bitplanes.pack(nibbles, 4)
+            words = bitplanes.pack(unpack(packed[rows], 4), 4)
             return {"row_scales": factor, "scales": group_scales[rows], "codes": words}
 
         return Tensor.from_rows(info.format, info.shape, encode)
@@ -126,4 +100,11 @@ def _nvfp4(codes: Stored, companions: _Companions) -> Weight:
 
 
 # By the name and type of the tensor that holds the codes.
-_BUILDERS = {("weight", "F8_E4M3"): _fp8, ("weight", "U8"): _nvfp4, ("weight_packed", "U8"): _nvfp4}
+_BUILDERS = {
+    ("weight", "F8_E4M3"): _fp8,
+    ("weight", "U8"): _nvfp4,
+    ("weight_packed", "U8"): _nvfp4,
+    ("weight_packed", "I32"): compressed_tensors,
+    ("weight", "I8"): compressed_tensors,
+    ("qweight", "I32"): gptq_or_awq,
+}

@@ -1,12 +1,13 @@
 """A model's weights and all that goes with them, in memory and as an Orbax checkpoint."""
 
-from jaxinfer.checkpoint.bundle import Bundle, GenerationDefaults, ModelInfo, TensorInfo
+from jaxinfer.checkpoint.bundle import Bundle, GenerationDefaults, ModelInfo, Origin, TensorInfo
 from jaxinfer.checkpoint.store import is_checkpoint, read_checkpoint, write_checkpoint
 
 __all__ = [
     "Bundle",
     "GenerationDefaults",
     "ModelInfo",
+    "Origin",
     "TensorInfo",
     "is_checkpoint",
     "read_checkpoint",

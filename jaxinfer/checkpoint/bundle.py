@@ -1,12 +1,13 @@
 """A model in our terms, wherever it comes from. The structs are stored in checkpoints."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from jaxinfer.quant import Format, Tensor
+from jaxinfer.quant.tensor import total_bytes
 
 
 class GenerationDefaults(Struct, frozen=True, omit_defaults=True):
@@ -18,6 +19,15 @@ class GenerationDefaults(Struct, frozen=True, omit_defaults=True):
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
+    no_repeat_ngram_size: int | None = None
+    min_length: int | None = None  # of a prompt and its reply together, as is the next
+    max_length: int | None = None
+
+
+class Origin(Struct, frozen=True):
+    source: str  # a hub id or an absolute path
+    stamp: str  # of its files
+    options: str  # a digest of all else that shapes a conversion
 
 
 class ModelInfo(Struct, frozen=True):
@@ -27,11 +37,18 @@ class ModelInfo(Struct, frozen=True):
     generation: GenerationDefaults = GenerationDefaults()
     bos_token_id: int | None = None  # only if prompts begin with it
     special_tokens: dict[str, str] = {}  # `bos_token` and the like, for the chat template
+    closing_token_id: int | None = None  # only if bare text ends with it
+    settings: dict[str, Any] = {}  # config keys that the source asks for, which a user's override
+    origin: Origin | None = None
 
 
 class TensorInfo(Struct, frozen=True):
     format: Format
     shape: tuple[int, ...]
+
+    @property
+    def bytes(self) -> int:
+        return total_bytes(self.format.parts(self.shape).values())
 
 
 @dataclass(frozen=True)
@@ -41,3 +58,6 @@ class Bundle:
     read_tensors: Callable[[], Iterator[tuple[str, Tensor]]]  # holding few at a time
     tokenizer_json: str | None = None
     chat_template: str | None = None
+
+    def with_info(self, **changes: Any) -> "Bundle":
+        return replace(self, info=structs.replace(self.info, **changes))

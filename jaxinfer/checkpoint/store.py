@@ -14,7 +14,7 @@ from jaxinfer.errors import ModelError
 from jaxinfer.machine import release_freed_memory
 from jaxinfer.quant import Tensor
 from jaxinfer.quant.tensor import total_bytes
-from jaxinfer.storage import published
+from jaxinfer.storage import folder_size, published
 
 FORMAT_VERSION = 1
 _MANIFEST, _TOKENIZER, _TEMPLATE = "manifest.json", "tokenizer.json", "chat_template.jinja"
@@ -60,7 +60,7 @@ def write_checkpoint(bundle: Bundle, folder: Path, advance: Callable[[int], None
                 _checkpointer().save(path, shard)
             except ValueError as error:  # how tensorstore reports a failed write
                 raise OSError(_cause(error)) from None
-            shards.append(_Shard(list(shard), _size(path)))
+            shards.append(_Shard(list(shard), folder_size(path)))
             advance(len(shard))
             shard.clear()
             release_freed_memory()
@@ -90,7 +90,7 @@ def read_checkpoint(folder: Path) -> Bundle:
         for index, shard in sorted(enumerate(manifest.shards), key=lambda pair: -pair[1].bytes):
             path = folder.absolute() / "weights" / str(index)
             try:
-                if _size(path) < shard.bytes:
+                if folder_size(path) < shard.bytes:
                     raise ValueError(f"weights/{index} is missing or truncated")
                 tree = _checkpointer().restore(path)
                 for name in shard.tensors:
@@ -112,10 +112,6 @@ def _in_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, dict
             shard, size = {}, 0
     if shard:
         yield shard
-
-
-def _size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def _checked(name: str, info: TensorInfo, parts: dict[str, Any]) -> Tensor:

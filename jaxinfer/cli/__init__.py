@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from jaxinfer.cli import bench, compile, models, perplexity, run
+from jaxinfer.cli import bench, cache, compile, inspect, models, perplexity, run
 from jaxinfer.errors import EngineError, Error
 
 app = typer.Typer(
@@ -19,11 +19,13 @@ for command in (
     models.serve,
     run.run,
     models.convert,
+    inspect.inspect,
     compile.compile,
     bench.bench,
     perplexity.perplexity,
 ):
     app.command()(command)
+app.add_typer(cache.app, name="cache")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -11,8 +11,12 @@ Model = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="A hub id, hub/id:file.gguf, a safetensors folder, a .gguf, a checkpoint or a .toml.",
+        help="A hub id, hub/id:file.gguf, a safetensors or ONNX folder, a .gguf, "
+        "a checkpoint or a .toml.",
     ),
+]
+Card = Annotated[
+    str | None, typer.Option(metavar="FILE", help="A run card, whose settings apply to MODEL.")
 ]
 Overrides = Annotated[
     list[str] | None,

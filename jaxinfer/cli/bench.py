@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from jaxinfer.cli.arguments import Model, Overrides, read_settings
+from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
 from jaxinfer.config.values import format_bytes
 from jaxinfer.measure import Workload, measure
 
@@ -19,11 +19,12 @@ def bench(
     requests: Annotated[int, typer.Option(min=1, help="Requests that decode at once.")] = 1,
     repeat: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    card: Card = None,
     overrides: Overrides = None,
 ) -> None:
     """Measure prefill, decode and memory."""
     workload = Workload(prompt_tokens, tokens, depth, requests, repeat)
-    result = measure(read_settings(model, overrides), workload)
+    result = measure(read_settings(model, overrides, {"model.card": card}), workload)
     if as_json:
         print(json.dumps(asdict(workload) | asdict(result)))
         return

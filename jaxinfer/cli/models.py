@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 
 from jaxinfer import converters
-from jaxinfer.cli.arguments import Model, Overrides, read_settings
+from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
 
 
-def serve(model: Model, overrides: Overrides = None) -> None:
+def serve(model: Model, card: Card = None, overrides: Overrides = None) -> None:
     """Serve the OpenAI API."""
     from jaxinfer.serve import server
 
-    server.serve(read_settings(model, overrides, log_level="info"))
+    server.serve(read_settings(model, overrides, {"model.card": card}, log_level="info"))
 
 
 def convert(

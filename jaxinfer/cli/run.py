@@ -1,4 +1,4 @@
-"""`jaxinfer run`: one prompt, with the answer streamed to stdout."""
+"""`jaxinfer run`: one prompt, with the answer streamed to stdout and reasoning to stderr."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from jaxinfer.api import stream_reply
-from jaxinfer.cli.arguments import Model, Overrides, read_settings
+from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
 from jaxinfer.config.schema import Cli
 from jaxinfer.errors import ConfigError
 from jaxinfer.pipeline import Pipeline
@@ -20,10 +20,12 @@ def run(
     max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
     chat: Annotated[bool, typer.Option(help="Apply the chat template.")] = True,
+    card: Card = None,
     overrides: Overrides = None,
 ) -> None:
     """Answer one prompt."""
     flags: dict[str, object] = {
+        "model.card": card,
         "generation.max_tokens": max_tokens,
         "generation.sampling.temperature": temperature,
     }
@@ -35,7 +37,12 @@ def run(
     reply = pipeline.prepare(
         question, {"chat": chat, "stop_token_ids": settings.cli.stop_token_ids}
     )
+    is_reasoning = False
     for delta in stream_reply(pipeline, reply):
+        is_reasoning |= bool(delta.reasoning)
+        ending = "\n" * (is_reasoning and bool(delta.text))
+        print(delta.reasoning, end=ending, file=sys.stderr, flush=True)
+        is_reasoning &= not delta.text
         print(delta.text, end="", flush=True)
     print(flush=True)
     if settings.cli.print_token_ids:

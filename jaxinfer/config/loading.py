@@ -49,17 +49,22 @@ def read_config(*layers: Layer) -> Config:
     return Config(replace(Settings(), values), sources)
 
 
-def file_layer(path: Path) -> Layer:
+def read_config_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
         if len(data) > _MAX_FILE_BYTES:
             raise ConfigError(f"{path} is too large for a config file: the limit is 1 MiB")
-        return Layer(str(path), tomllib.loads(data.decode("utf-8-sig")), path.absolute().parent)
+        return data.decode("utf-8-sig")
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8 text, as TOML must be") from None
+        raise ConfigError(f"{path} is not UTF-8 text, as a config file must be") from None
+
+
+def file_layer(path: Path) -> Layer:
+    try:
+        return Layer(str(path), tomllib.loads(read_config_text(path)), path.absolute().parent)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid TOML: {error}") from None
 

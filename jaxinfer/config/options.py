@@ -28,7 +28,11 @@ class Options(Sampling, frozen=True):
 
 def default_options(settings: Settings) -> Options:
     generation = settings.generation
-    return Options(**msgspec.structs.asdict(generation.sampling), max_tokens=generation.max_tokens)
+    return Options(
+        **msgspec.structs.asdict(generation.sampling),
+        max_tokens=generation.max_tokens,
+        ignore_eos=generation.ignore_eos,
+    )
 
 
 def read_options(given: Mapping[str, Any], defaults: Options) -> Options:

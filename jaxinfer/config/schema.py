@@ -13,6 +13,7 @@ from jaxinfer.config.values import (
     UNBUILT,
     Count,
     File,
+    JsonObject,
     Milliseconds,
     ModelName,
     Penalty,
@@ -34,12 +35,29 @@ class Section(Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
+class Expect(Section, frozen=True):
+    architecture: str | None = None
+    num_layers: Positive | None = None
+    hidden_size: Positive | None = None
+    feed_forward_length: Positive | None = None
+    num_attention_heads: Positive | None = None
+    num_kv_heads: Positive | None = None
+    rope_freq_base: float | None = None
+    vocab_size: Positive | None = None
+    trained_context_length: Positive | None = None
+
+
 class Model(Section, frozen=True):
     path: ModelName = ""
     chat_template: File = None
     vision: Annotated[bool, UNBUILT] = False
     random_weights: bool = False
     quantize: Annotated[Literal["fp8", "nvfp4", "int8", "int4"] | None, Words("none")] = None
+    card: File = None
+    overlay: JsonObject = None
+    add_bos: Annotated[bool | None, MODEL] = None
+    reasoning_tags: Annotated[tuple[Text, Text] | None, Words("none")] = None
+    expect: Expect = Expect()
 
 
 class Engine(Section, frozen=True):
@@ -48,6 +66,7 @@ class Engine(Section, frozen=True):
     kv_dtype: Annotated[KVDtype | None, DEFAULT] = None
     context_capacity: Annotated[int | None, BYTES, AUTO] = None
     memory_headroom: Size = 512 * 2**20
+    memory_share: Annotated[float, Meta(gt=0, le=1)] = 1.0
     prefill_chunk: Annotated[
         Annotated[int, Meta(ge=128, le=2**20, multiple_of=128)] | None, DEFAULT
     ] = None
@@ -103,6 +122,8 @@ class Search(Section, frozen=True):
 
 class Generation(Section, frozen=True):
     max_tokens: Annotated[Positive | None, DEFAULT] = None
+    ignore_eos: bool = False
+    stop_tokens: tuple[Count | Text, ...] = ()
     thinking: Annotated[bool | None, MODEL, UNBUILT] = None
     preserve_thinking: Annotated[bool | None, MODEL, UNBUILT] = None
     thinking_budget: Annotated[Positive | None, Words("none"), UNBUILT] = None

@@ -1,5 +1,6 @@
 """The kinds of value that a key can take, and how each is written."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -74,12 +75,30 @@ def _model(written: object, folder: Path) -> str:
 
 
 def is_hub_id(name: str) -> bool:
-    """Whether `name` is written like `owner/model` or `owner/model:file.gguf`."""
-    repository = name.partition(":")[0]
+    """Whether `name` is written like `owner/model`, perhaps with `@revision` and `:file`."""
+    repository = re.split("[@:]", name)[0]
     return bool(
         re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repository)
-        and not repository.lower().endswith((".gguf", ".json", ".toml", ".onnx", ".safetensors"))
+        and not repository.lower().endswith(
+            (".gguf", ".json", ".toml", ".onnx", ".safetensors", ".ninfer", ".bin", ".pt", ".pth")
+        )
     )
+
+
+def _json_object(written: object, folder: Path) -> str | None:
+    """A table, JSON text or a JSON file, as JSON text."""
+    is_text = isinstance(written, str) and written.lstrip().startswith("{")
+    try:
+        if not is_text and not isinstance(written, Mapping):
+            if (path := _file(written, folder)) is None:
+                return None
+            written = path.read_text("utf-8-sig")
+        value = json.loads(written) if isinstance(written, str) else written
+        if not isinstance(value, dict):
+            raise TypeError("it is no object")
+        return json.dumps(value)
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"expected a JSON object, or a file with one: {error}") from None
 
 
 def _seed(written: object, _: Path) -> int:
@@ -99,6 +118,7 @@ Size = Annotated[int, BYTES]
 Milliseconds = Annotated[int, MILLISECONDS]
 File = Annotated[Path | None, Notation(_file, lambda path: repr(str(path or "")))]
 ModelName = Annotated[str, Notation(_model)]
+JsonObject = Annotated[str | None, Notation(_json_object)]
 Seed = Annotated[int | None, Notation(_seed), Words("random")]
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]

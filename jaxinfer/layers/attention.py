@@ -1,5 +1,6 @@
-"""Grouped-query self-attention with rotary positions."""
+"""Grouped-query self-attention, with rotary positions or none."""
 
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -32,7 +33,7 @@ class Attention(nnx.Module):
             RMSNorm(("head_dim", dim), qk_norm_epsilon) if qk_norm_epsilon else None for _ in "qk"
         )
 
-    def __call__(self, x: Array, angles: Angles, step: Step) -> Array:
+    def __call__(self, x: Array, angles: Angles | None, step: Step) -> Array:
         tokens, dim = len(x), self.cache.head_dim
         q, k, v = (
             y.reshape(tokens, -1, dim)
@@ -40,6 +41,14 @@ class Attention(nnx.Module):
         )
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q, step), self.k_norm(k, step)
-        q, k = (step.ops.rotate(y, *angles, step.count) for y in (q, k))
+        if angles is not None:
+            q, k = _rotate(q, angles, step), _rotate(k, angles, step)
         mixed = step.attend(self.layer, q, k, v, scale=dim**-0.5)
         return self.o_proj(mixed.reshape(tokens, -1), step)
+
+
+def _rotate(x: Array, angles: Angles, step: Step) -> Array:
+    """The angles may cover only the start of each head."""
+    width = 2 * angles.cos.shape[-1]
+    turned = step.ops.rotate(x[..., :width], *angles, step.count)
+    return turned if width == x.shape[-1] else jnp.concatenate([turned, x[..., width:]], axis=-1)

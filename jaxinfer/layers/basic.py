@@ -1,5 +1,7 @@
-"""Linear maps, embeddings, norms and the gated MLP."""
+"""Linear maps, embeddings, norms and MLPs."""
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -13,6 +15,12 @@ class Linear(nnx.Module):
     def __init__(self, inputs: Axis, outputs: Axis, *, bias: bool = False) -> None:
         self.weight = declare(outputs, inputs)
         self.bias = declare(outputs) if bias else None
+        self.inputs = inputs
+        self.order: nnx.Param[Array] | None = nnx.data(None)
+
+    def reorder(self) -> None:
+        """Declares that the weight's columns are shuffled, and a vector of the input each takes."""
+        self.order = declare(self.inputs)
 
     def __call__(self, x: Array, step: Step) -> Array:
         return project(x, step, self)[0]
@@ -20,6 +28,10 @@ class Linear(nnx.Module):
 
 def project(x: Array, step: Step, *linears: Linear) -> list[Array]:
     """Applies several linear maps to one input, in a single kernel call."""
+    if len(linears) > 1 and any(linear.order is not None for linear in linears):
+        return [linear(x, step) for linear in linears]
+    if (order := linears[0].order) is not None:
+        x = x[:, order.get_value().astype(jnp.int32)]
     products = step.ops.project(x, [linear.weight.get_value() for linear in linears], step.count)
     return [
         product if linear.bias is None else product + linear.bias.get_value()
@@ -41,6 +53,26 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: Array, step: Step) -> Array:
         return step.ops.rms_norm(x, self.weight.get_value(), self.epsilon, step.count)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, axis: Axis, epsilon: float) -> None:
+        self.weight, self.bias = declare(axis), declare(axis)
+        self.epsilon = epsilon
+
+    def __call__(self, x: Array) -> Array:
+        x = x - x.mean(axis=-1, keepdims=True)
+        x = x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + self.epsilon)
+        return x * self.weight.get_value() + self.bias.get_value()
+
+
+class MLP(nnx.Module):
+    def __init__(self, hidden: Axis, inner: Axis) -> None:
+        self.up_proj = Linear(hidden, inner, bias=True)
+        self.down_proj = Linear(inner, hidden, bias=True)
+
+    def __call__(self, x: Array, step: Step) -> Array:
+        return self.down_proj(jax.nn.gelu(self.up_proj(x, step), approximate=True), step)
 
 
 class GatedMLP(nnx.Module):

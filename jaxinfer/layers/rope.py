@@ -14,7 +14,7 @@ Factor = Annotated[float, Meta(gt=0)]
 
 
 class Angles(NamedTuple):
-    cos: Array  # [tokens, head_dim / 2]
+    cos: Array  # [tokens, width / 2]
     sin: Array
 
 
@@ -23,8 +23,11 @@ class _Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type"):
 
     rope_theta: Factor = 10_000.0
 
-    def angles(self, positions: Array, head_dim: int) -> Angles:
-        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    def for_context(self, tokens: int) -> "_Rope":
+        return self
+
+    def angles(self, positions: Array, width: int) -> Angles:
+        exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
         # Rounded as transformers rounds them: at position 100,000 the last bit is visible.
         base = 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
         angles = positions[:, None].astype(jnp.float32) * self.stretch(base)
@@ -57,9 +60,33 @@ class Tabulated(_Rope, frozen=True, tag="tabulated"):
     """A divisor for each frequency, which is how a GGUF carries Llama 3's scaling."""
 
     factors: tuple[Factor, ...]
+    attention_factor: Factor = 1.0
 
     def stretch(self, frequencies: Frequencies) -> Frequencies:
         return frequencies / np.array(self.factors, np.float32)
+
+    @property
+    def magnitude(self) -> float:
+        return self.attention_factor
+
+
+class LongRope(_Rope, frozen=True, tag="longrope"):
+    """Two tables of divisors. A switch midway would spoil the cached keys, so the size of the
+    context that is served chooses one, as in llama.cpp."""
+
+    short_factor: tuple[Factor, ...]
+    long_factor: tuple[Factor, ...]
+    original_max_position_embeddings: Annotated[int, Meta(ge=2)]
+    factor: Factor
+    attention_factor: Factor | None = None
+
+    def for_context(self, tokens: int) -> Tabulated:
+        original = self.original_max_position_embeddings
+        return Tabulated(
+            self.long_factor if tokens > original else self.short_factor,
+            self.attention_factor or math.sqrt(1 + math.log(max(self.factor, 1), original)),
+            rope_theta=self.rope_theta,
+        )
 
 
 def _blend(frequencies: Frequencies, factor: float, kept: Frequencies) -> Frequencies:
@@ -114,4 +141,4 @@ class Yarn(_Rope, frozen=True, tag="yarn"):
         return 1 + growth
 
 
-Rope = Plain | Dynamic | Linear | Tabulated | Llama3 | Yarn
+Rope = Plain | Dynamic | Linear | Tabulated | LongRope | Llama3 | Yarn

@@ -1,6 +1,6 @@
 """Modules declare their weights. The values arrive later, as arguments of a compiled program."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -31,6 +31,14 @@ def _name(path: tuple[Any, ...]) -> str:
 def declared_weights(model: nnx.Module) -> dict[str, Declared]:
     """By dotted attribute path, such as `layers.0.mlp.up_proj.weight`."""
     return {_name(path): param.get_value() for path, param in nnx.to_flat_state(nnx.state(model))}
+
+
+def modules(model: nnx.Module, prefix: str = "") -> Iterator[tuple[str, nnx.Module]]:
+    """All that a model contains, by dotted path, in the order in which they were made."""
+    for name, child in enumerate(model) if isinstance(model, nnx.List) else vars(model).items():
+        if isinstance(child, nnx.Module):
+            yield f"{prefix}{name}", child
+            yield from modules(child, f"{prefix}{name}.")
 
 
 def bind(model: M, weights: Mapping[str, Any]) -> M:

@@ -1,10 +1,10 @@
 """The model families. To add one, write its file and list it here."""
 
 from jaxinfer.errors import ModelError
-from jaxinfer.models import llama, qwen2, qwen3
+from jaxinfer.models import gpt2, llama, mistral, phi3, qwen2, qwen3
 from jaxinfer.models.family import Family, LanguageModel
 
-FAMILIES = {family.name: family for family in [llama.FAMILY, qwen2.FAMILY, qwen3.FAMILY]}
+FAMILIES = {m.FAMILY.name: m.FAMILY for m in [llama, mistral, phi3, qwen2, qwen3, gpt2]}
 
 
 def find_family(name: object) -> Family:

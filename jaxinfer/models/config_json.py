@@ -5,7 +5,9 @@ from typing import Any
 _MAX_LAYERS = 1024
 
 
-def decoder_fields(config: dict[str, Any], *, trained_context: int) -> dict[str, Any]:
+def decoder_fields(
+    config: dict[str, Any], *, trained_context: int, partial_rotary: bool = False
+) -> dict[str, Any]:
     """The fields of `DecoderConfig` for plain attention. Defaults are those of transformers."""
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise ValueError(f"hidden_act {activation!r} is not supported")
@@ -16,13 +18,20 @@ def decoder_fields(config: dict[str, Any], *, trained_context: int) -> dict[str,
     rope = _rope(config, context)
     if rope["rope_type"] == "yarn":  # Qwen's instructions add the factor and leave the length
         context = max(context, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    if rope["rope_type"] == "longrope":
+        rope.setdefault("factor", context / rope["original_max_position_embeddings"])
+    head_dim = config.get("head_dim") or config["hidden_size"] // heads
+    share = rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
+    if share != 1 and not partial_rotary:
+        raise ValueError("partial_rotary_factor is not supported")
     return {
         "vocab_size": config["vocab_size"],
         "hidden_size": config["hidden_size"],
         "intermediate_size": config["intermediate_size"],
         "num_attention_heads": heads,
         "num_key_value_heads": config.get("num_key_value_heads") or heads,
-        "head_dim": config.get("head_dim") or config["hidden_size"] // heads,
+        "head_dim": head_dim,
+        "rotary_dim": None if share == 1 else int(head_dim * share + 1e-6),
         "windows": [None] * config["num_hidden_layers"],
         "max_position_embeddings": context,
         "rms_norm_eps": config.get("rms_norm_eps", 1e-6),
@@ -34,22 +43,24 @@ def decoder_fields(config: dict[str, Any], *, trained_context: int) -> dict[str,
 def _rope(config: dict[str, Any], context: int) -> dict[str, Any]:
     """transformers 5 moved `rope_theta` and `rope_scaling` into `rope_parameters`."""
     given = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
-    rope = {
+    return {
         "rope_type": given.get("type", "default"),
         "rope_theta": config.get("rope_theta") or 10_000.0,
         "original_max_position_embeddings": context,
     } | {key: value for key, value in given.items() if value is not None}
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
-        raise ValueError("partial_rotary_factor is not supported")
-    return rope
 
 
 def sliding_windows(config: dict[str, Any]) -> list[int | None]:
     """Each layer's window, by Qwen's rules: `sliding_window` counts only when switched on."""
     window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
+    return layer_windows(config, window, first=config.get("max_window_layers", 28))
+
+
+def layer_windows(config: dict[str, Any], window: int | None, first: int = 0) -> list[int | None]:
+    """`window` for the layers that `layer_types` marks, or else for those from `first` on."""
     layers = config["num_hidden_layers"]
     if not (kinds := config.get("layer_types")):
-        return [window if i >= config.get("max_window_layers", 28) else None for i in range(layers)]
+        return [window if i >= first else None for i in range(layers)]
     if len(kinds) != layers or not set(kinds) <= {"full_attention", "sliding_attention"}:
         raise ValueError("layer_types must give full or sliding attention for each layer")
     return [window if kind == "sliding_attention" else None for kind in kinds]

@@ -4,14 +4,15 @@ from typing import Annotated
 
 from flax import nnx
 from jax import Array
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from jaxinfer.layers.attention import Attention
 from jaxinfer.layers.basic import Embedding, GatedMLP, Linear, RMSNorm
 from jaxinfer.layers.cache import PagedKV
-from jaxinfer.layers.rope import Angles, Rope, Tabulated
+from jaxinfer.layers.rope import Angles, Rope
 from jaxinfer.layers.step import Step
 from jaxinfer.models.family import LanguageModel
+from jaxinfer.quant.kv import PAGE_TOKENS
 
 Size = Annotated[int, Meta(ge=1, le=2**24)]
 
@@ -32,11 +33,14 @@ class DecoderConfig(Struct, frozen=True, forbid_unknown_fields=True):
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    rotary_dim: Annotated[int, Meta(ge=2, multiple_of=2)] | None = None  # if not a whole head
 
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("num_attention_heads is no multiple of num_key_value_heads")
-        if isinstance(self.rope, Tabulated) and 2 * len(self.rope.factors) != self.head_dim:
+        width = self.rotary_dim or self.head_dim
+        tables = [field for field in structs.astuple(self.rope) if isinstance(field, tuple)]
+        if width > self.head_dim or any(2 * len(table) != width for table in tables):
             raise ValueError("the RoPE factors do not match head_dim")
 
 
@@ -79,7 +83,9 @@ class Decoder(LanguageModel):
         return self.embed_tokens.lookup(ids, step)
 
     def __call__(self, x: Array, positions: Array, step: Step) -> Array:
-        angles = self.config.rope.angles(positions[0], self.config.head_dim)
+        context = step.cache.pages[0].table.shape[-1] * PAGE_TOKENS  # the longest that is served
+        rope = self.config.rope.for_context(context)
+        angles = rope.angles(positions[0], self.config.rotary_dim or self.config.head_dim)
         for layer in self.layers:
             x = layer(x, angles, step)
         return x

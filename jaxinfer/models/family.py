@@ -10,8 +10,12 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.errors import ModelError
+from jaxinfer.layers.basic import Linear
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.step import Step
+from jaxinfer.layers.weights import modules
+
+REORDERED = "reordered"  # in any family's config, the linear maps whose columns are shuffled
 
 
 class LanguageModel(nnx.Module):
@@ -38,10 +42,15 @@ class LanguageModel(nnx.Module):
 
 @dataclass(frozen=True)
 class Names:
-    """Our module names to a file format's, with `{}` for a layer's number."""
+    """Our module names to a file format's, with `{}` for a layer's number.
+
+    Modules that share a name are stacked in one tensor, in the order in which a model makes them.
+    """
 
     modules: Mapping[str, str]
     prefix: str = ""  # a module that is not listed keeps its name, after this
+    transposed: tuple[str, ...] = ()  # endings of the float tensors that are [inputs, outputs]
+    unused: tuple[str, ...] = ()  # endings of the tensors that are no weights
 
     def __call__(self, weight: str) -> str:
         module, _, leaf = weight.rpartition(".")
@@ -62,7 +71,13 @@ class Family:
 
     def build(self, config: Mapping[str, Any]) -> LanguageModel:
         """A model with its weights declared, from `config_type`'s fields."""
-        return self.model_type(self._checked(config))
+        fields = dict(config)
+        reordered = set(fields.pop(REORDERED, ()))
+        model = self.model_type(self._checked(fields))
+        for name, module in modules(model):
+            if name in reordered and isinstance(module, Linear):
+                module.reorder()
+        return model
 
     def configure(self, config_json: dict[str, Any]) -> dict[str, Any]:
         try:

@@ -55,7 +55,7 @@ def _nvfp4(values: Values, tensor_scale: np.float32) -> Parts:
 
 
 def _symmetric(values: Values, format: Affine) -> Parts:
-    """The lowest code has no positive twin, so each group's extreme takes it, by the scale's sign."""
+    """The lowest code has no positive twin, so a group's extreme takes it, by the scale's sign."""
     groups = values.reshape(len(values), -1, format.group)
     extremes = np.take_along_axis(groups, np.abs(groups).argmax(axis=2)[..., None], axis=2)
     scales = (extremes / -format.zero).astype(np.float16)

@@ -13,10 +13,11 @@ from jaxinfer.quant.affine import Affine
 from jaxinfer.quant.float8 import Float8
 from jaxinfer.quant.floats import Floats
 from jaxinfer.quant.nvfp4 import NVFP4
+from jaxinfer.quant.table import Table
 
 # Each has a `name`, a `block` of columns that a row is a multiple of, `parts` and `decode`.
 # A part called "row_scales" multiplies whole rows, so kernels may leave it until after a product.
-Format = Floats | Affine | Float8 | NVFP4
+Format = Floats | Affine | Float8 | NVFP4 | Table
 
 
 @jax.tree_util.register_dataclass

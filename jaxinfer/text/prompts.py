@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxinfer.checkpoint import Bundle
+from jaxinfer.config.schema import Model
 from jaxinfer.errors import ConfigError, ContextLengthError, RequestError
 from jaxinfer.text.template import ChatTemplate, Message
-from jaxinfer.text.tokenizer import Tokenizer, certainly_exceeds
+from jaxinfer.text.tokenizer import Tokenizer, certainly_exceeds, token_id
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
@@ -21,18 +21,26 @@ def is_conversation(prompt: Prompt, chat: bool) -> bool:
 
 
 class PromptEncoder:
-    def __init__(
-        self, bundle: Bundle, template_file: Path | None, vocabulary: int, max_context: int
-    ) -> None:
+    def __init__(self, bundle: Bundle, settings: Model, vocabulary: int, max_context: int) -> None:
         self._info, self._vocabulary, self._max_context = bundle.info, vocabulary, max_context
         self.tokenizer = Tokenizer(bundle.tokenizer_json) if bundle.tokenizer_json else None
         self._template_source = bundle.chat_template
-        if template_file:
+        self.bos_token_id = self._bos(settings.add_bos)
+        if template_file := settings.chat_template:
             try:
                 self._template_source = template_file.read_text("utf-8-sig")
             except (OSError, UnicodeDecodeError) as error:
                 raise ConfigError(f"cannot read model.chat_template: {error}") from None
             _ = self._template  # the user's own template must fail now, not at the first request
+
+    def _bos(self, is_wanted: bool | None) -> int | None:
+        """The token that is put before a text."""
+        if not is_wanted or self._info.bos_token_id is not None:
+            return None if is_wanted is False else self._info.bos_token_id
+        spelling = self._info.special_tokens.get("bos_token")
+        if not spelling or (bos := token_id(self.require_tokenizer(), spelling)) is None:
+            raise ConfigError(f"model.add_bos is set, but {self._info.name} has no BOS token")
+        return bos
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -55,11 +63,14 @@ class PromptEncoder:
             raise RequestError("a prompt is a string, a list of messages or a list of token ids")
         if not isinstance(given, str) and not given:
             raise RequestError("the prompt is empty")
+        closing = self._info.closing_token_id if isinstance(given, str) and not chat else None
         if is_conversation(given, chat):
             self.require_tokenizer()
             messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
             given = self._template.render(messages)
         ids = self._encode_text(given) if isinstance(given, str) else given
+        if closing is not None and ids[-1:] != [closing]:
+            ids = [*ids, closing]
         if not ids:
             raise RequestError("the prompt is empty")
         if len(ids) + reply_tokens > self._max_context:
@@ -70,7 +81,7 @@ class PromptEncoder:
         return [int(token) for token in ids]
 
     def _encode_text(self, text: str) -> list[int]:
-        tokenizer, bos = self.require_tokenizer(), self._info.bos_token_id
+        tokenizer, bos = self.require_tokenizer(), self.bos_token_id
         if certainly_exceeds(tokenizer, text, self._max_context):
             raise self._too_long(f"{len(text)} characters")
         ids = tokenizer.encode(text)

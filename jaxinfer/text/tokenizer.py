@@ -34,6 +34,13 @@ class Tokenizer:
         return max(map(len, self._inner.get_vocab()))
 
 
+def token_id(tokenizer: Tokenizer, text: str) -> int | None:
+    """The token that is spelt so, if there is one."""
+    if (number := tokenizer._inner.token_to_id(text)) is not None:
+        return number
+    return ids[0] if len(ids := tokenizer.encode(text)) == 1 else None
+
+
 def certainly_exceeds(tokenizer: Tokenizer, text: str, tokens: int) -> bool:
     """Whether `text` is so long that it need not be encoded to know it has more tokens."""
     return len(text) > 16 * tokens and len(text) > tokenizer._longest_token * tokens
@@ -42,8 +49,14 @@ def certainly_exceeds(tokenizer: Tokenizer, text: str, tokens: int) -> bool:
 class Detokenizer:
     """Turns tokens into text as they arrive, and holds back a character until it is whole."""
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
-        """Decoders strip a text's first space, so each token is decoded after those before it."""
+    def __init__(
+        self, tokenizer: Tokenizer, context: Sequence[int] = (), shown: Sequence[str] = ()
+    ) -> None:
+        """Decoders strip a text's first space, so each token is decoded after those before it.
+
+        Special tokens give no text, except those that are spelt as one of `shown`.
+        """
+        self._spellings = {tokenizer._inner.token_to_id(text): text for text in shown}
         self._tokenizer = tokenizer
         self._window = list(context[-4:])
         if self._decode().endswith("\ufffd"):
@@ -51,6 +64,8 @@ class Detokenizer:
         self._mark()
 
     def add(self, token: int) -> str:
+        if token in self._spellings:
+            return self.flush() + self._spellings[token]
         self._window.append(token)
         return "" if self._decode().endswith("\ufffd") else self.flush()
 

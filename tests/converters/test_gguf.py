@@ -6,16 +6,31 @@ import pytest
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import jaxinfer
-from jaxinfer.converters.gguf.blocks import read_tensor
+from jaxinfer.converters.conversion import read_source
+from jaxinfer.converters.gguf.blocks import read_tensor, weight_of
 from jaxinfer.converters.gguf.header import Stored, read_header
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
+from jaxinfer.converters.tokenizers import _BY_NAME
 from jaxinfer.text.tokenizer import Tokenizer
-from tests.models.test_families import LLAMA3, YARN, assert_matches, rope
-from tests.support.gguf_files import Type, save_gguf
+from tests.models.test_families import CASES, LLAMA3, LONGROPE, YARN, assert_matches, rope
+from tests.support.gguf_files import Type, save_gguf, split_gguf
 from tests.support.oracle import load_oracle
-from tests.support.tiny import BOS, save_tiny
+from tests.support.tiny import BOS, EOS, save_tiny
 
-TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q6_K"]
+TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS", "MXFP4"]
+TYPES += [f"Q{bits}_K" for bits in range(2, 7)]
+OTHERS = [
+    "IQ1_S",
+    "IQ1_M",
+    "IQ2_XXS",
+    "IQ2_XS",
+    "IQ2_S",
+    "IQ3_XXS",
+    "IQ3_S",
+    "TQ1_0",
+    "TQ2_0",
+    "NVFP4",
+]
 
 
 @pytest.mark.parametrize("kind", [Type[name] for name in TYPES], ids=TYPES)
@@ -25,6 +40,28 @@ def test_any_bytes_decode_to_the_values_that_the_gguf_package_gives(tmp_path, ki
     data.tofile(stored.path)
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(read_tensor(stored).decode(), gguf.dequantize(data, kind))
+    assert weight_of(stored).info.bytes <= 1.05 * data.size
+
+
+@pytest.mark.parametrize("kind", [Type[name] for name in OTHERS], ids=OTHERS)
+def test_other_types_are_reencoded_within_an_8_bit_step(tmp_path, kind):
+    stored = Stored(tmp_path / "blocks", "t", kind, (400, 256), 0)
+    data = np.random.default_rng(0).integers(256, size=(400, stored.row_bytes), dtype=np.uint8)
+    data.tofile(stored.path)
+    with np.errstate(all="ignore"):
+        expected = gguf.dequantize(data, kind).reshape(-1, 32)
+        error = np.abs(read_tensor(stored).decode().reshape(-1, 32) - expected).max(axis=1)
+    largest = np.abs(expected).max(axis=1)
+    plausible = (largest > 1e-2) & (largest < 1e4)
+    assert plausible.sum() > 500
+    assert (error[plausible] <= largest[plausible] / 120).all()
+
+
+def test_reencoding_comes_with_a_notice(tmp_path, caplog):
+    folder = save_tiny(tmp_path / "twin", "llama", hidden_size=256, intermediate_size=256)
+    bundle = read_source(str(save_gguf(folder, tmp_path / "model.gguf", Type.TQ2_0)))
+    assert bundle.tensors["lm_head.weight"].format.name == "int8-g32"
+    assert "(16 of TQ2_0). They are re-encoded at 8 bits" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -34,8 +71,10 @@ def test_any_bytes_decode_to_the_values_that_the_gguf_package_gives(tmp_path, ki
         ("llama", {"tie_word_embeddings": True}),
         ("qwen2", {}),
         ("qwen3", {"head_dim": 32}),
+        ("phi3", {}),
+        ("gpt2", {}),
     ],
-    ids=["llama", "tied", "qwen2", "qwen3"],
+    ids=["llama", "tied", "qwen2", "qwen3", "phi3", "gpt2"],
 )
 def test_a_gguf_matches_its_safetensors_twin(tmp_path, family, config):
     folder = save_tiny(tmp_path / "twin", family, **config)
@@ -76,6 +115,39 @@ def test_yarn_arrives_as_keys(tmp_path):
     assert_matches(save_gguf(tmp_path / "twin", tmp_path / "model.gguf", edit=edit), oracle)
 
 
+def test_longrope_arrives_as_two_tensors(tmp_path):
+    oracle = load_oracle(save_tiny(tmp_path / "twin", "phi3", **CASES["phi3 longrope"][1]))
+
+    def edit(writer):
+        for name in ("short", "long"):
+            writer.add_tensor(f"rope_factors_{name}.weight", np.float32(LONGROPE[f"{name}_factor"]))
+        writer.add_rope_scaling_orig_ctx_len(64)
+        writer.add_rope_scaling_attn_factors(ROPE_INIT_FUNCTIONS["longrope"](oracle.config)[1])
+        writer.add_sliding_window(0)
+
+    assert_matches(save_gguf(tmp_path / "twin", tmp_path / "model.gguf", edit=edit), oracle)
+
+
+def test_a_split_file_loads_from_any_part_and_names_a_missing_one(tiny, tmp_path):
+    parts = split_gguf(save_gguf(tiny, tmp_path / "whole.gguf"), tmp_path / "parts", 8)
+    assert len(parts) == 3
+    assert_matches(parts[0], load_oracle(tiny))
+    assert read_source(str(parts[2])).info == read_source(str(parts[0])).info
+    parts[1].unlink()
+    with pytest.raises(jaxinfer.Error, match=f"{parts[1].name} is missing"):
+        jaxinfer.load(parts[0])
+    with pytest.raises(jaxinfer.Error, match=r"must end like -00001-of-00003\.gguf"):
+        jaxinfer.load(parts[0].rename(tmp_path / "renamed.gguf"))
+
+
+def test_the_eos_flag_closes_bare_text(tiny, llm, tmp_path):
+    path = save_gguf(tiny, tmp_path / "model.gguf", edit=lambda w: w.add_add_eos_token(True))
+    with jaxinfer.load(path, engine={"precision": "exact"}) as closing:
+        out = closing.generate("hi", chat=False, max_tokens=4)
+    expected = llm.generate([*llm.tokenizer.encode("hi"), EOS], max_tokens=4)
+    assert (out.token_ids, out.usage) == (expected.token_ids, expected.usage)
+
+
 def test_the_tokenizer_template_and_bos_come_from_the_file(tiny, llm, tmp_path):
     path = save_gguf(tiny, tmp_path / "MODEL.GGUF", edit=lambda w: w.add_add_bos_token(True))
     ids = llm.tokenizer.encode("<|turn|>user: hé</s><|turn|>assistant: ")
@@ -97,11 +169,44 @@ def test_vocabularies_give_the_ids_that_llama_cpp_gives(data, name):
         assert tokenizer.decode(ids) == text
 
 
+@pytest.mark.parametrize("name", {id(s): name for name, s in reversed(_BY_NAME.items())}.values())
+def test_each_way_of_splitting_agrees_with_llama_cpp(data, tmp_path, name):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    source = data / "vocab" / "ggml-vocab-gpt-2.gguf"
+    metadata, path = read_header(source).metadata, tmp_path / "vocab.gguf"
+    writer = gguf.GGUFWriter(path, "gpt2")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(name)
+    writer.add_token_list([*metadata["tokenizer.ggml.tokens"], "<my token>"])
+    writer.add_token_types([*metadata["tokenizer.ggml.token_type"], gguf.TokenType.USER_DEFINED])
+    writer.add_token_merges(metadata["tokenizer.ggml.merges"])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    theirs = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
+    ours = Tokenizer(read_vocabulary(read_header(path)).tokenizer_json)
+    texts = source.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    for text in [*texts, "a<my token>b camelCase HTTPServer I'LL 1234567 $5+x (a/b)/\n/ e\u0301a"]:
+        assert ours.encode(text) == theirs.tokenize(text.encode(), add_bos=False), repr(text)
+
+
+def test_phi3_tokens_swallow_the_space_after_them_as_in_llama_cpp(data):
+    path, text = data / "vocab" / "ggml-vocab-phi-3.gguf", "<s><|user|>\nHi<|end|>\n<|assistant|>\n"
+    theirs = pytest.importorskip("llama_cpp").Llama(str(path), vocab_only=True, verbose=False)
+    ours = Tokenizer(read_vocabulary(read_header(path)).tokenizer_json)
+    assert ours.encode(text) == theirs.tokenize(text.encode(), add_bos=False, special=True)
+
+
 def test_pre_tokenizers_go_by_name(tiny, tmp_path):
     with jaxinfer.load(save_gguf(tiny, tmp_path / "a.gguf", pre="deepseek-r1-qwen")) as llm:
         assert llm.tokenizer.decode(llm.tokenizer.encode("a 12")) == "a 12"
     with pytest.raises(jaxinfer.Error, match="pre-tokenizer 'invented' is not supported"):
         jaxinfer.load(save_gguf(tiny, tmp_path / "b.gguf", pre="invented"))
+
+
+def with_offset(data, offset):
+    at = data.index(b"output_norm.weight") + len("output_norm.weight") + 16
+    return data[:at] + struct.pack("<Q", offset) + data[at + 8 :]
 
 
 @pytest.mark.parametrize(
@@ -111,6 +216,8 @@ def test_pre_tokenizers_go_by_name(tiny, tmp_path):
         (lambda data: data[:300], "truncated.*inside its header"),
         (lambda data: b"", "not a GGUF"),
         (lambda data: data[:8] + struct.pack("<Q", 2**60) + data[16:], "count of"),
+        (lambda data: data[:24] + struct.pack("<Q", 2**60) + data[32:], "inside its header"),
+        (lambda data: with_offset(data, 2**62), "tensors end at"),
         (lambda data: data.replace(b"llama", b"mamba"), "architecture 'mamba' is not supported"),
         (lambda data: data.replace(b"blk.1.ffn_up", b"blk.1.ffn_xx"), "lacks .* blk.1.ffn_up"),
     ],

@@ -17,6 +17,13 @@ LLAMA3 = {
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 WINDOWS = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 3}
+LONGROPE = {
+    "rope_type": "longrope",
+    "type": "longrope",
+    "short_factor": [1 + i / 8 for i in range(8)],
+    "long_factor": [1.0 + i for i in range(8)],
+    "original_max_position_embeddings": 64,
+}
 
 
 def rope(**parameters):
@@ -41,6 +48,10 @@ CASES = {
         "qwen3",
         {"head_dim": 32} | rope(**YARN, beta_fast=8, mscale=1, mscale_all_dim=0.5, truncate=False),
     ),
+    "mistral": ("mistral", {"sliding_window": 40, "head_dim": 24}),
+    "phi3": ("phi3", {"sliding_window": 40} | rope(partial_rotary_factor=0.75)),
+    "phi3 longrope": ("phi3", {"original_max_position_embeddings": 64} | rope(**LONGROPE)),
+    "gpt2": ("gpt2", {}),
 }
 
 
@@ -58,7 +69,7 @@ def test_logits_and_greedy_tokens(tmp_path, family, config):
     assert assert_matches(tmp_path, oracle) == expected
 
 
-@pytest.mark.parametrize("case", ["llama tied, bf16, sharded", "qwen2 windows"])
+@pytest.mark.parametrize("case", ["llama tied, bf16, sharded", "qwen2 windows", "gpt2"])
 def test_the_reference_path(tmp_path, case):
     oracle = load_oracle(save_tiny(tmp_path, CASES[case][0], **CASES[case][1]))
     expected = oracle_greedy(oracle, random_ids(120), 16, eos_token_id=None)
@@ -84,3 +95,15 @@ def test_every_config_layout_means_the_same(tmp_path, layout):
 def test_a_stored_head_that_differs_from_tied_embeddings_is_used(tiny_copy):
     edit_json(tiny_copy / "config.json", tie_word_embeddings=True)
     assert_matches(tiny_copy, load_oracle(tiny_copy))
+
+
+@pytest.mark.parametrize(("context", "reach"), [(64, 64), (512, 200)], ids=["short", "long"])
+def test_longrope_keeps_one_table_through_a_generation(tmp_path, context, reach):
+    family, config = CASES["phi3 longrope"]
+    oracle, prompt = load_oracle(save_tiny(tmp_path, family, **config)), random_ids(40)
+    with jaxinfer.load(tmp_path, engine={"precision": "exact", "max_context": context}) as llm:
+        reply = llm.generate(prompt, max_tokens=40, ignore_eos=True).token_ids
+    # transformers chooses by the length of its input, so padding makes it choose as we do.
+    uncached = oracle_logits(oracle, (prompt + reply + [0] * reach)[:reach])
+    assert reply == uncached[39 : 39 + len(reply)].argmax(axis=1).tolist()
+    assert len(reply) == min(context - 40, 40)

@@ -7,13 +7,17 @@ import subprocess
 import gguf
 import pytest
 from safetensors.torch import load_file
+from transformers import GPT2Config
 
 Type = gguf.GGMLQuantizationType
 
 
 def save_gguf(folder, path, kind=Type.F32, *, pre="gpt-2", edit=lambda writer: None):
     config = json.loads((folder / "config.json").read_text())
-    family, heads = config["model_type"], config["num_attention_heads"]
+    if (family := config["model_type"]) == "gpt2":
+        config |= {common: config[own] for common, own in GPT2Config.attribute_map.items()}
+        config["intermediate_size"] = 4 * config["n_embd"]
+    heads = config["num_attention_heads"]
     head_dim = config.get("head_dim") or config["hidden_size"] // heads
     writer = gguf.GGUFWriter(path, family)
     writer.add_block_count(config["num_hidden_layers"])
@@ -21,11 +25,14 @@ def save_gguf(folder, path, kind=Type.F32, *, pre="gpt-2", edit=lambda writer: N
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(heads)
-    writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_key_length(head_dim)
     writer.add_value_length(head_dim)
-    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    if family == "gpt2":
+        writer.add_layer_norm_eps(config["layer_norm_epsilon"])
+    else:
+        writer.add_head_count_kv(config["num_key_value_heads"])
+        writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
+        writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_vocab_size(config["vocab_size"])
     _add_vocabulary(writer, folder, config, pre)
 
@@ -36,6 +43,8 @@ def save_gguf(folder, path, kind=Type.F32, *, pre="gpt-2", edit=lambda writer: N
         if family == "llama" and ("q_proj" in name or "k_proj" in name):
             halves = values.reshape(-1, 2, head_dim // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
+        if family == "gpt2" and ".c_" in name:
+            values = values.T.copy()
         stored = kind if values.ndim == 2 else Type.F32
         theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
         writer.add_tensor(theirs, gguf.quantize(values, stored), raw_dtype=stored)
@@ -69,10 +78,27 @@ def _add_vocabulary(writer, folder, config, pre):
     writer.add_chat_template(settings["chat_template"])
 
 
+def llama_tool(name, *arguments):
+    if not shutil.which(name):
+        pytest.skip(f"{name} is not on PATH: `make llama-quantize` installs it")
+    subprocess.run([name, *arguments], check=True, capture_output=True)
+
+
 def llama_quantize(source, target, kind, *flags):
-    if not shutil.which("llama-quantize"):
-        pytest.skip("llama-quantize is not on PATH: `make llama-quantize` installs it")
-    subprocess.run(
-        ["llama-quantize", *flags, source, target, kind], check=True, capture_output=True
-    )
+    llama_tool("llama-quantize", *flags, source, target, kind)
     return target
+
+
+def split_gguf(source, folder, tensors_each):
+    folder.mkdir()
+    llama_tool("llama-gguf-split", "--split-max-tensors", str(tensors_each), source, folder / "cut")
+    return sorted(folder.iterdir())
+
+
+def llama_cpp_logits(path, ids):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    model = llama_cpp.Llama(
+        str(path), n_ctx=512, logits_all=True, verbose=False, n_threads=1, n_threads_batch=1
+    )
+    model.eval(ids)
+    return model.scores[: len(ids)].copy()

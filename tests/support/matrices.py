@@ -1,9 +1,12 @@
 """Random matrices in each format, with their values worked out independently, in float64."""
 
+from functools import partial
+
+import gguf
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.quant import NVFP4, Affine, Float8, Floats, Tensor, bitplanes
+from jaxinfer.quant import NVFP4, Affine, Float8, Floats, Table, Tensor, bitplanes
 
 FORMATS = [
     Floats("float32"),
@@ -17,6 +20,20 @@ FORMATS = [
     Float8(),
     Float8(128),
     NVFP4(),
+    Affine(4, 32, has_min=True),
+    Affine(5, 32, has_min=True),
+    Affine(2, 16, 16, has_min=True, nibble_factors=True),
+    Affine(3, 16, 16),
+    Affine(5, 32, 8, has_min=True),
+    Table("iq4_nl"),
+    Table("iq4_xs"),
+    Table("mxfp4"),
+    Affine(4, 16, has_min=True, zero_points=True),
+    Affine(4, 32, scale_type="float32"),
+    Affine(4, 128, has_min=True, zero_points=True),
+    Affine(8, 16, scale_type="float32"),
+    Affine(8, 64, has_min=True, scale_type="float32", zero_points=True),
+    Affine(8, 128, scale_type="bfloat16"),
 ]
 
 
@@ -57,24 +74,38 @@ def random_matrix(format, shape, seed=0):
         parts = {"row_scales": row_scales, "scales": scales, "codes": bitplanes.pack(codes, 4)}
         return Tensor(format, shape, parts), E2M1[codes] * E4M3[scales].repeat(16, 1) * row_scales
 
-    codes = random.integers(2**format.bits, size=shape, dtype=np.uint8)
-    codes[-1] = 2**format.bits - 1  # the largest sums
-    parts = {"codes": bitplanes.pack(codes, format.bits)}
+    bits = 4 if isinstance(format, Table) else format.bits
+    codes = random.integers(2**bits, size=shape, dtype=np.uint8)
+    codes[-1] = 2**bits - 1  # the largest sums
+    parts, layout = {"codes": bitplanes.pack(codes, bits)}, format.parts(shape)
+
+    def draw(name, values):
+        """Stores a part, and gives its value for each weight."""
+        parts[name] = values(size=layout[name].shape).astype(layout[name].dtype)
+        return parts[name].astype(np.float64).repeat(columns // layout[name].shape[1], axis=1)
 
     def level(name, size):
-        blocks = size * random.standard_normal((rows, columns // format.block))
-        parts[f"{name}s"] = blocks.astype(np.float16)
-        values = parts[f"{name}s"].astype(np.float64).repeat(format.block, axis=1)
-        if format.groups_per_block == 1:
-            return values
-        factors = random.integers(-128, 128, (rows, columns // format.group), dtype=np.int8)
-        parts[f"{name}_factors"] = factors
-        return values * factors.repeat(format.group, axis=1)
+        if f"{name}_factors" not in layout:
+            return draw(f"{name}s", partial(random.normal, 0, size))
+        blocks = draw(f"{name}s", partial(random.normal, 0, size / 64))
+        return blocks * draw(f"{name}_factors", partial(random.integers, -128, 128))
 
-    size = 1 if format.groups_per_block == 1 else 1 / 64
-    scale = level("scale", size / 2**format.bits)
-    offset = level("min", size) if format.has_min else scale * 2 ** (format.bits - 1)
-    return Tensor(format, shape, parts), scale * codes - offset
+    if format == Table("mxfp4"):
+        values = E2M1[codes] * 2 ** (draw("scales", partial(random.integers, 120, 130)) - 127)
+    elif isinstance(format, Table):
+        values = level("scale", 1 / 128) * np.array(gguf.quants.IQ4_NL.kvalues)[codes]
+    elif format.nibble_factors:
+        high, low = np.divmod(draw("factors", partial(random.integers, 256)), 16)
+        values = level("scale", 1 / 32) * low * codes - level("min", 1 / 8) * high
+    elif format.zero_points:
+        values = level("scale", 2**-bits) * (
+            codes - draw("zeros", partial(random.integers, 2**bits))
+        )
+    elif format.has_min:
+        values = level("scale", 2**-bits) * codes - level("min", 1)
+    else:
+        values = level("scale", 2**-bits) * (codes - 2.0 ** (bits - 1))
+    return Tensor(format, shape, parts), values
 
 
 def arranged(ops, matrix):

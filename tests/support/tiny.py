@@ -42,7 +42,10 @@ def save_tiny(folder, family, *, dtype=torch.float32, shard_size="1GB", **config
     with torch.no_grad():
         for name, weight in model.named_parameters():  # norms and biases too
             spread = 0.3 if weight.ndim == 1 else 1.5 * weight.shape[1] ** -0.5
-            weight.normal_(1.0 if "norm" in name and name.endswith("weight") else 0.0, spread)
+            weight.normal_(
+                1.0 if ("norm" in name or "ln_" in name) and name.endswith("weight") else 0.0,
+                spread,
+            )
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}

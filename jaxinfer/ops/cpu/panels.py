@@ -8,10 +8,32 @@ import numpy as np
 from jax import ShapeDtypeStruct
 from numpy.typing import NDArray
 
-from jaxinfer.quant import Format, Tensor
+from jaxinfer.quant import Affine, Format, Tensor
 from jaxinfer.quant.tensor import total_bytes
 
 _ROW_PADDING = 64
+
+
+def kernel_format(format: Format) -> Format:
+    """Integers come with many kinds of scale and group. A kernel each would be slow to build."""
+    if not isinstance(format, Affine) or format.groups_per_block > 1:
+        return format
+    if format in (Affine(format.bits, 32), Affine(format.bits, 32, has_min=True)):
+        return format
+    group = 128 if format.group % 128 == 0 else min(format.group, 32)
+    return Affine(format.bits, group, has_min=True, scale_type="float32", zero_points=True)
+
+
+def _for_kernel(matrix: Tensor) -> Tensor:
+    """The same codes and values, with the levels widened and repeated as a kernel wants them."""
+    given, wanted = matrix.format, kernel_format(matrix.format)
+    if given == wanted or not (isinstance(given, Affine) and isinstance(wanted, Affine)):
+        return matrix
+    scales = matrix.parts["scales"].astype(np.float32)
+    zeros = matrix.parts.get("zeros", np.full(scales.shape, given.zero, np.uint8))
+    levels = {"scales": scales, "zeros": zeros}
+    parts = {name: part.repeat(given.group // wanted.group, 1) for name, part in levels.items()}
+    return Tensor(wanted, matrix.shape, matrix.parts | parts)
 
 
 def block_columns(format: Format) -> int:
@@ -20,6 +42,7 @@ def block_columns(format: Format) -> int:
 
 def layout(format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
     """The panels, and any row scales, which XLA applies."""
+    format = kernel_format(format)
     padded = _panel_parts(format, (shape[0] + -shape[0] % _ROW_PADDING, shape[1]))
     apart = {name: part for name, part in format.parts(shape).items() if name not in padded}
     return apart | {"panels": ShapeDtypeStruct((total_bytes(padded.values()),), np.uint8)}
@@ -31,6 +54,7 @@ def _panel_parts(format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtype
 
 def interleave(matrix: Tensor, lanes: int) -> NDArray[np.uint8]:
     """[panel][block][part][element of the part][row of the panel], with zeros for missing rows."""
+    matrix = _for_kernel(matrix)
     rows, columns = matrix.shape
     panels = (rows + -rows % _ROW_PADDING) // lanes
     blocks = columns // block_columns(matrix.format)

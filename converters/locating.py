@@ -1,0 +1,59 @@
+"""Where a source is, what kind it is, and whether it has changed."""
+
+from pathlib import Path
+from typing import Literal
+
+from jaxinfer.checkpoint import Origin, is_checkpoint
+from jaxinfer.checkpoint.store import FORMAT_VERSION
+from jaxinfer.config.schema import Model
+from jaxinfer.config.values import is_hub_id
+from jaxinfer.converters import hub
+from jaxinfer.converters.gguf.splits import part_names
+from jaxinfer.errors import ModelError
+from jaxinfer.storage import digest
+
+Kind = Literal["checkpoint", "safetensors", "ONNX", "GGUF"]
+
+
+def locate(source: str) -> Path:
+    path = hub.fetch_model(source) if is_hub_id(source) else Path(source)
+    if not path.exists():
+        raise ModelError(f"there is no model at {path}")
+    return path
+
+
+def kind_of(path: Path) -> Kind:
+    if is_checkpoint(path):
+        return "checkpoint"
+    if path.is_dir():
+        suffixes = {file.suffix.lower() for file in path.iterdir()}
+        has_graph = ".onnx" in suffixes and ".safetensors" not in suffixes
+        return "ONNX" if has_graph or (path / "genai_config.json").exists() else "safetensors"
+    if path.suffix.lower() == ".onnx" or path.name == "genai_config.json":
+        return "ONNX"
+    if path.suffix.lower() == ".json":
+        raise ModelError(f"{path} holds no weights: name its folder, or set model.random_weights")
+    return "safetensors" if path.suffix.lower() == ".safetensors" else "GGUF"
+
+
+def origin_of(model: Model) -> Origin:
+    source = model.path if is_hub_id(model.path) else str(Path(model.path).absolute())
+    options = digest(FORMAT_VERSION, model.quantize, model.overlay, model.random_weights)
+    return Origin(source, stamp(source), options)
+
+
+def stamp(source: str) -> str:
+    """Changes when a local source's files do. A hub id is taken to stay as it was."""
+    if is_hub_id(source):
+        return ""
+    path = Path(source)
+    try:
+        path.stat()
+        if path.is_file() and kind_of(path) == "GGUF":
+            files = [path.with_name(name) for name in part_names(path.name)]
+        else:
+            files = sorted((path if path.is_dir() else path.parent).iterdir())
+        found = ((file.name, file.stat()) for file in files if file.is_file())
+        return digest([(name, status.st_size, status.st_mtime_ns) for name, status in found])
+    except OSError as error:
+        raise ModelError(f"cannot open the model {source}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""ONNX decoders, as onnxruntime-genai's model builder and Optimum write them."""

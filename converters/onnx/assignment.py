@@ -1,0 +1,123 @@
+"""Gives a traced graph's weights to a family's modules, and checks that both compute the same."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from jaxinfer.converters.onnx.fused import attend, causal_mask
+from jaxinfer.converters.onnx.trace import Trace, Unexpected, Use, Values
+from jaxinfer.converters.weights import Weight
+from jaxinfer.layers.basic import Embedding, Linear
+from jaxinfer.layers.weights import bind, declared_weights, modules
+from jaxinfer.models import LanguageModel
+from jaxinfer.ops.reference import Reference
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """Where a module's weight is in the graph. A fused matrix has several."""
+
+    module: str
+    use: Use
+    rows: slice
+    weight: Weight
+    bias: Weight | None
+
+
+def assign(model: LanguageModel, trace: Trace) -> dict[str, Site]:
+    """A model makes its modules of each kind in the order in which they feed the logits."""
+    shapes = {name: weight.shape for name, weight in declared_weights(model).items()}
+    wanted: dict[str, list[str]] = {"embeddings": [], "matrices": [], "norms": []}
+    for name, module in modules(model):
+        if f"{name}.weight" in shapes:
+            kinds = [(Embedding, "embeddings"), (Linear, "matrices"), (object, "norms")]
+            wanted[next(kind for cls, kind in kinds if isinstance(module, cls))].append(name)
+    products = trace.products if "lm_head.weight" in shapes else trace.products[:-1]
+
+    sites = {}
+    for (kind, names), uses in zip(
+        wanted.items(), [trace.tables, products, trace.norms], strict=True
+    ):
+        for use in uses:
+            sites |= _fill(use, names, shapes, kind)
+        if names:
+            raise Unexpected(f"it lacks {kind}, from {names[0]} on")
+    return sites
+
+
+def _fill(use: Use, names: list[str], shapes: dict[str, Any], kind: str) -> dict[str, Site]:
+    """Takes as many of `names` as the used weight has rows for."""
+    taken, sizes = [], list[int]()
+    while sum(sizes) < use.weight.shape[0]:
+        if not names:
+            raise Unexpected(f"it has too many {kind}")
+        taken.append(names.pop(0))
+        rows, *columns = shapes[f"{taken[-1]}.weight"]
+        sizes.append(rows)
+        if sum(sizes) > use.weight.shape[0] or tuple(columns) != use.weight.shape[1:]:
+            raise Unexpected(
+                f"{taken[-1]} is {(rows, *columns)}, but it has {use.weight.shape} there"
+            )
+    if use.bias and use.bias.shape != use.weight.shape[:1]:
+        raise Unexpected(f"the bias of {taken[0]} is {use.bias.shape}")
+    biases: Sequence[Weight | None] = use.bias.split(sizes) if use.bias else [None] * len(sizes)
+    pieces = zip(taken, sizes, np.cumsum(sizes), use.weight.split(sizes), biases, strict=True)
+    return {n: Site(n, use, slice(end - size, end), w, b) for n, size, end, w, b in pieces}
+
+
+def weights_of(model: LanguageModel, sites: dict[str, Site]) -> dict[str, Weight]:
+    """By our names. The builder leaves out a bias of zeros."""
+    declared, weights = declared_weights(model), {}
+    for name, site in sites.items():
+        weights[f"{name}.weight"] = site.weight
+        if f"{name}.bias" in declared:
+            weights[f"{name}.bias"] = site.bias or Weight.of(np.zeros(site.weight.shape[0], "f"))
+        elif site.bias and site.bias.read().decode().any():
+            raise Unexpected(f"{name} has a bias")
+    return weights
+
+
+def verify(
+    model: LanguageModel, sites: dict[str, Site], trace: Trace, ids: Values, positions: Values
+) -> None:
+    """Runs the model on the trace's stand-ins for products."""
+    bound = {
+        name: weight.read().decode() if len(weight.shape) == 1 else sites[name.rpartition(".")[0]]
+        for name, weight in weights_of(model, sites).items()
+    }
+    caches, model = model.caches(), bind(model, bound)
+
+    def attend_in(layer: int, *qkv: Any, scale: float) -> Values:
+        q, k, v = map(np.asarray, qkv)
+        return attend(q, k, v, scale, causal_mask(len(q), caches[layer].window))
+
+    shortest = SimpleNamespace(pages=[SimpleNamespace(table=np.zeros((1, 0)))])
+    step: Any = SimpleNamespace(ops=_Replay(trace=trace), count=0, cache=shortest, attend=attend_in)
+    given: Any = ids, positions[None]
+    model.logits(model(model.embed(given[0], step), given[1], step), step)
+
+
+@dataclass(frozen=True)
+class _Replay(Reference):
+    trace: Trace = field(default_factory=Trace)
+
+    def embed(self, table: Any, ids: Any, count: Any) -> Any:
+        if not np.array_equal(table.use.given.ravel(), ids):
+            raise Unexpected(f"it looks other rows up in {table.module}")
+        return table.use.result.reshape(len(ids), -1)
+
+    def project(self, x: Any, weights: Sequence[Any], count: Any) -> list[Any]:
+        return [self._product(np.asarray(x), site) for site in weights]
+
+    def _product(self, x: Values, site: Any) -> Values:
+        is_tied_head = any(site.use is table for table in self.trace.tables)
+        use: Any = self.trace.products[-1] if is_tied_head else site.use
+        tolerance = (2e-2 if self.trace.has_halves else 1e-3) * np.abs(x).max()
+        if use.given.size != x.size or not np.abs(use.given.ravel() - x.ravel()).max() <= tolerance:
+            raise Unexpected(
+                f"it gives another input to {'the head' if is_tied_head else site.module}"
+            )
+        return use.result.reshape(len(x), -1)[:, site.rows]

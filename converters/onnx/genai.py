@@ -1,0 +1,217 @@
+"""onnxruntime-genai's genai_config.json, in our terms."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from jaxinfer.checkpoint import GenerationDefaults
+from jaxinfer.config.values import Count, Positive, Probability
+from jaxinfer.converters.files import read_json
+from jaxinfer.errors import ModelError
+
+GENAI_CONFIG = "genai_config.json"
+
+_REQUIRED: Any = object()
+_OTHER_MODELS = ("encoder", "embedding", "vision", "speech", "joiner")
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What a decoder calls its inputs and outputs. `%d` is a layer's number."""
+
+    input_ids: str = "input_ids"
+    attention_mask: str = "attention_mask"
+    position_ids: str = "position_ids"
+    logits: str = "logits"
+    pasts: tuple[str, ...] = ("past_key_values.%d.key", "past_key_values.%d.value")
+    presents: tuple[str, ...] = ("present.%d.key", "present.%d.value")
+
+
+@dataclass(frozen=True)
+class GenAI:
+    sizes: dict[str, Any]  # as a config.json would give them
+    stages: list[tuple[str, dict[str, str]]]  # a file, and new names for its outputs
+    interface: Interface
+    generation: GenerationDefaults
+    special_ids: dict[str, int]
+    settings: dict[str, Any]  # our config keys
+    without_effect: list[str]
+
+
+@dataclass
+class _Keys:
+    """A JSON object that forgets each key once it is taken, so that the others can be listed."""
+
+    path: Path
+    left: dict[str, Any]
+    prefix: str = ""
+    sections: list["_Keys"] = field(default_factory=list)
+
+    def take(self, name: str, kind: Any, default: Any = None) -> Any:
+        if (value := self.left.pop(name, None)) is None:
+            if default is _REQUIRED:
+                raise ModelError(f"{self.path} lacks {self.prefix}{name}")
+            return default
+        try:
+            return msgspec.convert(value, kind, strict=False)  # provider options are all text
+        except msgspec.ValidationError as error:
+            raise ModelError(f"{self.path}: {self.prefix}{name} is not valid: {error}") from None
+
+    def section(self, name: str) -> "_Keys":
+        return self._inner(name, self.take(name, dict[str, Any], {}))
+
+    def named(self, name: str) -> Iterator[tuple[str, "_Keys"]]:
+        """A list of `{name: object}`. Objects of the same name are one."""
+        merged: dict[str, Any] = {}
+        for entry in self.take(name, list[dict[str, dict[str, Any]]], []):
+            merged = _overlaid(merged, entry)
+        return ((key, self._inner(f"{name}.{key}", table)) for key, table in merged.items())
+
+    def untaken(self) -> list[str]:
+        inner = (name for section in self.sections for name in section.untaken())
+        return [*(self.prefix + name for name in self.left), *inner]
+
+    def _inner(self, name: str, table: dict[str, Any]) -> "_Keys":
+        self.sections.append(_Keys(self.path, dict(table), f"{self.prefix}{name}."))
+        return self.sections[-1]
+
+
+def read_genai_config(path: Path, overlay: str | None) -> GenAI:
+    content = read_json(path)
+    with suppress(KeyError, TypeError, ValueError):  # an overlay's list adds to a single id too
+        content["model"]["eos_token_id"] = [int(content["model"]["eos_token_id"])]
+    root = _Keys(path, _overlaid(content, json.loads(overlay or "{}")))
+    model, search = root.section("model"), root.section("search")
+    if other := next((name for name in _OTHER_MODELS if name in model.left), None):
+        raise ModelError(f"{path} has model.{other}, and only text decoders are supported")
+    decoder = model.section("decoder")
+    sizes = {
+        "model_type": model.take("type", str, _REQUIRED),
+        "max_position_embeddings": model.take("context_length", Positive, _REQUIRED),
+        "vocab_size": model.take("vocab_size", Positive),
+        "hidden_size": decoder.take("hidden_size", Positive),
+        "num_hidden_layers": decoder.take("num_hidden_layers", Positive, _REQUIRED),
+        "num_attention_heads": decoder.take("num_attention_heads", Positive),
+        "num_key_value_heads": decoder.take("num_key_value_heads", Positive, _REQUIRED),
+        "head_dim": decoder.take("head_size", Positive, _REQUIRED),
+    }
+    special = {name: model.take(f"{name}_token_id", int) for name in ("bos", "pad")}
+    ends = model.take("eos_token_id", int | list[int], special["pad"])
+    ends = [ends] if isinstance(ends, int) else ends or []
+    special["eos"] = next(iter(ends), None)
+
+    stages, settings = _stages(decoder)
+    settings |= (
+        _session(decoder) | _search_settings(search) | _engine(root.section("engine"), sizes)
+    )
+    return GenAI(
+        {name: size for name, size in sizes.items() if size is not None},
+        stages,
+        _interface(decoder.section("inputs"), decoder.section("outputs")),
+        _generation(search, ends, sizes["max_position_embeddings"]),
+        {f"{name}_token": token for name, token in special.items() if token is not None},
+        settings,
+        root.untaken(),
+    )
+
+
+def _overlaid(base: Any, overlay: Any) -> Any:
+    """As in onnxruntime-genai: objects merge, lists grow, and all else is replaced."""
+    if isinstance(base, dict) and isinstance(overlay, dict):
+        return base | {key: _overlaid(base.get(key), value) for key, value in overlay.items()}
+    return base + overlay if isinstance(base, list) and isinstance(overlay, list) else overlay
+
+
+def _stages(decoder: _Keys) -> tuple[list[Any], dict[str, Any]]:
+    """Those that a prompt goes through make up the whole model. Also gives their settings."""
+    stages, settings = [], {}
+    for _, stage in decoder.named("pipeline"):
+        settings |= _session(stage)
+        stage.take("inputs", list[str]), stage.take("outputs", list[str])  # as its graph says
+        name = stage.take("filename", str, _REQUIRED)
+        forwarded = stage.take("output_names_forwarder", dict[str, str], {})
+        if stage.take("run_on_prompt", bool, True):
+            stages.append((name, forwarded))
+    return stages or [(decoder.take("filename", str, _REQUIRED), {})], settings
+
+
+def _interface(inputs: _Keys, outputs: _Keys) -> Interface:
+    def caches(keys: _Keys, kind: str, defaults: tuple[str, ...]) -> tuple[str, ...]:
+        if combined := keys.take(f"{kind}_names", str):
+            return (combined,)
+        halves = zip(("key", "value"), defaults, strict=True)
+        return tuple(keys.take(f"{kind}_{half}_names", str, name) for half, name in halves)
+
+    return Interface(
+        inputs.take("input_ids", str, Interface.input_ids),
+        inputs.take("attention_mask", str, Interface.attention_mask),
+        inputs.take("position_ids", str, Interface.position_ids),
+        outputs.take("logits", str, Interface.logits),
+        caches(inputs, "past", Interface.pasts),
+        caches(outputs, "present", Interface.presents),
+    )
+
+
+def _generation(search: _Keys, ends: list[int], context: int) -> GenerationDefaults:
+    top_k, top_p = search.take("top_k", Count, 50), search.take("top_p", Probability) or 1.0
+    temperature = search.take("temperature", Annotated[float, msgspec.Meta(ge=0)], 1.0)
+    samples = search.take("do_sample", bool, False)
+    if (max_length := search.take("max_length", Count, 0)) > context:
+        raise ModelError(
+            f"{search.path}: search.max_length exceeds model.context_length, {context}"
+        )
+    return GenerationDefaults(
+        tuple(dict.fromkeys(ends)),
+        *((temperature, top_k, top_p) if samples else ()),
+        repetition_penalty=search.take("repetition_penalty", Annotated[float, msgspec.Meta(gt=0)]),
+        no_repeat_ngram_size=search.take("no_repeat_ngram_size", Count) or None,
+        min_length=search.take("min_length", Count) or None,
+        max_length=max_length if 0 < max_length < context else None,
+    )
+
+
+def _search_settings(search: _Keys) -> dict[str, Any]:
+    kinds: dict[str, type] = {"num_beams": int, "num_return_sequences": int}
+    kinds |= {"length_penalty": float, "early_stopping": bool}
+    beams = {name: search.take(name, kind) for name, kind in kinds.items()}
+    settings = {}
+    if (beams["num_beams"] or 1) > 1 or (beams["num_return_sequences"] or 1) > 1:
+        settings = {f"generation.search.{n}": v for n, v in beams.items() if v is not None}
+    if (seed := search.take("random_seed", int, -1)) >= 0:
+        settings["generation.sampling.seed"] = seed
+    if chunk := search.take("chunk_size", Count):
+        settings["engine.prefill_chunk"] = chunk + -chunk % 128
+    return settings
+
+
+def _session(owner: _Keys) -> dict[str, Any]:
+    session = owner.section("session_options")
+    settings = {"engine.threads": session.take("intra_op_num_threads", Count) or None}
+    for name, provider in session.named("provider_options"):
+        if name.lower() == "cuda":
+            settings["engine.device"] = provider.take("device_id", Count)
+        elif name.lower() != "cpu":
+            session.left[f"provider_options.{name}"], provider.left = None, {}
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _engine(engine: _Keys, sizes: dict[str, Any]) -> dict[str, Any]:
+    if "dynamic_batching" not in engine.left:
+        if "static_batching" not in engine.left:
+            return {}
+        size = engine.section("static_batching").take("max_batch_size", Positive, 4)
+        return {"engine.max_concurrency": size}
+    dynamic = engine.section("dynamic_batching")
+    settings = {"engine.max_concurrency": dynamic.take("max_batch_size", Positive, 16)}
+    if blocks := dynamic.take("num_blocks", Positive):
+        values = 2 * sizes["num_hidden_layers"] * sizes["num_key_value_heads"] * sizes["head_dim"]
+        tokens = blocks * dynamic.take("block_size", Positive, 256)
+        settings["engine.context_capacity"] = 2 * values * tokens  # in 16 bits
+    elif share := dynamic.take("gpu_utilization_factor", Probability):
+        settings["engine.memory_share"] = share
+    return settings

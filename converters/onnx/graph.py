@@ -1,0 +1,80 @@
+"""One graph, from one file or from the stages of a pipeline."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from jaxinfer.converters.onnx.file import Stored, read_file
+
+
+@dataclass(frozen=True)
+class Stage:
+    path: Path
+    forwarded: Mapping[str, str] = field(default_factory=dict)  # new names for its outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    proto: onnx.NodeProto
+    opset: int
+    inputs: list[str]  # names in the whole graph. One that is left out is empty
+    outputs: list[str]
+
+    @property
+    def op(self) -> str:
+        return self.proto.op_type
+
+    @cached_property
+    def attributes(self) -> dict[str, Any]:
+        return {a.name: onnx.helper.get_attribute_value(a) for a in self.proto.attribute}
+
+    def __str__(self) -> str:
+        return f"the {self.op} node {self.proto.name}".strip()
+
+
+@dataclass
+class Graph:
+    nodes: list[Node] = field(default_factory=list)
+    stored: dict[str, Stored] = field(default_factory=dict)
+    inputs: dict[str, onnx.ValueInfoProto] = field(default_factory=dict)
+    outputs: dict[str, str] = field(default_factory=dict)  # from a public name to a node's output
+
+    def leading_to(self, output: str) -> Iterator[Node]:
+        """The nodes that an output needs, each after those of its inputs, from first to last."""
+        makers = {name: node for node in self.nodes for name in node.outputs if name}
+        seen, stack = set(), [(self.outputs[output], False)]
+        while stack:
+            name, is_ready = stack.pop()
+            if is_ready:
+                yield makers[name]
+            elif name in makers and (node := makers[name]) not in seen:
+                seen.add(node)
+                stack += [(name, True), *((source, False) for source in reversed(node.inputs))]
+
+
+def read_graph(stages: Sequence[Stage]) -> Graph:
+    graph = Graph()
+    for number, stage in enumerate(stages):
+        _append(graph, stage, f"{number}:")
+    return graph
+
+
+def _append(graph: Graph, stage: Stage, prefix: str) -> None:
+    """A stage's inputs are earlier stages' outputs of the same name, or else the whole's inputs."""
+    model, stored = read_file(stage.path)
+    inputs = {value.name: value for value in model.graph.input if value.name not in stored}
+    wired = {name: graph.outputs.get(name, name) for name in inputs} | {"": ""}
+    graph.inputs |= {name: value for name, value in inputs.items() if name not in graph.outputs}
+
+    def whole(names: Sequence[str]) -> list[str]:
+        return [wired.get(name, prefix + name) for name in names]
+
+    opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=1)
+    graph.nodes += [Node(n, opset, whole(n.input), whole(n.output)) for n in model.graph.node]
+    graph.stored |= {prefix + name: tensor for name, tensor in stored.items()}
+    for name in (value.name for value in model.graph.output):
+        graph.outputs[stage.forwarded.get(name, name)] = whole([name])[0]

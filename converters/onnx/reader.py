@@ -1,0 +1,151 @@
+"""An ONNX decoder as a bundle."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from jaxinfer.checkpoint import Bundle
+from jaxinfer.converters.files import read_json
+from jaxinfer.converters.matching import family_and_config
+from jaxinfer.converters.onnx.assignment import assign, verify, weights_of
+from jaxinfer.converters.onnx.folder import Folder
+from jaxinfer.converters.onnx.genai import GenAI, Interface
+from jaxinfer.converters.onnx.graph import Graph, read_graph
+from jaxinfer.converters.onnx.rehearsal import rehearse
+from jaxinfer.converters.onnx.rope import rope_fields
+from jaxinfer.converters.onnx.trace import Trace, Unexpected, Values
+from jaxinfer.converters.text_files import TextAssets, read_text_files
+from jaxinfer.converters.weights import Weight, bundle_of
+from jaxinfer.errors import ModelError
+from jaxinfer.models import Family, find_family
+from jaxinfer.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_TOKENS = 12
+
+
+def read_onnx(folder: Folder) -> Bundle:
+    genai, graph = folder.genai, read_graph(folder.stages)
+    stated = genai.sizes if genai else {}
+    config_json = read_json(folder.path / "config.json", optional=bool(genai)) | stated
+    try:
+        family, config, weights = _follow(graph, config_json, genai)
+    except Unexpected as error:
+        raise ModelError(
+            f"{folder.stages[0].path} does not compute a {config_json.get('model_type')} model "
+            f"as jaxinfer knows it: {error}"
+        ) from None
+    text = read_text_files(folder.path, config_json)
+    if genai is None:
+        return bundle_of(folder.name, family, config, weights, text)
+    if genai.without_effect:
+        log.warning(
+            "These options of genai_config.json have no effect here: %s",
+            ", ".join(genai.without_effect),
+        )
+    return bundle_of(folder.name, family, config, weights, _with_ids(text, genai), genai.settings)
+
+
+def _follow(
+    graph: Graph, config_json: dict[str, Any], genai: GenAI | None
+) -> tuple[Family, dict[str, Any], dict[str, Weight]]:
+    if not any(node.op == "Softmax" or node.op.endswith("Attention") for node in graph.nodes):
+        raise Unexpected("it has no attention")
+    find_family(config_json.get("model_type"))
+    interface = genai.interface if genai else Interface()
+    _check_names(graph, interface, genai.sizes["num_hidden_layers"] if genai else 0)
+
+    # Far positions show RoPE's slow frequencies, where they come from a config and not a table.
+    ids = positions = np.arange(_TOKENS)
+    is_fused = any(node.op == "GroupQueryAttention" for node in graph.nodes)
+    if not (genai or is_fused) and interface.position_ids in graph.inputs:
+        context = family_and_config(config_json)[1]["max_position_embeddings"]
+        positions = ids * max(min(context, 2048) // _TOKENS, 1)
+    ids = ids[::-1] + 1
+    inputs = _inputs(graph, interface, ids, positions, config_json.get("head_dim") or 0)
+    trace, logits = rehearse(graph, inputs, interface.logits)
+    if not (trace.tables and trace.norms and len(trace.products) > 2):
+        raise Unexpected("its logits do not come from embeddings, layers and a head")
+    if not np.array_equal(logits, trace.products[-1].result):
+        raise Unexpected("it changes the logits after the head")
+
+    family, config = _configure(config_json, trace)
+    model = family.build(config)
+    sites = assign(model, trace)
+    verify(model, sites, trace, ids, positions)
+    return family, config, weights_of(model, sites)
+
+
+def _check_names(graph: Graph, interface: Interface, layers: int) -> None:
+    def each_layer(templates: tuple[str, ...]) -> list[str]:
+        numbers = range(min(layers, len(graph.nodes)))
+        return [name.replace("%d", str(layer)) for layer in numbers for name in templates]
+
+    for kind, wanted, present in [
+        ("input", [interface.input_ids, *each_layer(interface.pasts)], graph.inputs.keys()),
+        ("output", [interface.logits, *each_layer(interface.presents)], graph.outputs.keys()),
+    ]:
+        if missing := [name for name in wanted if name not in present]:
+            raise Unexpected(f"it has no {kind} called {missing[0]}")
+
+
+def _inputs(
+    graph: Graph, interface: Interface, ids: Values, positions: Values, head_dim: int
+) -> dict[str, Values]:
+    """One sequence, with an empty cache."""
+    rows = {
+        interface.input_ids: ids,
+        interface.position_ids: positions,
+        interface.attention_mask: np.ones_like(ids),
+    }
+    inputs = {}
+    for name, value in graph.inputs.items():
+        tensor = value.type.tensor_type
+        if name in rows:
+            inputs[name] = rows[name][None].astype(
+                np.int32 if tensor.elem_type == onnx.TensorProto.INT32 else np.int64
+            )
+        elif name.startswith(tuple(past.partition("%d")[0] for past in interface.pasts)):
+            shape = [size.dim_value for size in tensor.shape.dim]
+            shape[-1:] = [sum(shape[-1:]) or head_dim]
+            if shape.count(0) > 1:  # the batch, which comes before the length
+                shape[shape.index(0)] = 1
+            inputs[name] = np.zeros(shape if 0 in shape else [0], np.float32)
+    return inputs
+
+
+def _configure(config_json: dict[str, Any], trace: Trace) -> tuple[Family, dict[str, Any]]:
+    """A genai_config.json gives only some sizes. The graph shows the rest."""
+    table, (*layers, head) = trace.tables[0], trace.products
+    vocabulary, hidden = table.weight.shape
+    shown = {"vocab_size": vocabulary, "hidden_size": hidden}
+    shown |= dict.fromkeys(["intermediate_size", "n_inner"], layers[-1].weight.shape[1])
+    if "num_key_value_heads" in config_json and "n_head" not in config_json:
+        shown["num_attention_heads"] = config_json["num_key_value_heads"]
+    stated: dict[str, Any] = shown | config_json
+    stated |= {"tie_word_embeddings": head.identity == table.identity}
+    stated.setdefault("attention_bias", bool(layers[0].bias))
+    stated.setdefault("mlp_bias", bool(layers[-1].bias))
+    if trace.epsilons:
+        stated |= dict.fromkeys(["rms_norm_eps", "layer_norm_epsilon"], trace.epsilons[0])
+
+    family, config = family_and_config(stated)
+    if "rope" in config and trace.rotations:
+        config |= rope_fields(trace)
+    if len(config.get("windows", ())) == len(trace.windows) > 0:
+        config["windows"] = trace.windows
+    return family, config
+
+
+def _with_ids(text: TextAssets, genai: GenAI) -> TextAssets:
+    """Its ids end a reply, and name those special tokens that the tokenizer's files do not."""
+    text = replace(text, generation=genai.generation)
+    if not text.tokenizer_json:
+        return text
+    tokenizer = Tokenizer(text.tokenizer_json)
+    spelt = {name: tokenizer.decode([i]) for name, i in genai.special_ids.items() if 0 <= i < 2**31}
+    return replace(text, special_tokens=spelt | text.special_tokens)

@@ -1,0 +1,81 @@
+"""A weight that a file holds, which is described now and read later."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxinfer.checkpoint import Bundle, ModelInfo, TensorInfo
+from jaxinfer.converters.text_files import TextAssets
+from jaxinfer.models import Family
+from jaxinfer.models.family import REORDERED
+from jaxinfer.quant import Floats, Tensor
+
+
+@dataclass(frozen=True)
+class Weight:
+    info: TensorInfo
+    read: Callable[[], Tensor]
+    order: NDArray[Any] | None = None  # the input that each column takes, if they are shuffled
+
+    @staticmethod
+    def of(values: NDArray[Any]) -> "Weight":
+        tensor = Tensor.of_floats(values)
+        return Weight(TensorInfo(tensor.format, tensor.shape), lambda: tensor)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.info.shape
+
+    def rows(self, chosen: NDArray[Any]) -> "Weight":
+        info = TensorInfo(self.info.format, (len(chosen), *self.shape[1:]))
+        return replace(self, info=info, read=lambda: self.read().take_rows(chosen))
+
+    def split(self, sizes: list[int]) -> list["Weight"]:
+        """The weights that are stacked in this one."""
+        if len(sizes) == 1:
+            return [self]
+        return [self.rows(rows) for rows in np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])]
+
+    def transposed(self) -> "Weight":
+        assert isinstance(self.info.format, Floats)
+        return Weight(
+            TensorInfo(self.info.format, self.shape[::-1]),
+            lambda: Tensor.of_floats(np.ascontiguousarray(self.read().parts["values"].T)),
+        )
+
+
+def bundle_of(
+    name: str,
+    family: Family,
+    config: dict[str, Any],
+    weights: Mapping[str, Weight],
+    text: TextAssets,
+    settings: dict[str, Any] | None = None,
+) -> Bundle:
+    """`weights` go by our names."""
+    orders = {
+        weight.removesuffix(".weight"): Weight.of(stored.order.astype(np.float32))
+        for weight, stored in weights.items()
+        if stored.order is not None
+    }
+    weights = {**weights, **{f"{module}.order": order for module, order in orders.items()}}
+    info = ModelInfo(
+        name,
+        family.name,
+        config | ({REORDERED: list(orders)} if orders else {}),
+        text.generation,
+        text.bos_token_id,
+        text.special_tokens,
+        text.closing_token_id,
+        settings or {},
+    )
+    return Bundle(
+        info,
+        {name: weight.info for name, weight in weights.items()},
+        lambda: ((name, weight.read()) for name, weight in weights.items()),
+        text.tokenizer_json,
+        text.chat_template,
+    )

@@ -1,0 +1,69 @@
+"""`jaxinfer cache`: lists and prunes conversions and executables."""
+
+from typing import Annotated
+
+import typer
+
+from jaxinfer import housekeeping
+from jaxinfer.config.values import format_bytes
+from jaxinfer.errors import ConfigError
+from jaxinfer.storage import cache_folder, sweep
+
+app = typer.Typer(help="List or prune converted models and executables.", rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def _list_by_default(context: typer.Context) -> None:
+    if context.invoked_subcommand is None:
+        list_entries()
+
+
+@app.command("list")
+def list_entries() -> None:
+    """Show what is cached."""
+    models, programs = housekeeping.conversions(), housekeeping.executables()
+    print(cache_folder("models").parent)
+    print(f"{_total(models, 'conversion')}, {_total(programs, 'executable')}")
+    for entry in models:
+        flaw = f" (stale: {entry.flaw})" if entry.flaw else ""
+        print(
+            f"  {entry.path.name}  {format_bytes(entry.bytes)}, idle for {entry.idle_days:.0f} days"
+        )
+        print(f"    {entry.source}{flaw}")
+
+
+@app.command()
+def prune(
+    names: Annotated[
+        list[str] | None, typer.Argument(help="Conversions, by their listed name or source.")
+    ] = None,
+    older_than: Annotated[
+        float | None, typer.Option(min=0, metavar="DAYS", help="All that has been idle this long.")
+    ] = None,
+    executables: Annotated[bool, typer.Option("--executables", help="All executables.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Everything.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+) -> None:
+    """Remove what is named. With nothing named, remove the stale conversions."""
+    models, wanted = housekeeping.conversions(), set(names or [])
+    if unknown := wanted - {name for entry in models for name in (entry.path.name, entry.source)}:
+        raise ConfigError(f"{min(unknown)} is not in the cache: see `jaxinfer cache list`")
+    days = 0 if everything else float("inf") if older_than is None else older_than
+    if wanted or executables or everything or older_than is not None:
+        models = [m for m in models if m.idle_days >= days or wanted & {m.path.name, m.source}]
+    else:
+        models = [entry for entry in models if entry.flaw]
+    programs = [p for p in housekeeping.executables() if executables or p.idle_days >= days]
+    if not dry_run:
+        sweep(cache_folder("models"))
+        for entry in models + programs:
+            entry.remove()
+    verb = "Would remove" if dry_run else "Removed"
+    print(f"{verb} {_total(models, 'conversion')}, {_total(programs, 'executable')}")
+    for entry in models:
+        print(f"  {entry.path.name}")
+
+
+def _total(entries: list[housekeeping.Cached], noun: str) -> str:
+    size = format_bytes(sum(entry.bytes for entry in entries))
+    return f"{len(entries)} {noun}{'s' * (len(entries) != 1)} ({size})"
