@@ -7,10 +7,11 @@ import glob
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils import tqdm
 
 from jaxinfer.converters.gguf.splits import part_names
 from jaxinfer.errors import ModelError
@@ -56,6 +57,11 @@ class HubId(NamedTuple):
         return self.path.parent if is_file else self.path
 
 
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
 def fetch_model(name: str) -> Path:
     """Where the file or folder is once it, and only what it needs, has been downloaded."""
     hub_id = HubId.parse(name)
@@ -79,7 +85,7 @@ def fetch_model(name: str) -> Path:
 def fetch_small_files(name: str) -> Path:
     """The folder with the model's config and tokenizer, which may also be in the one above it."""
     is_nested = HubId.parse(name).folder.name
-    return _fetch(name, _SMALL_FILES, _SMALL_FILES if is_nested else [])
+    return _fetch(name, _SMALL_FILES, _SMALL_FILES if is_nested else [], bar=_NoBar)
 
 
 def fetch_file(name: str, file: str) -> Path:
@@ -90,13 +96,13 @@ def fetch_file(name: str, file: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(repository, path, revision=revision))
 
 
-def _fetch(name: str, patterns: list[str], above: list[str] | None = None) -> Path:
+def _fetch(name: str, patterns: list[str], above: list[str] | None = None, bar: Any = None) -> Path:
     repository, revision, _ = hub_id = HubId.parse(name)
     folder = PurePosixPath(glob.escape(str(hub_id.folder)))
     wanted = [folder / p for p in patterns] + [folder.parent / p for p in above or []]
     with _explained(name):
         root = huggingface_hub.snapshot_download(
-            repository, revision=revision, allow_patterns=list(map(str, wanted))
+            repository, revision=revision, allow_patterns=list(map(str, wanted)), tqdm_class=bar
         )
     return Path(root) / hub_id.folder
 

@@ -20,7 +20,8 @@ def read_sentencepiece(path: Path, settings: dict[str, Any]) -> Tokenizer:
         processor = sentencepiece.SentencePieceProcessor(model_file=str(path))
     except (OSError, RuntimeError):
         raise ModelError(f"{path} is truncated or is not a SentencePiece model") from None
-    proto = sentencepiece_model_pb2.ModelProto.FromString(processor.serialized_model_proto())
+    schema: Any = sentencepiece_model_pb2
+    proto = schema.ModelProto.FromString(processor.serialized_model_proto())
     trainer, spec = proto.trainer_spec, proto.normalizer_spec
     if trainer.model_type not in (trainer.BPE, trainer.UNIGRAM):
         raise ModelError(f"{path} is neither a BPE nor a unigram model")

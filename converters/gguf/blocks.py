@@ -47,7 +47,12 @@ def _q5_0(blocks: Bytes) -> Parts:
 
 def _with_min(split: Callable[[Bytes], Parts]) -> Callable[[Bytes], Parts]:
     """Q4_1 and Q5_1 put an offset after the scale. It is added, where our min is subtracted."""
-    return lambda blocks: split(np.delete(blocks, [2, 3], 1)) | {"mins": -_half(blocks[:, 2:4])}
+
+    def split_with_min(blocks: Bytes) -> Parts:
+        scale, offset, rest = np.hsplit(blocks, [2, 4])
+        return split(np.hstack([scale, rest])) | {"mins": -_half(offset)}
+
+    return split_with_min
 
 
 def _q8_0(blocks: Bytes) -> Parts:
@@ -68,7 +73,7 @@ def _six_bit_levels(head: Bytes) -> Parts:
 
 def _q2_k(blocks: Bytes) -> Parts:
     factors, low, scale, minimum = np.hsplit(blocks, [16, 80, 82])
-    levels = {"scales": _half(scale), "mins": _half(minimum), "factors": factors}
+    levels: Parts = {"scales": _half(scale), "mins": _half(minimum), "factors": factors}
     return levels | {"codes": _fields(low, 2, 32)}
 
 

@@ -37,7 +37,7 @@ def assign(model: LanguageModel, trace: Trace) -> dict[str, Site]:
             wanted[next(kind for cls, kind in kinds if isinstance(module, cls))].append(name)
     products = trace.products if "lm_head.weight" in shapes else trace.products[:-1]
 
-    sites = {}
+    sites: dict[str, Site] = {}
     for (kind, names), uses in zip(
         wanted.items(), [trace.tables, products, trace.norms], strict=True
     ):

@@ -23,6 +23,11 @@ def attend(q: Values, k: Values, v: Values, scale: float, mask: Values) -> Value
     return np.einsum("hqk,khd->qhd", weights / weights.sum(axis=-1, keepdims=True), v)
 
 
+def _padded(operands: tuple[Any, ...], count: int) -> list[Any]:
+    """Optional inputs at the end may be left out."""
+    return [*operands, *[None] * (count - len(operands))]
+
+
 def _require(node: Node, **expected: Any) -> None:
     """These attributes must be absent, or have these values."""
     for name, value in expected.items():
@@ -56,13 +61,13 @@ def _norm(trace: Trace, node: Node, x: Values, weight: Held, bias: Any = None) -
 def _skip_norm(
     trace: Trace, node: Node, x: Values, skip: Values, weight: Held, *vectors: Held | None
 ) -> list[Any]:
-    beta, bias, *_ = (*([None] if "Simplified" in node.op else []), *vectors, None, None)
+    beta, bias = _padded((None, *vectors) if "Simplified" in node.op else vectors, 2)
     total = trace.shift(x + skip, bias)
     return [_normalize(trace, node, total, weight, beta), None, None, total]
 
 
 def _embed_norm(trace: Trace, node: Node, ids: Values, *operands: Any) -> list[Any]:
-    segments, words, places, _, weight, bias, _, positions, *_ = (*operands, None, None)
+    segments, words, places, _, weight, bias, _, positions = _padded(operands, 8)
     _refuse_more((segments,))
     positions = np.arange(ids.shape[1])[None] if positions is None else positions
     total = trace.look_up(words.weight(), words, ids)
@@ -107,7 +112,7 @@ def _mix(
 
 def _packed_attention(trace: Trace, node: Node, x: Values, *operands: Any) -> list[Any]:
     """ONNX Runtime's Attention, which holds the matrix of q, k and v."""
-    matrix, bias, _mask, _past, *more = (*operands, None, None, None)
+    matrix, bias, _mask, _past, *more = _padded(operands, 4)
     _refuse_more(tuple(more))
     _require(node, do_rotary=0)
     if not node.attributes.get("unidirectional"):
@@ -118,7 +123,7 @@ def _packed_attention(trace: Trace, node: Node, x: Values, *operands: Any) -> li
 
 
 def _multi_head_attention(trace: Trace, node: Node, *operands: Any) -> list[Any]:
-    *qkv, bias, _padding, added = (*operands, None, None, None)[:6]
+    *qkv, bias, _padding, added = _padded(operands, 6)[:6]
     _refuse_more((bias,))
     tokens, is_causal = qkv[0].shape[1], node.attributes.get("unidirectional")
     mask = causal_mask(tokens, None) if is_causal else np.zeros((tokens, tokens), np.float32)
@@ -127,7 +132,7 @@ def _multi_head_attention(trace: Trace, node: Node, *operands: Any) -> list[Any]
 
 
 def _grouped_attention(trace: Trace, node: Node, *operands: Any) -> list[Any]:
-    q, k, v, _, _, _, _, cos, sin, positions, *more = (*operands, *[None] * 16)
+    q, k, v, _, _, _, _, cos, sin, positions, *more = _padded(operands, 16)
     q_norm, k_norm = more[4:6]
     _refuse_more((*more[:4], *more[6:]))
     _require(node, softcap=0, rotary_interleaved=0, causal=1)

@@ -129,7 +129,7 @@ def _overlaid(base: Any, overlay: Any) -> Any:
 
 def _stages(decoder: _Keys) -> tuple[list[Any], dict[str, Any]]:
     """Those that a prompt goes through make up the whole model. Also gives their settings."""
-    stages, settings = [], {}
+    stages, settings = [], dict[str, Any]()
     for _, stage in decoder.named("pipeline"):
         settings |= _session(stage)
         stage.take("inputs", list[str]), stage.take("outputs", list[str])  # as its graph says
@@ -167,7 +167,9 @@ def _generation(search: _Keys, ends: list[int], context: int) -> GenerationDefau
         )
     return GenerationDefaults(
         tuple(dict.fromkeys(ends)),
-        *((temperature, top_k, top_p) if samples else ()),
+        temperature if samples else None,
+        top_k if samples else None,
+        top_p if samples else None,
         repetition_penalty=search.take("repetition_penalty", Annotated[float, msgspec.Meta(gt=0)]),
         no_repeat_ngram_size=search.take("no_repeat_ngram_size", Count) or None,
         min_length=search.take("min_length", Count) or None,

@@ -70,7 +70,7 @@ def _follow(
     trace, logits = rehearse(graph, inputs, interface.logits)
     if not (trace.tables and trace.norms and len(trace.products) > 2):
         raise Unexpected("its logits do not come from embeddings, layers and a head")
-    if not np.array_equal(logits, trace.products[-1].result):
+    if not np.array_equal(logits, np.asarray(trace.products[-1].result)):
         raise Unexpected("it changes the logits after the head")
 
     family, config = _configure(config_json, trace)

@@ -1,8 +1,11 @@
 """The checkpoint folder. docs/models.md describes the format."""
 
 import errno
+import logging
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -56,10 +59,8 @@ def write_checkpoint(bundle: Bundle, folder: Path, advance: Callable[[int], None
         shards: list[_Shard] = []
         for shard in _in_shards(bundle.read_tensors()):
             path = partial / "weights" / str(len(shards))
-            try:
+            with _failing_quietly():
                 _checkpointer().save(path, shard)
-            except ValueError as error:  # how tensorstore reports a failed write
-                raise OSError(_cause(error)) from None
             shards.append(_Shard(list(shard), folder_size(path)))
             advance(len(shard))
             shard.clear()
@@ -126,6 +127,25 @@ def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # slow to import, and not every command needs it
 
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+
+
+@contextmanager
+def _failing_quietly() -> Iterator[None]:
+    """A failed write as one OSError. Orbax and tensorstore would print a traceback an array."""
+    orbax_log, report = logging.getLogger("absl"), sys.unraisablehook
+
+    def report_others(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            report(unraisable)
+
+    was_disabled, orbax_log.disabled, sys.unraisablehook = orbax_log.disabled, True, report_others
+    try:
+        yield
+        sys.unraisablehook = report  # after a failure it stays, as writes are still ending
+    except ValueError as error:
+        raise OSError(_cause(error)) from None
+    finally:
+        orbax_log.disabled = was_disabled
 
 
 def _cause(error: BaseException) -> str:

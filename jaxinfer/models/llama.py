@@ -6,8 +6,8 @@ from jaxinfer.models.config_json import decoder_fields
 from jaxinfer.models.decoder import Decoder, DecoderConfig
 from jaxinfer.models.family import Family, Names
 
-SAFETENSORS_NAMES = Names({"lm_head": "lm_head"}, prefix="model.")
-GGUF_NAMES = Names(
+SAFETENSORS_NAMES: Names = Names({"lm_head": "lm_head"}, prefix="model.")
+GGUF_NAMES: Names = Names(
     {
         "embed_tokens": "token_embd",
         "layers.{}.input_layernorm": "blk.{}.attn_norm",

@@ -43,6 +43,7 @@ def test_any_bytes_decode_to_the_values_that_the_gguf_package_gives(tmp_path, ki
     assert weight_of(stored).info.bytes <= 1.05 * data.size
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # random bytes include NaN
 @pytest.mark.parametrize("kind", [Type[name] for name in OTHERS], ids=OTHERS)
 def test_other_types_are_reencoded_within_an_8_bit_step(tmp_path, kind):
     stored = Stored(tmp_path / "blocks", "t", kind, (400, 256), 0)

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import jaxinfer
+from jaxinfer.config import Layer
 from jaxinfer.converters.conversion import read_source
 from jaxinfer.sources import configure
-from jaxinfer.config import Layer
 from tests.models.test_families import CASES, assert_matches
 from tests.support.onnx_files import build_onnx, edit_graph, onnxruntime_logits
 from tests.support.oracle import kl_divergence, load_oracle, oracle_logits, random_ids
@@ -29,16 +29,23 @@ def folder(built, tmp_path):
     return shutil.copytree(built, tmp_path / "copy")
 
 
-def logits(model, **sections):
-    with jaxinfer.load(model, engine=EXACT, **sections) as llm:
+def logits(source, **sections):
+    with jaxinfer.load(source, engine=EXACT, **sections) as llm:
         return llm.logits(IDS)
 
 
-@pytest.mark.parametrize("case", ["llama3 rope", "qwen2", "mistral", "phi3 longrope", "qwen3"])
+@pytest.mark.parametrize("case", ["llama3 rope", "qwen2 windows", "phi3 longrope", "qwen3"])
 def test_the_builders_float_graphs_match_transformers(tmp_path, case):
     family, config = CASES[case]
     source = save_tiny(tmp_path / "source", family, **config | {"head_dim": 16})
     assert_matches(build_onnx(source, tmp_path / "out", "fp32"), load_oracle(source))
+
+
+def test_windows_are_those_of_the_graph(tmp_path):
+    source = save_tiny(tmp_path / "source", "mistral", sliding_window=None)
+    graph = build_onnx(source, tmp_path / "out", "fp32") / "model.onnx"
+    edit_graph(graph, lambda graph: set_attribute(graph, "local_window_size", 7))
+    np.testing.assert_allclose(logits(graph), onnxruntime_logits(graph, IDS), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize(("provider", "case"), [("cpu", "llama"), ("cuda", "qwen3")])
@@ -324,7 +331,7 @@ def test_its_settings_are_defaults_that_a_checkpoint_keeps(folder, tmp_path, cap
             "engine.device is 99",
         ),
         ({"model": {"decoder": {"filename": "../other.onnx"}}}, "outside its folder"),
-        ({"model": {"decoder": {"num_hidden_layers": 1}}}, "too many matrices"),
+        ({"model": {"decoder": {"num_hidden_layers": 1}}}, r"lm_head is \(261, 64\), but it has"),
         ({"model": {"type": "qwen3"}}, "does not compute a qwen3 model"),
         ({"model": {"vision": {}}}, "only text decoders"),
         ("{oops", "expected a JSON object"),

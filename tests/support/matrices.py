@@ -96,7 +96,8 @@ def random_matrix(format, shape, seed=0):
         values = level("scale", 1 / 128) * np.array(gguf.quants.IQ4_NL.kvalues)[codes]
     elif format.nibble_factors:
         high, low = np.divmod(draw("factors", partial(random.integers, 256)), 16)
-        values = level("scale", 1 / 32) * low * codes - level("min", 1 / 8) * high
+        scale, minimum = (draw(n, partial(random.uniform, 0.04, 0.06)) for n in ("scales", "mins"))
+        values = scale * low * codes - minimum * high
     elif format.zero_points:
         values = level("scale", 2**-bits) * (
             codes - draw("zeros", partial(random.integers, 2**bits))

@@ -1,0 +1,85 @@
+"""The real SmolLM2 in each kind of file, against the runtime that the file is for. And GPT-2."""
+
+import os
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+
+import jaxinfer
+from jaxinfer.checkpoint import read_checkpoint
+from jaxinfer.config.schema import Model
+from jaxinfer.converters import convert
+from jaxinfer.models import llama
+from jaxinfer.storage import discard, folder_size
+from tests.support.gguf_files import Type, llama_cpp_logits, llama_quantize, save_gguf
+from tests.support.onnx_files import build_onnx, onnxruntime_logits
+from tests.support.oracle import kl_divergence, load_oracle, oracle_greedy, oracle_logits
+
+# Only its down projections are whole 256-column blocks. llama-quantize gives the other matrices
+# a type of 32 columns, so these runs also cover Q4_0, Q5_0, Q5_1, Q8_0 and IQ4_NL.
+KINDS = os.environ.get("GGUF_KINDS", "Q2_K Q3_K Q5_K IQ4_XS Q4_1 MXFP4").split()
+
+
+@pytest.fixture(scope="module")
+def wide(smollm, tmp_path_factory):
+    path = save_gguf(smollm, tmp_path_factory.mktemp("gguf") / "f16.gguf", Type.F16, pre="smollm")
+    yield path
+    path.unlink()
+
+
+def assert_close(checkpoint, source_bytes, expected, ids):
+    ratio = folder_size(checkpoint) / source_bytes
+    with jaxinfer.load(checkpoint) as llm:
+        divergence = kl_divergence(expected, llm.logits(ids)).mean()
+    discard(checkpoint)
+    print(f"mean KL {divergence:.2e}, size {ratio:.3f} of the source")
+    assert ratio <= 1.1
+    assert divergence <= 2e-2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_gguf_against_llama_cpp(wide, shakespeare, tmp_path, kind):
+    arguments = ["Q8_0", "--tensor-type", "ffn=mxfp4"] if kind == "MXFP4" else [kind]
+    path = llama_quantize(wide, tmp_path / "model.gguf", *arguments)
+    convert(Model(str(path)), tmp_path / "out")
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    assert Type[kind] in {tensor.tensor_type for tensor in stored.values()}
+    for name, tensor in read_checkpoint(tmp_path / "out").read_tensors():
+        theirs = stored[llama.GGUF_NAMES(name)]
+        values = gguf.dequantize(theirs.data, theirs.tensor_type)
+        if "q_proj" in name or "k_proj" in name:
+            values = values.reshape(-1, 32, 2, 576).swapaxes(1, 2).reshape(values.shape)
+        assert np.array_equal(tensor.decode(), values), name
+    expected = llama_cpp_logits(path, shakespeare)
+    assert_close(tmp_path / "out", path.stat().st_size, expected, shakespeare)
+    path.unlink()
+
+
+@pytest.mark.parametrize("precision", os.environ.get("ONNX_KINDS", "int4").split())
+def test_onnx_against_onnxruntime(smollm, shakespeare, tmp_path, precision):
+    graph = build_onnx(smollm, tmp_path / "onnx", precision) / "model.onnx"
+    convert(Model(str(graph.parent)), tmp_path / "out")
+    with jaxinfer.load(tmp_path / "out", engine={"precision": "exact"}) as llm:
+        exact = llm.logits(shakespeare)
+    if precision != "fp16":  # where onnxruntime's own activations are rounded
+        np.testing.assert_allclose(exact, onnxruntime_logits(graph, shakespeare), rtol=0, atol=1e-3)
+    expected = onnxruntime_logits(graph, shakespeare, rounding=True)
+    assert_close(tmp_path / "out", folder_size(graph.parent), expected, shakespeare)
+    discard(graph.parent)
+
+
+def test_gpt2_against_transformers():
+    name, text = "openai-community/gpt2", "The Eiffel Tower, in Paris, was built between 1887 and"
+    files = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+    folder = Path(snapshot_download(name, allow_patterns=files))
+    oracle, tokenizer = load_oracle(folder), AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer.encode(text)
+    ids += (expected := oracle_greedy(oracle, ids, 32))
+    with jaxinfer.load(name, engine={"precision": "exact"}) as llm:
+        np.testing.assert_allclose(llm.logits(ids), oracle_logits(oracle, ids), rtol=0, atol=1e-3)
+        out = llm.generate(text, chat=False, max_tokens=32)
+    assert (out.token_ids, out.text) == (expected, tokenizer.decode(expected))
