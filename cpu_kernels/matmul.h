@@ -48,6 +48,8 @@ INLINE void prefetch(const uint8_t* const (&blocks)[Panels], int offset) {
 template <class Format> struct InFloat32 {
   using Input = float;
   static constexpr int kInputsPerBlock = Format::kColumns, kMaxTokens = 6;
+  // One long running sum would round each term to the size of a row's outliers, such as GPT-2's.
+  static constexpr int kInputsPerRun = kInputsPerBlock > 64 ? kInputsPerBlock : 64;
   static constexpr int panels_for(int tokens) { return tokens * 4 + 8 <= kRegisters ? 4 : 2; }
 
   template <int Panels, int Tokens>
@@ -66,6 +68,7 @@ template <class Format> struct InFloat32 {
 template <class Format> struct InInt8 {
   using Input = ActivationChunk;
   static constexpr int kInputsPerBlock = Format::kColumns / 32;
+  static constexpr int kInputsPerRun = 0;  // all: a term is already the sum of a group
   static constexpr int kMaxTokens = kRegisters == 32 ? 6 : 4;
   static constexpr int panels_for(int tokens) { return tokens * 8 + 8 <= kRegisters ? 4 : 2; }
   static constexpr int kGroups = Format::kGroup == 16 ? 2 : 1, kSteps = 8 / kGroups;  // of a chunk
@@ -126,9 +129,22 @@ void multiply_tile(const Matrix& weight, int64_t band, const typename Arithmetic
       blocks[p] = weight.data + ((first + p) * bands + band) * block_count * Format::kBytes;
     }
     F32 sums[Panels][Tokens] = {};
-    for (int64_t at = 0; at < stride; at += Arithmetic::kInputsPerBlock) {
-      Arithmetic::add_block(blocks, x + at, stride, sums);
-      UNROLL for (int p = 0; p < Panels; ++p) blocks[p] += Format::kBytes;
+    const auto add = [&](int64_t at, int64_t end, auto& into) __attribute__((always_inline)) {
+      for (; at < end; at += Arithmetic::kInputsPerBlock) {
+        Arithmetic::add_block(blocks, x + at, stride, into);
+        UNROLL for (int p = 0; p < Panels; ++p) blocks[p] += Format::kBytes;
+      }
+    };
+    if constexpr (Arithmetic::kInputsPerRun == 0) {
+      add(0, stride, sums);
+    } else {
+      for (int64_t at = 0; at < stride; at += Arithmetic::kInputsPerRun) {
+        F32 run[Panels][Tokens] = {};
+        add(at, min(stride, at + Arithmetic::kInputsPerRun), run);
+        UNROLL for (int p = 0; p < Panels; ++p) {
+          UNROLL for (int t = 0; t < Tokens; ++t) sums[p][t] += run[p][t];
+        }
+      }
     }
     UNROLL for (int p = 0; p < Panels; ++p) {
       const int64_t row = ((first + p) * bands + band) * kLanes;

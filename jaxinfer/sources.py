@@ -15,7 +15,7 @@ from jaxinfer.config.card import card_layer
 from jaxinfer.config.schema import Expect, Model
 from jaxinfer.console import start_logging
 from jaxinfer.converters.locating import origin_of
-from jaxinfer.errors import ConfigError, ModelError
+from jaxinfer.errors import ConfigError, Error, ModelError
 from jaxinfer.storage import cache_folder, digest
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def configure(model: str | Path, *overrides: Layer, log_level: str) -> Config:
 def _own_layer(model: Model) -> Layer:
     """The settings that come with a model. A conversion keeps them, and then needs no network."""
     asked = None
-    with suppress(ModelError):  # opening the model will explain
+    with suppress(Error):  # opening the model will explain
         if not model.random_weights and (folder := _cached(model)).exists():
             asked = read_checkpoint(folder).info.settings
     asked = converters.source_settings(model) if asked is None else asked

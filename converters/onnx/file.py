@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
+from huggingface_hub import constants
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
@@ -90,10 +91,11 @@ def _located(tensor: TensorProto, path: Path, inline: Iterator[range]) -> Stored
 
 
 def file_beside(path: Path, name: str) -> Path:
-    """The file that `path` names, which must be in its folder. The hub's cache links to both."""
-    file = path.parent / name
-    homes = (path.parent.resolve(), path.resolve().parent)
-    if not any(file.resolve().is_relative_to(home) for home in homes):
+    """The file that `path` names, which must be in its folder."""
+    file, hub = path.parent / name, Path(constants.HF_HUB_CACHE).resolve()
+    folder = path.parent.resolve()
+    home = hub if folder.is_relative_to(hub) else folder  # a downloaded file is a link to a blob
+    if not (file.parent.resolve().is_relative_to(folder) and file.resolve().is_relative_to(home)):
         raise ModelError(f"{path} refers to {name}, which is outside its folder")
     if not file.is_file():
         raise ModelError(f"{path} refers to {name}, which is missing")

@@ -19,9 +19,8 @@ from tests.support.gguf_files import Type, llama_cpp_logits, llama_quantize, sav
 from tests.support.onnx_files import build_onnx, onnxruntime_logits
 from tests.support.oracle import kl_divergence, load_oracle, oracle_greedy, oracle_logits
 
-# Only its down projections are whole 256-column blocks. llama-quantize gives the other matrices
-# a type of 32 columns, so these runs also cover Q4_0, Q5_0, Q5_1, Q8_0 and IQ4_NL.
-KINDS = os.environ.get("GGUF_KINDS", "Q2_K Q3_K Q5_K IQ4_XS Q4_1 MXFP4").split()
+# Each takes a quarter of a minute, so GGUF_KINDS and ONNX_KINDS can ask for more than these.
+KINDS = os.environ.get("GGUF_KINDS", "Q2_K IQ4_XS MXFP4").split()
 
 
 @pytest.fixture(scope="module")
@@ -43,8 +42,10 @@ def assert_close(checkpoint, source_bytes, expected, ids):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_gguf_against_llama_cpp(wide, shakespeare, tmp_path, kind):
-    arguments = ["Q8_0", "--tensor-type", "ffn=mxfp4"] if kind == "MXFP4" else [kind]
-    path = llama_quantize(wide, tmp_path / "model.gguf", *arguments)
+    # Only the down projections are whole 256-column blocks. The others get a type of 32 columns.
+    preset, chosen = ("Q8_0", "ffn") if kind == "MXFP4" else (kind, "ffn_down")
+    flags = ["--tensor-type", f"{chosen}={kind.lower()}"]
+    path = llama_quantize(wide, tmp_path / "model.gguf", preset, *flags)
     convert(Model(str(path)), tmp_path / "out")
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     assert Type[kind] in {tensor.tensor_type for tensor in stored.values()}
