@@ -70,7 +70,9 @@ def fetch_model(name: str) -> Path:
         return parts[0]
     folder = fetch_small_files(name)
     if hub_id.path.suffix.lower() == ".onnx":
-        return _fetch(name, [glob.escape(hub_id.path.name) + "*"]) / hub_id.path.name
+        graph = fetch_file(name, hub_id.path.name)
+        _fetch(name, [glob.escape(graph.name) + "*"])  # its external data
+        return graph
     is_genai = (folder / "genai_config.json").exists()
     if not is_genai and any(_fetch(name, _SAFETENSORS).glob("*.safetensors")):
         return folder

@@ -18,7 +18,7 @@ _DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 class Table(Struct, frozen=True, tag="table"):
     """`scale * values[code]`.
 
-    A scale is a float16 (iq4_nl), a float16 for 256 columns times an int8 factor (iq4_xs), or a
+    A scale is a float16 (iq4_nl), a float16 for 256 columns times a 6-bit factor (iq4_xs), or a
     power of two held in one byte (mxfp4).
     """
 

@@ -73,13 +73,13 @@ def test_onnx_against_onnxruntime(smollm, shakespeare, tmp_path, precision):
     discard(graph.parent)
 
 
-def test_gpt2_against_transformers():
+def test_gpt2_against_transformers(data):
     name, text = "openai-community/gpt2", "The Eiffel Tower, in Paris, was built between 1887 and"
     files = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
     folder = Path(snapshot_download(name, allow_patterns=files))
     oracle, tokenizer = load_oracle(folder), AutoTokenizer.from_pretrained(folder)
-    ids = tokenizer.encode(text)
-    ids += (expected := oracle_greedy(oracle, ids, 32))
+    expected = oracle_greedy(oracle, tokenizer.encode(text), 32)
+    ids = tokenizer.encode((data / "text" / "tinyshakespeare-head.txt").read_text()[:1500])[:300]
     with jaxinfer.load(name, engine={"precision": "exact"}) as llm:
         np.testing.assert_allclose(llm.logits(ids), oracle_logits(oracle, ids), rtol=0, atol=1e-3)
         out = llm.generate(text, chat=False, max_tokens=32)

@@ -88,7 +88,8 @@ def random_matrix(format, shape, seed=0):
         if f"{name}_factors" not in layout:
             return draw(f"{name}s", partial(random.normal, 0, size))
         blocks = draw(f"{name}s", partial(random.normal, 0, size / 64))
-        return blocks * draw(f"{name}_factors", partial(random.integers, -128, 128))
+        limit = 32 if isinstance(format, Table) else 128
+        return blocks * draw(f"{name}_factors", partial(random.integers, -limit, limit))
 
     if format == Table("mxfp4"):
         values = E2M1[codes] * 2 ** (draw("scales", partial(random.integers, 120, 130)) - 127)
