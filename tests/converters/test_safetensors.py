@@ -55,7 +55,7 @@ def test_files_with_a_bom_and_crlf_are_read(tiny, tiny_copy):
         ({"model_type": "bert"}, "architecture 'bert' is not supported; jaxinfer runs llama"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "does not use, such as model.layers.1"),
-        ({"intermediate_size": 128}, r"has shape \(64, 96\), but the config implies \(64, 128\)"),
+        ({"intermediate_size": 128}, r"has shape \(96, 64\), but the config implies \(128, 64\)"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu' is not supported"),
         ({"rope_parameters": {"rope_type": "invented"}}, "invented"),
         ({"num_key_value_heads": 3}, "no multiple of num_key_value_heads"),
