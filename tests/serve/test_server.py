@@ -1,6 +1,8 @@
 """The real process, driven by the official client."""
 
+import itertools
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -145,3 +147,15 @@ def test_the_size_limit(guarded, chunked):
     body = iter([b" " * 2000] * 2) if chunked else b" " * 4000
     url, headers = f"{guarded.url}/v1/chat/completions", {"x-api-key": "hunter2"}
     assert httpx.post(url, content=body, headers=headers).status_code == 413
+
+
+def test_a_signal_drains_and_a_second_one_fails_what_still_runs(quickstart):
+    """Last of the tests on this server."""
+    chunks = quickstart.client().chat.completions.create(**FRANCE, **ENDLESS, stream=True)
+    quickstart.process.send_signal(signal.SIGINT)
+    quickstart.wait_for("Stopping")
+    assert len(list(itertools.islice(chunks, 30))) == 30
+    quickstart.process.send_signal(signal.SIGINT)
+    with pytest.raises(openai.APIError, match="closed"):
+        list(chunks)
+    assert quickstart.process.wait(30) == 0
