@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels.h"
+#include "kv_formats.h"
 #include "simd.h"
 #include "thread_pool.h"
 
@@ -12,28 +13,46 @@ namespace {
 // Queries that share one pass over a KV head's pages: some tokens times the heads of its group.
 constexpr int kTaskQueries = 48;
 
-struct StoredFloat32 {
-  using Element = float;
-  static INLINE float encode(float x) { return x; }
-  static INLINE float decode(float x) { return x; }
-  static INLINE F32 decode(const float* p) { return load<F32>(p); }
-};
-
-struct StoredBFloat16 {
-  using Element = uint16_t;
-  static INLINE uint16_t encode(float x) {  // to nearest, ties to even
-    const uint32_t bits = load<uint32_t>(&x);
-    return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+template <int Rows, int Vectors, class Element>
+void add_tile(const float* a, int64_t stride, const Element* b, int64_t depth,
+              int64_t width, float* c) {
+  F32 sums[Rows][Vectors];
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = load<F32>(c + r * width + v * kLanes);
   }
-  static INLINE float decode(uint16_t x) {
-    const uint32_t bits = uint32_t{x} << 16;
-    return load<float>(&bits);
+  for (int64_t k = 0; k < depth; ++k, b += width) {
+    F32 right[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) right[v] = widen(b + v * kLanes);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const F32 left = splat(a[r * stride + k]);
+      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += left * right[v];
+    }
   }
-  static INLINE F32 decode(const uint16_t* p) { return (F32)(load_uint16(p) << 16); }
-};
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int v = 0; v < Vectors; ++v) store(c + r * width + v * kLanes, sums[r][v]);
+  }
+}
 
-template <class Stored> struct PagedAttention {
-  using Element = typename Stored::Element;
+// c[rows, width] += a[rows, depth] @ b[depth, width], with a's rows `stride` apart.
+template <class Element>
+void add_product(const float* a, int64_t stride, const Element* b, int64_t depth,
+                 int64_t width, int64_t rows, float* c) {
+  in_even_tiles<6>(0, rows, [&](int64_t row, auto height) {
+    in_even_tiles<kRegisters / 8>(0, width / kLanes, [&](int64_t vector, auto vectors) {
+      add_tile<height.value, vectors.value>(a + row * stride, stride, b + vector * kLanes, depth,
+                                            width, c + row * width + vector * kLanes);
+    });
+  });
+  for (int64_t column = width / kLanes * kLanes; column < width; ++column) {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t k = 0; k < depth; ++k) {
+        c[row * width + column] += a[row * stride + k] * widen(b[k * width + column]);
+      }
+    }
+  }
+}
+
+template <class Keys, class Values> struct PagedAttention {
   const Attention& job;
 
   void run(int threads) const {
@@ -59,13 +78,12 @@ template <class Stored> struct PagedAttention {
   int64_t position(int64_t row, int64_t token) const {
     return job.lengths[row] - (job.starts[row + 1] - token);
   }
-  Element* keys(int64_t row, int64_t page, int64_t head) const {
+  uint8_t* keys(int64_t row, int64_t page, int64_t head) const {
     const int64_t block = job.table[row * job.table_width + page];
-    return static_cast<Element*>(job.arena) +
-           (block * 2 * job.kv_heads + head) * kPageTokens * job.head_dim;
+    return static_cast<uint8_t*>(job.arena) + (block * job.kv_heads + head) * job.page_bytes;
   }
-  Element* values(int64_t row, int64_t page, int64_t head) const {
-    return keys(row, page, head) + job.kv_heads * kPageTokens * job.head_dim;
+  uint8_t* values(int64_t row, int64_t page, int64_t head) const {
+    return keys(row, page, head) + Keys::bytes(job.head_dim);
   }
 
   void store_tokens(int64_t head, int64_t token, int64_t end) const {
@@ -75,16 +93,15 @@ template <class Stored> struct PagedAttention {
       const int64_t page = position(row, token) / kPageTokens;
       const int64_t slot = position(row, token) % kPageTokens;
       const int64_t from = (token * job.kv_heads + head) * dim;
-      Element *key = keys(row, page, head) + slot, *value = values(row, page, head) + slot * dim;
-      for (int64_t d = 0; d < dim; ++d) key[d * kPageTokens] = Stored::encode(job.k[from + d]);
-      for (int64_t d = 0; d < dim; ++d) value[d] = Stored::encode(job.v[from + d]);
+      Keys::write(keys(row, page, head), slot, job.k + from, dim);
+      Values::write(values(row, page, head), slot, job.v + from, dim);
     }
   }
 
   void attend_tile(int64_t row, int64_t head, int64_t first, int64_t count) const {
     const int64_t dim = job.head_dim;
     alignas(64) float q[kTaskQueries * kMaxHeadDim], sums[kTaskQueries * kMaxHeadDim];
-    alignas(64) float scores[kTaskQueries * kPageTokens];
+    alignas(64) float scores[kTaskQueries * kPageTokens], decoded[kPageTokens * kMaxHeadDim];
     float peaks[kTaskQueries];
     F32 totals[kTaskQueries];
     int64_t offsets[kTaskQueries], begins[kTaskQueries], ends[kTaskQueries];
@@ -97,25 +114,37 @@ template <class Stored> struct PagedAttention {
       peaks[i] = -1e30f;
       totals[i] = F32{};
       for (int64_t d = 0; d < dim; ++d) q[i * dim + d] = job.q[offsets[i] + d] * job.scale;
+      if (Keys::kRotated) hadamard(q + i * dim, dim);
     }
     memset(sums, 0, count * dim * sizeof(float));
 
     for (int64_t page = begins[0] / kPageTokens; page * kPageTokens < ends[count - 1]; ++page) {
       const int64_t base = page * kPageTokens;
       memset(scores, 0, count * kPageTokens * sizeof(float));
-      add_product(q, dim, keys(row, page, head), dim, kPageTokens, count, scores);
+      add_product(q, dim, Keys::read(keys(row, page, head), dim, decoded), dim, kPageTokens, count,
+                  scores);
+      if (job.soft_cap > 0) cap(scores, count * kPageTokens, job.soft_cap);
       for (int64_t i = 0; i < count; ++i) {
         const float shrink =
             soften(scores + i * kPageTokens, begins[i] - base, ends[i] - base, peaks[i], totals[i]);
         if (shrink != 1) for (int64_t d = 0; d < dim; ++d) sums[i * dim + d] *= shrink;
       }
       const int64_t written = min<int64_t>(kPageTokens, ends[count - 1] - base);
-      add_product(scores, kPageTokens, values(row, page, head), written, dim, count, sums);
+      add_product(scores, kPageTokens, Values::read(values(row, page, head), dim, decoded), written,
+                  dim, count, sums);
     }
 
     for (int64_t i = 0; i < count; ++i) {
       const float inverse = 1 / sum_lanes(totals[i]);
+      if (Values::kRotated) hadamard(sums + i * dim, dim);
       for (int64_t d = 0; d < dim; ++d) job.out[offsets[i] + d] = sums[i * dim + d] * inverse;
+    }
+  }
+
+  // limit * tanh(score / limit)
+  static void cap(float* scores, int64_t count, float limit) {
+    for (int64_t i = 0; i < count; i += kLanes) {
+      store(scores + i, limit - 2 * limit / (exp(load<F32>(scores + i) * (2 / limit)) + 1.f));
     }
   }
 
@@ -140,49 +169,27 @@ template <class Stored> struct PagedAttention {
     }
     return shrink;
   }
-
-  // c[rows, width] += a[rows, depth] @ b[depth, width], with a's rows `stride` apart.
-  static void add_product(const float* a, int64_t stride, const Element* b, int64_t depth,
-                          int64_t width, int64_t rows, float* c) {
-    in_even_tiles<6>(0, rows, [&](int64_t row, auto height) {
-      in_even_tiles<kRegisters / 8>(0, width / kLanes, [&](int64_t vector, auto vectors) {
-        add_tile<height.value, vectors.value>(a + row * stride, stride, b + vector * kLanes, depth,
-                                              width, c + row * width + vector * kLanes);
-      });
-    });
-    for (int64_t column = width / kLanes * kLanes; column < width; ++column) {
-      for (int64_t row = 0; row < rows; ++row) {
-        for (int64_t k = 0; k < depth; ++k) {
-          c[row * width + column] += a[row * stride + k] * Stored::decode(b[k * width + column]);
-        }
-      }
-    }
-  }
-
-  template <int Rows, int Vectors>
-  static void add_tile(const float* a, int64_t stride, const Element* b, int64_t depth,
-                       int64_t width, float* c) {
-    F32 sums[Rows][Vectors];
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = load<F32>(c + r * width + v * kLanes);
-    }
-    for (int64_t k = 0; k < depth; ++k, b += width) {
-      F32 right[Vectors];
-      UNROLL for (int v = 0; v < Vectors; ++v) right[v] = Stored::decode(b + v * kLanes);
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        const F32 left = splat(a[r * stride + k]);
-        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += left * right[v];
-      }
-    }
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (int v = 0; v < Vectors; ++v) store(c + r * width + v * kLanes, sums[r][v]);
-    }
-  }
 };
 
+template <class Element> void attend_floats(const Attention& job, int threads) {
+  PagedAttention<FloatPage<Element, kByDim>, FloatPage<Element, kByToken>>{job}.run(threads);
+}
+
+template <class KeyCodes, class ValueCodes, bool RotatesValues>
+void attend_codes(const Attention& job, int threads) {
+  using Keys = QuantizedPage<KeyCodes, kByDim, true>;
+  PagedAttention<Keys, QuantizedPage<ValueCodes, kByToken, RotatesValues>>{job}.run(threads);
+}
+
 void attend(const Attention& job, int threads) {
-  if (job.element_bytes == 2) return PagedAttention<StoredBFloat16>{job}.run(threads);
-  PagedAttention<StoredFloat32>{job}.run(threads);
+  switch (job.format) {
+    case KVFormat::kFloat32: return attend_floats<float>(job, threads);
+    case KVFormat::kBFloat16: return attend_floats<uint16_t>(job, threads);
+    case KVFormat::kInt8: return attend_codes<Int8KV, Int8KV, false>(job, threads);
+    case KVFormat::kFloat8: return attend_codes<Float8KV, Float8KV, false>(job, threads);
+    case KVFormat::kK8V4: return attend_codes<Float8KV, NVFP4KV, true>(job, threads);
+    case KVFormat::kNVFP4: return attend_codes<NVFP4KV, NVFP4KV, true>(job, threads);
+  }
 }
 
 }  // namespace

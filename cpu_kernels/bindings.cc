@@ -69,14 +69,15 @@ ffi::Error Embed(int32_t isa, int32_t threads, Ints count, Ints ids, Bytes table
 }
 
 ffi::Error Attend(int32_t isa, int32_t threads, Ints starts, Ints lengths, Ints table, Floats q,
-                  Floats k, Floats v, ffi::AnyBuffer, float scale, int32_t window,
-                  ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> arena) {
+                  Floats k, Floats v, ffi::AnyBuffer, int32_t format, float scale, int32_t window,
+                  float soft_cap, ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> arena) {
   if (q.dimensions()[2] > kMaxHeadDim) return ffi::Error::InvalidArgument("heads are too wide");
+  const int64_t page_bytes = arena->size_bytes() / arena->dimensions()[0] / k.dimensions()[1];
   kernels(isa).attend(
       {q.typed_data(), k.typed_data(), v.typed_data(), out->typed_data(), arena->untyped_data(),
-       static_cast<int>(ffi::ByteWidth(arena->element_type())), starts.typed_data(),
+       static_cast<KVFormat>(format), page_bytes, starts.typed_data(),
        lengths.typed_data(), table.typed_data(), table.dimensions()[0], table.dimensions()[1],
-       q.dimensions()[1], k.dimensions()[1], q.dimensions()[2], window, scale},
+       q.dimensions()[1], k.dimensions()[1], q.dimensions()[2], window, scale, soft_cap},
       threads);
   return ffi::Error::Success();
 }
@@ -123,8 +124,8 @@ HANDLER(jaxinfer_embed, Embed,
         bind().Arg<Ints>().Arg<Bytes>().Attr<int32_t>("format").Attr<int32_t>("rows").Ret<Floats>())
 HANDLER(jaxinfer_attend, Attend,
         bind().Arg<Ints>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-            .Arg<ffi::AnyBuffer>().Attr<float>("scale").Attr<int32_t>("window")
-            .Ret<Floats>().Ret<ffi::AnyBuffer>())
+            .Arg<ffi::AnyBuffer>().Attr<int32_t>("format").Attr<float>("scale")
+            .Attr<int32_t>("window").Attr<float>("soft_cap").Ret<Floats>().Ret<ffi::AnyBuffer>())
 HANDLER(jaxinfer_rms_norm, RmsNorm,
         bind().Arg<Floats>().Arg<Floats>().Attr<float>("epsilon").Ret<Floats>())
 HANDLER(jaxinfer_swiglu, Swiglu, bind().Arg<Floats>().Arg<Floats>().Ret<Floats>())

@@ -43,20 +43,23 @@ struct Projection {
   int product_count;
 };
 
-// A block of the arena is [2][kv_heads][kPageTokens * head_dim]. Keys come first and are stored
-// [head_dim][kPageTokens], so that one vector holds the scores of several tokens. Values are
-// stored [kPageTokens][head_dim].
+// In the order of KV_FORMATS in jaxinfer/quant/kv.py.
+enum class KVFormat { kFloat32, kBFloat16, kInt8, kFloat8, kK8V4, kNVFP4 };
+
+// The arena is [blocks][kv_heads][page_bytes]: a page's keys, then its values. See kv_formats.h.
 struct Attention {
   const float *q, *k, *v;  // [tokens, heads or kv_heads, head_dim]
   float* out;              // like q
   void* arena;
-  int element_bytes;       // 2 for bfloat16, 4 for float32
+  KVFormat format;
+  int64_t page_bytes;
   const int32_t* starts;   // [rows + 1] where each row's tokens begin
   const int32_t* lengths;  // [rows] context lengths, the new tokens included
   const int32_t* table;    // [rows, table_width] blocks
   int64_t rows, table_width, heads, kv_heads, head_dim;
   int64_t window;  // a query sees this many tokens, itself included; 0 for all
   float scale;
+  float soft_cap;  // 0 for none
 };
 
 struct Kernels {

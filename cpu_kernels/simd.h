@@ -69,12 +69,17 @@ INLINE I32 lane_numbers() {
   return numbers;
 }
 
+// Lane i takes the value of lane i ^ distance.
+template <class V> INLINE V exchange(V x, int distance) {
+  V partner;
+  UNROLL for (int i = 0; i < kLanes; ++i) partner[i] = x[i ^ distance];
+  return partner;
+}
+
 // Combines all lanes pairwise.
 template <class V, class Combine> INLINE auto fold(V x, Combine combine) {
   UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-    V partner;
-    UNROLL for (int i = 0; i < kLanes; ++i) partner[i] = x[i ^ distance];
-    x = combine(x, partner);
+    x = combine(x, exchange(x, distance));
   }
   return +x[0];
 }

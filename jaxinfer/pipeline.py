@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 from jaxinfer.checkpoint import GenerationDefaults
 from jaxinfer.config import Options, Settings, default_options, read_options
 from jaxinfer.decoding.params import SamplingParams
+from jaxinfer.device import find_device
 from jaxinfer.engine.loop import Engine
 from jaxinfer.engine.request import Request
 from jaxinfer.reply import Reply
-from jaxinfer.runtime.device import find_device
 from jaxinfer.runtime.plan import Plan, make_plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner

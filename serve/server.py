@@ -33,7 +33,9 @@ class _Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if not self.should_exit:
-            log.info("Stopping. Requests have %d s to finish, or until another signal", _DRAIN_SECONDS)
+            log.info(
+                "Stopping. Requests have %d s to finish, or until another signal", _DRAIN_SECONDS
+            )
         deadline = threading.Timer(0 if self.should_exit else _DRAIN_SECONDS, self._pipeline.close)
         deadline.daemon = self.should_exit = True
         deadline.start()

@@ -1,20 +1,35 @@
 """`jaxinfer compile`."""
 
 import time
+from typing import Annotated
+
+import typer
 
 from jaxinfer.cli.arguments import Model, Overrides, read_settings
 from jaxinfer.config.values import format_bytes
-from jaxinfer.pipeline import plan_for
+from jaxinfer.device import describe_target, find_device
+from jaxinfer.runtime.plan import make_plan
 from jaxinfer.runtime.programs import Programs
+from jaxinfer.sources import open_model
 
 
-def compile(model: Model, overrides: Overrides = None) -> None:
+def compile(
+    model: Model,
+    target: Annotated[
+        str | None, typer.Option(help="h100: compile for that GPU without having one, and report.")
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
     """Compile every bucket into the cache, so that later starts are warm."""
-    plan = plan_for(read_settings(model, overrides))
+    settings = read_settings(model, overrides)
+    device = describe_target(target) if target else find_device(settings.engine.device)
+    plan = make_plan(open_model(settings.model), settings.engine, device)
     programs, began = Programs(plan), time.perf_counter()
     programs.prepare()
     print(plan.describe())
     for bucket in plan.buckets.generating():
-        workspace = programs.workspace_bytes(bucket)
-        print(f"  {bucket!s:<14} {format_bytes(workspace):>10} of workspace")
-    print(f"Ready in {time.perf_counter() - began:.1f} s")
+        print(f"  {bucket!s:<14} {format_bytes(programs.workspace_bytes(bucket)):>10} of workspace")
+    print(
+        f"{format_bytes(device.memory)} of memory has room for {plan.fitting_tokens} tokens of KV"
+    )
+    print(f"Compiled in {time.perf_counter() - began:.1f} s")

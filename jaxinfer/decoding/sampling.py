@@ -3,7 +3,7 @@
 Top-k and top-p both keep the tokens above some threshold, and bisection finds it in 30 passes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,20 +37,18 @@ class Draws(NamedTuple):
         )
 
 
-def sample(logits: Array, draws: Draws) -> Array:
-    """A token for each row of logits [rows, vocabulary]."""
-    peak = logits.max(axis=1, keepdims=True)
-    ids = jnp.arange(logits.shape[1])
-    # One pass finds the first of the best tokens, and any NaN, which `max` may have skipped.
+def likeliest(logits: Array) -> Array:
+    """The first of the best tokens in each row of logits [rows, vocabulary]."""
+    peak, ids = logits.max(axis=1, keepdims=True), jnp.arange(logits.shape[1])
+    # The same pass finds any NaN, which `max` may have skipped.
     marks = jnp.where(logits == peak, ids, jnp.where(jnp.isnan(logits), NOT_FINITE, len(ids)))
-    best = jnp.where(jnp.isfinite(peak[:, 0]), marks.min(axis=1), NOT_FINITE)
-    random = (draws.temperature > 0) & (best != NOT_FINITE)
+    return jnp.where(jnp.isfinite(peak[:, 0]), marks.min(axis=1), NOT_FINITE)
 
-    def draw() -> Array:
-        weights = kept_weights(logits - peak, draws)
-        return jnp.where(random, _draw(weights, draws), best)
 
-    return lax.cond(random.any(), draw, lambda: best)
+def sample(logits: Array, draws: Draws) -> Array:
+    best = likeliest(logits)
+    drawn = _draw(kept_weights(logits - logits.max(axis=1, keepdims=True), draws), draws)
+    return jnp.where((draws.temperature > 0) & (best != NOT_FINITE), drawn, best)
 
 
 def kept_weights(below_peak: Array, draws: Draws) -> Array:
@@ -65,8 +63,14 @@ def kept_weights(below_peak: Array, draws: Draws) -> Array:
         mass = jnp.where(draws.top_p < 1, draws.top_p * weights.sum(axis=1), jnp.inf)
         return _heaviest(weights, weights, mass)
 
-    weights = lax.cond((draws.top_k > 0).any(), top_k, lambda w: w, weights)
-    return lax.cond((draws.top_p < 1).any(), top_p, lambda w: w, weights)
+    return _filtered(_filtered(weights, top_k, draws.top_k > 0), top_p, draws.top_p < 1)
+
+
+def _filtered(weights: Array, keep: Callable[[Array], Array], wanted: Array) -> Array:
+    """A CPU skips a filter that no row wants. On a GPU, asking would make the host wait."""
+    return lax.platform_dependent(
+        weights, default=keep, cpu=lambda w: lax.cond(wanted.any(), keep, lambda w: w, w)
+    )
 
 
 def _heaviest(weights: Array, worth: Array | float, needed: Array) -> Array:

@@ -58,3 +58,6 @@ class CacheLayout:
     def blocks_for(self, tokens: int) -> list[int]:
         """What a sequence of that length needs, for each group."""
         return [group.blocks_for(tokens) for group in self.groups]
+
+    def tokens_in(self, blocks: int) -> int:
+        return blocks // len(self.groups) * PAGE_TOKENS

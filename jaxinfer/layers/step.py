@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jax import Array
 
 from jaxinfer.layers.cache import CacheLayout
-from jaxinfer.ops import Backend, Pages
+from jaxinfer.ops import Attending, Backend, Pages
 
 
 @dataclass
@@ -23,18 +23,12 @@ class Step:
     count: Array  # how many tokens are not padding
     cache: Cache
 
-    def attend(self, layer: int, q: Array, k: Array, v: Array, scale: float) -> Array:
+    def attend(
+        self, layer: int, q: Array, k: Array, v: Array, scale: float, soft_cap: float | None = None
+    ) -> Array:
         """Adds k and v to the cache that `layer` declared, and attends over it."""
-        cache, layout = self.cache, self.cache.layout
+        layout, arenas = self.cache.layout, self.cache.arenas
         group, arena = layout.places[layer]
-        out, cache.arenas[arena] = self.ops.attend(
-            q,
-            k,
-            v,
-            cache.arenas[arena],
-            cache.pages[group],
-            format=layout.format,
-            scale=scale,
-            window=layout.groups[group].window,
-        )
+        how = Attending(layout.format, scale, layout.groups[group].window, soft_cap)
+        out, arenas[arena] = self.ops.attend(q, k, v, arenas[arena], self.cache.pages[group], how)
         return out

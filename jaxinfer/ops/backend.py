@@ -21,6 +21,17 @@ class Pages(NamedTuple):
     lengths: Array  # [rows] context lengths, those tokens included
     table: Array  # [rows, pages] the block of the arena that holds each page
 
+    def rows_of(self, tokens: Array) -> Array:
+        """Padding belongs to the last row."""
+        return (tokens[:, None] >= self.starts[None, 1:-1]).sum(axis=1)
+
+
+class Attending(NamedTuple):
+    format: KVFormat
+    scale: float
+    window: int | None = None  # a query sees this many tokens, itself included
+    soft_cap: float | None = None  # scores become cap * tanh(score / cap)
+
 
 class Backend(Protocol):
     """`repr` must cover all that changes the compiled code, as it keys the executable cache."""
@@ -52,19 +63,10 @@ class Backend(Protocol):
         """Turns each pair (i, i + half) of x [tokens, heads, 2 * half] by angles [tokens, half]."""
 
     def attend(
-        self,
-        q: Array,
-        k: Array,
-        v: Array,
-        arena: Array,
-        pages: Pages,
-        *,
-        format: KVFormat,
-        scale: float,
-        window: int | None,
+        self, q: Array, k: Array, v: Array, arena: Array, pages: Pages, how: Attending
     ) -> tuple[Array, Array]:
         """Stores k and v, and attends causally over each row's pages. Gives the result and arena.
 
-        q is [tokens, heads, dim], and k and v are [tokens, kv_heads, dim]. With a window, a query
-        sees that many tokens, itself included. Slots that were never written may hold anything.
+        q is [tokens, heads, dim], and k and v are [tokens, kv_heads, dim]. Slots that were never
+        written may hold anything.
         """

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from numpy.typing import NDArray
 
-from jaxinfer.ops.backend import Pages
-from jaxinfer.ops.reference_attention import attend_pages, store_pages
+from jaxinfer.ops import kv_records
+from jaxinfer.ops.backend import Attending, Pages
+from jaxinfer.ops.reference_attention import attend_pages
 from jaxinfer.quant import Format, Tensor
-from jaxinfer.quant.kv import KVFormat
 
 _DECODED_AT_ONCE = 2**22  # weights
 
@@ -58,19 +58,10 @@ class Reference:
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
     def attend(
-        self,
-        q: Array,
-        k: Array,
-        v: Array,
-        arena: Array,
-        pages: Pages,
-        *,
-        format: KVFormat,
-        scale: float,
-        window: int | None,
+        self, q: Array, k: Array, v: Array, arena: Array, pages: Pages, how: Attending
     ) -> tuple[Array, Array]:
-        arena = store_pages(k, v, arena, pages, format)
-        return attend_pages(q.astype(self.operands), arena, pages, format, scale, window), arena
+        arena = kv_records.store(k, v, arena, pages, how.format)
+        return attend_pages(q, arena, pages, how, self.operands), arena
 
 
 @jax.jit

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer.ops.backend import Pages
-from jaxinfer.quant.kv import PAGE_TOKENS, KVFormat
+from jaxinfer.ops import kv_records
+from jaxinfer.ops.backend import Attending, Pages
+from jaxinfer.ops.query_tiles import QueryTiles
+from jaxinfer.quant.kv import PAGE_TOKENS
 
 _PAGES_AT_ONCE = 4
-_TILE_TOKENS = 64
+_TILE_QUERIES = 256
 
 
 def _einsum(subscripts: str, a: Array, b: Array) -> Array:
@@ -21,72 +23,43 @@ def _einsum(subscripts: str, a: Array, b: Array) -> Array:
     )
 
 
-def _owners(items: Array, starts: Array) -> Array:
-    """The row of each item, where row i owns those from starts[i] up to starts[i + 1]."""
-    return jnp.sum(items[:, None] >= starts[None, 1:-1], axis=1)
-
-
-@partial(jax.jit, static_argnames="format")
-def store_pages(k: Array, v: Array, arena: Array, pages: Pages, format: KVFormat) -> Array:
-    token = jnp.arange(len(k))
-    row = _owners(token, pages.starts)
-    position = pages.lengths[row] - (pages.starts[row + 1] - token)
-    block = pages.table[row, position // PAGE_TOKENS]
-    block = jnp.where(token < pages.starts[-1], block, len(arena))  # padding is dropped
-    stored = jnp.stack([k, v], axis=1).astype(format.dtype).view(arena.dtype)
-
-    # As whole rows of a flat view. Any other scatter makes XLA:CPU transpose the arena.
-    per_block = arena.shape[1] * arena.shape[2]
-    head = block[:, None] * per_block + jnp.arange(per_block)
-    line = head * PAGE_TOKENS + position[:, None] % PAGE_TOKENS
-    dim = arena.shape[-1]
-    flat = arena.reshape(-1, dim).at[line.ravel()].set(stored.reshape(-1, dim), mode="drop")
-    return flat.reshape(arena.shape)
-
-
-@partial(jax.jit, static_argnames=("format", "scale", "window"))
-def attend_pages(
-    q: Array, arena: Array, pages: Pages, format: KVFormat, scale: float, window: int | None
-) -> Array:
-    """Cuts each row's queries into tiles, which walk their contexts together."""
-    tokens, heads, dim = q.shape
-    rows, kv_heads = len(pages.lengths), arena.shape[2]
-    size = 1 if tokens <= rows else min(tokens, _TILE_TOKENS)
-    tile_starts = jnp.pad(jnp.cumsum(-(-jnp.diff(pages.starts) // size)), (1, 0))
-
-    tile = jnp.arange(min(tokens, tokens // size + rows))
-    row = _owners(tile, tile_starts)
-    token = (pages.starts[row] + (tile - tile_starts[row]) * size)[:, None] + jnp.arange(size)
-    position = token + (pages.lengths[row] - pages.starts[row + 1])[:, None]  # [tiles, size]
-    queries = q[token].reshape(len(tile), size, kv_heads, heads // kv_heads, dim)
+@partial(jax.jit, static_argnames=("how", "operands"))
+def attend_pages(q: Array, arena: Array, pages: Pages, how: Attending, operands: str) -> Array:
+    """All tiles walk their contexts together, with an online softmax."""
+    q = kv_records.rotate_queries(how.format, q).astype(operands)
+    tiles = QueryTiles.cut(q, pages, arena.shape[1], min(_TILE_QUERIES, q.size // q.shape[-1]))
+    count, kv_heads, height, dim = tiles.queries.shape
+    position = (tiles.first[:, None] + jnp.arange(height)) // tiles.group
     span = _PAGES_AT_ONCE * PAGE_TOKENS
 
     def add_span(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, sums = state
-        blocks = pages.table[row[:, None], index * _PAGES_AT_ONCE + jnp.arange(_PAGES_AT_ONCE)]
-        stored = jnp.moveaxis(arena[blocks], (2, 3), (0, 2)).reshape(2, len(tile), -1, span, dim)
+        blocks = pages.table[
+            tiles.row[:, None], index * _PAGES_AT_ONCE + jnp.arange(_PAGES_AT_ONCE)
+        ]
+        records = arena[blocks].transpose(0, 2, 1, 4, 3, 5)
+        records = records.reshape(count, kv_heads, span, *records.shape[-2:])
         key_position = index * span + jnp.arange(span)
-        written = key_position < pages.lengths[row, None]
-        stored = jnp.where(written[:, None, :, None], stored, 0)  # zero times NaN would be NaN
-        keys, values = stored.view(format.dtype).astype(q.dtype)
+        written = (key_position < tiles.seen[:, None])[:, None, :, None, None]
+        records = jnp.where(written, records, 0)  # zero times NaN would be NaN
+        keys, values = (x.astype(operands) for x in kv_records.decode(how.format, records, dim))
 
-        distance = position[:, :, None] - key_position
-        visible = (distance >= 0) if window is None else (distance >= 0) & (distance < window)
-        scores = _einsum("nthgd,nhsd->nthgs", queries, keys) * scale
-        scores = jnp.where(visible[:, :, None, None], scores, -jnp.inf)
+        scores = _einsum("nhqd,nhsd->nhqs", tiles.queries, keys) * how.scale
+        if how.soft_cap:
+            scores = how.soft_cap * jnp.tanh(scores / how.soft_cap)
+        distance = position[:, None, :, None] - key_position
+        visible = (distance >= 0) & (distance < (how.window or 2**31 - 1))
+        scores = jnp.where(visible, scores, -jnp.inf)
         raised = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, shrink = jnp.exp(scores - raised), jnp.exp(peak - raised)
         return (
             raised,
             total * shrink + weights.sum(axis=-1, keepdims=True),
-            sums * shrink + _einsum("nthgs,nhsd->nthgd", weights.astype(q.dtype), values),
+            sums * shrink + _einsum("nhqs,nhsd->nhqd", weights.astype(operands), values),
         )
 
     # The zeros depend on q, or XLA would make every layer's before the first layer runs.
-    zeros = jnp.where(jnp.isfinite(queries), 0.0, queries).astype(jnp.float32)
+    zeros = jnp.where(jnp.isfinite(tiles.queries), 0.0, tiles.queries).astype(jnp.float32)
     start = (zeros[..., :1] - 1e30, zeros[..., :1], zeros)
-    _, total, sums = lax.fori_loop(0, -(-pages.lengths.max() // span), add_span, start)
-
-    row = _owners(jnp.arange(tokens), pages.starts)
-    place = tile_starts[row] * size + jnp.arange(tokens) - pages.starts[row]
-    return (sums / total).reshape(-1, heads, dim)[place]
+    _, total, sums = lax.fori_loop(0, -(-tiles.seen.max() // span), add_span, start)
+    return kv_records.rotate_back(how.format, tiles.join(sums / total))

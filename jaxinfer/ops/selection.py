@@ -1,37 +1,87 @@
-"""The choice of back end."""
+"""The choice of back end. A slower one is never taken in silence."""
 
 import logging
+from collections.abc import Collection
+from typing import NamedTuple
+
+import jax
 
 from jaxinfer.config.schema import Engine
+from jaxinfer.device import Device
 from jaxinfer.errors import ConfigError
 from jaxinfer.machine import usable_cores
-from jaxinfer.ops.backend import Backend
+from jaxinfer.ops.backend import Attending, Backend
 from jaxinfer.ops.cpu import CpuKernels, native
 from jaxinfer.ops.reference import Reference
+from jaxinfer.quant import Format
 
 log = logging.getLogger(__name__)
 
+_PALLAS_JAX = (0, 11, 2)
 
-def select_backend(settings: Engine, platform: str) -> Backend:
-    exact, choice = settings.precision == "exact", settings.kernels
-    if choice == "pallas":
-        raise ConfigError('engine.kernels = "pallas" is not supported yet')
-    if choice == "cpu" and platform != "cpu":
-        raise ConfigError(
-            f'engine.kernels = "cpu" cannot run on a {platform} device: set JAX_PLATFORMS=cpu'
-        )
-    if platform == "cpu" and choice != "reference":
-        try:
-            threads = min(settings.threads or usable_cores(), usable_cores())
-            return CpuKernels(native.choose_instruction_set(), threads, exact)
-        except native.Unavailable as reason:
-            if choice == "cpu":
-                raise ConfigError(f'engine.kernels = "cpu" cannot run: {reason}') from None
-            log.warning(
-                "Running on plain XLA, which is 30 to 70 times slower on 16-bit and quantized "
-                "weights: %s",
-                reason,
-            )
-    if settings.threads:
+
+class Needs(NamedTuple):
+    """What a model will ask of the kernels."""
+
+    formats: Collection[Format] = ()
+    attention: Collection[tuple[int, Attending]] = ()  # with the head size
+
+
+def select_backend(settings: Engine, device: Device, needs: Needs) -> Backend:
+    choice, on_cpu = settings.kernels, device.platform == "cpu"
+    if choice not in ("auto", "reference", "cpu" if on_cpu else "pallas"):
+        hint = "it needs an NVIDIA Hopper GPU" if on_cpu else "set JAX_PLATFORMS=cpu"
+        raise ConfigError(f'engine.kernels = "{choice}" cannot run on {device.name}: {hint}')
+    kernels = None
+    if choice != "reference":
+        kernels = _cpu_kernels(settings) if on_cpu else _pallas_kernels(settings, device, needs)
+    if settings.threads and not isinstance(kernels, CpuKernels):
         log.warning("engine.threads has no effect: it caps the CPU kernels, which are not in use")
-    return Reference("float32" if exact or platform == "cpu" else "bfloat16")
+    return kernels or Reference(
+        "float32" if settings.precision == "exact" or on_cpu else "bfloat16"
+    )
+
+
+def _fall_back(settings: Engine, consequence: str, reason: object) -> None:
+    if settings.kernels != "auto":
+        raise ConfigError(f'engine.kernels = "{settings.kernels}" cannot run: {reason}')
+    log.warning("%s: %s", consequence, reason)
+
+
+def _cpu_kernels(settings: Engine) -> Backend | None:
+    try:
+        isa = native.choose_instruction_set()
+    except native.Unavailable as reason:
+        loss = (
+            "Running on plain XLA, which is 30 to 70 times slower on 16-bit and quantized weights"
+        )
+        _fall_back(settings, loss, reason)
+        return None
+    threads = min(settings.threads or usable_cores(), usable_cores())
+    return CpuKernels(isa, threads, exact=settings.precision == "exact")
+
+
+def _pallas_kernels(settings: Engine, device: Device, needs: Needs) -> Backend | None:
+    if reason := _why_no_pallas(settings, device):
+        _fall_back(settings, "Running on plain XLA, which is slower than the GPU kernels", reason)
+        return None
+    from jaxinfer.ops.pallas import backend, self_check, tuning  # they need a recent jax
+
+    sizes = tuning.Tuning(device.multiprocessors)
+    faults = self_check.find_faults(backend.PallasKernels(tuning=sizes), device, *needs)
+    for kernel, fault in faults.items():
+        _fall_back(settings, f"Running {kernel} on plain XLA, which is slower", fault)
+    works = {kernel: kernel not in faults for kernel in ("matmul", "attention")}
+    if not any(works.values()):
+        return None
+    return backend.PallasKernels(tuning=sizes, matmul=works["matmul"], attention=works["attention"])
+
+
+def _why_no_pallas(settings: Engine, device: Device) -> str | None:
+    if settings.precision == "exact":
+        return 'the kernels work in 16 bits, and engine.precision is "exact"'
+    if not device.compute_capability.startswith("9."):
+        return f"the kernels are for NVIDIA Hopper GPUs, and {device.name} is not one"
+    if jax.__version_info__[:3] < _PALLAS_JAX:
+        return f"the kernels need jax 0.11.2 and so Python 3.12, and this is jax {jax.__version__}"
+    return None

@@ -4,40 +4,19 @@ import hashlib
 import logging
 import os
 import pickle
-import sys
 import tempfile
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 
-import flax
 import jax
-import jaxlib
 from jax.experimental import serialize_executable
 from jax.stages import Compiled
 
-import jaxinfer
-from jaxinfer import machine
-from jaxinfer.ops.cpu.native import library_path
-from jaxinfer.runtime.device import Device
+from jaxinfer.device import Device
+from jaxinfer.fingerprint import fingerprint
 from jaxinfer.storage import cache_folder, digest
 
 log = logging.getLogger(__name__)
-
-_TRACED_PACKAGES = ["decoding", "layers", "models", "ops", "quant", "runtime"]
-
-
-@cache
-def _environment() -> str:
-    """Everything outside a model's own plan that can change what is compiled."""
-    code = hashlib.sha256()
-    for package in _TRACED_PACKAGES:
-        for path in sorted((Path(jaxinfer.__file__).parent / package).rglob("*.py")):
-            code.update(path.read_bytes())
-    if library := library_path():
-        code.update(library.read_bytes())
-    versions = (sys.version_info[:2], jax.__version__, jaxlib.__version__, flax.__version__)
-    return digest(code.digest(), versions, machine.cpu_features(), os.environ.get("XLA_FLAGS"))
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -50,8 +29,7 @@ class ExecutableCache:
     def __init__(self, device: Device) -> None:
         self._device = device.handle
         self._folder = cache_folder("executables")
-        target = (device.handle.client.platform_version, device.name, device.handle.id)
-        self._key = (_environment(), target, jax.config.values["jax_enable_x64"])
+        self._key = fingerprint(device)
 
     def get(self, key: object, compile: Callable[[], Compiled]) -> Compiled:
         path = self._folder / digest(self._key, key)

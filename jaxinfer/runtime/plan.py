@@ -10,15 +10,15 @@ from jax import ShapeDtypeStruct
 from jaxinfer.checkpoint import Bundle, TensorInfo
 from jaxinfer.config.schema import Engine
 from jaxinfer.config.values import format_bytes
+from jaxinfer.device import Device
 from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.layers.cache import CacheLayout
 from jaxinfer.layers.weights import declared_weights
 from jaxinfer.models import LanguageModel, find_family
-from jaxinfer.ops import Backend, select_backend
+from jaxinfer.ops import Attending, Backend, Needs, select_backend
 from jaxinfer.quant import Tensor
-from jaxinfer.quant.kv import KV_FORMATS, PAGE_TOKENS
+from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.quant.tensor import total_bytes
-from jaxinfer.runtime.device import Device
 from jaxinfer.runtime.forward import BatchShape
 from jaxinfer.runtime.work import SCORED_TOKENS, Buckets
 
@@ -39,6 +39,8 @@ class Plan:
     buckets: Buckets
     max_context: int
     blocks: int
+    room: int  # the most bytes that the pool could have
+    cuda_graph: bool
 
     @property
     def batch_shape(self) -> BatchShape:
@@ -55,7 +57,11 @@ class Plan:
 
     @property
     def pool_tokens(self) -> int:
-        return self.blocks // len(self.layout.groups) * PAGE_TOKENS
+        return self.layout.tokens_in(self.blocks)
+
+    @property
+    def fitting_tokens(self) -> int:
+        return self.layout.tokens_in(self.room // self.layout.block_bytes)
 
     def describe(self) -> str:
         return (
@@ -71,13 +77,14 @@ def make_plan(bundle: Bundle, settings: Engine, device: Device) -> Plan:
     declared = {name: weight.shape for name, weight in declared_weights(model).items()}
     if declared != {name: tensor.shape for name, tensor in bundle.tensors.items()}:
         raise ModelError(f"the tensors of {bundle.info.name} do not match its config")
-    ops = select_backend(settings, device.platform)
-    weights = {name: _abstract(tensor, ops) for name, tensor in bundle.tensors.items()}
 
     kv_dtype = settings.kv_dtype or ("float32" if settings.precision == "exact" else "bf16")
-    if kv_dtype not in KV_FORMATS:
-        raise ConfigError(f'engine.kv_dtype = "{kv_dtype}" is not supported yet')
     layout = CacheLayout.of(model.caches(), KV_FORMATS[kv_dtype])
+    if not all(layout.format.supports(group.head_dim) for group in layout.groups):
+        raise ConfigError(
+            f'engine.kv_dtype = "{kv_dtype}" needs a head size that is a power of two and at least '
+            f"32, and {bundle.info.name} has {layout.groups[0].head_dim}"
+        )
 
     context = settings.max_context or min(model.trained_context, _DEFAULT_CONTEXT)
     if context > model.trained_context:
@@ -85,16 +92,38 @@ def make_plan(bundle: Bundle, settings: Engine, device: Device) -> Plan:
             f"engine.max_context is {context}, but {bundle.info.name} was trained for "
             f"{model.trained_context} tokens"
         )
+    needs = Needs(
+        {tensor.format for tensor in bundle.tensors.values()},
+        {(g.head_dim, Attending(layout.format, g.head_dim**-0.5, g.window)) for g in layout.groups},
+    )
+    ops = select_backend(settings, device, needs)
+    weights = {name: _abstract(tensor, ops) for name, tensor in bundle.tensors.items()}
+
     rows = settings.max_concurrency
     chunk = settings.prefill_chunk or (512 if device.platform == "cpu" else 2048)
     buckets = Buckets(max(min(chunk, context * rows), rows), rows)
 
     fixed = total_bytes(jax.tree.leaves(weights)) + _workspace(bundle, model, buckets)
-    blocks = _pool_capacity(settings, device, fixed) // layout.block_bytes
+    room = _room(settings, device, fixed)
+    blocks = (settings.context_capacity or 0) // layout.block_bytes
     if settings.context_capacity is None:
-        blocks = min(blocks, rows * sum(layout.blocks_for(context)))
+        share = room // 2 if device.platform == "cpu" else room  # the system lives in RAM too
+        rounded = share // _ROUNDING * _ROUNDING or share
+        blocks = min(rounded // layout.block_bytes, rows * sum(layout.blocks_for(context)))
     context = _fitting_context(context, settings, layout, blocks)
-    return Plan(bundle, model, device, ops, weights, layout, buckets, context, blocks)
+    return Plan(
+        bundle,
+        model,
+        device,
+        ops,
+        weights,
+        layout,
+        buckets,
+        context,
+        blocks,
+        room,
+        settings.cuda_graph,
+    )
 
 
 def _abstract(tensor: TensorInfo, ops: Backend) -> Tensor | ShapeDtypeStruct:
@@ -110,7 +139,7 @@ def _workspace(bundle: Bundle, model: LanguageModel, buckets: Buckets) -> int:
     return 4 * (6 * buckets.max_tokens * widest + logits)
 
 
-def _pool_capacity(settings: Engine, device: Device, fixed: int) -> int:
+def _room(settings: Engine, device: Device, fixed: int) -> int:
     room = device.memory - fixed - settings.memory_headroom
     if room <= 0 or room < (settings.context_capacity or 0):
         wanted = settings.context_capacity
@@ -120,11 +149,7 @@ def _pool_capacity(settings: Engine, device: Device, fixed: int) -> int:
             f"{format_bytes(settings.memory_headroom)} and "
             + (f"engine.context_capacity of {format_bytes(wanted)}" if wanted else "a KV cache")
         )
-    if settings.context_capacity is not None:
-        return settings.context_capacity
-    if device.platform == "cpu":
-        room //= 2  # the rest of the system lives in this memory too
-    return room // _ROUNDING * _ROUNDING or room
+    return room
 
 
 def _fitting_context(context: int, settings: Engine, layout: CacheLayout, blocks: int) -> int:
@@ -132,7 +157,7 @@ def _fitting_context(context: int, settings: Engine, layout: CacheLayout, blocks
     needed = sum(layout.blocks_for(context))
     if blocks >= needed:
         return context
-    fitting = blocks // len(layout.groups) * PAGE_TOKENS
+    fitting = layout.tokens_in(blocks)
     shortage = (
         f"a context of {context} tokens needs {format_bytes(needed * layout.block_bytes)}, but the "
         f"KV pool (engine.context_capacity) holds {fitting} tokens"

@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.stages import Compiled
 
 from jaxinfer.console import progress
-from jaxinfer.decoding.sampling import Draws, sample
+from jaxinfer.decoding.sampling import Draws, likeliest, sample
 from jaxinfer.layers.weights import bind
 from jaxinfer.runtime.executables import ExecutableCache
 from jaxinfer.runtime.forward import Batch, forward
@@ -21,16 +21,23 @@ from jaxinfer.runtime.work import Bucket
 
 log = logging.getLogger(__name__)
 
-_COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
-    # The kernels have their own threads, which XLA's would only compete with.
-    "cpu": {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"},
-}
+
+def compiler_options(plan: Plan) -> dict[str, Any]:
+    if (
+        plan.device.platform == "cpu"
+    ):  # the kernels have their own threads, for XLA's to compete with
+        return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    # Merging products of one input would join their weights anew in every step.
+    options: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 0}
+    options |= {} if plan.cuda_graph else {"xla_gpu_enable_command_buffer": ""}
+    return options if plan.device.is_present else options | {"xla_gpu_autotune_level": 0}
 
 
 class Programs:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._disk = ExecutableCache(plan.device)
+        self._disk = ExecutableCache(plan.device) if plan.device.is_present else None
+        self._options = compiler_options(plan)
         self._loaded: dict[object, Compiled] = {}
         self._arenas = plan.layout.arenas(plan.blocks)
         self._sampled = ShapeDtypeStruct((plan.buckets.max_rows,), np.int32)
@@ -46,7 +53,8 @@ class Programs:
             self.reserve()
             for bucket in buckets:
                 self.forward(bucket)
-                self.sample(bucket)
+                self.sample(bucket, greedy=True)
+                self.sample(bucket, greedy=False)
                 advance(1)
 
     def workspace_bytes(self, bucket: Bucket) -> int:
@@ -73,17 +81,18 @@ class Programs:
 
         return self._get((self._model_key, *bucket), str(bucket), step, arguments, donate=(1,))
 
-    def sample(self, bucket: Bucket) -> Compiled:
+    def sample(self, bucket: Bucket, *, greedy: bool) -> Compiled:
         """(logits, draws) -> tokens, padded to the most rows so that any bucket can follow"""
         shape = (bucket.picks, self._plan.model.vocabulary)
 
         def draw(logits: Array, draws: Draws) -> Array:
-            tokens = sample(logits[: bucket.rows], draws).astype(jnp.int32)
+            rows = logits[: bucket.rows]
+            tokens = (likeliest(rows) if greedy else sample(rows, draws)).astype(jnp.int32)
             return jnp.pad(tokens, (0, self._sampled.shape[0] - bucket.rows))
 
         return self._get(
-            ("sample", shape, bucket.rows),
-            f"sampling x{bucket.rows}",
+            ("sample", shape, bucket.rows, greedy),
+            f"{'greedy ' * greedy}sampling x{bucket.rows}",
             draw,
             lambda: (ShapeDtypeStruct(shape, np.float32), Draws.pack([], bucket.rows)),
         )
@@ -102,10 +111,11 @@ class Programs:
                 lambda x: ShapeDtypeStruct(x.shape, x.dtype, sharding=device.sharding), arguments()
             )
             jitted = jax.jit(function, donate_argnums=donate, out_shardings=device.sharding)
-            program = jitted.lower(*abstract).compile(_COMPILER_OPTIONS.get(device.platform))
+            program = jitted.lower(*abstract).compile(self._options)
             log.info("Compiled %s in %.1f s", name, time.perf_counter() - began)
             return program
 
         if key not in self._loaded:
-            self._loaded[key] = self._disk.get((key, self._arenas, self._sampled), compile)
+            whole_key = (key, self._arenas, self._sampled, self._options)
+            self._loaded[key] = self._disk.get(whole_key, compile) if self._disk else compile()
         return self._loaded[key]

@@ -1,6 +1,9 @@
 """Holds the weights and the cache on the device, and launches steps."""
 
-from collections.abc import Sequence
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +17,7 @@ from jaxinfer.machine import release_freed_memory
 from jaxinfer.quant import Tensor
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.timing import StepTimer
 from jaxinfer.runtime.work import Chunk
 
 
@@ -23,6 +27,7 @@ class Launched(NamedTuple):
     sampled: Any
     logits: Array | None
     scored: slice
+    ended: Callable[[], None] | None
 
     @property
     def is_done(self) -> bool:
@@ -30,7 +35,10 @@ class Launched(NamedTuple):
 
     def tokens(self) -> list[int]:
         """One for each chunk that samples, in order, and then padding."""
-        return np.asarray(self.sampled).tolist()
+        tokens = np.asarray(self.sampled).tolist()
+        if self.ended:
+            self.ended()
+        return tokens
 
     def scores(self) -> NDArray[np.float32]:
         """The logits of the scored chunk."""
@@ -42,6 +50,9 @@ class Runner:
         self.plan = plan
         self._programs = programs
         self._batch_shape = plan.batch_shape
+        self._timer = StepTimer() if timed else None
+        if self._timer:
+            weakref.finalize(self, self._timer.report)
         self._weights = _load_weights(plan)
         self._arenas = programs.reserve()()
         self._sampled = jax.device_put(
@@ -50,14 +61,24 @@ class Runner:
 
     def launch(self, chunks: Sequence[Chunk]) -> Launched:
         bucket = self.plan.buckets.choose(chunks)
-        forward, sample = self._programs.forward(bucket), self._programs.sample(bucket)
-        batch = self._batch_shape.pack(chunks, bucket)
-        self._arenas, logits = forward(self._weights, self._arenas, batch, self._sampled)
         draws = [(chunk.sampling, chunk.end) for chunk in chunks if chunk.sampling]
+        greedy = not any(params.temperature for params, _ in draws)
+        forward, sample = (
+            self._programs.forward(bucket),
+            self._programs.sample(bucket, greedy=greedy),
+        )
+        batch = self._batch_shape.pack(chunks, bucket)
+        ended = (
+            partial(self._timer.step_ended, bucket, time.perf_counter()) if self._timer else None
+        )
+
+        self._arenas, logits = forward(self._weights, self._arenas, batch, self._sampled)
         self._sampled = sample(logits, Draws.pack(draws, bucket.rows))
         self._sampled.copy_to_host_async()
         scored = slice(len(draws), int(batch.pick_count))
-        return Launched(self._sampled, logits if scored.stop > scored.start else None, scored)
+        return Launched(
+            self._sampled, logits if scored.stop > scored.start else None, scored, ended
+        )
 
 
 def _load_weights(plan: Plan) -> list[Array]:

@@ -1,68 +1,127 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.special import softmax
 
-from jaxinfer.ops import Pages
+from jaxinfer.ops import Attending, Pages, kv_records
+from jaxinfer.ops.cpu import CpuKernels
 from jaxinfer.quant.kv import KV_FORMATS, PAGE_TOKENS
+from tests.support import kv
+from tests.support.matrices import E2M1, E4M3
 
-# Each case is a list of steps, and a step gives the number of new tokens in each row.
-STEPS = {
-    "decode around page edges": [[0, 62, 63, 64, 127], [1, 1, 1, 1, 1], [1, 0, 1, 1, 1]],
-    "ragged prefill over cached pages": [[70, 0, 3], [1, 131, 64], [200, 1, 0]],
-    "several tokens a decode row": [[60, 300], [5, 3]],
+# A scenario is a list of steps, and a step gives the number of new tokens in each row.
+EDGES = [[0, 62, 63, 64, 127], [1, 1, 1, 1, 1], [1, 0, 1, 1, 1]]
+RAGGED = [[70, 0, 3], [1, 131, 64], [200, 1, 0]]
+SEVERAL = [[60, 300], [5, 3]]
+LONG = [[340], [1], [1]]
+
+# The scenario, heads, KV heads, head size, KV type, window and soft cap.
+CASES = {
+    "page edges": (EDGES, 4, 2, 64, "bf16", None, None),
+    "page edges, float32": (EDGES, 9, 3, 20, "float32", None, None),
+    "page edges, int8": (EDGES, 3, 1, 128, "int8", None, None),
+    "page edges, windowed nvfp4": (EDGES, 2, 2, 64, "nvfp4", 64, None),
+    "ragged": (RAGGED, 3, 1, 128, "bf16", None, None),
+    "ragged, windowed float32": (RAGGED, 2, 2, 128, "float32", 70, None),
+    "ragged, windowed and capped": (RAGGED, 2, 1, 256, "bf16", 70, 2.0),
+    "ragged, fp8": (RAGGED, 2, 2, 64, "fp8", None, None),
+    "ragged, small heads": (RAGGED, 50, 1, 16, "bf16", 1, None),
+    "several tokens a row": (SEVERAL, 4, 1, 64, "bf16", None, 5.0),
+    "several tokens a row, k8v4": (SEVERAL, 2, 1, 128, "k8v4", None, None),
+    "several tokens a row, small nvfp4": (SEVERAL, 2, 1, 32, "nvfp4", None, None),
+    "one long row": (LONG, 2, 1, 128, "bf16", None, None),
+    "one long row, windowed int8": (LONG, 1, 1, 256, "int8", 130, None),
+    "one long row, nvfp4": (LONG, 1, 1, 256, "nvfp4", None, None),
+    "more heads than a tile": ([[3, 2], [1, 1]], 72, 1, 64, "bf16", None, None),
 }
-# heads, KV heads, head size, window
-SHAPES = [(4, 2, 64, None), (9, 3, 20, None), (2, 2, 128, 70), (50, 1, 16, 1)]
 
 
-def attention(q, k, v, scale, window):
+def attention(q, k, v, how):
     """The last len(q) queries of one sequence, in float64."""
     k, v = (a.astype(np.float64).repeat(q.shape[1] // a.shape[1], axis=1) for a in (k, v))
+    scores = np.einsum("thd,shd->hts", q, k) * how.scale
+    if how.soft_cap:
+        scores = how.soft_cap * np.tanh(scores / how.soft_cap)
     distance = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
-    visible = (distance >= 0) & (distance < (window or np.inf))
-    scores = np.where(visible, np.einsum("thd,shd->hts", q, k) * scale, -np.inf)
-    return np.einsum("hts,shd->thd", softmax(scores, axis=-1), v)
+    visible = (distance >= 0) & (distance < (how.window or np.inf))
+    return np.einsum("hts,shd->thd", softmax(np.where(visible, scores, -np.inf), axis=-1), v)
 
 
-@pytest.mark.parametrize("format", KV_FORMATS.values(), ids=KV_FORMATS)
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "window"), SHAPES)
-@pytest.mark.parametrize("steps", STEPS.values(), ids=STEPS)
-def test_attend(ops, format, heads, kv_heads, dim, window, steps):
-    random, rows, scale = np.random.default_rng(0), len(steps[0]), 1.7 * dim**-0.5
-    longest = max(np.sum(steps, axis=0))
+def poisoned_arena(format, blocks, kv_heads, dim):
+    block = format.block(kv_heads, dim)
+    return np.full((blocks, *block.shape), np.iinfo(block.dtype).max, block.dtype)
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_attend(ops, case):
+    steps, heads, kv_heads, dim, name, window, soft_cap = case
+    if hasattr(ops, "tuning") and (name == "float32" or dim < 64):
+        pytest.skip("the GPU kernel is never chosen for this")
+    random, rows, longest = np.random.default_rng(0), len(steps[0]), max(np.sum(steps, axis=0))
     q, k, v = (
         random.standard_normal((rows, longest, n, dim), "f") for n in (heads, *[kv_heads] * 2)
     )
-    stored_k, stored_v = (a.astype(jnp.dtype(format.dtype)) for a in (k, v))
+    k, v = kv.representable(name, k, v)
 
+    how = Attending(KV_FORMATS[name], 1.7 * dim**-0.5, window, soft_cap)
     pages = -(-longest // PAGE_TOKENS) + 1
     table = random.permutation(rows * pages).reshape(rows, pages).astype(np.int32)
-    block = format.block(kv_heads, dim)
-    arena = np.full((rows * pages, *block.shape), np.iinfo(block.dtype).max, block.dtype)  # NaNs
-    attend = jax.jit(partial(ops.attend, format=format, scale=scale, window=window))
+    arena = poisoned_arena(how.format, rows * pages, kv_heads, dim)
+    attend = jax.jit(partial(ops.attend, how=how))
     tolerance = 4e-2 if getattr(ops, "operands", None) == "bfloat16" else 2e-5
 
     lengths = np.zeros(rows, np.int32)
     for counts in steps:
         spans = [slice(length, length + n) for length, n in zip(lengths, counts, strict=True)]
         lengths, starts = lengths + np.int32(counts), np.cumsum([0, *counts], dtype=np.int32)
-        bucket = rows if max(counts) == 1 else 368
+        bucket = rows if max(counts) == 1 else max(map(sum, steps)) + 5
         padding = ((0, bucket - starts[-1]), (0, 0), (0, 0))
-        flat = [
-            np.pad(
-                np.vstack([*map(np.ndarray.__getitem__, a, spans)]), padding, constant_values=np.nan
-            )
-            for a in (q, k, v)
-        ]
+        new = ([a[row, span] for row, span in enumerate(spans)] for a in (q, k, v))
+        flat = [np.pad(np.vstack(a), padding, constant_values=np.nan) for a in new]
         out, arena = attend(*flat, arena, Pages(starts, lengths, table))
         for row in np.flatnonzero(counts):
             context = (row, slice(lengths[row]))
-            expected = attention(
-                q[row, spans[row]], stored_k[context], stored_v[context], scale, window
-            )
+            expected = attention(q[row, spans[row]], k[context], v[context], how)
             actual = np.asarray(out)[starts[row] : starts[row + 1]]
             np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
+
+
+def read_cpu_page(page, name, dim):
+    """The keys and values of one head, by the layout in cpu_kernels/kv_formats.h."""
+    data = page.tobytes()
+    for by_dim, (kind, _) in zip([True, False], kv.TYPES[name], strict=True):
+        width = dim // 2 if kind == "nvfp4" else dim
+        groups = {"int8": dim // 64, "fp8": 1, "nvfp4": dim // 16}[kind]
+        codes = np.frombuffer(data, np.uint8, 64 * width)
+        scales = np.frombuffer(data, "u1" if kind == "nvfp4" else "f2", 64 * groups, codes.size)
+        data = data[codes.nbytes + scales.nbytes :]
+        codes = codes.reshape(width, 64).T if by_dim else codes.reshape(64, width)
+        if kind == "nvfp4":
+            values, scales = E2M1[np.hstack([codes & 15, codes >> 4])], E4M3[scales]
+        else:
+            values = codes.view(np.int8) if kind == "int8" else E4M3[codes]
+        yield values * scales.astype(np.float64).reshape(groups, 64).T.repeat(dim // groups, axis=1)
+
+
+@pytest.mark.parametrize("name", kv.TYPES)
+@pytest.mark.parametrize("dim", [64, 256])
+def test_what_is_stored_matches_an_independent_encoder(ops, name, dim):
+    # Small integers times powers of two rotate without rounding, and meet many ties.
+    random = np.random.default_rng(0)
+    sizes = 2.0 ** random.integers(-16, 3, (2, 64, 1, 1))
+    k, v = (random.integers(-99, 100, (2, 64, 1, dim)) * sizes).astype(np.float32)
+    k[0] = v[0] = 0
+    format, pages = KV_FORMATS[name], Pages(np.int32([0, 64]), np.int32([64]), np.int32([[1]]))
+    attend = jax.jit(partial(ops.attend, how=Attending(format, 1e-3)))
+    page = np.asarray(attend(k, k, v, poisoned_arena(format, 2, 1, dim), pages)[1])[1, 0]
+
+    bits = sum(4.5 if kind == "nvfp4" else 8.25 for kind, _ in kv.TYPES[name])
+    assert page.nbytes / 64 < bits * dim / 8 + 16
+    if isinstance(ops, CpuKernels):
+        actual = read_cpu_page(page, name, dim)
+    else:
+        actual = kv_records.decode(format, jax.numpy.asarray(page.swapaxes(0, 1)), dim)
+    for read, x, how in zip(actual, (k, v), kv.TYPES[name], strict=True):
+        np.testing.assert_array_equal(read, np.multiply(*kv.stored(x[:, 0], *how)))

@@ -2,12 +2,21 @@ import jax
 import pytest
 
 from jaxinfer.config.schema import Engine
+from jaxinfer.device import Device, find_device
 from jaxinfer.errors import ConfigError
-from jaxinfer.ops import select_backend
+from jaxinfer.ops import Needs, select_backend
 from jaxinfer.ops.cpu import CpuKernels, native
 from jaxinfer.ops.reference import Reference
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about the CPU kernels")
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="they pretend other devices")
+
+CPU = Device(None, "cpu", "a CPU", 2**30)
+A100 = Device(None, "gpu", "an A100", 2**30, "8.0", 108)
+H100 = Device(None, "gpu", "an H100", 2**30, "9.0", 132)
+
+
+def select(device, **settings):
+    return select_backend(Engine(**settings), device, Needs())
 
 
 @pytest.fixture
@@ -18,28 +27,65 @@ def no_library(monkeypatch):
 
 def test_a_cpu_gets_its_best_kernels_on_no_more_threads_than_asked(monkeypatch):
     monkeypatch.delenv("JAXINFER_CPU_ISA", raising=False)
-    best = native.instruction_sets()[-1]
-    assert select_backend(Engine(threads=1), "cpu") == CpuKernels(best, 1, exact=False)
+    assert select(CPU, threads=1) == CpuKernels(native.instruction_sets()[-1], 1, exact=False)
 
 
 def test_an_instruction_set_can_be_named(monkeypatch):
     monkeypatch.setenv("JAXINFER_CPU_ISA", "portable")
-    assert select_backend(Engine(), "cpu").isa.name == "portable"
+    assert select(CPU).isa.name == "portable"
     monkeypatch.setenv("JAXINFER_CPU_ISA", "mmx")
     with pytest.raises(ConfigError, match=r"'mmx'.*portable"):
-        select_backend(Engine(), "cpu")
+        select(CPU)
 
 
 def test_without_the_library_start_up_says_what_is_lost(no_library, caplog):
-    assert select_backend(Engine(), "cpu") == Reference()
+    assert select(CPU) == Reference()
     assert "times slower" in caplog.text
     assert "C++ compiler" in caplog.text
 
 
-def test_named_kernels_that_cannot_run_are_an_error(no_library):
-    with pytest.raises(ConfigError, match=r"C\+\+ compiler"):
-        select_backend(Engine(kernels="cpu"), "cpu")
-    with pytest.raises(ConfigError, match="cannot run on a gpu"):
-        select_backend(Engine(kernels="cpu"), "gpu")
-    with pytest.raises(ConfigError, match="pallas"):
-        select_backend(Engine(kernels="pallas"), "cpu")
+def test_an_older_gpu_takes_the_reference_with_a_warning(caplog):
+    assert select(A100) == Reference("bfloat16")
+    assert "an A100 is not one" in caplog.text
+
+
+def test_an_older_jax_takes_the_reference_with_a_warning(caplog, monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    assert select(H100) == Reference("bfloat16")
+    assert "need jax 0.11.2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("device", "settings", "message"),
+    [
+        (CPU, {"kernels": "cpu"}, r"C\+\+ compiler"),
+        (H100, {"kernels": "cpu"}, "cannot run on an H100"),
+        (CPU, {"kernels": "pallas"}, "needs an NVIDIA Hopper GPU"),
+        (A100, {"kernels": "pallas"}, "an A100 is not one"),
+        (H100, {"kernels": "pallas", "precision": "exact"}, "work in 16 bits"),
+    ],
+)
+def test_named_kernels_that_cannot_run_are_an_error(no_library, device, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        select(device, **settings)
+
+
+def test_a_vram_budget_caps_the_plan_and_what_jax_reserves(tmp_path, monkeypatch):
+    class Gpu:
+        platform, device_kind = "gpu", "a GPU"
+
+        def memory_stats(self):
+            return {"bytes_limit": 60_000 * 2**20}
+
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 80000\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    environment = {"PATH": str(tmp_path), "JAXINFER_VRAM_BUDGET_MIB": "20000"}
+    monkeypatch.setattr("os.environ", environment)
+    gpus = [Gpu(), Gpu()]
+    monkeypatch.setattr(jax, "local_devices", lambda: gpus)
+    device = find_device(1)
+    assert (device.handle, device.memory) == (gpus[1], 20_000 * 2**20)
+    assert environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.25"
+    environment["JAXINFER_VRAM_BUDGET_MIB"] = "20GB"
+    with pytest.raises(ConfigError, match="not a positive whole number"):
+        find_device(0)

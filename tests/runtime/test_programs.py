@@ -8,8 +8,8 @@ import jaxinfer
 from jaxinfer.checkpoint import Bundle, TensorInfo
 from jaxinfer.config.schema import Engine
 from jaxinfer.converters.random_weights import random_bundle
+from jaxinfer.device import Device, find_device
 from jaxinfer.quant import Affine, Floats
-from jaxinfer.runtime.device import Device, find_device
 from jaxinfer.runtime.plan import make_plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.work import Bucket
@@ -35,7 +35,7 @@ def plan(format=None, memory=16 * 2**30, **settings):
         name: TensorInfo(format, info.shape) if format and len(info.shape) == 2 else info
         for name, info in bundle.tensors.items()
     }
-    device = Device(find_device(0).handle, "device", memory)
+    device = Device(find_device(0).handle, "cpu", "device", memory)
     return make_plan(Bundle(bundle.info, tensors, bundle.read_tensors), Engine(**settings), device)
 
 
@@ -134,3 +134,10 @@ def test_a_source_that_changes_is_converted_and_compiled_anew(tiny, tmp_path):
     config = json.loads((folder / "config.json").read_text()) | {"rms_norm_eps": 10.0}
     (folder / "config.json").write_text(json.dumps(config))
     assert answer(folder) != before
+
+
+def test_gpu_timing_reports_each_bucket(tiny, caplog):
+    with jaxinfer.load(tiny, observability={"gpu_timing": True}) as llm:
+        llm.generate(random_ids(40), max_tokens=5, ignore_eos=True)
+    assert "prefill 128: 1 steps, median" in caplog.text
+    assert "decode x1: " in caplog.text

@@ -10,10 +10,10 @@ from jax import Array, ShapeDtypeStruct
 from numpy.typing import NDArray
 
 from jaxinfer.errors import ModelError
-from jaxinfer.ops.backend import Pages
+from jaxinfer.ops.backend import Attending, Pages
 from jaxinfer.ops.cpu import native, panels
 from jaxinfer.quant import Float8, Floats, Format, Tensor
-from jaxinfer.quant.kv import KVFormat
+from jaxinfer.quant.kv import KV_FORMATS
 
 
 def _floats(*shape: int) -> ShapeDtypeStruct:
@@ -88,24 +88,17 @@ class CpuKernels:
         return self._call("rotate", _floats(*x.shape), [count, x, cos, sin])
 
     def attend(
-        self,
-        q: Array,
-        k: Array,
-        v: Array,
-        arena: Array,
-        pages: Pages,
-        *,
-        format: KVFormat,
-        scale: float,
-        window: int | None,
+        self, q: Array, k: Array, v: Array, arena: Array, pages: Pages, how: Attending
     ) -> tuple[Array, Array]:
         out, arena = self._call(
             "attend",
             [_floats(*q.shape), ShapeDtypeStruct(arena.shape, arena.dtype)],
             [*pages, q, k, v, arena],
             aliases={6: 1},
-            scale=np.float32(scale),
-            window=np.int32(window or 0),
+            format=np.int32(list(KV_FORMATS).index(how.format.name)),
+            scale=np.float32(how.scale),
+            window=np.int32(how.window or 0),
+            soft_cap=np.float32(how.soft_cap or 0),
         )
         return out, arena
 

@@ -1,0 +1,94 @@
+"""Before a GPU first runs a kernel for a model, it must match the reference on a small input."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxinfer.device import Device
+from jaxinfer.fingerprint import fingerprint
+from jaxinfer.ops.backend import Attending, Backend, Pages
+from jaxinfer.ops.reference import Reference
+from jaxinfer.pallas_kernels.attention import HEAD_DIMS
+from jaxinfer.quant import Floats, Format, Tensor
+from jaxinfer.storage import cache_folder, digest
+
+_TOLERANCE = 0.02  # of the largest result. Rounding gives a tenth of this, and a fault far more
+
+Trial = Callable[[Backend], list[Any]]
+
+
+def find_faults(
+    kernels: Backend,
+    device: Device,
+    formats: Collection[Format],
+    attention: Collection[tuple[int, Attending]],
+) -> dict[str, str]:
+    """For "matmul" and "attention", why that kernel cannot be used, if it cannot."""
+    faults = {}
+    trials = [("matmul", partial(_products, f)) for f in formats if not isinstance(f, Floats)]
+    for dim, how in attention:
+        if dim not in HEAD_DIMS:
+            faults["attention"] = f"the kernel takes head sizes 64, 128 and 256, not {dim}"
+        elif how.format.name == "float32":
+            faults["attention"] = "the kernel does not read float32 KV"
+        else:
+            trials.append(("attention", partial(_attention, dim, how)))
+    for kernel, trial in trials if device.is_present else []:
+        passed = cache_folder("checks") / digest(fingerprint(device), kernels, trial.args)
+        if kernel in faults or passed.exists():
+            continue
+        with jax.default_device(device.handle):
+            fault = _try(trial, kernels)
+        if fault:
+            faults[kernel] = f"the {kernel} kernel failed its check on {device.name}: {fault}"
+        else:
+            passed.touch()
+    return faults
+
+
+def _try(trial: Trial, kernels: Backend) -> str | None:
+    try:
+        results = trial(kernels)
+    except Exception as error:  # whatever tracing, Mosaic or the driver may raise
+        return f"{type(error).__name__}: {str(error)[:300]}"
+    for actual, expected in zip(results, trial(Reference()), strict=True):
+        difference = np.abs(actual - expected).max() / np.abs(expected).max()
+        if not difference <= _TOLERANCE:
+            return f"it differs from the reference by {difference:.0%}"
+    return None
+
+
+def _products(format: Format, ops: Backend) -> list[Any]:
+    """Both tilings, long enough for their stages to be reused."""
+    random, shape = np.random.default_rng(0), (200, 1536)
+
+    def part(like: jax.ShapeDtypeStruct) -> Any:
+        if like.dtype.kind not in "iu":
+            return random.uniform(0.005, 0.01, like.shape).astype(like.dtype)
+        values = random.integers(256, size=like.size * like.dtype.itemsize, dtype=np.uint8)
+        return (
+            np.where(values & 0x7F == 0x7F, 0, values).view(like.dtype).reshape(like.shape)
+        )  # no NaN
+
+    matrix = Tensor(format, shape, {name: part(like) for name, like in format.parts(shape).items()})
+    weights = [Tensor(format, shape, ops.arrange(matrix))] * 2
+    inputs = [random.standard_normal((tokens, shape[1]), np.float32) for tokens in (3, 250)]
+    project = jax.jit(lambda x, weights: ops.project(x, weights, np.array(len(x), np.int32)))
+    return [np.asarray(product) for x in inputs for product in project(x, weights)]
+
+
+def _attention(dim: int, how: Attending, ops: Backend) -> list[Any]:
+    """A prefill and then a decode, on scattered pages whose unused slots hold NaN."""
+    random, block = np.random.default_rng(0), how.format.block(2, dim)
+    arena: Any = np.full((12, *block.shape), np.iinfo(block.dtype).max, block.dtype)
+    table = random.permutation(12).reshape(2, 6).astype(np.int32)
+    attend, results = jax.jit(partial(ops.attend, how=how)), []
+    for starts, lengths in [([0, 330, 393], [330, 63]), ([0, 1, 2], [331, 64])]:
+        q, k, v = (random.standard_normal((starts[-1], n, dim), np.float32) for n in (8, 2, 2))
+        pages = Pages(*(np.array(x, np.int32) for x in (starts, lengths, table)))  # type: ignore[arg-type]
+        mixed, arena = attend(q, k, v, arena, pages)
+        results.append(np.asarray(mixed))
+    return results

@@ -1,0 +1,121 @@
+"""Narrow numbers as bit fields of 16-bit words, which shifts and masks turn into float16.
+
+Hopper converts few narrow types, and FP4 not at all. But the bits of a narrow float, moved to the
+right place in a float16, are that number times a power of two. And an integer n, or-ed into the
+bits of 1024.0, is 1024 + n. All of this works on NumPy and JAX arrays, and inside kernels.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+from typing import Any, NamedTuple
+
+import numpy as np
+
+LANES = 8  # words lie in tiles of [64, LANES], the narrowest that fill a wgmma fragment
+
+
+class Bits(NamedTuple):
+    """`words[word] << shift & mask`. A negative shift goes right."""
+
+    word: int
+    shift: int
+    mask: int
+
+
+Field = tuple[Bits, ...]
+
+
+def _shifted(x: Any, shift: int) -> Any:
+    return x << shift if shift > 0 else x >> -shift if shift < 0 else x
+
+
+def gather(words: Any, field: Field) -> Any:
+    return reduce(or_, (_shifted(words[w], shift) & np.uint16(mask) for w, shift, mask in field))
+
+
+def scatter(words: Any, field: Field, bits: Any) -> None:
+    """The inverse of `gather`, into zeroed words."""
+    for word, shift, mask in field:
+        words[word] |= _shifted(bits & np.uint16(mask), -shift)
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """A run of numbers, the n-th of which is `(float16(fields[n] | base) - offset) * gain`."""
+
+    fields: tuple[Field, ...] = ()
+    base: int = 0
+    offset: float = 0
+    gain: float = 1
+
+    def __len__(self) -> int:
+        return len(self.fields)
+
+    @property
+    def start(self) -> int:
+        return self.fields[0][0].word
+
+    @property
+    def end(self) -> int:
+        """The first word after them."""
+        return 1 + max((bits.word for field in self.fields for bits in field), default=-1)
+
+    def words_of(self, indices: Iterable[int]) -> list[int]:
+        return sorted({bits.word for index in indices for bits in self.fields[index]})
+
+    def read(self, words: Any, index: int) -> Any:
+        bits = gather(words, self.fields[index])
+        value = (bits | np.uint16(self.base) if self.base else bits).view(np.float16)
+        value = value - np.float16(self.offset) if self.offset else value
+        return value * np.float16(self.gain) if self.gain != 1 else value
+
+
+def halves(count: int, first_word: int) -> Numbers:
+    return Numbers(tuple((Bits(first_word + n, 0, 0xFFFF),) for n in range(count)))
+
+
+def integers(count: int, bits: int, zero: int, first_word: int = 0) -> Numbers:
+    """`code - zero`. Odd widths take a plane of words for their low bits, and one for the rest."""
+    low = 8 if bits == 8 else 4 if bits >= 4 else 2
+    planes = [(low, 0), (bits - low, low)] if bits > low else [(low, 0)]
+
+    def piece(n: int, width: int, start: int) -> Bits:
+        word, at = divmod(start * count + n * width, 16)
+        return Bits(first_word + word, start - at, 2**width - 1 << start)
+
+    fields = tuple(tuple(piece(n, *plane) for plane in planes) for n in range(count))
+    return Numbers(fields, base=0x6400, offset=1024 + zero)
+
+
+def _minifloats(
+    count: int, first_word: int, places: list[list[tuple[int, int]]], gain: float
+) -> Numbers:
+    fields = (
+        tuple(Bits(first_word + n // len(places), *piece) for piece in places[n % len(places)])
+        for n in range(count)
+    )
+    return Numbers(tuple(fields), gain=gain)
+
+
+def e4m3(count: int, first_word: int = 0, gain: float = 1) -> Numbers:
+    """Times 2^-8 before the gain. The first of a word's two needs no shift."""
+    return _minifloats(count, first_word, [[(0, 0xBF80)], [(1, 0x8000), (7, 0x3F80)]], gain)
+
+
+def e2m1(count: int, first_word: int = 0, gain: float = 1) -> Numbers:
+    """Times 2^-14 before the gain. Signs sit apart from their digits, so as to save shifts."""
+    places = [[(0, 0x8E00)], [(3, 0x8E00)], [(1, 0x8000), (6, 0x0E00)], [(2, 0x8000), (9, 0x0E00)]]
+    return _minifloats(count, first_word, places, gain)
+
+
+def e4m3_bits(codes: Any) -> Any:
+    """E4M3 codes as the float16 bits that their fields hold."""
+    codes = codes.astype(np.uint16)
+    return (codes & 0x80) << 8 | (codes & 0x7F) << 7
+
+
+def e2m1_bits(codes: Any) -> Any:
+    codes = codes.astype(np.uint16)
+    return (codes & 8) << 12 | (codes & 7) << 9

@@ -1,0 +1,160 @@
+"""FP8 and NVFP4 checkpoints, and `--quantize`."""
+
+import json
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+from compressed_tensors.quantization.quant_scheme import preset_name_to_scheme
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from safetensors.torch import load_file, save_file
+
+import jaxinfer
+from jaxinfer.cli import main
+from jaxinfer.converters.conversion import read_source
+from jaxinfer.quant import NVFP4, Affine, Float8, Tensor
+from jaxinfer.quant.quantize import quantize
+from tests.models.test_families import assert_matches
+from tests.support.kv import nearest
+from tests.support.matrices import E2M1, E4M3
+from tests.support.oracle import load_oracle
+from tests.support.tiny import edit_json, save_tiny
+
+# compressed-tensors' own presets, mixed in one model. The head and embeddings stay float.
+PRESETS = {"NVFP4": "re:.*(gate|up)_proj", "FP8": "re:.*[qk]_proj", "FP8_DYNAMIC": "re:.*[vo]_proj"}
+PRESETS["FP8_BLOCK"] = "re:.*down_proj"
+
+
+@torch.no_grad()
+def calibrate(module):
+    """Sets a module's scales from its extremes, and gives the weights that they lead to."""
+    weight, how, overall = module.weight, module.quantization_scheme.weights, None
+    if how.strategy == "block":
+        tiles = weight.unflatten(0, (-1, 128)).unflatten(2, (-1, 128)).transpose(1, 2).flatten(2)
+    else:
+        rows = {"tensor": 1}.get(how.strategy, len(weight))
+        tiles = weight.reshape(rows, -1, how.group_size or weight.numel() // rows)
+    if hasattr(module, "weight_global_scale"):
+        overall = module.weight_global_scale.copy_(generate_gparam(weight.min(), weight.max()))
+    scale, zero = calculate_qparams(tiles.amin(2), tiles.amax(2), how, global_scale=overall)
+    module.weight_scale.copy_(scale.reshape(module.weight_scale.shape))
+    zero = zero.reshape(module.weight_scale.shape)
+    return fake_quantize(weight, module.weight_scale, zero, how, global_scale=overall)
+
+
+@pytest.fixture(scope="module")
+def compressed(tmp_path_factory):
+    """A folder that compressed-tensors wrote, and the same model with its weights decoded."""
+    folder = tmp_path_factory.mktemp("compressed")
+    save_tiny(folder, "qwen2", hidden_size=256, intermediate_size=384)
+    model, oracle = load_oracle(folder), load_oracle(folder)
+    groups = {name: preset_name_to_scheme(name, [target]) for name, target in PRESETS.items()}
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups))
+    for name, module in model.named_modules():
+        if hasattr(module, "weight_scale"):
+            oracle.get_submodule(name).weight.data = calibrate(module)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    tensors = {name: tensor.clone().contiguous() for name, tensor in model.state_dict().items()}
+    save_file(tensors, tmp_path_factory.getbasetemp() / "weights")
+    shutil.move(tmp_path_factory.getbasetemp() / "weights", folder / "model.safetensors")
+    compressor.update_config(str(folder))
+    return folder, oracle
+
+
+def formats(folder):
+    tensors = read_source(str(folder)).tensors
+    return {
+        tensors[f"layers.0.{name}_proj.weight"].format.name
+        for name in ("mlp.up", "mlp.down", "self_attn.q")
+    }
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+def test_compressed_tensors_with_formats_mixed(compressed, kernels):
+    folder, oracle = compressed
+    assert json.loads((folder / "config.json").read_text())["quantization_config"]["config_groups"]
+    assert formats(folder) == {"nvfp4", "fp8-g128", "fp8"}
+    assert_matches(folder, oracle, kernels=kernels)
+
+
+@pytest.fixture
+def modelopt(compressed, tmp_path):
+    """The same weights under ModelOpt's names, with DeepSeek's name for block scales."""
+    folder, tensors = shutil.copytree(compressed[0], tmp_path / "modelopt"), {}
+    for name, tensor in load_file(compressed[0] / "model.safetensors").items():
+        if name.endswith("weight_global_scale"):
+            name, tensor = name.replace("global_scale", "scale_2"), 1 / tensor.reshape(())
+        name = name.replace("down_proj.weight_scale", "down_proj.weight_scale_inv")
+        tensors[name.replace("_packed", "").replace("input_global", "input")] = tensor
+    save_file(
+        tensors | {"model.layers.0.self_attn.k_proj.k_scale": torch.ones(())},
+        folder / "model.safetensors",
+    )
+    edit_json(folder / "config.json", quantization_config={"quant_method": "modelopt"})
+    return folder
+
+
+def test_modelopt(modelopt, compressed):
+    assert_matches(modelopt, compressed[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "replacement", "message"),
+    [
+        ("mlp.up_proj.weight_scale_2", None, "lacks its weight_scale_2"),
+        ("mlp.down_proj.weight_scale_inv", torch.ones(5, 7), "not a supported way to scale"),
+        ("mlp.up_proj.pre_quant_scale", torch.ones(256), "does not use, such as .*pre_quant_scale"),
+    ],
+)
+def test_scales_that_cannot_be_honoured_are_named(modelopt, name, replacement, message):
+    tensors = load_file(modelopt / "model.safetensors") | {f"model.layers.1.{name}": replacement}
+    save_file(
+        {n: t.clone() for n, t in tensors.items() if t is not None}, modelopt / "model.safetensors"
+    )
+    with pytest.raises(jaxinfer.Error, match=message):
+        jaxinfer.load(modelopt)
+
+
+def test_quantizing_matches_other_encoders():
+    x = np.random.default_rng(0).standard_normal((300, 4096), np.float32)
+    x[3] = 0
+
+    def ours(format):
+        return quantize(Tensor.of_floats(x), format).decode()
+
+    scale = torch.tensor(np.abs(x).max(axis=1, keepdims=True) / 448).clamp(min=1e-30)
+    np.testing.assert_array_equal(
+        ours(Float8()), (torch.tensor(x) / scale).to(torch.float8_e4m3fn).float() * scale
+    )
+
+    groups, overall = x.reshape(300, -1, 16).astype(np.float64), np.abs(x).max() / (6 * 448)
+    scales = nearest(E4M3, np.abs(groups).max(axis=2, keepdims=True) / 6 / overall) * overall
+    expected = (nearest(E2M1, groups / np.where(scales, scales, 1)) * scales).reshape(x.shape)
+    assert (
+        np.isclose(ours(NVFP4()), expected, rtol=1e-6, atol=0).mean() > 0.99999
+    )  # but for near ties
+
+    for bits, kind in [(4, gguf.GGMLQuantizationType.Q4_0), (8, gguf.GGMLQuantizationType.Q8_0)]:
+        theirs = gguf.dequantize(gguf.quantize(x, kind), kind)
+        assert np.linalg.norm(ours(Affine(bits, 32)) - x) <= np.linalg.norm(theirs - x)
+
+
+@pytest.mark.parametrize(
+    ("packing", "bits"), [("fp8", 8.6), ("nvfp4", 5.1), ("int8", 8.5), ("int4", 4.5)]
+)
+def test_convert_quantizes(tiny, llm, tmp_path, packing, bits):
+    with pytest.raises(SystemExit) as exited:
+        main(["convert", str(tiny), str(tmp_path / "out"), "--quantize", packing])
+    assert exited.value.code == 0
+    weight = dict(read_source(str(tmp_path / "out")).read_tensors())["layers.0.mlp.up_proj.weight"]
+    assert 8 * sum(part.nbytes for part in weight.parts.values()) <= bits * np.prod(weight.shape)
+    with jaxinfer.load(tmp_path / "out") as packed:
+        assert np.corrcoef(packed.logits([1, 2]).ravel(), llm.logits([1, 2]).ravel())[0, 1] > 0.9
+    with pytest.raises(jaxinfer.Error, match="quantized already"):
+        jaxinfer.load(tmp_path / "out", model={"quantize": "int4"})

@@ -1,0 +1,149 @@
+"""Compiling for an H100, through ptxas, with no GPU."""
+
+import importlib.util
+import json
+import math
+import re
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+from jaxinfer.cli import main
+from jaxinfer.config.schema import Engine
+from jaxinfer.converters.random_weights import random_bundle
+from jaxinfer.device import describe_target
+from jaxinfer.ops import Attending, Pages
+from jaxinfer.quant import Floats, Tensor
+from jaxinfer.quant.kv import KV_FORMATS
+from jaxinfer.runtime.plan import make_plan
+from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.work import Bucket
+from tests.conftest import ROOT
+from tests.support.matrices import FORMATS
+
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("jax_cuda12_plugin") or jax.__version_info__[:2] < (0, 11),
+    reason="needs JAX's CUDA plugin: make test-pallas",
+)
+
+QWEN3_8B = json.loads((ROOT / "configs" / "shapes" / "qwen3-8b.json").read_text())
+
+
+@pytest.fixture
+def h100(monkeypatch, capfd):
+    """Also checks what ptxas says of each kernel compiled meanwhile."""
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    yield describe_target("h100")
+    report = "".join(capfd.readouterr())
+    assert set(re.findall(r"for '(sm_\w+)'", report)) == {"sm_90a"}
+    assert set(re.findall(r"(\d+) bytes (?:spill|stack)", report)) == {"0"}
+    assert "Performance Loss" not in report  # such as serialized wgmma
+
+
+def compile_for(device, function, *arguments):
+    placed = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=device.sharding), arguments
+    )
+    return jax.jit(function).lower(*placed).compile({"xla_gpu_autotune_level": 0})
+
+
+def made_by_kernels(program):
+    """The number of elements in each array that the entry computation writes."""
+    entry = program.as_text().partition("\nENTRY")[2]
+    for result, operation in re.findall(
+        r"^\s+%\S+ = (.*?) ([\w-]+)\((?:%|\))", entry, re.MULTILINE
+    ):
+        if operation not in ("bitcast", "get-tuple-element", "tuple"):
+            yield from (
+                math.prod(map(int, s.split(","))) for s in re.findall(r"\[([\d,]+)\]", result)
+            )
+
+
+def test_our_shape_is_the_published_one(data):
+    assert QWEN3_8B.items() <= json.loads((data / "configs" / "Qwen3-8B.json").read_text()).items()
+
+
+@pytest.mark.parametrize(
+    ("packing", "kv_dtype"), [(None, "bf16"), ("fp8", "fp8"), ("nvfp4", "nvfp4")]
+)
+def test_qwen3_8b(h100, packing, kv_dtype):
+    settings = Engine(kv_dtype=kv_dtype, context_capacity=30 * 2**30, kernels="pallas")
+    plan = make_plan(random_bundle("Qwen3-8B", QWEN3_8B, packing), settings, h100)
+    arena = plan.layout.arenas(plan.blocks)[0]
+    smallest_weight = 1024 * 4096
+    # A chunk of 96 tokens keeps every activation smaller than any weight, and so tells them apart.
+    for bucket in [Bucket(1, 1, 1), Bucket(96, 8, 8), Bucket(2048, 8, 8)]:
+        program = Programs(plan).forward(bucket)
+        memory = program.memory_analysis()
+        assert program.as_text().count("mosaic_gpu") >= 36
+        assert memory.alias_size_in_bytes == plan.pool_bytes
+        assert (
+            memory.temp_size_in_bytes < 8 * 2**20 + bucket.tokens * 12288 * 4 * 6 < arena.size * 2
+        )
+        if bucket.tokens < 2048:
+            large = [size for size in made_by_kernels(program) if size >= smallest_weight]
+            assert large == [arena.size] * 36  # each layer's update of its arena, in place
+
+
+@pytest.mark.parametrize(
+    "format", [f for f in FORMATS if not isinstance(f, Floats)], ids=lambda f: f.name
+)
+def test_every_packed_format_in_every_tiling(h100, format):
+    from jaxinfer.ops.pallas.backend import PallasKernels
+
+    ops = PallasKernels()
+    weight = Tensor(format, (2048, 2048), ops.layout(format, (2048, 2048)))
+    for tokens in (1, 32, 64, 512):
+        x = np.zeros((tokens, 2048), np.float32)
+        assert "mosaic_gpu" in compile_for(h100, ops.project, x, [weight], np.int32(1)).as_text()
+
+
+@pytest.mark.parametrize("name", list(KV_FORMATS)[1:])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_every_kv_type_and_head_size(h100, name, dim):
+    from jaxinfer.ops.pallas.backend import PallasKernels
+
+    block = KV_FORMATS[name].block(2, dim)
+    q, k = np.zeros((128, 6, dim), np.float32), np.zeros((128, 2, dim), np.float32)
+    pages = Pages(np.zeros(3, np.int32), np.zeros(2, np.int32), np.zeros((2, 8), np.int32))
+    attend = partial(PallasKernels().attend, how=Attending(KV_FORMATS[name], 0.1, 100, 30.0))
+    arena = np.zeros((16, *block.shape), block.dtype)
+    assert "mosaic_gpu" in compile_for(h100, attend, q, k, k, arena, pages).as_text()
+
+
+@pytest.mark.parametrize("cuda_graph", [True, False])
+def test_cuda_graph_decides_whether_xla_makes_command_buffers(tmp_path, monkeypatch, cuda_graph):
+    from jaxinfer.runtime import programs
+
+    options = programs.compiler_options
+    dump = {"xla_dump_to": str(tmp_path)}
+    monkeypatch.setattr(programs, "compiler_options", lambda plan: options(plan) | dump)
+    bundle = random_bundle("one layer", QWEN3_8B | {"num_hidden_layers": 1})
+    plan = make_plan(bundle, Engine(cuda_graph=cuda_graph), describe_target("h100"))
+    Programs(plan).forward(Bucket(1, 1, 1))
+    thunks = "".join(path.read_text() for path in tmp_path.glob("*thunk_sequence*.txt"))
+    assert "kCustomCall" in thunks
+    assert ("kCommandBuffer" in thunks) == cuda_graph
+
+
+def test_the_compile_command_reports_what_fits(tmp_path, capsys, monkeypatch):
+    (tmp_path / "small.json").write_text(json.dumps(QWEN3_8B | {"num_hidden_layers": 1}))
+    monkeypatch.setenv("JAXINFER_VRAM_BUDGET_MIB", "8192")
+    flags = ["model.random_weights=true", "engine.max_concurrency=1", "engine.prefill_chunk=128"]
+    with pytest.raises(SystemExit) as exited:
+        main(
+            [
+                "compile",
+                str(tmp_path / "small.json"),
+                "--target=H100",
+                *(f"--set={f}" for f in flags),
+            ]
+        )
+    out = capsys.readouterr().out
+    assert exited.value.code == 0
+    assert re.search(r"H100.*Pallas.* 2\.678 GiB of weights", out)
+    assert re.search(r"prefill 128 .* of workspace", out)
+    tokens = int(re.search(r"8 GiB of memory has room for (\d+) tokens", out)[1])
+    assert 4.5 < tokens * 4096 / 2**30 < 8 - 2.678 - 0.5

@@ -1,0 +1,23 @@
+"""Running GPU kernels on a CPU, in Mosaic's interpreter with race detection."""
+
+from contextlib import contextmanager
+
+import jax
+import pytest
+
+HAS_INTERPRETER = jax.__version_info__[:2] >= (0, 12)  # earlier ones lack wgmma from registers
+needs_interpreter = pytest.mark.skipif(
+    not HAS_INTERPRETER, reason="needs jax 0.12: make test-pallas"
+)
+
+
+@contextmanager
+def interpreting(capfd):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    plgpu.set_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
+    try:
+        yield
+    finally:
+        plgpu.set_gpu_interpret_mode(None)
+    assert "RACE DETECTED" not in "".join(capfd.readouterr())
