@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+PALLAS_PYTHON ?= python3.12
+PALLAS_VENV ?= .venv-pallas
 CONFIG ?= configs/quickstart.toml
 
 BIN := $(VENV)/bin
@@ -8,7 +10,7 @@ PEER := .tools/llama-cpp-python
 RUN_CARD_MODEL := .tools/models/run-card-1.5b-q4_k_m.gguf
 export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
 
-.PHONY: setup serve test lint bench llama-quantize gpu-check gpu-wheels
+.PHONY: setup serve test test-pallas lint bench llama-quantize gpu-check gpu-wheels
 
 serve: $(VENV)/.runtime
 	$(BIN)/python -m jaxinfer.serve $(CONFIG)
@@ -17,6 +19,11 @@ setup: $(VENV)/.development
 
 test: setup
 	$(BIN)/python -m pytest $(ARGS)
+
+# The GPU kernels without a GPU: run in Mosaic's interpreter, and compiled for an H100.
+test-pallas: $(PALLAS_VENV)/.ready
+	$(PALLAS_VENV)/bin/python -m pytest tests/pallas_kernels tests/ops \
+		-k 'pallas_kernels or mosaic' $(ARGS)
 
 # mypy cannot follow the mapping of top-level folders into the package, so it reads a staged copy.
 lint: setup
@@ -51,6 +58,12 @@ $(VENV)/.runtime: pyproject.toml $(wildcard cpu_kernels/*)
 $(VENV)/.development: $(VENV)/.runtime
 	$(BIN)/python -m pip install --quiet --upgrade 'pip>=25.1'
 	$(BIN)/python -m pip install --quiet --group dev --group oracles
+	touch $@
+
+$(PALLAS_VENV)/.ready: pyproject.toml
+	test -x $(PALLAS_VENV)/bin/python || $(PALLAS_PYTHON) -m venv $(PALLAS_VENV)
+	$(PALLAS_VENV)/bin/python -m pip install --quiet --upgrade 'pip>=25.1'
+	$(PALLAS_VENV)/bin/python -m pip install --quiet --editable . --group pallas
 	touch $@
 
 # From source, for this CPU: prebuilt packages target older ones and can be ten times slower.

@@ -1,0 +1,1 @@
+"""The GPU check. scripts/gpu-check runs it."""

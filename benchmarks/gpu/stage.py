@@ -1,0 +1,57 @@
+"""One stage of the GPU check, in a process of its own. Its last line is its figures, as JSON."""
+
+import json
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from benchmarks.gpu import kernels
+from benchmarks.gpu.sizes import Sizes, sizes_for
+from jaxinfer.config import Layer, Settings, read_config
+from jaxinfer.config.schema import Engine
+from jaxinfer.device import find_device
+from jaxinfer.measure import Workload, measure
+from jaxinfer.ops import Attending, Needs, select_backend
+from jaxinfer.pipeline import plan_for
+from jaxinfer.quant.kv import KV_FORMATS
+from jaxinfer.runtime.programs import Programs
+
+
+def _settings(sizes: Sizes, folder: str, weights: str) -> Settings:
+    Path(folder, "config.json").write_text(json.dumps(sizes.config))
+    model = {"path": folder, "random_weights": True, "quantize": weights.replace("bf16", "none")}
+    engine = {"max_concurrency": 1, "max_context": 2 * sizes.prompt, "prefill_chunk": sizes.prompt}
+    return read_config(Layer("GPU check", {"model": model, "engine": engine})).settings
+
+
+def run(stage: str, weights: str, sizes: Sizes, folder: str) -> Any:
+    if stage == "transformers":
+        from benchmarks.gpu import transformers_peer
+
+        return transformers_peer.measure(sizes)
+    if stage == "model":
+        work = Workload(sizes.prompt, sizes.decoded, depth=1, requests=1, repeat=3)
+        return asdict(measure(_settings(sizes, folder, weights), work))
+    if stage == "compile":
+        plan = plan_for(_settings(sizes, folder, weights))
+        buckets = plan.buckets.generating()
+        return [Programs(plan).workspace_bytes(bucket) for bucket in (buckets[0], buckets[-1])]
+
+    device = find_device(0)
+    if stage == "sweep":
+        from benchmarks.gpu.sweep import sweep
+        from jaxinfer.ops.pallas.tuning import Tuning
+
+        return sweep(Tuning(device.multiprocessors), sizes)
+    needs = Needs(attention=[(sizes.config["head_dim"], Attending(KV_FORMATS["bf16"], 0.1))])
+    ops = select_backend(Engine(), device, needs)
+    attention = kernels.attention_bytes_per_s(ops, sizes, sizes.attention_rows)
+    return kernels.limits(sizes) | {"attention": attention, "device": device.name}
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        figures = run(sys.argv[1], sys.argv[2], sizes_for("--rehearse" in sys.argv), scratch)
+    print(json.dumps(figures))
