@@ -19,7 +19,11 @@ from jaxinfer.errors import ConfigError
 log = logging.getLogger(__name__)
 
 _TARGETS = Path(__file__).with_name("targets")
-_FRACTION, _DEFAULT_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75  # JAX's share of a GPU
+# JAX's share of a GPU, by its new name and its old one. Setting both is an error.
+_FRACTION_NAMES, _DEFAULT_FRACTION = (
+    ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"],
+    0.75,
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,8 @@ class Device:
 
     @property
     def sharding(self) -> jax.sharding.Sharding:
-        return jax.sharding.SingleDeviceSharding(self.handle)
+        make = getattr(jax.sharding, "make_single_device_sharding", None)  # since jax 0.11
+        return (make or jax.sharding.SingleDeviceSharding)(self.handle)
 
 
 def find_device(index: int) -> Device:
@@ -50,7 +55,10 @@ def find_device(index: int) -> Device:
         if shutil.which("nvidia-smi") and not jax.config.values["jax_platforms"]:
             log.warning("Running on the CPU. For an NVIDIA GPU, install jaxinfer's cuda12 extra.")
         return Device(handle, "cpu", machine.cpu_name(), machine.total_memory())
-    limit = handle.memory_stats()["bytes_limit"]
+    if not (limit := (handle.memory_stats() or {}).get("bytes_limit") or _budget()):
+        raise ConfigError(
+            f"JAX does not report the memory of {handle}: set JAXINFER_VRAM_BUDGET_MIB"
+        )
     return Device(
         handle,
         handle.platform,
@@ -79,9 +87,7 @@ def describe_target(name: str) -> Device:
             f"compiling for {name} needs JAX's CUDA plugin: install jaxinfer's cuda12 extra"
         ) from None
     memory = int(figures["device_memory_size"])
-    memory = min(
-        memory, _budget() or int(memory * float(os.environ.get(_FRACTION, _DEFAULT_FRACTION)))
-    )
+    memory = min(memory, _budget() or int(memory * float(_fraction() or _DEFAULT_FRACTION)))
     cores = int(figures["core_count"])
     return Device(topology.devices[0], "gpu", figures["name"], memory, capability, cores, False)
 
@@ -93,10 +99,14 @@ def _budget() -> int | None:
     return int(text) * 2**20 if text else None
 
 
+def _fraction() -> str | None:
+    return next(filter(None, map(os.environ.get, _FRACTION_NAMES)), None)
+
+
 def _limit_allocator(budget: int | None) -> None:
     """JAX takes a fraction of the GPU when it starts, so that must be set before it does."""
-    if budget and _FRACTION not in os.environ:
+    if budget and not _fraction():
         query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
         with suppress(OSError, ValueError):  # the plan keeps to the budget regardless
             sizes = subprocess.run(query, capture_output=True, text=True).stdout.split()
-            os.environ[_FRACTION] = str(min(0.95, budget / 2**20 / max(map(int, sizes))))
+            os.environ[_FRACTION_NAMES[0]] = str(min(0.95, budget / 2**20 / max(map(int, sizes))))

@@ -39,8 +39,8 @@ class PagedAttention:
     ) -> Array:
         """Gives float32 in the shape of queries [tiles, kv_heads, height, dim].
 
-        Tile t belongs to `row[t]` of the table and reads `seen[t]` keys. Its query at height h is at
-        position `(first[t] + h) // group`. The arena is [blocks, kv_heads, planes, PAGE, width].
+        Tile t belongs to `row[t]` of the table and reads `seen[t]` keys. Its query at height h is
+        at position `(first[t] + h) // group`. The arena is [blocks, kv_heads, planes, PAGE, width].
         """
         tiles, kv_heads, height, dim = queries.shape
         dtype = jnp.float16 if self.codecs else jnp.bfloat16

@@ -5,7 +5,8 @@ from typing import Any
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-COMPILER_PARAMS = plgpu.CompilerParams(approx_math=True)
+# No reduction crosses warps. Without scratch for one, two attention blocks fit a multiprocessor.
+COMPILER_PARAMS = plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0)
 
 
 def operand(shape: tuple[int, ...], dtype: Any) -> Any:
@@ -16,7 +17,7 @@ def operand(shape: tuple[int, ...], dtype: Any) -> Any:
 
 def load_word(tile: Any) -> Array:
     """A [64, LANES] tile in registers. A warp reads 128 adjacent bytes, so no banks conflict."""
-    return plgpu.load(tile, layout=plgpu.Layout.WGMMA, optimized=False)
+    return plgpu.load(tile, layout=plgpu.Layout.WGMMA, optimized=False)  # type: ignore[call-arg, unused-ignore]
 
 
 def copy_words(source: Any, tiles: Any, barrier: Any) -> None:

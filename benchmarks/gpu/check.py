@@ -5,6 +5,7 @@ Each stage is a process with a time limit, so one that hangs or crashes loses on
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -17,11 +18,13 @@ from benchmarks.gpu.sizes import sizes_for
 
 TOTAL_SECONDS = 470
 SPEEDUP_TARGETS = {"fp8": 1.6, "nvfp4": 2.3}
+STAGES = ["tests", "attention", "bf16", *SPEEDUP_TARGETS, "transformers"]
 
 
 @dataclass
 class Check:
     rehearse: bool
+    stages: list[str]
     began: float = field(default_factory=time.perf_counter)
     failures: list[str] = field(default_factory=list)
 
@@ -37,8 +40,10 @@ class Check:
             if not done.returncode:
                 return done.stdout.splitlines()
             print(f"{done.stdout[-3000:]}\n{name} FAILED")
-        except subprocess.TimeoutExpired:
-            print(f"{name} FAILED to finish in {limit:.0f} s")
+        except subprocess.TimeoutExpired as late:
+            print(
+                f"{(late.stdout or b'').decode()[-3000:]}\n{name} FAILED to finish in {limit:.0f} s"
+            )
         self.failures.append(name)
         return []
 
@@ -67,71 +72,66 @@ class Check:
         """All at once, as nothing here is timed. bfloat16 compiles later, as XLA tunes it."""
         cases = ["test_attend", "stored", "test_project and int", "test_project and not int"]
         cases.append("test_matrices and not test_project")
-        selections = [
-            f"({case}) and {ops}" for case in cases for ops in ("mosaic", "reference-bf16")
-        ]
+        backends = ["mosaic-small", "mosaic-whole"]
+        selections = [f"({case}) and {ops}" for case in cases for ops in backends]
+        selections = ["test_embed and reference-bf16"] if self.rehearse else selections
         with ThreadPoolExecutor(2 if self.rehearse else 16) as threads:
-            threads.map(
-                self.test, ["test_embed and reference-bf16"] if self.rehearse else selections
-            )
-            threads.map(lambda weights: self.stage("compile", 130, weights), SPEEDUP_TARGETS)
+            jobs = [threads.submit(self.test, s) for s in selections if "tests" in self.stages]
+            packed = [weights for weights in SPEEDUP_TARGETS if weights in self.stages]
+            jobs += [threads.submit(self.stage, "compile", 130, weights) for weights in packed]
+        for job in jobs:
+            job.result()
 
     def benchmark(self) -> None:
         sizes = sizes_for(self.rehearse)
-        if not (device := self.stage("limits", 60)):
-            return
+        device = self.stage("limits", 40) or {
+            "device": "?",
+            "bandwidth": math.nan,
+            "flops": math.nan,
+        }
         bandwidth, flops = device["bandwidth"], device["flops"]
         print(
-            f"\n{device['device']}: copy {bandwidth / 1e9:.0f} GB/s, bfloat16 matmul {flops / 1e12:.4g} TFLOP/s"
+            f"\n{device['device']}: copy {bandwidth / 1e9:.0f} GB/s, "
+            f"matmul {flops / 1e12:.4g} TFLOP/s"
         )
-        print(
-            f"Decode attention of {sizes.attention_rows} x {sizes.attention_tokens}: "
-            f"{device['attention'] / bandwidth:.0%} of copy bandwidth (target 80%)"
-        )
-        if not (plain := self.stage("model", 130)):
-            return
-        in_layers = (
-            plain["weight_bytes"] / 2 - 2 * sizes.config["vocab_size"] * sizes.config["hidden_size"]
-        )
+        if "attention" in self.stages and (rate := self.stage("attention", 60)):
+            shape = f"{sizes.attention_rows} x {sizes.attention_tokens}"
+            print(f"Attention of {shape}: {rate / bandwidth:.0%} of copy bandwidth (target 80%)")
 
-        def report(name: str, figures: Any, decode_note: str) -> None:
-            decode, prefill = figures["decode_tokens_per_s"], figures["prefill_tokens_per_s"]
-            print(
-                f"{name}\n  decode   {decode:8.1f} tokens/s, {decode_note}\n  prefill  {prefill:8.0f} "
-                f"tokens/s, {2 * in_layers * prefill / flops:.0%} of the matmul rate (target 55%)"
+        plain = math.nan  # our tokens a second in bfloat16
+        for name in (name for name in STAGES[2:] if name in self.stages):
+            figures = (
+                self.stage(name, 200) if name == "transformers" else self.stage("model", 150, name)
             )
-
-        def speedup(figures: Any) -> str:
-            return f"{figures['decode_tokens_per_s'] / plain['decode_tokens_per_s']:.2f} x our bf16"
-
-        share = plain["decode_gb_per_s"] * 1e9 / bandwidth
-        report(f"bf16, {plain['kernels']}", plain, f"{share:.0%} of copy bandwidth (target 70%)")
-        for weights, target in SPEEDUP_TARGETS.items():
-            if packed := self.stage("model", 90, weights):
-                report(
-                    f"{weights}, {packed['kernels']}",
-                    packed,
-                    f"{speedup(packed)} (target {target})",
-                )
-        if peer := self.stage("transformers", 200):
-            report("transformers, static cache and torch.compile", peer, speedup(peer))
+            if not figures:
+                continue
+            decode, prefill = figures["decode_tokens_per_s"], figures["prefill_tokens_per_s"]
+            target = f" (target {SPEEDUP_TARGETS[name]})" if name in SPEEDUP_TARGETS else ""
+            note = f"{decode / plain:.2f} x our bf16{target}"
+            if name == "bf16":
+                plain, share = decode, figures["decode_gb_per_s"] * 1e9 / bandwidth
+                note = f"{share:.0%} of copy bandwidth (target 70%)"
+            print(f"{name}, {figures['kernels']}\n  decode   {decode:8.1f} tokens/s, {note}")
+            share = 2 * sizes.layer_weights * prefill / flops
+            print(
+                f"  prefill  {prefill:8.0f} tokens/s, {share:.0%} of the matmul rate (target 55%)"
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, on any device")
-    parser.add_argument("--sweep", action="store_true", help="time tile sizes instead")
+    parser.add_argument("--only", nargs="+", choices=[*STAGES, "sweep"], default=STAGES)
     arguments = parser.parse_args()
     has_gpu = [sys.executable, "-c", "import jax; jax.devices('gpu')"]
     if not arguments.rehearse and subprocess.run(has_gpu, capture_output=True).returncode:
         sys.exit("JAX sees no GPU. --rehearse tries this check itself without one.")
 
-    check = Check(arguments.rehearse)
-    if arguments.sweep:
+    check = Check(arguments.rehearse, arguments.only)
+    check.test_and_compile()
+    check.benchmark()
+    if "sweep" in check.stages:
         check.stage("sweep", TOTAL_SECONDS)
-    else:
-        check.test_and_compile()
-        check.benchmark()
     verdict = f"FAILED: {', '.join(check.failures)}" if check.failures else "All stages passed"
     print(f"\n{verdict}, in {time.perf_counter() - check.began:.0f} s")
     sys.exit(bool(check.failures))

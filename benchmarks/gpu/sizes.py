@@ -19,6 +19,14 @@ class Sizes:
     attention_rows: int
     attention_tokens: int
 
+    @property
+    def layer_weights(self) -> int:
+        """Those that every token of a prompt is multiplied with."""
+        c = self.config
+        heads = c["num_attention_heads"] + c["num_key_value_heads"]
+        width = 2 * heads * c["head_dim"] + 3 * c["intermediate_size"]
+        return c["num_hidden_layers"] * c["hidden_size"] * width
+
 
 def sizes_for(rehearse: bool) -> Sizes:
     if rehearse:

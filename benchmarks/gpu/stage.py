@@ -5,7 +5,7 @@ import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from benchmarks.gpu import kernels
 from benchmarks.gpu.sizes import Sizes, sizes_for
@@ -19,11 +19,17 @@ from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.runtime.programs import Programs
 
 
+def _kernels() -> Literal["auto", "pallas"]:
+    """By name on a GPU, so that a kernel that fails its check fails the stage."""
+    return "auto" if find_device(0).platform == "cpu" else "pallas"
+
+
 def _settings(sizes: Sizes, folder: str, weights: str) -> Settings:
     Path(folder, "config.json").write_text(json.dumps(sizes.config))
     model = {"path": folder, "random_weights": True, "quantize": weights.replace("bf16", "none")}
     engine = {"max_concurrency": 1, "max_context": 2 * sizes.prompt, "prefill_chunk": sizes.prompt}
-    return read_config(Layer("GPU check", {"model": model, "engine": engine})).settings
+    values = {"model": model, "engine": engine | {"kernels": _kernels()}}
+    return read_config(Layer("GPU check", values)).settings
 
 
 def run(stage: str, weights: str, sizes: Sizes, folder: str) -> Any:
@@ -40,15 +46,16 @@ def run(stage: str, weights: str, sizes: Sizes, folder: str) -> Any:
         return [Programs(plan).workspace_bytes(bucket) for bucket in (buckets[0], buckets[-1])]
 
     device = find_device(0)
+    if stage == "limits":
+        return kernels.limits(sizes) | {"device": device.name}
     if stage == "sweep":
         from benchmarks.gpu.sweep import sweep
         from jaxinfer.ops.pallas.tuning import Tuning
 
         return sweep(Tuning(device.multiprocessors), sizes)
     needs = Needs(attention=[(sizes.config["head_dim"], Attending(KV_FORMATS["bf16"], 0.1))])
-    ops = select_backend(Engine(), device, needs)
-    attention = kernels.attention_bytes_per_s(ops, sizes, sizes.attention_rows)
-    return kernels.limits(sizes) | {"attention": attention, "device": device.name}
+    ops = select_backend(Engine(kernels=_kernels()), device, needs)
+    return kernels.attention_bytes_per_s(ops, sizes, sizes.attention_rows)
 
 
 if __name__ == "__main__":

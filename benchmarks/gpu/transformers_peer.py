@@ -10,7 +10,7 @@ from benchmarks.gpu.sizes import Sizes
 
 
 @torch.inference_mode()
-def measure(sizes: Sizes) -> dict[str, float]:
+def measure(sizes: Sizes) -> dict[str, Any]:
     library: Any = transformers
     device = "cuda" if torch.cuda.is_available() else "cpu"
     config = library.AutoConfig.for_model(**sizes.config)
@@ -28,6 +28,7 @@ def measure(sizes: Sizes) -> dict[str, float]:
     decode = min(seconds(1, sizes.decoded, **options) for _ in range(4))
     prefill = min(seconds(sizes.prompt, 1, pad_token_id=0) for _ in range(3))
     return {
+        "kernels": "static cache and torch.compile",
         "decode_tokens_per_s": sizes.decoded / decode,
         "prefill_tokens_per_s": sizes.prompt / prefill,
     }

@@ -20,7 +20,7 @@ def perplexity(
     tokens: Annotated[int | None, typer.Option(min=1, help="Predict only this many.")] = None,
     window: Annotated[int, typer.Option(min=1, help="Tokens predicted in one context.")] = 512,
     against: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="A baseline, if not MODEL itself.")
+        str | None, typer.Option(metavar="MODEL", help="A baseline.  [default: MODEL]")
     ] = None,
     against_set: Annotated[
         list[str] | None,
@@ -34,9 +34,10 @@ def perplexity(
         content = text.read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise RequestError(f"cannot read {text} as UTF-8 text: {error}") from None
-    settings = [read_settings(model, overrides)]
+    alone = ["engine.max_concurrency=1"]  # keeps two models' pools small
+    settings = [read_settings(model, alone + (overrides or []))]
     if against or against_set:
-        settings.append(read_settings(against or model, against_set))
+        settings.append(read_settings(against or model, alone + (against_set or [])))
     pipelines = [Pipeline(each, compile_all=False) for each in settings]
     llm, *others = map(LLM, pipelines)
 

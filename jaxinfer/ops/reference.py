@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from jaxinfer.ops import kv_records
 from jaxinfer.ops.backend import Attending, Pages
 from jaxinfer.ops.reference_attention import attend_pages
-from jaxinfer.quant import Format, Tensor
+from jaxinfer.quant import Floats, Format, Tensor
 
 _DECODED_AT_ONCE = 2**22  # weights
 
@@ -27,21 +27,30 @@ class Reference:
         return f"plain XLA, {self.operands} products"
 
     def layout(self, format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
+        if self._is_operand(format):
+            return {"operand": ShapeDtypeStruct(shape, jnp.dtype(self.operands))}
         parts = format.parts(shape).items()
         return {name: ShapeDtypeStruct(p.shape, self._stored(p.dtype)) for name, p in parts}
 
     def arrange(self, matrix: Tensor) -> dict[str, NDArray[Any]]:
+        if self._is_operand(matrix.format):
+            return {"operand": matrix.parts["values"].astype(jnp.dtype(self.operands), copy=False)}
         return {name: part.view(self._stored(part.dtype)) for name, part in matrix.parts.items()}
+
+    def _is_operand(self, format: Format) -> bool:
+        """Floats are rounded to the operands' type once, unless that would widen them."""
+        return isinstance(format, Floats) and self.operands in ("bfloat16", format.dtype)
 
     def _stored(self, dtype: Any) -> Any:
         # XLA:CPU widens a whole 16-bit float array before it slices it, but not an integer one.
-        return np.uint16 if dtype.itemsize == 2 and dtype.name != self.operands else dtype
+        return np.uint16 if dtype.itemsize == 2 else dtype
 
     def reserve(self, arenas: Sequence[ShapeDtypeStruct]) -> list[Array]:
         return [jnp.zeros(arena.shape, arena.dtype) for arena in arenas]
 
     def embed(self, table: Tensor, ids: Array, count: Array) -> Array:
-        return table.take_rows(ids).decode()
+        rows = table.take_rows(ids)
+        return rows.parts["operand"].astype("float32") if "operand" in rows.parts else rows.decode()
 
     def project(self, x: Array, weights: Sequence[Tensor], count: Array) -> list[Array]:
         return [_product(x.astype(self.operands), weight) for weight in weights]
@@ -68,8 +77,8 @@ class Reference:
 def _product(x: Array, weight: Tensor) -> Array:
     """Decodes a slab of rows at a time, so that no weight is ever wide as a whole."""
     times = partial(jnp.einsum, "ti,oi->to", precision="highest", preferred_element_type="float32")
-    if weight.format.name == x.dtype.name:
-        return times(x, weight.parts["values"])
+    if "operand" in weight.parts:
+        return times(x, weight.parts["operand"])
     rows, columns = weight.shape
     slabs = max(2, -(-rows * columns // _DECODED_AT_ONCE))  # XLA would unroll a loop of one
     slab = -(-rows // slabs)

@@ -1,5 +1,7 @@
 """One list of cases runs on every back end that the default device has."""
 
+from contextlib import nullcontext
+
 import jax
 import pytest
 
@@ -20,8 +22,10 @@ def backends():
         from jaxinfer.ops.pallas.backend import PallasKernels
         from jaxinfer.ops.pallas.tuning import Tuning
 
-        # The interpreter runs blocks one by one, so it gets a small chip that still splits work.
-        found["mosaic"] = PallasKernels(tuning=Tuning(6) if ON_CPU else Tuning())
+        # On a small chip, a block has enough work to reuse its stages. A real one splits it finely.
+        found["mosaic-small"] = PallasKernels(tuning=Tuning(2))
+        if not ON_CPU:
+            found["mosaic-whole"] = PallasKernels()
     return found
 
 
@@ -29,9 +33,6 @@ BACKENDS = backends()
 
 
 @pytest.fixture(params=BACKENDS)
-def ops(request, capfd):
-    if request.param == "mosaic" and ON_CPU:
-        with interpreting(capfd):
-            yield BACKENDS[request.param]
-    else:
+def ops(request):
+    with interpreting() if ON_CPU and "mosaic" in request.param else nullcontext():
         yield BACKENDS[request.param]

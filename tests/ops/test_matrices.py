@@ -37,7 +37,12 @@ def assert_product(ops, format, actual, x, values):
 @each_format
 @pytest.mark.parametrize(
     ("rows", "columns", "bucket", "counts"),
-    [(7, 256, 7, [0, 1, 2, 3, 4, 5, 6, 7]), (203, 1280, 1, [1]), (203, 768, 300, [13, 300])],
+    [
+        (7, 256, 7, [0, 1, 2, 3, 4, 5, 6, 7]),
+        (203, 1280, 1, [1]),
+        (7, 1280, 2, [2]),
+        (203, 768, 300, [13, 300]),
+    ],
 )
 def test_project(ops, format, rows, columns, bucket, counts):
     matrix, values = random_matrix(format, (rows, columns))
@@ -83,5 +88,7 @@ def test_embed(ops, format):
     matrix, values = random_matrix(format, (75, 512))
     ids = np.array([74, 0, 17, 17, 32, 999], np.int32)
     out = jax.jit(ops.embed)(arranged(ops, matrix), ids, np.int32(5))
+    if isinstance(format, Floats):
+        _, values = operands(ops, format, values, values)
     rounding = 2**-10 * np.abs(values).max() if decodes_to_float16(ops, format) else 0
     np.testing.assert_allclose(np.asarray(out)[:5], values[ids[:5]].astype("f"), 0, rounding)

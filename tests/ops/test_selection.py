@@ -85,7 +85,7 @@ def test_a_vram_budget_caps_the_plan_and_what_jax_reserves(tmp_path, monkeypatch
     monkeypatch.setattr(jax, "local_devices", lambda: gpus)
     device = find_device(1)
     assert (device.handle, device.memory) == (gpus[1], 20_000 * 2**20)
-    assert environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.25"
+    assert environment["XLA_CLIENT_MEM_FRACTION"] == "0.25"
     environment["JAXINFER_VRAM_BUDGET_MIB"] = "20GB"
     with pytest.raises(ConfigError, match="not a positive whole number"):
         find_device(0)

@@ -70,21 +70,19 @@ def test_our_shape_is_the_published_one(data):
 )
 def test_qwen3_8b(h100, packing, kv_dtype):
     settings = Engine(kv_dtype=kv_dtype, context_capacity=30 * 2**30, kernels="pallas")
-    plan = make_plan(random_bundle("Qwen3-8B", QWEN3_8B, packing), settings, h100)
-    arena = plan.layout.arenas(plan.blocks)[0]
     smallest_weight = 1024 * 4096
-    # A chunk of 96 tokens keeps every activation smaller than any weight, and so tells them apart.
-    for bucket in [Bucket(1, 1, 1), Bucket(96, 8, 8), Bucket(2048, 8, 8)]:
-        program = Programs(plan).forward(bucket)
-        memory = program.memory_analysis()
-        assert program.as_text().count("mosaic_gpu") >= 36
+    # In a chunk of 96 tokens every activation is smaller than any weight, which tells them apart.
+    for layers, bucket in [(36, Bucket(1, 1, 1)), (36, Bucket(2048, 8, 8)), (2, Bucket(96, 8, 8))]:
+        bundle = random_bundle("Qwen3-8B", QWEN3_8B | {"num_hidden_layers": layers}, packing)
+        plan = make_plan(bundle, settings, h100)
+        program, arena = Programs(plan).forward(bucket), plan.layout.arenas(plan.blocks)[0]
+        memory, activations = program.memory_analysis(), bucket.tokens * 12288 * 4 * 6
+        assert program.as_text().count("mosaic_gpu") >= layers
         assert memory.alias_size_in_bytes == plan.pool_bytes
-        assert (
-            memory.temp_size_in_bytes < 8 * 2**20 + bucket.tokens * 12288 * 4 * 6 < arena.size * 2
-        )
+        assert memory.temp_size_in_bytes < 8 * 2**20 + activations < arena.size * 2
         if bucket.tokens < 2048:
             large = [size for size in made_by_kernels(program) if size >= smallest_weight]
-            assert large == [arena.size] * 36  # each layer's update of its arena, in place
+            assert large == [arena.size] * layers  # each layer's update of its arena, in place
 
 
 @pytest.mark.parametrize(

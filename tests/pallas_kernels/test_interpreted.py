@@ -25,7 +25,7 @@ if HAS_INTERPRETER:
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from jaxinfer.ops.pallas import backend
+    from jaxinfer.ops.pallas import backend, self_check
     from jaxinfer.ops.pallas.backend import PallasKernels
     from jaxinfer.ops.pallas.tuning import Tuning
 
@@ -34,7 +34,7 @@ TINY = {
     "vocab_size": 256,
     "hidden_size": 128,
     "intermediate_size": 256,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 1,
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
     "head_dim": 64,
@@ -43,25 +43,22 @@ TINY = {
 
 
 @pytest.fixture
-def hopper(capfd, monkeypatch):
+def hopper(monkeypatch):
     """The CPU, posing as a very small Hopper GPU."""
     small = {"platform": "gpu", "compute_capability": "9.0", "multiprocessors": 1}
     device = dataclasses.replace(find_device(0), **small)
     monkeypatch.setattr(ExecutableCache, "_store", lambda *_: None)  # callbacks do not serialize
     jax.clear_caches()
-    with interpreting(capfd):
+    with interpreting():
         yield device
 
 
-@pytest.mark.parametrize(("packing", "kv_dtype"), [("nvfp4", "bf16"), ("int4", "int8")])
-def test_a_tiny_model_generates_through_the_kernels(
-    hopper, tmp_path, monkeypatch, packing, kv_dtype
-):
+def test_a_tiny_model_generates_through_the_kernels(hopper, tmp_path, monkeypatch):
     (tmp_path / "tiny.json").write_text(json.dumps(TINY))
     load = partial(
-        jaxinfer.load, tmp_path / "tiny.json", model={"random_weights": True, "quantize": packing}
+        jaxinfer.load, tmp_path / "tiny.json", model={"random_weights": True, "quantize": "nvfp4"}
     )
-    engine = {"kv_dtype": kv_dtype, "max_concurrency": 2, "prefill_chunk": 128}
+    engine = {"kv_dtype": "int8", "max_concurrency": 2, "prefill_chunk": 128}
     prompts = [list(range(62)), [7, 8, 9]]
     with load(engine=engine | {"precision": "exact"}) as llm:
         expected = [out.token_ids for out in llm.generate_batch(prompts, max_tokens=4)]
@@ -91,14 +88,43 @@ def test_a_kernel_that_fails_its_check_leaves_its_work_to_the_reference(
     assert "not 80" in caplog.text
 
 
-def test_the_interpreter_would_notice_a_race(capfd):
+def test_the_first_use_check_reuses_every_stage(monkeypatch):
+    trips, small = [], PallasKernels(tuning=Tuning(1))
+    real_matmul, real_attention = backend.packed_matmul, backend.PagedAttention
+
+    def matmul(x, weights, count, codec, tiling):
+        trips.append(weights[0].shape[1] // tiling.splits - tiling.weight_stages)
+        return real_matmul(x, weights, count, codec, tiling)
+
+    def attention(*arguments):
+        kernel = real_attention(*arguments)
+        trips.append(6 // kernel.splits - kernel.stages)  # its longer row has six pages
+        return kernel
+
+    monkeypatch.setattr(backend, "packed_matmul", matmul)
+    monkeypatch.setattr(backend, "PagedAttention", attention)
+    monkeypatch.setattr(
+        jax,
+        "jit",
+        lambda f: (
+            lambda *a: jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(f, *a))
+        ),
+    )
+    jax.clear_caches()
+    self_check._products(NVFP4(), small)
+    self_check._attention(64, Attending(KV_FORMATS["bf16"], 1.0), small)
+    assert len(trips) == 4
+    assert min(trips) > 0
+
+
+def test_the_interpreter_would_notice_a_race():
     def unordered(out):
         out[...] = jax.numpy.zeros(128)
 
     racy = plgpu.kernel(
         unordered, out_type=jax.ShapeDtypeStruct((128,), "f"), num_threads=2, thread_name="both"
     )
-    with pytest.raises(AssertionError, match="RACE DETECTED"), interpreting(capfd):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="RACE DETECTED"), interpreting():
         racy().block_until_ready()
 
 

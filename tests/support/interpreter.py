@@ -12,7 +12,9 @@ needs_interpreter = pytest.mark.skipif(
 
 
 @contextmanager
-def interpreting(capfd):
+def interpreting():
+    """A race raises an error."""
+    from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     plgpu.set_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
@@ -20,4 +22,4 @@ def interpreting(capfd):
         yield
     finally:
         plgpu.set_gpu_interpret_mode(None)
-    assert "RACE DETECTED" not in "".join(capfd.readouterr())
+        reset_gpu_interpret_mode_state()

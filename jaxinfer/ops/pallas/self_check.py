@@ -1,15 +1,18 @@
 """Before a GPU first runs a kernel for a model, it must match the reference on a small input."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.device import Device
 from jaxinfer.fingerprint import fingerprint
 from jaxinfer.ops.backend import Attending, Backend, Pages
+from jaxinfer.ops.pallas.backend import PallasKernels
 from jaxinfer.ops.reference import Reference
 from jaxinfer.pallas_kernels.attention import HEAD_DIMS
 from jaxinfer.quant import Floats, Format, Tensor
@@ -21,7 +24,7 @@ Trial = Callable[[Backend], list[Any]]
 
 
 def find_faults(
-    kernels: Backend,
+    kernels: PallasKernels,
     device: Device,
     formats: Collection[Format],
     attention: Collection[tuple[int, Attending]],
@@ -49,20 +52,23 @@ def find_faults(
     return faults
 
 
-def _try(trial: Trial, kernels: Backend) -> str | None:
-    try:
-        results = trial(kernels)
-    except Exception as error:  # whatever tracing, Mosaic or the driver may raise
-        return f"{type(error).__name__}: {str(error)[:300]}"
-    for actual, expected in zip(results, trial(Reference()), strict=True):
-        difference = np.abs(actual - expected).max() / np.abs(expected).max()
-        if not difference <= _TOLERANCE:
-            return f"it differs from the reference by {difference:.0%}"
+def _try(trial: Trial, kernels: PallasKernels) -> str | None:
+    """A whole chip splits a small input too finely to reuse a stage, so one core tries too."""
+    wanted = trial(Reference())
+    for tuning in {kernels.tuning, replace(kernels.tuning, multiprocessors=1)}:
+        try:
+            results = trial(replace(kernels, tuning=tuning))
+        except Exception as error:  # whatever tracing, Mosaic or the driver may raise
+            return f"{type(error).__name__}: {str(error)[:300]}"
+        for actual, expected in zip(results, wanted, strict=True):
+            difference = np.abs(actual - expected).max() / np.abs(expected).max()
+            if not difference <= _TOLERANCE:
+                return f"it differs from the reference by {difference:.0%}"
     return None
 
 
 def _products(format: Format, ops: Backend) -> list[Any]:
-    """Both tilings, long enough for their stages to be reused."""
+    """Both tilings, with more chunks than stages."""
     random, shape = np.random.default_rng(0), (200, 1536)
 
     def part(like: jax.ShapeDtypeStruct) -> Any:
@@ -76,7 +82,7 @@ def _products(format: Format, ops: Backend) -> list[Any]:
     matrix = Tensor(format, shape, {name: part(like) for name, like in format.parts(shape).items()})
     weights = [Tensor(format, shape, ops.arrange(matrix))] * 2
     inputs = [random.standard_normal((tokens, shape[1]), np.float32) for tokens in (3, 250)]
-    project = jax.jit(lambda x, weights: ops.project(x, weights, np.array(len(x), np.int32)))
+    project = jax.jit(lambda x, weights: ops.project(x, weights, jnp.int32(len(x))))
     return [np.asarray(product) for x in inputs for product in project(x, weights)]
 
 
@@ -88,7 +94,7 @@ def _attention(dim: int, how: Attending, ops: Backend) -> list[Any]:
     attend, results = jax.jit(partial(ops.attend, how=how)), []
     for starts, lengths in [([0, 330, 393], [330, 63]), ([0, 1, 2], [331, 64])]:
         q, k, v = (random.standard_normal((starts[-1], n, dim), np.float32) for n in (8, 2, 2))
-        pages = Pages(*(np.array(x, np.int32) for x in (starts, lengths, table)))  # type: ignore[arg-type]
+        pages = Pages(*(jnp.asarray(x, jnp.int32) for x in (starts, lengths, table)))
         mixed, arena = attend(q, k, v, arena, pages)
         results.append(np.asarray(mixed))
     return results

@@ -17,7 +17,7 @@ class Tuning:
     attention_stages: int = 3
 
     def matmul(self, tokens: int, tiles: int, chunks: int) -> Tiling:
-        """Few tokens wait for memory, so they want many small blocks. Many share decoded weights."""
+        """Few tokens wait for memory, and want many small blocks. Many share decoded weights."""
         if tokens <= _FEW_TOKENS:
             splits = min(chunks, -(-self.multiprocessors * self.blocks_each // tiles))
             return Tiling(tokens + -tokens % 8, 1, 1, self.decode_stages, splits)
