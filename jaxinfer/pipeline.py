@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from jaxinfer.checkpoint import Bundle, GenerationDefaults
 from jaxinfer.config import Options, Settings, default_options, read_options
 from jaxinfer.decoding.params import SamplingParams
-from jaxinfer.device import find_device
+from jaxinfer.device import Device, find_device
 from jaxinfer.engine.loop import Engine
 from jaxinfer.engine.request import Request
 from jaxinfer.errors import ConfigError, ContextLengthError
@@ -29,8 +29,10 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def plan_for(settings: Settings, bundle: Bundle | None = None) -> Plan:
-    engine, device = settings.engine, find_device(settings.engine.device)
+def plan_for(
+    settings: Settings, bundle: Bundle | None = None, device: Device | None = None
+) -> Plan:
+    engine, device = settings.engine, device or find_device(settings.engine.device)
     bundle = bundle or open_model(settings.model)
     check_shape(bundle, settings.model.expect, settings.model.card)
     headroom = max(engine.memory_headroom, int((1 - engine.memory_share) * device.memory))

@@ -44,7 +44,7 @@ def perplexity(
     ids = llm.tokenizer.encode(content)
     if others and others[0].tokenizer.encode(content) != ids:
         raise RequestError("the two models tokenize the text differently")
-    bos = pipelines[0].plan.bundle.info.bos_token_id
+    bos = pipelines[0].prompts.bos_token_id
     windows = _windows(ids, bos, tokens, min(window, *(p.plan.max_context for p in pipelines)))
     if not windows:
         raise RequestError(f"{text} is too short to predict a token of")

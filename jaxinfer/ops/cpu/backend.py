@@ -21,7 +21,7 @@ def _floats(*shape: int) -> ShapeDtypeStruct:
 
 
 def _format_number(matrix: Tensor) -> int:
-    return native.weight_formats().index(matrix.format.name)
+    return native.weight_formats().index(panels.kernel_format(matrix.format).name)
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ class CpuKernels:
         return f"{self.isa.name} kernels on {self.threads} thread{'s' * (self.threads > 1)}"
 
     def layout(self, format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
-        if format.name not in native.weight_formats() or shape[1] % panels.block_columns(format):
+        kernel = panels.kernel_format(format).name
+        if kernel not in native.weight_formats() or shape[1] % panels.block_columns(format):
             raise ModelError(
                 f"the CPU kernels cannot multiply {format.name} weights of shape {shape}; "
                 'engine.kernels = "reference" can, slowly'
