@@ -38,8 +38,7 @@ def read_contents(path: Path, overlay: str | None) -> Contents:
         ]
         return Contents(kind, header.metadata.get("general.architecture"), entries)
     if kind == "safetensors":
-        folder = path if path.is_dir() else path.parent
-        entries = [Entry(n, t.type, t.shape, t.size) for n, t in list_tensors(folder).items()]
+        entries = [Entry(n, t.type, t.shape, t.size) for n, t in list_tensors(path).items()]
         return Contents(kind, _model_type(folder), entries)
 
     from jaxinfer.converters.onnx.folder import open_folder  # onnx is slow to import

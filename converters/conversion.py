@@ -28,6 +28,8 @@ def convert(model: Model, out: Path) -> None:
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise ModelError(f"{out} already exists")
+        if out.resolve() == Path.cwd():
+            raise ModelError("a checkpoint cannot replace the working folder: name a new one")
         bundle = read_model(model).with_info(origin=origin)
         _require_room(bundle, out)
         log.info("Converting %s to %s", source, out)
@@ -94,5 +96,5 @@ def _read_local(path: Path, overlay: str | None) -> Bundle:
     if overlay:
         raise ModelError(f"model.overlay is set, but {path} has no genai_config.json")
     if kind == "safetensors":
-        return read_safetensors(path if path.is_dir() else path.parent)
+        return read_safetensors(path)
     return read_checkpoint(path) if kind == "checkpoint" else read_gguf(path)

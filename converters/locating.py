@@ -14,6 +14,9 @@ from jaxinfer.storage import digest
 
 Kind = Literal["checkpoint", "safetensors", "ONNX", "GGUF"]
 
+# Editing one of these beside a model must not cost another conversion.
+_NEVER_READ = (".toml", ".yaml", ".yml", ".md", ".txt", ".log", ".jsonl", ".py", ".ipynb", ".sh")
+
 
 def locate(source: str) -> Path:
     path = hub.fetch_model(source) if is_hub_id(source) else Path(source)
@@ -52,7 +55,8 @@ def stamp(source: str) -> str:
         if path.is_file() and kind_of(path) == "GGUF":
             files = [path.with_name(name) for name in part_names(path.name)]
         else:
-            files = sorted((path if path.is_dir() else path.parent).iterdir())
+            beside = sorted((path if path.is_dir() else path.parent).iterdir())
+            files = [f for f in beside if f.suffix.lower() not in _NEVER_READ and f.name[0] != "."]
         found = ((file.name, file.stat()) for file in files if file.is_file())
         return digest([(name, status.st_size, status.st_mtime_ns) for name, status in found])
     except OSError as error:

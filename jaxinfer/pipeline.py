@@ -97,7 +97,7 @@ def _default_limit(model: GenerationDefaults, prompt_tokens: int) -> int | None:
 
 def _sampling(options: Options, model: GenerationDefaults) -> SamplingParams:
     # Asking a greedy model for top-k or top-p can only mean that it should sample.
-    wants_sampling = options.top_k is not None or options.top_p is not None
+    wants_sampling = (options.top_k or 0) > 0 or options.top_p not in (None, 1)
     return SamplingParams(
         temperature=_first(options.temperature, model.temperature, default=float(wants_sampling)),
         top_k=max(0, _first(options.top_k, model.top_k, default=0)),

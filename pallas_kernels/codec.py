@@ -17,22 +17,29 @@ CHUNK_COLUMNS = LANES * LANE_COLUMNS
 
 @dataclass(frozen=True)
 class Codec:
-    """A lane's weights are `code * scale - min`. Scales and mins each serve an equal run."""
+    """A lane's weights are `(code - zero) * scale - min`. Each level serves an equal run."""
 
     codes: Numbers
     scales: Numbers = field(default_factory=Numbers)
     mins: Numbers = field(default_factory=Numbers)
+    zeros: Numbers = field(default_factory=Numbers)
+
+    @property
+    def levels(self) -> tuple[Numbers, Numbers, Numbers]:
+        return self.scales, self.mins, self.zeros
 
     @property
     def words(self) -> int:
-        return max(self.codes.end, self.scales.end, self.mins.end)
+        return max(numbers.end for numbers in (self.codes, *self.levels))
 
     def decode(self, words: Any, columns: range) -> list[Any]:
         """The float16 weights at those columns of every lane."""
-        scales, mins = ([n.read(words, i) for i in range(len(n))] for n in (self.scales, self.mins))
+        scales, mins, zeros = ([n.read(words, i) for i in range(len(n))] for n in self.levels)
         weights = []
         for column in columns:
             weight = self.codes.read(words, column)
+            if zeros:
+                weight = weight - zeros[column * len(zeros) // LANE_COLUMNS]
             if scales:
                 weight = weight * scales[column * len(scales) // LANE_COLUMNS]
             if mins:

@@ -45,6 +45,7 @@ def serve(settings: Settings) -> None:
     with _listen(settings.server) as listener:
         pipeline = Pipeline(settings, compile_all=True)
         try:
+            pipeline.prompts.require_chat()
             host, port = listener.getsockname()[:2]
             log.info("Ready at http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
             _Server(pipeline).run([listener])

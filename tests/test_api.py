@@ -131,3 +131,18 @@ def test_it_works_under_a_running_event_loop_and_closing_frees_the_arrays(tiny_c
     assert len(jax.live_arrays()) <= before
     with pytest.raises(jaxinfer.Error, match="closed"):
         closed.generate("hi")
+
+
+@pytest.mark.parametrize(
+    "name", ["swapped with a long prompt " * 20, "x" * 300, "~nobody-here/m.gguf"]
+)
+def test_a_name_that_no_path_can_have(name):
+    with pytest.raises(jaxinfer.Error, match=r"too long|No such file"):
+        jaxinfer.load(name)
+
+
+def test_neutral_filters_leave_a_greedy_model_greedy(llm):
+    options = {"max_tokens": 20, "stop_token_ids": [np.int64(260)]}
+    assert (
+        llm.generate("hi", top_p=1, top_k=0, **options).text == llm.generate("hi", **options).text
+    )

@@ -18,8 +18,9 @@ from jaxinfer.quant import Tensor
 _METHODS = (None, "fp8", "modelopt", "modelopt_fp4", "compressed-tensors", "gptq", "awq")
 
 
-def read_safetensors(folder: Path) -> Bundle:
-    files = list_tensors(folder)
+def read_safetensors(source: Path) -> Bundle:
+    folder = source if source.is_dir() else source.parent
+    files = list_tensors(source)
     config_json = read_json(folder / "config.json")
     quantization = _quantization(folder, config_json)
     family, config = family_and_config(config_json)

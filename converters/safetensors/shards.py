@@ -38,22 +38,38 @@ class Stored:
         return data.view(self.dtype).reshape(self.shape)
 
 
-def list_tensors(folder: Path) -> dict[str, Stored]:
-    return {stored.name: stored for path in _files(folder) for stored in _tensors_in(path)}
+def list_tensors(source: Path) -> dict[str, Stored]:
+    """Of a folder, or of a file together with the shards that an index lists beside it."""
+    files = _files(source) if source.is_dir() else [source]
+    if source.is_file() and source in (shards := _indexed(source.parent)):
+        files = shards
+    tensors: dict[str, Stored] = {}
+    for stored in (stored for path in files for stored in _tensors_in(path)):
+        if (first := tensors.setdefault(stored.name, stored)) is not stored:
+            raise ModelError(
+                f"{first.path} and {stored.path} both hold {stored.name}: name one file"
+            )
+    return tensors
+
+
+def _indexed(folder: Path) -> list[Path]:
+    if not (index := folder / "model.safetensors.index.json").exists():
+        return []
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise ModelError(f"{index} has no weight_map")
+    names = sorted(set(map(str, weight_map.values())))
+    for name in names:
+        if Path(name).name != name or not (folder / name).is_file():
+            raise ModelError(f"{index} lists the shard {name}, which is not in that folder")
+    return [folder / name for name in names]
 
 
 def _files(folder: Path) -> list[Path]:
     if (single := folder / "model.safetensors").exists():
         return [single]
-    if (index := folder / "model.safetensors.index.json").exists():
-        weight_map = read_json(index).get("weight_map")
-        if not isinstance(weight_map, dict):
-            raise ModelError(f"{index} has no weight_map")
-        names = sorted(set(map(str, weight_map.values())))
-        for name in names:
-            if Path(name).name != name or not (folder / name).is_file():
-                raise ModelError(f"{index} lists the shard {name}, which is not in that folder")
-        return [folder / name for name in names]
+    if shards := _indexed(folder):
+        return shards
     if files := sorted(p for p in folder.iterdir() if p.suffix.lower() == ".safetensors"):
         return files
     for path in sorted(folder.iterdir()):

@@ -57,9 +57,10 @@ def _fp8(codes: Stored, companions: Companions) -> Weight:
     if len(codes.shape) != 2 or scales.type not in FLOAT_TYPES:
         raise misfit(scales, codes)
     rows, columns = codes.shape
+    blocks = (-(-rows // _FP8_BLOCK), columns / _FP8_BLOCK)
     if math.prod(scales.shape) == 1 or scales.shape in [(rows,), (rows, 1)]:
         format, rows_per_scale = Float8(), rows // math.prod(scales.shape)
-    elif scales.shape == (-(-rows // _FP8_BLOCK), columns / _FP8_BLOCK):
+    elif scales.shape in [blocks, (blocks[0], 1, blocks[1], 1)]:  # ModelOpt keeps the blocks' axes
         format, rows_per_scale = Float8(_FP8_BLOCK), _FP8_BLOCK
     else:
         raise misfit(scales, codes)

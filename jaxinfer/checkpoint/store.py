@@ -55,7 +55,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 def write_checkpoint(bundle: Bundle, folder: Path, advance: Callable[[int], None]) -> None:
     """Creates `folder`, whole or not at all. `advance` hears of each tensor written."""
-    with published(folder.absolute()) as partial:
+    with published(folder.resolve()) as partial:
         shards: list[_Shard] = []
         for shard in _in_shards(bundle.read_tensors()):
             path = partial / "weights" / str(len(shards))

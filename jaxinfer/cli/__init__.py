@@ -1,5 +1,6 @@
 """The `jaxinfer` command."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -29,6 +30,8 @@ app.add_typer(cache.app, name="cache")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may say what a terminal cannot encode
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(arguments, prog_name="jaxinfer")
     except Error as error:

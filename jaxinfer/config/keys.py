@@ -49,8 +49,10 @@ class Key:
         return next((mark for mark in self.marks if isinstance(mark, Notation)), None)
 
     def read(self, written: Any, folder: Path) -> Any:
-        if isinstance(written, np.generic):
-            written = written.item()
+        if isinstance(written, np.generic | np.ndarray):
+            written = written.tolist()
+        elif isinstance(written, list | tuple):
+            written = [item.item() if isinstance(item, np.generic) else item for item in written]
         word = written if isinstance(written, str) and not self.is_text else ""
         if written is None or word == "default" or word in self._words:
             return self.default

@@ -17,6 +17,7 @@ class Options(Sampling, frozen=True):
     chat: bool = True
     ignore_eos: bool = False
     stop_token_ids: tuple[Count, ...] = ()
+    repetition_penalty: Annotated[Any, UNBUILT] = None
     stop: Annotated[Any, UNBUILT] = None
     logprobs: Annotated[Any, UNBUILT] = None
     tools: Annotated[Any, UNBUILT] = None

@@ -63,7 +63,12 @@ def format_bytes(amount: float) -> str:
 def _file(written: object, folder: Path) -> Path | None:
     if not isinstance(written, str | os.PathLike):
         raise ValueError("expected a path")
-    return folder / Path(written).expanduser() if written else None
+    path = folder / os.path.expanduser(written)  # noqa: PTH111 (Path's raises for an unknown user)
+    try:
+        path.exists()
+    except OSError as error:  # such as a name that is too long
+        raise ValueError(error.strerror) from None
+    return path if written else None
 
 
 def _model(written: object, folder: Path) -> str:

@@ -6,6 +6,7 @@ from jax import Array
 
 from jaxinfer.layers.cache import CacheLayout
 from jaxinfer.ops import Attending, Backend, Pages
+from jaxinfer.quant.kv import PAGE_TOKENS
 
 
 @dataclass
@@ -22,6 +23,11 @@ class Step:
     ops: Backend
     count: Array  # how many tokens are not padding
     cache: Cache
+
+    @property
+    def max_context(self) -> int:
+        """The longest sequence that is served, in whole pages."""
+        return self.cache.pages[0].table.shape[-1] * PAGE_TOKENS
 
     def attend(
         self, layer: int, q: Array, k: Array, v: Array, scale: float, soft_cap: float | None = None

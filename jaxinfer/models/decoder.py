@@ -12,7 +12,6 @@ from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.rope import Angles, Rope
 from jaxinfer.layers.step import Step
 from jaxinfer.models.family import LanguageModel
-from jaxinfer.quant.kv import PAGE_TOKENS
 
 Size = Annotated[int, Meta(ge=1, le=2**24)]
 
@@ -83,8 +82,7 @@ class Decoder(LanguageModel):
         return self.embed_tokens.lookup(ids, step)
 
     def __call__(self, x: Array, positions: Array, step: Step) -> Array:
-        context = step.cache.pages[0].table.shape[-1] * PAGE_TOKENS  # the longest that is served
-        rope = self.config.rope.for_context(context)
+        rope = self.config.rope.for_context(step.max_context)
         angles = rope.angles(positions[0], self.config.rotary_dim or self.config.head_dim)
         for layer in self.layers:
             x = layer(x, angles, step)

@@ -47,6 +47,10 @@ class PromptEncoder:
             raise RequestError(f"{self._info.name} has no tokenizer, so it takes only token ids")
         return self.tokenizer
 
+    def require_chat(self) -> ChatTemplate:
+        self.require_tokenizer()
+        return self._template
+
     @cached_property
     def _template(self) -> ChatTemplate:
         if self._template_source is None:
@@ -65,9 +69,8 @@ class PromptEncoder:
             raise RequestError("the prompt is empty")
         closing = self._info.closing_token_id if isinstance(given, str) and not chat else None
         if is_conversation(given, chat):
-            self.require_tokenizer()
             messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
-            given = self._template.render(messages)
+            given = self.require_chat().render(messages)
         ids = self._encode_text(given) if isinstance(given, str) else given
         if closing is not None and ids[-1:] != [closing]:
             ids = [*ids, closing]

@@ -27,7 +27,10 @@ class Tokenizer:
         return self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        return self._inner.decode(list(ids), skip_special_tokens=skip_special_tokens)
+        try:
+            return self._inner.decode(list(ids), skip_special_tokens=skip_special_tokens)
+        except (OverflowError, TypeError):
+            raise RequestError("decode takes a list of token ids") from None
 
     @cached_property
     def _longest_token(self) -> int:
@@ -58,9 +61,8 @@ class Detokenizer:
         """
         self._spellings = {tokenizer._inner.token_to_id(text): text for text in shown}
         self._tokenizer = tokenizer
-        self._window = list(context[-4:])
-        if self._decode().endswith("\ufffd"):
-            self._window = []
+        tails = (list(context[-size:]) for size in range(1, 9))  # the shortest of whole characters
+        self._window = next((t for t in tails if "\ufffd" not in tokenizer.decode(t)), [])
         self._mark()
 
     def add(self, token: int) -> str:
@@ -70,14 +72,17 @@ class Detokenizer:
         return "" if self._decode().endswith("\ufffd") else self.flush()
 
     def flush(self) -> str:
-        text = self._decode()[self._shown :]
+        if (whole := self._decode()).startswith(self._shown):
+            text = whole[len(self._shown) :]
+        else:  # a character cut short has spoilt the byte tokens before it too
+            text = self._tokenizer.decode(self._window[self._settled :], skip_special_tokens=True)
         if text:
             del self._window[: self._settled]
             self._mark()
         return text
 
     def _mark(self) -> None:
-        self._settled, self._shown = len(self._window), len(self._decode())
+        self._settled, self._shown = len(self._window), self._decode()
 
     def _decode(self) -> str:
         return self._tokenizer.decode(self._window, skip_special_tokens=True)

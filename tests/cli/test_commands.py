@@ -87,6 +87,15 @@ def test_a_busy_port_is_reported_before_the_model_loads(command):
     assert "Address already in use" in err
 
 
+def test_a_server_that_could_answer_nothing_does_not_start(command, tiny_copy):
+    (tiny_copy / "chat_template.jinja").write_text("{% if %}")
+    code, _, err = command(
+        "serve", tiny_copy, "--set=server.port=0", "--set=engine.max_concurrency=1"
+    )
+    assert code == 2
+    assert "chat template is not valid" in err
+
+
 def test_a_model_that_the_hub_cannot_provide():
     command = [sys.executable, "-m", "jaxinfer", "run", "nobody/nothing", "--prompt=hi"]
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}

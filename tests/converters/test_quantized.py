@@ -90,7 +90,9 @@ def modelopt(compressed, tmp_path):
     for name, tensor in load_file(compressed[0] / "model.safetensors").items():
         if name.endswith("weight_global_scale"):
             name, tensor = name.replace("global_scale", "scale_2"), 1 / tensor.reshape(())
-        name = name.replace("down_proj.weight_scale", "down_proj.weight_scale_inv")
+        if name.endswith("0.mlp.down_proj.weight_scale"):
+            tensor = tensor[:, None, :, None]
+        name = name.replace("1.mlp.down_proj.weight_scale", "1.mlp.down_proj.weight_scale_inv")
         tensors[name.replace("_packed", "").replace("input_global", "input")] = tensor
     save_file(
         tensors | {"model.layers.0.self_attn.k_proj.k_scale": torch.ones(())},

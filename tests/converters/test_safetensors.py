@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tokenizers.processors import TemplateProcessing
 
 import jaxinfer
@@ -9,6 +9,7 @@ from jaxinfer.checkpoint import read_checkpoint
 from jaxinfer.config.schema import Model
 from jaxinfer.converters import convert
 from jaxinfer.converters.conversion import read_source
+from jaxinfer.converters.locating import stamp
 from tests.support.tiny import BOS, EOS, TEMPLATE, byte_tokenizer, edit_json, save_tiny
 
 
@@ -92,3 +93,23 @@ def test_a_missing_shard_is_named(tmp_path):
     shard.unlink()
     with pytest.raises(jaxinfer.Error, match=f"shard {shard.name}"):
         jaxinfer.load(tmp_path)
+
+
+def test_a_named_file_is_the_one_that_is_read(tiny_copy):
+    tensors = load_file(tiny_copy / "model.safetensors")
+    save_file(
+        {name: 2 * tensor for name, tensor in tensors.items()}, tiny_copy / "tuned.safetensors"
+    )
+    tuned = dict(read_source(str(tiny_copy / "tuned.safetensors")).read_tensors())
+    assert (tuned["norm.weight"].decode() == 2 * tensors["model.norm.weight"].numpy()).all()
+    (tiny_copy / "model.safetensors").rename(tiny_copy / "base.safetensors")
+    with pytest.raises(jaxinfer.Error, match=r"base.safetensors and .*tuned.safetensors both hold"):
+        jaxinfer.load(tiny_copy)
+
+
+def test_notes_beside_a_model_cost_no_conversion(tiny_copy):
+    before = stamp(str(tiny_copy))
+    (tiny_copy / "serve.toml").write_text("")
+    assert stamp(str(tiny_copy)) == before
+    edit_json(tiny_copy / "config.json", rms_norm_eps=1.0)
+    assert stamp(str(tiny_copy)) != before

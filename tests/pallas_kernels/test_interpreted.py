@@ -18,7 +18,7 @@ from jaxinfer.quant import NVFP4, Affine, Float8, Tensor
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.runtime.executables import ExecutableCache
 from tests.support.interpreter import HAS_INTERPRETER, interpreting, needs_interpreter
-from tests.support.matrices import arranged, random_matrix
+from tests.support.matrices import FORMATS, arranged, random_matrix
 
 pytestmark = needs_interpreter
 if HAS_INTERPRETER:
@@ -86,6 +86,13 @@ def test_a_kernel_that_fails_its_check_leaves_its_work_to_the_reference(
     odd_heads = Needs(needs.formats, [(80, Attending(KV_FORMATS["bf16"], 0.125))])
     assert select_backend(Engine(), hopper, odd_heads) == Reference("bfloat16")
     assert "not 80" in caplog.text
+
+
+@pytest.mark.parametrize("format", [*FORMATS, Affine(4, 4096)], ids=lambda format: format.name)
+def test_the_first_use_check_has_a_usable_input_for_each_format(format):
+    for product in self_check._products(format, Reference()):
+        assert np.isfinite(product).all()
+        assert product.any()
 
 
 def test_the_first_use_check_reuses_every_stage(monkeypatch):

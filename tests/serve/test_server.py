@@ -91,6 +91,7 @@ def test_a_client_that_leaves_is_cancelled(quickstart, stream):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "not text"),
         ({"model": "other"}, 404, "'other' is not served"),
         ({"top_p": 2}, 400, "top_p"),
+        ({"extra_body": {"guided_choice": ["a"]}}, 400, "guided_choice is not supported"),
         ({"n": 2}, 400, "n is not supported"),
     ],
 )

@@ -34,6 +34,9 @@ def test_sentencepiece_keeps_its_spaces(data):
     ids = tokenizer.encode(text)
     assert "".join(deltas(tokenizer, ids)) == text
     assert "".join(deltas(tokenizer, ids[1:], context=ids[:1])) == text.removeprefix("Hello")
+    bytes_then_word = tokenizer.encode("鬱鬱 hello")
+    assert "".join(deltas(tokenizer, bytes_then_word[-1:], bytes_then_word[:-1])) == " hello"
+    assert "".join(deltas(tokenizer, tokenizer.encode("😀😀")[:-3])) == "😀\ufffd"
 
 
 @pytest.mark.parametrize(
@@ -62,3 +65,7 @@ def test_messages_as_clients_send_them():
 def test_a_template_is_sandboxed():
     with pytest.raises(RequestError, match="unsafe"):
         ChatTemplate("{{ messages.__class__.__mro__ }}", {}).render([])
+
+
+def test_generation_tags_print_only_their_body():
+    assert ChatTemplate("a{% generation %}{{ 1 + 1 }}{% endgeneration %}b", {}).render([]) == "a2b"

@@ -69,17 +69,21 @@ def _try(trial: Trial, kernels: PallasKernels) -> str | None:
 
 def _products(format: Format, ops: Backend) -> list[Any]:
     """Both tilings, with more chunks than stages."""
-    random, shape = np.random.default_rng(0), (200, 1536)
+    random, shape = np.random.default_rng(0), (200, 1536 + -1536 % format.block)
 
-    def part(like: jax.ShapeDtypeStruct) -> Any:
+    def part(name: str, like: jax.ShapeDtypeStruct) -> Any:
         if like.dtype.kind not in "iu":
             return random.uniform(0.005, 0.01, like.shape).astype(like.dtype)
+        if name == "scales":  # in one byte, as an E4M3 or a power of two
+            return random.integers(120, 127, like.shape, np.uint8)
         values = random.integers(256, size=like.size * like.dtype.itemsize, dtype=np.uint8)
         return (
             np.where(values & 0x7F == 0x7F, 0, values).view(like.dtype).reshape(like.shape)
         )  # no NaN
 
-    matrix = Tensor(format, shape, {name: part(like) for name, like in format.parts(shape).items()})
+    matrix = Tensor(
+        format, shape, {name: part(name, like) for name, like in format.parts(shape).items()}
+    )
     weights = [Tensor(format, shape, ops.arrange(matrix))] * 2
     inputs = [random.standard_normal((tokens, shape[1]), np.float32) for tokens in (3, 250)]
     project = jax.jit(lambda x, weights: ops.project(x, weights, jnp.int32(len(x))))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.pallas_kernels import fields
 from jaxinfer.pallas_kernels.codec import CHUNK_COLUMNS, LANE_COLUMNS, TILE_ROWS, Codec
-from jaxinfer.quant import NVFP4, Affine, Float8, Format, Tensor, bitplanes
+from jaxinfer.quant import NVFP4, Affine, Float8, Format, Table, Tensor, bitplanes
 from jaxinfer.quant.tensor import in_slabs
 
 ROW_PADDING = 2 * TILE_ROWS
@@ -24,7 +24,7 @@ class _Rows(NamedTuple):
     """The bits of each field, by column, and each row's factor."""
 
     codes: NDArray[Any]
-    levels: list[NDArray[Any]]  # scales, then mins, where the codec has them
+    levels: list[NDArray[Any]]  # those that the codec has, in its order
     factors: NDArray[Any]
 
 
@@ -36,10 +36,15 @@ def codec_for(format: Format) -> Codec:
     if isinstance(format, Float8):
         codes = fields.e4m3(LANE_COLUMNS)
         return Codec(codes, fields.halves(int(bool(format.group)), codes.end))
+    if isinstance(format, Table):  # registers have no lookup, so other tables widen to 8 bits
+        is_e2m1 = format.name == "mxfp4"
+        codes = fields.e2m1(LANE_COLUMNS) if is_e2m1 else fields.integers(LANE_COLUMNS, 8, 128)
+        return Codec(codes, fields.halves(1, codes.end))
     assert isinstance(format, Affine)
-    codes, runs = fields.integers(LANE_COLUMNS, format.bits, format.zero), -(-32 // format.group)
-    mins = fields.halves(runs * format.has_min, codes.end + runs)
-    return Codec(codes, fields.halves(runs, codes.end), mins)
+    codes = fields.integers(LANE_COLUMNS, format.bits, format.zero)
+    scales = fields.halves(-(-LANE_COLUMNS // format.group), codes.end)
+    offsets = fields.halves(len(scales) * format.has_min, scales.end)
+    return Codec(codes, scales, **{"zeros" if format.zero_points else "mins": offsets})
 
 
 def layout(format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
@@ -60,7 +65,7 @@ def arrange(matrix: Tensor) -> dict[str, NDArray[Any]]:
         tiles = parts["words"][slab.start // TILE_ROWS : -(-slab.stop // TILE_ROWS)]
         words = np.zeros((codec.words, *tiles[:, :, 0].shape), np.uint16)
         for numbers, bits in zip(
-            (codec.codes, codec.scales, codec.mins), [codes, *levels], strict=False
+            filter(None, (codec.codes, *codec.levels)), [codes, *levels], strict=True
         ):
             # By lane: a scale for more than a lane's columns is repeated.
             bits = bits.repeat(
@@ -88,9 +93,17 @@ def _rows(matrix: Tensor) -> _Rows:
         if format.group is None:
             return _Rows(codes, [], parts["row_scales"][:, 0] * 2**8)
         return _normalized(codes, 2, parts["scales"] * 2**8)
+    if isinstance(format, Table):
+        codes, scales = bitplanes.unpack(parts["codes"], 4), format.levels(parts)[0]
+        if format.name == "mxfp4":  # its table is E2M1 doubled
+            return _normalized(fields.e2m1_bits(codes), 1, scales * 2**15)
+        return _normalized(np.array(format.values)[codes] + 128, 2**8, scales)
     assert isinstance(format, Affine)
-    codes = bitplanes.unpack(parts["codes"], format.bits)
-    return _normalized(codes, 2**format.bits, *format.levels(parts))
+    codes, (scales, mins) = bitplanes.unpack(parts["codes"], format.bits), format.levels(parts)
+    if not format.zero_points:
+        return _normalized(codes, 2**format.bits, scales, mins)
+    rows = _normalized(codes, 2**format.bits, scales)
+    return rows._replace(levels=[*rows.levels, parts["zeros"].astype(np.float16).view(np.uint16)])
 
 
 def _normalized(codes: NDArray[Any], largest_code: int, scales: Any, mins: Any = None) -> _Rows:
