@@ -39,7 +39,7 @@ def read_contents(path: Path, overlay: str | None) -> Contents:
         return Contents(kind, header.metadata.get("general.architecture"), entries)
     if kind == "safetensors":
         entries = [Entry(n, t.type, t.shape, t.size) for n, t in list_tensors(path).items()]
-        return Contents(kind, _model_type(folder), entries)
+        return Contents(kind, _model_type(path if path.is_dir() else path.parent), entries)
 
     from jaxinfer.converters.onnx.folder import open_folder  # onnx is slow to import
     from jaxinfer.converters.onnx.graph import read_graph
