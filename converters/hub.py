@@ -4,6 +4,7 @@ That library finds the user's token, and honours HF_HUB_OFFLINE.
 """
 
 import glob
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -16,7 +17,7 @@ from huggingface_hub.utils import tqdm
 from jaxinfer.converters.gguf.splits import part_names
 from jaxinfer.errors import ModelError
 
-_SMALL_FILES = [
+SMALL_FILES = [
     "config.json",
     "genai_config.json",
     "generation_config.json",
@@ -29,7 +30,8 @@ _SMALL_FILES = [
     "chat_template.jinja",
 ]
 _SAFETENSORS = ["model*.safetensors", "gptq_model*.safetensors", "model.safetensors.index.json"]
-_SINGLE_FILES = (".gguf", ".bin", ".pt", ".pth", ".ninfer")
+_FOREIGN = (".bin", ".pt", ".pth", ".ninfer")
+_SINGLE_FILES = (".gguf", *_FOREIGN)
 
 
 class HubId(NamedTuple):
@@ -65,6 +67,8 @@ class _NoBar(tqdm):
 def fetch_model(name: str) -> Path:
     """Where the file or folder is once it, and only what it needs, has been downloaded."""
     hub_id = HubId.parse(name)
+    if hub_id.path.suffix.lower() in _FOREIGN:
+        raise ModelError(f"{name} names a pickle or another runtime's file, which is never read")
     if hub_id.is_single_file:
         parts = [fetch_file(name, part) for part in part_names(hub_id.path.name)]
         return parts[0]
@@ -73,6 +77,10 @@ def fetch_model(name: str) -> Path:
         graph = fetch_file(name, hub_id.path.name)
         _fetch(name, [glob.escape(graph.name) + "*"])  # its external data
         return graph
+    if hub_id.path.suffix.lower() == ".safetensors":
+        if re.search(r"-\d+-of-\d+$", hub_id.path.stem):  # a shard needs the others
+            _fetch(name, _SAFETENSORS)
+        return fetch_file(name, hub_id.path.name)
     is_genai = (folder / "genai_config.json").exists()
     if not is_genai and any(_fetch(name, _SAFETENSORS).glob("*.safetensors")):
         return folder
@@ -87,7 +95,7 @@ def fetch_model(name: str) -> Path:
 def fetch_small_files(name: str) -> Path:
     """The folder with the model's config and tokenizer, which may also be in the one above it."""
     is_nested = HubId.parse(name).folder.name
-    return _fetch(name, _SMALL_FILES, _SMALL_FILES if is_nested else [], bar=_NoBar)
+    return _fetch(name, SMALL_FILES, SMALL_FILES if is_nested else [], bar=_NoBar)
 
 
 def fetch_file(name: str, file: str) -> Path:

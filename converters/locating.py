@@ -55,7 +55,10 @@ def stamp(source: str) -> str:
         if path.is_file() and kind_of(path) == "GGUF":
             files = [path.with_name(name) for name in part_names(path.name)]
         else:
-            beside = sorted((path if path.is_dir() else path.parent).iterdir())
+            home = path if path.is_dir() else path.parent
+            beside = sorted(home.iterdir())
+            if kind_of(path) == "ONNX" and not any(f.name.endswith("config.json") for f in beside):
+                beside += [home.parent / name for name in hub.SMALL_FILES]  # as Optimum lays it out
             files = [f for f in beside if f.suffix.lower() not in _NEVER_READ and f.name[0] != "."]
         found = ((file.name, file.stat()) for file in files if file.is_file())
         return digest([(name, status.st_size, status.st_mtime_ns) for name, status in found])

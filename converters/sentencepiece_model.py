@@ -47,10 +47,13 @@ def read_sentencepiece(path: Path, settings: dict[str, Any]) -> Tokenizer:
     whole = [p for p in proto.pieces if p.type in (p.UNKNOWN, p.CONTROL, p.USER_DEFINED)]
     add_whole_tokens(tokenizer, {p.piece: p.type != p.USER_DEFINED for p in whole})
     _add_listed_tokens(tokenizer, path.parent, settings)
-    if settings.get("add_bos_token", True) and (bos := processor.bos_id()) >= 0:
-        tokenizer.post_processor = processors.TemplateProcessing(
-            [tokens[bos], "$A"], special_tokens=[(tokens[bos], bos)]
-        )
+    bos, eos = processor.bos_id(), processor.eos_id()
+    before = [bos] if settings.get("add_bos_token", True) and bos >= 0 else []
+    after = [eos] if settings.get("add_eos_token") and eos >= 0 else []
+    tokenizer.post_processor = processors.TemplateProcessing(
+        [*(tokens[i] for i in before), "$A", *(tokens[i] for i in after)],
+        special_tokens=[(tokens[i], i) for i in {*before, *after}],
+    )
     return tokenizer
 
 

@@ -1,5 +1,6 @@
 """The tokenizer, chat template and generation defaults that transformers saves beside weights."""
 
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from jaxinfer.checkpoint import GenerationDefaults
 from jaxinfer.converters.files import read_json, read_text
 from jaxinfer.converters.sentencepiece_model import read_sentencepiece
 from jaxinfer.errors import ModelError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,14 @@ def read_text_files(folder: Path, config_json: dict[str, Any]) -> TextAssets:
         and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
     }
     eos += _ids(tokenizer.token_to_id(special.get("eos_token", "")))
+    bos, closing = _framing_tokens(tokenizer)
     return TextAssets(
         _defaults(folder, generation, eos),
         tokenizer.to_str(),
         _chat_template(folder, settings),
-        _bos_token_id(tokenizer),
+        bos,
         special,
+        closing,
     )
 
 
@@ -63,7 +68,10 @@ def _ids(value: Any) -> list[Any]:
 
 def _defaults(folder: Path, generation: dict[str, Any], eos: list[Any]) -> GenerationDefaults:
     fields = {"eos_token_ids": [token for i, token in enumerate(eos) if token not in eos[:i]]}
-    values: dict[str, Any] = {"repetition_penalty": generation.get("repetition_penalty")}
+    penalties = ("repetition_penalty", "no_repeat_ngram_size", "min_length")
+    values = {key: generation[key] for key in penalties if generation.get(key) is not None}
+    if generation.get("num_beams") not in (None, 1):
+        log.warning("%s recommends beam search, which is not supported yet", folder)
     if generation.get("do_sample"):
         values |= {key: generation.get(key) for key in ("top_k", "top_p", "min_p")}
         values["temperature"] = generation.get("temperature", 1.0)
@@ -73,11 +81,11 @@ def _defaults(folder: Path, generation: dict[str, Any], eos: list[Any]) -> Gener
         raise ModelError(f"{folder} has generation settings that are not valid: {error}") from None
 
 
-def _bos_token_id(tokenizer: tokenizers.Tokenizer) -> int | None:
-    """The token that the post-processor puts before a text, if any."""
+def _framing_tokens(tokenizer: tokenizers.Tokenizer) -> tuple[int | None, int | None]:
+    """The tokens that the post-processor puts before and after a text, if any."""
     tokenizer.no_padding()
     plain, full = (tokenizer.encode("a", add_special_tokens=add).ids for add in (False, True))
-    return full[0] if full[:1] != plain[:1] else None
+    return full[0] if full[:1] != plain[:1] else None, full[-1] if full[-1:] != plain[-1:] else None
 
 
 def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:

@@ -1,13 +1,15 @@
 """What the cache folder holds, and removing it."""
 
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxinfer.checkpoint import read_checkpoint
+from jaxinfer.checkpoint import is_checkpoint, read_checkpoint
+from jaxinfer.checkpoint.store import NewerFormat
 from jaxinfer.converters.locating import stamp
 from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.storage import cache_folder, discard, folder_size
@@ -31,24 +33,25 @@ class Cached:
 def conversions() -> list[Cached]:
     return [
         Cached(path, folder_size(path), _days_since(status.st_mtime), *_source_and_flaw(path))
-        for path, status in _entries("models")
-        if path.is_dir()
+        for path, status in _entries("models", r"[^.].*-[0-9a-f]{16}")
+        if is_checkpoint(path)
     ]
 
 
 def executables() -> list[Cached]:
     return [
         Cached(path, status.st_size, _days_since(max(status.st_atime, status.st_mtime)))
-        for path, status in _entries("executables")
+        for path, status in _entries("executables", "[0-9a-f]{32}")
         if path.is_file()
     ]
 
 
-def _entries(name: str) -> Iterator[tuple[Path, os.stat_result]]:
-    """Hidden ones are still being written."""
-    for path in sorted(cache_folder(name).glob("[!.]*")):
+def _entries(name: str, pattern: str) -> Iterator[tuple[Path, os.stat_result]]:
+    """Only those named as we name ours: the cache may be a folder that the user also uses."""
+    for path in sorted(cache_folder(name).iterdir()):
         with suppress(FileNotFoundError):
-            yield path, path.stat()
+            if re.fullmatch(pattern, path.name):
+                yield path, path.stat()
 
 
 def _days_since(moment: float) -> float:
@@ -58,6 +61,8 @@ def _days_since(moment: float) -> float:
 def _source_and_flaw(folder: Path) -> tuple[str, str]:
     try:
         info = read_checkpoint(folder).info
+    except NewerFormat:
+        return "", ""
     except ModelError:
         return "", "it is damaged"
     if info.origin is None:

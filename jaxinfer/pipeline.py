@@ -50,7 +50,7 @@ class Pipeline:
             plan.bundle, settings.model, plan.model.vocabulary, plan.max_context
         )
         self._defaults = default_options(settings)
-        self._stops = tuple(map(self._stop_token, settings.generation.stop_tokens))
+        self._stops = stop_tokens(settings, self.prompts)
         _warn_of_unapplied(plan.bundle.info.generation)
         programs = Programs(plan)
         if compile_all:
@@ -78,12 +78,16 @@ class Pipeline:
         splitter = ReasoningSplitter(tags, is_open=is_open)
         return Reply(request, Detokenizer(tokenizer, context, shown=tags), splitter)
 
-    def _stop_token(self, token: int | str) -> int:
+
+def stop_tokens(settings: Settings, prompts: PromptEncoder) -> tuple[int, ...]:
+    def number_of(token: int | str) -> int:
         if isinstance(token, int):
             return token
-        if (number := token_id(self.prompts.require_tokenizer(), token)) is None:
+        if (number := token_id(prompts.require_tokenizer(), token)) is None:
             raise ConfigError(f"generation.stop_tokens has {token!r}, which is not one token")
         return number
+
+    return tuple(map(number_of, settings.generation.stop_tokens))
 
 
 def _default_limit(model: GenerationDefaults, prompt_tokens: int) -> int | None:

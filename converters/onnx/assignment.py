@@ -94,8 +94,7 @@ def verify(
         q, k, v = map(np.asarray, qkv)
         return attend(q, k, v, scale, causal_mask(len(q), caches[layer].window))
 
-    shortest = SimpleNamespace(pages=[SimpleNamespace(table=np.zeros((1, 0)))])
-    step: Any = SimpleNamespace(ops=_Replay(trace=trace), count=0, cache=shortest, attend=attend_in)
+    step: Any = SimpleNamespace(ops=_Replay(trace=trace), count=0, max_context=0, attend=attend_in)
     given: Any = ids, positions[None]
     model.logits(model(model.embed(given[0], step), given[1], step), step)
 

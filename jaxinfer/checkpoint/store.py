@@ -26,6 +26,10 @@ _MANIFEST, _TOKENIZER, _TEMPLATE = "manifest.json", "tokenizer.json", "chat_temp
 _SHARD_BYTES = 64 * 2**20
 
 
+class NewerFormat(ModelError):
+    pass
+
+
 class _Version(msgspec.Struct):
     jaxinfer_format: int
 
@@ -77,8 +81,11 @@ def read_checkpoint(folder: Path) -> Bundle:
         data = (folder / _MANIFEST).read_bytes()
         version = msgspec.json.decode(data, type=_Version).jaxinfer_format
         if version > FORMAT_VERSION:
-            raise ModelError(f"{folder} has checkpoint format {version}: upgrade jaxinfer")
+            raise NewerFormat(f"{folder} has checkpoint format {version}: upgrade jaxinfer")
         manifest = msgspec.json.decode(data, type=_Manifest)
+        for index, shard in enumerate(manifest.shards):
+            if folder_size(folder / "weights" / str(index)) < shard.bytes:
+                raise ValueError(f"weights/{index} is missing or truncated")
         tokenizer, template = (
             path.read_bytes().decode("utf-8-sig") if path.exists() else None
             for path in (folder / _TOKENIZER, folder / _TEMPLATE)
@@ -91,8 +98,6 @@ def read_checkpoint(folder: Path) -> Bundle:
         for index, shard in sorted(enumerate(manifest.shards), key=lambda pair: -pair[1].bytes):
             path = folder.absolute() / "weights" / str(index)
             try:
-                if folder_size(path) < shard.bytes:
-                    raise ValueError(f"weights/{index} is missing or truncated")
                 tree = _checkpointer().restore(path)
                 for name in shard.tensors:
                     yield name, _checked(name, manifest.tensors[name], tree.pop(name))

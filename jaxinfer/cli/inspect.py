@@ -15,8 +15,9 @@ from jaxinfer.config.values import format_bytes
 from jaxinfer.converters.contents import Entry, read_contents
 from jaxinfer.converters.locating import locate
 from jaxinfer.errors import Error
-from jaxinfer.pipeline import plan_for
+from jaxinfer.pipeline import plan_for, stop_tokens
 from jaxinfer.sources import shape_of
+from jaxinfer.text.prompts import PromptEncoder
 
 
 def inspect(
@@ -54,7 +55,11 @@ def _verdict(settings: Settings) -> dict[str, Any]:
     try:
         bundle = converters.read_model(settings.model)
         facts |= _described(bundle)
-        return facts | {"runs": True, "verdict": plan_for(settings, bundle).describe()}
+        plan = plan_for(settings, bundle)
+        stop_tokens(
+            settings, PromptEncoder(bundle, settings.model, plan.model.vocabulary, plan.max_context)
+        )
+        return facts | {"runs": True, "verdict": plan.describe()}
     except Error as error:
         return facts | {"runs": False, "verdict": str(error)}
 

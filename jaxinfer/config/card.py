@@ -23,7 +23,8 @@ class _Reasoning(msgspec.Struct):
     closing_tag: str
 
 
-class _Postprocessing(msgspec.Struct):
+class _Postprocessing(msgspec.Struct, forbid_unknown_fields=True):
+    decode: Any = None  # only describes
     reasoning_trace: _Reasoning | None = None
     stop_on: list[str | int] | None = None
 
@@ -50,7 +51,7 @@ def card_layer(path: Path) -> Layer:
         card = msgspec.convert(yaml.safe_load(read_config_text(path)), _Card)
     except (yaml.YAMLError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    except msgspec.ValidationError as error:
+    except ValueError as error:  # msgspec's, or YAML's for a date that does not exist
         raise ConfigError(f"{path} is not a run card: {error}") from None
 
     values = {_generation_key(path, name): value for name, value in card.generation.items()}

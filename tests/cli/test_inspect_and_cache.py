@@ -74,3 +74,23 @@ def test_cache_lists_and_prunes(run, tiny, tmp_path):
     assert cached() == ["kept"] and not list((tmp_path / "cache" / "executables").iterdir())
     run("cache", "prune", "--all")
     assert cached() == [] and (tmp_path / "kept").exists()
+
+
+def test_pruning_leaves_what_the_user_keeps_in_the_cache_folder(run, tiny, tmp_path):
+    models, notes = tmp_path / "cache" / "models", tmp_path / "cache" / "executables" / "notes"
+    shutil.copytree(tiny, models / "my-finetune")
+    assert run("convert", tiny, models / "kept")[0] == 0
+    notes.parent.mkdir(exist_ok=True)
+    notes.write_text("mine")
+    assert run("cache", "prune", "--all")[0] == 0
+    assert sorted(path.name for path in models.iterdir()) == ["kept", "my-finetune"]
+    assert notes.exists()
+
+
+def test_inspect_notices_a_missing_shard_and_a_stop_that_is_no_token(run, tiny, tmp_path):
+    code, out, _ = run("inspect", tiny, '--set=generation.stop_tokens=["User: hi"]')
+    assert code == 1 and "not one token" in out
+    run("convert", tiny, tmp_path / "out")
+    shutil.rmtree(tmp_path / "out" / "weights" / "0")
+    code, out, err = run("inspect", tmp_path / "out")
+    assert code != 0 and "weights/0 is missing" in out + err

@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants, hf_api
+from safetensors.numpy import load_file, save_file
 
 import jaxinfer
 from jaxinfer.sources import configure, open_model
@@ -130,3 +131,13 @@ def test_offline_uses_what_was_downloaded(hub, tmp_path, monkeypatch):
     assert opened("me/model").info == expected
     with pytest.raises(jaxinfer.Error, match="HF_HUB_OFFLINE is set"):
         opened("me/model@v1")
+
+
+def test_a_named_safetensors_file_is_the_only_one_fetched(hub):
+    tensors = load_file(hub.root / "main" / "model.safetensors")
+    save_file({n: 0 * t for n, t in tensors.items()}, hub.root / "main" / "zero.safetensors")
+    assert not any(t.decode().any() for _, t in opened("me/model:zero.safetensors").read_tensors())
+    assert not any("model.safetensors" in name for name in hub.fetched)
+    for name, message in [("typo.safetensors", "no such file"), ("a.bin", "never read")]:
+        with pytest.raises(jaxinfer.Error, match=message):
+            opened(f"me/model:{name}")

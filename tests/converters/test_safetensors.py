@@ -113,3 +113,21 @@ def test_notes_beside_a_model_cost_no_conversion(tiny_copy):
     assert stamp(str(tiny_copy)) == before
     edit_json(tiny_copy / "config.json", rms_norm_eps=1.0)
     assert stamp(str(tiny_copy)) != before
+
+
+def test_a_closing_token_ends_bare_text(tiny_copy, llm):
+    tokenizer = byte_tokenizer()
+    tokenizer.post_processor = TemplateProcessing("$A </s>", special_tokens=[("</s>", EOS)])
+    tokenizer.save(str(tiny_copy / "tokenizer.json"))
+    expected = llm.generate(tokenizer.encode("hi").ids, max_tokens=4)
+    with jaxinfer.load(tiny_copy, engine={"precision": "exact"}) as closed:
+        out = closed.generate("hi", chat=False, max_tokens=4)
+    assert (out.token_ids, out.usage) == (expected.token_ids, expected.usage)
+
+
+def test_a_graph_is_stamped_with_the_config_above_it(tiny_copy):
+    (graph := tiny_copy / "onnx" / "model.onnx").parent.mkdir()
+    graph.write_bytes(b"")
+    before = stamp(str(graph))
+    edit_json(tiny_copy / "config.json", rms_norm_eps=1.0)
+    assert stamp(str(graph)) != before
