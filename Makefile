@@ -22,7 +22,7 @@ test: setup
 
 # The GPU kernels without a GPU: run in Mosaic's interpreter, and compiled for an H100.
 test-pallas: $(PALLAS_VENV)/.ready
-	$(PALLAS_VENV)/bin/python -m pytest tests/pallas_kernels tests/ops \
+	JAX_PLATFORMS=cpu $(PALLAS_VENV)/bin/python -m pytest tests/pallas_kernels tests/ops \
 		-k 'pallas_kernels or mosaic' $(ARGS)
 
 # mypy cannot follow the mapping of top-level folders into the package, so it reads a staged copy.
@@ -60,10 +60,11 @@ $(VENV)/.development: $(VENV)/.runtime
 	$(BIN)/python -m pip install --quiet --group dev --group oracles
 	touch $@
 
+# With no compiler, which saves building the CPU kernels and shows that such an install works.
 $(PALLAS_VENV)/.ready: pyproject.toml
 	test -x $(PALLAS_VENV)/bin/python || $(PALLAS_PYTHON) -m venv $(PALLAS_VENV)
 	$(PALLAS_VENV)/bin/python -m pip install --quiet --upgrade 'pip>=25.1'
-	$(PALLAS_VENV)/bin/python -m pip install --quiet --editable . --group pallas
+	CXX=none $(PALLAS_VENV)/bin/python -m pip install --quiet --editable . --group pallas
 	touch $@
 
 # From source, for this CPU: prebuilt packages target older ones and can be ten times slower.
