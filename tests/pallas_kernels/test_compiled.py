@@ -15,6 +15,7 @@ from jaxinfer.config.schema import Engine
 from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.device import describe_target
 from jaxinfer.ops import Attending, Pages
+from jaxinfer.ops.pallas.words import codec_for
 from jaxinfer.quant import Floats, Tensor
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.runtime.plan import make_plan
@@ -29,6 +30,8 @@ pytestmark = pytest.mark.skipif(
 )
 
 QWEN3_8B = json.loads((ROOT / "configs" / "shapes" / "qwen3-8b.json").read_text())
+# Formats with one codec share one kernel, which is compiled only once.
+BY_CODEC = {codec_for(format): format for format in FORMATS if not isinstance(format, Floats)}
 
 
 @pytest.fixture
@@ -85,9 +88,7 @@ def test_qwen3_8b(h100, packing, kv_dtype):
             assert large == [arena.size] * layers  # each layer's update of its arena, in place
 
 
-@pytest.mark.parametrize(
-    "format", [f for f in FORMATS if not isinstance(f, Floats)], ids=lambda f: f.name
-)
+@pytest.mark.parametrize("format", BY_CODEC.values(), ids=lambda f: f.name)
 def test_every_packed_format_in_every_tiling(h100, format):
     from jaxinfer.ops.pallas.backend import PallasKernels
 
