@@ -48,7 +48,9 @@ def test_project(ops, format, rows, columns, bucket, counts):
     matrix, values = random_matrix(format, (rows, columns))
     weight, project = arranged(ops, matrix), jax.jit(ops.project)
     x = np.random.default_rng(1).standard_normal((bucket, columns), np.float32)
-    x[1:2], x[2:3, :64] = 1, 0
+    x[2:3, :64] = 0
+    if not decodes_to_float16(ops, format):  # whose bound is for errors of independent sign
+        x[1:2] = 1  # the largest int8 sums
     for count in counts:
         padded = np.where(np.arange(bucket)[:, None] < count, x, np.nan)
         (out,) = project(padded, [weight], np.int32(count))
