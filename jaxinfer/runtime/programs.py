@@ -23,9 +23,8 @@ log = logging.getLogger(__name__)
 
 
 def compiler_options(plan: Plan) -> dict[str, Any]:
-    if (
-        plan.device.platform == "cpu"
-    ):  # the kernels have their own threads, for XLA's to compete with
+    if plan.device.platform == "cpu":
+        # The kernels have their own threads, which XLA's would only compete with.
         return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
     # Merging products of one input would join their weights anew in every step.
     options: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 0}

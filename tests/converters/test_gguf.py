@@ -33,11 +33,16 @@ OTHERS = [
 ]
 
 
+def random_blocks(folder, kind, shape):
+    stored = Stored(folder / "blocks", "t", kind, shape, 0)
+    data = np.random.default_rng(0).integers(256, size=(shape[0], stored.row_bytes), dtype=np.uint8)
+    data.tofile(stored.path)
+    return stored, data
+
+
 @pytest.mark.parametrize("kind", [Type[name] for name in TYPES], ids=TYPES)
 def test_any_bytes_decode_to_the_values_that_the_gguf_package_gives(tmp_path, kind):
-    stored = Stored(tmp_path / "blocks", "t", kind, (2100, 512), 0)
-    data = np.random.default_rng(0).integers(256, size=(2100, stored.row_bytes), dtype=np.uint8)
-    data.tofile(stored.path)
+    stored, data = random_blocks(tmp_path, kind, (2100, 512))
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(read_tensor(stored).decode(), gguf.dequantize(data, kind))
     assert weight_of(stored).info.bytes <= 1.05 * data.size
@@ -46,9 +51,7 @@ def test_any_bytes_decode_to_the_values_that_the_gguf_package_gives(tmp_path, ki
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # random bytes include NaN
 @pytest.mark.parametrize("kind", [Type[name] for name in OTHERS], ids=OTHERS)
 def test_other_types_are_reencoded_within_an_8_bit_step(tmp_path, kind):
-    stored = Stored(tmp_path / "blocks", "t", kind, (400, 256), 0)
-    data = np.random.default_rng(0).integers(256, size=(400, stored.row_bytes), dtype=np.uint8)
-    data.tofile(stored.path)
+    stored, data = random_blocks(tmp_path, kind, (400, 256))
     with np.errstate(all="ignore"):
         expected = gguf.dequantize(data, kind).reshape(-1, 32)
         error = np.abs(read_tensor(stored).decode().reshape(-1, 32) - expected).max(axis=1)
