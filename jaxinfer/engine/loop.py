@@ -49,6 +49,7 @@ class _Job:
     submitted: float = field(default_factory=time.perf_counter)
     started: float = 0.0
     first_output: float = 0.0
+    is_cancelled: bool = False  # set by any thread, ahead of the inbox
 
 
 class Engine:
@@ -73,7 +74,11 @@ class Engine:
             if self.stopped:
                 raise EngineError(self.stopped)
             self._inbox.put(partial(self._add, request, job))
-        return lambda: self._inbox.put(partial(self._drop, job))
+        return partial(self._cancel, job)
+
+    def _cancel(self, job: _Job) -> None:
+        job.is_cancelled = True
+        self._inbox.put(partial(self._drop, job))
 
     def close(self) -> None:
         """Fails the requests in progress, and frees the device's memory."""
@@ -165,6 +170,8 @@ class Engine:
         self._tell(job, event)
 
     def _tell(self, job: _Job, event: Event) -> None:
+        if job.is_cancelled:
+            return
         try:
             job.listener(event)
         except Exception:
