@@ -2,6 +2,8 @@
 // walks each row's pages. Slots that a row has not written may hold anything.
 #pragma once
 
+#include <cstdlib>
+
 #include "kernels.h"
 #include "kv_formats.h"
 #include "simd.h"
@@ -12,6 +14,10 @@ namespace {
 
 // Queries that share one pass over a KV head's pages: some tokens times the heads of its group.
 constexpr int kTaskQueries = 48;
+// A context is summed in segments, which several threads share when the tiles are few. They are
+// always cut and merged alike, so a result depends on neither the batch nor the thread count.
+constexpr int kSegmentPages = 4, kSegmentTokens = kSegmentPages * kPageTokens;
+constexpr float kNoPeak = -1e30f;
 
 template <int Rows, int Vectors, class Element>
 void add_tile(const float* a, int64_t stride, const Element* b, int64_t depth,
@@ -22,6 +28,9 @@ void add_tile(const float* a, int64_t stride, const Element* b, int64_t depth,
   }
   for (int64_t k = 0; k < depth; ++k, b += width) {
     F32 right[Vectors];
+    UNROLL for (int line = 0; line < Vectors * kLanes; line += 64 / sizeof(Element)) {
+      __builtin_prefetch(b + line + 2048 / sizeof(Element), 0, 2);
+    }
     UNROLL for (int v = 0; v < Vectors; ++v) right[v] = widen(b + v * kLanes);
     UNROLL for (int r = 0; r < Rows; ++r) {
       const F32 left = splat(a[r * stride + k]);
@@ -55,6 +64,17 @@ void add_product(const float* a, int64_t stride, const Element* b, int64_t depth
 template <class Keys, class Values> struct PagedAttention {
   const Attention& job;
 
+  struct Tile {
+    int64_t row, head, count;
+    int64_t offsets[kTaskQueries];                     // of each query, in q and out
+    int64_t begins[kTaskQueries], ends[kTaskQueries];  // of the positions that it sees
+
+    int64_t end() const { return ends[count - 1]; }
+    bool sees(int64_t segment) const {
+      return segment >= begins[0] / kSegmentTokens && segment * kSegmentTokens < end();
+    }
+  };
+
   void run(int threads) const {
     // A task stores a page's worth of one head, so threads seldom write to one cache line.
     const int64_t tokens = job.starts[job.rows], spans = ceil_div(tokens, kPageTokens);
@@ -63,14 +83,31 @@ template <class Keys, class Values> struct PagedAttention {
       store_tokens(task / spans, first, min(tokens, first + kPageTokens));
     });
 
-    int64_t tiles = 0;
-    for (int64_t row = 0; row < job.rows; ++row) tiles += ceil_div(queries(row), kTaskQueries);
-    parallel_for(job.kv_heads * tiles, threads, [&](int64_t task) {
-      int64_t row = 0, tile = task % tiles;
-      for (int64_t n; tile >= (n = ceil_div(queries(row), kTaskQueries)); ++row) tile -= n;
-      const int64_t first = tile * kTaskQueries;
-      attend_tile(row, task / tiles, first, min<int64_t>(kTaskQueries, queries(row) - first));
+    int64_t tiles = 0, height = 0, longest = 0;
+    for (int64_t row = 0; row < job.rows; ++row) {
+      tiles += ceil_div(queries(row), kTaskQueries);
+      height = max(height, min<int64_t>(queries(row), kTaskQueries));
+      if (queries(row) > 0) longest = max<int64_t>(longest, job.lengths[row]);
+    }
+    const int64_t tasks = job.kv_heads * tiles, segments = ceil_div(longest, kSegmentTokens);
+    const int64_t size = height * (job.head_dim + 2);
+    const bool shared = threads > 1 && segments > 1 && tasks < 4 * threads;
+    float* parts = shared ? (float*)malloc(tasks * segments * size * sizeof(float)) : nullptr;
+    if (parts) {
+      parallel_for(tasks * segments, threads, [&](int64_t task) {
+        const Tile tile = find_tile(task / segments, tiles);
+        if (tile.sees(task % segments)) attend_segment(tile, task % segments, parts + task * size);
+      });
+    }
+    parallel_for(tasks, threads, [&](int64_t task) {
+      alignas(64) float own[kTaskQueries * (kMaxHeadDim + 2)];
+      const Tile tile = find_tile(task, tiles);
+      merge_segments(tile, [&](int64_t segment) {
+        if (!parts) attend_segment(tile, segment, own);
+        return parts ? parts + (task * segments + segment) * size : own;
+      });
     });
+    free(parts);
   }
 
   int64_t group() const { return job.heads / job.kv_heads; }
@@ -80,7 +117,7 @@ template <class Keys, class Values> struct PagedAttention {
   }
   uint8_t* keys(int64_t row, int64_t page, int64_t head) const {
     const int64_t block = job.table[row * job.table_width + page];
-    return static_cast<uint8_t*>(job.arena) + (block * job.kv_heads + head) * job.page_bytes;
+    return static_cast<uint8_t*>(job.arena) + block * job.block_stride + head * job.page_bytes;
   }
   uint8_t* values(int64_t row, int64_t page, int64_t head) const {
     return keys(row, page, head) + Keys::bytes(job.head_dim);
@@ -98,46 +135,81 @@ template <class Keys, class Values> struct PagedAttention {
     }
   }
 
-  void attend_tile(int64_t row, int64_t head, int64_t first, int64_t count) const {
-    const int64_t dim = job.head_dim;
-    alignas(64) float q[kTaskQueries * kMaxHeadDim], sums[kTaskQueries * kMaxHeadDim];
-    alignas(64) float scores[kTaskQueries * kPageTokens], decoded[kPageTokens * kMaxHeadDim];
-    float peaks[kTaskQueries];
-    F32 totals[kTaskQueries];
-    int64_t offsets[kTaskQueries], begins[kTaskQueries], ends[kTaskQueries];
+  Tile find_tile(int64_t task, int64_t tiles) const {
+    Tile tile;
+    tile.row = 0, tile.head = task / tiles;
+    int64_t nth = task % tiles;
+    for (int64_t n; nth >= (n = ceil_div(queries(tile.row), kTaskQueries)); ++tile.row) nth -= n;
+    const int64_t first = nth * kTaskQueries;
+    tile.count = min<int64_t>(kTaskQueries, queries(tile.row) - first);
+    for (int64_t i = 0; i < tile.count; ++i) {
+      const int64_t token = job.starts[tile.row] + (first + i) / group();
+      const int64_t head = tile.head * group() + (first + i) % group();
+      tile.offsets[i] = (token * job.heads + head) * job.head_dim;
+      tile.ends[i] = position(tile.row, token) + 1;
+      tile.begins[i] = job.window > 0 ? max<int64_t>(0, tile.ends[i] - job.window) : 0;
+    }
+    return tile;
+  }
 
+  // Writes each query's weighted sum of values, then their peak scores, then their total weights.
+  void attend_segment(const Tile& tile, int64_t segment, float* sums) const {
+    const int64_t dim = job.head_dim, count = tile.count;
+    alignas(64) float q[kTaskQueries * kMaxHeadDim];
+    alignas(64) float scores[kTaskQueries * kPageTokens], decoded[kPageTokens * kMaxHeadDim];
+    float* peaks = sums + count * dim;
+    F32 totals[kTaskQueries];
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t token = job.starts[row] + (first + i) / group();
-      offsets[i] = (token * job.heads + head * group() + (first + i) % group()) * dim;
-      ends[i] = position(row, token) + 1;
-      begins[i] = job.window > 0 ? max<int64_t>(0, ends[i] - job.window) : 0;
-      peaks[i] = -1e30f;
+      peaks[i] = kNoPeak;
       totals[i] = F32{};
-      for (int64_t d = 0; d < dim; ++d) q[i * dim + d] = job.q[offsets[i] + d] * job.scale;
+      for (int64_t d = 0; d < dim; ++d) q[i * dim + d] = job.q[tile.offsets[i] + d] * job.scale;
       if (Keys::kRotated) hadamard(q + i * dim, dim);
     }
     memset(sums, 0, count * dim * sizeof(float));
 
-    for (int64_t page = begins[0] / kPageTokens; page * kPageTokens < ends[count - 1]; ++page) {
+    const int64_t last = min((segment + 1) * kSegmentPages, ceil_div(tile.end(), kPageTokens));
+    for (int64_t page = max(segment * kSegmentPages, tile.begins[0] / kPageTokens); page < last; ++page) {
       const int64_t base = page * kPageTokens;
       memset(scores, 0, count * kPageTokens * sizeof(float));
-      add_product(q, dim, Keys::read(keys(row, page, head), dim, decoded), dim, kPageTokens, count,
-                  scores);
+      add_product(q, dim, Keys::read(keys(tile.row, page, tile.head), dim, decoded), dim,
+                  kPageTokens, count, scores);
       if (job.soft_cap > 0) cap(scores, count * kPageTokens, job.soft_cap);
       for (int64_t i = 0; i < count; ++i) {
-        const float shrink =
-            soften(scores + i * kPageTokens, begins[i] - base, ends[i] - base, peaks[i], totals[i]);
+        const float shrink = soften(scores + i * kPageTokens, tile.begins[i] - base,
+                                    tile.ends[i] - base, peaks[i], totals[i]);
         if (shrink != 1) for (int64_t d = 0; d < dim; ++d) sums[i * dim + d] *= shrink;
       }
-      const int64_t written = min<int64_t>(kPageTokens, ends[count - 1] - base);
-      add_product(scores, kPageTokens, Values::read(values(row, page, head), dim, decoded), written,
-                  dim, count, sums);
+      add_product(scores, kPageTokens, Values::read(values(tile.row, page, tile.head), dim, decoded),
+                  min<int64_t>(kPageTokens, tile.end() - base), dim, count, sums);
     }
+    for (int64_t i = 0; i < count; ++i) peaks[count + i] = sum_lanes(totals[i]);
+  }
 
+  // `part_of(segment)` gives what attend_segment writes.
+  template <class Parts> void merge_segments(const Tile& tile, const Parts& part_of) const {
+    const int64_t dim = job.head_dim, count = tile.count;
+    float peaks[kTaskQueries], totals[kTaskQueries];
     for (int64_t i = 0; i < count; ++i) {
-      const float inverse = 1 / sum_lanes(totals[i]);
-      if (Values::kRotated) hadamard(sums + i * dim, dim);
-      for (int64_t d = 0; d < dim; ++d) job.out[offsets[i] + d] = sums[i * dim + d] * inverse;
+      peaks[i] = kNoPeak, totals[i] = 0;
+      memset(job.out + tile.offsets[i], 0, dim * sizeof(float));
+    }
+    for (int64_t segment = tile.begins[0] / kSegmentTokens; tile.sees(segment); ++segment) {
+      const float* part = part_of(segment);
+      for (int64_t i = 0; i < count; ++i) {
+        const float peak = part[count * dim + i], raised = max(peaks[i], peak);
+        const F32 factors = exp(F32{peaks[i], peak} - raised);
+        const float ours = factors[0], theirs = factors[1];
+        float* out = job.out + tile.offsets[i];
+        for (int64_t d = 0; d < dim; ++d) out[d] = out[d] * ours + part[i * dim + d] * theirs;
+        totals[i] = totals[i] * ours + part[count * (dim + 1) + i] * theirs;
+        peaks[i] = raised;
+      }
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      float* out = job.out + tile.offsets[i];
+      const float inverse = 1 / totals[i];
+      if (Values::kRotated) hadamard(out, dim);
+      for (int64_t d = 0; d < dim; ++d) out[d] *= inverse;
     }
   }
 

@@ -1,7 +1,8 @@
 // The kernels as XLA FFI handlers, and a few C functions that describe them to Python.
 // jaxinfer/ops/cpu/backend.py is the only caller, and it guarantees the shapes.
+#include <sys/mman.h>
+
 #include <algorithm>
-#include <vector>
 
 #include "kernels.h"
 #include "xla/ffi/api/ffi.h"
@@ -15,99 +16,130 @@ namespace ffi = xla::ffi;
 using Floats = ffi::Buffer<ffi::F32>;
 using Ints = ffi::Buffer<ffi::S32>;
 using Bytes = ffi::Buffer<ffi::U8>;
-
-// The instruction sets that this CPU runs, slowest first.
-const std::vector<const Kernels*>& supported() {
-  static const auto sets = [] {
-    std::vector<const Kernels*> found = {&portable_kernels};
-#if defined(JAXINFER_X86)
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
-    found.push_back(&avx2_kernels);
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
-      found.push_back(&avx512_kernels);
-    }
-#endif
-    return found;
-  }();
-  return sets;
-}
+using Offsets = ffi::Span<const int64_t>;
 
 const Kernels& kernels(int32_t isa) {
-  return *supported()[std::min<size_t>(isa, supported().size() - 1)];
+  const Kernels* found = supported_kernels(isa);
+  return found ? *found : portable_kernels;
 }
 
-// Every handler takes the instruction set, the thread count, and how many tokens are not padding.
-auto bind() { return ffi::Ffi::Bind().Attr<int32_t>("isa").Attr<int32_t>("threads").Arg<Ints>(); }
+// Every handler takes the instruction set and the thread count.
+auto bind_uncounted() { return ffi::Ffi::Bind().Attr<int32_t>("isa").Attr<int32_t>("threads"); }
+// Most are also told how many tokens are not padding.
+auto bind() { return bind_uncounted().Arg<Ints>(); }
 
 int64_t valid(Ints count, int64_t capacity) {
   return std::clamp<int64_t>(*count.typed_data(), 0, capacity);
 }
 
-ffi::Error Project(int32_t isa, int32_t threads, Ints count, Floats x, ffi::RemainingArgs weights,
-                   ffi::Span<const int32_t> formats, ffi::Result<Bytes> scratch,
-                   ffi::RemainingRets outs) {
-  if (weights.size() > kMaxProducts) return ffi::Error::InvalidArgument("too many weights");
-  Projection job{x.typed_data(), valid(count, x.dimensions()[0]), x.dimensions()[1]};
-  if (scratch->element_count() > 0) {
-    job.rounded = reinterpret_cast<ActivationChunk*>(scratch->typed_data());
+// Weights lie at `offsets` in buffers that hold many. A part with a negative offset is absent.
+class Weights {
+ public:
+  Weights(ffi::RemainingArgs buffers, Offsets offsets) : buffers_(buffers), offsets_(offsets) {}
+
+  template <class T> const T* next() {
+    const int64_t offset = offsets_[part_++];
+    if (offset < 0) return nullptr;
+    const void* start = buffers_.get<ffi::AnyBuffer>(buffer_++)->untyped_data();
+    return reinterpret_cast<const T*>(static_cast<const uint8_t*>(start) + offset);
   }
-  for (size_t i = 0; i < weights.size(); ++i) {
+  Matrix next_matrix(int format, int64_t rows) {
+    return {next<uint8_t>(), format, rows, next<float>(), next<float>()};
+  }
+
+ private:
+  ffi::RemainingArgs buffers_;
+  Offsets offsets_;
+  size_t part_ = 0, buffer_ = 0;
+};
+
+// x may first be normed, or be the gate of `up`, into `prepared`.
+ffi::Error Project(int32_t isa, int32_t threads, Ints count, Floats x, ffi::RemainingArgs buffers,
+                   Offsets offsets, ffi::Span<const int32_t> formats, float epsilon,
+                   ffi::Result<Floats> prepared, ffi::Result<Bytes> rounded, ffi::RemainingRets outs) {
+  if (outs.size() > kMaxProducts) return ffi::Error::InvalidArgument("too many weights");
+  Projection job{x.typed_data(), valid(count, x.dimensions()[0]), x.dimensions()[1]};
+  Weights weights(buffers, offsets);
+  const float *norm = weights.next<float>(), *up = weights.next<float>();
+  if (norm) kernels(isa).rms_norm(job.x, norm, epsilon, job.tokens, job.columns, prepared->typed_data(), threads);
+  if (up) kernels(isa).swiglu(job.x, up, job.tokens, job.columns, prepared->typed_data(), threads);
+  if (norm || up) job.x = prepared->typed_data();
+  if (rounded->element_count() > 0) {
+    job.rounded = reinterpret_cast<ActivationChunk*>(rounded->typed_data());
+  }
+  for (size_t i = 0; i < outs.size(); ++i) {
     ffi::Result<Floats> out = outs.get<Floats>(i).value();
-    const Matrix weight{weights.get<Bytes>(i)->typed_data(), formats[i], out->dimensions()[1]};
+    const Matrix weight = weights.next_matrix(formats[i], out->dimensions()[1]);
     job.products[job.product_count++] = {weight, out->typed_data()};
   }
   kernels(isa).project(job, threads);
   return ffi::Error::Success();
 }
 
-ffi::Error Embed(int32_t isa, int32_t threads, Ints count, Ints ids, Bytes table, int32_t format,
-                 int32_t rows, ffi::Result<Floats> out) {
-  kernels(isa).embed({table.typed_data(), format, rows}, out->dimensions()[1], ids.typed_data(),
-                     valid(count, ids.element_count()), out->typed_data(), threads);
+ffi::Error Embed(int32_t isa, int32_t threads, Ints count, Ints ids, ffi::RemainingArgs buffers,
+                 Offsets offsets, int32_t format, int32_t rows, ffi::Result<Floats> out) {
+  kernels(isa).embed(Weights(buffers, offsets).next_matrix(format, rows), out->dimensions()[1],
+                     ids.typed_data(), valid(count, ids.element_count()), out->typed_data(), threads);
   return ffi::Error::Success();
 }
 
 ffi::Error Attend(int32_t isa, int32_t threads, Ints starts, Ints lengths, Ints table, Floats q,
-                  Floats k, Floats v, ffi::AnyBuffer, int32_t format, float scale, int32_t window,
-                  float soft_cap, ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> arena) {
+                  Floats k, Floats v, ffi::AnyBuffer, int32_t format, int64_t page_bytes,
+                  int32_t slot, float scale, int32_t window, float soft_cap,
+                  ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> arenas) {
   if (q.dimensions()[2] > kMaxHeadDim) return ffi::Error::InvalidArgument("heads are too wide");
-  const int64_t page_bytes = arena->size_bytes() / arena->dimensions()[0] / k.dimensions()[1];
+  const int64_t kv_heads = k.dimensions()[1], stride = arenas->size_bytes() / arenas->dimensions()[0];
+  uint8_t* arena = static_cast<uint8_t*>(arenas->untyped_data()) + slot * kv_heads * page_bytes;
   kernels(isa).attend(
-      {q.typed_data(), k.typed_data(), v.typed_data(), out->typed_data(), arena->untyped_data(),
-       static_cast<KVFormat>(format), page_bytes, starts.typed_data(),
+      {q.typed_data(), k.typed_data(), v.typed_data(), out->typed_data(), arena,
+       static_cast<KVFormat>(format), page_bytes, stride, starts.typed_data(),
        lengths.typed_data(), table.typed_data(), table.dimensions()[0], table.dimensions()[1],
-       q.dimensions()[1], k.dimensions()[1], q.dimensions()[2], window, scale, soft_cap},
+       q.dimensions()[1], kv_heads, q.dimensions()[2], window, scale, soft_cap},
       threads);
   return ffi::Error::Success();
 }
 
-ffi::Error RmsNorm(int32_t isa, int32_t threads, Ints count, Floats x, Floats weight, float epsilon,
-                   ffi::Result<Floats> out) {
-  const int64_t tokens = x.dimensions()[0], width = weight.element_count();
+ffi::Error RmsNorm(int32_t isa, int32_t threads, Ints count, Floats x, ffi::RemainingArgs buffers,
+                   Offsets offsets, float epsilon, ffi::Result<Floats> out) {
+  const int64_t tokens = x.dimensions()[0], width = x.dimensions().back();
   const int64_t rows = valid(count, tokens) * (x.element_count() / tokens / width);
-  kernels(isa).rms_norm(x.typed_data(), weight.typed_data(), epsilon, rows, width,
-                        out->typed_data(), threads);
+  kernels(isa).rms_norm(x.typed_data(), Weights(buffers, offsets).next<float>(), epsilon, rows,
+                        width, out->typed_data(), threads);
   return ffi::Error::Success();
 }
 
-ffi::Error Swiglu(int32_t isa, int32_t threads, Ints count, Floats gate, Floats up,
-                  ffi::Result<Floats> out) {
-  kernels(isa).swiglu(gate.typed_data(), up.typed_data(), valid(count, gate.dimensions()[0]),
-                      gate.dimensions()[1], out->typed_data(), threads);
+ffi::Error Rotate(int32_t isa, int32_t threads, Ints count, Floats cos, Floats sin,
+                  ffi::RemainingArgs inputs, ffi::RemainingRets outs) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Floats x = inputs.get<Floats>(i).value();
+    kernels(isa).rotate(x.typed_data(), cos.typed_data(), sin.typed_data(),
+                        valid(count, x.dimensions()[0]), x.dimensions()[1], x.dimensions()[2],
+                        outs.get<Floats>(i).value()->typed_data(), threads);
+  }
   return ffi::Error::Success();
 }
 
-ffi::Error Rotate(int32_t isa, int32_t threads, Ints count, Floats x, Floats cos, Floats sin,
-                  ffi::Result<Floats> out) {
-  kernels(isa).rotate(x.typed_data(), cos.typed_data(), sin.typed_data(),
-                      valid(count, x.dimensions()[0]), x.dimensions()[1], x.dimensions()[2],
-                      out->typed_data(), threads);
+ffi::Error DrawTokens(int32_t isa, int32_t threads, Floats logits, Floats draws,
+                      ffi::Result<Ints> tokens) {
+  kernels(isa).draw(logits.typed_data(), logits.dimensions()[1],
+                    reinterpret_cast<const Draw*>(draws.typed_data()), draws.dimensions()[0],
+                    tokens->typed_data(), threads);
   return ffi::Error::Success();
 }
 
 // Leaves its results untouched, so the system commits their memory only as it is written.
-ffi::Error Reserve(ffi::RemainingRets) { return ffi::Error::Success(); }
+ffi::Error Reserve(ffi::RemainingRets arenas) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kHugePage = 2 << 20;
+  for (size_t i = 0; i < arenas.size(); ++i) {
+    const ffi::AnyBuffer arena = *arenas.get<ffi::AnyBuffer>(i).value();
+    const uintptr_t start = reinterpret_cast<uintptr_t>(arena.untyped_data());
+    const uintptr_t begin = (start + kHugePage - 1) & -kHugePage, end = (start + arena.size_bytes()) & -kHugePage;
+    if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  }
+#endif
+  return ffi::Error::Success();
+}
 
 }  // namespace
 
@@ -118,22 +150,25 @@ ffi::Error Reserve(ffi::RemainingRets) { return ffi::Error::Success(); }
   }
 
 HANDLER(jaxinfer_project, Project,
-        bind().Arg<Floats>().RemainingArgs().Attr<ffi::Span<const int32_t>>("formats")
+        bind().Arg<Floats>().RemainingArgs().Attr<Offsets>("offsets")
+            .Attr<ffi::Span<const int32_t>>("formats").Attr<float>("epsilon").Ret<Floats>()
             .Ret<Bytes>().RemainingRets())
 HANDLER(jaxinfer_embed, Embed,
-        bind().Arg<Ints>().Arg<Bytes>().Attr<int32_t>("format").Attr<int32_t>("rows").Ret<Floats>())
+        bind().Arg<Ints>().RemainingArgs().Attr<Offsets>("offsets").Attr<int32_t>("format")
+            .Attr<int32_t>("rows").Ret<Floats>())
 HANDLER(jaxinfer_attend, Attend,
         bind().Arg<Ints>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-            .Arg<ffi::AnyBuffer>().Attr<int32_t>("format").Attr<float>("scale")
-            .Attr<int32_t>("window").Attr<float>("soft_cap").Ret<Floats>().Ret<ffi::AnyBuffer>())
+            .Arg<ffi::AnyBuffer>().Attr<int32_t>("format").Attr<int64_t>("page_bytes")
+            .Attr<int32_t>("slot").Attr<float>("scale").Attr<int32_t>("window")
+            .Attr<float>("soft_cap").Ret<Floats>().Ret<ffi::AnyBuffer>())
 HANDLER(jaxinfer_rms_norm, RmsNorm,
-        bind().Arg<Floats>().Arg<Floats>().Attr<float>("epsilon").Ret<Floats>())
-HANDLER(jaxinfer_swiglu, Swiglu, bind().Arg<Floats>().Arg<Floats>().Ret<Floats>())
-HANDLER(jaxinfer_rotate, Rotate, bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>())
+        bind().Arg<Floats>().RemainingArgs().Attr<Offsets>("offsets").Attr<float>("epsilon")
+            .Ret<Floats>())
+HANDLER(jaxinfer_rotate, Rotate, bind().Arg<Floats>().Arg<Floats>().RemainingArgs().RemainingRets())
+HANDLER(jaxinfer_draw, DrawTokens, bind_uncounted().Arg<Floats>().Arg<Floats>().Ret<Ints>())
 HANDLER(jaxinfer_reserve, Reserve, ffi::Ffi::Bind().RemainingRets())
 
-EXPORT int jaxinfer_isa_count() { return static_cast<int>(supported().size()); }
-EXPORT const char* jaxinfer_isa_name(int isa) { return kernels(isa).name; }
+EXPORT const char* jaxinfer_isa_name(int isa) { return supported_kernels(isa) ? kernels(isa).name : nullptr; }
 EXPORT int jaxinfer_isa_lanes(int isa) { return kernels(isa).lanes; }
 EXPORT const char* jaxinfer_format_name(int format) { return portable_kernels.formats[format]; }
 EXPORT int jaxinfer_chunk_bytes() { return sizeof(ActivationChunk); }

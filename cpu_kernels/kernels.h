@@ -26,9 +26,10 @@ struct Matrix {
   const uint8_t* data;
   int format;  // an index into Kernels::formats
   int64_t rows;
+  const float *row_scales, *bias;  // either may be null
 };
 
-// out[tokens, weight.rows] = x[tokens, columns] @ weight.T
+// out[tokens, weight.rows] = x[tokens, columns] @ weight.T * weight.row_scales + weight.bias
 struct Product {
   Matrix weight;
   float* out;
@@ -46,13 +47,13 @@ struct Projection {
 // In the order of KV_FORMATS in jaxinfer/quant/kv.py.
 enum class KVFormat { kFloat32, kBFloat16, kInt8, kFloat8, kK8V4, kNVFP4 };
 
-// The arena is [blocks][kv_heads][page_bytes]: a page's keys, then its values. See kv_formats.h.
+// A block of the arena is [kv_heads][page_bytes]: a page's keys, then its values. See kv_formats.h.
 struct Attention {
   const float *q, *k, *v;  // [tokens, heads or kv_heads, head_dim]
   float* out;              // like q
   void* arena;
   KVFormat format;
-  int64_t page_bytes;
+  int64_t page_bytes, block_stride;
   const int32_t* starts;   // [rows + 1] where each row's tokens begin
   const int32_t* lengths;  // [rows] context lengths, the new tokens included
   const int32_t* table;    // [rows, table_width] blocks
@@ -60,6 +61,11 @@ struct Attention {
   int64_t window;  // a query sees this many tokens, itself included; 0 for all
   float scale;
   float soft_cap;  // 0 for none
+};
+
+// How to choose one token. The fields of Draws in jaxinfer/ops/draws.py, which explains them.
+struct Draw {
+  float temperature, top_k, top_p, min_p, strip_uniform, token_uniform, forced;
 };
 
 struct Kernels {
@@ -77,8 +83,13 @@ struct Kernels {
                  int threads);
   void (*rotate)(const float* x, const float* cos, const float* sin, int64_t tokens, int64_t heads,
                  int64_t head_dim, float* out, int threads);
+  void (*draw)(const float* logits, int64_t vocabulary, const Draw*, int64_t rows, int32_t* tokens,
+               int threads);
 };
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, dotprod_kernels, i8mm_kernels;
+
+// The instruction sets that this CPU runs, slowest first. Null past the last.
+const Kernels* supported_kernels(size_t index);
 
 }  // namespace jaxinfer

@@ -1,6 +1,7 @@
 // Products with weight matrices, and reading rows out of them.
 #pragma once
 
+#include "byte_dots.h"
 #include "formats.h"
 #include "kernels.h"
 #include "thread_pool.h"
@@ -11,7 +12,7 @@ namespace {
 // A task multiplies one band: four panels, one from each quarter of the matrix. Consecutive bands
 // then continue four long streams, and one core needs several streams to draw its full bandwidth.
 constexpr int kBandPanels = 4;
-constexpr int kTaskTokens = 96;
+constexpr int kTaskTokens = 48;  // which stay in a core's cache while it goes through the bands
 constexpr int kPrefetchBytes = 4096;  // into L2: on Zen 4, prefetching into L1 costs a fifth
 
 INLINE void round_chunk(const float* x, ActivationChunk& chunk) {
@@ -47,7 +48,9 @@ INLINE void prefetch(const uint8_t* const (&blocks)[Panels], int offset) {
 // The two arithmetics. Each adds one block of `Panels` panels, times `Tokens` rows of x, to `sums`.
 template <class Format> struct InFloat32 {
   using Input = float;
-  static constexpr int kInputsPerBlock = Format::kColumns, kMaxTokens = 6;
+  static constexpr int kInputsPerBlock = Format::kColumns;
+  static constexpr int kMaxTokens = Format::kInteger ? 4 : 6;
+  static constexpr bool kEveryTileSize = !Format::kInteger;  // "exact" is not worth the build time
   // One long running sum would round each term to the size of a row's outliers, such as GPT-2's.
   static constexpr int kInputsPerRun = kInputsPerBlock > 64 ? kInputsPerBlock : 64;
   static constexpr int panels_for(int tokens) { return tokens * 4 + 8 <= kRegisters ? 4 : 2; }
@@ -56,7 +59,7 @@ template <class Format> struct InFloat32 {
   static INLINE void add_block(const uint8_t* const (&blocks)[Panels], const float* x,
                                int64_t stride, F32 (&sums)[Panels][Tokens]) {
     prefetch<Format::kBytes>(blocks, 0);
-    Format::each_column(blocks, [&](int column, const F32* weights) __attribute__((always_inline)) {
+    Format::each_column(blocks, [&](int column, const F32* weights) INLINE_LAMBDA {
       UNROLL for (int t = 0; t < Tokens; ++t) {
         const F32 value = splat(x[t * stride + column]);
         UNROLL for (int p = 0; p < Panels; ++p) sums[p][t] += weights[p] * value;
@@ -69,7 +72,8 @@ template <class Format> struct InInt8 {
   using Input = ActivationChunk;
   static constexpr int kInputsPerBlock = Format::kColumns / 32;
   static constexpr int kInputsPerRun = 0;  // all: a term is already the sum of a group
-  static constexpr int kMaxTokens = kRegisters == 32 ? 6 : 4;
+  static constexpr int kMaxTokens = kDotTokens;
+  static constexpr bool kEveryTileSize = true;
   static constexpr int panels_for(int tokens) { return tokens * 8 + 8 <= kRegisters ? 4 : 2; }
   static constexpr int kGroups = Format::kGroup == 16 ? 2 : 1, kSteps = 8 / kGroups;  // of a chunk
 
@@ -81,26 +85,21 @@ template <class Format> struct InInt8 {
       prefetch<kShare>(blocks, chunk * kShare);
       UNROLL for (int part = 0; part < kGroups; ++part) {
         const int group = (32 * chunk + 16 * part) / Format::kGroup;
-        ByteDot<Format::kBits> dots[Panels][Tokens];
+        I32 dots[Panels][Tokens];
         UNROLL for (int t = 0; t < Tokens; ++t) {
           const I32 negated = splat(x[t * stride].negated_sum[kGroups == 1 ? 2 : part]);
           UNROLL for (int p = 0; p < Panels; ++p) {
-            dots[p][t].start(negated * Format::zero(blocks[p], group));
+            dots[p][t] = negated * (Format::zero(blocks[p], group) - kCodeShift<Format::kBits, Tokens>);
           }
         }
-        UNROLL for (int i = 0; i < kSteps; ++i) {
-          const int step = part * kSteps + i;
-          U32 codes[Panels];
-          UNROLL for (int p = 0; p < Panels; ++p) codes[p] = Format::codes(blocks[p], chunk, step);
-          UNROLL for (int t = 0; t < Tokens; ++t) {
-            const I32 four = splat(load<int32_t>(x[t * stride].codes + 4 * step));
-            UNROLL for (int p = 0; p < Panels; ++p) dots[p][t].add(codes[p], four, i);
-          }
-        }
+        const auto codes = [&](int p, int step) INLINE_LAMBDA {
+          return Format::codes(blocks[p], chunk, part * kSteps + step);
+        };
+        add_dots<Format::kBits, kSteps>(dots, codes, x->codes + 16 * part, stride * sizeof *x);
         UNROLL for (int p = 0; p < Panels; ++p) {
           const F32 scale = Format::scale(blocks[p], group);
           UNROLL for (int t = 0; t < Tokens; ++t) {
-            sums[p][t] += to_float(dots[p][t].total()) * (scale * x[t * stride].scale);
+            sums[p][t] += to_float(dots[p][t]) * (scale * x[t * stride].scale);
             if constexpr (Format::kHasMin) {
               const ActivationChunk& in = x[t * stride];
               const float sum = kGroups == 1 ? in.sum : -in.scale * in.negated_sum[part];
@@ -117,19 +116,32 @@ INLINE int64_t band_count(const Matrix& weight) {
   return ceil_div(weight.rows, kRowPadding) * kRowPadding / (kBandPanels * kLanes);
 }
 
+__attribute__((noinline)) void store_panel(const Matrix& weight, int64_t row, const F32* sums,
+                                           int tokens, float* out) {
+  const int64_t left = weight.rows - row;
+  if (left <= 0) return;
+  const F32 scale = weight.row_scales ? load_up_to(weight.row_scales + row, left) : splat(1.f);
+  const F32 bias = weight.bias ? load_up_to(weight.bias + row, left) : F32{};
+  for (int t = 0; t < tokens; ++t) store_up_to(out + t * weight.rows + row, sums[t] * scale + bias, left);
+}
+
 // The tile loop: one band times `Tokens` rows of x, with the sums in registers throughout.
 template <class Format, class Arithmetic, int Tokens>
-void multiply_tile(const Matrix& weight, int64_t band, const typename Arithmetic::Input* x,
-                   int64_t block_count, float* out) {
+__attribute__((noinline)) void multiply_tile(const Matrix& weight, int64_t band,
+                                             const typename Arithmetic::Input* x,
+                                             int64_t block_count, float* out) {
   constexpr int Panels = Arithmetic::panels_for(Tokens);
   const int64_t stride = block_count * Arithmetic::kInputsPerBlock, bands = band_count(weight);
   for (int first = 0; first < kBandPanels; first += Panels) {
     const uint8_t* blocks[Panels];
     UNROLL for (int p = 0; p < Panels; ++p) {
       blocks[p] = weight.data + ((first + p) * bands + band) * block_count * Format::kBytes;
+      UNROLL for (int t = 0; t < Tokens; ++t) {
+        __builtin_prefetch(out + t * weight.rows + ((first + p) * bands + band) * kLanes, 1, 2);
+      }
     }
     F32 sums[Panels][Tokens] = {};
-    const auto add = [&](int64_t at, int64_t end, auto& into) __attribute__((always_inline)) {
+    const auto add = [&](int64_t at, int64_t end, auto& into) INLINE_LAMBDA {
       for (; at < end; at += Arithmetic::kInputsPerBlock) {
         Arithmetic::add_block(blocks, x + at, stride, into);
         UNROLL for (int p = 0; p < Panels; ++p) blocks[p] += Format::kBytes;
@@ -146,11 +158,12 @@ void multiply_tile(const Matrix& weight, int64_t band, const typename Arithmetic
         }
       }
     }
+    F32 results[Panels][Tokens];  // a copy, as `sums` must have no address to stay in registers
     UNROLL for (int p = 0; p < Panels; ++p) {
-      const int64_t row = ((first + p) * bands + band) * kLanes;
-      UNROLL for (int t = 0; t < Tokens; ++t) {
-        store_up_to(out + t * weight.rows + row, sums[p][t], weight.rows - row);
-      }
+      UNROLL for (int t = 0; t < Tokens; ++t) results[p][t] = sums[p][t];
+    }
+    for (int p = 0; p < Panels; ++p) {
+      store_panel(weight, ((first + p) * bands + band) * kLanes, results[p], Tokens, out);
     }
   }
 }
@@ -159,11 +172,18 @@ template <class Format, class Arithmetic>
 void multiply_band(const Product& product, int64_t band, const typename Arithmetic::Input* x,
                    int64_t columns, int64_t token, int64_t end) {
   const int64_t block_count = columns / Format::kColumns;
-  in_even_tiles<Arithmetic::kMaxTokens>(token, end, [&](int64_t first, auto tokens) {
+  const auto tile = [&](int64_t first, auto tokens) {
     multiply_tile<Format, Arithmetic, tokens.value>(
         product.weight, band, x + first * block_count * Arithmetic::kInputsPerBlock, block_count,
         product.out + first * product.weight.rows);
-  });
+  };
+  constexpr int kMost = Arithmetic::kMaxTokens;
+  if constexpr (Arithmetic::kEveryTileSize) {
+    in_even_tiles<kMost>(token, end, tile);
+  } else {
+    for (; token + kMost <= end; token += kMost) tile(token, Constant<kMost>{});
+    for (; token < end; ++token) tile(token, Constant<1>{});
+  }
 }
 
 void project(const Projection& job, int threads) {
@@ -182,9 +202,9 @@ void project(const Projection& job, int threads) {
 
   parallel_for(bands * spans, threads, [&](int64_t task) {
     const Product* product = job.products;
-    int64_t band = task / spans;
+    int64_t band = task % bands;
     for (; band >= band_count(product->weight); ++product) band -= band_count(product->weight);
-    const int64_t token = task % spans * kTaskTokens, end = min(job.tokens, token + kTaskTokens);
+    const int64_t token = task / bands * kTaskTokens, end = min(job.tokens, token + kTaskTokens);
 
     with_format(product->weight.format, [&](auto format) {
       using Format = decltype(format);
@@ -203,12 +223,13 @@ void embed(const Matrix& table, int64_t columns, const int32_t* ids, int64_t tok
            int threads) {
   parallel_for(tokens, threads, [&](int64_t token) {
     const int64_t row = min<int64_t>(max(ids[token], 0), table.rows - 1);
+    const float scale = table.row_scales ? table.row_scales[row] : 1;
     with_format(table.format, [&](auto format) {
       using Format = decltype(format);
       const uint8_t* block[] = {table.data + row / kLanes * (columns / Format::kColumns) * Format::kBytes};
       for (int64_t at = 0; at < columns; at += Format::kColumns, block[0] += Format::kBytes) {
         Format::each_column(block, [&](int column, const F32* weights) {
-          out[token * columns + at + column] = weights[0][row % kLanes];
+          out[token * columns + at + column] = weights[0][row % kLanes] * scale;
         });
       }
     });

@@ -9,9 +9,13 @@
 
 #if defined(JAXINFER_AVX512) || defined(JAXINFER_AVX2)
 #include <immintrin.h>
+#elif defined(JAXINFER_DOTPROD) || defined(JAXINFER_I8MM)
+#include <arm_neon.h>
+#define JAXINFER_NEON
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace jaxinfer {
@@ -21,6 +25,8 @@ namespace {
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(JAXINFER_AVX2)
 constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(JAXINFER_NEON)
+constexpr int kLanes = 4, kRegisters = 32;
 #else
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
@@ -117,9 +123,7 @@ template <int Max, class Use> INLINE void in_even_tiles(int64_t begin, int64_t e
   }
 }
 
-// Each instruction set supplies widening loads, a lookup of each byte in a table of 16, and
-// ByteDot: per lane, the sum of products of four unsigned `Bits`-bit weight codes with four int8
-// activations, over at most eight steps.
+// Each instruction set supplies widening loads, and a lookup of each byte in a table of 16.
 #if defined(JAXINFER_AVX512)
 
 INLINE F32 load_float16(const void* p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
@@ -128,16 +132,6 @@ INLINE I32 load_int8(const void* p) { return (I32)_mm512_cvtepi8_epi32(load<__m1
 INLINE U32 look_up(const uint8_t* table, U32 bytes) {
   return (U32)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)bytes);
 }
-
-template <int Bits> struct ByteDot {
-  I32 sum;
-  INLINE void start(I32 offset) { sum = offset; }
-  INLINE void add(U32 codes, I32 x, int /*step*/) {
-    // As an intrinsic, GCC copies the accumulator to another register around each use.
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(x));
-  }
-  INLINE I32 total() const { return sum; }
-};
 
 #elif defined(JAXINFER_AVX2)
 
@@ -150,32 +144,16 @@ INLINE U32 look_up(const uint8_t* table, U32 bytes) {
   return (U32)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)bytes);
 }
 
-template <int Bits> struct ByteDot {
-  // Products are summed in int16 for as many steps as cannot overflow.
-  static constexpr int kRun = Bits <= 4 ? 8 : Bits <= 7 ? 1 << (7 - Bits) : 1;
-  I32 sum;
-  I16 pairs;
+#elif defined(JAXINFER_NEON)
 
-  static INLINE I16 multiply(U32 codes, I32 x) {
-    return (I16)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x);
-  }
-  static INLINE I32 widen(I16 x, int16_t factor) {
-    return (I32)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(factor));
-  }
-  INLINE void start(I32 offset) { sum = offset, pairs = I16{}; }
-  INLINE void add(U32 codes, I32 x, int step) {
-    if constexpr (Bits == 8) {  // even one step could overflow, so the nibbles go separately
-      sum += widen(multiply(codes >> 4 & 0x0F0F0F0F, x), 16);
-      pairs += multiply(codes & 0x0F0F0F0F, x);
-      asm("" : "+x"(sum));
-    } else {
-      if (step > 0 && step % kRun == 0) sum += widen(pairs, 1), pairs = I16{};
-      pairs += multiply(codes, x);
-    }
-    asm("" : "+x"(pairs));  // or GCC regroups the additions and spills every product
-  }
-  INLINE I32 total() const { return sum + widen(pairs, 1); }
-};
+INLINE F32 load_float16(const void* p) { return (F32)vcvt_f32_f16(load<float16x4_t>(p)); }
+INLINE U32 load_uint16(const void* p) { return (U32)vmovl_u16(load<uint16x4_t>(p)); }
+INLINE I32 load_int8(const void* p) {
+  return (I32)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(load<int32_t>(p)))));
+}
+INLINE U32 look_up(const uint8_t* table, U32 bytes) {
+  return (U32)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)bytes);
+}
 
 #else
 
@@ -195,18 +173,6 @@ INLINE U32 look_up(const uint8_t* table, U32 bytes) {
   for (uint8_t& byte : each) byte = table[byte];
   return load<U32>(each);
 }
-
-template <int Bits> struct ByteDot {
-  I32 sum;
-  static INLINE I32 widen(I16 x) { return ((I32)((U32)x << 16) >> 16) + ((I32)x >> 16); }
-  INLINE void start(I32 offset) { sum = offset; }
-  INLINE void add(U32 codes, I32 x, int /*step*/) {
-    const I16 even = (I16)((U16)codes & 0xFF) * ((I16)((U16)x << 8) >> 8);
-    const I16 odd = (I16)((U16)codes >> 8) * ((I16)x >> 8);
-    sum += Bits == 8 ? widen(even) + widen(odd) : widen(even + odd);
-  }
-  INLINE I32 total() const { return sum; }
-};
 
 #endif
 

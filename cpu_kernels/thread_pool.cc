@@ -15,7 +15,7 @@ constexpr auto kStayAwake = std::chrono::milliseconds(2);
 
 // Spins briefly, then offers the core to whatever else wants it.
 void relax() {
-  for (int i = 0; i < 16; ++i) {
+  for (int i = 0; i < 4; ++i) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -23,7 +23,7 @@ void relax() {
 #endif
   }
   static thread_local unsigned calls = 0;
-  if (++calls % 32 == 0) std::this_thread::yield();
+  if (++calls % 128 == 0) std::this_thread::yield();
 }
 
 class ThreadPool {
@@ -36,10 +36,7 @@ class ThreadPool {
     task_ = task;
     context_ = context;
     threads_ = threads;
-    for (int i = 0; i < threads; ++i) {
-      shares_[i].next.store(count * i / threads, std::memory_order_relaxed);
-      shares_[i].end = count * (i + 1) / threads;
-    }
+    for (int i = 0; i < threads; ++i) shares_[i].assign(count * i / threads, count * (i + 1) / threads);
     open_ = true;
     ++job_;
     if (sleepers_ > 0) {
@@ -53,18 +50,32 @@ class ThreadPool {
   }
 
  private:
-  struct alignas(64) Share {
-    std::atomic<int64_t> next;
-    int64_t end;
+  // Its owner takes tasks from the front, and others from the back, so the owner's stay in order.
+  class alignas(64) Share {
+   public:
+    void assign(uint64_t begin, uint64_t end) { range_.store(end << 32 | begin, std::memory_order_relaxed); }
+
+    // -1 if none is left.
+    int64_t take(bool from_front) {
+      uint64_t range = range_.load(std::memory_order_relaxed);
+      for (uint32_t begin, end; (begin = range) < (end = range >> 32);) {
+        const uint64_t rest = from_front ? range + 1 : range - (uint64_t{1} << 32);
+        if (range_.compare_exchange_weak(range, rest, std::memory_order_relaxed)) {
+          return from_front ? begin : end - 1;
+        }
+      }
+      return -1;
+    }
+
+   private:
+    std::atomic<uint64_t> range_;
   };
 
   // Finishes this thread's share, then helps with the others.
   void work(int thread) {
     for (int turn = 0; turn < threads_; ++turn) {
       Share& share = shares_[(thread + turn) % threads_];
-      for (int64_t i; (i = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) {
-        task_(context_, i);
-      }
+      for (int64_t i; (i = share.take(turn == 0)) >= 0;) task_(context_, i);
     }
   }
 
@@ -92,14 +103,15 @@ class ThreadPool {
   std::condition_variable wake_;
   int started_ = 1;
 
-  void (*task_)(const void*, int64_t) = nullptr;
-  const void* context_ = nullptr;
-  int threads_ = 0;
   Share shares_[kMaxThreads];
 
+  // One cache line tells a worker all about a job.
   alignas(64) std::atomic<uint64_t> job_{0};
   std::atomic<bool> open_{false};
   std::atomic<int> working_{0}, sleepers_{0};
+  void (*task_)(const void*, int64_t) = nullptr;
+  const void* context_ = nullptr;
+  int threads_ = 0;
 };
 
 }  // namespace

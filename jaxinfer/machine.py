@@ -32,7 +32,9 @@ def usable_cores() -> int:
         return os.cpu_count() or 1
     siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = {_read(Path(siblings.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)}
-    return min([len(cores), *(math.ceil(quota / period) for quota, period in _limits("cpu.max"))])
+    old = [_read(_CGROUP / f"cpu/cpu.cfs_{name}_us").strip() for name in ("quota", "period")]  # v1
+    quotas = _limits("cpu.max") + ([list(map(int, old))] if all(map(str.isdigit, old)) else [])
+    return min([len(cores), *(math.ceil(quota / period) for quota, period in quotas)])
 
 
 def total_memory() -> int:

@@ -1,20 +1,18 @@
-"""Timing a model through the same road as any request."""
+"""Timing a model through the engine, decoding greedily."""
 
 import queue
 import statistics
 import time
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 
 from jaxinfer import machine
 from jaxinfer.config import Settings
-from jaxinfer.engine.request import Event, Failed, Finished, Token
+from jaxinfer.engine.request import Event, Failed, Finished, Request, Token
 from jaxinfer.errors import ConfigError
 from jaxinfer.pipeline import Pipeline
 from jaxinfer.quant.kv import PAGE_TOKENS
-from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.runtime.plan import Plan
 
 
@@ -48,12 +46,16 @@ def measure(settings: Settings, work: Workload) -> Result:
     try:
         load, plan = time.perf_counter() - began, pipeline.plan
         blocks = _blocks_needed(plan, work)
-        _token_times(pipeline, work.prompt_tokens, 2, 1)  # compiles, if this start is cold
+        token_times(pipeline, work.prompt_tokens, 2, 1)  # compiles, if this start is cold
         first_token = statistics.median(
-            _token_times(pipeline, work.prompt_tokens, 1, 1)[0][0] for _ in range(work.repeat)
+            token_times(pipeline, work.prompt_tokens, 1, 1)[0][0] for _ in range(work.repeat)
         )
-        _token_times(pipeline, min(work.depth, 8), 4, work.requests)
-        decode = statistics.median(_decode_rate(pipeline, work) for _ in range(work.repeat))
+        token_times(pipeline, min(work.depth, 8), 4, work.requests)
+        decode = statistics.median(
+            decode_rate(token_times(pipeline, work.depth, work.tokens, work.requests))
+            for _ in range(work.repeat)
+        )
+        context = work.requests * (work.depth + work.tokens / 2)
         peak = (plan.device.handle.memory_stats() or {}).get("peak_bytes_in_use")
     finally:
         pipeline.close()
@@ -65,7 +67,7 @@ def measure(settings: Settings, work: Workload) -> Result:
         prefill_tokens_per_s=work.prompt_tokens / first_token,
         time_to_first_token_s=first_token,
         decode_tokens_per_s=decode,
-        decode_gb_per_s=decode / work.requests * _bytes_a_step(plan, work) / 1e9,
+        decode_gb_per_s=decode / work.requests * bytes_a_step(plan, context) / 1e9,
         weight_bytes=plan.weight_bytes,
         kv_bytes=blocks * plan.layout.block_bytes,
         peak_memory_bytes=peak or machine.peak_memory(),
@@ -86,15 +88,13 @@ def _blocks_needed(plan: Plan, work: Workload) -> int:
     return blocks
 
 
-def _token_times(pipeline: Pipeline, prompt: int, tokens: int, requests: int) -> list[list[float]]:
+def token_times(pipeline: Pipeline, prompt: int, tokens: int, requests: int) -> list[list[float]]:
     """When each token of each request arrived, in seconds from their submission."""
     ids = np.random.default_rng(0).integers(pipeline.plan.model.vocabulary, size=(requests, prompt))
-    options = {"max_tokens": tokens, "ignore_eos": True}
-    replies = [pipeline.prepare(row.tolist(), options) for row in ids]
-    times: list[list[float]] = [[] for _ in replies]
+    times: list[list[float]] = [[] for _ in ids]
     ended: queue.SimpleQueue[Finished | Failed] = queue.SimpleQueue()
     began = time.perf_counter()
-    for reply, arrivals in zip(replies, times, strict=True):
+    for row, arrivals in zip(ids.tolist(), times, strict=True):
 
         def listener(event: Event, arrivals: list[float] = arrivals) -> None:
             if isinstance(event, Token):
@@ -102,24 +102,22 @@ def _token_times(pipeline: Pipeline, prompt: int, tokens: int, requests: int) ->
             elif isinstance(event, Finished | Failed):
                 ended.put(event)
 
-        pipeline.engine.submit(reply.request, listener)
-    for _ in replies:
+        pipeline.engine.submit(Request(row, tokens), listener)
+    for _ in ids:
         if isinstance(end := ended.get(), Failed):
             raise end.error
     return times
 
 
-def _decode_rate(pipeline: Pipeline, work: Workload) -> float:
+def decode_rate(times: list[list[float]]) -> float:
     """Counts from the moment that every request is past its prompt."""
-    times = _token_times(pipeline, work.depth, work.tokens, work.requests)
     start, end = max(row[0] for row in times), max(row[-1] for row in times)
     return sum(moment > start for row in times for moment in row) / (end - start)
 
 
-def _bytes_a_step(plan: Plan, work: Workload) -> float:
-    """Every weight but an untied embedding table, and each request's keys and values."""
-    is_untied = "lm_head.weight" in plan.weights
-    unread = jax.tree.leaves(plan.weights["embed_tokens.weight"]) if is_untied else []
+def bytes_a_step(plan: Plan, context: float) -> float:
+    """Every weight but an untied embedding table, and the keys and values of `context` tokens."""
+    is_untied = "lm_head.weight" in plan.bundle.tensors
+    unread = plan.weights.bytes_of("embed_tokens.weight") if is_untied else 0
     token_bytes = plan.layout.block_bytes * len(plan.layout.groups) / PAGE_TOKENS
-    context = work.requests * (work.depth + work.tokens / 2)
-    return plan.weight_bytes - total_bytes(unread) + context * token_bytes
+    return plan.weight_bytes - unread + context * token_bytes

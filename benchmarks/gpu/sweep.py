@@ -6,9 +6,9 @@ from typing import Any
 
 from benchmarks.gpu.kernels import attention_bytes_per_s, product_rates
 from benchmarks.gpu.sizes import Sizes
-from jaxinfer.ops import Backend
 from jaxinfer.ops.pallas.backend import PallasKernels
 from jaxinfer.ops.pallas.tuning import Tuning
+from jaxinfer.ops.reference import Reference
 from jaxinfer.quant import NVFP4, Float8, Format
 
 Ranges = dict[str, list[int]]
@@ -19,7 +19,7 @@ _ATTENTION: Ranges = {"blocks_each": [1, 2, 4, 8], "attention_stages": [3, 4, 6]
 
 
 def sweep(tuning: Tuning, sizes: Sizes) -> None:
-    def vary(title: str, ranges: Ranges, rate: Callable[[Backend], float]) -> None:
+    def vary(title: str, ranges: Ranges, rate: Callable[[Reference], float]) -> None:
         print(title)
         for name, values in ranges.items():
             changes: list[dict[str, Any]] = [{name: value} for value in values]

@@ -108,7 +108,7 @@ class _Replay(Reference):
             raise Unexpected(f"it looks other rows up in {table.module}")
         return table.use.result.reshape(len(ids), -1)
 
-    def project(self, x: Any, weights: Sequence[Any], count: Any) -> list[Any]:
+    def _products(self, x: Any, weights: Sequence[Any], count: Any) -> list[Any]:
         return [self._product(np.asarray(x), site) for site in weights]
 
     def _product(self, x: Values, site: Any) -> Values:

@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import declare
+from jaxinfer.ops import Gated, Input, Normed
 
 Axis = tuple[str, int]  # a logical name and a size
 
@@ -22,21 +23,25 @@ class Linear(nnx.Module):
         """Declares that the weight's columns are shuffled, and a vector of the input each takes."""
         self.order = declare(self.inputs)
 
-    def __call__(self, x: Array, step: Step) -> Array:
+    def __call__(self, x: Input, step: Step) -> Array:
         return project(x, step, self)[0]
 
 
-def project(x: Array, step: Step, *linears: Linear) -> list[Array]:
+def project(x: Input, step: Step, *linears: Linear) -> list[Array]:
     """Applies several linear maps to one input, in a single kernel call."""
     if len(linears) > 1 and any(linear.order is not None for linear in linears):
         return [linear(x, step) for linear in linears]
     if (order := linears[0].order) is not None:
-        x = x[:, order.get_value().astype(jnp.int32)]
-    products = step.ops.project(x, [linear.weight.get_value() for linear in linears], step.count)
-    return [
-        product if linear.bias is None else product + linear.bias.get_value()
-        for product, linear in zip(products, linears, strict=True)
-    ]
+        x = _reordered(x, jnp.asarray(order.get_value()).astype(jnp.int32))
+    weights = [linear.weight.get_value() for linear in linears]
+    biases = [None if linear.bias is None else linear.bias.get_value() for linear in linears]
+    return step.ops.project(x, weights, step.count, biases)
+
+
+def _reordered(x: Input, order: Array) -> Input:
+    if isinstance(x, Normed):
+        return Normed(x.x[:, order], jnp.asarray(x.weight)[order], x.epsilon)
+    return jax.tree.map(lambda array: array[:, order], x)
 
 
 class Embedding(Linear):
@@ -52,7 +57,11 @@ class RMSNorm(nnx.Module):
         self.epsilon = epsilon
 
     def __call__(self, x: Array, step: Step) -> Array:
-        return step.ops.rms_norm(x, self.weight.get_value(), self.epsilon, step.count)
+        return step.ops.rms_norm(*self.of(x), step.count)
+
+    def of(self, x: Array) -> Normed:
+        """The same, as the input of a linear map."""
+        return Normed(x, self.weight.get_value(), self.epsilon)
 
 
 class LayerNorm(nnx.Module):
@@ -81,6 +90,5 @@ class GatedMLP(nnx.Module):
         self.up_proj = Linear(hidden, inner, bias=bias)
         self.down_proj = Linear(inner, hidden, bias=bias)
 
-    def __call__(self, x: Array, step: Step) -> Array:
-        gate, up = project(x, step, self.gate_proj, self.up_proj)
-        return self.down_proj(step.ops.swiglu(gate, up, step.count), step)
+    def __call__(self, x: Input, step: Step) -> Array:
+        return self.down_proj(Gated(*project(x, step, self.gate_proj, self.up_proj)), step)

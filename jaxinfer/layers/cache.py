@@ -34,6 +34,7 @@ class CacheLayout:
     format: KVFormat
     groups: tuple[PagedKV, ...]
     places: tuple[tuple[int, int], ...]  # each layer's group and arena
+    is_stacked: bool = False  # the arenas are one array, of [blocks, arenas, ...]
 
     @staticmethod
     def of(layers: Sequence[PagedKV], format: KVFormat) -> "CacheLayout":
@@ -49,6 +50,8 @@ class CacheLayout:
     def arenas(self, blocks: int) -> list[ShapeDtypeStruct]:
         (block,) = {group.block(self.format) for group in self.groups}
         count = 1 + max(arena for _, arena in self.places)
+        if self.is_stacked:
+            return [ShapeDtypeStruct((blocks, count, *block.shape), block.dtype)]
         return [ShapeDtypeStruct((blocks, *block.shape), block.dtype)] * count
 
     @property

@@ -35,6 +35,7 @@ class Step:
         """Adds k and v to the cache that `layer` declared, and attends over it."""
         layout, arenas = self.cache.layout, self.cache.arenas
         group, arena = layout.places[layer]
-        how = Attending(layout.format, scale, layout.groups[group].window, soft_cap)
+        arena, slot = (0, arena) if layout.is_stacked else (arena, 0)
+        how = Attending(layout.format, scale, layout.groups[group].window, soft_cap, slot)
         out, arenas[arena] = self.ops.attend(q, k, v, arenas[arena], self.cache.pages[group], how)
         return out

@@ -18,7 +18,7 @@ class Declared:
 def declare(*axes: tuple[str, int]) -> nnx.Param[Any]:
     """A weight, from the name and size of each axis.
 
-    Once bound, a vector is a float32 array and a matrix is a `Tensor`.
+    Once bound, a matrix is a `Tensor`, and a vector is whatever `jnp.asarray` makes float32 of.
     """
     names, sizes = zip(*axes, strict=True)
     return nnx.Param(Declared(sizes, names))

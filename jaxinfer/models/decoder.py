@@ -60,8 +60,8 @@ class DecoderLayer(nnx.Module):
         self.mlp = GatedMLP(hidden, ("mlp", config.intermediate_size), bias=config.mlp_bias)
 
     def __call__(self, x: Array, angles: Angles, step: Step) -> Array:
-        x = x + self.self_attn(self.input_layernorm(x, step), angles, step)
-        return x + self.mlp(self.post_attention_layernorm(x, step), step)
+        x = x + self.self_attn(self.input_layernorm.of(x), angles, step)
+        return x + self.mlp(self.post_attention_layernorm.of(x), step)
 
 
 class Decoder(LanguageModel):
@@ -89,4 +89,4 @@ class Decoder(LanguageModel):
         return x
 
     def logits(self, hidden: Array, step: Step) -> Array:
-        return (self.lm_head or self.embed_tokens)(self.norm(hidden, step), step)
+        return (self.lm_head or self.embed_tokens)(self.norm.of(hidden), step)

@@ -5,12 +5,12 @@ many of those tokens are real. Results for the padding after them are unspecifie
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from jax import Array, ShapeDtypeStruct
-from numpy.typing import NDArray
 
-from jaxinfer.quant import Format, Tensor
+from jaxinfer.ops.store import Shapes, Store
+from jaxinfer.quant import Tensor
 from jaxinfer.quant.kv import KVFormat
 
 
@@ -31,18 +31,38 @@ class Attending(NamedTuple):
     scale: float
     window: int | None = None  # a query sees this many tokens, itself included
     soft_cap: float | None = None  # scores become cap * tanh(score / cap)
+    slot: int = 0  # which of the stacked arenas
+
+
+class Normed(NamedTuple):
+    """`rms_norm` of these, left for `project` to work out, which saves a call."""
+
+    x: Array
+    weight: Array
+    epsilon: float
+
+
+class Gated(NamedTuple):
+    """`silu(gate) * up`, likewise."""
+
+    gate: Array
+    up: Array
+
+
+Input = Array | Normed | Gated
 
 
 class Backend(Protocol):
     """`repr` must cover all that changes the compiled code, as it keys the executable cache."""
 
+    @property
+    def stacks_arenas(self) -> bool:
+        """Whether `attend` takes all arenas as one array, which is cheaper to hand to a program."""
+
     def describe(self) -> str: ...
 
-    def layout(self, format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
-        """The arrays that `arrange` gives for such a matrix."""
-
-    def arrange(self, matrix: Tensor) -> dict[str, NDArray[Any]]:
-        """Repacks a matrix on the host into the layout that the kernels read."""
+    def store(self, shapes: Shapes) -> Store:
+        """A place for weights of those formats and shapes."""
 
     def reserve(self, arenas: Sequence[ShapeDtypeStruct]) -> list[Array]:
         """Arrays with unspecified contents."""
@@ -50,17 +70,16 @@ class Backend(Protocol):
     def embed(self, table: Tensor, ids: Array, count: Array) -> Array:
         """The rows of `table` that `ids` name."""
 
-    def project(self, x: Array, weights: Sequence[Tensor], count: Array) -> list[Array]:
-        """`x @ weight.T` for each of the weights."""
+    def project(
+        self, x: Input, weights: Sequence[Tensor], count: Array, biases: Sequence[Array | None] = ()
+    ) -> list[Array]:
+        """`x @ weight.T + bias` for each of the weights."""
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:
         """Normalizes the last axis."""
 
-    def swiglu(self, gate: Array, up: Array, count: Array) -> Array:
-        """`silu(gate) * up`."""
-
-    def rotate(self, x: Array, cos: Array, sin: Array, count: Array) -> Array:
-        """Turns each pair (i, i + half) of x [tokens, heads, 2 * half] by angles [tokens, half]."""
+    def rotate(self, xs: Sequence[Array], cos: Array, sin: Array, count: Array) -> list[Array]:
+        """Turns the pairs (i, i + half) of [tokens, heads, 2 * half] by angles [tokens, half]."""
 
     def attend(
         self, q: Array, k: Array, v: Array, arena: Array, pages: Pages, how: Attending
@@ -70,3 +89,6 @@ class Backend(Protocol):
         q is [tokens, heads, dim], and k and v are [tokens, kv_heads, dim]. Slots that were never
         written may hold anything.
         """
+
+    def draw(self, logits: Array, draws: Array, *, greedy: bool) -> Array:
+        """A token for each row, by a table of `Draw`s. If `greedy`, none has a temperature."""

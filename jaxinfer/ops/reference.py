@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -12,8 +13,10 @@ from jax import Array, ShapeDtypeStruct, lax
 from numpy.typing import NDArray
 
 from jaxinfer.ops import kv_records
-from jaxinfer.ops.backend import Attending, Pages
+from jaxinfer.ops.backend import Attending, Gated, Input, Normed, Pages
 from jaxinfer.ops.reference_attention import attend_pages
+from jaxinfer.ops.reference_draws import draw_tokens
+from jaxinfer.ops.store import SeparateArrays, Shapes, Store
 from jaxinfer.quant import Floats, Format, Tensor
 
 _DECODED_AT_ONCE = 2**22  # weights
@@ -22,9 +25,13 @@ _DECODED_AT_ONCE = 2**22  # weights
 @dataclass(frozen=True)
 class Reference:
     operands: str = "float32"  # what the inputs of products are rounded to; sums are float32
+    stacks_arenas = False
 
     def describe(self) -> str:
         return f"plain XLA, {self.operands} products"
+
+    def store(self, shapes: Shapes) -> Store:
+        return SeparateArrays(shapes, self)
 
     def layout(self, format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
         if self._is_operand(format):
@@ -52,25 +59,35 @@ class Reference:
         rows = table.take_rows(ids)
         return rows.parts["operand"].astype("float32") if "operand" in rows.parts else rows.decode()
 
-    def project(self, x: Array, weights: Sequence[Tensor], count: Array) -> list[Array]:
+    def project(
+        self, x: Input, weights: Sequence[Tensor], count: Array, biases: Sequence[Array | None] = ()
+    ) -> list[Array]:
+        if isinstance(x, Normed):
+            x = self.rms_norm(*x, count)
+        elif isinstance(x, Gated):
+            x = jax.nn.silu(x.gate) * x.up
+        pairs = zip_longest(self._products(x, weights, count), biases)
+        return [product if bias is None else product + bias for product, bias in pairs]
+
+    def _products(self, x: Array, weights: Sequence[Tensor], count: Array) -> list[Array]:
         return [_product(x.astype(self.operands), weight) for weight in weights]
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:
         return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * weight
 
-    def swiglu(self, gate: Array, up: Array, count: Array) -> Array:
-        return jax.nn.silu(gate) * up
-
-    def rotate(self, x: Array, cos: Array, sin: Array, count: Array) -> Array:
-        a, b = jnp.split(x, 2, axis=-1)
+    def rotate(self, xs: Sequence[Array], cos: Array, sin: Array, count: Array) -> list[Array]:
         cos, sin = cos[:, None], sin[:, None]
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+        halves = (jnp.split(x, 2, axis=-1) for x in xs)
+        return [jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1) for a, b in halves]
 
     def attend(
         self, q: Array, k: Array, v: Array, arena: Array, pages: Pages, how: Attending
     ) -> tuple[Array, Array]:
         arena = kv_records.store(k, v, arena, pages, how.format)
         return attend_pages(q, arena, pages, how, self.operands), arena
+
+    def draw(self, logits: Array, draws: Array, *, greedy: bool) -> Array:
+        return draw_tokens(logits, draws, greedy=greedy)
 
 
 @jax.jit

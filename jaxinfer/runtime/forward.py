@@ -1,12 +1,16 @@
 """The one forward function that every bucket compiles, and the batch that it takes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import NDArray
 
 from jaxinfer.layers.cache import CacheLayout
 from jaxinfer.layers.step import Cache, Step
@@ -23,7 +27,7 @@ class Batch(NamedTuple):
     starts: Any  # [rows + 1]
     lengths: Any  # [rows]
     tables: Any  # [groups, rows, pages]
-    picks: Any  # [picks] the tokens to sample from, then the ones that are scored
+    picks: Any  # [picks] the tokens whose logits are computed
     pick_count: Any  # []
 
 
@@ -34,20 +38,11 @@ class BatchShape(NamedTuple):
     groups: int
     pages: int
 
-    def pack(self, chunks: Sequence[Chunk], bucket: Bucket) -> Batch:
-        tokens, rows, picks = bucket
-        shapes = [
-            (tokens,),
-            (self.position_axes, tokens),
-            (rows + 1,),
-            (rows,),
-            (self.groups, rows, self.pages),
-            (picks,),
-            (),
-        ]
-        batch = Batch(*(np.zeros(shape, np.int32) for shape in shapes))
-        sampled: list[int] = []
-        scored: list[int] = []
+    def pack(self, chunks: Sequence[Chunk], bucket: Bucket) -> NDArray[np.int32]:
+        """The batch as one array, since each array costs a transfer."""
+        flat = np.zeros(_places(self, bucket)[-1][0].stop, np.int32)
+        batch = self.unpack(flat, bucket)
+        picks: list[int] = []
         end = 0
         for row, chunk in enumerate(chunks):
             start, end = end, end + len(chunk.tokens)
@@ -55,15 +50,31 @@ class BatchShape(NamedTuple):
             batch.positions[:, start:end] = np.arange(chunk.position, chunk.end)
             batch.starts[row + 1 :] = end
             batch.lengths[row] = chunk.end
-            for table, blocks in zip(batch.tables, chunk.blocks, strict=True):
-                table[row, : len(blocks)] = blocks
-            if chunk.sampling:
-                sampled.append(end - 1)
-            if chunk.scored:
-                scored += range(start, end)
-        batch.pick_count[...] = len(sampled + scored)
-        batch.picks[: batch.pick_count] = sampled + scored
-        return batch
+            for group, blocks in enumerate(chunk.blocks):
+                batch.tables[group, row, : len(blocks)] = blocks
+            picks += range(end - chunk.picks, end)
+        batch.pick_count[...] = len(picks)
+        batch.picks[: len(picks)] = picks
+        return flat
+
+    def unpack(self, flat: Any, bucket: Bucket) -> Batch:
+        return Batch(*[flat[place].reshape(shape) for place, shape in _places(self, bucket)])
+
+
+@cache
+def _places(fixed: BatchShape, bucket: Bucket) -> list[tuple[slice, tuple[int, ...]]]:
+    tokens, rows, picks = bucket
+    shapes = Batch(
+        (tokens,),
+        (fixed.position_axes, tokens),
+        (rows + 1,),
+        (rows,),
+        (fixed.groups, rows, fixed.pages),
+        (picks,),
+        (),
+    )
+    edges = pairwise(accumulate(map(math.prod, shapes), initial=0))
+    return [(slice(*edge), shape) for edge, shape in zip(edges, shapes, strict=True)]
 
 
 def forward(

@@ -1,13 +1,9 @@
 """Everything that is decided before a weight is read: shapes, buckets and the size of the pool."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import jax
-import numpy as np
-from jax import ShapeDtypeStruct
-
-from jaxinfer.checkpoint import Bundle, TensorInfo
+from jaxinfer.checkpoint import Bundle
 from jaxinfer.config.schema import Engine
 from jaxinfer.config.values import format_bytes
 from jaxinfer.device import Device
@@ -16,7 +12,7 @@ from jaxinfer.layers.cache import CacheLayout
 from jaxinfer.layers.weights import declared_weights
 from jaxinfer.models import LanguageModel, find_family
 from jaxinfer.ops import Attending, Backend, Needs, select_backend
-from jaxinfer.quant import Tensor
+from jaxinfer.ops.store import Store
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.runtime.forward import BatchShape
@@ -34,7 +30,7 @@ class Plan:
     model: LanguageModel
     device: Device
     ops: Backend
-    weights: dict[str, Tensor | ShapeDtypeStruct]  # as the programs take them, without values
+    weights: Store
     layout: CacheLayout
     buckets: Buckets
     max_context: int
@@ -49,7 +45,7 @@ class Plan:
 
     @property
     def weight_bytes(self) -> int:
-        return total_bytes(jax.tree.leaves(self.weights))
+        return total_bytes(self.weights.arrays)
 
     @property
     def pool_bytes(self) -> int:
@@ -97,13 +93,14 @@ def make_plan(bundle: Bundle, settings: Engine, device: Device) -> Plan:
         {(g.head_dim, Attending(layout.format, g.head_dim**-0.5, g.window)) for g in layout.groups},
     )
     ops = select_backend(settings, device, needs)
-    weights = {name: _abstract(tensor, ops) for name, tensor in bundle.tensors.items()}
+    layout = replace(layout, is_stacked=ops.stacks_arenas)
+    weights = ops.store({name: (t.format, t.shape) for name, t in bundle.tensors.items()})
 
     rows = settings.max_concurrency
     chunk = settings.prefill_chunk or (512 if device.platform == "cpu" else 2048)
     buckets = Buckets(max(min(chunk, context * rows), rows), rows)
 
-    fixed = total_bytes(jax.tree.leaves(weights)) + _workspace(bundle, model, buckets)
+    fixed = total_bytes(weights.arrays) + _workspace(bundle, model, buckets)
     room = _room(settings, device, fixed)
     blocks = (settings.context_capacity or 0) // layout.block_bytes
     if settings.context_capacity is None:
@@ -126,16 +123,10 @@ def make_plan(bundle: Bundle, settings: Engine, device: Device) -> Plan:
     )
 
 
-def _abstract(tensor: TensorInfo, ops: Backend) -> Tensor | ShapeDtypeStruct:
-    if len(tensor.shape) == 1:
-        return ShapeDtypeStruct(tensor.shape, np.float32)
-    return Tensor(tensor.format, tensor.shape, ops.layout(tensor.format, tensor.shape))
-
-
 def _workspace(bundle: Bundle, model: LanguageModel, buckets: Buckets) -> int:
     """A generous estimate of a step's temporaries: a few of the widest activations, and logits."""
     widest = max(n for t in bundle.tensors.values() for n in t.shape if n != model.vocabulary)
-    logits = (4 * buckets.max_rows + 2 * SCORED_TOKENS) * model.vocabulary
+    logits = 6 * (buckets.max_rows + SCORED_TOKENS) * model.vocabulary
     return 4 * (6 * buckets.max_tokens * widest + logits)
 
 

@@ -1,18 +1,22 @@
-"""Holds the weights and the cache on the device, and launches steps."""
+"""Holds the weights and the cache on the device, and launches steps.
+
+A step is launched in two parts. Its forward pass needs nothing that the step before it chose, so
+the host works out penalties and masks while that pass runs.
+"""
 
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from jaxinfer.console import progress
-from jaxinfer.decoding.sampling import Draws
+from jaxinfer.decoding.logits import pack_draws, pack_edits, pack_masks
+from jaxinfer.decoding.picks import Pick, Picked, Ranking
 from jaxinfer.machine import release_freed_memory
 from jaxinfer.quant import Tensor
 from jaxinfer.runtime.plan import Plan
@@ -21,28 +25,43 @@ from jaxinfer.runtime.timing import StepTimer
 from jaxinfer.runtime.work import Chunk
 
 
+class Forwarded(NamedTuple):
+    logits: Array  # a row for each pick, in order, and then padding
+    rows: int
+    ended: Callable[[], None] | None
+
+
 class Launched(NamedTuple):
     """A step that may still be running. Reading its results waits for it."""
 
-    sampled: Any
-    logits: Array | None
-    scored: slice
-    ended: Callable[[], None] | None
+    picks: Sequence[Pick]
+    tokens: Any
+    rankings: dict[str, Any]
+    forwarded: Forwarded
 
     @property
     def is_done(self) -> bool:
-        return self.sampled.is_ready()
+        return self.tokens.is_ready()
 
-    def tokens(self) -> list[int]:
-        """One for each chunk that samples, in order, and then padding."""
-        tokens = np.asarray(self.sampled).tolist()
-        if self.ended:
-            self.ended()
-        return tokens
+    def results(self) -> list[Picked]:
+        tokens = np.asarray(self.tokens).tolist()
+        rankings = {when: list(map(np.asarray, ranks)) for when, ranks in self.rankings.items()}
+        if self.forwarded.ended:
+            self.forwarded.ended()
+        return [
+            Picked(
+                tokens[row],
+                _ranking(row, *rankings[pick.ranked]) if pick.ranked else None,
+                np.asarray(self.forwarded.logits)[row].copy() if pick.keeps_logits else None,
+            )
+            for row, pick in enumerate(self.picks)
+        ]
 
-    def scores(self) -> NDArray[np.float32]:
-        """The logits of the scored chunk."""
-        return np.asarray(self.logits)[self.scored].copy()
+
+def _ranking(row: int, chosen: Any, best: Any, ids: Any) -> Ranking:
+    return Ranking(
+        float(chosen[row]), list(zip(ids[row].tolist(), best[row].tolist(), strict=True))
+    )
 
 
 class Runner:
@@ -53,44 +72,44 @@ class Runner:
         self._timer = StepTimer() if timed else None
         if self._timer:
             weakref.finalize(self, self._timer.report)
-        self._weights = _load_weights(plan)
+        self._weights = plan.weights.fill(_read_weights(plan), plan.device.handle)
+        release_freed_memory()
         self._arenas = programs.reserve()()
         self._sampled = jax.device_put(
-            np.zeros(plan.buckets.max_rows, np.int32), plan.device.handle
+            np.zeros(programs.sampled.shape, np.int32), plan.device.handle
         )
 
-    def launch(self, chunks: Sequence[Chunk]) -> Launched:
-        bucket = self.plan.buckets.choose(chunks)
-        draws = [(chunk.sampling, chunk.end) for chunk in chunks if chunk.sampling]
-        greedy = not any(params.temperature for params, _ in draws)
-        forward, sample = (
-            self._programs.forward(bucket),
-            self._programs.sample(bucket, greedy=greedy),
-        )
-        batch = self._batch_shape.pack(chunks, bucket)
-        ended = (
-            partial(self._timer.step_ended, bucket, time.perf_counter()) if self._timer else None
-        )
-
+    def forward(self, chunks: Sequence[Chunk]) -> Forwarded:
+        bucket, timer = self.plan.buckets.choose(chunks), self._timer
+        forward, batch = self._programs.forward(bucket), self._batch_shape.pack(chunks, bucket)
+        ended = partial(timer.step_ended, bucket, time.perf_counter()) if timer else None
+        for blocks in (copy for chunk in chunks for copy in chunk.copies):
+            self._arenas = self._programs.copy_block()(self._arenas, np.array(blocks, np.int32))
         self._arenas, logits = forward(self._weights, self._arenas, batch, self._sampled)
-        self._sampled = sample(logits, Draws.pack(draws, bucket.rows))
-        self._sampled.copy_to_host_async()
-        scored = slice(len(draws), int(batch.pick_count))
-        return Launched(
-            self._sampled, logits if scored.stop > scored.start else None, scored, ended
-        )
+        return Forwarded(logits, bucket.picks, ended)
+
+    def choose(self, forwarded: Forwarded, picks: Sequence[Pick]) -> Launched:
+        programs, logits = self._programs, forwarded.logits
+        rows = forwarded.rows
+        if any(pick.edits is not None for pick in picks):
+            for edits in pack_edits(picks, rows):
+                logits = programs.edit(rows)(logits, edits)
+        if any(pick.mask is not None for pick in picks):
+            logits = programs.mask(rows)(logits, pack_masks(picks, rows, logits.shape[1]))
+        is_greedy = not any(pick.draw.temperature for pick in picks)
+        self._sampled = programs.draw(rows, is_greedy)(logits, pack_draws(picks, rows))
+        if self.plan.device.platform != "cpu":
+            self._sampled.copy_to_host_async()
+        rankings = {
+            when: programs.rank(rows)(ranked, self._sampled)
+            for when, ranked in [("before", forwarded.logits), ("after", logits)]
+            if any(pick.ranked == when for pick in picks)
+        }
+        return Launched(picks, self._sampled, rankings, forwarded)
 
 
-def _load_weights(plan: Plan) -> list[Array]:
-    """In the order of `plan.weights`' leaves. One tensor at a time is held twice."""
-    weights = {}
-    with progress("Loading", len(plan.weights)) as advance:
-        for name, tensor in plan.bundle.read_tensors():
-            if len(tensor.shape) == 1:
-                host = tensor.decode()
-            else:
-                host = Tensor(tensor.format, tensor.shape, plan.ops.arrange(tensor))
-            weights[name] = jax.device_put(host, plan.device.handle, may_alias=True)
+def _read_weights(plan: Plan) -> Iterator[tuple[str, Tensor]]:
+    with progress("Loading", len(plan.bundle.tensors)) as advance:
+        for named in plan.bundle.read_tensors():
+            yield named
             advance(1)
-    release_freed_memory()
-    return jax.tree.leaves(weights)

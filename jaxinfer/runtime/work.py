@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
-from jaxinfer.decoding.params import SamplingParams
-
-SCORED_TOKENS = 64  # a step returns the logits of at most this many tokens, of one chunk
+SCORED_TOKENS = 64  # a step computes logits for one token a row, and at most this many more
 
 
 @dataclass(frozen=True)
@@ -16,8 +15,8 @@ class Chunk:
     tokens: Sequence[int]  # the last may be `sampled_token(n)`
     position: int  # of the first token
     blocks: Sequence[Sequence[int]]  # the sequence's block table for each cache group
-    sampling: SamplingParams | None = None  # if given, the next token is sampled
-    scored: bool = False  # the logits of every token are returned
+    picks: int = 0  # how many of its last tokens need logits
+    copies: Sequence[tuple[int, int]] = ()  # blocks to copy before it runs, from and to
 
     @property
     def end(self) -> int:
@@ -55,8 +54,14 @@ class Buckets:
             Bucket(n, self.max_rows, self.max_rows) for n in tokens if n > self.max_rows
         ]
 
+    def every(self) -> list[Bucket]:
+        scoring = Bucket(self.max_tokens, self.max_rows, self.max_rows + SCORED_TOKENS)
+        return [*self.generating(), scoring]
+
     def choose(self, chunks: Sequence[Chunk]) -> Bucket:
-        if any(chunk.scored for chunk in chunks):
-            return Bucket(self.max_tokens, self.max_rows, self.max_rows + SCORED_TOKENS)
         tokens = sum(len(chunk.tokens) for chunk in chunks)
-        return next(bucket for bucket in self.generating() if bucket.tokens >= tokens)
+        picks = sum(chunk.picks for chunk in chunks)
+        return next(b for b in _every(self) if b.tokens >= tokens and b.picks >= picks)
+
+
+_every = cache(Buckets.every)

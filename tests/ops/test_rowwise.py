@@ -3,6 +3,10 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
+from jaxinfer.ops import Gated, Normed
+from jaxinfer.quant import Tensor
+from tests.support.matrices import arranged
+
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
@@ -21,12 +25,26 @@ def test_rms_norm(ops, shape):
     assert_close(out, expected, count)
 
 
+def through_identity(ops, x, count, bias=None):
+    """What `project` makes of its input."""
+    if getattr(ops, "operands", None) == "bfloat16":
+        pytest.skip("it rounds the result, and shares this code with the float32 reference")
+    identity = arranged(ops, Tensor.of_floats(np.eye(x[0].shape[1], dtype=np.float32)))
+    return jax.jit(lambda w: ops.project(x, [w], np.int32(count), [bias]))(identity)[0]
+
+
 @pytest.mark.parametrize("shape", [(2, 5), (30, 1001)])
-def test_swiglu(ops, shape):
+def test_a_gated_input(ops, shape):
     gate, up, count = 4 * normal(*shape), normal(*shape, seed=1), shape[0] - 1
     gate[0, :4] = [-1e4, -90, 90, 1e4]
     expected = gate * expit(gate.astype(np.float64)) * up
-    assert_close(jax.jit(ops.swiglu)(gate, up, np.int32(count)), expected, count)
+    assert_close(through_identity(ops, Gated(gate, up), count), expected, count)
+
+
+def test_a_normed_input_and_a_bias(ops):
+    x, weight, bias = normal(9, 77), normal(77, seed=1), normal(77, seed=2)
+    expected = x / np.sqrt((x.astype(np.float64) ** 2).mean(axis=1, keepdims=True) + 0.01) * weight
+    assert_close(through_identity(ops, Normed(x, weight, 0.01), 8, bias), expected + bias, 8)
 
 
 @pytest.mark.parametrize("shape", [(3, 1, 2), (50, 3, 80), (4, 9, 64)])
@@ -34,5 +52,9 @@ def test_rotate(ops, shape):
     x, half, count = normal(*shape), shape[2] // 2, shape[0] - 1
     angles = 3 * normal(shape[0], half, seed=1)
     turned = (x[..., :half] + 1j * x[..., half:].astype(np.float64)) * np.exp(1j * angles[:, None])
-    out = jax.jit(ops.rotate)(x, np.cos(angles), np.sin(angles), np.int32(count))
-    assert_close(out, np.concatenate([turned.real, turned.imag], axis=-1), count)
+    whole, first = jax.jit(ops.rotate)(
+        [x, x[:, :1]], np.cos(angles), np.sin(angles), np.int32(count)
+    )
+    expected = np.concatenate([turned.real, turned.imag], axis=-1)
+    assert_close(whole, expected, count)
+    assert_close(first, expected[:, :1], count)

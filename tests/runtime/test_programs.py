@@ -53,6 +53,12 @@ def test_temporaries_hold_neither_the_pool_nor_a_widened_weight(kernels, format,
     assert large.temp_size_in_bytes < one_wide_weight / (16 if kernels == "cpu" else 3)
 
 
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+def test_a_page_is_copied_in_place(kernels):
+    program = Programs(plan(kernels=kernels, context_capacity=1024 * MIB)).copy_block()
+    assert program.memory_analysis().temp_size_in_bytes <= 2 * PAGE_BYTES
+
+
 def test_an_automatic_pool_is_capped_by_what_requests_can_use():
     assert plan(max_concurrency=3, max_context=100).pool_bytes == 3 * 2 * PAGE_BYTES
 

@@ -3,6 +3,7 @@
 from functools import partial
 
 import gguf
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -111,9 +112,7 @@ def random_matrix(format, shape, seed=0):
 
 
 def arranged(ops, matrix):
-    parts = ops.arrange(matrix)
-    promised = ops.layout(matrix.format, matrix.shape)
-    assert {k: (v.shape, v.dtype) for k, v in parts.items()} == {
-        k: (v.shape, v.dtype) for k, v in promised.items()
-    }
-    return Tensor(matrix.format, matrix.shape, parts)
+    store = ops.store({"matrix": (matrix.format, matrix.shape)})
+    arrays = store.fill([("matrix", matrix)], jax.devices()[0])
+    assert [(a.shape, a.dtype) for a in arrays] == [(a.shape, a.dtype) for a in store.arrays]
+    return store.open(arrays)["matrix"]

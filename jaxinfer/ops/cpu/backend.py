@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, ShapeDtypeStruct
-from numpy.typing import NDArray
 
 from jaxinfer.errors import ModelError
-from jaxinfer.ops.backend import Attending, Pages
+from jaxinfer.ops.backend import Attending, Gated, Input, Normed, Pages
 from jaxinfer.ops.cpu import native, panels
-from jaxinfer.quant import Float8, Floats, Format, Tensor
+from jaxinfer.ops.cpu.slab import Region, Slab
+from jaxinfer.ops.store import Shapes, Store
+from jaxinfer.quant import Float8, Floats, Tensor
 from jaxinfer.quant.kv import KV_FORMATS
+from jaxinfer.quant.tensor import total_bytes
 
 
 def _floats(*shape: int) -> ShapeDtypeStruct:
@@ -24,69 +27,89 @@ def _format_number(matrix: Tensor) -> int:
     return native.weight_formats().index(panels.kernel_format(matrix.format).name)
 
 
+def _input_parts(x: Input) -> tuple[Array, Array | None, float, Array | None]:
+    """The array, the weight and epsilon of its norm, and what it is the gate of."""
+    if isinstance(x, Normed):
+        return *x, None
+    return (x.gate, None, 0, x.up) if isinstance(x, Gated) else (x, None, 0, None)
+
+
+def _matrix_parts(matrix: Tensor, bias: Array | None = None) -> list[Any]:
+    return [matrix.parts["panels"], matrix.parts.get("row_scales"), bias]
+
+
+def _located(parts: Sequence[Any]) -> tuple[list[Array], Any]:
+    """The arrays that hold the parts, and the offset of each in its array, or -1 for None."""
+    arrays = [p.slab if isinstance(p, Region) else p for p in parts if p is not None]
+    offsets = [p.offset if isinstance(p, Region) else -(p is None) for p in parts]
+    return arrays, np.array(offsets, np.int64)
+
+
 @dataclass(frozen=True)
 class CpuKernels:
     isa: native.InstructionSet
     threads: int
     exact: bool  # otherwise activations are rounded to int8 for products with integer weights
+    stacks_arenas = True
 
     def describe(self) -> str:
         return f"{self.isa.name} kernels on {self.threads} thread{'s' * (self.threads > 1)}"
 
-    def layout(self, format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
-        kernel = panels.kernel_format(format).name
-        if kernel not in native.weight_formats() or shape[1] % panels.block_columns(format):
-            raise ModelError(
-                f"the CPU kernels cannot multiply {format.name} weights of shape {shape}; "
-                'engine.kernels = "reference" can, slowly'
-            )
-        return panels.layout(format, shape)
-
-    def arrange(self, matrix: Tensor) -> dict[str, NDArray[Any]]:
-        parts = matrix.parts | {"panels": panels.interleave(matrix, self.isa.lanes)}
-        return {name: parts[name] for name in panels.layout(matrix.format, matrix.shape)}
+    def store(self, shapes: Shapes) -> Store:
+        for format, shape in (matrix for matrix in shapes.values() if len(matrix[1]) == 2):
+            kernel = panels.kernel_format(format).name
+            if kernel not in native.weight_formats() or shape[1] % panels.block_columns(format):
+                raise ModelError(
+                    f"the CPU kernels cannot multiply {format.name} weights of shape {shape}; "
+                    'engine.kernels = "reference" can, slowly'
+                )
+        return Slab(shapes, self.isa.lanes)
 
     def reserve(self, arenas: Sequence[ShapeDtypeStruct]) -> list[Array]:
         return list(jax.ffi.ffi_call("jaxinfer_reserve", arenas)())
 
     def embed(self, table: Tensor, ids: Array, count: Array) -> Array:
         rows, columns = table.shape
-        values = self._call(
+        arrays, offsets = _located(_matrix_parts(table))
+        return self._call(
             "embed",
             _floats(len(ids), columns),
-            [count, ids, table.parts["panels"]],
+            [count, ids, *arrays],
+            offsets=offsets,
             format=np.int32(_format_number(table)),
             rows=np.int32(rows),
         )
-        return values * table.parts["row_scales"][ids] if "row_scales" in table.parts else values
 
-    def project(self, x: Array, weights: Sequence[Tensor], count: Array) -> list[Array]:
+    def project(
+        self, x: Input, weights: Sequence[Tensor], count: Array, biases: Sequence[Array | None] = ()
+    ) -> list[Array]:
+        x, norm, epsilon, up = _input_parts(x)
         rounds = not self.exact and not all(isinstance(w.format, Floats | Float8) for w in weights)
-        scratch = x.size // 32 * native.library().jaxinfer_chunk_bytes() if rounds else 0
-        _, *products = self._call(
+        rounded = x.size // 32 * native.library().jaxinfer_chunk_bytes() if rounds else 0
+        prepared = 0 if norm is None and up is None else x.size
+        matrices = [part for pair in zip_longest(weights, biases) for part in _matrix_parts(*pair)]
+        arrays, offsets = _located([norm, up, *matrices])
+        _, _, *products = self._call(
             "project",
             [
-                ShapeDtypeStruct((scratch,), np.uint8),
+                _floats(prepared),
+                ShapeDtypeStruct((rounded,), np.uint8),
                 *(_floats(len(x), w.shape[0]) for w in weights),
             ],
-            [count, x, *(weight.parts["panels"] for weight in weights)],
+            [count, x, *arrays],
+            offsets=offsets,
             formats=np.array([_format_number(weight) for weight in weights], np.int32),
+            epsilon=np.float32(epsilon),
         )
-        return [
-            product * weight.parts["row_scales"].T if "row_scales" in weight.parts else product
-            for product, weight in zip(products, weights, strict=True)
-        ]
+        return products
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:
-        return self._call(
-            "rms_norm", _floats(*x.shape), [count, x, weight], epsilon=np.float32(epsilon)
-        )
+        arrays, offsets = _located([weight])
+        out, operands = _floats(*x.shape), [count, x, *arrays]
+        return self._call("rms_norm", out, operands, offsets=offsets, epsilon=np.float32(epsilon))
 
-    def swiglu(self, gate: Array, up: Array, count: Array) -> Array:
-        return self._call("swiglu", _floats(*gate.shape), [count, gate, up], aliases={1: 0})
-
-    def rotate(self, x: Array, cos: Array, sin: Array, count: Array) -> Array:
-        return self._call("rotate", _floats(*x.shape), [count, x, cos, sin])
+    def rotate(self, xs: Sequence[Array], cos: Array, sin: Array, count: Array) -> list[Array]:
+        return list(self._call("rotate", [_floats(*x.shape) for x in xs], [count, cos, sin, *xs]))
 
     def attend(
         self, q: Array, k: Array, v: Array, arena: Array, pages: Pages, how: Attending
@@ -97,11 +120,16 @@ class CpuKernels:
             [*pages, q, k, v, arena],
             aliases={6: 1},
             format=np.int32(list(KV_FORMATS).index(how.format.name)),
+            page_bytes=np.int64(total_bytes([how.format.block(1, k.shape[2])])),
+            slot=np.int32(how.slot),
             scale=np.float32(how.scale),
             window=np.int32(how.window or 0),
             soft_cap=np.float32(how.soft_cap or 0),
         )
         return out, arena
+
+    def draw(self, logits: Array, draws: Array, *, greedy: bool) -> Array:
+        return self._call("draw", ShapeDtypeStruct((len(draws),), np.int32), [logits, draws])
 
     def _call(
         self,

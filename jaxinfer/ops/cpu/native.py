@@ -12,7 +12,7 @@ import jax
 import jaxinfer
 from jaxinfer.errors import ConfigError
 
-_HANDLERS = ["project", "embed", "attend", "rms_norm", "swiglu", "rotate", "reserve"]
+_HANDLERS = ["project", "embed", "attend", "rms_norm", "rotate", "draw", "reserve"]
 
 
 class Unavailable(Exception):
@@ -51,10 +51,8 @@ def library() -> ctypes.CDLL:
 def instruction_sets() -> list[InstructionSet]:
     """Those that this CPU runs, slowest first."""
     lib = library()
-    return [
-        InstructionSet(i, lib.jaxinfer_isa_name(i).decode(), lib.jaxinfer_isa_lanes(i))
-        for i in range(lib.jaxinfer_isa_count())
-    ]
+    names = itertools.takewhile(bool, map(lib.jaxinfer_isa_name, itertools.count()))
+    return [InstructionSet(i, n.decode(), lib.jaxinfer_isa_lanes(i)) for i, n in enumerate(names)]
 
 
 def choose_instruction_set() -> InstructionSet:

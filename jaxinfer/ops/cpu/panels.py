@@ -1,7 +1,5 @@
 """Repacking a matrix into the panels that cpu_kernels/formats.h reads."""
 
-import mmap
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -41,7 +39,7 @@ def block_columns(format: Format) -> int:
 
 
 def layout(format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
-    """The panels, and any row scales, which XLA applies."""
+    """The panels, and any row scales."""
     format = kernel_format(format)
     padded = _panel_parts(format, (shape[0] + -shape[0] % _ROW_PADDING, shape[1]))
     apart = {name: part for name, part in format.parts(shape).items() if name not in padded}
@@ -52,13 +50,12 @@ def _panel_parts(format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtype
     return {name: part for name, part in format.parts(shape).items() if name != "row_scales"}
 
 
-def interleave(matrix: Tensor, lanes: int) -> NDArray[np.uint8]:
-    """[panel][block][part][element of the part][row of the panel], with zeros for missing rows."""
+def interleave(matrix: Tensor, lanes: int, out: NDArray[np.uint8]) -> None:
+    """Writes [panel][block][part][element of the part][row of the panel] into zeroed `out`."""
     matrix = _for_kernel(matrix)
     rows, columns = matrix.shape
     panels = (rows + -rows % _ROW_PADDING) // lanes
     blocks = columns // block_columns(matrix.format)
-    out = _allocate(layout(matrix.format, matrix.shape)["panels"].size)
     by_block, whole, at = out.reshape(panels, blocks, -1), rows // lanes, 0
     for name in _panel_parts(matrix.format, matrix.shape):
         part = _elements(matrix.parts[name], blocks)
@@ -68,18 +65,9 @@ def interleave(matrix: Tensor, lanes: int) -> NDArray[np.uint8]:
         into[:whole] = part[: whole * lanes].reshape(whole, lanes, *part.shape[1:])
         into[whole : whole + 1, : rows % lanes] = part[whole * lanes :]
         at += size
-    return out
 
 
 def _elements(part: NDArray[Any], blocks: int) -> NDArray[Any]:
     """[rows, blocks, elements] of unsigned integers. Two bfloat16 make one element."""
     width = 4 if part.dtype.name == "bfloat16" else part.itemsize
     return np.ascontiguousarray(part).view(f"u{width}").reshape(len(part), blocks, -1)
-
-
-def _allocate(size: int) -> NDArray[np.uint8]:
-    """Zeroed, aligned so that JAX takes it without a copy, and on huge pages if there are any."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)

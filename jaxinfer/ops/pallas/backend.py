@@ -57,14 +57,14 @@ class PallasKernels(Reference):
         values = jnp.stack(weights, axis=-1).reshape(len(ids), -1)[:, : table.shape[1]]
         return values * table.parts["factors"][ids, None]
 
-    def project(self, x: Array, weights: Sequence[Tensor], count: Array) -> list[Array]:
+    def _products(self, x: Array, weights: Sequence[Tensor], count: Array) -> list[Array]:
         """Neighbours of one format share a launch."""
         products = []
         for format, same in itertools.groupby(weights, lambda weight: weight.format):
             if self._packs(format):
                 products += _packed_products(x, list(same), count, self.tuning)
             else:
-                products += super().project(x, list(same), count)
+                products += super()._products(x, list(same), count)
         return products
 
     def attend(

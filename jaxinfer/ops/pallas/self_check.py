@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxinfer.device import Device
 from jaxinfer.fingerprint import fingerprint
-from jaxinfer.ops.backend import Attending, Backend, Pages
+from jaxinfer.ops.backend import Attending, Pages
 from jaxinfer.ops.pallas.backend import PallasKernels
 from jaxinfer.ops.reference import Reference
 from jaxinfer.pallas_kernels.attention import HEAD_DIMS
@@ -20,7 +20,7 @@ from jaxinfer.storage import cache_folder, digest
 
 _TOLERANCE = 0.02  # of the largest result. Rounding gives a tenth of this, and a fault far more
 
-Trial = Callable[[Backend], list[Any]]
+Trial = Callable[[Reference], list[Any]]
 
 
 def find_faults(
@@ -67,7 +67,7 @@ def _try(trial: Trial, kernels: PallasKernels) -> str | None:
     return None
 
 
-def _products(format: Format, ops: Backend) -> list[Any]:
+def _products(format: Format, ops: Reference) -> list[Any]:
     """Both tilings, with more chunks than stages."""
     random, shape = np.random.default_rng(0), (200, 1536 + -1536 % format.block)
 
@@ -90,7 +90,7 @@ def _products(format: Format, ops: Backend) -> list[Any]:
     return [np.asarray(product) for x in inputs for product in project(x, weights)]
 
 
-def _attention(dim: int, how: Attending, ops: Backend) -> list[Any]:
+def _attention(dim: int, how: Attending, ops: Reference) -> list[Any]:
     """A prefill and then a decode, on scattered pages whose unused slots hold NaN."""
     random, block = np.random.default_rng(0), how.format.block(2, dim)
     arena: Any = np.full((12, *block.shape), np.iinfo(block.dtype).max, block.dtype)

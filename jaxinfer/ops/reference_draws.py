@@ -1,43 +1,28 @@
-"""Sampling on the device, with each row's settings as data and no sorting.
+"""Drawing tokens in plain JAX, with no sorting.
 
 Top-k and top-p both keep the tokens above some threshold, and bisection finds it in 30 passes.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxinfer.decoding.params import NOT_FINITE, SamplingParams
+from jaxinfer.ops.draws import NOT_FINITE, Draw
 
-_STRIP = 256  # tokens; a draw picks a strip and then a token in it, to avoid one long running sum
-
-
-class Draws(NamedTuple):
-    """The settings of each row."""
-
-    temperature: Any
-    top_k: Any
-    top_p: Any
-    seed: Any  # [rows, 2] uint32, since `jax.random.key` would drop the upper half
-    position: Any  # of the token to draw. With the seed, this alone decides the random number
-
-    @staticmethod
-    def pack(draws: Sequence[tuple[SamplingParams, int]], rows: int) -> "Draws":
-        params, positions = zip(*draws, *[(SamplingParams(), 0)] * (rows - len(draws)), strict=True)
-        return Draws(
-            np.array([p.temperature for p in params], np.float32),
-            np.array([p.top_k for p in params], np.int32),
-            np.array([p.top_p for p in params], np.float32),
-            np.array([divmod(p.seed, 2**32) for p in params], np.uint32),
-            np.array(positions, np.uint32),
-        )
+_STRIP = 256  # tokens
 
 
-def likeliest(logits: Array) -> Array:
+def draw_tokens(logits: Array, table: Array, *, greedy: bool) -> Array:
+    draws = Draw(*table.T)
+    tokens = _likeliest(logits)
+    if not greedy:
+        drawn = _draw(kept_weights(logits - logits.max(axis=1, keepdims=True), draws), draws)
+        tokens = jnp.where((draws.temperature > 0) & (tokens != NOT_FINITE), drawn, tokens)
+    return jnp.where(draws.forced >= 0, draws.forced.astype(jnp.int32), tokens)
+
+
+def _likeliest(logits: Array) -> Array:
     """The first of the best tokens in each row of logits [rows, vocabulary]."""
     peak, ids = logits.max(axis=1, keepdims=True), jnp.arange(logits.shape[1])
     # The same pass finds any NaN, which `max` may have skipped.
@@ -45,25 +30,20 @@ def likeliest(logits: Array) -> Array:
     return jnp.where(jnp.isfinite(peak[:, 0]), marks.min(axis=1), NOT_FINITE)
 
 
-def sample(logits: Array, draws: Draws) -> Array:
-    best = likeliest(logits)
-    drawn = _draw(kept_weights(logits - logits.max(axis=1, keepdims=True), draws), draws)
-    return jnp.where((draws.temperature > 0) & (best != NOT_FINITE), drawn, best)
-
-
-def kept_weights(below_peak: Array, draws: Draws) -> Array:
-    """Unnormalized probabilities after temperature, top-k and top-p, in transformers' order."""
+def kept_weights(below_peak: Array, draws: Draw) -> Array:
+    """Unnormalized probabilities after temperature and the filters, in transformers' order."""
     weights = jnp.exp(below_peak / jnp.maximum(draws.temperature, 1e-30)[:, None])
 
     def top_k(weights: Array) -> Array:
         k = jnp.where(draws.top_k > 0, draws.top_k, weights.shape[1])
-        return _heaviest(weights, 1.0, k.astype(jnp.float32))
+        return _heaviest(weights, 1.0, k)
 
     def top_p(weights: Array) -> Array:
         mass = jnp.where(draws.top_p < 1, draws.top_p * weights.sum(axis=1), jnp.inf)
         return _heaviest(weights, weights, mass)
 
-    return _filtered(_filtered(weights, top_k, draws.top_k > 0), top_p, draws.top_p < 1)
+    weights = _filtered(_filtered(weights, top_k, draws.top_k > 0), top_p, draws.top_p < 1)
+    return jnp.where(weights >= draws.min_p[:, None], weights, 0)
 
 
 def _filtered(weights: Array, keep: Callable[[Array], Array], wanted: Array) -> Array:
@@ -86,16 +66,11 @@ def _heaviest(weights: Array, worth: Array | float, needed: Array) -> Array:
     return jnp.where(weights >= jnp.minimum(threshold.view(jnp.float32), 1)[:, None], weights, 0)
 
 
-def _draw(weights: Array, draws: Draws) -> Array:
-    def uniforms(seed: Array, position: Array) -> Array:
-        key = jax.random.wrap_key_data(seed, impl="threefry2x32")
-        return jax.random.uniform(jax.random.fold_in(key, position), (2,), jnp.float32)
-
-    first, second = jax.vmap(uniforms, out_axes=1)(draws.seed, draws.position)
+def _draw(weights: Array, draws: Draw) -> Array:
     rows, vocabulary = weights.shape
     strips = jnp.pad(weights, ((0, 0), (0, -vocabulary % _STRIP))).reshape(rows, -1, _STRIP)
-    strip = _pick(strips.sum(axis=2), first)
-    return strip * _STRIP + _pick(strips[jnp.arange(rows), strip], second)
+    strip = _pick(strips.sum(axis=2), draws.strip_uniform)
+    return strip * _STRIP + _pick(strips[jnp.arange(rows), strip], draws.token_uniform)
 
 
 def _pick(weights: Array, uniform: Array) -> Array:

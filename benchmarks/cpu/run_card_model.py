@@ -1,10 +1,6 @@
-"""A GGUF with the shape of DeepSeek-R1-Distill-Qwen-1.5B in Q4_K_M, and random weights."""
+"""The shape of DeepSeek-R1-Distill-Qwen-1.5B, with random weights."""
 
 import itertools
-import shutil
-import subprocess
-import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -79,16 +75,23 @@ def write_float16(path: Path) -> None:
     writer.close()
 
 
-def make(path: Path) -> None:
-    if not shutil.which("llama-quantize"):
-        sys.exit("Making the model needs llama-quantize on PATH: see docs/performance.md")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        wide, packed = Path(scratch, "f16.gguf"), Path(scratch, "q4_k_m.gguf")
-        write_float16(wide)
-        subprocess.run(["llama-quantize", wide, packed, "Q4_K_M"], check=True, capture_output=True)
-        packed.rename(path)
+def write_safetensors(folder: Path) -> None:
+    """The same shape as transformers saves it, which is what onnxruntime-genai's builder reads."""
+    import torch
+    import transformers
 
-
-if __name__ == "__main__":
-    make(Path(sys.argv[1]))
+    config = transformers.AutoConfig.for_model(
+        "qwen2",
+        vocab_size=VOCABULARY,
+        hidden_size=HIDDEN,
+        intermediate_size=INNER,
+        num_hidden_layers=LAYERS,
+        num_attention_heads=HEADS,
+        num_key_value_heads=KV_HEADS,
+        max_position_embeddings=8192,
+        tie_word_embeddings=False,
+        bos_token_id=0,
+        eos_token_id=1,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)

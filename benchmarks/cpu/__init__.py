@@ -1,0 +1,1 @@
+"""jaxinfer against llama.cpp and onnxruntime-genai on this CPU. `make bench` runs it."""

@@ -1,0 +1,31 @@
+"""jaxinfer's engine, decoding greedily."""
+
+import sys
+from functools import partial
+
+from benchmarks.cpu.worker import Figures, Work, answer
+from jaxinfer import machine
+from jaxinfer.cli.arguments import read_settings
+from jaxinfer.measure import bytes_a_step, decode_rate, token_times
+from jaxinfer.pipeline import Pipeline
+
+
+def measure(pipeline: Pipeline, work: Work) -> Figures:
+    times = token_times(pipeline, work.prompt, work.tokens + 1, work.requests)
+    decode = decode_rate(times)
+    context = work.requests * (work.prompt + work.tokens / 2)
+    return {
+        "prefill": work.requests * work.prompt / max(row[0] for row in times),
+        "decode": decode,
+        "bytes a second": decode / work.requests * bytes_a_step(pipeline.plan, context),
+        "peak memory": machine.peak_memory(),
+    }
+
+
+def main(path: str, threads: str) -> None:
+    pipeline = Pipeline(read_settings(path, [f"engine.threads={threads}"]), compile_all=True)
+    answer(f"jaxinfer, {pipeline.plan.ops.describe()}", partial(measure, pipeline))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,77 @@
+"""The models that the benchmark runs, each made on first use."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from benchmarks.cpu import run_card_model
+
+FOLDER = Path(".tools/models").absolute()
+
+
+def _made(name: str, make: Callable[[Path], object]) -> Path:
+    """`make` writes into a scratch folder, so that an interrupted run leaves no half a model."""
+    if not (path := FOLDER / name).exists():
+        print(f"Making {path}", file=sys.stderr)
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
+            make(Path(scratch, name))
+            Path(scratch, name).rename(path)
+    return path
+
+
+def _smollm() -> Path:
+    files = ["*.json", "model.safetensors"]
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
+
+
+def _quantize(source: Path, target: Path, kind: str) -> None:
+    if not shutil.which("llama-quantize"):
+        sys.exit("Making the model needs llama-quantize on PATH: see docs/performance.md")
+    subprocess.run(["llama-quantize", source, target, kind], check=True, capture_output=True)
+
+
+def _build_onnx(source: Path, target: Path) -> None:
+    from tests.support.onnx_files import build_onnx
+
+    build_onnx(source, target, "int4")
+
+
+def run_card_gguf() -> Path:
+    def make(path: Path) -> None:
+        run_card_model.write_float16(wide := path.with_name("f16.gguf"))
+        _quantize(wide, path, "Q4_K_M")
+
+    return _made("run-card-1.5b-q4_k_m.gguf", make)
+
+
+def run_card_onnx() -> Path:
+    def make(path: Path) -> None:
+        source = path.with_name("source")
+        run_card_model.write_safetensors(source)
+        for file in _smollm().glob("tokenizer*"):  # the builder wants one, and nothing reads it
+            shutil.copy(file, source)
+        _build_onnx(source, path)
+
+    return _made("run-card-1.5b-int4", make)
+
+
+def smollm_gguf(kind: str) -> Path:
+    def make(path: Path) -> None:
+        from tests.support.gguf_files import Type, save_gguf
+
+        if kind == "F16":
+            save_gguf(_smollm(), path, Type.F16, pre="smollm")
+        else:
+            _quantize(smollm_gguf("F16"), path, kind)
+
+    return _made(f"smollm2-135m-{kind.lower()}.gguf", make)
+
+
+def smollm_onnx() -> Path:
+    return _made("smollm2-135m-int4", lambda path: _build_onnx(_smollm(), path))

@@ -1,0 +1,86 @@
+"""All of a model's weights in one array.
+
+Each array that a program takes costs microseconds a step, and a model has hundreds. One array also
+lies on huge pages throughout, however small its tensors are.
+"""
+
+import mmap
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from numpy.typing import NDArray
+
+from jaxinfer.ops.cpu import panels
+from jaxinfer.ops.store import Shapes
+from jaxinfer.quant import Tensor
+
+_ALIGNMENT = 64
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Region:
+    """Stands for an array in a slab. The kernels read it in place, and JAX slices it out."""
+
+    slab: Any  # uint8
+    offset: int = field(metadata={"static": True})
+    like: ShapeDtypeStruct = field(metadata={"static": True})
+
+    @property
+    def bytes(self) -> int:
+        return self.like.size * self.like.dtype.itemsize
+
+    def view(self) -> Any:
+        data = self.slab[self.offset : self.offset + self.bytes]
+        return data.view(self.like.dtype).reshape(self.like.shape)
+
+    __jax_array__ = view
+
+
+class Slab:
+    def __init__(self, shapes: Shapes, lanes: int) -> None:
+        self._shapes, self._lanes = shapes, lanes
+        self._regions: dict[str, dict[str, Region]] = {name: {} for name in shapes}
+        end = 0
+        for name, (format, shape) in shapes.items():
+            vector = {"values": ShapeDtypeStruct(shape, np.float32)}
+            for part, like in (vector if len(shape) == 1 else panels.layout(format, shape)).items():
+                self._regions[name][part] = region = Region(None, end, like)
+                end += region.bytes + -region.bytes % _ALIGNMENT
+        self.arrays = [ShapeDtypeStruct((end,), np.uint8)]
+
+    def bytes_of(self, name: str) -> int:
+        return sum(region.bytes for region in self._regions[name].values())
+
+    def fill(self, tensors: Iterable[tuple[str, Tensor]], device: Any) -> list[Array]:
+        slab = _allocate(self.arrays[0].size)
+        for name, tensor in tensors:
+            for part, region in self._parts(name, slab).items():
+                if part == "panels":
+                    panels.interleave(tensor, self._lanes, region.view())
+                else:
+                    region.view()[...] = tensor.decode() if part == "values" else tensor.parts[part]
+        return [jax.device_put(slab, device, may_alias=True)]
+
+    def open(self, arrays: Sequence[Array]) -> dict[str, Any]:
+        parts = {name: self._parts(name, arrays[0]) for name in self._shapes}
+        return {
+            name: parts[name]["values"] if len(shape) == 1 else Tensor(format, shape, parts[name])
+            for name, (format, shape) in self._shapes.items()
+        }
+
+    def _parts(self, name: str, slab: Any) -> dict[str, Region]:
+        return {part: replace(region, slab=slab) for part, region in self._regions[name].items()}
+
+
+def _allocate(size: int) -> NDArray[np.uint8]:
+    """Zeroed, aligned so that JAX takes it without a copy, and on huge pages if there are any."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)

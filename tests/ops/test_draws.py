@@ -1,0 +1,109 @@
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+from scipy.special import softmax
+from scipy.stats import chisquare
+
+from jaxinfer.decoding.chooser import uniforms
+from jaxinfer.ops.draws import NOT_FINITE, Draw
+from jaxinfer.ops.reference import Reference
+from jaxinfer.ops.reference_draws import kept_weights
+
+SETTINGS = [
+    Draw(temperature, top_k, top_p, min_p)
+    for temperature in (0.3, 1.0, 1.7)
+    for top_k in (0, 1, 40, 5000)
+    for top_p in (0.0, 0.5, 0.95, 1.0)
+    for min_p in (0.0, 0.05)
+]
+
+
+@pytest.fixture
+def draw(ops):
+    if getattr(ops, "exact", False) or getattr(ops, "operands", None) == "bfloat16":
+        pytest.skip("it draws with the same code as another")
+
+    def run(logits, draws, greedy=False):
+        logits = np.broadcast_to(np.float32(logits), (len(draws), np.shape(logits)[-1]))
+        return np.asarray(jax.jit(partial(ops.draw, greedy=greedy))(logits, np.float32(draws)))
+
+    return run
+
+
+def expected_probabilities(logits, how):
+    warpers = [transformers.TemperatureLogitsWarper(how.temperature)]
+    warpers += [transformers.TopKLogitsWarper(how.top_k)] if how.top_k else []
+    warpers += [transformers.TopPLogitsWarper(how.top_p)] if how.top_p < 1 else []
+    warpers += [transformers.MinPLogitsWarper(how.min_p)] if how.min_p else []
+    scores = torch.tensor(logits[None], dtype=torch.float64)
+    return softmax(transformers.LogitsProcessorList(warpers)(None, scores)[0].numpy())
+
+
+def with_noise(how, seed, position):
+    first, second = uniforms(seed, position)
+    return how._replace(strip_uniform=first, token_uniform=second)
+
+
+def test_filters_match_transformers_with_every_setting_in_one_batch():
+    logits = 2 * np.random.default_rng(0).standard_normal((len(SETTINGS), 3001), np.float32)
+    below_peak = logits - logits.max(axis=1, keepdims=True)
+    weights = np.asarray(jax.jit(kept_weights)(below_peak, Draw(*np.float32(SETTINGS).T)))
+    for row, kept, how in zip(logits, weights, SETTINGS, strict=True):
+        np.testing.assert_allclose(kept / kept.sum(), expected_probabilities(row, how), rtol=1e-4)
+
+
+def test_a_draw_keeps_exactly_the_tokens_that_transformers_keeps(draw):
+    """With the logits in rising order, uniforms of 0 draw the least likely token that is kept."""
+    logits = np.sort(2 * np.random.default_rng(0).standard_normal((len(SETTINGS), 3001), "f"))
+    pairs = zip(logits, SETTINGS, strict=True)
+    expected = [np.flatnonzero(expected_probabilities(row, how))[0] for row, how in pairs]
+    assert draw(logits, SETTINGS).tolist() == expected
+
+
+@pytest.mark.parametrize("varied", ["seed", "position"])
+def test_frequencies_follow_the_distribution(draw, varied):
+    logits, count, how = (
+        np.random.default_rng(1).standard_normal(700),
+        20_000,
+        Draw(0.8, 300, 0.9, 0.02),
+    )
+    tokens = draw(
+        logits, [with_noise(how, *((n, 9) if varied == "seed" else (9, n))) for n in range(count)]
+    )
+    expected = count * expected_probabilities(logits, how)
+    seen = np.bincount(tokens, minlength=700)
+    assert not seen[expected == 0].any()
+    assert chisquare(seen[expected > 0], expected[expected > 0]).pvalue > 0.01
+
+
+@pytest.mark.parametrize("greedy", [True, False])
+def test_greedy_takes_the_first_of_the_best_unless_a_token_is_forced(draw, greedy):
+    logits = [1, 7, -np.inf, *[7] * 40]
+    assert draw(logits, [Draw(), Draw(top_p=0.1), Draw(forced=2)], greedy).tolist() == [1, 1, 2]
+
+
+def test_both_halves_of_a_seed_count_and_neighbours_do_not(draw):
+    logits, draws = (
+        np.zeros(50_000),
+        [with_noise(Draw(1.0), s, 3) for s in (5, 5 + 2**32, 5 + 2**63)],
+    )
+    together = draw(logits, draws)
+    assert len(set(together)) == 3
+    assert draw(logits, [Draw(0.5, 10, 0.3), draws[1]])[1] == together[1]
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_a_row_that_is_not_finite_fails_alone(draw, temperature):
+    logits = [[0, np.nan, 1], [0, np.inf, 1], [-np.inf] * 3, [0, 90, 1]]
+    assert draw(logits, [Draw(temperature, top_p=0.9)] * 4).tolist() == [NOT_FINITE] * 3 + [1]
+
+
+def test_nothing_is_sorted():
+    arguments = np.zeros((2, 1000), np.float32), np.float32([Draw()] * 2)
+    program = jax.jit(partial(Reference().draw, greedy=False)).lower(*arguments).as_text()
+    assert "stablehlo.sort" not in program
+    assert "chlo.top_k" not in program
