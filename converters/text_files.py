@@ -71,7 +71,7 @@ def _defaults(folder: Path, generation: dict[str, Any], eos: list[Any]) -> Gener
     penalties = ("repetition_penalty", "no_repeat_ngram_size", "min_length")
     values = {key: generation[key] for key in penalties if generation.get(key) is not None}
     if generation.get("num_beams") not in (None, 1):
-        log.warning("%s recommends beam search, which is not supported yet", folder)
+        log.warning("%s recommends beam search, which generation.search.num_beams turns on", folder)
     if generation.get("do_sample"):
         values |= {key: generation.get(key) for key in ("top_k", "top_p", "min_p")}
         values["temperature"] = generation.get("temperature", 1.0)

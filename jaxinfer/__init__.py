@@ -7,6 +7,16 @@ __path__ = extend_path(__path__, __name__)
 
 from jaxinfer.api import LLM, generate, load
 from jaxinfer.errors import Error
-from jaxinfer.reply import Completion, Delta
+from jaxinfer.results import Completion, Delta, Logprob, Score, ToolCall
 
-__all__ = ["LLM", "Completion", "Delta", "Error", "generate", "load"]
+__all__ = [
+    "LLM",
+    "Completion",
+    "Delta",
+    "Error",
+    "Logprob",
+    "Score",
+    "ToolCall",
+    "generate",
+    "load",
+]

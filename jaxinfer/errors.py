@@ -22,4 +22,8 @@ class ContextLengthError(RequestError):
 
 
 class EngineError(Error):
-    """A request failed while it ran, or the engine has stopped."""
+    """A request failed while it ran."""
+
+
+class EngineStopped(EngineError):
+    """The model has been closed, or has failed for good."""

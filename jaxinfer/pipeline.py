@@ -1,32 +1,31 @@
 """The one road from a prompt to the engine, which Python, the CLI and the server all take."""
 
 import logging
-import secrets
 import weakref
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.structs import replace
 
-from jaxinfer.checkpoint import Bundle, GenerationDefaults
-from jaxinfer.config import Options, Settings, default_options, read_options
-from jaxinfer.decoding.params import SamplingParams
+from jaxinfer.checkpoint import Bundle
+from jaxinfer.config import Settings, default_options, read_options
 from jaxinfer.device import Device, find_device
 from jaxinfer.engine.loop import Engine
-from jaxinfer.engine.request import Request
-from jaxinfer.errors import ConfigError, ContextLengthError
-from jaxinfer.reply import Reply
+from jaxinfer.engine.scheduler import Limits
+from jaxinfer.errors import ConfigError
+from jaxinfer.exchange import Exchange, Served
 from jaxinfer.runtime.plan import Plan, make_plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.sources import check_shape, open_model
-from jaxinfer.text.prompts import Prompt, PromptEncoder, is_conversation
-from jaxinfer.text.reasoning import ReasoningSplitter, opens_reasoning
-from jaxinfer.text.tokenizer import Detokenizer, token_id
+from jaxinfer.text.grammars import Grammars
+from jaxinfer.text.prompts import Prompt, PromptEncoder
+from jaxinfer.text.tokenizer import token_id
+from jaxinfer.text.tools.definitions import read_tools
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+_CPU_TOKENS_BESIDE_REPLIES = 64  # enough to be bound by arithmetic, so prefill loses little
 
 
 def plan_for(
@@ -43,40 +42,34 @@ def plan_for(
 
 class Pipeline:
     def __init__(self, settings: Settings, *, compile_all: bool) -> None:
-        """Without `compile_all`, each bucket is compiled when a request first needs it."""
+        """Without `compile_all`, each program is compiled when a request first needs it."""
         self.settings = settings
         self.plan = plan = plan_for(settings)
-        self.prompts = PromptEncoder(
-            plan.bundle, settings.model, plan.model.vocabulary, plan.max_context
+        vocabulary, model = plan.model.vocabulary, plan.bundle.info.generation
+        self.prompts = prompts = PromptEncoder(
+            plan.bundle, settings.model, vocabulary, plan.max_context
         )
         self._defaults = default_options(settings)
-        self._stops = stop_tokens(settings, self.prompts)
-        _warn_of_unapplied(plan.bundle.info.generation)
+        _check_thinking(settings, prompts)
+        tokenizer = prompts.tokenizer
+        grammars = Grammars(tokenizer, vocabulary, model.eos_token_ids) if tokenizer else None
+        stops = stop_tokens(settings, prompts)
+        self._served = Served(prompts, grammars, model, stops, vocabulary, plan.max_context)
+
         programs = Programs(plan)
         if compile_all:
             programs.prepare()
-        self.engine = Engine(Runner(plan, programs, timed=settings.observability.gpu_timing))
+        runner = Runner(plan, programs, timed=settings.observability.gpu_timing)
+        self.engine = Engine(runner, _limits(settings, plan))
         self.close = weakref.finalize(self, self.engine.close)  # also when dropped, and at exit
 
-    def prepare(self, prompt: Prompt, given: Mapping[str, Any]) -> Reply:
-        """Checks and encodes a request. Submit `reply.request`, and feed the reply its events."""
-        options = read_options(given, self._defaults)
-        ids = self.prompts.encode(prompt, chat=options.chat, reply_tokens=1)
-        room = self.plan.max_context - len(ids)
-        model = self.plan.bundle.info.generation
-        ends = () if options.ignore_eos else model.eos_token_ids
-        limit = options.max_tokens or _default_limit(model, len(ids)) or room
-        stops = frozenset(options.stop_token_ids + self._stops + ends)
-        request = Request(ids, min(limit, room), _sampling(options, model), stops)
+    def prepare(self, prompt: Prompt, given: Mapping[str, Any]) -> Exchange:
+        return Exchange(self._served, prompt, read_options(given, self._defaults))
 
-        if (tokenizer := self.prompts.tokenizer) is None:
-            return Reply(request, None)
-        context = () if is_conversation(prompt, options.chat) else ids
-        if (tags := self.settings.model.reasoning_tags) is None:
-            return Reply(request, Detokenizer(tokenizer, context))
-        is_open = opens_reasoning(tokenizer.decode(ids[-32:]), tags)
-        splitter = ReasoningSplitter(tags, is_open=is_open)
-        return Reply(request, Detokenizer(tokenizer, context, shown=tags), splitter)
+    def tokenize(self, prompt: Prompt, given: Mapping[str, Any]) -> list[int]:
+        """The ids that such a request would begin with, even if they would not fit."""
+        options = read_options(given, self._defaults)
+        return self.prompts.encode(prompt, options, read_tools(options.tools)).ids
 
 
 def stop_tokens(settings: Settings, prompts: PromptEncoder) -> tuple[int, ...]:
@@ -90,36 +83,18 @@ def stop_tokens(settings: Settings, prompts: PromptEncoder) -> tuple[int, ...]:
     return tuple(map(number_of, settings.generation.stop_tokens))
 
 
-def _default_limit(model: GenerationDefaults, prompt_tokens: int) -> int | None:
-    if model.max_length and prompt_tokens >= model.max_length:
-        raise ContextLengthError(
-            f"the prompt has {prompt_tokens} tokens, and the model's max_length is "
-            f"{model.max_length}: give max_tokens to go past it"
+def _check_thinking(settings: Settings, prompts: PromptEncoder) -> None:
+    generation = settings.generation
+    if generation.thinking is False and generation.thinking_budget:
+        raise ConfigError("generation.thinking_budget is set, but generation.thinking is false")
+    if generation.thinking and not prompts.tags:
+        raise ConfigError(
+            "generation.thinking: this model does not reason, or needs model.reasoning_tags"
         )
-    return model.max_length and model.max_length - prompt_tokens
 
 
-def _sampling(options: Options, model: GenerationDefaults) -> SamplingParams:
-    # Asking a greedy model for top-k or top-p can only mean that it should sample.
-    wants_sampling = (options.top_k or 0) > 0 or options.top_p not in (None, 1)
-    return SamplingParams(
-        temperature=_first(options.temperature, model.temperature, default=float(wants_sampling)),
-        top_k=max(0, _first(options.top_k, model.top_k, default=0)),
-        top_p=_first(options.top_p, model.top_p, default=1.0),
-        seed=_first(options.seed, default=secrets.randbits(64)),
-    )
-
-
-def _first(*values: T | None, default: T) -> T:
-    return next((value for value in values if value is not None), default)
-
-
-def _warn_of_unapplied(model: GenerationDefaults) -> None:
-    for name, neutral in [
-        ("min_p", 0),
-        ("repetition_penalty", 1),
-        ("no_repeat_ngram_size", 0),
-        ("min_length", 0),
-    ]:
-        if (value := getattr(model, name)) not in (None, neutral):
-            log.warning("The model recommends %s = %s, which is not supported yet", name, value)
+def _limits(settings: Settings, plan: Plan) -> Limits:
+    tokens, rows = plan.buckets.max_tokens, plan.buckets.max_rows
+    is_slow = plan.device.platform == "cpu" and not settings.engine.prefill_chunk
+    beside = min(tokens, rows + _CPU_TOKENS_BESIDE_REPLIES) if is_slow else tokens
+    return Limits(rows, tokens, beside, is_static=settings.engine.batching == "static")

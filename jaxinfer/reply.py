@@ -1,79 +1,91 @@
-"""The engine's events as text: deltas while they come, and a completion at the end."""
+"""The engine's events for one reply, as the deltas and the completion that every front shows."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Collection
+from dataclasses import replace
 
-from jaxinfer.engine.request import Event, Failed, Finished, FinishReason, Request, Timings, Token
-from jaxinfer.text.reasoning import ReasoningSplitter
-from jaxinfer.text.tokenizer import Detokenizer
+from jaxinfer.config import Options
+from jaxinfer.decoding.picks import Ranking
+from jaxinfer.engine.request import Event, Failed, Finished, Scored, Started, Token
+from jaxinfer.errors import Error
+from jaxinfer.results import Completion, Delta, Logprob, ToolCall, Usage
+from jaxinfer.text.output import OutputParser
 
-
-@dataclass(frozen=True)
-class Delta:
-    text: str
-    reasoning: str = ""
-
-
-@dataclass(frozen=True)
-class Usage:
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-
-
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    token_ids: list[int]  # with the token that stopped it, if one did
-    finish_reason: FinishReason
-    usage: Usage
-    timings: Timings
-    reasoning: str = ""
-    tool_calls: list[Any] = field(default_factory=list)
-    logprobs: list[Any] | None = None
+Update = Started | Delta | Completion | Error  # a reply's last is a Completion or an Error
+Sink = Callable[[Update], object]  # is called on the engine's thread, so it must never wait
 
 
 class Reply:
-    """Takes one request's events, on whichever thread consumes them."""
-
     def __init__(
         self,
-        request: Request,
-        detokenizer: Detokenizer | None,
-        splitter: ReasoningSplitter | None = None,
+        index: int,
+        prompt_tokens: int,
+        ends: Collection[int],
+        options: Options,
+        parser: OutputParser | None,
+        bytes_of: Callable[[int], bytes],
     ) -> None:
-        self.request = request
-        self._detokenizer, self._splitter = detokenizer, splitter
+        self._index, self._prompt_tokens, self._ends = index, prompt_tokens, ends
+        self._options, self._parser, self._bytes_of = options, parser, bytes_of
         self._tokens: list[int] = []
         self._deltas: list[Delta] = []
-        self._finished: Finished | None = None
+        self.prompt_logprobs: list[Logprob] = []  # whole before the first delta
 
-    @property
-    def is_done(self) -> bool:
-        return self._finished is not None
-
-    def feed(self, event: Event) -> Delta | None:
-        """The text that this event completes, if any. Raises the error of a failed request."""
-        text = ""
+    def feed(self, sink: Sink, event: Event) -> bool:
+        """True once the text says that the reply should end."""
         match event:
-            case Failed(error):
-                raise error
-            case Token(token):
+            case Started():
+                sink(event)
+            case Scored(picked) if picked.ranking:
+                alternatives = self._options.prompt_logprobs or 0
+                self.prompt_logprobs.append(
+                    self._logprob(picked.token, picked.ranking, alternatives)
+                )
+            case Token(token, ranking):
                 self._tokens.append(token)
-                if self._detokenizer and token not in self.request.stop_token_ids:
-                    text = self._detokenizer.add(token)
+                deltas = self._parser.add(token) if self._parser and token not in self._ends else []
+                if ranking:
+                    logprob = self._logprob(token, ranking, self._options.alternatives or 0)
+                    deltas[:1] = [replace(next(iter(deltas), Delta()), logprobs=[logprob])]
+                self._emit(sink, deltas)
             case Finished():
-                self._finished = event
-                text = self._detokenizer.flush() if self._detokenizer else ""
-        reasoning = ""
-        if self._splitter:
-            reasoning, text = self._splitter.add(text, is_last=self.is_done)
-        self._deltas.append(Delta(text, reasoning))
-        return self._deltas[-1] if text or reasoning else None
+                self._emit(sink, self._parser.finish() if self._parser else [])
+                sink(self._completion(event))
+            case Failed(error):
+                sink(error)
+        return self._parser is not None and self._parser.is_over
 
-    def completion(self) -> Completion:
-        assert self._finished, "the request is still running"
-        usage = Usage(len(self.request.prompt), 0, len(self._tokens))
-        text, finished = "".join(delta.text for delta in self._deltas), self._finished
-        reasoning = "".join(delta.reasoning for delta in self._deltas)
-        return Completion(text, self._tokens, finished.reason, usage, finished.timings, reasoning)
+    def _emit(self, sink: Sink, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            self._deltas.append(replace(delta, index=self._index) if self._index else delta)
+            sink(self._deltas[-1])
+
+    def _logprob(self, token: int, ranking: Ranking, alternatives: int) -> Logprob:
+        top = [Logprob(id, self._bytes_of(id), p) for id, p in ranking.likeliest[:alternatives]]
+        return Logprob(token, self._bytes_of(token), ranking.chosen, top)
+
+    def _completion(self, finished: Finished) -> Completion:
+        deltas, parser, calls = self._deltas, self._parser, self._calls()
+        stop_string = parser.stop_string if parser else None
+        logprobs = [logprob for delta in deltas for logprob in delta.logprobs]
+        reason = "stop" if stop_string else finished.reason
+        return Completion(
+            text="".join(delta.text for delta in deltas),
+            token_ids=self._tokens,
+            finish_reason="tool_calls" if calls and reason == "stop" else reason,
+            usage=Usage(
+                self._prompt_tokens, 0, len(self._tokens), parser.reasoning_tokens if parser else 0
+            ),
+            timings=finished.timings,
+            reasoning="".join(delta.reasoning for delta in deltas),
+            tool_calls=calls,
+            logprobs=None if self._options.alternatives is None else logprobs,
+            prompt_logprobs=None if self._options.prompt_logprobs is None else self.prompt_logprobs,
+            stop_string=stop_string,
+            index=self._index,
+        )
+
+    def _calls(self) -> list[ToolCall]:
+        pieces: dict[int, list[ToolCall]] = {}
+        for piece in (piece for delta in self._deltas for piece in delta.tool_calls):
+            pieces.setdefault(piece.index, []).append(piece)
+        return [replace(p[0], arguments="".join(x.arguments for x in p)) for p in pieces.values()]

@@ -34,7 +34,9 @@ def configure(model: str | Path, *overrides: Layer, log_level: str) -> Config:
     if not source.path:
         raise ConfigError("model.path is not set")
     card = [card_layer(source.card)] if source.card else []
-    config = read_config(_own_layer(source), *card, base, *overrides)
+    key = os.environ.get("JAXINFER_API_KEY", "").strip()
+    environment = Layer("JAXINFER_API_KEY", {"server.api_key": key} if key else {})
+    config = read_config(_own_layer(source), *card, base, environment, *overrides)
     start_logging(config.settings.logging.level or log_level)
     for line in config.describe():
         log.info("%s", line)

@@ -65,3 +65,31 @@ def llm(tiny):
 
     with jaxinfer.load(tiny, engine={"precision": "exact"}) as loaded:
         yield loaded
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    from tests.support.scripted import save_scripted
+
+    return save_scripted(tmp_path_factory.mktemp("models") / "scripted")
+
+
+@pytest.fixture(scope="session")
+def reciter(scripted):
+    import jaxinfer
+
+    with jaxinfer.load(scripted) as loaded:
+        yield loaded
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the CLI, and gives its exit status, stdout and stderr."""
+    from jaxinfer.cli import main
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as exited:
+            main(list(map(str, arguments)))
+        return exited.value.code, *capsys.readouterr()
+
+    return run

@@ -89,7 +89,6 @@ def test_a_full_context_ends_the_reply(llm):
         ([{"content": "hi"}], {}, r"messages\[0\] needs a role"),
         ("hi", {"max_token": 1}, "did you mean max_tokens"),
         ("hi", {"temperature": -1}, "temperature = -1"),
-        ("hi", {"json_schema": {}}, "json_schema is not supported yet"),
     ],
     ids=lambda value: ascii(value)[:20],
 )

@@ -207,7 +207,7 @@ def _engine(engine: _Keys, sizes: dict[str, Any]) -> dict[str, Any]:
         if "static_batching" not in engine.left:
             return {}
         size = engine.section("static_batching").take("max_batch_size", Positive, 4)
-        return {"engine.max_concurrency": size}
+        return {"engine.max_concurrency": size, "engine.batching": "static"}
     dynamic = engine.section("dynamic_batching")
     settings = {"engine.max_concurrency": dynamic.take("max_batch_size", Positive, 16)}
     if blocks := dynamic.take("num_blocks", Positive):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from jaxinfer.cli import bench, cache, compile, inspect, models, perplexity, run
+from jaxinfer.cli import bench, cache, chat, compile, inspect, models, perplexity, run
 from jaxinfer.errors import EngineError, Error
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
 for command in (
     models.serve,
     run.run,
+    chat.chat,
     models.convert,
     inspect.inspect,
     compile.compile,

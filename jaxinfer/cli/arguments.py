@@ -30,6 +30,9 @@ def read_settings(
     flags: dict[str, Any] | None = None,
     log_level: str = "warning",
 ) -> Settings:
-    """`flags` are a command's named flags by config key, with None for those not given."""
+    """`flags` are a command's named flags by config key, with None for those not given.
+
+    Within a table, None restores a key's default.
+    """
     named = Layer("flag", {key: value for key, value in (flags or {}).items() if value is not None})
     return configure(model, flag_layer(overrides or []), named, log_level=log_level).settings

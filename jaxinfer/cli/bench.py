@@ -1,4 +1,4 @@
-"""`jaxinfer bench`: how fast a model runs here."""
+"""`jaxinfer bench`: how fast a model runs here, or behind a server."""
 
 import json
 from dataclasses import asdict
@@ -8,7 +8,9 @@ import typer
 
 from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
 from jaxinfer.config.values import format_bytes
+from jaxinfer.errors import ConfigError
 from jaxinfer.measure import Workload, measure
+from jaxinfer.traffic import Report, Traffic, send_traffic
 
 
 def bench(
@@ -16,13 +18,35 @@ def bench(
     prompt_tokens: Annotated[int, typer.Option(min=1, help="The prompt to prefill.")] = 512,
     tokens: Annotated[int, typer.Option(min=2, help="Tokens each request decodes.")] = 128,
     depth: Annotated[int, typer.Option(min=1, help="The context at which decoding starts.")] = 1,
-    requests: Annotated[int, typer.Option(min=1, help="Requests that decode at once.")] = 1,
+    requests: Annotated[
+        int, typer.Option(min=1, help="Requests that decode at once. With --url, in all.")
+    ] = 1,
     repeat: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 3,
+    url: Annotated[
+        str | None,
+        typer.Option(help="An OpenAI-compatible server, whose name for the model MODEL then is."),
+    ] = None,
+    rate: Annotated[
+        float, typer.Option(min=0, help="With --url, requests a second. 0 sends all at once.")
+    ] = 0,
+    ignore_eos: Annotated[
+        bool, typer.Option(help="With --url, ask for replies of full length.")
+    ] = True,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="JAXINFER_API_KEY", help="With --url.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     card: Card = None,
     overrides: Overrides = None,
 ) -> None:
-    """Measure prefill, decode and memory."""
+    """Measure prefill, decode and memory, or a server's throughput and latency."""
+    if url:
+        if card or overrides or depth != 1 or repeat != 3:
+            raise ConfigError("--card, --set, --depth and --repeat do not apply with --url")
+        traffic = Traffic(url, model, requests, rate, prompt_tokens, tokens, ignore_eos)
+        return _print_report(send_traffic(traffic, api_key), as_json)
+    if rate or not ignore_eos:
+        raise ConfigError("--rate and --no-ignore-eos need --url")
     workload = Workload(prompt_tokens, tokens, depth, requests, repeat)
     result = measure(read_settings(model, overrides, {"model.card": card}), workload)
     if as_json:
@@ -38,3 +62,22 @@ def bench(
         ("peak memory", format_bytes(result.peak_memory_bytes)),
     ]:
         print(f"  {label:<22}{figure}")
+
+
+def _print_report(report: Report, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(asdict(report)))
+        return
+    print(f"{report.completed} requests in {report.seconds:.1f} s, {report.requests_per_s:.2f}/s")
+    if report.failed:
+        print(f"{report.failed} more failed, the first with: {report.first_failure}")
+    print(f"  {'prompts':<22}{report.prompt_tokens_per_s:.1f} tokens/s")
+    print(f"  {'replies':<22}{report.output_tokens_per_s:.1f} tokens/s")
+    for label, percentiles in [
+        ("time to first token", report.time_to_first_token_s),
+        ("time per token", report.time_per_token_s),
+        ("latency", report.latency_s),
+    ]:
+        print(
+            f"  {label:<22}" + ", ".join(f"{n} {1000 * s:.1f} ms" for n, s in percentiles.items())
+        )

@@ -10,7 +10,7 @@ from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
 
 
 def serve(model: Model, card: Card = None, overrides: Overrides = None) -> None:
-    """Serve the OpenAI API."""
+    """Serve OpenAI's and Anthropic's APIs, and a chat page."""
     from jaxinfer.serve import server
 
     server.serve(read_settings(model, overrides, {"model.card": card}, log_level="info"))

@@ -1,65 +1,127 @@
-"""`jaxinfer run`: one prompt, with the answer streamed to stdout and reasoning to stderr."""
+"""`jaxinfer run`: one prompt, with the answer on stdout and all else on stderr."""
 
 import json
 import sys
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
-import typer
+from typer import Option
 
-from jaxinfer.api import stream_reply
+from jaxinfer import blocking
 from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
-from jaxinfer.config.schema import Cli
+from jaxinfer.cli.asking import cli_options, cli_prompt
+from jaxinfer.cli.printing import print_reply
 from jaxinfer.errors import ConfigError
 from jaxinfer.pipeline import Pipeline
-from jaxinfer.text.prompts import Prompt
 
 
 def run(
     model: Model,
-    prompt: Annotated[str | None, typer.Option(help="The user's turn.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
-    chat: Annotated[bool, typer.Option(help="Apply the chat template.")] = True,
+    prompt: Annotated[str | None, Option(help="The user's turn. - reads it from stdin.")] = None,
+    messages: Annotated[Path | None, Option(help="A JSON file of messages, and any tools.")] = None,
+    prompt_ids: Annotated[
+        str | None, Option(help="The prompt as token ids, such as 1,2,3.")
+    ] = None,
+    chat: Annotated[bool, Option(help="Apply the chat template.")] = True,
+    max_tokens: Annotated[int | None, Option(help="The longest reply.")] = None,
+    temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    presence_penalty: float | None = None,
+    frequency_penalty: float | None = None,
+    repetition_penalty: float | None = None,
+    seed: Annotated[str | None, Option(help="A 64-bit integer, or random.")] = None,
+    num_beams: int | None = None,
+    thinking: bool | None = None,
+    thinking_budget: Annotated[int | None, Option(help="The most tokens of reasoning.")] = None,
+    reasoning_effort: str | None = None,
+    stop: Annotated[list[str] | None, Option(help="Ends the answer. May be repeated.")] = None,
+    reasoning_stop: Annotated[list[str] | None, Option(help="The same, in reasoning.")] = None,
+    stop_token_id: list[int] | None = None,
+    clear_stops: Annotated[bool, Option("--clear-stops", help="Drop the config's stops.")] = False,
+    json_object: Annotated[bool, Option("--json-object", help="Answer in JSON.")] = False,
+    json_schema: Annotated[Path | None, Option(help="Answer by the schema in this file.")] = None,
+    grammar: Annotated[Path | None, Option(help="Answer by the GBNF in this file.")] = None,
+    regex: Annotated[str | None, Option(help="Answer with a match of this.")] = None,
+    choice: Annotated[list[str] | None, Option(help="Answer with one of these.")] = None,
+    raw_output: Annotated[bool | None, Option(help="Print everything, undivided.")] = None,
+    print_token_ids: Annotated[bool | None, Option(help="Print the reply's ids to stderr.")] = None,
     card: Card = None,
     overrides: Overrides = None,
 ) -> None:
     """Answer one prompt."""
-    flags: dict[str, object] = {
+    if sum(given is not None for given in (prompt, messages, prompt_ids)) > 1:
+        raise ConfigError("give only one of --prompt, --messages and --prompt-ids")
+    sampling = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+        "repetition_penalty": repetition_penalty,
+        "seed": seed,
+    }
+    stops = {"stop": stop, "reasoning_stop": reasoning_stop, "stop_token_ids": stop_token_id}
+    flags: dict[str, Any] = {
         "model.card": card,
         "generation.max_tokens": max_tokens,
-        "generation.sampling.temperature": temperature,
+        "generation.thinking": thinking,
+        "generation.thinking_budget": thinking_budget,
+        "generation.search.num_beams": num_beams,
+        "cli.reasoning_effort": reasoning_effort,
+        "cli.raw_output": raw_output,
+        "cli.print_token_ids": print_token_ids,
+        **{f"generation.sampling.{name}": value for name, value in sampling.items()},
+        **{f"cli.{name}": given or ([] if clear_stops else None) for name, given in stops.items()},
+        **_constraint(json_object, json_schema, grammar, regex, choice),
     }
-    if prompt is not None:  # it replaces the file's choice, whichever that was
-        flags |= {"cli.prompt": prompt, "cli.messages": ""}
+    if prompt is not None or messages is not None:  # either replaces the file's whole choice
+        text = sys.stdin.read() if prompt == "-" else prompt
+        flags["cli"] = {"prompt": text, "messages": messages}
     settings = read_settings(model, overrides, flags)
-    question = _prompt(settings.cli)
-    pipeline = Pipeline(settings, compile_all=False)
-    reply = pipeline.prepare(
-        question, {"chat": chat, "stop_token_ids": settings.cli.stop_token_ids}
+    question, tools = (
+        (_ids(prompt_ids), None) if prompt_ids is not None else cli_prompt(settings.cli)
     )
-    is_reasoning = False
-    for delta in stream_reply(pipeline, reply):
-        is_reasoning |= bool(delta.reasoning)
-        ending = "\n" * (is_reasoning and bool(delta.text))
-        print(delta.reasoning, end=ending, file=sys.stderr, flush=True)
-        is_reasoning &= not delta.text
-        print(delta.text, end="", flush=True)
-    print(flush=True)
-    if settings.cli.print_token_ids:
-        print(*reply.completion().token_ids, file=sys.stderr)
+    options = cli_options(settings) | {"chat": chat, "tools": tools}
+
+    pipeline = Pipeline(settings, compile_all=False)
+    exchange = pipeline.prepare(question, options)
+    if len(exchange.replies) == 1:
+        replies = [print_reply(pipeline, exchange)]
+    else:
+        (first,) = blocking.complete(pipeline, [exchange])
+        replies = [first, *first.others]
+        print(*(reply.text for reply in replies), sep="\n")
+    for reply in replies:
+        for call in reply.message.get("tool_calls", ()):
+            print(json.dumps(call, ensure_ascii=False))
+        if settings.cli.print_token_ids:
+            print(*reply.token_ids, file=sys.stderr)
 
 
-def _prompt(settings: Cli) -> Prompt:
-    if settings.messages is None:
-        if settings.prompt is None:
-            raise ConfigError("give a prompt with --prompt, or set cli.prompt or cli.messages")
-        return settings.prompt
-    if settings.prompt is not None:
-        raise ConfigError("set cli.prompt or cli.messages, not both")
+def _constraint(
+    json_object: bool, schema: Path | None, grammar: Path | None, regex: str | None, choices: Any
+) -> dict[str, Any]:
+    """A flag replaces the file's whole constraint."""
+    fields = {
+        "json_schema_file": schema,
+        "grammar_file": grammar,
+        "regex": regex,
+        "choices": choices or None,
+    }
+    kinds = zip(["json_schema", "grammar", "regex", "choice"], fields.values(), strict=True)
+    given = [kind for kind, value in kinds if value is not None] + ["json_object"] * json_object
+    if len(given) > 1:
+        raise ConfigError(
+            "give only one of --json-object, --json-schema, --grammar, --regex and --choice"
+        )
+    return {"cli.constraint": fields | {"kind": given[0]}} if given else {}
+
+
+def _ids(text: str) -> list[int]:
     try:
-        messages = json.loads(settings.messages.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise ConfigError(f"cannot read cli.messages from {settings.messages}: {error}") from None
-    if not isinstance(messages, list):
-        raise ConfigError(f"{settings.messages} must hold a JSON list of messages")
-    return messages
+        return [int(word) for word in text.replace(",", " ").split()]
+    except ValueError:
+        raise ConfigError("--prompt-ids takes whole numbers, such as 1,2,3") from None

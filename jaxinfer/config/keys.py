@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from jaxinfer.config.schema import Section
-from jaxinfer.config.values import SECRET, UNBUILT, Notation, Words
+from jaxinfer.config.values import SECRET, UNBUILT, VERBATIM, Notation, Words
 
 S = TypeVar("S", bound=Section)
 
@@ -30,7 +30,7 @@ class Key:
 
     @property
     def is_text(self) -> bool:
-        return self._bare_type in (str, str | None, Path | None)
+        return VERBATIM in self.marks or self._bare_type in (str, str | None, Path | None)
 
     @property
     def is_built(self) -> bool:
@@ -59,10 +59,11 @@ class Key:
         try:
             notation = self._notation
             value = notation.read(written, folder) if notation else self._convert(written)
-        except ValueError as error:
+        except (ValueError, msgspec.ValidationError) as error:
             shown = "" if SECRET in self.marks else f" = {reprlib.repr(written)}"
             words = "".join(f', or "{word}"' for word in self._words)
-            raise BadKey(f"{self.name}{shown}: {error}{words}") from None
+            reason = str(error).replace("`", "").replace(" | null", "")
+            raise BadKey(f"{self.name}{shown}: {reason[:1].lower()}{reason[1:]}{words}") from None
         if not self.is_built and value != self.default:
             raise BadKey(f"{self.name} is not supported yet: leave it at its default")
         return value
@@ -70,11 +71,10 @@ class Key:
     def _convert(self, written: Any) -> Any:
         try:
             return msgspec.convert(written, self.type)
-        except msgspec.ValidationError as error:
-            if choices := _choices(self.type):
+        except msgspec.ValidationError:
+            if len(choices := _choices(self.type)) > 1:
                 raise ValueError(f"expected one of {', '.join(choices)}") from None
-            message = str(error).replace("`", "").replace(" | null", "")
-            raise ValueError(message[0].lower() + message[1:]) from None
+            raise
 
     def show(self, value: Any) -> str:
         if SECRET in self.marks:

@@ -29,12 +29,13 @@ class Config:
 
     def describe(self) -> list[str]:
         """A line for each key that acts, with its value and source. Secrets are left out."""
-        return [
-            f"{name} = {key.show(attrgetter(name)(self.settings))}"
-            f" ({self.sources.get(name, 'default')})"
-            for name, key in keys_of(Settings).items()
-            if key.is_built
-        ]
+        shown = shown_values(self.settings).items()
+        return [f"{name} = {value} ({self.sources.get(name, 'default')})" for name, value in shown]
+
+
+def shown_values(settings: Settings) -> dict[str, str]:
+    keys = (key for key in keys_of(Settings).values() if key.is_built)
+    return {key.name: key.show(attrgetter(key.name)(settings)) for key in keys}
 
 
 def read_config(*layers: Layer) -> Config:

@@ -5,35 +5,99 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
+from msgspec import Meta, structs
 
-from jaxinfer.config.keys import BadKey, find_key, replace
-from jaxinfer.config.schema import Sampling, Settings
-from jaxinfer.config.values import DEFAULT, UNBUILT, Count, Positive
+from jaxinfer.config.keys import BadKey, find_key
+from jaxinfer.config.schema import Beams, Effort, LengthPenalty, Replies, Sampling, Settings
+from jaxinfer.config.values import DEFAULT, MODEL, VERBATIM, Count, Notation, Positive, Words
 from jaxinfer.errors import RequestError
+
+MAX_STOPS, MAX_STOP_LENGTH, MAX_TOOLS = 64, 1024, 512
+
+_Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
+_Bias = Annotated[float, Meta(ge=-100, le=100)]
+_Alternatives = Annotated[int, Meta(ge=0, le=20)]
+
+
+def _stops(written: Any, _: Path) -> tuple[str, ...]:
+    several = [written] if isinstance(written, str) else written
+    return msgspec.convert(several, Annotated[tuple[_Stop, ...], Meta(max_length=MAX_STOPS)])
+
+
+def _biases(written: Any, _: Path) -> dict[int, float]:
+    """JSON's keys are strings, and NumPy's are not `int`."""
+    if isinstance(written, Mapping):
+        written = {str(token): bias for token, bias in written.items()}
+    return msgspec.convert(written, dict[Count, _Bias], str_keys=True)
+
+
+def _schema(written: Any, _: Path) -> Any:
+    """A pydantic model stands for its schema."""
+    described = getattr(written, "model_json_schema", lambda: written)()
+    return msgspec.convert(described, dict[str, Any] | str)
 
 
 class Options(Sampling, frozen=True):
-    max_tokens: Annotated[Positive | None, DEFAULT] = None
-    chat: bool = True
+    """docs/generation.md says what each means."""
+
+    max_tokens: Annotated[Count | None, DEFAULT] = None
+    min_tokens: Annotated[Count | None, MODEL] = None
+    logit_bias: Annotated[dict[int, float], Notation(_biases)] = {}
+    n: Replies = 1
+    logprobs: bool | _Alternatives | None = None
+    top_logprobs: _Alternatives | None = None
+    prompt_logprobs: _Alternatives | None = None
+
+    num_beams: Beams = 1
+    num_return_sequences: Replies = 1
+    length_penalty: LengthPenalty = 1.0
+    early_stopping: bool = True
+
     ignore_eos: bool = False
-    stop_token_ids: tuple[Count, ...] = ()
-    repetition_penalty: Annotated[Any, UNBUILT] = None
-    stop: Annotated[Any, UNBUILT] = None
-    logprobs: Annotated[Any, UNBUILT] = None
-    tools: Annotated[Any, UNBUILT] = None
-    json_schema: Annotated[Any, UNBUILT] = None
-    regex: Annotated[Any, UNBUILT] = None
-    choice: Annotated[Any, UNBUILT] = None
-    grammar: Annotated[Any, UNBUILT] = None
+    stop_token_ids: Annotated[tuple[Count, ...], Meta(max_length=MAX_STOPS)] = ()
+    stop: Annotated[tuple[str, ...], Notation(_stops), VERBATIM] = ()
+    reasoning_stop: Annotated[tuple[str, ...], Notation(_stops), VERBATIM] = ()
+
+    chat: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    thinking: Annotated[bool | None, MODEL] = None
+    preserve_thinking: Annotated[bool | None, MODEL] = None
+    thinking_budget: Annotated[Positive | None, Words("none")] = None
+    reasoning_effort: Annotated[Effort | None, MODEL] = None
+    raw_output: bool = False
+
+    tools: Annotated[tuple[dict[str, Any], ...], Meta(max_length=MAX_TOOLS)] = ()
+    tool_choice: Annotated[str | dict[str, Any], VERBATIM] = "auto"
+    parallel_tool_calls: bool = True
+
+    json_schema: Annotated[dict[str, Any] | str | None, Notation(_schema), VERBATIM] = None
+    regex: str | None = None
+    choice: Annotated[tuple[str, ...], Meta(min_length=1, max_length=2**16)] | None = None
+    grammar: str | None = None
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many go with each token's logprob. None if logprobs are not wanted."""
+        if isinstance(self.logprobs, bool) or self.logprobs is None:
+            return self.top_logprobs or (0 if self.logprobs else None)
+        return max(self.logprobs, self.top_logprobs or 0)
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the one that is given."""
+        names = ["json_schema", "regex", "choice", "grammar"]
+        given = [name for name in names if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise RequestError(f"{' and '.join(given)} cannot be combined")
+        return next(iter(given), None)
 
 
 def default_options(settings: Settings) -> Options:
-    generation = settings.generation
-    return Options(
-        **msgspec.structs.asdict(generation.sampling),
-        max_tokens=generation.max_tokens,
-        ignore_eos=generation.ignore_eos,
-    )
+    generation = structs.asdict(settings.generation)
+    del generation["stop_tokens"]
+    sampling, search = (structs.asdict(generation.pop(name)) for name in ("sampling", "search"))
+    return Options(**sampling, **search, **generation)
 
 
 def read_options(given: Mapping[str, Any], defaults: Options) -> Options:
@@ -43,4 +107,21 @@ def read_options(given: Mapping[str, Any], defaults: Options) -> Options:
         values = {n: keys[n].read(v, Path()) for n, v in given.items() if v is not None}
     except BadKey as error:
         raise RequestError(str(error)) from None
-    return replace(defaults, values)
+    return structs.replace(defaults, **values | _thinking(values))
+
+
+def _thinking(values: Mapping[str, Any]) -> dict[str, bool]:
+    """Several options say whether to think, and they must agree."""
+    effort, switch = (
+        values.get("reasoning_effort"),
+        values.get("chat_template_kwargs", {}).get("enable_thinking"),
+    )
+    said = {
+        "thinking": values.get("thinking"),
+        "reasoning_effort": effort and effort != "none",
+        "chat_template_kwargs.enable_thinking": switch if isinstance(switch, bool) else None,
+    }
+    on, off = ([name for name, value in said.items() if value is v] for v in (True, False))
+    if off and (conflict := on or [name for name in ["thinking_budget"] if values.get(name)]):
+        raise RequestError(f"{conflict[0]} conflicts with {off[0]}, which turns thinking off")
+    return {"thinking": bool(on)} if on or off else {}

@@ -28,6 +28,9 @@ from jaxinfer.config.values import (
 
 KVDtype = Literal["float32", "bf16", "int8", "fp8", "nvfp4", "k8v4"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Beams = Annotated[int, Meta(ge=1, le=24)]
+Replies = Annotated[int, Meta(ge=1, le=128)]
+LengthPenalty = Annotated[float, Meta(ge=-10, le=10)]
 LogLevel = Literal["trace", "debug", "info", "warning", "error", "critical", "off"]
 
 
@@ -56,7 +59,7 @@ class Model(Section, frozen=True):
     card: File = None
     overlay: JsonObject = None
     add_bos: Annotated[bool | None, MODEL] = None
-    reasoning_tags: Annotated[tuple[Text, Text] | None, Words("none")] = None
+    reasoning_tags: Annotated[tuple[Text, Text] | Literal["none"] | None, MODEL] = None
     expect: Expect = Expect()
 
 
@@ -72,12 +75,12 @@ class Engine(Section, frozen=True):
     ] = None
     cuda_graph: bool = True
     max_concurrency: Annotated[int, Meta(ge=1, le=4096)] = 8
-    max_pending_requests: Annotated[Count, UNBUILT] = 16
-    pending_timeout: Annotated[Milliseconds, UNBUILT] = 30_000
+    max_pending_requests: Count = 256
+    pending_timeout: Milliseconds = 600_000
     precision: Literal["fast", "exact"] = "fast"
     kernels: Literal["auto", "reference", "cpu", "pallas"] = "auto"
     threads: Annotated[Positive | None, AUTO] = None
-    batching: Annotated[Literal["continuous", "static"], UNBUILT] = "continuous"
+    batching: Literal["continuous", "static"] = "continuous"
 
 
 class ContextCache(Section, frozen=True):
@@ -107,16 +110,18 @@ class Sampling(Section, frozen=True):
     temperature: Annotated[Annotated[float, Meta(ge=0, le=1e4)] | None, MODEL] = None
     top_k: Annotated[Annotated[int, Meta(ge=-1, lt=2**31)] | None, MODEL] = None
     top_p: Annotated[Probability | None, MODEL] = None
-    min_p: Annotated[Probability | None, MODEL, UNBUILT] = None
-    presence_penalty: Annotated[Penalty | None, MODEL, UNBUILT] = None
-    frequency_penalty: Annotated[Penalty | None, MODEL, UNBUILT] = None
+    min_p: Annotated[Probability | None, MODEL] = None
+    presence_penalty: Annotated[Penalty | None, MODEL] = None
+    frequency_penalty: Annotated[Penalty | None, MODEL] = None
+    repetition_penalty: Annotated[Annotated[float, Meta(ge=0.01, le=100)] | None, MODEL] = None
+    no_repeat_ngram_size: Annotated[Annotated[int, Meta(ge=0, le=64)] | None, MODEL] = None
     seed: Seed = None
 
 
 class Search(Section, frozen=True):
-    num_beams: Positive = 1
-    num_return_sequences: Positive = 1
-    length_penalty: float = 1.0
+    num_beams: Beams = 1
+    num_return_sequences: Replies = 1
+    length_penalty: LengthPenalty = 1.0
     early_stopping: bool = True
 
 
@@ -124,11 +129,11 @@ class Generation(Section, frozen=True):
     max_tokens: Annotated[Positive | None, DEFAULT] = None
     ignore_eos: bool = False
     stop_tokens: tuple[Count | Text, ...] = ()
-    thinking: Annotated[bool | None, MODEL, UNBUILT] = None
-    preserve_thinking: Annotated[bool | None, MODEL, UNBUILT] = None
-    thinking_budget: Annotated[Positive | None, Words("none"), UNBUILT] = None
+    thinking: Annotated[bool | None, MODEL] = None
+    preserve_thinking: Annotated[bool | None, MODEL] = None
+    thinking_budget: Annotated[Positive | None, Words("none")] = None
     sampling: Sampling = Sampling()
-    search: Annotated[Search, UNBUILT] = Search()
+    search: Search = Search()
 
 
 class Responses(Section, frozen=True):
@@ -142,14 +147,14 @@ class Server(Section, frozen=True):
     api_key: Annotated[str, SECRET] = ""
     model_id: str = ""
     cors: bool = False
-    max_request_size: Size = 384 * 2**20
-    responses: Annotated[Responses, UNBUILT] = Responses()
+    max_request_size: Size = 32 * 2**20
+    responses: Responses = Responses()
 
 
 class Logging(Section, frozen=True):
     level: Annotated[LogLevel | None, DEFAULT] = None
     stats_interval: Milliseconds = 5000
-    request_jsonl: Annotated[File, UNBUILT] = None
+    request_jsonl: File = None
 
 
 class Constraint(Section, frozen=True):
@@ -163,13 +168,13 @@ class Constraint(Section, frozen=True):
 class Cli(Section, frozen=True):
     prompt: str | None = None
     messages: File = None
-    reasoning_effort: Annotated[Effort | None, MODEL, UNBUILT] = None
-    raw_output: Annotated[bool, UNBUILT] = False
+    reasoning_effort: Annotated[Effort | None, MODEL] = None
+    raw_output: bool = False
     print_token_ids: bool = False
     stop_token_ids: tuple[Count, ...] = ()
-    stop: Annotated[tuple[Text, ...], UNBUILT] = ()
-    reasoning_stop: Annotated[tuple[Text, ...], UNBUILT] = ()
-    constraint: Annotated[Constraint, UNBUILT] = Constraint()
+    stop: tuple[Text, ...] = ()
+    reasoning_stop: tuple[Text, ...] = ()
+    constraint: Constraint = Constraint()
 
 
 class Parallel(Section, frozen=True):

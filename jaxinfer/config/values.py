@@ -32,6 +32,7 @@ class Words:
 
 AUTO, DEFAULT, MODEL = Words("auto"), Words("default"), Words("model")
 SECRET = "never shown"
+VERBATIM = "no string is a word such as `default`"
 UNBUILT = "its feature does not exist yet, so only the default is accepted"
 
 

@@ -1,8 +1,7 @@
 """How one request wants its tokens chosen."""
 
-from dataclasses import dataclass
-
-NOT_FINITE = -1  # sampled in place of a token when a row's logits are not numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -10,4 +9,18 @@ class SamplingParams:
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 is no limit
     top_p: float = 1.0
+    min_p: float = 0.0
     seed: int = 0  # 64 bits
+    presence_penalty: float = 0.0  # this and the next count the reply's tokens
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # this and the next count the prompt's too
+    no_repeat_ngram_size: int = 0
+    min_tokens: int = 0  # of the reply, before a token may end it
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class BeamParams:
+    width: int
+    length_penalty: float = 1.0
+    early_stopping: bool = True

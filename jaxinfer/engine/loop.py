@@ -3,33 +3,24 @@
 import logging
 import queue
 import threading
-import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple, TypeVar
 
-from jaxinfer.decoding.params import NOT_FINITE
+from jaxinfer.decoding.picks import UNUSED
+from jaxinfer.engine.jobs import Beams, Generation, Job
 from jaxinfer.engine.pool import PagePool
-from jaxinfer.engine.request import (
-    Event,
-    Failed,
-    Finished,
-    FinishReason,
-    Listener,
-    Logits,
-    Request,
-    Timings,
-    Token,
-)
-from jaxinfer.engine.scheduler import Scheduler, Sequence
-from jaxinfer.errors import EngineError
+from jaxinfer.engine.request import Failed, Listener, Request
+from jaxinfer.engine.scheduler import Limits, Planned, Scheduler, Sequence
+from jaxinfer.errors import EngineError, EngineStopped, Error
 from jaxinfer.runtime.runner import Launched, Runner
-from jaxinfer.runtime.work import Chunk
 
 log = logging.getLogger(__name__)
 
-Planned = list[tuple[Sequence, Chunk]]
+T = TypeVar("T")
 
 
 @dataclass
@@ -42,43 +33,39 @@ class Counters:
     generated_tokens: int = 0
 
 
-@dataclass(eq=False)
-class _Job:
-    listener: Listener
-    sequence: Sequence | None = None
-    submitted: float = field(default_factory=time.perf_counter)
-    started: float = 0.0
-    first_output: float = 0.0
-    is_cancelled: bool = False  # set by any thread, ahead of the inbox
+class _Row(NamedTuple):
+    """Of logits."""
+
+    job: Job
+    sequence: Sequence
+    position: int
 
 
 class Engine:
     """Any thread may submit and cancel. All else happens on the engine's own thread."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, limits: Limits) -> None:
         plan = runner.plan
-        pool = PagePool(plan.blocks, plan.layout.blocks_for)
-        self.scheduler = Scheduler(pool, plan.buckets.max_rows, plan.buckets.max_tokens)
+        self.scheduler = Scheduler(PagePool(plan.blocks, plan.layout.blocks_for), limits)
         self.counters = Counters()
         self.stopped: str | None = None  # why, once it has
-        self._jobs: dict[Sequence, _Job] = {}
+        self._jobs: set[Job] = set()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._gate = threading.Lock()  # keeps a request from slipping in as the engine stops
         self._thread = threading.Thread(target=self._run, args=[runner], name="engine", daemon=True)
         self._thread.start()
 
-    def submit(self, request: Request, listener: Listener) -> Callable[[], None]:
-        """Returns a function that cancels the request. The request must fit the context."""
-        job = _Job(listener)
+    def submit(self, request: Request, *listeners: Listener) -> Callable[[], None]:
+        """Returns a function that cancels the request, which must fit the context.
+
+        A beam search takes a listener for each sequence that it is to return, and all else one.
+        """
+        job = (Beams if request.beams else Generation)(request, listeners, self.scheduler)
         with self._gate:
             if self.stopped:
-                raise EngineError(self.stopped)
-            self._inbox.put(partial(self._add, request, job))
+                raise EngineStopped(self.stopped)
+            self._inbox.put(partial(self._add, job))
         return partial(self._cancel, job)
-
-    def _cancel(self, job: _Job) -> None:
-        job.is_cancelled = True
-        self._inbox.put(partial(self._drop, job))
 
     def close(self) -> None:
         """Fails the requests in progress, and frees the device's memory."""
@@ -86,6 +73,10 @@ class Engine:
         self._inbox.put(lambda: None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _cancel(self, job: Job) -> None:
+        job.is_over = True
+        self._inbox.put(partial(self._drop, job))
 
     def _run(self, runner: Runner) -> None:
         try:
@@ -96,84 +87,80 @@ class Engine:
             traceback.clear_frames(error.__traceback__)
         with self._gate:
             self._read_inbox(wait=False)
-        for job in list(self._jobs.values()):
-            self._end(job, Failed(EngineError(self.stopped)))
+        for job in list(self._jobs):
+            self._fail(job, EngineStopped(self.stopped))
 
     def _step_until_closed(self, runner: Runner) -> None:
-        """Launches each step before reading the one before it, so the device never waits."""
-        running: tuple[Planned, Launched] | None = None
+        """Starts each forward pass before reading the step before it, so the device never waits."""
+        running: tuple[list[_Row], Launched] | None = None
         while True:
+            if running and running[1].is_done:
+                self._deliver(*running)
+                running = None
             self._read_inbox(wait=not self._jobs and running is None)
             if self.stopped:
                 break
-            previous, running = running, None
             if planned := self.scheduler.schedule():
-                self._count(planned)
-                running = planned, runner.launch([chunk for _, chunk in planned])
-            if previous:
-                self._deliver(*previous)
-            if running and running[1].is_done:  # as on a CPU, where launching a step runs it
+                rows = self._begin(planned)
+                forwarded = runner.forward([chunk for _, chunk in planned])
+                if running:
+                    self._deliver(*running)
+                picks = [self._try(job, partial(job.pick, s, at)) or UNUSED for job, s, at in rows]
+                running = rows, runner.choose(forwarded, picks)
+            elif running:
                 self._deliver(*running)
                 running = None
+            elif self._jobs:
+                self.scheduler.unblock()
         if running:
-            running[1].tokens()  # the process may be about to exit under it
+            running[1].results()  # the process may be about to exit under it
 
     def _read_inbox(self, *, wait: bool) -> None:
         while wait or not self._inbox.empty():
             self._inbox.get()()
             wait = False
 
-    def _add(self, request: Request, job: _Job) -> None:
-        job.sequence = self.scheduler.add(request)
-        self._jobs[job.sequence] = job
+    def _add(self, job: Job) -> None:
+        self._jobs.add(job)
+        job.enter()
 
-    def _drop(self, job: _Job) -> None:
-        if job.sequence and self._jobs.pop(job.sequence, None):
-            self.scheduler.remove(job.sequence)
+    def _drop(self, job: Job) -> None:
+        job.leave()
+        self._jobs.discard(job)
 
-    def _count(self, planned: Planned) -> None:
+    def _begin(self, planned: Planned) -> list[_Row]:
         self.counters.steps += 1
         self.counters.rows += len(planned)
+        rows = []
         for sequence, chunk in planned:
-            job = self._jobs[sequence]
-            job.started = job.started or time.perf_counter()
-            prompt = len(sequence.request.prompt)
+            job = sequence.owner
+            self._try(job, job.start)
+            prompt = len(job.request.prompt)
             self.counters.prefill_tokens += max(0, min(chunk.end, prompt) - chunk.position)
+            rows += [_Row(job, sequence, at) for at in range(chunk.end - chunk.picks, chunk.end)]
+        return rows
 
-    def _deliver(self, planned: Planned, step: Launched) -> None:
-        tokens = iter(step.tokens())
-        for sequence, chunk in planned:
-            token = next(tokens) if chunk.sampling else None
-            job = self._jobs.get(sequence)
-            if job is None or not (chunk.sampling or chunk.scored):
-                continue  # it ended while this step ran, or is partway through its prompt
-            job.first_output = job.first_output or time.perf_counter()
-            if token is None:
-                self._tell(job, Logits(step.scores()))
-                self._finish(job, "length" if chunk.end == sequence.length else None)
-            elif token == NOT_FINITE:
-                self._end(job, Failed(EngineError("the model gave logits that are not finite")))
-            else:
-                self.counters.generated_tokens += 1
-                reason = sequence.append(token)
-                self._tell(job, Token(token))
-                self._finish(job, reason)
+    def _deliver(self, rows: list[_Row], step: Launched) -> None:
+        for (job, sequence, position), picked in zip(rows, step.results(), strict=True):
+            before = job.generated
+            self._try(job, partial(job.take, sequence, position, picked))
+            self.counters.generated_tokens += job.generated - before
 
-    def _finish(self, job: _Job, reason: FinishReason | None) -> None:
-        if reason and job.sequence in self._jobs:
-            queued, prefill = job.started - job.submitted, job.first_output - job.started
-            timings = Timings(queued, prefill, time.perf_counter() - job.first_output)
-            self._end(job, Finished(reason, timings))
-
-    def _end(self, job: _Job, event: Finished | Failed) -> None:
-        self._drop(job)
-        self._tell(job, event)
-
-    def _tell(self, job: _Job, event: Event) -> None:
-        if job.is_cancelled:
-            return
+    def _try(self, job: Job, work: Callable[[], T]) -> T | None:
+        """Does something for a job that has not ended. An error fails that job alone."""
         try:
-            job.listener(event)
-        except Exception:
-            log.exception("A request is dropped, as its listener failed")
-            self._drop(job)
+            return None if job.is_over else work()
+        except Error as error:
+            self._fail(job, error)
+        except Exception as error:
+            log.exception("A request has failed")
+            self._fail(job, EngineError(f"the request has failed: {error!r}"))
+        finally:
+            if job.is_over:
+                self._drop(job)
+        return None
+
+    def _fail(self, job: Job, error: Error) -> None:
+        with suppress(Exception):  # its listener may be what failed
+            job.tell_all(Failed(error))
+        self._drop(job)

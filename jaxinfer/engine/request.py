@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
-from jaxinfer.decoding.params import SamplingParams
+from jaxinfer.decoding.chooser import Chooser
+from jaxinfer.decoding.params import BeamParams, SamplingParams
+from jaxinfer.decoding.picks import Picked, Ranking
 from jaxinfer.errors import Error
 
 FinishReason = Literal["stop", "length"]
@@ -12,10 +14,16 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class Request:
+    """Submitted once only, as its chooser follows the reply."""
+
     prompt: Sequence[int]
-    max_tokens: int  # 0 asks for the prompt's logits instead
-    sampling: SamplingParams = field(default_factory=SamplingParams)
+    max_tokens: int  # 0 only reads the prompt
+    chooser: Chooser = field(default_factory=lambda: Chooser(SamplingParams()))
     stop_token_ids: frozenset[int] = frozenset()
+    beams: BeamParams | None = None
+    ranks_reply: bool = False
+    scores_from: int | None = None  # the first position whose prediction is a Scored event
+    keeps_logits: bool = False  # those events then have logits, and the last position has one too
 
 
 @dataclass(frozen=True)
@@ -28,13 +36,21 @@ class Timings:
 
 
 @dataclass(frozen=True)
-class Token:
-    id: int
+class Started:
+    """The request has left the queue."""
 
 
 @dataclass(frozen=True)
-class Logits:
-    rows: Any  # float32 [tokens, vocabulary], for the next few tokens of the prompt
+class Scored:
+    """How the model rates the prompt's next token."""
+
+    picked: Picked
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    ranking: Ranking | None = None
 
 
 @dataclass(frozen=True)
@@ -49,7 +65,7 @@ class Failed:
 
 
 # Unless it is cancelled, a request's last event is Finished or Failed.
-Event = Token | Logits | Finished | Failed
+Event = Started | Scored | Token | Finished | Failed
 
-# Called on the engine's thread, so it must only hand the event on.
-Listener = Callable[[Event], None]
+# Called on the engine's thread, so it must never wait. Answering True to a Token ends the reply.
+Listener = Callable[[Event], bool | None]

@@ -3,35 +3,42 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxinfer.checkpoint import Bundle
+from jaxinfer.config import Options
 from jaxinfer.config.schema import Model
 from jaxinfer.errors import ConfigError, ContextLengthError, RequestError
-from jaxinfer.text.template import ChatTemplate, Message
-from jaxinfer.text.tokenizer import Tokenizer, certainly_exceeds, token_id
+from jaxinfer.text.chat import ChatFormat
+from jaxinfer.text.messages import Message, read_messages
+from jaxinfer.text.reasoning import KNOWN_TAGS, State, Tags
+from jaxinfer.text.template import ChatTemplate
+from jaxinfer.text.tokenizer import Tokenizer, certainly_exceeds, encode_marked, token_id
+from jaxinfer.text.tools.definitions import Tool
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
 
-def is_conversation(prompt: Prompt, chat: bool) -> bool:
-    return chat if isinstance(prompt, str) else isinstance(prompt[0], Mapping)
+class Encoded(NamedTuple):
+    ids: list[int]
+    starts_turn: bool = False  # otherwise the reply continues a text
+    reasoning: State | None = None  # where the reply begins, if it is to be divided
 
 
 class PromptEncoder:
     def __init__(self, bundle: Bundle, settings: Model, vocabulary: int, max_context: int) -> None:
         self._info, self._vocabulary, self._max_context = bundle.info, vocabulary, max_context
         self.tokenizer = Tokenizer(bundle.tokenizer_json) if bundle.tokenizer_json else None
-        self._template_source = bundle.chat_template
+        self._template_source, self._given_tags = bundle.chat_template, settings.reasoning_tags
         self.bos_token_id = self._bos(settings.add_bos)
         if template_file := settings.chat_template:
             try:
                 self._template_source = template_file.read_text("utf-8-sig")
             except (OSError, UnicodeDecodeError) as error:
                 raise ConfigError(f"cannot read model.chat_template: {error}") from None
-            _ = self._template  # the user's own template must fail now, not at the first request
+            _ = self.chat  # the user's own template must fail now, not at the first request
 
     def _bos(self, is_wanted: bool | None) -> int | None:
         """The token that is put before a text."""
@@ -47,48 +54,79 @@ class PromptEncoder:
             raise RequestError(f"{self._info.name} has no tokenizer, so it takes only token ids")
         return self.tokenizer
 
-    def require_chat(self) -> ChatTemplate:
-        self.require_tokenizer()
-        return self._template
+    @cached_property
+    def tags(self) -> Tags | None:
+        """Of the model's reasoning, if it reasons."""
+        if self._given_tags:
+            return None if self._given_tags == "none" else Tags(*self._given_tags)
+        source = self._template_source or ""
+        return next((tags for tags in KNOWN_TAGS if any(tag in source for tag in tags)), None)
 
     @cached_property
-    def _template(self) -> ChatTemplate:
+    def chat(self) -> ChatFormat:
+        tokenizer = self.require_tokenizer()
         if self._template_source is None:
             raise RequestError(
                 f"{self._info.name} has no chat template: "
                 "set model.chat_template, or send bare text with chat=False (--no-chat)"
             )
-        return ChatTemplate(self._template_source, self._info.special_tokens)
+        template = ChatTemplate(self._template_source, self._info.special_tokens)
+        return ChatFormat(template, tokenizer, self.tags)
 
-    def encode(self, prompt: Prompt, *, chat: bool, reply_tokens: int) -> list[int]:
-        """The ids of a prompt that leaves room for `reply_tokens` in the context."""
+    def encode(self, prompt: Prompt, options: Options, tools: Sequence[Tool] = ()) -> Encoded:
+        """It may be too long for the context, though not by so much that encoding is slow."""
         given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
         if not isinstance(given, str | list | tuple):
             raise RequestError("a prompt is a string, a list of messages or a list of token ids")
-        if not isinstance(given, str) and not given:
-            raise RequestError("the prompt is empty")
-        closing = self._info.closing_token_id if isinstance(given, str) and not chat else None
-        if is_conversation(given, chat):
-            messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
-            given = self.require_chat().render(messages)
-        ids = self._encode_text(given) if isinstance(given, str) else given
-        if closing is not None and ids[-1:] != [closing]:
-            ids = [*ids, closing]
+        if isinstance(given, str) and options.chat:
+            given = [{"role": "user", "content": given}]
+        if given and isinstance(given[0], Mapping):
+            return self._encode_conversation(given, options, tools)
+        if tools:
+            raise RequestError("tools need a conversation, not bare text or token ids")
+        return Encoded(self._encode_bare(given) if isinstance(given, str) else self._ids(given))
+
+    def check_length(self, ids: Sequence[int], reply_tokens: int) -> None:
         if not ids:
             raise RequestError("the prompt is empty")
         if len(ids) + reply_tokens > self._max_context:
+            raise self._too_long(f"{len(ids)} tokens")
+
+    def check_size(self, text: str) -> None:
+        if certainly_exceeds(self.require_tokenizer(), len(text), self._max_context):
+            raise self._too_long(f"{len(text)} characters")
+
+    def _encode_conversation(
+        self, messages: Any, options: Options, tools: Sequence[Tool]
+    ) -> Encoded:
+        if len(messages) > self._max_context:
+            raise self._too_long(f"{len(messages)} messages")
+        turns = read_messages(messages)
+        self.check_size("".join(turn["content"] for turn in turns))
+        self.check_size(text := self.chat.render(turns, tools, options))
+        ids = self._with_one_bos(encode_marked(self.require_tokenizer(), text))
+        if options.continue_final_message:
+            return Encoded(ids)
+        return Encoded(ids, True, self.tags and self.tags.state_after(text))
+
+    def _encode_bare(self, text: str) -> list[int]:
+        self.check_size(text)
+        ids, closing = self.require_tokenizer().encode(text), self._info.closing_token_id
+        return self._with_one_bos(
+            ids if closing is None or ids[-1:] == [closing] else [*ids, closing]
+        )
+
+    def _with_one_bos(self, ids: list[int]) -> list[int]:
+        bos = self.bos_token_id
+        return self._ids(ids if bos is None or ids[:1] == [bos] else [bos, *ids])
+
+    def _ids(self, ids: Sequence[Any]) -> list[int]:
+        if len(ids) > 16 * self._max_context:
             raise self._too_long(f"{len(ids)} tokens")
         for token in ids:
             if not isinstance(token, Integral) or not 0 <= int(token) < self._vocabulary:
                 raise RequestError(f"{token!r:.60} is not a token id below {self._vocabulary}")
         return [int(token) for token in ids]
-
-    def _encode_text(self, text: str) -> list[int]:
-        tokenizer, bos = self.require_tokenizer(), self.bos_token_id
-        if certainly_exceeds(tokenizer, text, self._max_context):
-            raise self._too_long(f"{len(text)} characters")
-        ids = tokenizer.encode(text)
-        return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
 
     def _too_long(self, size: str) -> ContextLengthError:
         return ContextLengthError(

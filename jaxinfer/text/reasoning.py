@@ -1,45 +1,60 @@
 """Dividing a reply into its reasoning and its answer, while it arrives."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
+
+from jaxinfer.text.stops import undecided_from
+
+State = Literal["undecided", "reasoning", "answer"]
 
 
-def opens_reasoning(prompt: str, tags: tuple[str, str]) -> bool:
-    """Whether the template has begun the reasoning, so that the reply will lack the opening tag."""
-    return prompt.rstrip().endswith(tags[0])
+class Tags(NamedTuple):
+    opening: str
+    closing: str
+
+    def state_after(self, prompt: str) -> State:
+        """A template may have begun the reasoning, or ended it too."""
+        if prompt.rstrip().endswith(self.opening):
+            return "reasoning"
+        return "answer" if prompt.rstrip().endswith(self.closing) else "undecided"
+
+
+KNOWN_TAGS = [
+    Tags("<think>", "</think>"),
+    Tags("[THINK]", "[/THINK]"),
+    Tags("<|channel>thought", "<channel|>"),
+]
 
 
 class ReasoningSplitter:
     """Reasoning comes first or not at all. The tags, and the space around them, are dropped."""
 
-    def __init__(self, tags: tuple[str, str], *, is_open: bool) -> None:
+    def __init__(self, tags: Tags, state: State) -> None:
         self._opening, self._closing = tags
-        self._state: Literal["undecided", "reasoning", "answer"]
-        self._state = "reasoning" if is_open else "undecided"
-        self._held, self._after_tag = "", is_open
+        self.state = state
+        self._held, self._after_tag = "", state != "undecided"
 
     def add(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
         """The reasoning and the answer that are now certain. What may begin a tag is held back."""
         self._held += text
-        if self._state == "undecided":
+        if self.state == "undecided":
             start = self._held.lstrip()
             if start.startswith(self._opening):
                 self._enter("reasoning", start.removeprefix(self._opening))
             elif is_last or not self._opening.startswith(start):
-                self._state = "answer"
+                self.state = "answer"
 
         reasoning = ""
-        if self._state == "reasoning":
+        if self.state == "reasoning":
             before, closed, after = self._held.partition(self._closing)
             if not (closed or is_last):
-                starts = range(max(len(before) - len(self._closing), 0), len(before) + 1)
-                before = before[: next(i for i in starts if self._closing.startswith(before[i:]))]
+                before = before[: undecided_from(before, [self._closing])]
             reasoning = self._release(len(before.rstrip()))
             if closed:
                 self._enter("answer", after)
-        return reasoning, self._release(len(self._held)) if self._state == "answer" else ""
+        return reasoning, self._release(len(self._held)) if self.state == "answer" else ""
 
-    def _enter(self, state: Literal["reasoning", "answer"], rest: str) -> None:
-        self._state, self._held, self._after_tag = state, rest, True
+    def _enter(self, state: State, rest: str) -> None:
+        self.state, self._held, self._after_tag = state, rest, True
 
     def _release(self, count: int) -> str:
         text, self._held = self._held[:count], self._held[count:]

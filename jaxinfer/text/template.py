@@ -12,10 +12,6 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jaxinfer.errors import ModelError, RequestError
 
-Message = Mapping[str, Any]
-
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-
 
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
@@ -29,7 +25,7 @@ def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 class _Generation(Extension):
     """`{% generation %}` marks the assistant's text for training, and prints nothing."""
 
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> Any:
         next(parser.stream)
@@ -38,6 +34,7 @@ class _Generation(Extension):
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[LoopControlExtension, _Generation]
         )
@@ -51,36 +48,9 @@ class ChatTemplate:
                 f"the chat template is not valid at line {error.lineno}: {error.message}"
             ) from None
 
-    def render(self, messages: Sequence[Message]) -> str:
-        turns = [_plain(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    def render(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
+        usual = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return self._template.render(
-                messages=turns, add_generation_prompt=True, tools=None, documents=None
-            )
+            return self._template.render(usual | variables | {"messages": messages})
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"the chat template refused the messages: {error}") from None
-
-
-def _plain(message: Message, where: str) -> dict[str, Any]:
-    """The message as templates expect it: text content, and no `developer` role."""
-    if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
-        raise RequestError(f"{where} needs a role, one of {', '.join(_ROLES)}")
-    content = message.get("content")
-    if content is None and message["role"] == "assistant":
-        content = ""
-    if isinstance(content, list):
-        content = "\n".join(_text(part, where) for part in content)
-    if not isinstance(content, str):
-        raise RequestError(f"{where}.content must be text, or a list of text parts")
-    role = "system" if message["role"] == "developer" else message["role"]
-    return {k: v for k, v in message.items() if v is not None} | {"role": role, "content": content}
-
-
-def _text(part: object, where: str) -> str:
-    if (
-        isinstance(part, Mapping)
-        and part.get("type") == "text"
-        and isinstance(part.get("text"), str)
-    ):
-        return part["text"]
-    raise RequestError(f"{where}.content has a part that is not text, which is not supported")

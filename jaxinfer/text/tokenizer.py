@@ -1,11 +1,24 @@
 """Encoding text, and decoding tokens whole or as they arrive."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import tokenizers
 
 from jaxinfer.errors import ModelError, RequestError
+from jaxinfer.text.controls import MARK, dropping_marks
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells the printable bytes as themselves, and the others from U+0100 on."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    printable = {letter: ord(letter) for letter in letters if ord(letter) < 256}
+    others = sorted(set(range(256)) - set(printable.values()))
+    return printable | dict(zip(letters[len(printable) :], others, strict=True))
+
+
+_BYTE_OF = _byte_alphabet()
 
 
 class Tokenizer:
@@ -19,12 +32,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Adds no BOS or other special token."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(f"the text is not valid Unicode at position {error.start}") from None
-        # Unlike `encode`, the batch form lets other threads run meanwhile.
-        return self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return _encode(self._inner, text)
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         try:
@@ -36,6 +44,56 @@ class Tokenizer:
     def _longest_token(self) -> int:
         return max(map(len, self._inner.get_vocab()))
 
+    @cached_property
+    def _added(self) -> dict[int, tokenizers.AddedToken]:
+        return self._inner.get_added_tokens_decoder()
+
+    @cached_property
+    def _dropping_marks(self) -> tokenizers.Tokenizer:
+        return dropping_marks(self._inner)
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        return "ByteLevel" in repr(self._inner.decoder)
+
+
+def _encode(inner: tokenizers.Tokenizer, text: str) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"the text is not valid Unicode at position {error.start}") from None
+    # Unlike `encode`, the batch form lets other threads run meanwhile.
+    return inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+
+def encode_marked(tokenizer: Tokenizer, text: str) -> list[int]:
+    """For a text in which controls.py may have marked some spellings."""
+    return _encode(tokenizer._dropping_marks if MARK in text else tokenizer._inner, text)
+
+
+def warm_up(tokenizer: Tokenizer) -> None:
+    _ = tokenizer._dropping_marks, tokenizer._longest_token
+
+
+def added_tokens(tokenizer: Tokenizer) -> dict[int, tokenizers.AddedToken]:
+    return tokenizer._added
+
+
+def tokenizer_json(tokenizer: Tokenizer) -> str:
+    return tokenizer._inner.to_str()
+
+
+def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
+    """Which may be a part of a character."""
+    piece = tokenizer._inner.id_to_token(token) or ""
+    if token in tokenizer._added:
+        return piece.encode()
+    if tokenizer._is_byte_level and _BYTE_OF.keys() >= set(piece):
+        return bytes(map(_BYTE_OF.__getitem__, piece))
+    if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+        return bytes.fromhex(piece[3:5])
+    return piece.replace("\u2581", " ").encode()
+
 
 def token_id(tokenizer: Tokenizer, text: str) -> int | None:
     """The token that is spelt so, if there is one."""
@@ -44,30 +102,32 @@ def token_id(tokenizer: Tokenizer, text: str) -> int | None:
     return ids[0] if len(ids := tokenizer.encode(text)) == 1 else None
 
 
-def certainly_exceeds(tokenizer: Tokenizer, text: str, tokens: int) -> bool:
-    """Whether `text` is so long that it need not be encoded to know it has more tokens."""
-    return len(text) > 16 * tokens and len(text) > tokenizer._longest_token * tokens
+def certainly_exceeds(tokenizer: Tokenizer, characters: int, tokens: int) -> bool:
+    """Whether a text is so long that it need not be encoded to know it has more tokens."""
+    return characters > 16 * tokens and characters > tokenizer._longest_token * tokens
 
 
 class Detokenizer:
     """Turns tokens into text as they arrive, and holds back a character until it is whole."""
 
     def __init__(
-        self, tokenizer: Tokenizer, context: Sequence[int] = (), shown: Sequence[str] = ()
+        self,
+        tokenizer: Tokenizer,
+        context: Sequence[int] = (),
+        shows: Callable[[str], bool] = lambda _: False,
     ) -> None:
         """Decoders strip a text's first space, so each token is decoded after those before it.
 
-        Special tokens give no text, except those that are spelt as one of `shown`.
+        Special tokens give no text, unless `shows` wants their spelling.
         """
-        self._spellings = {tokenizer._inner.token_to_id(text): text for text in shown}
-        self._tokenizer = tokenizer
+        self._tokenizer, self._shows = tokenizer, shows
         tails = (list(context[-size:]) for size in range(1, 9))  # the shortest of whole characters
         self._window = next((t for t in tails if "\ufffd" not in tokenizer.decode(t)), [])
         self._mark()
 
     def add(self, token: int) -> str:
-        if token in self._spellings:
-            return self.flush() + self._spellings[token]
+        if (added := self._tokenizer._added.get(token)) and added.special:
+            return self.flush() + added.content if self._shows(added.content) else ""
         self._window.append(token)
         return "" if self._decode().endswith("\ufffd") else self.flush()
 

@@ -6,20 +6,9 @@ import sys
 
 import pytest
 
-from jaxinfer.cli import main
 from tests.conftest import ROOT
 
 EXACT = "--set=engine.precision=exact"
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as exited:
-            main(list(map(str, arguments)))
-        return exited.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_run_prints_the_answer(command, tiny, llm):

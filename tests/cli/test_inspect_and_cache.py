@@ -6,14 +6,13 @@ import pytest
 
 import jaxinfer
 from jaxinfer.converters.gguf.header import Stored
-from tests.cli.test_commands import command  # noqa: F401
 from tests.support.gguf_files import Type, save_gguf
 from tests.support.oracle import load_oracle
 from tests.support.tiny import edit_json
 
 
 @pytest.fixture
-def run(command, tmp_path, monkeypatch):  # noqa: F811
+def run(command, tmp_path, monkeypatch):
     monkeypatch.setenv("JAXINFER_CACHE", str(tmp_path / "cache"))
     return command
 

@@ -8,7 +8,6 @@ import jaxinfer
 from jaxinfer.config import Layer
 from jaxinfer.engine.request import Finished, Timings, Token
 from jaxinfer.sources import configure
-from tests.cli.test_commands import command  # noqa: F401
 from tests.conftest import ROOT
 from tests.serve.conftest import serving
 from tests.support.gguf_files import save_gguf
@@ -78,7 +77,7 @@ def test_a_template_that_opens_the_reasoning(model, tmp_path, closing):
     assert (reply.completion().reasoning, reply.completion().text) == ("a🦙", "b")
 
 
-def test_reasoning_reaches_the_command_line_and_the_server(model, tmp_path, command):  # noqa: F811
+def test_reasoning_reaches_the_command_line_and_the_server(model, tmp_path, command):
     """The tags are chosen from what this model says, so that it closes its reasoning."""
     settings = {"generation": {"temperature": 0, "max_tokens": 40}}
     with jaxinfer.load(model, model={"card": write_card(tmp_path, **settings)}) as llm:

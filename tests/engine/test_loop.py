@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxinfer
-from jaxinfer.engine.request import Request
+from jaxinfer.engine.request import Request, Started
 from jaxinfer.errors import EngineError
 from jaxinfer.runtime.runner import Runner
 from tests.support.oracle import random_ids
@@ -64,7 +64,7 @@ def test_a_cancelled_request_stops_and_returns_its_pages(llm):
     cancels.append(engine.submit(Request([1, 2], max_tokens=400), listener))
     llm.generate([3], max_tokens=20, ignore_eos=True)
     wait_until_idle(llm)
-    assert len(events) == 1
+    assert events == [Started()]
 
 
 def test_a_request_whose_logits_are_nan_fails_alone(tiny_copy, llm):
@@ -89,7 +89,7 @@ def test_a_listener_that_raises_loses_only_its_own_request(llm):
 
 
 def test_a_failed_step_fails_its_requests_and_later_ones_at_once(tiny, monkeypatch):
-    monkeypatch.setattr(Runner, "launch", lambda *_: 1 / 0)
+    monkeypatch.setattr(Runner, "forward", lambda *_: 1 / 0)
     with jaxinfer.load(tiny) as broken:
         for _ in range(2):
             with pytest.raises(EngineError, match="has stopped: division by zero"):

@@ -1,15 +1,23 @@
 """The scheduler and pool, against a simulated device that checks every page it reads."""
 
+from typing import NamedTuple
+
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from jaxinfer.engine.pool import PagePool
-from jaxinfer.engine.request import Request
-from jaxinfer.engine.scheduler import Scheduler
+from jaxinfer.engine.scheduler import Limits, Scheduler, Sequence
 from jaxinfer.runtime.work import SCORED_TOKENS
 
 PAGE, GROUPS, LONGEST, STOP = 8, 2, 96, 0
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    max_tokens: int
+    stop_token_ids: frozenset[int]
+    first_pick: int
 
 
 def next_token(context):
@@ -25,17 +33,23 @@ def alone(request):
     return tokens
 
 
+def picked(chunk):
+    return range(chunk.end - chunk.picks, chunk.end)
+
+
 class Device:
     def __init__(self):
         self.slots, self.sampled = {}, []
 
     def run(self, chunks):
+        for source, target in (copy for chunk in chunks for copy in chunk.copies):
+            self.slots |= {(target, at): self.slots.get((source, at)) for at in range(PAGE)}
         for chunk in chunks:
             for at, token in enumerate(chunk.tokens, chunk.position):
                 for table in chunk.blocks:
                     known = token if token >= 0 else self.sampled[-1 - token]
                     self.slots[table[at // PAGE], at % PAGE] = known
-        self.sampled = [next_token(self.context(chunk)) for chunk in chunks if chunk.sampling]
+        self.sampled = [next_token(self.context(c)[: at + 1]) for c in chunks for at in picked(c)]
         return self.sampled
 
     def context(self, chunk):
@@ -48,23 +62,28 @@ class Device:
 
 class Scheduling(RuleBasedStateMachine):
     @initialize(
-        spare=st.integers(0, 12), rows=st.integers(1, 5), budget=st.sampled_from([5, 16, 80])
+        spare=st.integers(0, 12),
+        rows=st.integers(1, 5),
+        budget=st.sampled_from([5, 16, 80]),
+        is_static=st.booleans(),
     )
-    def start(self, spare, rows, budget):
+    def start(self, spare, rows, budget, is_static):
         pool = PagePool(GROUPS * LONGEST // PAGE + spare, lambda n: [-(-n // PAGE)] * GROUPS)
-        self.scheduler, self.device = Scheduler(pool, rows, budget), Device()
-        self.live, self.unread = {}, ([], [])
+        self.scheduler = Scheduler(pool, Limits(rows, budget, min(budget, 16), is_static))
+        self.device, self.live, self.unread = Device(), {}, ([], [])
 
     @rule(
         length=st.integers(1, LONGEST - 1),
-        max_tokens=st.sampled_from([0, 1, 2, 30, LONGEST]),
-        stops=st.booleans(),
+        max_tokens=st.sampled_from([1, 2, 30, LONGEST]),
+        kind=st.sampled_from(["plain", "stopping", "scored", "forking"]),
     )
-    def submit(self, length, max_tokens, stops):
+    def submit(self, length, max_tokens, kind):
         prompt = [100 * len(self.live) + i for i in range(length)]
-        stop = frozenset([STOP] * stops)
-        request = Request(prompt, min(max_tokens, LONGEST - length), stop_token_ids=stop)
-        self.live[self.scheduler.add(request)] = []
+        stop, first = frozenset([STOP] * (kind == "stopping")), (length - 1) * (kind != "scored")
+        request = Request(prompt, min(max_tokens, LONGEST - length), stop, first)
+        final_length = None if kind == "forking" else length + request.max_tokens
+        self.scheduler.add(sequence := Sequence(request, list(prompt), first, final_length))
+        self.live[sequence] = first  # the next position to be picked
 
     @precondition(lambda self: self.live)
     @rule(index=st.integers(0, 100))
@@ -79,40 +98,53 @@ class Scheduling(RuleBasedStateMachine):
     def step(self):
         planned = self.scheduler.schedule()
         chunks = [chunk for _, chunk in planned]
-        assert len(chunks) <= self.scheduler.max_rows
+        assert len(chunks) <= self.scheduler.limits.rows
         assert all(chunk.tokens for chunk in chunks)
-        assert sum(len(chunk.tokens) for chunk in chunks) <= self.scheduler.max_tokens
-        assert sum(len(chunk.tokens) for chunk in chunks if chunk.scored) <= SCORED_TOKENS
+        assert sum(len(chunk.tokens) for chunk in chunks) <= self.scheduler.limits.tokens
+        assert sum(chunk.picks for chunk in chunks) <= len(chunks) + SCORED_TOKENS
+        if self.live and not planned and not self.unread[0]:
+            self.scheduler.unblock()
         previous, self.unread = self.unread, (planned, self.device.run(chunks) if chunks else [])
-        for sequence, chunk in planned:
-            if chunk.scored:
-                assert list(self.device.context(chunk)) == sequence.tokens[: chunk.end]
-        self.deliver(previous[0], iter(previous[1]))
+        rows = [(sequence, at) for sequence, chunk in previous[0] for at in picked(chunk)]
+        for (sequence, position), token in zip(rows, previous[1], strict=True):
+            if sequence in self.live:
+                self.take(sequence, position, token)
 
-    def deliver(self, planned, tokens):
-        for sequence, chunk in planned:
-            token = next(tokens) if chunk.sampling else None
-            if sequence in self.live and chunk.scored:
-                self.live[sequence] += range(chunk.position, chunk.end)
-                if chunk.end == sequence.length:
-                    assert self.live[sequence] == list(range(chunk.end))
-                    self.end(sequence)
-            elif sequence in self.live and chunk.sampling and sequence.append(token):
-                assert sequence.tokens == alone(sequence.request)
+    def take(self, sequence, position, token):
+        request = sequence.owner
+        assert (position, token) == (
+            self.live[sequence],
+            next_token(sequence.tokens[: position + 1]),
+        )
+        self.live[sequence] += 1
+        if position + 1 < len(request.prompt):
+            return
+        is_last = position + 2 == len(request.prompt) + request.max_tokens
+        if sequence.final_length:
+            sequence.read(token)
+            if is_last or token in request.stop_token_ids:
+                assert sequence.tokens == alone(request)
                 self.end(sequence)
+            return
+        for branch in range(0 if is_last else 1 + (token % 5 == 0 and len(self.live) < 5)):
+            twin = self.scheduler.fork(sequence)
+            twin.tokens.append(token + branch)
+            self.live[twin] = position + 1
+        self.end(sequence)
 
     def end(self, sequence):
         del self.live[sequence]
         self.scheduler.remove(sequence)
 
     @invariant()
-    def no_page_leaks_or_is_shared(self):
-        held = [block for sequence in self.live for table in sequence.blocks for block in table]
-        assert len(held) == len(set(held)) == self.scheduler.pool.size - self.scheduler.pool.free
+    def no_page_leaks(self):
+        """One that was wrongly shared would give a wrong token."""
+        held = {block for sequence in self.live for table in sequence.blocks for block in table}
+        assert len(held) == self.scheduler.pool.size - self.scheduler.pool.free
 
     def teardown(self):
         """Nobody starves."""
-        for _ in range(2 * LONGEST * (1 + len(getattr(self, "live", ())))):
+        for _ in range(10 * LONGEST * (1 + len(getattr(self, "live", ())))):
             if getattr(self, "live", None):
                 self.step()
         assert not getattr(self, "live", None)
@@ -122,15 +154,32 @@ TestScheduling = Scheduling.TestCase
 TestScheduling.settings = settings(max_examples=150, stateful_step_count=30)
 
 
-def test_a_long_prompt_is_chunked_and_carries_running_decodes_along():
-    scheduler = Scheduler(PagePool(100, lambda n: [-(-n // PAGE)]), max_rows=4, max_tokens=16)
-    scheduler.add(Request([1, 2], max_tokens=9))
-    scheduler.add(Request(list(range(40)), max_tokens=9))
-    sizes = []
-    for _ in range(4):
+def chunk_sizes(limits, *requests):
+    """Of the first five steps, for requests given as the length of a prompt and of its reply."""
+    scheduler, sizes = Scheduler(PagePool(100, lambda n: [-(-n // PAGE)]), limits), []
+    for prompt, reply in requests:
+        scheduler.add(Sequence(None, [1] * prompt, prompt - 1, prompt + reply))
+    for _ in range(5):
         planned = scheduler.schedule()
         sizes.append([len(chunk.tokens) for _, chunk in planned])
         for sequence, chunk in planned:
-            if chunk.sampling:
-                sequence.append(7)
-    assert sizes == [[2, 14], [1, 15], [1, 11], [1, 1]]
+            if chunk.picks:
+                sequence.read(7)
+    return sizes
+
+
+def test_a_long_prompt_is_chunked_and_more_finely_beside_a_reply():
+    assert chunk_sizes(Limits(4, 16, 16), (2, 9), (40, 9)) == [
+        [2, 14],
+        [1, 15],
+        [1, 11],
+        [1, 1],
+        [1, 1],
+    ]
+    assert chunk_sizes(Limits(4, 16, 6), (2, 3), (40, 9)) == [[2, 14], [1, 5], [1, 5], [16], [1]]
+
+
+def test_nothing_joins_a_static_batch():
+    requests = (2, 1), (3, 3), (4, 2)
+    assert chunk_sizes(Limits(2, 16, 16), *requests) == [[2, 3], [1, 4], [1, 1], [], []]
+    assert chunk_sizes(Limits(2, 16, 16, is_static=True), *requests) == [[2, 3], [1], [1], [4], [1]]

@@ -2,14 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxinfer.text.reasoning import ReasoningSplitter, opens_reasoning
-from jaxinfer.text.template import ChatTemplate
+from jaxinfer.text.reasoning import KNOWN_TAGS, ReasoningSplitter
 
-TAGS = ("<think>", "</think>")
+TAGS = KNOWN_TAGS[0]
 
 
 def split(pieces, is_open):
-    splitter = ReasoningSplitter(TAGS, is_open=is_open)
+    splitter = ReasoningSplitter(TAGS, "reasoning" if is_open else "undecided")
     deltas = [*map(splitter.add, pieces), splitter.add("", is_last=True)]
     return tuple("".join(texts) for texts in zip(*deltas, strict=True))
 
@@ -32,12 +31,3 @@ def test_whole_or_letter_by_letter(text, is_open, expected):
 @given(st.lists(st.sampled_from([*TAGS, "<", "</", "think", ">", " ", "\n", "a"])), st.booleans())
 def test_where_the_pieces_end_changes_nothing(pieces, is_open):
     assert split(pieces, is_open) == split(["".join(pieces)], is_open)
-
-
-@pytest.mark.parametrize(("name", "is_open"), [("Llama-8B", True), ("Qwen-32B", False)])
-def test_the_start_comes_from_the_rendered_prompt(data, name, is_open):
-    source = (data / "templates" / f"deepseek-ai-DeepSeek-R1-Distill-{name}.jinja").read_text()
-    prompt = ChatTemplate(source, {"bos_token": ""}).render(
-        [{"role": "user", "content": "<think>"}]
-    )
-    assert opens_reasoning(prompt, TAGS) == is_open

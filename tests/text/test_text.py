@@ -1,9 +1,9 @@
 import pytest
-from transformers import AutoTokenizer
 
 from jaxinfer.converters.gguf.header import read_header
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
 from jaxinfer.errors import RequestError
+from jaxinfer.text.messages import read_messages
 from jaxinfer.text.template import ChatTemplate
 from jaxinfer.text.tokenizer import Detokenizer, Tokenizer
 from tests.support.tiny import byte_tokenizer
@@ -39,27 +39,11 @@ def test_sentencepiece_keeps_its_spaces(data):
     assert "".join(deltas(tokenizer, tokenizer.encode("😀😀")[:-3])) == "😀\ufffd"
 
 
-@pytest.mark.parametrize(
-    "name", ["Qwen-Qwen3-0.6B", "Qwen-Qwen2.5-7B-Instruct", "meta-llama-Llama-3.2-3B-Instruct"]
-)
-def test_templates_render_as_in_transformers(data, smollm, name):
-    source, oracle = (
-        (data / "templates" / f"{name}.jinja").read_text(),
-        AutoTokenizer.from_pretrained(smollm),
-    )
-    roles = ["system", "user", "assistant", "user"]
-    messages = [{"role": role, "content": f" é < {{{{ {i} }}}}\n"} for i, role in enumerate(roles)]
-    expected = oracle.apply_chat_template(
-        messages, chat_template=source, add_generation_prompt=True, tokenize=False
-    )
-    assert ChatTemplate(source, {"bos_token": oracle.bos_token}).render(messages) == expected
-
-
 def test_messages_as_clients_send_them():
     template = ChatTemplate("{% for m in messages %}{{ m.role }}={{ m.content }};{% endfor %}", {})
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     messages = [{"role": "developer", "content": parts}, {"role": "assistant", "content": None}]
-    assert template.render(messages) == "system=a\nb;assistant=;"
+    assert template.render(read_messages(messages)) == "system=a\nb;assistant=;"
 
 
 def test_a_template_is_sandboxed():

@@ -1,0 +1,75 @@
+"""The `[cli]` section as a prompt and its options."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from jaxinfer.config.schema import Cli, Constraint, Settings
+from jaxinfer.errors import ConfigError
+from jaxinfer.text.prompts import Prompt
+
+_MAX_FILE_BYTES = 64 * 2**20
+_FIELDS = {
+    "grammar": "grammar_file",
+    "json_schema": "json_schema_file",
+    "regex": "regex",
+    "choice": "choices",
+}
+
+
+def cli_prompt(settings: Cli) -> tuple[Prompt, Any]:
+    """The prompt, and any tools that the messages file lists."""
+    if settings.messages is None:
+        if settings.prompt is None:
+            raise ConfigError("give a prompt with --prompt, or set cli.prompt or cli.messages")
+        return settings.prompt, None
+    if settings.prompt is not None:
+        raise ConfigError("set cli.prompt or cli.messages, not both")
+    try:
+        content = json.loads(_text(settings.messages, "cli.messages"))
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"cli.messages: {settings.messages} is not JSON: {error}") from None
+    match content:
+        case [dict(), *_]:
+            return content, None
+        case {"messages": [dict(), *_] as messages}:
+            return messages, content.get("tools")
+    raise ConfigError(f"{settings.messages} must hold a JSON list of messages")
+
+
+def cli_options(settings: Settings) -> dict[str, Any]:
+    names = ["stop", "reasoning_stop", "stop_token_ids", "reasoning_effort", "raw_output"]
+    options = {name: getattr(settings.cli, name) for name in names}
+    thinking = {
+        name: getattr(settings.generation, name) for name in ("thinking", "thinking_budget")
+    }
+    return options | thinking | _constraint(settings.cli.constraint)
+
+
+def _constraint(constraint: Constraint) -> dict[str, Any]:
+    for kind, field in _FIELDS.items():
+        if (getattr(constraint, field) not in (None, ())) != (kind == constraint.kind):
+            raise ConfigError(
+                f'cli.constraint.{field} and cli.constraint.kind = "{kind}" go together'
+            )
+    if constraint.kind not in _FIELDS:
+        return {"json_schema": {"type": "object"}} if constraint.kind == "json_object" else {}
+    value = getattr(constraint, field := _FIELDS[constraint.kind])
+    return {
+        constraint.kind: _text(value, f"cli.constraint.{field}")
+        if isinstance(value, Path)
+        else value
+    }
+
+
+def _text(path: Path, key: str) -> str:
+    """In UTF-8, or with a BOM in UTF-16, as Windows' shells write it."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
+            raise ConfigError(f"{key}: {path} is larger than 64 MiB")
+        is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+        return data.decode("utf-16" if is_wide else "utf-8-sig").replace("\r\n", "\n")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(f"cannot read {key} from {path}: {error}") from None

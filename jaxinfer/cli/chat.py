@@ -1,0 +1,85 @@
+"""`jaxinfer chat`: a conversation in the terminal."""
+
+import sys
+from contextlib import suppress
+from typing import Annotated, Any
+
+from typer import Option
+
+from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
+from jaxinfer.cli.asking import cli_options
+from jaxinfer.cli.printing import print_reply, show
+from jaxinfer.errors import ContextLengthError, RequestError
+from jaxinfer.pipeline import Pipeline
+
+_HELP = """\
+/clear starts again, /retry asks the last question again, and /exit or Ctrl-D leaves.
+Ctrl-C stops a reply. End a line with \\ to go on in the next.
+"""
+
+
+def chat(
+    model: Model,
+    system: Annotated[str | None, Option(help="The system message.")] = None,
+    temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
+    thinking: bool | None = None,
+    card: Card = None,
+    overrides: Overrides = None,
+) -> None:
+    """Talk with a model."""
+    with suppress(ImportError):
+        import readline  # noqa: F401 (it gives `input` its editing and history)
+    flags = {"generation.sampling.temperature": temperature, "generation.thinking": thinking}
+    settings = read_settings(model, overrides, flags | {"model.card": card})
+    options = cli_options(settings) | {"num_return_sequences": 1}
+    pipeline = Pipeline(settings, compile_all=False)
+    opening: list[Any] = [{"role": "system", "content": system}] * bool(system)
+    pipeline.prepare([*opening, {"role": "user", "content": "Hi"}], options)  # to fail now, if ever
+    _note(f"{pipeline.plan.bundle.info.name}\n{_HELP}")
+
+    turns: list[dict[str, Any]] = []
+    while (line := _read()) not in ("/exit", "/quit"):
+        if line == "/clear":
+            turns = []
+        elif line == "/retry" and turns:
+            turns = turns[:-2] + _exchange(pipeline, opening + turns[:-1], options)
+        elif line.startswith("/") and line[1:].isalpha():
+            _note(_HELP)
+        elif line:
+            turns += _exchange(
+                pipeline, [*opening, *turns, {"role": "user", "content": line}], options
+            )
+
+
+def _read() -> str:
+    lines: list[str] = []
+    try:
+        while (line := input(("  " if lines else "> ") * sys.stdin.isatty())).endswith("\\"):
+            lines.append(line[:-1])
+    except (EOFError, KeyboardInterrupt) as leaving:
+        _note("\n")
+        return "/exit" if isinstance(leaving, EOFError) else ""
+    return "\n".join([*lines, line]).strip()
+
+
+def _exchange(pipeline: Pipeline, messages: list[Any], options: dict[str, Any]) -> list[Any]:
+    """The last message and its answer, or neither if there was none."""
+    pieces: list[str] = []
+    try:
+        done = print_reply(pipeline, pipeline.prepare(messages, options), pieces.append)
+    except KeyboardInterrupt:
+        _note("\n[stopped]\n\n")
+        return [messages[-1], {"role": "assistant", "content": "".join(pieces)}] * any(pieces)
+    except RequestError as error:
+        _note(
+            f"error: {error}{'. /clear starts again.' * isinstance(error, ContextLengthError)}\n\n"
+        )
+        return []
+    tokens = done.usage.completion_tokens
+    cut = ", cut off at the limit" * (done.finish_reason == "length")
+    _note(f"[{tokens} tokens, {max(tokens - 1, 0) / done.timings.decode:.1f} tokens/s{cut}]\n\n")
+    return [messages[-1], done.message]
+
+
+def _note(text: str) -> None:
+    show(text, sys.stderr, dim=True)

@@ -1,0 +1,61 @@
+"""All that the host knows about how one sequence's next token is chosen."""
+
+import hashlib
+import struct
+from collections.abc import Collection, Sequence
+from copy import copy
+from typing import Protocol
+
+from jaxinfer.decoding.params import SamplingParams
+from jaxinfer.decoding.penalties import Penalties
+from jaxinfer.decoding.picks import Mask, Pick
+from jaxinfer.ops.draws import Draw
+
+
+class Guide(Protocol):
+    """Steers a reply, as a grammar or a thinking budget does."""
+
+    def allowed(self) -> int | Mask | None:
+        """The one token that must come next, or those that may, or None for any."""
+
+    def accept(self, token: int) -> None: ...
+
+
+def uniforms(seed: int, position: int) -> tuple[float, float]:
+    """Two numbers in [0, 1) that depend on nothing else, and so not on the batch."""
+    noise = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
+    first, second = struct.unpack("<II", noise)
+    return (first >> 8) / 2**24, (second >> 8) / 2**24
+
+
+class Chooser:
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt: Sequence[int] = (),
+        ends: Collection[int] = (),
+        guide: Guide | None = None,
+    ) -> None:
+        self._params, self._guide = params, guide
+        self._penalties = Penalties(params, prompt, ends)
+        self._position = len(prompt)
+
+    def pick(self) -> Pick:
+        allowed, params = self._guide.allowed() if self._guide else None, self._params
+        if isinstance(allowed, int):
+            return Pick(Draw(forced=allowed))
+        noise = uniforms(params.seed, self._position) if params.temperature else ()
+        draw = Draw(params.temperature, params.top_k, params.top_p, params.min_p, *noise)
+        return Pick(draw, self._penalties.edits(), allowed)
+
+    def accept(self, token: int) -> None:
+        self._position += 1
+        self._penalties.accept(token)
+        if self._guide:
+            self._guide.accept(token)
+
+    def fork(self) -> "Chooser":
+        assert self._guide is None, "a guide follows one sequence"
+        twin = copy(self)
+        twin._penalties = self._penalties.fork()
+        return twin

@@ -1,0 +1,74 @@
+"""The edits that a sequence's own history makes to its logits."""
+
+from collections.abc import Collection, Sequence
+from copy import copy
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxinfer.decoding.params import SamplingParams
+from jaxinfer.decoding.picks import BANNED, EDIT
+
+
+class Penalties:
+    def __init__(
+        self, params: SamplingParams, prompt: Sequence[int], ends: Collection[int]
+    ) -> None:
+        self._params, self._ends = params, ends
+        self._slots: dict[int, int] = {}  # of each token in `_edits`
+        self._edits = np.zeros(64, EDIT)
+        self._replied: set[int] = set()
+        self._length = 0  # of the reply
+        self._recent: tuple[int, ...] = ()  # the start of the n-gram that the next token would end
+        self._endings: dict[tuple[int, ...], frozenset[int]] = {}  # of each start seen
+        for token, bias in params.logit_bias.items():
+            self._edit_of(token)["bias"] = bias
+        if params.repetition_penalty != 1 or params.no_repeat_ngram_size:
+            for token in prompt:
+                self._see(token)
+
+    def accept(self, token: int) -> None:
+        self._see(token)
+        self._length += 1
+        presence, frequency = self._params.presence_penalty, self._params.frequency_penalty
+        if presence or frequency:
+            self._edit_of(token)["shift"] -= frequency + presence * (token not in self._replied)
+            self._replied.add(token)
+
+    def edits(self) -> NDArray[np.void] | None:
+        banned = list(self._endings.get(self._recent, ()))
+        if self._length < self._params.min_tokens:
+            banned += self._ends
+        slots = [self._slot(token) for token in banned]
+        if not self._slots:
+            return None
+        edits = self._edits[: len(self._slots)].copy()
+        edits["shift"][slots] = BANNED
+        return edits
+
+    def fork(self) -> "Penalties":
+        twin = copy(self)
+        twin._slots, twin._edits = self._slots.copy(), self._edits.copy()
+        twin._replied, twin._endings = self._replied.copy(), self._endings.copy()
+        return twin
+
+    def _see(self, token: int) -> None:
+        if self._params.repetition_penalty != 1:
+            self._edit_of(token)["penalty"] = self._params.repetition_penalty
+        if size := self._params.no_repeat_ngram_size:
+            start = self._recent
+            if is_whole := len(start) == size - 1:
+                self._endings[start] = self._endings.get(start, frozenset()) | {token}
+            self._recent = (*start, token)[is_whole:]
+
+    def _edit_of(self, token: int) -> np.void:
+        slot = self._slot(token)  # which may replace the array
+        return self._edits[slot]
+
+    def _slot(self, token: int) -> int:
+        if token not in self._slots:
+            slot = self._slots[token] = len(self._slots)
+            if slot == len(self._edits):
+                self._edits = np.resize(self._edits, 2 * slot)
+            self._edits[slot] = token, 0, 1, 0
+        return self._slots[token]

@@ -1,0 +1,42 @@
+"""What the host asks of one row of logits, and what it gets back."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxinfer.ops.draws import Draw
+
+MAX_RANKED = 32  # tokens in a ranking
+
+# An edit changes one token's logit: it adds `bias`, applies a repetition `penalty`, adds `shift`.
+EDIT = np.dtype([("token", "i4"), ("bias", "f4"), ("penalty", "f4"), ("shift", "f4")])
+BANNED = -1e30  # a shift. It is finite, so that a ban yields when no other token is allowed
+
+Mask = NDArray[np.uint32]  # bit i of word w allows token 32 * w + i
+
+
+@dataclass(frozen=True)
+class Pick:
+    draw: Draw
+    edits: NDArray[np.void] | None = None  # at most one for a token
+    mask: Mask | None = None
+    ranked: Literal["before", "after"] | None = None  # the edits and the mask
+    keeps_logits: bool = False
+
+
+UNUSED = Pick(Draw(forced=0))
+
+
+class Ranking(NamedTuple):
+    """Log-probabilities."""
+
+    chosen: float
+    likeliest: list[tuple[int, float]]
+
+
+class Picked(NamedTuple):
+    token: int
+    ranking: Ranking | None = None
+    logits: NDArray[np.float32] | None = None

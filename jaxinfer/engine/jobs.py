@@ -1,0 +1,165 @@
+"""A request in progress: what it wants of each row of logits, and what it makes of the result."""
+
+import math
+import time
+from collections.abc import Sequence as Many
+from dataclasses import replace
+
+from jaxinfer.decoding.beams import BeamSearch
+from jaxinfer.decoding.chooser import Chooser
+from jaxinfer.decoding.params import BeamParams
+from jaxinfer.decoding.picks import Pick, Picked, Ranking
+from jaxinfer.engine.request import (
+    Event,
+    Finished,
+    FinishReason,
+    Listener,
+    Request,
+    Scored,
+    Started,
+    Timings,
+    Token,
+)
+from jaxinfer.engine.scheduler import Scheduler, Sequence
+from jaxinfer.errors import EngineError
+from jaxinfer.ops.draws import NOT_FINITE, Draw
+
+
+class Job:
+    """Any error that a method raises fails this request alone."""
+
+    def __init__(self, request: Request, listeners: Many[Listener], scheduler: Scheduler) -> None:
+        self.request, self.listeners, self.scheduler = request, listeners, scheduler
+        self.sequences: list[Sequence] = []
+        self.is_over = False  # any thread may set this, and no listener hears more
+        self.generated = 0
+        self._submitted, self._started, self._first_output = time.perf_counter(), 0.0, 0.0
+
+    def enter(self) -> None:
+        """Gives the scheduler its first sequence."""
+        raise NotImplementedError
+
+    def pick(self, sequence: Sequence, position: int) -> Pick:
+        raise NotImplementedError
+
+    def _take(self, sequence: Sequence, position: int, picked: Picked) -> None:
+        raise NotImplementedError
+
+    def start(self) -> None:
+        if not self._started:
+            self._started = time.perf_counter()
+            self.tell_all(Started())
+
+    def take(self, sequence: Sequence, position: int, picked: Picked) -> None:
+        if picked.token == NOT_FINITE or (picked.ranking and math.isnan(picked.ranking.chosen)):
+            raise EngineError("the model gave logits that are not finite")
+        if position + 1 == len(self.request.prompt):
+            self._first_output = time.perf_counter()
+        self._take(sequence, position, picked)
+
+    def leave(self) -> None:
+        self.is_over = True
+        while self.sequences:
+            self.scheduler.remove(self.sequences.pop())
+
+    def tell_all(self, event: Event) -> None:
+        for listener in self.listeners:
+            self._tell(listener, event)
+
+    def _tell(self, listener: Listener, event: Event) -> bool:
+        return not self.is_over and bool(listener(event))
+
+    def _finished(self, reason: FinishReason) -> Finished:
+        queued, prefill = self._started - self._submitted, self._first_output - self._started
+        return Finished(reason, Timings(queued, prefill, time.perf_counter() - self._first_output))
+
+
+class Generation(Job):
+    """One sequence, which may first score its prompt."""
+
+    def enter(self) -> None:
+        request, length = self.request, len(self.request.prompt)
+        first = length - 1 if request.scores_from is None else request.scores_from
+        self.sequences = [
+            Sequence(self, list(request.prompt), first, length + max(1, request.max_tokens))
+        ]
+        self.scheduler.add(self.sequences[0])
+
+    def pick(self, sequence: Sequence, position: int) -> Pick:
+        request = self.request
+        if request.keeps_logits:
+            return Pick(Draw(forced=0), keeps_logits=True)
+        if position + 1 < len(request.prompt):
+            return Pick(Draw(forced=request.prompt[position + 1]), ranked="before")
+        pick = request.chooser.pick()
+        return replace(pick, ranked="before") if request.ranks_reply else pick
+
+    def _take(self, sequence: Sequence, position: int, picked: Picked) -> None:
+        request, (listener,) = self.request, self.listeners
+        is_known = position + 1 < len(request.prompt)
+        if is_known or request.keeps_logits:
+            self._tell(listener, Scored(picked))
+        if is_known:
+            return
+        if not request.max_tokens:
+            return self._finish("length")
+        sequence.read(picked.token)
+        self.generated += 1
+        is_stopped = self._tell(listener, Token(picked.token, picked.ranking))
+        if is_stopped or picked.token in request.stop_token_ids:
+            self._finish("stop")
+        elif self.generated == request.max_tokens:
+            self._finish("length")
+        else:
+            request.chooser.accept(picked.token)
+
+    def _finish(self, reason: FinishReason) -> None:
+        self.tell_all(self._finished(reason))
+        self.leave()
+
+
+class Beams(Job):
+    """A sequence for each beam, on shared pages. Each listener hears one result, at the end."""
+
+    def enter(self) -> None:
+        request, length = self.request, len(self.request.prompt)
+        params = request.beams or BeamParams(1)
+        self._search = BeamSearch(params, length, request.max_tokens, request.stop_token_ids)
+        self.sequences = [Sequence(self, list(request.prompt), length - 1, None)]
+        self._choosers: dict[Sequence, Chooser] = {self.sequences[0]: request.chooser}
+        self._rankings: dict[Sequence, Ranking] = {}
+        self.scheduler.add(self.sequences[0])
+
+    def pick(self, sequence: Sequence, position: int) -> Pick:
+        return replace(self._choosers[sequence].pick(), draw=Draw(forced=0), ranked="after")
+
+    def _take(self, sequence: Sequence, position: int, picked: Picked) -> None:
+        assert picked.ranking
+        self._rankings[sequence] = picked.ranking
+        if len(self._rankings) == len(self.sequences):
+            self._search.advance([self._rankings.pop(s).likeliest for s in self.sequences])
+            self.generated += 1
+            self._branch()
+            if not self.sequences:
+                self._report()
+
+    def _branch(self) -> None:
+        parents, choosers = self.sequences, self._choosers
+        self.sequences, self._choosers = [], {}
+        for beam in self._search.beams:
+            child = self.scheduler.fork(parents[beam.parent])
+            child.tokens.append(beam.tokens[-1])
+            self.sequences.append(child)
+            self._choosers[child] = choosers[parents[beam.parent]].fork()
+            self._choosers[child].accept(beam.tokens[-1])
+        for parent in parents:
+            self.scheduler.remove(parent)
+
+    def _report(self) -> None:
+        if len(best := self._search.best()) < len(self.listeners):
+            raise EngineError(f"the search found only {len(best)} sequences")
+        for listener, tokens in zip(self.listeners, best, strict=False):
+            is_stopped = any(self._tell(listener, Token(token)) for token in tokens)
+            is_stopped |= tokens[-1] in self.request.stop_token_ids
+            self._tell(listener, self._finished("stop" if is_stopped else "length"))
+        self.leave()

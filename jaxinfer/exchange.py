@@ -1,0 +1,153 @@
+"""One prompt and its replies: a request's options, turned into work for the engine."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+
+from jaxinfer.checkpoint import GenerationDefaults
+from jaxinfer.config import Options
+from jaxinfer.decoding.chooser import Chooser, Guide
+from jaxinfer.engine.loop import Engine
+from jaxinfer.engine.request import Request
+from jaxinfer.errors import RequestError
+from jaxinfer.reply import Reply, Sink
+from jaxinfer.resolving import beam_params, check_combination, reply_limit, sampling_params
+from jaxinfer.text.grammars import Grammars, Matcher
+from jaxinfer.text.guide import GrammarGuide, ReasoningGuide, wrap_up
+from jaxinfer.text.output import OutputParser
+from jaxinfer.text.prompts import Prompt, PromptEncoder
+from jaxinfer.text.reasoning import ReasoningSplitter
+from jaxinfer.text.tokenizer import Detokenizer, token_bytes
+from jaxinfer.text.tools.definitions import demanded, read_tools
+from jaxinfer.text.tools.parser import ToolParser
+
+_SEED_STEP = 0x9E3779B97F4A7C15  # between replies, so that nearby seeds share none
+
+
+@dataclass(frozen=True)
+class Served:
+    """What an exchange needs to know of the model."""
+
+    prompts: PromptEncoder
+    grammars: Grammars | None
+    defaults: GenerationDefaults
+    stop_token_ids: tuple[int, ...]  # besides its own
+    vocabulary: int
+    max_context: int
+
+
+class Exchange:
+    """Making one checks and prepares everything, so that a bad request starts no work."""
+
+    def __init__(self, model: Served, prompt: Prompt, options: Options) -> None:
+        self._model, self.options = model, options
+        self._tools = read_tools(options.tools)
+        self._prompt = model.prompts.encode(prompt, options, self._tools)
+        self.prompt = self._prompt.ids
+        model.prompts.check_length(self.prompt, reply_tokens=options.max_tokens != 0)
+        self.max_tokens = reply_limit(options, model.defaults, len(self.prompt), model.max_context)
+        own = () if options.ignore_eos else model.defaults.eos_token_ids
+        ends = (*options.stop_token_ids, *model.stop_token_ids, *own)
+        self._ends = frozenset(token for token in ends if 0 <= token < model.vocabulary)
+
+        self._matcher, self._budget = self._grammar(), self._thinking_budget()
+        check_combination(options, model.vocabulary, is_guided=self._matcher is not None)
+        self._sampling = sampling_params(options, model.defaults, len(self.prompt))
+        self._beams = beam_params(options, self._ends) if self.max_tokens else None
+        count = max(options.n, options.num_return_sequences)
+        self.replies = [self._reply(index) for index in range(count)]
+        self._requests = [self._request(index) for index in range(1 if self._beams else count)]
+
+    def start(self, engine: Engine, sink: Sink) -> Callable[[], None]:
+        """Returns a function that cancels whatever still runs."""
+        listeners = [partial(reply.feed, sink) for reply in self.replies]
+        groups = [listeners] if self._beams else [[listener] for listener in listeners]
+        with ExitStack() as cancellations:
+            for request, group in zip(self._requests, groups, strict=True):
+                cancellations.callback(engine.submit(request, *group))
+            return cancellations.pop_all().close
+
+    def _request(self, index: int) -> Request:
+        sampling = replace(self._sampling, seed=(self._sampling.seed + index * _SEED_STEP) % 2**64)
+        return Request(
+            self.prompt,
+            self.max_tokens,
+            Chooser(sampling, self.prompt, self._ends, self._guide()),
+            self._ends,
+            self._beams,
+            ranks_reply=self.options.alternatives is not None,
+            scores_from=None if self.options.prompt_logprobs is None else 0,
+        )
+
+    def _grammar(self) -> Matcher | None:
+        options, field = self.options, self.options.constraint
+        required = demanded(options.tool_choice, self._tools)
+        offered = self._tools if options.tool_choice != "none" else []
+        if not (field or required or any(tool.is_strict for tool in offered)):
+            return None
+        self._model.prompts.require_tokenizer()
+        grammars = self._model.grammars
+        assert grammars
+        if not offered:
+            assert field
+            return grammars.for_constraint(field, options)
+        style = self._model.prompts.chat.require_style()
+        if required:
+            only_one = options.tool_choice != "required" or not options.parallel_tool_calls
+            return grammars.for_calls(style, required, only_one=only_one)
+        return grammars.for_text_or_calls(style, offered, field, options)
+
+    def _thinking_budget(self) -> int | None:
+        options, prompts = self.options, self._model.prompts
+        if options.thinking and self._prompt.starts_turn and not prompts.tags:
+            raise RequestError(
+                "thinking: this model does not reason, or needs model.reasoning_tags"
+            )
+        if self._prompt.reasoning in (None, "answer") or options.num_beams > 1 or not prompts.tags:
+            return None
+        if options.thinking is False:
+            return 0
+        if (budget := options.thinking_budget) and budget < (options.max_tokens or 0):
+            needed = budget + len(wrap_up(prompts.require_tokenizer(), prompts.tags)) + 1
+            if options.max_tokens == self.max_tokens < needed:
+                raise RequestError(f"a thinking_budget of {budget} needs max_tokens of {needed}")
+        return budget
+
+    def _guide(self) -> Guide | None:
+        matcher, prompts = self._matcher and self._matcher.copy(), self._model.prompts
+        if matcher is None and self._budget is None:
+            return None
+        if (state := self._prompt.reasoning) and prompts.tags:
+            tokenizer = prompts.require_tokenizer()
+            return ReasoningGuide(tokenizer, prompts.tags, state, self._budget, matcher, self._ends)
+        return GrammarGuide(matcher) if matcher else None
+
+    def _reply(self, index: int) -> Reply:
+        options, tokenizer = self.options, self._model.prompts.tokenizer
+        if options.stop or options.reasoning_stop:
+            self._model.prompts.require_tokenizer()
+        bytes_of = partial(token_bytes, tokenizer) if tokenizer else lambda _: b""
+        parser = self._parser() if tokenizer else None
+        return Reply(index, len(self.prompt), self._ends, options, parser, bytes_of)
+
+    def _parser(self) -> OutputParser:
+        options, prompts = self.options, self._model.prompts
+        splitter = tools = None
+        markers: Sequence[str] = ()
+        if self._prompt.reasoning and prompts.tags and not options.raw_output:
+            splitter, markers = (
+                ReasoningSplitter(prompts.tags, self._prompt.reasoning),
+                prompts.tags,
+            )
+        if self._tools and options.tool_choice != "none" and not options.raw_output:
+            style = prompts.chat.require_style()
+            tools = ToolParser(style, self._tools, only_one=not options.parallel_tool_calls)
+            markers = (*markers, *style.markers)
+        detokenizer = Detokenizer(
+            prompts.require_tokenizer(),
+            () if self._prompt.starts_turn else self.prompt,
+            lambda spelling: options.raw_output or any(spelling in m for m in markers),
+        )
+        stops = options.stop, options.reasoning_stop
+        return OutputParser(detokenizer, splitter, tools, *stops, self._sampling.min_tokens)

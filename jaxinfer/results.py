@@ -1,0 +1,82 @@
+"""What a request gives back: deltas while it runs, and a completion at the end."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from jaxinfer.engine.request import Timings
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    index: int
+    id: str
+    name: str
+    arguments: str  # JSON. In a delta, its next piece; a call's first delta has none
+
+
+@dataclass(frozen=True)
+class Logprob:
+    token_id: int
+    bytes: bytes
+    logprob: float
+    top: list["Logprob"] = field(default_factory=list)  # the likeliest tokens in its place
+
+    @property
+    def token(self) -> str:
+        return self.bytes.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Delta:
+    """Its reasoning comes before its text, and its text before its calls."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    index: int = 0  # which of `n` replies it belongs to
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int = 0  # among the completion's
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]  # with the token that stopped it, if one did
+    finish_reason: FinishReason
+    usage: Usage
+    timings: Timings
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[Logprob] | None = None  # one for each of `token_ids`
+    prompt_logprobs: list[Logprob] | None = None  # for each token of the prompt but the first
+    stop_string: str | None = None  # that ended it
+    index: int = 0
+    others: list["Completion"] = field(default_factory=list)  # the rest of `n` replies
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as the next message of the conversation."""
+        calls = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in self.tool_calls
+        ]
+        extras = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}
+
+
+@dataclass(frozen=True)
+class Score:
+    """Of a continuation."""
+
+    logprob: float
+    token_logprobs: list[float]
+    is_greedy: bool  # each of its tokens is the likeliest

@@ -1,0 +1,74 @@
+"""Reading what a model predicts along a given text."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxinfer import blocking
+from jaxinfer.console import progress
+from jaxinfer.decoding.picks import Ranking
+from jaxinfer.engine.request import Request
+from jaxinfer.errors import RequestError
+from jaxinfer.pipeline import Pipeline
+from jaxinfer.results import Score
+
+
+def logits(pipeline: Pipeline, given: Sequence[int]) -> NDArray[np.float32]:
+    ids = pipeline.tokenize(given, {"chat": False})
+    pipeline.prompts.check_length(ids, reply_tokens=0)
+    rows = np.empty((len(ids), pipeline.plan.model.vocabulary), np.float32)
+    request = Request(ids, max_tokens=0, scores_from=0, keeps_logits=True)
+    with closing(blocking.scored(pipeline, [request])) as results:
+        for position, (_, picked) in enumerate(results):
+            rows[position] = picked.logits
+    return rows
+
+
+def score(pipeline: Pipeline, pairs: Iterable[Any], *, chat: bool) -> list[Score]:
+    requests = [_request(pipeline, pair, chat) for pair in pairs]
+    rankings: list[list[Ranking]] = [[] for _ in requests]
+    total = sum(len(request.prompt) - 1 - (request.scores_from or 0) for request in requests)
+    with (
+        progress("Scoring", total) as advance,
+        closing(blocking.scored(pipeline, requests)) as results,
+    ):
+        for index, picked in results:
+            assert picked.ranking
+            rankings[index].append(picked.ranking)
+            advance(1)
+    return [
+        Score(
+            sum(r.chosen for r in ranked),
+            [r.chosen for r in ranked],
+            all(r.chosen >= r.likeliest[0][1] for r in ranked),
+        )
+        for ranked in rankings
+    ]
+
+
+def _request(pipeline: Pipeline, pair: Any, chat: bool) -> Request:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise RequestError("score takes a list of pairs, each a context and a continuation")
+    context, continuation = pair
+    before = pipeline.tokenize(context, {"chat": chat})
+    if isinstance(context, str) and isinstance(continuation, str) and not chat:
+        # Encoded as one text. A token that spans the two belongs to the continuation.
+        ids = pipeline.tokenize(context + continuation, {"chat": False})
+        before = [
+            a for a, _ in takewhile(lambda two: two[0] == two[1], zip(before, ids, strict=False))
+        ]
+    else:
+        if isinstance(continuation, str):
+            pipeline.prompts.check_size(continuation)
+            continuation = pipeline.prompts.require_tokenizer().encode(continuation)
+        ids = before + pipeline.tokenize(continuation, {"chat": False})
+    if not 0 < len(before) < len(ids):
+        raise RequestError(
+            "a context and its continuation each need at least one token of their own"
+        )
+    pipeline.prompts.check_length(ids, reply_tokens=0)
+    return Request(ids, max_tokens=0, scores_from=len(before) - 1)

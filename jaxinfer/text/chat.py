@@ -1,0 +1,189 @@
+"""From a conversation to a prompt, making up for what the model's template cannot express."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+from jaxinfer.config import Options
+from jaxinfer.errors import RequestError
+from jaxinfer.text.controls import MARK, MARK_IN_JSON, Defuser, is_markup
+from jaxinfer.text.habits import Habits
+from jaxinfer.text.messages import REASONING_FIELDS
+from jaxinfer.text.reasoning import Tags
+from jaxinfer.text.template import ChatTemplate
+from jaxinfer.text.tokenizer import Tokenizer, added_tokens
+from jaxinfer.text.tools.definitions import Tool
+from jaxinfer.text.tools.styles import TAGGED_JSON, Style, style_of
+
+Turn = dict[str, Any]
+
+# The variables by which templates keep earlier reasoning, and the value that does so.
+_PRESERVING = {"preserve_thinking": True, "keep_past_thinking": True, "clear_thinking": False}
+_OURS = {"messages", "tools", "add_generation_prompt"}
+_END = "\ufdd2"  # of a message that is to be continued
+
+
+class ChatFormat:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, tags: Tags | None) -> None:
+        self.tags = tags
+        self._template, self._habits = template, Habits(template)
+        self._controls = [
+            token.content
+            for token in added_tokens(tokenizer).values()
+            if token.special or (is_markup(token.content) and token.content in template.source)
+        ]
+
+    @cached_property
+    def style(self) -> Style | None:
+        """How the model writes tool calls, if that is a way that we can read."""
+        return style_of(self._habits.sample_call) if self._habits.call_form else TAGGED_JSON
+
+    def require_style(self) -> Style:
+        if self.style is None:
+            raise RequestError("tools: this model writes calls in a style that is not supported")
+        return self.style
+
+    def render(self, turns: Sequence[Turn], tools: Sequence[Tool], options: Options) -> str:
+        """Control tokens that the turns spell out are marked, as controls.py explains."""
+        variables = self._variables(options)
+        turns = [
+            (self._own if t["role"] in ("system", "assistant") else self._any)(t) for t in turns
+        ]
+        if options.preserve_thinking is False:
+            turns = self._without_past_reasoning(turns)
+        if tools:
+            variables["tools"] = self._any([tool.definition for tool in tools])
+            turns = self._with_instructions(turns, variables["tools"])
+        turns = self._fit_system(self._fit_results([self._fit_calls(turn) for turn in turns]))
+
+        if options.continue_final_message:
+            text = self._render_unfinished(turns, variables)
+        else:
+            text = self._template.render(turns, **variables)
+            if (
+                self.tags
+                and options.thinking is False
+                and self.tags.state_after(text) == "reasoning"
+            ):
+                text += f"\n{self.tags.closing}\n\n"
+        return text.replace(MARK_IN_JSON, MARK)
+
+    @cached_property
+    def _any(self) -> Defuser:
+        return Defuser(self._controls)
+
+    @cached_property
+    def _own(self) -> Defuser:
+        """The model's earlier turns, and instructions for it, may hold its reasoning and calls."""
+        markers = "".join([*(self.tags or ()), *(self.style.markers if self.style else ())])
+        return Defuser([spelling for spelling in self._controls if spelling not in markers])
+
+    def _variables(self, options: Options) -> dict[str, Any]:
+        ours: dict[str, Any] = {}
+        if options.thinking is not None:
+            ours |= dict.fromkeys(["enable_thinking", "thinking"], options.thinking)
+        if options.reasoning_effort not in (None, "none"):
+            ours["reasoning_effort"] = options.reasoning_effort
+        if (keeps := options.preserve_thinking) is not None:
+            ours |= {name: keeps == value for name, value in _PRESERVING.items()}
+            if (
+                keeps
+                and self.tags
+                and not any(name in self._template.source for name in _PRESERVING)
+            ):
+                raise RequestError(
+                    "preserve_thinking: this chat template cannot keep past reasoning"
+                )
+        for name, value in options.chat_template_kwargs.items():
+            if name in _OURS or ours.get(name, value) != value:
+                raise RequestError(f"chat_template_kwargs.{name} conflicts with the request")
+        return ours | self._any(options.chat_template_kwargs)
+
+    def _without_past_reasoning(self, turns: Sequence[Turn]) -> list[Turn]:
+        def plain(turn: Turn) -> Turn:
+            if turn["role"] == "assistant" and self.tags and self.tags.closing in turn["content"]:
+                turn = turn | {"content": turn["content"].partition(self.tags.closing)[2].lstrip()}
+            return {key: value for key, value in turn.items() if key not in REASONING_FIELDS}
+
+        last = max((i for i, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+        return [*map(plain, turns[:last]), *turns[last:]]
+
+    def _with_instructions(self, turns: Sequence[Turn], tools: list[Any]) -> Sequence[Turn]:
+        style = self.require_style()
+        if self._habits.shows_tools and self._habits.call_form:
+            return turns
+        text = f"To call a function, write:\n{style.example}"
+        if not self._habits.shows_tools:
+            listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+            text = f"These functions are available:\n{listed}\n\n{text}"
+        if turns[0]["role"] == "system":
+            return [_joined("system", [turns[0], {"content": text}]), *turns[1:]]
+        return [{"role": "system", "content": text}, *turns]
+
+    def _fit_calls(self, turn: Turn) -> Turn:
+        if "tool_call_id" in turn and self._habits.needs_short_ids:
+            turn = turn | {"tool_call_id": _short(turn["tool_call_id"])}
+        if "tool_calls" not in turn:
+            return turn
+        if self._habits.call_form is None:
+            calls = (
+                json.dumps(call["function"], ensure_ascii=False) for call in turn["tool_calls"]
+            )
+            texts = [turn["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+            return {"role": "assistant", "content": "\n".join(filter(None, texts))}
+        if self._habits.needs_short_ids:
+            turn = turn | {
+                "tool_calls": [c | {"id": _short(c.get("id"))} for c in turn["tool_calls"]]
+            }
+        return self._habits.call_form.apply(turn)
+
+    def _fit_results(self, turns: Sequence[Turn]) -> list[Turn]:
+        fitted: list[Turn] = []
+        for role, run in groupby(turns, lambda turn: turn["role"]):
+            if role == "tool" and not self._habits.shows_results:
+                texts = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run)
+                fitted.append({"role": "user", "content": "\n".join(texts)})
+            else:
+                fitted += run
+        return fitted
+
+    def _fit_system(self, turns: list[Turn]) -> list[Turn]:
+        systems = [turn for turn in turns if turn["role"] == "system"]
+        others = [turn for turn in turns if turn["role"] != "system"]
+        if systems and not self._habits.shows_system:
+            opening = others[:1] if others and others[0]["role"] == "user" else []
+            return [_joined("user", systems + opening), *others[len(opening) :]]
+        if (
+            any(turn["role"] == "system" for turn in turns[1:])
+            and not self._habits.shows_later_system
+        ):
+            return [_joined("system", systems), *others]
+        return turns
+
+    def _render_unfinished(self, turns: Sequence[Turn], variables: dict[str, Any]) -> str:
+        *earlier, last = turns
+        if last["role"] != "assistant" or "tool_calls" in last:
+            raise RequestError(
+                "continue_final_message needs an assistant's text to end the messages"
+            )
+        ended = [*earlier, last | {"content": last["content"] + _END}]
+        text = self._template.render(ended, add_generation_prompt=False, **variables)
+        if _END not in text:
+            raise RequestError("continue_final_message: the chat template drops the last message")
+        return text.rpartition(_END)[0]
+
+
+def _joined(role: str, turns: Sequence[Turn]) -> Turn:
+    return {"role": role, "content": "\n\n".join(turn["content"] for turn in turns)}
+
+
+def _short(id: object) -> str:
+    """Mistral's templates insist on nine characters."""
+    return (
+        id
+        if isinstance(id, str) and len(id) == 9
+        else hashlib.sha256(ascii(id).encode()).hexdigest()[:9]
+    )

@@ -1,0 +1,64 @@
+"""OpenAI-style messages, checked and put into one form."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxinfer.errors import RequestError
+from jaxinfer.nesting import check_nesting
+
+Message = Mapping[str, Any]
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # templates differ
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def read_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """Content becomes text, `developer` becomes `system`, and a call's arguments a mapping."""
+    check_nesting(messages, "messages")
+    return [_read(message, f"messages[{i}]") for i, message in enumerate(messages)]
+
+
+def _read(message: Message, where: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
+        raise RequestError(f"{where} needs a role, one of {', '.join(_ROLES)}")
+    turn = {key: value for key, value in message.items() if value not in (None, [])}
+    role = "system" if turn["role"] == "developer" else turn["role"]
+    content = turn.get("content", "" if role in ("assistant", "tool") else None)
+    if isinstance(content, list):
+        content = "\n".join(_text(part, where) for part in content)
+    if not isinstance(content, str):
+        raise RequestError(f"{where}.content must be text, or a list of text parts")
+    if reasoning := next((turn[name] for name in REASONING_FIELDS if turn.get(name)), None):
+        if not isinstance(reasoning, str):
+            raise RequestError(f"the reasoning of {where} must be text")
+        turn |= dict.fromkeys(REASONING_FIELDS, reasoning)
+    if "tool_calls" in turn:
+        if role != "assistant" or not isinstance(turn["tool_calls"], list):
+            raise RequestError(f"{where}.tool_calls must be a list, in an assistant's message")
+        turn["tool_calls"] = [_call(call, f"{where}.tool_calls") for call in turn["tool_calls"]]
+    return turn | {"role": role, "content": content}
+
+
+def _text(part: object, where: str) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+    raise RequestError(f"{where}.content has a part that is not text, which is not supported")
+
+
+def _call(call: Any, where: str) -> dict[str, Any]:
+    match call:
+        case {"function": {"name": str(name), **function}, **rest}:
+            arguments = _arguments(function.get("arguments") or {}, where)
+            return {**rest, "type": "function", "function": {"name": name, "arguments": arguments}}
+    raise RequestError(f"each of {where} needs a function with a name")
+
+
+def _arguments(given: object, where: str) -> Any:
+    try:
+        arguments = json.loads(given) if isinstance(given, str) else given
+    except (ValueError, RecursionError):
+        return {"arguments": given}  # a model's own broken call must not end the conversation
+    check_nesting(arguments, where)
+    return arguments if isinstance(arguments, Mapping) else {"arguments": arguments}

@@ -1,0 +1,1 @@
+"""Tools: their definitions, and each model family's way of calling them."""

@@ -1,0 +1,107 @@
+"""The tools of a request, checked."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxinfer.errors import RequestError
+from jaxinfer.nesting import check_nesting
+
+Schema = dict[str, Any]
+
+_NAME = re.compile(r"[\w.:/-]{1,256}")
+_MOST_INDIRECTIONS = 8
+
+
+@dataclass(frozen=True)
+class Tool:
+    definition: dict[str, Any]  # {"type": "function", "function": {...}}, as templates take it
+
+    @property
+    def name(self) -> str:
+        return self.definition["function"]["name"]
+
+    @property
+    def is_strict(self) -> bool:
+        return bool(self.definition["function"].get("strict"))
+
+    @property
+    def schema(self) -> Schema:
+        """Of the arguments, which are just the listed ones unless the schema says otherwise."""
+        given = self.definition["function"].get("parameters") or {}
+        is_plain = not given.keys() & {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
+        return {"additionalProperties": not is_plain} | given | {"type": "object"}
+
+    @property
+    def parameters(self) -> dict[str, Schema]:
+        """Each with the definitions that it may refer to."""
+        schema = self.schema
+        shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+        listed = self.resolved(schema).get("properties")
+        return {
+            name: self.resolved(value) | shared
+            for name, value in (listed if isinstance(listed, dict) else {}).items()
+        }
+
+    @property
+    def required(self) -> list[Any]:
+        names = self.resolved(self.schema).get("required")
+        return names if isinstance(names, list) else []
+
+    def resolved(self, schema: Any) -> Schema:
+        for _ in range(_MOST_INDIRECTIONS):
+            if not isinstance(schema, dict) or not str(schema.get("$ref")).startswith("#/"):
+                break
+            path, schema = schema["$ref"].split("/")[1:], self.schema
+            for key in path:
+                schema = schema.get(key) if isinstance(schema, dict) else None
+        return schema if isinstance(schema, dict) else {}
+
+    def types(self, schema: Any, depth: int = 0) -> set[str]:
+        """The JSON types that a parameter may have. Empty if its schema does not say."""
+        match self.resolved(schema):
+            case {"type": str(name)}:
+                return {name}
+            case {"type": list(names)}:
+                return set(map(str, names))
+            case {"anyOf": list(ways)} | {"oneOf": list(ways)} | {"allOf": list(ways)} if depth < 2:
+                return {name for way in ways for name in self.types(way, depth + 1)}
+            case {"enum": list(values)} if all(isinstance(value, str) for value in values):
+                return {"string"}
+            case {"const": str()}:
+                return {"string"}
+        return set()
+
+
+def read_tools(given: Sequence[dict[str, Any]]) -> list[Tool]:
+    """Each is in OpenAI's form, or is just the function."""
+    check_nesting(given, "tools")
+    tools: dict[str, Tool] = {}
+    for index, entry in enumerate(given):
+        where = f"tools[{index}]"
+        if entry.get("type", "function") != "function":
+            raise RequestError(f"{where}.type: only functions are supported")
+        function = entry.get("function", {k: v for k, v in entry.items() if k != "type"})
+        match function:
+            case {"name": str(name)} if _NAME.fullmatch(name) and name not in tools:
+                if not isinstance(function.get("parameters") or {}, dict):
+                    raise RequestError(f"the parameters of {where} must be a JSON schema")
+                function = {key: value for key, value in function.items() if value is not None}
+                tools[name] = Tool({"type": "function", "function": function})
+            case _:
+                raise RequestError(f"{where} needs a name of its own, of letters, digits and _.:/-")
+    return list(tools.values())
+
+
+def demanded(choice: str | dict[str, Any], tools: Sequence[Tool]) -> list[Tool]:
+    """The tools of which `tool_choice` says that one must be called."""
+    match choice:
+        case "auto" | "none":
+            return []
+        case "required" if tools:
+            return list(tools)
+        case {"function": {"name": name}} | {"name": name} | name:
+            if named := [tool for tool in tools if tool.name == name]:
+                return named
+    raise RequestError('tool_choice must be "auto" or "none", or with tools "required" or a name')

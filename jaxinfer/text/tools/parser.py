@@ -1,0 +1,85 @@
+"""Dividing an answer into its text and its tool calls, while it arrives."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jaxinfer.results import ToolCall
+from jaxinfer.text.tools.definitions import Tool
+from jaxinfer.text.tools.reader import Malformed, Reader, Reading
+from jaxinfer.text.tools.styles import Style
+
+
+class _Enough(Exception):
+    pass
+
+
+class ToolParser:
+    """A call counts once its name has been read. Anything that fails sooner stays text."""
+
+    def __init__(self, style: Style, tools: Sequence[Tool], *, only_one: bool) -> None:
+        self._style, self._only_one = style, only_one
+        self._tools = {tool.name: tool for tool in tools}
+        self._reader, self._parsing = Reader(), self._parse()
+        self._found: list[str | ToolCall] = []
+        self._call: ToolCall | None = None
+        self._space = ""  # held back, as it is dropped if it borders a call
+        self._is_after_call = self.has_enough = False
+
+    def feed(self, text: str, *, is_last: bool = False) -> list[str | ToolCall]:
+        """The pieces of text and of calls that are now certain, in order."""
+        self._reader.text += text
+        self._reader.has_ended = is_last
+        try:
+            next(self._parsing, None)
+        except _Enough:
+            self.has_enough = True
+        if is_last and self._space and not self._is_after_call:
+            self._found.append(self._space)
+        found, self._found = self._found, []
+        return found
+
+    def find(self, name: str) -> Tool | None:
+        return self._tools.get(name)
+
+    def begin(self, name: str) -> None:
+        if not name or any(letter.isspace() for letter in name):
+            raise Malformed
+        index = self._call.index + 1 if self._call else 0
+        self._call = ToolCall(index, f"call_{uuid.uuid4().hex[:24]}", name, "")
+        self._found.append(self._call)
+        self._space, self._is_after_call = "", True
+
+    def add(self, arguments: str) -> None:
+        if arguments and self._call:
+            self._found.append(replace(self._call, arguments=arguments))
+
+    def end(self) -> None:
+        self._reader.taken.clear()
+        if self._only_one:
+            raise _Enough
+
+    def _parse(self) -> Reading[None]:
+        reader, opener = self._reader, self._style.opener
+        if not opener:
+            yield from self._read_calls()
+        while (yield from reader.pass_until(self._text, *filter(None, [opener]))):
+            yield from self._read_calls()
+
+    def _read_calls(self) -> Reading[None]:
+        before = self._call
+        self._reader.taken[:] = [self._style.opener]
+        try:
+            yield from self._style.read(self._reader, self)
+        except Malformed:
+            if self._call is before:  # it is read again as text, as it may hold a real call
+                opener, *rest = self._reader.taken
+                self._text(opener)
+                self._reader.text = "".join(rest) + self._reader.text
+
+    def _text(self, text: str) -> None:
+        text = text.lstrip() if self._is_after_call else self._space + text
+        self._space = text[len(certain := text.rstrip()) :]
+        if certain:
+            self._found.append(certain)
+            self._is_after_call = False

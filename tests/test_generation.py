@@ -1,0 +1,316 @@
+"""Each option of a request, through the Python API."""
+
+import _thread
+import json
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from jsonschema import Draft202012Validator, validate
+from scipy.special import log_softmax, softmax
+from scipy.stats import chisquare
+
+import jaxinfer
+from tests.conftest import ROOT, SMOLLM
+from tests.engine.test_loop import wait_until_idle
+from tests.support.oracle import load_oracle, oracle_greedy, oracle_logits, random_ids
+from tests.support.schemas import SCHEMAS
+from tests.support.scripted import CALLS, HELLO, THOUGHT, TOOLS
+from tests.support.tiny import edit_json
+
+PROMPT = random_ids(70)
+SMALL = {
+    "type": "object",
+    "properties": {"a": {"enum": [1, "é"]}},
+    "required": ["a"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def oracle(tiny):
+    return load_oracle(tiny)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({"repetition_penalty": 1.5}, {}),
+        ({"no_repeat_ngram_size": 2}, {}),
+        (
+            {"logit_bias": {257: 9}, "min_tokens": 20},
+            {"sequence_bias": {(257,): 9.0}, "min_new_tokens": 20},
+        ),
+    ],
+)
+def test_greedy_text_under_penalties_is_transformers(llm, oracle, ours, theirs):
+    actual = llm.generate(PROMPT, max_tokens=80, **ours).token_ids
+    assert actual == oracle_greedy(oracle, PROMPT, 80, **theirs or ours)
+    assert actual != llm.generate(PROMPT, max_tokens=80).token_ids
+
+
+def test_the_models_own_penalties_apply_unless_overridden(llm, tiny_copy):
+    own = {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2}
+    edit_json(tiny_copy / "generation_config.json", **own, min_length=len(PROMPT) + 30)
+    options = {"max_tokens": 50, "logit_bias": {257: 20}}
+    with jaxinfer.load(tiny_copy, engine={"precision": "exact"}) as other:
+        out = other.generate(PROMPT, **options)
+        assert out.token_ids == llm.generate(PROMPT, **options, **own, min_tokens=30).token_ids
+        assert len(out.token_ids) == 31
+        assert other.generate(PROMPT, **options, min_tokens=0).token_ids == [257]
+
+
+def test_n_replies_follow_the_models_distribution(llm, oracle):
+    outs = [
+        llm.generate([7], n=100, max_tokens=1, temperature=0.9, top_k=12, seed=s) for s in range(10)
+    ]
+    assert [reply.index for reply in outs[0].others] == list(range(1, 100))
+    seen = np.bincount([r.token_ids[0] for out in outs for r in (out, *out.others)], minlength=261)
+    best = np.argsort(logits := oracle_logits(oracle, [7])[0].astype(float))[-12:]
+    assert chisquare(seen[best], 1000 * softmax(logits[best] / 0.9)).pvalue > 0.01
+
+
+def test_a_request_is_the_same_alone_and_in_a_mixed_batch(llm):
+    sampled = {"temperature": 1, "seed": 2**64 - 1}
+    mixed = [
+        {},
+        sampled | {"min_p": 0.1, "frequency_penalty": 1},
+        sampled | {"regex": "[a-f]{30}", "logprobs": 3},
+        {"num_beams": 3, "repetition_penalty": 1.2},
+        sampled | {"prompt_logprobs": 1, "presence_penalty": -1},
+        sampled | {"n": 2, "top_p": 0.8, "stop": "e"},
+    ]
+
+    def ask(options):
+        out = llm.generate(PROMPT, max_tokens=40, **options)
+        return [reply.token_ids for reply in (out, *out.others)]
+
+    with ThreadPoolExecutor(len(mixed)) as threads:
+        assert list(threads.map(ask, mixed)) == list(map(ask, mixed))
+
+
+def test_logprobs_are_the_models_own(llm, oracle):
+    options = {"max_tokens": 9, "temperature": 2, "seed": 0, "logit_bias": {5: 3}, "logprobs": 4}
+    out = llm.generate(PROMPT, **options, prompt_logprobs=4)
+    ids = PROMPT + out.token_ids
+    expected = log_softmax(oracle_logits(oracle, ids), axis=1)
+    for entry, token, row in zip(
+        out.prompt_logprobs + out.logprobs, ids[1:], expected[:-1], strict=True
+    ):
+        assert (entry.token_id, entry.logprob) == (token, pytest.approx(row[token], abs=1e-3))
+        assert [other.token_id for other in entry.top] == np.argsort(-row)[:4].tolist()
+        assert [other.logprob for other in entry.top] == pytest.approx(-np.sort(-row)[:4], abs=1e-3)
+    assert b"".join(entry.bytes for entry in out.logprobs).decode(errors="replace") == out.text
+    streamed = [
+        entry.token_id for delta in llm.stream(PROMPT, **options) for entry in delta.logprobs
+    ]
+    assert streamed == out.token_ids
+
+
+def test_score(llm, oracle):
+    greedy = llm.generate(PROMPT, max_tokens=3).token_ids
+    pairs = [
+        (random_ids(a, seed=a), random_ids(b, seed=b)) for a, b in [(1, 1), (200, 150), (9, 70)] * 4
+    ]
+    steps = llm._pipeline.engine.counters.steps
+    scores = llm.score([*pairs, (PROMPT, greedy)])
+    assert llm._pipeline.engine.counters.steps - steps < 21  # 25 if they shared no steps
+    for (context, more), score in zip(pairs, scores, strict=False):
+        rows = log_softmax(oracle_logits(oracle, context + more), axis=1)[len(context) - 1 : -1]
+        assert score.token_logprobs == pytest.approx(rows[np.arange(len(more)), more], abs=1e-3)
+        assert score.logprob == sum(score.token_logprobs)
+    assert [score.is_greedy for score in scores] == [False] * 12 + [True]
+    encode = llm.tokenizer.encode
+    assert llm.score([("ab", "cd")]) == llm.score([(encode("ab"), encode("cd"))])
+    with pytest.raises(jaxinfer.Error, match="at least one token"):
+        llm.score([("", "a")])
+
+
+def test_reasoning_is_divided_from_the_answer(reciter):
+    out, deltas = reciter.generate("hi"), list(reciter.stream("hi"))
+    assert (out.reasoning, out.text, out.usage.reasoning_tokens) == (THOUGHT, HELLO, 5)
+    assert ["".join(d.reasoning for d in deltas), "".join(d.text for d in deltas)] == [
+        THOUGHT,
+        HELLO,
+    ]
+    assert reciter.generate("hi", raw_output=True).text == f"<think>\n{THOUGHT}</think>\n\n{HELLO}"
+    for off in ({"thinking": False}, {"reasoning_effort": "none"}):
+        assert reciter.generate("hi", **off).message == {"role": "assistant", "content": HELLO}
+
+
+def test_stop_strings_end_the_work_at_once(reciter):
+    out = reciter.generate("hi", stop="Q:")
+    assert (out.reasoning, out.text, out.stop_string) == (THOUGHT, "Hello <b>world</b> 🦙 ", "Q:")
+    assert (out.finish_reason, len(out.token_ids)) == ("stop", 12)
+    assert (
+        reciter.generate("hi", reasoning_stop=[" it"]).message["reasoning_content"] == "Pondering"
+    )
+
+
+def test_a_thinking_budget(reciter):
+    out = reciter.generate("hi", thinking_budget=2, choice=["yes"])
+    assert (out.reasoning, out.text) == ("Pondering it.", "yes")
+    assert reciter.tokenizer.decode(out.token_ids) == "<think>\nPondering it.\n</think>\n\nyes</s>"
+    with pytest.raises(jaxinfer.Error, match="needs max_tokens of 7"):
+        reciter.generate("hi", thinking_budget=2, max_tokens=6)
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+def test_a_constraint_binds_the_answer_and_not_the_thinking(reciter, thinking):
+    out = reciter.generate("hi", json_schema=SMALL, thinking=thinking)
+    validate(json.loads(out.text), SMALL)
+    assert out.reasoning == THOUGHT * thinking
+
+
+def test_tags_that_are_plain_text(tiny):
+    with jaxinfer.load(
+        tiny, model={"reasoning_tags": ["t:", ";;"]}, engine={"precision": "exact"}
+    ) as llm:
+        for seed in range(4):
+            out = llm.generate(
+                "hi", temperature=1, seed=seed, thinking_budget=30, json_schema=SMALL
+            )
+            validate(json.loads(out.text), SMALL)
+            assert out.reasoning
+
+
+def test_a_tool_round_trip(reciter):
+    messages = [{"role": "user", "content": "calls"}]
+    out = reciter.generate(messages, tools=TOOLS)
+    assert (out.reasoning, out.text, out.finish_reason) == ("Which tool?", "Looking.", "tool_calls")
+    assert [(call.name, json.loads(call.arguments)) for call in out.tool_calls] == CALLS
+    results = [
+        {"role": "tool", "tool_call_id": call.id, "content": "ok"} for call in out.tool_calls
+    ]
+    assert reciter.generate([*messages, out.message, *results], tools=TOOLS).text == "It is sunny."
+    assert len(reciter.generate(messages, tools=TOOLS, parallel_tool_calls=False).tool_calls) == 1
+    assert "<tool_call>" in reciter.generate(messages, tools=TOOLS, tool_choice="none").text
+
+
+@pytest.mark.parametrize(
+    "choice", ["required", "weather", {"type": "function", "function": {"name": "clock"}}]
+)
+def test_a_required_tool_is_called_by_a_model_that_knows_none(llm, choice):
+    tools = [{"name": t["name"], "parameters": t["parameters"]} for t in TOOLS]
+    tools = [tool for tool in tools if choice == "required" or tool["name"] in str(choice)][-1:]
+    out = llm.generate(
+        "hi", tools=tools, tool_choice=choice, temperature=1, seed=0, logit_bias={257: 20}
+    )
+    (call,) = out.tool_calls
+    assert (call.name, out.text, out.finish_reason) == (tools[0]["name"], "", "tool_calls")
+    validate(json.loads(call.arguments), tools[0]["parameters"])
+
+
+@pytest.mark.parametrize(
+    ("constraint", "pattern"),
+    [
+        ({"regex": r"(BUG|TASK)-\d{4}/é"}, "(BUG|TASK)-[0-9]{4}/é"),
+        ({"regex": ""}, ""),
+        ({"choice": ["a", "ab", "", '"\n']}, 'a|ab||"\n'),
+        (
+            {"grammar": '# sums\r\nroot ::= n ("+" n){1,2}\r\nn ::= [1-9]\r\n'},
+            r"[1-9](\+[1-9]){1,2}",
+        ),
+        ({"json_schema": '{"type": "boolean"}'}, "true|false"),
+    ],
+)
+def test_each_kind_of_constraint(llm, constraint, pattern):
+    out = llm.generate("hi", n=12, temperature=1, seed=0, **constraint)
+    for reply in (out, *out.others):
+        assert re.fullmatch(pattern, reply.text)
+        assert reply.finish_reason == "stop"
+
+
+def test_200_generations_of_a_real_model_validate():
+    with jaxinfer.load(SMOLLM, engine={"max_concurrency": 16, "max_context": 256}) as llm:
+
+        def ask(schema):
+            options = {"n": 10, "temperature": 1, "seed": 0, "max_tokens": 64}
+            return llm.generate("JSON:", chat=False, json_schema=schema, **options)
+
+        with ThreadPoolExecutor(3) as threads:
+            outs = list(threads.map(ask, SCHEMAS))
+    whole = 0
+    for schema, out in zip(SCHEMAS, outs, strict=True):
+        for reply in (out, *out.others):
+            if reply.finish_reason == "length":
+                assert len(reply.token_ids) == 64
+            else:
+                validate(
+                    json.loads(reply.text),
+                    schema,
+                    format_checker=Draft202012Validator.FORMAT_CHECKER,
+                )
+                whole += 1
+    print(f"{whole} of 200 were whole")
+    assert len(SCHEMAS) == 20
+    assert whole > 150
+
+
+DEEP = json.loads('{"a":' * 70 + "1" + "}" * 70)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"min_p": 2}, "min_p = 2"),
+        ({"temperature": float("nan")}, "temperature = nan"),
+        ({"presence_penalty": 3}, "presence_penalty"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"seed": 2**64}, "seed"),
+        ({"logit_bias": {"261": 1}}, "logit_bias: 261 is not a token id"),
+        ({"logit_bias": {1: 101}}, "logit_bias"),
+        ({"logprobs": 21}, "logprobs"),
+        ({"n": 129}, "n = 129"),
+        ({"stop": [""]}, "stop"),
+        ({"stop": ["a"] * 65}, "stop"),
+        ({"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
+        ({"num_beams": 2, "n": 3}, "cannot exceed num_beams"),
+        ({"num_beams": 2, "temperature": 1}, "temperature cannot be combined with num_beams"),
+        ({"thinking": True}, "thinking: this model does not reason"),
+        ({"thinking": False, "thinking_budget": 3}, "thinking_budget conflicts with thinking"),
+        ({"regex": "("}, "regex: "),
+        ({"regex": "(?=a)b"}, "regex: "),
+        ({"regex": "a", "choice": ["a"]}, "regex and choice cannot be combined"),
+        ({"regex": "a", "ignore_eos": True}, "ignore_eos"),
+        ({"choice": []}, "choice"),
+        ({"grammar": "root ::= missing"}, "grammar"),
+        ({"grammar": "a" * 2**21}, "grammar is larger"),
+        ({"json_schema": "{"}, "json_schema is not JSON"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema: .*uniqueItems"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema: "),
+        ({"json_schema": {"$ref": "https://example.invalid/a.json"}}, "json_schema: "),
+        ({"json_schema": DEEP}, "json_schema is nested more than 64"),
+        ({"tools": [{"name": "a b"}]}, r"tools\[0\] needs a name"),
+        ({"tools": TOOLS, "tool_choice": "other"}, "tool_choice"),
+        ({"tools": TOOLS, "chat": False}, "tools need a conversation"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_a_bad_option_is_refused_before_any_work(reciter, llm, options, message):
+    model = reciter if "tools" in options else llm
+    steps = model._pipeline.engine.counters.steps
+    with pytest.raises(jaxinfer.Error, match=message):
+        model.generate_batch(["hi"], **options)
+    assert model._pipeline.engine.counters.steps == steps
+
+
+def test_an_interrupt_leaves_the_model_usable(reciter):
+    reciter.generate("forever", max_tokens=3)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.1, _thread.interrupt_main).start()
+        reciter.generate("forever")
+    wait_until_idle(reciter)
+    assert reciter.generate("hi").text == HELLO
+
+
+def test_the_example_notebook():
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", as_version=4)
+    nbclient.execute(notebook, timeout=600)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert "The capital of France is Paris." in json.dumps(outputs)

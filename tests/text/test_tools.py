@@ -1,0 +1,214 @@
+"""Each family's calls, as its own chat template writes them."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jsonschema import validate
+
+from jaxinfer.config import Options
+from jaxinfer.results import ToolCall
+from jaxinfer.text.grammars import Grammars
+from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.tools import styles
+from jaxinfer.text.tools.definitions import read_tools
+from jaxinfer.text.tools.parser import ToolParser
+from tests.support.tiny import EOS, byte_tokenizer
+from tests.text.test_chat import chat_format, ours, source
+
+PROPERTIES = {
+    "digits": {"type": "string", "maxLength": 6, "pattern": "^[0-9]+$"},
+    "text": {"type": "string", "maxLength": 24},
+    "flag": {"type": "boolean"},
+    "count": {"type": "integer", "minimum": 0, "maximum": 99},
+    "kind": {"$ref": "#/$defs/kind"},
+    "list": {"type": "array", "items": {"enum": ["]", 1]}, "maxItems": 2},
+}
+SCHEMA = {
+    "type": "object",
+    "properties": PROPERTIES,
+    "required": ["flag"],
+    "$defs": {"kind": {"enum": ["1", "b"]}},
+}
+TOOLS = read_tools(
+    [{"name": "f", "parameters": SCHEMA}, {"name": "g", "parameters": {"properties": {}}}]
+)
+ARGUMENTS = {
+    "digits": "42",
+    "text": '{"k":1}\n é<\\',
+    "flag": True,
+    "count": 7,
+    "kind": "1",
+    "list": ["]", 1],
+}
+TEMPLATES = {
+    "Qwen-Qwen2.5-7B-Instruct": styles.TaggedJson,
+    "Qwen-Qwen3-0.6B": styles.TaggedJson,
+    "Qwen3-Coder": styles.QwenXml,
+    "Qwen3.5-4B": styles.QwenXml,
+    "GLM-4.6": styles.Glm,
+    "GLM-4.7-Flash": styles.Glm,
+    "meta-llama-Llama-3.2-3B-Instruct": styles.Llama,
+    "Mistral-Small-3.2-24B-Instruct-2506": styles.Mistral,
+    "mistralai-Ministral-3-14B-Reasoning-2512": styles.Mistral,
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": styles.DeepSeek,
+}
+STYLES = [
+    styles.TaggedJson(),
+    styles.QwenXml(),
+    styles.Glm("\n"),
+    styles.Llama(),
+    styles.Mistral(has_ids=True),
+    styles.MistralList(),
+    styles.DeepSeek(is_fenced=True),
+    styles.DeepSeek(is_fenced=False),
+]
+each_style = pytest.mark.parametrize("style", STYLES, ids=lambda style: type(style).__name__)
+
+
+def parse(style, pieces, only_one=False):
+    parser = ToolParser(style, TOOLS, only_one=only_one)
+    found = [part for piece in pieces for part in parser.feed(piece)] + parser.feed(
+        "", is_last=True
+    )
+    calls = {}
+    for part in (part for part in found if isinstance(part, ToolCall)):
+        calls[part.index] = part.name, calls.get(part.index, ("", ""))[1] + part.arguments
+    return "".join(part for part in found if isinstance(part, str)), list(calls.values())
+
+
+def grammars(style, as_tokens):
+    inner = byte_tokenizer()
+    inner.add_special_tokens(list(style.markers) * as_tokens)
+    tokenizer = Tokenizer(inner.to_str())
+    return tokenizer, Grammars(tokenizer, inner.get_vocab_size(), [EOS])
+
+
+def accepts(matcher, ids):
+    for token in [*ids, EOS]:
+        if not matcher.mask()[token // 32] >> token % 32 & 1:
+            return False
+        matcher.accept(token)
+    return True
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_what_the_template_writes_is_read_back_and_fits_the_grammar(data, name):
+    style = chat_format(source(name)).style
+    assert type(style) is TEMPLATES[name]
+    expected = [("f", ARGUMENTS), ("g", {})][: 2 if style.opener else 1]
+    calls = [{"id": "abcdefghi", "function": {"name": n, "arguments": a}} for n, a in expected]
+    turns = [{"role": "user", "content": "ASK"}, {"role": "assistant", "tool_calls": calls}]
+    text = ours(source(name), turns).partition("ASK")[2]
+    text = text[text.index(style.opener or "{") :]
+    for end in ("<|im_end|>", "<|eot_id|>", "</s>", "<|assistant|>", "<｜end▁of"):
+        text = text.partition(end)[0]
+    for pieces in ([text], text):
+        answer, found = parse(style, pieces)
+        assert (answer, [(n, json.loads(a)) for n, a in found]) == ("", expected)
+    for as_tokens in (False, True):
+        tokenizer, made = grammars(style, as_tokens)
+        written = tokenizer.encode(
+            text.rstrip().replace("True", "true").replace("[']', 1]", '["]", 1]')
+        )
+        assert accepts(made.for_calls(style, TOOLS, only_one=False), written)
+
+
+@each_style
+@pytest.mark.parametrize("as_tokens", [False, True])
+def test_whatever_the_grammar_allows_is_a_valid_call(style, as_tokens):
+    tokenizer, made = grammars(style, as_tokens)
+    start, random = made.for_calls(style, TOOLS, only_one=False), np.random.default_rng(0)
+    for _ in range(12):
+        matcher, ids = start.copy(), []
+        while EOS not in ids:
+            allowed = np.unpackbits(matcher.mask().view(np.uint8), bitorder="little")
+            ids.append(int(random.choice(np.flatnonzero(allowed))))
+            matcher.accept(ids[-1])
+        answer, calls = parse(style, [tokenizer.decode(ids[:-1])])
+        assert calls
+        assert not answer
+        for name, arguments in calls:
+            validate(json.loads(arguments), SCHEMA if name == "f" else {"const": {}})
+
+
+@each_style
+def test_unusual_schemas_compile(style):
+    odd = {
+        "long": {"type": "string", "maxLength": 100_000},
+        "set": {"type": "array", "uniqueItems": True},
+        "any": {},
+    }
+    tools = read_tools([{"name": "a", "parameters": {"properties": odd}}, {"name": "b"}])
+    assert grammars(style, False)[1].for_calls(style, tools, only_one=True).mask().any()
+
+
+@pytest.mark.parametrize("as_tokens", [False, True])
+def test_a_strict_tool_leaves_text_free_and_binds_calls(as_tokens):
+    tokenizer, made = grammars(style := styles.TaggedJson(), as_tokens)
+    start = made.for_text_or_calls(style, TOOLS, None, Options())
+    call = 'Hm <b\n<tool_call>\n{"name": "f", "arguments": {"flag": %s}}\n</tool_call>'
+    texts = ["Just <tool text", call % "true", call % "3"]
+    assert [accepts(start.copy(), tokenizer.encode(text)) for text in texts] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("style", "text", "expected"),
+    [
+        (
+            0,
+            'A \n<tool_call>{"arguments": {"a": "}"}, "name": "f"}</tool_call>\n',
+            ("A", [("f", '{"a": "}"}')]),
+        ),
+        (0, '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', ("", [("f", '{"a": 1}')])),
+        (0, '<tool_call>{"name": "g"}</tool_call> Done.', ("Done.", [("g", "{}")])),
+        (0, '<tool_call>{"name": "f", "arguments": {"a": [', ("", [("f", '{"a": [')])),
+        (0, "Use <tool_call> tags, or <tool_ ", ("Use <tool_call> tags, or <tool_ ", [])),
+        (
+            1,
+            "<tool_call><function=f><parameter=flag>False</parameter></function>",
+            ("", [("f", '{"flag": false}')]),
+        ),
+        (
+            1,
+            "<tool_call><function=f><parameter=count>many</parameter></function>",
+            ("", [("f", '{"count": "many"}')]),
+        ),
+        (3, '{"name": "Ada", "age": 36}', ('{"name": "Ada", "age": 36}', [])),
+        (
+            3,
+            '<|python_tag|>{"type": "function", "name": "g", "parameters": {}}',
+            ("", [("g", "{}")]),
+        ),
+        (5, '[TOOL_CALLS][{"name": "g", "arguments": {}, "id": "x"}]', ("", [("g", "{}")])),
+    ],
+)
+def test_calls_as_models_really_write_them(style, text, expected):
+    assert parse(STYLES[style], [text]) == parse(STYLES[style], text) == expected
+
+
+def test_arguments_stream_before_the_call_ends():
+    for style, text in [
+        (0, '{"name": "f", "arguments": {"text": "ab'),
+        (1, "<function=f><parameter=text>\nab"),
+    ]:
+        pieces = ToolParser(STYLES[style], TOOLS, only_one=False).feed(f"<tool_call>{text}")
+        assert "".join(piece.arguments for piece in pieces) == '{"text": "ab'
+
+
+@each_style
+@given(data=st.data())
+def test_where_the_pieces_end_changes_nothing(style, data):
+    bits = [
+        *style.markers,
+        '{"name": "f"',
+        ', "arguments": ',
+        "<function=f>",
+        "<parameter=text>",
+        "</parameter>",
+        *'{}"\\ \nf,[',
+    ]
+    pieces = data.draw(st.lists(st.sampled_from(bits), max_size=12))
+    assert parse(style, pieces) == parse(style, ["".join(pieces)]) == parse(style, "".join(pieces))
