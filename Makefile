@@ -7,10 +7,9 @@ CONFIG ?= configs/quickstart.toml
 BIN := $(VENV)/bin
 EXTRAS := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),[cuda12])
 PEER := .tools/llama-cpp-python
-RUN_CARD_MODEL := .tools/models/run-card-1.5b-q4_k_m.gguf
 export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
 
-.PHONY: setup serve test test-pallas lint bench llama-quantize gpu-check gpu-wheels
+.PHONY: setup serve test test-pallas test-install lint bench bench-serving llama-quantize gpu-check gpu-wheels
 
 serve: $(VENV)/.runtime
 	$(BIN)/python -m jaxinfer.serve $(CONFIG)
@@ -25,6 +24,10 @@ test-pallas: $(PALLAS_VENV)/.ready
 	JAX_PLATFORMS=cpu $(PALLAS_VENV)/bin/python -m pytest tests/pallas_kernels tests/ops \
 		-k 'pallas_kernels or mosaic' $(ARGS)
 
+# Installs the last commit as a user would, on the newer Python.
+test-install:
+	scripts/check-install $(PALLAS_PYTHON) "git+file://$(CURDIR)"
+
 # mypy cannot follow the mapping of top-level folders into the package, so it reads a staged copy.
 lint: setup
 	$(BIN)/ruff check .
@@ -34,9 +37,12 @@ lint: setup
 	cd build/stage && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml \
 		--cache-dir ../../.mypy_cache -p jaxinfer -p benchmarks
 
-bench: $(VENV)/.runtime $(PEER)/.built $(RUN_CARD_MODEL)
-	$(BIN)/python -m benchmarks.against_llama_cpp $(or $(MODEL),$(RUN_CARD_MODEL)) \
-		--peer-python $(PEER)/bin/python $(ARGS)
+bench: setup $(PEER)/.built llama-quantize
+	$(BIN)/python -m benchmarks.cpu --peer-python $(PEER)/bin/python $(ARGS)
+
+bench-serving: $(VENV)/.runtime
+	$(BIN)/python -m benchmarks.serving.overheads
+	$(BIN)/python -m benchmarks.serving.soak
 
 gpu-check:
 	PYTHON=$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) scripts/gpu-check $(ARGS)
@@ -44,7 +50,7 @@ gpu-check:
 # What GPU images with JAX tend to lack, for a machine that cannot download it.
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
-		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 -d .wheels msgspec gguf
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 -d .wheels msgspec gguf llguidance
 
 llama-quantize:
 	command -v llama-quantize || \
@@ -72,6 +78,3 @@ $(PEER)/.built:
 	$(PYTHON) -m venv $(PEER)
 	$(PEER)/bin/python -m pip install --no-binary llama-cpp-python llama-cpp-python
 	touch $@
-
-$(RUN_CARD_MODEL): | $(VENV)/.runtime llama-quantize
-	$(BIN)/python -m benchmarks.run_card_model $@

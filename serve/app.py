@@ -1,85 +1,79 @@
 """The routes, and what surrounds them."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from jaxinfer.errors import Error
-from jaxinfer.pipeline import Pipeline
-from jaxinfer.serve.auth import RequireKey
-from jaxinfer.serve.chat import chat_completions
-from jaxinfer.serve.service import Service, service_of
+from jaxinfer.serve import info
+from jaxinfer.serve.anthropic import messages
+from jaxinfer.serve.call import Endpoint, Handler
+from jaxinfer.serve.errors import Failure
+from jaxinfer.serve.middleware import RequestIds, RequireKey
+from jaxinfer.serve.openai import chat, completions, responses
+from jaxinfer.serve.service import Service
 from jaxinfer.serve.stats import log_throughput
-from jaxinfer.serve.wire import error_response, json_response
 
-_STARTED = int(time.time())
-
-
-async def _health(request: Request) -> Response:
-    if reason := service_of(request).pipeline.engine.stopped:
-        return json_response({"status": "failed", "reason": reason}, 503)
-    return json_response({"status": "ok"})
-
-
-def _model_card(service: Service) -> dict[str, Any]:
-    return {
-        "id": service.model_id,
-        "object": "model",
-        "created": _STARTED,
-        "owned_by": "jaxinfer",
-        "max_model_len": service.pipeline.plan.max_context,
-    }
-
-
-async def _models(request: Request) -> Response:
-    return json_response({"object": "list", "data": [_model_card(service_of(request))]})
+ROUTES: list[tuple[str, str, Handler]] = [
+    ("GET", "/", info.page),
+    ("GET", "/health", info.health),
+    ("GET", "/metrics", info.metrics),
+    ("GET", "/v1/models", info.models),
+    ("GET", "/v1/models/{id:path}", info.model),
+    ("POST", "/tokenize", info.tokenize),
+    ("POST", "/detokenize", info.detokenize),
+    ("POST", "/v1/chat/completions", chat.create),
+    ("POST", "/v1/completions", completions.create),
+    ("POST", "/v1/responses", responses.create),
+    ("POST", "/v1/responses/input_tokens", responses.count_tokens),
+    ("GET", "/v1/responses/{id}", responses.retrieve),
+    ("DELETE", "/v1/responses/{id}", responses.delete),
+    ("GET", "/v1/responses/{id}/input_items", responses.input_items),
+    ("POST", "/v1/messages", messages.create),
+    ("POST", "/v1/messages/count_tokens", messages.count_tokens),
+]
 
 
-async def _model(request: Request) -> Response:
-    service_of(request).check_model(request.path_params["id"])
-    return json_response(_model_card(service_of(request)))
+async def _no_route(request: Request, error: Exception) -> Response:
+    return Failure.of(error).response(request.scope["path"])
 
 
-async def _on_error(_: Request, error: Exception) -> Response:
-    return error_response(error)
-
-
-def create_app(pipeline: Pipeline) -> Starlette:
-    server, interval = pipeline.settings.server, pipeline.settings.logging.stats_interval
+def create_app(service: Service) -> Starlette:
+    server, interval = service.settings.server, service.settings.logging.stats_interval / 1000
 
     @asynccontextmanager
-    async def lifespan(_: Starlette) -> AsyncIterator[dict[str, Service]]:
-        stats = asyncio.create_task(log_throughput(pipeline.engine, interval / 1000))
-        yield {"service": Service(pipeline)}
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        stats = asyncio.create_task(
+            log_throughput(service.pipeline.engine, service.journal, interval)
+        )
+        yield
         stats.cancel()
 
-    middleware = []
+    middleware = [Middleware(RequestIds)]
     if server.cors:
-        every = ["*"]
         middleware.append(
             Middleware(
-                CORSMiddleware, allow_origins=every, allow_methods=every, allow_headers=every
+                CORSMiddleware,
+                allow_origins=["*"],
+                allow_methods=["*"],
+                allow_headers=["*"],
+                expose_headers=["x-request-id", "request-id"],
             )
         )
     if server.api_key:
         middleware.append(Middleware(RequireKey, key=server.api_key))
-    routes = [
-        Route("/health", _health),
-        Route("/v1/models", _models),
-        Route("/v1/models/{id:path}", _model),
-        Route("/v1/chat/completions", chat_completions, methods=["POST"]),
-    ]
-    handlers = dict.fromkeys([Error, HTTPException, ClientDisconnect], _on_error)
     return Starlette(
-        routes=routes, middleware=middleware, exception_handlers=handlers, lifespan=lifespan
+        routes=[
+            Route(path, Endpoint(service, handler), methods=[m]) for m, path, handler in ROUTES
+        ],
+        middleware=middleware,
+        exception_handlers={HTTPException: _no_route},
+        lifespan=lifespan,
     )

@@ -1,5 +1,6 @@
 """Starting and stopping the server process."""
 
+import ipaddress
 import logging
 import socket
 import threading
@@ -8,10 +9,15 @@ from types import FrameType
 import uvicorn
 
 from jaxinfer.config import Settings
+from jaxinfer.config.loading import shown_values
 from jaxinfer.config.schema import Server
-from jaxinfer.errors import ConfigError
+from jaxinfer.errors import ConfigError, RequestError
 from jaxinfer.pipeline import Pipeline
 from jaxinfer.serve.app import create_app
+from jaxinfer.serve.journal import Journal
+from jaxinfer.serve.service import Service
+from jaxinfer.text.prompts import Prompt
+from jaxinfer.text.tokenizer import warm_up
 
 log = logging.getLogger(__name__)
 
@@ -21,15 +27,16 @@ _DRAIN_SECONDS = 30
 class _Server(uvicorn.Server):
     """A signal lets running requests finish. A second one, or the deadline, fails them."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, service: Service) -> None:
         config = uvicorn.Config(
-            create_app(pipeline),
+            create_app(service),
             log_level="warning",
             access_log=False,
+            ws="none",
             timeout_graceful_shutdown=_DRAIN_SECONDS + 2,
         )
         super().__init__(config)
-        self._pipeline = pipeline
+        self._pipeline = service.pipeline
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if not self.should_exit:
@@ -43,14 +50,38 @@ class _Server(uvicorn.Server):
 
 def serve(settings: Settings) -> None:
     with _listen(settings.server) as listener:
+        host, port = listener.getsockname()[:2]
+        if not settings.server.api_key and not ipaddress.ip_address(host).is_loopback:
+            log.warning("Anyone who can reach %s may use the model: set server.api_key", host)
+        journal = Journal(settings.logging.request_jsonl)
+        journal.write("startup_config", settings=shown_values(settings))
         pipeline = Pipeline(settings, compile_all=True)
         try:
-            pipeline.prompts.require_chat()
-            host, port = listener.getsockname()[:2]
-            log.info("Ready at http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
-            _Server(pipeline).run([listener])
+            _prepare_text(pipeline)
+            service, url = (
+                Service(pipeline, journal),
+                f"http://{f'[{host}]' if ':' in host else host}:{port}",
+            )
+            journal.write("server_start", url=url, model=service.model_id)
+            log.info("Ready at %s/v1", url)
+            _Server(service).run([listener])
         finally:
             pipeline.close()
+
+
+def _prepare_text(pipeline: Pipeline) -> None:
+    """Builds what a first request otherwise would, while holding up every other stream."""
+    tokenizer = pipeline.prompts.require_tokenizer()
+    warm_up(tokenizer)
+    _try(pipeline, "", {}, "Only /v1/completions")
+    _try(pipeline, [0], {"regex": "a"}, "No constraint")
+
+
+def _try(pipeline: Pipeline, prompt: Prompt, options: dict[str, object], lack: str) -> None:
+    try:
+        pipeline.prepare(prompt, {"num_beams": 1, "ignore_eos": False, "max_tokens": 1} | options)
+    except RequestError as error:
+        log.warning("%s will work: %s", lack, error)
 
 
 def _listen(settings: Server) -> socket.socket:

@@ -1,67 +1,39 @@
-"""The pipeline, as coroutines see it."""
+"""What all of a server's requests share."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
-from typing import Any
+import time
+from collections.abc import Callable
 
-from starlette.requests import ClientDisconnect, Request
-
-from jaxinfer.engine.request import Event
 from jaxinfer.pipeline import Pipeline
-from jaxinfer.reply import Completion, Delta, Reply
-from jaxinfer.serve.wire import Refused
-from jaxinfer.text.prompts import Prompt
+from jaxinfer.serve.errors import Refused
+from jaxinfer.serve.journal import Journal
+from jaxinfer.serve.metrics import Metrics
+from jaxinfer.serve.openai.store import ResponseStore
 
 
 class Service:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline = pipeline
-        self.settings = pipeline.settings.server
-        self.model_id = self.settings.model_id or pipeline.plan.bundle.info.name
+    """Only the event loop's thread uses it."""
 
-    def check_model(self, name: str) -> None:
-        if name != self.model_id:
-            message = f"the model {name[:200]!r} is not served here; {self.model_id!r} is"
+    def __init__(self, pipeline: Pipeline, journal: Journal) -> None:
+        self.pipeline, self.journal = pipeline, journal
+        self.settings = pipeline.settings
+        self.model_id = self.settings.server.model_id or pipeline.plan.bundle.info.name
+        self.started = int(time.time())
+        self.metrics = Metrics(pipeline.engine)
+        self.responses = ResponseStore(self.settings.server.responses)
+        self._outstanding: set[object] = set()
+
+    def check_model(self, name: object) -> None:
+        if name is not None and name != self.model_id:
+            message = f"the model {name!r:.200} is not served here; {self.model_id!r} is"
             raise Refused(404, "model_not_found", message)
 
-    async def prepare(self, prompt: Prompt, options: Mapping[str, Any]) -> Reply:
-        return await asyncio.to_thread(self.pipeline.prepare, prompt, options)
-
-    async def stream(self, reply: Reply) -> AsyncGenerator[Delta, None]:
-        """Runs the request. Closing the generator cancels it."""
-        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
-
-        def listener(event: Event) -> None:
-            loop.call_soon_threadsafe(events.put_nowait, event)
-
-        cancel = self.pipeline.engine.submit(reply.request, listener)
-        try:
-            while not reply.is_done:
-                if delta := reply.feed(await events.get()):
-                    yield delta
-        finally:
-            cancel()
-
-    async def complete(self, reply: Reply, client: Request) -> Completion:
-        """Runs the request to its end, or until the client, whose body has been read, leaves."""
-
-        async def drain() -> None:
-            async with aclosing(self.stream(reply)) as deltas:
-                async for _ in deltas:
-                    pass
-
-        work, departure = asyncio.create_task(drain()), asyncio.ensure_future(client.receive())
-        try:
-            await asyncio.wait([work, departure], return_when=asyncio.FIRST_COMPLETED)
-            if not work.done():
-                raise ClientDisconnect
-            work.result()
-        finally:
-            work.cancel()
-            departure.cancel()
-        return reply.completion()
-
-
-def service_of(request: Request) -> Service:
-    return request.state.service
+    def admit(self) -> Callable[[], None]:
+        """Takes a place among the running and waiting. Gives a function that returns it."""
+        engine, ticket = self.settings.engine, object()
+        if len(self._outstanding) >= engine.max_concurrency + engine.max_pending_requests:
+            message = (
+                f"the queue is full: engine.max_pending_requests is {engine.max_pending_requests}"
+            )
+            raise Refused(429, "server_overloaded", message)
+        self._outstanding.add(ticket)
+        return lambda: self._outstanding.discard(ticket)

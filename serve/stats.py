@@ -1,4 +1,4 @@
-"""Periodic throughput lines in the log."""
+"""Periodic throughput lines in the log and the journal."""
 
 import asyncio
 import logging
@@ -6,11 +6,18 @@ import time
 from dataclasses import replace
 
 from jaxinfer.engine.loop import Engine
+from jaxinfer.serve.journal import Journal
 
 log = logging.getLogger(__name__)
 
+_LINE = (
+    "prefill %(prefill_tokens_per_s).1f tokens/s, decode %(decode_tokens_per_s).1f tokens/s, "
+    "%(rows_per_step).1f requests a step, %(running)d running, %(waiting)d waiting, "
+    "KV %(kv_percent).0f%% used"
+)
 
-async def log_throughput(engine: Engine, interval: float) -> None:
+
+async def log_throughput(engine: Engine, journal: Journal, interval: float) -> None:
     """A line for each interval, in seconds, in which the engine worked. 0 logs nothing."""
     scheduler = engine.scheduler
     while interval:
@@ -18,13 +25,13 @@ async def log_throughput(engine: Engine, interval: float) -> None:
         await asyncio.sleep(interval)
         now, elapsed = engine.counters, time.perf_counter() - began
         if steps := now.steps - before.steps:
-            log.info(
-                "prefill %.1f tokens/s, decode %.1f tokens/s, %.1f requests a step, "
-                "%d running, %d waiting, KV %.0f%% used",
-                (now.prefill_tokens - before.prefill_tokens) / elapsed,
-                (now.generated_tokens - before.generated_tokens) / elapsed,
-                (now.rows - before.rows) / steps,
-                len(scheduler.running),
-                len(scheduler.waiting),
-                100 * (1 - scheduler.pool.free / scheduler.pool.size),
-            )
+            figures = {
+                "prefill_tokens_per_s": (now.prefill_tokens - before.prefill_tokens) / elapsed,
+                "decode_tokens_per_s": (now.generated_tokens - before.generated_tokens) / elapsed,
+                "rows_per_step": (now.rows - before.rows) / steps,
+                "running": len(scheduler.running),
+                "waiting": len(scheduler.waiting),
+                "kv_percent": 100 * (1 - scheduler.pool.free / scheduler.pool.size),
+            }
+            log.info(_LINE, figures)
+            journal.write("throughput", **figures)

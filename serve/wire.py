@@ -1,34 +1,20 @@
-"""JSON bodies, server-sent events and errors, in OpenAI's shapes."""
+"""JSON answers and server-sent events."""
 
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator
 from typing import Any
 
 import msgspec
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
-from jaxinfer.errors import ContextLengthError, Error, RequestError
-
-
-class Refused(Error):
-    def __init__(self, status: int, code: str, message: str) -> None:
-        super().__init__(message)
-        self.status, self.code = status, code
+KEEP_ALIVE_SECONDS = 5
 
 
-async def read_json(request: Request, limit: int) -> dict[str, Any]:
-    too_large = Refused(413, "request_too_large", f"server.max_request_size is {limit} bytes")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > limit:
-            raise too_large
-    try:
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"the body is not a JSON object: {error}") from None
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex
 
 
 def json_response(content: Any, status: int = 200) -> Response:
@@ -39,21 +25,38 @@ def event(data: Any) -> bytes:
     return b"data: " + msgspec.json.encode(data) + b"\n\n"
 
 
-def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
-    status, code, message = 500, None, str(error)
-    match error:
-        case Refused():
-            status, code = error.status, error.code
-        case ContextLengthError():
-            status, code = 400, "context_length_exceeded"
-        case RequestError() | ClientDisconnect():
-            status = 400
-        case HTTPException():
-            status, message = error.status_code, error.detail
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return status, {"error": {"message": message, "type": kind, "param": None, "code": code}}
+def typed_event(data: dict[str, Any]) -> bytes:
+    return f"event: {data['type']}\n".encode() + event(data)
 
 
-def error_response(error: Exception) -> Response:
-    status, body = describe_error(error)
-    return json_response(body, status)
+class EventStream(Response):
+    """Sends a comment when it has been idle, as in a long prefill, so that proxies keep it open."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, events: AsyncIterator[bytes]) -> None:
+        self._events, self.status_code = events, 200
+        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        last_sent = time.monotonic()
+
+        async def write(body: bytes) -> None:
+            nonlocal last_sent
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            last_sent = time.monotonic()
+
+        async def keep_alive() -> None:
+            while True:
+                await asyncio.sleep(last_sent + KEEP_ALIVE_SECONDS - time.monotonic())
+                if time.monotonic() - last_sent >= KEEP_ALIVE_SECONDS:
+                    await write(b": keep-alive\n\n")
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        beating = asyncio.create_task(keep_alive())
+        try:
+            async for body in self._events:
+                await write(body)
+        finally:
+            beating.cancel()
+        await send({"type": "http.response.body", "body": b""})

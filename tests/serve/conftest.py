@@ -7,10 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import anthropic
+import httpx
 import openai
 import pytest
 
 from tests.conftest import ROOT
+
+KEY = "hunter2"
 
 
 @dataclass
@@ -28,17 +32,42 @@ class Server:
         return match
 
     def client(self, key="none"):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=key, max_retries=0, _strict_response_validation=True
+        )
+
+    def anthropic(self, key="none"):
+        return anthropic.Anthropic(
+            base_url=self.url,
+            api_key=key,
+            max_retries=0,
+            timeout=60,
+            _strict_response_validation=True,
+        )
+
+    def metric(self, name):
+        text = httpx.get(f"{self.url}/metrics", headers={"x-api-key": KEY}).text
+        return float(re.search(rf"^jaxinfer_{re.escape(name)} (.*)", text, re.MULTILINE)[1])
+
+    def wait_until(self, name, value):
+        deadline = time.monotonic() + 30
+        while self.metric(name) != value:
+            assert time.monotonic() < deadline, f"{name} is {self.metric(name)}"
+            time.sleep(0.02)
+
+
+def refused(kind, code):
+    return pytest.raises(kind, check=lambda error: error.code == code)
 
 
 @contextmanager
-def serving(model, log, *settings):
+def serving(model, log, *settings, **environment):
     flags = [f"--set={s}" for s in ["server.port=0", "logging.stats_interval=200ms", *settings]]
     with log.open("w") as file:
         process = subprocess.Popen(
             [sys.executable, "-m", "jaxinfer.serve", model, *flags],
             stderr=file,
-            env=os.environ | {"JAX_LOG_COMPILES": "1"},
+            env=os.environ | {"JAX_LOG_COMPILES": "1"} | environment,
         )
     try:
         server = Server(process, log)
@@ -56,9 +85,29 @@ def quickstart(tmp_path_factory):
         yield s
 
 
-@pytest.fixture(scope="module")
-def guarded(tiny, tmp_path_factory):
-    settings = ["api_key=hunter2", "model_id=small", "cors=true", "max_request_size=2KiB"]
+@pytest.fixture(scope="session")
+def server(scripted, tmp_path_factory):
+    """Of the model that recites."""
     log = tmp_path_factory.mktemp("log") / "log"
-    with serving(tiny, log, *(f"server.{setting}" for setting in settings)) as server:
-        yield server
+    settings = [
+        "server.model_id=m",
+        "server.responses.max_records=4",
+        "server.responses.max_size=64KiB",
+    ]
+    with serving(scripted, log, *settings, "engine.max_context=2048") as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def guarded(scripted, tmp_path_factory):
+    """With a key, and room for one request to run and one to wait."""
+    folder = tmp_path_factory.mktemp("log")
+    settings = ["server.model_id=m", "server.cors=true", "server.max_request_size=2KiB"]
+    settings += [
+        "engine.max_concurrency=1",
+        "engine.max_pending_requests=1",
+        "engine.max_context=32768",
+    ]
+    settings += ["engine.pending_timeout=1s", f"logging.request_jsonl={folder / 'events.jsonl'}"]
+    with serving(scripted, folder / "log", *settings, JAXINFER_API_KEY=KEY) as started:
+        yield started

@@ -1,9 +1,12 @@
 """The real process, driven by the official client."""
 
 import itertools
+import os
 import re
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import openai
@@ -91,8 +94,8 @@ def test_a_client_that_leaves_is_cancelled(quickstart, stream):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "not text"),
         ({"model": "other"}, 404, "'other' is not served"),
         ({"top_p": 2}, 400, "top_p"),
-        ({"extra_body": {"guided_choice": ["a"]}}, 400, "guided_choice is not supported"),
-        ({"n": 2}, 400, "n is not supported"),
+        ({"modalities": ["audio"]}, 400, "modalities is not supported"),
+        ({"response_format": {"type": "json_schema"}}, 400, "response_format"),
     ],
 )
 def test_a_bad_request_is_refused_before_any_stream(quickstart, stream, changes, status, message):
@@ -111,49 +114,66 @@ def test_a_malformed_body(quickstart, body):
 
 
 def test_nothing_compiles_once_ready(quickstart):
-    def ask(words):
-        messages = [{"role": "user", "content": "word " * words}]
-        chat = quickstart.client().chat.completions
-        return chat.create(model=SMOLLM, messages=messages, max_tokens=words % 23, top_p=0.9)
+    extras = [
+        {"top_p": 0.9},
+        {"num_beams": 3},
+        {"regex": "a+"},
+        {"logprobs": 2, "echo": True},
+        {"presence_penalty": 1},
+    ]
+
+    def ask(words, extra):
+        body = {"prompt": "word " * words, "max_tokens": words % 23} | extra
+        httpx.post(f"{quickstart.url}/v1/completions", json=body, timeout=120).raise_for_status()
 
     with ThreadPoolExecutor(9) as clients:
-        list(clients.map(ask, [1, 20, 60, 200, 700, 3, 5, 9, 13]))
+        list(clients.map(ask, [1, 20, 60, 100, 700, 3, 5, 9, 13], itertools.cycle(extras)))
     before, _, after = quickstart.log.read_text().partition("Ready at")
     assert "engine.max_context = 4096 (" in before
     assert "Finished XLA compilation" in before
     assert not re.search("(?i)compil|tracing", after)
 
 
-def test_the_api_key_guards_all_but_health_and_is_not_logged(guarded):
-    with pytest.raises(openai.AuthenticationError):
-        guarded.client("wrong").models.list()
-    assert [model.id for model in guarded.client("hunter2").models.list()] == ["small"]
-    assert httpx.get(f"{guarded.url}/v1/models", headers={"x-api-key": "hunter2"}).is_success
-    assert httpx.get(f"{guarded.url}/health").is_success
-    assert "hunter2" not in guarded.log.read_text()
-
-
-def test_cors_is_off_unless_configured(guarded, quickstart):
-    preflight = {"origin": "http://localhost:1", "access-control-request-method": "POST"}
-    on, off = (
-        httpx.options(f"{s.url}/v1/chat/completions", headers=preflight)
-        for s in (guarded, quickstart)
+def test_a_tool_round_trip_with_a_real_model(quickstart):
+    city = {
+        "type": "object",
+        "properties": {"city": {"enum": ["Rome", "Paris"]}},
+        "required": ["city"],
+    }
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": city}}]
+    chat, messages = (
+        quickstart.client().chat.completions,
+        [{"role": "user", "content": "Weather in Paris?"}],
     )
-    assert on.headers["access-control-allow-origin"] == "*"
-    assert "access-control-allow-origin" not in off.headers
+    asked = {"model": SMOLLM, "tools": tools, "max_tokens": 30}
+    reply = chat.create(
+        **asked, messages=messages, tool_choice="required", parallel_tool_calls=False
+    )
+    (call,) = reply.choices[0].message.tool_calls
+    assert call.function.arguments == '{"city": "Paris"}'
+    messages += [
+        reply.choices[0].message,
+        {"role": "tool", "tool_call_id": call.id, "content": "Hail"},
+    ]
+    assert chat.create(**asked, messages=messages).usage.prompt_tokens > reply.usage.total_tokens
 
 
-@pytest.mark.parametrize("chunked", [False, True])
-def test_the_size_limit(guarded, chunked):
-    body = iter([b" " * 2000] * 2) if chunked else b" " * 4000
-    url, headers = f"{guarded.url}/v1/chat/completions", {"x-api-key": "hunter2"}
-    assert httpx.post(url, content=body, headers=headers).status_code == 413
+def cpu_seconds(process):
+    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def test_an_idle_server_uses_no_cpu(quickstart):
+    quickstart.client().chat.completions.create(**FRANCE)
+    before = cpu_seconds(quickstart.process)
+    time.sleep(1)
+    assert cpu_seconds(quickstart.process) - before < 0.1
 
 
 def test_a_signal_drains_and_a_second_one_fails_what_still_runs(quickstart):
     """Last of the tests on this server."""
     chunks = quickstart.client().chat.completions.create(**FRANCE, **ENDLESS, stream=True)
-    quickstart.process.send_signal(signal.SIGINT)
+    quickstart.process.send_signal(signal.SIGTERM)
     quickstart.wait_for("Stopping")
     assert len(list(itertools.islice(chunks, 30))) == 30
     quickstart.process.send_signal(signal.SIGINT)

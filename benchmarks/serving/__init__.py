@@ -1,0 +1,1 @@
+"""What serving costs, and whether a server lasts. `make bench-serving` runs them."""

@@ -1,0 +1,106 @@
+"""The routes that generate nothing: health, metrics, models, tokens and the chat page."""
+
+import asyncio
+import base64
+import hashlib
+import re
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import prometheus_client
+from starlette.responses import HTMLResponse, Response
+
+from jaxinfer.errors import RequestError
+from jaxinfer.serve.bodies import convert
+from jaxinfer.serve.call import Call
+from jaxinfer.serve.openai.chat import read_conversation
+from jaxinfer.serve.service import Service
+from jaxinfer.serve.wire import json_response
+
+
+async def health(call: Call) -> Response:
+    if call.service.pipeline.engine.stopped:  # the reason is in the log, as this route has no key
+        return json_response({"status": "failed"}, 503)
+    return json_response({"status": "ok"})
+
+
+async def metrics(call: Call) -> Response:
+    text = prometheus_client.generate_latest(call.service.metrics.registry)
+    return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+
+def _card(service: Service) -> dict[str, Any]:
+    """With the fields of both protocols."""
+    return {
+        "id": service.model_id,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "jaxinfer",
+        "type": "model",
+        "display_name": service.model_id,
+        "created_at": datetime.fromtimestamp(service.started, UTC),
+        "lifecycle": "active",
+        "max_model_len": service.pipeline.plan.max_context,
+    }
+
+
+async def models(call: Call) -> Response:
+    ids = dict.fromkeys(["first_id", "last_id"], call.service.model_id)
+    return json_response({"object": "list", "data": [_card(call.service)], "has_more": False} | ids)
+
+
+async def model(call: Call) -> Response:
+    call.service.check_model(call.request.path_params["id"])
+    return json_response(_card(call.service))
+
+
+class _Text(msgspec.Struct):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
+
+
+async def tokenize(call: Call) -> Response:
+    fields, pipeline = await call.read(), call.service.pipeline
+    call.service.check_model(fields.get("model"))
+    if "messages" in fields:
+        ids = await call.tokenize(*read_conversation(fields))
+    elif (body := convert(fields, _Text)).add_special_tokens:
+        ids = await call.tokenize(body.prompt, {"chat": False})
+    else:
+        pipeline.prompts.check_size(body.prompt)
+        ids = await asyncio.to_thread(pipeline.prompts.require_tokenizer().encode, body.prompt)
+    return json_response(
+        {"count": len(ids), "max_model_len": pipeline.plan.max_context, "tokens": ids}
+    )
+
+
+async def detokenize(call: Call) -> Response:
+    fields, pipeline = await call.read(), call.service.pipeline
+    call.service.check_model(fields.get("model"))
+    if not isinstance(fields.get("tokens"), list):
+        raise RequestError("tokens must be a list of token ids")
+    ids = await call.tokenize(convert(fields, _Tokens).tokens, {})
+    return json_response({"prompt": pipeline.prompts.require_tokenizer().decode(ids)})
+
+
+@cache
+def _page() -> tuple[str, dict[str, str]]:
+    """The policy lets the page run its own script and style, and nothing else."""
+    html = Path(__file__).with_name("chat.html").read_text("utf-8")
+    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
+    for tag, text in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
+        digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+        rules.append(f"{tag}-src 'sha256-{digest}'")
+    return html, {"content-security-policy": "; ".join(rules)}
+
+
+async def page(call: Call) -> Response:
+    html, headers = _page()
+    return HTMLResponse(html, headers=headers)

@@ -1,0 +1,52 @@
+"""What every request passes through: its id, and the check of the API key."""
+
+import hmac
+import re
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from jaxinfer.serve.errors import Failure
+from jaxinfer.serve.wire import new_id
+
+_OPEN_PATHS = ("/", "/health")  # the chat page is static, and asks for the key itself
+
+
+class RequestIds:
+    """Keeps a client's own `x-request-id` if that is safe in a header and a log."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        offered = Headers(scope=scope).get("x-request-id", "")
+        id = offered if re.fullmatch(r"[A-Za-z0-9_.:-]{1,128}", offered) else new_id("req_")
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                ours = [(name, id.encode()) for name in (b"x-request-id", b"request-id")]
+                message = {**message, "headers": [*message["headers"], *ours]}
+            await send(message)
+
+        await self._app({**scope, "request_id": id}, receive, send_with_id)
+
+
+class RequireKey:
+    """The key comes as a Bearer token or in `x-api-key`."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._key = app, key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or scope["path"] in _OPEN_PATHS or self._admits(scope):
+            return await self._app(scope, receive, send)
+        refusal = Failure(401, "invalid_api_key", "the API key is missing or wrong")
+        await refusal.response(scope["path"])(scope, receive, send)
+
+    def _admits(self, scope: Scope) -> bool:
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        offered = [token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
+        return any(hmac.compare_digest(key.strip(), self._key) for key in offered)

@@ -1,0 +1,109 @@
+"""What OpenAI's protocols have in common, with the extras of vLLM's and llama.cpp's clients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from jaxinfer.errors import RequestError
+from jaxinfer.results import Completion, Logprob
+from jaxinfer.serve.bodies import Fields, convert, refuse_unsupported
+from jaxinfer.serve.errors import Failure
+from jaxinfer.serve.wire import event
+
+DONE = b"data: [DONE]\n\n"
+
+_SAME_NAMES = """
+    max_tokens min_tokens temperature top_k top_p min_p seed presence_penalty frequency_penalty
+    repetition_penalty no_repeat_ngram_size logit_bias n num_beams length_penalty early_stopping
+    stop reasoning_stop stop_token_ids ignore_eos json_schema regex choice grammar
+"""
+_OPTIONS = {name: name for name in _SAME_NAMES.split()} | {
+    "max_completion_tokens": "max_tokens",
+    "repeat_penalty": "repetition_penalty",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+}
+_STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
+
+_UNSUPPORTED: dict[str, list[Any]] = {
+    **{
+        name: []
+        for name in ["audio", "web_search_options", "truncate_prompt_tokens", "chat_template"]
+    },
+    **{name: [[]] for name in ["functions", "bad_words", "allowed_token_ids", "documents"]},
+    **{name: [False] for name in ["use_beam_search", "include_stop_str_in_output"]},
+    **{name: [0] for name in ["mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"]},
+    "function_call": ["auto", "none"],
+    "modalities": [["text"]],
+    "skip_special_tokens": [True],
+    "typical_p": [1],
+}
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class Streaming(msgspec.Struct):
+    stream: bool = False
+    stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
+
+
+def read_options(fields: Fields) -> Fields:
+    """Those for sampling, stopping and constraints. Unknown fields are ignored."""
+    refuse_unsupported(fields, _UNSUPPORTED)
+    options = {option: fields[name] for name, option in _OPTIONS.items() if name in fields}
+    if options.get("max_tokens") == -1:
+        del options["max_tokens"]
+    if isinstance(stops := options.get("stop"), str | list):
+        options["stop"] = [
+            stop for stop in (stops if isinstance(stops, list) else [stops]) if stop != ""
+        ]
+    for name, value in convert(
+        fields.get("structured_outputs", {}), Fields, "structured_outputs"
+    ).items():
+        if name in _STRUCTURED and value is not None:
+            options[_STRUCTURED[name]] = value
+        elif name == "json_object" and value:
+            options["json_schema"] = {"type": "object"}
+        elif value:
+            raise RequestError(f"structured_outputs.{name[:100]} is not supported")
+    return options | format_options(fields.get("response_format"), "response_format")
+
+
+def format_options(format: Any, where: str) -> Fields:
+    match format:
+        case None | {"type": "text"}:
+            return {}
+        case {"json_schema": {"schema": dict(schema)}} | {"schema": dict(schema)}:
+            return {"json_schema": schema}
+        case {"type": "json_object"}:
+            return {"json_schema": {"type": "object"}}
+    raise RequestError(f"{where} must be text, json_object, or json_schema with a schema")
+
+
+def usage(prompt_tokens: int, replies: Sequence[Completion]) -> Fields:
+    generated = sum(reply.usage.completion_tokens for reply in replies)
+    cached = sum(reply.usage.cached_tokens for reply in replies if reply.index == 0)
+    reasoning = sum(reply.usage.reasoning_tokens for reply in replies)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": generated,
+        "total_tokens": prompt_tokens + generated,
+        "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
+    }
+
+
+def described(logprob: Logprob) -> Fields:
+    def plain(entry: Logprob) -> Fields:
+        return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.bytes)}
+
+    return plain(logprob) | {"top_logprobs": list(map(plain, logprob.top))}
+
+
+def failure_event(failure: Failure) -> bytes:
+    return event(failure.for_openai())

@@ -1,0 +1,112 @@
+"""The items and tools of a Responses request, as messages and functions."""
+
+import logging
+from typing import Any
+
+from jaxinfer.errors import RequestError
+from jaxinfer.serve.bodies import Fields, no_media
+from jaxinfer.serve.openai.store import ResponseStore
+from jaxinfer.serve.wire import new_id
+
+log = logging.getLogger(__name__)
+
+
+def read_items(given: str | list[Fields], store: ResponseStore) -> list[Fields]:
+    """In full, as `input_items` lists them."""
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    return [_item(item, store, f"input[{index}]") for index, item in enumerate(items)]
+
+
+def _item(item: Fields, store: ResponseStore, where: str) -> Fields:
+    known = {
+        "id": item["id"] if isinstance(item.get("id"), str) else new_id("item_"),
+        "status": "completed",
+    }
+    match {"type": "message" if "role" in item else "item_reference"} | item:
+        case {
+            "type": "message",
+            "role": "user" | "system" | "developer" | "assistant" as role,
+            "content": content,
+        }:
+            kind = (
+                {"type": "output_text", "annotations": []}
+                if role == "assistant"
+                else {"type": "input_text"}
+            )
+            parts = [kind | {"text": text} for text in _texts(content, where)]
+            return known | {"type": "message", "role": role, "content": parts}
+        case {"type": "function_call", "call_id": str(), "name": str(), "arguments": str()}:
+            return item | known
+        case {"type": "function_call_output", "call_id": str(), "output": output}:
+            return item | known | {"output": "\n".join(_texts(output, where))}
+        case {"type": "reasoning"}:
+            texts = _texts(item.get("content") or item.get("summary") or [], where)
+            parts = [{"type": "reasoning_text", "text": text} for text in texts]
+            return known | {"type": "reasoning", "summary": [], "content": parts}
+        case {"type": "item_reference", "id": str(id)}:
+            return store.find_output(id)
+    raise RequestError(f"{where} is not a whole message, reasoning, function call or call output")
+
+
+def _texts(content: Any, where: str) -> list[str]:
+    texts = []
+    for part in content if isinstance(content, list) else [{"text": content}]:
+        match part:
+            case {"text": str(text)} | {"refusal": str(text)}:
+                texts.append(text)
+            case {"type": "input_image" | "input_file" | "input_audio"}:
+                raise no_media(f"a part of {where}")
+            case _:
+                raise RequestError(f"{where} needs text, or a list of text parts")
+    return texts
+
+
+def as_messages(items: list[Fields]) -> list[Fields]:
+    """Reasoning, text and calls that follow one another were one turn of the model's."""
+    messages: list[Fields] = []
+    for item in items:
+        kind = item["type"]
+        if kind == "function_call_output":
+            messages.append(
+                {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
+            )
+            continue
+        text = (
+            "" if kind == "function_call" else "\n".join(part["text"] for part in item["content"])
+        )
+        if kind == "message" and item["role"] != "assistant":
+            messages.append({"role": item["role"], "content": text})
+            continue
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append(
+                {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []}
+            )
+        if kind == "function_call":
+            function = {"name": full_name(item), "arguments": item["arguments"]}
+            messages[-1]["tool_calls"].append({"id": item["call_id"], "function": function})
+        else:
+            field = "content" if kind == "message" else "reasoning_content"
+            messages[-1][field] = "\n".join(filter(None, [messages[-1][field], text]))
+    return messages
+
+
+def full_name(function: Fields) -> str:
+    space = function.get("namespace")
+    return f"{space}.{function.get('name')}" if space else function["name"]
+
+
+def read_functions(tools: list[Fields]) -> dict[str, Fields]:
+    """By the name that the model sees. Hosted tools are skipped, since agents always send some."""
+    functions = {}
+    for index, tool in enumerate(tools):
+        is_space = tool.get("type") == "namespace" and isinstance(tool.get("tools"), list)
+        for entry in tool["tools"] if is_space else [tool]:
+            match entry:
+                case {"type": "function", "name": str()}:
+                    function = entry | {"namespace": tool.get("name") if is_space else None}
+                    functions[full_name(function)] = function
+                case {"type": str(kind)} if kind != "function":
+                    log.info("Skipping a tool of type %.60r, as only functions can be called", kind)
+                case _:
+                    raise RequestError(f"tools[{index}] needs a type and a name")
+    return functions

@@ -1,0 +1,180 @@
+"""The Responses routes."""
+
+import time
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+from starlette.responses import Response
+
+from jaxinfer.errors import RequestError
+from jaxinfer.results import Delta
+from jaxinfer.serve.bodies import Fields, convert, refuse_unsupported
+from jaxinfer.serve.call import Call
+from jaxinfer.serve.errors import Failure
+from jaxinfer.serve.openai import common
+from jaxinfer.serve.openai.response_input import as_messages, full_name, read_functions, read_items
+from jaxinfer.serve.openai.response_output import ResponseBuilder
+from jaxinfer.serve.openai.store import Record
+from jaxinfer.serve.wire import json_response, new_id, typed_event
+
+_UNSUPPORTED: dict[str, list[Any]] = {
+    "background": [False],
+    "conversation": [],
+    "prompt": [],
+    "n": [1],
+}
+_ECHOED = """
+    instructions previous_response_id max_output_tokens temperature top_p top_logprobs reasoning
+    text metadata
+"""
+
+
+class _Body(msgspec.Struct):
+    input: str | list[Fields] = msgspec.field(default_factory=list)
+    instructions: str = ""
+    previous_response_id: str = ""
+    tools: list[Fields] = []
+    tool_choice: str | Fields = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: Fields = {}
+    text: Fields = {}
+    include: list[str] = []
+    metadata: dict[str, str] = {}
+    store: bool | None = None
+    stream: bool = False
+
+
+class _Page(msgspec.Struct):
+    after: str = ""
+    limit: Annotated[int, msgspec.Meta(ge=1, le=100)] = 20
+    order: Literal["asc", "desc"] = "desc"
+
+
+class _Asked(NamedTuple):
+    body: _Body
+    items: list[Fields]
+    functions: dict[str, Fields]
+    options: Fields
+
+    @property
+    def messages(self) -> list[Fields]:
+        instructions = [{"role": "system", "content": self.body.instructions}]
+        return instructions * bool(self.body.instructions) + as_messages(self.items)
+
+
+def _read(call: Call, fields: Fields) -> _Asked:
+    call.service.check_model(fields.get("model"))
+    refuse_unsupported(fields, _UNSUPPORTED)
+    body, store = convert(fields, _Body), call.service.responses
+    items, preserves = [], None
+    if body.previous_response_id:
+        previous = store.get(body.previous_response_id)
+        items, preserves = previous.items + previous.response["output"], previous.preserve_thinking
+    if not (items := items + read_items(body.input, store)):
+        raise RequestError("input is needed")
+
+    functions, choice = read_functions(body.tools), body.tool_choice
+    if isinstance(choice, dict) and isinstance(choice.get("name"), str):
+        choice = {"name": full_name(choice)}
+    described = ("description", "parameters", "strict")
+    options = {name: fields.get(name) for name in ("chat_template_kwargs", "thinking_budget")} | {
+        "tools": [
+            {"name": n} | {key: f.get(key) for key in described} for n, f in functions.items()
+        ],
+        "tool_choice": choice,
+        "parallel_tool_calls": body.parallel_tool_calls,
+        "reasoning_effort": body.reasoning.get("effort"),
+        "thinking": fields.get("enable_thinking"),
+        "preserve_thinking": fields.get("preserve_thinking", preserves),
+    }
+    return _Asked(body, items, functions, options)
+
+
+async def create(call: Call) -> Response:
+    fields = await call.read()
+    asked, store = _read(call, fields), call.service.responses
+    body, options = asked.body, asked.options | common.read_options(fields)
+    options |= common.format_options(body.text.get("format"), "text.format")
+    options["max_tokens"] = fields.get("max_output_tokens", options.get("max_tokens"))
+    if "message.output_text.logprobs" in body.include or fields.get("top_logprobs"):
+        options |= {"logprobs": True, "top_logprobs": fields.get("top_logprobs")}
+
+    response = {name: fields.get(name) for name in _ECHOED.split()} | {
+        "id": new_id("resp_"),
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": call.service.model_id,
+        "status": "in_progress",
+        "output": [],
+        "error": None,
+        "incomplete_details": None,
+        "usage": None,
+        "tools": body.tools,
+        "tool_choice": body.tool_choice,
+        "parallel_tool_calls": body.parallel_tool_calls,
+        "store": store.is_on if body.store is None else body.store,
+    }
+    record = Record(response, asked.items, options["preserve_thinking"])
+    if response["store"]:
+        store.check(record)
+    await call.start([asked.messages], options | {"num_return_sequences": 1})
+
+    builder = ResponseBuilder(response, asked.functions)
+
+    async def events() -> AsyncIterator[Fields]:
+        for event in builder.begin():
+            yield event
+        async for _, update in call.updates():
+            for event in (
+                builder.add(update) if isinstance(update, Delta) else builder.finish(update)
+            ):
+                yield event
+        if response["store"]:
+            store.put(record)
+        yield builder.ending()
+
+    def on_failure(failure: Failure) -> bytes:
+        builder.fail(failure)
+        return typed_event(builder.ending())
+
+    if body.stream:
+        return call.stream((typed_event(event) async for event in events()), on_failure)
+    async for _ in events():
+        pass
+    return json_response(response)
+
+
+async def count_tokens(call: Call) -> Response:
+    asked = _read(call, await call.read())
+    ids = await call.tokenize(asked.messages, asked.options)
+    return json_response({"object": "response.input_tokens", "input_tokens": len(ids)})
+
+
+async def retrieve(call: Call) -> Response:
+    refuse_unsupported(dict(call.request.query_params), {"stream": ["false"]})
+    return json_response(call.service.responses.get(call.request.path_params["id"]).response)
+
+
+async def delete(call: Call) -> Response:
+    call.service.responses.delete(id := call.request.path_params["id"])
+    return json_response({"id": id, "object": "response", "deleted": True})
+
+
+async def input_items(call: Call) -> Response:
+    query: Fields = dict(call.request.query_params)
+    if str(limit := query.get("limit")).isdecimal():
+        query["limit"] = int(str(limit)[:9])
+    page, items = (
+        convert(query, _Page),
+        call.service.responses.get(call.request.path_params["id"]).items,
+    )
+    items = items if page.order == "asc" else items[::-1]
+    if page.after:
+        if page.after not in (ids := [item["id"] for item in items]):
+            raise RequestError("after is not the id of one of the items")
+        items = items[len(ids) - ids[::-1].index(page.after) :]
+    shown = items[: page.limit]
+    first, last = (shown[0]["id"], shown[-1]["id"]) if shown else (None, None)
+    listing = {"object": "list", "data": shown, "first_id": first, "last_id": last}
+    return json_response(listing | {"has_more": len(items) > page.limit})
