@@ -50,7 +50,8 @@ gpu-check:
 # What GPU images with JAX tend to lack, for a machine that cannot download it.
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
-		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 -d .wheels msgspec gguf llguidance
+		$(foreach glibc,_2_31 _2_28 2014,--platform manylinux$(glibc)_x86_64) \
+		-d .wheels msgspec gguf llguidance
 
 llama-quantize:
 	command -v llama-quantize || \

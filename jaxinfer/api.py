@@ -41,8 +41,8 @@ class LLM:
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]:
         """Answers all prompts, in order. They are all checked before any runs."""
-        if isinstance(prompts, str):
-            raise RequestError("generate_batch takes a list of prompts, not one string")
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise RequestError("generate_batch takes a list of prompts")
         exchanges = [self._pipeline.prepare(prompt, options) for prompt in prompts]
         with progress("Generating", len(exchanges)) as advance:
             return blocking.complete(self._pipeline, exchanges, advance)

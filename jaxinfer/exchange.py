@@ -51,7 +51,8 @@ class Exchange:
         ends = (*options.stop_token_ids, *model.stop_token_ids, *own)
         self._ends = frozenset(token for token in ends if 0 <= token < model.vocabulary)
 
-        self._matcher, self._budget = self._grammar(), self._thinking_budget()
+        self._matcher = self._grammar()
+        self._budget = self._thinking_budget()
         check_combination(options, model.vocabulary, is_guided=self._matcher is not None)
         self._sampling = sampling_params(options, model.defaults, len(self.prompt))
         self._beams = beam_params(options, self._ends) if self.max_tokens else None
@@ -108,10 +109,9 @@ class Exchange:
             return None
         if options.thinking is False:
             return 0
-        if (budget := options.thinking_budget) and budget < (options.max_tokens or 0):
-            needed = budget + len(wrap_up(prompts.require_tokenizer(), prompts.tags)) + 1
-            if options.max_tokens == self.max_tokens < needed:
-                raise RequestError(f"a thinking_budget of {budget} needs max_tokens of {needed}")
+        if (budget := options.thinking_budget) and budget < self.max_tokens:
+            ending = wrap_up(prompts.require_tokenizer(), prompts.tags, self._matcher)
+            return max(0, min(budget, self.max_tokens - len(ending) - 1))
         return budget
 
     def _guide(self) -> Guide | None:
@@ -136,10 +136,8 @@ class Exchange:
         splitter = tools = None
         markers: Sequence[str] = ()
         if self._prompt.reasoning and prompts.tags and not options.raw_output:
-            splitter, markers = (
-                ReasoningSplitter(prompts.tags, self._prompt.reasoning),
-                prompts.tags,
-            )
+            trims, markers = not options.constraint, prompts.tags
+            splitter = ReasoningSplitter(prompts.tags, self._prompt.reasoning, trims_answer=trims)
         if self._tools and options.tool_choice != "none" and not options.raw_output:
             style = prompts.chat.require_style()
             tools = ToolParser(style, self._tools, only_one=not options.parallel_tool_calls)

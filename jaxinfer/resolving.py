@@ -26,12 +26,9 @@ def reply_limit(options: Options, model: GenerationDefaults, prompt: int, max_co
 
 def sampling_params(options: Options, model: GenerationDefaults, prompt: int) -> SamplingParams:
     # Asking a greedy model for a filter or for several replies can only mean sampling.
-    wants_sampling = (options.top_k or 0) > 0 or options.top_p not in (None, 1) or options.min_p
-    wants_sampling = wants_sampling or max(options.n, options.num_return_sequences) > 1
+    wants_sampling = _filters(options) or max(options.n, options.num_return_sequences) > 1
     return SamplingParams(
-        temperature=_first(
-            options.temperature, model.temperature, default=float(bool(wants_sampling))
-        ),
+        temperature=_first(options.temperature, model.temperature, default=float(wants_sampling)),
         top_k=max(0, _first(options.top_k, model.top_k, default=0)),
         top_p=_first(options.top_p, model.top_p, default=1.0),
         min_p=_first(options.min_p, model.min_p, default=0.0),
@@ -66,11 +63,19 @@ def check_combination(options: Options, vocabulary: int, *, is_guided: bool) -> 
     if options.max_tokens is not None and (options.min_tokens or 0) > options.max_tokens:
         raise RequestError("min_tokens cannot exceed max_tokens")
     if is_guided:
-        _refuse(options, ["ignore_eos"], "a constraint")
+        _refuse(options, ["ignore_eos", "continue_final_message"], "a constraint")
+    if options.constraint:  # they would cut the answer short, and call that a clean stop
+        _refuse(options, ["stop", "stop_token_ids"], options.constraint)
     if options.num_beams > 1:
         _refuse(options, ["temperature", "thinking_budget"], "num_beams")
+        if _filters(options):
+            raise RequestError("top_k, top_p and min_p cannot be combined with num_beams")
         if is_guided or options.alternatives is not None or options.prompt_logprobs is not None:
             raise RequestError("num_beams cannot be combined with a constraint or with logprobs")
+
+
+def _filters(options: Options) -> bool:
+    return (options.top_k or 0) > 0 or options.top_p not in (None, 1) or bool(options.min_p)
 
 
 def _refuse(options: Options, names: list[str], other: str) -> None:

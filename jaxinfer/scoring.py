@@ -29,7 +29,10 @@ def logits(pipeline: Pipeline, given: Sequence[int]) -> NDArray[np.float32]:
 
 
 def score(pipeline: Pipeline, pairs: Iterable[Any], *, chat: bool) -> list[Score]:
-    requests = [_request(pipeline, pair, chat) for pair in pairs]
+    requests = [
+        _request(pipeline, pair, chat)
+        for pair in (pairs if isinstance(pairs, Iterable) else [pairs])
+    ]
     rankings: list[list[Ranking]] = [[] for _ in requests]
     total = sum(len(request.prompt) - 1 - (request.scores_from or 0) for request in requests)
     with (

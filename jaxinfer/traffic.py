@@ -54,6 +54,9 @@ class _Timed(NamedTuple):
 def send_traffic(traffic: Traffic, api_key: str | None) -> Report:
     if not traffic.url.startswith(("http://", "https://")):
         raise ConfigError("--url must begin with http:// or https://, and usually ends in /v1")
+    api_key = (api_key or "").strip()
+    if not (api_key.isascii() and api_key.isprintable()):
+        raise ConfigError("the API key has a character that a header cannot hold")
     arrivals, words = random.Random(0), random.Random()  # new prompts, so that no cache helps
     began = due = time.perf_counter()
     threads, futures = ThreadPoolExecutor(_MOST_AT_ONCE), []

@@ -68,7 +68,7 @@ def create_app(service: Service) -> Starlette:
             )
         )
     if server.api_key:
-        middleware.append(Middleware(RequireKey, key=server.api_key))
+        middleware.append(Middleware(RequireKey, service=service))
     return Starlette(
         routes=[
             Route(path, Endpoint(service, handler), methods=[m]) for m, path, handler in ROUTES

@@ -1,6 +1,8 @@
 """Reading a request's JSON within the limits on its size and depth."""
 
 import asyncio
+import logging
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 import msgspec
@@ -10,9 +12,12 @@ from jaxinfer.errors import RequestError
 from jaxinfer.nesting import MAX_NESTING, check_nesting
 from jaxinfer.serve.errors import Refused
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 Fields = dict[str, Any]
 
+MAX_CONTAINERS = 50_000  # which bounds the time that translating a body takes on the event loop
 _SMALL = 2**16  # bytes, which parse faster than a thread wakes
 
 
@@ -40,7 +45,8 @@ def _parse(body: bytearray) -> Fields:
         raise RequestError(f"the body is nested more than {MAX_NESTING} deep") from None
     except (ValueError, msgspec.DecodeError) as error:
         raise RequestError(f"the body is not a JSON object: {error}") from None
-    check_nesting(fields, "the body")
+    if check_nesting(fields, "the body") > MAX_CONTAINERS:
+        raise RequestError(f"the body has more than {MAX_CONTAINERS} lists and objects")
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -57,6 +63,13 @@ def refuse_unsupported(fields: Fields, harmless: dict[str, list[Any]]) -> None:
     for name, values in harmless.items():
         if name in fields and fields[name] not in values:
             raise RequestError(f"{name} is not supported")
+
+
+def note_skipped(kinds: Collection[object]) -> None:
+    """Of tools. Agents always send some that only their own vendor can run."""
+    if kinds:
+        names = ", ".join(sorted({f"{kind!r:.60}" for kind in kinds})[:10])
+        log.info("Skipping tools of type %s, as only functions can be called", names)
 
 
 def no_media(where: str) -> Refused:

@@ -35,7 +35,7 @@ class Call:
         self.began, self.first_delta = time.perf_counter(), 0.0
         self._updates = asyncio.Queue[tuple[int, Update | ClientDisconnect]]()
         self._work = cleanup.enter_context(ExitStack())  # closed once the engine's part is over
-        self._replies = 0
+        self._replies, self._has_left = 0, False
 
     async def read(self) -> Fields:
         return await read_json(self.request, self.service.settings.server.max_request_size)
@@ -53,7 +53,10 @@ class Call:
         patience = self.service.settings.engine.pending_timeout / 1000
         try:
             async with asyncio.timeout(patience or None):
-                self.exchanges = await asyncio.to_thread(list, map(prepare, prompts))
+                for prompt in prompts:
+                    self.exchanges.append(await asyncio.to_thread(prepare, prompt))
+                    if self._has_left:
+                        raise ClientDisconnect
                 self._replies = sum(len(exchange.replies) for exchange in self.exchanges)
                 for index, exchange in enumerate(self.exchanges):
                     sink = partial(loop.call_soon_threadsafe, partial(self._receive, index))
@@ -132,7 +135,9 @@ class Call:
     async def _watch_client(self) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":
             pass
-        self._work.close()
+        self._has_left = True
+        if self._replies:  # else its place is held until the thread that prepares it is free
+            self._work.close()
         self._updates.put_nowait((0, ClientDisconnect()))
 
 

@@ -7,6 +7,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jaxinfer.serve.errors import Failure
+from jaxinfer.serve.service import Service
 from jaxinfer.serve.wire import new_id
 
 _OPEN_PATHS = ("/", "/health")  # the chat page is static, and asks for the key itself
@@ -36,13 +37,17 @@ class RequestIds:
 class RequireKey:
     """The key comes as a Bearer token or in `x-api-key`."""
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._service, self._key = app, service, service.settings.server.api_key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or scope["path"] in _OPEN_PATHS or self._admits(scope):
             return await self._app(scope, receive, send)
         refusal = Failure(401, "invalid_api_key", "the API key is missing or wrong")
+        self._service.metrics.count_request("", 401)
+        self._service.journal.write(
+            "request_rejected", id=scope["request_id"], status=401, code=refusal.code
+        )
         await refusal.response(scope["path"])(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:

@@ -1,9 +1,9 @@
 """Starting and stopping the server process."""
 
+import asyncio
 import ipaddress
 import logging
 import socket
-import threading
 from types import FrameType
 
 import uvicorn
@@ -33,7 +33,6 @@ class _Server(uvicorn.Server):
             log_level="warning",
             access_log=False,
             ws="none",
-            timeout_graceful_shutdown=_DRAIN_SECONDS + 2,
         )
         super().__init__(config)
         self._pipeline = service.pipeline
@@ -43,9 +42,18 @@ class _Server(uvicorn.Server):
             log.info(
                 "Stopping. Requests have %d s to finish, or until another signal", _DRAIN_SECONDS
             )
-        deadline = threading.Timer(0 if self.should_exit else _DRAIN_SECONDS, self._pipeline.close)
-        deadline.daemon = self.should_exit = True
-        deadline.start()
+        patience, loop = 0 if self.should_exit else _DRAIN_SECONDS, asyncio.get_running_loop()
+        self.should_exit = True
+        loop.call_soon_threadsafe(loop.call_later, patience, self._give_up, loop)
+
+    def _give_up(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Clients have a second to read their errors. One that is stalled must not keep us."""
+        closing = loop.run_in_executor(None, self._pipeline.close)
+        closing.add_done_callback(lambda _: loop.call_later(1, self._hang_up))
+
+    def _hang_up(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def serve(settings: Settings) -> None:

@@ -149,12 +149,18 @@ def test_stop_strings_end_the_work_at_once(reciter):
     )
 
 
+def test_a_continued_message_may_be_in_its_reasoning(reciter):
+    turns = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "<think>"}]
+    out = reciter.generate(turns, continue_final_message=True)
+    assert (out.reasoning, out.text) == (THOUGHT, HELLO)
+
+
 def test_a_thinking_budget(reciter):
-    out = reciter.generate("hi", thinking_budget=2, choice=["yes"])
-    assert (out.reasoning, out.text) == ("Pondering it.", "yes")
-    assert reciter.tokenizer.decode(out.token_ids) == "<think>\nPondering it.\n</think>\n\nyes</s>"
-    with pytest.raises(jaxinfer.Error, match="needs max_tokens of 7"):
-        reciter.generate("hi", thinking_budget=2, max_tokens=6)
+    out = reciter.generate("hi", thinking_budget=2, choice=[" yes"])
+    assert (out.reasoning, out.text) == ("Pondering it.", " yes")
+    assert reciter.tokenizer.decode(out.token_ids) == "<think>\nPondering it.\n</think> yes</s>"
+    tight = reciter.generate("hi", thinking_budget=5, max_tokens=6)
+    assert tight.reasoning == "Pondering"
 
 
 @pytest.mark.parametrize("thinking", [True, False])
@@ -276,6 +282,8 @@ DEEP = json.loads('{"a":' * 70 + "1" + "}" * 70)
         ({"regex": "a", "choice": ["a"]}, "regex and choice cannot be combined"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos"),
         ({"choice": []}, "choice"),
+        ({"regex": "a,b", "stop": ","}, "stop cannot be combined with regex"),
+        ({"num_beams": 2, "top_p": 0.5}, "top_p"),
         ({"grammar": "root ::= missing"}, "grammar"),
         ({"grammar": "a" * 2**21}, "grammar is larger"),
         ({"json_schema": "{"}, "json_schema is not JSON"),
@@ -285,7 +293,7 @@ DEEP = json.loads('{"a":' * 70 + "1" + "}" * 70)
         ({"json_schema": DEEP}, "json_schema is nested more than 64"),
         ({"tools": [{"name": "a b"}]}, r"tools\[0\] needs a name"),
         ({"tools": TOOLS, "tool_choice": "other"}, "tool_choice"),
-        ({"tools": TOOLS, "chat": False}, "tools need a conversation"),
+        ({"tools": TOOLS, "chat": False}, "tools needs a conversation"),
     ],
     ids=lambda value: ascii(value)[:30],
 )

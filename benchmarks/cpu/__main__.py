@@ -25,6 +25,7 @@ class Row(NamedTuple):
     key: str
     model: Model
     work: Work
+    rounds: int  # the shorter, the more
     titles: dict[str, str]  # of the figures to show
 
 
@@ -37,14 +38,16 @@ PEERS = ["llama.cpp", "llama.cpp with flash attention", "onnxruntime-genai"]
 
 
 def short_rows(model: Model) -> Iterator[Row]:
-    yield Row("decode", model, Work(1, 64), {"decode": "decode"})
-    yield Row("prefill", model, Work(512, 1), {"prefill": "prefill of 512"})
+    yield Row("decode", model, Work(1, 64), 11 if model is RUN_CARD else 15, {"decode": "decode"})
+    yield Row(
+        "prefill", model, Work(512, 1), 3 if model is RUN_CARD else 7, {"prefill": "prefill of 512"}
+    )
 
 
 def long_rows(model: Model) -> Iterator[Row]:
-    yield Row("batch", model, Work(1, 32, 8), {"decode": "8 requests decoding"})
+    yield Row("batch", model, Work(1, 32, 8), 3, {"decode": "8 requests decoding"})
     titles = {"prefill": "prefill of 4,000", "decode": "decode after 4,000"}
-    yield Row("long", model, Work(4000, 64), titles)
+    yield Row("long", model, Work(4000, 64), 2, titles)
 
 
 def start(model: Model, name: str, threads: int, peer_python: Path) -> Worker:
@@ -93,7 +96,7 @@ def main() -> None:
     parser.add_argument("--peer-python", type=Path, required=True, help="has llama-cpp-python")
     parser.add_argument("--model", type=Path, help="a GGUF to run in place of the usual models")
     parser.add_argument("--only", nargs="+", default=[], help="such as: 1.5B decode, or Q8_0")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, help="in place of each row's own number")
     parser.add_argument("--threads", type=int, default=usable_cores())
     given = parser.parse_args()
     large = Model(given.model.name, given.model.absolute) if given.model else RUN_CARD
@@ -114,7 +117,7 @@ def main() -> None:
                     worker = start(model, name, given.threads, given.peer_python)
                     workers[name] = stack.enter_context(worker)
                     notes[name.split()[0]] = worker.description
-                for _ in range(given.rounds):
+                for _ in range(given.rounds or row.rounds):
                     for name, figures in runs.items():
                         figures.append(workers[name].measure(row.work))
                 for line in table_lines(row, runs):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.gpu.sizes import Sizes
-from jaxinfer.ops import Attending, Pages
+from jaxinfer.ops import Attending, Backend, Pages
 from jaxinfer.ops.reference import Reference
 from jaxinfer.quant import Format, Tensor
 from jaxinfer.quant.kv import KV_FORMATS, PAGE_TOKENS
@@ -42,7 +42,7 @@ def limits(sizes: Sizes) -> dict[str, float]:
     }
 
 
-def attention_bytes_per_s(ops: Reference, sizes: Sizes, rows: int, kv_dtype: str = "bf16") -> float:
+def attention_bytes_per_s(ops: Backend, sizes: Sizes, rows: int, kv_dtype: str = "bf16") -> float:
     """Of KV read by a decode step, with each row's pages scattered."""
     heads, kv_heads, dim = (
         sizes.config[key] for key in ("num_attention_heads", "num_key_value_heads", "head_dim")

@@ -36,7 +36,7 @@ def some_request(luck: random.Random) -> tuple[str, dict[str, Any]]:
     ]
     extras += [
         {"repetition_penalty": 1.2},
-        {"num_beams": 2, "temperature": 0},
+        {"num_beams": 2, "temperature": 0, "top_p": 1},
         {"prompt_logprobs": 1},
     ]
     forced = {"tools": [{"name": "f", "parameters": _SCHEMA}], "tool_choice": "required"}

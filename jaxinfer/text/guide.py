@@ -12,9 +12,9 @@ from jaxinfer.text.reasoning import ReasoningSplitter, State, Tags
 from jaxinfer.text.tokenizer import Tokenizer, token_bytes, token_id
 
 
-def wrap_up(tokenizer: Tokenizer, tags: Tags) -> list[int]:
-    """What ends reasoning that has spent its budget."""
-    return tokenizer.encode(f"\n{tags.closing}\n\n")
+def wrap_up(tokenizer: Tokenizer, tags: Tags, matcher: Matcher | None) -> list[int]:
+    """What ends reasoning that has spent its budget. A grammar owns all that follows the tag."""
+    return tokenizer.encode(f"\n{tags.closing}" + ("" if matcher else "\n\n"))
 
 
 class GrammarGuide:
@@ -88,7 +88,7 @@ class ReasoningGuide:
             return [] if last is None else [last]
         is_between_characters = not self._decoder.getstate()[0]
         return (
-            wrap_up(self._tokenizer, self._tags)
+            wrap_up(self._tokenizer, self._tags, self._matcher)
             if self._budget == 0 and is_between_characters
             else []
         )

@@ -49,9 +49,12 @@ def _text(part: object, where: str) -> str:
 
 def _call(call: Any, where: str) -> dict[str, Any]:
     match call:
-        case {"function": {"name": str(name), **function}, **rest}:
+        case {"function": {"name": str(name), **function}}:
             arguments = _arguments(function.get("arguments") or {}, where)
-            return {**rest, "type": "function", "function": {"name": name, "arguments": arguments}}
+            return dict(call) | {
+                "type": "function",
+                "function": {"name": name, "arguments": arguments},
+            }
     raise RequestError(f"each of {where} needs a function with a name")
 
 

@@ -82,8 +82,9 @@ class PromptEncoder:
             given = [{"role": "user", "content": given}]
         if given and isinstance(given[0], Mapping):
             return self._encode_conversation(given, options, tools)
-        if tools:
-            raise RequestError("tools need a conversation, not bare text or token ids")
+        for name in ("tools", "continue_final_message", "chat_template_kwargs"):
+            if getattr(options, name):
+                raise RequestError(f"{name} needs a conversation, not bare text or token ids")
         return Encoded(self._encode_bare(given) if isinstance(given, str) else self._ids(given))
 
     def check_length(self, ids: Sequence[int], reply_tokens: int) -> None:
@@ -106,7 +107,9 @@ class PromptEncoder:
         self.check_size(text := self.chat.render(turns, tools, options))
         ids = self._with_one_bos(encode_marked(self.require_tokenizer(), text))
         if options.continue_final_message:
-            return Encoded(ids)
+            begun, tags = turns[-1]["content"], self.tags
+            is_open = tags and begun.lstrip().startswith(tags.opening) and tags.closing not in begun
+            return Encoded(ids, False, "reasoning" if is_open else None)
         return Encoded(ids, True, self.tags and self.tags.state_after(text))
 
     def _encode_bare(self, text: str) -> list[int]:

@@ -28,10 +28,10 @@ KNOWN_TAGS = [
 class ReasoningSplitter:
     """Reasoning comes first or not at all. The tags, and the space around them, are dropped."""
 
-    def __init__(self, tags: Tags, state: State) -> None:
+    def __init__(self, tags: Tags, state: State, *, trims_answer: bool = True) -> None:
         self._opening, self._closing = tags
-        self.state = state
-        self._held, self._after_tag = "", state != "undecided"
+        self._trimmed = ("reasoning", "answer") if trims_answer else ("reasoning",)
+        self.state, self._held, self._after_tag = state, "", state in self._trimmed
 
     def add(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
         """The reasoning and the answer that are now certain. What may begin a tag is held back."""
@@ -54,7 +54,7 @@ class ReasoningSplitter:
         return reasoning, self._release(len(self._held)) if self.state == "answer" else ""
 
     def _enter(self, state: State, rest: str) -> None:
-        self.state, self._held, self._after_tag = state, rest, True
+        self.state, self._held, self._after_tag = state, rest, state in self._trimmed
 
     def _release(self, count: int) -> str:
         text, self._held = self._held[:count], self._held[count:]

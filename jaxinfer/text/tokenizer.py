@@ -9,16 +9,10 @@ import tokenizers
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.text.controls import MARK, dropping_marks
 
-
-def _byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells the printable bytes as themselves, and the others from U+0100 on."""
-    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    printable = {letter: ord(letter) for letter in letters if ord(letter) < 256}
-    others = sorted(set(range(256)) - set(printable.values()))
-    return printable | dict(zip(letters[len(printable) :], others, strict=True))
-
-
-_BYTE_OF = _byte_alphabet()
+# Byte-level BPE spells the printable bytes as themselves, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}
 
 
 class Tokenizer:

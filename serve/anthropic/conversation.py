@@ -1,16 +1,14 @@
 """An Anthropic conversation as our messages, and the options that shape its prompt."""
 
-import logging
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from jaxinfer.errors import RequestError
-from jaxinfer.serve.bodies import Fields, no_media
+from jaxinfer.serve.bodies import Fields, no_media, note_skipped
 
-log = logging.getLogger(__name__)
-
-_BILLING = "x-anthropic-billing-header"  # begins a block that Claude Code changes in each request
+_FUNCTION = (None, "custom")  # as a tool's type
+_BILLING = "x-anthropic-billing-header"  # begins a line that Claude Code changes in each request
 
 
 class _Turn(msgspec.Struct):
@@ -43,10 +41,11 @@ class Conversation(msgspec.Struct):
             _add(messages, _Turn("system", self.system), "system")
         for index, turn in enumerate(self.messages):
             _add(messages, turn, f"messages[{index}]")
+        note_skipped([tool["type"] for tool in self.tools if tool.get("type") not in _FUNCTION])
         choice, thinking = self.tool_choice, self.thinking
         is_off = thinking is not None and thinking.type == "disabled"
         return messages, {
-            "tools": [function for tool in self.tools if (function := _function(tool))],
+            "tools": [_function(tool) for tool in self.tools if tool.get("type") in _FUNCTION],
             "tool_choice": {"any": "required", "tool": {"name": choice.name}}.get(
                 choice.type, choice.type
             ),
@@ -68,10 +67,13 @@ def _add(messages: list[Fields], turn: _Turn, where: str) -> None:
             )
         return messages[-1]
 
+    if turn.role == "user" and not turn.content:
+        raise RequestError(f"{where} is empty")
     for block in _blocks(turn.content):
         match turn.role, block:
             case "system", {"text": str(text)} if text.startswith(_BILLING):
-                pass
+                if rest := text.partition("\n")[2]:
+                    current()["content"].append({"type": "text", "text": rest})
             case "assistant", {"type": "thinking", "thinking": str(text)}:
                 current()["reasoning_content"] += text
             case "assistant", {"type": "redacted_thinking"}:
@@ -103,16 +105,14 @@ def _text(block: Any, where: str) -> Fields:
     match block:
         case {"type": "text", "text": str(text)} | {"source": {"type": "text", "data": str(text)}}:
             return {"type": "text", "text": text}
+        case {"type": "tool_reference", "tool_name": str(name)}:
+            return {"type": "text", "text": name}
         case {"type": "image" | "document"}:
             raise no_media(f"a block of {where}")
-    raise RequestError(
-        f"{where} has a block that is not whole, or is of a type that is not supported"
-    )
+    kind = block.get("type") if isinstance(block, dict) else None
+    raise RequestError(f"a block of {where}, of type {kind!r:.60}, is not whole or not supported")
 
 
-def _function(tool: Fields) -> Fields | None:
-    if tool.get("type") not in (None, "custom"):
-        log.info("Skipping a tool of type %.60r, as only functions can be called", tool["type"])
-        return None
+def _function(tool: Fields) -> Fields:
     described = {key: tool.get(key) for key in ("name", "description", "strict")}
     return described | {"parameters": tool.get("input_schema")}

@@ -28,7 +28,9 @@ class _Conversation(msgspec.Struct):
 async def create(call: Call) -> Response:
     fields = await call.read()
     call.service.check_model(fields.get("model"))
-    refuse_unsupported(fields, {"echo": [False], "prompt_logprobs": []})
+    refuse_unsupported(
+        fields, {"echo": [False], "prompt_logprobs": [], "best_of": [fields.get("n", 1)]}
+    )
     streaming, (messages, options) = convert(fields, common.Streaming), read_conversation(fields)
     options |= {name: fields.get(name) for name in ("logprobs", "top_logprobs")}
     await call.start([messages], options | common.read_options(fields))
@@ -49,7 +51,12 @@ def read_conversation(fields: Fields) -> tuple[list[Fields], Fields]:
         raise RequestError("add_generation_prompt = false needs continue_final_message")
     for index, message in enumerate(body.messages):
         for part in message["content"] if isinstance(message.get("content"), list) else ():
-            if isinstance(part, dict) and part.get("type") in ("image_url", "video_url"):
+            if isinstance(part, dict) and part.get("type") in (
+                "image_url",
+                "video_url",
+                "input_audio",
+                "file",
+            ):
                 raise no_media(f"a part of messages[{index}]")
     match fields.get("thinking", fields.get("enable_thinking")):
         case {"type": "enabled" | "disabled" as kind, **rest}:
@@ -59,6 +66,7 @@ def read_conversation(fields: Fields) -> tuple[list[Fields], Fields]:
             options["thinking"] = thinking
     if isinstance(reasoning := fields.get("reasoning"), dict):
         options["reasoning_effort"] = reasoning.get("effort", options["reasoning_effort"])
+        options["thinking"] = reasoning.get("enabled", options["thinking"])
     return body.messages, options
 
 

@@ -28,6 +28,12 @@ class _Body(common.Streaming):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     n: int = 1
+    num_return_sequences: int = 1
+
+
+def _width(entry: Logprob) -> int:
+    """How many characters begin in the token."""
+    return sum(byte >> 6 != 0b10 for byte in entry.bytes)
 
 
 @dataclass
@@ -38,11 +44,18 @@ class _Choice:
     has_logprobs: bool
     length: int = 0
 
+    @staticmethod
+    def echoing(index: int, body: _Body, text: str, logprobs: Sequence[Logprob]) -> "_Choice":
+        """A prompt's tokens may begin with more than its text does, such as BOS."""
+        return _Choice(
+            index, body.logprobs is not None, min(0, len(text) - sum(map(_width, logprobs)))
+        )
+
     def piece(self, text: str, logprobs: Sequence[Logprob], reason: str | None = None) -> Fields:
         piece = {"index": self.index, "text": text, "logprobs": None, "finish_reason": reason}
         if not self.has_logprobs:
             return piece
-        *offsets, self.length = accumulate((len(e.token) for e in logprobs), initial=self.length)
+        *offsets, self.length = accumulate(map(_width, logprobs), initial=self.length)
         # The prompt's first token has no logprob, which is NaN here and null in JSON.
         tops = [
             {t.token: t.logprob for t in reversed([*e.top, e])} if e.logprob <= 0 else None
@@ -53,7 +66,7 @@ class _Choice:
                 "tokens": [entry.token for entry in logprobs],
                 "token_logprobs": [entry.logprob for entry in logprobs],
                 "top_logprobs": tops,
-                "text_offset": offsets,
+                "text_offset": [max(offset, 0) for offset in offsets],
             }
         }
 
@@ -79,7 +92,7 @@ async def create(call: Call) -> Response:
     choices = []
     for index, (nth, done) in enumerate(await call.complete()):
         text, logprobs = _echo(call, body, prompts[nth], nth, done.index)
-        choice = _Choice(index, body.logprobs is not None)
+        choice = _Choice.echoing(index, body, text, logprobs)
         piece = choice.piece(text + done.text, logprobs + (done.logprobs or []), done.finish_reason)
         choices.append(piece | _prompt_logprobs(body, done))
     return json_response(head | {"choices": choices, "usage": _usage(call)})
@@ -88,7 +101,7 @@ async def create(call: Call) -> Response:
 def _prompts(body: _Body) -> list[Any]:
     is_one = isinstance(body.prompt, str) or (body.prompt and isinstance(body.prompt[0], int))
     prompts: list[Any] = [body.prompt] if is_one else list(body.prompt)
-    if not 0 < len(prompts) * max(body.n, 1) <= MAX_REPLIES:
+    if not 0 < len(prompts) * max(body.n, body.num_return_sequences, 1) <= MAX_REPLIES:
         raise RequestError(f"prompt is needed, and with n may ask for up to {MAX_REPLIES} replies")
     return convert(prompts, list[str | list[int]], "prompt")
 
@@ -100,10 +113,10 @@ async def _chunks(
     async for nth, update in call.updates():
         index = nth * len(call.exchanges[nth].replies) + update.index
         if index not in choices:
-            choices[index] = _Choice(index, body.logprobs is not None)
+            echo = _echo(call, body, prompts[nth], nth, update.index)
+            choices[index] = _Choice.echoing(index, body, *echo)
             if body.echo:
-                echo = choices[index].piece(*_echo(call, body, prompts[nth], nth, update.index))
-                yield event(head | {"choices": [echo]})
+                yield event(head | {"choices": [choices[index].piece(*echo)]})
         if isinstance(update, Delta):
             piece = choices[index].piece(update.text, update.logprobs)
         else:

@@ -1,14 +1,13 @@
 """The items and tools of a Responses request, as messages and functions."""
 
-import logging
+import json
+from itertools import groupby
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.serve.bodies import Fields, no_media
+from jaxinfer.serve.bodies import Fields, no_media, note_skipped
 from jaxinfer.serve.openai.store import ResponseStore
 from jaxinfer.serve.wire import new_id
-
-log = logging.getLogger(__name__)
 
 
 def read_items(given: str | list[Fields], store: ResponseStore) -> list[Fields]:
@@ -37,15 +36,27 @@ def _item(item: Fields, store: ResponseStore, where: str) -> Fields:
             return known | {"type": "message", "role": role, "content": parts}
         case {"type": "function_call", "call_id": str(), "name": str(), "arguments": str()}:
             return item | known
-        case {"type": "function_call_output", "call_id": str(), "output": output}:
-            return item | known | {"output": "\n".join(_texts(output, where))}
+        case {"type": "custom_tool_call", "call_id": str(), "name": str(), "input": str(text)}:
+            return (
+                item | known | {"type": "function_call", "arguments": json.dumps({"input": text})}
+            )
+        case {
+            "type": "function_call_output" | "custom_tool_call_output",
+            "call_id": str(),
+            "output": output,
+        }:
+            return (
+                item
+                | known
+                | {"type": "function_call_output", "output": "\n".join(_texts(output, where))}
+            )
         case {"type": "reasoning"}:
             texts = _texts(item.get("content") or item.get("summary") or [], where)
             parts = [{"type": "reasoning_text", "text": text} for text in texts]
             return known | {"type": "reasoning", "summary": [], "content": parts}
         case {"type": "item_reference", "id": str(id)}:
             return store.find_output(id)
-    raise RequestError(f"{where} is not a whole message, reasoning, function call or call output")
+    raise RequestError(f"{where}, of type {item.get('type')!r:.60}, is not whole or not supported")
 
 
 def _texts(content: Any, where: str) -> list[str]:
@@ -64,30 +75,43 @@ def _texts(content: Any, where: str) -> list[str]:
 def as_messages(items: list[Fields]) -> list[Fields]:
     """Reasoning, text and calls that follow one another were one turn of the model's."""
     messages: list[Fields] = []
-    for item in items:
-        kind = item["type"]
-        if kind == "function_call_output":
-            messages.append(
-                {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
-            )
-            continue
-        text = (
-            "" if kind == "function_call" else "\n".join(part["text"] for part in item["content"])
-        )
-        if kind == "message" and item["role"] != "assistant":
-            messages.append({"role": item["role"], "content": text})
-            continue
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append(
-                {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []}
-            )
-        if kind == "function_call":
-            function = {"name": full_name(item), "arguments": item["arguments"]}
-            messages[-1]["tool_calls"].append({"id": item["call_id"], "function": function})
-        else:
-            field = "content" if kind == "message" else "reasoning_content"
-            messages[-1][field] = "\n".join(filter(None, [messages[-1][field], text]))
+    for is_ours, run in groupby(items, _is_the_models):
+        together = list(run)
+        messages += [_turn(together)] if is_ours else map(_message, together)
     return messages
+
+
+def _is_the_models(item: Fields) -> bool:
+    return (
+        item["role"] == "assistant"
+        if item["type"] == "message"
+        else item["type"] != "function_call_output"
+    )
+
+
+def _message(item: Fields) -> Fields:
+    if item["type"] == "function_call_output":
+        return {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
+    return {"role": item["role"], "content": _joined([item], "message")}
+
+
+def _turn(items: list[Fields]) -> Fields:
+    calls = [
+        {
+            "id": item["call_id"],
+            "function": {"name": full_name(item), "arguments": item["arguments"]},
+        }
+        for item in items
+        if item["type"] == "function_call"
+    ]
+    texts = {"content": _joined(items, "message"), "reasoning_content": _joined(items, "reasoning")}
+    return {"role": "assistant", "tool_calls": calls} | texts
+
+
+def _joined(items: list[Fields], kind: str) -> str:
+    return "\n".join(
+        part["text"] for item in items if item["type"] == kind for part in item["content"]
+    )
 
 
 def full_name(function: Fields) -> str:
@@ -96,8 +120,8 @@ def full_name(function: Fields) -> str:
 
 
 def read_functions(tools: list[Fields]) -> dict[str, Fields]:
-    """By the name that the model sees. Hosted tools are skipped, since agents always send some."""
-    functions = {}
+    """By the name that the model sees."""
+    functions, skipped = {}, set()
     for index, tool in enumerate(tools):
         is_space = tool.get("type") == "namespace" and isinstance(tool.get("tools"), list)
         for entry in tool["tools"] if is_space else [tool]:
@@ -106,7 +130,8 @@ def read_functions(tools: list[Fields]) -> dict[str, Fields]:
                     function = entry | {"namespace": tool.get("name") if is_space else None}
                     functions[full_name(function)] = function
                 case {"type": str(kind)} if kind != "function":
-                    log.info("Skipping a tool of type %.60r, as only functions can be called", kind)
+                    skipped.add(kind)
                 case _:
                     raise RequestError(f"tools[{index}] needs a type and a name")
+    note_skipped(skipped)
     return functions

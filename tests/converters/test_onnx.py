@@ -260,6 +260,12 @@ def test_search_and_token_ids_act_as_in_onnxruntime_genai(built):
         with jaxinfer.load(built, model={"overlay": overlay}, engine=EXACT) as llm:
             return llm.generate(IDS[:8]), generator.get_sequence(0).tolist()[8:]
 
+    for search in (
+        {"repetition_penalty": 1.5},
+        {"num_beams": 3, "past_present_share_buffer": False},
+    ):
+        ours, theirs = both({"search": {"max_length": 20} | search})
+        assert ours.token_ids == theirs
     ours, theirs = both({"search": {"max_length": 20}})
     assert (ours.token_ids, ours.finish_reason, len(theirs)) == (theirs, "length", 12)
     ours, cut = both({"model": {"eos_token_id": [theirs[5]]}, "search": {"max_length": 20}})
@@ -316,7 +322,7 @@ def test_its_settings_are_defaults_that_a_checkpoint_keeps(folder, tmp_path, cap
 @pytest.mark.parametrize(
     ("overlay", "message"),
     [
-        ({"search": {"num_beams": 4}}, "genai_config.json: generation.search.num_beams"),
+        ({"search": {"num_beams": 99}}, "genai_config.json: generation.search.num_beams"),
         ({"search": {"max_length": 9999}}, "max_length exceeds model.context_length, 512"),
         ({"search": {"top_p": "high"}}, "search.top_p is not valid"),
         ({"engine": {"dynamic_batching": {"gpu_utilization_factor": 1e-9}}}, "too little for"),

@@ -60,6 +60,18 @@ def test_gguf_against_llama_cpp(wide, shakespeare, tmp_path, kind):
     path.unlink()
 
 
+@pytest.mark.parametrize("kind", ["Q4_K_M", "Q8_0", "F16"])
+def test_speed_costs_no_more_accuracy_than_in_llama_cpp(wide, smollm, shakespeare, tmp_path, kind):
+    pytest.importorskip("llama_cpp")
+    path = llama_quantize(wide, tmp_path / "model.gguf", kind)
+    expected = oracle_logits(load_oracle(smollm), shakespeare)
+    with jaxinfer.load(path) as llm:
+        both = llm.logits(shakespeare), llama_cpp_logits(path, shakespeare)
+    ours, theirs = (kl_divergence(expected, logits).mean() for logits in both)
+    print(f"KL from the float model: {ours:.3e}, and llama.cpp's {theirs:.3e}")
+    assert ours <= 1.15 * theirs + 2e-4
+
+
 @pytest.mark.parametrize("precision", os.environ.get("ONNX_KINDS", "int4").split())
 def test_onnx_against_onnxruntime(smollm, shakespeare, tmp_path, precision):
     graph = build_onnx(smollm, tmp_path / "onnx", precision) / "model.onnx"

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -86,6 +87,23 @@ def test_attend(ops, case):
             expected = attention(q[row, spans[row]], k[context], v[context], how)
             actual = np.asarray(out)[starts[row] : starts[row + 1]]
             np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
+
+
+def test_a_result_depends_on_neither_the_threads_nor_the_batch(ops):
+    if not isinstance(ops, CpuKernels) or not ops.exact:
+        pytest.skip("only the CPU kernels promise this")
+    q, k, v = np.random.default_rng(0).standard_normal((3, 700, 1, 64), np.float32)
+    how, table = Attending(KV_FORMATS["bf16"], 0.2, 500), np.arange(11, dtype=np.int32)[None]
+
+    def last(threads, count, arena):
+        pages = Pages(np.int32([0, count]), np.int32([700]), table)
+        attend = jax.jit(partial(replace(ops, threads=threads).attend, how=how))
+        out, arena = attend(q[-count:], k[-count:], v[-count:], arena, pages)
+        return np.asarray(out)[-1], arena
+
+    in_prefill, arena = last(2, 700, poisoned_arena(how.format, 11, 1, 64))
+    for threads in (1, 64):
+        np.testing.assert_array_equal(last(threads, 1, arena)[0], in_prefill)
 
 
 def read_cpu_page(page, name, dim):

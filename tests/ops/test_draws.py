@@ -3,8 +3,6 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-import torch
-import transformers
 from scipy.special import softmax
 from scipy.stats import chisquare
 
@@ -35,6 +33,7 @@ def draw(ops):
 
 
 def expected_probabilities(logits, how):
+    torch, transformers = map(pytest.importorskip, ["torch", "transformers"])
     warpers = [transformers.TemperatureLogitsWarper(how.temperature)]
     warpers += [transformers.TopKLogitsWarper(how.top_k)] if how.top_k else []
     warpers += [transformers.TopPLogitsWarper(how.top_p)] if how.top_p < 1 else []

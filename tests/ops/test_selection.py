@@ -1,6 +1,9 @@
+import os
+
 import jax
 import pytest
 
+from jaxinfer import machine
 from jaxinfer.config.schema import Engine
 from jaxinfer.device import Device, find_device
 from jaxinfer.errors import ConfigError
@@ -28,6 +31,29 @@ def no_library(monkeypatch):
 def test_a_cpu_gets_its_best_kernels_on_no_more_threads_than_asked(monkeypatch):
     monkeypatch.delenv("JAXINFER_CPU_ISA", raising=False)
     assert select(CPU, threads=1) == CpuKernels(native.instruction_sets()[-1], 1, exact=False)
+
+
+def test_threads_stay_within_the_affinity(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
+    assert select(CPU).threads == select(CPU, threads=64).threads == 1
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({"cpu.max": "250000 100000"}, 3),
+        ({"cpu.max": "max 100000"}, 8),
+        ({"cpu/cpu.cfs_quota_us": "100000\n", "cpu/cpu.cfs_period_us": "50000\n"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "50000\n"}, 8),
+    ],
+)
+def test_threads_stay_within_a_containers_quota(monkeypatch, tmp_path, files, threads):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(9000, 9008)))
+    assert select(CPU).threads == threads
 
 
 def test_an_instruction_set_can_be_named(monkeypatch):

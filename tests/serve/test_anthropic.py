@@ -88,7 +88,7 @@ def test_a_forced_tool_and_structured_output(server):
 
 def test_a_last_assistant_turn_is_continued(server):
     assert (
-        ask(server, user("hi"), {"role": "assistant", "content": "<think>"})
+        ask(server, user("hi"), {"role": "assistant", "content": "a<think>"})
         .content[0]
         .text.startswith("\nPondering")
     )
@@ -100,6 +100,10 @@ def test_what_claude_code_sends(server):
     assert count(server, user("hi"), system=[billing, system]) == count(
         server, user("hi"), system="a"
     )
+    flattened = f"{billing['text']}\na"
+    assert count(server, user("hi"), system=flattened) == count(server, user("hi"), system="a")
+    thinking = {"type": "enabled", "budget_tokens": 1499}
+    assert ask(server, user("hi"), thinking=thinking).content[1].text == HELLO
     later = [
         count(server, user("hi"), {"role": "system", "content": text}, system="a")
         for text in ("b", "bcd")

@@ -65,10 +65,10 @@ MESSAGE = {
     "tool_choice": {"type": "tool", "name": "f"},
     "thinking": {"type": "enabled", "budget_tokens": 2},
     "output_config": {"effort": "low", "format": {"type": "json_schema", "schema": SCHEMA}},
-    "stop_sequences": ["x"],
+    "stop_sequences": [],
 }
 BODIES = {
-    "/v1/chat/completions": CHAT | OPENAI | {"max_tokens": 12},
+    "/v1/chat/completions": CHAT | OPENAI | {"max_tokens": 12, "stop": [], "stop_token_ids": []},
     "/v1/completions": OPENAI
     | {
         "prompt": ["a", [1]],

@@ -119,6 +119,12 @@ def test_a_prompts_logprobs_as_harnesses_ask_for_them(server, reciter):
     assert [choice["text"][at:] for at in logprobs["text_offset"]][-2:] == ["<|result|>c", "c"]
 
 
+def test_offsets_count_the_characters_of_the_text(server):
+    body = {"prompt": "aéb", "max_tokens": 0, "echo": True, "logprobs": 0}
+    (choice,) = httpx.post(f"{server.url}/v1/completions", json=body).json()["choices"]
+    assert choice["logprobs"]["text_offset"] == [0, 0, 1, 2, 2]  # BOS, and é in two tokens
+
+
 def test_tokenize_and_detokenize_with_one_bos_everywhere(server):
     def post(route, **body):
         return httpx.post(f"{server.url}/{route}", json=body).json()

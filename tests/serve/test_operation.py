@@ -23,6 +23,7 @@ from tests.serve.conftest import KEY, refused
 from tests.serve.test_openai import HI
 from tests.support.scripted import HELLO
 
+DEEP = json.loads("[" * 70 + "]" * 70)
 FOREVER = {"messages": [{"role": "user", "content": "forever"}], "stream": True}
 
 
@@ -78,6 +79,7 @@ def test_the_key_guards_all_but_health_and_the_page_and_is_not_logged(guarded):
         httpx.get(guarded.url + path).status_code for path in ("/health", "/", "/metrics", "/no")
     ]
     assert statuses == [200, 200, 401, 401]
+    assert guarded.metric('requests_total{route="",status="401"}') >= 4
     assert "server.api_key = configured (JAXINFER_API_KEY)" in guarded.log.read_text()
     assert KEY not in guarded.log.read_text() + guarded.log.with_name("events.jsonl").read_text()
 
@@ -103,6 +105,11 @@ def test_the_size_limit(guarded, chunked):
     body = iter([b" " * 2000] * 2) if chunked else b" " * 4000
     url, headers = f"{guarded.url}/v1/chat/completions", {"x-api-key": KEY}
     assert httpx.post(url, content=body, headers=headers).status_code == 413
+
+
+def test_the_limits_on_a_bodys_shape(server):
+    for value, message in [([[]] * 50_001, "more than 50000"), (DEEP, "more than 64 deep")]:
+        assert message in httpx.post(f"{server.url}/v1/responses", json={"input": value}).text
 
 
 def test_a_warning_beyond_loopback_with_no_key(command, caplog):

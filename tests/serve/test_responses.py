@@ -82,7 +82,7 @@ def test_codex_tools(server):
     space = {"type": "namespace", "name": "mcp", "description": "", "tools": FUNCTIONS[1:]}
     asked = {"input": "calls", "tools": [FUNCTIONS[0], {"type": "web_search"}, space]}
     assert respond(server, **asked).output[2].name == "weather"
-    server.wait_for("Skipping a tool of type 'web_search'")
+    server.wait_for("Skipping tools of type 'web_search'")
     call = respond(
         server,
         **asked,
@@ -90,6 +90,15 @@ def test_codex_tools(server):
         reasoning={"effort": "none"},
     ).output[-1]
     assert (call.namespace, call.name) == ("mcp", "clock")
+
+
+def test_a_past_call_of_a_freeform_tool(server):
+    call = {"type": "custom_tool_call", "call_id": "a", "name": "patch", "input": "x"}
+    result = {"type": "custom_tool_call_output", "call_id": "a", "output": "ok"}
+    assert (
+        respond(server, input=[{"role": "user", "content": "hi"}, call, result]).output_text
+        == "It is sunny."
+    )
 
 
 def test_structured_output_logprobs_and_a_cut_reply(server):

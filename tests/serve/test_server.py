@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import signal
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -173,10 +174,14 @@ def test_an_idle_server_uses_no_cpu(quickstart):
 def test_a_signal_drains_and_a_second_one_fails_what_still_runs(quickstart):
     """Last of the tests on this server."""
     chunks = quickstart.client().chat.completions.create(**FRANCE, **ENDLESS, stream=True)
+    stalled = socket.create_connection(("127.0.0.1", int(quickstart.url.rpartition(":")[2])))
+    stalled.sendall(b"POST /tokenize HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\n{")
+    assert len(list(itertools.islice(chunks, 5))) == 5
     quickstart.process.send_signal(signal.SIGTERM)
     quickstart.wait_for("Stopping")
     assert len(list(itertools.islice(chunks, 30))) == 30
     quickstart.process.send_signal(signal.SIGINT)
     with pytest.raises(openai.APIError, match="closed"):
         list(chunks)
-    assert quickstart.process.wait(30) == 0
+    with stalled:
+        assert quickstart.process.wait(20) == 0

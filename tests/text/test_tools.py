@@ -165,6 +165,12 @@ def test_a_strict_tool_leaves_text_free_and_binds_calls(as_tokens):
         (0, '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', ("", [("f", '{"a": 1}')])),
         (0, '<tool_call>{"name": "g"}</tool_call> Done.', ("Done.", [("g", "{}")])),
         (0, '<tool_call>{"name": "f", "arguments": {"a": [', ("", [("f", '{"a": [')])),
+        (
+            0,
+            '<tool_call>{"name":"f","arguments":{"a":[1</tool_call> Ok',
+            ("Ok", [("f", '{"a":[1]}')]),
+        ),
+        (0, '<tool_call>{"name":"g",}</tool_call>', ("", [("g", "{}")])),
         (0, "Use <tool_call> tags, or <tool_ ", ("Use <tool_call> tags, or <tool_ ", [])),
         (
             1,

@@ -40,11 +40,12 @@ def library() -> ctypes.CDLL:
         )
     try:
         loaded = ctypes.CDLL(str(path))
-    except OSError as error:
+        handlers = {name: loaded[name] for name in (f"jaxinfer_{h}" for h in _HANDLERS)}
+    except (OSError, AttributeError) as error:
         raise Unavailable(f"the CPU kernels do not load ({error}). Reinstall jaxinfer.") from None
     loaded.jaxinfer_isa_name.restype = loaded.jaxinfer_format_name.restype = ctypes.c_char_p
-    for name in (f"jaxinfer_{handler}" for handler in _HANDLERS):
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(loaded[name]), platform="cpu")
+    for name, handler in handlers.items():
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
     return loaded
 
 

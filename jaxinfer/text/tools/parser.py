@@ -24,7 +24,7 @@ class ToolParser:
         self._found: list[str | ToolCall] = []
         self._call: ToolCall | None = None
         self._space = ""  # held back, as it is dropped if it borders a call
-        self._is_after_call = self.has_enough = False
+        self._is_after_call = self._is_open = self._has_arguments = self.has_enough = False
 
     def feed(self, text: str, *, is_last: bool = False) -> list[str | ToolCall]:
         """The pieces of text and of calls that are now certain, in order."""
@@ -48,14 +48,15 @@ class ToolParser:
         index = self._call.index + 1 if self._call else 0
         self._call = ToolCall(index, f"call_{uuid.uuid4().hex[:24]}", name, "")
         self._found.append(self._call)
-        self._space, self._is_after_call = "", True
+        self._space, self._is_after_call, self._is_open, self._has_arguments = "", True, True, False
 
     def add(self, arguments: str) -> None:
         if arguments and self._call:
             self._found.append(replace(self._call, arguments=arguments))
+            self._has_arguments = True
 
     def end(self) -> None:
-        self._reader.taken.clear()
+        self._is_open = False
         if self._only_one:
             raise _Enough
 
@@ -76,6 +77,9 @@ class ToolParser:
                 opener, *rest = self._reader.taken
                 self._text(opener)
                 self._reader.text = "".join(rest) + self._reader.text
+            elif self._is_open:  # the rest of it is lost, in any style up to this tag or the end
+                yield from self._reader.pass_until(lambda _: None, "</tool_call>")
+                self.add("" if self._has_arguments else "{}")
 
     def _text(self, text: str) -> None:
         text = text.lstrip() if self._is_after_call else self._space + text

@@ -63,21 +63,27 @@ class Reader:
         return "".join(pieces), marker
 
     def pass_json(self, sink: Sink) -> Reading[None]:
-        """Hands on one JSON value, whose end is found by counting brackets."""
+        """Hands on one JSON value, whose end is found by counting brackets.
+
+        Brackets that are still open at a tag or a code fence are closed, as small models forget.
+        """
         yield from self.peek()
-        depth, in_string, is_escaped = 0, False, False
+        closers: list[str] = []
+        in_string = is_escaped = False
         while True:
             for at, letter in enumerate(self.text):
                 if in_string:
-                    in_string, is_escaped = (
-                        is_escaped or letter != '"',
-                        letter == "\\" and not is_escaped,
-                    )
-                elif letter in ",]}" and not depth:  # after a number or a word
-                    return sink(self._take(at))
+                    in_string = is_escaped or letter != '"'
+                    is_escaped = letter == "\\" and not is_escaped
+                elif letter in "<`" or (letter in ",]}" and not closers):
+                    return sink(self._take(at) + "".join(reversed(closers)))
+                elif letter in "]}":
+                    closers.pop()
+                elif letter in "[{":
+                    closers.append("]" if letter == "[" else "}")
                 else:
-                    in_string, depth = letter == '"', depth + (letter in "[{") - (letter in "]}")
-                if letter in '"]}' and not (depth or in_string):
+                    in_string = letter == '"'
+                if letter in '"]}' and not (closers or in_string):
                     return sink(self._take(at + 1))
             sink(self._take(len(self.text)))
             if self.has_ended:
