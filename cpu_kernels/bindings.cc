@@ -61,9 +61,10 @@ ffi::Error Project(int32_t isa, int32_t threads, Ints count, Floats x, ffi::Rema
   Projection job{x.typed_data(), valid(count, x.dimensions()[0]), x.dimensions()[1]};
   Weights weights(buffers, offsets);
   const float *norm = weights.next<float>(), *up = weights.next<float>();
-  if (norm) kernels(isa).rms_norm(job.x, norm, epsilon, job.tokens, job.columns, prepared->typed_data(), threads);
-  if (up) kernels(isa).swiglu(job.x, up, job.tokens, job.columns, prepared->typed_data(), threads);
-  if (norm || up) job.x = prepared->typed_data();
+  float* ready = prepared->typed_data();
+  if (norm) kernels(isa).rms_norm(job.x, norm, epsilon, job.tokens, job.columns, ready, threads);
+  if (up) kernels(isa).swiglu(job.x, up, job.tokens, job.columns, ready, threads);
+  if (norm || up) job.x = ready;
   if (rounded->element_count() > 0) {
     job.rounded = reinterpret_cast<ActivationChunk*>(rounded->typed_data());
   }
@@ -134,7 +135,8 @@ ffi::Error Reserve(ffi::RemainingRets arenas) {
   for (size_t i = 0; i < arenas.size(); ++i) {
     const ffi::AnyBuffer arena = *arenas.get<ffi::AnyBuffer>(i).value();
     const uintptr_t start = reinterpret_cast<uintptr_t>(arena.untyped_data());
-    const uintptr_t begin = (start + kHugePage - 1) & -kHugePage, end = (start + arena.size_bytes()) & -kHugePage;
+    const uintptr_t begin = (start + kHugePage - 1) & -kHugePage;
+    const uintptr_t end = (start + arena.size_bytes()) & -kHugePage;
     if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
   }
 #endif

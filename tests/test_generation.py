@@ -1,9 +1,10 @@
 """Each option of a request, through the Python API."""
 
-import _thread
 import json
 import re
+import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -306,11 +307,19 @@ def test_a_bad_option_is_refused_before_any_work(reciter, llm, options, message)
 
 
 def test_an_interrupt_leaves_the_model_usable(reciter):
-    reciter.generate("forever", max_tokens=3)
+    counters, main = reciter._pipeline.engine.counters, threading.main_thread().ident
+    before = counters.generated_tokens
+
+    def interrupt():
+        while counters.generated_tokens < before + 100:
+            time.sleep(0.001)
+        signal.pthread_kill(main, signal.SIGINT)
+
     with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.1, _thread.interrupt_main).start()
-        reciter.generate("forever")
+        threading.Thread(target=interrupt, daemon=True).start()
+        reciter.generate("forever", n=8, temperature=0)
     wait_until_idle(reciter)
+    assert counters.generated_tokens - before < 8 * 8000
     assert reciter.generate("hi").text == HELLO
 
 

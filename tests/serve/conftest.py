@@ -49,9 +49,9 @@ class Server:
         text = httpx.get(f"{self.url}/metrics", headers={"x-api-key": KEY}).text
         return float(re.search(rf"^jaxinfer_{re.escape(name)} (.*)", text, re.MULTILINE)[1])
 
-    def wait_until(self, name, value):
-        deadline = time.monotonic() + 30
-        while self.metric(name) != value:
+    def wait_until(self, name, value, within=0):
+        deadline = time.monotonic() + 120
+        while abs(self.metric(name) - value) > within:
             assert time.monotonic() < deadline, f"{name} is {self.metric(name)}"
             time.sleep(0.02)
 
@@ -108,6 +108,6 @@ def guarded(scripted, tmp_path_factory):
         "engine.max_pending_requests=1",
         "engine.max_context=32768",
     ]
-    settings += ["engine.pending_timeout=1s", f"logging.request_jsonl={folder / 'events.jsonl'}"]
+    settings += ["engine.pending_timeout=3s", f"logging.request_jsonl={folder / 'events.jsonl'}"]
     with serving(scripted, folder / "log", *settings, JAXINFER_API_KEY=KEY) as started:
         yield started

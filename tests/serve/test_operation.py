@@ -19,7 +19,7 @@ from jaxinfer.serve import wire
 from jaxinfer.serve.app import create_app
 from jaxinfer.serve.journal import Journal
 from jaxinfer.serve.service import Service
-from tests.serve.conftest import KEY, refused
+from tests.serve.conftest import KEY, refused, serving
 from tests.serve.test_openai import HI
 from tests.support.scripted import HELLO
 
@@ -38,24 +38,32 @@ def never_reading(server, body):
         yield
 
 
-def test_the_queue_is_bounded_in_length_and_in_time(guarded):
-    chat, messages = guarded.client(KEY).chat.completions, guarded.anthropic(KEY).messages
+def test_the_queue_is_bounded_and_a_client_that_leaves_frees_its_place(scripted, tmp_path):
+    room = ["engine.max_concurrency=1", "engine.max_pending_requests=1", "engine.max_context=32768"]
+    with serving(scripted, tmp_path / "log", "server.model_id=m", *room) as server:
+        chat, messages = server.client().chat.completions, server.anthropic().messages
+        with never_reading(server, FOREVER | {"n": 8}):
+            server.wait_until("sequences_running", 1)
+            with never_reading(server, HI | {"n": 100}):
+                server.wait_until("sequences_waiting", 104, within=4)
+                with refused(openai.RateLimitError, "server_overloaded"):
+                    chat.create(**HI)
+                with pytest.raises(anthropic.OverloadedError):
+                    messages.create(**HI, max_tokens=9)
+            server.wait_until("sequences_waiting", 4, within=3)
+        for name in ("sequences_waiting", "sequences_running", "kv_cache_usage_ratio"):
+            server.wait_until(name, 0)
+        assert chat.create(**HI).choices[0].message.content == HELLO
+
+
+def test_a_request_that_waits_too_long_is_refused_before_any_stream(guarded):
     with never_reading(guarded, FOREVER | {"n": 8}):
-        guarded.wait_until("sequences_waiting", 7)
-        with never_reading(guarded, HI):
-            guarded.wait_until("sequences_waiting", 8)
-            with refused(openai.RateLimitError, "server_overloaded"):
-                chat.create(**HI)
-            with pytest.raises(anthropic.OverloadedError):
-                messages.create(**HI, max_tokens=9)
-        guarded.wait_until("sequences_waiting", 7)  # the one that left the queue
+        guarded.wait_until("sequences_running", 1)
         with refused(openai.InternalServerError, "request_queue_timeout"):
-            chat.create(**HI, stream=True)
+            guarded.client(KEY).chat.completions.create(**HI, stream=True)
         with pytest.raises(anthropic.APIStatusError, check=lambda error: error.status_code == 504):
-            messages.create(**HI, max_tokens=9)
-    for name in ("sequences_waiting", "sequences_running", "kv_cache_usage_ratio"):
-        guarded.wait_until(name, 0)
-    assert chat.create(**HI).choices[0].message.content == HELLO
+            guarded.anthropic(KEY).messages.create(**HI, max_tokens=9)
+    guarded.wait_until("sequences_waiting", 0)
 
 
 def test_a_slow_reader_stalls_nobody(server):

@@ -46,9 +46,10 @@ def test_an_answer_whole_and_streamed(quickstart):
 
 
 def test_eight_clients_share_batches(quickstart):
+    chat = quickstart.client().chat.completions
+
     def ask(index):
-        chat = quickstart.client().chat.completions
-        options = FRANCE | {"max_tokens": 48, "extra_body": {"ignore_eos": True}}
+        options = FRANCE | {"max_tokens": 128, "extra_body": {"ignore_eos": True}}
         if index % 2:
             return chat.create(**options).choices[0].message.content
         return "".join(
