@@ -1,14 +1,15 @@
 """Matching a file's config and tensors to what a family declares."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxinfer.converters.weights import Weight
 from jaxinfer.errors import ModelError
-from jaxinfer.layers.weights import declared_weights, modules
-from jaxinfer.models import Family, find_family
-from jaxinfer.models.family import Names
+from jaxinfer.layers.weights import Declared, declared_weights, modules
+from jaxinfer.models import Family, LanguageModel, find_family
+from jaxinfer.models.names import Names
 from jaxinfer.quant import Floats
 
 
@@ -23,36 +24,54 @@ def declared_shapes(family: Family, config: Mapping[str, Any]) -> dict[str, tupl
     return {name: w.shape for name, w in declared_weights(family.build(config)).items()}
 
 
+def their_names(model: LanguageModel, names: Names) -> dict[str, list[str]]:
+    """For each tensor of a file, the weights that it stacks."""
+    made = {name: i for i, (name, _) in enumerate(modules(model))}
+    stacks: dict[str, list[str]] = {}
+    for name in sorted(declared_weights(model), key=lambda name: made[name.rpartition(".")[0]]):
+        stacks.setdefault(names(name), []).append(name)
+    return stacks
+
+
 def match_weights(
     path: Path, family: Family, config: Mapping[str, Any], found: Mapping[str, Weight], names: Names
 ) -> dict[str, Weight]:
     """The file's weights by our names. One left over would change what the model computes."""
     model = family.build(config)
-    declared, made = (
-        declared_weights(model),
-        {name: i for i, (name, _) in enumerate(modules(model))},
-    )
-    stacks: dict[str, list[str]] = {}
-    for name in sorted(declared, key=lambda name: made[name.rpartition(".")[0]]):
-        stacks.setdefault(names(name), []).append(name)
+    declared, stacks = declared_weights(model), their_names(model, names)
+    for ending, endings in names.joined.items():
+        for joined in (name for name in found if name.endswith(ending)):
+            parts = [joined.removesuffix(ending) + part for part in endings]
+            if all(part in stacks for part in parts):
+                stacks[joined] = [name for part in parts for name in stacks.pop(part)]
 
     weights: dict[str, Weight] = {}
     for theirs, ours in stacks.items():
         if theirs not in found:
             raise ModelError(f"{path} lacks the tensor {theirs}")
-        weight, rows = found[theirs], [declared[name].shape[0] for name in ours]
-        if theirs.endswith(names.transposed) and isinstance(weight.info.format, Floats):
-            weight = weight.transposed()
-        if weight.shape != (shape := (sum(rows), *declared[ours[0]].shape[1:])):
+        first, rows = declared[ours[0]], [declared[name].shape[0] for name in ours]
+        weight = _as_declared(found[theirs], theirs, names, first)
+        if weight.shape != (shape := (sum(rows), *first.shape[1:])):
             raise ModelError(
                 f"{path}: {theirs} has shape {weight.shape}, but the config implies {shape}"
             )
-        weights |= zip(ours, weight.split(rows), strict=True)
+        weights |= zip(ours, weight.split(rows, first.experts or 1), strict=True)
     if extra := [name for name in sorted(found.keys() - stacks) if not _is_zero_bias(name, found)]:
         raise ModelError(
             f"{path} has tensors that its architecture does not use, such as {extra[0]}"
         )
     return weights
+
+
+def _as_declared(weight: Weight, theirs: str, names: Names, declared: Declared) -> Weight:
+    if theirs.endswith(names.transposed) and isinstance(weight.info.format, Floats):
+        return weight.transposed()
+    if declared.axes == ("taps",):
+        return weight.by_tap()
+    if declared.shape == (1, *weight.shape):
+        return weight.mapped(lambda vector: vector[None], declared.shape)
+    changes = (change for pattern, change in names.values.items() if re.search(pattern, theirs))
+    return weight.mapped(change, weight.shape) if (change := next(changes, None)) else weight
 
 
 def _is_zero_bias(name: str, found: Mapping[str, Weight]) -> bool:

@@ -29,7 +29,7 @@ def quantized(bundle: Bundle, name: str) -> Bundle:
     matrices = {
         n: _FORMATS[name][w.axes[0] in ("vocabulary", "positions")]
         for n, w in declared.items()
-        if w.shape[1:]
+        if w.shape[1:] and w.axes[0] != "gates"  # routers and decays are small, and sensitive
     }
     packed = {
         n: format for n, format in matrices.items() if declared[n].shape[1] % format.block == 0

@@ -43,7 +43,8 @@ def _random_tensors(tensors: dict[str, TensorInfo]) -> Iterator[tuple[str, Tenso
     for name, info in tensors.items():
         if len(info.shape) == 1:
             values = normal(*info.shape)
-            yield name, Tensor.of_floats(values if name.endswith("bias") else np.ones_like(values))
+            ones = np.full_like(values, -1 if name.endswith("decay.weight") else 1)
+            yield name, Tensor.of_floats(values if name.endswith("bias") else ones)
         else:
             chosen = random.integers(_DISTINCT_ROWS, size=info.shape[0])
             yield name, rows(info.format, info.shape[1]).take_rows(chosen)

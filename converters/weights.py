@@ -1,6 +1,7 @@
 """A weight that a file holds, which is described now and read later."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,11 +34,38 @@ class Weight:
         info = TensorInfo(self.info.format, (len(chosen), *self.shape[1:]))
         return replace(self, info=info, read=lambda: self.read().take_rows(chosen))
 
-    def split(self, sizes: list[int]) -> list["Weight"]:
-        """The weights that are stacked in this one."""
+    def split(self, sizes: list[int], experts: int = 1) -> list["Weight"]:
+        """The weights that are stacked in this one, or in each of its experts."""
         if len(sizes) == 1:
             return [self]
-        return [self.rows(rows) for rows in np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])]
+        rows, edges = np.arange(sum(sizes)).reshape(experts, -1), np.cumsum(sizes)[:-1] // experts
+        return [self.rows(part.ravel()) for part in np.hsplit(rows, edges)]
+
+    @staticmethod
+    def stacked(weights: Sequence["Weight"]) -> "Weight":
+        """Of matrices that are alike."""
+        format, (rows, columns) = weights[0].info.format, weights[0].shape
+        shape = (len(weights) * rows, columns)
+
+        def read() -> Tensor:
+            parts = {name: np.empty(p.shape, p.dtype) for name, p in format.parts(shape).items()}
+            for index, weight in enumerate(weights):
+                for name, part in weight.read().parts.items():
+                    parts[name][index * rows : (index + 1) * rows] = part
+            return Tensor(format, shape, parts)
+
+        return Weight(TensorInfo(format, shape), read)
+
+    def mapped(self, change: Callable[[Any], Any], shape: tuple[int, ...]) -> "Weight":
+        """A function of its values, in float32."""
+        return Weight(
+            TensorInfo(Floats("float32"), shape),
+            lambda: Tensor.of_floats(change(self.read().decode())),
+        )
+
+    def by_tap(self) -> "Weight":
+        """From a convolution's [channels, taps]."""
+        return self.mapped(lambda values: values.T.ravel(), (math.prod(self.shape),))
 
     def transposed(self) -> "Weight":
         assert isinstance(self.info.format, Floats)

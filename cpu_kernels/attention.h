@@ -7,6 +7,7 @@
 #include "kernels.h"
 #include "kv_formats.h"
 #include "simd.h"
+#include "small_products.h"
 #include "thread_pool.h"
 
 namespace jaxinfer {
@@ -18,48 +19,6 @@ constexpr int kTaskQueries = 48;
 // always cut and merged alike, so a result depends on neither the batch nor the thread count.
 constexpr int kSegmentPages = 4, kSegmentTokens = kSegmentPages * kPageTokens;
 constexpr float kNoPeak = -1e30f;
-
-template <int Rows, int Vectors, class Element>
-void add_tile(const float* a, int64_t stride, const Element* b, int64_t depth,
-              int64_t width, float* c) {
-  F32 sums[Rows][Vectors];
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = load<F32>(c + r * width + v * kLanes);
-  }
-  for (int64_t k = 0; k < depth; ++k, b += width) {
-    F32 right[Vectors];
-    UNROLL for (int line = 0; line < Vectors * kLanes; line += 64 / sizeof(Element)) {
-      __builtin_prefetch(b + line + 2048 / sizeof(Element), 0, 2);
-    }
-    UNROLL for (int v = 0; v < Vectors; ++v) right[v] = widen(b + v * kLanes);
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      const F32 left = splat(a[r * stride + k]);
-      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += left * right[v];
-    }
-  }
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < Vectors; ++v) store(c + r * width + v * kLanes, sums[r][v]);
-  }
-}
-
-// c[rows, width] += a[rows, depth] @ b[depth, width], with a's rows `stride` apart.
-template <class Element>
-void add_product(const float* a, int64_t stride, const Element* b, int64_t depth,
-                 int64_t width, int64_t rows, float* c) {
-  in_even_tiles<6>(0, rows, [&](int64_t row, auto height) {
-    in_even_tiles<kRegisters / 8>(0, width / kLanes, [&](int64_t vector, auto vectors) {
-      add_tile<height.value, vectors.value>(a + row * stride, stride, b + vector * kLanes, depth,
-                                            width, c + row * width + vector * kLanes);
-    });
-  });
-  for (int64_t column = width / kLanes * kLanes; column < width; ++column) {
-    for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t k = 0; k < depth; ++k) {
-        c[row * width + column] += a[row * stride + k] * widen(b[k * width + column]);
-      }
-    }
-  }
-}
 
 template <class Keys, class Values> struct PagedAttention {
   const Attention& job;

@@ -27,6 +27,8 @@ const Kernels& kernels(int32_t isa) {
 auto bind_uncounted() { return ffi::Ffi::Bind().Attr<int32_t>("isa").Attr<int32_t>("threads"); }
 // Most are also told how many tokens are not padding.
 auto bind() { return bind_uncounted().Arg<Ints>(); }
+// Those with a state take the starts, lengths and table of the rows, and the arenas.
+auto bind_recurrent() { return bind().Arg<Ints>().Arg<Ints>().Arg<ffi::AnyBuffer>().Attr<Offsets>("place"); }
 
 int64_t valid(Ints count, int64_t capacity) {
   return std::clamp<int64_t>(*count.typed_data(), 0, capacity);
@@ -43,8 +45,8 @@ class Weights {
     const void* start = buffers_.get<ffi::AnyBuffer>(buffer_++)->untyped_data();
     return reinterpret_cast<const T*>(static_cast<const uint8_t*>(start) + offset);
   }
-  Matrix next_matrix(int format, int64_t rows) {
-    return {next<uint8_t>(), format, rows, next<float>(), next<float>()};
+  Matrix next_matrix(int format, int64_t rows, int64_t expert_bytes = 0) {
+    return {next<uint8_t>(), format, rows, next<float>(), next<float>(), expert_bytes};
   }
 
  private:
@@ -53,21 +55,22 @@ class Weights {
   size_t part_ = 0, buffer_ = 0;
 };
 
+ActivationChunk* chunks_in(ffi::Result<Bytes> scratch) {
+  return scratch->element_count() ? reinterpret_cast<ActivationChunk*>(scratch->typed_data()) : nullptr;
+}
+
 // x may first be normed, or be the gate of `up`, into `prepared`.
 ffi::Error Project(int32_t isa, int32_t threads, Ints count, Floats x, ffi::RemainingArgs buffers,
-                   Offsets offsets, ffi::Span<const int32_t> formats, float epsilon,
+                   Offsets offsets, ffi::Span<const int32_t> formats, float epsilon, int32_t activation,
                    ffi::Result<Floats> prepared, ffi::Result<Bytes> rounded, ffi::RemainingRets outs) {
   if (outs.size() > kMaxProducts) return ffi::Error::InvalidArgument("too many weights");
-  Projection job{x.typed_data(), valid(count, x.dimensions()[0]), x.dimensions()[1]};
+  Projection job{x.typed_data(), valid(count, x.dimensions()[0]), x.dimensions()[1], chunks_in(rounded)};
   Weights weights(buffers, offsets);
   const float *norm = weights.next<float>(), *up = weights.next<float>();
   float* ready = prepared->typed_data();
   if (norm) kernels(isa).rms_norm(job.x, norm, epsilon, job.tokens, job.columns, ready, threads);
-  if (up) kernels(isa).swiglu(job.x, up, job.tokens, job.columns, ready, threads);
+  if (up) kernels(isa).gate(Activation(activation), job.x, up, job.tokens, job.columns, ready, threads);
   if (norm || up) job.x = ready;
-  if (rounded->element_count() > 0) {
-    job.rounded = reinterpret_cast<ActivationChunk*>(rounded->typed_data());
-  }
   for (size_t i = 0; i < outs.size(); ++i) {
     ffi::Result<Floats> out = outs.get<Floats>(i).value();
     const Matrix weight = weights.next_matrix(formats[i], out->dimensions()[1]);
@@ -120,6 +123,69 @@ ffi::Error Rotate(int32_t isa, int32_t threads, Ints count, Floats cos, Floats s
   return ffi::Error::Success();
 }
 
+// `place` is the state's first page, its offset in a block, and how many floats a page holds.
+Recurrence recurrence(Ints starts, Ints lengths, Ints table, Offsets place, ffi::AnyBuffer arenas) {
+  return {starts.typed_data(), lengths.typed_data(), table.typed_data() + place[0],
+          table.dimensions()[0], table.dimensions()[1],
+          static_cast<uint8_t*>(arenas.untyped_data()) + place[1],
+          int64_t(arenas.size_bytes()) / arenas.dimensions()[0], place[2]};
+}
+
+ffi::Error Convolve(int32_t isa, int32_t threads, Ints starts, Ints lengths, Ints table,
+                    ffi::AnyBuffer, Offsets place, Floats x, ffi::RemainingArgs buffers,
+                    Offsets offsets, int32_t taps, bool silu, ffi::Result<Floats> out,
+                    ffi::Result<ffi::AnyBuffer> arenas) {
+  if (taps > kMaxTaps) return ffi::Error::InvalidArgument("too many taps");
+  Weights weights(buffers, offsets);
+  kernels(isa).convolve(recurrence(starts, lengths, table, place, *arenas),
+                        {x.typed_data(), weights.next<float>(), weights.next<float>(),
+                         out->typed_data(), x.dimensions()[1], taps, silu},
+                        threads);
+  return ffi::Error::Success();
+}
+
+ffi::Error Delta(int32_t isa, int32_t threads, Ints starts, Ints lengths, Ints table, ffi::AnyBuffer,
+                 Offsets place, Floats qkv, Floats log_decay, Floats beta, Offsets heads,
+                 ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> arenas) {
+  if (std::max(heads[2], heads[3]) > kMaxStateDim) return ffi::Error::InvalidArgument("heads are too wide");
+  kernels(isa).delta_rule(recurrence(starts, lengths, table, place, *arenas),
+                          {qkv.typed_data(), log_decay.typed_data(), beta.typed_data(),
+                           out->typed_data(), heads[0], heads[1], heads[2], heads[3]},
+                          threads);
+  return ffi::Error::Success();
+}
+
+ffi::Error Route(int32_t isa, int32_t threads, Ints count, Floats scores, bool normalize,
+                 ffi::Result<Ints> ids, ffi::Result<Floats> shares) {
+  kernels(isa).route(scores.typed_data(), valid(count, scores.dimensions()[0]), scores.dimensions()[1],
+                     ids->dimensions()[1], normalize, ids->typed_data(), shares->typed_data(), threads);
+  return ffi::Error::Success();
+}
+
+// `stacks` has the format, rows and bytes of an expert, for each of the three matrices.
+ffi::Error MixExperts(int32_t isa, int32_t threads, Ints count, Floats x, Ints ids, Floats shares,
+                      ffi::RemainingArgs buffers, Offsets offsets, Offsets stacks, int32_t experts,
+                      ffi::Result<Floats> out, ffi::Result<Floats> wide, ffi::Result<Bytes> rounded,
+                      ffi::Result<Ints> indices) {
+  Weights weights(buffers, offsets);
+  const auto stack = [&](int i) { return weights.next_matrix(stacks[3 * i], stacks[3 * i + 1], stacks[3 * i + 2]); };
+  kernels(isa).mix_experts({x.typed_data(), ids.typed_data(), shares.typed_data(), out->typed_data(),
+                            valid(count, x.dimensions()[0]), ids.dimensions()[1], experts, stack(0),
+                            stack(1), stack(2), wide->typed_data(), chunks_in(rounded), indices->typed_data()},
+                           threads);
+  return ffi::Error::Success();
+}
+
+ffi::Error Adapt(int32_t isa, int32_t threads, Ints count, Floats x, Floats, Floats bank, Ints slots,
+                 int64_t offset, int32_t rank, ffi::Result<Floats> out) {
+  if (rank > kMaxRank) return ffi::Error::InvalidArgument("the rank is too high");
+  kernels(isa).adapt({x.typed_data(), bank.typed_data() + offset, slots.typed_data(), out->typed_data(),
+                      valid(count, x.dimensions()[0]), x.dimensions()[1], out->dimensions()[1], rank,
+                      bank.dimensions()[1]},
+                     threads);
+  return ffi::Error::Success();
+}
+
 ffi::Error DrawTokens(int32_t isa, int32_t threads, Floats logits, Floats draws,
                       ffi::Result<Ints> tokens) {
   kernels(isa).draw(logits.typed_data(), logits.dimensions()[1],
@@ -153,8 +219,8 @@ ffi::Error Reserve(ffi::RemainingRets arenas) {
 
 HANDLER(jaxinfer_project, Project,
         bind().Arg<Floats>().RemainingArgs().Attr<Offsets>("offsets")
-            .Attr<ffi::Span<const int32_t>>("formats").Attr<float>("epsilon").Ret<Floats>()
-            .Ret<Bytes>().RemainingRets())
+            .Attr<ffi::Span<const int32_t>>("formats").Attr<float>("epsilon")
+            .Attr<int32_t>("activation").Ret<Floats>().Ret<Bytes>().RemainingRets())
 HANDLER(jaxinfer_embed, Embed,
         bind().Arg<Ints>().RemainingArgs().Attr<Offsets>("offsets").Attr<int32_t>("format")
             .Attr<int32_t>("rows").Ret<Floats>())
@@ -167,6 +233,20 @@ HANDLER(jaxinfer_rms_norm, RmsNorm,
         bind().Arg<Floats>().RemainingArgs().Attr<Offsets>("offsets").Attr<float>("epsilon")
             .Ret<Floats>())
 HANDLER(jaxinfer_rotate, Rotate, bind().Arg<Floats>().Arg<Floats>().RemainingArgs().RemainingRets())
+HANDLER(jaxinfer_convolve, Convolve,
+        bind_recurrent().Arg<Floats>().RemainingArgs().Attr<Offsets>("offsets").Attr<int32_t>("taps")
+            .Attr<bool>("silu").Ret<Floats>().Ret<ffi::AnyBuffer>())
+HANDLER(jaxinfer_delta_rule, Delta,
+        bind_recurrent().Arg<Floats>().Arg<Floats>().Arg<Floats>().Attr<Offsets>("heads")
+            .Ret<Floats>().Ret<ffi::AnyBuffer>())
+HANDLER(jaxinfer_route, Route, bind().Arg<Floats>().Attr<bool>("normalize").Ret<Ints>().Ret<Floats>())
+HANDLER(jaxinfer_mix_experts, MixExperts,
+        bind().Arg<Floats>().Arg<Ints>().Arg<Floats>().RemainingArgs().Attr<Offsets>("offsets")
+            .Attr<Offsets>("stacks").Attr<int32_t>("experts").Ret<Floats>().Ret<Floats>().Ret<Bytes>()
+            .Ret<Ints>())
+HANDLER(jaxinfer_adapt, Adapt,
+        bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>().Attr<int64_t>("offset")
+            .Attr<int32_t>("rank").Ret<Floats>())
 HANDLER(jaxinfer_draw, DrawTokens, bind_uncounted().Arg<Floats>().Arg<Floats>().Ret<Ints>())
 HANDLER(jaxinfer_reserve, Reserve, ffi::Ffi::Bind().RemainingRets())
 

@@ -9,6 +9,7 @@ namespace jaxinfer {
 constexpr int kPageTokens = 64;
 constexpr int kMaxHeadDim = 512;
 constexpr int kMaxProducts = 8;
+constexpr int kMaxStateDim = 256, kMaxTaps = 16, kMaxRank = 512;
 
 // Weight rows are padded to a multiple of this, which is a whole band on every instruction set.
 constexpr int kRowPadding = 64;
@@ -27,12 +28,18 @@ struct Matrix {
   int format;  // an index into Kernels::formats
   int64_t rows;
   const float *row_scales, *bias;  // either may be null
+  int64_t expert_bytes;            // from one expert's matrix to the next, if there are several
 };
 
 // out[tokens, weight.rows] = x[tokens, columns] @ weight.T * weight.row_scales + weight.bias
 struct Product {
   Matrix weight;
   float* out;
+};
+
+// Consecutive tokens that go to one expert.
+struct Span {
+  int32_t begin, end, expert;
 };
 
 // Several products of one input, which share its rounding and one turn of the thread pool.
@@ -42,6 +49,58 @@ struct Projection {
   ActivationChunk* rounded;  // scratch of tokens * columns / 32; null keeps x in float32
   Product products[kMaxProducts];
   int product_count;
+  const Span* spans;  // null without experts
+  int64_t span_count;
+};
+
+// In the order of ACTIVATIONS in jaxinfer/ops/backend.py.
+enum class Activation { kSilu, kGelu, kSigmoid };
+
+// Each token goes through the gated MLPs of `chosen` experts. A pair is a token and one of those.
+struct Mixture {
+  const float* x;       // [tokens, hidden]
+  const int32_t* ids;   // [tokens, chosen]
+  const float* shares;  // the same
+  float* out;           // like x
+  int64_t tokens, chosen, experts;
+  Matrix gate, up, down;
+  // Scratch.
+  float* wide;               // pairs * (hidden + 2 * inner)
+  ActivationChunk* rounded;  // pairs * max(hidden, inner) / 32, or null
+  int32_t* indices;          // 4 * pairs + experts + 1
+};
+
+// A low-rank addition to a product, from the adapter of each token. Within its row of the bank an
+// adapter holds the rank that it uses, then [rank, columns], then [rank, rows].
+struct Adaptation {
+  const float *x, *bank;
+  const int32_t* slots;  // [tokens] a row of the bank, or -1
+  float* out;
+  int64_t tokens, columns, rows, rank, slot_floats;
+};
+
+// A ragged batch, and where each of its rows keeps a recurrent state: as floats that run on from
+// page to page. A row that begins at position 0 starts from zeros.
+struct Recurrence {
+  const int32_t *starts, *lengths, *table;  // as for attention, the table from the state's first page
+  int64_t rows, table_width;
+  uint8_t* arena;
+  int64_t block_stride, page_floats;
+};
+
+// Causal, and each channel by itself. The state is the last inputs, [taps - 1, channels].
+struct Convolution {
+  const float *x, *weight, *bias;  // [tokens, channels], [taps, channels], and [channels] or null
+  float* out;
+  int64_t channels, taps;
+  bool silu;
+};
+
+// The state is [value_heads, key_dim, value_dim]. See delta_rule in jaxinfer/ops/backend.py.
+struct DeltaRule {
+  const float *qkv, *log_decay, *beta;
+  float* out;
+  int64_t key_heads, value_heads, key_dim, value_dim;
 };
 
 // In the order of KV_FORMATS in jaxinfer/quant/kv.py.
@@ -79,12 +138,18 @@ struct Kernels {
   void (*attend)(const Attention&, int threads);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int64_t rows, int64_t width,
                    float* out, int threads);
-  void (*swiglu)(const float* gate, const float* up, int64_t rows, int64_t width, float* out,
-                 int threads);
+  void (*gate)(Activation, const float* gate, const float* up, int64_t rows, int64_t width,
+               float* out, int threads);
   void (*rotate)(const float* x, const float* cos, const float* sin, int64_t tokens, int64_t heads,
                  int64_t head_dim, float* out, int threads);
   void (*draw)(const float* logits, int64_t vocabulary, const Draw*, int64_t rows, int32_t* tokens,
                int threads);
+  void (*convolve)(const Recurrence&, const Convolution&, int threads);
+  void (*delta_rule)(const Recurrence&, const DeltaRule&, int threads);
+  void (*route)(const float* scores, int64_t tokens, int64_t experts, int64_t chosen, bool normalize,
+                int32_t* ids, float* shares, int threads);
+  void (*mix_experts)(const Mixture&, int threads);
+  void (*adapt)(const Adaptation&, int threads);
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, dotprod_kernels, i8mm_kernels;

@@ -116,6 +116,12 @@ INLINE int64_t band_count(const Matrix& weight) {
   return ceil_div(weight.rows, kRowPadding) * kRowPadding / (kBandPanels * kLanes);
 }
 
+INLINE Matrix expert_of(Matrix stack, int64_t expert) {
+  stack.data += expert * stack.expert_bytes;
+  if (stack.row_scales) stack.row_scales += expert * band_count(stack) * kBandPanels * kLanes;
+  return stack;
+}
+
 __attribute__((noinline)) void store_panel(const Matrix& weight, int64_t row, const F32* sums,
                                            int tokens, float* out) {
   const int64_t left = weight.rows - row;
@@ -198,23 +204,26 @@ void project(const Projection& job, int threads) {
   }
   int64_t bands = 0;
   for (int i = 0; i < job.product_count; ++i) bands += band_count(job.products[i].weight);
-  const int64_t spans = ceil_div(job.tokens, kTaskTokens);
+  const int64_t spans = job.spans ? job.span_count : ceil_div(job.tokens, kTaskTokens);
 
   parallel_for(bands * spans, threads, [&](int64_t task) {
-    const Product* product = job.products;
+    const Product* whole = job.products;
     int64_t band = task % bands;
-    for (; band >= band_count(product->weight); ++product) band -= band_count(product->weight);
-    const int64_t token = task / bands * kTaskTokens, end = min(job.tokens, token + kTaskTokens);
+    for (; band >= band_count(whole->weight); ++whole) band -= band_count(whole->weight);
+    const int32_t first = task / bands * kTaskTokens;
+    const Span span = job.spans ? job.spans[task / bands]
+                                : Span{first, min<int32_t>(job.tokens, first + kTaskTokens), 0};
+    const Product product{expert_of(whole->weight, span.expert), whole->out};
 
-    with_format(product->weight.format, [&](auto format) {
+    with_format(product.weight.format, [&](auto format) {
       using Format = decltype(format);
       if constexpr (Format::kInteger) {
         if (job.rounded) {
-          return multiply_band<Format, InInt8<Format>>(*product, band, job.rounded, job.columns,
-                                                       token, end);
+          return multiply_band<Format, InInt8<Format>>(product, band, job.rounded, job.columns,
+                                                       span.begin, span.end);
         }
       }
-      multiply_band<Format, InFloat32<Format>>(*product, band, job.x, job.columns, token, end);
+      multiply_band<Format, InFloat32<Format>>(product, band, job.x, job.columns, span.begin, span.end);
     });
   });
 }

@@ -29,12 +29,21 @@ void rms_norm(const float* x, const float* weight, float epsilon, int64_t rows, 
   });
 }
 
-void swiglu(const float* gate, const float* up, int64_t rows, int64_t width, float* out,
-            int threads) {
+INLINE F32 sigmoid(F32 x) { return 1.f / (1.f + exp(-x)); }
+
+INLINE F32 activate(Activation activation, F32 x) {
+  if (activation == Activation::kSigmoid) return sigmoid(x);
+  // GELU's tanh form, as (1 + tanh(y)) / 2 is sigmoid(2y).
+  const F32 y = activation == Activation::kGelu ? 1.5957691216f * (x + 0.044715f * x * x * x) : x;
+  return x / (1.f + exp(-y));
+}
+
+void gate(Activation activation, const float* gate, const float* up, int64_t rows, int64_t width,
+          float* out, int threads) {
   for_each_row(rows, width, threads, [=](int64_t row) {
     for (int64_t i = row * width, end = i + width; i < end; i += kLanes) {
-      const F32 g = load_up_to(gate + i, end - i);
-      store_up_to(out + i, g / (1.f + exp(-g)) * load_up_to(up + i, end - i), end - i);
+      const F32 opened = activate(activation, load_up_to(gate + i, end - i));
+      store_up_to(out + i, opened * load_up_to(up + i, end - i), end - i);
     }
   });
 }

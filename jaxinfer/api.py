@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -48,14 +49,31 @@ class LLM:
             return blocking.complete(self._pipeline, exchanges, advance)
 
     def score(
-        self, pairs: Iterable[tuple[Prompt, str | Sequence[int]]], *, chat: bool = False
+        self,
+        pairs: Iterable[tuple[Prompt, str | Sequence[int]]],
+        *,
+        chat: bool = False,
+        adapter: str | None = None,
     ) -> list[Score]:
         """How likely each continuation is after its context. All pairs run in shared batches."""
-        return scoring.score(self._pipeline, pairs, chat=chat)
+        return scoring.score(self._pipeline, pairs, chat=chat, adapter=adapter)
 
-    def logits(self, ids: Sequence[int]) -> NDArray[np.float32]:
+    def logits(self, ids: Sequence[int], *, adapter: str | None = None) -> NDArray[np.float32]:
         """The logits after each token, as [tokens, vocabulary]."""
-        return scoring.logits(self._pipeline, ids)
+        return scoring.logits(self._pipeline, ids, adapter)
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names of those that are loaded."""
+        return list(self._pipeline.engine.adapters.loaded)
+
+    def load_adapter(self, name: str, folder: str | os.PathLike[str]) -> None:
+        """Loads a PEFT LoRA folder, for requests with `adapter=name`."""
+        self._pipeline.load_adapter(name, Path(folder).expanduser())
+
+    def unload_adapter(self, name: str) -> None:
+        """Fails while a request uses it."""
+        self._pipeline.engine.unload_adapter(name)
 
     def _deltas(self, exchange: Exchange) -> Generator[Delta, None, None]:
         with closing(blocking.updates(self._pipeline, [exchange])) as updates:

@@ -8,6 +8,7 @@ from functools import partial
 from jaxinfer.checkpoint import GenerationDefaults
 from jaxinfer.config import Options
 from jaxinfer.decoding.chooser import Chooser, Guide
+from jaxinfer.engine.adapters import Slots
 from jaxinfer.engine.loop import Engine
 from jaxinfer.engine.request import Request
 from jaxinfer.errors import RequestError
@@ -35,6 +36,8 @@ class Served:
     stop_token_ids: tuple[int, ...]  # besides its own
     vocabulary: int
     max_context: int
+    adapters: Slots
+    checkpoints: Callable[[Sequence[int]], list[int]]  # of a prompt
 
 
 class Exchange:
@@ -56,6 +59,8 @@ class Exchange:
         check_combination(options, model.vocabulary, is_guided=self._matcher is not None)
         self._sampling = sampling_params(options, model.defaults, len(self.prompt))
         self._beams = beam_params(options, self._ends) if self.max_tokens else None
+        self._adapter = None if options.adapter is None else model.adapters.get(options.adapter)
+        self._checkpoints = model.checkpoints(self.prompt)
         count = max(options.n, options.num_return_sequences)
         self.replies = [self._reply(index) for index in range(count)]
         self._requests = [self._request(index) for index in range(1 if self._beams else count)]
@@ -79,6 +84,9 @@ class Exchange:
             self._beams,
             ranks_reply=self.options.alternatives is not None,
             scores_from=None if self.options.prompt_logprobs is None else 0,
+            adapter=self._adapter,
+            cache_salt=self.options.cache_salt,
+            checkpoints=self._checkpoints,
         )
 
     def _grammar(self) -> Matcher | None:

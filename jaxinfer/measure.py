@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxinfer import machine
 from jaxinfer.config import Settings
+from jaxinfer.config.keys import replace
 from jaxinfer.engine.request import Event, Failed, Finished, Request, Token
 from jaxinfer.errors import ConfigError
 from jaxinfer.pipeline import Pipeline
@@ -42,7 +43,7 @@ class Result:
 
 def measure(settings: Settings, work: Workload) -> Result:
     began = time.perf_counter()
-    pipeline = Pipeline(settings, compile_all=False)
+    pipeline = Pipeline(without_reuse(settings), compile_all=False)
     try:
         load, plan = time.perf_counter() - began, pipeline.plan
         blocks = _blocks_needed(plan, work)
@@ -74,10 +75,15 @@ def measure(settings: Settings, work: Workload) -> Result:
     )
 
 
+def without_reuse(settings: Settings) -> Settings:
+    """So that a prompt which is timed again runs again."""
+    return replace(settings, {"context_cache.prefix_reuse": False})
+
+
 def _blocks_needed(plan: Plan, work: Workload) -> int:
     prefill, decode = work.prompt_tokens + 2, work.depth + work.tokens
     layout = plan.layout
-    blocks = max(sum(layout.blocks_for(prefill)), work.requests * sum(layout.blocks_for(decode)))
+    blocks = max(layout.blocks_for(prefill), work.requests * layout.blocks_for(decode))
     for key, needed, given in [
         ("max_context", max(prefill, decode), plan.max_context),
         ("max_concurrency", work.requests, plan.buckets.max_rows),
@@ -116,8 +122,7 @@ def decode_rate(times: list[list[float]]) -> float:
 
 
 def bytes_a_step(plan: Plan, context: float) -> float:
-    """Every weight but an untied embedding table, and the keys and values of `context` tokens."""
-    is_untied = "lm_head.weight" in plan.bundle.tensors
-    unread = plan.weights.bytes_of("embed_tokens.weight") if is_untied else 0
-    token_bytes = plan.layout.block_bytes * len(plan.layout.groups) / PAGE_TOKENS
-    return plan.weight_bytes - unread + context * token_bytes
+    """The weights that a token reads, the KV of `context` tokens, and a recurrent state."""
+    layout = plan.layout
+    tokens = sum(min(context, g.window or context) for g in layout.groups if not g.state_pages)
+    return plan.active_bytes + (tokens / PAGE_TOKENS + layout.state_blocks) * layout.block_bytes

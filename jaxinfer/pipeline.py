@@ -1,43 +1,25 @@
 """The one road from a prompt to the engine, which Python, the CLI and the server all take."""
 
-import logging
 import weakref
 from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.assembly import plan_for, scheduler_for
 from jaxinfer.config import Settings, default_options, read_options
-from jaxinfer.device import Device, find_device
+from jaxinfer.converters.peft import read_adapter
+from jaxinfer.engine.checkpoints import checkpoints
 from jaxinfer.engine.loop import Engine
-from jaxinfer.engine.scheduler import Limits
-from jaxinfer.errors import ConfigError
+from jaxinfer.errors import ConfigError, ModelError, RequestError
 from jaxinfer.exchange import Exchange, Served
-from jaxinfer.runtime.plan import Plan, make_plan
+from jaxinfer.models import find_family
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
-from jaxinfer.sources import check_shape, open_model
 from jaxinfer.text.grammars import Grammars
 from jaxinfer.text.prompts import Prompt, PromptEncoder
 from jaxinfer.text.tokenizer import token_id
 from jaxinfer.text.tools.definitions import read_tools
-
-log = logging.getLogger(__name__)
-
-_CPU_TOKENS_BESIDE_REPLIES = 64  # enough to be bound by arithmetic, so prefill loses little
-
-
-def plan_for(
-    settings: Settings, bundle: Bundle | None = None, device: Device | None = None
-) -> Plan:
-    engine, device = settings.engine, device or find_device(settings.engine.device)
-    bundle = bundle or open_model(settings.model)
-    check_shape(bundle, settings.model.expect, settings.model.card)
-    headroom = max(engine.memory_headroom, int((1 - engine.memory_share) * device.memory))
-    plan = make_plan(bundle, replace(engine, memory_headroom=headroom), device)
-    log.info("%s", plan.describe())
-    return plan
 
 
 class Pipeline:
@@ -54,14 +36,32 @@ class Pipeline:
         tokenizer = prompts.tokenizer
         grammars = Grammars(tokenizer, vocabulary, model.eos_token_ids) if tokenizer else None
         stops = stop_tokens(settings, prompts)
-        self._served = Served(prompts, grammars, model, stops, vocabulary, plan.max_context)
+        scheduler = scheduler_for(settings, plan)
 
         programs = Programs(plan)
         if compile_all:
             programs.prepare()
         runner = Runner(plan, programs, timed=settings.observability.gpu_timing)
-        self.engine = Engine(runner, _limits(settings, plan))
+        self.engine = Engine(runner, scheduler)
         self.close = weakref.finalize(self, self.engine.close)  # also when dropped, and at exit
+        interval = settings.context_cache.checkpoint_interval
+        kept = partial(checkpoints, turn_ends=prompts.turn_ends, interval=interval)
+        sizes = vocabulary, plan.max_context
+        self._served = Served(prompts, grammars, model, stops, *sizes, self.engine.adapters, kept)
+        for name, folder in settings.adapters.items():
+            self.load_adapter(name, folder)
+
+    def load_adapter(self, name: str, folder: Path) -> None:
+        if not (isinstance(name, str) and name):
+            raise RequestError("an adapter's name must be a string, and not empty")
+        self.engine.adapters.vacancy(name)
+        plan = self.plan
+        adapter = read_adapter(folder, find_family(plan.bundle.info.family), plan.model)
+        if (rank := max(len(down) for down, _ in adapter.values())) > plan.bank.rank:
+            raise ModelError(
+                f"{folder} has rank {rank}, but engine.max_adapter_rank is {plan.bank.rank}"
+            )
+        self.engine.load_adapter(name, plan.bank.pack(plan.model, adapter))
 
     def prepare(self, prompt: Prompt, given: Mapping[str, Any]) -> Exchange:
         return Exchange(self._served, prompt, read_options(given, self._defaults))
@@ -91,10 +91,3 @@ def _check_thinking(settings: Settings, prompts: PromptEncoder) -> None:
         raise ConfigError(
             "generation.thinking: this model does not reason, or needs model.reasoning_tags"
         )
-
-
-def _limits(settings: Settings, plan: Plan) -> Limits:
-    tokens, rows = plan.buckets.max_tokens, plan.buckets.max_rows
-    is_slow = plan.device.platform == "cpu" and not settings.engine.prefill_chunk
-    beside = min(tokens, rows + _CPU_TOKENS_BESIDE_REPLIES) if is_slow else tokens
-    return Limits(rows, tokens, beside, is_static=settings.engine.batching == "static")

@@ -24,7 +24,7 @@ class Reply:
         parser: OutputParser | None,
         bytes_of: Callable[[int], bytes],
     ) -> None:
-        self._index, self._prompt_tokens, self._ends = index, prompt_tokens, ends
+        self._index, self._usage, self._ends = index, Usage(prompt_tokens, 0, 0, 0), ends
         self._options, self._parser, self._bytes_of = options, parser, bytes_of
         self._tokens: list[int] = []
         self._deltas: list[Delta] = []
@@ -33,7 +33,8 @@ class Reply:
     def feed(self, sink: Sink, event: Event) -> bool:
         """True once the text says that the reply should end."""
         match event:
-            case Started():
+            case Started(cached):
+                self._usage = replace(self._usage, cached_tokens=cached)
                 sink(event)
             case Scored(picked) if picked.ranking:
                 alternatives = self._options.prompt_logprobs or 0
@@ -72,8 +73,10 @@ class Reply:
             text="".join(delta.text for delta in deltas),
             token_ids=self._tokens,
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
-            usage=Usage(
-                self._prompt_tokens, 0, len(self._tokens), parser.reasoning_tokens if parser else 0
+            usage=replace(
+                self._usage,
+                completion_tokens=len(self._tokens),
+                reasoning_tokens=parser.reasoning_tokens if parser else 0,
             ),
             timings=finished.timings,
             reasoning="".join(delta.reasoning for delta in deltas),

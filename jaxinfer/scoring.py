@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -17,18 +18,20 @@ from jaxinfer.pipeline import Pipeline
 from jaxinfer.results import Score
 
 
-def logits(pipeline: Pipeline, given: Sequence[int]) -> NDArray[np.float32]:
+def logits(pipeline: Pipeline, given: Sequence[int], adapter: str | None) -> NDArray[np.float32]:
     ids = pipeline.tokenize(given, {"chat": False})
     pipeline.prompts.check_length(ids, reply_tokens=0)
     rows = np.empty((len(ids), pipeline.plan.model.vocabulary), np.float32)
     request = Request(ids, max_tokens=0, scores_from=0, keeps_logits=True)
-    with closing(blocking.scored(pipeline, [request])) as results:
+    with closing(blocking.scored(pipeline, _adapted(pipeline, [request], adapter))) as results:
         for position, (_, picked) in enumerate(results):
             rows[position] = picked.logits
     return rows
 
 
-def score(pipeline: Pipeline, pairs: Iterable[Any], *, chat: bool) -> list[Score]:
+def score(
+    pipeline: Pipeline, pairs: Iterable[Any], *, chat: bool, adapter: str | None
+) -> list[Score]:
     requests = [
         _request(pipeline, pair, chat)
         for pair in (pairs if isinstance(pairs, Iterable) else [pairs])
@@ -37,7 +40,7 @@ def score(pipeline: Pipeline, pairs: Iterable[Any], *, chat: bool) -> list[Score
     total = sum(len(request.prompt) - 1 - (request.scores_from or 0) for request in requests)
     with (
         progress("Scoring", total) as advance,
-        closing(blocking.scored(pipeline, requests)) as results,
+        closing(blocking.scored(pipeline, _adapted(pipeline, requests, adapter))) as results,
     ):
         for index, picked in results:
             assert picked.ranking
@@ -51,6 +54,11 @@ def score(pipeline: Pipeline, pairs: Iterable[Any], *, chat: bool) -> list[Score
         )
         for ranked in rankings
     ]
+
+
+def _adapted(pipeline: Pipeline, requests: list[Request], name: str | None) -> list[Request]:
+    adapter = None if name is None else pipeline.engine.adapters.get(name)
+    return [replace(request, adapter=adapter) for request in requests]
 
 
 def _request(pipeline: Pipeline, pair: Any, chat: bool) -> Request:

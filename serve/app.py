@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from jaxinfer.serve import info
+from jaxinfer.serve import adapters, info
 from jaxinfer.serve.anthropic import messages
 from jaxinfer.serve.call import Endpoint, Handler
 from jaxinfer.serve.errors import Failure
@@ -29,6 +29,8 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/v1/models/{id:path}", info.model),
     ("POST", "/tokenize", info.tokenize),
     ("POST", "/detokenize", info.detokenize),
+    ("POST", "/v1/load_lora_adapter", adapters.load),
+    ("POST", "/v1/unload_lora_adapter", adapters.unload),
     ("POST", "/v1/chat/completions", chat.create),
     ("POST", "/v1/completions", completions.create),
     ("POST", "/v1/responses", responses.create),

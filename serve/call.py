@@ -36,6 +36,10 @@ class Call:
         self._updates = asyncio.Queue[tuple[int, Update | ClientDisconnect]]()
         self._work = cleanup.enter_context(ExitStack())  # closed once the engine's part is over
         self._replies, self._has_left = 0, False
+        self.model, self.cached_tokens = service.model_id, 0
+
+    def choose_model(self, name: object) -> None:
+        self.model = self.service.check_model(name)
 
     async def read(self) -> Fields:
         return await read_json(self.request, self.service.settings.server.max_request_size)
@@ -49,7 +53,8 @@ class Call:
         pipeline, loop = self.service.pipeline, asyncio.get_running_loop()
         self._work.callback(self.service.admit())
         self._cleanup.callback(asyncio.create_task(self._watch_client()).cancel)
-        prepare = partial(pipeline.prepare, given=self._fit(options))
+        adapter = None if self.model == self.service.model_id else self.model
+        prepare = partial(pipeline.prepare, given=self._fit(options) | {"adapter": adapter})
         patience = self.service.settings.engine.pending_timeout / 1000
         try:
             async with asyncio.timeout(patience or None):
@@ -61,12 +66,13 @@ class Call:
                 for index, exchange in enumerate(self.exchanges):
                     sink = partial(loop.call_soon_threadsafe, partial(self._receive, index))
                     self._work.callback(exchange.start(pipeline.engine, sink))
-                await self._next()
+                _, started = await self._next()
         except TimeoutError:
             message = f"the request waited for {patience:g} s, which is engine.pending_timeout"
             raise Refused(503, "request_queue_timeout", message) from None
         tokens = sum(len(exchange.prompt) for exchange in self.exchanges)
-        self.note("request_start", prompt_tokens=tokens)
+        self.cached_tokens = started.cached_tokens if isinstance(started, Started) else 0
+        self.note("request_start", prompt_tokens=tokens, cached_tokens=self.cached_tokens)
 
     async def updates(self) -> AsyncIterator[tuple[int, Delta | Completion]]:
         """Each with the index of its prompt. What a slow client has not read waits here as text."""

@@ -32,15 +32,15 @@ async def metrics(call: Call) -> Response:
     return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
 
-def _card(service: Service) -> dict[str, Any]:
+def _card(service: Service, id: str) -> dict[str, Any]:
     """With the fields of both protocols."""
     return {
-        "id": service.model_id,
+        "id": id,
         "object": "model",
         "created": service.started,
         "owned_by": "jaxinfer",
         "type": "model",
-        "display_name": service.model_id,
+        "display_name": id,
         "created_at": datetime.fromtimestamp(service.started, UTC),
         "lifecycle": "active",
         "max_model_len": service.pipeline.plan.max_context,
@@ -48,13 +48,14 @@ def _card(service: Service) -> dict[str, Any]:
 
 
 async def models(call: Call) -> Response:
-    ids = dict.fromkeys(["first_id", "last_id"], call.service.model_id)
-    return json_response({"object": "list", "data": [_card(call.service)], "has_more": False} | ids)
+    ids = call.service.model_ids
+    cards, ends = [_card(call.service, id) for id in ids], {"first_id": ids[0], "last_id": ids[-1]}
+    return json_response({"object": "list", "data": cards, "has_more": False} | ends)
 
 
 async def model(call: Call) -> Response:
-    call.service.check_model(call.request.path_params["id"])
-    return json_response(_card(call.service))
+    id = call.service.check_model(call.request.path_params["id"])
+    return json_response(_card(call.service, id))
 
 
 class _Text(msgspec.Struct):

@@ -18,15 +18,28 @@ class _EngineFigures(Collector):
 
     def collect(self) -> Iterator[Metric]:
         counters, scheduler = self._engine.counters, self._engine.scheduler
-        pool = scheduler.pool
+        pool, shelves = scheduler.pool, scheduler.contexts.shelves
+        host_share = shelves.host_used / (shelves.host_size or 1)
         for name, help, value in [
             ("sequences_running", "Sequences that hold pages", len(scheduler.running)),
             ("sequences_waiting", "Sequences in the queue", len(scheduler.waiting)),
-            ("kv_cache_usage_ratio", "The share of the pool in use", 1 - pool.free / pool.size),
+            (
+                "kv_cache_usage_ratio",
+                "The share of the pool in use",
+                1 - pool.available / pool.size,
+            ),
+            (
+                "kv_cache_kept_ratio",
+                "The share that is kept for reuse",
+                (pool.available - pool.free) / pool.size,
+            ),
+            ("host_cache_usage_ratio", "The share of the host tier in use", host_share),
         ]:
             yield GaugeMetricFamily(f"jaxinfer_{name}", help, value)
         for name, help, value in [
             ("prefill_tokens", "Tokens of prompts that were run", counters.prefill_tokens),
+            ("cached_tokens", "Tokens of prompts that were reused", counters.cached_tokens),
+            ("restored_blocks", "Blocks brought back from the host", shelves.restored),
             ("generated_tokens", "Tokens that were generated", counters.generated_tokens),
             ("steps", "Forward passes", counters.steps),
             ("preemptions", "Times that a sequence gave up its pages", scheduler.preemptions),

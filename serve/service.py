@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from jaxinfer.errors import ConfigError
 from jaxinfer.pipeline import Pipeline
 from jaxinfer.serve.errors import Refused
 from jaxinfer.serve.journal import Journal
@@ -21,11 +22,20 @@ class Service:
         self.metrics = Metrics(pipeline.engine)
         self.responses = ResponseStore(self.settings.server.responses)
         self._outstanding: set[object] = set()
+        if self.model_id in self.settings.adapters:
+            raise ConfigError(f"the adapter {self.model_id!r} has the model's own name")
 
-    def check_model(self, name: object) -> None:
-        if name is not None and name != self.model_id:
-            message = f"the model {name!r:.200} is not served here; {self.model_id!r} is"
+    @property
+    def model_ids(self) -> list[str]:
+        return [self.model_id, *self.pipeline.engine.adapters.loaded]
+
+    def check_model(self, name: object) -> str:
+        """The id of the model, or of the adapter, that a request's `model` field asks for."""
+        if name is not None and name not in (ids := self.model_ids):
+            served = ", ".join(map(repr, ids))
+            message = f"the model {name!r:.200} is not served here, only {served}"
             raise Refused(404, "model_not_found", message)
+        return str(name or self.model_id)
 
     def admit(self) -> Callable[[], None]:
         """Takes a place among the running and waiting. Gives a function that returns it."""

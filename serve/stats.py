@@ -31,7 +31,7 @@ async def log_throughput(engine: Engine, journal: Journal, interval: float) -> N
                 "rows_per_step": (now.rows - before.rows) / steps,
                 "running": len(scheduler.running),
                 "waiting": len(scheduler.waiting),
-                "kv_percent": 100 * (1 - scheduler.pool.free / scheduler.pool.size),
+                "kv_percent": 100 * (1 - scheduler.pool.available / scheduler.pool.size),
             }
             log.info(_LINE, figures)
             journal.write("throughput", **figures)

@@ -6,7 +6,7 @@ from functools import partial
 from benchmarks.cpu.worker import Figures, Work, answer
 from jaxinfer import machine
 from jaxinfer.cli.arguments import read_settings
-from jaxinfer.measure import bytes_a_step, decode_rate, token_times
+from jaxinfer.measure import bytes_a_step, decode_rate, token_times, without_reuse
 from jaxinfer.pipeline import Pipeline
 
 
@@ -23,7 +23,8 @@ def measure(pipeline: Pipeline, work: Work) -> Figures:
 
 
 def main(path: str, threads: str) -> None:
-    pipeline = Pipeline(read_settings(path, [f"engine.threads={threads}"]), compile_all=True)
+    settings = without_reuse(read_settings(path, [f"engine.threads={threads}"]))
+    pipeline = Pipeline(settings, compile_all=True)
     answer(f"jaxinfer, {pipeline.plan.ops.describe()}", partial(measure, pipeline))
 
 

@@ -9,12 +9,12 @@ from typing import Any, Literal
 
 from benchmarks.gpu import kernels
 from benchmarks.gpu.sizes import Sizes, sizes_for
+from jaxinfer.assembly import plan_for
 from jaxinfer.config import Layer, Settings, read_config
 from jaxinfer.config.schema import Engine
 from jaxinfer.device import find_device
 from jaxinfer.measure import Workload, measure
 from jaxinfer.ops import Attending, Needs, select_backend
-from jaxinfer.pipeline import plan_for
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.runtime.programs import Programs
 

@@ -2,42 +2,35 @@
 
 import logging
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from jaxinfer.checkpoint import Bundle
-from jaxinfer.converters.gguf.blocks import is_reencoded, read_tensor, weight_of
-from jaxinfer.converters.gguf.header import Header
+from jaxinfer.converters.gguf.blocks import is_reencoded, weight_of
+from jaxinfer.converters.gguf.config import ROPE_TABLES, read_config
+from jaxinfer.converters.gguf.head_order import unpair, untile
+from jaxinfer.converters.gguf.header import Header, Stored
 from jaxinfer.converters.gguf.splits import model_name, read_whole_header
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
 from jaxinfer.converters.matching import match_weights
 from jaxinfer.converters.weights import bundle_of
-from jaxinfer.errors import ModelError
 from jaxinfer.models import find_family
 
 log = logging.getLogger(__name__)
 
-# Tensors that hold a field of `rope_parameters`.
-_ROPE_TABLES = {
-    "rope_freqs.weight": "factors",
-    "rope_factors_short.weight": "short_factor",
-    "rope_factors_long.weight": "long_factor",
-}
-
 
 def read_gguf(path: Path) -> Bundle:
     header = read_whole_header(path)
-    family = find_family(header.get("general.architecture", str))
-    config = family.configure(_as_config_json(header, family.name))
-    stored = {name: tensor for name, tensor in header.tensors.items() if name not in _ROPE_TABLES}
+    family = find_family(architecture := header.get("general.architecture", str))
+    config_json = read_config(header, architecture)
+    config = family.configure(config_json)
+    stored = _weights_in(header, architecture, config_json["num_hidden_layers"])
     found = {name: weight_of(tensor) for name, tensor in stored.items()}
     weights = match_weights(path, family, config, found, family.gguf_names)
-    for name, weight in weights.items():
-        if family.gguf_pairs_neighbours and name.split(".")[-2] in ("q_proj", "k_proj"):
-            order = np.arange(weight.shape[0]).reshape(-1, config["head_dim"] // 2, 2)
-            weights[name] = weight.rows(order.swapaxes(1, 2).ravel())
+    if family.gguf_pairs_neighbours:
+        weights |= unpair(weights, config["head_dim"])
+    if "linear_num_key_heads" in config:
+        weights |= untile(weights, config)
     if kinds := Counter(tensor.type.name for tensor in stored.values() if is_reencoded(tensor)):
         log.warning(
             "%s has tensors that no kernel reads (%s). They are re-encoded at 8 bits, which "
@@ -48,53 +41,12 @@ def read_gguf(path: Path) -> Bundle:
     return bundle_of(model_name(path), family, config, weights, read_vocabulary(header))
 
 
-def _as_config_json(header: Header, architecture: str) -> dict[str, Any]:
-    def get(key: str, kind: type, *default: Any) -> Any:
-        return header.get(f"{architecture}.{key}", kind, *default)
-
-    if "token_embd.weight" not in header.tensors:
-        raise ModelError(f"{header.path} lacks the tensor token_embd.weight")
-    hidden, heads = get("embedding_length", int), get("attention.head_count", int)
-    head_dim = get("attention.key_length", int, hidden // max(heads, 1))
-    rope = {
-        "rope_type": get("rope.scaling.type", str, "linear"),
-        "rope_theta": get("rope.freq_base", float, 10_000.0),
-        "factor": get("rope.scaling.factor", float, get("rope.scale_linear", float, 0)) or 1.0,
-        "original_max_position_embeddings": get("rope.scaling.original_context_length", int, None),
-        "beta_fast": get("rope.scaling.yarn_beta_fast", float, None),
-        "beta_slow": get("rope.scaling.yarn_beta_slow", float, None),
-        "attention_factor": get("rope.scaling.yarn_attn_factor", float, None),
-        "partial_rotary_factor": get("rope.dimension_count", int, head_dim) / max(head_dim, 1),
-    }
-    if rope["rope_type"] == "none" or rope["factor"] == 1:
-        rope["rope_type"] = "default"
-    tables = {
-        field: read_tensor(header.tensors[name]).decode().tolist()
-        for name, field in _ROPE_TABLES.items()
-        if name in header.tensors
-    }
-    if tables:
-        if rope["rope_type"] not in ("default", "longrope"):
-            raise ModelError(f"{header.path} scales RoPE in two ways, which is not supported")
-        rope |= tables | {"rope_type": "tabulated" if "factors" in tables else "longrope"}
-        rope["attention_factor"] = get("rope.scaling.attn_factor", float, 1.0)
-    inner = get("feed_forward_length", int)
-    epsilon = get("attention.layer_norm_epsilon", float, None)
+def _weights_in(header: Header, architecture: str, layers: int) -> dict[str, Stored]:
+    """With experts as one matrix, and without the layers that predict further tokens."""
+    drafts = header.get(f"{architecture}.nextn_predict_layers", int, 0)
+    unused = tuple(f"blk.{layers + i}." for i in range(min(drafts, len(header.tensors))))
     return {
-        "vocab_size": header.tensors["token_embd.weight"].shape[0],
-        "hidden_size": hidden,
-        "intermediate_size": inner,
-        "n_inner": inner,
-        "num_hidden_layers": get("block_count", int),
-        "num_attention_heads": heads,
-        "num_key_value_heads": get("attention.head_count_kv", int, heads),
-        "head_dim": head_dim,
-        "max_position_embeddings": get("context_length", int),
-        "rms_norm_eps": epsilon or get("attention.layer_norm_rms_epsilon", float),
-        "layer_norm_epsilon": epsilon,
-        "sliding_window": get("attention.sliding_window", int, None),
-        "rope_parameters": rope,
-        "tie_word_embeddings": "output.weight" not in header.tensors,
-        "attention_bias": "blk.0.attn_q.bias" in header.tensors,
-        "mlp_bias": "blk.0.ffn_up.bias" in header.tensors,
+        name: replace(tensor, shape=(tensor.rows, tensor.shape[-1])) if tensor.shape[2:] else tensor
+        for name, tensor in header.tensors.items()
+        if name not in ROPE_TABLES and not name.startswith(unused)
     }

@@ -1,5 +1,6 @@
 """A transformers folder as a bundle."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,9 @@ def read_safetensors(source: Path) -> Bundle:
     quantization = _quantization(folder, config_json)
     family, config = family_and_config(config_json)
     names = family.safetensors_names
-    stored = assemble(
-        {n: t for n, t in files.items() if not n.endswith(names.unused)}, quantization
-    )
+    files = {text_name(name): tensor for name, tensor in files.items()}
+    used = {name: tensor for name, tensor in files.items() if not re.search(names.unused, name)}
+    stored = assemble(used, quantization)
 
     head, table = (names(f"{module}.weight") for module in ("lm_head", "embed_tokens"))
     if table.removeprefix(names.prefix) in stored:  # saved from the model without its head
@@ -42,6 +43,11 @@ def read_safetensors(source: Path) -> Bundle:
     weights = match_weights(folder, family, config, stored, names)
     text = read_text_files(folder, config_json)
     return bundle_of(folder.resolve().name, family, config, weights, text)
+
+
+def text_name(name: str) -> str:
+    """What a tensor of a model with several towers would be called in its text model alone."""
+    return name.replace("language_model.", "", 1)
 
 
 def _quantization(folder: Path, config_json: dict[str, Any]) -> dict[str, Any]:

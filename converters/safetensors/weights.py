@@ -4,6 +4,7 @@ Checkpoints mix formats, so each weight's is told from its own tensors rather th
 """
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,14 +42,33 @@ def assemble(stored: Mapping[str, Stored], config: dict[str, Any]) -> dict[str, 
         if build := _BUILDERS.get((leaf, tensor.type)):
             companions = Companions(left.pop(name), module, left, config)
             weights[f"{module}.weight"] = build(tensor, companions)
-    return weights | {name: _floats(tensor) for name, tensor in left.items()}
+    return _with_experts_stacked(weights | {name: _floats(t) for name, t in left.items()})
+
+
+def _with_experts_stacked(weights: dict[str, Weight]) -> dict[str, Weight]:
+    """`experts.0.x`, `experts.1.x` and so on become `experts.x`."""
+    stacks: dict[str, dict[int, Weight]] = {}
+    for name in list(weights):
+        if match := re.fullmatch(r"(.+\.experts)\.(\d{1,9})(\..+\.weight)", name):
+            stacks.setdefault(match[1] + match[3], {})[int(match[2])] = weights.pop(name)
+    for name, stack in stacks.items():
+        if absent := set(range(len(stack))) - stack.keys():
+            raise ModelError(f"{name} is missing for expert {min(absent)}")
+        if len({expert.info for expert in stack.values()}) > 1 or len(stack[0].shape) != 2:
+            raise ModelError(f"{name} differs between experts in its format or shape")
+        if any(expert.order is not None for expert in stack.values()):
+            raise ModelError(f"{name} is in activation order, which experts cannot be")
+        weights[name] = Weight.stacked([stack[expert] for expert in range(len(stack))])
+    return weights
 
 
 def _floats(stored: Stored) -> Weight:
     if stored.type not in FLOAT_TYPES:
         raise ModelError(f"{stored.path}: {stored.name} is {stored.type}, which is not supported")
-    info = TensorInfo(Floats.of(stored.dtype), stored.shape)
-    return Weight(info, lambda: Tensor.of_floats(stored.read()))
+    *rows, columns = stored.shape or (1,)  # experts and convolutions have three axes
+    shape = (math.prod(rows), columns) if rows else stored.shape
+    info = TensorInfo(Floats.of(stored.dtype), shape)
+    return Weight(info, lambda: Tensor.of_floats(stored.read().reshape(shape)))
 
 
 def _fp8(codes: Stored, companions: Companions) -> Weight:

@@ -18,6 +18,9 @@ Model = Annotated[
 Card = Annotated[
     str | None, typer.Option(metavar="FILE", help="A run card, whose settings apply to MODEL.")
 ]
+Adapter = Annotated[
+    str | None, typer.Option(metavar="FOLDER", help="A PEFT LoRA adapter to answer with.")
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Overrides a key of the config."),

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
+from jaxinfer.cli.arguments import Adapter, Card, Model, Overrides, read_settings
 from jaxinfer.cli.asking import cli_options
 from jaxinfer.cli.printing import print_reply, show
 from jaxinfer.errors import ContextLengthError, RequestError
@@ -23,15 +23,20 @@ def chat(
     system: Annotated[str | None, Option(help="The system message.")] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
     thinking: bool | None = None,
+    adapter: Adapter = None,
     card: Card = None,
     overrides: Overrides = None,
 ) -> None:
     """Talk with a model."""
     with suppress(ImportError):
         import readline  # noqa: F401 (it gives `input` its editing and history)
-    flags = {"generation.sampling.temperature": temperature, "generation.thinking": thinking}
-    settings = read_settings(model, overrides, flags | {"model.card": card})
-    options = cli_options(settings) | {"num_return_sequences": 1}
+    flags: dict[str, Any] = {
+        "generation.sampling.temperature": temperature,
+        "generation.thinking": thinking,
+    }
+    flags |= {"model.card": card, "adapters": {adapter: adapter} if adapter else None}
+    settings = read_settings(model, overrides, flags)
+    options = cli_options(settings) | {"num_return_sequences": 1, "adapter": adapter}
     pipeline = Pipeline(settings, compile_all=False)
     opening: list[Any] = [{"role": "system", "content": system}] * bool(system)
     pipeline.prepare([*opening, {"role": "user", "content": "Hi"}], options)  # to fail now, if ever

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from jaxinfer.assembly import plan_for
 from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
 from jaxinfer.config.values import format_bytes
 from jaxinfer.device import describe_target
-from jaxinfer.pipeline import plan_for
 from jaxinfer.runtime.programs import Programs
 
 

@@ -8,6 +8,7 @@ import msgspec
 import typer
 
 from jaxinfer import converters
+from jaxinfer.assembly import plan_for
 from jaxinfer.checkpoint import Bundle
 from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
 from jaxinfer.config import Settings
@@ -15,7 +16,7 @@ from jaxinfer.config.values import format_bytes
 from jaxinfer.converters.contents import Entry, read_contents
 from jaxinfer.converters.locating import locate
 from jaxinfer.errors import Error
-from jaxinfer.pipeline import plan_for, stop_tokens
+from jaxinfer.pipeline import stop_tokens
 from jaxinfer.sources import shape_of
 from jaxinfer.text.prompts import PromptEncoder
 

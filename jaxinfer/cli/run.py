@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from jaxinfer import blocking
-from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
+from jaxinfer.cli.arguments import Adapter, Card, Model, Overrides, read_settings
 from jaxinfer.cli.asking import cli_options, cli_prompt
 from jaxinfer.cli.printing import print_reply
 from jaxinfer.errors import ConfigError
@@ -47,6 +47,7 @@ def run(
     choice: Annotated[list[str] | None, Option(help="Answer with one of these.")] = None,
     raw_output: Annotated[bool | None, Option(help="Print everything, undivided.")] = None,
     print_token_ids: Annotated[bool | None, Option(help="Print the reply's ids to stderr.")] = None,
+    adapter: Adapter = None,
     card: Card = None,
     overrides: Overrides = None,
 ) -> None:
@@ -66,6 +67,7 @@ def run(
     stops = {"stop": stop, "reasoning_stop": reasoning_stop, "stop_token_ids": stop_token_id}
     flags: dict[str, Any] = {
         "model.card": card,
+        "adapters": {adapter: adapter} if adapter else None,
         "generation.max_tokens": max_tokens,
         "generation.thinking": thinking,
         "generation.thinking_budget": thinking_budget,
@@ -84,7 +86,7 @@ def run(
     question, tools = (
         (_ids(prompt_ids), None) if prompt_ids is not None else cli_prompt(settings.cli)
     )
-    options = cli_options(settings) | {"chat": chat, "tools": tools}
+    options = cli_options(settings) | {"chat": chat, "tools": tools, "adapter": adapter}
 
     pipeline = Pipeline(settings, compile_all=False)
     exchange = pipeline.prepare(question, options)

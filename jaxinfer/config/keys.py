@@ -137,6 +137,8 @@ def flatten(section: type[Section], table: Mapping[str, Any], prefix: str = "") 
         dotted = f"{prefix}{name}"
         if isinstance(value, Mapping) and dotted in _sections(section):
             flat |= flatten(section, value, f"{dotted}.")
+        elif dotted.startswith("adapters."):  # the one table whose keys are the user's own
+            flat["adapters"] = {**flat.get("adapters", {}), dotted.partition(".")[2]: value}
         else:
             flat[dotted] = value
     return flat

@@ -43,7 +43,8 @@ def read_config(*layers: Layer) -> Config:
     for layer in layers:
         try:
             for name, written in flatten(Settings, layer.values).items():
-                values[name] = find_key(Settings, name).read(written, layer.folder)
+                value = find_key(Settings, name).read(written, layer.folder)
+                values[name] = values.get(name, {}) | value if name == "adapters" else value
                 sources[name] = layer.source
         except BadKey as error:
             raise ConfigError(f"{layer.source}: {error}") from None

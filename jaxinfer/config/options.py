@@ -58,6 +58,9 @@ class Options(Sampling, frozen=True):
     stop: Annotated[tuple[str, ...], Notation(_stops), VERBATIM] = ()
     reasoning_stop: Annotated[tuple[str, ...], Notation(_stops), VERBATIM] = ()
 
+    adapter: str | None = None
+    cache_salt: Annotated[Annotated[str, Meta(max_length=4096)], VERBATIM] = ""
+
     chat: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False

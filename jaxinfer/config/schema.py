@@ -13,6 +13,7 @@ from jaxinfer.config.values import (
     UNBUILT,
     Count,
     File,
+    Folders,
     JsonObject,
     Milliseconds,
     ModelName,
@@ -25,6 +26,8 @@ from jaxinfer.config.values import (
     Text,
     Words,
 )
+
+MAX_ADAPTER_RANK = 512
 
 KVDtype = Literal["float32", "bf16", "int8", "fp8", "nvfp4", "k8v4"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -81,10 +84,12 @@ class Engine(Section, frozen=True):
     kernels: Literal["auto", "reference", "cpu", "pallas"] = "auto"
     threads: Annotated[Positive | None, AUTO] = None
     batching: Literal["continuous", "static"] = "continuous"
+    max_adapters: Annotated[Annotated[int, Meta(ge=0, le=1024)] | None, AUTO] = None
+    max_adapter_rank: Annotated[Annotated[int, Meta(ge=1, le=MAX_ADAPTER_RANK)] | None, AUTO] = None
 
 
 class ContextCache(Section, frozen=True):
-    prefix_reuse: Annotated[bool | None, DEFAULT] = None
+    prefix_reuse: bool = True
     checkpoint_interval: Positive = 8192
     host_capacity: Annotated[int | None, BYTES, DEFAULT] = None
     cost_presets: File = None
@@ -217,12 +222,12 @@ class Observability(Section, frozen=True):
 class Settings(Section, frozen=True):
     model: Model = Model()
     engine: Engine = Engine()
-    context_cache: Annotated[ContextCache, UNBUILT] = ContextCache()
+    context_cache: ContextCache = ContextCache()
     speculative: Annotated[Speculative, UNBUILT] = Speculative()
     vision: Annotated[Vision, UNBUILT] = Vision()
     media: Annotated[Media, UNBUILT] = Media()
     generation: Generation = Generation()
-    adapters: Annotated[dict[str, str], UNBUILT] = {}
+    adapters: Folders = {}
     server: Server = Server()
     logging: Logging = Logging()
     cli: Cli = Cli()

@@ -72,6 +72,12 @@ def _file(written: object, folder: Path) -> Path | None:
     return path if written else None
 
 
+def _folders(written: object, folder: Path) -> dict[str, Path]:
+    if not isinstance(written, Mapping) or not all(isinstance(n, str) and n for n in written):
+        raise ValueError("expected a table of names and folders")
+    return {name: _file(path, folder) or folder for name, path in written.items()}
+
+
 def _model(written: object, folder: Path) -> str:
     """A path, unless nothing is there and it could be a hub id."""
     path = _file(written, folder)
@@ -123,6 +129,7 @@ MILLISECONDS = Notation(
 Size = Annotated[int, BYTES]
 Milliseconds = Annotated[int, MILLISECONDS]
 File = Annotated[Path | None, Notation(_file, lambda path: repr(str(path or "")))]
+Folders = Annotated[dict[str, Path], Notation(_folders, lambda named: repr(list(named)))]
 ModelName = Annotated[str, Notation(_model)]
 JsonObject = Annotated[str | None, Notation(_json_object)]
 Seed = Annotated[int | None, Notation(_seed), Words("random")]

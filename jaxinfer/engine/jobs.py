@@ -20,7 +20,8 @@ from jaxinfer.engine.request import (
     Timings,
     Token,
 )
-from jaxinfer.engine.scheduler import Scheduler, Sequence
+from jaxinfer.engine.scheduler import Scheduler
+from jaxinfer.engine.sequence import Sequence
 from jaxinfer.errors import EngineError
 from jaxinfer.ops.draws import NOT_FINITE, Draw
 
@@ -32,7 +33,7 @@ class Job:
         self.request, self.listeners, self.scheduler = request, listeners, scheduler
         self.sequences: list[Sequence] = []
         self.is_over = False  # any thread may set this, and no listener hears more
-        self.generated = 0
+        self.generated = self.reused = 0
         self._submitted, self._started, self._first_output = time.perf_counter(), 0.0, 0.0
 
     def enter(self) -> None:
@@ -45,10 +46,18 @@ class Job:
     def _take(self, sequence: Sequence, position: int, picked: Picked) -> None:
         raise NotImplementedError
 
-    def start(self) -> None:
+    def _queue(self, first_pick: int, final_length: int | None) -> Sequence:
+        request = self.request
+        slot = request.adapter.slot if request.adapter else -1
+        sharing = request.scope, list(request.checkpoints), slot
+        self.sequences = [Sequence(self, list(request.prompt), first_pick, final_length, *sharing)]
+        self.scheduler.add(self.sequences[0])
+        return self.sequences[0]
+
+    def start(self, sequence: Sequence) -> None:
         if not self._started:
-            self._started = time.perf_counter()
-            self.tell_all(Started())
+            self._started, self.reused = time.perf_counter(), sequence.reused or 0
+            self.tell_all(Started(self.reused))
 
     def take(self, sequence: Sequence, position: int, picked: Picked) -> None:
         if picked.token == NOT_FINITE or (picked.ranking and math.isnan(picked.ranking.chosen)):
@@ -80,10 +89,7 @@ class Generation(Job):
     def enter(self) -> None:
         request, length = self.request, len(self.request.prompt)
         first = length - 1 if request.scores_from is None else request.scores_from
-        self.sequences = [
-            Sequence(self, list(request.prompt), first, length + max(1, request.max_tokens))
-        ]
-        self.scheduler.add(self.sequences[0])
+        self._queue(first, length + max(1, request.max_tokens))
 
     def pick(self, sequence: Sequence, position: int) -> Pick:
         request = self.request
@@ -125,10 +131,8 @@ class Beams(Job):
         request, length = self.request, len(self.request.prompt)
         params = request.beams or BeamParams(1)
         self._search = BeamSearch(params, length, request.max_tokens, request.stop_token_ids)
-        self.sequences = [Sequence(self, list(request.prompt), length - 1, None)]
-        self._choosers: dict[Sequence, Chooser] = {self.sequences[0]: request.chooser}
+        self._choosers: dict[Sequence, Chooser] = {self._queue(length - 1, None): request.chooser}
         self._rankings: dict[Sequence, Ranking] = {}
-        self.scheduler.add(self.sequences[0])
 
     def pick(self, sequence: Sequence, position: int) -> Pick:
         return replace(self._choosers[sequence].pick(), draw=Draw(forced=0), ranked="after")

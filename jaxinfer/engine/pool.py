@@ -1,61 +1,84 @@
-"""Which blocks of the cache are free, and which are shared."""
+"""Which blocks of the cache are free, which sequences use, and which are only kept for later."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from jaxinfer.layers.cache import Group
+from jaxinfer.runtime.work import GONE, Copy
 
 BlockTables = list[list[int]]  # of one sequence: for each cache group, the block of each page
 
 
 class PagePool:
-    def __init__(self, blocks: int, blocks_for: Callable[[int], list[int]]) -> None:
-        """`blocks_for(tokens)` says how many blocks each group needs at that length."""
-        self.size = blocks
-        self._blocks_for = blocks_for
+    def __init__(self, blocks: int, groups: Sequence[Group]) -> None:
+        self.size, self.groups = blocks, groups
+        self.copies: list[Copy] = []  # to make in this order, before the next step
+        self.reclaim: Callable[[], None] = lambda: None  # lets go of some kept blocks
         # A stack, so that the same few blocks are reused and the others never need real memory.
         self._free = list(reversed(range(blocks)))
-        self._holders: Counter[int] = Counter()
+        self._users: Counter[int] = Counter()
+        self._keepers: Counter[int] = Counter()
 
     @property
     def free(self) -> int:
         return len(self._free)
 
+    @property
+    def available(self) -> int:
+        """Free, or to be had by forgetting what is kept."""
+        return self.size - len(self._users)
+
+    def is_used(self, block: int) -> bool:
+        return block in self._users
+
     def empty_tables(self) -> BlockTables:
-        return [[] for _ in self._blocks_for(0)]
+        return [[] for _ in self.groups]
 
     def can_write(self, tables: BlockTables, start: int, end: int) -> bool:
-        added = sum(self._blocks_for(end)) - sum(map(len, tables))
-        return added + len(self._shared_at(tables, start)) <= self.free
+        written = self._written(tables, start, end)
+        needed = sum(page >= len(table) or self._users[table[page]] > 1 for table, page in written)
+        return needed <= self.available
 
-    def prepare(self, tables: BlockTables, start: int, end: int) -> list[tuple[int, int]]:
-        """Gives the tables blocks of their own for those tokens. Says what to copy, and where."""
-        copies = []
-        for table in self._shared_at(tables, start):
-            self._holders[table[-1]] -= 1
-            copies.append((table[-1], self._take()))
-            table[-1] = copies[-1][1]
-        for table, needed in zip(tables, self._blocks_for(end), strict=True):
-            table.extend(self._take() for _ in range(needed - len(table)))
-        return copies
+    def prepare(self, tables: BlockTables, start: int, end: int) -> None:
+        """Gives the tables blocks of their own for those tokens."""
+        for table, page in self._written(tables, start, end):
+            if page >= len(table):
+                table.append(self.take())
+            elif self._users[shared := table[page]] > 1 or shared in self._keepers:
+                self.release([shared])  # first, so that a full pool can give the same one back
+                table[page] = self.take()
+                if table[page] != shared:
+                    self.copies.append(Copy(shared, table[page]))
 
-    def share(self, tables: BlockTables) -> BlockTables:
-        self._holders.update(block for table in tables for block in table)
-        return [list(table) for table in tables]
+    def take(self) -> int:
+        while not self._free:
+            self.reclaim()
+        self._users[block := self._free.pop()] = 1
+        return block
 
-    def release(self, tables: BlockTables) -> None:
-        for table in tables:
-            while table:
-                self._holders[block := table.pop()] -= 1
-                if not self._holders[block]:
+    def use(self, blocks: Iterable[int]) -> None:
+        self._users.update(block for block in blocks if block != GONE)
+
+    def keep(self, blocks: Iterable[int]) -> None:
+        self._keepers.update(blocks)
+
+    def release(self, blocks: Sequence[int]) -> None:
+        self._let_go(self._users, blocks)
+
+    def forget(self, blocks: Sequence[int]) -> None:
+        self._let_go(self._keepers, blocks)
+
+    def _let_go(self, holders: Counter[int], blocks: Sequence[int]) -> None:
+        for block in (block for block in reversed(blocks) if block != GONE):
+            holders[block] -= 1
+            if not holders[block]:
+                del holders[block]
+                if block not in self._users and block not in self._keepers:
                     self._free.append(block)
 
-    def _shared_at(self, tables: BlockTables, position: int) -> BlockTables:
-        """The tables in which that position falls in a last block that others hold too."""
-        return [
-            table
-            for table, needed in zip(tables, self._blocks_for(position + 1), strict=True)
-            if len(table) == needed and self._holders[table[-1]] > 1
-        ]
-
-    def _take(self) -> int:
-        self._holders[block := self._free.pop()] = 1
-        return block
+    def _written(
+        self, tables: BlockTables, start: int, end: int
+    ) -> Iterator[tuple[list[int], int]]:
+        for table, group in zip(tables, self.groups, strict=True):
+            first = 0 if group.state_pages else start // group.page_tokens
+            yield from ((table, page) for page in range(first, group.pages(start, end).stop))

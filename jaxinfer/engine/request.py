@@ -7,6 +7,7 @@ from typing import Literal
 from jaxinfer.decoding.chooser import Chooser
 from jaxinfer.decoding.params import BeamParams, SamplingParams
 from jaxinfer.decoding.picks import Picked, Ranking
+from jaxinfer.engine.adapters import Adapter
 from jaxinfer.errors import Error
 
 FinishReason = Literal["stop", "length"]
@@ -24,6 +25,15 @@ class Request:
     ranks_reply: bool = False
     scores_from: int | None = None  # the first position whose prediction is a Scored event
     keeps_logits: bool = False  # those events then have logits, and the last position has one too
+    adapter: Adapter | None = None
+    cache_salt: str = ""
+    checkpoints: Sequence[int] = ()  # sorted lengths at which its context is kept for others
+
+    @property
+    def scope(self) -> bytes:
+        """All besides its tokens that decides which contexts it may share."""
+        adapter = self.adapter.identity if self.adapter else bytes(16)
+        return adapter + self.cache_salt.encode(errors="surrogatepass")
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,8 @@ class Timings:
 @dataclass(frozen=True)
 class Started:
     """The request has left the queue."""
+
+    cached_tokens: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,42 +1,18 @@
 """Which tokens run in the next step.
 
-The oldest sequence goes first, and the youngest gives up its pages when they run out. A step is
-planned while the one before it still runs, so a sequence's newest token may be known only to the
-device.
+The oldest sequence goes first, and the youngest pauses when the pages run out. A step is planned
+while the one before it still runs, so a sequence's newest token may be known only to the device.
 """
 
+import secrets
+from bisect import bisect_right, insort
 from collections import deque
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
-from jaxinfer.engine.pool import BlockTables, PagePool
+from jaxinfer.engine.contexts import ContextCache, Hit
+from jaxinfer.engine.pool import PagePool
+from jaxinfer.engine.sequence import Sequence
 from jaxinfer.runtime.work import SCORED_TOKENS, Chunk, sampled_token
-
-
-@dataclass(eq=False)
-class Sequence:
-    owner: Any
-    tokens: list[int]  # the prompt, and what has been read back since
-    picked: int  # the first position whose logits are wanted and have not been asked for
-    # It draws tokens until it is this long. With None, it waits to be given each next token.
-    final_length: int | None
-    blocks: BlockTables = field(default_factory=list)
-    cached: int = 0  # tokens whose keys are in the cache, or will be after the steps launched
-    unread: deque[int] = field(default_factory=deque)  # where in its step each new token will be
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens) + len(self.unread)
-
-    @property
-    def is_ready(self) -> bool:
-        return self.picked < self.length
-
-    def read(self, token: int) -> None:
-        """Takes the oldest token that it drew."""
-        self.unread.popleft()
-        self.tokens.append(token)
-
 
 Planned = list[tuple[Sequence, Chunk]]
 
@@ -52,26 +28,38 @@ class Limits:
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, limits: Limits) -> None:
-        self.pool, self.limits = pool, limits
+    def __init__(
+        self, pool: PagePool, contexts: ContextCache, limits: Limits, *, reuses: bool
+    ) -> None:
+        """Unless it `reuses` prefixes, only a paused sequence's context is kept, and for itself."""
+        self.pool, self.contexts, self.limits, self._reuses = pool, contexts, limits, reuses
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
+        self._planned: Planned = []  # the latest step
+        self._refused: tuple[Sequence, int] | None = None  # and the blocks that were too few
 
     def add(self, sequence: Sequence) -> None:
         sequence.blocks = self.pool.empty_tables()
+        if not self._reuses:
+            sequence.scope, sequence.checkpoints = secrets.token_bytes(16), []
         self.waiting.append(sequence)
 
     def fork(self, parent: Sequence) -> Sequence:
         """A twin on the same pages, of a sequence that waits for its next token."""
-        twin = replace(parent, tokens=list(parent.tokens), blocks=self.pool.share(parent.blocks))
+        self._settle(parent)
+        blocks = [list(table) for table in parent.blocks]
+        self.pool.use(block for table in blocks for block in table)
+        twin = replace(
+            parent, tokens=list(parent.tokens), blocks=blocks, digests=list(parent.digests)
+        )
         queue = self.running if parent in self.running else self.waiting
         queue.insert(queue.index(parent) + 1, twin)
         return twin
 
     def remove(self, sequence: Sequence) -> None:
         """Its pages are free at once: the device runs steps in order, so reuse comes later."""
-        self.pool.release(sequence.blocks)
+        self._vacate(sequence, keeps=self._reuses and sequence.final_length is not None)
         for queue in (self.running, self.waiting):
             if sequence in queue:
                 queue.remove(sequence)
@@ -79,12 +67,14 @@ class Scheduler:
     def schedule(self) -> Planned:
         """Plans a step. Every step but the latest must have been read back."""
         limits = self.limits
+        for sequence, _ in self._planned:
+            self._settle(sequence)
+        self._planned = planned = []
         if limits.is_static and not self.running:
             while self._admit():
                 pass
         is_replying = any(s.cached + 1 == s.length and s.cached for s in self.running)
         budget = limits.tokens_beside_replies if is_replying else limits.tokens
-        planned: Planned = []
         index = picks = 0
         while budget and len(planned) < limits.rows:
             if index == len(self.running) and (limits.is_static or not self._admit()):
@@ -94,6 +84,8 @@ class Scheduler:
                 continue
             most_picks = 1 + SCORED_TOKENS + len(planned) - picks
             end = min(sequence.length, sequence.cached + budget, sequence.picked + most_picks)
+            if self.contexts.is_recurrent:  # a state can be kept only between steps
+                end = min([end, *sequence.checkpoints[:1]])
             if not self._make_room(sequence, end):
                 break
             planned.append((sequence, chunk := self._advance(sequence, end, picks)))
@@ -103,27 +95,64 @@ class Scheduler:
                 break  # so only the youngest is ever partway through its prompt
         for sequence, _ in planned:
             if sequence.length == sequence.final_length:
-                self.remove(sequence)
+                self.running.remove(sequence)  # its pages wait for its tokens, which name them
         return planned
 
     def unblock(self) -> None:
-        """For when nothing runs or can: beams then wait for a twin that has been preempted."""
+        """For when nothing runs or can: beams then wait for a twin that has been paused."""
         twin = next(sequence for sequence in self.waiting if sequence.is_ready)
-        while not self.pool.can_write(twin.blocks, 0, twin.length):
+        while not self._fits(twin, hit := self.contexts.find(twin)):
             self._preempt()
-        self._start(twin)
+        self._start(twin, hit)
+
+    def _settle(self, sequence: Sequence) -> None:
+        """Once its latest chunk has been launched."""
+        if sequence.cached:
+            passed = bisect_right(sequence.checkpoints, sequence.cached)
+            if passed:
+                sequence.checkpoints = sequence.checkpoints[passed:]
+                self.contexts.keep(sequence)
+            self.contexts.slide(sequence, keeps=self._reuses)
 
     def _admit(self) -> bool:
         first = next((sequence for sequence in self.waiting if sequence.is_ready), None)
         if first is None or len(self.running) >= self.limits.rows:
             return False
-        if fits := self.pool.can_write(first.blocks, 0, first.length):
-            self._start(first)
-        return fits
+        if self._refused and self._refused[0] is first and self.pool.available <= self._refused[1]:
+            return False
+        hit = self.contexts.find(first)
+        if self._gains_by_waiting(first, hit):
+            return False
+        if not self._fits(first, hit):
+            self._refused = (first, self.pool.available) if self.running else None
+            return False
+        self._start(first, hit)
+        return True
 
-    def _start(self, sequence: Sequence) -> None:
+    def _fits(self, sequence: Sequence, hit: Hit) -> bool:
+        most = (group.most_pages(sequence.length, self.limits.tokens) for group in self.pool.groups)
+        return sum(most) - self.contexts.in_use(hit) <= self.pool.available
+
+    def _gains_by_waiting(self, sequence: Sequence, hit: Hit) -> bool:
+        """Whether the step being planned ends another's prompt, and so a page more of this one."""
+        length = hit.length + self.contexts.page_tokens
+        return length <= sequence.picked and any(
+            other.scope == sequence.scope
+            and any(length <= at <= chunk.end for at in other.checkpoints)
+            and other.tokens[:length] == sequence.tokens[:length]
+            for other, chunk in self._planned
+        )
+
+    def _start(self, sequence: Sequence, hit: Hit) -> None:
         self.waiting.remove(sequence)
         self.running.append(sequence)
+        self._refused = None
+        self.contexts.resume(sequence, hit)
+        sequence.checkpoints = [at for at in sequence.checkpoints if at > hit.length]
+        if sequence.reused is None:
+            sequence.reused = hit.length
+            if hit.shared >= hit.length + self.contexts.page_tokens:
+                insort(sequence.checkpoints, hit.shared)  # where two part, a third may too
 
     def _make_room(self, sequence: Sequence, end: int) -> bool:
         """Preempts the youngest until there is room. False if that was `sequence` itself."""
@@ -133,19 +162,28 @@ class Scheduler:
         return True
 
     def _preempt(self) -> Sequence:
+        """It keeps its tokens. What the cache has lost when it resumes is computed again."""
         youngest = self.running.pop()
-        self.pool.release(youngest.blocks)
-        youngest.cached = 0  # it keeps its tokens, and recomputes their keys when it resumes
+        self._vacate(youngest, keeps=True)
         self.waiting.appendleft(youngest)
         self.preemptions += 1
         return youngest
 
+    def _vacate(self, sequence: Sequence, *, keeps: bool) -> None:
+        if keeps:
+            self.contexts.keep(sequence)
+        for table in sequence.blocks:
+            self.pool.release(table)
+            table.clear()
+        sequence.cached, self._refused = 0, None
+
     def _advance(self, sequence: Sequence, end: int, earlier_picks: int) -> Chunk:
         start, picks = sequence.cached, max(0, end - sequence.picked)
-        copies = self.pool.prepare(sequence.blocks, start, end)
+        self.pool.prepare(sequence.blocks, start, end)
         sequence.cached, sequence.picked = end, sequence.picked + picks
         tokens = sequence.tokens[start:end]
         if end == sequence.length and sequence.final_length:
             tokens += map(sampled_token, sequence.unread)
             sequence.unread.append(earlier_picks + picks - 1)
-        return Chunk(tokens, start, [list(table) for table in sequence.blocks], picks, copies)
+        blocks = [list(table) for table in sequence.blocks]
+        return Chunk(tokens, start, blocks, picks, sequence.adapter)

@@ -8,13 +8,14 @@ from jaxinfer.layers.basic import Axis, Linear, RMSNorm, project
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.step import Step
-from jaxinfer.ops import Input
+from jaxinfer.ops import Gated, Input
 
 
 class Attention(nnx.Module):
+    _ROWS_PER_QUERY = 1
+
     def __init__(
         self,
-        layer: int,
         hidden: Axis,
         heads: int,
         cache: PagedKV,
@@ -22,11 +23,12 @@ class Attention(nnx.Module):
         qkv_bias: bool,
         output_bias: bool,
         qk_norm_epsilon: float | None,
+        scale: float | None = None,
     ) -> None:
-        self.layer, self.cache = layer, cache
         dim = cache.head_dim
+        self.cache, self.scale = cache, scale or dim**-0.5
         queries, keys = ("heads", heads * dim), ("kv_heads", cache.kv_heads * dim)
-        self.q_proj = Linear(hidden, queries, bias=qkv_bias)
+        self.q_proj = Linear(hidden, ("heads", self._ROWS_PER_QUERY * queries[1]), bias=qkv_bias)
         self.k_proj = Linear(hidden, keys, bias=qkv_bias)
         self.v_proj = Linear(hidden, keys, bias=qkv_bias)
         self.o_proj = Linear(queries, hidden, bias=output_bias)
@@ -35,17 +37,28 @@ class Attention(nnx.Module):
         )
 
     def __call__(self, x: Input, angles: Angles | None, step: Step) -> Array:
-        dim = self.cache.head_dim
-        q, k, v = (
-            y.reshape(len(y), -1, dim)
-            for y in project(x, step, self.q_proj, self.k_proj, self.v_proj)
-        )
+        q, k, v = project(x, step, self.q_proj, self.k_proj, self.v_proj)
+        return self.o_proj(self._mix([q, k, v], angles, step), step)
+
+    def _mix(self, qkv: list[Array], angles: Angles | None, step: Step) -> Array:
+        q, k, v = (x.reshape(len(x), -1, self.cache.head_dim) for x in qkv)
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q, step), self.k_norm(k, step)
         if angles is not None:
             q, k = _rotate([q, k], angles, step)
-        mixed = step.attend(self.layer, q, k, v, scale=dim**-0.5)
-        return self.o_proj(mixed.reshape(len(mixed), -1), step)
+        return step.attend(self.cache, q, k, v, self.scale).reshape(len(q), -1)
+
+
+class GatedAttention(Attention):
+    """Each head of q is followed by a gate for that head's result."""
+
+    _ROWS_PER_QUERY = 2
+
+    def __call__(self, x: Input, angles: Angles | None, step: Step) -> Array:
+        both, k, v = project(x, step, self.q_proj, self.k_proj, self.v_proj)
+        q, gate = jnp.split(both.reshape(len(both), -1, 2 * self.cache.head_dim), 2, axis=-1)
+        mixed = self._mix([q, k, v], angles, step)
+        return self.o_proj(Gated(gate.reshape(mixed.shape), mixed, "sigmoid"), step)
 
 
 def _rotate(xs: list[Array], angles: Angles, step: Step) -> list[Array]:

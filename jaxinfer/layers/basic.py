@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import declare
-from jaxinfer.ops import Gated, Input, Normed
+from jaxinfer.ops import Activation, Gated, Input, Normed
 
 Axis = tuple[str, int]  # a logical name and a size
 
@@ -16,7 +16,8 @@ class Linear(nnx.Module):
     def __init__(self, inputs: Axis, outputs: Axis, *, bias: bool = False) -> None:
         self.weight = declare(outputs, inputs)
         self.bias = declare(outputs) if bias else None
-        self.inputs = inputs
+        self.inputs, self.outputs = inputs, outputs
+        self.adapter_offset: int | None = None  # in a slot of the bank
         self.order: nnx.Param[Array] | None = nnx.data(None)
 
     def reorder(self) -> None:
@@ -29,8 +30,20 @@ class Linear(nnx.Module):
 
 def project(x: Input, step: Step, *linears: Linear) -> list[Array]:
     """Applies several linear maps to one input, in a single kernel call."""
+    if (adapters := step.adapters) is None:
+        return _products(x, step, *linears)
+    plain = step.ops.evaluate(x, step.count)
+    return [
+        out if at is None else step.ops.adapt(plain, out, adapters, at, step.count)
+        for out, at in zip(
+            _products(plain, step, *linears), (m.adapter_offset for m in linears), strict=True
+        )
+    ]
+
+
+def _products(x: Input, step: Step, *linears: Linear) -> list[Array]:
     if len(linears) > 1 and any(linear.order is not None for linear in linears):
-        return [linear(x, step) for linear in linears]
+        return [_products(x, step, linear)[0] for linear in linears]
     if (order := linears[0].order) is not None:
         x = _reordered(x, jnp.asarray(order.get_value()).astype(jnp.int32))
     weights = [linear.weight.get_value() for linear in linears]
@@ -85,10 +98,14 @@ class MLP(nnx.Module):
 
 
 class GatedMLP(nnx.Module):
-    def __init__(self, hidden: Axis, inner: Axis, *, bias: bool) -> None:
+    def __init__(
+        self, hidden: Axis, inner: Axis, *, bias: bool = False, activation: Activation = "silu"
+    ) -> None:
+        self.activation = activation
         self.gate_proj = Linear(hidden, inner, bias=bias)
         self.up_proj = Linear(hidden, inner, bias=bias)
         self.down_proj = Linear(inner, hidden, bias=bias)
 
     def __call__(self, x: Input, step: Step) -> Array:
-        return self.down_proj(Gated(*project(x, step, self.gate_proj, self.up_proj)), step)
+        gate, up = project(x, step, self.gate_proj, self.up_proj)
+        return self.down_proj(Gated(gate, up, self.activation), step)

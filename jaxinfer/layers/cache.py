@@ -1,12 +1,14 @@
 """What layers keep between steps, and how that is laid out in arenas of equal blocks.
 
-Layers that declare the same cache form a group, with one block table for each sequence. An arena
-serves one layer of every group. Block `b` of all arenas together is the unit of allocation: it
-holds one page of one group, so all groups draw on a single pool.
+Layers that declare the same KV form a group, with one block table for each sequence. An arena
+serves one layer of every group. All recurrent states make up one more group, of a fixed number of
+pages. Block `b` of all arenas together is the unit of allocation: it holds one page of one group,
+so all groups draw on a single pool.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax import ShapeDtypeStruct
 
@@ -18,6 +20,7 @@ from jaxinfer.quant.tensor import total_bytes
 class PagedKV:
     """Keys and values for each token, of which attention may read just the last `window`."""
 
+    layer: int
     kv_heads: int
     head_dim: int
     window: int | None = None
@@ -25,42 +28,101 @@ class PagedKV:
     def block(self, format: KVFormat) -> ShapeDtypeStruct:
         return format.block(self.kv_heads, self.head_dim)
 
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // PAGE_TOKENS)
+
+@dataclass(frozen=True)
+class State:
+    """A fixed number of floats, which stand for all tokens so far."""
+
+    layer: int
+    name: str
+    floats: int
+    piece: int = 1  # so many floats stay on one page, if they fit one
+
+    def page_floats(self, page: ShapeDtypeStruct) -> int:
+        room = total_bytes([page]) // 4
+        return room // self.piece * self.piece or room
+
+
+Kept = PagedKV | State
+
+
+class Group(NamedTuple):
+    """All that the engine knows of a cache: which pages a sequence needs at each position."""
+
+    window: int | None = None
+    state_pages: int = 0
+    page_tokens: int = PAGE_TOKENS
+
+    def pages(self, start: int, end: int) -> range:
+        """Those that running the tokens from `start` up to `end` reads or writes."""
+        if self.state_pages:
+            return range(self.state_pages)
+        first = max(0, start + 1 - self.window) if self.window else 0
+        return range(first // self.page_tokens, -(-end // self.page_tokens))
+
+    def most_pages(self, tokens: int, step_tokens: int) -> int:
+        """That a sequence holds at once, on its way to that length."""
+        whole = len(self.pages(0, tokens))
+        if not self.window:
+            return whole
+        return min(whole, 1 - (2 - self.window - step_tokens) // self.page_tokens)
+
+
+class Place(NamedTuple):
+    group: int
+    arena: int
+    first_page: int = 0  # of a state
 
 
 @dataclass(frozen=True)
 class CacheLayout:
     format: KVFormat
-    groups: tuple[PagedKV, ...]
-    places: tuple[tuple[int, int], ...]  # each layer's group and arena
+    page: ShapeDtypeStruct
+    groups: tuple[Group, ...]
+    places: dict[Kept, Place]
+    step_tokens: int  # the most that one step adds to a sequence
     is_stacked: bool = False  # the arenas are one array, of [blocks, arenas, ...]
 
     @staticmethod
-    def of(layers: Sequence[PagedKV], format: KVFormat) -> "CacheLayout":
-        """The rarest kind of layer sets the size of a group, so that little of a block is idle."""
-        size = min(map(layers.count, layers))
-        groups: dict[tuple[PagedKV, int], int] = {}
-        places = []
-        for index, kind in enumerate(layers):
-            nth, arena = divmod(layers[:index].count(kind), size)
-            places.append((groups.setdefault((kind, nth), len(groups)), arena))
-        return CacheLayout(format, tuple(kind for kind, _ in groups), tuple(places))
+    def of(caches: Sequence[Kept], format: KVFormat, step_tokens: int) -> "CacheLayout":
+        """The rarest kind of KV sets the size of a group, so that little of a block is idle."""
+        paged = [cache for cache in caches if isinstance(cache, PagedKV)]
+        (page,), windows = {kv.block(format) for kv in paged}, [kv.window for kv in paged]
+        size = min(map(windows.count, windows))
+        numbers: dict[tuple[int | None, int], int] = {}
+        places: dict[Kept, Place] = {}
+        for index, kv in enumerate(paged):
+            nth, arena = divmod(windows[:index].count(kv.window), size)
+            places[kv] = Place(numbers.setdefault((kv.window, nth), len(numbers)), arena)
+
+        filled = [0] * size
+        for state in sorted((c for c in caches if isinstance(c, State)), key=lambda s: -s.floats):
+            arena = filled.index(min(filled))
+            places[state] = Place(len(numbers), arena, filled[arena])
+            filled[arena] += -(-state.floats // state.page_floats(page))
+        groups = [Group(window) for window, _ in numbers]
+        groups += [Group(state_pages=max(filled))] * any(filled)
+        return CacheLayout(format, page, tuple(groups), places, step_tokens)
 
     def arenas(self, blocks: int) -> list[ShapeDtypeStruct]:
-        (block,) = {group.block(self.format) for group in self.groups}
-        count = 1 + max(arena for _, arena in self.places)
+        page, count = self.page, 1 + max(place.arena for place in self.places.values())
         if self.is_stacked:
-            return [ShapeDtypeStruct((blocks, count, *block.shape), block.dtype)]
-        return [ShapeDtypeStruct((blocks, *block.shape), block.dtype)] * count
+            return [ShapeDtypeStruct((blocks, count, *page.shape), page.dtype)]
+        return [ShapeDtypeStruct((blocks, *page.shape), page.dtype)] * count
 
     @property
     def block_bytes(self) -> int:
         return total_bytes(self.arenas(1))
 
-    def blocks_for(self, tokens: int) -> list[int]:
-        """What a sequence of that length needs, for each group."""
-        return [group.blocks_for(tokens) for group in self.groups]
+    @property
+    def state_blocks(self) -> int:
+        return sum(group.state_pages for group in self.groups)
+
+    def blocks_for(self, tokens: int) -> int:
+        """What a sequence needs to reach that length."""
+        return sum(group.most_pages(tokens, self.step_tokens) for group in self.groups)
 
     def tokens_in(self, blocks: int) -> int:
-        return blocks // len(self.groups) * PAGE_TOKENS
+        """How many fit beside one state, with every window kept whole."""
+        paged = sum(not group.state_pages for group in self.groups)
+        return max(0, blocks - self.state_blocks) // paged * PAGE_TOKENS

@@ -13,15 +13,22 @@ M = TypeVar("M", bound=nnx.Module)
 class Declared:
     shape: tuple[int, ...]
     axes: tuple[str, ...]  # what each axis means, which decides how it may be sharded
+    experts: int = 0  # if its rows are those of so many matrices
+
+    @property
+    def stacked_shape(self) -> tuple[int, ...]:
+        if not self.experts:
+            return self.shape
+        return self.experts, self.shape[0] // self.experts, self.shape[1]
 
 
-def declare(*axes: tuple[str, int]) -> nnx.Param[Any]:
+def declare(*axes: tuple[str, int], experts: int = 0) -> nnx.Param[Any]:
     """A weight, from the name and size of each axis.
 
     Once bound, a matrix is a `Tensor`, and a vector is whatever `jnp.asarray` makes float32 of.
     """
-    names, sizes = zip(*axes, strict=True)
-    return nnx.Param(Declared(sizes, names))
+    names, (rows, *columns) = zip(*axes, strict=True)
+    return nnx.Param(Declared((rows * (experts or 1), *columns), names, experts))
 
 
 def _name(path: tuple[Any, ...]) -> str:

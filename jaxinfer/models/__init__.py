@@ -1,18 +1,32 @@
 """The model families. To add one, write its file and list it here."""
 
 from jaxinfer.errors import ModelError
-from jaxinfer.models import gpt2, llama, mistral, phi3, qwen2, qwen3
+from jaxinfer.models import (
+    gemma3,
+    gpt2,
+    lfm2,
+    llama,
+    mistral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+)
 from jaxinfer.models.family import Family, LanguageModel
 
-FAMILIES = {m.FAMILY.name: m.FAMILY for m in [llama, mistral, phi3, qwen2, qwen3, gpt2]}
+_ALL = [m.FAMILY for m in [llama, mistral, phi3, qwen2, qwen3, qwen3_moe, qwen3_5]]
+_ALL += [qwen3_5.EXPERT_FAMILY, gemma3.FAMILY, lfm2.FAMILY, gpt2.FAMILY]
+FAMILIES = {family.name: family for family in _ALL}
 
 
 def find_family(name: object) -> Family:
-    if not isinstance(name, str) or name not in FAMILIES:
-        raise ModelError(
-            f"the architecture {name!r} is not supported; jaxinfer runs {', '.join(FAMILIES)}"
-        )
-    return FAMILIES[name]
+    for family in _ALL:
+        if name in (family.name, *family.aliases):
+            return family
+    raise ModelError(
+        f"the architecture {name!r} is not supported; jaxinfer runs {', '.join(FAMILIES)}"
+    )
 
 
 __all__ = ["FAMILIES", "Family", "LanguageModel", "find_family"]

@@ -1,5 +1,6 @@
 """The parts of a config.json that decoders share, in its old and new layouts."""
 
+from collections.abc import Container
 from typing import Any
 
 _MAX_LAYERS = 1024
@@ -15,7 +16,7 @@ def decoder_fields(
         raise ValueError(f"num_hidden_layers must be between 1 and {_MAX_LAYERS}")
     heads = config["num_attention_heads"]
     context = config.get("max_position_embeddings", trained_context)
-    rope = _rope(config, context)
+    rope = rope_parameters(config, context)
     if rope["rope_type"] == "yarn":  # Qwen's instructions add the factor and leave the length
         context = max(context, int(rope["original_max_position_embeddings"] * rope["factor"]))
     if rope["rope_type"] == "longrope":
@@ -40,7 +41,7 @@ def decoder_fields(
     }
 
 
-def _rope(config: dict[str, Any], context: int) -> dict[str, Any]:
+def rope_parameters(config: dict[str, Any], context: int) -> dict[str, Any]:
     """transformers 5 moved `rope_theta` and `rope_scaling` into `rope_parameters`."""
     given = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     return {
@@ -64,3 +65,12 @@ def layer_windows(config: dict[str, Any], window: int | None, first: int = 0) ->
     if len(kinds) != layers or not set(kinds) <= {"full_attention", "sliding_attention"}:
         raise ValueError("layer_types must give full or sliding attention for each layer")
     return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def attending_layers(config: dict[str, Any], other: str, default: Container[int]) -> list[bool]:
+    """Of a hybrid, whose `layer_types` are full attention or `other`."""
+    if not (kinds := config.get("layer_types")):
+        return [layer in default for layer in range(config["num_hidden_layers"])]
+    if unknown := set(kinds) - {"full_attention", other}:
+        raise ValueError(f"the layer type {unknown.pop()!r} is not supported")
+    return [kind != other for kind in kinds]

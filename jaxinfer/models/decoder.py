@@ -1,19 +1,21 @@
 """The pre-norm decoder that Llama introduced, with the variations that other families add."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from flax import nnx
 from jax import Array
 from msgspec import Meta, Struct, structs
 
 from jaxinfer.layers.attention import Attention
-from jaxinfer.layers.basic import Embedding, GatedMLP, Linear, RMSNorm
+from jaxinfer.layers.basic import Axis, Embedding, GatedMLP, Linear, RMSNorm
 from jaxinfer.layers.cache import PagedKV
+from jaxinfer.layers.experts import Mixture, MixtureOfExperts
 from jaxinfer.layers.rope import Angles, Rope
 from jaxinfer.layers.step import Step
 from jaxinfer.models.family import LanguageModel
 
 Size = Annotated[int, Meta(ge=1, le=2**24)]
+Taps = Annotated[int, Meta(ge=2, le=16)]
 
 
 class DecoderConfig(Struct, frozen=True, forbid_unknown_fields=True):
@@ -33,6 +35,8 @@ class DecoderConfig(Struct, frozen=True, forbid_unknown_fields=True):
     mlp_bias: bool = False
     qk_norm: bool = False
     rotary_dim: Annotated[int, Meta(ge=2, multiple_of=2)] | None = None  # if not a whole head
+    mixture: Mixture | None = None
+    dense_layers: tuple[int, ...] = ()  # those with a plain MLP even so
 
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.num_key_value_heads:
@@ -42,22 +46,26 @@ class DecoderConfig(Struct, frozen=True, forbid_unknown_fields=True):
         if width > self.head_dim or any(2 * len(table) != width for table in tables):
             raise ValueError("the RoPE factors do not match head_dim")
 
+    @property
+    def hidden(self) -> Axis:
+        return "hidden", self.hidden_size
+
+
+class HybridConfig(DecoderConfig, frozen=True, kw_only=True):
+    attends: tuple[bool, ...]  # for each layer. The others are recurrent
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.attends) != len(self.windows) or not any(self.attends):
+            raise ValueError("layer_types must name each layer, and one must be full_attention")
+
 
 class DecoderLayer(nnx.Module):
-    def __init__(self, config: DecoderConfig, index: int) -> None:
-        hidden = ("hidden", config.hidden_size)
-        self.input_layernorm = RMSNorm(hidden, config.rms_norm_eps)
-        self.self_attn = Attention(
-            index,
-            hidden,
-            config.num_attention_heads,
-            PagedKV(config.num_key_value_heads, config.head_dim, config.windows[index]),
-            qkv_bias=config.qkv_bias,
-            output_bias=config.output_bias,
-            qk_norm_epsilon=config.rms_norm_eps if config.qk_norm else None,
-        )
-        self.post_attention_layernorm = RMSNorm(hidden, config.rms_norm_eps)
-        self.mlp = GatedMLP(hidden, ("mlp", config.intermediate_size), bias=config.mlp_bias)
+    def __init__(self, config: DecoderConfig, mixer: Any, mlp: Any) -> None:
+        self.input_layernorm = RMSNorm(config.hidden, config.rms_norm_eps)
+        self.self_attn = mixer
+        self.post_attention_layernorm = RMSNorm(config.hidden, config.rms_norm_eps)
+        self.mlp = mlp
 
     def __call__(self, x: Array, angles: Angles, step: Step) -> Array:
         x = x + self.self_attn(self.input_layernorm.of(x), angles, step)
@@ -65,25 +73,51 @@ class DecoderLayer(nnx.Module):
 
 
 class Decoder(LanguageModel):
+    """A family overrides `layer`, or the `mixer` of tokens within it."""
+
     def __init__(self, config: DecoderConfig) -> None:
         self.config = config
         self.vocabulary = config.vocab_size
         self.trained_context = config.max_position_embeddings
-        hidden, vocabulary = ("hidden", config.hidden_size), ("vocabulary", config.vocab_size)
+        hidden, vocabulary = config.hidden, ("vocabulary", config.vocab_size)
         self.embed_tokens = Embedding(hidden, vocabulary)
-        self.layers = nnx.List([DecoderLayer(config, i) for i in range(len(config.windows))])
+        self.layers = nnx.List([self.layer(i) for i in range(len(config.windows))])
         self.norm = RMSNorm(hidden, config.rms_norm_eps)
         self.lm_head = None if config.tie_word_embeddings else Linear(hidden, vocabulary)
 
-    def caches(self) -> list[PagedKV]:
-        return [layer.self_attn.cache for layer in self.layers]
+    def layer(self, layer: int) -> Any:
+        c = self.config
+        if c.mixture and layer not in c.dense_layers:
+            return DecoderLayer(c, self.mixer(layer), MixtureOfExperts(c.hidden, c.mixture))
+        mlp = GatedMLP(c.hidden, ("mlp", c.intermediate_size), bias=c.mlp_bias)
+        return DecoderLayer(c, self.mixer(layer), mlp)
+
+    def mixer(self, layer: int) -> nnx.Module:
+        return self.attention(layer)
+
+    def attention(
+        self, layer: int, kind: type[Attention] = Attention, scale: float | None = None
+    ) -> Attention:
+        c = self.config
+        return kind(
+            c.hidden,
+            c.num_attention_heads,
+            PagedKV(layer, c.num_key_value_heads, c.head_dim, c.windows[layer]),
+            qkv_bias=c.qkv_bias,
+            output_bias=c.output_bias,
+            qk_norm_epsilon=c.rms_norm_eps if c.qk_norm else None,
+            scale=scale,
+        )
+
+    def angles(self, rope: Rope, positions: Array, step: Step) -> Angles:
+        width = self.config.rotary_dim or self.config.head_dim
+        return rope.for_context(step.max_context).angles(positions[0], width)
 
     def embed(self, ids: Array, step: Step) -> Array:
         return self.embed_tokens.lookup(ids, step)
 
     def __call__(self, x: Array, positions: Array, step: Step) -> Array:
-        rope = self.config.rope.for_context(step.max_context)
-        angles = rope.angles(positions[0], self.config.rotary_dim or self.config.head_dim)
+        angles = self.angles(self.config.rope, positions, step)
         for layer in self.layers:
             x = layer(x, angles, step)
         return x

@@ -1,6 +1,5 @@
 """What the runtime asks of a model, and what the converters ask of its family."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +10,10 @@ from jax import Array
 
 from jaxinfer.errors import ModelError
 from jaxinfer.layers.basic import Linear
-from jaxinfer.layers.cache import PagedKV
+from jaxinfer.layers.cache import Kept
 from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import modules
+from jaxinfer.models.names import Names
 
 REORDERED = "reordered"  # in any family's config, the linear maps whose columns are shuffled
 
@@ -25,9 +25,9 @@ class LanguageModel(nnx.Module):
     trained_context: int
     position_axes: int = 1
 
-    def caches(self) -> list[PagedKV]:
-        """What each layer keeps."""
-        raise NotImplementedError
+    def caches(self) -> list[Kept]:
+        """What its modules keep between steps."""
+        return [module.cache for _, module in modules(self) if hasattr(module, "cache")]
 
     def embed(self, ids: Array, step: Step) -> Array:
         raise NotImplementedError
@@ -41,25 +41,6 @@ class LanguageModel(nnx.Module):
 
 
 @dataclass(frozen=True)
-class Names:
-    """Our module names to a file format's, with `{}` for a layer's number.
-
-    Modules that share a name are stacked in one tensor, in the order in which a model makes them.
-    """
-
-    modules: Mapping[str, str]
-    prefix: str = ""  # a module that is not listed keeps its name, after this
-    transposed: tuple[str, ...] = ()  # endings of the float tensors that are [inputs, outputs]
-    unused: tuple[str, ...] = ()  # endings of the tensors that are no weights
-
-    def __call__(self, weight: str) -> str:
-        module, _, leaf = weight.rpartition(".")
-        pattern = re.sub(r"\b\d+\b", "{}", module)
-        theirs = self.modules.get(pattern, self.prefix + pattern)
-        return ".".join([theirs.format(*re.findall(r"\b\d+\b", module)), leaf])
-
-
-@dataclass(frozen=True)
 class Family:
     name: str  # `model_type` in a config.json, and the architecture in a GGUF
     config_type: type[msgspec.Struct]
@@ -68,6 +49,7 @@ class Family:
     safetensors_names: Names
     gguf_names: Names
     gguf_pairs_neighbours: bool = False  # its GGUFs reorder q and k, for RoPE on pairs (2i, 2i + 1)
+    aliases: tuple[str, ...] = ()  # where those differ from `name`
 
     def build(self, config: Mapping[str, Any]) -> LanguageModel:
         """A model with its weights declared, from `config_type`'s fields."""
@@ -84,7 +66,7 @@ class Family:
             fields = self.read_config(config_json)
         except KeyError as missing:
             raise ModelError(f"the {self.name} config lacks {missing}") from None
-        except (TypeError, ValueError, ArithmeticError) as error:
+        except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise ModelError(f"the {self.name} config is not valid: {error}") from None
         return msgspec.to_builtins(self._checked(fields))
 

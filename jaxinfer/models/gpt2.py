@@ -12,7 +12,8 @@ from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.step import Step
 from jaxinfer.models import llama
 from jaxinfer.models.decoder import Size
-from jaxinfer.models.family import Family, LanguageModel, Names
+from jaxinfer.models.family import Family, LanguageModel
+from jaxinfer.models.names import Names
 
 
 class GPT2Config(Struct, frozen=True, forbid_unknown_fields=True):
@@ -33,10 +34,10 @@ class GPT2Config(Struct, frozen=True, forbid_unknown_fields=True):
 class Block(nnx.Module):
     def __init__(self, config: GPT2Config, index: int) -> None:
         hidden, heads = ("hidden", config.hidden_size), config.num_attention_heads
-        cache = PagedKV(heads, config.hidden_size // heads)
+        cache = PagedKV(index, heads, config.hidden_size // heads)
         self.input_layernorm = LayerNorm(hidden, config.layer_norm_epsilon)
         self.self_attn = Attention(
-            index, hidden, heads, cache, qkv_bias=True, output_bias=True, qk_norm_epsilon=None
+            hidden, heads, cache, qkv_bias=True, output_bias=True, qk_norm_epsilon=None
         )
         self.post_attention_layernorm = LayerNorm(hidden, config.layer_norm_epsilon)
         self.mlp = MLP(hidden, ("mlp", config.intermediate_size))
@@ -56,9 +57,6 @@ class GPT2(LanguageModel):
         self.layers = nnx.List([Block(config, i) for i in range(config.num_hidden_layers)])
         self.norm = LayerNorm(hidden, config.layer_norm_epsilon)
         self.lm_head = None if config.tie_word_embeddings else Linear(hidden, vocabulary)
-
-    def caches(self) -> list[PagedKV]:
-        return [layer.self_attn.cache for layer in self.layers]
 
     def embed(self, ids: Array, step: Step) -> Array:
         return self.embed_tokens.lookup(ids, step)
@@ -112,14 +110,11 @@ SAFETENSORS_NAMES = Names(
     },
     prefix="transformer.",
     transposed=("c_attn.weight", "c_proj.weight", "c_fc.weight"),
-    unused=(".attn.bias", ".attn.masked_bias"),  # the causal mask
+    unused=r"\.attn\.(masked_)?bias$",  # the causal mask
 )
-GGUF_NAMES = Names(
-    {
-        **llama.GGUF_NAMES.modules,
-        **{f"layers.{{}}.self_attn.{x}_proj": "blk.{}.attn_qkv" for x in "qkv"},
-        "embed_positions": "position_embd",
-    }
+GGUF_NAMES = llama.GGUF_NAMES.extended(
+    {f"layers.{{}}.self_attn.{x}_proj": "blk.{}.attn_qkv" for x in "qkv"}
+    | {"embed_positions": "position_embd"}
 )
 
 FAMILY: Family = Family("gpt2", GPT2Config, GPT2, read_config, SAFETENSORS_NAMES, GGUF_NAMES)

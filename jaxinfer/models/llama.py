@@ -4,7 +4,8 @@ from typing import Any
 
 from jaxinfer.models.config_json import decoder_fields
 from jaxinfer.models.decoder import Decoder, DecoderConfig
-from jaxinfer.models.family import Family, Names
+from jaxinfer.models.family import Family
+from jaxinfer.models.names import Names
 
 SAFETENSORS_NAMES: Names = Names({"lm_head": "lm_head"}, prefix="model.")
 GGUF_NAMES: Names = Names(

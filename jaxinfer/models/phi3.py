@@ -5,7 +5,8 @@ from typing import Any
 from jaxinfer.models import llama
 from jaxinfer.models.config_json import decoder_fields, layer_windows
 from jaxinfer.models.decoder import Decoder, DecoderConfig
-from jaxinfer.models.family import Family, Names
+from jaxinfer.models.family import Family
+from jaxinfer.models.names import Names
 
 
 def read_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
 def _fused(names: Names, qkv: str, gate_up: str) -> Names:
     modules = {f"layers.{{}}.self_attn.{x}_proj": qkv for x in "qkv"}
     modules |= {f"layers.{{}}.mlp.{x}_proj": gate_up for x in ("gate", "up")}
-    return Names({**names.modules, **modules}, names.prefix)
+    return names.extended(modules)
 
 
 FAMILY: Family = Family(

@@ -5,8 +5,10 @@ many of those tokens are real. Results for the padding after them are unspecifie
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol, get_args
 
+import jax
 from jax import Array, ShapeDtypeStruct
 
 from jaxinfer.ops.store import Shapes, Store
@@ -25,6 +27,11 @@ class Pages(NamedTuple):
         """Padding belongs to the last row."""
         return (tokens[:, None] >= self.starts[None, 1:-1]).sum(axis=1)
 
+    @property
+    def is_fresh(self) -> Array:
+        """Whether each row begins at position 0."""
+        return self.lengths == self.starts[1:] - self.starts[:-1]
+
 
 class Attending(NamedTuple):
     format: KVFormat
@@ -32,6 +39,34 @@ class Attending(NamedTuple):
     window: int | None = None  # a query sees this many tokens, itself included
     soft_cap: float | None = None  # scores become cap * tanh(score / cap)
     slot: int = 0  # which of the stacked arenas
+
+
+class StatePlace(NamedTuple):
+    """A row's recurrent state runs on from page to page. It is zero at position 0."""
+
+    first_page: int
+    page_floats: int
+    slot: int = 0  # which of the stacked arenas
+
+
+class DeltaHeads(NamedTuple):
+    keys: int
+    values: int  # neighbours share a head of queries and keys
+    key_dim: int
+    value_dim: int
+
+    @property
+    def head_floats(self) -> int:
+        return self.key_dim * self.value_dim
+
+
+class Adapters(NamedTuple):
+    """Low-rank additions to linear maps. For each map, a slot of the bank has the rank that it
+    uses, then [rank, inputs], then [rank, outputs], with zeros past what it uses."""
+
+    bank: Array  # [slots, floats]
+    slots: Array  # [tokens], -1 for none
+    rank: int
 
 
 class Normed(NamedTuple):
@@ -42,11 +77,18 @@ class Normed(NamedTuple):
     epsilon: float
 
 
-class Gated(NamedTuple):
-    """`silu(gate) * up`, likewise."""
+Activation = Literal["silu", "gelu", "sigmoid"]  # GELU in its tanh form
+ACTIVATIONS = get_args(Activation)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Gated:
+    """`activation(gate) * up`, likewise."""
 
     gate: Array
     up: Array
+    activation: Activation = field(default="silu", metadata={"static": True})
 
 
 Input = Array | Normed | Gated
@@ -75,6 +117,25 @@ class Backend(Protocol):
     ) -> list[Array]:
         """`x @ weight.T + bias` for each of the weights."""
 
+    def evaluate(self, x: Input, count: Array) -> Array:
+        """An input as a plain array, for when more than `project` needs it."""
+
+    def adapt(self, x: Array, out: Array, adapters: Adapters, offset: int, count: Array) -> Array:
+        """Adds to the product `out` of x what each token's adapter has at that offset."""
+
+    def route(
+        self, scores: Array, chosen: int, normalize: bool, count: Array
+    ) -> tuple[Array, Array]:
+        """The ids of each token's best experts, and their softmax: among themselves, if asked."""
+
+    def mix_experts(
+        self, x: Array, ids: Array, shares: Array, stacks: Sequence[Tensor], count: Array
+    ) -> Array:
+        """Sums the SiLU-gated MLPs of each token's experts, reading no other's weights.
+
+        The stacks are gate, up and down, each [experts, outputs, inputs].
+        """
+
     def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:
         """Normalizes the last axis."""
 
@@ -88,6 +149,36 @@ class Backend(Protocol):
 
         q is [tokens, heads, dim], and k and v are [tokens, kv_heads, dim]. Slots that were never
         written may hold anything.
+        """
+
+    def convolve(
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array | None,
+        silu: bool,
+        arena: Array,
+        pages: Pages,
+        place: StatePlace,
+    ) -> tuple[Array, Array]:
+        """Each channel of x, causally, by a flat [taps, channels]. Gives the result and arena."""
+
+    def delta_rule(
+        self,
+        qkv: Array,
+        log_decay: Array,
+        beta: Array,
+        heads: DeltaHeads,
+        arena: Array,
+        pages: Pages,
+        place: StatePlace,
+    ) -> tuple[Array, Array]:
+        """Gives [tokens, value heads, value_dim] and the arena. For each token and value head:
+
+            S *= exp(log_decay);  S += outer(k, beta * (v - k @ S));  out = q @ S
+
+        qkv has all heads of q, then of k, then of v. k is scaled to length 1, and q to
+        1 / sqrt(key_dim).
         """
 
     def draw(self, logits: Array, draws: Array, *, greedy: bool) -> Array:

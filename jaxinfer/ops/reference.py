@@ -1,9 +1,10 @@
 """Every operation in plain JAX. This defines what the kernels compute, and runs on any device."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import jax
@@ -12,12 +13,23 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from numpy.typing import NDArray
 
-from jaxinfer.ops import kv_records
-from jaxinfer.ops.backend import Attending, Gated, Input, Normed, Pages
+from jaxinfer.ops import kv_records, reference_recurrence
+from jaxinfer.ops.backend import (
+    Adapters,
+    Attending,
+    DeltaHeads,
+    Gated,
+    Input,
+    Normed,
+    Pages,
+    StatePlace,
+)
 from jaxinfer.ops.reference_attention import attend_pages
 from jaxinfer.ops.reference_draws import draw_tokens
 from jaxinfer.ops.store import SeparateArrays, Shapes, Store
+from jaxinfer.ops.token_tiles import TokenTiles, by_expert
 from jaxinfer.quant import Floats, Format, Tensor
+from jaxinfer.quant.tensor import flat_shape
 
 _DECODED_AT_ONCE = 2**22  # weights
 
@@ -34,6 +46,7 @@ class Reference:
         return SeparateArrays(shapes, self)
 
     def layout(self, format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
+        shape = flat_shape(shape, 1)
         if self._is_operand(format):
             return {"operand": ShapeDtypeStruct(shape, jnp.dtype(self.operands))}
         parts = format.parts(shape).items()
@@ -62,15 +75,48 @@ class Reference:
     def project(
         self, x: Input, weights: Sequence[Tensor], count: Array, biases: Sequence[Array | None] = ()
     ) -> list[Array]:
-        if isinstance(x, Normed):
-            x = self.rms_norm(*x, count)
-        elif isinstance(x, Gated):
-            x = jax.nn.silu(x.gate) * x.up
-        pairs = zip_longest(self._products(x, weights, count), biases)
+        pairs = zip_longest(self._products(self.evaluate(x, count), weights, count), biases)
         return [product if bias is None else product + bias for product, bias in pairs]
 
     def _products(self, x: Array, weights: Sequence[Tensor], count: Array) -> list[Array]:
         return [_product(x.astype(self.operands), weight) for weight in weights]
+
+    def evaluate(self, x: Input, count: Array) -> Array:
+        if isinstance(x, Gated):
+            return getattr(jax.nn, x.activation)(x.gate) * x.up
+        return self.rms_norm(*x, count) if isinstance(x, Normed) else x
+
+    def adapt(self, x: Array, out: Array, adapters: Adapters, offset: int, count: Array) -> Array:
+        """Through all adapters at once, of which a mask keeps each token's own."""
+        bank, slots, rank = adapters
+        edges = offset + 1 + rank * np.cumsum([0, x.shape[1], out.shape[1]])
+        down, up = (bank[:, a:b].reshape(len(bank) * rank, -1) for a, b in pairwise(edges))
+        is_own = slots[:, None] == np.arange(len(down)) // rank
+        times = partial(jnp.matmul, precision="highest" if self.operands == "float32" else None)
+        return out + times(jnp.where(is_own, times(x, down.T), 0), up)
+
+    def route(
+        self, scores: Array, chosen: int, normalize: bool, count: Array
+    ) -> tuple[Array, Array]:
+        best, ids = lax.top_k(scores, chosen)
+        total = jax.nn.logsumexp(best if normalize else scores, axis=1, keepdims=True)
+        return ids, jnp.exp(best - total)
+
+    def mix_experts(
+        self, x: Array, ids: Array, shares: Array, stacks: Sequence[Tensor], count: Array
+    ) -> Array:
+        experts = stacks[0].shape[0]
+        tiles = by_expert(ids, experts, count, self._expert_tile(ids.size / experts))
+        gate, up = self._grouped(tiles.gather(x), stacks[:2], tiles)
+        (results,) = self._grouped(jax.nn.silu(gate) * up, stacks[2:], tiles)
+        return (shares[..., None] * tiles.join(results)).sum(axis=1)
+
+    def _expert_tile(self, tokens_each: float) -> int:
+        return min(128, math.ceil(tokens_each))
+
+    def _grouped(self, x: Array, stacks: Sequence[Tensor], tiles: TokenTiles) -> list[Array]:
+        """Each tile of x [tiles, height, inputs] times the matrix of its expert."""
+        return [_grouped_product(x.astype(self.operands), stack, tiles) for stack in stacks]
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:
         return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * weight
@@ -85,6 +131,32 @@ class Reference:
     ) -> tuple[Array, Array]:
         arena = kv_records.store(k, v, arena, pages, how.format)
         return attend_pages(q, arena, pages, how, self.operands), arena
+
+    def convolve(
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array | None,
+        silu: bool,
+        arena: Array,
+        pages: Pages,
+        place: StatePlace,
+    ) -> tuple[Array, Array]:
+        out, arena = reference_recurrence.convolve(x, weight, arena, pages, place)
+        out = out if bias is None else out + bias
+        return jax.nn.silu(out) if silu else out, arena
+
+    def delta_rule(
+        self,
+        qkv: Array,
+        log_decay: Array,
+        beta: Array,
+        heads: DeltaHeads,
+        arena: Array,
+        pages: Pages,
+        place: StatePlace,
+    ) -> tuple[Array, Array]:
+        return reference_recurrence.delta_rule(qkv, log_decay, beta, heads, arena, pages, place)
 
     def draw(self, logits: Array, draws: Array, *, greedy: bool) -> Array:
         return draw_tokens(logits, draws, greedy=greedy)
@@ -108,3 +180,16 @@ def _product(x: Array, weight: Tensor) -> Array:
 
     # The first value depends on x, or XLA would make every layer's before the first layer runs.
     return lax.fori_loop(0, slabs, add_slab, jnp.broadcast_to(x[:, :1], (len(x), rows)).astype("f"))
+
+
+@jax.jit
+def _grouped_product(x: Array, stack: Tensor, tiles: TokenTiles) -> Array:
+    rows = stack.shape[1]
+
+    def add_tile(tile: Array, out: Array) -> Array:
+        start = tiles.run[tile] * rows
+        parts = {n: lax.dynamic_slice_in_dim(p, start, rows) for n, p in stack.parts.items()}
+        return out.at[tile].set(_product(x[tile], Tensor(stack.format, stack.shape[1:], parts)))
+
+    unset = jnp.broadcast_to(x[..., :1], (*x.shape[:2], rows)).astype("f")
+    return lax.fori_loop(0, tiles.starts[-1], add_tile, unset)

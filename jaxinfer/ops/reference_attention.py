@@ -30,7 +30,7 @@ def attend_pages(q: Array, arena: Array, pages: Pages, how: Attending, operands:
     tiles = QueryTiles.cut(q, pages, arena.shape[1], min(_TILE_QUERIES, q.size // q.shape[-1]))
     count, kv_heads, height, dim = tiles.queries.shape
     position = (tiles.first[:, None] + jnp.arange(height)) // tiles.group
-    span = _PAGES_AT_ONCE * PAGE_TOKENS
+    span, window = _PAGES_AT_ONCE * PAGE_TOKENS, how.window or 2**30
 
     def add_span(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, sums = state
@@ -40,15 +40,15 @@ def attend_pages(q: Array, arena: Array, pages: Pages, how: Attending, operands:
         records = arena[blocks].transpose(0, 2, 1, 4, 3, 5)
         records = records.reshape(count, kv_heads, span, *records.shape[-2:])
         key_position = index * span + jnp.arange(span)
-        written = (key_position < tiles.seen[:, None])[:, None, :, None, None]
-        records = jnp.where(written, records, 0)  # zero times NaN would be NaN
+        is_held = (key_position < tiles.seen[:, None]) & (key_position > position[:, :1] - window)
+        records = jnp.where(is_held[:, None, :, None, None], records, 0)  # as 0 * NaN is NaN
         keys, values = (x.astype(operands) for x in kv_records.decode(how.format, records, dim))
 
         scores = _einsum("nhqd,nhsd->nhqs", tiles.queries, keys) * how.scale
         if how.soft_cap:
             scores = how.soft_cap * jnp.tanh(scores / how.soft_cap)
         distance = position[:, None, :, None] - key_position
-        visible = (distance >= 0) & (distance < (how.window or 2**31 - 1))
+        visible = (distance >= 0) & (distance < window)
         scores = jnp.where(visible, scores, -jnp.inf)
         raised = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, shrink = jnp.exp(scores - raised), jnp.exp(peak - raised)

@@ -10,7 +10,7 @@ from jaxinfer.config.schema import Engine
 from jaxinfer.device import Device
 from jaxinfer.errors import ConfigError
 from jaxinfer.machine import usable_cores
-from jaxinfer.ops.backend import Attending, Backend
+from jaxinfer.ops.backend import Attending, Backend, DeltaHeads
 from jaxinfer.ops.cpu import CpuKernels, native
 from jaxinfer.ops.reference import Reference
 from jaxinfer.quant import Format
@@ -25,6 +25,8 @@ class Needs(NamedTuple):
 
     formats: Collection[Format] = ()
     attention: Collection[tuple[int, Attending]] = ()  # with the head size
+    expert_formats: Collection[Format] = ()
+    delta_rules: Collection[tuple[DeltaHeads, jax.ShapeDtypeStruct]] = ()  # with a page
 
 
 def select_backend(settings: Engine, device: Device, needs: Needs) -> Backend:

@@ -1,6 +1,7 @@
 """Where a model's weights are kept, and how a compiled program finds them there."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import jax
@@ -11,7 +12,9 @@ from numpy.typing import NDArray
 from jaxinfer.quant import Format, Tensor
 from jaxinfer.quant.tensor import total_bytes
 
-Shapes = Mapping[str, tuple[Format, tuple[int, ...]]]  # of each weight, by name
+Shapes = Mapping[
+    str, tuple[Format, tuple[int, ...]]
+]  # by name, with experts on an axis of their own
 
 
 class Store(Protocol):
@@ -56,7 +59,8 @@ class SeparateArrays:
             if len(tensor.shape) == 1:
                 host = tensor.decode()
             else:
-                host = Tensor(tensor.format, tensor.shape, self._arranger.arrange(tensor))
+                matrix = replace(tensor, shape=self._weights[name].shape)
+                host = replace(matrix, parts=self._arranger.arrange(matrix))
             weights[name] = jax.device_put(host, device, may_alias=True)
         return jax.tree.leaves(weights)
 

@@ -25,6 +25,7 @@ Format = Floats | Affine | Float8 | NVFP4 | Table
 class Tensor:
     """A vector, or a matrix of [outputs, inputs]. Every part has a row for each of its rows.
 
+    A back end may see a matrix as [experts, outputs, inputs], with the same parts.
     Once a back end has arranged a tensor for its kernels, only that back end can read the parts.
     """
 
@@ -57,6 +58,23 @@ class Tensor:
     def take_rows(self, rows: Any) -> "Tensor":
         parts = {name: part[rows] for name, part in self.parts.items()}
         return Tensor(self.format, (len(next(iter(parts.values()))), *self.shape[1:]), parts)
+
+    def flattened(self, multiple: int) -> "Tensor":
+        """As a matrix of `flat_shape`. The padding repeats a row."""
+        shape = flat_shape(self.shape, multiple)
+        if len(self.shape) < 3 or not self.shape[1] % multiple:
+            return Tensor(self.format, shape, self.parts)
+        experts, rows, _ = self.shape
+        within = np.arange(shape[0] // experts).clip(max=rows - 1)
+        chosen = (rows * np.arange(experts)[:, None] + within).ravel()
+        return Tensor(self.format, shape, self.take_rows(chosen).parts)
+
+
+def flat_shape(shape: tuple[int, ...], multiple: int) -> tuple[int, ...]:
+    """Experts as one matrix, in which each begins at a multiple of rows. Other shapes stay."""
+    if len(shape) < 3:
+        return shape
+    return shape[0] * (shape[1] + -shape[1] % multiple), shape[2]
 
 
 def in_slabs(rows: int, step: int, work: Callable[[slice], None]) -> None:

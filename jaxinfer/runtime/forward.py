@@ -12,10 +12,9 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from jaxinfer.layers.cache import CacheLayout
-from jaxinfer.layers.step import Cache, Step
+from jaxinfer.layers.step import Step
 from jaxinfer.models import LanguageModel
-from jaxinfer.ops import Backend, Pages
+from jaxinfer.ops import Pages
 from jaxinfer.runtime.work import Bucket, Chunk
 
 
@@ -26,7 +25,8 @@ class Batch(NamedTuple):
     positions: Any  # [axes, tokens]
     starts: Any  # [rows + 1]
     lengths: Any  # [rows]
-    tables: Any  # [groups, rows, pages]
+    tables: Any  # [rows, pages] with those of all groups side by side
+    adapters: Any  # [tokens]
     picks: Any  # [picks] the tokens whose logits are computed
     pick_count: Any  # []
 
@@ -35,8 +35,7 @@ class BatchShape(NamedTuple):
     """The sizes of a batch that are the same in every bucket."""
 
     position_axes: int
-    groups: int
-    pages: int
+    pages: tuple[int, ...]  # of each group
 
     def pack(self, chunks: Sequence[Chunk], bucket: Bucket) -> NDArray[np.int32]:
         """The batch as one array, since each array costs a transfer."""
@@ -50,15 +49,21 @@ class BatchShape(NamedTuple):
             batch.positions[:, start:end] = np.arange(chunk.position, chunk.end)
             batch.starts[row + 1 :] = end
             batch.lengths[row] = chunk.end
-            for group, blocks in enumerate(chunk.blocks):
-                batch.tables[group, row, : len(blocks)] = blocks
+            batch.adapters[start:end] = chunk.adapter
+            for first, blocks in zip(accumulate(self.pages, initial=0), chunk.blocks, strict=False):
+                batch.tables[row, first : first + len(blocks)] = blocks
             picks += range(end - chunk.picks, end)
+        np.maximum(batch.tables, 0, out=batch.tables)  # any block will do for a page that is gone
         batch.pick_count[...] = len(picks)
         batch.picks[: len(picks)] = picks
         return flat
 
     def unpack(self, flat: Any, bucket: Bucket) -> Batch:
         return Batch(*[flat[place].reshape(shape) for place, shape in _places(self, bucket)])
+
+    def pages_of(self, batch: Batch) -> list[Pages]:
+        edges = pairwise(accumulate(self.pages, initial=0))
+        return [Pages(batch.starts, batch.lengths, batch.tables[:, a:b]) for a, b in edges]
 
 
 @cache
@@ -69,7 +74,8 @@ def _places(fixed: BatchShape, bucket: Bucket) -> list[tuple[slice, tuple[int, .
         (fixed.position_axes, tokens),
         (rows + 1,),
         (rows,),
-        (fixed.groups, rows, fixed.pages),
+        (rows, sum(fixed.pages)),
+        (tokens,),
         (picks,),
         (),
     )
@@ -77,18 +83,8 @@ def _places(fixed: BatchShape, bucket: Bucket) -> list[tuple[slice, tuple[int, .
     return [(slice(*edge), shape) for edge, shape in zip(edges, shapes, strict=True)]
 
 
-def forward(
-    model: LanguageModel,
-    ops: Backend,
-    layout: CacheLayout,
-    arenas: list[Array],
-    batch: Batch,
-    sampled: Array,
-) -> tuple[list[Array], Array]:
-    """Gives the updated arenas, and logits [picks, vocabulary]. `sampled` is the last step's."""
-    pages = [Pages(batch.starts, batch.lengths, table) for table in batch.tables]
-    step = Step(ops, batch.starts[-1], Cache(layout, list(arenas), pages))
+def forward(model: LanguageModel, batch: Batch, sampled: Array, step: Step) -> Array:
+    """Gives logits [picks, vocabulary], and updates the step's cache. `sampled` is the last step's."""
     ids = jnp.where(batch.tokens < 0, sampled[jnp.maximum(-1 - batch.tokens, 0)], batch.tokens)
     hidden = model(model.embed(ids, step), batch.positions, step)
-    logits = model.logits(hidden[batch.picks], replace(step, count=batch.pick_count))
-    return step.cache.arenas, logits
+    return model.logits(hidden[batch.picks], replace(step, count=batch.pick_count, adapters=None))

@@ -14,7 +14,9 @@ from jax.stages import Compiled
 
 from jaxinfer.console import progress
 from jaxinfer.decoding import logits as shaping
+from jaxinfer.layers.step import Cache, Step
 from jaxinfer.layers.weights import bind
+from jaxinfer.ops import Adapters
 from jaxinfer.runtime.executables import ExecutableCache
 from jaxinfer.runtime.forward import forward
 from jaxinfer.runtime.plan import Plan
@@ -45,6 +47,15 @@ def _kept(make: Callable[..., Compiled]) -> Callable[..., Compiled]:
     return get
 
 
+def _read(arrays: list[Array], index: Array) -> list[Array]:
+    return [lax.dynamic_slice_in_dim(array, index, 1) for array in arrays]
+
+
+def _write(arrays: list[Array], index: Array, rows: list[Array]) -> list[Array]:
+    pairs = zip(arrays, rows, strict=True)
+    return [lax.dynamic_update_slice_in_dim(array, row, index, 0) for array, row in pairs]
+
+
 class Programs:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -55,7 +66,14 @@ class Programs:
         self.sampled = ShapeDtypeStruct((plan.buckets.every()[-1].picks,), np.int32)
         info = plan.bundle.info
         self._model_key = repr(
-            (info.family, info.config, plan.bundle.tensors, plan.layout, plan.batch_shape)
+            (
+                info.family,
+                info.config,
+                plan.bundle.tensors,
+                plan.layout,
+                plan.batch_shape,
+                plan.bank,
+            )
         )
 
     def prepare(self) -> None:
@@ -64,6 +82,11 @@ class Programs:
         with progress("Compiling", len(buckets)) as advance:
             self.reserve()
             self.copy_block()
+            self.read_block()
+            self.write_block()
+            if self._plan.bank.slots:
+                self.empty_bank()
+                self.write_adapter()
             for bucket in buckets:
                 self.forward(bucket)
                 for program in (self.edit, self.mask, self.rank):
@@ -88,28 +111,54 @@ class Programs:
 
         def copy(arenas: list[Array], blocks: Array) -> list[Array]:
             # The barrier keeps XLA from reading and writing in one loop, which copies the arena.
-            pages = lax.optimization_barrier([arena[blocks[0]] for arena in arenas])
-            return [
-                lax.dynamic_update_index_in_dim(arena, page, blocks[1], 0)
-                for arena, page in zip(arenas, pages, strict=True)
-            ]
+            return _write(arenas, blocks[1], lax.optimization_barrier(_read(arenas, blocks[0])))
 
         arguments = self._arenas, np.zeros(2, np.int32)
         return self._get("copy", "copying a page", copy, lambda: arguments, donate=(0,))
 
     @_kept
+    def read_block(self) -> Compiled:
+        """(arenas, block) -> pages"""
+        return self._get("read", "reading a page", _read, lambda: (self._arenas, np.int32(0)))
+
+    @_kept
+    def write_block(self) -> Compiled:
+        """(donated arenas, block, pages) -> arenas"""
+        arguments = self._arenas, np.int32(0), self._plan.layout.arenas(1)
+        return self._get("write", "writing a page", _write, lambda: arguments, donate=(0,))
+
+    @_kept
+    def empty_bank(self) -> Compiled:
+        """() -> adapter bank"""
+        bank = self._plan.bank
+        zeros = partial(jnp.zeros, (bank.slots, bank.floats))
+        return self._get(("bank", bank), "the adapter bank", zeros, lambda: ())
+
+    @_kept
+    def write_adapter(self) -> Compiled:
+        """(donated [adapter bank], slot, [values]) -> [adapter bank]"""
+        bank = self._plan.bank
+        arguments = [bank.array], np.int32(0), [ShapeDtypeStruct((1, bank.floats), np.float32)]
+        return self._get(("adapter", bank), "adapters", _write, lambda: arguments, donate=(0,))
+
+    @_kept
     def forward(self, bucket: Bucket) -> Compiled:
-        """(weights, donated arenas, packed batch, sampled tokens) -> (arenas, logits)"""
+        """((weights, adapter bank), donated arenas, packed batch, sampled tokens) -> (arenas, logits)"""
         plan = self._plan
 
-        def step(weights: list[Array], arenas: list[Array], packed: Array, sampled: Array) -> Any:
+        def step(held: Any, arenas: list[Array], packed: Array, sampled: Array) -> Any:
+            (weights, bank), batch = held, plan.batch_shape.unpack(packed, bucket)
+            cache = Cache(plan.layout, list(arenas), plan.batch_shape.pages_of(batch))
+            adapters = None if bank is None else Adapters(bank, batch.adapters, plan.bank.rank)
             model = bind(plan.model, plan.weights.open(weights))
-            batch = plan.batch_shape.unpack(packed, bucket)
-            return forward(model, plan.ops, plan.layout, arenas, batch, sampled)
+            logits = forward(
+                model, batch, sampled, Step(plan.ops, batch.starts[-1], cache, adapters)
+            )
+            return cache.arenas, logits
 
         def arguments() -> tuple[Any, ...]:
             packed = plan.batch_shape.pack([], bucket)
-            return plan.weights.arrays, self._arenas, packed, self.sampled
+            return (plan.weights.arrays, plan.bank.array), self._arenas, packed, self.sampled
 
         return self._get((self._model_key, *bucket), str(bucket), step, arguments, donate=(1,))
 

@@ -13,16 +13,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
+from numpy.typing import NDArray
 
 from jaxinfer.console import progress
 from jaxinfer.decoding.logits import pack_draws, pack_edits, pack_masks
 from jaxinfer.decoding.picks import Pick, Picked, Ranking
 from jaxinfer.machine import release_freed_memory
 from jaxinfer.quant import Tensor
+from jaxinfer.runtime.arenas import Arenas
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.timing import StepTimer
-from jaxinfer.runtime.work import Chunk
+from jaxinfer.runtime.work import Chunk, Copy
 
 
 class Forwarded(NamedTuple):
@@ -74,18 +76,22 @@ class Runner:
             weakref.finalize(self, self._timer.report)
         self._weights = plan.weights.fill(_read_weights(plan), plan.device.handle)
         release_freed_memory()
-        self._arenas = programs.reserve()()
+        self._bank = programs.empty_bank()() if plan.bank.slots else None
+        self._arenas = Arenas(programs, plan.blocks)
         self._sampled = jax.device_put(
             np.zeros(programs.sampled.shape, np.int32), plan.device.handle
         )
 
-    def forward(self, chunks: Sequence[Chunk]) -> Forwarded:
+    def write_adapter(self, slot: int, values: NDArray[np.float32]) -> None:
+        (self._bank,) = self._programs.write_adapter()([self._bank], np.int32(slot), [values[None]])
+
+    def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> Forwarded:
         bucket, timer = self.plan.buckets.choose(chunks), self._timer
         forward, batch = self._programs.forward(bucket), self._batch_shape.pack(chunks, bucket)
         ended = partial(timer.step_ended, bucket, time.perf_counter()) if timer else None
-        for blocks in (copy for chunk in chunks for copy in chunk.copies):
-            self._arenas = self._programs.copy_block()(self._arenas, np.array(blocks, np.int32))
-        self._arenas, logits = forward(self._weights, self._arenas, batch, self._sampled)
+        arenas, held = self._arenas, (self._weights, self._bank)
+        arenas.copy(copies)
+        arenas.arrays, logits = forward(held, arenas.arrays, batch, self._sampled)
         return Forwarded(logits, bucket.picks, ended)
 
     def choose(self, forwarded: Forwarded, picks: Sequence[Pick]) -> Launched:

@@ -6,6 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 SCORED_TOKENS = 64  # a step computes logits for one token a row, and at most this many more
+GONE = -1  # in a block table, a page that has fallen out of the window
 
 
 @dataclass(frozen=True)
@@ -16,11 +17,18 @@ class Chunk:
     position: int  # of the first token
     blocks: Sequence[Sequence[int]]  # the sequence's block table for each cache group
     picks: int = 0  # how many of its last tokens need logits
-    copies: Sequence[tuple[int, int]] = ()  # blocks to copy before it runs, from and to
+    adapter: int = -1  # its slot
 
     @property
     def end(self) -> int:
         return self.position + len(self.tokens)
+
+
+class Copy(NamedTuple):
+    """Of a block, before a step. Numbers past the pool's last block are places on the host."""
+
+    source: int
+    target: int
 
 
 def sampled_token(index: int) -> int:

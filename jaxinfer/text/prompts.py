@@ -55,6 +55,15 @@ class PromptEncoder:
         return self.tokenizer
 
     @cached_property
+    def turn_ends(self) -> frozenset[int]:
+        """The tokens with which a template may end a turn."""
+        spelling = self._info.special_tokens.get("eos_token")
+        named = token_id(self.tokenizer, spelling) if self.tokenizer and spelling else None
+        return frozenset(
+            [*self._info.generation.eos_token_ids, *([] if named is None else [named])]
+        )
+
+    @cached_property
     def tags(self) -> Tags | None:
         """Of the model's reasoning, if it reasons."""
         if self._given_tags:

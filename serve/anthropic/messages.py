@@ -8,7 +8,7 @@ import msgspec
 from starlette.responses import Response
 
 from jaxinfer.errors import RequestError
-from jaxinfer.results import Completion, Delta, ToolCall
+from jaxinfer.results import Completion, Delta, ToolCall, Usage
 from jaxinfer.serve.anthropic.conversation import Conversation
 from jaxinfer.serve.bodies import Fields, convert, refuse_unsupported
 from jaxinfer.serve.call import Call
@@ -17,6 +17,7 @@ from jaxinfer.serve.wire import json_response, new_id, typed_event
 
 _SIGNATURE = "jaxinfer"  # clients hand it back with the thinking, and it is not checked
 _SAME_NAMES = ["temperature", "top_k", "top_p", "min_p", "seed", "ignore_eos", "preserve_thinking"]
+_SAME_NAMES += ["cache_salt"]
 
 
 class _Body(Conversation, kw_only=True):
@@ -40,6 +41,8 @@ async def create(call: Call) -> Response:
         "num_return_sequences": 1,
     }
     format = body.output_config.get("format") or fields.get("output_format")
+    if body.model in call.service.settings.adapters:  # any other label stands for the model
+        call.choose_model(body.model)
     await call.start([messages], options | format_options(format, "output_config.format"))
 
     message: Fields = {
@@ -50,14 +53,14 @@ async def create(call: Call) -> Response:
         "content": [],
         "stop_reason": None,
         "stop_sequence": None,
-        "usage": {"input_tokens": len(call.exchanges[0].prompt), "output_tokens": 0},
+        "usage": _usage(Usage(len(call.exchanges[0].prompt), call.cached_tokens, 0, 0)),
     }
     if body.stream:
         events = (typed_event(event) async for event in _events(call, body, message))
         return call.stream(events, lambda failure: typed_event(failure.for_anthropic()))
     ((_, done),) = await call.complete()
     return json_response(
-        message | {"content": _content(done), "usage": _usage(done)} | _ending(done, body)
+        message | {"content": _content(done), "usage": _usage(done.usage)} | _ending(done, body)
     )
 
 
@@ -91,8 +94,7 @@ def _ending(done: Completion, body: _Body) -> Fields:
     return {"stop_reason": reason, "stop_sequence": done.stop_string}
 
 
-def _usage(done: Completion) -> Fields:
-    usage = done.usage
+def _usage(usage: Usage) -> Fields:
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,
@@ -108,7 +110,11 @@ async def _events(call: Call, body: _Body, message: Fields) -> AsyncIterator[Fie
         for event in blocks.add(update) if isinstance(update, Delta) else blocks.close():
             yield event
         if isinstance(update, Completion):
-            yield {"type": "message_delta", "delta": _ending(update, body), "usage": _usage(update)}
+            yield {
+                "type": "message_delta",
+                "delta": _ending(update, body),
+                "usage": _usage(update.usage),
+            }
     yield {"type": "message_stop"}
 
 

@@ -27,7 +27,7 @@ class _Conversation(msgspec.Struct):
 
 async def create(call: Call) -> Response:
     fields = await call.read()
-    call.service.check_model(fields.get("model"))
+    call.choose_model(fields.get("model"))
     refuse_unsupported(
         fields, {"echo": [False], "prompt_logprobs": [], "best_of": [fields.get("n", 1)]}
     )
@@ -35,7 +35,7 @@ async def create(call: Call) -> Response:
     options |= {name: fields.get(name) for name in ("logprobs", "top_logprobs")}
     await call.start([messages], options | common.read_options(fields))
 
-    head = {"id": new_id("chatcmpl-"), "created": int(time.time()), "model": call.service.model_id}
+    head = {"id": new_id("chatcmpl-"), "created": int(time.time()), "model": call.model}
     if streaming.stream:
         chunks = _chunks(call, head | {"object": "chat.completion.chunk"}, streaming)
         return call.stream(chunks, common.failure_event)
@@ -122,7 +122,8 @@ def _totals(call: Call) -> Fields:
     return {
         "usage": common.usage(prompt, call.completions),
         "timings": {
-            "prompt_n": prompt,
+            "cache_n": first.usage.cached_tokens,
+            "prompt_n": prompt - first.usage.cached_tokens,
             "prompt_ms": 1000 * timings.prefill,
             "predicted_n": tokens,
             "predicted_ms": 1000 * timings.decode,

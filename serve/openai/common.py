@@ -17,7 +17,7 @@ _SAME_NAMES = """
     max_tokens min_tokens temperature top_k top_p min_p seed presence_penalty frequency_penalty
     repetition_penalty no_repeat_ngram_size logit_bias n num_beams length_penalty early_stopping
     stop reasoning_stop stop_token_ids ignore_eos
-    num_return_sequences json_schema regex choice grammar
+    num_return_sequences json_schema regex choice grammar cache_salt
 """
 _OPTIONS = {name: name for name in _SAME_NAMES.split()} | {
     "max_completion_tokens": "max_tokens",

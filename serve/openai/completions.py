@@ -73,7 +73,7 @@ class _Choice:
 
 async def create(call: Call) -> Response:
     fields = await call.read()
-    call.service.check_model(fields.get("model"))
+    call.choose_model(fields.get("model"))
     body = convert(fields, _Body)
     refuse_unsupported(fields, {"suffix": [""], "best_of": [body.n], "add_special_tokens": [True]})
     prompts = _prompts(body)
@@ -86,7 +86,7 @@ async def create(call: Call) -> Response:
     await call.start(prompts, options | {"prompt_logprobs": max(wanted, default=None)})
 
     head = {"id": new_id("cmpl-"), "object": "text_completion", "created": int(time.time())}
-    head["model"] = call.service.model_id
+    head["model"] = call.model
     if body.stream:
         return call.stream(_chunks(call, body, prompts, head), common.failure_event)
     choices = []

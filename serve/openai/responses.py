@@ -64,7 +64,7 @@ class _Asked(NamedTuple):
 
 
 def _read(call: Call, fields: Fields) -> _Asked:
-    call.service.check_model(fields.get("model"))
+    call.choose_model(fields.get("model"))
     refuse_unsupported(fields, _UNSUPPORTED)
     body, store = convert(fields, _Body), call.service.responses
     items, preserves = [], None
@@ -104,7 +104,7 @@ async def create(call: Call) -> Response:
         "id": new_id("resp_"),
         "object": "response",
         "created_at": int(time.time()),
-        "model": call.service.model_id,
+        "model": call.model,
         "status": "in_progress",
         "output": [],
         "error": None,

@@ -62,7 +62,7 @@ int main() {
     });
   }
   each_set("rms_norm", 3 * 77, [&](auto& k, float* out) { k.rms_norm(x, x + 500, 0.01f, 3, 77, out, 1); });
-  each_set("swiglu", 3 * 77, [&](auto& k, float* out) { k.swiglu(x, x + 500, 3, 77, out, 1); });
+  each_set("swiglu", 3 * 77, [&](auto& k, float* out) { k.gate(Activation::kSilu, x, x + 500, 3, 77, out, 1); });
   each_set("rotate", 3 * 44, [&](auto& k, float* out) { k.rotate(x, x + 500, x + 600, 3, 2, 22, out, 1); });
   each_set("draw", 3, [&](auto& kernels, float* out) {
     const Draw draws[] = {{0, 0, 1, 0, 0, 0, -1}, {1, 40, 1, 0, .3f, .7f, -1}, {.8f, 0, .9f, .01f, .6f, .2f, -1}};

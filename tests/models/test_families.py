@@ -6,7 +6,7 @@ import torch
 
 import jaxinfer
 from tests.support.oracle import load_oracle, oracle_greedy, oracle_logits, random_ids
-from tests.support.tiny import edit_json, save_tiny
+from tests.support.tiny import HYBRIDS, edit_json, save_tiny, with_vision_tower
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -52,11 +52,21 @@ CASES = {
     "phi3": ("phi3", {"sliding_window": 40} | rope(partial_rotary_factor=0.75)),
     "phi3 longrope": ("phi3", {"original_max_position_embeddings": 64} | rope(**LONGROPE)),
     "gpt2": ("gpt2", {}),
+    **HYBRIDS,
+    "qwen3_moe, some dense": (
+        "qwen3_moe",
+        HYBRIDS["qwen3_moe"][1] | {"mlp_only_layers": [0], "norm_topk_prob": False},
+    ),
+    "qwen3_5, heads wider than a page": (
+        "qwen3_5_text",
+        HYBRIDS["qwen3_5"][1] | {"linear_key_head_dim": 128, "linear_value_head_dim": 100},
+    ),
+    "lfm2 biases": ("lfm2", HYBRIDS["lfm2"][1] | {"conv_bias": True, "conv_L_cache": 5}),
 }
 
 
 def assert_matches(model, oracle, **engine):
-    ids = random_ids(200)
+    ids, engine = random_ids(200), {"prefill_chunk": 128} | engine
     with jaxinfer.load(model, engine={"precision": "exact"} | engine) as llm:
         np.testing.assert_allclose(llm.logits(ids), oracle_logits(oracle, ids), rtol=0, atol=1e-3)
         return llm.generate(ids[:120], max_tokens=16, temperature=0, ignore_eos=True).token_ids
@@ -69,7 +79,10 @@ def test_logits_and_greedy_tokens(tmp_path, family, config):
     assert assert_matches(tmp_path, oracle) == expected
 
 
-@pytest.mark.parametrize("case", ["llama tied, bf16, sharded", "qwen2 windows", "gpt2"])
+@pytest.mark.parametrize(
+    "case",
+    ["llama tied, bf16, sharded", "qwen2 windows", "gpt2", "qwen3_5_moe", "lfm2 biases", "gemma3"],
+)
 def test_the_reference_path(tmp_path, case):
     oracle = load_oracle(save_tiny(tmp_path, CASES[case][0], **CASES[case][1]))
     expected = oracle_greedy(oracle, random_ids(120), 16, eos_token_id=None)
@@ -107,3 +120,11 @@ def test_longrope_keeps_one_table_through_a_generation(tmp_path, context, reach)
     uncached = oracle_logits(oracle, (prompt + reply + [0] * reach)[:reach])
     assert reply == uncached[39 : 39 + len(reply)].argmax(axis=1).tolist()
     assert len(reply) == min(context - 40, 40)
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_moe", "gemma3"])
+def test_the_text_model_of_a_folder_with_a_vision_tower(tmp_path, case):
+    """As they are published: nested config, longer names, and all experts in one tensor."""
+    family, config = HYBRIDS[case]
+    oracle = load_oracle(save_tiny(tmp_path / "text", family, **config))
+    assert_matches(with_vision_tower(tmp_path / "text", tmp_path / "whole"), oracle)

@@ -1,6 +1,8 @@
 """Tiny random models, made and saved by transformers."""
 
+import copy
 import json
+import shutil
 
 import torch
 import transformers
@@ -24,6 +26,44 @@ SIZES = {
     "eos_token_id": EOS,
     "pad_token_id": None,
 }
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_QWEN3_5 = {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 5000.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 3, 2],
+    },
+}
+_GEMMA3 = {
+    "num_hidden_layers": 3,
+    "head_dim": 32,
+    "sliding_window": 40,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "query_pre_attn_scalar": 32,
+    "final_logit_softcapping": 8.0,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e5},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+    },
+}
+# By our name of the family, what `save_tiny` takes.
+HYBRIDS = {
+    "qwen3_5": ("qwen3_5_text", _QWEN3_5),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 96},
+    ),
+    "qwen3_moe": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": True}),
+    "lfm2": ("lfm2", {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}),
+    "gemma3": ("gemma3_text", _GEMMA3),
+}
 
 
 def byte_tokenizer():
@@ -37,19 +77,37 @@ def byte_tokenizer():
 
 def save_tiny(folder, family, *, dtype=torch.float32, shard_size="1GB", **config):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SIZES | config)
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SIZES | config))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     with torch.no_grad():
         for name, weight in model.named_parameters():  # norms and biases too
-            spread = 0.3 if weight.ndim == 1 else 1.5 * weight.shape[1] ** -0.5
-            weight.normal_(
-                1.0 if ("norm" in name or "ln_" in name) and name.endswith("weight") else 0.0,
-                spread,
-            )
+            is_scale = ("norm" in name or "ln_" in name) and name.endswith("weight")
+            mean = -2.0 if name.endswith("A_log") else is_scale * weight.mean().item()  # 1 + w or w
+            fan_in = weight.shape[-1] if weight.ndim == 3 else weight.shape[weight.ndim > 1]
+            weight.normal_(mean, 0.3 if weight.ndim == 1 else 1.5 * fan_in**-0.5)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def with_vision_tower(text_folder, folder):
+    text = transformers.AutoModelForCausalLM.from_pretrained(text_folder)
+    tower = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_hidden_layers": 1}
+    tower |= {"num_heads": 2, "num_attention_heads": 2, "out_hidden_size": 64, "image_size": 64}
+    config = transformers.AutoConfig.for_model(
+        text.config.model_type.removesuffix("_text"),
+        text_config=text.config.to_dict(),
+        vision_config=tower,
+        tie_word_embeddings=text.config.tie_word_embeddings,
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    model.save_pretrained(folder, save_original_format="gemma" in config.model_type)
+    for file in text_folder.glob("tokenizer*"):
+        shutil.copy(file, folder)
     return folder
 
 

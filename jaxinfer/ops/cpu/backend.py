@@ -1,5 +1,6 @@
 """Each operation as a call into the native library."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -10,7 +11,17 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jaxinfer.errors import ModelError
-from jaxinfer.ops.backend import Attending, Gated, Input, Normed, Pages
+from jaxinfer.ops.backend import (
+    ACTIVATIONS,
+    Adapters,
+    Attending,
+    DeltaHeads,
+    Gated,
+    Input,
+    Normed,
+    Pages,
+    StatePlace,
+)
 from jaxinfer.ops.cpu import native, panels
 from jaxinfer.ops.cpu.slab import Region, Slab
 from jaxinfer.ops.store import Shapes, Store
@@ -56,9 +67,9 @@ class CpuKernels:
         return f"{self.isa.name} kernels on {self.threads} thread{'s' * (self.threads > 1)}"
 
     def store(self, shapes: Shapes) -> Store:
-        for format, shape in (matrix for matrix in shapes.values() if len(matrix[1]) == 2):
+        for format, shape in (matrix for matrix in shapes.values() if len(matrix[1]) > 1):
             kernel = panels.kernel_format(format).name
-            if kernel not in native.weight_formats() or shape[1] % panels.block_columns(format):
+            if kernel not in native.weight_formats() or shape[-1] % panels.block_columns(format):
                 raise ModelError(
                     f"the CPU kernels cannot multiply {format.name} weights of shape {shape}; "
                     'engine.kernels = "reference" can, slowly'
@@ -83,25 +94,75 @@ class CpuKernels:
     def project(
         self, x: Input, weights: Sequence[Tensor], count: Array, biases: Sequence[Array | None] = ()
     ) -> list[Array]:
-        x, norm, epsilon, up = _input_parts(x)
-        rounds = not self.exact and not all(isinstance(w.format, Floats | Float8) for w in weights)
-        rounded = x.size // 32 * native.library().jaxinfer_chunk_bytes() if rounds else 0
-        prepared = 0 if norm is None and up is None else x.size
+        return self._project(x, weights, count, biases)[2:]
+
+    def evaluate(self, x: Input, count: Array) -> Array:
+        return self._project(x, [], count, [])[0] if isinstance(x, Normed | Gated) else x
+
+    def _project(
+        self, given: Input, weights: Sequence[Tensor], count: Array, biases: Sequence[Array | None]
+    ) -> list[Array]:
+        """The input as it was multiplied, the same rounded, and the products."""
+        x, norm, epsilon, up = _input_parts(given)
+        prepared = _floats(0) if norm is None and up is None else _floats(*x.shape)
+        products = [_floats(len(x), weight.shape[0]) for weight in weights]
         matrices = [part for pair in zip_longest(weights, biases) for part in _matrix_parts(*pair)]
         arrays, offsets = _located([norm, up, *matrices])
-        _, _, *products = self._call(
+        results = self._call(
             "project",
-            [
-                _floats(prepared),
-                ShapeDtypeStruct((rounded,), np.uint8),
-                *(_floats(len(x), w.shape[0]) for w in weights),
-            ],
+            [prepared, self._rounded(x.size, weights), *products],
             [count, x, *arrays],
             offsets=offsets,
             formats=np.array([_format_number(weight) for weight in weights], np.int32),
             epsilon=np.float32(epsilon),
+            activation=np.int32(isinstance(given, Gated) and ACTIVATIONS.index(given.activation)),
         )
-        return products
+        return list(results)
+
+    def _rounded(self, inputs: int, weights: Sequence[Tensor]) -> ShapeDtypeStruct:
+        """Room for inputs as int8, or none if they stay float32."""
+        rounds = not self.exact and not all(isinstance(w.format, Floats | Float8) for w in weights)
+        size = inputs // 32 * native.library().jaxinfer_chunk_bytes()
+        return ShapeDtypeStruct((size * rounds,), np.uint8)
+
+    def adapt(self, x: Array, out: Array, adapters: Adapters, offset: int, count: Array) -> Array:
+        return self._call(
+            "adapt",
+            _floats(*out.shape),
+            [count, x, out, adapters.bank, adapters.slots],
+            aliases={2: 0},
+            offset=np.int64(offset),
+            rank=np.int32(adapters.rank),
+        )
+
+    def route(
+        self, scores: Array, chosen: int, normalize: bool, count: Array
+    ) -> tuple[Array, Array]:
+        results = [ShapeDtypeStruct((len(scores), chosen), t) for t in (np.int32, np.float32)]
+        ids, shares = self._call("route", results, [count, scores], normalize=normalize)
+        return ids, shares
+
+    def mix_experts(
+        self, x: Array, ids: Array, shares: Array, stacks: Sequence[Tensor], count: Array
+    ) -> Array:
+        experts, inner, hidden = stacks[0].shape
+        arrays, offsets = _located([part for stack in stacks for part in _matrix_parts(stack)])
+        sizes = [
+            (_format_number(s), s.shape[1], s.parts["panels"].bytes // experts) for s in stacks
+        ]
+        scratch = [
+            _floats(ids.size, hidden + 2 * inner),
+            self._rounded(ids.size * max(hidden, inner), stacks),
+            ShapeDtypeStruct((4 * ids.size + experts + 1,), np.int32),
+        ]
+        return self._call(
+            "mix_experts",
+            [_floats(*x.shape), *scratch],
+            [count, x, ids, shares, *arrays],
+            offsets=offsets,
+            stacks=np.array(sizes, np.int64).ravel(),
+            experts=np.int32(experts),
+        )[0]
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:
         arrays, offsets = _located([weight])
@@ -125,6 +186,56 @@ class CpuKernels:
             scale=np.float32(how.scale),
             window=np.int32(how.window or 0),
             soft_cap=np.float32(how.soft_cap or 0),
+        )
+        return out, arena
+
+    def convolve(
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array | None,
+        silu: bool,
+        arena: Array,
+        pages: Pages,
+        place: StatePlace,
+    ) -> tuple[Array, Array]:
+        arrays, offsets = _located([weight, bias])
+        taps = (weight.like if isinstance(weight, Region) else weight).size // x.shape[1]
+        how = {"offsets": offsets, "taps": np.int32(taps), "silu": silu}
+        return self._recur("convolve", x.shape, [x, *arrays], arena, pages, place, **how)
+
+    def delta_rule(
+        self,
+        qkv: Array,
+        log_decay: Array,
+        beta: Array,
+        heads: DeltaHeads,
+        arena: Array,
+        pages: Pages,
+        place: StatePlace,
+    ) -> tuple[Array, Array]:
+        shape, operands = (len(qkv), heads.values, heads.value_dim), [qkv, log_decay, beta]
+        sizes = np.array(heads, np.int64)
+        return self._recur("delta_rule", shape, operands, arena, pages, place, heads=sizes)
+
+    def _recur(
+        self,
+        kernel: str,
+        shape: tuple[int, ...],
+        operands: Sequence[Array],
+        arena: Array,
+        pages: Pages,
+        place: StatePlace,
+        **attributes: Any,
+    ) -> tuple[Array, Array]:
+        offset = place.slot * math.prod(arena.shape[2:]) * arena.dtype.itemsize
+        out, arena = self._call(
+            kernel,
+            [_floats(*shape), ShapeDtypeStruct(arena.shape, arena.dtype)],
+            [*pages, arena, *operands],
+            aliases={3: 1},
+            place=np.array([place.first_page, offset, place.page_floats], np.int64),
+            **attributes,
         )
         return out, arena
 

@@ -7,9 +7,9 @@ from jax import ShapeDtypeStruct
 from numpy.typing import NDArray
 
 from jaxinfer.quant import Affine, Format, Tensor
-from jaxinfer.quant.tensor import total_bytes
+from jaxinfer.quant.tensor import flat_shape, total_bytes
 
-_ROW_PADDING = 64
+ROW_PADDING = 64
 
 
 def kernel_format(format: Format) -> Format:
@@ -40,8 +40,8 @@ def block_columns(format: Format) -> int:
 
 def layout(format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
     """The panels, and any row scales."""
-    format = kernel_format(format)
-    padded = _panel_parts(format, (shape[0] + -shape[0] % _ROW_PADDING, shape[1]))
+    format, shape = kernel_format(format), flat_shape(shape, ROW_PADDING)
+    padded = _panel_parts(format, (shape[0] + -shape[0] % ROW_PADDING, shape[1]))
     apart = {name: part for name, part in format.parts(shape).items() if name not in padded}
     return apart | {"panels": ShapeDtypeStruct((total_bytes(padded.values()),), np.uint8)}
 
@@ -54,7 +54,7 @@ def interleave(matrix: Tensor, lanes: int, out: NDArray[np.uint8]) -> None:
     """Writes [panel][block][part][element of the part][row of the panel] into zeroed `out`."""
     matrix = _for_kernel(matrix)
     rows, columns = matrix.shape
-    panels = (rows + -rows % _ROW_PADDING) // lanes
+    panels = (rows + -rows % ROW_PADDING) // lanes
     blocks = columns // block_columns(matrix.format)
     by_block, whole, at = out.reshape(panels, blocks, -1), rows // lanes, 0
     for name in _panel_parts(matrix.format, matrix.shape):

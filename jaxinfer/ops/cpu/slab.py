@@ -59,7 +59,8 @@ class Slab:
 
     def fill(self, tensors: Iterable[tuple[str, Tensor]], device: Any) -> list[Array]:
         slab = _allocate(self.arrays[0].size)
-        for name, tensor in tensors:
+        for name, given in tensors:
+            tensor = replace(given, shape=self._shapes[name][1]).flattened(panels.ROW_PADDING)
             for part, region in self._parts(name, slab).items():
                 if part == "panels":
                     panels.interleave(tensor, self._lanes, region.view())

@@ -1,0 +1,43 @@
+"""Which adapter is in each slot of the bank."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from jaxinfer.errors import RequestError
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    slot: int
+    # New at each loading, so that no context crosses even to a namesake.
+    identity: bytes = field(default_factory=lambda: secrets.token_bytes(16))
+
+
+class Slots:
+    """Any thread may look. Only the engine's own changes them."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self.loaded: dict[str, Adapter] = {}
+
+    def get(self, name: str) -> Adapter:
+        if (adapter := (loaded := self.loaded).get(name)) is None:
+            others = ", ".join(loaded) or "none"
+            raise RequestError(f"the adapter {name!r:.200} is not loaded (loaded: {others})")
+        return adapter
+
+    def vacancy(self, name: str) -> Adapter:
+        if name in self.loaded:
+            raise RequestError(f"the adapter {name!r} is loaded already")
+        if not (free := set(range(self._count)) - {a.slot for a in self.loaded.values()}):
+            raise RequestError(
+                f"there is no room for the adapter {name!r}: engine.max_adapters is {self._count}"
+            )
+        return Adapter(name, min(free))
+
+    def add(self, adapter: Adapter) -> None:
+        self.loaded = self.loaded | {adapter.name: adapter}
+
+    def remove(self, adapter: Adapter) -> None:
+        self.loaded = {name: a for name, a in self.loaded.items() if a != adapter}

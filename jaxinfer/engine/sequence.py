@@ -1,0 +1,49 @@
+"""A run of tokens that the scheduler takes through the model."""
+
+import hashlib
+from array import array
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxinfer.engine.pool import BlockTables
+
+
+@dataclass(eq=False)
+class Sequence:
+    owner: Any
+    tokens: list[int]  # the prompt, and what has been read back since
+    picked: int  # the first position whose logits are wanted and have not been asked for
+    # It draws tokens until it is this long. With None, it waits to be given each next token.
+    final_length: int | None
+    scope: bytes = b""  # it shares contexts only with sequences of the same
+    checkpoints: list[int] = field(default_factory=list)  # sorted lengths that others may want
+    adapter: int = -1
+
+    blocks: BlockTables = field(default_factory=list)
+    cached: int = 0  # tokens whose keys are in the cache, or will be after the steps launched
+    reused: int | None = None  # how many were there when it first started
+    unread: deque[int] = field(default_factory=deque)  # where in its step each new token will be
+    digests: list[bytes] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + len(self.unread)
+
+    @property
+    def is_ready(self) -> bool:
+        return self.picked < self.length
+
+    def read(self, token: int) -> None:
+        """Takes the oldest token that it drew."""
+        self.unread.popleft()
+        self.tokens.append(token)
+
+    def history(self, page: int, page_tokens: int) -> bytes:
+        """A digest of its scope and its tokens before that page."""
+        digests = self.digests
+        while (known := len(digests)) <= page:
+            tokens = array("i", self.tokens[(known - 1) * page_tokens : known * page_tokens])
+            data = b"page" + digests[-1] + tokens.tobytes() if known else b"root" + self.scope
+            digests.append(hashlib.sha256(data).digest())
+        return digests[page]

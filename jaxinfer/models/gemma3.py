@@ -1,0 +1,120 @@
+"""Gemma 3: a norm on both sides of each branch, and five windowed layers to each global one."""
+
+from typing import Annotated, Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from msgspec import Meta
+
+from jaxinfer.layers.attention import Attention
+from jaxinfer.layers.basic import GatedMLP, RMSNorm
+from jaxinfer.layers.rope import Angles, Rope
+from jaxinfer.layers.step import Step
+from jaxinfer.models import llama
+from jaxinfer.models.config_json import decoder_fields, layer_windows, rope_parameters
+from jaxinfer.models.decoder import Decoder, DecoderConfig
+from jaxinfer.models.family import Family
+from jaxinfer.models.names import Names
+
+Positive = Annotated[float, Meta(gt=0)]
+
+
+class Gemma3Config(DecoderConfig, frozen=True, kw_only=True):
+    window_rope: Rope
+    query_pre_attn_scalar: Positive
+    final_logit_softcapping: Positive | None
+
+
+class Layer(nnx.Module):
+    def __init__(self, c: Gemma3Config, attention: Attention) -> None:
+        self.input_layernorm = RMSNorm(c.hidden, c.rms_norm_eps)
+        self.self_attn = attention
+        self.post_attention_layernorm = RMSNorm(c.hidden, c.rms_norm_eps)
+        self.pre_feedforward_layernorm = RMSNorm(c.hidden, c.rms_norm_eps)
+        self.mlp = GatedMLP(c.hidden, ("mlp", c.intermediate_size), activation="gelu")
+        self.post_feedforward_layernorm = RMSNorm(c.hidden, c.rms_norm_eps)
+
+    def __call__(self, x: Array, angles: Angles, step: Step) -> Array:
+        mixed = self.self_attn(self.input_layernorm.of(x), angles, step)
+        x = x + self.post_attention_layernorm(mixed, step)
+        changed = self.mlp(self.pre_feedforward_layernorm.of(x), step)
+        return x + self.post_feedforward_layernorm(changed, step)
+
+
+class Gemma3(Decoder):
+    config: Gemma3Config
+
+    def layer(self, layer: int) -> Layer:
+        scale = self.config.query_pre_attn_scalar**-0.5
+        return Layer(self.config, self.attention(layer, scale=scale))
+
+    def embed(self, ids: Array, step: Step) -> Array:
+        return super().embed(ids, step) * self.config.hidden_size**0.5
+
+    def __call__(self, x: Array, positions: Array, step: Step) -> Array:
+        c = self.config
+        far, near = (self.angles(rope, positions, step) for rope in (c.rope, c.window_rope))
+        for layer, window in zip(self.layers, c.windows, strict=True):
+            x = layer(x, near if window else far, step)
+        return x
+
+    def logits(self, hidden: Array, step: Step) -> Array:
+        logits, cap = super().logits(hidden, step), self.config.final_logit_softcapping
+        return cap * jnp.tanh(logits / cap) if cap else logits
+
+
+# The published configs with a vision tower leave these out.
+_DEFAULTS = {"vocab_size": 262_208, "head_dim": 256, "sliding_window": 4096}
+_DEFAULTS |= {"num_attention_heads": 8, "num_key_value_heads": 4, "tie_word_embeddings": True}
+
+
+def read_config(config: dict[str, Any]) -> dict[str, Any]:
+    """As in transformers, `attn_logit_softcapping` means nothing."""
+    config = _DEFAULTS | config
+    if (activation := config.get("hidden_activation", "gelu_pytorch_tanh")) != "gelu_pytorch_tanh":
+        raise ValueError(f"hidden_activation {activation!r} is not supported")
+    if config.get("use_bidirectional_attention"):
+        raise ValueError("use_bidirectional_attention is not supported")
+    ropes = config.get("rope_parameters") or {}
+    far = {"rope_theta": config.get("rope_theta", 1e6), "hidden_act": "silu"}
+    far["rope_scaling"] = (ropes.get("full_attention") or {}) | (config.get("rope_scaling") or {})
+    near = {"rope_theta": config.get("rope_local_base_freq", 1e4)}
+    near["rope_scaling"] = ropes.get("sliding_attention")
+    fields = decoder_fields(config | far | {"rope_parameters": None}, trained_context=131_072)
+    pattern, layers = config.get("sliding_window_pattern", 6), range(len(fields["windows"]))
+    kinds = ["sliding_attention" if (i + 1) % pattern else "full_attention" for i in layers]
+    config["layer_types"] = config.get("layer_types") or kinds
+    return fields | {
+        "windows": layer_windows(config, config["sliding_window"]),
+        "window_rope": rope_parameters(near, fields["max_position_embeddings"]),
+        "qk_norm": True,
+        "qkv_bias": config.get("attention_bias", False),
+        "output_bias": config.get("attention_bias", False),
+        "query_pre_attn_scalar": config.get("query_pre_attn_scalar", 256),
+        "final_logit_softcapping": config.get("final_logit_softcapping"),
+    }
+
+
+SAFETENSORS_NAMES: Names = llama.SAFETENSORS_NAMES.extended(
+    {},
+    unused=r"^(model\.)?(vision_tower|multi_modal_projector)\.",
+    values={r"norm\.weight$": lambda x: 1 + x},
+)
+GGUF_NAMES: Names = llama.GGUF_NAMES.extended(
+    {
+        "layers.{}.post_attention_layernorm": "blk.{}.post_attention_norm",
+        "layers.{}.pre_feedforward_layernorm": "blk.{}.ffn_norm",
+        "layers.{}.post_feedforward_layernorm": "blk.{}.post_ffw_norm",
+    }
+)
+
+FAMILY: Family = Family(
+    "gemma3",
+    Gemma3Config,
+    Gemma3,
+    read_config,
+    SAFETENSORS_NAMES,
+    GGUF_NAMES,
+    aliases=("gemma3_text",),
+)

@@ -1,0 +1,33 @@
+"""What a file format calls a family's tensors, and how it stores them."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Names:
+    """From the name of our module, or of one weight, to theirs, with `{}` for a layer's number.
+
+    Modules that share a name are stacked in one tensor, in the order in which a model makes them.
+    """
+
+    modules: Mapping[str, str]
+    prefix: str = ""  # a module that is not listed keeps its name, after this
+    transposed: tuple[str, ...] = ()  # endings of the float tensors that are [inputs, outputs]
+    unused: str = "(?!)"  # a pattern for the tensors that a text model does without
+    # By a pattern for their name, what turns a stored vector into ours.
+    values: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
+    # Endings of tensors that some files have in place of others, whose rows they stack.
+    joined: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def __call__(self, weight: str) -> str:
+        numbers, pattern = re.findall(r"\b\d+\b", weight), re.sub(r"\b\d+\b", "{}", weight)
+        module, _, leaf = pattern.rpartition(".")
+        theirs = f"{self.modules.get(module, self.prefix + module)}.{leaf}"
+        return self.modules.get(pattern, theirs).format(*numbers)
+
+    def extended(self, modules: Mapping[str, str], **changes: Any) -> "Names":
+        joined = {**self.joined, **changes.pop("joined", {})}
+        return replace(self, modules={**self.modules, **modules}, joined=joined, **changes)

@@ -1,0 +1,119 @@
+"""Short convolutions and the gated delta rule, in plain JAX."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxinfer.ops import state_pages
+from jaxinfer.ops.backend import DeltaHeads, Pages, StatePlace
+from jaxinfer.ops.token_tiles import TokenTiles
+
+CHUNK_TOKENS = 64
+
+_einsum = partial(jnp.einsum, precision="highest")
+_matmul = partial(jnp.matmul, precision="highest")
+
+
+@partial(jax.jit, static_argnames="place")
+def convolve(
+    x: Array, weight: Array, arena: Array, pages: Pages, place: StatePlace
+) -> tuple[Array, Array]:
+    (tokens, channels), taps = x.shape, weight.reshape(-1, x.shape[1])
+    kept, rows = len(taps) - 1, jnp.arange(len(pages.lengths))
+    tails = state_pages.read(arena, pages, place, kept * channels)
+    inputs = jnp.concatenate([x, tails.reshape(-1, channels)])
+
+    def before(token: Array, row: Array, back: int) -> Array:
+        within = token - back - pages.starts[row]
+        return inputs[jnp.where(within >= 0, token - back, tokens + (row + 1) * kept + within)]
+
+    each = jnp.arange(tokens)
+    terms = (tap * before(each, pages.rows_of(each), kept - i) for i, tap in enumerate(taps))
+    tails = jnp.concatenate([before(pages.starts[1:], rows, kept - i) for i in range(kept)], 1)
+    return sum(terms, jnp.zeros_like(x)), state_pages.write(arena, pages, place, tails)
+
+
+def split_heads(qkv: Array, heads: DeltaHeads) -> tuple[Array, Array, Array]:
+    """Each as [tokens, value heads, dim], with q and k at their lengths."""
+    q, k, v = jnp.split(qkv, [heads.keys * heads.key_dim * n for n in (1, 2)], axis=1)
+    q, k = (x.reshape(len(x), heads.keys, -1) for x in (q, k))
+    q, k = (x * lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + 1e-6) for x in (q, k))
+    q, k = (x.repeat(heads.values // heads.keys, axis=1) for x in (q, k))
+    return q * heads.key_dim**-0.5, k, v.reshape(len(v), heads.values, -1)
+
+
+class Chunks(NamedTuple):
+    """All of the delta rule that does not depend on the state S, for [tiles, heads].
+
+    changes = values - erasing @ S;  out = queries @ S + mixing @ changes;
+    S = kept * S + keys.T @ changes
+    """
+
+    values: Array  # [..., height, value_dim]
+    erasing: Array  # [..., height, key_dim], as are the next two
+    queries: Array
+    keys: Array
+    mixing: Array  # [..., height, height]
+    kept: Array  # [...]
+
+    @staticmethod
+    def of(
+        qkv: Array, log_decay: Array, beta: Array, tiles: TokenTiles, heads: DeltaHeads
+    ) -> "Chunks":
+        given = *split_heads(qkv, heads), log_decay[..., None], beta[..., None]
+        q, k, v, log_decay, beta = (tiles.gather(x).swapaxes(1, 2) for x in given)
+        faded = jnp.cumsum(log_decay, axis=2)
+        is_seen = np.tri(q.shape[2], dtype=bool)
+        between = jnp.exp(jnp.where(is_seen, faded - faded.swapaxes(2, 3), -jnp.inf))
+        untangle = _inverse(beta * between * _einsum("...td,...sd->...ts", k, k))
+        return Chunks(
+            _matmul(untangle, beta * v),
+            _matmul(untangle, beta * jnp.exp(faded) * k),
+            jnp.exp(faded) * q,
+            jnp.exp(faded[:, :, -1:] - faded) * k,
+            between * _einsum("...td,...sd->...ts", q, k),
+            jnp.exp(faded[:, :, -1, 0]),
+        )
+
+
+def _inverse(lower: Array) -> Array:
+    """Of I plus what lies below the diagonal, by inverting blocks that double in size."""
+    index = np.arange(size := lower.shape[-1])
+    inverse = jnp.broadcast_to(jnp.eye(size), lower.shape)
+    for block in (index >> level for level in range((size - 1).bit_length())):
+        corner = jnp.where((block[:, None] == block + 1) & (block % 2 == 0), lower, 0)
+        inverse -= _matmul(_matmul(inverse, corner), inverse)
+    return inverse
+
+
+@partial(jax.jit, static_argnames=("heads", "place"))
+def delta_rule(
+    qkv: Array,
+    log_decay: Array,
+    beta: Array,
+    heads: DeltaHeads,
+    arena: Array,
+    pages: Pages,
+    place: StatePlace,
+) -> tuple[Array, Array]:
+    tokens, rows = len(qkv), len(pages.lengths)
+    tiles = TokenTiles.cut(pages.starts, tokens, 1 if tokens <= rows else CHUNK_TOKENS)
+    chunks = Chunks.of(qkv, log_decay, beta, tiles, heads)
+
+    def advance(tile: Array, carried: tuple[Array, Array]) -> tuple[Array, Array]:
+        (states, out), chunk = carried, Chunks(*(part[tile] for part in chunks))
+        state = states[tiles.run[tile]]
+        changes = chunk.values - _matmul(chunk.erasing, state)
+        out = out.at[tile].set(_matmul(chunk.queries, state) + _matmul(chunk.mixing, changes))
+        state = chunk.kept[:, None, None] * state + _einsum("htk,htv->hkv", chunk.keys, changes)
+        return states.at[tiles.run[tile]].set(state), out
+
+    states = state_pages.read(arena, pages, place, heads.values * heads.head_floats)
+    states = states.reshape(rows, heads.values, heads.key_dim, heads.value_dim)
+    states, out = lax.fori_loop(0, tiles.starts[-1], advance, (states, chunks.values))
+    arena = state_pages.write(arena, pages, place, states.reshape(rows, -1))
+    return tiles.join(out.swapaxes(1, 2)), arena

@@ -1,0 +1,48 @@
+"""Cutting ragged runs of tokens into tiles of equal height, each within one run."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+
+class TokenTiles(NamedTuple):
+    starts: Array  # [runs + 1] run i has the tiles from starts[i] up to starts[i + 1]
+    run: Array  # [tiles]
+    tokens: Array  # [tiles, height]
+    is_real: Array  # the same
+    places: Array  # [tokens] where each went, along tiles and heights
+
+    @staticmethod
+    def cut(starts: Array, tokens: int, height: int) -> "TokenTiles":
+        """Run i has the tokens from `starts[i]` up to `starts[i + 1]`."""
+        count = min(tokens, tokens // height + len(starts) - 1)
+        tiled = jnp.pad(jnp.cumsum(-(-jnp.diff(starts) // height)), (1, 0))
+        run, owner = _owners(tiled, count), _owners(starts, tokens)
+        first = starts[run] + (jnp.arange(count) - tiled[run]) * height
+        taken = first[:, None] + jnp.arange(height)
+        places = tiled[owner] * height + jnp.arange(tokens) - starts[owner]
+        return TokenTiles(tiled, run, taken, taken < starts[run + 1, None], places)
+
+    def gather(self, x: Array) -> Array:
+        """[tokens, ...] to [tiles, height, ...], padded with zeros."""
+        return jnp.where(jnp.expand_dims(self.is_real, range(2, x.ndim + 1)), x[self.tokens], 0)
+
+    def join(self, tiled: Array) -> Array:
+        return tiled.reshape(-1, *tiled.shape[2:])[self.places]
+
+
+def _owners(starts: Array, count: int) -> Array:
+    return (jnp.arange(count)[:, None] >= starts[None, 1:-1]).sum(axis=1)
+
+
+def by_expert(ids: Array, experts: int, count: Array, height: int) -> TokenTiles:
+    """A run for each expert. `places` has the shape of ids [tokens, chosen]."""
+    keys = jnp.where(jnp.arange(len(ids))[:, None] < count, ids, experts).ravel()
+    order = jnp.argsort(keys)
+    starts = (keys < jnp.arange(experts + 1)[:, None]).sum(axis=1)
+    tiles = TokenTiles.cut(starts, keys.size, height)
+    places = jnp.zeros_like(order).at[order].set(tiles.places, unique_indices=True)
+    return tiles._replace(
+        tokens=order[tiles.tokens] // ids.shape[1], places=places.reshape(ids.shape)
+    )

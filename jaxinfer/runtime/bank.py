@@ -1,0 +1,55 @@
+"""Room for low-rank adapters: one array of fixed shape, so that loading one compiles nothing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax import ShapeDtypeStruct
+from numpy.typing import NDArray
+
+from jaxinfer.layers.basic import Linear
+from jaxinfer.layers.weights import modules
+from jaxinfer.models import LanguageModel
+
+LowRank = tuple[NDArray[Any], NDArray[Any]]  # [rank, inputs] and [rank, outputs]
+
+
+def adaptable(model: LanguageModel) -> dict[str, Linear]:
+    """The linear maps of the layers."""
+    return {name: m for name, m in modules(model) if isinstance(m, Linear) and "." in name}
+
+
+@dataclass(frozen=True)
+class Bank:
+    """`Adapters` in ops/backend.py has the layout."""
+
+    slots: int
+    rank: int
+    floats: int  # of a slot
+
+    @staticmethod
+    def install(model: LanguageModel, slots: int, rank: int) -> "Bank":
+        """Tells each linear map where its part of a slot is."""
+        floats = 0
+        for linear in adaptable(model).values() if slots else ():
+            linear.adapter_offset = floats
+            floats += 1 + rank * (linear.inputs[1] + linear.outputs[1])
+        return Bank(slots, rank, floats)
+
+    @property
+    def array(self) -> ShapeDtypeStruct | None:
+        return ShapeDtypeStruct((self.slots, self.floats), np.float32) if self.slots else None
+
+    @property
+    def bytes(self) -> int:
+        return 4 * self.slots * self.floats
+
+    def pack(self, model: LanguageModel, adapter: Mapping[str, LowRank]) -> NDArray[np.float32]:
+        slot, linears = np.zeros(self.floats, np.float32), adaptable(model)
+        for name, (down, up) in adapter.items():
+            rest = slot[linears[name].adapter_offset :]
+            rest[0] = len(down)
+            rest[1:][: down.size] = down.ravel()
+            rest[1 + self.rank * down.shape[1] :][: up.size] = up.ravel()
+        return slot
