@@ -103,3 +103,19 @@ def command(capsys):
         return exited.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def compiler_work():
+    """What JAX itself reports having traced, lowered or compiled."""
+    import jax
+
+    seen = []
+
+    def listen(name, *_, **__):
+        if "/compile/" in name:
+            seen.append(name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -97,7 +97,7 @@ def test_a_file_saved_on_windows(tmp_path):
         ("generation.sampling.top_p=nan", "generation.sampling.top_p = nan"),
         ("speculative.backend=mtp", "speculative.backend is not supported yet"),
         ("distributed.parallel.tp=2", "distributed.parallel.tp is not supported yet"),
-        ("adapters.mine=folder", "adapters"),
+        ("adapters=folder", "a table of names and folders"),
     ],
 )
 def test_mistakes_are_named(flag, message):

@@ -64,6 +64,32 @@ int main() {
   each_set("rms_norm", 3 * 77, [&](auto& k, float* out) { k.rms_norm(x, x + 500, 0.01f, 3, 77, out, 1); });
   each_set("swiglu", 3 * 77, [&](auto& k, float* out) { k.gate(Activation::kSilu, x, x + 500, 3, 77, out, 1); });
   each_set("rotate", 3 * 44, [&](auto& k, float* out) { k.rotate(x, x + 500, x + 600, 3, 2, 22, out, 1); });
+  for (bool convolves : {true, false}) {
+    each_set(convolves ? "convolve" : "delta_rule", 31 * 74, [&](auto& kernels, float* out) {
+      Floats arena(3 * 500), decay(62, -0.1f), beta(62, 0.6f);
+      const int32_t table[] = {2, 0, 1};
+      for (int32_t length : {30, 31}) {
+        const int32_t first = length > 30 ? 30 : 0, starts[] = {0, length - first};
+        const Recurrence batch{starts, &length, table, 1, 3, (uint8_t*)arena.data(), 2000, 500};
+        if (convolves) kernels.convolve(batch, {x, x + 5000, nullptr, out + first * 74, 74, 4, true}, kThreads);
+        else kernels.delta_rule(batch, {x, decay.data(), beta.data(), out + first * 74, 1, 2, 20, 37}, kThreads);
+      }
+    });
+  }
+  each_set("mix_experts", 3 * 64, [&](auto& kernels, float* out) {
+    int32_t ids[6], indices[4 * 6 + 4];
+    Floats shares(6), wide(6 * 3 * 64), weights(3 * 64 * 64);
+    for (size_t i = 0; i < weights.size(); ++i) weights[i] = x[i] / 16;
+    const Matrix stack{(const uint8_t*)weights.data(), 0, 64, nullptr, nullptr, 64 * 64 * 4};
+    kernels.route(x, 3, 3, 2, false, ids, shares.data(), 1);
+    kernels.mix_experts({x, ids, shares.data(), out, 3, 2, 3, stack, stack, stack, wide.data(), nullptr, indices}, kThreads);
+  });
+  each_set("adapt", 3 * 21, [&](auto& kernels, float* out) {
+    Floats bank(x, x + 1 + 2 * (13 + 21));
+    bank[0] = 2;
+    const int32_t slots[] = {0, -1, 0};
+    kernels.adapt({x + 99, bank.data(), slots, out, 3, 13, 21, 2, 0}, 1);
+  });
   each_set("draw", 3, [&](auto& kernels, float* out) {
     const Draw draws[] = {{0, 0, 1, 0, 0, 0, -1}, {1, 40, 1, 0, .3f, .7f, -1}, {.8f, 0, .9f, .01f, .6f, .2f, -1}};
     int32_t tokens[3];

@@ -89,7 +89,7 @@ def test_products(results, format):
 
 def test_all_else_equals_the_portable_kernels(results):
     others = {label: by_set for label, by_set in results.items() if label.count("/") < 2}
-    assert len(others) == 10
+    assert len(others) == 14
     for label, by_set in others.items():
         assert np.ptp(by_set["portable"]) > 0
         for name in SETS[1:]:

@@ -21,7 +21,7 @@ BLOCK_BYTES = 2 * 2 * 2 * 64 * 16 * 4  # layers, K and V, heads, tokens, head si
 
 def wait_until_idle(llm):
     scheduler, deadline = llm._pipeline.engine.scheduler, time.monotonic() + 30
-    while scheduler.pool.free < scheduler.pool.size or scheduler.waiting:
+    while scheduler.pool.available < scheduler.pool.size or scheduler.waiting:
         assert time.monotonic() < deadline, "pages were not returned"
         time.sleep(0.01)
 
@@ -64,7 +64,7 @@ def test_a_cancelled_request_stops_and_returns_its_pages(llm):
     cancels.append(engine.submit(Request([1, 2], max_tokens=400), listener))
     llm.generate([3], max_tokens=20, ignore_eos=True)
     wait_until_idle(llm)
-    assert events == [Started()]
+    assert list(map(type, events)) == [Started]
 
 
 def test_a_request_whose_logits_are_nan_fails_alone(tiny_copy, llm):

@@ -1,23 +1,36 @@
-"""The scheduler and pool, against a simulated device that checks every page it reads."""
+"""The scheduler, pool and context cache, against a simulated device that checks all it reads."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from jaxinfer.engine.contexts import ContextCache
+from jaxinfer.engine.costs import Costs
 from jaxinfer.engine.pool import PagePool
-from jaxinfer.engine.scheduler import Limits, Scheduler, Sequence
-from jaxinfer.runtime.work import SCORED_TOKENS
+from jaxinfer.engine.scheduler import Limits, Scheduler
+from jaxinfer.engine.sequence import Sequence
+from jaxinfer.layers.cache import Group
+from jaxinfer.runtime.work import GONE, SCORED_TOKENS
 
-PAGE, GROUPS, LONGEST, STOP = 8, 2, 96, 0
+PAGE, LONGEST, STOP = 8, 96, 0
+FULL, WINDOW, STATE = Group(None, 0, PAGE), Group(11, 0, PAGE), Group(None, 3, PAGE)
+MODELS = [[FULL], [FULL, STATE], [WINDOW, FULL, WINDOW], [WINDOW], [Group(1, 0, PAGE), STATE]]
+COSTS = Costs.guess(True, 1e9, 1, 16)
+
+
+def scheduler_of(groups, blocks, limits, host=0, reuses=True, costs=COSTS):
+    pool = PagePool(blocks, groups)
+    return Scheduler(pool, ContextCache(pool, host, costs), limits, reuses=reuses)
 
 
 class Request(NamedTuple):
     prompt: list[int]
     max_tokens: int
     stop_token_ids: frozenset[int]
-    first_pick: int
+    scope: bytes
 
 
 def next_token(context):
@@ -38,73 +51,74 @@ def picked(chunk):
 
 
 class Device:
-    def __init__(self):
-        self.slots, self.sampled = {}, []
+    """A slot of a page, or a page of state, holds all that its value would depend on."""
 
-    def run(self, chunks):
-        for source, target in (copy for chunk in chunks for copy in chunk.copies):
-            self.slots |= {(target, at): self.slots.get((source, at)) for at in range(PAGE)}
-        for chunk in chunks:
-            for at, token in enumerate(chunk.tokens, chunk.position):
-                for table in chunk.blocks:
-                    known = token if token >= 0 else self.sampled[-1 - token]
-                    self.slots[table[at // PAGE], at % PAGE] = known
-        self.sampled = [next_token(self.context(c)[: at + 1]) for c in chunks for at in picked(c)]
+    def __init__(self, groups):
+        self.groups, self.blocks, self.sampled = groups, {}, []
+
+    def run(self, planned, copies):
+        for source, target in copies:
+            self.blocks[target] = dict(self.blocks[source])
+        copies.clear()
+        written = Counter()
+        contexts = [self.advance(sequence, chunk, written) for sequence, chunk in planned]
+        assert max(written.values()) == 1
+        pairs = zip(contexts, planned, strict=True)
+        self.sampled = [next_token(seen[: at + 1]) for seen, (_, c) in pairs for at in picked(c)]
         return self.sampled
 
-    def context(self, chunk):
-        (context,) = {
-            tuple(self.slots[table[at // PAGE], at % PAGE] for at in range(chunk.end))
-            for table in chunk.blocks
-        }
+    def advance(self, sequence, chunk, written):
+        new = (token if token >= 0 else self.sampled[-1 - token] for token in chunk.tokens)
+        context, start = (*sequence.tokens[: chunk.position], *new), chunk.position
+        for number, (group, table) in enumerate(zip(self.groups, chunk.blocks, strict=True)):
+
+            def value(length, page=None, number=number):
+                return sequence.owner.scope, number, page, context[:length]
+
+            if group.state_pages:
+                for page, block in enumerate(table):
+                    assert not start or self.blocks[block] == {"state": value(start, page)}
+                    self.blocks[block] = {"state": value(chunk.end, page)}
+                written.update(table)
+                continue
+            written.update(table[start // PAGE :])
+            for at in range(max(0, start + 1 - group.window) if group.window else 0, chunk.end):
+                assert table[at // PAGE] != GONE
+                page = self.blocks.setdefault(table[at // PAGE], {})
+                if at >= start:
+                    page[at % PAGE] = value(at + 1)
+                assert page[at % PAGE] == value(at + 1)
         return context
 
 
-class Scheduling(RuleBasedStateMachine):
-    @initialize(
-        spare=st.integers(0, 12),
-        rows=st.integers(1, 5),
-        budget=st.sampled_from([5, 16, 80]),
-        is_static=st.booleans(),
-    )
-    def start(self, spare, rows, budget, is_static):
-        pool = PagePool(GROUPS * LONGEST // PAGE + spare, lambda n: [-(-n // PAGE)] * GROUPS)
-        self.scheduler = Scheduler(pool, Limits(rows, budget, min(budget, 16), is_static))
-        self.device, self.live, self.unread = Device(), {}, ([], [])
+class Driver:
+    """Plays the engine's part."""
 
-    @rule(
-        length=st.integers(1, LONGEST - 1),
-        max_tokens=st.sampled_from([1, 2, 30, LONGEST]),
-        kind=st.sampled_from(["plain", "stopping", "scored", "forking"]),
-    )
-    def submit(self, length, max_tokens, kind):
-        prompt = [100 * len(self.live) + i for i in range(length)]
-        stop, first = frozenset([STOP] * (kind == "stopping")), (length - 1) * (kind != "scored")
-        request = Request(prompt, min(max_tokens, LONGEST - length), stop, first)
+    def __init__(self, scheduler):
+        self.scheduler, self.device = scheduler, Device(scheduler.pool.groups)
+        self.live, self.unread, self.texts = {}, ([], []), [[]]
+
+    def add(self, prompt, max_tokens, kind="plain", scope=b"", checkpoints=()):
+        length, stop = len(prompt), frozenset([STOP] * (kind == "stopping"))
+        request = Request(prompt, min(max_tokens, LONGEST - length), stop, scope)
+        first = (length - 1) * (kind != "scored")
         final_length = None if kind == "forking" else length + request.max_tokens
-        self.scheduler.add(sequence := Sequence(request, list(prompt), first, final_length))
-        self.live[sequence] = first  # the next position to be picked
-
-    @precondition(lambda self: self.live)
-    @rule(index=st.integers(0, 100))
-    def cancel(self, index):
-        self.end(list(self.live)[index % len(self.live)])
-
-    @rule(count=st.integers(1, 20))
-    def steps(self, count):
-        for _ in range(count):
-            self.step()
+        kept = sorted({at for at in checkpoints if at < length})
+        self.scheduler.add(s := Sequence(request, list(prompt), first, final_length, scope, kept))
+        self.live[s] = first  # the next position to be picked
+        return s
 
     def step(self):
-        planned = self.scheduler.schedule()
+        planned, limits = self.scheduler.schedule(), self.scheduler.limits
         chunks = [chunk for _, chunk in planned]
-        assert len(chunks) <= self.scheduler.limits.rows
+        assert len(chunks) <= limits.rows
         assert all(chunk.tokens for chunk in chunks)
-        assert sum(len(chunk.tokens) for chunk in chunks) <= self.scheduler.limits.tokens
+        assert sum(len(chunk.tokens) for chunk in chunks) <= limits.tokens
         assert sum(chunk.picks for chunk in chunks) <= len(chunks) + SCORED_TOKENS
         if self.live and not planned and not self.unread[0]:
             self.scheduler.unblock()
-        previous, self.unread = self.unread, (planned, self.device.run(chunks) if chunks else [])
+        tokens = self.device.run(planned, self.scheduler.pool.copies) if planned else []
+        previous, self.unread = self.unread, (planned, tokens)
         rows = [(sequence, at) for sequence, chunk in previous[0] for at in picked(chunk)]
         for (sequence, position), token in zip(rows, previous[1], strict=True):
             if sequence in self.live:
@@ -112,10 +126,8 @@ class Scheduling(RuleBasedStateMachine):
 
     def take(self, sequence, position, token):
         request = sequence.owner
-        assert (position, token) == (
-            self.live[sequence],
-            next_token(sequence.tokens[: position + 1]),
-        )
+        assert position == self.live[sequence]
+        assert token == next_token(sequence.tokens[: position + 1])
         self.live[sequence] += 1
         if position + 1 < len(request.prompt):
             return
@@ -134,29 +146,143 @@ class Scheduling(RuleBasedStateMachine):
 
     def end(self, sequence):
         del self.live[sequence]
+        self.texts.append(sequence.tokens)
         self.scheduler.remove(sequence)
 
+    def finish(self):
+        """Nobody starves."""
+        for _ in range(10 * LONGEST * (1 + len(self.live))):
+            if self.live:
+                self.step()
+        assert not self.live
+
+    def ask(self, *arguments, **keywords):
+        sequence = self.add(*arguments, **keywords)
+        self.finish()
+        return sequence
+
+
+class Scheduling(RuleBasedStateMachine):
+    driver = None
+
+    @initialize(
+        groups=st.sampled_from(MODELS),
+        spare=st.sampled_from([0, 1, 5, 12, 60]),
+        host=st.sampled_from([0, 2, 9, 200]),
+        rows=st.integers(1, 5),
+        budget=st.sampled_from([5, 16, 80]),
+        is_static=st.booleans(),
+        reuses=st.sampled_from([True, True, False]),
+    )
+    def start(self, groups, spare, host, rows, budget, is_static, reuses):
+        blocks = sum(group.most_pages(LONGEST, budget) for group in groups) + spare
+        limits = Limits(rows, budget, min(budget, 16), is_static)
+        self.driver = Driver(scheduler_of(groups, blocks, limits, host, reuses))
+
+    @rule(
+        earlier=st.integers(0, 100),
+        shared=st.sampled_from([0, 5, 16, 43, LONGEST]),
+        added=st.sampled_from([0, 1, 9, 40]),
+        max_tokens=st.sampled_from([1, 2, 30, LONGEST]),
+        kind=st.sampled_from(["plain", "stopping", "scored", "forking"]),
+        scope=st.sampled_from([b"", b"", b"other"]),
+        checkpoints=st.sampled_from([(), (5, 16), (8, 43, 44)]),
+    )
+    def submit(self, earlier, shared, added, max_tokens, kind, scope, checkpoints):
+        texts = self.driver.texts
+        prompt = texts[earlier % len(texts)][:shared] + [100 + len(texts)] * added
+        texts.append(prompt := prompt[: LONGEST - 1] or [1])
+        self.driver.add(prompt, max_tokens, kind, scope, checkpoints)
+
+    @precondition(lambda self: self.driver.live)
+    @rule(index=st.integers(0, 100))
+    def cancel(self, index):
+        self.driver.end(list(self.driver.live)[index % len(self.driver.live)])
+
+    @precondition(lambda self: self.driver.scheduler.running)
+    @rule()
+    def pause(self):
+        self.driver.scheduler._preempt()
+
+    @rule(count=st.integers(1, 40))
+    def evict(self, count):
+        pool = self.driver.scheduler.pool
+        pool.release([pool.take() for _ in range(min(count, pool.available))])
+
+    @rule(count=st.integers(1, 30))
+    def steps(self, count):
+        for _ in range(count):
+            self.driver.step()
+
     @invariant()
-    def no_page_leaks(self):
-        """One that was wrongly shared would give a wrong token."""
-        held = {block for sequence in self.live for table in sequence.blocks for block in table}
-        assert len(held) == self.scheduler.pool.size - self.scheduler.pool.free
+    def nothing_leaks(self):
+        pool, shelves = self.driver.scheduler.pool, self.driver.scheduler.contexts.shelves
+        used = {block for s in self.driver.live for table in s.blocks for block in table} - {GONE}
+        kept = {block for blocks in shelves.device.values() for block in blocks}
+        assert (pool.available, pool.free) == (pool.size - len(used), pool.size - len(used | kept))
+        away = [place - pool.size for places in shelves.host.values() for place in places]
+        assert len(away) == len(set(away)) == shelves.host_used
+        assert all(0 <= place < shelves.host_size for place in away)
+        assert sum(map(len, shelves._sorted.values())) == len(shelves.device) + len(shelves.host)
 
     def teardown(self):
-        """Nobody starves."""
-        for _ in range(10 * LONGEST * (1 + len(getattr(self, "live", ())))):
-            if getattr(self, "live", None):
-                self.step()
-        assert not getattr(self, "live", None)
+        if self.driver:
+            self.driver.finish()
+            self.nothing_leaks()
 
 
 TestScheduling = Scheduling.TestCase
-TestScheduling.settings = settings(max_examples=150, stateful_step_count=30)
+TestScheduling.settings = settings(max_examples=300, stateful_step_count=30)
+
+
+def driver_of(groups, blocks=100, **options):
+    return Driver(scheduler_of(groups, blocks, Limits(4, 16, 16), **options))
+
+
+def test_kv_is_reused_to_the_token_and_a_state_only_where_it_was_kept():
+    first, parting = list(range(100, 150)), [*range(100, 137), 7, 7]
+    for groups, expected in [([FULL], 37), ([WINDOW, FULL], 37), ([FULL, STATE], 20)]:
+        driver = driver_of(groups)
+        whole = driver.ask(first, 5, checkpoints=[20]).tokens
+        assert driver.ask(parting, 1).reused == expected
+        assert driver.ask([*parting[:37], 8], 1).reused == 37
+        assert driver.ask([*whole, 9], 1).reused == 54
+        assert driver.ask([*whole, 9], 1, scope=b"other").reused == 0
+
+
+def test_the_least_recently_used_context_goes_first_and_from_its_end():
+    driver, (a, b, c) = driver_of([FULL], blocks=12), ([n] * 40 for n in (1, 2, 3))
+    for prompt in (a, b, a, c):
+        driver.ask(prompt, 1)
+    assert [driver.ask(prompt, 1).reused for prompt in (a, b)] == [39, 8]
+
+
+def test_a_window_holds_few_pages_however_long_the_sequence():
+    driver = driver_of([WINDOW], blocks=WINDOW.most_pages(LONGEST, 16))
+    assert len(driver.ask([1] * 50, 40).tokens) == 90
+    assert driver.scheduler.pool.size == 5
+    assert driver.scheduler.preemptions == 0
+
+
+def test_requests_that_arrive_together_compute_their_prompt_once():
+    for groups in ([FULL], [FULL, STATE]):
+        driver = driver_of(groups)
+        sequences = [driver.add([1] * 41, 3, checkpoints=[40]) for _ in range(3)]
+        driver.finish()
+        assert [sequence.reused for sequence in sequences] == [0, 40, 40]
+
+
+def test_the_host_is_used_only_if_that_is_quicker():
+    for block_bytes, expected in [(1, 40), (10**9, 0)]:
+        driver = driver_of([FULL], 6, host=50, costs=Costs.guess(True, 1e9, block_bytes, 16))
+        for prompt in ([1] * 41, [2] * 47):
+            driver.ask(prompt, 1)
+        assert driver.ask([1] * 41, 1).reused == expected
 
 
 def chunk_sizes(limits, *requests):
     """Of the first five steps, for requests given as the length of a prompt and of its reply."""
-    scheduler, sizes = Scheduler(PagePool(100, lambda n: [-(-n // PAGE)]), limits), []
+    scheduler, sizes = scheduler_of([FULL], 100, limits, reuses=False), []
     for prompt, reply in requests:
         scheduler.add(Sequence(None, [1] * prompt, prompt - 1, prompt + reply))
     for _ in range(5):

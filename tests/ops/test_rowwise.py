@@ -34,11 +34,14 @@ def through_identity(ops, x, count, bias=None):
 
 
 @pytest.mark.parametrize("shape", [(2, 5), (30, 1001)])
-def test_a_gated_input(ops, shape):
+@pytest.mark.parametrize("activation", ["silu", "gelu", "sigmoid"])
+def test_a_gated_input(ops, shape, activation):
     gate, up, count = 4 * normal(*shape), normal(*shape, seed=1), shape[0] - 1
     gate[0, :4] = [-1e4, -90, 90, 1e4]
-    expected = gate * expit(gate.astype(np.float64)) * up
-    assert_close(through_identity(ops, Gated(gate, up), count), expected, count)
+    x = gate.astype(np.float64)
+    gelu = x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
+    expected = {"silu": x * expit(x), "gelu": gelu, "sigmoid": expit(x)}[activation] * up
+    assert_close(through_identity(ops, Gated(gate, up, activation), count), expected, count)
 
 
 def test_a_normed_input_and_a_bias(ops):

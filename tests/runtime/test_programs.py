@@ -25,6 +25,9 @@ CONFIG = {
     "num_attention_heads": 16,
     "num_key_value_heads": 2,
 }
+HYBRID = {"model_type": "qwen3_5_moe", "full_attention_interval": 3, "num_experts": 256}
+HYBRID |= {"num_experts_per_tok": 8, "moe_intermediate_size": 512}
+HYBRID |= {"shared_expert_intermediate_size": 512}
 PAGE_BYTES = 3 * 2 * 2 * 64 * 128 * 2
 
 
@@ -51,6 +54,15 @@ def test_temporaries_hold_neither_the_pool_nor_a_widened_weight(kernels, format,
     assert large.temp_size_in_bytes == small.temp_size_in_bytes
     one_wide_weight = 32768 * 2048 * 4
     assert large.temp_size_in_bytes < one_wide_weight / (16 if kernels == "cpu" else 3)
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+def test_nor_do_those_of_a_hybrid_with_experts(kernels):
+    bundle = random_bundle("hybrid", CONFIG | HYBRID, "int4")
+    settings = (Engine(kernels=kernels, context_capacity=size * MIB) for size in (64, 1024))
+    plans = [make_plan(bundle, engine, find_device(0)) for engine in settings]
+    small, large = (Programs(p).workspace_bytes(Bucket(1, 1, 1)) for p in plans)
+    assert small == large < 256 * 512 * 2048 / 2  # which is one stack of experts, packed
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
@@ -86,20 +98,6 @@ def test_a_small_pool_lowers_a_default_context_aloud_and_refuses_a_chosen_one(ca
 def test_a_plan_that_cannot_work_is_refused(settings, message):
     with pytest.raises(jaxinfer.Error, match=message):
         plan(**settings)
-
-
-@pytest.fixture
-def compiler_work():
-    """What JAX itself reports having traced, lowered or compiled."""
-    seen = []
-
-    def listen(name, *_, **__):
-        if "/compile/" in name:
-            seen.append(name)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def answer(model, **engine):

@@ -1,0 +1,71 @@
+import jax
+import numpy as np
+import pytest
+from scipy.special import expit, softmax
+
+from jaxinfer.ops import Adapters
+from jaxinfer.quant import NVFP4, Affine, Float8, Floats
+from tests.support.matrices import arranged, random_matrix
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize(("experts", "chosen"), [(256, 8), (5, 5), (19, 1)])
+def test_route(ops, experts, chosen, normalize):
+    scores = 3 * np.random.default_rng(0).standard_normal((40, experts), np.float32)
+    scores[0], scores[39] = 1, np.nan
+    ids, shares = jax.jit(lambda s: ops.route(s, chosen, normalize, np.int32(40)))(scores)
+    best = np.argsort(-scores[:39], axis=1, kind="stable")[:, :chosen]
+    expected = np.take_along_axis(softmax(scores[:39].astype(np.float64), axis=1), best, 1)
+    expected /= expected.sum(axis=1, keepdims=True) if normalize else 1
+    np.testing.assert_array_equal(ids[:39], best)
+    np.testing.assert_allclose(shares[:39], expected, rtol=3e-6)
+    assert set(np.asarray(ids[39])) <= set(range(experts))
+
+
+@pytest.mark.parametrize(
+    ("format", "hidden", "inner", "bucket", "count"),
+    [
+        (Floats("bfloat16"), 96, 40, 3, 2),
+        (Float8(), 64, 160, 1, 1),
+        (NVFP4(), 288, 64, 150, 141),
+        (Affine(4, 32, 8, has_min=True), 256, 256, 8, 5),
+    ],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_mix_experts_reads_only_the_chosen(ops, format, hidden, inner, bucket, count):
+    experts, random = 4, np.random.default_rng(0)
+    shapes = [(experts, inner, hidden)] * 2 + [(experts, hidden, inner)]
+    stacks, values = [], []
+    for seed, shape in enumerate(shapes):
+        matrix, exact = random_matrix(format, (experts * shape[1], shape[2]), seed)
+        unread = next(part for part in matrix.parts.values() if part.dtype.kind != "u")
+        unread[2 * shape[1] : 3 * shape[1]] = np.nan
+        with np.errstate(invalid="ignore"):
+            stacks.append(arranged(ops, matrix, shape))
+        values.append(exact.reshape(shape))
+    x = random.standard_normal((bucket, hidden), np.float32) / np.float32(hidden**0.5)
+    ids = np.array([random.permutation([0, 1, 3])[:2] for _ in x], np.int32)
+    shares = random.uniform(size=ids.shape).astype(np.float32)
+    x[count:], ids[count:] = np.nan, 2**30
+
+    out = jax.jit(ops.mix_experts)(x, ids, shares, stacks, np.int32(count))
+    gate, up = (np.einsum("tcoi,ti->tco", w[ids[:count]], x[:count]) for w in values[:2])
+    each = np.einsum("tcoi,tci->tco", values[2][ids[:count]], gate * expit(gate) * up)
+    expected = (shares[:count, :, None] * each).sum(axis=1)
+    is_exact = getattr(ops, "exact", False) or getattr(ops, "operands", "") == "float32"
+    bound = (1e-5 if is_exact else 0.03) * np.abs(expected).max(axis=1, keepdims=True)
+    np.testing.assert_array_less(np.abs(out[:count] - expected) / bound, 1)
+
+
+def test_adapt(ops):
+    random, rank, (inputs, outputs) = np.random.default_rng(0), 6, (70, 45)
+    x, out = (random.standard_normal((20, n), np.float32) for n in (inputs, outputs))
+    down, up = (random.standard_normal((3, rank, n), np.float32) for n in (inputs, outputs))
+    used, slots = np.array([6, 0, 2]), np.int32([0] * 8 + [-1, 2, 2, 1, 0, -1] + [2] * 6)
+    down, up = (w * (np.arange(rank) < used[:, None])[..., None] for w in (down, up))
+    bank = np.hstack([np.ones((3, 5)), used[:, None], down.reshape(3, -1), up.reshape(3, -1)])
+    adapt = jax.jit(lambda x, out, *held: ops.adapt(x, out, Adapters(*held, rank), 5, np.int32(19)))
+    added = np.einsum("ti,tri,tro->to", x.astype(np.float64), down[slots], up[slots])
+    expected = out + added * (slots >= 0)[:, None]
+    tolerance = 0.2 if jax.default_backend() == "gpu" else 1e-4  # there in TF32, on sums up to 80
+    np.testing.assert_allclose(adapt(x, out, bank.astype("f"), slots)[:19], expected[:19], 0, tolerance)

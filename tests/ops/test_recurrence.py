@@ -1,0 +1,97 @@
+"""Against one token at a time in float64, on scattered pages that begin as NaN."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from scipy.special import expit
+
+from jaxinfer.ops import DeltaHeads, Pages, StatePlace
+
+# A scenario is a list of steps, and a step gives the number of new tokens in each row.
+RAGGED = [[70, 0, 3], [1, 131, 64], [2, 1, 0], [1, 1, 1], [0, 3, 0]]
+DECODING = [[1, 1], [1, 0], [1, 1]]
+PAGE = (2, 2, 64, 128)  # of 16,384 floats
+
+
+def run(operation, scenario, inputs, floats, page_floats):
+    """Gives each row's results. `inputs` have each row's tokens along their second axis."""
+    rows, pages = len(scenario[0]), 1 - (-floats // page_floats)
+    arena = np.full((rows * pages + 1, *PAGE), 0xFFFF, np.uint16)
+    table = np.random.default_rng(0).permutation(len(arena))[1:].reshape(rows, -1).astype("i")
+    step = jax.jit(partial(operation, place=StatePlace(1, page_floats)))
+    lengths, results = np.zeros(rows, np.int32), [[] for _ in range(rows)]
+    for counts in scenario:
+        starts = np.cumsum([0, *counts], dtype=np.int32)
+        padding = (rows if starts[-1] <= rows else 200) - starts[-1]
+        taken = [[x[r, lengths[r] :][:n] for r, n in enumerate(counts)] for x in inputs]
+        given = [np.concatenate([*x, np.full((padding, x[0].shape[1]), np.nan, "f")]) for x in taken]
+        lengths = lengths + np.int32(counts)
+        out, arena = step(*given, arena=arena, pages=Pages(starts, lengths, table))
+        for row, part in enumerate(np.split(np.asarray(out), starts[1:])[:-1]):
+            results[row] += list(part)
+    assert (np.asarray(arena)[np.setdiff1d(range(len(arena)), table[:, 1:])] == 0xFFFF).all()
+    return results
+
+
+@pytest.mark.parametrize(
+    ("scenario", "channels", "taps", "has_bias", "page_floats"),
+    [(RAGGED, 1500, 4, False, 16384), (RAGGED, 77, 2, True, 50), (DECODING, 64, 5, True, 16384)],
+)
+def test_convolve(ops, scenario, channels, taps, has_bias, page_floats):
+    random = np.random.default_rng(0)
+    x = random.standard_normal((3, 140, channels), np.float32)
+    weight = random.standard_normal((taps, channels), np.float32)
+    bias = random.standard_normal(channels, np.float32) if has_bias else None
+    padded = np.pad(x.astype(np.float64), ((0, 0), (taps - 1, 0), (0, 0)))
+    expected = sum(padded[:, tap : tap + 140] * weight[tap] for tap in range(taps))
+    expected = expected + bias if has_bias else expected * expit(expected)
+
+    def convolve(x, **where):
+        return ops.convolve(x, weight.ravel(), bias, not has_bias, **where)
+
+    for row, actual in enumerate(run(convolve, scenario, [x], (taps - 1) * channels, page_floats)):
+        np.testing.assert_allclose(actual, expected[row, : len(actual)], rtol=0, atol=5e-6)
+
+
+def delta_rule(qkv, log_decay, beta, heads):
+    state = np.zeros((heads.values, heads.key_dim, heads.value_dim))
+    for token, decay, strength in zip(qkv.astype(np.float64), np.exp(log_decay), beta, strict=True):
+        q, k = token[: 2 * heads.keys * heads.key_dim].reshape(2, heads.keys, -1)
+        q, k = (x / np.sqrt((x * x).sum(axis=1, keepdims=True) + 1e-6) for x in (q, k))
+        q, k = (x.repeat(heads.values // heads.keys, axis=0) for x in (q, k))
+        v = token[2 * heads.keys * heads.key_dim :].reshape(heads.values, -1)
+        state *= decay[:, None, None]
+        change = strength[:, None] * (v - np.einsum("hk,hkv->hv", k, state))
+        state += k[:, :, None] * change[:, None]
+        yield np.einsum("hk,hkv->hv", q, state) / np.sqrt(heads.key_dim)
+
+
+CASES = {
+    "ragged": (RAGGED, DeltaHeads(1, 2, 128, 128), 16384),
+    "decoding": (DECODING, DeltaHeads(2, 4, 128, 128), 16384),
+    "several heads a page": (RAGGED[1:], DeltaHeads(3, 3, 64, 128), 16384),
+    "odd sizes across pages": (RAGGED, DeltaHeads(2, 6, 20, 37), 500),
+}
+
+
+@pytest.mark.parametrize(("scenario", "heads", "page_floats"), CASES.values(), ids=CASES)
+def test_delta_rule(ops, scenario, heads, page_floats):
+    is_mosaic = hasattr(ops, "tuning")
+    if is_mosaic and heads.key_dim % 64:
+        pytest.skip("the GPU kernel takes whole tiles")
+    random, keys = np.random.default_rng(0), 2 * heads.keys * heads.key_dim
+    qkv = random.standard_normal((3, 140, keys + heads.values * heads.value_dim), np.float32)
+    qkv[1, 20:90, :keys] = qkv[1, 19, :keys]  # one key again and again, the hardest to solve
+    qkv[0, 5] = 0
+    log_decay = -np.exp(random.uniform(-9, 1, (3, 140, heads.values))).astype(np.float32)
+    log_decay[1, 10:100], log_decay[0, 30] = -1e-4, -200
+    beta = random.uniform(0, 1, log_decay.shape).astype(np.float32)
+
+    operation, floats = partial(ops.delta_rule, heads=heads), heads.values * heads.head_floats
+    results = run(operation, scenario, [qkv, log_decay, beta], floats, page_floats)
+    for row, actual in enumerate(results):
+        expected = np.array(list(delta_rule(qkv[row], log_decay[row], beta[row], heads)))
+        share = 2**-6 if is_mosaic else 3e-5  # its chunks multiply in bfloat16
+        np.testing.assert_allclose(actual, expected[: len(actual)], 0, share * abs(expected).max())
