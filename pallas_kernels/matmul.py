@@ -34,18 +34,19 @@ class Tiling:
 
 
 def packed_matmul(
-    x: Array, weights: Sequence[Array], count: Array, codec: Codec, tiling: Tiling
+    x: Array, weights: Sequence[Array], owners: Array, codec: Codec, tiling: Tiling, experts: int
 ) -> Array:
     """float16 x [tokens, columns] times the weights' rows, end to end, as float32 [tokens, rows].
 
-    Blocks whose tokens all lie past `count` do nothing.
+    Each of the weights stacks a matrix for every expert. `owners` names the expert of each block of
+    tokens, or has -1 for a block to skip.
     """
     tokens, chunks = len(x), weights[0].shape[1]
     x = jnp.pad(x, ((0, -tokens % tiling.tokens), (0, chunks * CHUNK_COLUMNS - x.shape[1])))
     x = x.reshape(len(x), chunks, LANES, LANE_COLUMNS).swapaxes(2, 3).reshape(x.shape)
-    tiles = sum(map(len, weights))
+    tiles = sum(map(len, weights)) // experts
     partials = plgpu.kernel(
-        _Block(codec, tiling, chunks).run,
+        _Block(codec, tiling, chunks, experts).run,
         out_type=ShapeDtypeStruct((tiling.splits, tiles * TILE_ROWS, len(x)), jnp.float32),
         scratch_types=[
             operand((tiling.stages, tiling.tokens, CHUNK_COLUMNS // tiling.steps), jnp.float16),
@@ -60,7 +61,7 @@ def packed_matmul(
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
         kernel_name="packed_matmul",
-    )(count.reshape(1), x, *weights)
+    )(owners, x, *weights)
     return partials.sum(axis=0).T[:tokens]
 
 
@@ -69,8 +70,9 @@ class _Block:
     codec: Codec
     tiling: Tiling
     chunks: int
+    experts: int
 
-    def run(self, count: Any, x: Any, *refs: Any) -> None:
+    def run(self, owners: Any, x: Any, *refs: Any) -> None:
         *weights, out, x_stages, weight_stages, weights_ready, x_ready, free = refs
         t = self.tiling
         split, warpgroup = lax.axis_index("split"), lax.axis_index("warpgroup")
@@ -78,18 +80,19 @@ class _Block:
         tokens = pl.ds(lax.axis_index("tokens") * t.tokens, t.tokens)
         first = lax.div(split * self.chunks, t.splits)
         chunks = lax.div((split + 1) * self.chunks, t.splits) - first
-        width, is_real = CHUNK_COLUMNS // t.steps, tokens.start < count[0]
+        owner = owners[lax.axis_index("tokens")]
+        width, is_real = CHUNK_COLUMNS // t.steps, owner >= 0
 
         def fetch_weights(chunk: Array) -> None:
             slot = lax.rem(chunk, t.weight_stages)
-            starts = itertools.accumulate(map(len, weights), initial=0)
-            for source, start in zip(weights, starts, strict=False):
+            sizes = [len(source) // self.experts for source in weights]
+            for source, size, end in zip(weights, sizes, itertools.accumulate(sizes), strict=True):
 
-                @pl.when((tile >= start) & (tile < start + len(source)))
-                def _(source: Any = source, start: int = start) -> None:
+                @pl.when((tile >= end - size) & (tile < end))
+                def _(source: Any = source, size: int = size, end: int = end) -> None:
                     for i in range(t.tiles):
                         copy_words(
-                            source.at[tile - start + i, first + chunk],
+                            source.at[(owner + 1) * size - end + tile + i, first + chunk],
                             weight_stages.at[slot, i],
                             weights_ready.at[slot],
                         )

@@ -36,11 +36,13 @@ class State:
     layer: int
     name: str
     floats: int
-    piece: int = 1  # so many floats stay on one page, if they fit one
+    piece: int = 1  # so many floats stay on one page, or else halves or quarters of them
 
     def page_floats(self, page: ShapeDtypeStruct) -> int:
-        room = total_bytes([page]) // 4
-        return room // self.piece * self.piece or room
+        room, piece = total_bytes([page]) // 4, self.piece
+        while piece > room:
+            piece //= 2
+        return room // piece * piece
 
 
 Kept = PagedKV | State

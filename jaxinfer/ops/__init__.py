@@ -8,11 +8,12 @@ from jaxinfer.ops.backend import (
     DeltaHeads,
     Gated,
     Input,
+    Needs,
     Normed,
     Pages,
     StatePlace,
 )
-from jaxinfer.ops.selection import Needs, select_backend
+from jaxinfer.ops.selection import select_backend
 
 __all__ = [
     "Activation",

@@ -4,7 +4,7 @@ Activations are float32, with the tokens of all sequences along their first axis
 many of those tokens are real. Results for the padding after them are unspecified.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol, get_args
 
@@ -12,7 +12,7 @@ import jax
 from jax import Array, ShapeDtypeStruct
 
 from jaxinfer.ops.store import Shapes, Store
-from jaxinfer.quant import Tensor
+from jaxinfer.quant import Format, Tensor
 from jaxinfer.quant.kv import KVFormat
 
 
@@ -92,6 +92,15 @@ class Gated:
 
 
 Input = Array | Normed | Gated
+
+
+class Needs(NamedTuple):
+    """What a model will ask of the kernels."""
+
+    formats: Collection[Format] = ()
+    attention: Collection[tuple[int, Attending]] = ()  # with the head size
+    expert_formats: Collection[Format] = ()
+    delta_rules: Collection[tuple[DeltaHeads, int]] = ()  # with the floats that a page takes
 
 
 class Backend(Protocol):

@@ -1,8 +1,6 @@
 """The choice of back end. A slower one is never taken in silence."""
 
 import logging
-from collections.abc import Collection
-from typing import NamedTuple
 
 import jax
 
@@ -10,23 +8,13 @@ from jaxinfer.config.schema import Engine
 from jaxinfer.device import Device
 from jaxinfer.errors import ConfigError
 from jaxinfer.machine import usable_cores
-from jaxinfer.ops.backend import Attending, Backend, DeltaHeads
+from jaxinfer.ops.backend import Backend, Needs
 from jaxinfer.ops.cpu import CpuKernels, native
 from jaxinfer.ops.reference import Reference
-from jaxinfer.quant import Format
 
 log = logging.getLogger(__name__)
 
 _PALLAS_JAX = (0, 11, 2)
-
-
-class Needs(NamedTuple):
-    """What a model will ask of the kernels."""
-
-    formats: Collection[Format] = ()
-    attention: Collection[tuple[int, Attending]] = ()  # with the head size
-    expert_formats: Collection[Format] = ()
-    delta_rules: Collection[tuple[DeltaHeads, jax.ShapeDtypeStruct]] = ()  # with a page
 
 
 def select_backend(settings: Engine, device: Device, needs: Needs) -> Backend:
@@ -70,13 +58,12 @@ def _pallas_kernels(settings: Engine, device: Device, needs: Needs) -> Backend |
     from jaxinfer.ops.pallas import backend, self_check, tuning  # they need a recent jax
 
     sizes = tuning.Tuning(device.multiprocessors)
-    faults = self_check.find_faults(backend.PallasKernels(tuning=sizes), device, *needs)
+    faults = self_check.find_faults(backend.PallasKernels(tuning=sizes), device, needs)
     for kernel, fault in faults.items():
         _fall_back(settings, f"Running {kernel} on plain XLA, which is slower", fault)
-    works = {kernel: kernel not in faults for kernel in ("matmul", "attention")}
-    if not any(works.values()):
-        return None
-    return backend.PallasKernels(tuning=sizes, matmul=works["matmul"], attention=works["attention"])
+    wanted = backend.KERNELS if needs.delta_rules else backend.KERNELS[:2]
+    working = tuple(kernel for kernel in wanted if kernel not in faults)
+    return backend.PallasKernels(tuning=sizes, kernels=working) if working else None
 
 
 def _why_no_pallas(settings: Engine, device: Device) -> str | None:

@@ -148,11 +148,12 @@ def _layout(
 
 def _needs(model: LanguageModel, shapes: Shapes, layout: CacheLayout) -> Needs:
     paged = [kv for kv in layout.places if isinstance(kv, PagedKV)]
+    nets = [module for _, module in modules(model) if isinstance(module, GatedDeltaNet)]
     return Needs(
         {format for format, shape in shapes.values() if len(shape) == 2},
         {(kv.head_dim, Attending(layout.format, kv.head_dim**-0.5, kv.window)) for kv in paged},
         {format for format, shape in shapes.values() if len(shape) == 3},
-        {(m.heads, layout.page) for _, m in modules(model) if isinstance(m, GatedDeltaNet)},
+        {(net.heads, net.cache.page_floats(layout.page)) for net in nets},
     )
 
 

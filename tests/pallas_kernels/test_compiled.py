@@ -12,11 +12,12 @@ import pytest
 
 from jaxinfer.cli import main
 from jaxinfer.config.schema import Engine
+from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.device import describe_target
 from jaxinfer.ops import Attending, Pages
 from jaxinfer.ops.pallas.words import codec_for
-from jaxinfer.quant import Floats, Tensor
+from jaxinfer.quant import Affine, Floats, Tensor
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.runtime.plan import make_plan
 from jaxinfer.runtime.programs import Programs
@@ -29,7 +30,12 @@ pytestmark = pytest.mark.skipif(
     reason="needs JAX's CUDA plugin: make test-pallas",
 )
 
-QWEN3_8B = json.loads((ROOT / "configs" / "shapes" / "qwen3-8b.json").read_text())
+
+def shape(name):
+    return json.loads((ROOT / "configs" / "shapes" / f"{name.lower()}.json").read_text())
+
+
+QWEN3_8B = shape("Qwen3-8B")
 # Formats with one codec share one kernel, which is compiled only once.
 BY_CODEC = {codec_for(format): format for format in FORMATS if not isinstance(format, Floats)}
 
@@ -64,8 +70,10 @@ def made_by_kernels(program):
             )
 
 
-def test_our_shape_is_the_published_one(data):
-    assert QWEN3_8B.items() <= json.loads((data / "configs" / "Qwen3-8B.json").read_text()).items()
+@pytest.mark.parametrize("name", ["Qwen3-8B", "Qwen3.5-0.8B", "Qwen3.5-27B", "Qwen3.6-35B-A3B"])
+def test_our_shapes_are_the_published_ones(data, name):
+    published = json.loads(next((data / "configs").glob(f"{name}*.json")).read_text())
+    assert family_and_config(shape(name)) == family_and_config(published)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +94,31 @@ def test_qwen3_8b(h100, packing, kv_dtype):
         if bucket.tokens < 2048:
             large = [size for size in made_by_kernels(program) if size >= smallest_weight]
             assert large == [arena.size] * layers  # each layer's update of its arena, in place
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-27B", "Qwen3.6-35B-A3B"])
+def test_the_hybrids_in_nvfp4_at_their_whole_context(h100, name):
+    settings = Engine(max_context=262_144, kv_dtype="fp8", kernels="pallas")
+    plan = make_plan(random_bundle(name, shape(name), "nvfp4"), settings, h100)
+    assert plan.ops.describe().endswith("delta rule")
+    assert plan.pool_tokens > 4 * plan.max_context
+    for bucket in (Bucket(1, 1, 1), Bucket(2048, 8, 8)):
+        memory = Programs(plan).forward(bucket).memory_analysis()
+        assert memory.alias_size_in_bytes == plan.pool_bytes
+        assert memory.temp_size_in_bytes < 2**20 * (16 + bucket.tokens / 2)  # no arena is copied
+        assert memory.temp_size_in_bytes < h100.memory - plan.weight_bytes - plan.room
+
+
+@pytest.mark.parametrize("format", [Floats("bfloat16"), Affine(6, 16, 16)], ids=lambda f: f.name)
+def test_experts_in_every_tiling(h100, format):
+    from jaxinfer.ops.pallas.backend import PallasKernels
+
+    ops = PallasKernels()
+    stacks = [Tensor(format, (8, 512, 512), ops.layout(format, (8, 512, 512)))] * 3
+    for tokens in (1, 64, 512):
+        x, ids = np.zeros((tokens, 512), np.float32), np.zeros((tokens, 2), np.int32)
+        program = compile_for(h100, ops.mix_experts, x, ids, x[:, :2], stacks, np.int32(1))
+        assert "mosaic_gpu" in program.as_text()
 
 
 @pytest.mark.parametrize("format", BY_CODEC.values(), ids=lambda f: f.name)

@@ -12,7 +12,7 @@ import pytest
 import jaxinfer
 from jaxinfer.config.schema import Engine
 from jaxinfer.device import find_device
-from jaxinfer.ops import Attending, Needs, Pages, select_backend
+from jaxinfer.ops import Attending, DeltaHeads, Needs, Pages, select_backend
 from jaxinfer.ops.reference import Reference
 from jaxinfer.quant import NVFP4, Affine, Float8, Tensor
 from jaxinfer.quant.kv import KV_FORMATS
@@ -95,13 +95,21 @@ def test_the_first_use_check_has_a_usable_input_for_each_format(format):
         assert product.any()
 
 
+def test_the_first_use_check_covers_experts_and_the_delta_rule(hopper, caplog):
+    needs = Needs(expert_formats=[NVFP4()], delta_rules=[(DeltaHeads(16, 48, 64, 64), 8192)])
+    assert select_backend(Engine(kernels="pallas"), hopper, needs).describe().endswith("delta rule")
+    odd = Needs(delta_rules=[(DeltaHeads(2, 2, 32, 32), 8192)])
+    assert select_backend(Engine(), hopper, odd).describe() == "Pallas matmul and attention"
+    assert "Running delta rule on plain XLA" in caplog.text
+
+
 def test_the_first_use_check_reuses_every_stage(monkeypatch):
     trips, small = [], PallasKernels(tuning=Tuning(1))
     real_matmul, real_attention = backend.packed_matmul, backend.PagedAttention
 
-    def matmul(x, weights, count, codec, tiling):
+    def matmul(x, weights, owners, codec, tiling, experts):
         trips.append(weights[0].shape[1] // tiling.splits - tiling.weight_stages)
-        return real_matmul(x, weights, count, codec, tiling)
+        return real_matmul(x, weights, owners, codec, tiling, experts)
 
     def attention(*arguments):
         kernel = real_attention(*arguments)
@@ -178,8 +186,8 @@ def test_matmul_copies_two_stages_ahead(leads, prefill):
     stages = [min(step + 3, 6 * tiling.steps) for step in range(6 * tiling.steps)]
     seen = leads([n + -(-n // tiling.steps) for n in stages])  # of x, and of their weights
     words = arranged(PallasKernels(), random_matrix(NVFP4(), (64, 6 * 256))[0]).parts["words"][:1]
-    multiply = jax.jit(partial(packed_matmul, codec=codec_for(NVFP4()), tiling=tiling))
-    multiply(np.zeros((1, 6 * 256), "f2"), [words], np.int32(1)).block_until_ready()
+    multiply = jax.jit(partial(packed_matmul, codec=codec_for(NVFP4()), tiling=tiling, experts=1))
+    multiply(np.zeros((1, 6 * 256), "f2"), [words], np.int32([0])).block_until_ready()
     assert seen == [True] * len(stages)
 
 

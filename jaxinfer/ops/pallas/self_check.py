@@ -1,6 +1,6 @@
 """Before a GPU first runs a kernel for a model, it must match the reference on a small input."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,8 @@ import numpy as np
 
 from jaxinfer.device import Device
 from jaxinfer.fingerprint import fingerprint
-from jaxinfer.ops.backend import Attending, Pages
+from jaxinfer.ops.backend import Attending, DeltaHeads, Needs, Pages, StatePlace
+from jaxinfer.ops.pallas import recurrence
 from jaxinfer.ops.pallas.backend import PallasKernels
 from jaxinfer.ops.reference import Reference
 from jaxinfer.pallas_kernels.attention import HEAD_DIMS
@@ -23,16 +24,16 @@ _TOLERANCE = 0.02  # of the largest result. Rounding gives a tenth of this, and 
 Trial = Callable[[Reference], list[Any]]
 
 
-def find_faults(
-    kernels: PallasKernels,
-    device: Device,
-    formats: Collection[Format],
-    attention: Collection[tuple[int, Attending]],
-) -> dict[str, str]:
-    """For "matmul" and "attention", why that kernel cannot be used, if it cannot."""
+def find_faults(kernels: PallasKernels, device: Device, needs: Needs) -> dict[str, str]:
+    """By the name of each kernel that cannot be used, why not."""
     faults = {}
-    trials = [("matmul", partial(_products, f)) for f in formats if not isinstance(f, Floats)]
-    for dim, how in attention:
+    trials = [("matmul", partial(_products, f)) for f in needs.formats if not isinstance(f, Floats)]
+    trials += [("matmul", partial(_experts, format)) for format in needs.expert_formats]
+    for heads, page_floats in needs.delta_rules:
+        if reason := recurrence.why_not(heads, page_floats):
+            faults["delta rule"] = reason
+        trials.append(("delta rule", partial(_delta_rule, heads._replace(keys=1, values=2))))
+    for dim, how in needs.attention:
         if dim not in HEAD_DIMS:
             faults["attention"] = f"the kernel takes head sizes 64, 128 and 256, not {dim}"
         elif how.format.name == "float32":
@@ -67,9 +68,8 @@ def _try(trial: Trial, kernels: PallasKernels) -> str | None:
     return None
 
 
-def _products(format: Format, ops: Reference) -> list[Any]:
-    """Both tilings, with more chunks than stages."""
-    random, shape = np.random.default_rng(0), (200, 1536 + -1536 % format.block)
+def _random_matrix(format: Format, shape: tuple[int, int]) -> Tensor:
+    random = np.random.default_rng(shape)
 
     def part(name: str, like: jax.ShapeDtypeStruct) -> Any:
         if like.dtype.kind not in "iu":
@@ -77,14 +77,16 @@ def _products(format: Format, ops: Reference) -> list[Any]:
         if name == "scales":  # in one byte, as an E4M3 or a power of two
             return random.integers(120, 127, like.shape, np.uint8)
         values = random.integers(256, size=like.size * like.dtype.itemsize, dtype=np.uint8)
-        return (
-            np.where(values & 0x7F == 0x7F, 0, values).view(like.dtype).reshape(like.shape)
-        )  # no NaN
+        values[values & 0x7F == 0x7F] = 0  # no NaN
+        return values.view(like.dtype).reshape(like.shape)
 
-    matrix = Tensor(
-        format, shape, {name: part(name, like) for name, like in format.parts(shape).items()}
-    )
-    weights = [Tensor(format, shape, ops.arrange(matrix))] * 2
+    return Tensor(format, shape, {n: part(n, like) for n, like in format.parts(shape).items()})
+
+
+def _products(format: Format, ops: Reference) -> list[Any]:
+    """Both tilings, with more chunks than stages."""
+    random, shape = np.random.default_rng(0), (200, 1536 + -1536 % format.block)
+    weights = [Tensor(format, shape, ops.arrange(_random_matrix(format, shape)))] * 2
     inputs = [random.standard_normal((tokens, shape[1]), np.float32) for tokens in (3, 250)]
     project = jax.jit(lambda x, weights: ops.project(x, weights, jnp.int32(len(x))))
     return [np.asarray(product) for x in inputs for product in project(x, weights)]
@@ -101,4 +103,32 @@ def _attention(dim: int, how: Attending, ops: Reference) -> list[Any]:
         pages = Pages(*(jnp.asarray(x, jnp.int32) for x in (starts, lengths, table)))
         mixed, arena = attend(q, k, v, arena, pages)
         results.append(np.asarray(mixed))
+    return results
+
+
+def _experts(format: Format, ops: Reference) -> list[Any]:
+    """Both tilings. The inputs are small, so that two products in a row stay within float16."""
+    random, side = np.random.default_rng(0), 256 + -256 % format.block
+    matrix = _random_matrix(format, (3 * side, side))
+    stack = replace(matrix, shape=(3, side, side))
+    stacks, results = [replace(stack, parts=ops.arrange(stack))] * 3, []
+    for tokens in (2, 70):
+        x = random.standard_normal((tokens, side), np.float32) / np.linalg.norm(matrix.decode()[0])
+        ids = np.int32([random.permutation(3)[:2] for _ in x])
+        given = x, ids, np.ones(ids.shape, np.float32), stacks, np.int32(tokens)
+        results.append(np.asarray(jax.jit(ops.mix_experts)(*given)))
+    return results
+
+
+def _delta_rule(heads: DeltaHeads, ops: Reference) -> list[Any]:
+    """A prefill of more chunks than stages and then a decode, on pages that begin as NaN."""
+    random, results = np.random.default_rng(0), []
+    arena: Any = np.full((4, 2 * heads.value_dim, heads.key_dim), 0xFFFF, np.uint16)
+    run = jax.jit(partial(ops.delta_rule, heads=heads, place=StatePlace(0, heads.head_floats)))
+    for starts, lengths in [([0, 200, 203], [200, 3]), ([0, 1, 2], [201, 4])]:
+        qkv = random.standard_normal((starts[-1], 2 * sum(heads[2:])), np.float32)
+        fading, beta = random.uniform(size=(2, starts[-1], 2)).astype(np.float32)
+        pages = Pages(*(jnp.asarray(x, jnp.int32) for x in (starts, lengths, [[2, 0], [1, 3]])))
+        out, arena = run(qkv, -fading / 50, beta, arena=arena, pages=pages)
+        results.append(np.asarray(out))
     return results

@@ -26,5 +26,9 @@ class Tuning:
         splits = min(chunks, max(1, self.multiprocessors // blocks))
         return Tiling(size, 2, 4, self.prefill_stages, splits)
 
+    def expert_tile(self, tokens_each: float) -> int:
+        """With room for twice the mean, as each further tile reads its expert again."""
+        return next((size for size in (8, 16, 32, 64) if size >= 2 * tokens_each), 128)
+
     def attention_splits(self, blocks: int, pages: int) -> int:
         return min(pages, -(-self.multiprocessors * self.blocks_each // blocks))

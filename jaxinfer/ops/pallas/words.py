@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from jaxinfer.pallas_kernels import fields
 from jaxinfer.pallas_kernels.codec import CHUNK_COLUMNS, LANE_COLUMNS, TILE_ROWS, Codec
-from jaxinfer.quant import NVFP4, Affine, Float8, Format, Table, Tensor, bitplanes
-from jaxinfer.quant.tensor import in_slabs
+from jaxinfer.quant import NVFP4, Affine, Float8, Floats, Format, Table, Tensor, bitplanes
+from jaxinfer.quant.tensor import flat_shape, in_slabs
 
 ROW_PADDING = 2 * TILE_ROWS
 _TOP = 2**14
@@ -30,6 +30,8 @@ class _Rows(NamedTuple):
 
 @cache
 def codec_for(format: Format) -> Codec:
+    if isinstance(format, Floats):
+        return Codec(fields.halves(LANE_COLUMNS, 0))
     if isinstance(format, NVFP4):
         codes = fields.e2m1(LANE_COLUMNS)
         return Codec(codes, fields.e4m3(2, codes.end, gain=2**15))
@@ -48,6 +50,7 @@ def codec_for(format: Format) -> Codec:
 
 
 def layout(format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
+    shape = flat_shape(shape, ROW_PADDING)
     rows, chunks = shape[0] + -shape[0] % ROW_PADDING, -(-shape[1] // CHUNK_COLUMNS)
     words = (rows // TILE_ROWS, chunks, codec_for(format).words, TILE_ROWS, fields.LANES)
     return {
@@ -57,6 +60,7 @@ def layout(format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct
 
 
 def arrange(matrix: Tensor) -> dict[str, NDArray[Any]]:
+    matrix = matrix.flattened(ROW_PADDING)
     parts = {n: np.zeros(p.shape, p.dtype) for n, p in layout(matrix.format, matrix.shape).items()}
     codec, (rows, columns) = codec_for(matrix.format), matrix.shape
 
@@ -85,6 +89,9 @@ def arrange(matrix: Tensor) -> dict[str, NDArray[Any]]:
 
 def _rows(matrix: Tensor) -> _Rows:
     format, parts = matrix.format, matrix.parts
+    if isinstance(format, Floats):
+        _, (values,), factors = _normalized(np.empty(0), 1, matrix.decode())
+        return _Rows(values, [], factors)
     if isinstance(format, NVFP4):
         codes = fields.e2m1_bits(bitplanes.unpack(parts["codes"], 4))
         return _Rows(codes, [fields.e4m3_bits(parts["scales"])], parts["row_scales"][:, 0] * 2**7)
