@@ -44,10 +44,11 @@ def packed_matmul(
     tokens, chunks = len(x), weights[0].shape[1]
     x = jnp.pad(x, ((0, -tokens % tiling.tokens), (0, chunks * CHUNK_COLUMNS - x.shape[1])))
     x = x.reshape(len(x), chunks, LANES, LANE_COLUMNS).swapaxes(2, 3).reshape(x.shape)
-    tiles = sum(map(len, weights)) // experts
+    tiles, blocks = sum(map(len, weights)) // experts, len(x) // tiling.tokens
+    shape = (tiling.splits, blocks, tiles * TILE_ROWS, tiling.tokens)
     partials = plgpu.kernel(
         _Block(codec, tiling, chunks, experts).run,
-        out_type=ShapeDtypeStruct((tiling.splits, tiles * TILE_ROWS, len(x)), jnp.float32),
+        out_type=ShapeDtypeStruct(shape, jnp.float32),
         scratch_types=[
             operand((tiling.stages, tiling.tokens, CHUNK_COLUMNS // tiling.steps), jnp.float16),
             plgpu.SMEM((tiling.weight_stages, tiling.tiles, *weights[0].shape[2:]), jnp.uint16),
@@ -55,14 +56,14 @@ def packed_matmul(
             plgpu.Barrier(num_barriers=tiling.stages),
             plgpu.Barrier(num_arrivals=tiling.tiles, num_barriers=tiling.stages),
         ],
-        grid=(tiling.splits, tiles // tiling.tiles, len(x) // tiling.tokens),
+        grid=(tiling.splits, tiles // tiling.tiles, blocks),
         grid_names=("split", "rows", "tokens"),
         num_threads=tiling.tiles + 1,
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
         kernel_name="packed_matmul",
     )(owners, x, *weights)
-    return partials.sum(axis=0).T[:tokens]
+    return partials.sum(axis=0).mT.reshape(len(x), -1)[:tokens]
 
 
 @dataclass(frozen=True)
@@ -140,4 +141,4 @@ class _Block:
                 plgpu.set_max_registers(232, action="increase")
             rows = pl.ds((tile + warpgroup) * TILE_ROWS, TILE_ROWS)
             sums = pl.run_scoped(accumulate, plgpu.ACC((TILE_ROWS, t.tokens), jnp.float32))
-            out[split, rows, tokens] = sums
+            out[split, lax.axis_index("tokens"), rows] = sums

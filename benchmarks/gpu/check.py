@@ -1,4 +1,4 @@
-"""The kernel tests on the GPU, then Qwen3-8B's shape against the GPU's own measured limits.
+"""The kernel tests on the GPU, then published shapes against the GPU's own measured limits.
 
 Each stage is a process with a time limit, so one that hangs or crashes loses only its own figures.
 """
@@ -14,11 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchmarks.gpu.sizes import sizes_for
+from benchmarks.gpu.sizes import HYBRIDS, sizes_for
 
 TOTAL_SECONDS = 470
 SPEEDUP_TARGETS = {"fp8": 1.6, "nvfp4": 2.3}
-STAGES = ["tests", "attention", "bf16", *SPEEDUP_TARGETS, "transformers"]
+DENSE = ["bf16", *SPEEDUP_TARGETS, "transformers"]
+STAGES = ["tests", "attention", *DENSE, *HYBRIDS]
 
 
 @dataclass
@@ -47,9 +48,9 @@ class Check:
         self.failures.append(name)
         return []
 
-    def stage(self, name: str, limit: float, weights: str = "bf16") -> Any:
-        arguments = ["benchmarks.gpu.stage", name, weights, *["--rehearse"] * self.rehearse]
-        lines = self.python(f"{name} ({weights})", limit, *arguments, share=name == "compile")
+    def stage(self, name: str, limit: float, subject: str = "bf16") -> Any:
+        arguments = ["benchmarks.gpu.stage", name, subject, *["--rehearse"] * self.rehearse]
+        lines = self.python(f"{name} ({subject})", limit, *arguments, share=name == "compile")
         for line in lines[:-1]:
             print(line)
         return json.loads(lines[-1]) if lines else None
@@ -71,14 +72,14 @@ class Check:
     def test_and_compile(self) -> None:
         """All at once, as nothing here is timed. bfloat16 compiles later, as XLA tunes it."""
         cases = ["test_attend", "stored", "test_project and int", "test_project and not int"]
-        cases.append("test_matrices and not test_project")
+        cases += ["test_matrices and not test_project", "test_experts", "test_recurrence"]
         backends = ["mosaic-small", "mosaic-whole"]
         selections = [f"({case}) and {ops}" for case in cases for ops in backends]
         selections = ["test_embed and reference-bf16"] if self.rehearse else selections
-        with ThreadPoolExecutor(2 if self.rehearse else 16) as threads:
+        with ThreadPoolExecutor(2 if self.rehearse else 18) as threads:
             jobs = [threads.submit(self.test, s) for s in selections if "tests" in self.stages]
-            packed = [weights for weights in SPEEDUP_TARGETS if weights in self.stages]
-            jobs += [threads.submit(self.stage, "compile", 130, weights) for weights in packed]
+            packed = [name for name in (*SPEEDUP_TARGETS, *HYBRIDS) if name in self.stages]
+            jobs += [threads.submit(self.stage, "compile", 200, name) for name in packed]
         for job in jobs:
             job.result()
 
@@ -99,7 +100,7 @@ class Check:
             print(f"Attention of {shape}: {rate / bandwidth:.0%} of copy bandwidth (target 80%)")
 
         plain = math.nan  # our tokens a second in bfloat16
-        for name in (name for name in STAGES[2:] if name in self.stages):
+        for name in (name for name in DENSE if name in self.stages):
             figures = (
                 self.stage(name, 200) if name == "transformers" else self.stage("model", 150, name)
             )
@@ -116,6 +117,16 @@ class Check:
             print(
                 f"  prefill  {prefill:8.0f} tokens/s, {share:.0%} of the matmul rate (target 55%)"
             )
+
+        for name in (name for name in HYBRIDS if name in self.stages):
+            if figures := self.stage("model", 200, name):
+                share = figures["decode_gb_per_s"] * 1e9 / bandwidth
+                print(
+                    f"{name} in NVFP4, {figures['kernels']}\n"
+                    f"  decode   {figures['decode_tokens_per_s']:8.1f} tokens/s, "
+                    f"{share:.0%} of copy bandwidth\n"
+                    f"  prefill  {figures['prefill_tokens_per_s']:8.0f} tokens/s"
+                )
 
 
 def main() -> None:

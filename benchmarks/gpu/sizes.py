@@ -1,18 +1,26 @@
-"""What the GPU check runs: Qwen3-8B's shape, or a rehearsal small enough for any device."""
+"""What the GPU check runs: published shapes, or a rehearsal small enough for any device."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-_QWEN3_8B = json.loads(Path("configs/shapes/qwen3-8b.json").read_text())
+HYBRIDS = ["qwen3.5-27b", "qwen3.6-35b-a3b"]
+
 _TINY = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 512}
 _TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+_TINY_HYBRID = _TINY | {"num_hidden_layers": 2, "full_attention_interval": 2, "num_experts": 16}
+_TINY_HYBRID |= {"max_position_embeddings": 256}
+
+
+def _shape(name: str) -> dict[str, Any]:
+    return dict(json.loads(Path(f"configs/shapes/{name}.json").read_text()))
 
 
 @dataclass(frozen=True)
 class Sizes:
-    config: dict[str, Any]
+    config: dict[str, Any]  # Qwen3-8B's
+    hybrids: dict[str, dict[str, Any]]
     prompt: int
     decoded: int
     matrix_side: int  # of the product that measures the matmul rate
@@ -30,5 +38,7 @@ class Sizes:
 
 def sizes_for(rehearse: bool) -> Sizes:
     if rehearse:
-        return Sizes(_QWEN3_8B | _TINY, 128, 8, 256, 2, 128)
-    return Sizes(_QWEN3_8B, 2048, 128, 8192, 64, 4096)
+        hybrids = {name: _shape(name) | _TINY_HYBRID for name in HYBRIDS}
+        return Sizes(_shape("qwen3-8b") | _TINY, hybrids, 128, 8, 256, 2, 128)
+    hybrids = {name: _shape(name) for name in HYBRIDS}
+    return Sizes(_shape("qwen3-8b"), hybrids, 2048, 128, 8192, 64, 4096)

@@ -24,24 +24,29 @@ def _kernels() -> Literal["auto", "pallas"]:
     return "auto" if find_device(0).platform == "cpu" else "pallas"
 
 
-def _settings(sizes: Sizes, folder: str, weights: str) -> Settings:
-    Path(folder, "config.json").write_text(json.dumps(sizes.config))
-    model = {"path": folder, "random_weights": True, "quantize": weights.replace("bf16", "none")}
-    engine = {"max_concurrency": 1, "max_context": 2 * sizes.prompt, "prefill_chunk": sizes.prompt}
+def _settings(sizes: Sizes, folder: str, subject: str) -> Settings:
+    """The subject is a hybrid, which runs in NVFP4 at its whole context, or Qwen3-8B's weights."""
+    if config := sizes.hybrids.get(subject):
+        weights, context = "nvfp4", config["max_position_embeddings"]
+    else:
+        config, weights, context = sizes.config, subject.replace("bf16", "none"), 2 * sizes.prompt
+    Path(folder, "config.json").write_text(json.dumps(config))
+    model = {"path": folder, "random_weights": True, "quantize": weights}
+    engine = {"max_concurrency": 1, "max_context": context, "prefill_chunk": sizes.prompt}
     values = {"model": model, "engine": engine | {"kernels": _kernels()}}
     return read_config(Layer("GPU check", values)).settings
 
 
-def run(stage: str, weights: str, sizes: Sizes, folder: str) -> Any:
+def run(stage: str, subject: str, sizes: Sizes, folder: str) -> Any:
     if stage == "transformers":
         from benchmarks.gpu import transformers_peer
 
         return transformers_peer.measure(sizes)
     if stage == "model":
         work = Workload(sizes.prompt, sizes.decoded, depth=1, requests=1, repeat=3)
-        return asdict(measure(_settings(sizes, folder, weights), work))
+        return asdict(measure(_settings(sizes, folder, subject), work))
     if stage == "compile":
-        plan = plan_for(_settings(sizes, folder, weights))
+        plan = plan_for(_settings(sizes, folder, subject))
         buckets = plan.buckets.generating()
         return [Programs(plan).workspace_bytes(bucket) for bucket in (buckets[0], buckets[-1])]
 

@@ -102,11 +102,14 @@ def test_the_hybrids_in_nvfp4_at_their_whole_context(h100, name):
     plan = make_plan(random_bundle(name, shape(name), "nvfp4"), settings, h100)
     assert plan.ops.describe().endswith("delta rule")
     assert plan.pool_tokens > 4 * plan.max_context
+    # One period of the layers' pattern has every kernel, and compiles ten times as fast.
+    period = random_bundle(name, shape(name) | {"num_hidden_layers": 4}, "nvfp4")
+    room, plan = h100.memory - plan.weight_bytes - plan.room, make_plan(period, settings, h100)
     for bucket in (Bucket(1, 1, 1), Bucket(2048, 8, 8)):
         memory = Programs(plan).forward(bucket).memory_analysis()
         assert memory.alias_size_in_bytes == plan.pool_bytes
         assert memory.temp_size_in_bytes < 2**20 * (16 + bucket.tokens / 2)  # no arena is copied
-        assert memory.temp_size_in_bytes < h100.memory - plan.weight_bytes - plan.room
+        assert memory.temp_size_in_bytes < room
 
 
 @pytest.mark.parametrize("format", [Floats("bfloat16"), Affine(6, 16, 16)], ids=lambda f: f.name)
