@@ -63,6 +63,14 @@ class Weight:
             lambda: Tensor.of_floats(change(self.read().decode())),
         )
 
+    def flattened(self) -> "Weight":
+        """Of floats [experts, rows, columns]."""
+        shape = math.prod(self.shape[:-1]), self.shape[-1]
+        return Weight(
+            TensorInfo(self.info.format, shape),
+            lambda: Tensor.of_floats(self.read().parts["values"].reshape(shape)),
+        )
+
     def by_tap(self) -> "Weight":
         """From a convolution's [channels, taps]."""
         return self.mapped(lambda values: values.T.ravel(), (math.prod(self.shape),))

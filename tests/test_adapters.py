@@ -44,7 +44,10 @@ def test_logits(tmp_path, family, config, lora, kernels):
     oracle = save_adapter(base, tmp_path / "a", **lora)
     engine = EXACT | {"kernels": kernels}
     with jaxinfer.load(base, engine=engine, adapters={"a": tmp_path / "a"}) as llm:
-        adapted, plain = assert_logits(llm, "a", oracle), assert_logits(llm, None, load_oracle(base))
+        adapted, plain = (
+            assert_logits(llm, "a", oracle),
+            assert_logits(llm, None, load_oracle(base)),
+        )
     assert np.abs(adapted - plain).max() > 1
 
 

@@ -1,18 +1,22 @@
 """Gives a traced graph's weights to a family's modules, and checks that both compute the same."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.converters.onnx.fused import attend, causal_mask
 from jaxinfer.converters.onnx.trace import Trace, Unexpected, Use, Values
 from jaxinfer.converters.weights import Weight
 from jaxinfer.layers.basic import Embedding, Linear
+from jaxinfer.layers.cache import PagedKV, State
+from jaxinfer.layers.experts import Stack
+from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import bind, declared_weights, modules
 from jaxinfer.models import LanguageModel
+from jaxinfer.ops import Pages, StatePlace
 from jaxinfer.ops.reference import Reference
 
 
@@ -33,7 +37,7 @@ def assign(model: LanguageModel, trace: Trace) -> dict[str, Site]:
     wanted: dict[str, list[str]] = {"embeddings": [], "matrices": [], "norms": []}
     for name, module in modules(model):
         if f"{name}.weight" in shapes:
-            kinds = [(Embedding, "embeddings"), (Linear, "matrices"), (object, "norms")]
+            kinds = [(Embedding, "embeddings"), (Linear | Stack, "matrices"), (object, "norms")]
             wanted[next(kind for cls, kind in kinds if isinstance(module, cls))].append(name)
     products = trace.products if "lm_head.weight" in shapes else trace.products[:-1]
 
@@ -61,7 +65,7 @@ def _fill(use: Use, names: list[str], shapes: dict[str, Any], kind: str) -> dict
             raise Unexpected(
                 f"{taken[-1]} is {(rows, *columns)}, but it has {use.weight.shape} there"
             )
-    if use.bias and use.bias.shape != use.weight.shape[:1]:
+    if use.bias and len(taken) > 1 and use.bias.shape != use.weight.shape[:1]:
         raise Unexpected(f"the bias of {taken[0]} is {use.bias.shape}")
     biases: Sequence[Weight | None] = use.bias.split(sizes) if use.bias else [None] * len(sizes)
     pieces = zip(taken, sizes, np.cumsum(sizes), use.weight.split(sizes), biases, strict=True)
@@ -73,8 +77,10 @@ def weights_of(model: LanguageModel, sites: dict[str, Site]) -> dict[str, Weight
     declared, weights = declared_weights(model), {}
     for name, site in sites.items():
         weights[f"{name}.weight"] = site.weight
-        if f"{name}.bias" in declared:
-            weights[f"{name}.bias"] = site.bias or Weight.of(np.zeros(site.weight.shape[0], "f"))
+        if bias := declared.get(f"{name}.bias"):
+            weights[f"{name}.bias"] = site.bias or Weight.of(np.zeros(bias.shape, "f"))
+            if site.bias and site.bias.shape != bias.shape:
+                raise Unexpected(f"the bias of {name} is {site.bias.shape}")
         elif site.bias and site.bias.read().decode().any():
             raise Unexpected(f"{name} has a bias")
     return weights
@@ -88,15 +94,27 @@ def verify(
         name: weight.read().decode() if len(weight.shape) == 1 else sites[name.rpartition(".")[0]]
         for name, weight in weights_of(model, sites).items()
     }
-    caches, model = model.caches(), bind(model, bound)
-
-    def attend_in(layer: int, *qkv: Any, scale: float) -> Values:
-        q, k, v = map(np.asarray, qkv)
-        return attend(q, k, v, scale, causal_mask(len(q), caches[layer].window))
-
-    step: Any = SimpleNamespace(ops=_Replay(trace=trace), count=0, max_context=0, attend=attend_in)
+    model, step = bind(model, bound), cast(Step, _Step(_Replay(trace=trace), len(ids)))
     given: Any = ids, positions[None]
     model.logits(model(model.embed(given[0], step), given[1], step), step)
+
+
+@dataclass(frozen=True)
+class _Step:
+    """Of one sequence, with nothing before it."""
+
+    ops: "_Replay"
+    count: int
+    max_context = 0
+    adapters = None
+
+    def attend(self, kv: PagedKV, q: Any, k: Any, v: Any, scale: float) -> Values:
+        q, k, v = map(np.asarray, (q, k, v))
+        return attend(q, k, v, scale, causal_mask(self.count, kv.window))
+
+    def recur(self, state: State, advance: Callable[..., Any]) -> Any:
+        pages = Pages(*map(jnp.array, ([0, self.count], [self.count], [[0]])))
+        return advance(jnp.zeros((1, state.floats)), pages, StatePlace(0, state.floats))[0]
 
 
 @dataclass(frozen=True)
@@ -114,9 +132,21 @@ class _Replay(Reference):
     def _product(self, x: Values, site: Any) -> Values:
         is_tied_head = any(site.use is table for table in self.trace.tables)
         use: Any = self.trace.products[-1] if is_tied_head else site.use
-        tolerance = (2e-2 if self.trace.has_halves else 1e-3) * np.abs(x).max()
-        if use.given.size != x.size or not np.abs(use.given.ravel() - x.ravel()).max() <= tolerance:
-            raise Unexpected(
-                f"it gives another input to {'the head' if is_tied_head else site.module}"
-            )
+        self._compare(x, use, "the head" if is_tied_head else site.module)
         return use.result.reshape(len(x), -1)[:, site.rows]
+
+    def mix_experts(self, x: Any, ids: Any, shares: Any, stacks: Sequence[Any], count: Any) -> Any:
+        gate, _, down = stacks
+        if down.use.result is None or down.use.result.size != x.size:
+            raise Unexpected(f"it has no experts at {gate.module}")
+        of_all = np.zeros(down.use.given.shape, np.float32)
+        np.put_along_axis(of_all, np.asarray(ids), np.asarray(shares), axis=1)
+        self._compare(np.asarray(x), gate.use, gate.module)
+        self._compare(of_all, down.use, down.module)
+        return down.use.result.reshape(x.shape)
+
+    def _compare(self, x: Values, use: Any, name: str) -> None:
+        tolerance = (2e-2 if self.trace.has_halves else 1e-3) * np.abs(x).max()
+        given = np.ravel(use.given)
+        if given.size != x.size or not np.abs(given - x.ravel()).max() <= tolerance:
+            raise Unexpected(f"it gives another input to {name}")

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxinfer.converters.onnx import packed
-from jaxinfer.converters.onnx.graph import Node
-from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Values
+from jaxinfer.converters.onnx import experts, packed, recurrent
+from jaxinfer.converters.onnx.graph import Node, padded
+from jaxinfer.converters.onnx.trace import Held, Mixer, Trace, Unexpected, Values
 
 
 def causal_mask(tokens: int, window: int | None) -> Values:
@@ -21,18 +21,6 @@ def attend(q: Values, k: Values, v: Values, scale: float, mask: Values) -> Value
     scores = scale * np.einsum("qhd,khd->hqk", q, k) + mask
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
     return np.einsum("hqk,khd->qhd", weights / weights.sum(axis=-1, keepdims=True), v)
-
-
-def _padded(operands: tuple[Any, ...], count: int) -> list[Any]:
-    """Optional inputs at the end may be left out."""
-    return [*operands, *[None] * (count - len(operands))]
-
-
-def _require(node: Node, **expected: Any) -> None:
-    """These attributes must be absent, or have these values."""
-    for name, value in expected.items():
-        if node.attributes.get(name, value) != value:
-            raise Unexpected(f"{name} = {node.attributes[name]!r} is not supported")
 
 
 def _refuse_more(operands: tuple[Any, ...]) -> None:
@@ -61,13 +49,13 @@ def _norm(trace: Trace, node: Node, x: Values, weight: Held, bias: Any = None) -
 def _skip_norm(
     trace: Trace, node: Node, x: Values, skip: Values, weight: Held, *vectors: Held | None
 ) -> list[Any]:
-    beta, bias = _padded((None, *vectors) if "Simplified" in node.op else vectors, 2)
+    beta, bias = padded((None, *vectors) if "Simplified" in node.op else vectors, 2)
     total = trace.shift(x + skip, bias)
     return [_normalize(trace, node, total, weight, beta), None, None, total]
 
 
 def _embed_norm(trace: Trace, node: Node, ids: Values, *operands: Any) -> list[Any]:
-    segments, words, places, _, weight, bias, _, positions = _padded(operands, 8)
+    segments, words, places, _, weight, bias, _, positions = padded(operands, 8)
     _refuse_more((segments,))
     positions = np.arange(ids.shape[1])[None] if positions is None else positions
     total = trace.look_up(words.weight(), words, ids)
@@ -86,35 +74,43 @@ def _quick_gelu(trace: Trace, node: Node, x: Values) -> list[Any]:
 
 def _rotate(trace: Trace, x: Values, positions: Values, cos: Held, sin: Held) -> Values:
     """x is [tokens, heads, dim]."""
-    if (cos, sin) not in trace.rotations:
-        trace.rotations.append((cos, sin))
+    trace.rotations.add((cos, sin))
     c, s = (trace.values(table)[positions, None] for table in (cos, sin))
     a, b, rest = np.split(x, [c.shape[-1], 2 * c.shape[-1]], axis=-1)
     return np.concatenate([a * c - b * s, b * c + a * s, rest], axis=-1)
 
 
 def _rotary(trace: Trace, node: Node, x: Values, positions: Values, *tables: Held) -> list[Any]:
-    _require(node, interleaved=0, scale=1)
+    node.require(interleaved=0, scale=1)
     heads = node.attributes.get("num_heads") or x.shape[2] // (2 * tables[0].stored.shape[1])
     by_head = x[0].reshape(x.shape[1], heads, -1)
     return [_rotate(trace, by_head, positions.ravel(), *tables).reshape(x.shape)]
+
+
+def _rotary_on_axes(trace: Trace, node: Node, x: Values, *operands: Any) -> list[Any]:
+    """Text has the same position on all three."""
+    return _rotary(trace, node, x, operands[0][0], *operands[1:])
 
 
 def _mix(
     trace: Trace, node: Node, q: Values, k: Values, v: Values, mask: Values | None = None
 ) -> list[Any]:
     window = max(node.attributes.get("local_window_size", 0), 0) or None
-    trace.windows.append(window)
+    scale = node.attributes.get("scale") or q.shape[-1] ** -0.5
+    if len(trace.rotations) > 1:
+        raise Unexpected("its queries and keys have different RoPE tables")
+    rotation = trace.rotations.pop() if trace.rotations else None
+    trace.mixers.append(Mixer("full_attention", window, scale, rotation))
     mask = causal_mask(len(q), window) if mask is None else mask
-    mixed = attend(q, k, v, node.attributes.get("scale") or q.shape[-1] ** -0.5, mask)
+    mixed = attend(q, k, v, scale, mask)
     return [mixed.reshape(1, len(q), -1), *(x.swapaxes(0, 1)[None] for x in (k, v))]
 
 
 def _packed_attention(trace: Trace, node: Node, x: Values, *operands: Any) -> list[Any]:
     """ONNX Runtime's Attention, which holds the matrix of q, k and v."""
-    matrix, bias, _mask, _past, *more = _padded(operands, 4)
+    matrix, bias, _mask, _past, *more = padded(operands, 4)
     _refuse_more(tuple(more))
-    _require(node, do_rotary=0)
+    node.require(do_rotary=0)
     if not node.attributes.get("unidirectional"):
         raise Unexpected("it is not causal")
     qkv = trace.shift(trace.multiply(x, matrix.transposed().weight(), matrix.transposed()), bias)
@@ -123,7 +119,7 @@ def _packed_attention(trace: Trace, node: Node, x: Values, *operands: Any) -> li
 
 
 def _multi_head_attention(trace: Trace, node: Node, *operands: Any) -> list[Any]:
-    *qkv, bias, _padding, added = _padded(operands, 6)[:6]
+    *qkv, bias, _padding, added = padded(operands, 6)[:6]
     _refuse_more((bias,))
     tokens, is_causal = qkv[0].shape[1], node.attributes.get("unidirectional")
     mask = causal_mask(tokens, None) if is_causal else np.zeros((tokens, tokens), np.float32)
@@ -132,10 +128,10 @@ def _multi_head_attention(trace: Trace, node: Node, *operands: Any) -> list[Any]
 
 
 def _grouped_attention(trace: Trace, node: Node, *operands: Any) -> list[Any]:
-    q, k, v, _, _, _, _, cos, sin, positions, *more = _padded(operands, 16)
+    q, k, v, _, _, _, _, cos, sin, positions, *more = padded(operands, 16)
     q_norm, k_norm = more[4:6]
     _refuse_more((*more[:4], *more[6:]))
-    _require(node, softcap=0, rotary_interleaved=0, causal=1)
+    node.require(softcap=0, rotary_interleaved=0, causal=1)
     if node.attributes.get("smooth_softmax") == 1:
         raise Unexpected("smooth_softmax is not supported")
     heads, kv_heads, tokens = (
@@ -164,9 +160,17 @@ FUSED: dict[str, Callable[..., list[Any]]] = {
     "FastGelu": _fast_gelu,
     "QuickGelu": _quick_gelu,
     "RotaryEmbedding": _rotary,
+    "MRotaryEmbedding": _rotary_on_axes,
     "Attention": _packed_attention,
     "MultiHeadAttention": _multi_head_attention,
     "GroupQueryAttention": _grouped_attention,
+    "CausalConvWithState": recurrent.convolve,
+    "LinearAttentionGate": recurrent.gates,
+    "LinearAttention": recurrent.linear_attention,
+    "GatedRMSNorm": recurrent.gated_norm,
+    "MoE": experts.mix,
+    "QMoE": experts.mix_packed,
+    "GatedAdd": experts.gated_add,
     "MatMulNBits": packed.multiply,
     "GatherBlockQuantized": packed.look_up,
 }

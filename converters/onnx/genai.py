@@ -30,6 +30,7 @@ class Interface:
     logits: str = "logits"
     pasts: tuple[str, ...] = ("past_key_values.%d.key", "past_key_values.%d.value")
     presents: tuple[str, ...] = ("present.%d.key", "present.%d.value")
+    states: tuple[str, ...] = ("past.%d.conv", "past.%d.recurrent")  # in place of `pasts`
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,10 @@ def read_genai_config(path: Path, overlay: str | None) -> GenAI:
         "num_key_value_heads": decoder.take("num_key_value_heads", Positive, _REQUIRED),
         "head_dim": decoder.take("head_size", Positive, _REQUIRED),
     }
+    (
+        decoder.take("layer_types", list[str]),
+        decoder.take("conv_cache_size", int),
+    )  # as its graph says
     special = {name: model.take(f"{name}_token_id", int) for name in ("bos", "pad")}
     ends = model.take("eos_token_id", int | list[int], special["pad"])
     ends = [ends] if isinstance(ends, int) else ends or []
@@ -147,6 +152,9 @@ def _interface(inputs: _Keys, outputs: _Keys) -> Interface:
         halves = zip(("key", "value"), defaults, strict=True)
         return tuple(keys.take(f"{kind}_{half}_names", str, name) for half, name in halves)
 
+    kinds = dict(zip(("conv", "recurrent"), Interface.states, strict=True))
+    for kind in kinds:
+        outputs.take(f"present_{kind}_names", str)  # states are ours to keep
     return Interface(
         inputs.take("input_ids", str, Interface.input_ids),
         inputs.take("attention_mask", str, Interface.attention_mask),
@@ -154,6 +162,7 @@ def _interface(inputs: _Keys, outputs: _Keys) -> Interface:
         outputs.take("logits", str, Interface.logits),
         caches(inputs, "past", Interface.pasts),
         caches(outputs, "present", Interface.presents),
+        tuple(inputs.take(f"past_{kind}_names", str, name) for kind, name in kinds.items()),
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 
 from jaxinfer.converters.onnx.file import Stored, read_file
+from jaxinfer.converters.onnx.trace import Unexpected
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,19 @@ class Node:
     def attributes(self) -> dict[str, Any]:
         return {a.name: onnx.helper.get_attribute_value(a) for a in self.proto.attribute}
 
+    def require(self, **expected: Any) -> None:
+        """These attributes must be absent, or have these values."""
+        for name, value in expected.items():
+            if self.attributes.get(name, value) != value:
+                raise Unexpected(f"{name} = {self.attributes[name]!r} is not supported")
+
     def __str__(self) -> str:
         return f"the {self.op} node {self.proto.name}".strip()
+
+
+def padded(operands: tuple[Any, ...], count: int) -> list[Any]:
+    """Optional inputs at the end may be left out."""
+    return [*operands, *[None] * (count - len(operands))]
 
 
 @dataclass

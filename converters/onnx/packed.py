@@ -17,7 +17,8 @@ def multiply(trace: Trace, node: Node, x: Values, *operands: Any) -> list[Values
     if node.attributes.get("weight_prepacked"):
         raise Unexpected("its weights are prepacked for CUDA. Build the model without that option")
     shape = (node.attributes["N"], node.attributes["K"])
-    weight = _weight(node, shape, codes, scales, zeros, trace.values(groups) if groups else None)
+    indices = trace.values(groups) if groups else None
+    weight = weight_of(shape, *_packing(node), codes, scales, zeros, indices)
     return [trace.shift(trace.multiply(x, weight, (codes, scales, zeros, groups)), bias)]
 
 
@@ -28,19 +29,23 @@ def look_up(
         raise Unexpected("its groups do not run along each row")
     rows = codes.stored.shape[0]
     shape = (rows, codes.stored.size * 8 // node.attributes.get("bits", 4) // rows)
-    weight = _weight(node, shape, codes, scales, zeros, None)
+    weight = weight_of(shape, *_packing(node), codes, scales, zeros)
     return [trace.look_up(weight, (codes, scales, zeros, None), ids)]
 
 
-def _weight(
-    node: Node,
+def _packing(node: Node) -> tuple[int, int]:
+    return node.attributes.get("bits", 4), node.attributes.get("block_size", 128)
+
+
+def weight_of(
     shape: tuple[int, int],
+    bits: int,
+    group: int,
     codes: Held,
     scales: Held,
     zeros: Held | None,
-    indices: Values | None,
+    indices: Values | None = None,
 ) -> Weight:
-    bits, group = node.attributes.get("bits", 4), node.attributes.get("block_size", 128)
     rows, groups = shape[0], -(-shape[1] // group)
     row_bytes = (shape[1] * bits // 8, groups * group * bits // 8)  # a short group may be padded
     if codes.stored.size / rows not in row_bytes or codes.is_float or not scales.is_float:

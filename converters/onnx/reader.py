@@ -14,9 +14,9 @@ from jaxinfer.converters.onnx.assignment import assign, verify, weights_of
 from jaxinfer.converters.onnx.folder import Folder
 from jaxinfer.converters.onnx.genai import GenAI, Interface
 from jaxinfer.converters.onnx.graph import Graph, read_graph
+from jaxinfer.converters.onnx.inferring import configure
 from jaxinfer.converters.onnx.rehearsal import rehearse
-from jaxinfer.converters.onnx.rope import rope_fields
-from jaxinfer.converters.onnx.trace import Trace, Unexpected, Values
+from jaxinfer.converters.onnx.trace import Unexpected, Values
 from jaxinfer.converters.text_files import TextAssets, read_text_files
 from jaxinfer.converters.weights import Weight, bundle_of
 from jaxinfer.errors import ModelError
@@ -73,7 +73,7 @@ def _follow(
     if not np.array_equal(logits, np.asarray(trace.products[-1].result)):
         raise Unexpected("it changes the logits after the head")
 
-    family, config = _configure(config_json, trace)
+    family, config = configure(config_json, trace)
     model = family.build(config)
     sites = assign(model, trace)
     verify(model, sites, trace, ids, positions)
@@ -81,8 +81,11 @@ def _follow(
 
 
 def _check_names(graph: Graph, interface: Interface, layers: int) -> None:
+    def recurs(layer: int) -> bool:
+        return any(state.replace("%d", str(layer)) in graph.inputs for state in interface.states)
+
     def each_layer(templates: tuple[str, ...]) -> list[str]:
-        numbers = range(min(layers, len(graph.nodes)))
+        numbers = [n for n in range(min(layers, len(graph.nodes))) if not recurs(n)]
         return [name.replace("%d", str(layer)) for layer in numbers for name in templates]
 
     for kind, wanted, present in [
@@ -102,43 +105,22 @@ def _inputs(
         interface.position_ids: positions,
         interface.attention_mask: np.ones_like(ids),
     }
+    caches = tuple(name.partition("%d")[0] for name in (*interface.pasts, *interface.states))
     inputs = {}
     for name, value in graph.inputs.items():
         tensor = value.type.tensor_type
         if name in rows:
-            inputs[name] = rows[name][None].astype(
+            axes = (3, 1, 1) if len(tensor.shape.dim) == 3 else (1, 1)  # of multimodal positions
+            inputs[name] = np.tile(rows[name], axes).astype(
                 np.int32 if tensor.elem_type == onnx.TensorProto.INT32 else np.int64
             )
-        elif name.startswith(tuple(past.partition("%d")[0] for past in interface.pasts)):
+        elif name.startswith(caches):
             shape = [size.dim_value for size in tensor.shape.dim]
             shape[-1:] = [sum(shape[-1:]) or head_dim]
             if shape.count(0) > 1:  # the batch, which comes before the length
                 shape[shape.index(0)] = 1
             inputs[name] = np.zeros(shape if 0 in shape else [0], np.float32)
     return inputs
-
-
-def _configure(config_json: dict[str, Any], trace: Trace) -> tuple[Family, dict[str, Any]]:
-    """A genai_config.json gives only some sizes. The graph shows the rest."""
-    table, (*layers, head) = trace.tables[0], trace.products
-    vocabulary, hidden = table.weight.shape
-    shown = {"vocab_size": vocabulary, "hidden_size": hidden}
-    shown |= dict.fromkeys(["intermediate_size", "n_inner"], layers[-1].weight.shape[1])
-    if "num_key_value_heads" in config_json and "n_head" not in config_json:
-        shown["num_attention_heads"] = config_json["num_key_value_heads"]
-    stated: dict[str, Any] = shown | config_json
-    stated |= {"tie_word_embeddings": head.identity == table.identity}
-    stated.setdefault("attention_bias", bool(layers[0].bias))
-    stated.setdefault("mlp_bias", bool(layers[-1].bias))
-    if trace.epsilons:
-        stated |= dict.fromkeys(["rms_norm_eps", "layer_norm_epsilon"], trace.epsilons[0])
-
-    family, config = family_and_config(stated)
-    if "rope" in config and trace.rotations:
-        config |= rope_fields(trace)
-    if len(config.get("windows", ())) == len(trace.windows) > 0:
-        config["windows"] = trace.windows
-    return family, config
 
 
 def _with_ids(text: TextAssets, genai: GenAI) -> TextAssets:

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Values
+from jaxinfer.converters.onnx.trace import Held, Rotation, Unexpected, Values
 
 _THETA = 10_000.0  # any will do, as the factors make up the difference
 
 
-def rope_fields(trace: Trace) -> dict[str, Any]:
+def rope_fields(rotations: set[Rotation]) -> dict[str, Any]:
     """The fields of `DecoderConfig`."""
-    (cos, sin), *others = trace.rotations
+    (cos, sin), *others = rotations
     if others:
         raise Unexpected("its layers have different RoPE tables")
     factors, magnitude = _fit(cos, sin)

@@ -64,18 +64,32 @@ class Use:
     bias: Weight | None = None
 
 
+Rotation = tuple[Held, Held]  # tables of cosines and sines
+
+
+@dataclass(frozen=True)
+class Mixer:
+    """How a layer's fused nodes mix tokens."""
+
+    kind: str  # one of a config.json's `layer_types`
+    window: int | None = None
+    scale: float | None = None
+    rotation: Rotation | None = None
+
+
 @dataclass
 class Trace:
     """Uses are in the order in which they feed the logits."""
 
     tables: list[Use] = field(default_factory=list)
     products: list[Use] = field(default_factory=list)
-    norms: list[Use] = field(default_factory=list)
+    norms: list[Use] = field(default_factory=list)  # and all other vectors but biases
 
     # What fused nodes say outright.
     epsilons: list[float] = field(default_factory=list)
-    windows: list[int | None] = field(default_factory=list)
-    rotations: list[tuple[Held, Held]] = field(default_factory=list)  # cosines and sines
+    mixers: list[Mixer] = field(default_factory=list)
+    rotations: set[Rotation] = field(default_factory=set)  # since the last attention
+    shown: dict[str, Any] = field(default_factory=dict)  # keys of a config.json
 
     has_halves: bool = False  # some constant was rounded to 16 bits
     _latest: Use | None = None
@@ -90,20 +104,26 @@ class Trace:
         self.has_halves = True
         return value.astype(np.float32)
 
+    def stand_in(self, shape: tuple[int, ...]) -> Values:
+        return self._random.standard_normal(shape, np.float32)
+
     def look_up(self, table: Weight, identity: Hashable, ids: Values) -> Values:
-        rows = self._random.standard_normal((*ids.shape, table.shape[1]), np.float32)
+        rows = self.stand_in((*ids.shape, table.shape[1]))
         self.tables.append(Use(table, identity, ids, _EMBEDDING_SPREAD * rows))
         return _EMBEDDING_SPREAD * rows
 
     def multiply(self, x: Values, matrix: Weight, identity: Hashable) -> Values:
-        result = self._random.standard_normal((*x.shape[:-1], matrix.shape[0]), np.float32)
+        result = self.stand_in((*x.shape[:-1], matrix.shape[0]))
         self._latest = Use(matrix, identity, x, result)
         self.products.append(self._latest)
         return result
 
-    def scale(self, x: Values, vector: Held) -> Values:
-        self._latest = Use(vector.weight())
+    def use_vector(self, vector: Weight) -> None:
+        self._latest = Use(vector)
         self.norms.append(self._latest)
+
+    def scale(self, x: Values, vector: Held) -> Values:
+        self.use_vector(vector.weight())
         return x * self.values(vector)
 
     def shift(self, x: Values, vector: Held | None) -> Values:

@@ -13,9 +13,9 @@ from jaxinfer.converters.gguf.vocabulary import read_vocabulary
 from jaxinfer.converters.tokenizers import _BY_NAME
 from jaxinfer.text.tokenizer import Tokenizer
 from tests.models.test_families import CASES, LLAMA3, LONGROPE, YARN, assert_matches, rope
-from tests.support.gguf_files import Type, save_gguf, split_gguf
-from tests.support.oracle import load_oracle
-from tests.support.tiny import BOS, EOS, save_tiny
+from tests.support.gguf_files import Type, llama_cpp_logits, save_gguf, split_gguf
+from tests.support.oracle import kl_divergence, load_oracle, random_ids
+from tests.support.tiny import BOS, EOS, HYBRIDS, save_tiny
 
 TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS", "MXFP4"]
 TYPES += [f"Q{bits}_K" for bits in range(2, 7)]
@@ -83,6 +83,22 @@ def test_reencoding_comes_with_a_notice(tmp_path, caplog):
 def test_a_gguf_matches_its_safetensors_twin(tmp_path, family, config):
     folder = save_tiny(tmp_path / "twin", family, **config)
     assert_matches(save_gguf(folder, tmp_path / "model.gguf"), load_oracle(folder))
+
+
+@pytest.mark.parametrize("case", HYBRIDS)
+def test_a_hybrid_gguf_matches_its_safetensors_twin(tmp_path, case):
+    folder = save_tiny(tmp_path / "twin", HYBRIDS[case][0], **HYBRIDS[case][1])
+    assert_matches(save_gguf(folder, tmp_path / "model.gguf"), load_oracle(folder))
+
+
+@pytest.mark.parametrize("case", HYBRIDS)
+def test_llama_cpp_reads_those_twins_as_we_do(tmp_path, case):
+    """Its KV is float16, which may now and then tip its choice of an expert."""
+    pytest.importorskip("llama_cpp")
+    folder = save_tiny(tmp_path / "twin", HYBRIDS[case][0], **HYBRIDS[case][1])
+    path, ids = save_gguf(folder, tmp_path / "model.gguf", edit=add_a_merge), random_ids(100)
+    with jaxinfer.load(path, engine={"precision": "exact"}) as llm:
+        assert np.median(kl_divergence(llama_cpp_logits(path, ids), llm.logits(ids))) < 1e-4
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q8_0"])

@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import numpy as np
 import onnx
@@ -13,7 +14,7 @@ from jaxinfer.sources import configure
 from tests.models.test_families import CASES, assert_matches
 from tests.support.onnx_files import build_onnx, edit_graph, onnxruntime_logits
 from tests.support.oracle import kl_divergence, load_oracle, oracle_logits, random_ids
-from tests.support.tiny import EOS, edit_json, save_tiny
+from tests.support.tiny import EOS, HYBRIDS, edit_json, save_tiny, with_vision_tower
 
 EXACT = {"precision": "exact"}
 IDS = random_ids(100)
@@ -39,6 +40,75 @@ def test_the_builders_float_graphs_match_transformers(tmp_path, case):
     family, config = CASES[case]
     source = save_tiny(tmp_path / "source", family, **config | {"head_dim": 16})
     assert_matches(build_onnx(source, tmp_path / "out", "fp32"), load_oracle(source))
+
+
+def build_hybrid(folder, case, precision, *options, provider="cpu", **changes):
+    """Gives its source too. The builder takes Qwen3.5 only as published, with a vision tower."""
+    source = given = save_tiny(folder / "source", HYBRIDS[case][0], **HYBRIDS[case][1] | changes)
+    if case.startswith("qwen"):
+        given = with_vision_tower(source, folder / "whole")
+        options = (*options, "exclude_embeds=false")
+    return source, build_onnx(given, folder / "out", precision, *options, provider=provider)
+
+
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [("qwen3_5", {}), ("qwen3_5_moe", {}), ("lfm2", {}), ("lfm2", {"conv_L_cache": 5})],
+)
+def test_the_builders_hybrids_match_transformers(tmp_path, case, changes, caplog):
+    source, out = build_hybrid(tmp_path, case, "fp32", **changes)
+    assert_matches(out, load_oracle(source))
+    assert "conv" not in "".join(r.message for r in caplog.records if "jaxinfer" in r.name)
+
+
+def test_gemma3_has_a_rope_for_its_windows_and_one_for_the_rest(tmp_path, monkeypatch):
+    """The builder reads Gemma's RoPE keys as transformers 4 had them."""
+    builders = pytest.importorskip("onnxruntime_genai.models.builder")
+    del sys.modules[builders.__name__]  # it is about to run as a script
+    start = builders.Gemma3Model.__init__
+
+    def with_old_keys(self, config, *others):
+        config.rope_parameters = {"rope_type": "default", "rope_theta": 1e5}
+        config.rope_theta, config.rope_local_base_freq = 1e5, 500.0
+        start(self, config, *others)
+
+    monkeypatch.setattr(builders.Gemma3Model, "__init__", with_old_keys)
+    changes = {"final_logit_softcapping": None, "query_pre_attn_scalar": 20}
+    _, out = build_hybrid(tmp_path, "gemma3", "fp32", **changes)
+    expected = onnxruntime_logits(out / "model.onnx", IDS, head_dim=32)
+    np.testing.assert_allclose(logits(out), expected, rtol=0, atol=1e-3)
+    assert read_source(str(out)).info.config["windows"] == [40, None, 40]
+
+
+def test_integer_experts_match_onnxruntime(tmp_path):
+    _, out = build_hybrid(tmp_path, "qwen3_5_moe", "int4")
+    stack = read_source(str(out)).tensors["layers.0.mlp.experts.up_proj.weight"]
+    assert stack.format.name == "int4-g32-float32"
+    expected = onnxruntime_logits(out / "model.onnx", IDS, head_dim=32)
+    np.testing.assert_allclose(logits(out), expected, rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "value", "message"),
+    [
+        ("MoE", "normalize_routing_weights", 0, "another input to layers.3.mlp.experts.down"),
+        ("MoE", "activation_alpha", 1.702, "activation_alpha = 1.70"),
+        ("CausalConvWithState", "activation", "none", "another input to layers.2.self_attn.out"),
+        ("LinearAttention", "update_rule", "delta", "update_rule"),
+    ],
+)
+def test_a_hybrid_that_computes_something_else_is_refused(
+    hybrid, tmp_path, op, name, value, message
+):
+    folder = shutil.copytree(hybrid, tmp_path / "copy")
+    edit_graph(folder / "model.onnx", lambda graph: set_attribute(graph, name, value, op))
+    with pytest.raises(jaxinfer.Error, match=message):
+        read_source(str(folder))
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return build_hybrid(tmp_path_factory.mktemp("hybrid"), "qwen3_5_moe", "fp32")[1]
 
 
 def test_windows_are_those_of_the_graph(tmp_path):
@@ -125,8 +195,8 @@ def last(graph, op):
     return [node for node in graph.node if node.op_type == op][-1]
 
 
-def set_attribute(graph, name, value):
-    attributes = last(graph, "GroupQueryAttention").attribute
+def set_attribute(graph, name, value, op="GroupQueryAttention"):
+    attributes = last(graph, op).attribute
     next(a for a in attributes if a.name == name).CopyFrom(onnx.helper.make_attribute(name, value))
 
 

@@ -85,7 +85,9 @@ def presets(folder, token_ns):
 
 
 @pytest.mark.parametrize(("token_ns", "cached"), [(None, 179), (10**6, 179), (1, 0)])
-def test_an_evicted_context_comes_back_from_the_host_if_that_pays(model, tmp_path, token_ns, cached):
+def test_an_evicted_context_comes_back_from_the_host_if_that_pays(
+    model, tmp_path, token_ns, cached
+):
     costs = presets(tmp_path, token_ns) if token_ns else ""
     with cramped(model, host_capacity="64MiB", cost_presets=costs) as llm:
         for prompt in (P + A, random_ids(300, seed=3), random_ids(300, seed=4)):

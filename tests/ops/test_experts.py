@@ -68,4 +68,6 @@ def test_adapt(ops):
     added = np.einsum("ti,tri,tro->to", x.astype(np.float64), down[slots], up[slots])
     expected = out + added * (slots >= 0)[:, None]
     tolerance = 0.2 if jax.default_backend() == "gpu" else 1e-4  # there in TF32, on sums up to 80
-    np.testing.assert_allclose(adapt(x, out, bank.astype("f"), slots)[:19], expected[:19], 0, tolerance)
+    np.testing.assert_allclose(
+        adapt(x, out, bank.astype("f"), slots)[:19], expected[:19], 0, tolerance
+    )

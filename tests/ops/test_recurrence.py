@@ -26,7 +26,9 @@ def run(operation, scenario, inputs, floats, page_floats):
         starts = np.cumsum([0, *counts], dtype=np.int32)
         padding = (rows if starts[-1] <= rows else 200) - starts[-1]
         taken = [[x[r, lengths[r] :][:n] for r, n in enumerate(counts)] for x in inputs]
-        given = [np.concatenate([*x, np.full((padding, x[0].shape[1]), np.nan, "f")]) for x in taken]
+        given = [
+            np.concatenate([*x, np.full((padding, x[0].shape[1]), np.nan, "f")]) for x in taken
+        ]
         lengths = lengths + np.int32(counts)
         out, arena = step(*given, arena=arena, pages=Pages(starts, lengths, table))
         for row, part in enumerate(np.split(np.asarray(out), starts[1:])[:-1]):

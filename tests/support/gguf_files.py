@@ -9,6 +9,8 @@ import pytest
 from safetensors.torch import load_file
 from transformers import GPT2Config
 
+from tests.support import gguf_hybrids
+
 Type = gguf.GGMLQuantizationType
 
 
@@ -19,17 +21,22 @@ def save_gguf(folder, path, kind=Type.F32, *, pre="gpt-2", edit=lambda writer: N
         config["intermediate_size"] = 4 * config["n_embd"]
     heads = config["num_attention_heads"]
     head_dim = config.get("head_dim") or config["hidden_size"] // heads
+    family = gguf_hybrids.ARCHITECTURES.get(family, family)
     writer = gguf.GGUFWriter(path, family)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(heads)
     writer.add_key_length(head_dim)
     writer.add_value_length(head_dim)
-    if family == "gpt2":
+    tensors = {n: t.float().numpy() for n, t in load_file(folder / "model.safetensors").items()}
+    if family in gguf_hybrids.ARCHITECTURES.values():
+        tensors = gguf_hybrids.convert(writer, config, tensors)
+    elif family == "gpt2":
+        writer.add_feed_forward_length(config["intermediate_size"])
         writer.add_layer_norm_eps(config["layer_norm_epsilon"])
     else:
+        writer.add_feed_forward_length(config["intermediate_size"])
         writer.add_head_count_kv(config["num_key_value_heads"])
         writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
         writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
@@ -38,15 +45,15 @@ def save_gguf(folder, path, kind=Type.F32, *, pre="gpt-2", edit=lambda writer: N
 
     architecture = next(arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
-    for name, tensor in load_file(folder / "model.safetensors").items():
-        values = tensor.float().numpy()
+    for name, values in tensors.items():
         if family == "llama" and ("q_proj" in name or "k_proj" in name):
             halves = values.reshape(-1, 2, head_dim // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
         if family == "gpt2" and ".c_" in name:
             values = values.T.copy()
-        stored = kind if values.ndim == 2 else Type.F32
         theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        is_small = values.ndim == 1 or any(x in theirs for x in ("conv1d", ".conv.", "gate_inp"))
+        stored = Type.F32 if is_small else kind
         writer.add_tensor(theirs, gguf.quantize(values, stored), raw_dtype=stored)
     edit(writer)
     writer.write_header_to_file()

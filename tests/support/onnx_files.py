@@ -18,7 +18,7 @@ def build_onnx(source, out, precision, *options, provider="cpu"):
     return out
 
 
-def onnxruntime_logits(path, ids, *, rounding=False):
+def onnxruntime_logits(path, ids, *, rounding=False, head_dim=None):
     """Without `rounding`, integer weights multiply float32 activations."""
     import onnxruntime
 
@@ -26,15 +26,20 @@ def onnxruntime_logits(path, ids, *, rounding=False):
     for attribute in (a for node in model.graph.node for a in node.attribute):
         if attribute.name == "accuracy_level" and not rounding:
             attribute.i = 1
+        if attribute.name == "sliding_window_cache":  # a ring buffer, which we do not supply
+            attribute.i = 0
     session = onnxruntime.InferenceSession(model.SerializeToString())
-    head_dim = next((2 * t.dims[1] for t in model.graph.initializer if t.name == "cos_cache"), 16)
+    tables = (2 * t.dims[1] for t in model.graph.initializer if t.name == "cos_cache")
+    head_dim = head_dim or next(tables, 16)
     rows = {"input_ids": ids, "attention_mask": [1] * len(ids), "position_ids": range(len(ids))}
-    feeds = {
-        value.name: np.array([rows[value.name]])
-        if value.name in rows
-        else np.zeros((1, value.shape[1], 0, head_dim), "f2" if "16" in value.type else "f4")
-        for value in session.get_inputs()
-    }
+
+    def feed(value):
+        if value.name in rows:
+            return np.tile(rows[value.name], (3, 1, 1) if len(value.shape) == 3 else (1, 1))
+        sizes = (value.shape[1], 0, head_dim) if "key_values" in value.name else value.shape[1:]
+        return np.zeros((1, *sizes), "f2" if "16" in value.type else "f4")
+
+    feeds = {value.name: feed(value) for value in session.get_inputs()}
     return session.run(["logits"], feeds)[0][0].astype(np.float32)
 
 
