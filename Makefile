@@ -9,7 +9,7 @@ EXTRAS := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),[cuda12])
 PEER := .tools/llama-cpp-python
 export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
 
-.PHONY: setup serve test test-pallas test-install lint bench bench-serving llama-quantize gpu-check gpu-wheels
+.PHONY: setup serve test test-pallas test-install lint bench bench-second-turn bench-experts bench-serving llama-quantize gpu-check gpu-wheels
 
 serve: $(VENV)/.runtime
 	$(BIN)/python -m jaxinfer.serve $(CONFIG)
@@ -39,6 +39,12 @@ lint: setup
 
 bench: setup $(PEER)/.built llama-quantize
 	$(BIN)/python -m benchmarks.cpu --peer-python $(PEER)/bin/python $(ARGS)
+
+bench-second-turn: setup llama-quantize
+	$(BIN)/python -m benchmarks.cpu.second_turn
+
+bench-experts: $(VENV)/.runtime
+	$(BIN)/python -m benchmarks.cpu.active_experts
 
 bench-serving: $(VENV)/.runtime
 	$(BIN)/python -m benchmarks.serving.overheads

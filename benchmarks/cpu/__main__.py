@@ -34,6 +34,10 @@ SMOLLMS = [
     Model(f"SmolLM2 {kind}", partial(models.smollm_gguf, kind), onnx)
     for kind, onnx in [("Q4_K_M", models.smollm_onnx), ("Q8_0", None), ("F16", None)]
 ]
+SHAPED = [
+    Model("Qwen3.5-0.8B Q4_K_M", partial(models.shaped_gguf, "qwen3.5-0.8b")),
+    Model("Experts Q4_K_M", partial(models.shaped_gguf, "small-experts")),
+]
 PEERS = ["llama.cpp", "llama.cpp with flash attention", "onnxruntime-genai"]
 
 
@@ -101,7 +105,7 @@ def main() -> None:
     given = parser.parse_args()
     large = Model(given.model.name, given.model.absolute) if given.model else RUN_CARD
     rows = [*short_rows(large), *long_rows(large)]
-    rows += [row for model in SMOLLMS for row in short_rows(model) if not given.model]
+    rows += [row for model in SHAPED + SMOLLMS for row in short_rows(model) if not given.model]
     rows = [row for row in rows if {row.key, *row.model.name.split()} >= set(given.only)]
 
     print(f"Tokens a second on {given.threads} threads of {cpu_name()}\n")

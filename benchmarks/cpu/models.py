@@ -1,5 +1,6 @@
 """The models that the benchmark runs, each made on first use."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -59,6 +60,29 @@ def run_card_onnx() -> Path:
         _build_onnx(source, path)
 
     return _made("run-card-1.5b-int4", make)
+
+
+def shaped_gguf(shape: str) -> Path:
+    """Random weights in one of `configs/shapes`, with SmolLM2's tokenizer."""
+
+    def make(path: Path) -> None:
+        import torch
+        import transformers
+
+        from tests.support.gguf_files import Type, save_gguf
+
+        sizes = json.loads(Path("configs/shapes", f"{shape}.json").read_text())
+        if (kind := sizes.pop("model_type")) == "qwen3_5":
+            kind, rope = "qwen3_5_text", {"rope_type": "default", "mrope_section": [11, 11, 10]}
+            sizes["rope_parameters"] = rope | {"rope_theta": sizes.pop("rope_theta")}
+        config = transformers.AutoConfig.for_model(kind, bos_token_id=1, eos_token_id=2, **sizes)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model.save_pretrained(source := path.with_name("source"))
+        for file in _smollm().glob("tokenizer*"):
+            shutil.copy(file, source)
+        _quantize(save_gguf(source, path.with_name("wide"), Type.F16, pre="smollm"), path, "Q4_K_M")
+
+    return _made(f"{shape}-q4_k_m.gguf", make)
 
 
 def smollm_gguf(kind: str) -> Path:

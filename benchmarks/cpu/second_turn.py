@@ -1,0 +1,36 @@
+"""How much sooner the second turn of a long conversation begins than it would with a cold cache."""
+
+import statistics
+from pathlib import Path
+
+import jaxinfer
+from benchmarks.cpu import models
+
+TOKENS, ROUNDS = 4000, 3
+
+
+def first_token(llm: jaxinfer.LLM, messages: list[dict[str, str]], salt: str) -> tuple[float, int]:
+    """Seconds, and the tokens that were cached."""
+    reply = llm.generate(messages, max_tokens=1, cache_salt=salt)
+    return reply.timings.queue + reply.timings.prefill, reply.usage.cached_tokens
+
+
+def measure(name: str, path: Path) -> None:
+    with jaxinfer.load(path, engine={"max_context": 2 * TOKENS}) as llm:
+        text = " ".join(f"line {i} of the report" for i in range(TOKENS))
+        report = llm.tokenizer.decode(llm.tokenizer.encode(text)[:TOKENS])
+        first = [{"role": "user", "content": report}]
+        rounds = []
+        for salt in map(str, range(1 + ROUNDS)):  # the first compiles
+            reply = llm.generate(first, max_tokens=32, ignore_eos=True, cache_salt=salt)
+            second = [*first, reply.message, {"role": "user", "content": "And in one sentence?"}]
+            warm, cached = first_token(llm, second, salt)
+            rounds.append((first_token(llm, second, f"cold {salt}")[0], warm))
+    cold, warm = map(statistics.median, zip(*rounds[1:], strict=True))
+    print(f"| {name} | {cached} | {cold:.2f} | {warm:.3f} | {cold / warm:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    print("| Model | Cached tokens | Cold, s | Second turn, s | Ratio |\n" + "|---" * 5 + "|")
+    measure("SmolLM2 Q4_K_M", models.smollm_gguf("Q4_K_M"))
+    measure("Qwen3.5-0.8B Q4_K_M", models.shaped_gguf("qwen3.5-0.8b"))
