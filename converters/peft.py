@@ -23,6 +23,7 @@ _UNSUPPORTED = """
     alora_invocation_tokens arrow_config
 """
 _CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_BESIDE_THE_TEXT_MODEL = re.compile(r"\b(visual|vision_tower|multi_modal_projector|mtp)\.")
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 
 
@@ -47,8 +48,7 @@ def read_adapter(folder: Path, family: Family, model: LanguageModel) -> dict[str
     names, linears = family.safetensors_names, adaptable(model)
     stacks, adapter = their_names(model, names), {}
     for theirs, halves in stored.items():
-        if re.search(names.unused, name := f"{text_name(theirs)}.weight"):
-            continue
+        name = f"{text_name(theirs)}.weight"
         ours = [
             n.removesuffix(".weight") for n in stacks.get(name, stacks.get(names.prefix + name, []))
         ]
@@ -71,8 +71,6 @@ def read_adapter(folder: Path, family: Family, model: LanguageModel) -> dict[str
             raise ModelError(f"{folder}: the weights for {theirs} are not finite")
         parts = np.hsplit(up, np.cumsum(rows)[:-1])
         adapter |= {module: (down, part) for module, part in zip(ours, parts, strict=True)}
-    if not adapter:
-        raise ModelError(f"{folder} adapts nothing in the text model")
     return adapter
 
 
@@ -82,6 +80,8 @@ def _open(folder: Path) -> tuple[_Config, dict[str, dict[str, Stored]]]:
     config, weights = _read_config(folder), folder / "adapter_model.safetensors"
     stored: dict[str, dict[str, Stored]] = {}
     for name, tensor in list_tensors(weights if weights.exists() else folder).items():
+        if _BESIDE_THE_TEXT_MODEL.search(name):
+            continue
         if not (match := _TENSOR.fullmatch(name)) or tensor.type not in FLOAT_TYPES:
             raise ModelError(f"{folder} has {name}, and only LoRA on linear maps is supported")
         stored.setdefault(match[1], {})[match[2]] = tensor
@@ -90,7 +90,7 @@ def _open(folder: Path) -> tuple[_Config, dict[str, dict[str, Stored]]]:
         if len(down) != 2 or up[1:] != down[:1] or not down[0]:
             raise ModelError(f"{folder}: lora_A and lora_B of {module} do not make a matrix")
     if not stored:
-        raise ModelError(f"{folder} has no weights")
+        raise ModelError(f"{folder} adapts nothing in the text model")
     return config, stored
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from jaxinfer.engine.contexts import ContextCache, Hit
 from jaxinfer.engine.pool import PagePool
 from jaxinfer.engine.sequence import Sequence
-from jaxinfer.runtime.work import SCORED_TOKENS, Chunk, sampled_token
+from jaxinfer.runtime.work import GONE, SCORED_TOKENS, Chunk, sampled_token
 
 Planned = list[tuple[Sequence, Chunk]]
 
@@ -84,15 +84,16 @@ class Scheduler:
                 continue
             most_picks = 1 + SCORED_TOKENS + len(planned) - picks
             end = min(sequence.length, sequence.cached + budget, sequence.picked + most_picks)
+            budget -= end - sequence.cached
+            is_partway = end < len(sequence.tokens)
             if self.contexts.is_recurrent:  # a state can be kept only between steps
                 end = min([end, *sequence.checkpoints[:1]])
             if not self._make_room(sequence, end):
                 break
             planned.append((sequence, chunk := self._advance(sequence, end, picks)))
-            budget -= len(chunk.tokens)
             picks += chunk.picks
-            if sequence.cached < len(sequence.tokens):
-                break  # so only the youngest is ever partway through its prompt
+            if is_partway:
+                break  # so only the youngest is ever far from the end of its prompt
         for sequence, _ in planned:
             if sequence.length == sequence.final_length:
                 self.running.remove(sequence)  # its pages wait for its tokens, which name them
@@ -130,17 +131,23 @@ class Scheduler:
         return True
 
     def _fits(self, sequence: Sequence, hit: Hit) -> bool:
+        partway = (other for other in self.running if other.cached + 1 < other.length)
+        owed = sum(max(0, self._lacking(other)) for other in partway)
+        return owed + self._lacking(sequence) - self.contexts.in_use(hit) <= self.pool.available
+
+    def _lacking(self, sequence: Sequence) -> int:
+        """The blocks that it has yet to take before it can draw a token."""
         most = (group.most_pages(sequence.length, self.limits.tokens) for group in self.pool.groups)
-        return sum(most) - self.contexts.in_use(hit) <= self.pool.available
+        return sum(most) - sum(len(table) - table.count(GONE) for table in sequence.blocks)
 
     def _gains_by_waiting(self, sequence: Sequence, hit: Hit) -> bool:
-        """Whether the step being planned ends another's prompt, and so a page more of this one."""
+        """Whether another is about to end its prompt, and with it a page more of this one."""
         length = hit.length + self.contexts.page_tokens
         return length <= sequence.picked and any(
             other.scope == sequence.scope
-            and any(length <= at <= chunk.end for at in other.checkpoints)
+            and any(length <= at for at in other.checkpoints)
             and other.tokens[:length] == sequence.tokens[:length]
-            for other, chunk in self._planned
+            for other, _ in self._planned
         )
 
     def _start(self, sequence: Sequence, hit: Hit) -> None:

@@ -41,6 +41,7 @@ class Shelves:
         self.device: OrderedDict[Key, list[int]] = OrderedDict()
         self.host: OrderedDict[Key, list[int]] = OrderedDict()
         self._sorted: dict[Spot, list[Tokens]] = {}
+        self._passed: set[Key] = set()  # those that fell out of a window
         self._spare_places: list[int] = []
         self.host_used = self.restored = 0  # blocks
 
@@ -63,7 +64,7 @@ class Shelves:
         is_paged = not key.spot.kind.state_pages
         if other == key or (is_paged and count == len(key.tokens)):
             if other in self.device:
-                return None if is_spare else self.device.move_to_end(other)
+                return None if is_spare else self._renew(other)
             if other != key:
                 return None
             self._drop(other)
@@ -71,7 +72,9 @@ class Shelves:
             self._drop(other)
         self._pool.keep(blocks)
         self.device[key] = blocks
-        self.device.move_to_end(key, last=not is_spare)
+        if is_spare:
+            self.device.move_to_end(key, last=False)
+            self._passed.add(key)
         insort(self._sorted.setdefault(key.spot, []), key.tokens)
 
     def fetch(self, keys: Sequence[Key]) -> list[list[int]]:
@@ -88,7 +91,13 @@ class Shelves:
             self._pool.keep(blocks)
             self.device[key] = blocks
             self.restored += len(blocks)
+        for key in reversed(keys):
+            self._renew(key)
         return [self.device[key] for key in keys]
+
+    def _renew(self, key: Key) -> None:
+        self.device.move_to_end(key)
+        self._passed.discard(key)
 
     def _reclaim(self) -> None:
         while all(map(self._pool.is_used, self.device[key := next(iter(self.device))])):
@@ -107,7 +116,8 @@ class Shelves:
     def _is_worth_saving(self, key: Key, blocks: int) -> bool:
         costs, (kind, page, _) = self._costs, key.spot
         there, back = (costs.moving(w, blocks) for w in (costs.transfers.d2h, costs.transfers.h2d))
-        start = 0 if kind.state_pages else page * kind.page_tokens
+        needs_all = kind.state_pages or (kind.window and key not in self._passed)
+        start = 0 if needs_all else page * kind.page_tokens
         again = costs.computing(start, (page + 1) * kind.page_tokens)
         return blocks <= self.host_size and there + back < again
 
@@ -116,6 +126,7 @@ class Shelves:
             self._pool.forget(self.device.pop(key))
         else:
             self._vacate(self.host.pop(key))
+        self._passed.discard(key)
         known = self._sorted[key.spot]
         del known[bisect_left(known, key.tokens)]
         if not known:

@@ -280,6 +280,31 @@ def test_the_host_is_used_only_if_that_is_quicker():
         assert driver.ask([1] * 41, 1).reused == expected
 
 
+def test_a_state_that_every_request_uses_is_never_the_one_to_go():
+    driver = driver_of([FULL, STATE], blocks=30)
+    asked = [driver.ask([1] * 24 + [n] * 9, 2, checkpoints=[24]) for n in range(2, 30)]
+    assert {sequence.reused for sequence in asked[1:]} == {24}
+
+
+def test_the_last_window_goes_to_the_host_though_one_page_is_quicker_to_compute():
+    groups, cheap = [FULL, *[WINDOW] * 5], Costs.guess(False, 1e9, 1, 16)
+    per_page = cheap.computing(0, PAGE)
+    sizes = (Costs.guess(False, 1e9, 2**n, 16) for n in range(40))
+    costs = next(c for c in sizes if 2 * c.moving(c.transfers.h2d, 5) > per_page)
+    driver = driver_of(groups, 40, host=500, costs=costs)
+    for prompt in ([1] * 89, [2] * 89, [3] * 89, [4] * 89):
+        driver.ask(prompt, 1)
+    assert {key.spot.kind for key in driver.scheduler.contexts.shelves.host} == {FULL, WINDOW}
+
+
+def test_prompts_that_stop_at_checkpoints_still_share_steps():
+    scheduler = scheduler_of([FULL, STATE], 100, Limits(4, 80, 80))
+    for n in range(4):
+        scheduler.add(Sequence(None, [n] * 20, 19, 21, checkpoints=[16]))
+    sizes = [[len(chunk.tokens) for _, chunk in scheduler.schedule()] for _ in range(2)]
+    assert sizes == [[16] * 4, [4] * 4]
+
+
 def chunk_sizes(limits, *requests):
     """Of the first five steps, for requests given as the length of a prompt and of its reply."""
     scheduler, sizes = scheduler_of([FULL], 100, limits, reuses=False), []
