@@ -9,7 +9,7 @@ EXTRAS := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),[cuda12])
 PEER := .tools/llama-cpp-python
 export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
 
-.PHONY: setup serve test test-pallas test-install lint bench bench-second-turn bench-experts bench-serving llama-quantize gpu-check gpu-wheels
+.PHONY: setup serve test test-pallas test-install lint bench bench-second-turn bench-experts bench-speculation bench-serving llama-quantize gpu-check gpu-wheels
 
 serve: $(VENV)/.runtime
 	$(BIN)/python -m jaxinfer.serve $(CONFIG)
@@ -46,6 +46,9 @@ bench-second-turn: setup llama-quantize
 bench-experts: $(VENV)/.runtime
 	$(BIN)/python -m benchmarks.cpu.active_experts
 
+bench-speculation: setup llama-quantize
+	$(BIN)/python -m benchmarks.cpu.speculation $(PROMPT)
+
 bench-serving: $(VENV)/.runtime
 	$(BIN)/python -m benchmarks.serving.overheads
 	$(BIN)/python -m benchmarks.serving.soak
@@ -71,6 +74,7 @@ $(VENV)/.runtime: pyproject.toml $(wildcard cpu_kernels/*)
 $(VENV)/.development: $(VENV)/.runtime
 	$(BIN)/python -m pip install --quiet --upgrade 'pip>=25.1'
 	$(BIN)/python -m pip install --quiet --group dev --group oracles
+	$(BIN)/python -m pip install --quiet --no-deps --group bare-oracles
 	touch $@
 
 # With no compiler, which saves building the CPU kernels and shows that such an install works.

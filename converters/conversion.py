@@ -2,6 +2,8 @@
 
 import logging
 import shutil
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +26,17 @@ log = logging.getLogger(__name__)
 
 def convert(model: Model, out: Path) -> None:
     """Writes a checkpoint at `out`, which must not exist yet or be an empty folder."""
-    source, origin = model.path, origin_of(model)
+    save(partial(read_model, model), origin_of(model), out)
+
+
+def save(read: Callable[[], Bundle], origin: Origin, out: Path) -> None:
+    source = origin.source
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise ModelError(f"{out} already exists")
         if out.resolve() == Path.cwd():
             raise ModelError("a checkpoint cannot replace the working folder: name a new one")
-        bundle = read_model(model).with_info(origin=origin)
+        bundle = read().with_info(origin=origin)
         _require_room(bundle, out)
         log.info("Converting %s to %s", source, out)
         with progress(f"Converting {bundle.info.name}", len(bundle.tensors)) as advance:

@@ -1,30 +1,34 @@
 """Matching a file's config and tensors to what a family declares."""
 
+import logging
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from flax import nnx
+
 from jaxinfer.converters.weights import Weight
 from jaxinfer.errors import ModelError
+from jaxinfer.layers.predictor import PREFIX
 from jaxinfer.layers.weights import Declared, declared_weights, modules
-from jaxinfer.models import Family, LanguageModel, find_family
+from jaxinfer.models import Family, find_family
 from jaxinfer.models.names import Names
 from jaxinfer.quant import Floats
+
+log = logging.getLogger(__name__)
 
 
 def family_and_config(config_json: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
     """Also where the sizes are nested in `text_config`."""
-    family = find_family(config_json.get("model_type"))
+    is_drafter = "dflash_config" in config_json  # which calls itself a qwen3
+    family = find_family("dflash" if is_drafter else config_json.get("model_type"))
     nested = config_json.get("text_config")
     return family, family.configure(config_json | (nested if isinstance(nested, dict) else {}))
 
 
-def declared_shapes(family: Family, config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    return {name: w.shape for name, w in declared_weights(family.build(config)).items()}
-
-
-def their_names(model: LanguageModel, names: Names) -> dict[str, list[str]]:
+def their_names(model: nnx.Module, names: Names) -> dict[str, list[str]]:
     """For each tensor of a file, the weights that it stacks."""
     made = {name: i for i, (name, _) in enumerate(modules(model))}
     stacks: dict[str, list[str]] = {}
@@ -37,7 +41,32 @@ def match_weights(
     path: Path, family: Family, config: Mapping[str, Any], found: Mapping[str, Weight], names: Names
 ) -> dict[str, Weight]:
     """The file's weights by our names. One left over would change what the model computes."""
-    model = family.build(config)
+    return _match(path, family.build(config), found, names)
+
+
+def match_predictor(
+    path: Path,
+    family: Family,
+    config: Mapping[str, Any],
+    find: Callable[[], Mapping[str, Weight]],
+    names: Names | None,
+) -> dict[str, Weight]:
+    """The weights for multi-token prediction. A model runs without, so a fault only drops them."""
+    try:
+        if not (found := find()) or not names or not (model := family.build(config).predictor()):
+            return {}
+        weights = _match(path, model, found, names)
+        if any(weight.order is not None for weight in weights.values()):
+            raise ModelError("they are in activation order")
+    except ModelError as error:
+        log.warning("The weights for multi-token prediction are left out: %s", error)
+        return {}
+    return {PREFIX + name: weight for name, weight in weights.items()}
+
+
+def _match(
+    path: Path, model: nnx.Module, found: Mapping[str, Weight], names: Names
+) -> dict[str, Weight]:
     declared, stacks = declared_weights(model), their_names(model, names)
     for ending, endings in names.joined.items():
         for joined in (name for name in found if name.endswith(ending)):
@@ -68,6 +97,8 @@ def _as_declared(weight: Weight, theirs: str, names: Names, declared: Declared) 
         return weight.transposed()
     if declared.axes == ("taps",):
         return weight.by_tap()
+    if declared.axes == ("kernel",):
+        return weight.mapped(lambda values: values.ravel(), (math.prod(weight.shape),))
     if declared.shape == (1, *weight.shape):
         return weight.mapped(lambda vector: vector[None], declared.shape)
     changes = (change for pattern, change in names.values.items() if re.search(pattern, theirs))

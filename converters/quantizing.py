@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from jaxinfer.checkpoint import Bundle, TensorInfo
 from jaxinfer.errors import ModelError
-from jaxinfer.layers.weights import declared_weights
 from jaxinfer.models import find_family
 from jaxinfer.quant import NVFP4, Affine, Float8, Floats, Format, Tensor
 from jaxinfer.quant.quantize import quantize
@@ -25,7 +24,8 @@ _FORMATS: dict[str, tuple[Format, Format]] = {
 def quantized(bundle: Bundle, name: str) -> Bundle:
     if not all(isinstance(tensor.format, Floats) for tensor in bundle.tensors.values()):
         raise ModelError(f"{bundle.info.name} is quantized already: start from a float model")
-    declared = declared_weights(find_family(bundle.info.family).build(bundle.info.config))
+    possible = find_family(bundle.info.family).build(bundle.info.config).possible_weights()
+    declared = {name: weight for name, weight in possible.items() if name in bundle.tensors}
     matrices = {
         n: _FORMATS[name][w.axes[0] in ("vocabulary", "positions")]
         for n, w in declared.items()

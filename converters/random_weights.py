@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.checkpoint import Bundle, ModelInfo, TensorInfo
-from jaxinfer.converters.matching import declared_shapes, family_and_config
+from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.quantizing import quantized
+from jaxinfer.layers.weights import declared_weights
 from jaxinfer.quant import Floats, Format, Tensor
 from jaxinfer.quant.quantize import quantize
 
@@ -20,9 +21,10 @@ _DISTINCT_ROWS = 1024
 
 def random_bundle(name: str, config_json: dict[str, Any], packing: str | None = None) -> Bundle:
     family, config = family_and_config(config_json)
-    tensors = {
-        n: TensorInfo(_FLOATS, shape) for n, shape in declared_shapes(family, config).items()
-    }
+    model, text = family.build(config), config_json.get("text_config") or config_json
+    predicts = text.get("mtp_num_hidden_layers")
+    declared = model.possible_weights() if predicts else declared_weights(model)
+    tensors = {name: TensorInfo(_FLOATS, weight.shape) for name, weight in declared.items()}
     bundle = Bundle(ModelInfo(name, family.name, config), tensors, lambda: iter(()))
     bundle = quantized(bundle, packing) if packing else bundle
     return dataclasses.replace(bundle, read_tensors=lambda: _random_tensors(bundle.tensors))

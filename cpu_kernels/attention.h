@@ -1,4 +1,4 @@
-// Causal attention over a paged cache: store the new keys and values, then an online softmax that
+// Attention over a paged cache: store the new keys and values, then an online softmax that
 // walks each row's pages. Slots that a row has not written may hold anything.
 #pragma once
 
@@ -105,8 +105,9 @@ template <class Keys, class Values> struct PagedAttention {
       const int64_t token = job.starts[tile.row] + (first + i) / group();
       const int64_t head = tile.head * group() + (first + i) % group();
       tile.offsets[i] = (token * job.heads + head) * job.head_dim;
-      tile.ends[i] = position(tile.row, token) + 1;
-      tile.begins[i] = job.window > 0 ? max<int64_t>(0, tile.ends[i] - job.window) : 0;
+      const int64_t next = position(tile.row, token) + 1;
+      tile.ends[i] = job.causal ? next : job.lengths[tile.row];
+      tile.begins[i] = job.window > 0 ? max<int64_t>(0, next - job.window) : 0;
     }
     return tile;
   }

@@ -27,8 +27,10 @@ const Kernels& kernels(int32_t isa) {
 auto bind_uncounted() { return ffi::Ffi::Bind().Attr<int32_t>("isa").Attr<int32_t>("threads"); }
 // Most are also told how many tokens are not padding.
 auto bind() { return bind_uncounted().Arg<Ints>(); }
-// Those with a state take the starts, lengths and table of the rows, and the arenas.
-auto bind_recurrent() { return bind().Arg<Ints>().Arg<Ints>().Arg<ffi::AnyBuffer>().Attr<Offsets>("place"); }
+// Those with a state take the starts, lengths, table and trials of the rows, and the arenas.
+auto bind_recurrent() {
+  return bind().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<ffi::AnyBuffer>().Attr<Offsets>("place");
+}
 
 int64_t valid(Ints count, int64_t capacity) {
   return std::clamp<int64_t>(*count.typed_data(), 0, capacity);
@@ -89,7 +91,7 @@ ffi::Error Embed(int32_t isa, int32_t threads, Ints count, Ints ids, ffi::Remain
 
 ffi::Error Attend(int32_t isa, int32_t threads, Ints starts, Ints lengths, Ints table, Floats q,
                   Floats k, Floats v, ffi::AnyBuffer, int32_t format, int64_t page_bytes,
-                  int32_t slot, float scale, int32_t window, float soft_cap,
+                  int32_t slot, float scale, int32_t window, float soft_cap, bool causal,
                   ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> arenas) {
   if (q.dimensions()[2] > kMaxHeadDim) return ffi::Error::InvalidArgument("heads are too wide");
   const int64_t kv_heads = k.dimensions()[1], stride = arenas->size_bytes() / arenas->dimensions()[0];
@@ -98,7 +100,7 @@ ffi::Error Attend(int32_t isa, int32_t threads, Ints starts, Ints lengths, Ints 
       {q.typed_data(), k.typed_data(), v.typed_data(), out->typed_data(), arena,
        static_cast<KVFormat>(format), page_bytes, stride, starts.typed_data(),
        lengths.typed_data(), table.typed_data(), table.dimensions()[0], table.dimensions()[1],
-       q.dimensions()[1], kv_heads, q.dimensions()[2], window, scale, soft_cap},
+       q.dimensions()[1], kv_heads, q.dimensions()[2], window, scale, soft_cap, causal},
       threads);
   return ffi::Error::Success();
 }
@@ -124,31 +126,31 @@ ffi::Error Rotate(int32_t isa, int32_t threads, Ints count, Floats cos, Floats s
 }
 
 // `place` is the state's first page, its offset in a block, and how many floats a page holds.
-Recurrence recurrence(Ints starts, Ints lengths, Ints table, Offsets place, ffi::AnyBuffer arenas) {
-  return {starts.typed_data(), lengths.typed_data(), table.typed_data() + place[0],
+Recurrence recurrence(Ints starts, Ints lengths, Ints table, Ints trials, Offsets place, ffi::AnyBuffer arenas) {
+  return {starts.typed_data(), lengths.typed_data(), table.typed_data() + place[0], trials.typed_data(),
           table.dimensions()[0], table.dimensions()[1],
           static_cast<uint8_t*>(arenas.untyped_data()) + place[1],
           int64_t(arenas.size_bytes()) / arenas.dimensions()[0], place[2]};
 }
 
-ffi::Error Convolve(int32_t isa, int32_t threads, Ints starts, Ints lengths, Ints table,
+ffi::Error Convolve(int32_t isa, int32_t threads, Ints starts, Ints lengths, Ints table, Ints trials,
                     ffi::AnyBuffer, Offsets place, Floats x, ffi::RemainingArgs buffers,
                     Offsets offsets, int32_t taps, bool silu, ffi::Result<Floats> out,
                     ffi::Result<ffi::AnyBuffer> arenas) {
   if (taps > kMaxTaps) return ffi::Error::InvalidArgument("too many taps");
   Weights weights(buffers, offsets);
-  kernels(isa).convolve(recurrence(starts, lengths, table, place, *arenas),
+  kernels(isa).convolve(recurrence(starts, lengths, table, trials, place, *arenas),
                         {x.typed_data(), weights.next<float>(), weights.next<float>(),
                          out->typed_data(), x.dimensions()[1], taps, silu},
                         threads);
   return ffi::Error::Success();
 }
 
-ffi::Error Delta(int32_t isa, int32_t threads, Ints starts, Ints lengths, Ints table, ffi::AnyBuffer,
-                 Offsets place, Floats qkv, Floats log_decay, Floats beta, Offsets heads,
+ffi::Error Delta(int32_t isa, int32_t threads, Ints starts, Ints lengths, Ints table, Ints trials,
+                 ffi::AnyBuffer, Offsets place, Floats qkv, Floats log_decay, Floats beta, Offsets heads,
                  ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> arenas) {
   if (std::max(heads[2], heads[3]) > kMaxStateDim) return ffi::Error::InvalidArgument("heads are too wide");
-  kernels(isa).delta_rule(recurrence(starts, lengths, table, place, *arenas),
+  kernels(isa).delta_rule(recurrence(starts, lengths, table, trials, place, *arenas),
                           {qkv.typed_data(), log_decay.typed_data(), beta.typed_data(),
                            out->typed_data(), heads[0], heads[1], heads[2], heads[3]},
                           threads);
@@ -228,7 +230,7 @@ HANDLER(jaxinfer_attend, Attend,
         bind().Arg<Ints>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
             .Arg<ffi::AnyBuffer>().Attr<int32_t>("format").Attr<int64_t>("page_bytes")
             .Attr<int32_t>("slot").Attr<float>("scale").Attr<int32_t>("window")
-            .Attr<float>("soft_cap").Ret<Floats>().Ret<ffi::AnyBuffer>())
+            .Attr<float>("soft_cap").Attr<bool>("causal").Ret<Floats>().Ret<ffi::AnyBuffer>())
 HANDLER(jaxinfer_rms_norm, RmsNorm,
         bind().Arg<Floats>().RemainingArgs().Attr<Offsets>("offsets").Attr<float>("epsilon")
             .Ret<Floats>())

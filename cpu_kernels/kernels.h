@@ -83,6 +83,7 @@ struct Adaptation {
 // page to page. A row that begins at position 0 starts from zeros.
 struct Recurrence {
   const int32_t *starts, *lengths, *table;  // as for attention, the table from the state's first page
+  const int32_t* is_trial;                  // [rows] whether the state is to stay as it is
   int64_t rows, table_width;
   uint8_t* arena;
   int64_t block_stride, page_floats;
@@ -120,6 +121,7 @@ struct Attention {
   int64_t window;  // a query sees this many tokens, itself included; 0 for all
   float scale;
   float soft_cap;  // 0 for none
+  bool causal = true;
 };
 
 // How to choose one token. The fields of Draws in jaxinfer/ops/draws.py, which explains them.

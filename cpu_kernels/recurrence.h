@@ -15,6 +15,7 @@ struct StateRow {
   int64_t row, begin = batch.starts[row], end = batch.starts[row + 1];
 
   bool is_fresh() const { return batch.lengths[row] == end - begin; }
+  bool is_trial() const { return batch.is_trial[row]; }
   int64_t left_on_page(int64_t at) const { return batch.page_floats - at % batch.page_floats; }
   float* place(int64_t at) const {
     const int64_t block = batch.table[row * batch.table_width + at / batch.page_floats];
@@ -29,6 +30,7 @@ struct StateRow {
     }
   }
   void write(int64_t at, int64_t count, const float* from) const {
+    if (is_trial()) return;
     for (int64_t done = 0, n; done < count; done += n) {
       n = min(count - done, left_on_page(at + done));
       memcpy(place(at + done), from + done, n * sizeof(float));
@@ -74,7 +76,7 @@ INLINE void to_length(float length, const float* x, int64_t count, float* out) {
 
 // Takes one head through n tokens with one product from the state and one into it. What a token
 // sees of those before it in the chunk comes from their keys. A chunk of one is a step of decoding.
-void advance_chunk(const DeltaRule& job, int64_t head, int64_t first, int64_t n, float* state) {
+void advance_chunk(const DeltaRule& job, int64_t head, int64_t first, int64_t n, float* state, bool updates) {
   const int64_t dk = job.key_dim, dv = job.value_dim, keys_width = job.key_heads * dk;
   const int64_t stride = 2 * keys_width + job.value_heads * dv;
   const float* given = job.qkv + first * stride + head / (job.value_heads / job.key_heads) * dk;
@@ -107,6 +109,7 @@ void advance_chunk(const DeltaRule& job, int64_t head, int64_t first, int64_t n,
     add_product(overlaps, 0, changes, t + 1, dv, 1, out);
   }
 
+  if (!updates) return;
   float* columns = q;  // of the keys, as they have faded
   for (int64_t t = 0; t < n; ++t) {
     for (int64_t i = 0; i < dk; ++i) columns[i * n + t] = k[t * dk + i] * since[t];
@@ -120,12 +123,13 @@ void delta_rule(const Recurrence& batch, const DeltaRule& job, int threads) {
     const StateRow row{batch, task % batch.rows};
     if (row.begin == row.end) return;
     const int64_t head = task / batch.rows;
-    const bool in_place = row.left_on_page(head * size) >= size;
+    const bool changes_state = !row.is_trial() || row.is_fresh() || row.end - row.begin > kChunkTokens;
+    const bool in_place = row.left_on_page(head * size) >= size && !(row.is_trial() && changes_state);
     alignas(64) float copy[kMaxStateDim * kMaxStateDim];
     float* state = in_place ? row.place(head * size) : copy;
     if (!in_place || row.is_fresh()) row.read(head * size, size, state);
     for (int64_t token = row.begin; token < row.end; token += kChunkTokens) {
-      advance_chunk(job, head, token, min<int64_t>(kChunkTokens, row.end - token), state);
+      advance_chunk(job, head, token, min<int64_t>(kChunkTokens, row.end - token), state, changes_state);
     }
     if (!in_place) row.write(head * size, size, state);
   });

@@ -1,4 +1,4 @@
-"""From settings to a plan, and to the scheduler that serves it."""
+"""From settings to a plan, and to the scheduler and the proposer that serve it."""
 
 import logging
 
@@ -10,17 +10,21 @@ from jaxinfer.config import Settings
 from jaxinfer.config.schema import MAX_ADAPTER_RANK, Engine
 from jaxinfer.converters.peft import highest_rank
 from jaxinfer.device import Device, find_device
+from jaxinfer.drafting import check_reach, check_speculative, with_drafter
 from jaxinfer.engine.contexts import ContextCache
 from jaxinfer.engine.costs import Costs, with_presets
 from jaxinfer.engine.pool import PagePool
+from jaxinfer.engine.proposer import Drafted, Lookup, Proposer
 from jaxinfer.engine.scheduler import Limits, Scheduler
-from jaxinfer.errors import ConfigError
+from jaxinfer.errors import ConfigError, ModelError
+from jaxinfer.models import dflash
 from jaxinfer.runtime.plan import Plan, make_plan
 from jaxinfer.sources import check_shape, open_model
 
 log = logging.getLogger(__name__)
 
 _CPU_TOKENS_BESIDE_REPLIES = 64  # enough to be bound by arithmetic, so prefill loses little
+_CPU_TOKEN_COST, _GPU_TOKEN_COST = 0.15, 0.01  # of one more token in a step, as a share of it
 _ADAPTER_RANK = 16
 _HOST_BYTES = 8 * 2**30
 
@@ -28,11 +32,18 @@ _HOST_BYTES = 8 * 2**30
 def plan_for(
     settings: Settings, bundle: Bundle | None = None, device: Device | None = None
 ) -> Plan:
+    check_speculative(settings.speculative)
     engine, device = _with_adapters(settings), device or find_device(settings.engine.device)
     bundle = bundle or open_model(settings.model)
+    if bundle.info.family == dflash.FAMILY.name:
+        raise ModelError(
+            f"{bundle.info.name} drafts for another model: name it as speculative.model"
+        )
     check_shape(bundle, settings.model.expect, settings.model.card)
+    bundle, drafting = with_drafter(bundle, settings)
     headroom = max(engine.memory_headroom, int((1 - engine.memory_share) * device.memory))
-    plan = make_plan(bundle, replace(engine, memory_headroom=headroom), device)
+    plan = make_plan(bundle, replace(engine, memory_headroom=headroom), device, drafting)
+    check_reach(plan)
     log.info("%s", plan.describe())
     return plan
 
@@ -65,3 +76,9 @@ def scheduler_for(settings: Settings, plan: Plan) -> Scheduler:
     pool = PagePool(plan.blocks, plan.layout.groups)
     contexts = ContextCache(pool, host // block_bytes, costs)
     return Scheduler(pool, contexts, limits, reuses=cache.prefix_reuse)
+
+
+def proposer_for(plan: Plan) -> Proposer:
+    source = Drafted(plan.buckets.max_picks) if plan.drafting.drafter else Lookup()
+    cost = _CPU_TOKEN_COST if plan.device.platform == "cpu" else _GPU_TOKEN_COST
+    return Proposer(source, plan.drafting.tokens, cost)

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxinfer.assembly import plan_for, scheduler_for
+from jaxinfer.assembly import plan_for, proposer_for, scheduler_for
 from jaxinfer.config import Settings, default_options, read_options
 from jaxinfer.converters.peft import read_adapter
 from jaxinfer.engine.checkpoints import checkpoints
@@ -14,7 +14,6 @@ from jaxinfer.engine.loop import Engine
 from jaxinfer.errors import ConfigError, ModelError, RequestError
 from jaxinfer.exchange import Exchange, Served
 from jaxinfer.models import find_family
-from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.text.grammars import Grammars
 from jaxinfer.text.prompts import Prompt, PromptEncoder
@@ -24,7 +23,6 @@ from jaxinfer.text.tools.definitions import read_tools
 
 class Pipeline:
     def __init__(self, settings: Settings, *, compile_all: bool) -> None:
-        """Without `compile_all`, each program is compiled when a request first needs it."""
         self.settings = settings
         self.plan = plan = plan_for(settings)
         vocabulary, model = plan.model.vocabulary, plan.bundle.info.generation
@@ -38,11 +36,8 @@ class Pipeline:
         stops = stop_tokens(settings, prompts)
         scheduler = scheduler_for(settings, plan)
 
-        programs = Programs(plan)
-        if compile_all:
-            programs.prepare()
-        runner = Runner(plan, programs, timed=settings.observability.gpu_timing)
-        self.engine = Engine(runner, scheduler)
+        runner = Runner(plan, compile_all=compile_all, timed=settings.observability.gpu_timing)
+        self.engine = Engine(runner, scheduler, proposer_for(plan))
         self.close = weakref.finalize(self, self.engine.close)  # also when dropped, and at exit
         interval = settings.context_cache.checkpoint_interval
         kept = partial(checkpoints, turn_ends=prompts.turn_ends, interval=interval)

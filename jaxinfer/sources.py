@@ -2,19 +2,23 @@
 
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from jaxinfer import converters
-from jaxinfer.checkpoint import Bundle, is_checkpoint, read_checkpoint
+from jaxinfer.checkpoint import Bundle, Origin, is_checkpoint, read_checkpoint
 from jaxinfer.config import Config, Layer, file_layer, read_config
 from jaxinfer.config.card import card_layer
 from jaxinfer.config.schema import Expect, Model
 from jaxinfer.console import start_logging
+from jaxinfer.converters.conversion import save
 from jaxinfer.converters.locating import origin_of
+from jaxinfer.converters.proposal_head import proposal_head
 from jaxinfer.errors import ConfigError, Error, ModelError
 from jaxinfer.storage import cache_folder, digest
 
@@ -47,7 +51,7 @@ def _own_layer(model: Model) -> Layer:
     """The settings that come with a model. A conversion keeps them, and then needs no network."""
     asked = None
     with suppress(Error):  # opening the model will explain
-        if not model.random_weights and (folder := _cached(model)).exists():
+        if not model.random_weights and (folder := _cached(origin_of(model))).exists():
             asked = read_checkpoint(folder).info.settings
     asked = converters.source_settings(model) if asked is None else asked
     return Layer("genai_config.json", {k: v for k, v in asked.items() if k.startswith(_TUNING)})
@@ -58,9 +62,22 @@ def open_model(settings: Model) -> Bundle:
     is_ready = is_checkpoint(Path(settings.path)) and not settings.quantize
     if settings.random_weights or is_ready:
         return converters.read_model(settings)
-    if not (folder := _cached(settings)).exists():
+    return _converted(partial(converters.read_model, settings), origin_of(settings))
+
+
+def open_proposal_head(settings: Model, bundle: Bundle, rows: int | None) -> Bundle:
+    """Of the model that those settings opened. It is made once, and kept in the cache."""
+    head = proposal_head(bundle, rows)
+    if settings.random_weights:
+        return head
+    origin = origin_of(settings)
+    return _converted(lambda: head, replace(origin, options=digest(origin.options, "head", rows)))
+
+
+def _converted(read: Callable[[], Bundle], origin: Origin) -> Bundle:
+    if not (folder := _cached(origin)).exists():
         try:
-            converters.convert(settings, folder)
+            save(read, origin, folder)
         except ModelError:
             if not folder.exists():  # else another process has just converted it
                 raise
@@ -69,9 +86,9 @@ def open_model(settings: Model) -> Bundle:
     return read_checkpoint(folder)
 
 
-def _cached(model: Model) -> Path:
-    name = Path(model.path).name[:80].replace(":", "-").lstrip(".")
-    return cache_folder("models") / f"{name}-{digest(origin_of(model))[:16]}"
+def _cached(origin: Origin) -> Path:
+    name = Path(origin.source).name[:80].replace(":", "-").lstrip(".")
+    return cache_folder("models") / f"{name}-{digest(origin)[:16]}"
 
 
 def shape_of(bundle: Bundle) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Causal attention over a paged cache, for decode and prefill alike.
+"""Attention over a paged cache, for decode and prefill alike.
 
 A block takes one tile of up to 64 queries that share a KV head, and one split of their context.
 Hopper has no gathering copy, so each page is a copy of its own, some stages ahead of its use.
@@ -33,6 +33,7 @@ class PagedAttention:
     codecs: tuple[HeadCodec, HeadCodec] | None  # of keys and values, unless they are bfloat16
     splits: int
     stages: int
+    causal: bool = True
 
     def __call__(
         self, queries: Array, row: Array, first: Array, seen: Array, table: Array, arena: Array
@@ -95,7 +96,7 @@ class PagedAttention:
             slot, start = lax.rem(n, self.stages), (page + n) * PAGE
             plgpu.barrier_wait(ready.at[slot])
             keys = self._operand(stages.at[slot], 0, *wide)
-            scores = self._scores(q, keys, first - start * self.group)
+            scores = self._scores(q, keys, first - start * self.group, seen - start)
             raised = jnp.maximum(peak, scores.max(axis=1))
             weights, shrink = jnp.exp2(scores - _across(raised, scores)), jnp.exp2(peak - raised)
             total = total * shrink + weights.sum(axis=1)
@@ -154,8 +155,8 @@ class PagedAttention:
         plgpu.commit_smem()
         return wide
 
-    def _scores(self, q: Any, keys: Any, first: Array) -> Array:
-        """In powers of two, and masked. `first` counts from the page's start."""
+    def _scores(self, q: Any, keys: Any, first: Array, seen: Array) -> Array:
+        """In powers of two, and masked. `first` and `seen` count from the page's start."""
 
         def multiply(acc: Any) -> Array:
             plgpu.wgmma(acc, q, keys.transpose((1, 0)))
@@ -169,7 +170,7 @@ class PagedAttention:
         else:
             scores = scores * (self.scale * _LOG2_E)
         ahead = _iota(scores, 1) * self.group - _iota(scores, 0)  # spares dividing by the group
-        visible = ahead <= first
+        visible = ahead <= first if self.causal else _iota(scores, 1) < seen
         if self.window:
             visible &= ahead > first - self.window * self.group
         return jnp.where(visible, scores, -jnp.inf)

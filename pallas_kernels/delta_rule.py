@@ -34,6 +34,7 @@ class States(NamedTuple):
     firsts: Array  # [rows, heads, strips] the tile at which each strip begins
     starts: Array  # [rows + 1] of the runs
     is_fresh: Array  # [rows] whether the state is zero, whatever its pages hold
+    is_trial: Array  # [rows] whether the pages are to stay as they are
 
 
 class _Block(NamedTuple):
@@ -133,7 +134,7 @@ def _launch(
 
 
 def _with_state(run: Callable[..., Array], width: int, *given: Any) -> None:
-    arena, firsts, starts, is_fresh, *refs = given
+    arena, firsts, starts, is_fresh, is_trial, *refs = given
     row, head, strip = map(lax.axis_index, ("row", "head", "strip"))
     block = _Block(head, pl.ds(strip * STRIP, STRIP), starts[row], starts[row + 1])
 
@@ -144,10 +145,13 @@ def _with_state(run: Callable[..., Array], width: int, *given: Any) -> None:
         bits = jnp.concatenate([halves[i] << 16 | halves[width + i] for i in range(width)], axis=1)
         state = (bits * (1 - is_fresh[row])).view(jnp.float32)
         bits = run(block, state, *refs).view(jnp.int32)
-        for i in range(width):
-            piece = bits[:, i * LANES : (i + 1) * LANES]
-            tiles[i][...] = (piece >> 16).astype(jnp.uint16)
-            tiles[width + i][...] = piece.astype(jnp.uint16)
+
+        @pl.when(is_trial[row] == 0)
+        def store() -> None:
+            for i in range(width):
+                piece = bits[:, i * LANES : (i + 1) * LANES]
+                tiles[i][...] = (piece >> 16).astype(jnp.uint16)
+                tiles[width + i][...] = piece.astype(jnp.uint16)
 
 
 def _load(source: Any, layout: Any) -> Array:

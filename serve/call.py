@@ -185,5 +185,10 @@ class Endpoint:
             tokens = sum(completion.usage.completion_tokens for completion in call.completions)
             reasons = [completion.finish_reason for completion in call.completions]
             call.note(
-                "request_done", completion_tokens=tokens, finish_reasons=reasons, seconds=seconds
+                "request_done",
+                completion_tokens=tokens,
+                drafted_tokens=sum(done.timings.drafted_tokens for done in call.completions),
+                accepted_tokens=sum(done.timings.accepted_tokens for done in call.completions),
+                finish_reasons=reasons,
+                seconds=seconds,
             )

@@ -41,6 +41,8 @@ class _EngineFigures(Collector):
             ("cached_tokens", "Tokens of prompts that were reused", counters.cached_tokens),
             ("restored_blocks", "Blocks brought back from the host", shelves.restored),
             ("generated_tokens", "Tokens that were generated", counters.generated_tokens),
+            ("drafted_tokens", "Drafts that were verified", counters.drafted_tokens),
+            ("accepted_tokens", "Drafts that were accepted", counters.accepted_tokens),
             ("steps", "Forward passes", counters.steps),
             ("preemptions", "Times that a sequence gave up its pages", scheduler.preemptions),
         ]:

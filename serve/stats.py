@@ -15,6 +15,7 @@ _LINE = (
     "%(rows_per_step).1f requests a step, %(running)d running, %(waiting)d waiting, "
     "KV %(kv_percent).0f%% used"
 )
+_DRAFTS = ", %(accepted_percent).0f%% of drafts accepted"
 
 
 async def log_throughput(engine: Engine, journal: Journal, interval: float) -> None:
@@ -33,5 +34,9 @@ async def log_throughput(engine: Engine, journal: Journal, interval: float) -> N
                 "waiting": len(scheduler.waiting),
                 "kv_percent": 100 * (1 - scheduler.pool.available / scheduler.pool.size),
             }
-            log.info(_LINE, figures)
+            if drafted := now.drafted_tokens - before.drafted_tokens:
+                figures["accepted_percent"] = (
+                    100 * (now.accepted_tokens - before.accepted_tokens) / drafted
+                )
+            log.info(_LINE + _DRAFTS * bool(drafted), figures)
             journal.write("throughput", **figures)

@@ -14,12 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchmarks.gpu.sizes import HYBRIDS, sizes_for
+from benchmarks.gpu.sizes import DRAFTERS, HYBRIDS, sizes_for
 
 TOTAL_SECONDS = 470
 SPEEDUP_TARGETS = {"fp8": 1.6, "nvfp4": 2.3}
 DENSE = ["bf16", *SPEEDUP_TARGETS, "transformers"]
-STAGES = ["tests", "attention", *DENSE, *HYBRIDS]
+STAGES = ["tests", "attention", *DENSE, *HYBRIDS, *DRAFTERS]
 
 
 @dataclass
@@ -78,7 +78,9 @@ class Check:
         selections = ["test_embed and reference-bf16"] if self.rehearse else selections
         with ThreadPoolExecutor(2 if self.rehearse else 18) as threads:
             jobs = [threads.submit(self.test, s) for s in selections if "tests" in self.stages]
-            packed = [name for name in (*SPEEDUP_TARGETS, *HYBRIDS) if name in self.stages]
+            packed = [
+                name for name in (*SPEEDUP_TARGETS, *HYBRIDS, *DRAFTERS) if name in self.stages
+            ]
             jobs += [threads.submit(self.stage, "compile", 200, name) for name in packed]
         for job in jobs:
             job.result()
@@ -126,6 +128,13 @@ class Check:
                     f"  decode   {figures['decode_tokens_per_s']:8.1f} tokens/s, "
                     f"{share:.0%} of copy bandwidth\n"
                     f"  prefill  {figures['prefill_tokens_per_s']:8.0f} tokens/s"
+                )
+
+        for name in (name for name in DRAFTERS if name in self.stages):
+            if figures := self.stage("rounds", 200, name):
+                print(
+                    f"{HYBRIDS[0]} with {name}: a round of {figures['drafts']} drafts takes "
+                    f"{figures['round_ms']:.2f} ms, or {figures['ratio']:.2f} decode steps"
                 )
 
 

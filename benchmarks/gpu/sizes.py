@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 HYBRIDS = ["qwen3.5-27b", "qwen3.6-35b-a3b"]
+DRAFTERS = ["mtp", "dflash2"]  # for the first of them
 
 _TINY = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 512}
 _TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
@@ -21,6 +22,7 @@ def _shape(name: str) -> dict[str, Any]:
 class Sizes:
     config: dict[str, Any]  # Qwen3-8B's
     hybrids: dict[str, dict[str, Any]]
+    dflash2: dict[str, Any]
     prompt: int
     decoded: int
     matrix_side: int  # of the product that measures the matmul rate
@@ -37,8 +39,11 @@ class Sizes:
 
 
 def sizes_for(rehearse: bool) -> Sizes:
+    dflash2 = _shape(f"{HYBRIDS[0]}-dflash2")
     if rehearse:
         hybrids = {name: _shape(name) | _TINY_HYBRID for name in HYBRIDS}
-        return Sizes(_shape("qwen3-8b") | _TINY, hybrids, 128, 8, 256, 2, 128)
+        dflash2["dflash_config"] |= {"mask_token_id": 0, "target_layer_ids": [0]}
+        dflash2 |= _TINY | {"layer_types": ["sliding_attention"]}
+        return Sizes(_shape("qwen3-8b") | _TINY, hybrids, dflash2, 128, 8, 256, 2, 128)
     hybrids = {name: _shape(name) for name in HYBRIDS}
-    return Sizes(_shape("qwen3-8b"), hybrids, 2048, 128, 8192, 64, 4096)
+    return Sizes(_shape("qwen3-8b"), hybrids, dflash2, 2048, 128, 8192, 64, 4096)

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from benchmarks.gpu import kernels
-from benchmarks.gpu.sizes import Sizes, sizes_for
+from benchmarks.gpu.sizes import DRAFTERS, HYBRIDS, Sizes, sizes_for
+from benchmarks.rounds import time_rounds
 from jaxinfer.assembly import plan_for
 from jaxinfer.config import Layer, Settings, read_config
+from jaxinfer.config.keys import replace
 from jaxinfer.config.schema import Engine
 from jaxinfer.device import find_device
 from jaxinfer.measure import Workload, measure
@@ -25,7 +27,9 @@ def _kernels() -> Literal["auto", "pallas"]:
 
 
 def _settings(sizes: Sizes, folder: str, subject: str) -> Settings:
-    """The subject is a hybrid, which runs in NVFP4 at its whole context, or Qwen3-8B's weights."""
+    """The subject is a hybrid in NVFP4 at its whole context, a drafter, or Qwen3-8B's weights."""
+    if subject in DRAFTERS:
+        return _with_drafter(_settings(sizes, folder, HYBRIDS[0]), sizes, folder, subject)
     if config := sizes.hybrids.get(subject):
         weights, context = "nvfp4", config["max_position_embeddings"]
     else:
@@ -37,6 +41,13 @@ def _settings(sizes: Sizes, folder: str, subject: str) -> Settings:
     return read_config(Layer("GPU check", values)).settings
 
 
+def _with_drafter(settings: Settings, sizes: Sizes, folder: str, backend: str) -> Settings:
+    (companion := Path(folder, "dflash2.json")).write_text(json.dumps(sizes.dflash2))
+    asked = {"backend": backend, "model": "" if backend == "mtp" else str(companion)}
+    asked["proposal_head"] = "optimized"
+    return replace(settings, {f"speculative.{key}": value for key, value in asked.items()})
+
+
 def run(stage: str, subject: str, sizes: Sizes, folder: str) -> Any:
     if stage == "transformers":
         from benchmarks.gpu import transformers_peer
@@ -45,10 +56,13 @@ def run(stage: str, subject: str, sizes: Sizes, folder: str) -> Any:
     if stage == "model":
         work = Workload(sizes.prompt, sizes.decoded, depth=1, requests=1, repeat=3)
         return asdict(measure(_settings(sizes, folder, subject), work))
+    if stage == "rounds":
+        return time_rounds(_settings(sizes, folder, subject), repeat=sizes.decoded)
     if stage == "compile":
         plan = plan_for(_settings(sizes, folder, subject))
         buckets = plan.buckets.generating()
-        return [Programs(plan).workspace_bytes(bucket) for bucket in (buckets[0], buckets[-1])]
+        timed = [buckets[0], *plan.buckets.verifying(), buckets[-1]]
+        return [Programs(plan).workspace_bytes(bucket) for bucket in timed]
 
     device = find_device(0)
     if stage == "limits":

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from jaxinfer.checkpoint import Bundle
@@ -12,11 +13,14 @@ from jaxinfer.converters.gguf.head_order import unpair, untile
 from jaxinfer.converters.gguf.header import Header, Stored
 from jaxinfer.converters.gguf.splits import model_name, read_whole_header
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
-from jaxinfer.converters.matching import match_weights
-from jaxinfer.converters.weights import bundle_of
+from jaxinfer.converters.matching import match_predictor, match_weights
+from jaxinfer.converters.weights import Weight, bundle_of
 from jaxinfer.models import find_family
 
 log = logging.getLogger(__name__)
+
+Tensors = dict[str, Stored]
+_COPIES = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")
 
 
 def read_gguf(path: Path) -> Bundle:
@@ -24,9 +28,10 @@ def read_gguf(path: Path) -> Bundle:
     family = find_family(architecture := header.get("general.architecture", str))
     config_json = read_config(header, architecture)
     config = family.configure(config_json)
-    stored = _weights_in(header, architecture, config_json["num_hidden_layers"])
-    found = {name: weight_of(tensor) for name, tensor in stored.items()}
-    weights = match_weights(path, family, config, found, family.gguf_names)
+    stored, predictor = _tensors_in(header, architecture, config_json["num_hidden_layers"])
+    weights = match_weights(path, family, config, _weights(stored), family.gguf_names)
+    find = partial(_weights, predictor)
+    weights |= match_predictor(path, family, config, find, family.gguf_predictor_names)
     if family.gguf_pairs_neighbours:
         weights |= unpair(weights, config["head_dim"])
     if "linear_num_key_heads" in config:
@@ -41,12 +46,22 @@ def read_gguf(path: Path) -> Bundle:
     return bundle_of(model_name(path), family, config, weights, read_vocabulary(header))
 
 
-def _weights_in(header: Header, architecture: str, layers: int) -> dict[str, Stored]:
-    """With experts as one matrix, and without the layers that predict further tokens."""
-    drafts = header.get(f"{architecture}.nextn_predict_layers", int, 0)
-    unused = tuple(f"blk.{layers + i}." for i in range(min(drafts, len(header.tensors))))
-    return {
+def _weights(stored: Tensors) -> dict[str, Weight]:
+    return {name: weight_of(tensor) for name, tensor in stored.items()}
+
+
+def _tensors_in(header: Header, architecture: str, layers: int) -> tuple[Tensors, Tensors]:
+    """With experts as one matrix: the model's, and as block 0 those of its predictor."""
+    tensors = {
         name: replace(tensor, shape=(tensor.rows, tensor.shape[-1])) if tensor.shape[2:] else tensor
         for name, tensor in header.tensors.items()
-        if name not in ROPE_TABLES and not name.startswith(unused)
+        if name not in ROPE_TABLES
     }
+    count = min(header.get(f"{architecture}.nextn_predict_layers", int, 0), len(tensors))
+    blocks = tuple(f"blk.{layers + i}." for i in range(count))
+    predictor = {
+        name.replace(blocks[0], "blk.0."): tensor
+        for name, tensor in tensors.items()
+        if name.startswith(blocks[:1]) and not name.endswith(_COPIES)
+    }
+    return {n: tensor for n, tensor in tensors.items() if not n.startswith(blocks)}, predictor

@@ -1,6 +1,7 @@
 """A transformers folder as a bundle."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from jaxinfer.checkpoint import Bundle
 from jaxinfer.converters.files import read_json
-from jaxinfer.converters.matching import family_and_config, match_weights
+from jaxinfer.converters.matching import family_and_config, match_predictor, match_weights
 from jaxinfer.converters.safetensors.shards import list_tensors
 from jaxinfer.converters.safetensors.weights import assemble
 from jaxinfer.converters.text_files import read_text_files
@@ -17,6 +18,7 @@ from jaxinfer.errors import ModelError
 from jaxinfer.quant import Tensor
 
 _METHODS = (None, "fp8", "modelopt", "modelopt_fp4", "compressed-tensors", "gptq", "awq")
+_PREDICTOR = re.compile(r"(model\.)?mtp\.")
 
 
 def read_safetensors(source: Path) -> Bundle:
@@ -28,6 +30,7 @@ def read_safetensors(source: Path) -> Bundle:
     names = family.safetensors_names
     files = {text_name(name): tensor for name, tensor in files.items()}
     used = {name: tensor for name, tensor in files.items() if not re.search(names.unused, name)}
+    predictor = {n.removeprefix("model."): used.pop(n) for n in list(used) if _PREDICTOR.match(n)}
     stored = assemble(used, quantization)
 
     head, table = (names(f"{module}.weight") for module in ("lm_head", "embed_tokens"))
@@ -41,6 +44,8 @@ def read_safetensors(source: Path) -> Bundle:
             config["tie_word_embeddings"] = False
 
     weights = match_weights(folder, family, config, stored, names)
+    find = partial(assemble, predictor, quantization)
+    weights |= match_predictor(folder, family, config, find, family.safetensors_predictor_names)
     text = read_text_files(folder, config_json)
     return bundle_of(folder.resolve().name, family, config, weights, text)
 

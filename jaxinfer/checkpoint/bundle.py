@@ -1,13 +1,16 @@
 """A model in our terms, wherever it comes from. The structs are stored in checkpoints."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from itertools import chain
+from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct, structs
 
 from jaxinfer.quant import Format, Tensor
 from jaxinfer.quant.tensor import total_bytes
+
+T = TypeVar("T")
 
 
 class GenerationDefaults(Struct, frozen=True, omit_defaults=True):
@@ -61,3 +64,25 @@ class Bundle:
 
     def with_info(self, **changes: Any) -> "Bundle":
         return replace(self, info=structs.replace(self.info, **changes))
+
+    def renamed(self, prefix: str, new: str | None) -> "Bundle":
+        """With another prefix on the tensors that have this one. None leaves them out."""
+
+        def rename(named: Iterable[tuple[str, T]]) -> Iterator[tuple[str, T]]:
+            for name, value in named:
+                if not name.startswith(prefix):
+                    yield name, value
+                elif new is not None:
+                    yield new + name.removeprefix(prefix), value
+
+        tensors = dict(rename(self.tensors.items()))
+        return replace(self, tensors=tensors, read_tensors=lambda: rename(self.read_tensors()))
+
+    def joined(self, other: "Bundle", prefix: str) -> "Bundle":
+        """With the other's tensors too, under that prefix."""
+        other = other.renamed("", prefix)
+        return replace(
+            self,
+            tensors=self.tensors | other.tensors,
+            read_tensors=lambda: chain(self.read_tensors(), other.read_tensors()),
+        )

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from jaxinfer.config import Layer, Settings, flag_layer
+from jaxinfer.config.schema import Speculative
 from jaxinfer.sources import configure
 
 Model = Annotated[
@@ -21,10 +22,20 @@ Card = Annotated[
 Adapter = Annotated[
     str | None, typer.Option(metavar="FOLDER", help="A PEFT LoRA adapter to answer with.")
 ]
+Spec = Annotated[
+    str | None,
+    typer.Option(metavar="BACKEND", help="Speculate: ngram, draft, mtp, dflash, dflash2 or none."),
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Overrides a key of the config."),
 ]
+
+
+def spec_flags(backend: str | None) -> dict[str, Any]:
+    """`none` also drops the config's other keys for speculation."""
+    cleared = dict.fromkeys(Speculative.__struct_fields__) if backend == "none" else {}
+    return {"speculative": cleared | {"backend": backend}} if backend else {}
 
 
 def read_settings(

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from jaxinfer.cli.arguments import Adapter, Card, Model, Overrides, read_settings
+from jaxinfer.cli.arguments import Adapter, Card, Model, Overrides, Spec, read_settings, spec_flags
 from jaxinfer.cli.asking import cli_options
 from jaxinfer.cli.printing import print_reply, show
 from jaxinfer.errors import ContextLengthError, RequestError
@@ -24,6 +24,7 @@ def chat(
     temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
     thinking: bool | None = None,
     adapter: Adapter = None,
+    spec: Spec = None,
     card: Card = None,
     overrides: Overrides = None,
 ) -> None:
@@ -35,7 +36,7 @@ def chat(
         "generation.thinking": thinking,
     }
     flags |= {"model.card": card, "adapters": {adapter: adapter} if adapter else None}
-    settings = read_settings(model, overrides, flags)
+    settings = read_settings(model, overrides, flags | spec_flags(spec))
     options = cli_options(settings) | {"num_return_sequences": 1, "adapter": adapter}
     pipeline = Pipeline(settings, compile_all=False)
     opening: list[Any] = [{"role": "system", "content": system}] * bool(system)
@@ -82,7 +83,9 @@ def _exchange(pipeline: Pipeline, messages: list[Any], options: dict[str, Any]) 
         return []
     tokens = done.usage.completion_tokens
     cut = ", cut off at the limit" * (done.finish_reason == "length")
-    _note(f"[{tokens} tokens, {max(tokens - 1, 0) / done.timings.decode:.1f} tokens/s{cut}]\n\n")
+    speed, drafted = max(tokens - 1, 0) / done.timings.decode, done.timings.drafted_tokens
+    drafts = f", {done.timings.accepted_tokens} of {drafted} drafts accepted" * bool(drafted)
+    _note(f"[{tokens} tokens, {speed:.1f} tokens/s{drafts}{cut}]\n\n")
     return [messages[-1], done.message]
 
 

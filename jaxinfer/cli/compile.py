@@ -10,6 +10,7 @@ from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
 from jaxinfer.config.values import format_bytes
 from jaxinfer.device import describe_target
 from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.speculative_programs import SpeculativePrograms
 
 
 def compile(
@@ -25,6 +26,7 @@ def compile(
     plan = plan_for(settings, device=describe_target(target) if target else None)
     programs, began = Programs(plan), time.perf_counter()
     programs.prepare()
+    SpeculativePrograms(programs).prepare()
     print(plan.describe())
     for bucket in plan.buckets.generating():
         print(f"  {bucket!s:<14} {format_bytes(programs.workspace_bytes(bucket)):>10} of workspace")

@@ -6,14 +6,15 @@ from typing import Annotated
 import typer
 
 from jaxinfer import converters
-from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
+from jaxinfer.cli.arguments import Card, Model, Overrides, Spec, read_settings, spec_flags
 
 
-def serve(model: Model, card: Card = None, overrides: Overrides = None) -> None:
+def serve(model: Model, spec: Spec = None, card: Card = None, overrides: Overrides = None) -> None:
     """Serve OpenAI's and Anthropic's APIs, and a chat page."""
     from jaxinfer.serve import server
 
-    server.serve(read_settings(model, overrides, {"model.card": card}, log_level="info"))
+    flags = {"model.card": card} | spec_flags(spec)
+    server.serve(read_settings(model, overrides, flags, log_level="info"))
 
 
 def convert(

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from jaxinfer import blocking
-from jaxinfer.cli.arguments import Adapter, Card, Model, Overrides, read_settings
+from jaxinfer.cli.arguments import Adapter, Card, Model, Overrides, Spec, read_settings, spec_flags
 from jaxinfer.cli.asking import cli_options, cli_prompt
 from jaxinfer.cli.printing import print_reply
 from jaxinfer.errors import ConfigError
@@ -48,6 +48,7 @@ def run(
     raw_output: Annotated[bool | None, Option(help="Print everything, undivided.")] = None,
     print_token_ids: Annotated[bool | None, Option(help="Print the reply's ids to stderr.")] = None,
     adapter: Adapter = None,
+    spec: Spec = None,
     card: Card = None,
     overrides: Overrides = None,
 ) -> None:
@@ -82,7 +83,7 @@ def run(
     if prompt is not None or messages is not None:  # either replaces the file's whole choice
         text = sys.stdin.read() if prompt == "-" else prompt
         flags["cli"] = {"prompt": text, "messages": messages}
-    settings = read_settings(model, overrides, flags)
+    settings = read_settings(model, overrides, flags | spec_flags(spec))
     question, tools = (
         (_ids(prompt_ids), None) if prompt_ids is not None else cli_prompt(settings.cli)
     )

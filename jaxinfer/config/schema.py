@@ -28,6 +28,7 @@ from jaxinfer.config.values import (
 )
 
 MAX_ADAPTER_RANK = 512
+MAX_DRAFT_TOKENS = 15
 
 KVDtype = Literal["float32", "bf16", "int8", "fp8", "nvfp4", "k8v4"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -96,9 +97,11 @@ class ContextCache(Section, frozen=True):
 
 
 class Speculative(Section, frozen=True):
-    backend: Literal["none", "mtp", "dflash", "dflash2"] = "none"
-    draft_tokens: Annotated[int, Meta(ge=0, le=15)] = 0
+    backend: Literal["none", "ngram", "draft", "mtp", "dflash", "dflash2"] = "none"
+    draft_tokens: Annotated[Annotated[int, Meta(ge=0, le=MAX_DRAFT_TOKENS)] | None, DEFAULT] = None
+    model: ModelName = ""
     proposal_head: Literal["full", "optimized"] = "full"
+    proposal_rows: Annotated[Positive | None, DEFAULT] = None
 
 
 class Vision(Section, frozen=True):
@@ -223,7 +226,7 @@ class Settings(Section, frozen=True):
     model: Model = Model()
     engine: Engine = Engine()
     context_cache: ContextCache = ContextCache()
-    speculative: Annotated[Speculative, UNBUILT] = Speculative()
+    speculative: Speculative = Speculative()
     vision: Annotated[Vision, UNBUILT] = Vision()
     media: Annotated[Media, UNBUILT] = Media()
     generation: Generation = Generation()

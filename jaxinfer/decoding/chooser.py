@@ -3,12 +3,15 @@
 import hashlib
 import struct
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from copy import copy
+from itertools import takewhile
 from typing import Protocol
 
 from jaxinfer.decoding.params import SamplingParams
 from jaxinfer.decoding.penalties import Penalties
 from jaxinfer.decoding.picks import Mask, Pick
+from jaxinfer.errors import RequestError
 from jaxinfer.ops.draws import Draw
 
 
@@ -19,6 +22,8 @@ class Guide(Protocol):
         """The one token that must come next, or those that may, or None for any."""
 
     def accept(self, token: int) -> None: ...
+
+    def fork(self) -> "Guide": ...
 
 
 def uniforms(seed: int, position: int) -> tuple[float, float]:
@@ -55,7 +60,18 @@ class Chooser:
             self._guide.accept(token)
 
     def fork(self) -> "Chooser":
-        assert self._guide is None, "a guide follows one sequence"
         twin = copy(self)
-        twin._penalties = self._penalties.fork()
+        twin._penalties, twin._guide = self._penalties.fork(), self._guide and self._guide.fork()
         return twin
+
+    def picks_along(self, drafts: Sequence[int]) -> list[Pick]:
+        """The next pick, and then one after each draft for as long as they could be chosen.
+
+        Each is the very pick that would be made without drafts, so speculation changes no token.
+        """
+        picks, twin = [self.pick()], self.fork()
+        with suppress(RequestError):  # a grammar's. It is raised again if the reply gets there
+            for draft in takewhile(lambda token: picks[-1].allows(token), drafts):
+                twin.accept(draft)
+                picks.append(twin.pick())
+        return picks

@@ -25,6 +25,11 @@ class Pick:
     ranked: Literal["before", "after"] | None = None  # the edits and the mask
     keeps_logits: bool = False
 
+    def allows(self, token: int) -> bool:
+        if self.draw.forced >= 0:
+            return bool(token == self.draw.forced)
+        return self.mask is None or bool(self.mask[token // 32] >> token % 32 & 1)
+
 
 UNUSED = Pick(Draw(forced=0))
 

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence as Many
 from dataclasses import replace
+from itertools import takewhile
 
 from jaxinfer.decoding.beams import BeamSearch
 from jaxinfer.decoding.chooser import Chooser
@@ -33,7 +34,7 @@ class Job:
         self.request, self.listeners, self.scheduler = request, listeners, scheduler
         self.sequences: list[Sequence] = []
         self.is_over = False  # any thread may set this, and no listener hears more
-        self.generated = self.reused = 0
+        self.generated = self.reused = self.drafted = self.accepted = 0
         self._submitted, self._started, self._first_output = time.perf_counter(), 0.0, 0.0
 
     def enter(self) -> None:
@@ -80,7 +81,8 @@ class Job:
 
     def _finished(self, reason: FinishReason) -> Finished:
         queued, prefill = self._started - self._submitted, self._first_output - self._started
-        return Finished(reason, Timings(queued, prefill, time.perf_counter() - self._first_output))
+        decode = time.perf_counter() - self._first_output
+        return Finished(reason, Timings(queued, prefill, decode, self.drafted, self.accepted))
 
 
 class Generation(Job):
@@ -97,8 +99,28 @@ class Generation(Job):
             return Pick(Draw(forced=0), keeps_logits=True)
         if position + 1 < len(request.prompt):
             return Pick(Draw(forced=request.prompt[position + 1]), ranked="before")
-        pick = request.chooser.pick()
-        return replace(pick, ranked="before") if request.ranks_reply else pick
+        return self._ranked(request.chooser.pick())
+
+    def picks_along(self, drafts: Many[int]) -> list[Pick]:
+        going_on = takewhile(lambda token: token not in self.request.stop_token_ids, drafts)
+        return list(map(self._ranked, self.request.chooser.picks_along(list(going_on))))
+
+    def verify(self, sequence: Sequence, drafts: Many[int], results: Many[Picked]) -> None:
+        """Takes the results of `picks_along`, for as long as each is the draft in its place."""
+        self.drafted += len(drafts)
+        before = self.accepted
+        for n, picked in enumerate(results):
+            if n:
+                sequence.confirm()
+            is_guessed = n < len(drafts) and picked.token == drafts[n]
+            self.accepted += is_guessed
+            self.take(sequence, len(sequence.tokens) - 1, picked)
+            if self.is_over or not is_guessed:
+                break
+        sequence.pace.record(len(drafts), self.accepted - before)
+
+    def _ranked(self, pick: Pick) -> Pick:
+        return replace(pick, ranked="before") if self.request.ranks_reply else pick
 
     def _take(self, sequence: Sequence, position: int, picked: Picked) -> None:
         request, (listener,) = self.request, self.listeners

@@ -9,16 +9,17 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from jaxinfer.decoding.picks import UNUSED
+from jaxinfer.decoding.picks import UNUSED, Pick
 from jaxinfer.engine.adapters import Slots
 from jaxinfer.engine.jobs import Beams, Generation, Job
+from jaxinfer.engine.proposer import Proposer
 from jaxinfer.engine.request import Failed, Listener, Request
 from jaxinfer.engine.scheduler import Planned, Scheduler
-from jaxinfer.engine.sequence import Sequence
 from jaxinfer.errors import EngineError, EngineStopped, Error, RequestError
-from jaxinfer.runtime.runner import Launched, Runner
+from jaxinfer.runtime.runner import Forwarded, Launched, Runner
 
 log = logging.getLogger(__name__)
 
@@ -34,20 +35,21 @@ class Counters:
     prefill_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
-class _Row(NamedTuple):
-    """Of logits."""
-
-    job: Job
-    sequence: Sequence
-    position: int
+class _Running(NamedTuple):
+    planned: Planned
+    picks: list[list[Pick]]  # of each chunk. One with drafts may have fewer than its rows of logits
+    step: Launched
 
 
 class Engine:
     """Any thread may submit and cancel. All else happens on the engine's own thread."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+    def __init__(self, runner: Runner, scheduler: Scheduler, proposer: Proposer) -> None:
+        self._proposer = proposer
         self.scheduler, self.adapters = scheduler, Slots(runner.plan.bank.slots)
         self._write_adapter: Callable[[int, Any], None] | None = runner.write_adapter
         self.counters = Counters()
@@ -132,31 +134,36 @@ class Engine:
             self._fail(job, EngineStopped(self.stopped))
 
     def _step_until_closed(self, runner: Runner) -> None:
-        """Starts each forward pass before reading the step before it, so the device never waits."""
-        running: tuple[list[_Row], Launched] | None = None
-        pool = self.scheduler.pool
+        """Starts each forward pass before reading the step before it, so the device never waits.
+
+        Drafts are the exception, as they depend on the tokens before them.
+        """
+        running: _Running | None = None
+        scheduler, proposer = self.scheduler, self._proposer
         while True:
-            if running and running[1].is_done:
-                self._deliver(*running)
+            if running and (running.step.is_done or proposer.is_eager(scheduler.replying)):
+                self._deliver(running)
                 running = None
             self._read_inbox(wait=not self._jobs and running is None)
             if self.stopped:
                 break
-            if planned := self.scheduler.schedule():
-                copies, pool.copies = pool.copies, []
-                rows = self._begin(planned)
+            if planned := scheduler.schedule(proposer.propose(scheduler.replying)):
+                copies, scheduler.pool.copies = scheduler.pool.copies, []
+                self._begin(planned)
                 forwarded = runner.forward([chunk for _, chunk in planned], copies)
                 if running:
-                    self._deliver(*running)
-                picks = [self._try(job, partial(job.pick, s, at)) or UNUSED for job, s, at in rows]
-                running = rows, runner.choose(forwarded, picks)
+                    self._deliver(running)
+                running = self._choose(runner, planned, forwarded)
+                if any(chunk.drafts for _, chunk in planned):
+                    runner.commit(forwarded, self._deliver(running))
+                    running = None
             elif running:
-                self._deliver(*running)
+                self._deliver(running)
                 running = None
             elif self._jobs:
-                self.scheduler.unblock()
+                scheduler.unblock()
         if running:
-            running[1].results()  # the process may be about to exit under it
+            running.step.results()  # the process may be about to exit under it
 
     def _read_inbox(self, *, wait: bool) -> None:
         while wait or not self._inbox.empty():
@@ -173,24 +180,48 @@ class Engine:
         job.leave()
         self._jobs.discard(job)
 
-    def _begin(self, planned: Planned) -> list[_Row]:
+    def _begin(self, planned: Planned) -> None:
         self.counters.steps += 1
         self.counters.rows += len(planned)
-        rows = []
         for sequence, chunk in planned:
             job, before = sequence.owner, sequence.owner.reused
             self._try(job, partial(job.start, sequence))
             self.counters.cached_tokens += job.reused - before
             prompt = len(job.request.prompt)
             self.counters.prefill_tokens += max(0, min(chunk.end, prompt) - chunk.position)
-            rows += [_Row(job, sequence, at) for at in range(chunk.end - chunk.picks, chunk.end)]
-        return rows
 
-    def _deliver(self, rows: list[_Row], step: Launched) -> None:
-        for (job, sequence, position), picked in zip(rows, step.results(), strict=True):
-            before = job.generated
-            self._try(job, partial(job.take, sequence, position, picked))
-            self.counters.generated_tokens += job.generated - before
+    def _choose(self, runner: Runner, planned: Planned, forwarded: Forwarded) -> _Running:
+        picks, rows = list[list[Pick]](), list[Pick]()
+        for sequence, chunk in planned:
+            job = sequence.owner
+            if chunk.drafts:
+                own = self._try(job, partial(job.picks_along, forwarded.drafts(chunk))) or []
+            else:
+                own = [
+                    self._try(job, partial(job.pick, sequence, at)) or UNUSED for at in chunk.picked
+                ]
+            picks.append(own)
+            rows += own + [UNUSED] * (chunk.picks - len(own))
+        return _Running(planned, picks, runner.choose(forwarded, rows))
+
+    def _deliver(self, running: _Running) -> list[int]:
+        """Gives how many drafts of each chunk have become part of its sequence."""
+        (planned, picks, step), counters, confirmed = running, self.counters, []
+        results = iter(step.results())
+        for (sequence, chunk), own in zip(planned, picks, strict=True):
+            job, drawn = sequence.owner, list(islice(results, chunk.picks))[: len(own)]
+            before = job.generated, job.drafted, job.accepted, sequence.confirmed
+            if chunk.drafts:
+                self._try(job, partial(job.verify, sequence, step.forwarded.drafts(chunk), drawn))
+            else:
+                sequence.pace.record(drafted=0, accepted=0)
+                for position, picked in zip(chunk.picked, drawn, strict=True):
+                    self._try(job, partial(job.take, sequence, position, picked))
+            counters.generated_tokens += job.generated - before[0]
+            counters.drafted_tokens += job.drafted - before[1]
+            counters.accepted_tokens += job.accepted - before[2]
+            confirmed.append(sequence.confirmed - before[3])
+        return confirmed
 
     def _try(self, job: Job, work: Callable[[], T]) -> T | None:
         """Does something for a job that has not ended. An error fails that job alone."""

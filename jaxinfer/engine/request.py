@@ -38,11 +38,13 @@ class Request:
 
 @dataclass(frozen=True)
 class Timings:
-    """In seconds. The three follow one another, from submission to the last token."""
+    """The first three are seconds, and follow one another from submission to the last token."""
 
     queue: float
     prefill: float
     decode: float
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those
 
 
 @dataclass(frozen=True)

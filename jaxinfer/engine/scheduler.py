@@ -2,11 +2,13 @@
 
 The oldest sequence goes first, and the youngest pauses when the pages run out. A step is planned
 while the one before it still runs, so a sequence's newest token may be known only to the device.
+Drafts ride on the end of a chunk. They become part of their sequence only as each is confirmed.
 """
 
 import secrets
 from bisect import bisect_right, insort
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from jaxinfer.engine.contexts import ContextCache, Hit
@@ -64,9 +66,18 @@ class Scheduler:
             if sequence in queue:
                 queue.remove(sequence)
 
-    def schedule(self) -> Planned:
-        """Plans a step. Every step but the latest must have been read back."""
-        limits = self.limits
+    @property
+    def replying(self) -> list[Sequence]:
+        """Those that drew a token in the latest step, and will draw more."""
+        return [
+            s
+            for s, chunk in self._planned
+            if chunk.picks and s.cached + 1 == s.length < (s.final_length or 0) and s.cached
+        ]
+
+    def schedule(self, drafts: Mapping[Sequence, list[int]] | None = None) -> Planned:
+        """Plans a step. Only the latest may still be unread, and only if it had no drafts."""
+        limits, drafts = self.limits, drafts or {}
         for sequence, _ in self._planned:
             self._settle(sequence)
         self._planned = planned = []
@@ -75,6 +86,7 @@ class Scheduler:
                 pass
         is_replying = any(s.cached + 1 == s.length and s.cached for s in self.running)
         budget = limits.tokens_beside_replies if is_replying else limits.tokens
+        budget = min(budget, limits.tokens - sum(map(len, drafts.values())))
         index = picks = 0
         while budget and len(planned) < limits.rows:
             if index == len(self.running) and (limits.is_static or not self._admit()):
@@ -90,7 +102,8 @@ class Scheduler:
                 end = min([end, *sequence.checkpoints[:1]])
             if not self._make_room(sequence, end):
                 break
-            planned.append((sequence, chunk := self._advance(sequence, end, picks)))
+            guesses = self._affordable(sequence, drafts.get(sequence, [])[: most_picks - 1])
+            planned.append((sequence, chunk := self._advance(sequence, end, picks, guesses)))
             picks += chunk.picks
             if is_partway:
                 break  # so only the youngest is ever far from the end of its prompt
@@ -184,13 +197,26 @@ class Scheduler:
             table.clear()
         sequence.cached, self._refused = 0, None
 
-    def _advance(self, sequence: Sequence, end: int, earlier_picks: int) -> Chunk:
+    def _affordable(self, sequence: Sequence, drafts: list[int]) -> list[int]:
+        """None goes past the end of the reply, or makes another sequence pause."""
+        if not drafts or sequence.cached + 1 != sequence.length:
+            return []
+        drafts = drafts[: (sequence.final_length or 0) - sequence.length - 1]
+        end = sequence.length + len(drafts)
+        return drafts if self.pool.can_write(sequence.blocks, sequence.cached, end) else []
+
+    def _advance(
+        self, sequence: Sequence, end: int, earlier_picks: int, drafts: list[int]
+    ) -> Chunk:
         start, picks = sequence.cached, max(0, end - sequence.picked)
-        self.pool.prepare(sequence.blocks, start, end)
+        self.pool.prepare(sequence.blocks, start, end + len(drafts))
         sequence.cached, sequence.picked = end, sequence.picked + picks
-        tokens = sequence.tokens[start:end]
+        tokens = (
+            [sampled_token(sequence.drawn_at), *drafts] if drafts else sequence.tokens[start:end]
+        )
         if end == sequence.length and sequence.final_length:
             tokens += map(sampled_token, sequence.unread)
             sequence.unread.append(earlier_picks + picks - 1)
-        blocks = [list(table) for table in sequence.blocks]
-        return Chunk(tokens, start, blocks, picks, sequence.adapter)
+        blocks, picks = [list(table) for table in sequence.blocks], picks + len(drafts)
+        following = sequence.tokens[end] if end < len(sequence.tokens) else 0
+        return Chunk(tokens, start, blocks, picks, sequence.adapter, len(drafts), following)

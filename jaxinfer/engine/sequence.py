@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxinfer.decoding.pace import Pace
 from jaxinfer.engine.pool import BlockTables
 
 
@@ -25,6 +26,9 @@ class Sequence:
     reused: int | None = None  # how many were there when it first started
     unread: deque[int] = field(default_factory=deque)  # where in its step each new token will be
     digests: list[bytes] = field(default_factory=list)
+    drawn_at: int = 0  # where in its step the newest token was
+    confirmed: int = 0  # drafts, in all
+    pace: Pace = field(default_factory=Pace)
 
     @property
     def length(self) -> int:
@@ -36,8 +40,14 @@ class Sequence:
 
     def read(self, token: int) -> None:
         """Takes the oldest token that it drew."""
-        self.unread.popleft()
+        self.drawn_at = self.unread.popleft()
         self.tokens.append(token)
+
+    def confirm(self) -> None:
+        """The newest token was also the next draft, so the same step has run it and drawn again."""
+        self.cached, self.picked = self.cached + 1, self.picked + 1
+        self.unread.append(self.drawn_at + 1)
+        self.confirmed += 1
 
     def history(self, page: int, page_tokens: int) -> bytes:
         """A digest of its scope and its tokens before that page."""

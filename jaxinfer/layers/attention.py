@@ -40,6 +40,13 @@ class Attention(nnx.Module):
         q, k, v = project(x, step, self.q_proj, self.k_proj, self.v_proj)
         return self.o_proj(self._mix([q, k, v], angles, step), step)
 
+    def remember(self, x: Input, angles: Angles, step: Step) -> None:
+        """Keeps the keys and values of x, for later queries."""
+        projected = project(x, step, self.k_proj, self.v_proj)
+        k, v = (x.reshape(len(x), -1, self.cache.head_dim) for x in projected)
+        (k,) = _rotate([self.k_norm(k, step) if self.k_norm else k], angles, step)
+        step.store(self.cache, k, v)
+
     def _mix(self, qkv: list[Array], angles: Angles | None, step: Step) -> Array:
         q, k, v = (x.reshape(len(x), -1, self.cache.head_dim) for x in qkv)
         if self.q_norm and self.k_norm:

@@ -4,10 +4,12 @@ Layers that declare the same KV form a group, with one block table for each sequ
 serves one layer of every group. All recurrent states make up one more group, of a fixed number of
 pages. Block `b` of all arenas together is the unit of allocation: it holds one page of one group,
 so all groups draw on a single pool.
+
+A drafter is a guest: it has arenas of its own, and uses the block tables of its target.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jax import ShapeDtypeStruct
@@ -24,6 +26,7 @@ class PagedKV:
     kv_heads: int
     head_dim: int
     window: int | None = None
+    causal: bool = True
 
     def block(self, format: KVFormat) -> ShapeDtypeStruct:
         return format.block(self.kv_heads, self.head_dim)
@@ -84,6 +87,7 @@ class CacheLayout:
     places: dict[Kept, Place]
     step_tokens: int  # the most that one step adds to a sequence
     is_stacked: bool = False  # the arenas are one array, of [blocks, arenas, ...]
+    guest: "CacheLayout | None" = None
 
     @staticmethod
     def of(caches: Sequence[Kept], format: KVFormat, step_tokens: int) -> "CacheLayout":
@@ -97,20 +101,38 @@ class CacheLayout:
             nth, arena = divmod(windows[:index].count(kv.window), size)
             places[kv] = Place(numbers.setdefault((kv.window, nth), len(numbers)), arena)
 
-        filled = [0] * size
-        for state in sorted((c for c in caches if isinstance(c, State)), key=lambda s: -s.floats):
-            arena = filled.index(min(filled))
-            places[state] = Place(len(numbers), arena, filled[arena])
-            filled[arena] += -(-state.floats // state.page_floats(page))
         groups = [Group(window) for window, _ in numbers]
-        groups += [Group(state_pages=max(filled))] * any(filled)
-        return CacheLayout(format, page, tuple(groups), places, step_tokens)
+        states, pages = _place_states(caches, page, size, len(groups))
+        groups += [Group(state_pages=pages)] * bool(pages)
+        return CacheLayout(format, page, tuple(groups), places | states, step_tokens)
+
+    def hosting(self, caches: Sequence[Kept]) -> "CacheLayout":
+        """With these as its guest. Their KV goes in the group that keeps the most."""
+        paged = [cache for cache in caches if isinstance(cache, PagedKV)]
+        (page,) = {kv.block(self.format) for kv in paged}
+        groups = [group for group in self.groups if not group.state_pages]
+        widest = groups.index(max(groups, key=lambda group: group.window or 2**31))
+        places, pages = _place_states(caches, page, len(paged), len(groups))
+        places |= {kv: Place(widest, arena) for arena, kv in enumerate(paged)}
+        pages = max(pages, self.state_blocks)
+        host = replace(self, groups=(*groups, *[Group(state_pages=pages)] * bool(pages)))
+        return replace(host, guest=replace(host, page=page, places=places))
+
+    def stacked(self) -> "CacheLayout":
+        return replace(self, is_stacked=True, guest=self.guest and self.guest.stacked())
 
     def arenas(self, blocks: int) -> list[ShapeDtypeStruct]:
+        """Its own, and then its guest's."""
         page, count = self.page, 1 + max(place.arena for place in self.places.values())
+        guests = self.guest.arenas(blocks) if self.guest else []
         if self.is_stacked:
-            return [ShapeDtypeStruct((blocks, count, *page.shape), page.dtype)]
-        return [ShapeDtypeStruct((blocks, *page.shape), page.dtype)] * count
+            return [ShapeDtypeStruct((blocks, count, *page.shape), page.dtype), *guests]
+        return [ShapeDtypeStruct((blocks, *page.shape), page.dtype)] * count + guests
+
+    def window(self, kv: PagedKV) -> int | None:
+        """A guest sees no further back than its host keeps pages."""
+        windows = kv.window, self.groups[self.places[kv].group].window
+        return min(filter(None, windows), default=None)
 
     @property
     def block_bytes(self) -> int:
@@ -128,3 +150,15 @@ class CacheLayout:
         """How many fit beside one state, with every window kept whole."""
         paged = sum(not group.state_pages for group in self.groups)
         return max(0, blocks - self.state_blocks) // paged * PAGE_TOKENS
+
+
+def _place_states(
+    caches: Sequence[Kept], page: ShapeDtypeStruct, arenas: int, group: int
+) -> tuple[dict[Kept, Place], int]:
+    """Evenly over the arenas. Also gives the pages that they take."""
+    places, filled = dict[Kept, Place](), [0] * arenas
+    for state in sorted((c for c in caches if isinstance(c, State)), key=lambda s: -s.floats):
+        arena = filled.index(min(filled))
+        places[state] = Place(group, arena, filled[arena])
+        filled[arena] += -(-state.floats // state.page_floats(page))
+    return places, max(filled)

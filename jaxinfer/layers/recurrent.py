@@ -1,5 +1,6 @@
 """Layers that keep a state of fixed size in place of keys and values."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -15,18 +16,31 @@ from jaxinfer.layers.weights import declare
 from jaxinfer.ops import DeltaHeads, Gated, Input
 
 
-class Convolution(nnx.Module):
+class Recurrent(nnx.Module):
+    cache: State
+
+    def advance(self, inputs: Sequence[Array], step: Step) -> Array:
+        """All of the layer that touches its state, and so is run again for accepted drafts."""
+        raise NotImplementedError
+
+
+class Convolution(Recurrent):
     """Causal, and each channel by itself. Its weight is [taps, channels], flattened."""
 
     def __init__(self, layer: int, channels: Axis, taps: int, *, bias: bool, silu: bool) -> None:
         self.weight = declare(("taps", taps * channels[1]))
         self.bias = declare(channels) if bias else None
-        self.taps, self.silu = taps, silu
+        self.channels, self.silu = channels[1], silu
         self.cache = State(layer, "convolution", (taps - 1) * channels[1])
 
     def __call__(self, x: Array, step: Step) -> Array:
+        return self.advance([x], step)
+
+    def advance(self, inputs: Sequence[Array], step: Step) -> Array:
         weights = self.weight.get_value(), None if self.bias is None else self.bias.get_value()
-        return step.recur(self.cache, partial(step.ops.convolve, x, *weights, self.silu))
+        return step.recur(
+            self.cache, inputs, partial(step.ops.convolve, inputs[0], *weights, self.silu)
+        )
 
 
 class ShortConvolution(nnx.Module):
@@ -52,7 +66,7 @@ class Decay(nnx.Module):
         return jax.nn.softplus(x + self.bias.get_value()) * self.weight.get_value()
 
 
-class GatedDeltaNet(nnx.Module):
+class GatedDeltaNet(Recurrent):
     """Linear attention: each head is a matrix from keys to values, which every token corrects."""
 
     def __init__(
@@ -73,6 +87,10 @@ class GatedDeltaNet(nnx.Module):
     def __call__(self, x: Input, angles: Angles, step: Step) -> Array:
         maps = self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b
         qkv, z, a, b = project(x, step, *maps)
-        given = self.conv1d(qkv, step), self.decay(a), jax.nn.sigmoid(b), self.heads
-        mixed = step.recur(self.cache, partial(step.ops.delta_rule, *given))
+        mixed = self.advance([self.conv1d(qkv, step), self.decay(a), jax.nn.sigmoid(b)], step)
         return self.out_proj(Gated(z, self.norm(mixed, step).reshape(z.shape)), step)
+
+    def advance(self, inputs: Sequence[Array], step: Step) -> Array:
+        qkv, log_decay, beta = inputs
+        rule = partial(step.ops.delta_rule, qkv, log_decay, beta, self.heads)
+        return step.recur(self.cache, inputs, rule)

@@ -1,9 +1,10 @@
 """What a layer may know about the step being run."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.layers.cache import CacheLayout, Kept, PagedKV, State
@@ -18,6 +19,7 @@ class Cache:
     layout: CacheLayout
     arenas: list[Array]
     pages: list[Pages]  # for each group
+    inputs: dict[State, Sequence[Array]] = field(default_factory=dict)  # that advanced each state
 
     def update(self, kept: Kept, run: Callable[[Array, Pages, int], tuple[Array, Array]]) -> Array:
         """`run(arena, pages, slot)` gives a result and the arena."""
@@ -39,17 +41,35 @@ class Step:
         """The longest sequence that is served, in whole pages."""
         return self.cache.pages[0].table.shape[-1] * PAGE_TOKENS
 
+    def offsets(self, tokens: int) -> Array:
+        """How many tokens of its own row come before each."""
+        pages, each = self.cache.pages[0], jnp.arange(tokens)
+        return each - pages.starts[pages.rows_of(each)]
+
     def attend(self, kv: PagedKV, q: Array, k: Array, v: Array, scale: float) -> Array:
         """Adds k and v to that cache, and attends over it."""
-        how = partial(Attending, self.cache.layout.format, scale, kv.window, None)
+        layout = self.cache.layout
+        how = Attending(layout.format, scale, layout.window(kv), causal=kv.causal)
+        return self._attend(kv, (q, k, v), how)
+
+    def store(self, kv: PagedKV, k: Array, v: Array) -> None:
+        """Only adds k and v. Attending to one token costs too little to need its own kernel."""
+        self._attend(kv, (k, k, v), Attending(self.cache.layout.format, 1.0, window=1))
+
+    def _attend(self, kv: PagedKV, qkv: tuple[Array, Array, Array], how: Attending) -> Array:
         return self.cache.update(
-            kv, lambda arena, pages, slot: self.ops.attend(q, k, v, arena, pages, how(slot))
+            kv,
+            lambda arena, pages, slot: self.ops.attend(*qkv, arena, pages, how._replace(slot=slot)),
         )
 
     def recur(
-        self, state: State, advance: Callable[[Array, Pages, StatePlace], tuple[Array, Array]]
+        self,
+        state: State,
+        inputs: Sequence[Array],
+        advance: Callable[[Array, Pages, StatePlace], tuple[Array, Array]],
     ) -> Array:
-        """`advance` is an operation of `ops` that lacks only the whereabouts of that state."""
+        """`advance` is an operation on those inputs that lacks only the state's whereabouts."""
+        self.cache.inputs[state] = inputs
         layout = self.cache.layout
         place = partial(StatePlace, layout.places[state].first_page, state.page_floats(layout.page))
         return self.cache.update(

@@ -35,9 +35,10 @@ def _name(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
 
 
-def declared_weights(model: nnx.Module) -> dict[str, Declared]:
+def declared_weights(model: nnx.Module, prefix: str = "") -> dict[str, Declared]:
     """By dotted attribute path, such as `layers.0.mlp.up_proj.weight`."""
-    return {_name(path): param.get_value() for path, param in nnx.to_flat_state(nnx.state(model))}
+    state = nnx.to_flat_state(nnx.state(model))
+    return {prefix + _name(path): param.get_value() for path, param in state}
 
 
 def modules(model: nnx.Module, prefix: str = "") -> Iterator[tuple[str, nnx.Module]]:
@@ -48,8 +49,8 @@ def modules(model: nnx.Module, prefix: str = "") -> Iterator[tuple[str, nnx.Modu
             yield from modules(child, f"{prefix}{name}.")
 
 
-def bind(model: M, weights: Mapping[str, Any]) -> M:
+def bind(model: M, weights: Mapping[str, Any], prefix: str = "") -> M:
     """A copy of `model` that holds these weights."""
     graph, state = nnx.split(model)
-    bound = nnx.map_state(lambda path, _: nnx.Param(weights[_name(path)]), state)
+    bound = nnx.map_state(lambda path, _: nnx.Param(weights[prefix + _name(path)]), state)
     return nnx.merge(graph, bound)

@@ -2,6 +2,7 @@
 
 from jaxinfer.errors import ModelError
 from jaxinfer.models import (
+    dflash,
     gemma3,
     gpt2,
     lfm2,
@@ -21,7 +22,7 @@ FAMILIES = {family.name: family for family in _ALL}
 
 
 def find_family(name: object) -> Family:
-    for family in _ALL:
+    for family in [*_ALL, dflash.FAMILY]:
         if name in (family.name, *family.aliases):
             return family
     raise ModelError(

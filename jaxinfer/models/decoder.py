@@ -13,6 +13,7 @@ from jaxinfer.layers.experts import Mixture, MixtureOfExperts
 from jaxinfer.layers.rope import Angles, Rope
 from jaxinfer.layers.step import Step
 from jaxinfer.models.family import LanguageModel
+from jaxinfer.ops import Input
 
 Size = Annotated[int, Meta(ge=1, le=2**24)]
 Taps = Annotated[int, Meta(ge=2, le=16)]
@@ -72,18 +73,15 @@ class DecoderLayer(nnx.Module):
         return x + self.mlp(self.post_attention_layernorm.of(x), step)
 
 
-class Decoder(LanguageModel):
+class Stack(LanguageModel):
     """A family overrides `layer`, or the `mixer` of tokens within it."""
 
     def __init__(self, config: DecoderConfig) -> None:
         self.config = config
         self.vocabulary = config.vocab_size
         self.trained_context = config.max_position_embeddings
-        hidden, vocabulary = config.hidden, ("vocabulary", config.vocab_size)
-        self.embed_tokens = Embedding(hidden, vocabulary)
         self.layers = nnx.List([self.layer(i) for i in range(len(config.windows))])
-        self.norm = RMSNorm(hidden, config.rms_norm_eps)
-        self.lm_head = None if config.tie_word_embeddings else Linear(hidden, vocabulary)
+        self.norm = RMSNorm(config.hidden, config.rms_norm_eps)
 
     def layer(self, layer: int) -> Any:
         c = self.config
@@ -102,25 +100,32 @@ class Decoder(LanguageModel):
         return kind(
             c.hidden,
             c.num_attention_heads,
-            PagedKV(layer, c.num_key_value_heads, c.head_dim, c.windows[layer]),
+            self.kv(layer),
             qkv_bias=c.qkv_bias,
             output_bias=c.output_bias,
             qk_norm_epsilon=c.rms_norm_eps if c.qk_norm else None,
             scale=scale,
         )
 
+    def kv(self, layer: int) -> PagedKV:
+        c = self.config
+        return PagedKV(layer, c.num_key_value_heads, c.head_dim, c.windows[layer])
+
     def angles(self, rope: Rope, positions: Array, step: Step) -> Angles:
         width = self.config.rotary_dim or self.config.head_dim
         return rope.for_context(step.max_context).angles(positions[0], width)
 
-    def embed(self, ids: Array, step: Step) -> Array:
-        return self.embed_tokens.lookup(ids, step)
-
-    def __call__(self, x: Array, positions: Array, step: Step) -> Array:
+    def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
         angles = self.angles(self.config.rope, positions, step)
-        for layer in self.layers:
-            x = layer(x, angles, step)
-        return x
+        return [x := layer(x, angles, step) for layer in self.layers]
 
-    def logits(self, hidden: Array, step: Step) -> Array:
-        return (self.lm_head or self.embed_tokens)(self.norm.of(hidden), step)
+    def normed(self, hidden: Array) -> Input:
+        return self.norm.of(hidden)
+
+
+class Decoder(Stack):
+    def __init__(self, config: DecoderConfig) -> None:
+        hidden, vocabulary = config.hidden, ("vocabulary", config.vocab_size)
+        self.embed_tokens = Embedding(hidden, vocabulary)
+        super().__init__(config)
+        self.lm_head = None if config.tie_word_embeddings else Linear(hidden, vocabulary)

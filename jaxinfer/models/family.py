@@ -9,11 +9,13 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.errors import ModelError
-from jaxinfer.layers.basic import Linear
+from jaxinfer.layers.basic import Embedding, Linear
 from jaxinfer.layers.cache import Kept
+from jaxinfer.layers.predictor import PREFIX, Predictor
 from jaxinfer.layers.step import Step
-from jaxinfer.layers.weights import modules
+from jaxinfer.layers.weights import Declared, declared_weights, modules
 from jaxinfer.models.names import Names
+from jaxinfer.ops import Input
 
 REORDERED = "reordered"  # in any family's config, the linear maps whose columns are shuffled
 
@@ -24,20 +26,38 @@ class LanguageModel(nnx.Module):
     vocabulary: int
     trained_context: int
     position_axes: int = 1
+    embed_tokens: Embedding
+    lm_head: Linear | None
+
+    @property
+    def head(self) -> Linear:
+        return self.lm_head or self.embed_tokens
+
+    def predictor(self) -> Predictor | None:
+        """The layer for multi-token prediction that its checkpoints may have."""
+        return None
+
+    def possible_weights(self) -> dict[str, Declared]:
+        predictor = self.predictor()
+        return declared_weights(self) | (declared_weights(predictor, PREFIX) if predictor else {})
 
     def caches(self) -> list[Kept]:
         """What its modules keep between steps."""
         return [module.cache for _, module in modules(self) if hasattr(module, "cache")]
 
     def embed(self, ids: Array, step: Step) -> Array:
+        return self.embed_tokens.lookup(ids, step)
+
+    def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
+        """From embeddings [tokens, hidden] at positions [axes, tokens] to each layer's output."""
         raise NotImplementedError
 
-    def __call__(self, x: Array, positions: Array, step: Step) -> Array:
-        """From embeddings [tokens, hidden] at positions [axes, tokens] to last hidden states."""
+    def normed(self, hidden: Array) -> Input:
+        """The last layer's output, as the head takes it."""
         raise NotImplementedError
 
     def logits(self, hidden: Array, step: Step) -> Array:
-        raise NotImplementedError
+        return self.head(self.normed(hidden), step)
 
 
 @dataclass(frozen=True)
@@ -50,6 +70,9 @@ class Family:
     gguf_names: Names
     gguf_pairs_neighbours: bool = False  # its GGUFs reorder q and k, for RoPE on pairs (2i, 2i + 1)
     aliases: tuple[str, ...] = ()  # where those differ from `name`
+    safetensors_predictor_names: Names | None = None
+    gguf_predictor_names: Names | None = None  # as if its block were number 0
+    proposal_rows: int | None = None  # how many tokens an optimized proposal head keeps, if not all
 
     def build(self, config: Mapping[str, Any]) -> LanguageModel:
         """A model with its weights declared, from `config_type`'s fields."""

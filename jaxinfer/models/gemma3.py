@@ -52,12 +52,11 @@ class Gemma3(Decoder):
     def embed(self, ids: Array, step: Step) -> Array:
         return super().embed(ids, step) * self.config.hidden_size**0.5
 
-    def __call__(self, x: Array, positions: Array, step: Step) -> Array:
+    def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
         c = self.config
         far, near = (self.angles(rope, positions, step) for rope in (c.rope, c.window_rope))
-        for layer, window in zip(self.layers, c.windows, strict=True):
-            x = layer(x, near if window else far, step)
-        return x
+        pairs = zip(self.layers, c.windows, strict=True)
+        return [x := layer(x, near if window else far, step) for layer, window in pairs]
 
     def logits(self, hidden: Array, step: Step) -> Array:
         logits, cap = super().logits(hidden, step), self.config.final_logit_softcapping

@@ -58,17 +58,12 @@ class GPT2(LanguageModel):
         self.norm = LayerNorm(hidden, config.layer_norm_epsilon)
         self.lm_head = None if config.tie_word_embeddings else Linear(hidden, vocabulary)
 
-    def embed(self, ids: Array, step: Step) -> Array:
-        return self.embed_tokens.lookup(ids, step)
-
-    def __call__(self, x: Array, positions: Array, step: Step) -> Array:
+    def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
         x = x + self.embed_positions.lookup(positions[0], step)
-        for layer in self.layers:
-            x = layer(x, step)
-        return x
+        return [x := layer(x, step) for layer in self.layers]
 
-    def logits(self, hidden: Array, step: Step) -> Array:
-        return (self.lm_head or self.embed_tokens)(self.norm(hidden), step)
+    def normed(self, hidden: Array) -> Array:
+        return self.norm(hidden)
 
 
 def read_config(config: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from flax import nnx
 from msgspec import Meta
 
 from jaxinfer.layers.attention import GatedAttention
+from jaxinfer.layers.predictor import Predictor
 from jaxinfer.layers.recurrent import GatedDeltaNet
 from jaxinfer.models import qwen3_moe
 from jaxinfer.models.config_json import attending_layers, decoder_fields
@@ -42,6 +43,10 @@ class Qwen35(Decoder):
         counts = c.linear_num_key_heads, c.linear_num_value_heads
         heads = DeltaHeads(*counts, c.linear_key_head_dim, c.linear_value_head_dim)
         return GatedDeltaNet(layer, c.hidden, heads, c.linear_conv_kernel_dim, c.rms_norm_eps)
+
+    def predictor(self) -> Predictor:
+        c = self.config
+        return Predictor(c.hidden, c.rms_norm_eps, self.layer(c.attends.index(True)))
 
 
 def read_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -86,7 +91,7 @@ SAFETENSORS_NAMES: Names = qwen3_moe.SAFETENSORS_NAMES.extended(
         f"layers.{{}}.self_attn.{n}": f"model.layers.{{}}.linear_attn.{s}"
         for n, (s, _) in _LINEAR.items()
     },
-    unused=r"^(model\.)?(visual|mtp)\.",
+    unused=r"^(model\.)?visual\.",
     values={r"(?<!linear_attn\.)norm\.weight$": lambda x: 1 + x, "A_log$": lambda x: -np.exp(x)},
 )
 GGUF_NAMES: Names = qwen3_moe.GGUF_NAMES.extended(
@@ -98,6 +103,13 @@ GGUF_NAMES: Names = qwen3_moe.GGUF_NAMES.extended(
     },
 )
 
+_PREDICTOR = {
+    "fc": "eh_proj",
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "norm": "shared_head_norm",
+}
+
 FAMILY: Family = Family(
     "qwen3_5",
     Qwen35Config,
@@ -106,6 +118,16 @@ FAMILY: Family = Family(
     SAFETENSORS_NAMES,
     GGUF_NAMES,
     aliases=("qwen3_5_text", "qwen35"),
+    safetensors_predictor_names=Names(
+        {"layers.{}.mlp.router": "mtp.layers.{}.mlp.gate"},
+        prefix="mtp.",
+        values={"norm": lambda x: 1 + x},
+        joined=SAFETENSORS_NAMES.joined,
+    ),
+    gguf_predictor_names=GGUF_NAMES.extended(
+        {ours: f"blk.0.nextn.{theirs}" for ours, theirs in _PREDICTOR.items()}
+    ),
+    proposal_rows=131_072,
 )
 EXPERT_FAMILY: Family = replace(
     FAMILY,

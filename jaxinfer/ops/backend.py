@@ -22,6 +22,7 @@ class Pages(NamedTuple):
     starts: Array  # [rows + 1] row i owns tokens starts[i] up to starts[i + 1]
     lengths: Array  # [rows] context lengths, those tokens included
     table: Array  # [rows, pages] the block of the arena that holds each page
+    is_trial: Array | None = None  # [rows] int32. Such a row leaves recurrent states as they were
 
     def rows_of(self, tokens: Array) -> Array:
         """Padding belongs to the last row."""
@@ -32,6 +33,10 @@ class Pages(NamedTuple):
         """Whether each row begins at position 0."""
         return self.lengths == self.starts[1:] - self.starts[:-1]
 
+    @property
+    def trials(self) -> Array:
+        return 0 * self.lengths if self.is_trial is None else self.is_trial
+
 
 class Attending(NamedTuple):
     format: KVFormat
@@ -39,6 +44,7 @@ class Attending(NamedTuple):
     window: int | None = None  # a query sees this many tokens, itself included
     soft_cap: float | None = None  # scores become cap * tanh(score / cap)
     slot: int = 0  # which of the stacked arenas
+    causal: bool = True  # otherwise a query also sees the tokens of its row that follow it
 
 
 class StatePlace(NamedTuple):
@@ -154,7 +160,7 @@ class Backend(Protocol):
     def attend(
         self, q: Array, k: Array, v: Array, arena: Array, pages: Pages, how: Attending
     ) -> tuple[Array, Array]:
-        """Stores k and v, and attends causally over each row's pages. Gives the result and arena.
+        """Stores k and v, and attends over each row's pages. Gives the result and arena.
 
         q is [tokens, heads, dim], and k and v are [tokens, kv_heads, dim]. Slots that were never
         written may hold anything.

@@ -18,7 +18,7 @@ class QueryTiles(NamedTuple):
     places: Array  # [tokens, group] where each query went, along tiles and heights
 
     @staticmethod
-    def cut(q: Array, pages: Pages, kv_heads: int, most: int) -> "QueryTiles":
+    def cut(q: Array, pages: Pages, kv_heads: int, most: int, *, causal: bool) -> "QueryTiles":
         """Tiles are `most` queries high, or in a decode bucket just enough for one token."""
         (tokens, heads, dim), rows = q.shape, len(pages.lengths)
         group = heads // kv_heads
@@ -31,7 +31,9 @@ class QueryTiles(NamedTuple):
         row = tiled.rows_of(tile)
         offset = (tile - tiled.starts[row]) * height
         first = pages.lengths[row] * group - new[row] + offset
-        seen = jnp.minimum((first + height - 1) // group + 1, pages.lengths[row])
+        seen = pages.lengths[row]
+        if causal:
+            seen = jnp.minimum((first + height - 1) // group + 1, seen)
         flat = q.reshape(tokens, kv_heads, group, dim).swapaxes(0, 1).reshape(kv_heads, -1, dim)
         queries = flat[:, (starts[row] + offset)[:, None] + jnp.arange(height)].swapaxes(0, 1)
 

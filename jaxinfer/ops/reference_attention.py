@@ -27,7 +27,8 @@ def _einsum(subscripts: str, a: Array, b: Array) -> Array:
 def attend_pages(q: Array, arena: Array, pages: Pages, how: Attending, operands: str) -> Array:
     """All tiles walk their contexts together, with an online softmax."""
     q = kv_records.rotate_queries(how.format, q).astype(operands)
-    tiles = QueryTiles.cut(q, pages, arena.shape[1], min(_TILE_QUERIES, q.size // q.shape[-1]))
+    most = min(_TILE_QUERIES, q.size // q.shape[-1])
+    tiles = QueryTiles.cut(q, pages, arena.shape[1], most, causal=how.causal)
     count, kv_heads, height, dim = tiles.queries.shape
     position = (tiles.first[:, None] + jnp.arange(height)) // tiles.group
     span, window = _PAGES_AT_ONCE * PAGE_TOKENS, how.window or 2**30
@@ -48,7 +49,7 @@ def attend_pages(q: Array, arena: Array, pages: Pages, how: Attending, operands:
         if how.soft_cap:
             scores = how.soft_cap * jnp.tanh(scores / how.soft_cap)
         distance = position[:, None, :, None] - key_position
-        visible = (distance >= 0) & (distance < window)
+        visible = (distance >= 0 if how.causal else is_held[:, None, None]) & (distance < window)
         scores = jnp.where(visible, scores, -jnp.inf)
         raised = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, shrink = jnp.exp(scores - raised), jnp.exp(peak - raised)

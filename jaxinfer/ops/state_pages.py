@@ -20,9 +20,10 @@ def read(arena: Array, pages: Pages, place: StatePlace, floats: int) -> Array:
 
 
 def write(arena: Array, pages: Pages, place: StatePlace, states: Array) -> Array:
-    """Rows without tokens write nothing."""
+    """Trials, and rows without tokens, write nothing."""
     blocks = _blocks(pages, place, states.shape[1])
-    blocks = jnp.where(jnp.diff(pages.starts)[:, None] > 0, blocks, len(arena)).ravel()
+    writes = (jnp.diff(pages.starts) > 0) & (pages.trials == 0)
+    blocks = jnp.where(writes[:, None], blocks, len(arena)).ravel()
     states = jnp.pad(states, ((0, 0), (0, -states.shape[1] % place.page_floats)))
     words = states.reshape(len(blocks), place.page_floats).view(arena.dtype)
     words = jnp.pad(words, ((0, 0), (0, arena[0].size - words.shape[1])))

@@ -26,6 +26,8 @@ class Batch(NamedTuple):
     starts: Any  # [rows + 1]
     lengths: Any  # [rows]
     tables: Any  # [rows, pages] with those of all groups side by side
+    is_trial: Any  # [rows]
+    following: Any  # [rows]
     adapters: Any  # [tokens]
     picks: Any  # [picks] the tokens whose logits are computed
     pick_count: Any  # []
@@ -49,6 +51,7 @@ class BatchShape(NamedTuple):
             batch.positions[:, start:end] = np.arange(chunk.position, chunk.end)
             batch.starts[row + 1 :] = end
             batch.lengths[row] = chunk.end
+            batch.is_trial[row], batch.following[row] = chunk.drafts > 0, chunk.following
             batch.adapters[start:end] = chunk.adapter
             for first, blocks in zip(accumulate(self.pages, initial=0), chunk.blocks, strict=False):
                 batch.tables[row, first : first + len(blocks)] = blocks
@@ -63,18 +66,21 @@ class BatchShape(NamedTuple):
 
     def pages_of(self, batch: Batch) -> list[Pages]:
         edges = pairwise(accumulate(self.pages, initial=0))
-        return [Pages(batch.starts, batch.lengths, batch.tables[:, a:b]) for a, b in edges]
+        tables = (batch.tables[:, a:b] for a, b in edges)
+        return [Pages(batch.starts, batch.lengths, table, batch.is_trial) for table in tables]
 
 
 @cache
 def _places(fixed: BatchShape, bucket: Bucket) -> list[tuple[slice, tuple[int, ...]]]:
-    tokens, rows, picks = bucket
+    tokens, rows, picks, _ = bucket
     shapes = Batch(
         (tokens,),
         (fixed.position_axes, tokens),
         (rows + 1,),
         (rows,),
         (rows, sum(fixed.pages)),
+        (rows,),
+        (rows,),
         (tokens,),
         (picks,),
         (),
@@ -83,8 +89,15 @@ def _places(fixed: BatchShape, bucket: Bucket) -> list[tuple[slice, tuple[int, .
     return [(slice(*edge), shape) for edge, shape in zip(edges, shapes, strict=True)]
 
 
-def forward(model: LanguageModel, batch: Batch, sampled: Array, step: Step) -> Array:
-    """Gives logits [picks, vocabulary], and updates the step's cache. `sampled` is the last step's."""
-    ids = jnp.where(batch.tokens < 0, sampled[jnp.maximum(-1 - batch.tokens, 0)], batch.tokens)
-    hidden = model(model.embed(ids, step), batch.positions, step)
-    return model.logits(hidden[batch.picks], replace(step, count=batch.pick_count, adapters=None))
+def resolve(tokens: Array, sampled: Array) -> Array:
+    """Fills in each `sampled_token`."""
+    return jnp.where(tokens < 0, sampled[jnp.maximum(-1 - tokens, 0)], tokens)
+
+
+def forward(
+    model: LanguageModel, ids: Array, batch: Batch, step: Step
+) -> tuple[Array, list[Array]]:
+    """Updates the step's cache. Gives logits [picks, vocabulary], and each layer's output."""
+    outputs = model(model.embed(ids, step), batch.positions, step)
+    picked = replace(step, count=batch.pick_count, adapters=None)
+    return model.logits(outputs[-1][batch.picks], picked), outputs

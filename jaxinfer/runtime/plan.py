@@ -1,31 +1,51 @@
 """Everything that is decided before a weight is read: shapes, buckets and the size of the pool."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from flax import nnx
+from jax import Array, ShapeDtypeStruct
 
 from jaxinfer.checkpoint import Bundle
 from jaxinfer.config.schema import Engine
 from jaxinfer.config.values import format_bytes
 from jaxinfer.device import Device
+from jaxinfer.drafters.drafter import Drafter
 from jaxinfer.errors import ConfigError, ModelError
+from jaxinfer.layers import predictor
 from jaxinfer.layers.cache import CacheLayout, PagedKV
 from jaxinfer.layers.experts import MixtureOfExperts
-from jaxinfer.layers.recurrent import GatedDeltaNet
-from jaxinfer.layers.weights import declared_weights, modules
+from jaxinfer.layers.recurrent import Convolution, GatedDeltaNet
+from jaxinfer.layers.step import Cache, Step
+from jaxinfer.layers.weights import Declared, declared_weights, modules
 from jaxinfer.models import LanguageModel, find_family
 from jaxinfer.ops import Attending, Backend, Needs, select_backend
 from jaxinfer.ops.store import Shapes, Store
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.runtime.bank import Bank
-from jaxinfer.runtime.forward import BatchShape
-from jaxinfer.runtime.work import SCORED_TOKENS, Buckets
+from jaxinfer.runtime.forward import Batch, BatchShape
+from jaxinfer.runtime.work import STEP_DRAFTS, Bucket, Buckets
 
 log = logging.getLogger(__name__)
 
 _DEFAULT_CONTEXT = 8192
 _ROUNDING = 64 * 2**20  # of an automatic pool, whose size is a compiled shape and must not drift
 _SPARE_STATES = 3  # in an automatic pool, for the checkpoints of each request
+
+DRAFTER = "drafter."  # before the names of its tensors
+
+
+class Drafting(NamedTuple):
+    tokens: int = 0  # the most that a request drafts in a step
+    drafter: Drafter | None = None  # without one, the host supplies them
+    identity: str = ""  # all that shapes its programs, beside its tensors
+
+
+_NO_DRAFTS = Drafting()
 
 
 @dataclass(frozen=True)
@@ -42,8 +62,41 @@ class Plan:
     blocks: int
     room: int  # the most bytes that the pool could have
     cuda_graph: bool
+    drafting: Drafting
+
+    @cached_property
+    def identity(self) -> str:
+        """All that shapes the programs which run the model."""
+        model = self.bundle.info.family, self.bundle.info.config, self.bundle.tensors
+        return repr((model, self.layout, self.batch_shape, self.bank, self.drafting.identity))
 
     @property
+    def arenas(self) -> list[ShapeDtypeStruct]:
+        return self.layout.arenas(self.blocks)
+
+    @property
+    def guest_arenas(self) -> slice:
+        count = len(self.layout.guest.arenas(1)) if self.layout.guest else 0
+        return slice(len(self.arenas) - count, None)
+
+    @property
+    def sampled(self) -> ShapeDtypeStruct:
+        """The tokens that stay on the device: a step's draws, and then a drafter's."""
+        drafts = STEP_DRAFTS * bool(self.drafting.drafter)
+        return ShapeDtypeStruct((self.buckets.max_picks + drafts,), np.int32)
+
+    @cached_property
+    def draft_buckets(self) -> list[Bucket]:
+        if not (drafter := self.drafting.drafter):
+            return []
+        blocks = self.buckets.verifying()
+        return blocks if drafter.runs_blocks else self.buckets.decoding()[: len(blocks)]
+
+    def step(self, layout: CacheLayout, arenas: list[Array], batch: Batch) -> Step:
+        cache = Cache(layout, list(arenas), self.batch_shape.pages_of(batch))
+        return Step(self.ops, batch.starts[-1], cache)
+
+    @cached_property
     def batch_shape(self) -> BatchShape:
         pages = tuple(len(group.pages(0, self.max_context)) for group in self.layout.groups)
         return BatchShape(self.model.position_axes, pages)
@@ -69,6 +122,7 @@ class Plan:
         """Of the weights that one token reads: not all experts, nor an untied embedding table."""
         size, declared = self.weights.bytes_of, declared_weights(self.model)
         unread: float = size("embed_tokens.weight") if "lm_head.weight" in declared else 0
+        unread += sum(size(name) for name in self.bundle.tensors if name not in declared)
         for name, module in modules(self.model):
             if isinstance(module, MixtureOfExperts):
                 stacks = sum(size(n) for n in declared if n.startswith(f"{name}.experts."))
@@ -84,9 +138,12 @@ class Plan:
         )
 
 
-def make_plan(bundle: Bundle, settings: Engine, device: Device) -> Plan:
+def make_plan(
+    bundle: Bundle, settings: Engine, device: Device, drafting: Drafting = _NO_DRAFTS
+) -> Plan:
+    bundle, drafter = bundle.renamed(predictor.PREFIX, None), drafting.drafter
     model = find_family(bundle.info.family).build(bundle.info.config)
-    declared = declared_weights(model)
+    declared = declared_weights(model) | (declared_weights(drafter, DRAFTER) if drafter else {})
     if {n: w.shape for n, w in declared.items()} != {n: t.shape for n, t in bundle.tensors.items()}:
         raise ModelError(f"the tensors of {bundle.info.name} do not match its config")
 
@@ -98,15 +155,17 @@ def make_plan(bundle: Bundle, settings: Engine, device: Device) -> Plan:
         )
     rows = settings.max_concurrency
     chunk = settings.prefill_chunk or (512 if device.platform == "cpu" else 2048)
-    buckets = Buckets(max(min(chunk, context * rows), rows), rows)
+    least = rows + min(rows * drafting.tokens, STEP_DRAFTS)
+    buckets = Buckets(max(min(chunk, context * rows), least), rows, drafting.tokens)
 
-    layout = _layout(bundle, model, settings, buckets)
+    layout = _layout(bundle, model, drafter, settings, buckets)
     shapes = {n: (t.format, declared[n].stacked_shape) for n, t in bundle.tensors.items()}
-    ops = select_backend(settings, device, _needs(model, shapes, layout))
-    layout, weights = replace(layout, is_stacked=ops.stacks_arenas), ops.store(shapes)
+    parts = [module for network in (model, drafter) if network for _, module in modules(network)]
+    ops = select_backend(settings, device, _needs(parts, shapes, layout))
+    layout, weights = layout.stacked() if ops.stacks_arenas else layout, ops.store(shapes)
     bank = Bank.install(model, settings.max_adapters or 0, settings.max_adapter_rank or 0)
 
-    fixed = total_bytes(weights.arrays) + bank.bytes + _workspace(model, shapes, buckets)
+    fixed = total_bytes(weights.arrays) + bank.bytes + _workspace(parts, declared, buckets)
     room = _room(settings, device, fixed)
     blocks = (settings.context_capacity or 0) // layout.block_bytes
     if settings.context_capacity is None:
@@ -129,42 +188,57 @@ def make_plan(bundle: Bundle, settings: Engine, device: Device) -> Plan:
         blocks,
         room,
         settings.cuda_graph,
+        drafting,
     )
 
 
 def _layout(
-    bundle: Bundle, model: LanguageModel, settings: Engine, buckets: Buckets
+    bundle: Bundle, model: LanguageModel, drafter: Drafter | None, settings: Engine, sizes: Buckets
 ) -> CacheLayout:
     kv_dtype = settings.kv_dtype or ("float32" if settings.precision == "exact" else "bf16")
-    format, caches = KV_FORMATS[kv_dtype], model.caches()
-    for kv in caches:
-        if isinstance(kv, PagedKV) and not format.supports(kv.head_dim):
-            raise ConfigError(
-                f'engine.kv_dtype = "{kv_dtype}" needs a head size that is a power of two and at '
-                f"least 32, and {bundle.info.name} has {kv.head_dim}"
-            )
-    return CacheLayout.of(caches, format, buckets.max_tokens)
+    format, caches, guests = KV_FORMATS[kv_dtype], model.caches(), drafter and drafter.caches()
+    for name, owned in [(bundle.info.name, caches), ("the drafter", guests or [])]:
+        for kv in owned:
+            if isinstance(kv, PagedKV) and not format.supports(kv.head_dim):
+                raise ConfigError(
+                    f'engine.kv_dtype = "{kv_dtype}" needs a head size that is a power of two and '
+                    f"at least 32, and {name} has {kv.head_dim}"
+                )
+    layout = CacheLayout.of(caches, format, sizes.max_tokens)
+    return layout.hosting(guests) if guests else layout
 
 
-def _needs(model: LanguageModel, shapes: Shapes, layout: CacheLayout) -> Needs:
-    paged = [kv for kv in layout.places if isinstance(kv, PagedKV)]
-    nets = [module for _, module in modules(model) if isinstance(module, GatedDeltaNet)]
+def _needs(parts: list[nnx.Module], shapes: Shapes, layout: CacheLayout) -> Needs:
+    kept = [(cache, its) for its in (layout, layout.guest) if its for cache in its.places]
+    nets = [part for part in parts if isinstance(part, GatedDeltaNet)]
     return Needs(
         {format for format, shape in shapes.values() if len(shape) == 2},
-        {(kv.head_dim, Attending(layout.format, kv.head_dim**-0.5, kv.window)) for kv in paged},
+        {
+            (
+                kv.head_dim,
+                Attending(its.format, kv.head_dim**-0.5, its.window(kv), causal=kv.causal),
+            )
+            for kv, its in kept
+            if isinstance(kv, PagedKV)
+        },
         {format for format, shape in shapes.values() if len(shape) == 3},
-        {(net.heads, net.cache.page_floats(layout.page)) for net in nets},
+        {(n.heads, n.cache.page_floats(its.page)) for n in nets for c, its in kept if c is n.cache},
     )
 
 
-def _workspace(model: LanguageModel, shapes: Shapes, buckets: Buckets) -> int:
-    """A generous estimate of a step's temporaries: a few of the widest activations, and logits."""
-    widths = [n for _, shape in shapes.values() for n in shape[-2:] if n != model.vocabulary]
-    mixtures = [m.mixture for _, m in modules(model) if isinstance(m, MixtureOfExperts)]
-    stacked = max((max(shape[1:]) for _, shape in shapes.values() if shape[2:]), default=0)
+def _workspace(parts: list[nnx.Module], declared: dict[str, Declared], buckets: Buckets) -> int:
+    """A generous estimate of a step's temporaries: the widest activations, logits and trials."""
+    sizes = [
+        pair for w in declared.values() for pair in zip(w.axes, w.stacked_shape[-2:], strict=True)
+    ]
+    vocabulary = max(size for axis, size in sizes if axis == "vocabulary")
+    mixtures = [part.mixture for part in parts if isinstance(part, MixtureOfExperts)]
+    stacked = max((max(w.stacked_shape[1:]) for w in declared.values() if w.experts), default=0)
+    widths = (size for axis, size in sizes if axis != "vocabulary")
     widest = max(*widths, *(mixture.chosen * stacked for mixture in mixtures))
-    logits = 6 * (buckets.max_rows + SCORED_TOKENS) * model.vocabulary
-    return 4 * (6 * buckets.max_tokens * widest + logits)
+    recurring = sum(part.channels for part in parts if isinstance(part, Convolution))
+    each_pick = 6 * vocabulary + 2 * recurring * bool(buckets.draft_tokens)
+    return 4 * (6 * buckets.max_tokens * widest + buckets.max_picks * each_pick)
 
 
 def _room(settings: Engine, device: Device, fixed: int) -> int:

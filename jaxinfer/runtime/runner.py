@@ -23,14 +23,27 @@ from jaxinfer.quant import Tensor
 from jaxinfer.runtime.arenas import Arenas
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.speculation import Observed, Trials
+from jaxinfer.runtime.speculative_programs import SpeculativePrograms
+from jaxinfer.runtime.speculator import Speculator
 from jaxinfer.runtime.timing import StepTimer
-from jaxinfer.runtime.work import Chunk, Copy
+from jaxinfer.runtime.work import Bucket, Chunk, Copy
 
 
 class Forwarded(NamedTuple):
     logits: Array  # a row for each pick, in order, and then padding
-    rows: int
+    bucket: Bucket
+    chunks: Sequence[Chunk]
+    batch: NDArray[np.int32]
+    sampled: Array  # as it was before the step
+    trials: Trials
+    observed: Observed | None
     ended: Callable[[], None] | None
+
+    def drafts(self, chunk: Chunk) -> list[int]:
+        """Waits for the drafter, but not for the step."""
+        tokens = chunk.tokens[len(chunk.tokens) - chunk.drafts :]
+        return [t if t >= 0 else int(np.asarray(self.sampled)[-1 - t]) for t in tokens]
 
 
 class Launched(NamedTuple):
@@ -67,9 +80,14 @@ def _ranking(row: int, chosen: Any, best: Any, ids: Any) -> Ranking:
 
 
 class Runner:
-    def __init__(self, plan: Plan, programs: Programs, *, timed: bool) -> None:
+    def __init__(self, plan: Plan, *, compile_all: bool, timed: bool) -> None:
+        """Without `compile_all`, each program is compiled when a step first needs it."""
         self.plan = plan
-        self._programs = programs
+        self._programs = programs = Programs(plan)
+        speculative = SpeculativePrograms(programs)
+        if compile_all:
+            programs.prepare()
+            speculative.prepare()
         self._batch_shape = plan.batch_shape
         self._timer = StepTimer() if timed else None
         if self._timer:
@@ -78,9 +96,8 @@ class Runner:
         release_freed_memory()
         self._bank = programs.empty_bank()() if plan.bank.slots else None
         self._arenas = Arenas(programs, plan.blocks)
-        self._sampled = jax.device_put(
-            np.zeros(programs.sampled.shape, np.int32), plan.device.handle
-        )
+        self._speculator = Speculator(speculative, self._weights, self._arenas)
+        self._sampled = jax.device_put(np.zeros(plan.sampled.shape, np.int32), plan.device.handle)
 
     def write_adapter(self, slot: int, values: NDArray[np.float32]) -> None:
         (self._bank,) = self._programs.write_adapter()([self._bank], np.int32(slot), [values[None]])
@@ -91,12 +108,13 @@ class Runner:
         ended = partial(timer.step_ended, bucket, time.perf_counter()) if timer else None
         arenas, held = self._arenas, (self._weights, self._bank)
         arenas.copy(copies)
-        arenas.arrays, logits = forward(held, arenas.arrays, batch, self._sampled)
-        return Forwarded(logits, bucket.picks, ended)
+        sampled = self._speculator.draft(chunks, self._sampled)
+        arenas.arrays, logits, trials, observed = forward(held, arenas.arrays, batch, sampled)
+        return Forwarded(logits, bucket, chunks, batch, sampled, trials, observed, ended)
 
     def choose(self, forwarded: Forwarded, picks: Sequence[Pick]) -> Launched:
         programs, logits = self._programs, forwarded.logits
-        rows = forwarded.rows
+        rows = forwarded.bucket.picks
         if any(pick.edits is not None for pick in picks):
             for edits in pack_edits(picks, rows):
                 logits = programs.edit(rows)(logits, edits)
@@ -111,7 +129,18 @@ class Runner:
             for when, ranked in [("before", forwarded.logits), ("after", logits)]
             if any(pick.ranked == when for pick in picks)
         }
+        self._speculator.follow(
+            forwarded.bucket, forwarded.batch, forwarded.observed, self._sampled
+        )
         return Launched(picks, self._sampled, rankings, forwarded)
+
+    def wait(self) -> None:
+        """For all that has been launched."""
+        jax.block_until_ready(self._arenas.arrays)
+
+    def commit(self, forwarded: Forwarded, accepted: Sequence[int]) -> None:
+        """Must follow a step with drafts, to say how many of each chunk's were accepted."""
+        self._speculator.commit(forwarded.bucket, forwarded.chunks, forwarded.trials, accepted)
 
 
 def _read_weights(plan: Plan) -> Iterator[tuple[str, Tensor]]:

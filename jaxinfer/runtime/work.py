@@ -6,6 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 SCORED_TOKENS = 64  # a step computes logits for one token a row, and at most this many more
+STEP_DRAFTS = SCORED_TOKENS  # the most that one step verifies
 GONE = -1  # in a block table, a page that has fallen out of the window
 
 
@@ -13,15 +14,21 @@ GONE = -1  # in a block table, a page that has fallen out of the window
 class Chunk:
     """Consecutive tokens of one sequence."""
 
-    tokens: Sequence[int]  # the last may be `sampled_token(n)`
+    tokens: Sequence[int]  # some may be `sampled_token(n)`
     position: int  # of the first token
     blocks: Sequence[Sequence[int]]  # the sequence's block table for each cache group
     picks: int = 0  # how many of its last tokens need logits
     adapter: int = -1  # its slot
+    drafts: int = 0  # how many of its last tokens are guesses. It then leaves recurrent states be
+    following: int = 0  # the token after it, if that is part of the prompt
 
     @property
     def end(self) -> int:
         return self.position + len(self.tokens)
+
+    @property
+    def picked(self) -> range:
+        return range(self.end - self.picks, self.end)
 
 
 class Copy(NamedTuple):
@@ -32,7 +39,7 @@ class Copy(NamedTuple):
 
 
 def sampled_token(index: int) -> int:
-    """Stands for a token that the previous step sampled, and that is still on the device."""
+    """Stands for a token on the device, which the previous step or a drafter has drawn."""
     return -1 - index
 
 
@@ -40,11 +47,20 @@ class Bucket(NamedTuple):
     tokens: int
     rows: int  # sequences
     picks: int  # tokens whose logits are computed
+    verifies: bool = False  # whether its chunks may have drafts
 
     def __str__(self) -> str:
-        if self.picks > self.rows:
-            return "score"
-        return f"decode x{self.rows}" if self.tokens == self.rows else f"prefill {self.tokens}"
+        if self.tokens == self.picks:
+            return f"{'verify' if self.verifies else 'decode'} x{self.rows}"
+        return "score" if self.picks > self.rows and not self.verifies else f"prefill {self.tokens}"
+
+    def holds(self, chunks: Sequence[Chunk]) -> bool:
+        return (
+            len(chunks) <= self.rows
+            and sum(len(chunk.tokens) for chunk in chunks) <= self.tokens
+            and sum(chunk.picks for chunk in chunks) <= self.picks
+            and (self.verifies or not any(chunk.drafts for chunk in chunks))
+        )
 
 
 @dataclass(frozen=True)
@@ -53,23 +69,36 @@ class Buckets:
 
     max_tokens: int
     max_rows: int
+    draft_tokens: int = 0  # the most of one row
+
+    @property
+    def max_picks(self) -> int:
+        return self.max_rows + SCORED_TOKENS
+
+    def drafts(self, rows: int) -> int:
+        """The most of a step."""
+        return min(rows * self.draft_tokens, STEP_DRAFTS)
+
+    def decoding(self) -> list[Bucket]:
+        return [Bucket(n, n, n) for n in sorted({min(4**p, self.max_rows) for p in range(7)})]
+
+    def verifying(self) -> list[Bucket]:
+        rows = (b.rows for b in self.decoding() if self.draft_tokens and b.rows <= STEP_DRAFTS)
+        return [Bucket(n + self.drafts(n), n, n + self.drafts(n), verifies=True) for n in rows]
 
     def generating(self) -> list[Bucket]:
-        """Smallest first."""
-        rows = sorted({min(4**power, self.max_rows) for power in range(7)})
+        """A step takes the first that holds it."""
+        rows, drafts = self.max_rows, self.drafts(self.max_rows)
         tokens = sorted({self.max_tokens // 4**power for power in range(3)})
-        return [Bucket(n, n, n) for n in rows] + [
-            Bucket(n, self.max_rows, self.max_rows) for n in tokens if n > self.max_rows
-        ]
+        prefill = [Bucket(n, rows, rows + drafts, drafts > 0) for n in tokens if n > rows + drafts]
+        return self.decoding() + self.verifying() + prefill
 
     def every(self) -> list[Bucket]:
-        scoring = Bucket(self.max_tokens, self.max_rows, self.max_rows + SCORED_TOKENS)
-        return [*self.generating(), scoring]
+        scoring = Bucket(self.max_tokens, self.max_rows, self.max_picks, self.draft_tokens > 0)
+        return list(dict.fromkeys([*self.generating(), scoring]))
 
     def choose(self, chunks: Sequence[Chunk]) -> Bucket:
-        tokens = sum(len(chunk.tokens) for chunk in chunks)
-        picks = sum(chunk.picks for chunk in chunks)
-        return next(b for b in _every(self) if b.tokens >= tokens and b.picks >= picks)
+        return next(bucket for bucket in _every(self) if bucket.holds(chunks))
 
 
 _every = cache(Buckets.every)

@@ -3,6 +3,7 @@
 import codecs
 from collections import deque
 from collections.abc import Collection
+from copy import copy
 
 import numpy as np
 
@@ -27,6 +28,9 @@ class GrammarGuide:
     def accept(self, token: int) -> None:
         self._matcher.accept(token)
 
+    def fork(self) -> "GrammarGuide":
+        return GrammarGuide(self._matcher.copy())
+
 
 class ReasoningGuide:
     def __init__(
@@ -50,10 +54,9 @@ class ReasoningGuide:
             self._unending = np.full_like(matcher.mask(), 2**32 - 1)
             for token in ends:
                 self._unending[token // 32] &= ~np.uint32(1 << token % 32)
+        self._end_if_due()
 
     def allowed(self) -> int | Mask | None:
-        if self._splitter.state == "reasoning" and not self._forced:
-            self._forced.extend(self._ending())
         if self._forced:
             return self._forced[0]
         if self._matcher is None or self._splitter.state == "reasoning":
@@ -79,6 +82,17 @@ class ReasoningGuide:
             text = self._decoder.decode(token_bytes(self._tokenizer, token))
             self._tail = (self._tail + text)[-len(self._tags.closing) :]
             self._splitter.add(text)
+        self._end_if_due()
+
+    def fork(self) -> "ReasoningGuide":
+        twin = copy(self)
+        twin._splitter, twin._decoder = copy(self._splitter), copy(self._decoder)
+        twin._forced, twin._matcher = self._forced.copy(), self._matcher and self._matcher.copy()
+        return twin
+
+    def _end_if_due(self) -> None:
+        if self._splitter.state == "reasoning" and not self._forced:
+            self._forced.extend(self._ending())
 
     def _ending(self) -> list[int]:
         closing = self._tags.closing

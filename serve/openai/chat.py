@@ -128,5 +128,7 @@ def _totals(call: Call) -> Fields:
             "predicted_n": tokens,
             "predicted_ms": 1000 * timings.decode,
             "predicted_per_second": max(tokens - 1, 0) / timings.decode,
+            "draft_n": timings.drafted_tokens,
+            "draft_n_accepted": timings.accepted_tokens,
         },
     }

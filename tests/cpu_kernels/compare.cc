@@ -70,7 +70,8 @@ int main() {
       const int32_t table[] = {2, 0, 1};
       for (int32_t length : {30, 31}) {
         const int32_t first = length > 30 ? 30 : 0, starts[] = {0, length - first};
-        const Recurrence batch{starts, &length, table, 1, 3, (uint8_t*)arena.data(), 2000, 500};
+        const int32_t is_trial = 0;
+        const Recurrence batch{starts, &length, table, &is_trial, 1, 3, (uint8_t*)arena.data(), 2000, 500};
         if (convolves) kernels.convolve(batch, {x, x + 5000, nullptr, out + first * 74, 74, 4, true}, kThreads);
         else kernels.delta_rule(batch, {x, decay.data(), beta.data(), out + first * 74, 1, 2, 20, 37}, kThreads);
       }

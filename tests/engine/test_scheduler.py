@@ -46,10 +46,6 @@ def alone(request):
     return tokens
 
 
-def picked(chunk):
-    return range(chunk.end - chunk.picks, chunk.end)
-
-
 class Device:
     """A slot of a page, or a page of state, holds all that its value would depend on."""
 
@@ -64,12 +60,18 @@ class Device:
         contexts = [self.advance(sequence, chunk, written) for sequence, chunk in planned]
         assert max(written.values()) == 1
         pairs = zip(contexts, planned, strict=True)
-        self.sampled = [next_token(seen[: at + 1]) for seen, (_, c) in pairs for at in picked(c)]
+        self.sampled = [next_token(seen[: at + 1]) for seen, (_, c) in pairs for at in c.picked]
         return self.sampled
+
+    def goes_on(self, sequence, text):
+        return text[-1] == next_token(text[:-1]) and text[-1] not in sequence.owner.stop_token_ids
 
     def advance(self, sequence, chunk, written):
         new = (token if token >= 0 else self.sampled[-1 - token] for token in chunk.tokens)
         context, start = (*sequence.tokens[: chunk.position], *new), chunk.position
+        right = 0  # drafts that reach the state, as the engine commits them right after the step
+        while right < chunk.drafts and self.goes_on(sequence, context[: start + right + 2]):
+            right += 1
         for number, (group, table) in enumerate(zip(self.groups, chunk.blocks, strict=True)):
 
             def value(length, page=None, number=number):
@@ -78,7 +80,7 @@ class Device:
             if group.state_pages:
                 for page, block in enumerate(table):
                     assert not start or self.blocks[block] == {"state": value(start, page)}
-                    self.blocks[block] = {"state": value(chunk.end, page)}
+                    self.blocks[block] = {"state": value(chunk.end - chunk.drafts + right, page)}
                 written.update(table)
                 continue
             written.update(table[start // PAGE :])
@@ -108,8 +110,20 @@ class Driver:
         self.live[s] = first  # the next position to be picked
         return s
 
-    def step(self):
-        planned, limits = self.scheduler.schedule(), self.scheduler.limits
+    def drafts(self, right):
+        self.read()
+        drafts, room = {}, self.scheduler.limits.tokens - self.scheduler.limits.rows
+        for sequence in self.scheduler.replying:
+            text = list(sequence.tokens)
+            for n in range(count := min(room, 11)):
+                text.append(next_token(text) + (n == right))
+            drafts[sequence], room = text[len(sequence.tokens) :], room - count
+        return drafts
+
+    def step(self, right=None):
+        """With drafts, if it is told how many are to be right."""
+        drafts = {} if right is None else self.drafts(right)
+        planned, limits = self.scheduler.schedule(drafts), self.scheduler.limits
         chunks = [chunk for _, chunk in planned]
         assert len(chunks) <= limits.rows
         assert all(chunk.tokens for chunk in chunks)
@@ -118,10 +132,22 @@ class Driver:
         if self.live and not planned and not self.unread[0]:
             self.scheduler.unblock()
         tokens = self.device.run(planned, self.scheduler.pool.copies) if planned else []
-        previous, self.unread = self.unread, (planned, tokens)
-        rows = [(sequence, at) for sequence, chunk in previous[0] for at in picked(chunk)]
-        for (sequence, position), token in zip(rows, previous[1], strict=True):
-            if sequence in self.live:
+        self.read()
+        self.unread = planned, tokens
+        if any(chunk.drafts for chunk in chunks):
+            self.read()
+
+    def read(self):
+        (planned, tokens), self.unread = self.unread, ([], [])
+        tokens = iter(tokens)
+        for sequence, chunk in planned:
+            for position, token in list(zip(chunk.picked, tokens, strict=False)):
+                if sequence not in self.live:
+                    break
+                if chunk.drafts and position > chunk.position:
+                    if sequence.tokens[-1] != chunk.tokens[position - chunk.position]:
+                        break
+                    sequence.confirm()
                 self.take(sequence, position, token)
 
     def take(self, sequence, position, token):
@@ -213,6 +239,11 @@ class Scheduling(RuleBasedStateMachine):
     def steps(self, count):
         for _ in range(count):
             self.driver.step()
+
+    @rule(rights=st.lists(st.sampled_from([0, 1, 4, 99]), min_size=1, max_size=5))
+    def speculate(self, rights):
+        for right in rights:
+            self.driver.step(right)
 
     @invariant()
     def nothing_leaks(self):

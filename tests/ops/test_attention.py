@@ -18,7 +18,7 @@ RAGGED = [[70, 0, 3], [1, 131, 64], [200, 1, 0]]
 SEVERAL = [[60, 300], [5, 3]]
 LONG = [[340], [1], [1]]
 
-# The scenario, heads, KV heads, head size, KV type, window and soft cap.
+# The scenario, heads, KV heads, head size, KV type, window, soft cap, and perhaps `causal`.
 CASES = {
     "page edges": (EDGES, 4, 2, 64, "bf16", None, None),
     "page edges, float32": (EDGES, 9, 3, 20, "float32", None, None),
@@ -36,6 +36,8 @@ CASES = {
     "one long row, windowed int8": (LONG, 1, 1, 256, "int8", 130, None),
     "one long row, nvfp4": (LONG, 1, 1, 256, "nvfp4", None, None),
     "more heads than a tile": ([[3, 2], [1, 1]], 72, 1, 64, "bf16", None, None),
+    "a block that sees itself": ([[60, 250], [16, 7]], 8, 1, 64, "bf16", None, None, False),
+    "the same in a window": ([[60, 250], [16, 7]], 2, 1, 64, "int8", 70, None, False),
 }
 
 
@@ -46,7 +48,7 @@ def attention(q, k, v, how):
     if how.soft_cap:
         scores = how.soft_cap * np.tanh(scores / how.soft_cap)
     distance = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
-    visible = (distance >= 0) & (distance < (how.window or np.inf))
+    visible = ((distance >= 0) | (not how.causal)) & (distance < (how.window or np.inf))
     return np.einsum("hts,shd->thd", softmax(np.where(visible, scores, -np.inf), axis=-1), v)
 
 
@@ -57,7 +59,7 @@ def poisoned_arena(format, blocks, kv_heads, dim):
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_attend(ops, case):
-    steps, heads, kv_heads, dim, name, window, soft_cap = case
+    steps, heads, kv_heads, dim, name, window, soft_cap, *causal = case
     if hasattr(ops, "tuning") and (name == "float32" or dim < 64):
         pytest.skip("the GPU kernel is never chosen for this")
     random, rows, longest = np.random.default_rng(0), len(steps[0]), max(np.sum(steps, axis=0))
@@ -66,7 +68,7 @@ def test_attend(ops, case):
     )
     k, v = kv.representable(name, k, v)
 
-    how = Attending(KV_FORMATS[name], 1.7 * dim**-0.5, window, soft_cap)
+    how = Attending(KV_FORMATS[name], 1.7 * dim**-0.5, window, soft_cap, causal=all(causal))
     pages = -(-longest // PAGE_TOKENS) + 1
     table = random.permutation(rows * pages).reshape(rows, pages).astype(np.int32)
     arena = poisoned_arena(how.format, rows * pages, kv_heads, dim)

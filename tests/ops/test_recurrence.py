@@ -12,25 +12,37 @@ from jaxinfer.ops import DeltaHeads, Pages, StatePlace
 # A scenario is a list of steps, and a step gives the number of new tokens in each row.
 RAGGED = [[70, 0, 3], [1, 131, 64], [2, 1, 0], [1, 1, 1], [0, 3, 0]]
 DECODING = [[1, 1], [1, 0], [1, 1]]
+TRIED = [[3, 70], [4, 16], [16, 1]]
 PAGE = (2, 2, 64, 128)  # of 16,384 floats
 
 
 def run(operation, scenario, inputs, floats, page_floats):
-    """Gives each row's results. `inputs` have each row's tokens along their second axis."""
+    """Gives each row's results. `inputs` have each row's tokens along their second axis.
+
+    In TRIED, each step is first a trial, which must give the same and leave no trace.
+    """
+    tries = scenario is TRIED
     rows, pages = len(scenario[0]), 1 - (-floats // page_floats)
     arena = np.full((rows * pages + 1, *PAGE), 0xFFFF, np.uint16)
     table = np.random.default_rng(0).permutation(len(arena))[1:].reshape(rows, -1).astype("i")
     step = jax.jit(partial(operation, place=StatePlace(1, page_floats)))
     lengths, results = np.zeros(rows, np.int32), [[] for _ in range(rows)]
-    for counts in scenario:
+    for counts, is_trial in [(c, t) for c in scenario for t in ([1, 0] if tries else [0])]:
         starts = np.cumsum([0, *counts], dtype=np.int32)
-        padding = (rows if starts[-1] <= rows else 200) - starts[-1]
+        padding = next(n for n in (rows, 40, 200) if n >= starts[-1]) - starts[-1]
         taken = [[x[r, lengths[r] :][:n] for r, n in enumerate(counts)] for x in inputs]
         given = [
             np.concatenate([*x, np.full((padding, x[0].shape[1]), np.nan, "f")]) for x in taken
         ]
-        lengths = lengths + np.int32(counts)
-        out, arena = step(*given, arena=arena, pages=Pages(starts, lengths, table))
+        where = Pages(starts, lengths + np.int32(counts), table, np.full(rows, is_trial, "i"))
+        out, after = step(*given, arena=arena, pages=where)
+        if is_trial:
+            np.testing.assert_array_equal(after, arena)
+            tried = np.asarray(out)[: starts[-1]]
+            continue
+        if tries:
+            np.testing.assert_array_equal(tried, np.asarray(out)[: starts[-1]])
+        arena, lengths = after, where.lengths
         for row, part in enumerate(np.split(np.asarray(out), starts[1:])[:-1]):
             results[row] += list(part)
     assert (np.asarray(arena)[np.setdiff1d(range(len(arena)), table[:, 1:])] == 0xFFFF).all()
@@ -39,7 +51,12 @@ def run(operation, scenario, inputs, floats, page_floats):
 
 @pytest.mark.parametrize(
     ("scenario", "channels", "taps", "has_bias", "page_floats"),
-    [(RAGGED, 1500, 4, False, 16384), (RAGGED, 77, 2, True, 50), (DECODING, 64, 5, True, 16384)],
+    [
+        (RAGGED, 1500, 4, False, 16384),
+        (RAGGED, 77, 2, True, 50),
+        (DECODING, 64, 5, True, 16384),
+        (TRIED, 64, 4, False, 16384),
+    ],
 )
 def test_convolve(ops, scenario, channels, taps, has_bias, page_floats):
     random = np.random.default_rng(0)
@@ -73,6 +90,7 @@ def delta_rule(qkv, log_decay, beta, heads):
 CASES = {
     "ragged": (RAGGED, DeltaHeads(1, 2, 128, 128), 16384),
     "decoding": (DECODING, DeltaHeads(2, 4, 128, 128), 16384),
+    "trials": (TRIED, DeltaHeads(1, 2, 64, 64), 16384),
     "several heads a page": (RAGGED[1:], DeltaHeads(3, 3, 64, 128), 16384),
     "odd sizes across pages": (RAGGED, DeltaHeads(2, 6, 20, 37), 500),
 }

@@ -29,7 +29,9 @@ def through_identity(ops, x, count, bias=None):
     """What `project` makes of its input."""
     if getattr(ops, "operands", None) == "bfloat16":
         pytest.skip("it rounds the result, and shares this code with the float32 reference")
-    identity = arranged(ops, Tensor.of_floats(np.eye(x[0].shape[1], dtype=np.float32)))
+    identity = arranged(
+        ops, Tensor.of_floats(np.eye(jax.tree.leaves(x)[0].shape[1], dtype=np.float32))
+    )
     return jax.jit(lambda w: ops.project(x, [w], np.int32(count), [bias]))(identity)[0]
 
 

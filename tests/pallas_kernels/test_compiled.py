@@ -10,8 +10,9 @@ import jax
 import numpy as np
 import pytest
 
+from jaxinfer.assembly import plan_for
 from jaxinfer.cli import main
-from jaxinfer.config.schema import Engine
+from jaxinfer.config.schema import Engine, Model, Settings, Speculative
 from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.device import describe_target
@@ -21,6 +22,7 @@ from jaxinfer.quant import Affine, Floats, Tensor
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.runtime.plan import make_plan
 from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.speculative_programs import SpeculativePrograms
 from jaxinfer.runtime.work import Bucket
 from tests.conftest import ROOT
 from tests.support.matrices import FORMATS
@@ -112,6 +114,31 @@ def test_the_hybrids_in_nvfp4_at_their_whole_context(h100, name):
         assert memory.temp_size_in_bytes < room
 
 
+@pytest.mark.parametrize("backend", ["mtp", "dflash2"])
+def test_a_round_of_speculation(h100, tmp_path, backend):
+    drafter = shape("Qwen3.5-27B-DFlash2") | {"num_hidden_layers": 1}
+    drafter["layer_types"], drafter["dflash_config"]["target_layer_ids"] = (
+        ["sliding_attention"],
+        [0],
+    )
+    period = shape("Qwen3.5-27B") | {"num_hidden_layers": 2, "full_attention_interval": 2}
+    for name, config in [("target", period), ("drafter", drafter)]:
+        (tmp_path / name).write_text(json.dumps(config))
+    companion = "" if backend == "mtp" else str(tmp_path / "drafter")
+    settings = Settings(
+        Model(str(tmp_path / "target"), random_weights=True, quantize="nvfp4"),
+        Engine(max_context=262_144, kernels="pallas"),
+        speculative=Speculative(backend, model=companion, proposal_head="optimized"),
+    )
+    programs = Programs(plan := plan_for(settings, device=h100))
+    around, bucket = SpeculativePrograms(programs), plan.buckets.verifying()[0]
+    draft = around.draft(plan.draft_buckets[0])
+    for program in (programs.forward(bucket), draft, around.follow(bucket), around.commit(bucket)):
+        memory = program.memory_analysis()
+        assert memory.alias_size_in_bytes > 2**30
+        assert memory.temp_size_in_bytes < 2**26  # no arena or weight is copied
+
+
 @pytest.mark.parametrize("format", [Floats("bfloat16"), Affine(6, 16, 16)], ids=lambda f: f.name)
 def test_experts_in_every_tiling(h100, format):
     from jaxinfer.ops.pallas.backend import PallasKernels
@@ -150,11 +177,11 @@ def test_every_kv_type_and_head_size(h100, name, dim):
 
 @pytest.mark.parametrize("cuda_graph", [True, False])
 def test_cuda_graph_decides_whether_xla_makes_command_buffers(tmp_path, monkeypatch, cuda_graph):
-    from jaxinfer.runtime import programs
+    from jaxinfer.runtime import compiler
 
-    options = programs.compiler_options
+    options = compiler.compiler_options
     dump = {"xla_dump_to": str(tmp_path)}
-    monkeypatch.setattr(programs, "compiler_options", lambda plan: options(plan) | dump)
+    monkeypatch.setattr(compiler, "compiler_options", lambda plan: options(plan) | dump)
     bundle = random_bundle("one layer", QWEN3_8B | {"num_hidden_layers": 1})
     plan = make_plan(bundle, Engine(cuda_graph=cuda_graph), describe_target("h100"))
     Programs(plan).forward(Bucket(1, 1, 1))

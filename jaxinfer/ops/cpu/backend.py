@@ -178,7 +178,7 @@ class CpuKernels:
         out, arena = self._call(
             "attend",
             [_floats(*q.shape), ShapeDtypeStruct(arena.shape, arena.dtype)],
-            [*pages, q, k, v, arena],
+            [pages.starts, pages.lengths, pages.table, q, k, v, arena],
             aliases={6: 1},
             format=np.int32(list(KV_FORMATS).index(how.format.name)),
             page_bytes=np.int64(total_bytes([how.format.block(1, k.shape[2])])),
@@ -186,6 +186,7 @@ class CpuKernels:
             scale=np.float32(how.scale),
             window=np.int32(how.window or 0),
             soft_cap=np.float32(how.soft_cap or 0),
+            causal=how.causal,
         )
         return out, arena
 
@@ -232,8 +233,8 @@ class CpuKernels:
         out, arena = self._call(
             kernel,
             [_floats(*shape), ShapeDtypeStruct(arena.shape, arena.dtype)],
-            [*pages, arena, *operands],
-            aliases={3: 1},
+            [pages.starts, pages.lengths, pages.table, pages.trials, arena, *operands],
+            aliases={4: 1},
             place=np.array([place.first_page, offset, place.page_floats], np.int64),
             **attributes,
         )

@@ -140,7 +140,8 @@ def _multiply(
 @partial(jax.jit, static_argnames=("how", "tuning"))
 def _attend(q: Array, arena: Array, pages: Pages, how: Attending, tuning: Tuning) -> Array:
     format, kv_heads = how.format, arena.shape[1]
-    tiles = QueryTiles.cut(kv_records.rotate_queries(format, q), pages, kv_heads, HEIGHT)
+    q = kv_records.rotate_queries(format, q)
+    tiles = QueryTiles.cut(q, pages, kv_heads, HEIGHT, causal=how.causal)
     kernel = PagedAttention(
         tiles.group,
         how.scale,
@@ -149,6 +150,7 @@ def _attend(q: Array, arena: Array, pages: Pages, how: Attending, tuning: Tuning
         kv_records.codecs(format, q.shape[-1]) if isinstance(format, QuantizedKV) else None,
         tuning.attention_splits(len(tiles.row) * kv_heads, pages.table.shape[1]),
         tuning.attention_stages,
+        how.causal,
     )
     mixed = kernel(tiles.queries, tiles.row, tiles.first, tiles.seen, pages.table, arena)
     return kv_records.rotate_back(format, tiles.join(mixed))

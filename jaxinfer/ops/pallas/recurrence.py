@@ -34,7 +34,7 @@ def delta_rule(
     place: StatePlace,
 ) -> tuple[Array, Array]:
     states = _states(heads, arena, pages, place)
-    if len(qkv) <= len(pages.lengths):
+    if len(qkv) <= len(pages.lengths) + CHUNK:  # as in decoding, and in verifying drafts
         given = *split_heads(qkv, heads), jnp.exp(log_decay), beta
         out, words = kernels.token_by_token(states, *given)
         return out, words.reshape(arena.shape)
@@ -52,4 +52,5 @@ def _states(heads: DeltaHeads, arena: Array, pages: Pages, place: StatePlace) ->
     tiles = arena.reshape(-1, STRIP, LANES)
     blocks = pages.table[:, place.first_page + page]
     firsts = blocks * (len(tiles) // len(arena)) + nth * (2 * heads.key_dim // LANES)
-    return States(heads.key_dim, tiles, firsts, pages.starts, pages.is_fresh.astype(jnp.int32))
+    is_fresh = pages.is_fresh.astype(jnp.int32)
+    return States(heads.key_dim, tiles, firsts, pages.starts, is_fresh, pages.trials)

@@ -1,0 +1,43 @@
+"""The time of a round of speculation, against that of a plain decode step."""
+
+import statistics
+import time
+from itertools import count, islice
+
+from jaxinfer.assembly import plan_for
+from jaxinfer.config import Settings
+from jaxinfer.decoding.picks import Pick
+from jaxinfer.ops.draws import Draw
+from jaxinfer.runtime.runner import Runner
+from jaxinfer.runtime.work import Chunk, sampled_token
+
+CONTEXT = 100
+
+
+def time_rounds(settings: Settings, repeat: int) -> dict[str, float]:
+    """Medians of interleaved runs. A round is all of drafting, verifying and accepting."""
+    runner, numbers = Runner(plan := plan_for(settings), compile_all=False, timed=False), count()
+    drafts, end = plan.drafting.tokens, CONTEXT + 1 + plan.drafting.tokens
+    blocks = [list(islice(numbers, len(group.pages(0, end)))) for group in plan.layout.groups]
+
+    def seconds(chunk: Chunk) -> float:
+        began = time.perf_counter()
+        forwarded = runner.forward([chunk], [])
+        runner.choose(forwarded, [Pick(Draw())] * chunk.picks).results()
+        if chunk.drafts:
+            runner.commit(forwarded, [chunk.drafts])
+        runner.wait()
+        return time.perf_counter() - began
+
+    first = plan.buckets.max_picks
+    guesses = [sampled_token(first + n) if plan.drafting.drafter else n for n in range(drafts)]
+    step = Chunk([sampled_token(0)], CONTEXT, blocks, picks=1)
+    trial = Chunk([sampled_token(0), *guesses], CONTEXT, blocks, 1 + drafts, drafts=drafts)
+    seconds(Chunk(range(CONTEXT), 0, blocks, picks=1))
+    pairs = [(seconds(step), seconds(trial)) for _ in range(1 + repeat)][1:]  # the first compiles
+    return {
+        "drafts": drafts,
+        "step_ms": 1e3 * statistics.median(plain for plain, _ in pairs),
+        "round_ms": 1e3 * statistics.median(whole for _, whole in pairs),
+        "ratio": statistics.median(whole / plain for plain, whole in pairs),
+    }

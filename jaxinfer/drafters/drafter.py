@@ -1,0 +1,95 @@
+"""What the runtime asks of a network that drafts tokens for another, its target.
+
+A drafter follows every step of its target, to keep its own cache in step. To draft, it runs one or
+more passes from the anchor: the newest token, which the target has yet to read.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jaxinfer.layers.basic import Axis, Linear
+from jaxinfer.layers.cache import Kept
+from jaxinfer.layers.step import Step
+from jaxinfer.layers.weights import declare, modules
+from jaxinfer.models import LanguageModel
+from jaxinfer.ops.draws import Draw
+
+
+class Seen(NamedTuple):
+    """Of each token in a step of the target."""
+
+    ids: Array
+    following: Array  # the token after it
+    positions: Array
+    features: Array  # from `observe`
+
+
+class Pass(NamedTuple):
+    tokens: Sequence[int]
+    offset: int  # of the first from the anchor's position
+    drafts: Sequence[int]  # that its last tokens give
+
+
+class Proposal(NamedTuple):
+    """Of each draft that a pass is to give."""
+
+    hidden: Array
+    logits: Array  # over the rows of the head
+    offsets: Array  # in its pass
+    anchors: Array  # the first token of its pass
+
+
+class ProposalHead(Linear):
+    """A head for drafting alone, with rows for just some tokens."""
+
+    def __init__(self, hidden: Axis, rows: int) -> None:
+        super().__init__(hidden, ("vocabulary", rows))
+        self.tokens = declare(self.outputs)
+
+
+class Drafter(nnx.Module):
+    runs_blocks = False  # whether a pass may have several tokens
+    carried = 0  # how much of a hidden state goes on to the next pass, beside its token
+
+    def __init__(self, network: Any) -> None:
+        self.network = network
+        self.head: ProposalHead | None = nnx.data(None)
+
+    def caches(self) -> list[Kept]:
+        return [module.cache for _, module in modules(self) if hasattr(module, "cache")]
+
+    def observe(self, target: LanguageModel, outputs: list[Array], step: Step) -> Array:
+        """What it needs of the outputs of the target's layers, as [tokens, features]."""
+        return outputs[0][:, :0]
+
+    def follow(self, target: LanguageModel, seen: Seen, step: Step) -> None:
+        raise NotImplementedError
+
+    def passes(self, tokens: Sequence[int]) -> list[Pass]:
+        """For an anchor and its drafts. The numbers only stand for them."""
+        raise NotImplementedError
+
+    def __call__(
+        self, target: LanguageModel, ids: Array, carried: Array, positions: Array, step: Step
+    ) -> Array:
+        """One pass, up to the input of the head."""
+        raise NotImplementedError
+
+    def full_head(self, target: LanguageModel) -> Linear:
+        return target.head
+
+    def choose(self, proposal: Proposal, step: Step) -> Array:
+        """A token for each draft. Padding is forced, which spares searching it."""
+        is_real = jnp.arange(len(proposal.logits))[:, None] < step.count
+        draws = jnp.where(is_real, jnp.array(Draw()), jnp.array(Draw(forced=0)))
+        return self.tokens_at(step.ops.draw(proposal.logits, draws, greedy=True))
+
+    def tokens_at(self, rows: Array) -> Array:
+        """Of the head."""
+        if self.head is None:
+            return rows
+        return jnp.asarray(self.head.tokens.get_value())[rows].astype(jnp.int32)

@@ -1,0 +1,49 @@
+"""Drafting with the target's own layer for multi-token prediction, a token a pass."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from jax import Array
+
+from jaxinfer.drafters.drafter import Drafter, Pass, Seen
+from jaxinfer.layers.predictor import Predictor
+from jaxinfer.layers.rope import Angles
+from jaxinfer.layers.step import Step
+from jaxinfer.models import LanguageModel
+from jaxinfer.models.decoder import Stack
+
+
+class MTP(Drafter):
+    """Its KV at a position depends on the next token too. So after a cache hit the last of it may
+    be for another token, which can only cost a draft.
+    """
+
+    network: Predictor
+
+    def __init__(self, network: Predictor) -> None:
+        super().__init__(network)
+        self.carried = network.fc.outputs[1]
+
+    def observe(self, target: LanguageModel, outputs: list[Array], step: Step) -> Array:
+        return step.ops.evaluate(target.normed(outputs[-1]), step.count)
+
+    def follow(self, target: LanguageModel, seen: Seen, step: Step) -> None:
+        embedded, angles = target.embed(seen.following, step), _angles(target, seen.positions, step)
+        self.network.remember(embedded, seen.features, angles, step)
+
+    def passes(self, tokens: Sequence[int]) -> list[Pass]:
+        return [
+            Pass([given], at, [draft]) for at, (given, draft) in enumerate(pairwise(tokens), -1)
+        ]
+
+    def __call__(
+        self, target: LanguageModel, ids: Array, carried: Array, positions: Array, step: Step
+    ) -> Array:
+        return self.network(
+            target.embed(ids, step), carried, _angles(target, positions, step), step
+        )
+
+
+def _angles(target: LanguageModel, positions: Array, step: Step) -> Angles:
+    assert isinstance(target, Stack)
+    return target.angles(target.config.rope, positions, step)

@@ -1,0 +1,42 @@
+"""Drafting with a smaller model that has the same vocabulary, a token a pass."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.drafters.drafter import Drafter, Pass, Seen
+from jaxinfer.layers.basic import Linear
+from jaxinfer.layers.cache import State
+from jaxinfer.layers.step import Step
+from jaxinfer.models import LanguageModel
+
+
+class Smaller(Drafter):
+    network: LanguageModel
+
+    def __init__(self, network: LanguageModel) -> None:
+        super().__init__(network)
+        # A draft may not reach a recurrent state, so each pass then starts over from the anchor.
+        self.runs_blocks = any(isinstance(cache, State) for cache in network.caches())
+
+    def follow(self, target: LanguageModel, seen: Seen, step: Step) -> None:
+        self._run(seen.ids, seen.positions, step)
+
+    def passes(self, tokens: Sequence[int]) -> list[Pass]:
+        ends = range(1, len(tokens))
+        if self.runs_blocks:
+            return [Pass(tokens[:end], 0, [tokens[end]]) for end in ends]
+        return [Pass([tokens[end - 1]], end - 1, [tokens[end]]) for end in ends]
+
+    def __call__(
+        self, target: LanguageModel, ids: Array, carried: Array, positions: Array, step: Step
+    ) -> Array:
+        return step.ops.evaluate(self.network.normed(self._run(ids, positions, step)), step.count)
+
+    def full_head(self, target: LanguageModel) -> Linear:
+        return self.network.head
+
+    def _run(self, ids: Array, positions: Array, step: Step) -> Array:
+        known = jnp.minimum(ids, self.network.vocabulary - 1)  # the two may be padded differently
+        return self.network(self.network.embed(known, step), positions, step)[-1]

@@ -1,0 +1,145 @@
+"""From `[speculative]` to a drafter that suits the model, and to its weights."""
+
+from msgspec.structs import replace
+from tokenizers import Tokenizer
+
+from jaxinfer.checkpoint import Bundle
+from jaxinfer.config import Settings
+from jaxinfer.config.schema import MAX_DRAFT_TOKENS, Model, Speculative
+from jaxinfer.drafters.block import Block
+from jaxinfer.drafters.drafter import Drafter, ProposalHead
+from jaxinfer.drafters.mtp import MTP
+from jaxinfer.drafters.smaller import Smaller
+from jaxinfer.errors import ConfigError, ModelError
+from jaxinfer.layers import predictor
+from jaxinfer.models import LanguageModel, find_family
+from jaxinfer.models.dflash import DFlash
+from jaxinfer.runtime.plan import DRAFTER, Drafting, Plan
+from jaxinfer.sources import open_model, open_proposal_head, shape_of
+
+_NETWORK = f"{DRAFTER}network."
+_DEFAULT_TOKENS = {"ngram": 7, "draft": 4, "mtp": 3}  # DFlash takes the block it was trained for
+_MOST_TOKENS = {"mtp": 5}
+_COMPANIONS = {
+    "draft": "a smaller model with the same vocabulary",
+    "dflash": "a DFlash checkpoint that was trained for this model",
+    "dflash2": "a DFlash2 checkpoint that was trained for this model",
+}
+
+
+def check_speculative(settings: Speculative) -> None:
+    """All that can be told without the model."""
+    backend, tokens = settings.backend, settings.draft_tokens
+    chosen = f'speculative.backend is "{backend}"'
+    allowed = range(1, 1 + _MOST_TOKENS.get(backend, MAX_DRAFT_TOKENS))
+    if backend == "none" and tokens:
+        raise ConfigError(f"speculative.draft_tokens is {tokens}, but {chosen}")
+    if backend != "none" and tokens not in (None, *allowed):
+        raise ConfigError(f"speculative.draft_tokens must be from 1 to {allowed[-1]}, as {chosen}")
+    if backend in _COMPANIONS and not settings.model:
+        raise ConfigError(f"{chosen}, so speculative.model must name {_COMPANIONS[backend]}")
+    if backend not in _COMPANIONS and settings.model:
+        raise ConfigError(f"speculative.model is set, but {chosen}, which takes none")
+    if settings.proposal_head == "optimized" and backend in ("none", "ngram"):
+        raise ConfigError(f'speculative.proposal_head is "optimized", but {chosen}, which has none')
+    if settings.proposal_rows and settings.proposal_head == "full":
+        raise ConfigError('speculative.proposal_rows needs speculative.proposal_head = "optimized"')
+
+
+def with_drafter(bundle: Bundle, settings: Settings) -> tuple[Bundle, Drafting]:
+    """The bundle gains the drafter's tensors."""
+    asked = settings.speculative
+    tokens = asked.draft_tokens or _DEFAULT_TOKENS.get(asked.backend, 0)
+    if asked.backend in ("none", "ngram"):
+        return bundle, Drafting(tokens)
+    with_head, companion = (settings.model, bundle), None
+    if asked.backend == "mtp":
+        drafter, joined = _own_drafter(bundle), bundle.renamed(predictor.PREFIX, _NETWORK)
+    else:
+        source = Model(asked.model)
+        if settings.model.random_weights:
+            source = replace(source, random_weights=True, quantize=settings.model.quantize)
+        companion = open_model(source).renamed(predictor.PREFIX, None)
+        drafter, joined = (
+            _companion_drafter(companion, bundle, asked),
+            bundle.joined(companion, _NETWORK),
+        )
+        if isinstance(drafter, Block):
+            tokens = tokens or min(drafter.network.config.block_size - 1, MAX_DRAFT_TOKENS)
+        else:
+            with_head = source, companion
+    if asked.proposal_head == "optimized":
+        rows = asked.proposal_rows or find_family(with_head[1].info.family).proposal_rows
+        head = open_proposal_head(*with_head, rows)
+        rows, columns = head.tensors["weight"].shape
+        drafter.head = ProposalHead(("hidden", columns), rows)
+        joined = joined.joined(head, f"{DRAFTER}head.")
+    identity = repr(companion and (companion.info.family, companion.info.config))
+    return joined, Drafting(tokens, drafter, identity)
+
+
+def check_reach(plan: Plan) -> None:
+    drafter = plan.drafting.drafter
+    if (
+        isinstance(drafter, Smaller)
+        and (most := drafter.network.trained_context) < plan.max_context
+    ):
+        raise ConfigError(
+            f"speculative.model was trained for {most} tokens: lower engine.max_context"
+        )
+
+
+def _build(bundle: Bundle) -> LanguageModel:
+    return find_family(bundle.info.family).build(bundle.info.config)
+
+
+def _own_drafter(bundle: Bundle) -> Drafter:
+    network = _build(bundle).predictor()
+    if network is None or not any(name.startswith(predictor.PREFIX) for name in bundle.tensors):
+        raise ModelError(
+            f'speculative.backend is "mtp", but {bundle.info.name} has no weights for multi-token '
+            "prediction. It needs a Qwen3.5 to 3.8 model with its mtp.* tensors, or as a GGUF with "
+            'its nextn ones. "ngram" works with any model'
+        )
+    return MTP(network)
+
+
+def _companion_drafter(companion: Bundle, target: Bundle, settings: Speculative) -> Drafter:
+    network, name = _build(companion), companion.info.name
+    kind = "draft"
+    if isinstance(network, DFlash):
+        kind = "dflash2" if network.config.second else "dflash"
+    if kind != settings.backend:
+        raise ModelError(
+            f'speculative.backend is "{settings.backend}", which needs '
+            f'{_COMPANIONS[settings.backend]}, but {name} is for "{kind}"'
+        )
+    if isinstance(network, DFlash):
+        if misfit := _misfit(network, target):
+            raise ModelError(f"{name} was not trained for {target.info.name}: {misfit}")
+        return Block(network)
+    if not _share_tokens(companion, target):
+        raise ModelError(f"{name} cannot draft for {target.info.name}: their vocabularies differ")
+    return Smaller(network)
+
+
+def _misfit(network: DFlash, target: Bundle) -> str | None:
+    config, shape = network.config, shape_of(target)
+    expected = {"hidden_size": config.hidden_size, "vocab_size": config.vocab_size}
+    expected["num_layers"] = config.num_target_layers or shape["num_layers"]
+    for key, value in expected.items():
+        if shape[key] != value:
+            return f"it expects {key} {value}, not {shape[key]}"
+    if max(config.target_layer_ids) >= shape["num_layers"]:
+        return f"it reads layer {max(config.target_layer_ids)}, and there are {shape['num_layers']}"
+    return "its mask_token_id is no token" if config.mask_token_id >= config.vocab_size else None
+
+
+def _share_tokens(a: Bundle, b: Bundle) -> bool:
+    """Related models differ in their special tokens and their padding, which only costs drafts."""
+    if not (a.tokenizer_json and b.tokenizer_json):
+        return shape_of(a)["vocab_size"] == shape_of(b)["vocab_size"]
+    ours, theirs = (
+        Tokenizer.from_str(text).get_vocab() for text in (a.tokenizer_json, b.tokenizer_json)
+    )
+    return len(ours.items() & theirs.items()) >= 0.99 * max(len(ours), len(theirs))

@@ -1,0 +1,69 @@
+"""Compiling a function for a plan's device, unless it is in the cache."""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import jax
+from jax import ShapeDtypeStruct
+from jax.stages import Compiled
+
+from jaxinfer.runtime.executables import ExecutableCache
+from jaxinfer.runtime.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+def compiler_options(plan: Plan) -> dict[str, Any]:
+    if plan.device.platform == "cpu":
+        # The kernels have their own threads, which XLA's would only compete with.
+        return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    # Merging products of one input would join their weights anew in every step.
+    options: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 0}
+    options |= {} if plan.cuda_graph else {"xla_gpu_enable_command_buffer": ""}
+    return options if plan.device.is_present else options | {"xla_gpu_autotune_level": 0}
+
+
+def kept(make: Callable[..., Compiled]) -> Callable[..., Compiled]:
+    """Like `functools.cache` for a method, but the programs go when their owner does."""
+
+    @wraps(make)
+    def get(self: "Compiler", *arguments: Any) -> Compiled:
+        if (key := (make, arguments)) not in self.loaded:
+            self.loaded[key] = make(self, *arguments)
+        return self.loaded[key]
+
+    return get
+
+
+class Compiler:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.loaded: dict[object, Compiled] = {}
+        self._disk = ExecutableCache(plan.device) if plan.device.is_present else None
+        self._options = compiler_options(plan)
+
+    def get(
+        self,
+        key: object,
+        name: str,
+        function: Callable[..., Any],
+        arguments: Callable[[], tuple[Any, ...]],
+        donate: tuple[int, ...] = (),
+    ) -> Compiled:
+        plan = self.plan
+
+        def compile() -> Compiled:
+            began, sharding = time.perf_counter(), plan.device.sharding
+            abstract = jax.tree.map(
+                lambda x: ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments()
+            )
+            jitted = jax.jit(function, donate_argnums=donate, out_shardings=sharding)
+            program = jitted.lower(*abstract).compile(self._options)
+            log.info("Compiled %s in %.1f s", name, time.perf_counter() - began)
+            return program
+
+        whole_key = (key, plan.ops, plan.arenas, plan.sampled, self._options)
+        return self._disk.get(whole_key, compile) if self._disk else compile()

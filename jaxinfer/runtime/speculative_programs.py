@@ -1,0 +1,121 @@
+"""The executables for `speculation`, each compiled or loaded on first use."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.stages import Compiled
+
+from jaxinfer.drafters.drafter import Drafter
+from jaxinfer.layers.step import Step
+from jaxinfer.layers.weights import bind
+from jaxinfer.models import LanguageModel
+from jaxinfer.runtime import speculation
+from jaxinfer.runtime.compiler import Compiler, kept
+from jaxinfer.runtime.forward import Batch
+from jaxinfer.runtime.plan import DRAFTER
+from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.speculation import Observed, Trials
+from jaxinfer.runtime.work import Bucket
+
+
+def accepted(bucket: Bucket) -> Bucket:
+    """For what is kept of a step's trials."""
+    return bucket._replace(tokens=bucket.picks)
+
+
+class SpeculativePrograms(Compiler):
+    def __init__(self, programs: Programs) -> None:
+        super().__init__(programs.plan)
+        self._programs = programs
+
+    def prepare(self) -> None:
+        plan = self.plan
+        for bucket in plan.buckets.every():
+            if plan.drafting.drafter:
+                self.follow(bucket)
+            if bucket.verifies and plan.layout.state_blocks:
+                self.commit(bucket)
+        for bucket in plan.draft_buckets:
+            self.draft(bucket)
+
+    @kept
+    def draft(self, bucket: Bucket) -> Compiled:
+        """(weights, donated guest arenas, packed batch, (sampled, carried), places)
+        -> (guest arenas, (sampled, carried), logits)
+        """
+
+        def run(stored: Any, arenas: list[Array], packed: Array, drawn: Any, places: Array) -> Any:
+            drafter, target, batch, step = self._open(stored, arenas, packed, bucket)
+            drawn, logits = speculation.draft(drafter, target, drawn, places, batch, step)
+            return step.cache.arenas, drawn, logits
+
+        def more() -> tuple[Any, ...]:
+            sampled, drafter = self.plan.sampled, self.plan.drafting.drafter
+            assert drafter
+            carried = ShapeDtypeStruct((*sampled.shape, drafter.carried), np.float32)
+            return (sampled, carried), np.zeros(bucket.picks, np.int32)
+
+        return self._as_guest(f"drafts for {bucket}", bucket, run, more)
+
+    @kept
+    def follow(self, bucket: Bucket) -> Compiled:
+        """(weights, donated guest arenas, packed batch, observed, sampled)
+        -> (guest arenas, carried, the drafter's trials)
+        """
+
+        def run(
+            stored: Any, arenas: list[Array], packed: Array, seen: Observed, sampled: Any
+        ) -> Any:
+            drafter, target, batch, step = self._open(stored, arenas, packed, bucket)
+            carried = speculation.follow(drafter, target, seen, sampled, batch, step)
+            tried = speculation.trials(drafter, batch, step) if bucket.verifies else []
+            return step.cache.arenas, carried, tried
+
+        def more() -> tuple[Any, ...]:
+            return self._programs.forward(bucket).out_info[3], self.plan.sampled
+
+        return self._as_guest(f"the drafter's part of {bucket}", bucket, run, more)
+
+    @kept
+    def commit(self, bucket: Bucket) -> Compiled:
+        """(weights, donated arenas, packed batch, trials, the drafter's trials) -> arenas"""
+        plan, shape = self.plan, accepted(bucket)
+
+        def run(stored: Any, arenas: list[Array], packed: Array, own: Trials, its: Trials) -> Any:
+            batch = plan.batch_shape.unpack(packed, shape)
+            step = plan.step(plan.layout, arenas, batch)
+            speculation.commit(bind(plan.model, plan.weights.open(stored)), own, batch, step)
+            if not its:
+                return step.cache.arenas
+            drafter, _, _, guest = self._open(stored, arenas[plan.guest_arenas], packed, shape)
+            speculation.commit(drafter, its, batch, guest)
+            step.cache.arenas[plan.guest_arenas] = guest.cache.arenas
+            return step.cache.arenas
+
+        def arguments() -> tuple[Any, ...]:
+            own = self._programs.forward(bucket).out_info[2]
+            its = self.follow(bucket).out_info[2] if plan.drafting.drafter else []
+            return plan.weights.arrays, plan.arenas, plan.batch_shape.pack([], shape), own, its
+
+        key = "commit", plan.identity, *shape
+        return self.get(key, f"accepting drafts in {bucket}", run, arguments, donate=(1,))
+
+    def _open(
+        self, stored: Any, arenas: list[Array], packed: Array, bucket: Bucket
+    ) -> tuple[Drafter, LanguageModel, Batch, Step]:
+        plan, weights = self.plan, self.plan.weights.open(stored)
+        assert plan.drafting.drafter
+        assert plan.layout.guest
+        batch = plan.batch_shape.unpack(packed, bucket)
+        networks = bind(plan.drafting.drafter, weights, DRAFTER), bind(plan.model, weights)
+        return *networks, batch, plan.step(plan.layout.guest, arenas, batch)
+
+    def _as_guest(self, name: str, bucket: Bucket, run: Any, more: Any) -> Compiled:
+        plan = self.plan
+
+        def arguments() -> tuple[Any, ...]:
+            packed = plan.batch_shape.pack([], bucket)
+            return plan.weights.arrays, plan.arenas[plan.guest_arenas], packed, *more()
+
+        return self.get((name, plan.identity, *bucket), name, run, arguments, donate=(1,))
