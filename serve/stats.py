@@ -25,11 +25,11 @@ async def log_throughput(engine: Engine, journal: Journal, interval: float) -> N
         before, began = replace(engine.counters), time.perf_counter()
         await asyncio.sleep(interval)
         now, elapsed = engine.counters, time.perf_counter() - began
-        if steps := now.steps - before.steps:
+        if now != before:
             figures = {
                 "prefill_tokens_per_s": (now.prefill_tokens - before.prefill_tokens) / elapsed,
                 "decode_tokens_per_s": (now.generated_tokens - before.generated_tokens) / elapsed,
-                "rows_per_step": (now.rows - before.rows) / steps,
+                "rows_per_step": (now.rows - before.rows) / max(1, now.steps - before.steps),
                 "running": len(scheduler.running),
                 "waiting": len(scheduler.waiting),
                 "kv_percent": 100 * (1 - scheduler.pool.available / scheduler.pool.size),

@@ -53,7 +53,9 @@ def main() -> None:
 
     flags = ["speculative.backend=ngram", "speculative.draft_tokens=3"]
     figures = time_rounds(read_settings(str(models.run_card_gguf()), flags), repeat=100)
-    line = "\n1.5B Q4_K_M: a step {step_ms:.1f} ms, four tokens {round_ms:.1f} ms, {ratio:.2f} times"
+    line = (
+        "\n1.5B Q4_K_M: a step {step_ms:.1f} ms, four tokens {round_ms:.1f} ms, {ratio:.2f} times"
+    )
     print(line.format(**figures))
 
 

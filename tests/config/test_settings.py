@@ -128,6 +128,6 @@ def test_the_api_key_is_never_shown():
 
 def test_the_manual_lists_exactly_the_keys_that_act():
     listed = re.findall(
-        r"^\| `([a-z_]+\.[a-z_.]+)`", (ROOT / "docs/configuration.md").read_text(), re.M
+        r"^\| `([a-z_]+\.[a-z_.]+|adapters)`", (ROOT / "docs/configuration.md").read_text(), re.M
     )
     assert listed == [name for name, key in keys_of(Settings).items() if key.is_built]

@@ -119,7 +119,7 @@ def test_a_closing_token_ends_bare_text(tiny_copy, llm):
     tokenizer = byte_tokenizer()
     tokenizer.post_processor = TemplateProcessing("$A </s>", special_tokens=[("</s>", EOS)])
     tokenizer.save(str(tiny_copy / "tokenizer.json"))
-    expected = llm.generate(tokenizer.encode("hi").ids, max_tokens=4)
+    expected = llm.generate(tokenizer.encode("hi").ids, max_tokens=4, cache_salt="cold")
     with jaxinfer.load(tiny_copy, engine={"precision": "exact"}) as closed:
         out = closed.generate("hi", chat=False, max_tokens=4)
     assert (out.token_ids, out.usage) == (expected.token_ids, expected.usage)

@@ -84,7 +84,7 @@ def test_beams_share_pages_and_survive_a_pool_that_holds_one(tiny, llm, batching
         {"num_beams": 6, "n": 6, "max_tokens": 12, "ignore_eos": True},
     )
     before = llm._pipeline.engine.counters.prefill_tokens
-    expected = replies(llm, prompt, **options, no_repeat_ngram_size=2)
+    expected = replies(llm, prompt, **options, no_repeat_ngram_size=2, cache_salt=batching)
     assert llm._pipeline.engine.counters.prefill_tokens - before == len(prompt)
     assert all(len(set(pairwise(row))) == len(row) - 1 for row in expected)
     tight = {"context_capacity": 8 * BLOCK_BYTES, "max_concurrency": 2, "batching": batching}

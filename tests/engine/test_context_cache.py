@@ -44,13 +44,13 @@ def cramped(model, **cache):
 
 
 def test_a_hit_gives_the_logits_of_a_cold_run(model):
-    with jaxinfer.load(model, engine=ENGINE, context_cache={"checkpoint_interval": 100}) as llm:
+    with jaxinfer.load(model, engine=ENGINE, context_cache={"checkpoint_interval": 80}) as llm:
 
         def cached(prompt, **options):
             return assert_cold(model, prompt, llm.generate(prompt, **ASKED, **options))
 
         reply = llm.generate(P + A, **ASKED).token_ids
-        assert cached(P + B) == (100 if model.name == "qwen3_5" else 150)
+        assert cached(P + B) == (80 if model.name == "qwen3_5" else 150)
         assert cached(P + A) == 179
         assert cached(P + A[::-1]) == 150
         assert cached(P + A + reply + B) == 191

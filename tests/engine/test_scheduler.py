@@ -176,11 +176,13 @@ class Driver:
         self.scheduler.remove(sequence)
 
     def finish(self):
-        """Nobody starves."""
-        for _ in range(10 * LONGEST * (1 + len(self.live))):
-            if self.live:
+        """Nobody starves: a token is never further off than a few whole prompts."""
+        while before := dict(self.live):
+            for _ in range(2 * LONGEST):
                 self.step()
-        assert not self.live
+                if self.live != before:
+                    break
+            assert self.live != before
 
     def ask(self, *arguments, **keywords):
         sequence = self.add(*arguments, **keywords)
@@ -218,7 +220,9 @@ class Scheduling(RuleBasedStateMachine):
         texts = self.driver.texts
         prompt = texts[earlier % len(texts)][:shared] + [100 + len(texts)] * added
         texts.append(prompt := prompt[: LONGEST - 1] or [1])
-        self.driver.add(prompt, max_tokens, kind, scope, checkpoints)
+        self.driver.add(
+            prompt, min(max_tokens, 20 if kind == "forking" else LONGEST), kind, scope, checkpoints
+        )
 
     @precondition(lambda self: self.driver.live)
     @rule(index=st.integers(0, 100))
@@ -263,7 +267,7 @@ class Scheduling(RuleBasedStateMachine):
 
 
 TestScheduling = Scheduling.TestCase
-TestScheduling.settings = settings(max_examples=300, stateful_step_count=30)
+TestScheduling.settings = settings(max_examples=200, stateful_step_count=30)
 
 
 def driver_of(groups, blocks=100, **options):

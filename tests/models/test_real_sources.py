@@ -93,6 +93,7 @@ def test_gpt2_against_transformers(data):
     expected = oracle_greedy(oracle, tokenizer.encode(text), 32)
     ids = tokenizer.encode((data / "text" / "tinyshakespeare-head.txt").read_text()[:1500])[:300]
     with jaxinfer.load(name, engine={"precision": "exact"}) as llm:
-        np.testing.assert_allclose(llm.logits(ids), oracle_logits(oracle, ids), rtol=0, atol=1e-3)
+        exact = oracle_logits(oracle.double(), ids)  # in float32, its own error is as large as ours
+        np.testing.assert_allclose(llm.logits(ids), exact, rtol=0, atol=1e-3)
         out = llm.generate(text, chat=False, max_tokens=32)
     assert (out.token_ids, out.text) == (expected, tokenizer.decode(expected))

@@ -33,7 +33,10 @@ def test_the_model_field_chooses_an_adapter(hybrid):
         expected = httpx.post(
             f"{server.url}/detokenize", json={"tokens": oracle_greedy(oracles[name], ids, 6)}
         )
-        assert (out.model, out.choices[0].text) == (name, expected.json()["prompt"])
+        assert (out.model, out.choices[0].text) == (
+            name,
+            expected.json()["prompt"].removesuffix("</s>"),
+        )
         assert out.usage.prompt_tokens_details.cached_tokens == 0
 
     assert [model.id for model in client.models.list()] == list(oracles)

@@ -42,10 +42,8 @@ def test_thinking_text_and_usage(server, stream):
         "end_turn",
         True,
     )
-    assert (reply.usage.input_tokens, reply.usage.output_tokens) == (
-        count(server, user("hi"), system="Be brief."),
-        14,
-    )
+    read = reply.usage.input_tokens + reply.usage.cache_read_input_tokens
+    assert (read, reply.usage.output_tokens) == (count(server, user("hi"), system="Be brief."), 14)
 
 
 @each_way

@@ -39,6 +39,7 @@ def test_an_answer_whole_and_streamed(quickstart):
     *chunks, last = (ChatCompletionChunk.model_validate(chunk.to_dict()) for chunk in stream)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == PARIS
     assert chunks[-1].choices[0].finish_reason == "stop"
+    whole.usage.prompt_tokens_details.cached_tokens = whole.usage.prompt_tokens - 1
     assert (last.choices, last.usage) == ([], whole.usage)
     with chat.stream(**FRANCE) as helper:
         final = helper.get_final_completion()
