@@ -87,5 +87,5 @@ $(PALLAS_VENV)/.ready: pyproject.toml
 # From source, for this CPU: prebuilt packages target older ones and can be ten times slower.
 $(PEER)/.built:
 	$(PYTHON) -m venv $(PEER)
-	$(PEER)/bin/python -m pip install --no-binary llama-cpp-python llama-cpp-python
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(PEER)/bin/python -m pip install --no-binary llama-cpp-python llama-cpp-python
 	touch $@

@@ -96,7 +96,7 @@ def verify(
     }
     model, step = bind(model, bound), cast(Step, _Step(_Replay(trace=trace), len(ids)))
     given: Any = ids, positions[None]
-    model.logits(model(model.embed(given[0], step), given[1], step), step)
+    model.logits(model(model.embed(given[0], step), given[1], step)[-1], step)
 
 
 @dataclass(frozen=True)

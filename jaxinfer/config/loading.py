@@ -39,7 +39,7 @@ def shown_values(settings: Settings) -> dict[str, str]:
 
 
 def read_config(*layers: Layer) -> Config:
-    values, sources = {}, {}
+    values, sources = dict[str, Any](), dict[str, str]()
     for layer in layers:
         try:
             for name, written in flatten(Settings, layer.values).items():

@@ -1,7 +1,7 @@
 """How many drafts are worth verifying, going by how the earlier ones fared."""
 
 _PRIOR_HITS, _PRIOR_MISSES = 1.5, 0.5
-_KEPT_BY_ROUND, _KEPT_BY_REST = 0.9, 0.98  # of the record. As it fades, drafts get another try
+_KEPT_BY_ROUND, _KEPT_BY_REST = 0.9, 0.995  # of the record. As it fades, drafts get another try
 
 
 class Pace:

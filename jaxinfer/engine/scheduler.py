@@ -69,11 +69,8 @@ class Scheduler:
     @property
     def replying(self) -> list[Sequence]:
         """Those that drew a token in the latest step, and will draw more."""
-        return [
-            s
-            for s, chunk in self._planned
-            if chunk.picks and s.cached + 1 == s.length < (s.final_length or 0) and s.cached
-        ]
+        drew = (s for s, chunk in self._planned if chunk.picks and s.cached and s.has_drawn)
+        return [s for s in drew if s.length < (s.final_length or 0)]
 
     def schedule(self, drafts: Mapping[Sequence, list[int]] | None = None) -> Planned:
         """Plans a step. Only the latest may still be unread, and only if it had no drafts."""

@@ -26,7 +26,7 @@ class Sequence:
     reused: int | None = None  # how many were there when it first started
     unread: deque[int] = field(default_factory=deque)  # where in its step each new token will be
     digests: list[bytes] = field(default_factory=list)
-    drawn_at: int = 0  # where in its step the newest token was
+    drawn_at: int = -1  # where in its step the newest token was, once it has read one
     confirmed: int = 0  # drafts, in all
     pace: Pace = field(default_factory=Pace)
 
@@ -37,6 +37,10 @@ class Sequence:
     @property
     def is_ready(self) -> bool:
         return self.picked < self.length
+
+    @property
+    def has_drawn(self) -> bool:
+        return bool(self.unread) or self.drawn_at >= 0
 
     def read(self, token: int) -> None:
         """Takes the oldest token that it drew."""
