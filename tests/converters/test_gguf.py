@@ -13,6 +13,7 @@ from jaxinfer.converters.gguf.vocabulary import read_vocabulary
 from jaxinfer.converters.tokenizers import _BY_NAME
 from jaxinfer.text.tokenizer import Tokenizer
 from tests.models.test_families import CASES, LLAMA3, LONGROPE, YARN, assert_matches, rope
+from tests.support.drafters import Mtp
 from tests.support.gguf_files import Type, llama_cpp_logits, save_gguf, split_gguf
 from tests.support.oracle import kl_divergence, load_oracle, random_ids
 from tests.support.tiny import BOS, EOS, HYBRIDS, save_tiny
@@ -99,6 +100,32 @@ def test_llama_cpp_reads_those_twins_as_we_do(tmp_path, case):
     path, ids = save_gguf(folder, tmp_path / "model.gguf", edit=add_a_merge), random_ids(100)
     with jaxinfer.load(path, engine={"precision": "exact"}) as llm:
         assert np.median(kl_divergence(llama_cpp_logits(path, ids), llm.logits(ids))) < 1e-4
+
+
+def join(writer, joined, *parts, axis=0):
+    tensors = writer.tensors[0]
+    for block in {name.removesuffix(parts[0]) for name in tensors if name.endswith(parts[0])}:
+        values = [tensors.pop(block + part).tensor for part in parts]
+        writer.add_tensor(block + joined, np.concatenate(values, axis))
+
+
+def test_the_predictor_and_joined_tensors_are_those_of_the_twin(tmp_path):
+    def join_all(writer):
+        join(writer, "attn_qkv_gate.weight", "attn_qkv.weight", "attn_gate.weight")
+        join(writer, "ssm_beta_alpha.weight", "ssm_beta.weight", "ssm_alpha.weight")
+        join(writer, "gate_up_exps.weight", "gate_exps.weight", "up_exps.weight", axis=1)
+
+    family, config = HYBRIDS["qwen3_5_moe"]
+    Mtp(folder := save_tiny(tmp_path / "twin", family, **config))
+    actual = dict(
+        read_source(str(save_gguf(folder, tmp_path / "a.gguf", edit=join_all))).read_tensors()
+    )
+    expected = dict(read_source(str(folder)).read_tensors())
+    assert "mtp.layers.0.mlp.experts.up_proj.weight" in expected
+    for name in (name for name in expected if "out_proj" not in name):  # whose columns are shuffled
+        np.testing.assert_allclose(
+            actual[name].decode(), expected[name].decode(), 1e-6, 0, False, name
+        )
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q8_0"])

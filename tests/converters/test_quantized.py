@@ -23,7 +23,7 @@ from tests.models.test_families import assert_matches
 from tests.support.kv import nearest
 from tests.support.matrices import E2M1, E4M3
 from tests.support.oracle import load_oracle
-from tests.support.tiny import edit_json, save_tiny
+from tests.support.tiny import HYBRIDS, edit_json, save_tiny
 
 # compressed-tensors' own presets, mixed in one model. The head and embeddings stay float.
 PRESETS = {"NVFP4": "re:.*(gate|up)_proj", "FP8": "re:.*[qk]_proj", "FP8_DYNAMIC": "re:.*[vo]_proj"}
@@ -100,6 +100,31 @@ def modelopt(compressed, tmp_path):
     )
     edit_json(folder / "config.json", quantization_config={"quant_method": "modelopt"})
     return folder
+
+
+@pytest.mark.parametrize("kind", ["fp8", "nvfp4"])
+def test_experts_that_each_have_their_own_scales(tmp_path, kind):
+    family, config = HYBRIDS["qwen3_moe"]
+    plain = save_tiny(tmp_path / "plain", family, **config)
+    packed, random = shutil.copytree(plain, tmp_path / "packed"), np.random.default_rng(0)
+    values, stored = (load_file(plain / "model.safetensors") for _ in range(2))
+    for name in (name for name in values if ".experts." in name):
+        (rows, columns), factor = values[name].shape, torch.tensor(random.uniform(0.02, 0.06))
+        if kind == "fp8":
+            codes = (values[name] / factor).to(torch.float8_e4m3fn)
+            stored |= {name: codes, f"{name}_scale": factor.float()}
+            values[name] = codes.float() * factor.float()
+            continue
+        codes = random.integers(16, size=(rows, columns), dtype=np.uint8)
+        scales = torch.tensor(random.uniform(0.5, 2, (rows, columns // 16))).to(torch.float8_e4m3fn)
+        stored[name] = torch.tensor(codes[:, ::2] | codes[:, 1::2] << 4)
+        stored |= {f"{name}_scale": scales, f"{name}_scale_2": factor.float()}
+        each = scales.float().repeat_interleave(16, 1) * factor
+        values[name] = (torch.tensor(E2M1[codes]) * each).float()
+    save_file(values, plain / "model.safetensors", {"format": "pt"})
+    save_file(stored, packed / "model.safetensors")
+    edit_json(packed / "config.json", quantization_config={"quant_method": "modelopt"})
+    assert_matches(packed, load_oracle(plain))
 
 
 def test_modelopt(modelopt, compressed):

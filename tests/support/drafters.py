@@ -12,6 +12,7 @@ from tests.support.oracle import load_oracle
 from tests.support.tiny import SIZES
 
 MASK = 260
+_EXPERTS = "mtp.layers.0.mlp.experts."
 _MTP_NAMES = {
     "enorm": "pre_fc_norm_embedding",
     "hnorm": "pre_fc_norm_hidden",
@@ -38,12 +39,17 @@ class Mtp:
         config.layer_types[0] = "full_attention"
         classes = type(target.model.layers[0]), type(target.model.norm)
         self.layer = _randomized(MtpLayer(config, *classes, 0), norm_mean=0)
-        self.tensors = {
+        tensors = {
             f"mtp.{_MTP_NAMES[name.partition('.')[0]]}.{name.partition('.')[2]}": tensor
             for name, tensor in self.layer.state_dict().items()
         }
+        if (both := tensors.pop(f"{_EXPERTS}gate_up_proj", None)) is not None:
+            down = tensors.pop(f"{_EXPERTS}down_proj")  # published one expert at a time
+            for name, stack in zip(("gate", "up", "down"), (*both.chunk(2, 1), down), strict=True):
+                each = enumerate(stack)
+                tensors |= {f"{_EXPERTS}{n}.{name}_proj.weight": x.clone() for n, x in each}
         file = folder / "model.safetensors"
-        save_file(load_file(file) | self.tensors, file, {"format": "pt"})
+        save_file(load_file(file) | tensors, file, {"format": "pt"})
 
     @torch.no_grad()
     def __call__(self, tokens, count):

@@ -23,13 +23,14 @@ def save_gguf(folder, path, kind=Type.F32, *, pre="gpt-2", edit=lambda writer: N
     head_dim = config.get("head_dim") or config["hidden_size"] // heads
     family = gguf_hybrids.ARCHITECTURES.get(family, family)
     writer = gguf.GGUFWriter(path, family)
-    writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_head_count(heads)
     writer.add_key_length(head_dim)
     writer.add_value_length(head_dim)
     tensors = {n: t.float().numpy() for n, t in load_file(folder / "model.safetensors").items()}
+    blocks = config["num_hidden_layers"] + ("mtp.fc.weight" in tensors)
+    writer.add_block_count(blocks)
     if family in gguf_hybrids.ARCHITECTURES.values():
         tensors = gguf_hybrids.convert(writer, config, tensors)
     elif family == "gpt2":
@@ -44,7 +45,7 @@ def save_gguf(folder, path, kind=Type.F32, *, pre="gpt-2", edit=lambda writer: N
     _add_vocabulary(writer, folder, config, pre)
 
     architecture = next(arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
-    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(architecture, blocks)
     for name, values in tensors.items():
         if family == "llama" and ("q_proj" in name or "k_proj" in name):
             halves = values.reshape(-1, 2, head_dim // 2, *values.shape[1:])

@@ -29,9 +29,20 @@ def convert(writer, config, tensors):
         writer.add_feed_forward_length(config["intermediate_size"])
     if writer.arch == "gemma3":
         return _gemma3(writer, config, tensors)
+    if "mtp.fc.weight" in tensors:
+        writer.add_nextn_predict_layers(1)
+        tensors = {_as_next_block(name, config): values for name, values in tensors.items()}
     if "moe" in writer.arch:
         tensors = _experts(writer, config, tensors)
     return _delta_net(writer, config, tensors) if "35" in writer.arch else tensors
+
+
+def _as_next_block(name, config):
+    names = {"fc": "eh_proj.", "norm": "shared_head.norm.", "layers.0": ""}
+    names |= {"pre_fc_norm_embedding": "enorm.", "pre_fc_norm_hidden": "hnorm."}
+    for ours, theirs in names.items():
+        name = name.replace(f"mtp.{ours}.", f"model.layers.{config['num_hidden_layers']}.{theirs}")
+    return name
 
 
 def _gemma3(writer, config, tensors):
