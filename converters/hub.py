@@ -15,6 +15,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import tqdm
 
 from jaxinfer.converters.gguf.splits import part_names
+from jaxinfer.converters.safetensors.shards import INDEX, shard_names
 from jaxinfer.errors import ModelError
 
 SMALL_FILES = [
@@ -29,7 +30,7 @@ SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
 ]
-_SAFETENSORS = ["model*.safetensors", "gptq_model*.safetensors", "model.safetensors.index.json"]
+_SAFETENSORS = ["model*.safetensors", "gptq_model*.safetensors", INDEX]
 _FOREIGN = (".bin", ".pt", ".pth", ".ninfer")
 _SINGLE_FILES = (".gguf", *_FOREIGN)
 
@@ -79,10 +80,10 @@ def fetch_model(name: str) -> Path:
         return graph
     if hub_id.path.suffix.lower() == ".safetensors":
         if re.search(r"-\d+-of-\d+$", hub_id.path.stem):  # a shard needs the others
-            _fetch(name, _SAFETENSORS)
+            _fetch_safetensors(name)
         return fetch_file(name, hub_id.path.name)
     is_genai = (folder / "genai_config.json").exists()
-    if not is_genai and any(_fetch(name, _SAFETENSORS).glob("*.safetensors")):
+    if not is_genai and any(_fetch_safetensors(name).glob("*.safetensors")):
         return folder
     if not any(_fetch(name, ["*.onnx*", "*.data"] if is_genai else ["model.onnx*"]).glob("*.onnx")):
         raise ModelError(
@@ -104,6 +105,12 @@ def fetch_file(name: str, file: str) -> Path:
     with _explained(name):
         path = str(hub_id.folder / file)
         return Path(huggingface_hub.hf_hub_download(repository, path, revision=revision))
+
+
+def _fetch_safetensors(name: str) -> Path:
+    folder = _fetch(name, _SAFETENSORS)
+    others = [glob.escape(n) for n in shard_names(folder) if not (folder / n).exists()]
+    return _fetch(name, others) if others else folder
 
 
 def _fetch(name: str, patterns: list[str], above: list[str] | None = None, bar: Any = None) -> Path:

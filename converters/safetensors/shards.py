@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from jaxinfer.converters.files import read_json, refuse_foreign, refuse_lfs_pointer
 from jaxinfer.errors import ModelError
 
+INDEX = "model.safetensors.index.json"
 _DTYPES: dict[str, Any] = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
 _DTYPES |= {"U8": np.uint8, "F8_E4M3": np.uint8, "I8": np.int8, "I32": np.int32, "I64": np.int64}
 
@@ -52,24 +53,29 @@ def list_tensors(source: Path) -> dict[str, Stored]:
     return tensors
 
 
-def _indexed(folder: Path) -> list[Path]:
-    if not (index := folder / "model.safetensors.index.json").exists():
+def shard_names(folder: Path) -> list[str]:
+    """Those that the folder's index lists, if it has one."""
+    if not (index := folder / INDEX).exists():
         return []
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict):
         raise ModelError(f"{index} has no weight_map")
-    names = sorted(set(map(str, weight_map.values())))
-    for name in names:
+    return sorted(set(map(str, weight_map.values())))
+
+
+def _indexed(folder: Path) -> list[Path]:
+    for name in (names := shard_names(folder)):
         if Path(name).name != name or not (folder / name).is_file():
-            raise ModelError(f"{index} lists the shard {name}, which is not in that folder")
+            raise ModelError(f"{folder / INDEX} lists the shard {name}, which is not in that folder")
     return [folder / name for name in names]
 
 
 def _files(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").exists():
+    single, listed = folder / "model.safetensors", shard_names(folder)
+    if single.exists() and single.name not in listed:  # any index is then left from other files
         return [single]
-    if shards := _indexed(folder):
-        return shards
+    if listed:
+        return _indexed(folder)
     if files := sorted(p for p in folder.iterdir() if p.suffix.lower() == ".safetensors"):
         return files
     for path in sorted(folder.iterdir()):

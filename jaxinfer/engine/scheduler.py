@@ -195,7 +195,7 @@ class Scheduler:
         sequence.cached, self._refused = 0, None
 
     def _affordable(self, sequence: Sequence, drafts: list[int]) -> list[int]:
-        """None goes past the end of the reply, or makes another sequence pause."""
+        """None goes past the end of the reply, or needs more pages than are free."""
         if not drafts or sequence.cached + 1 != sequence.length:
             return []
         drafts = drafts[: (sequence.final_length or 0) - sequence.length - 1]

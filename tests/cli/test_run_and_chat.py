@@ -43,6 +43,12 @@ def test_sampling_flags(command, tiny, llm):
     assert out == llm.generate("hi", **options).text + "\n"
 
 
+def test_spec_none_drops_all_of_the_configs_speculation(command, tiny):
+    asked = "run", tiny, "--prompt=Hi", "--max-tokens=3", "--set=speculative.draft_tokens=9"
+    assert command(*asked, "--spec=mtp")[0] == 2
+    assert command(*asked, "--spec=none")[0] == 0
+
+
 def test_stop_flags_replace_the_files(command, config):
     path = config('cli.prompt = "hi"\ncli.stop = ["llo"]')
     answers = [

@@ -141,3 +141,13 @@ def test_a_named_safetensors_file_is_the_only_one_fetched(hub):
     for name, message in [("typo.safetensors", "no such file"), ("a.bin", "never read")]:
         with pytest.raises(jaxinfer.Error, match=message):
             opened(f"me/model:{name}")
+
+
+def test_a_file_that_only_the_index_names_is_fetched_and_read(hub):
+    tensors = load_file(single := hub.root / "main" / "model.safetensors")
+    name = "model.norm.weight"
+    save_file({name: (apart := tensors.pop(name))}, single.with_name("more.safetensors"))
+    save_file(tensors, single)
+    listed = dict.fromkeys(tensors, single.name) | {name: "more.safetensors"}
+    single.with_suffix(".safetensors.index.json").write_text(json.dumps({"weight_map": listed}))
+    assert dict(opened("me/model").read_tensors())["norm.weight"].decode().tolist() == apart.tolist()

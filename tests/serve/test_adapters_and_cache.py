@@ -4,18 +4,21 @@ import pytest
 
 from tests.serve.conftest import refused, serving
 from tests.support.adapters import save_adapter
+from tests.support.drafters import Mtp
 from tests.support.oracle import load_oracle, oracle_greedy, random_ids
 from tests.support.tiny import HYBRIDS, save_tiny
 
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
-    """A server with an adapter, and the oracle for each of its ids."""
+    """A server with an adapter and a drafter, and the oracle for each of its ids."""
     folder, (family, config) = tmp_path_factory.mktemp("hybrid"), HYBRIDS["qwen3_5"]
     base = save_tiny(folder / "base", family, **config)
     oracles = {"base": load_oracle(base), "tuned": save_adapter(base, folder / "lora").base_model}
     settings = [f"adapters.tuned={folder / 'lora'}", "engine.precision=exact"]
-    with serving(base, folder / "log", *settings, "engine.max_concurrency=1") as server:
+    settings += ["engine.max_concurrency=1", "speculative.backend=mtp"]
+    Mtp(base)
+    with serving(base, folder / "log", *settings) as server:
         ready = len(server.log.read_text())
         yield server, oracles
         assert "Compiling" not in server.log.read_text()[ready:]
@@ -85,3 +88,13 @@ def test_claude_codes_changing_billing_line_leaves_the_cache_alone(hybrid):
         return create(model="any", system=system, messages=messages, max_tokens=1).usage
 
     assert [ask(mark).input_tokens < 20 for mark in ("a1", "b2")] == [False, True]
+
+
+def test_drafts_show_in_timings_and_metrics(hybrid):
+    server, messages = hybrid[0], [{"role": "user", "content": "Hi"}]
+    before = server.metric("drafted_tokens_total")
+    out = server.client().chat.completions.create(
+        model="base", messages=messages, max_tokens=9, extra_body={"ignore_eos": True}
+    )
+    assert 0 <= out.timings["draft_n_accepted"] < out.timings["draft_n"]
+    assert server.metric("drafted_tokens_total") == before + out.timings["draft_n"]

@@ -52,7 +52,7 @@ def save_gguf(folder, path, kind=Type.F32, *, pre="gpt-2", edit=lambda writer: N
             values = halves.swapaxes(1, 2).reshape(values.shape)
         if family == "gpt2" and ".c_" in name:
             values = values.T.copy()
-        theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        theirs = names.get_name(name, try_suffixes=(".weight", ".bias")) or name
         is_small = values.ndim == 1 or any(x in theirs for x in ("conv1d", ".conv.", "gate_inp"))
         stored = Type.F32 if is_small else kind
         writer.add_tensor(theirs, gguf.quantize(values, stored), raw_dtype=stored)

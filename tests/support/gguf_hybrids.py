@@ -38,11 +38,12 @@ def convert(writer, config, tensors):
 
 
 def _as_next_block(name, config):
-    names = {"fc": "eh_proj.", "norm": "shared_head.norm.", "layers.0": ""}
-    names |= {"pre_fc_norm_embedding": "enorm.", "pre_fc_norm_hidden": "hnorm."}
+    block = config["num_hidden_layers"]
+    names = {"fc": "eh_proj", "norm": "shared_head_norm"}
+    names |= {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm"}
     for ours, theirs in names.items():
-        name = name.replace(f"mtp.{ours}.", f"model.layers.{config['num_hidden_layers']}.{theirs}")
-    return name
+        name = name.replace(f"mtp.{ours}.", f"blk.{block}.nextn.{theirs}.")
+    return name.replace("mtp.layers.0.", f"model.layers.{block}.")
 
 
 def _gemma3(writer, config, tensors):
