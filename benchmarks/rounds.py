@@ -22,10 +22,10 @@ def time_rounds(settings: Settings, repeat: int) -> dict[str, float]:
 
     def seconds(chunk: Chunk) -> float:
         began = time.perf_counter()
-        forwarded = runner.forward([chunk], [])
-        runner.choose(forwarded, [Pick(Draw())] * chunk.picks).results()
+        runner.forward([chunk], [])
+        runner.choose([Pick(Draw())] * chunk.picks).results()
         if chunk.drafts:
-            runner.commit(forwarded, [chunk.drafts])
+            runner.commit([chunk.drafts])
         runner.wait()
         return time.perf_counter() - began
 

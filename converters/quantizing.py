@@ -1,6 +1,5 @@
 """`model.quantize`: a float model with its matrices in a packed format."""
 
-import dataclasses
 import logging
 from collections.abc import Iterator
 
@@ -44,4 +43,4 @@ def quantized(bundle: Bundle, name: str) -> Bundle:
             yield weight, quantize(tensor, packed[weight]) if weight in packed else tensor
 
     tensors = bundle.tensors | {n: TensorInfo(f, declared[n].shape) for n, f in packed.items()}
-    return dataclasses.replace(bundle, tensors=tensors, read_tensors=read_tensors)
+    return Bundle(bundle.info, tensors, read_tensors, bundle.tokenizer_json, bundle.chat_template)

@@ -1,7 +1,7 @@
 """A model of real shapes and random values, for benchmarks."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -27,26 +27,34 @@ def random_bundle(name: str, config_json: dict[str, Any], packing: str | None = 
     tensors = {name: TensorInfo(_FLOATS, weight.shape) for name, weight in declared.items()}
     bundle = Bundle(ModelInfo(name, family.name, config), tensors, lambda: iter(()))
     bundle = quantized(bundle, packing) if packing else bundle
-    return dataclasses.replace(bundle, read_tensors=lambda: _random_tensors(bundle.tensors))
+    make = _maker(bundle.tensors)
+    return dataclasses.replace(
+        bundle,
+        read_tensors=lambda: ((name, make(name)) for name in tensors),
+        opener=make,
+        checksum="random",
+    )
 
 
-def _random_tensors(tensors: dict[str, TensorInfo]) -> Iterator[tuple[str, Tensor]]:
-    random = np.random.default_rng(0)
+def _maker(tensors: dict[str, TensorInfo]) -> Callable[[str], Tensor]:
+    """A tensor's values follow from its name, so that every rank makes the same."""
 
-    def normal(*shape: int) -> Any:
+    def normal(random: np.random.Generator, *shape: int) -> Any:
         return (0.02 * random.standard_normal(shape, np.float32)).astype(jnp.bfloat16)
 
     @cache
     def rows(format: Format, columns: int) -> Tensor:
         """Drawing and packing billions of numbers would take minutes, so matrices share rows."""
-        values = Tensor.of_floats(normal(_DISTINCT_ROWS, columns))
+        values = Tensor.of_floats(normal(np.random.default_rng(0), _DISTINCT_ROWS, columns))
         return values if format == _FLOATS else quantize(values, format)
 
-    for name, info in tensors.items():
-        if len(info.shape) == 1:
-            values = normal(*info.shape)
-            ones = np.full_like(values, -1 if name.endswith("decay.weight") else 1)
-            yield name, Tensor.of_floats(values if name.endswith("bias") else ones)
-        else:
+    def make(name: str) -> Tensor:
+        info, random = tensors[name], np.random.default_rng(list(name.encode()))
+        if len(info.shape) > 1:
             chosen = random.integers(_DISTINCT_ROWS, size=info.shape[0])
-            yield name, rows(info.format, info.shape[1]).take_rows(chosen)
+            return rows(info.format, info.shape[1]).take_rows(chosen)
+        values = normal(random, *info.shape)
+        ones = np.full_like(values, -1 if name.endswith("decay.weight") else 1)
+        return Tensor.of_floats(values if name.endswith("bias") else ones)
+
+    return make

@@ -38,10 +38,13 @@ void route(const float* all, int64_t tokens, int64_t experts, int64_t chosen, bo
 }
 
 // Gives each pair its place among those sorted by expert, and returns the number of spans.
+// Pairs that name no expert come last, and are in no span.
 int64_t sort_by_expert(const Mixture& job, int32_t* next, int32_t* places, Span* spans) {
   const int64_t pairs = job.tokens * job.chosen;
   memset(next, 0, (job.experts + 1) * sizeof *next);
-  for (int64_t pair = 0; pair < pairs; ++pair) ++next[job.ids[pair] + 1];
+  for (int64_t pair = 0; pair < pairs; ++pair) {
+    if (job.ids[pair] < job.experts) ++next[job.ids[pair] + 1];
+  }
   int64_t count = 0;
   for (int32_t expert = 0; expert < job.experts; ++expert) {
     const int32_t end = next[expert + 1] += next[expert];
@@ -58,20 +61,22 @@ void mix_experts(const Mixture& job, int threads) {
   int32_t* places = job.indices;
   Span* spans = reinterpret_cast<Span*>(places + pairs);
   const int64_t span_count = sort_by_expert(job, places + 4 * pairs, places, spans);
+  const int64_t named = span_count ? spans[span_count - 1].end : 0;
 
   float *sorted = job.wide, *gates = sorted + pairs * hidden, *ups = gates + pairs * inner;
   for_each_row(pairs, hidden / 4, threads, [&](int64_t pair) {
     memcpy(sorted + places[pair] * hidden, job.x + pair / job.chosen * hidden, hidden * sizeof(float));
   });
   const auto rounding = [&](int64_t columns) { return columns % 32 ? nullptr : job.rounded; };
-  project({sorted, pairs, hidden, rounding(hidden), {{job.gate, gates}, {job.up, ups}}, 2, spans, span_count}, threads);
-  gate(Activation::kSilu, gates, ups, pairs, inner, ups, threads);
-  project({ups, pairs, inner, rounding(inner), {{job.down, sorted}}, 1, spans, span_count}, threads);
+  project({sorted, named, hidden, rounding(hidden), {{job.gate, gates}, {job.up, ups}}, 2, spans, span_count}, threads);
+  gate(Activation::kSilu, gates, ups, named, inner, ups, threads);
+  project({ups, named, inner, rounding(inner), {{job.down, sorted}}, 1, spans, span_count}, threads);
 
   for_each_row(job.tokens, hidden, threads, [&](int64_t token) {
     float* out = job.out + token * hidden;
     memset(out, 0, hidden * sizeof(float));
     for (int64_t pair = token * job.chosen; pair < (token + 1) * job.chosen; ++pair) {
+      if (places[pair] >= named) continue;
       const float share = job.shares[pair], *result = sorted + places[pair] * hidden;
       for (int64_t i = 0; i < hidden; ++i) out[i] += share * result[i];
     }

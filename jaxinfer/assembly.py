@@ -1,11 +1,10 @@
-"""From settings to a plan, and to the scheduler and the proposer that serve it."""
-
-import logging
+"""From settings to a plan, and to the schedulers, router and proposer that serve it."""
 
 from msgspec.structs import replace
 
 from jaxinfer import machine
 from jaxinfer.checkpoint import Bundle
+from jaxinfer.cluster.topology import topology_of
 from jaxinfer.config import Settings
 from jaxinfer.config.schema import MAX_ADAPTER_RANK, Engine
 from jaxinfer.converters.peft import highest_rank
@@ -15,13 +14,14 @@ from jaxinfer.engine.contexts import ContextCache
 from jaxinfer.engine.costs import Costs, with_presets
 from jaxinfer.engine.pool import PagePool
 from jaxinfer.engine.proposer import Drafted, Lookup, Proposer
+from jaxinfer.engine.routing import Router
 from jaxinfer.engine.scheduler import Limits, Scheduler
 from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.models import dflash
+from jaxinfer.quant.kv import PAGE_TOKENS
 from jaxinfer.runtime.plan import Plan, make_plan
+from jaxinfer.runtime.work import SCORED_TOKENS
 from jaxinfer.sources import check_shape, open_model
-
-log = logging.getLogger(__name__)
 
 _CPU_TOKENS_BESIDE_REPLIES = 64  # enough to be bound by arithmetic, so prefill loses little
 _CPU_TOKEN_COST, _GPU_TOKEN_COST = 0.15, 0.01  # of one more token in a step, as a share of it
@@ -33,7 +33,7 @@ def plan_for(
     settings: Settings, bundle: Bundle | None = None, device: Device | None = None
 ) -> Plan:
     check_speculative(settings.speculative)
-    engine, device = _with_adapters(settings), device or find_device(settings.engine.device)
+    engine, device = with_adapters(settings), device or find_device(settings.engine.device)
     bundle = bundle or open_model(settings.model)
     if bundle.info.family == dflash.FAMILY.name:
         raise ModelError(
@@ -42,13 +42,13 @@ def plan_for(
     check_shape(bundle, settings.model.expect, settings.model.card)
     bundle, drafting = with_drafter(bundle, settings)
     headroom = max(engine.memory_headroom, int((1 - engine.memory_share) * device.memory))
-    plan = make_plan(bundle, replace(engine, memory_headroom=headroom), device, drafting)
+    engine, ranks = replace(engine, memory_headroom=headroom), topology_of(settings).ranks
+    plan = make_plan(bundle, engine, device, drafting, ranks)
     check_reach(plan)
-    log.info("%s", plan.describe())
     return plan
 
 
-def _with_adapters(settings: Settings) -> Engine:
+def with_adapters(settings: Settings) -> Engine:
     """What is automatic becomes just enough for the adapters that are configured."""
     engine, count = settings.engine, len(settings.adapters)
     if count > (slots := count if engine.max_adapters is None else engine.max_adapters):
@@ -58,9 +58,11 @@ def _with_adapters(settings: Settings) -> Engine:
     return replace(engine, max_adapters=slots, max_adapter_rank=rank)
 
 
-def scheduler_for(settings: Settings, plan: Plan) -> Scheduler:
+def schedulers_for(settings: Settings, plan: Plan) -> list[Scheduler]:
+    """For each lane of a replica."""
     cache, device, block_bytes = settings.context_cache, plan.device, plan.layout.block_bytes
-    tokens, rows, is_cpu = plan.buckets.max_tokens, plan.buckets.max_rows, device.platform == "cpu"
+    lanes, is_cpu = plan.ranks.adp, device.platform == "cpu"
+    tokens, rows = plan.buckets.max_tokens // lanes, plan.buckets.max_rows // lanes
     costs = Costs.guess(is_cpu, plan.active_bytes, block_bytes, tokens)
     if presets := cache.cost_presets:
         costs = with_presets(costs, presets, device.name, device.platform, plan.bundle.info.name)
@@ -72,10 +74,20 @@ def scheduler_for(settings: Settings, plan: Plan) -> Scheduler:
 
     is_slow = is_cpu and not settings.engine.prefill_chunk
     beside = min(tokens, rows + _CPU_TOKENS_BESIDE_REPLIES) if is_slow else tokens
-    limits = Limits(rows, tokens, beside, is_static=settings.engine.batching == "static")
-    pool = PagePool(plan.blocks, plan.layout.groups)
-    contexts = ContextCache(pool, host // block_bytes, costs)
-    return Scheduler(pool, contexts, limits, reuses=cache.prefix_reuse)
+    is_static = settings.engine.batching == "static"
+    limits = Limits(rows, tokens, beside, is_static, SCORED_TOKENS // lanes)
+    places = host // (block_bytes * plan.ranks.count * settings.distributed.parallel.dp)
+    pools = (PagePool(plan.blocks, plan.layout.groups) for _ in range(lanes))
+    return [
+        Scheduler(pool, ContextCache(pool, places, costs), limits, reuses=cache.prefix_reuse)
+        for pool in pools
+    ]
+
+
+def router_for(settings: Settings, plan: Plan) -> Router:
+    lanes, pages = plan.ranks.adp, plan.pool_tokens // PAGE_TOKENS
+    kept = pages if settings.context_cache.prefix_reuse else 0
+    return Router(lanes * settings.distributed.parallel.dp, plan.buckets.max_rows // lanes, kept)
 
 
 def proposer_for(plan: Plan) -> Proposer:

@@ -5,10 +5,11 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import topologies
@@ -26,6 +27,16 @@ _FRACTION_NAMES, _DEFAULT_FRACTION = (
 )
 
 
+class Kind(NamedTuple):
+    """All that a plan's sizes depend on."""
+
+    platform: str
+    name: str
+    memory: int
+    compute_capability: str
+    multiprocessors: int
+
+
 @dataclass(frozen=True)
 class Device:
     handle: Any  # JAX's own
@@ -35,6 +46,15 @@ class Device:
     compute_capability: str = ""
     multiprocessors: int = 0
     is_present: bool = True
+    peers: tuple[Any, ...] = ()  # the handles of all ranks of its replica
+
+    @staticmethod
+    def elsewhere(kind: Kind) -> "Device":
+        return Device(None, *kind, is_present=False)
+
+    @property
+    def kind(self) -> Kind:
+        return Kind(*(getattr(self, name) for name in Kind._fields))
 
     @property
     def sharding(self) -> jax.sharding.Sharding:
@@ -42,19 +62,42 @@ class Device:
         return (make or jax.sharding.SingleDeviceSharding)(self.handle)
 
 
-def find_device(index: int) -> Device:
+def provide_devices(count: int) -> bool:
+    """A CPU is as many devices as JAX is asked for before it starts. False if it is too few."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if jax.config.values["jax_num_cpu_devices"] < count and "platform_device_count" not in flags:
+        with suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", count)
+    return len(devices := _local_devices()) >= count or devices[0].platform != "cpu"
+
+
+def find_replicas(indices: Sequence[Sequence[int]]) -> list[Device]:
+    """From the devices of each one's ranks. All are taken to be as small as the smallest."""
+    found = [[find_device(n, sum(map(len, indices))) for n in ranks] for ranks in indices]
+    if len(names := {device.name for ranks in found for device in ranks}) > 1:
+        raise ConfigError(f"all ranks need one kind of device, not {' and '.join(sorted(names))}")
+    memory = min(device.memory for ranks in found for device in ranks)
+    return [replace(its[0], memory=memory, peers=tuple(d.handle for d in its)) for its in found]
+
+
+def _local_devices() -> list[Any]:
     _limit_allocator(_budget())
     try:
-        devices = jax.local_devices()
+        return jax.local_devices()
     except RuntimeError as error:
         raise ConfigError(f"JAX found no device: {error}") from None
-    if index >= len(devices):
-        raise ConfigError(f"engine.device is {index}, but the last device is {len(devices) - 1}")
+
+
+def find_device(index: int, neighbours: int = 1) -> Device:
+    """On a CPU, so many ranks share the memory."""
+    if index >= len(devices := _local_devices()):
+        asking = "engine.device is" if neighbours == 1 else "[distributed] needs device"
+        raise ConfigError(f"{asking} {index}, but the last device is {len(devices) - 1}")
     handle = devices[index]
     if handle.platform == "cpu":
         if shutil.which("nvidia-smi") and not jax.config.values["jax_platforms"]:
             log.warning("Running on the CPU. For an NVIDIA GPU, install jaxinfer's cuda12 extra.")
-        return Device(handle, "cpu", machine.cpu_name(), machine.total_memory())
+        return Device(handle, "cpu", machine.cpu_name(), machine.total_memory() // neighbours)
     if not (limit := (handle.memory_stats() or {}).get("bytes_limit") or _budget()):
         raise ConfigError(
             f"JAX does not report the memory of {handle}: set JAXINFER_VRAM_BUDGET_MIB"
@@ -69,8 +112,8 @@ def find_device(index: int) -> Device:
     )
 
 
-def describe_target(name: str) -> Device:
-    """A GPU that can be compiled for, but that runs nothing."""
+def describe_target(name: str, count: int = 1) -> Device:
+    """So many GPUs in one machine, which can be compiled for but run nothing."""
     known = {path.stem: path for path in _TARGETS.glob("*.txtpb")}
     if name.lower() not in known:
         raise ConfigError(f"the target {name!r} is unknown; jaxinfer knows {', '.join(known)}")
@@ -80,7 +123,7 @@ def describe_target(name: str) -> Device:
     jax.config.update("jax_platforms", "cpu")  # or JAX would look for a real GPU
     try:
         topology = topologies.get_topology_desc(
-            platform="cuda", topology="1x1x1", target_config=text
+            platform="cuda", topology=f"1x1x{count}", target_config=text
         )
     except (RuntimeError, NotImplementedError, KeyError):
         raise ConfigError(
@@ -88,8 +131,8 @@ def describe_target(name: str) -> Device:
         ) from None
     memory = int(figures["device_memory_size"])
     memory = min(memory, _budget() or int(memory * float(_fraction() or _DEFAULT_FRACTION)))
-    cores = int(figures["core_count"])
-    return Device(topology.devices[0], "gpu", figures["name"], memory, capability, cores, False)
+    cores, peers = int(figures["core_count"]), tuple(topology.devices)
+    return Device(peers[0], "gpu", figures["name"], memory, capability, cores, False, peers)
 
 
 def _budget() -> int | None:

@@ -56,9 +56,7 @@ def with_drafter(bundle: Bundle, settings: Settings) -> tuple[Bundle, Drafting]:
     if asked.backend == "mtp":
         drafter, joined = _own_drafter(bundle), bundle.renamed(predictor.PREFIX, _NETWORK)
     else:
-        source = Model(asked.model)
-        if settings.model.random_weights:
-            source = replace(source, random_weights=True, quantize=settings.model.quantize)
+        source = companion_source(settings)
         companion = open_model(source).renamed(predictor.PREFIX, None)
         drafter, joined = (
             _companion_drafter(companion, bundle, asked),
@@ -76,6 +74,13 @@ def with_drafter(bundle: Bundle, settings: Settings) -> tuple[Bundle, Drafting]:
         joined = joined.joined(head, f"{DRAFTER}head.")
     identity = repr(companion and (companion.info.family, companion.info.config))
     return joined, Drafting(tokens, drafter, identity)
+
+
+def companion_source(settings: Settings) -> Model:
+    source, model = Model(settings.speculative.model), settings.model
+    if model.random_weights:
+        return replace(source, random_weights=True, quantize=model.quantize)
+    return source
 
 
 def check_reach(plan: Plan) -> None:

@@ -9,7 +9,7 @@ from jaxinfer.checkpoint import GenerationDefaults
 from jaxinfer.config import Options
 from jaxinfer.decoding.chooser import Chooser, Guide
 from jaxinfer.engine.adapters import Slots
-from jaxinfer.engine.loop import Engine
+from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.request import Request
 from jaxinfer.errors import RequestError
 from jaxinfer.reply import Reply, Sink

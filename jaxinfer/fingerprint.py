@@ -21,15 +21,26 @@ _TRACED = ["decoding", "drafters", "layers", "models", "ops", "quant", "runtime"
 def fingerprint(device: Device) -> str:
     software = (sys.version_info[:2], jax.__version__, jaxlib.__version__, flax.__version__)
     flags = (os.environ.get("XLA_FLAGS"), jax.config.values["jax_enable_x64"])
-    target = (device.handle.client.platform_version, device.name, device.handle.id)
+    handles = device.handle, *device.peers
+    target = (device.handle.client.platform_version, device.name, [handle.id for handle in handles])
     return digest(_code(), software, flags, target, machine.cpu_features())
+
+
+def source_digest() -> str:
+    """Of what is traced, which is the same on any machine."""
+    return digest([path.read_bytes() for path in _sources()])
+
+
+def _sources() -> list[Path]:
+    root = Path(jaxinfer.__file__).parent
+    folders = [*(root / name for name in _TRACED), Path(pallas_kernels.__file__).parent]
+    return [path for folder in folders for path in sorted(folder.rglob("*.py"))]
 
 
 @cache
 def _code() -> bytes:
-    code, root = hashlib.sha256(), Path(jaxinfer.__file__).parent
-    folders = [*(root / name for name in _TRACED), Path(pallas_kernels.__file__).parent]
+    code = hashlib.sha256()
     libraries = [path for folder in jaxinfer.__path__ for path in Path(folder).glob("*.ffi.so")]
-    for path in [*(p for folder in folders for p in sorted(folder.rglob("*.py"))), *libraries]:
+    for path in [*_sources(), *libraries]:
         code.update(path.read_bytes())
     return code.digest()

@@ -5,8 +5,11 @@ import math
 import os
 import platform
 import resource
+import socket
 import sys
 from pathlib import Path
+
+from jaxinfer.errors import ConfigError
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -56,6 +59,24 @@ def release_freed_memory() -> None:
     """glibc keeps what threads have freed, which after reading a model is hundreds of megabytes."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def identity() -> str:
+    """The same for processes that share cores and memory."""
+    return socket.gethostname() + _read(Path("/proc/sys/kernel/random/boot_id"))
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0])
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen(2048)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"cannot listen on {host}:{port}: {error}") from None
+    return listener
 
 
 def cpu_name() -> str:

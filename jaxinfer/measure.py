@@ -57,7 +57,8 @@ def measure(settings: Settings, work: Workload) -> Result:
             for _ in range(work.repeat)
         )
         context = work.requests * (work.depth + work.tokens / 2)
-        peak = (plan.device.handle.memory_stats() or {}).get("peak_bytes_in_use")
+        stats = plan.device.handle.memory_stats() if plan.device.is_present else None
+        peak = (stats or {}).get("peak_bytes_in_use")
     finally:
         pipeline.close()
     return Result(

@@ -6,15 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxinfer.assembly import plan_for, proposer_for, scheduler_for
 from jaxinfer.config import Settings, default_options, read_options
 from jaxinfer.converters.peft import read_adapter
+from jaxinfer.deployment import Deployment
 from jaxinfer.engine.checkpoints import checkpoints
-from jaxinfer.engine.loop import Engine
 from jaxinfer.errors import ConfigError, ModelError, RequestError
 from jaxinfer.exchange import Exchange, Served
 from jaxinfer.models import find_family
-from jaxinfer.runtime.runner import Runner
 from jaxinfer.text.grammars import Grammars
 from jaxinfer.text.prompts import Prompt, PromptEncoder
 from jaxinfer.text.tokenizer import token_id
@@ -23,8 +21,17 @@ from jaxinfer.text.tools.definitions import read_tools
 
 class Pipeline:
     def __init__(self, settings: Settings, *, compile_all: bool) -> None:
-        self.settings = settings
-        self.plan = plan = plan_for(settings)
+        deployment = Deployment(settings, compile_all=compile_all)
+        self.settings, self.plan = settings, deployment.plan
+        self.close = weakref.finalize(self, deployment.close)  # also when dropped, and at exit
+        try:
+            self._start(deployment)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, deployment: Deployment) -> None:
+        settings, plan = self.settings, self.plan
         vocabulary, model = plan.model.vocabulary, plan.bundle.info.generation
         self.prompts = prompts = PromptEncoder(
             plan.bundle, settings.model, vocabulary, plan.max_context
@@ -34,11 +41,8 @@ class Pipeline:
         tokenizer = prompts.tokenizer
         grammars = Grammars(tokenizer, vocabulary, model.eos_token_ids) if tokenizer else None
         stops = stop_tokens(settings, prompts)
-        scheduler = scheduler_for(settings, plan)
 
-        runner = Runner(plan, compile_all=compile_all, timed=settings.observability.gpu_timing)
-        self.engine = Engine(runner, scheduler, proposer_for(plan))
-        self.close = weakref.finalize(self, self.engine.close)  # also when dropped, and at exit
+        self.engine = deployment.start()
         interval = settings.context_cache.checkpoint_interval
         kept = partial(checkpoints, turn_ends=prompts.turn_ends, interval=interval)
         sizes = vocabulary, plan.max_context
@@ -51,12 +55,13 @@ class Pipeline:
             raise RequestError("an adapter's name must be a string, and not empty")
         self.engine.adapters.vacancy(name)
         plan = self.plan
-        adapter = read_adapter(folder, find_family(plan.bundle.info.family), plan.model)
+        family = find_family(plan.bundle.info.family)
+        adapter = read_adapter(folder, family, family.build(plan.bundle.info.config))
         if (rank := max(len(down) for down, _ in adapter.values())) > plan.bank.rank:
             raise ModelError(
                 f"{folder} has rank {rank}, but engine.max_adapter_rank is {plan.bank.rank}"
             )
-        self.engine.load_adapter(name, plan.bank.pack(plan.model, adapter))
+        self.engine.load_adapter(name, adapter)
 
     def prepare(self, prompt: Prompt, given: Mapping[str, Any]) -> Exchange:
         return Exchange(self._served, prompt, read_options(given, self._defaults))

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jaxinfer.engine.loop import Engine
+from jaxinfer.engine.engine import Engine
 from jaxinfer.results import Completion
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 5)]
@@ -17,34 +17,25 @@ class _EngineFigures(Collector):
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        counters, scheduler = self._engine.counters, self._engine.scheduler
-        pool, shelves = scheduler.pool, scheduler.contexts.shelves
-        host_share = shelves.host_used / (shelves.host_size or 1)
+        counters, usage = self._engine.counters, self._engine.usage
+        host_share = usage.host_used / (usage.host_blocks or 1)
         for name, help, value in [
-            ("sequences_running", "Sequences that hold pages", len(scheduler.running)),
-            ("sequences_waiting", "Sequences in the queue", len(scheduler.waiting)),
-            (
-                "kv_cache_usage_ratio",
-                "The share of the pool in use",
-                1 - pool.available / pool.size,
-            ),
-            (
-                "kv_cache_kept_ratio",
-                "The share that is kept for reuse",
-                (pool.available - pool.free) / pool.size,
-            ),
+            ("sequences_running", "Sequences that hold pages", usage.running),
+            ("sequences_waiting", "Sequences in the queue", usage.waiting),
+            ("kv_cache_usage_ratio", "The share of the pool in use", usage.used / usage.blocks),
+            ("kv_cache_kept_ratio", "The share that is kept for reuse", usage.kept / usage.blocks),
             ("host_cache_usage_ratio", "The share of the host tier in use", host_share),
         ]:
             yield GaugeMetricFamily(f"jaxinfer_{name}", help, value)
         for name, help, value in [
             ("prefill_tokens", "Tokens of prompts that were run", counters.prefill_tokens),
             ("cached_tokens", "Tokens of prompts that were reused", counters.cached_tokens),
-            ("restored_blocks", "Blocks brought back from the host", shelves.restored),
+            ("restored_blocks", "Blocks brought back from the host", usage.restored),
             ("generated_tokens", "Tokens that were generated", counters.generated_tokens),
             ("drafted_tokens", "Drafts that were verified", counters.drafted_tokens),
             ("accepted_tokens", "Drafts that were accepted", counters.accepted_tokens),
             ("steps", "Forward passes", counters.steps),
-            ("preemptions", "Times that a sequence gave up its pages", scheduler.preemptions),
+            ("preemptions", "Times that a sequence gave up its pages", usage.preemptions),
         ]:
             yield CounterMetricFamily(f"jaxinfer_{name}", help, value)
 

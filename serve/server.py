@@ -3,15 +3,14 @@
 import asyncio
 import ipaddress
 import logging
-import socket
 from types import FrameType
 
 import uvicorn
 
 from jaxinfer.config import Settings
 from jaxinfer.config.loading import shown_values
-from jaxinfer.config.schema import Server
-from jaxinfer.errors import ConfigError, RequestError
+from jaxinfer.errors import RequestError
+from jaxinfer.machine import listen
 from jaxinfer.pipeline import Pipeline
 from jaxinfer.serve.app import create_app
 from jaxinfer.serve.journal import Journal
@@ -57,7 +56,8 @@ class _Server(uvicorn.Server):
 
 
 def serve(settings: Settings) -> None:
-    with _listen(settings.server) as listener:
+    """Listens before the model loads, so that a busy port is reported at once. Clients wait."""
+    with listen(settings.server.host, settings.server.port) as listener:
         host, port = listener.getsockname()[:2]
         if not settings.server.api_key and not ipaddress.ip_address(host).is_loopback:
             log.warning("Anyone who can reach %s may use the model: set server.api_key", host)
@@ -90,17 +90,3 @@ def _try(pipeline: Pipeline, prompt: Prompt, options: dict[str, object], lack: s
         pipeline.prepare(prompt, {"num_beams": 1, "ignore_eos": False, "max_tokens": 1} | options)
     except RequestError as error:
         log.warning("%s will work: %s", lack, error)
-
-
-def _listen(settings: Server) -> socket.socket:
-    """Before the model loads, so that a busy port is reported at once. Early clients wait."""
-    try:
-        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
-        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0])
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-        listener.listen(2048)
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(f"cannot listen on {settings.host}:{settings.port}: {error}") from None
-    return listener

@@ -40,7 +40,8 @@ class Service:
     def admit(self) -> Callable[[], None]:
         """Takes a place among the running and waiting. Gives a function that returns it."""
         engine, ticket = self.settings.engine, object()
-        if len(self._outstanding) >= engine.max_concurrency + engine.max_pending_requests:
+        running = engine.max_concurrency * self.settings.distributed.parallel.dp
+        if len(self._outstanding) >= running + engine.max_pending_requests:
             message = (
                 f"the queue is full: engine.max_pending_requests is {engine.max_pending_requests}"
             )

@@ -3,9 +3,8 @@
 import asyncio
 import logging
 import time
-from dataclasses import replace
 
-from jaxinfer.engine.loop import Engine
+from jaxinfer.engine.engine import Engine
 from jaxinfer.serve.journal import Journal
 
 log = logging.getLogger(__name__)
@@ -20,19 +19,18 @@ _DRAFTS = ", %(accepted_percent).0f%% of drafts accepted"
 
 async def log_throughput(engine: Engine, journal: Journal, interval: float) -> None:
     """A line for each interval, in seconds, in which the engine worked. 0 logs nothing."""
-    scheduler = engine.scheduler
     while interval:
-        before, began = replace(engine.counters), time.perf_counter()
+        before, began = engine.counters, time.perf_counter()
         await asyncio.sleep(interval)
-        now, elapsed = engine.counters, time.perf_counter() - began
+        now, usage, elapsed = engine.counters, engine.usage, time.perf_counter() - began
         if now != before:
             figures = {
                 "prefill_tokens_per_s": (now.prefill_tokens - before.prefill_tokens) / elapsed,
                 "decode_tokens_per_s": (now.generated_tokens - before.generated_tokens) / elapsed,
                 "rows_per_step": (now.rows - before.rows) / max(1, now.steps - before.steps),
-                "running": len(scheduler.running),
-                "waiting": len(scheduler.waiting),
-                "kv_percent": 100 * (1 - scheduler.pool.available / scheduler.pool.size),
+                "running": usage.running,
+                "waiting": usage.waiting,
+                "kv_percent": 100 * usage.used / usage.blocks,
             }
             if drafted := now.drafted_tokens - before.drafted_tokens:
                 figures["accepted_percent"] = (

@@ -2,7 +2,6 @@
 
 import queue
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import peft
@@ -79,7 +78,7 @@ def test_one_batch_mixes_them_and_the_cache_never_does(llm, adapters):
     for name in "ab":
         llm.load_adapter(name, adapters[name][0])
     engine, gate, outs = llm._pipeline.engine, threading.Event(), queue.SimpleQueue()
-    engine._post(gate.wait)
+    engine._loops[0]._post(gate.wait)
     for name in adapters:
         exchange = llm._pipeline.prepare(IDS, GREEDY | {"adapter": name})
         exchange.start(engine, lambda update, name=name: outs.put((name, update)))
@@ -116,18 +115,15 @@ def test_mistakes_with_names(llm, adapters):
             llm.load_adapter(name, adapters["a"][0])
 
     engine, gate = llm._pipeline.engine, threading.Event()
-    engine._post(gate.wait)
+    engine._loops[0]._post(gate.wait)
     late = llm._pipeline.prepare(IDS, {"adapter": "b"})
     llm._pipeline.prepare(IDS, {"adapter": "a"}).start(engine, lambda _: None)
-    with ThreadPoolExecutor(1) as thread:
-        unloading = thread.submit(llm.unload_adapter, "a")
-        while engine._inbox.qsize() < 2:
-            gate.wait(0.01)
-        gate.set()
-        assert "in use" in str(unloading.exception())
+    with pytest.raises(jaxinfer.Error, match="in use"):
+        llm.unload_adapter("a")
+    gate.set()
     llm.unload_adapter("b")
-    late.start(engine, (updates := queue.SimpleQueue()).put)
-    assert "has been unloaded" in str(updates.get(timeout=300))
+    with pytest.raises(jaxinfer.Error, match="has been unloaded"):
+        late.start(engine, lambda _: None)
 
 
 def poison(folder):

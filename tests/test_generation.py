@@ -307,11 +307,11 @@ def test_a_bad_option_is_refused_before_any_work(reciter, llm, options, message)
 
 
 def test_an_interrupt_leaves_the_model_usable(reciter):
-    counters, main = reciter._pipeline.engine.counters, threading.main_thread().ident
-    before = counters.generated_tokens
+    engine, main = reciter._pipeline.engine, threading.main_thread().ident
+    before = engine.counters.generated_tokens
 
     def interrupt():
-        while counters.generated_tokens < before + 100:
+        while engine.counters.generated_tokens < before + 100:
             time.sleep(0.001)
         signal.pthread_kill(main, signal.SIGINT)
 
@@ -319,7 +319,7 @@ def test_an_interrupt_leaves_the_model_usable(reciter):
         threading.Thread(target=interrupt, daemon=True).start()
         reciter.generate("forever", n=8, temperature=0)
     wait_until_idle(reciter)
-    assert counters.generated_tokens - before < 8 * 8000
+    assert engine.counters.generated_tokens - before < 8 * 8000
     assert reciter.generate("hi").text == HELLO
 
 

@@ -13,6 +13,7 @@ from jaxinfer.converters.weights import Weight
 from jaxinfer.layers.basic import Embedding, Linear
 from jaxinfer.layers.cache import PagedKV, State
 from jaxinfer.layers.experts import Stack
+from jaxinfer.layers.ranks import ALONE
 from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import bind, declared_weights, modules
 from jaxinfer.models import LanguageModel
@@ -107,14 +108,17 @@ class _Step:
     count: int
     max_context = 0
     adapters = None
+    ranks = ALONE
+    through = Step.through
 
     def attend(self, kv: PagedKV, q: Any, k: Any, v: Any, scale: float) -> Values:
         q, k, v = map(np.asarray, (q, k, v))
         return attend(q, k, v, scale, causal_mask(self.count, kv.window))
 
-    def recur(self, state: State, advance: Callable[..., Any]) -> Any:
+    def recur(self, state: State, inputs: Any, operation: Callable[..., Any], *fixed: Any) -> Any:
         pages = Pages(*map(jnp.array, ([0, self.count], [self.count], [[0]])))
-        return advance(jnp.zeros((1, state.floats)), pages, StatePlace(0, state.floats))[0]
+        arena, place = jnp.zeros((1, state.floats)), StatePlace(0, state.floats)
+        return operation(*inputs, *fixed, arena, pages, place)[0]
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,9 @@ def shard_names(folder: Path) -> list[str]:
 def _indexed(folder: Path) -> list[Path]:
     for name in (names := shard_names(folder)):
         if Path(name).name != name or not (folder / name).is_file():
-            raise ModelError(f"{folder / INDEX} lists the shard {name}, which is not in that folder")
+            raise ModelError(
+                f"{folder / INDEX} lists the shard {name}, which is not in that folder"
+            )
     return [folder / name for name in names]
 
 

@@ -1,7 +1,7 @@
 """A model's weights and all that goes with them, in memory and as an Orbax checkpoint."""
 
 from jaxinfer.checkpoint.bundle import Bundle, GenerationDefaults, ModelInfo, Origin, TensorInfo
-from jaxinfer.checkpoint.store import is_checkpoint, read_checkpoint, write_checkpoint
+from jaxinfer.checkpoint.store import checksum, is_checkpoint, read_checkpoint, write_checkpoint
 
 __all__ = [
     "Bundle",
@@ -9,6 +9,7 @@ __all__ = [
     "ModelInfo",
     "Origin",
     "TensorInfo",
+    "checksum",
     "is_checkpoint",
     "read_checkpoint",
     "write_checkpoint",

@@ -61,6 +61,14 @@ class Bundle:
     read_tensors: Callable[[], Iterator[tuple[str, Tensor]]]  # holding few at a time
     tokenizer_json: str | None = None
     chat_template: str | None = None
+    opener: Callable[[str], Tensor] | None = None  # if its source can go straight to a tensor
+    checksum: str | None = None
+
+    def open_tensor(self, name: str) -> Tensor:
+        """Its parts may be left on disk, for `pieces.take` to read."""
+        if self.opener:
+            return self.opener(name)
+        return next(tensor for its_name, tensor in self.read_tensors() if its_name == name)
 
     def with_info(self, **changes: Any) -> "Bundle":
         return replace(self, info=structs.replace(self.info, **changes))
@@ -75,8 +83,13 @@ class Bundle:
                 elif new is not None:
                     yield new + name.removeprefix(prefix), value
 
-        tensors = dict(rename(self.tensors.items()))
-        return replace(self, tensors=tensors, read_tensors=lambda: rename(self.read_tensors()))
+        former = dict(rename((name, name) for name in self.tensors))
+        return replace(
+            self,
+            tensors=dict(rename(self.tensors.items())),
+            read_tensors=lambda: rename(self.read_tensors()),
+            opener=lambda name: self.open_tensor(former[name]),
+        )
 
     def joined(self, other: "Bundle", prefix: str) -> "Bundle":
         """With the other's tensors too, under that prefix."""
@@ -85,4 +98,5 @@ class Bundle:
             self,
             tensors=self.tensors | other.tensors,
             read_tensors=lambda: chain(self.read_tensors(), other.read_tensors()),
+            opener=lambda name: (other if name in other.tensors else self).open_tensor(name),
         )

@@ -1,23 +1,20 @@
 """The checkpoint folder. docs/models.md describes the format."""
 
-import errno
-import logging
-import os
-import sys
+import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from jaxinfer.checkpoint.arrays import Tree, cause_of, open_array, restore_tree, save_tree
 from jaxinfer.checkpoint.bundle import Bundle, ModelInfo, TensorInfo
 from jaxinfer.errors import ModelError
 from jaxinfer.machine import release_freed_memory
 from jaxinfer.quant import Tensor
 from jaxinfer.quant.tensor import total_bytes
-from jaxinfer.storage import folder_size, published
+from jaxinfer.storage import digest, folder_size, published
 
 FORMAT_VERSION = 1
 _MANIFEST, _TOKENIZER, _TEMPLATE = "manifest.json", "tokenizer.json", "chat_template.jinja"
@@ -43,6 +40,7 @@ class _Manifest(_Version):
     model: ModelInfo
     tensors: dict[str, TensorInfo]
     shards: list[_Shard]  # in weights/0, weights/1, ...
+    checksum: str | None = None  # of the values, by which ranks know that they have one model
 
     def __post_init__(self) -> None:
         if sorted(name for shard in self.shards for name in shard.tensors) != sorted(self.tensors):
@@ -60,11 +58,11 @@ def is_checkpoint(folder: Path) -> bool:
 def write_checkpoint(bundle: Bundle, folder: Path, advance: Callable[[int], None]) -> None:
     """Creates `folder`, whole or not at all. `advance` hears of each tensor written."""
     with published(folder.resolve()) as partial:
-        shards: list[_Shard] = []
+        shards, sums = list[_Shard](), list[tuple[str, int]]()
         for shard in _in_shards(bundle.read_tensors()):
             path = partial / "weights" / str(len(shards))
-            with _failing_quietly():
-                _checkpointer().save(path, shard)
+            save_tree(path, shard)
+            sums += _sums(shard)
             shards.append(_Shard(list(shard), folder_size(path)))
             advance(len(shard))
             shard.clear()
@@ -72,7 +70,9 @@ def write_checkpoint(bundle: Bundle, folder: Path, advance: Callable[[int], None
         for name, text in [(_TOKENIZER, bundle.tokenizer_json), (_TEMPLATE, bundle.chat_template)]:
             if text is not None:
                 (partial / name).write_bytes(text.encode())
-        manifest = _Manifest(FORMAT_VERSION, bundle.info, bundle.tensors, shards)
+        manifest = _Manifest(
+            FORMAT_VERSION, bundle.info, bundle.tensors, shards, digest(sorted(sums))
+        )
         (partial / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
 
 
@@ -98,17 +98,45 @@ def read_checkpoint(folder: Path) -> Bundle:
         for index, shard in sorted(enumerate(manifest.shards), key=lambda pair: -pair[1].bytes):
             path = folder.absolute() / "weights" / str(index)
             try:
-                tree = _checkpointer().restore(path)
+                tree = restore_tree(path)
                 for name in shard.tensors:
-                    yield name, _checked(name, manifest.tensors[name], tree.pop(name))
+                    parts = {key: np.asarray(part) for key, part in tree.pop(name).items()}
+                    yield name, _checked(name, manifest.tensors[name], parts)
             except Exception as error:  # Orbax raises every kind, the bare one included
                 raise _damaged(folder, error) from None
             release_freed_memory()
 
-    return Bundle(manifest.model, manifest.tensors, read_tensors, tokenizer, template)
+    homes = {name: n for n, shard in enumerate(manifest.shards) for name in shard.tensors}
+
+    def open_tensor(name: str) -> Tensor:
+        info, path = manifest.tensors[name], folder.absolute() / "weights" / str(homes[name])
+        try:
+            parts = {part: open_array(path, name, part) for part in info.format.parts(info.shape)}
+            return _checked(name, info, parts)
+        except (OSError, ValueError) as error:
+            raise _damaged(folder, error) from None
+
+    texts = tokenizer, template
+    return Bundle(
+        manifest.model, manifest.tensors, read_tensors, *texts, open_tensor, manifest.checksum
+    )
 
 
-def _in_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, dict[str, Any]]]:
+def checksum(bundle: Bundle) -> str:
+    """Of its values. If the manifest lacks one, they are all read."""
+    if bundle.checksum:
+        return bundle.checksum
+    each = (_sums({name: tensor.parts}) for name, tensor in bundle.read_tensors())
+    return digest(sorted(pair for pairs in each for pair in pairs))
+
+
+def _sums(tree: Tree) -> Iterator[tuple[str, int]]:
+    for name, parts in tree.items():
+        for key, part in parts.items():
+            yield f"{name}.{key}", zlib.crc32(np.ascontiguousarray(part).view(np.uint8).data)
+
+
+def _in_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Tree]:
     shard, size = {}, 0
     for name, tensor in tensors:
         shard[name] = tensor.parts
@@ -123,48 +151,12 @@ def _in_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, dict
 def _checked(name: str, info: TensorInfo, parts: dict[str, Any]) -> Tensor:
     """The kernels trust these shapes."""
     expected = {key: (p.shape, p.dtype) for key, p in info.format.parts(info.shape).items()}
-    if {key: (part.shape, part.dtype) for key, part in parts.items()} != expected:
+    if {key: (part.shape, np.dtype(part.dtype.name)) for key, part in parts.items()} != expected:
         raise ValueError(f"{name} does not match the manifest")
-    return Tensor(info.format, info.shape, {key: np.asarray(parts[key]) for key in expected})
-
-
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp  # slow to import, and not every command needs it
-
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
-
-
-@contextmanager
-def _failing_quietly() -> Iterator[None]:
-    """A failed write as one OSError. Orbax and tensorstore would print a traceback an array."""
-    orbax_log, report = logging.getLogger("absl"), sys.unraisablehook
-
-    def report_others(unraisable: Any) -> None:
-        if str(unraisable.exc_value) != "Event loop is closed":
-            report(unraisable)
-
-    was_disabled, orbax_log.disabled, sys.unraisablehook = orbax_log.disabled, True, report_others
-    try:
-        yield
-        sys.unraisablehook = report  # after a failure it stays, as writes are still ending
-    except ValueError as error:
-        raise OSError(_cause(error)) from None
-    finally:
-        orbax_log.disabled = was_disabled
-
-
-def _cause(error: BaseException) -> str:
-    """tensorstore's messages run to pages."""
-    while error.__cause__:
-        error = error.__cause__
-    text = str(error)
-    for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        if os.strerror(number) in text:
-            return os.strerror(number)
-    return text.partition(" [")[0][:300]
+    return Tensor(info.format, info.shape, {key: parts[key] for key in expected})
 
 
 def _damaged(folder: Path, error: BaseException) -> ModelError:
     return ModelError(
-        f"the checkpoint {folder} is damaged; delete it and convert again: {_cause(error)}"
+        f"the checkpoint {folder} is damaged; delete it and convert again: {cause_of(error)}"
     )

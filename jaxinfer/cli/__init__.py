@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from jaxinfer.cli import bench, cache, chat, compile, inspect, models, perplexity, run
+from jaxinfer.cli import bench, cache, chat, compile, inspect, models, perplexity, run, worker
 from jaxinfer.errors import EngineError, Error
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ for command in (
     compile.compile,
     bench.bench,
     perplexity.perplexity,
+    worker.worker,
 ):
     app.command()(command)
 app.add_typer(cache.app, name="cache")

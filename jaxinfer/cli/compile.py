@@ -1,13 +1,16 @@
 """`jaxinfer compile`."""
 
 import time
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from jaxinfer.assembly import plan_for
 from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
+from jaxinfer.cluster.topology import topology_of
 from jaxinfer.config.values import format_bytes
+from jaxinfer.deployment import Deployment, devices_for, needs_workers
 from jaxinfer.device import describe_target
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.speculative_programs import SpeculativePrograms
@@ -23,10 +26,17 @@ def compile(
 ) -> None:
     """Compile every bucket into the cache, so that later starts are warm."""
     settings = read_settings(model, overrides, {"model.card": card})
-    plan = plan_for(settings, device=describe_target(target) if target else None)
-    programs, began = Programs(plan), time.perf_counter()
-    programs.prepare()
-    SpeculativePrograms(programs).prepare()
+    topology, began = topology_of(settings), time.perf_counter()
+    if not target and needs_workers(topology):
+        Deployment(settings, compile_all=True).close()
+        print(f"The workers have compiled and loaded it in {time.perf_counter() - began:.1f} s")
+        return
+    devices = [describe_target(target, topology.ranks.count)] if target else devices_for(topology)
+    plan, began = plan_for(settings, device=devices[0]), time.perf_counter()
+    for device in devices:
+        programs = Programs(replace(plan, device=device))
+        programs.prepare()
+        SpeculativePrograms(programs).prepare()
     print(plan.describe())
     for bucket in plan.buckets.generating():
         print(f"  {bucket!s:<14} {format_bytes(programs.workspace_bytes(bucket)):>10} of workspace")

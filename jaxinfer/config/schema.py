@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
 from jaxinfer.config.values import (
     AUTO,
@@ -200,6 +201,10 @@ class Node(Section, frozen=True):
     artifact: str = ""
     environment: dict[str, str] = {}
 
+    def __repr__(self) -> str:
+        """The environment may hold secrets."""
+        return repr(asdict(self) | {"environment": list(self.environment)})
+
 
 class Rank(Section, frozen=True):
     rank: Count
@@ -234,5 +239,5 @@ class Settings(Section, frozen=True):
     server: Server = Server()
     logging: Logging = Logging()
     cli: Cli = Cli()
-    distributed: Annotated[Distributed, UNBUILT] = Distributed()
+    distributed: Distributed = Distributed()
     observability: Observability = Observability()

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxinfer.layers.basic import Axis, Linear
+from jaxinfer.layers.basic import Axis, Head
 from jaxinfer.layers.cache import Kept
 from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import declare, modules
@@ -43,12 +43,12 @@ class Proposal(NamedTuple):
     anchors: Array  # the first token of its pass
 
 
-class ProposalHead(Linear):
+class ProposalHead(Head):
     """A head for drafting alone, with rows for just some tokens."""
 
     def __init__(self, hidden: Axis, rows: int) -> None:
         super().__init__(hidden, ("vocabulary", rows))
-        self.tokens = declare(self.outputs)
+        self.tokens = declare(("tokens", rows))
 
 
 class Drafter(nnx.Module):
@@ -79,7 +79,7 @@ class Drafter(nnx.Module):
         """One pass, up to the input of the head."""
         raise NotImplementedError
 
-    def full_head(self, target: LanguageModel) -> Linear:
+    def full_head(self, target: LanguageModel) -> Head:
         return target.head
 
     def choose(self, proposal: Proposal, step: Step) -> Array:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.drafters.drafter import Drafter, Pass, Seen
-from jaxinfer.layers.basic import Linear
+from jaxinfer.layers.basic import Head
 from jaxinfer.layers.cache import State
 from jaxinfer.layers.step import Step
 from jaxinfer.models import LanguageModel
@@ -34,7 +34,7 @@ class Smaller(Drafter):
     ) -> Array:
         return step.ops.evaluate(self.network.normed(self._run(ids, positions, step)), step.count)
 
-    def full_head(self, target: LanguageModel) -> Linear:
+    def full_head(self, target: LanguageModel) -> Head:
         return self.network.head
 
     def _run(self, ids: Array, positions: Array, step: Step) -> Array:

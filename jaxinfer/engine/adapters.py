@@ -15,7 +15,7 @@ class Adapter:
 
 
 class Slots:
-    """Any thread may look. Only the engine's own changes them."""
+    """Any thread may look, and one at a time may change them."""
 
     def __init__(self, count: int) -> None:
         self._count = count

@@ -27,6 +27,7 @@ class Limits:
     tokens: int
     tokens_beside_replies: int  # a long step holds up every reply that is streaming
     is_static: bool = False  # nothing joins a batch until all of it has ended
+    scored: int = SCORED_TOKENS  # rows of logits beyond one for each sequence
 
 
 class Scheduler:
@@ -72,11 +73,18 @@ class Scheduler:
         drew = (s for s, chunk in self._planned if chunk.picks and s.cached and s.has_drawn)
         return [s for s in drew if s.length < (s.final_length or 0)]
 
-    def schedule(self, drafts: Mapping[Sequence, list[int]] | None = None) -> Planned:
+    def schedule(
+        self, drafts: Mapping[Sequence, list[int]] | None = None, first_pick: int = 0
+    ) -> Planned:
         """Plans a step. Only the latest may still be unread, and only if it had no drafts."""
-        limits, drafts = self.limits, drafts or {}
-        for sequence, _ in self._planned:
+        for sequence, _ in (latest := self._planned):
             self._settle(sequence)
+        if not (planned := self._plan(drafts or {}, first_pick)) and not latest:
+            self._unblock()
+        return planned
+
+    def _plan(self, drafts: Mapping[Sequence, list[int]], first_pick: int) -> Planned:
+        limits = self.limits
         self._planned = planned = []
         if limits.is_static and not self.running:
             while self._admit():
@@ -91,7 +99,7 @@ class Scheduler:
             sequence, index = self.running[index], index + 1
             if not sequence.is_ready:
                 continue
-            most_picks = 1 + SCORED_TOKENS + len(planned) - picks
+            most_picks = 1 + limits.scored + len(planned) - picks
             end = min(sequence.length, sequence.cached + budget, sequence.picked + most_picks)
             budget -= end - sequence.cached
             is_partway = end < len(sequence.tokens)
@@ -100,7 +108,8 @@ class Scheduler:
             if not self._make_room(sequence, end):
                 break
             guesses = self._affordable(sequence, drafts.get(sequence, [])[: most_picks - 1])
-            planned.append((sequence, chunk := self._advance(sequence, end, picks, guesses)))
+            chunk = self._advance(sequence, end, first_pick + picks, guesses)
+            planned.append((sequence, chunk))
             picks += chunk.picks
             if is_partway:
                 break  # so only the youngest is ever far from the end of its prompt
@@ -109,9 +118,10 @@ class Scheduler:
                 self.running.remove(sequence)  # its pages wait for its tokens, which name them
         return planned
 
-    def unblock(self) -> None:
+    def _unblock(self) -> None:
         """For when nothing runs or can: beams then wait for a twin that has been paused."""
-        twin = next(sequence for sequence in self.waiting if sequence.is_ready)
+        if not (twin := next((sequence for sequence in self.waiting if sequence.is_ready), None)):
+            return
         while not self._fits(twin, hit := self.contexts.find(twin)):
             self._preempt()
         self._start(twin, hit)

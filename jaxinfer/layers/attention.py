@@ -1,5 +1,7 @@
 """Grouped-query self-attention, with rotary positions or none."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -7,6 +9,7 @@ from jax import Array
 from jaxinfer.layers.basic import Axis, Linear, RMSNorm, project
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.rope import Angles
+from jaxinfer.layers.shares import Divider, Division, share_heads
 from jaxinfer.layers.step import Step
 from jaxinfer.ops import Gated, Input
 
@@ -26,7 +29,7 @@ class Attention(nnx.Module):
         scale: float | None = None,
     ) -> None:
         dim = cache.head_dim
-        self.cache, self.scale = cache, scale or dim**-0.5
+        self.heads, self.cache, self.scale = heads, cache, scale or dim**-0.5
         queries, keys = ("heads", heads * dim), ("kv_heads", cache.kv_heads * dim)
         self.q_proj = Linear(hidden, ("heads", self._ROWS_PER_QUERY * queries[1]), bias=qkv_bias)
         self.k_proj = Linear(hidden, keys, bias=qkv_bias)
@@ -35,6 +38,11 @@ class Attention(nnx.Module):
         self.q_norm, self.k_norm = (
             RMSNorm(("head_dim", dim), qk_norm_epsilon) if qk_norm_epsilon else None for _ in "qk"
         )
+
+    def divide(self, divider: Divider) -> Division:
+        heads, kv_heads = share_heads(divider.ranks, self.heads, self.cache.kv_heads)
+        self.heads, self.cache = heads.size, replace(self.cache, kv_heads=kv_heads.size)
+        return {"heads": heads, "kv_heads": kv_heads}
 
     def __call__(self, x: Input, angles: Angles | None, step: Step) -> Array:
         q, k, v = project(x, step, self.q_proj, self.k_proj, self.v_proj)

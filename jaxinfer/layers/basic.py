@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxinfer.layers.shares import Divider, Division, Shares
 from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import declare
 from jaxinfer.ops import Activation, Gated, Input, Normed
@@ -20,9 +21,9 @@ class Linear(nnx.Module):
         self.adapter_offset: int | None = None  # in a slot of the bank
         self.order: nnx.Param[Array] | None = nnx.data(None)
 
-    def reorder(self) -> None:
-        """Declares that the weight's columns are shuffled, and a vector of the input each takes."""
-        self.order = declare(self.inputs)
+    def reorder(self, columns: int) -> None:
+        """Declares a vector of the input that each column takes. Past the last, that is zero."""
+        self.order = declare((self.inputs[0], columns))
 
     def __call__(self, x: Input, step: Step) -> Array:
         return project(x, step, self)[0]
@@ -54,14 +55,33 @@ def _products(x: Input, step: Step, *linears: Linear) -> list[Array]:
 def _reordered(x: Input, order: Array) -> Input:
     if isinstance(x, Normed):
         return Normed(x.x[:, order], jnp.asarray(x.weight)[order], x.epsilon)
-    return jax.tree.map(lambda array: array[:, order], x)
+    return jax.tree.map(lambda array: jnp.take(array, order, axis=1, fill_value=0), x)
 
 
-class Embedding(Linear):
-    """A row for each token. Called as a linear map, it is the tied output head."""
+class Head(Linear):
+    """A row for each token. Every rank gets all of its outputs."""
+
+    def __init__(self, inputs: Axis, outputs: Axis) -> None:
+        super().__init__(inputs, outputs)
+        self.rows = outputs[1]
+
+    def divide(self, divider: Divider) -> Division:
+        return {self.outputs[0]: Shares.even(self.rows, divider.ranks.tp)}
+
+    def __call__(self, x: Input, step: Step) -> Array:
+        return step.ranks.side_by_side(super().__call__(x, step))[:, : self.rows]
+
+
+class Embedding(Head):
+    """Called as a linear map, it is the tied output head."""
 
     def lookup(self, ids: Array, step: Step) -> Array:
-        return step.ops.embed(self.weight.get_value(), ids, step.count)
+        table, ranks, held = self.weight.get_value(), step.ranks, self.outputs[1]
+        if ranks.tp == 1:
+            return step.ops.embed(table, ids, step.count)
+        is_own = ids // held == ranks.group(ranks.tp)
+        found = step.ops.embed(table, ids % held, step.count)
+        return ranks.total(jnp.where(is_own[:, None], found, 0))
 
 
 class RMSNorm(nnx.Module):
@@ -93,6 +113,9 @@ class MLP(nnx.Module):
         self.up_proj = Linear(hidden, inner, bias=True)
         self.down_proj = Linear(inner, hidden, bias=True)
 
+    def divide(self, divider: Divider) -> Division:
+        return {"mlp": divider.columns(self.down_proj, divider.ranks.tp)}
+
     def __call__(self, x: Array, step: Step) -> Array:
         return self.down_proj(jax.nn.gelu(self.up_proj(x, step), approximate=True), step)
 
@@ -105,6 +128,9 @@ class GatedMLP(nnx.Module):
         self.gate_proj = Linear(hidden, inner, bias=bias)
         self.up_proj = Linear(hidden, inner, bias=bias)
         self.down_proj = Linear(inner, hidden, bias=bias)
+
+    def divide(self, divider: Divider) -> Division:
+        return {"mlp": divider.columns(self.down_proj, divider.ranks.tp)}
 
     def __call__(self, x: Input, step: Step) -> Array:
         gate, up = project(x, step, self.gate_proj, self.up_proj)

@@ -5,15 +5,21 @@ serves one layer of every group. All recurrent states make up one more group, of
 pages. Block `b` of all arenas together is the unit of allocation: it holds one page of one group,
 so all groups draw on a single pool.
 
+Each stage of the ranks puts its own layers in its arenas, by the same block tables.
+
 A drafter is a guest: it has arenas of its own, and uses the block tables of its target.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from jax import ShapeDtypeStruct
 
+from jaxinfer.layers.ranks import ALONE, Ranks
 from jaxinfer.quant.kv import PAGE_TOKENS, KVFormat
 from jaxinfer.quant.tensor import total_bytes
 
@@ -90,21 +96,26 @@ class CacheLayout:
     guest: "CacheLayout | None" = None
 
     @staticmethod
-    def of(caches: Sequence[Kept], format: KVFormat, step_tokens: int) -> "CacheLayout":
+    def of(
+        caches: Sequence[Kept], format: KVFormat, step_tokens: int, ranks: Ranks = ALONE
+    ) -> "CacheLayout":
         """The rarest kind of KV sets the size of a group, so that little of a block is idle."""
-        paged = [cache for cache in caches if isinstance(cache, PagedKV)]
-        (page,), windows = {kv.block(format) for kv in paged}, [kv.window for kv in paged]
-        size = min(map(windows.count, windows))
+        stages = [[c for c in caches if ranks.stage_of(c.layer) == n] for n in range(ranks.pp)]
+        paged = [[cache for cache in stage if isinstance(cache, PagedKV)] for stage in stages]
+        (page,) = {kv.block(format) for stage in paged for kv in stage}
+        size = min(reduce(or_, (Counter(kv.window for kv in stage) for stage in paged)).values())
         numbers: dict[tuple[int | None, int], int] = {}
         places: dict[Kept, Place] = {}
-        for index, kv in enumerate(paged):
-            nth, arena = divmod(windows[:index].count(kv.window), size)
-            places[kv] = Place(numbers.setdefault((kv.window, nth), len(numbers)), arena)
+        for stage in paged:
+            for index, kv in enumerate(stage):
+                nth, arena = divmod(sum(other.window == kv.window for other in stage[:index]), size)
+                places[kv] = Place(numbers.setdefault((kv.window, nth), len(numbers)), arena)
 
-        groups = [Group(window) for window, _ in numbers]
-        states, pages = _place_states(caches, page, size, len(groups))
-        groups += [Group(state_pages=pages)] * bool(pages)
-        return CacheLayout(format, page, tuple(groups), places | states, step_tokens)
+        groups, most = [Group(window) for window, _ in numbers], 0
+        for states, pages in (_place_states(stage, page, size, len(groups)) for stage in stages):
+            places, most = places | states, max(most, pages)
+        groups += [Group(state_pages=most)] * bool(most)
+        return CacheLayout(format, page, tuple(groups), places, step_tokens)
 
     def hosting(self, caches: Sequence[Kept]) -> "CacheLayout":
         """With these as its guest. Their KV goes in the group that keeps the most."""

@@ -3,11 +3,13 @@
 from typing import Annotated
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from msgspec import Meta, Struct
 
 from jaxinfer.layers.basic import Axis, GatedMLP, Linear, project
+from jaxinfer.layers.shares import Divider, Division, Shares
 from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import declare
 from jaxinfer.ops import Input
@@ -36,9 +38,21 @@ class Experts(nnx.Module):
     def __init__(self, count: int, hidden: Axis, inner: Axis) -> None:
         self.gate_proj, self.up_proj = Stack(count, hidden, inner), Stack(count, hidden, inner)
         self.down_proj = Stack(count, inner, hidden)
+        self.count = count
+
+    def divide(self, divider: Divider) -> Division:
+        groups = divider.ranks.ep
+        each = divider.ranks.tp // groups
+        experts = Shares.even(self.count, groups)
+        self.count = experts.size
+        inner = divider.columns(self.down_proj, each).in_each_of(groups)
+        return {"experts": Shares(experts.total, experts.held.repeat(each, axis=0)), "mlp": inner}
 
     def __call__(self, x: Array, ids: Array, shares: Array, step: Step) -> Array:
         stacks = [s.weight.get_value() for s in (self.gate_proj, self.up_proj, self.down_proj)]
+        if (groups := step.ranks.ep) > 1:
+            is_own = ids // self.count == step.ranks.group(groups)
+            ids = jnp.where(is_own, ids % self.count, self.count)
         return step.ops.mix_experts(x, ids, shares, stacks, step.count)
 
 

@@ -1,7 +1,7 @@
 """Layers that keep a state of fixed size in place of keys and values."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import Array
 from jaxinfer.layers.basic import Axis, Linear, RMSNorm, project
 from jaxinfer.layers.cache import State
 from jaxinfer.layers.rope import Angles
+from jaxinfer.layers.shares import Divider, Division, Shares, share_heads
 from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import declare
 from jaxinfer.ops import DeltaHeads, Gated, Input
@@ -30,26 +31,36 @@ class Convolution(Recurrent):
     def __init__(self, layer: int, channels: Axis, taps: int, *, bias: bool, silu: bool) -> None:
         self.weight = declare(("taps", taps * channels[1]))
         self.bias = declare(channels) if bias else None
-        self.channels, self.silu = channels[1], silu
+        self.channels, self.taps, self.silu = channels[1], taps, silu
         self.cache = State(layer, "convolution", (taps - 1) * channels[1])
+
+    def narrow(self, channels: Shares) -> Division:
+        """For the `divide` of the module that it is part of."""
+        self.channels = channels.size
+        self.cache = replace(self.cache, floats=(self.taps - 1) * channels.size)
+        return {"channels": channels, "taps": Shares.end_to_end([channels] * self.taps)}
 
     def __call__(self, x: Array, step: Step) -> Array:
         return self.advance([x], step)
 
     def advance(self, inputs: Sequence[Array], step: Step) -> Array:
         weights = self.weight.get_value(), None if self.bias is None else self.bias.get_value()
-        return step.recur(
-            self.cache, inputs, partial(step.ops.convolve, inputs[0], *weights, self.silu)
-        )
+        return step.recur(self.cache, inputs, step.ops.convolve, *weights, self.silu)
 
 
 class ShortConvolution(nnx.Module):
     """LFM2's mixer: a convolution between two gates."""
 
     def __init__(self, layer: int, hidden: Axis, taps: int, *, bias: bool) -> None:
-        self.in_proj = Linear(hidden, ("channels", 3 * hidden[1]), bias=bias)
-        self.conv = Convolution(layer, hidden, taps, bias=bias, silu=False)
-        self.out_proj = Linear(hidden, hidden, bias=bias)
+        channels = "channels", hidden[1]
+        self.in_proj = Linear(hidden, ("gated_channels", 3 * hidden[1]), bias=bias)
+        self.conv = Convolution(layer, channels, taps, bias=bias, silu=False)
+        self.out_proj = Linear(channels, hidden, bias=bias)
+
+    def divide(self, divider: Divider) -> Division:
+        ranks = divider.ranks
+        channels = divider.columns(self.out_proj, ranks.tp // ranks.adp).in_each_of(ranks.adp)
+        return self.conv.narrow(channels) | {"gated_channels": Shares.end_to_end([channels] * 3)}
 
     def __call__(self, x: Input, angles: Angles, step: Step) -> Array:
         before, after, x = jnp.split(self.in_proj(x, step), 3, axis=1)
@@ -84,6 +95,13 @@ class GatedDeltaNet(Recurrent):
         self.heads = heads
         self.cache = State(layer, "matrices", heads.values * heads.head_floats, heads.head_floats)
 
+    def divide(self, divider: Divider) -> Division:
+        values, keys = share_heads(divider.ranks, self.heads.values, self.heads.keys)
+        self.heads = heads = self.heads._replace(keys=keys.size, values=values.size)
+        self.cache = replace(self.cache, floats=heads.values * heads.head_floats)
+        qkv = Shares.end_to_end([*[keys.times(heads.key_dim)] * 2, values.times(heads.value_dim)])
+        return self.conv1d.narrow(qkv) | {"gates": values, "heads": values}
+
     def __call__(self, x: Input, angles: Angles, step: Step) -> Array:
         maps = self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b
         qkv, z, a, b = project(x, step, *maps)
@@ -91,6 +109,4 @@ class GatedDeltaNet(Recurrent):
         return self.out_proj(Gated(z, self.norm(mixed, step).reshape(z.shape)), step)
 
     def advance(self, inputs: Sequence[Array], step: Step) -> Array:
-        qkv, log_decay, beta = inputs
-        rule = partial(step.ops.delta_rule, qkv, log_decay, beta, self.heads)
-        return step.recur(self.cache, inputs, rule)
+        return step.recur(self.cache, inputs, step.ops.delta_rule, self.heads)

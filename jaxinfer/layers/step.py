@@ -3,13 +3,39 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxinfer.layers.cache import CacheLayout, Kept, PagedKV, State
+from jaxinfer.layers.ranks import ALONE, Ranks
 from jaxinfer.ops import Adapters, Attending, Backend, Pages, StatePlace
 from jaxinfer.quant.kv import PAGE_TOKENS
+
+T = TypeVar("T")
+Layer = Callable[[Array], Array]
+Update = Callable[[Sequence[Array], Array, Pages, int], tuple[Array, Array]]
+
+
+class Owned(NamedTuple):
+    """With `adp`, the rows whose caches this rank has. They are neighbours."""
+
+    first_row: Array
+    end_row: Array
+
+    def run(
+        self, update: Update, inputs: Sequence[Array], arena: Array, pages: Pages, slot: int
+    ) -> tuple[Array, Array]:
+        """On those rows alone. The result is zero for the tokens of others."""
+        start, end = pages.starts[self.first_row], pages.starts[self.end_row]
+        starts = pages.starts.clip(start, end) - start
+        own = pages._replace(starts=starts, lengths=pages.lengths * (jnp.diff(starts) > 0))
+        out, arena = update([jnp.roll(x, -start, axis=0) for x in inputs], arena, own, slot)
+        tokens = jnp.expand_dims(jnp.arange(len(out)), range(1, out.ndim))
+        return jnp.where((start <= tokens) & (tokens < end), jnp.roll(out, start, axis=0), 0), arena
 
 
 @dataclass
@@ -19,14 +45,33 @@ class Cache:
     layout: CacheLayout
     arenas: list[Array]
     pages: list[Pages]  # for each group
+    owned: Owned | None = None
     inputs: dict[State, Sequence[Array]] = field(default_factory=dict)  # that advanced each state
 
-    def update(self, kept: Kept, run: Callable[[Array, Pages, int], tuple[Array, Array]]) -> Array:
-        """`run(arena, pages, slot)` gives a result and the arena."""
+    def update(self, kept: Kept, inputs: Sequence[Array], update: Update) -> Array:
+        """`update(inputs, arena, pages, slot)` gives a result and the arena."""
         group, arena, _ = self.layout.places[kept]
         arena, slot = (0, arena) if self.layout.is_stacked else (arena, 0)
-        out, self.arenas[arena] = run(self.arenas[arena], self.pages[group], slot)
+        run = partial(self.owned.run, update) if self.owned else update
+        out, self.arenas[arena] = run(inputs, self.arenas[arena], self.pages[group], slot)
         return out
+
+    def only_if(self, condition: Array, work: Callable[[], T]) -> T:
+        """Where the condition is false, the cache stays as it is and the result is zeros."""
+
+        def run(arenas: list[Array]) -> tuple[list[Array], Any]:
+            self.arenas, self.inputs = list(arenas), {}
+            result = work()
+            return self.arenas, (result, list(self.inputs.values()))
+
+        def skip(arenas: list[Array]) -> tuple[list[Array], Any]:
+            return arenas, jax.tree.map(jnp.zeros_like, shapes)
+
+        arenas, earlier = self.arenas, self.inputs
+        _, shapes = jax.eval_shape(run, arenas)
+        self.arenas, (result, inputs) = lax.cond(condition, run, skip, arenas)
+        self.inputs = earlier | dict(zip(self.inputs, inputs, strict=True))
+        return result
 
 
 @dataclass(frozen=True)
@@ -34,6 +79,7 @@ class Step:
     ops: Backend
     count: Array  # how many tokens are not padding
     cache: Cache
+    ranks: Ranks = ALONE
     adapters: Adapters | None = None
 
     @property
@@ -46,6 +92,22 @@ class Step:
         pages, each = self.cache.pages[0], jnp.arange(tokens)
         return each - pages.starts[pages.rows_of(each)]
 
+    def through(self, layers: Sequence[Layer], x: Array) -> list[Array]:
+        """Each layer's output. Of those, only the ones that are used go to other stages."""
+        if (ranks := self.ranks).pp == 1:
+            return _outputs(layers, x)
+        outputs = []
+        for stage, numbers in groupby(range(len(layers)), ranks.stage_of):
+            own = self.on_stage(stage, partial(_outputs, [layers[n] for n in numbers], x))
+            outputs += [ranks.broadcast(output, stage) for output in own]
+            x = ranks.handed_on(own[-1], stage)
+        return outputs
+
+    def on_stage(self, stage: int, work: Callable[[], T]) -> T:
+        if self.ranks.pp == 1:
+            return work()
+        return self.cache.only_if(self.ranks.is_stage(stage), work)
+
     def attend(self, kv: PagedKV, q: Array, k: Array, v: Array, scale: float) -> Array:
         """Adds k and v to that cache, and attends over it."""
         layout = self.cache.layout
@@ -56,22 +118,26 @@ class Step:
         """Only adds k and v. Attending to one token costs too little to need its own kernel."""
         self._attend(kv, (k, k, v), Attending(self.cache.layout.format, 1.0, window=1))
 
-    def _attend(self, kv: PagedKV, qkv: tuple[Array, Array, Array], how: Attending) -> Array:
-        return self.cache.update(
-            kv,
-            lambda arena, pages, slot: self.ops.attend(*qkv, arena, pages, how._replace(slot=slot)),
-        )
+    def _attend(self, kv: PagedKV, qkv: Sequence[Array], how: Attending) -> Array:
+        def update(qkv: Sequence[Array], arena: Array, pages: Pages, slot: int) -> Any:
+            q, k, v = qkv
+            return self.ops.attend(q, k, v, arena, pages, how._replace(slot=slot))
+
+        return self.cache.update(kv, qkv, update)
 
     def recur(
-        self,
-        state: State,
-        inputs: Sequence[Array],
-        advance: Callable[[Array, Pages, StatePlace], tuple[Array, Array]],
+        self, state: State, inputs: Sequence[Array], operation: Callable[..., Any], *fixed: Any
     ) -> Array:
-        """`advance` is an operation on those inputs that lacks only the state's whereabouts."""
+        """Runs `operation(*inputs, *fixed, arena, pages, place)`. The inputs are by token."""
         self.cache.inputs[state] = inputs
         layout = self.cache.layout
         place = partial(StatePlace, layout.places[state].first_page, state.page_floats(layout.page))
-        return self.cache.update(
-            state, lambda arena, pages, slot: advance(arena, pages, place(slot))
-        )
+
+        def update(inputs: Sequence[Array], arena: Array, pages: Pages, slot: int) -> Any:
+            return operation(*inputs, *fixed, arena, pages, place(slot))
+
+        return self.cache.update(state, inputs, update)
+
+
+def _outputs(layers: Sequence[Layer], x: Array) -> list[Array]:
+    return [x := layer(x) for layer in layers]

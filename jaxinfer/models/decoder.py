@@ -1,5 +1,6 @@
 """The pre-norm decoder that Llama introduced, with the variations that other families add."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from flax import nnx
@@ -7,7 +8,7 @@ from jax import Array
 from msgspec import Meta, Struct, structs
 
 from jaxinfer.layers.attention import Attention
-from jaxinfer.layers.basic import Axis, Embedding, GatedMLP, Linear, RMSNorm
+from jaxinfer.layers.basic import Axis, Embedding, GatedMLP, Head, RMSNorm
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.experts import Mixture, MixtureOfExperts
 from jaxinfer.layers.rope import Angles, Rope
@@ -69,8 +70,8 @@ class DecoderLayer(nnx.Module):
         self.mlp = mlp
 
     def __call__(self, x: Array, angles: Angles, step: Step) -> Array:
-        x = x + self.self_attn(self.input_layernorm.of(x), angles, step)
-        return x + self.mlp(self.post_attention_layernorm.of(x), step)
+        x = x + step.ranks.total(self.self_attn(self.input_layernorm.of(x), angles, step))
+        return x + step.ranks.total(self.mlp(self.post_attention_layernorm.of(x), step))
 
 
 class Stack(LanguageModel):
@@ -117,7 +118,7 @@ class Stack(LanguageModel):
 
     def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
         angles = self.angles(self.config.rope, positions, step)
-        return [x := layer(x, angles, step) for layer in self.layers]
+        return step.through([partial(layer, angles=angles, step=step) for layer in self.layers], x)
 
     def normed(self, hidden: Array) -> Input:
         return self.norm.of(hidden)
@@ -128,4 +129,4 @@ class Decoder(Stack):
         hidden, vocabulary = config.hidden, ("vocabulary", config.vocab_size)
         self.embed_tokens = Embedding(hidden, vocabulary)
         super().__init__(config)
-        self.lm_head = None if config.tie_word_embeddings else Linear(hidden, vocabulary)
+        self.lm_head = None if config.tie_word_embeddings else Head(hidden, vocabulary)

@@ -4,6 +4,7 @@ They have no embeddings or head of their own. Their context is the other model's
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
 import jax.numpy as jnp
@@ -80,14 +81,15 @@ class ConvolvingLayer(DecoderLayer):
         self.mlp_conv = DynamicConvolution(config.hidden, second)
 
     def __call__(self, x: Array, angles: Angles, step: Step) -> Array:
-        before, after = self.attention_conv.kernels(normed := self.input_layernorm(x, step), step)
-        x = x + _convolve(
-            self.self_attn(_convolve(normed, before, step), angles, step), after, step
-        )
-        before, after = self.mlp_conv.kernels(
-            normed := self.post_attention_layernorm(x, step), step
-        )
-        return x + _convolve(self.mlp(_convolve(normed, before, step), step), after, step)
+        mixer = partial(self.self_attn, angles=angles)
+        for norm, convolution, branch in [
+            (self.input_layernorm, self.attention_conv, mixer),
+            (self.post_attention_layernorm, self.mlp_conv, self.mlp),
+        ]:
+            before, after = convolution.kernels(normed := norm(x, step), step)
+            changed = step.ranks.total(branch(_convolve(normed, before, step), step=step))
+            x = x + _convolve(changed, after, step)
+        return x
 
 
 class Selector(nnx.Module):

@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.errors import ModelError
-from jaxinfer.layers.basic import Embedding, Linear
+from jaxinfer.layers.basic import Embedding, Head, Linear
 from jaxinfer.layers.cache import Kept
 from jaxinfer.layers.predictor import PREFIX, Predictor
 from jaxinfer.layers.step import Step
@@ -27,10 +27,11 @@ class LanguageModel(nnx.Module):
     trained_context: int
     position_axes: int = 1
     embed_tokens: Embedding
-    lm_head: Linear | None
+    lm_head: Head | None
+    layers: nnx.List[Any]
 
     @property
-    def head(self) -> Linear:
+    def head(self) -> Head:
         return self.lm_head or self.embed_tokens
 
     def predictor(self) -> Predictor | None:
@@ -81,7 +82,7 @@ class Family:
         model = self.model_type(self._checked(fields))
         for name, module in modules(model):
             if name in reordered and isinstance(module, Linear):
-                module.reorder()
+                module.reorder(module.inputs[1])
         return model
 
     def configure(self, config_json: dict[str, Any]) -> dict[str, Any]:

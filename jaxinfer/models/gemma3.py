@@ -1,5 +1,6 @@
 """Gemma 3: a norm on both sides of each branch, and five windowed layers to each global one."""
 
+from functools import partial
 from typing import Annotated, Any
 
 import jax.numpy as jnp
@@ -36,9 +37,9 @@ class Layer(nnx.Module):
         self.post_feedforward_layernorm = RMSNorm(c.hidden, c.rms_norm_eps)
 
     def __call__(self, x: Array, angles: Angles, step: Step) -> Array:
-        mixed = self.self_attn(self.input_layernorm.of(x), angles, step)
+        mixed = step.ranks.total(self.self_attn(self.input_layernorm.of(x), angles, step))
         x = x + self.post_attention_layernorm(mixed, step)
-        changed = self.mlp(self.pre_feedforward_layernorm.of(x), step)
+        changed = step.ranks.total(self.mlp(self.pre_feedforward_layernorm.of(x), step))
         return x + self.post_feedforward_layernorm(changed, step)
 
 
@@ -56,7 +57,8 @@ class Gemma3(Decoder):
         c = self.config
         far, near = (self.angles(rope, positions, step) for rope in (c.rope, c.window_rope))
         pairs = zip(self.layers, c.windows, strict=True)
-        return [x := layer(x, near if window else far, step) for layer, window in pairs]
+        layers = [partial(f, angles=near if window else far, step=step) for f, window in pairs]
+        return step.through(layers, x)
 
     def logits(self, hidden: Array, step: Step) -> Array:
         logits, cap = super().logits(hidden, step), self.config.final_logit_softcapping

@@ -1,5 +1,6 @@
 """GPT-2: learned positions, LayerNorm, and an MLP with no gate."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from flax import nnx
@@ -7,7 +8,7 @@ from jax import Array
 from msgspec import Meta, Struct
 
 from jaxinfer.layers.attention import Attention
-from jaxinfer.layers.basic import MLP, Embedding, LayerNorm, Linear
+from jaxinfer.layers.basic import MLP, Embedding, Head, LayerNorm
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.step import Step
 from jaxinfer.models import llama
@@ -43,8 +44,8 @@ class Block(nnx.Module):
         self.mlp = MLP(hidden, ("mlp", config.intermediate_size))
 
     def __call__(self, x: Array, step: Step) -> Array:
-        x = x + self.self_attn(self.input_layernorm(x), None, step)
-        return x + self.mlp(self.post_attention_layernorm(x), step)
+        x = x + step.ranks.total(self.self_attn(self.input_layernorm(x), None, step))
+        return x + step.ranks.total(self.mlp(self.post_attention_layernorm(x), step))
 
 
 class GPT2(LanguageModel):
@@ -56,11 +57,11 @@ class GPT2(LanguageModel):
         self.embed_positions = Embedding(hidden, ("positions", self.trained_context))
         self.layers = nnx.List([Block(config, i) for i in range(config.num_hidden_layers)])
         self.norm = LayerNorm(hidden, config.layer_norm_epsilon)
-        self.lm_head = None if config.tie_word_embeddings else Linear(hidden, vocabulary)
+        self.lm_head = None if config.tie_word_embeddings else Head(hidden, vocabulary)
 
     def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
         x = x + self.embed_positions.lookup(positions[0], step)
-        return [x := layer(x, step) for layer in self.layers]
+        return step.through([partial(layer, step=step) for layer in self.layers], x)
 
     def normed(self, hidden: Array) -> Array:
         return self.norm(hidden)

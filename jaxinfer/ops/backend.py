@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, Protocol, get_args
 import jax
 from jax import Array, ShapeDtypeStruct
 
-from jaxinfer.ops.store import Shapes, Store
+from jaxinfer.ops.store import Shapes, Stages, Store
 from jaxinfer.quant import Format, Tensor
 from jaxinfer.quant.kv import KVFormat
 
@@ -118,7 +118,7 @@ class Backend(Protocol):
 
     def describe(self) -> str: ...
 
-    def store(self, shapes: Shapes) -> Store:
+    def store(self, shapes: Shapes, stages: Stages) -> Store:
         """A place for weights of those formats and shapes."""
 
     def reserve(self, arenas: Sequence[ShapeDtypeStruct]) -> list[Array]:
@@ -148,7 +148,8 @@ class Backend(Protocol):
     ) -> Array:
         """Sums the SiLU-gated MLPs of each token's experts, reading no other's weights.
 
-        The stacks are gate, up and down, each [experts, outputs, inputs].
+        The stacks are gate, up and down, each [experts, outputs, inputs]. An id that equals their
+        number adds nothing.
         """
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:

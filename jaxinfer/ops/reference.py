@@ -26,7 +26,7 @@ from jaxinfer.ops.backend import (
 )
 from jaxinfer.ops.reference_attention import attend_pages
 from jaxinfer.ops.reference_draws import draw_tokens
-from jaxinfer.ops.store import SeparateArrays, Shapes, Store
+from jaxinfer.ops.store import SeparateArrays, Shapes, Stages, Store
 from jaxinfer.ops.token_tiles import TokenTiles, by_expert
 from jaxinfer.quant import Floats, Format, Tensor
 from jaxinfer.quant.tensor import flat_shape
@@ -42,8 +42,8 @@ class Reference:
     def describe(self) -> str:
         return f"plain XLA, {self.operands} products"
 
-    def store(self, shapes: Shapes) -> Store:
-        return SeparateArrays(shapes, self)
+    def store(self, shapes: Shapes, stages: Stages) -> Store:
+        return SeparateArrays(shapes, stages, self)
 
     def layout(self, format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
         shape = flat_shape(shape, 1)
@@ -109,7 +109,8 @@ class Reference:
         tiles = by_expert(ids, experts, count, self._expert_tile(ids.size / experts))
         gate, up = self._grouped(tiles.gather(x), stacks[:2], tiles)
         (results,) = self._grouped(jax.nn.silu(gate) * up, stacks[2:], tiles)
-        return (shares[..., None] * tiles.join(results)).sum(axis=1)
+        weighted = shares[..., None] * tiles.join(results)
+        return jnp.where(ids[..., None] < experts, weighted, 0).sum(axis=1)
 
     def _expert_tile(self, tokens_each: float) -> int:
         return min(128, math.ceil(tokens_each))

@@ -1,7 +1,9 @@
 """Where a model's weights are kept, and how a compiled program finds them there."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import jax
@@ -12,9 +14,10 @@ from numpy.typing import NDArray
 from jaxinfer.quant import Format, Tensor
 from jaxinfer.quant.tensor import total_bytes
 
-Shapes = Mapping[
-    str, tuple[Format, tuple[int, ...]]
-]  # by name, with experts on an axis of their own
+# By name, with experts on an axis of their own.
+Shapes = Mapping[str, tuple[Format, tuple[int, ...]]]
+# Of weights that one stage alone has. Those of different stages may take the same place.
+Stages = Mapping[str, int]
 
 
 class Store(Protocol):
@@ -40,7 +43,7 @@ class Arranger(Protocol):
 class SeparateArrays:
     """An array for each part of each weight."""
 
-    def __init__(self, shapes: Shapes, arranger: Arranger) -> None:
+    def __init__(self, shapes: Shapes, stages: Stages, arranger: Arranger) -> None:
         self._arranger = arranger
         self._weights = {
             name: ShapeDtypeStruct(shape, np.float32)
@@ -48,21 +51,33 @@ class SeparateArrays:
             else Tensor(format, shape, arranger.layout(format, shape))
             for name, (format, shape) in shapes.items()
         }
-        self.arrays, self._tree = jax.tree.flatten(self._weights)
+        numbers, seen = dict[Any, int](), Counter[Any]()
+
+        def place(name: str, like: ShapeDtypeStruct) -> int:
+            seen[stages.get(name), like] += 1
+            key = like, name in stages, seen[stages.get(name), like]
+            return numbers.setdefault(key, len(numbers))
+
+        self._places = {n: jax.tree.map(partial(place, n), w) for n, w in self._weights.items()}
+        self.arrays = [like for like, *_ in numbers]
 
     def bytes_of(self, name: str) -> int:
         return total_bytes(jax.tree.leaves(self._weights[name]))
 
     def fill(self, tensors: Iterable[tuple[str, Tensor]], device: Any) -> list[Array]:
-        weights = {}
+        arrays: dict[int, Array] = {}
         for name, tensor in tensors:
             if len(tensor.shape) == 1:
                 host = tensor.decode()
             else:
                 matrix = replace(tensor, shape=self._weights[name].shape)
                 host = replace(matrix, parts=self._arranger.arrange(matrix))
-            weights[name] = jax.device_put(host, device, may_alias=True)
-        return jax.tree.leaves(weights)
+            placed = jax.tree.leaves(jax.device_put(host, device, may_alias=True))
+            arrays.update(zip(jax.tree.leaves(self._places[name]), placed, strict=True))
+        return [
+            arrays[n] if n in arrays else jax.device_put(np.zeros(like.shape, like.dtype), device)
+            for n, like in enumerate(self.arrays)
+        ]
 
     def open(self, arrays: Sequence[Array]) -> dict[str, Any]:
-        return jax.tree.unflatten(self._tree, arrays)
+        return jax.tree.map(lambda place: arrays[place], self._places)

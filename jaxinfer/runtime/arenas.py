@@ -8,36 +8,57 @@ import numpy as np
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.work import Copy
 
+Pages = dict[int, list[Any]]  # of one block: by rank, its page of each arena
+
 
 class Arenas:
-    def __init__(self, programs: Programs, blocks: int) -> None:
-        self._programs, self._blocks = programs, blocks
+    def __init__(self, programs: Programs) -> None:
+        self._programs, self._plan = programs, programs.plan
         self.arrays = programs.reserve()()
-        self._host: dict[int, list[Any]] = {}
-        self._leaving: list[int] = []  # places whose pages may still be on their way
+        self._host: dict[tuple[int, int], Pages] = {}  # by lane and place
+        self._leaving: list[Pages] = []  # which may still be on their way
 
     def copy(self, copies: Sequence[Copy]) -> None:
         """In order, and without waiting for the step that is running."""
         self._land()
-        for source, target in copies:
-            if target >= self._blocks:
-                self._save(source, target)
-            elif source >= self._blocks:
-                pages = self._host.pop(source)
-                self.arrays = self._programs.write_block()(self.arrays, np.int32(target), pages)
+        for source, target, lane in copies:
+            if target >= self._plan.blocks:
+                self._host[lane, target] = self._save(self._in_lane(lane, source), lane)
+            elif source >= self._plan.blocks:
+                self._restore(self._in_lane(lane, target), self._host.pop((lane, source)))
             else:
-                pair = np.array([source, target], np.int32)
-                self.arrays = self._programs.copy_block()(self.arrays, pair)
+                pair = self._in_lane(lane, source), self._in_lane(lane, target)
+                self.arrays = self._programs.copy_block()(self.arrays, *pair)
 
-    def _save(self, block: int, place: int) -> None:
-        if len(self._leaving) * 64 > self._blocks:  # each is a temporary on the device until then
+    def _in_lane(self, lane: int, block: int) -> Any:
+        """A block for each lane. The others use their spare one."""
+        blocks = np.full(self._plan.ranks.adp, self._plan.blocks, np.int32)
+        blocks[lane] = block
+        return blocks
+
+    def _save(self, blocks: Any, lane: int) -> Pages:
+        if len(self._leaving) * 64 > self._plan.blocks:  # each is a temporary on the device
             self._land()
-        self._host[place] = self._programs.read_block()(self.arrays, np.int32(block))
-        self._leaving.append(place)
-        for page in self._host[place]:
+        mesh, ranks = self._plan.mesh, self._plan.ranks
+        read = map(mesh.split, self._programs.read_block()(self.arrays, blocks))
+        by_rank = zip(mesh.here, zip(*read, strict=True), strict=True)
+        pages = {n: list(its) for n, its in by_rank if n % ranks.tp * ranks.adp // ranks.tp == lane}
+        for page in (page for its in pages.values() for page in its):
             page.copy_to_host_async()
+        self._leaving.append(pages)
+        return pages
+
+    def _restore(self, blocks: Any, pages: Pages) -> None:
+        mesh, joined = self._plan.mesh, []
+        for index, like in enumerate(self._plan.layout.arenas(1)):
+            parts = (
+                pages[n][index] if n in pages else np.zeros(like.shape, like.dtype)
+                for n in mesh.here
+            )
+            joined.append(mesh.join(list(parts)))
+        self.arrays = self._programs.write_block()(self.arrays, blocks, joined)
 
     def _land(self) -> None:
         while self._leaving:
-            if (place := self._leaving.pop()) in self._host:
-                self._host[place] = list(map(np.asarray, self._host[place]))
+            for its in self._leaving.pop().values():
+                its[:] = map(np.asarray, its)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from jaxinfer.layers.basic import Linear
 from jaxinfer.layers.weights import modules
 from jaxinfer.models import LanguageModel
+from jaxinfer.quant.pieces import Piece
 
 LowRank = tuple[NDArray[Any], NDArray[Any]]  # [rank, inputs] and [rank, outputs]
 
@@ -18,6 +19,18 @@ LowRank = tuple[NDArray[Any], NDArray[Any]]  # [rank, inputs] and [rank, outputs
 def adaptable(model: LanguageModel) -> dict[str, Linear]:
     """The linear maps of the layers."""
     return {name: m for name, m in modules(model) if isinstance(m, Linear) and "." in name}
+
+
+def share_of(
+    adapter: Mapping[str, LowRank], maps: Mapping[str, Piece], share: int
+) -> dict[str, LowRank]:
+    """For a rank that has just some outputs or inputs of those linear maps."""
+
+    def cut(half: NDArray[Any], held: NDArray[Any] | None) -> NDArray[Any]:
+        return half if held is None else half[:, held[share]] * (held[share] >= 0)
+
+    pieces = ((name, halves, maps.get(name, Piece())) for name, halves in adapter.items())
+    return {n: (cut(down, p.columns), cut(up, p.rows)) for n, (down, up), p in pieces}
 
 
 @dataclass(frozen=True)

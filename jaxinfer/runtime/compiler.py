@@ -6,8 +6,6 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-import jax
-from jax import ShapeDtypeStruct
 from jax.stages import Compiled
 
 from jaxinfer.runtime.executables import ExecutableCache
@@ -23,6 +21,8 @@ def compiler_options(plan: Plan) -> dict[str, Any]:
     # Merging products of one input would join their weights anew in every step.
     options: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 0}
     options |= {} if plan.cuda_graph else {"xla_gpu_enable_command_buffer": ""}
+    if plan.ranks.count > 1:  # one rank may compile what the others find in their caches
+        options["xla_gpu_shard_autotuning"] = False
     return options if plan.device.is_present else options | {"xla_gpu_autotune_level": 0}
 
 
@@ -56,14 +56,13 @@ class Compiler:
         plan = self.plan
 
         def compile() -> Compiled:
-            began, sharding = time.perf_counter(), plan.device.sharding
-            abstract = jax.tree.map(
-                lambda x: ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments()
-            )
-            jitted = jax.jit(function, donate_argnums=donate, out_shardings=sharding)
-            program = jitted.lower(*abstract).compile(self._options)
+            began = time.perf_counter()
+            program = plan.mesh.lower(function, arguments(), donate).compile(self._options)
             log.info("Compiled %s in %.1f s", name, time.perf_counter() - began)
             return program
 
-        whole_key = (key, plan.ops, plan.arenas, plan.sampled, self._options)
+        whole_key = (key, plan.ranks, plan.ops, plan.arenas, plan.sampled, self._options)
         return self._disk.get(whole_key, compile) if self._disk else compile()
+
+    def results_of(self, program: Compiled) -> Any:
+        return self.plan.mesh.as_one_rank(program.out_info)

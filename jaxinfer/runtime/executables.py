@@ -27,7 +27,7 @@ class ExecutableCache:
     """Stored executables are pickles, so only files that nobody else can write are loaded."""
 
     def __init__(self, device: Device) -> None:
-        self._device = device.handle
+        self._devices = list(device.peers or [device.handle])
         self._folder = cache_folder("executables")
         self._key = fingerprint(device)
 
@@ -48,7 +48,7 @@ class ExecutableCache:
                 raise ValueError("it is damaged")
             code, inputs, outputs = pickle.loads(payload)
             return serialize_executable.deserialize_and_load(
-                code, inputs, outputs, self._device.client, [self._device]
+                code, inputs, outputs, self._devices[0].client, self._devices
             )
         except FileNotFoundError:
             return None

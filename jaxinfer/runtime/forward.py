@@ -28,6 +28,7 @@ class Batch(NamedTuple):
     tables: Any  # [rows, pages] with those of all groups side by side
     is_trial: Any  # [rows]
     following: Any  # [rows]
+    lanes: Any  # [rows]
     adapters: Any  # [tokens]
     picks: Any  # [picks] the tokens whose logits are computed
     pick_count: Any  # []
@@ -52,6 +53,7 @@ class BatchShape(NamedTuple):
             batch.starts[row + 1 :] = end
             batch.lengths[row] = chunk.end
             batch.is_trial[row], batch.following[row] = chunk.drafts > 0, chunk.following
+            batch.lanes[row:] = chunk.lane
             batch.adapters[start:end] = chunk.adapter
             for first, blocks in zip(accumulate(self.pages, initial=0), chunk.blocks, strict=False):
                 batch.tables[row, first : first + len(blocks)] = blocks
@@ -79,6 +81,7 @@ def _places(fixed: BatchShape, bucket: Bucket) -> list[tuple[slice, tuple[int, .
         (rows + 1,),
         (rows,),
         (rows, sum(fixed.pages)),
+        (rows,),
         (rows,),
         (rows,),
         (tokens,),

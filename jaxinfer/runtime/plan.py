@@ -1,7 +1,7 @@
 """Everything that is decided before a weight is read: shapes, buckets and the size of the pool."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,9 +18,10 @@ from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.layers import predictor
 from jaxinfer.layers.cache import CacheLayout, PagedKV
 from jaxinfer.layers.experts import MixtureOfExperts
+from jaxinfer.layers.ranks import ALONE, Ranks
 from jaxinfer.layers.recurrent import Convolution, GatedDeltaNet
-from jaxinfer.layers.step import Cache, Step
-from jaxinfer.layers.weights import Declared, declared_weights, modules
+from jaxinfer.layers.step import Cache, Owned, Step
+from jaxinfer.layers.weights import declared_weights, modules
 from jaxinfer.models import LanguageModel, find_family
 from jaxinfer.ops import Attending, Backend, Needs, select_backend
 from jaxinfer.ops.store import Shapes, Store
@@ -28,6 +29,8 @@ from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.runtime.bank import Bank
 from jaxinfer.runtime.forward import Batch, BatchShape
+from jaxinfer.runtime.mesh import Mesh
+from jaxinfer.runtime.sharding import Sharding
 from jaxinfer.runtime.work import STEP_DRAFTS, Bucket, Buckets
 
 log = logging.getLogger(__name__)
@@ -50,7 +53,9 @@ _NO_DRAFTS = Drafting()
 
 @dataclass(frozen=True)
 class Plan:
-    bundle: Bundle
+    """Its model, sizes and arrays are those of one rank."""
+
+    sharding: Sharding
     model: LanguageModel
     device: Device
     ops: Backend
@@ -64,15 +69,28 @@ class Plan:
     cuda_graph: bool
     drafting: Drafting
 
+    @property
+    def bundle(self) -> Bundle:
+        return self.sharding.bundle
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.sharding.ranks
+
+    @cached_property
+    def mesh(self) -> Mesh:
+        return Mesh(self.device, self.ranks)
+
     @cached_property
     def identity(self) -> str:
         """All that shapes the programs which run the model."""
-        model = self.bundle.info.family, self.bundle.info.config, self.bundle.tensors
+        model = self.bundle.info.family, self.bundle.info.config, self.sharding.shapes
         return repr((model, self.layout, self.batch_shape, self.bank, self.drafting.identity))
 
     @property
     def arenas(self) -> list[ShapeDtypeStruct]:
-        return self.layout.arenas(self.blocks)
+        """With several lanes, each has a spare block to copy while another lane copies."""
+        return self.layout.arenas(self.blocks + (self.ranks.adp > 1))
 
     @property
     def guest_arenas(self) -> slice:
@@ -93,8 +111,12 @@ class Plan:
         return blocks if drafter.runs_blocks else self.buckets.decoding()[: len(blocks)]
 
     def step(self, layout: CacheLayout, arenas: list[Array], batch: Batch) -> Step:
-        cache = Cache(layout, list(arenas), self.batch_shape.pages_of(batch))
-        return Step(self.ops, batch.starts[-1], cache)
+        ranks, owned = self.ranks if layout is self.layout else replace(self.ranks, pp=1), None
+        if ranks.adp > 1:
+            lane = ranks.group(ranks.adp)
+            owned = Owned((batch.lanes < lane).sum(), (batch.lanes <= lane).sum())
+        cache = Cache(layout, list(arenas), self.batch_shape.pages_of(batch), owned)
+        return Step(self.ops, batch.starts[-1], cache, ranks)
 
     @cached_property
     def batch_shape(self) -> BatchShape:
@@ -120,18 +142,21 @@ class Plan:
     @property
     def active_bytes(self) -> float:
         """Of the weights that one token reads: not all experts, nor an untied embedding table."""
-        size, declared = self.weights.bytes_of, declared_weights(self.model)
-        unread: float = size("embed_tokens.weight") if "lm_head.weight" in declared else 0
-        unread += sum(size(name) for name in self.bundle.tensors if name not in declared)
+        declared = declared_weights(self.model)
+        sizes: dict[str, float] = {name: self.weights.bytes_of(name) for name in declared}
+        if "lm_head.weight" in sizes:
+            del sizes["embed_tokens.weight"]
         for name, module in modules(self.model):
             if isinstance(module, MixtureOfExperts):
-                stacks = sum(size(n) for n in declared if n.startswith(f"{name}.experts."))
-                unread += stacks * (1 - module.mixture.chosen / module.mixture.experts)
-        return self.weight_bytes - unread
+                for stack in (n for n in declared if n.startswith(f"{name}.experts.")):
+                    sizes[stack] *= module.mixture.chosen / module.mixture.experts
+        return sum(sizes.values())
 
     def describe(self) -> str:
+        count = self.ranks.count
+        where = f"{count} ranks, each {self.device.name}" if count > 1 else self.device.name
         return (
-            f"{self.bundle.info.name} on {self.device.name}, {self.ops.describe()}: "
+            f"{self.bundle.info.name} on {where}, {self.ops.describe()}: "
             f"{format_bytes(self.weight_bytes)} of weights, {format_bytes(self.pool_bytes)} of "
             f"{self.layout.format.name} KV for {self.pool_tokens} tokens, "
             f"up to {self.max_context} a request"
@@ -139,13 +164,19 @@ class Plan:
 
 
 def make_plan(
-    bundle: Bundle, settings: Engine, device: Device, drafting: Drafting = _NO_DRAFTS
+    bundle: Bundle,
+    settings: Engine,
+    device: Device,
+    drafting: Drafting = _NO_DRAFTS,
+    ranks: Ranks = ALONE,
 ) -> Plan:
     bundle, drafter = bundle.renamed(predictor.PREFIX, None), drafting.drafter
     model = find_family(bundle.info.family).build(bundle.info.config)
     declared = declared_weights(model) | (declared_weights(drafter, DRAFTER) if drafter else {})
     if {n: w.shape for n, w in declared.items()} != {n: t.shape for n, t in bundle.tensors.items()}:
         raise ModelError(f"the tensors of {bundle.info.name} do not match its config")
+    sharding = Sharding(bundle, ranks := _checked(ranks, model, bundle.info.name))
+    sharding.divide({"": model, DRAFTER: drafter} if drafter else {"": model})
 
     context = settings.max_context or min(model.trained_context, _DEFAULT_CONTEXT)
     if context > model.trained_context:
@@ -153,19 +184,22 @@ def make_plan(
             f"engine.max_context is {context}, but {bundle.info.name} was trained for "
             f"{model.trained_context} tokens"
         )
-    rows = settings.max_concurrency
+    rows = -(-settings.max_concurrency // ranks.adp)  # of a lane, as is the pool
     chunk = settings.prefill_chunk or (512 if device.platform == "cpu" else 2048)
     least = rows + min(rows * drafting.tokens, STEP_DRAFTS)
-    buckets = Buckets(max(min(chunk, context * rows), least), rows, drafting.tokens)
+    tokens = max(min(chunk // ranks.adp, context * rows), least)
+    buckets = Buckets(tokens * ranks.adp, rows * ranks.adp, drafting.tokens)
 
-    layout = _layout(bundle, model, drafter, settings, buckets)
-    shapes = {n: (t.format, declared[n].stacked_shape) for n, t in bundle.tensors.items()}
+    layout, shapes = _layout(sharding, model, drafter, settings, tokens), sharding.shapes
     parts = [module for network in (model, drafter) if network for _, module in modules(network)]
     ops = select_backend(settings, device, _needs(parts, shapes, layout))
-    layout, weights = layout.stacked() if ops.stacks_arenas else layout, ops.store(shapes)
+    layout, weights = (
+        layout.stacked() if ops.stacks_arenas else layout,
+        ops.store(shapes, sharding.stages),
+    )
     bank = Bank.install(model, settings.max_adapters or 0, settings.max_adapter_rank or 0)
 
-    fixed = total_bytes(weights.arrays) + bank.bytes + _workspace(parts, declared, buckets)
+    fixed = total_bytes(weights.arrays) + bank.bytes + _workspace(parts, sharding, buckets)
     room = _room(settings, device, fixed)
     blocks = (settings.context_capacity or 0) // layout.block_bytes
     if settings.context_capacity is None:
@@ -176,7 +210,7 @@ def make_plan(
         blocks = min(rounded // layout.block_bytes, usable)
     context = _fitting_context(context, settings, layout, blocks)
     return Plan(
-        bundle,
+        sharding,
         model,
         device,
         ops,
@@ -192,19 +226,32 @@ def make_plan(
     )
 
 
+def _checked(ranks: Ranks, model: LanguageModel, name: str) -> Ranks:
+    mixtures = [m.mixture.experts for _, m in modules(model) if isinstance(m, MixtureOfExperts)]
+    for key, given, most, what in [
+        ("pp", ranks.pp, len(model.layers), "layers"),
+        ("ep", ranks.ep, max(mixtures, default=0), "experts"),
+    ]:
+        if given > max(1, most):
+            raise ConfigError(
+                f"distributed.parallel.{key} is {given}, but {name} has {most} {what}"
+            )
+    return replace(ranks, layers=len(model.layers))
+
+
 def _layout(
-    bundle: Bundle, model: LanguageModel, drafter: Drafter | None, settings: Engine, sizes: Buckets
+    sharding: Sharding, model: LanguageModel, drafter: Drafter | None, settings: Engine, tokens: int
 ) -> CacheLayout:
     kv_dtype = settings.kv_dtype or ("float32" if settings.precision == "exact" else "bf16")
     format, caches, guests = KV_FORMATS[kv_dtype], model.caches(), drafter and drafter.caches()
-    for name, owned in [(bundle.info.name, caches), ("the drafter", guests or [])]:
+    for name, owned in [(sharding.bundle.info.name, caches), ("the drafter", guests or [])]:
         for kv in owned:
             if isinstance(kv, PagedKV) and not format.supports(kv.head_dim):
                 raise ConfigError(
                     f'engine.kv_dtype = "{kv_dtype}" needs a head size that is a power of two and '
                     f"at least 32, and {name} has {kv.head_dim}"
                 )
-    layout = CacheLayout.of(caches, format, sizes.max_tokens)
+    layout = CacheLayout.of(caches, format, tokens, sharding.ranks)
     return layout.hosting(guests) if guests else layout
 
 
@@ -226,12 +273,13 @@ def _needs(parts: list[nnx.Module], shapes: Shapes, layout: CacheLayout) -> Need
     )
 
 
-def _workspace(parts: list[nnx.Module], declared: dict[str, Declared], buckets: Buckets) -> int:
+def _workspace(parts: list[nnx.Module], sharding: Sharding, buckets: Buckets) -> int:
     """A generous estimate of a step's temporaries: the widest activations, logits and trials."""
+    declared = sharding.declared
     sizes = [
         pair for w in declared.values() for pair in zip(w.axes, w.stacked_shape[-2:], strict=True)
     ]
-    vocabulary = max(size for axis, size in sizes if axis == "vocabulary")
+    vocabulary = sharding.ranks.tp * max(size for axis, size in sizes if axis == "vocabulary")
     mixtures = [part.mixture for part in parts if isinstance(part, MixtureOfExperts)]
     stacked = max((max(w.stacked_shape[1:]) for w in declared.values() if w.experts), default=0)
     widths = (size for axis, size in sizes if axis != "vocabulary")

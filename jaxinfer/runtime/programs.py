@@ -62,25 +62,41 @@ class Programs(Compiler):
 
     @kept
     def copy_block(self) -> Compiled:
-        """(donated arenas, [from, to]) -> arenas"""
+        """(donated arenas, from, to) -> arenas. Here and below, each lane is given a block."""
 
-        def copy(arenas: list[Array], blocks: Array) -> list[Array]:
+        def copy(arenas: list[Array], source: Array, target: Array) -> list[Array]:
             # The barrier keeps XLA from reading and writing in one loop, which copies the arena.
-            return _write(arenas, blocks[1], lax.optimization_barrier(_read(arenas, blocks[0])))
+            pages = lax.optimization_barrier(_read(arenas, self._own(source)))
+            return _write(arenas, self._own(target), pages)
 
-        arguments = self.plan.arenas, np.zeros(2, np.int32)
+        arguments = self.plan.arenas, self._blocks, self._blocks
         return self.get("copy", "copying a page", copy, lambda: arguments, donate=(0,))
 
     @kept
     def read_block(self) -> Compiled:
         """(arenas, block) -> pages"""
-        return self.get("read", "reading a page", _read, lambda: (self.plan.arenas, np.int32(0)))
+
+        def read(arenas: list[Array], blocks: Array) -> list[Array]:
+            return _read(arenas, self._own(blocks))
+
+        return self.get("read", "reading a page", read, lambda: (self.plan.arenas, self._blocks))
 
     @kept
     def write_block(self) -> Compiled:
         """(donated arenas, block, pages) -> arenas"""
-        arguments = self.plan.arenas, np.int32(0), self.plan.layout.arenas(1)
-        return self.get("write", "writing a page", _write, lambda: arguments, donate=(0,))
+
+        def write(arenas: list[Array], blocks: Array, pages: list[Array]) -> list[Array]:
+            return _write(arenas, self._own(blocks), pages)
+
+        arguments = self.plan.arenas, self._blocks, self.plan.layout.arenas(1)
+        return self.get("write", "writing a page", write, lambda: arguments, donate=(0,))
+
+    @property
+    def _blocks(self) -> Any:
+        return np.zeros(self.plan.ranks.adp, np.int32)
+
+    def _own(self, blocks: Array) -> Array:
+        return blocks[self.plan.ranks.group(len(blocks))]
 
     @kept
     def empty_bank(self) -> Compiled:

@@ -1,12 +1,8 @@
-"""Holds the weights and the cache on the device, and launches steps.
-
-A step is launched in two parts. Its forward pass needs nothing that the step before it chose, so
-the host works out penalties and masks while that pass runs.
-"""
+"""Holds the weights and the cache on this process's devices, and launches steps there."""
 
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +17,7 @@ from jaxinfer.decoding.picks import Pick, Picked, Ranking
 from jaxinfer.machine import release_freed_memory
 from jaxinfer.quant import Tensor
 from jaxinfer.runtime.arenas import Arenas
+from jaxinfer.runtime.bank import LowRank, share_of
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.speculation import Observed, Trials
@@ -30,29 +27,22 @@ from jaxinfer.runtime.timing import StepTimer
 from jaxinfer.runtime.work import Bucket, Chunk, Copy
 
 
-class Forwarded(NamedTuple):
+class _Forwarded(NamedTuple):
     logits: Array  # a row for each pick, in order, and then padding
     bucket: Bucket
     chunks: Sequence[Chunk]
     batch: NDArray[np.int32]
-    sampled: Array  # as it was before the step
     trials: Trials
     observed: Observed | None
     ended: Callable[[], None] | None
 
-    def drafts(self, chunk: Chunk) -> list[int]:
-        """Waits for the drafter, but not for the step."""
-        tokens = chunk.tokens[len(chunk.tokens) - chunk.drafts :]
-        return [t if t >= 0 else int(np.asarray(self.sampled)[-1 - t]) for t in tokens]
 
-
-class Launched(NamedTuple):
-    """A step that may still be running. Reading its results waits for it."""
-
+class _Launched(NamedTuple):
     picks: Sequence[Pick]
     tokens: Any
-    rankings: dict[str, Any]
-    forwarded: Forwarded
+    rankings: dict[str, list[Array]]
+    logits: Array
+    ended: Callable[[], None] | None
 
     @property
     def is_done(self) -> bool:
@@ -61,13 +51,13 @@ class Launched(NamedTuple):
     def results(self) -> list[Picked]:
         tokens = np.asarray(self.tokens).tolist()
         rankings = {when: list(map(np.asarray, ranks)) for when, ranks in self.rankings.items()}
-        if self.forwarded.ended:
-            self.forwarded.ended()
+        if self.ended:
+            self.ended()
         return [
             Picked(
                 tokens[row],
                 _ranking(row, *rankings[pick.ranked]) if pick.ranked else None,
-                np.asarray(self.forwarded.logits)[row].copy() if pick.keeps_logits else None,
+                np.asarray(self.logits)[row].copy() if pick.keeps_logits else None,
             )
             for row, pick in enumerate(self.picks)
         ]
@@ -80,9 +70,13 @@ def _ranking(row: int, chosen: Any, best: Any, ids: Any) -> Ranking:
 
 
 class Runner:
+    """It provides `Steps`."""
+
+    _latest: _Forwarded
+
     def __init__(self, plan: Plan, *, compile_all: bool, timed: bool) -> None:
         """Without `compile_all`, each program is compiled when a step first needs it."""
-        self.plan = plan
+        self.plan, self._mesh = plan, plan.mesh
         self._programs = programs = Programs(plan)
         speculative = SpeculativePrograms(programs)
         if compile_all:
@@ -92,17 +86,22 @@ class Runner:
         self._timer = StepTimer() if timed else None
         if self._timer:
             weakref.finalize(self, self._timer.report)
-        self._weights = plan.weights.fill(_read_weights(plan), plan.device.handle)
+        here = self._mesh.here.items()
+        filled = (plan.weights.fill(_read_weights(plan, rank), device) for rank, device in here)
+        self._weights = list(map(self._mesh.join, zip(*filled, strict=True)))
         release_freed_memory()
         self._bank = programs.empty_bank()() if plan.bank.slots else None
-        self._arenas = Arenas(programs, plan.blocks)
+        self._arenas = Arenas(programs)
         self._speculator = Speculator(speculative, self._weights, self._arenas)
-        self._sampled = jax.device_put(np.zeros(plan.sampled.shape, np.int32), plan.device.handle)
+        self._sampled = self._mesh.join([np.zeros(plan.sampled.shape, np.int32) for _ in here])
 
-    def write_adapter(self, slot: int, values: NDArray[np.float32]) -> None:
-        (self._bank,) = self._programs.write_adapter()([self._bank], np.int32(slot), [values[None]])
+    def write_adapter(self, slot: int, adapter: Mapping[str, LowRank]) -> None:
+        plan, write = self.plan, self._programs.write_adapter()
+        shares = (share_of(adapter, plan.sharding.maps, n % plan.ranks.tp) for n in self._mesh.here)
+        values = self._mesh.join([plan.bank.pack(plan.model, share)[None] for share in shares])
+        (self._bank,) = write([self._bank], np.int32(slot), [values])
 
-    def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> Forwarded:
+    def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> list[list[int]]:
         bucket, timer = self.plan.buckets.choose(chunks), self._timer
         forward, batch = self._programs.forward(bucket), self._batch_shape.pack(chunks, bucket)
         ended = partial(timer.step_ended, bucket, time.perf_counter()) if timer else None
@@ -110,11 +109,15 @@ class Runner:
         arenas.copy(copies)
         sampled = self._speculator.draft(chunks, self._sampled)
         arenas.arrays, logits, trials, observed = forward(held, arenas.arrays, batch, sampled)
-        return Forwarded(logits, bucket, chunks, batch, sampled, trials, observed, ended)
+        self._latest = _Forwarded(logits, bucket, chunks, batch, trials, observed, ended)
+        return [
+            [t if t >= 0 else int(np.asarray(self._mesh.first(sampled))[-1 - t]) for t in drafts]
+            for drafts in (chunk.drafted for chunk in chunks)
+        ]
 
-    def choose(self, forwarded: Forwarded, picks: Sequence[Pick]) -> Launched:
-        programs, logits = self._programs, forwarded.logits
-        rows = forwarded.bucket.picks
+    def choose(self, picks: Sequence[Pick]) -> _Launched:
+        programs, latest, first = self._programs, self._latest, self._mesh.first
+        logits, rows = latest.logits, latest.bucket.picks
         if any(pick.edits is not None for pick in picks):
             for edits in pack_edits(picks, rows):
                 logits = programs.edit(rows)(logits, edits)
@@ -122,29 +125,28 @@ class Runner:
             logits = programs.mask(rows)(logits, pack_masks(picks, rows, logits.shape[1]))
         is_greedy = not any(pick.draw.temperature for pick in picks)
         self._sampled = programs.draw(rows, is_greedy)(logits, pack_draws(picks, rows))
+        tokens = first(self._sampled)
         if self.plan.device.platform != "cpu":
-            self._sampled.copy_to_host_async()
+            tokens.copy_to_host_async()
         rankings = {
-            when: programs.rank(rows)(ranked, self._sampled)
-            for when, ranked in [("before", forwarded.logits), ("after", logits)]
+            when: list(map(first, programs.rank(rows)(ranked, self._sampled)))
+            for when, ranked in [("before", latest.logits), ("after", logits)]
             if any(pick.ranked == when for pick in picks)
         }
-        self._speculator.follow(
-            forwarded.bucket, forwarded.batch, forwarded.observed, self._sampled
-        )
-        return Launched(picks, self._sampled, rankings, forwarded)
+        self._speculator.follow(latest.bucket, latest.batch, latest.observed, self._sampled)
+        return _Launched(picks, tokens, rankings, first(latest.logits), latest.ended)
+
+    def commit(self, accepted: Sequence[int]) -> None:
+        latest = self._latest
+        self._speculator.commit(latest.bucket, latest.chunks, latest.trials, accepted)
 
     def wait(self) -> None:
         """For all that has been launched."""
-        jax.block_until_ready(self._arenas.arrays)
-
-    def commit(self, forwarded: Forwarded, accepted: Sequence[int]) -> None:
-        """Must follow a step with drafts, to say how many of each chunk's were accepted."""
-        self._speculator.commit(forwarded.bucket, forwarded.chunks, forwarded.trials, accepted)
+        jax.block_until_ready((self._arenas.arrays, self._sampled))
 
 
-def _read_weights(plan: Plan) -> Iterator[tuple[str, Tensor]]:
-    with progress("Loading", len(plan.bundle.tensors)) as advance:
-        for named in plan.bundle.read_tensors():
+def _read_weights(plan: Plan, rank: int) -> Iterator[tuple[str, Tensor]]:
+    with progress("Loading", len(plan.sharding.declared)) as advance:
+        for named in plan.sharding.read(rank):
             yield named
             advance(1)

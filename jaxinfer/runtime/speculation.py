@@ -10,6 +10,7 @@ hidden state that each came from, for a drafter that goes on from it.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -45,7 +46,8 @@ def trials(network: nnx.Module, batch: Batch, step: Step) -> Trials:
 def commit(network: nnx.Module, tried: Trials, batch: Batch, step: Step) -> None:
     """In place of tokens, the batch says which picks were accepted."""
     for module, inputs in zip(recurrent(network), tried, strict=True):
-        module.advance([x[batch.tokens] for x in inputs], step)
+        advance = partial(module.advance, [x[batch.tokens] for x in inputs], step)
+        step.on_stage(step.ranks.stage_of(module.cache.layer), advance)
 
 
 def follow(
@@ -81,5 +83,6 @@ def draft(
     offsets, step = step.offsets(len(ids))[batch.picks], replace(step, count=batch.pick_count)
     logits = (drafter.head or drafter.full_head(target))(hidden, step)
     tokens = drafter.choose(Proposal(hidden, logits, offsets, ids[batch.picks - offsets]), step)
-    sampled = sampled.at[places].set(tokens.clip(0, target.vocabulary - 1), mode="drop")
+    tokens = step.ranks.agreed(tokens.clip(0, target.vocabulary - 1))
+    sampled = sampled.at[places].set(tokens, mode="drop")
     return (sampled, carried.at[places].set(hidden[:, : drafter.carried], mode="drop")), logits

@@ -73,7 +73,7 @@ class SpeculativePrograms(Compiler):
             return step.cache.arenas, carried, tried
 
         def more() -> tuple[Any, ...]:
-            return self._programs.forward(bucket).out_info[3], self.plan.sampled
+            return self.results_of(self._programs.forward(bucket))[3], self.plan.sampled
 
         return self._as_guest(f"the drafter's part of {bucket}", bucket, run, more)
 
@@ -94,8 +94,8 @@ class SpeculativePrograms(Compiler):
             return step.cache.arenas
 
         def arguments() -> tuple[Any, ...]:
-            own = self._programs.forward(bucket).out_info[2]
-            its = self.follow(bucket).out_info[2] if plan.drafting.drafter else []
+            own = self.results_of(self._programs.forward(bucket))[2]
+            its = self.results_of(self.follow(bucket))[2] if plan.drafting.drafter else []
             return plan.weights.arrays, plan.arenas, plan.batch_shape.pack([], shape), own, its
 
         key = "commit", plan.identity, *shape

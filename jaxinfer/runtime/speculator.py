@@ -56,7 +56,7 @@ class Speculator:
             return
         firsts = accumulate((chunk.picks for chunk in chunks), initial=0)
         kept = [
-            Chunk(range(first, first + 1 + count), chunk.position, chunk.blocks)
+            Chunk(range(first, first + 1 + count), chunk.position, chunk.blocks, lane=chunk.lane)
             for chunk, count, first in zip(chunks, counts, firsts, strict=False)
             if chunk.drafts
         ]

@@ -21,10 +21,15 @@ class Chunk:
     adapter: int = -1  # its slot
     drafts: int = 0  # how many of its last tokens are guesses. It then leaves recurrent states be
     following: int = 0  # the token after it, if that is part of the prompt
+    lane: int = 0  # with `adp`, the group of ranks that has its cache. A step's are in order
 
     @property
     def end(self) -> int:
         return self.position + len(self.tokens)
+
+    @property
+    def drafted(self) -> Sequence[int]:
+        return self.tokens[len(self.tokens) - self.drafts :]
 
     @property
     def picked(self) -> range:
@@ -36,6 +41,7 @@ class Copy(NamedTuple):
 
     source: int
     target: int
+    lane: int = 0
 
 
 def sampled_token(index: int) -> int:

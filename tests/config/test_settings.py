@@ -95,8 +95,7 @@ def test_a_file_saved_on_windows(tmp_path):
         ("engine.memory_headroom=8GB", "(B, KiB, MiB, GiB, TiB)"),
         ("engine.memory_headroom=0.5B", "whole number of B"),
         ("generation.sampling.top_p=nan", "generation.sampling.top_p = nan"),
-        ("distributed.parallel.tp=2", "distributed.parallel.tp is not supported yet"),
-        ("distributed.parallel.tp=2", "distributed.parallel.tp is not supported yet"),
+        ("vision.memory_budget=1", "vision.memory_budget is not supported yet"),
         ("adapters=folder", "a table of names and folders"),
     ],
 )

@@ -150,4 +150,6 @@ def test_a_file_that_only_the_index_names_is_fetched_and_read(hub):
     save_file(tensors, single)
     listed = dict.fromkeys(tensors, single.name) | {name: "more.safetensors"}
     single.with_suffix(".safetensors.index.json").write_text(json.dumps({"weight_map": listed}))
-    assert dict(opened("me/model").read_tensors())["norm.weight"].decode().tolist() == apart.tolist()
+    assert (
+        dict(opened("me/model").read_tensors())["norm.weight"].decode().tolist() == apart.tolist()
+    )

@@ -91,5 +91,5 @@ def test_beams_share_pages_and_survive_a_pool_that_holds_one(tiny, llm, batching
     with jaxinfer.load(tiny, engine=EXACT | tight) as crowded:
         for out in crowded.generate_batch([prompt] * 2, **options, no_repeat_ngram_size=2):
             assert [reply.token_ids for reply in (out, *out.others)] == expected
-        assert crowded._pipeline.engine.scheduler.preemptions > 0
+        assert crowded._pipeline.engine.usage.preemptions > 0
         wait_until_idle(crowded)

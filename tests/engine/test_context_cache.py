@@ -71,7 +71,7 @@ def test_the_next_turn_of_a_conversation_is_cached_despite_a_side_request(model)
 def test_without_reuse_nothing_is_kept(model):
     with jaxinfer.load(model, engine=ENGINE, context_cache={"prefix_reuse": False}) as llm:
         assert [llm.generate(P, **ASKED).usage.cached_tokens for _ in range(2)] == [0, 0]
-        assert not llm._pipeline.engine.scheduler.contexts.shelves.device
+        assert not llm._pipeline.engine.schedulers[0].contexts.shelves.device
 
 
 def presets(folder, token_ns):
@@ -93,7 +93,7 @@ def test_an_evicted_context_comes_back_from_the_host_if_that_pays(
         for prompt in (P + A, random_ids(300, seed=3), random_ids(300, seed=4)):
             llm.generate(prompt, **ASKED)
         assert assert_cold(model, P + A, llm.generate(P + A, **ASKED)) == cached
-        assert bool(llm._pipeline.engine.scheduler.contexts.shelves.restored) == bool(cached)
+        assert bool(llm._pipeline.engine.schedulers[0].contexts.shelves.restored) == bool(cached)
 
 
 @pytest.mark.parametrize("host", ["0B", "64MiB"])
@@ -107,7 +107,7 @@ def test_paused_requests_resume_with_the_same_result(model, host):
     cache = {"host_capacity": host, "prefix_reuse": False}
     with jaxinfer.load(model, engine=engine, context_cache=cache) as llm:
         outs = llm.generate_batch(prompts, **ASKED | {"max_tokens": 270})
-        scheduler = llm._pipeline.engine.scheduler
+        scheduler = llm._pipeline.engine.schedulers[0]
     assert scheduler.preemptions
     assert bool(scheduler.contexts.shelves.restored) == (host != "0B")
     assert [assert_cold(model, *pair) for pair in zip(prompts, outs, strict=True)] == [0] * 3

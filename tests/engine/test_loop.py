@@ -20,7 +20,7 @@ BLOCK_BYTES = 2 * 2 * 2 * 64 * 16 * 4  # layers, K and V, heads, tokens, head si
 
 
 def wait_until_idle(llm):
-    scheduler, deadline = llm._pipeline.engine.scheduler, time.monotonic() + 30
+    scheduler, deadline = llm._pipeline.engine.schedulers[0], time.monotonic() + 30
     while scheduler.pool.available < scheduler.pool.size or scheduler.waiting:
         assert time.monotonic() < deadline, "pages were not returned"
         time.sleep(0.01)
@@ -33,7 +33,7 @@ def test_batching_chunking_and_preemption_change_no_token(tiny, llm, options):
     with jaxinfer.load(tiny, engine=tight) as crowded:
         assert [out.token_ids for out in crowded.generate_batch(PROMPTS, **options)] == alone
         engine = crowded._pipeline.engine
-        assert engine.scheduler.preemptions > 0
+        assert engine.usage.preemptions > 0
         assert engine.counters.rows > 2 * engine.counters.steps
         wait_until_idle(crowded)
 

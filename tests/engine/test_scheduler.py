@@ -129,8 +129,6 @@ class Driver:
         assert all(chunk.tokens for chunk in chunks)
         assert sum(len(chunk.tokens) for chunk in chunks) <= limits.tokens
         assert sum(chunk.picks for chunk in chunks) <= len(chunks) + SCORED_TOKENS
-        if self.live and not planned and not self.unread[0]:
-            self.scheduler.unblock()
         tokens = self.device.run(planned, self.scheduler.pool.copies) if planned else []
         self.read()
         self.unread = planned, tokens

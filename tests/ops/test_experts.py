@@ -42,9 +42,9 @@ def test_mix_experts_reads_only_the_chosen(ops, format, hidden, inner, bucket, c
         unread[2 * shape[1] : 3 * shape[1]] = np.nan
         with np.errstate(invalid="ignore"):
             stacks.append(arranged(ops, matrix, shape))
-        values.append(exact.reshape(shape))
+        values.append(np.pad(exact.reshape(shape), [(0, 1), (0, 0), (0, 0)]))  # and then none
     x = random.standard_normal((bucket, hidden), np.float32) / np.float32(hidden**0.5)
-    ids = np.array([random.permutation([0, 1, 3])[:2] for _ in x], np.int32)
+    ids = np.array([random.permutation([0, 1, 3, experts])[:2] for _ in x], np.int32)
     shares = random.uniform(size=ids.shape).astype(np.float32)
     x[count:], ids[count:] = np.nan, 2**30
 

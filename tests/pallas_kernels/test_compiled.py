@@ -4,6 +4,7 @@ import importlib.util
 import json
 import math
 import re
+from collections import Counter
 from functools import partial
 
 import jax
@@ -16,6 +17,7 @@ from jaxinfer.config.schema import Engine, Model, Settings, Speculative
 from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.device import describe_target
+from jaxinfer.layers.ranks import Ranks
 from jaxinfer.ops import Attending, Pages
 from jaxinfer.ops.pallas.words import codec_for
 from jaxinfer.quant import Affine, Floats, Tensor
@@ -112,6 +114,38 @@ def test_the_hybrids_in_nvfp4_at_their_whole_context(h100, name):
         assert memory.alias_size_in_bytes == plan.pool_bytes
         assert memory.temp_size_in_bytes < 2**20 * (16 + bucket.tokens / 2)  # no arena is copied
         assert memory.temp_size_in_bytes < room
+
+
+def exchanges(program):
+    """The kind of each collective, and the size of its result."""
+    kinds = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
+    found = re.findall(rf"\[([\d,]+)\]\S* ({kinds})(?:-start)?\(", program.as_text())
+    return Counter((kind, math.prod(map(int, shape.split(",")))) for shape, kind in found)
+
+
+@pytest.mark.parametrize(("packing", "layers"), [(None, 80), ("fp8", 2)])
+def test_a_70b_llama_on_four_gpus(h100, packing, layers):
+    bundle = random_bundle("70B", shape("Llama-3.3-70B") | {"num_hidden_layers": layers}, packing)
+    settings = Engine(max_context=131_072, kernels="pallas")
+    plan = make_plan(bundle, settings, describe_target("h100", 4), ranks=Ranks(tp=4))
+    assert plan.weight_bytes < 0.251 * sum(tensor.bytes for tensor in bundle.tensors.values())
+    for bucket in [Bucket(1, 1, 1), Bucket(2048, 8, 8)][: 1 + (layers < 80)]:
+        memory = (program := Programs(plan).forward(bucket)).memory_analysis()
+        assert exchanges(program) == {
+            ("all-reduce", bucket.tokens * 8192): 2 * layers + 1,  # and one for the embeddings
+            ("all-gather", bucket.picks * 128_256): 1,  # the logits
+        }
+        assert memory.alias_size_in_bytes == plan.pool_bytes
+        assert memory.temp_size_in_bytes < 2**20 * (16 + bucket.tokens / 2)
+
+
+def test_stages_lanes_and_whole_experts_on_four_gpus(h100):
+    config = shape("Qwen3.6-35B-A3B") | {"num_hidden_layers": 4, "full_attention_interval": 2}
+    bundle, ranks = random_bundle("35B", config, "nvfp4"), Ranks(tp=2, ep=2, adp=2, pp=2)
+    plan = make_plan(bundle, Engine(kernels="pallas"), describe_target("h100", 4), ranks=ranks)
+    memory = Programs(plan).forward(Bucket(4, 4, 4)).memory_analysis()
+    assert memory.alias_size_in_bytes > plan.pool_bytes > 2**29
+    assert memory.temp_size_in_bytes < 2**25  # no arena or weight is copied
 
 
 @pytest.mark.parametrize("backend", ["mtp", "dflash2"])

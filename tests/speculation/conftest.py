@@ -38,8 +38,8 @@ def coach(monkeypatch):
     coach, logits = Coach(), {}
     schedule, program, draft = Scheduler.schedule, SpeculativePrograms.draft, Speculator.draft
 
-    def noting_steps(self, drafts):
-        coach.steps.append(schedule(self, drafts))
+    def noting_steps(self, *given):
+        coach.steps.append(schedule(self, *given))
         return coach.steps[-1]
 
     def noting_logits(self, bucket):

@@ -112,7 +112,7 @@ def random_matrix(format, shape, seed=0):
 
 
 def arranged(ops, matrix, shape=None):
-    store = ops.store({"matrix": (matrix.format, shape or matrix.shape)})
+    store = ops.store({"matrix": (matrix.format, shape or matrix.shape)}, {})
     arrays = store.fill([("matrix", matrix)], jax.devices()[0])
     assert [(a.shape, a.dtype) for a in arrays] == [(a.shape, a.dtype) for a in store.arrays]
     return store.open(arrays)["matrix"]

@@ -24,7 +24,7 @@ from jaxinfer.ops.backend import (
 )
 from jaxinfer.ops.cpu import native, panels
 from jaxinfer.ops.cpu.slab import Region, Slab
-from jaxinfer.ops.store import Shapes, Store
+from jaxinfer.ops.store import Shapes, Stages, Store
 from jaxinfer.quant import Float8, Floats, Tensor
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.quant.tensor import total_bytes
@@ -66,7 +66,7 @@ class CpuKernels:
     def describe(self) -> str:
         return f"{self.isa.name} kernels on {self.threads} thread{'s' * (self.threads > 1)}"
 
-    def store(self, shapes: Shapes) -> Store:
+    def store(self, shapes: Shapes, stages: Stages) -> Store:
         for format, shape in (matrix for matrix in shapes.values() if len(matrix[1]) > 1):
             kernel = panels.kernel_format(format).name
             if kernel not in native.weight_formats() or shape[-1] % panels.block_columns(format):
@@ -74,7 +74,7 @@ class CpuKernels:
                     f"the CPU kernels cannot multiply {format.name} weights of shape {shape}; "
                     'engine.kernels = "reference" can, slowly'
                 )
-        return Slab(shapes, self.isa.lanes)
+        return Slab(shapes, stages, self.isa.lanes)
 
     def reserve(self, arenas: Sequence[ShapeDtypeStruct]) -> list[Array]:
         return list(jax.ffi.ffi_call("jaxinfer_reserve", arenas)())

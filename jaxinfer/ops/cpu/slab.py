@@ -16,7 +16,7 @@ from jax import Array, ShapeDtypeStruct
 from numpy.typing import NDArray
 
 from jaxinfer.ops.cpu import panels
-from jaxinfer.ops.store import Shapes
+from jaxinfer.ops.store import Shapes, Stages
 from jaxinfer.quant import Tensor
 
 _ALIGNMENT = 64
@@ -43,16 +43,18 @@ class Region:
 
 
 class Slab:
-    def __init__(self, shapes: Shapes, lanes: int) -> None:
+    def __init__(self, shapes: Shapes, stages: Stages, lanes: int) -> None:
         self._shapes, self._lanes = shapes, lanes
         self._regions: dict[str, dict[str, Region]] = {name: {} for name in shapes}
-        end = 0
-        for name, (format, shape) in shapes.items():
+        ends: dict[int | None, int] = {None: 0}
+        for name in sorted(shapes, key=lambda name: name in stages):
+            (format, shape), stage = shapes[name], stages.get(name)
             vector = {"values": ShapeDtypeStruct(shape, np.float32)}
             for part, like in (vector if len(shape) == 1 else panels.layout(format, shape)).items():
-                self._regions[name][part] = region = Region(None, end, like)
-                end += region.bytes + -region.bytes % _ALIGNMENT
-        self.arrays = [ShapeDtypeStruct((end,), np.uint8)]
+                region = Region(None, ends.setdefault(stage, ends[None]), like)
+                self._regions[name][part] = region
+                ends[stage] += region.bytes + -region.bytes % _ALIGNMENT
+        self.arrays = [ShapeDtypeStruct((max(ends.values()),), np.uint8)]
 
     def bytes_of(self, name: str) -> int:
         return sum(region.bytes for region in self._regions[name].values())

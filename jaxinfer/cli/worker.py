@@ -1,0 +1,48 @@
+"""`jaxinfer worker`."""
+
+import os
+import signal
+import sys
+import threading
+from typing import Annotated
+
+import msgspec
+import typer
+
+from jaxinfer.cli.arguments import Overrides, read_settings
+from jaxinfer.cluster.messages import Orders
+from jaxinfer.cluster.worker import Worker, leave
+from jaxinfer.console import start_logging
+from jaxinfer.errors import ConfigError
+
+
+def worker(
+    config: Annotated[str, typer.Argument(help="The TOML file that node 0 runs with.")],
+    rank: Annotated[int, typer.Option(help="Which of its ranks to be.")],
+    overrides: Overrides = None,
+) -> None:
+    """Run one rank of a model that node 0 serves."""
+    if config == "-":
+        orders = _read_orders()
+        start_logging(orders.settings.logging.level or "warning")
+    else:
+        settings = read_settings(config, overrides, log_level="info")
+        orders = Orders(settings, os.environ.get("JAXINFER_CLUSTER_KEY", ""))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a collective would never return to Python
+    Worker(orders.settings, rank, orders.key).run()
+
+
+def _read_orders() -> Orders:
+    """From node 0, which has started us and keeps our input open for as long as it lives."""
+
+    def watch() -> None:
+        while os.read(sys.stdin.fileno(), 4096):
+            pass
+        leave("node 0 has gone")
+
+    try:
+        orders = msgspec.json.decode(sys.stdin.buffer.readline(2**24), type=Orders)
+    except msgspec.DecodeError as error:
+        raise ConfigError(f"node 0 may have another version of jaxinfer: {error}") from None
+    threading.Thread(target=watch, daemon=True).start()
+    return orders

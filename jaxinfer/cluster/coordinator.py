@@ -1,0 +1,116 @@
+"""Bringing the workers from their start to a loaded model.
+
+Node 0's own process is no rank, so it never waits in a collective and can always report a loss.
+"""
+
+import ipaddress
+import logging
+import os
+import secrets
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from msgspec import structs
+
+from jaxinfer.assembly import plan_for, with_adapters
+from jaxinfer.cluster import facts
+from jaxinfer.cluster.crew import Crew
+from jaxinfer.cluster.messages import Join, Joined, Load, Loaded, Opened, Orders
+from jaxinfer.cluster.topology import EXTERNAL, Topology
+from jaxinfer.config.schema import Logging, Model, Node, Settings
+from jaxinfer.device import Device
+from jaxinfer.drafting import check_speculative, with_drafter
+from jaxinfer.errors import ConfigError, EngineStopped
+from jaxinfer.runtime.plan import Plan
+from jaxinfer.sources import check_shape, open_model
+
+log = logging.getLogger(__name__)
+
+
+def gather(settings: Settings, topology: Topology, *, compile_all: bool) -> tuple[Crew, Plan]:
+    """The plan is for scheduling by: it has the workers' sizes, and no device."""
+    check_speculative(settings.speculative)
+    is_open = any(node.worker == EXTERNAL for node in topology.nodes.values())
+    key = os.environ.get("JAXINFER_CLUSTER_KEY", "") if is_open else secrets.token_hex(16)
+    crew = Crew(settings.distributed, topology, key, facts.of_program(settings))
+    try:
+        if not key and not ipaddress.ip_address(crew.host).is_loopback:
+            log.warning(
+                "Anyone who can reach %s may be a rank: set JAXINFER_CLUSTER_KEY", crew.host
+            )
+        check_shape(
+            bundle := open_model(settings.model), settings.model.expect, settings.model.card
+        )
+        with_drafter(bundle, settings)  # converts once, for all workers on this machine
+        checkpoints = facts.of_checkpoints(settings)
+        log.info("Waiting for %d ranks at %s:%d", len(topology.places), crew.host, crew.port)
+        for rank in range(len(topology.places)):
+            if topology.node_of(rank).worker != EXTERNAL:
+                crew.start(rank, Orders(_settings_for(settings, topology, rank, crew), key))
+        crew.await_all()
+        _join(crew, topology, checkpoints)
+        return crew, _load(crew, topology, settings, compile_all)
+    except BaseException as error:
+        crew.abandon(str(error) or "node 0 was interrupted")
+        if isinstance(error, EngineStopped):
+            raise ConfigError(str(error)) from None
+        raise
+
+
+def _settings_for(settings: Settings, topology: Topology, rank: int, crew: Crew) -> Settings:
+    """No more than a worker needs, and so no secret."""
+    model, node = settings.model, topology.node_of(rank)
+    nodes = [topology.node_of(place.rank) for place in topology.places]
+    distributed = structs.replace(
+        settings.distributed,
+        coordinator_node=node.id,
+        control_host=settings.distributed.control_host or crew.host,
+        control_port=crew.port,
+        nodes=tuple({n.id: Node(n.id) for n in nodes}.values()),
+        ranks=tuple(topology.places),
+    )
+    level = logging.getLevelName(max(log.getEffectiveLevel(), logging.DEBUG)).lower()
+    return Settings(
+        Model(
+            node.artifact or model.path,
+            random_weights=model.random_weights,
+            quantize=model.quantize,
+            overlay=model.overlay,
+        ),
+        structs.replace(settings.engine, device=0),
+        speculative=settings.speculative,
+        logging=Logging(level if level in ("debug", "info") else "warning"),
+        distributed=distributed,
+        observability=settings.observability,
+    )
+
+
+def _join(crew: Crew, topology: Topology, checkpoints: Mapping[str, str]) -> None:
+    """Each replica is a JAX cluster of its own."""
+    opened = [crew.expect(rank, Opened) for rank in range(len(topology.places))]
+    _check_alike(crew.name, [each.facts for each in opened], checkpoints, "node 0")
+    machines = Counter(each.host for each in opened)
+    for replica in topology.replicas:
+        for rank in replica:
+            crew.tell([rank], Join(opened[replica[0]].address, machines[opened[rank].host]))
+
+
+def _load(crew: Crew, topology: Topology, settings: Settings, compile_all: bool) -> Plan:
+    ranks, engine = range(len(topology.places)), with_adapters(settings)
+    kinds = (crew.expect(rank, Joined).device for rank in ranks)
+    least = min(kinds, key=lambda kind: kind.memory)
+    adapters = engine.max_adapters or 0, engine.max_adapter_rank or 1
+    crew.tell(ranks, Load(least.memory, *adapters, compile_all))
+    loaded = [crew.expect(rank, Loaded) for rank in ranks]
+    _check_alike(crew.name, [each.facts for each in loaded], loaded[0].facts, "rank 0")
+    plan = plan_for(settings, device=Device.elsewhere(least))
+    return replace(plan, blocks=loaded[0].blocks, max_context=loaded[0].max_context)
+
+
+def _check_alike(
+    name: Callable[[int], str], all: Sequence[Mapping[str, str]], ours: Mapping[str, str], who: str
+) -> None:
+    for rank, theirs in enumerate(all):
+        if difference := facts.difference(theirs, ours, who):
+            raise ConfigError(f"{name(rank)} is refused: {difference}")

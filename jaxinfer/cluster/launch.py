@@ -1,0 +1,83 @@
+"""Starting a worker's process, here or over ssh."""
+
+import logging
+import os
+import re
+import shlex
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from jaxinfer.cluster.messages import Orders
+from jaxinfer.config.schema import Node
+from jaxinfer.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+_LOG_LINE = re.compile(r"\d\d:\d\d:\d\d (DEBUG|INFO|WARNING|ERROR|CRITICAL) (.*)")
+
+
+def command_for(node: Node, rank: int) -> list[str]:
+    default = ["jaxinfer"] if node.ssh else [sys.executable, "-P", "-m", "jaxinfer"]
+    command = [*([node.worker] if node.worker else default), "worker", "-", f"--rank={rank}"]
+    if not node.ssh:
+        return command
+    variables = [f"{name}={value}" for name, value in node.environment.items()]
+    remote = shlex.join(["exec", "env", *variables, *command])  # a shell reads it there
+    return ["ssh", "-T", "-o", "BatchMode=yes", "--", node.ssh, remote]
+
+
+class Process:
+    """It ends when its standard input does, and so with us, however we end."""
+
+    def __init__(self, node: Node, rank: int, orders: Orders, ended: Callable[[str], None]) -> None:
+        command, self._rank = command_for(node, rank), rank
+        try:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env=os.environ | ({} if node.ssh else node.environment),
+                start_new_session=True,  # Ctrl-C is for us, who may have requests to finish
+            )
+        except OSError as error:
+            raise ConfigError(f"cannot start rank {rank}: {command[0]}: {error.strerror}") from None
+        given = msgspec.json.encode(orders) + b"\n"
+        threading.Thread(target=self._relay, args=(given, ended), daemon=True).start()
+
+    def _relay(self, orders: bytes, ended: Callable[[str], None]) -> None:
+        process, last = self._process, deque[str](maxlen=1)
+        assert process.stdin
+        assert process.stdout
+        with suppress(OSError, ValueError):
+            process.stdin.write(orders)
+            process.stdin.flush()
+        with process.stdout:
+            for line in filter(
+                None, (raw.decode(errors="replace").strip() for raw in process.stdout)
+            ):
+                level, text = found.groups() if (found := _LOG_LINE.match(line)) else ("INFO", line)
+                last.append(text := "".join(filter(str.isprintable, text)))
+                log.log(logging.getLevelNamesMapping()[level], "Rank %d: %s", self._rank, text)
+        ended(f"has exited with status {process.wait()}" + "".join(f": {s:.300}" for s in last))
+
+    def release(self) -> None:
+        """Tells it to end now."""
+        assert self._process.stdin
+        with suppress(OSError):
+            self._process.stdin.close()
+
+    def end(self, patience: float) -> None:
+        try:
+            self._process.wait(max(0, patience))
+        except subprocess.TimeoutExpired:
+            log.warning("Rank %d has not ended within distributed.shutdown_timeout", self._rank)
+            self._process.kill()
+            self._process.wait()
+        self.release()

@@ -1,0 +1,65 @@
+"""A replica in other processes, as the engine sees it."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxinfer.cluster.crew import Crew
+from jaxinfer.cluster.messages import Choose, Chosen, Commit, Drafted, Forward, WriteAdapter
+from jaxinfer.decoding.picks import EDIT, Pick, Picked
+from jaxinfer.ops.draws import Draw
+from jaxinfer.runtime.bank import LowRank
+from jaxinfer.runtime.work import Chunk, Copy
+
+
+class Remote:
+    """It provides `Steps`. Results come in order, so it is also the `Launched` of each step."""
+
+    def __init__(self, crew: Crew, ranks: range) -> None:
+        self._crew, self._ranks = crew, ranks
+        self._early: deque[Chosen] = deque()
+
+    def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> list[list[int]]:
+        self._crew.tell(self._ranks, Forward(list(chunks), list(copies)))
+        if not has_unknown_drafts(chunks):
+            return [list(chunk.drafted) for chunk in chunks]
+        while isinstance(message := self._crew.receive(self._ranks[0]), Chosen):
+            self._early.append(message)
+        assert isinstance(message, Drafted)
+        return message.drafts
+
+    def choose(self, picks: Sequence[Pick]) -> "Remote":
+        self._crew.tell(self._ranks, Choose(list(map(_plain, picks))))
+        return self
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self._early) or self._crew.has_mail(self._ranks[0])
+
+    def results(self) -> list[Picked]:
+        chosen = self._early.popleft() if self._early else self._crew.expect(self._ranks[0], Chosen)
+        return [Picked(*picked) for picked in chosen.picked]
+
+    def commit(self, accepted: Sequence[int]) -> None:
+        self._crew.tell(self._ranks, Commit(list(accepted)))
+
+    def write_adapter(self, slot: int, adapter: Mapping[str, LowRank]) -> None:
+        self._crew.tell(self._ranks, WriteAdapter(slot, dict(adapter)))
+
+
+def has_unknown_drafts(chunks: Sequence[Chunk]) -> bool:
+    return any(token < 0 for chunk in chunks for token in chunk.drafted)
+
+
+def _plain(pick: Pick) -> Any:
+    edits = None if pick.edits is None else pick.edits.view(np.int32)
+    return pick.draw, edits, pick.mask, pick.ranked, pick.keeps_logits
+
+
+def picks_in(message: Choose) -> list[Pick]:
+    return [
+        Pick(Draw(*draw), None if edits is None else edits.view(EDIT), *rest)
+        for draw, edits, *rest in message.picks
+    ]

@@ -1,0 +1,193 @@
+"""One rank in a process of its own, which does as node 0 says and ends when node 0 does."""
+
+import logging
+import os
+import queue
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NoReturn, TypeVar
+
+import jax
+import jax.extend
+from msgspec import structs
+
+from jaxinfer import machine
+from jaxinfer.assembly import plan_for
+from jaxinfer.cluster import facts
+from jaxinfer.cluster import messages as m
+from jaxinfer.cluster.link import HEARTBEAT_SECONDS, Broken, Link
+from jaxinfer.cluster.remote import has_unknown_drafts, picks_in
+from jaxinfer.cluster.topology import topology_of
+from jaxinfer.config.schema import Distributed, Settings
+from jaxinfer.device import find_device
+from jaxinfer.drafting import with_drafter
+from jaxinfer.errors import ConfigError, Error
+from jaxinfer.runtime.runner import Runner
+from jaxinfer.runtime.steps import Launched
+from jaxinfer.sources import open_model
+
+log = logging.getLogger(__name__)
+
+M = TypeVar("M", bound=m.Message)
+
+
+def leave(reason: str) -> NoReturn:
+    """At once, as another thread may be waiting for a rank that is gone."""
+    try:
+        print(f"error: {reason}", file=sys.stderr, flush=True)
+    finally:
+        os._exit(1)
+
+
+class Worker:
+    def __init__(self, settings: Settings, rank: int, key: str) -> None:
+        topology = topology_of(settings)
+        if not (topology.nodes and 0 <= rank < len(topology.places)):
+            raise ConfigError(f"distributed.nodes and distributed.parallel have no rank {rank}")
+        model = structs.replace(settings.model, path=topology.node_of(rank).artifact)
+        self._settings = structs.replace(settings, model=model) if model.path else settings
+        self._ranks, self._device = topology.ranks.count, topology.places[rank].device
+        self._rank = rank % self._ranks  # in its replica
+        self._inbox = queue.SimpleQueue[m.Message]()
+        self._reports = queue.SimpleQueue[Callable[[], m.Message]]()
+        self._link = Link(_connect(settings.distributed))
+        self._link.send(m.Hello(rank, key, facts.of_program(settings)))
+        for work in (self._listen, self._beat, self._report):
+            threading.Thread(target=self._guarded, args=[work], daemon=True).start()
+
+    def run(self) -> NoReturn:
+        self._guarded(self._work)
+        os._exit(0)
+
+    def _work(self) -> None:
+        self._expect(m.Welcome)
+        self._link.send(self._open())
+        runner = self._load(self._join(self._expect(m.Join)))
+        while not isinstance(message := self._inbox.get(), m.Stop):
+            self._obey(runner, message)
+        runner.wait()
+        jax.distributed.shutdown()
+
+    def _open(self) -> m.Opened:
+        """Converting starts JAX, which must start anew to join the others."""
+        platforms = jax.config.values["jax_platforms"]
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", 1)
+        with_drafter(open_model(self._settings.model), self._settings)
+        checkpoints = facts.of_checkpoints(self._settings)
+        jax.extend.backend.clear_backends()
+        jax.config.update("jax_platforms", platforms)
+        with machine.listen(host := self._link.socket.getsockname()[0], 0) as probe:
+            address = f"{f'[{host}]' if ':' in host else host}:{probe.getsockname()[1]}"
+        return m.Opened(checkpoints, machine.identity(), address)
+
+    def _join(self, join: m.Join) -> int:
+        timeouts = self._settings.distributed
+        jax.config.update("jax_enable_preemption_service", False)  # it would catch SIGTERM
+        jax.distributed.initialize(
+            join.address,
+            self._ranks,
+            self._rank,
+            [self._device],
+            cluster_detection_method="deactivate",
+            initialization_timeout=1 + timeouts.connect_timeout // 1000,
+            shutdown_timeout_seconds=1 + timeouts.shutdown_timeout // 1000,
+            coordinator_bind_address=join.address,
+        )
+        return join.neighbours
+
+    def _load(self, neighbours: int) -> Runner:
+        peers = sorted(jax.devices(), key=lambda device: device.process_index)
+        device = replace(find_device(0, neighbours), peers=tuple(peers))
+        self._link.send(m.Joined(device.kind))
+        load, engine = self._expect(m.Load), self._settings.engine
+        share = max(1, machine.usable_cores() // neighbours) if device.platform == "cpu" else None
+        engine = structs.replace(
+            engine,
+            threads=engine.threads or (share if engine.kernels != "reference" else None),
+            max_adapters=load.max_adapters,
+            max_adapter_rank=load.max_adapter_rank,
+        )
+        settings = structs.replace(self._settings, engine=engine, adapters={})
+        plan = plan_for(settings, device=replace(device, memory=load.memory))
+        timed = settings.observability.gpu_timing and not self._rank
+        runner = Runner(plan, compile_all=load.compile_all, timed=timed)
+        self._link.send(m.Loaded(facts.of_plan(plan), plan.blocks, plan.max_context))
+        log.info("%s", plan.describe())
+        return runner
+
+    def _obey(self, runner: Runner, message: m.Message) -> None:
+        match message:
+            case m.Forward(chunks, copies):
+                drafts = runner.forward(chunks, copies)
+                if has_unknown_drafts(chunks) and not self._rank:
+                    self._reports.put(lambda: m.Drafted(drafts))
+            case m.Choose():
+                launched = runner.choose(picks_in(message))
+                if not self._rank:
+                    self._reports.put(partial(_chosen, launched))
+            case m.Commit(accepted):
+                runner.commit(accepted)
+            case m.WriteAdapter(slot, weights):
+                runner.write_adapter(slot, weights)
+
+    def _expect(self, kind: type[M]) -> M:
+        if not isinstance(message := self._inbox.get(), kind):
+            leave(f"node 0 has sent {type(message).__name__} in place of {kind.__name__}")
+        return message
+
+    def _listen(self) -> None:
+        try:
+            while not isinstance(message := self._link.receive(), m.Fault):
+                self._inbox.put(message)
+            leave(message.reason)
+        except Broken as fault:
+            leave(f"node 0 {fault}")
+
+    def _beat(self) -> None:
+        while True:
+            time.sleep(HEARTBEAT_SECONDS)
+            self._link.send(m.Heartbeat())
+
+    def _report(self) -> None:
+        """Waits for each step here, so that the next can be launched meanwhile."""
+        while True:
+            self._link.send(self._reports.get()())
+
+    def _guarded(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            log.debug("A rank has failed", exc_info=True)
+            self._link.send(
+                m.Fault(reason := str(error) if isinstance(error, Error) else repr(error))
+            )
+            leave(reason)
+
+
+def _chosen(launched: Launched) -> m.Chosen:
+    return m.Chosen(list(launched.results()))
+
+
+def _connect(settings: Distributed) -> socket.socket:
+    """Node 0 may not be listening yet."""
+    host, port = settings.control_host or "127.0.0.1", settings.control_port
+    deadline = time.monotonic() + settings.connect_timeout / 1000
+    while True:
+        try:
+            connection = socket.create_connection((host, port), max(1, deadline - time.monotonic()))
+        except (OSError, UnicodeError) as error:
+            if time.monotonic() > deadline:
+                raise ConfigError(
+                    f"cannot reach node 0 at {host}:{port} within distributed.connect_timeout: "
+                    f"{error}"
+                ) from None
+            time.sleep(0.2)
+        else:
+            connection.settimeout(None)
+            return connection

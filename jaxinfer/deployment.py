@@ -1,0 +1,74 @@
+"""From settings to a running engine, on this process's devices or on workers."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from jaxinfer.assembly import plan_for, proposer_for, router_for, schedulers_for
+from jaxinfer.cluster.coordinator import gather
+from jaxinfer.cluster.remote import Remote
+from jaxinfer.cluster.topology import Topology, topology_of
+from jaxinfer.config import Settings
+from jaxinfer.device import Device, find_replicas, provide_devices
+from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.lanes import Lanes
+from jaxinfer.engine.loop import Loop
+from jaxinfer.runtime.plan import Plan
+from jaxinfer.runtime.runner import Runner
+from jaxinfer.runtime.steps import Steps
+
+log = logging.getLogger(__name__)
+
+
+def needs_workers(topology: Topology) -> bool:
+    """Also for ranks on a CPU, if it is too late to ask JAX for more devices."""
+    devices = 1 + max(place.device for place in topology.places)
+    return bool(topology.nodes) or (len(topology.places) > 1 and not provide_devices(devices))
+
+
+def devices_for(topology: Topology) -> list[Device]:
+    """One for each replica."""
+    return find_replicas([[topology.places[n].device for n in r] for r in topology.replicas])
+
+
+class Deployment:
+    """In two parts, so that a mistake about the model can be found before it is loaded."""
+
+    def __init__(self, settings: Settings, *, compile_all: bool) -> None:
+        self._settings, self._compile_all = settings, compile_all
+        self._topology = topology = topology_of(settings)
+        self._closing, self._crew = ExitStack(), None
+        self.close: Callable[[], None] = self._closing.close
+        if needs_workers(topology):
+            self._crew, self.plan = gather(settings, topology, compile_all=compile_all)
+            self._closing.callback(self._crew.close)
+        else:
+            self._devices = devices_for(topology)
+            self.plan: Plan = plan_for(settings, device=self._devices[0])
+            log.info("%s", self.plan.describe())
+
+    def start(self) -> Engine:
+        settings, plan = self._settings, self.plan
+        lanes = [Lanes(schedulers_for(settings, plan)) for _ in self._topology.replicas]
+        pairs = zip(self._replicas(), lanes, strict=True)
+        loops = [Loop(steps, its_lanes, proposer_for(plan)) for steps, its_lanes in pairs]
+        engine = Engine(loops, router_for(settings, plan), plan.bank.slots)
+        self._closing.callback(engine.close)
+        if crew := self._crew:
+
+            def stop(reason: str) -> None:
+                log.error("The engine has stopped: %s", reason)
+                engine.stop(f"the engine has stopped: {reason}")
+
+            self._closing.callback(crew.close)  # first, as the engine may be waiting for a worker
+            crew.on_loss = stop
+            if crew.ended:
+                stop(crew.ended)
+        return engine
+
+    def _replicas(self) -> Sequence[Steps]:
+        if self._crew:
+            return [Remote(self._crew, ranks) for ranks in self._topology.replicas]
+        how = {"compile_all": self._compile_all, "timed": self._settings.observability.gpu_timing}
+        return [Runner(replace(self.plan, device=device), **how) for device in self._devices]

@@ -1,0 +1,100 @@
+"""What the fronts see of a model: one engine, however many replicas and lanes it has."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple
+from functools import partial
+from typing import NamedTuple
+
+from jaxinfer.engine.adapters import Slots
+from jaxinfer.engine.jobs import Beams, Generation
+from jaxinfer.engine.loop import Counters, Loop
+from jaxinfer.engine.request import Listener, Request
+from jaxinfer.engine.routing import Router
+from jaxinfer.engine.scheduler import Scheduler
+from jaxinfer.errors import RequestError
+from jaxinfer.runtime.bank import LowRank
+
+
+class Usage(NamedTuple):
+    running: int
+    waiting: int
+    blocks: int
+    used: int
+    kept: int  # only for reuse
+    host_blocks: int
+    host_used: int
+    restored: int  # since the start, as is the next
+    preemptions: int
+
+    @staticmethod
+    def of(scheduler: Scheduler) -> "Usage":
+        pool, host = scheduler.pool, scheduler.contexts.shelves
+        queues = len(scheduler.running), len(scheduler.waiting)
+        blocks = pool.size, pool.size - pool.available, pool.available - pool.free
+        away = host.host_size, host.host_used, host.restored
+        return Usage(*queues, *blocks, *away, scheduler.preemptions)
+
+
+class Engine:
+    """Any thread may use it."""
+
+    def __init__(self, loops: Sequence[Loop], router: Router, adapter_slots: int) -> None:
+        self._loops, self._router, self.adapters = loops, router, Slots(adapter_slots)
+        self._lanes = [(loop, scheduler) for loop in loops for scheduler in loop.lanes.schedulers]
+        self.schedulers = [scheduler for _, scheduler in self._lanes]
+        self._admitting, self._loading = threading.Lock(), threading.Lock()
+
+    @property
+    def stopped(self) -> str | None:
+        """Why, once it has."""
+        return next(filter(None, (loop.stopped for loop in self._loops)), None)
+
+    @property
+    def counters(self) -> Counters:
+        return Counters(*map(sum, zip(*(astuple(n.counters) for n in self._loops), strict=True)))
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(*map(sum, zip(*map(Usage.of, self.schedulers), strict=True)))
+
+    def submit(self, request: Request, *listeners: Listener) -> Callable[[], None]:
+        """Returns a function that cancels the request, which must fit the context.
+
+        A beam search takes a listener for each sequence that it is to return, and all else one.
+        """
+        with self._admitting:
+            if (reason := self.stopped) is not None:
+                self.stop(reason)
+            if (adapter := request.adapter) and adapter not in self.adapters.loaded.values():
+                raise RequestError(f"the adapter {adapter.name!r} has been unloaded")
+            loads = [len(loop.open[scheduler]) for loop, scheduler in self._lanes]
+            loop, scheduler = self._lanes[self._router.choose(request, loads)]
+            loop.add(job := (Beams if request.beams else Generation)(request, listeners, scheduler))
+        return partial(loop.cancel, job)
+
+    def load_adapter(self, name: str, weights: Mapping[str, LowRank]) -> None:
+        with self._loading:
+            adapter = self.adapters.vacancy(name)
+            for loop in self._loops:
+                loop.call(lambda steps: steps.write_adapter(adapter.slot, weights))
+            self.adapters.add(adapter)
+
+    def unload_adapter(self, name: str) -> None:
+        with self._loading, self._admitting:
+            adapter = self.adapters.get(name)
+            jobs = (job for loop, scheduler in self._lanes for job in list(loop.open[scheduler]))
+            if any(job.request.adapter == adapter and not job.is_over for job in jobs):
+                raise RequestError(f"the adapter {name!r} is in use by a request")
+            self.adapters.remove(adapter)
+
+    def stop(self, reason: str) -> None:
+        """Fails the requests in progress, and all later ones."""
+        for loop in self._loops:
+            loop.stop(reason)
+
+    def close(self) -> None:
+        """Also waits until the devices' memory is free."""
+        self.stop("the model has been closed")
+        for loop in self._loops:
+            loop.join()

@@ -1,0 +1,57 @@
+"""The ranks that run one copy of a model together, and what they exchange while they do.
+
+All run the same program. They form `pp` stages of `tp` ranks. A stage has a run of the layers, and
+each of its ranks has a share of every one. Between layers, each has the whole hidden state.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+AXES = STAGES, SHARES = "pp", "tp"
+
+
+@dataclass(frozen=True)
+class Ranks:
+    tp: int = 1
+    ep: int = 1  # of a stage's ranks, so many groups have different experts
+    adp: int = 1  # and so many have the caches of different requests
+    pp: int = 1
+    layers: int = 1
+
+    @property
+    def count(self) -> int:
+        return self.pp * self.tp
+
+    def stage_of(self, layer: int) -> int:
+        return layer * self.pp // self.layers
+
+    def group(self, groups: int) -> Any:
+        """Which this rank is in, if its stage is cut into so many."""
+        return lax.axis_index(SHARES) // (self.tp // groups) if groups > 1 else 0
+
+    def total(self, x: Array) -> Array:
+        """Over the ranks of a stage, as are the next two."""
+        return lax.psum(x, SHARES) if self.tp > 1 else x
+
+    def side_by_side(self, x: Array) -> Array:
+        return lax.all_gather(x, SHARES, axis=1, tiled=True) if self.tp > 1 else x
+
+    def agreed(self, tokens: Array) -> Array:
+        """Where rounding might lead two ranks to different ones."""
+        return lax.pmax(tokens, SHARES) if self.tp > 1 else tokens
+
+    def is_stage(self, stage: int) -> Array:
+        return lax.axis_index(STAGES) == stage
+
+    def handed_on(self, x: Array, stage: int) -> Array:
+        """From that stage to the next."""
+        return lax.ppermute(x, STAGES, [(stage, (stage + 1) % self.pp)])
+
+    def broadcast(self, x: Array, stage: int) -> Array:
+        return lax.psum(jnp.where(self.is_stage(stage), x, 0), STAGES)
+
+
+ALONE = Ranks()

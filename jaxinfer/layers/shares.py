@@ -1,0 +1,82 @@
+"""How the logical axes of a module's weights are shared out among the ranks of a stage.
+
+All ranks have shares of one size, so some may hold padding, which is zeros.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxinfer.layers.ranks import Ranks
+
+PADDING = -1
+
+
+@dataclass(frozen=True)
+class Shares:
+    total: int  # units of the axis, such as heads
+    held: NDArray[Any]  # [ranks, size] the units that each rank has
+
+    @classmethod
+    def even(cls, total: int, ranks: int, multiple: int = 1) -> Self:
+        size = -(-total // (ranks * multiple)) * multiple
+        held = np.arange(ranks * size).reshape(ranks, size)
+        return cls(total, np.where(held < total, held, PADDING))
+
+    @classmethod
+    def end_to_end(cls, parts: Sequence["Shares"]) -> Self:
+        firsts = np.cumsum([0, *(part.total for part in parts)])
+        held = [_shifted(part.held, first) for part, first in zip(parts, firsts, strict=False)]
+        return cls(int(firsts[-1]), np.hstack(held))
+
+    @property
+    def size(self) -> int:
+        return self.held.shape[1]
+
+    def times(self, width: int) -> "Shares":
+        """With each unit as so many smaller ones."""
+        return Shares(self.total * width, nested(self.held, np.arange(width)[None], width))
+
+    def in_each_of(self, groups: int) -> "Shares":
+        """With every group of ranks sharing out the whole."""
+        return Shares(self.total, np.tile(self.held, (groups, 1)))
+
+
+def nested(outer: NDArray[Any], inner: NDArray[Any], width: int) -> NDArray[Any]:
+    """For each rank, its `inner` places within each of its `outer` units of that width."""
+    outer, inner = outer[:, :, None], inner[:, None, :]
+    places = np.where((outer < 0) | (inner < 0), PADDING, outer * width + inner)
+    return places.reshape(len(places), -1)
+
+
+def _shifted(held: NDArray[Any], by: int) -> NDArray[Any]:
+    return np.where(held < 0, PADDING, held + by)
+
+
+def share_heads(ranks: Ranks, heads: int, keys: int) -> tuple[Shares, Shares]:
+    """Neighbouring heads have a head of keys in common, and a rank needs it whole.
+
+    If there are fewer of those than ranks, several ranks have the same one.
+    """
+    count, group = ranks.tp // ranks.adp, heads // keys
+    copies = max(1, count // keys)
+    taken = Shares.even(keys * copies, count).held
+    key_heads = np.where(taken < 0, PADDING, taken // copies)
+    within = Shares.even(group, copies).held[np.arange(count) % copies]
+    shares = Shares(heads, nested(key_heads, within, group)), Shares(keys, key_heads)
+    return shares[0].in_each_of(ranks.adp), shares[1].in_each_of(ranks.adp)
+
+
+class Divider(Protocol):
+    """A module's `divide` takes one, shrinks the module, and gives its shares by axis name."""
+
+    ranks: Ranks
+
+    def columns(self, matrix: Any, count: int) -> Shares:
+        """The inputs of a module with a `weight`, among so many ranks, as it is best cut."""
+
+
+Division = dict[str, Shares]

@@ -1,0 +1,73 @@
+"""Running one rank's program on all ranks, some of which other processes may have.
+
+On the devices, every array is each rank's own, and together they lie end to end. What a program
+takes from the host as a NumPy array goes to all ranks alike.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.stages import Lowered
+
+from jaxinfer.device import Device
+from jaxinfer.layers.ranks import AXES, Ranks
+
+
+class Mesh:
+    def __init__(self, device: Device, ranks: Ranks) -> None:
+        self._count = ranks.count
+        self._own = self._common = device.sharding
+        self.here = {0: device.handle}  # the devices of this process, by rank
+        if ranks.count > 1:
+            mesh = jax.sharding.Mesh(np.reshape(device.peers, (ranks.pp, ranks.tp)), AXES)
+            self._own = NamedSharding(mesh, PartitionSpec(AXES))
+            self._common = NamedSharding(mesh, PartitionSpec())
+            process = device.handle.process_index
+            self.here = {n: d for n, d in enumerate(device.peers) if d.process_index == process}
+
+    def lower(self, function: Callable[..., Any], arguments: Any, donate: Sequence[int]) -> Lowered:
+        placed = jax.tree.map(self._placed, arguments)
+        if isinstance(own := self._own, NamedSharding):
+            specs = jax.tree.map(lambda x: x.sharding.spec, placed)
+            each = partial(jax.shard_map, mesh=own.mesh, out_specs=own.spec, check_vma=False)
+            function = each(function, in_specs=specs)
+        return jax.jit(function, donate_argnums=donate, out_shardings=own).lower(*placed)
+
+    def _placed(self, x: Any) -> ShapeDtypeStruct:
+        if isinstance(x, np.ndarray | np.generic):
+            return ShapeDtypeStruct(x.shape, x.dtype, sharding=self._common)
+        return ShapeDtypeStruct(self._whole(x.shape), x.dtype, sharding=self._own)
+
+    def _whole(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape[0] * self._count, *shape[1:]
+
+    def as_one_rank(self, results: Any) -> Any:
+        """The shapes of a compiled program's results."""
+        return jax.tree.map(
+            lambda x: ShapeDtypeStruct((x.shape[0] // self._count, *x.shape[1:]), x.dtype), results
+        )
+
+    def join(self, parts: Sequence[Any]) -> Array:
+        """From an array for each rank that is here."""
+        pairs = zip(parts, self.here.values(), strict=True)
+        placed = [jax.device_put(part, device, may_alias=True) for part, device in pairs]
+        if self._count == 1:
+            return placed[0]
+        shape = self._whole(placed[0].shape)
+        return jax.make_array_from_single_device_arrays(shape, self._own, placed)
+
+    def split(self, array: Array) -> list[Array]:
+        """The inverse of `join`."""
+        if self._count == 1:
+            return [array]
+        by_device = {shard.device: shard.data for shard in array.addressable_shards}
+        return [by_device[device] for device in self.here.values()]
+
+    def first(self, array: Array) -> Array:
+        """For results that all ranks have alike."""
+        return self.split(array)[0]

@@ -1,0 +1,37 @@
+"""What the engine asks of a copy of the model, whether that runs here or in other processes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from jaxinfer.decoding.picks import Pick, Picked
+from jaxinfer.runtime.bank import LowRank
+from jaxinfer.runtime.work import Chunk, Copy
+
+
+class Launched(Protocol):
+    """A step that may still be running."""
+
+    @property
+    def is_done(self) -> bool: ...
+
+    def results(self) -> list[Picked]:
+        """Waits for it. Steps are read in order, and each once."""
+
+
+class Steps(Protocol):
+    """A step is launched in two parts.
+
+    Its forward pass needs nothing that the step before it chose, so the host works out penalties
+    and masks while that pass runs.
+    """
+
+    def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> list[list[int]]:
+        """Gives each chunk's drafts. It waits for a drafter, but not for the pass."""
+
+    def choose(self, picks: Sequence[Pick]) -> Launched:
+        """From the logits of the latest pass."""
+
+    def commit(self, accepted: Sequence[int]) -> None:
+        """Must follow a step with drafts, to say how many of each chunk's were accepted."""
+
+    def write_adapter(self, slot: int, adapter: Mapping[str, LowRank]) -> None: ...

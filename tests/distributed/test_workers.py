@@ -1,0 +1,236 @@
+"""Ranks in real processes."""
+
+import getpass
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import numpy as np
+import openai
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import jaxinfer
+from jaxinfer.cluster import crew, link
+from jaxinfer.cluster.messages import Fault, Hello
+from tests.distributed.test_modes import ENGINE, GREEDY, IDS, PROMPTS, greedy, save
+from tests.serve.conftest import serving
+from tests.support.adapters import save_adapter
+from tests.support.oracle import load_oracle, oracle_logits
+
+ASK = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def marked(mark):
+    """The processes with that in their environment, and the command line of each."""
+    found = {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if str(mark).encode() in (folder / "environ").read_bytes():
+                found[int(folder.name)] = (folder / "cmdline").read_text().split("\0")[:-1]
+    return found
+
+
+def worker_of(mark, rank):
+    return next(pid for pid, words in marked(mark).items() if words[-1:] == [f"--rank={rank}"])
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def write_config(path, model, nodes, *lines):
+    tables = [
+        "[[distributed.nodes]]\n"
+        + "".join(f"{key} = {json.dumps(value)}\n" for key, value in node.items())
+        for node in nodes
+    ]
+    head = [f"model.path = {json.dumps(str(model))}", "engine.max_concurrency = 1", *lines]
+    path.write_text("\n".join([*head, *tables]))
+    return path
+
+
+@pytest.fixture
+def sshd(tmp_path):
+    """Gives its address, and a PATH on which `ssh` has a key for it."""
+    if not (daemon := shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")):
+        pytest.skip("needs sshd: Debian's openssh-server")
+    for name in ("host", "user"):
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / name])
+    with suppress(OSError):
+        Path("/run/sshd").mkdir(exist_ok=True)  # which it needs as root
+    port, keys = free_port(), tmp_path / "user.pub"
+    options = [f"ListenAddress=127.0.0.1:{port}", f"AuthorizedKeysFile={keys}", "PidFile=none"]
+    options += ["StrictModes=no", "PasswordAuthentication=no", "UsePAM=yes"]
+    command = [daemon, "-De", "-f", "/dev/null", "-h", tmp_path / "host"]
+    (tmp_path / "known").write_text(f"[127.0.0.1]:{port} {(tmp_path / 'host.pub').read_text()}")
+    (client := tmp_path / "bin" / "ssh").parent.mkdir()
+    client.write_text(
+        f"#!/bin/sh\nexec {shutil.which('ssh')} -F /dev/null -i {tmp_path}/user "
+        f'-o UserKnownHostsFile={tmp_path}/known "$@"'
+    )
+    client.chmod(0o700)
+    flags = [f"-o{option}" for option in options]
+    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE) as process:
+        assert b"listening" in process.stderr.readline()
+        yield f"ssh://{getpass.getuser()}@127.0.0.1:{port}", f"{client.parent}:{os.environ['PATH']}"
+        process.terminate()
+
+
+def test_two_processes_serve_smollm_until_the_one_behind_sshd_is_killed(
+    smollm, sshd, cache, tmp_path
+):
+    mark, (address, path) = f"{tmp_path} $(false); 'mark'", sshd
+    remote = {"id": 1, "ssh": address, "worker": str(Path(sys.executable).with_name("jaxinfer"))}
+    remote |= {"environment.MARK": mark, "environment.JAXINFER_CACHE": str(cache)}
+    lines = ["engine.prefill_chunk = 128", "engine.precision = 'exact'"]
+    lines += ["distributed.parallel.tp = 2", "distributed.control_host = '127.0.0.1'"]
+    config = write_config(tmp_path / "two.toml", smollm, [{"id": 0}, remote], *lines)
+    with serving(config, tmp_path / "log", MARK=mark, PATH=path) as server:
+        said, create = server.log.read_text(), server.client().chat.completions.create
+        reply = create(model=smollm.name, messages=ASK, temperature=0, max_tokens=7)
+        assert reply.choices[0].message.content == "The capital of France is Paris."
+        assert "Compiling" not in server.log.read_text()[len(said) :]
+        held = re.findall(r"Rank \d: .* ([\d.]+) MiB of weights", said)
+        whole = (smollm / "model.safetensors").stat().st_size / 2**20
+        assert [0.5 <= float(size) / whole < 0.56 for size in held] == [True, True]
+        assert b"SSH_CONNECTION" in Path(f"/proc/{worker_of(mark, 1)}/environ").read_bytes()
+
+        endless = {"stream": True, "extra_body": {"ignore_eos": True}}
+        next(stream := create(model=smollm.name, messages=ASK, **endless))
+        next(stream)
+        os.kill(worker_of(mark, 1), signal.SIGKILL)
+        with pytest.raises(openai.APIError, match=r"the engine has stopped: rank \d on node"):
+            list(stream)
+        assert httpx.get(f"{server.url}/health").status_code == 503
+        wait_until(lambda: list(marked(mark)) == [server.process.pid])
+
+
+def test_killing_node_0_leaves_no_process(tiny, tmp_path):
+    script = f"import jaxinfer; m = jaxinfer.load('{tmp_path}/a.toml'); print(flush=True); input()"
+    write_config(tmp_path / "a.toml", tiny, [{"id": 0}], "distributed.parallel.pp = 2")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    environment = os.environ | {"MARK": (mark := f"{tmp_path} mark")}
+    with subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes) as node:
+        assert node.stdout.readline()
+        assert len(marked(mark)) == 3
+        node.kill()
+    wait_until(lambda: not marked(mark))
+
+
+def test_replicas_do_all_that_one_process_does_until_one_falls_silent(tmp_path, monkeypatch):
+    monkeypatch.setattr(crew, "SILENCE_SECONDS", 10)
+    oracle = load_oracle(model := save(tmp_path / "model", "qwen2"))
+    peft, mark = save_adapter(model, tmp_path / "lora"), f"{tmp_path} mark"
+    nodes = [{"id": 0, "environment": {"MARK": mark}}]
+    with jaxinfer.load(
+        model,
+        engine=ENGINE,
+        distributed={"parallel": {"dp": 2}, "nodes": nodes, "shutdown_timeout": "1s"},
+        adapters={"a": tmp_path / "lora"},
+        speculative={"backend": "draft", "model": model},
+    ) as llm:
+        outs = llm.generate_batch(PROMPTS, logprobs=2, **GREEDY)
+        assert [out.token_ids for out in outs] == greedy(oracle, PROMPTS)
+        assert all(out.timings.accepted_tokens and out.logprobs[0].top for out in outs)
+        assert all(scheduler.pool.free < 16 for scheduler in llm._pipeline.engine.schedulers)
+        np.testing.assert_allclose(llm.logits(IDS, adapter="a"), oracle_logits(peft, IDS), 0, 1e-3)
+        biased = llm.generate([1], regex="[ab]{5}", logit_bias={llm.tokenizer.encode("b")[0]: 99})
+        assert biased.text == "bbbbb"
+
+        os.kill(worker_of(mark, 1), signal.SIGSTOP)
+        with pytest.raises(jaxinfer.Error, match="rank 1 on node 0 has been silent"):
+            llm.generate_batch([[1], [2]], **GREEDY)
+    assert not marked(mark)
+
+
+@contextmanager
+def by_hand(config, rank, *flags):
+    command = [sys.executable, "-m", "jaxinfer", "worker", config, f"--rank={rank}", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def external(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXINFER_CLUSTER_KEY", "made-up")
+    lines = [f"distributed.control_port = {free_port()}", "distributed.connect_timeout = '300s'"]
+    return write_config(tmp_path / "a.toml", tiny, [{"id": 0, "worker": "external"}], *lines)
+
+
+def test_a_worker_started_by_hand_works_and_ends_cleanly(external, llm):
+    with by_hand(external, 0, "--set=engine.precision=exact") as worker:
+        with jaxinfer.load(external, engine={"precision": "exact"}) as served:
+            assert served.generate(IDS, **GREEDY).text == llm.generate(IDS, **GREEDY).text
+        assert worker.wait(60) == 0
+
+
+def test_a_worker_with_another_config_or_checkpoint_is_refused(external, tiny_copy):
+    weights = load_file(file := tiny_copy / "model.safetensors")
+    weights["model.layers.1.mlp.up_proj.weight"][3, 5] += 1
+    save_file(weights, file)
+    for flag, message in [
+        ("engine.kv_dtype=int8", "its engine.kv_dtype is 'int8', and that of node 0 is default"),
+        (f"model.path={tiny_copy}", "rank 0 on node 0 is refused: its checkpoint is"),
+    ]:
+        with by_hand(external, 0, f"--set={flag}") as worker:
+            with pytest.raises(jaxinfer.Error, match=message):
+                jaxinfer.load(external)
+            assert message in worker.stderr.read()
+            assert worker.wait() == 1
+
+
+def test_strangers_are_turned_away_and_another_version_is_refused(tiny):
+    settings = jaxinfer.config.Settings()
+    topology = jaxinfer.cluster.topology.topology_of(settings)
+    workers = crew.Crew(settings.distributed, topology, "key", {"jaxinfer version": "2"})
+
+    def answer(frame):
+        with socket.create_connection((workers.host, workers.port)) as connection:
+            connection.sendall(frame)
+            with suppress(link.Broken):
+                return link.Link(connection).receive()
+
+    assert answer(b"GET / HTTP/1.1\r\n\r\n") is None
+    assert "another JAXINFER_CLUSTER_KEY" in answer(link.encode(Hello(0, "other", {}))).reason
+    assert "not wanted" in answer(link.encode(Hello(1, "key", {}))).reason
+    assert not workers.ended
+    assert answer(link.encode(Hello(0, "key", {"jaxinfer version": "1"}))) == Fault(
+        "rank 0 on node 0 is refused: its jaxinfer version is 1, and that of node 0 is 2"
+    )
+    workers.close()
+
+
+@pytest.mark.parametrize(
+    ("worker", "message"),
+    [
+        ("external", "rank 0 on node 0 did not connect .* within distributed.connect_timeout"),
+        ("/no/such/worker", "cannot start rank 0: /no/such/worker: No such file"),
+        ("ls", "rank 0 on node 0 has exited with status 2: "),
+    ],
+)
+def test_a_worker_that_never_comes(tiny, worker, message):
+    asked = {"nodes": [{"id": 0, "worker": worker}], "control_port": free_port()}
+    asked["connect_timeout"] = "200ms" if worker == "external" else "60s"
+    with pytest.raises(jaxinfer.Error, match=message):
+        jaxinfer.load(tiny, distributed=asked)
