@@ -46,7 +46,7 @@ def read_adapter(folder: Path, family: Family, model: LanguageModel) -> dict[str
     """By the names of our modules, with the scale folded in."""
     config, stored = _open(folder)
     names, linears = family.safetensors_names, adaptable(model)
-    stacks, adapter = their_names(model, names), {}
+    stacks, adapter = their_names(model, names), dict[str, LowRank]()
     for theirs, halves in stored.items():
         name = f"{text_name(theirs)}.weight"
         ours = [

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from jaxinfer.checkpoint import Bundle, TensorInfo
 from jaxinfer.errors import ModelError
 from jaxinfer.models import find_family
-from jaxinfer.quant import NVFP4, Affine, Float8, Floats, Format, Tensor
+from jaxinfer.quant import NVFP4, Affine, Float8, Format, Tensor
 from jaxinfer.quant.quantize import quantize
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ _FORMATS: dict[str, tuple[Format, Format]] = {
 
 
 def quantized(bundle: Bundle, name: str) -> Bundle:
-    if not all(isinstance(tensor.format, Floats) for tensor in bundle.tensors.values()):
+    if bundle.is_packed:
         raise ModelError(f"{bundle.info.name} is quantized already: start from a float model")
     possible = find_family(bundle.info.family).build(bundle.info.config).possible_weights()
     declared = {name: weight for name, weight in possible.items() if name in bundle.tensors}

@@ -13,6 +13,7 @@ from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.quantizing import quantized
 from jaxinfer.layers.weights import declared_weights
 from jaxinfer.quant import Floats, Format, Tensor
+from jaxinfer.quant.pieces import take
 from jaxinfer.quant.quantize import quantize
 
 _FLOATS = Floats("bfloat16")
@@ -31,7 +32,7 @@ def random_bundle(name: str, config_json: dict[str, Any], packing: str | None = 
     return dataclasses.replace(
         bundle,
         read_tensors=lambda: ((name, make(name)) for name in tensors),
-        opener=make,
+        cutter=lambda name, piece: take(make(name), piece),
         checksum="random",
     )
 

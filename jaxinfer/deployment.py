@@ -14,7 +14,6 @@ from jaxinfer.device import Device, find_replicas, provide_devices
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.lanes import Lanes
 from jaxinfer.engine.loop import Loop
-from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.runtime.steps import Steps
 
@@ -45,7 +44,7 @@ class Deployment:
             self._closing.callback(self._crew.close)
         else:
             self._devices = devices_for(topology)
-            self.plan: Plan = plan_for(settings, device=self._devices[0])
+            self.plan = plan_for(settings, device=self._devices[0])
             log.info("%s", self.plan.describe())
 
     def start(self) -> Engine:

@@ -20,6 +20,7 @@ from jaxinfer.errors import ConfigError
 log = logging.getLogger(__name__)
 
 _TARGETS = Path(__file__).with_name("targets")
+_PATIENCE = "--xla_cpu_collective_call_terminate_timeout_seconds"
 # JAX's share of a GPU, by its new name and its old one. Setting both is an error.
 _FRACTION_NAMES, _DEFAULT_FRACTION = (
     ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"],
@@ -65,6 +66,8 @@ class Device:
 def provide_devices(count: int) -> bool:
     """A CPU is as many devices as JAX is asked for before it starts. False if it is too few."""
     flags = os.environ.get("XLA_FLAGS", "")
+    if _PATIENCE not in flags:  # XLA would abort the process after a stage has waited for 40 s
+        os.environ["XLA_FLAGS"] = f"{flags} {_PATIENCE}=86400".strip()
     if jax.config.values["jax_num_cpu_devices"] < count and "platform_device_count" not in flags:
         with suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)

@@ -27,13 +27,13 @@ def fingerprint(device: Device) -> str:
 
 
 def source_digest() -> str:
-    """Of what is traced, which is the same on any machine."""
-    return digest([path.read_bytes() for path in _sources()])
+    """Of the Python that a worker runs, which is the same on any machine."""
+    return digest([path.read_bytes() for path in _sources([*_TRACED, "checkpoint", "cluster"])])
 
 
-def _sources() -> list[Path]:
+def _sources(names: list[str]) -> list[Path]:
     root = Path(jaxinfer.__file__).parent
-    folders = [*(root / name for name in _TRACED), Path(pallas_kernels.__file__).parent]
+    folders = [*(root / name for name in names), Path(pallas_kernels.__file__).parent]
     return [path for folder in folders for path in sorted(folder.rglob("*.py"))]
 
 
@@ -41,6 +41,6 @@ def _sources() -> list[Path]:
 def _code() -> bytes:
     code = hashlib.sha256()
     libraries = [path for folder in jaxinfer.__path__ for path in Path(folder).glob("*.ffi.so")]
-    for path in [*_sources(), *libraries]:
+    for path in [*_sources(_TRACED), *libraries]:
         code.update(path.read_bytes())
     return code.digest()

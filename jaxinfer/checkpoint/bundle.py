@@ -7,7 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct, structs
 
-from jaxinfer.quant import Format, Tensor
+from jaxinfer.quant import Floats, Format, Tensor
+from jaxinfer.quant.pieces import Piece, take
 from jaxinfer.quant.tensor import total_bytes
 
 T = TypeVar("T")
@@ -61,14 +62,17 @@ class Bundle:
     read_tensors: Callable[[], Iterator[tuple[str, Tensor]]]  # holding few at a time
     tokenizer_json: str | None = None
     chat_template: str | None = None
-    opener: Callable[[str], Tensor] | None = None  # if its source can go straight to a tensor
+    cutter: Callable[[str, Piece], Tensor] | None = None  # if its source can go straight to one
     checksum: str | None = None
 
-    def open_tensor(self, name: str) -> Tensor:
-        """Its parts may be left on disk, for `pieces.take` to read."""
-        if self.opener:
-            return self.opener(name)
-        return next(tensor for its_name, tensor in self.read_tensors() if its_name == name)
+    @property
+    def is_packed(self) -> bool:
+        return not all(isinstance(tensor.format, Floats) for tensor in self.tensors.values())
+
+    def read_piece(self, name: str, piece: Piece) -> Tensor:
+        if self.cutter:
+            return self.cutter(name, piece)
+        return take(next(tensor for n, tensor in self.read_tensors() if n == name), piece)
 
     def with_info(self, **changes: Any) -> "Bundle":
         return replace(self, info=structs.replace(self.info, **changes))
@@ -88,7 +92,7 @@ class Bundle:
             self,
             tensors=dict(rename(self.tensors.items())),
             read_tensors=lambda: rename(self.read_tensors()),
-            opener=lambda name: self.open_tensor(former[name]),
+            cutter=lambda name, piece: self.read_piece(former[name], piece),
         )
 
     def joined(self, other: "Bundle", prefix: str) -> "Bundle":
@@ -98,5 +102,5 @@ class Bundle:
             self,
             tensors=self.tensors | other.tensors,
             read_tensors=lambda: chain(self.read_tensors(), other.read_tensors()),
-            opener=lambda name: (other if name in other.tensors else self).open_tensor(name),
+            cutter=lambda n, piece: (other if n in other.tensors else self).read_piece(n, piece),
         )

@@ -13,6 +13,7 @@ from jaxinfer.checkpoint.bundle import Bundle, ModelInfo, TensorInfo
 from jaxinfer.errors import ModelError
 from jaxinfer.machine import release_freed_memory
 from jaxinfer.quant import Tensor
+from jaxinfer.quant.pieces import Piece, take
 from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.storage import digest, folder_size, published
 
@@ -108,17 +109,17 @@ def read_checkpoint(folder: Path) -> Bundle:
 
     homes = {name: n for n, shard in enumerate(manifest.shards) for name in shard.tensors}
 
-    def open_tensor(name: str) -> Tensor:
+    def read_piece(name: str, piece: Piece) -> Tensor:
         info, path = manifest.tensors[name], folder.absolute() / "weights" / str(homes[name])
         try:
             parts = {part: open_array(path, name, part) for part in info.format.parts(info.shape)}
-            return _checked(name, info, parts)
+            return take(_checked(name, info, parts), piece)
         except (OSError, ValueError) as error:
             raise _damaged(folder, error) from None
 
     texts = tokenizer, template
     return Bundle(
-        manifest.model, manifest.tensors, read_tensors, *texts, open_tensor, manifest.checksum
+        manifest.model, manifest.tensors, read_tensors, *texts, read_piece, manifest.checksum
     )
 
 

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -11,7 +12,9 @@ import typer
 
 from jaxinfer.cli.arguments import Overrides, read_settings
 from jaxinfer.cluster.messages import Orders
+from jaxinfer.cluster.topology import topology_of
 from jaxinfer.cluster.worker import Worker, leave
+from jaxinfer.config import file_layer, flag_layer, read_config
 from jaxinfer.console import start_logging
 from jaxinfer.errors import ConfigError
 
@@ -26,7 +29,12 @@ def worker(
         orders = _read_orders()
         start_logging(orders.settings.logging.level or "warning")
     else:
-        settings = read_settings(config, overrides, log_level="info")
+        layers = file_layer(Path(config).expanduser()), flag_layer(overrides or [])
+        topology = topology_of(read_config(*layers).settings)
+        if not (topology.nodes and 0 <= rank < len(topology.places)):
+            raise ConfigError(f"distributed.nodes and distributed.parallel have no rank {rank}")
+        own = {"model.path": topology.node_of(rank).artifact or None}
+        settings = read_settings(config, overrides, own, log_level="info")
         orders = Orders(settings, os.environ.get("JAXINFER_CLUSTER_KEY", ""))
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a collective would never return to Python
     Worker(orders.settings, rank, orders.key).run()

@@ -70,7 +70,6 @@ def _settings_for(settings: Settings, topology: Topology, rank: int, crew: Crew)
         nodes=tuple({n.id: Node(n.id) for n in nodes}.values()),
         ranks=tuple(topology.places),
     )
-    level = logging.getLevelName(max(log.getEffectiveLevel(), logging.DEBUG)).lower()
     return Settings(
         Model(
             node.artifact or model.path,
@@ -80,7 +79,7 @@ def _settings_for(settings: Settings, topology: Topology, rank: int, crew: Crew)
         ),
         structs.replace(settings.engine, device=0),
         speculative=settings.speculative,
-        logging=Logging(level if level in ("debug", "info") else "warning"),
+        logging=Logging("debug" if log.isEnabledFor(logging.DEBUG) else "info"),
         distributed=distributed,
         observability=settings.observability,
     )
@@ -98,7 +97,7 @@ def _join(crew: Crew, topology: Topology, checkpoints: Mapping[str, str]) -> Non
 
 def _load(crew: Crew, topology: Topology, settings: Settings, compile_all: bool) -> Plan:
     ranks, engine = range(len(topology.places)), with_adapters(settings)
-    kinds = (crew.expect(rank, Joined).device for rank in ranks)
+    kinds = (joined.device for joined in crew.from_all(Joined, "reach the other ranks"))
     least = min(kinds, key=lambda kind: kind.memory)
     adapters = engine.max_adapters or 0, engine.max_adapter_rank or 1
     crew.tell(ranks, Load(least.memory, *adapters, compile_all))

@@ -17,7 +17,7 @@ from jaxinfer.cluster.link import SILENCE_SECONDS, Broken, Link, encode
 from jaxinfer.cluster.messages import Fault, Heartbeat, Hello, Message, Orders, Stop, Welcome
 from jaxinfer.cluster.topology import Topology
 from jaxinfer.config.schema import Distributed
-from jaxinfer.errors import ConfigError, EngineStopped
+from jaxinfer.errors import EngineStopped
 from jaxinfer.machine import listen
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 M = TypeVar("M", bound=Message)
 
 _HELLO_BYTES = 2**16
+_EXIT_SECONDS = 0.25
 
 
 class Crew:
@@ -51,16 +52,7 @@ class Crew:
         self._processes.append(Process(node, rank, orders, partial(self.lose, rank)))
 
     def await_all(self) -> None:
-        deadline = time.monotonic() + self._settings.connect_timeout / 1000
-        try:
-            for rank in range(len(self._inboxes)):
-                self.expect(rank, Hello, max(0, deadline - time.monotonic()))
-        except queue.Empty:
-            absent = (rank for rank in range(len(self._inboxes)) if rank not in self._links)
-            raise ConfigError(
-                f"{', '.join(map(self.name, absent))} did not connect to {self.host}:{self.port} "
-                "within distributed.connect_timeout"
-            ) from None
+        self.from_all(Hello, f"connect to {self.host}:{self.port}")
         self._stop_listening()
 
     def name(self, rank: int) -> str:
@@ -77,16 +69,25 @@ class Crew:
     def has_mail(self, rank: int) -> bool:
         return not self._inboxes[rank].empty()
 
-    def receive(self, rank: int, timeout: float | None = None) -> Message:
-        if self.ended or (message := self._inboxes[rank].get(timeout=timeout)) is None:
-            raise EngineStopped(self.ended)
-        return message
+    def receive(self, rank: int, seconds: float | None = None, late: str = "") -> Message:
+        """If it takes longer, the rank is lost for the reason `late`."""
+        with suppress(queue.Empty):
+            if not self.ended and (message := self._inboxes[rank].get(timeout=seconds)) is not None:
+                return message
+        self.lose(rank, late)
+        raise EngineStopped(self.ended)
 
-    def expect(self, rank: int, kind: type[M], timeout: float | None = None) -> M:
-        if not isinstance(message := self.receive(rank, timeout), kind):
+    def expect(self, rank: int, kind: type[M], seconds: float | None = None, late: str = "") -> M:
+        if not isinstance(message := self.receive(rank, seconds, late), kind):
             self.lose(rank, f"has sent {type(message).__name__} in place of {kind.__name__}")
             raise EngineStopped(self.ended)
         return message
+
+    def from_all(self, kind: type[M], task: str) -> list[M]:
+        deadline = time.monotonic() + self._settings.connect_timeout / 1000
+        late = f"did not {task} within distributed.connect_timeout"
+        ranks = range(len(self._inboxes))
+        return [self.expect(n, kind, max(0, deadline - time.monotonic()), late) for n in ranks]
 
     def lose(self, rank: int, how: str) -> None:
         if self._end(reason := f"{self.name(rank)} {how}"):
@@ -178,13 +179,15 @@ class Crew:
         raise Broken(fault)
 
     def _read(self, rank: int, link: Link, message: Message) -> None:
+        """If a process has ended, how it did says more than a closed link or a peer's fault."""
         try:
-            while True:
-                if isinstance(message, Fault):
-                    self.lose(rank, f"has failed: {message.reason:.1000}")
-                elif not isinstance(message, Heartbeat):
+            while not isinstance(message, Fault):
+                if not isinstance(message, Heartbeat):
                     self._inboxes[rank].put(message)
                 message = link.receive()
+            how, patience = f"has failed: {message.reason:.1000}", 2 * _EXIT_SECONDS
         except Broken as fault:
-            self.lose(rank, str(fault))
-            link.hang_up()
+            how, patience = str(fault), _EXIT_SECONDS
+        link.hang_up()
+        time.sleep(0 if self.ended else patience)
+        self.lose(rank, how)

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from importlib.metadata import version
 
-import jax
-
 from jaxinfer.checkpoint import checksum
 from jaxinfer.config.loading import shown_values
 from jaxinfer.config.schema import Settings
@@ -14,7 +12,7 @@ from jaxinfer.runtime.plan import Plan
 from jaxinfer.sources import open_model
 from jaxinfer.storage import digest
 
-_SHAPING = ("engine.", "speculative.", "distributed.parallel.", "model.quantize", "model.random")
+_SHAPING = ("engine.", "speculative.", "distributed.parallel.", "model.random_weights")
 # These concern one rank or node 0 alone, or name a file, or follow from node 0's [adapters].
 _FREE = """
     engine.device engine.threads engine.batching engine.max_pending_requests engine.pending_timeout
@@ -23,7 +21,7 @@ _FREE = """
 
 
 def of_program(settings: Settings) -> dict[str, str]:
-    versions = {"jaxinfer version": version("jaxinfer"), "jax version": jax.__version__}
+    versions = {f"{name} version": version(name) for name in ("jaxinfer", "jax", "jaxlib")}
     keys = shown_values(settings).items()
     shaping = {n: value for n, value in keys if n.startswith(_SHAPING) and n not in _FREE.split()}
     return versions | {"jaxinfer source": source_digest()[:12]} | shaping

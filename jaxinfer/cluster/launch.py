@@ -20,6 +20,7 @@ from jaxinfer.errors import ConfigError
 log = logging.getLogger(__name__)
 
 _LOG_LINE = re.compile(r"\d\d:\d\d:\d\d (DEBUG|INFO|WARNING|ERROR|CRITICAL) (.*)")
+_LEVELS = logging.getLevelNamesMapping()
 
 
 def command_for(node: Node, rank: int) -> list[str]:
@@ -59,13 +60,16 @@ class Process:
             process.stdin.write(orders)
             process.stdin.flush()
         with process.stdout:
-            for line in filter(
-                None, (raw.decode(errors="replace").strip() for raw in process.stdout)
-            ):
-                level, text = found.groups() if (found := _LOG_LINE.match(line)) else ("INFO", line)
-                last.append(text := "".join(filter(str.isprintable, text)))
-                log.log(logging.getLevelNamesMapping()[level], "Rank %d: %s", self._rank, text)
-        ended(f"has exited with status {process.wait()}" + "".join(f": {s:.300}" for s in last))
+            for raw in process.stdout:
+                line = "".join(filter(str.isprintable, raw.decode(errors="replace"))).strip()
+                if found := _LOG_LINE.match(line):
+                    log.log(_LEVELS[found[1]], "Rank %d: %s", self._rank, found[2])
+                elif line and not line.startswith("[Gloo] Rank"):
+                    last.append(line)
+                    log.info("Rank %d: %s", self._rank, line)
+        status = process.wait()
+        how = f"has exited with status {status}" if status >= 0 else f"got signal {-status}"
+        ended(how + "".join(f": {line:.300}" for line in last))
 
     def release(self) -> None:
         """Tells it to end now."""

@@ -74,13 +74,13 @@ class Drafted(Message):
 
 
 class Choose(Message):
-    picks: list[tuple[list[float], ndarray | None, ndarray | None, Any, bool]]  # type: ignore[type-arg]
+    picks: list[tuple[list[float], ndarray | None, ndarray | None, Any, bool]]
 
 
 class Chosen(Message):
     """From the first rank, too."""
 
-    picked: list[tuple[int, Ranking | None, ndarray | None]]  # type: ignore[type-arg]
+    picked: list[tuple[int, Ranking | None, ndarray | None]]
 
 
 class Commit(Message):
@@ -89,7 +89,7 @@ class Commit(Message):
 
 class WriteAdapter(Message):
     slot: int
-    weights: dict[str, tuple[ndarray, ndarray]]  # type: ignore[type-arg]
+    weights: dict[str, tuple[ndarray, ndarray]]
 
 
 class Heartbeat(Message):

@@ -13,6 +13,8 @@ from jaxinfer.ops.draws import Draw
 from jaxinfer.runtime.bank import LowRank
 from jaxinfer.runtime.work import Chunk, Copy
 
+_LIMIT = 600, "has not ended a step in ten minutes"  # as when ranks can no longer reach each other
+
 
 class Remote:
     """It provides `Steps`. Results come in order, so it is also the `Launched` of each step."""
@@ -25,7 +27,7 @@ class Remote:
         self._crew.tell(self._ranks, Forward(list(chunks), list(copies)))
         if not has_unknown_drafts(chunks):
             return [list(chunk.drafted) for chunk in chunks]
-        while isinstance(message := self._crew.receive(self._ranks[0]), Chosen):
+        while isinstance(message := self._crew.receive(self._ranks[0], *_LIMIT), Chosen):
             self._early.append(message)
         assert isinstance(message, Drafted)
         return message.drafts
@@ -39,7 +41,11 @@ class Remote:
         return bool(self._early) or self._crew.has_mail(self._ranks[0])
 
     def results(self) -> list[Picked]:
-        chosen = self._early.popleft() if self._early else self._crew.expect(self._ranks[0], Chosen)
+        chosen = (
+            self._early.popleft()
+            if self._early
+            else self._crew.expect(self._ranks[0], Chosen, *_LIMIT)
+        )
         return [Picked(*picked) for picked in chosen.picked]
 
     def commit(self, accepted: Sequence[int]) -> None:
@@ -60,6 +66,6 @@ def _plain(pick: Pick) -> Any:
 
 def picks_in(message: Choose) -> list[Pick]:
     return [
-        Pick(Draw(*draw), None if edits is None else edits.view(EDIT), *rest)
-        for draw, edits, *rest in message.picks
+        Pick(Draw(*draw), None if edits is None else edits.view(EDIT), mask, ranked, keeps)
+        for draw, edits, mask, ranked, keeps in message.picks
     ]

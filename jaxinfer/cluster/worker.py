@@ -10,23 +10,25 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import NoReturn, TypeVar
 
 import jax
-import jax.extend
 from msgspec import structs
 
 from jaxinfer import machine
 from jaxinfer.assembly import plan_for
-from jaxinfer.cluster import facts
+from jaxinfer.checkpoint import is_checkpoint, read_checkpoint
+from jaxinfer.cluster import facts, joining
 from jaxinfer.cluster import messages as m
 from jaxinfer.cluster.link import HEARTBEAT_SECONDS, Broken, Link
 from jaxinfer.cluster.remote import has_unknown_drafts, picks_in
 from jaxinfer.cluster.topology import topology_of
 from jaxinfer.config.schema import Distributed, Settings
-from jaxinfer.device import find_device
+from jaxinfer.device import Device
 from jaxinfer.drafting import with_drafter
 from jaxinfer.errors import ConfigError, Error
+from jaxinfer.runtime.mesh import Mesh
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.runtime.steps import Launched
 from jaxinfer.sources import open_model
@@ -36,9 +38,15 @@ log = logging.getLogger(__name__)
 M = TypeVar("M", bound=m.Message)
 
 
-def leave(reason: str) -> NoReturn:
+_leaving = threading.Lock()  # the first reason is the true one
+
+
+def leave(reason: str, telling: Link | None = None) -> NoReturn:
     """At once, as another thread may be waiting for a rank that is gone."""
+    _leaving.acquire()
     try:
+        if telling:
+            telling.send(m.Fault(reason))
         print(f"error: {reason}", file=sys.stderr, flush=True)
     finally:
         os._exit(1)
@@ -46,16 +54,13 @@ def leave(reason: str) -> NoReturn:
 
 class Worker:
     def __init__(self, settings: Settings, rank: int, key: str) -> None:
-        topology = topology_of(settings)
-        if not (topology.nodes and 0 <= rank < len(topology.places)):
-            raise ConfigError(f"distributed.nodes and distributed.parallel have no rank {rank}")
-        model = structs.replace(settings.model, path=topology.node_of(rank).artifact)
-        self._settings = structs.replace(settings, model=model) if model.path else settings
-        self._ranks, self._device = topology.ranks.count, topology.places[rank].device
-        self._rank = rank % self._ranks  # in its replica
+        self._settings, topology = settings, topology_of(settings)
+        self._ranks, self._device = topology.ranks, topology.places[rank].device
+        self._rank = rank % self._ranks.count  # in its replica
         self._inbox = queue.SimpleQueue[m.Message]()
         self._reports = queue.SimpleQueue[Callable[[], m.Message]]()
         self._link = Link(_connect(settings.distributed))
+        self._host = self._link.socket.getsockname()[0]
         self._link.send(m.Hello(rank, key, facts.of_program(settings)))
         for work in (self._listen, self._beat, self._report):
             threading.Thread(target=self._guarded, args=[work], daemon=True).start()
@@ -67,44 +72,34 @@ class Worker:
     def _work(self) -> None:
         self._expect(m.Welcome)
         self._link.send(self._open())
-        runner = self._load(self._join(self._expect(m.Join)))
+        join = self._expect(m.Join)
+        runner = self._load(self._join(join), join.neighbours)
         while not isinstance(message := self._inbox.get(), m.Stop):
             self._obey(runner, message)
         runner.wait()
         jax.distributed.shutdown()
 
     def _open(self) -> m.Opened:
-        """Converting starts JAX, which must start anew to join the others."""
-        platforms = jax.config.values["jax_platforms"]
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", 1)
-        with_drafter(open_model(self._settings.model), self._settings)
-        checkpoints = facts.of_checkpoints(self._settings)
-        jax.extend.backend.clear_backends()
-        jax.config.update("jax_platforms", platforms)
-        with machine.listen(host := self._link.socket.getsockname()[0], 0) as probe:
+        model, host = self._settings.model, self._host
+        if is_checkpoint(path := Path(model.path)):  # it may be a copy of node 0's conversion
+            packing = None if read_checkpoint(path).is_packed else model.quantize
+            model = structs.replace(model, overlay=None, quantize=packing)
+        self._settings = structs.replace(self._settings, model=model)
+        with joining.apart():
+            with_drafter(open_model(model), self._settings)
+            checkpoints = facts.of_checkpoints(self._settings)
+        with machine.listen(host, 0) as probe:
             address = f"{f'[{host}]' if ':' in host else host}:{probe.getsockname()[1]}"
         return m.Opened(checkpoints, machine.identity(), address)
 
-    def _join(self, join: m.Join) -> int:
-        timeouts = self._settings.distributed
-        jax.config.update("jax_enable_preemption_service", False)  # it would catch SIGTERM
-        jax.distributed.initialize(
-            join.address,
-            self._ranks,
-            self._rank,
-            [self._device],
-            cluster_detection_method="deactivate",
-            initialization_timeout=1 + timeouts.connect_timeout // 1000,
-            shutdown_timeout_seconds=1 + timeouts.shutdown_timeout // 1000,
-            coordinator_bind_address=join.address,
-        )
-        return join.neighbours
-
-    def _load(self, neighbours: int) -> Runner:
-        peers = sorted(jax.devices(), key=lambda device: device.process_index)
-        device = replace(find_device(0, neighbours), peers=tuple(peers))
+    def _join(self, join: m.Join) -> Device:
+        place = self._ranks.count, self._rank, self._device
+        joining.join(join.address, *place, self._settings.distributed)
+        Mesh(device := joining.own_device(self._host, join.neighbours), self._ranks).greet()
         self._link.send(m.Joined(device.kind))
+        return device
+
+    def _load(self, device: Device, neighbours: int) -> Runner:
         load, engine = self._expect(m.Load), self._settings.engine
         share = max(1, machine.usable_cores() // neighbours) if device.platform == "cpu" else None
         engine = structs.replace(
@@ -164,10 +159,7 @@ class Worker:
             work()
         except Exception as error:
             log.debug("A rank has failed", exc_info=True)
-            self._link.send(
-                m.Fault(reason := str(error) if isinstance(error, Error) else repr(error))
-            )
-            leave(reason)
+            leave(str(error) if isinstance(error, Error) else repr(error), self._link)
 
 
 def _chosen(launched: Launched) -> m.Chosen:

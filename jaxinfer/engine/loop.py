@@ -77,7 +77,8 @@ class Loop:
             try:
                 if self._steps is None:
                     raise EngineStopped(self.stopped)
-                outcome.set_result(work(self._steps))
+                work(self._steps)
+                outcome.set_result(None)
             except Exception as error:
                 outcome.set_exception(error)
 

@@ -85,7 +85,8 @@ class Scheduler:
 
     def _plan(self, drafts: Mapping[Sequence, list[int]], first_pick: int) -> Planned:
         limits = self.limits
-        self._planned = planned = []
+        planned: Planned = []
+        self._planned = planned
         if limits.is_static and not self.running:
             while self._admit():
                 pass

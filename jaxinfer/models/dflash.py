@@ -123,7 +123,7 @@ class DFlash(Stack):
         hidden, second = config.hidden, config.second
         self.fc = Linear(("features", len(config.target_layer_ids) * hidden[1]), hidden)
         self.hidden_norm = RMSNorm(hidden, config.rms_norm_eps)
-        self.candidate_selector = second and Selector(hidden, config.vocab_size, second)
+        self.candidate_selector = Selector(hidden, config.vocab_size, second) if second else None
 
     def layer(self, layer: int) -> Any:
         c = self.config

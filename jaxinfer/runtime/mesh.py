@@ -20,7 +20,7 @@ from jaxinfer.layers.ranks import AXES, Ranks
 
 class Mesh:
     def __init__(self, device: Device, ranks: Ranks) -> None:
-        self._count = ranks.count
+        self._ranks, self._count = ranks, ranks.count
         self._own = self._common = device.sharding
         self.here = {0: device.handle}  # the devices of this process, by rank
         if ranks.count > 1:
@@ -45,6 +45,17 @@ class Mesh:
 
     def _whole(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return shape[0] * self._count, *shape[1:]
+
+    def greet(self) -> None:
+        """Connects the ranks, which they would otherwise first try in a user's request."""
+
+        def exchange(x: Array) -> list[Array]:
+            x += jax.lax.axis_index(AXES)  # or XLA would know the sums
+            return [self._ranks.handed_on(x, 0), *(jax.lax.psum(x, axis) for axis in AXES)]
+
+        if self._ranks.count > 1:
+            ones = np.ones(1, np.float32)
+            jax.block_until_ready(self.lower(exchange, (ones,), ()).compile()(ones))
 
     def as_one_rank(self, results: Any) -> Any:
         """The shapes of a compiled program's results."""

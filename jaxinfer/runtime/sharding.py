@@ -16,7 +16,7 @@ from jaxinfer.layers.shares import PADDING, Division, Shares, nested
 from jaxinfer.layers.weights import Declared, declared_weights, modules
 from jaxinfer.ops.store import Shapes
 from jaxinfer.quant import Floats, Tensor
-from jaxinfer.quant.pieces import Piece, divisible, take
+from jaxinfer.quant.pieces import Piece, divisible
 
 _LEAST_BLOCK = 32  # columns. The CPU kernels round activations in such groups
 
@@ -70,7 +70,7 @@ class Sharding:
                 yield name, Tensor.of_floats(self._orders[name][share].astype(np.float32))
             else:
                 piece = of_rank(self._pieces.get(name, Piece()), share)
-                yield name, take(self.bundle.open_tensor(name), piece)
+                yield name, self.bundle.read_piece(name, piece)
 
     def columns(self, matrix: Any, count: int) -> Shares:
         name = self._names[id(matrix)]
@@ -82,7 +82,7 @@ class Sharding:
     def _order(self, name: str) -> NDArray[Any]:
         """The input that each stored column takes."""
         if f"{name}.order" in self.bundle.tensors:
-            return take(self.bundle.open_tensor(f"{name}.order"), Piece()).decode().astype(int)
+            return self.bundle.read_piece(f"{name}.order", Piece()).decode().astype(int)
         return np.arange(self.bundle.tensors[f"{name}.weight"].shape[1])
 
     def _cut(self, name: str, module: nnx.Module, division: Division) -> None:

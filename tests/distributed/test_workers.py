@@ -117,7 +117,7 @@ def test_two_processes_serve_smollm_until_the_one_behind_sshd_is_killed(
         next(stream := create(model=smollm.name, messages=ASK, **endless))
         next(stream)
         os.kill(worker_of(mark, 1), signal.SIGKILL)
-        with pytest.raises(openai.APIError, match=r"the engine has stopped: rank \d on node"):
+        with pytest.raises(openai.APIError, match="the engine has stopped: rank 1 on node 1"):
             list(stream)
         assert httpx.get(f"{server.url}/health").status_code == 503
         wait_until(lambda: list(marked(mark)) == [server.process.pid])

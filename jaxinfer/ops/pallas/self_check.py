@@ -114,7 +114,7 @@ def _experts(format: Format, ops: Reference) -> list[Any]:
     stacks, results = [replace(stack, parts=ops.arrange(stack))] * 3, []
     for tokens in (2, 70):
         x = random.standard_normal((tokens, side), np.float32) / np.linalg.norm(matrix.decode()[0])
-        ids = np.int32([random.permutation(3)[:2] for _ in x])
+        ids = np.array([random.permutation(3)[:2] for _ in x], np.int32)
         given = x, ids, np.ones(ids.shape, np.float32), stacks, np.int32(tokens)
         results.append(np.asarray(jax.jit(ops.mix_experts)(*given)))
     return results
