@@ -106,6 +106,16 @@ def command(capsys):
 
 
 @pytest.fixture
+def hasty(monkeypatch):
+    """Halves the time that XLA takes, for tests that compile many programs to run each briefly."""
+    from jaxinfer.runtime import compiler
+
+    usual = compiler.compiler_options
+    haste = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    monkeypatch.setattr(compiler, "compiler_options", lambda plan: usual(plan) | haste)
+
+
+@pytest.fixture
 def compiler_work():
     """What JAX itself reports having traced, lowered or compiled."""
     import jax

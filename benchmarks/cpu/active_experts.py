@@ -31,7 +31,8 @@ def main() -> None:
         sizes = (
             f"{size / 1e6:.0f}" for size in (pipeline.plan.weight_bytes, pipeline.plan.active_bytes)
         )
-        print("", *variant, *sizes, f"{1e3 / statistics.median(rates):.1f}", "", sep=" | ")
+        cells = *map(str, variant), *sizes, f"{1e3 / statistics.median(rates):.1f}"
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

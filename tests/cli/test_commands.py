@@ -95,7 +95,8 @@ def test_a_model_that_the_hub_cannot_provide():
 
 def test_the_gpu_check_runs_from_a_bare_checkout():
     command = [ROOT / "scripts" / "gpu-check", "--rehearse"]
-    environment = os.environ | {"PYTHON": sys.executable}
+    haste = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+    environment = os.environ | {"PYTHON": sys.executable, "XLA_FLAGS": haste}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "passed" in done.stdout

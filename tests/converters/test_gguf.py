@@ -198,7 +198,7 @@ def test_the_eos_flag_closes_bare_text(tiny, llm, tmp_path):
 def test_the_tokenizer_template_and_bos_come_from_the_file(tiny, llm, tmp_path):
     path = save_gguf(tiny, tmp_path / "MODEL.GGUF", edit=lambda w: w.add_add_bos_token(True))
     ids = llm.tokenizer.encode("<|turn|>user: hé</s><|turn|>assistant: ")
-    expected = llm.generate([BOS, *ids], max_tokens=8)
+    expected = llm.generate([BOS, *ids], max_tokens=8, cache_salt="cold")
     with jaxinfer.load(path, engine={"precision": "exact"}) as from_gguf:
         out = from_gguf.generate("hé", max_tokens=8)
     assert (out.token_ids, out.usage) == (expected.token_ids, expected.usage)

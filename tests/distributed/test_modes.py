@@ -20,6 +20,8 @@ from tests.support.gguf_files import Type, llama_quantize, save_gguf
 from tests.support.oracle import load_oracle, oracle_greedy, oracle_logits, random_ids
 from tests.support.tiny import HYBRIDS, save_tiny
 
+pytestmark = pytest.mark.usefixtures("hasty")
+
 ENGINE = {"precision": "exact", "prefill_chunk": 128, "max_concurrency": 4, "max_context": 256}
 GREEDY = {"max_tokens": 12, "ignore_eos": True, "temperature": 0}
 IDS = random_ids(150)

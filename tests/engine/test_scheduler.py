@@ -53,7 +53,7 @@ class Device:
         self.groups, self.blocks, self.sampled = groups, {}, []
 
     def run(self, planned, copies):
-        for source, target in copies:
+        for source, target, _ in copies:
             self.blocks[target] = dict(self.blocks[source])
         copies.clear()
         written = Counter()

@@ -83,7 +83,7 @@ def test_logits_and_greedy_tokens(tmp_path, family, config):
     "case",
     ["llama tied, bf16, sharded", "qwen2 windows", "gpt2", "qwen3_5_moe", "lfm2 biases", "gemma3"],
 )
-def test_the_reference_path(tmp_path, case):
+def test_the_reference_path(tmp_path, hasty, case):
     oracle = load_oracle(save_tiny(tmp_path, CASES[case][0], **CASES[case][1]))
     expected = oracle_greedy(oracle, random_ids(120), 16, eos_token_id=None)
     assert assert_matches(tmp_path, oracle, kernels="reference") == expected

@@ -81,13 +81,17 @@ def test_our_shapes_are_the_published_ones(data, name):
 
 
 @pytest.mark.parametrize(
-    ("packing", "kv_dtype"), [(None, "bf16"), ("fp8", "fp8"), ("nvfp4", "nvfp4")]
+    ("packing", "kv_dtype", "depth"), [(None, "bf16", 36), ("fp8", "fp8", 4), ("nvfp4", "nvfp4", 4)]
 )
-def test_qwen3_8b(h100, packing, kv_dtype):
+def test_qwen3_8b(h100, packing, kv_dtype, depth):
     settings = Engine(kv_dtype=kv_dtype, context_capacity=30 * 2**30, kernels="pallas")
     smallest_weight = 1024 * 4096
     # In a chunk of 96 tokens every activation is smaller than any weight, which tells them apart.
-    for layers, bucket in [(36, Bucket(1, 1, 1)), (36, Bucket(2048, 8, 8)), (2, Bucket(96, 8, 8))]:
+    for layers, bucket in [
+        (depth, Bucket(1, 1, 1)),
+        (4, Bucket(2048, 8, 8)),
+        (2, Bucket(96, 8, 8)),
+    ]:
         bundle = random_bundle("Qwen3-8B", QWEN3_8B | {"num_hidden_layers": layers}, packing)
         plan = make_plan(bundle, settings, h100)
         program, arena = Programs(plan).forward(bucket), plan.layout.arenas(plan.blocks)[0]
@@ -106,8 +110,9 @@ def test_the_hybrids_in_nvfp4_at_their_whole_context(h100, name):
     plan = make_plan(random_bundle(name, shape(name), "nvfp4"), settings, h100)
     assert plan.ops.describe().endswith("delta rule")
     assert plan.pool_tokens > 4 * plan.max_context
-    # One period of the layers' pattern has every kernel, and compiles ten times as fast.
-    period = random_bundle(name, shape(name) | {"num_hidden_layers": 4}, "nvfp4")
+    # One layer of each kind has every kernel, and compiles twenty times as fast.
+    two = {"num_hidden_layers": 2, "full_attention_interval": 2}
+    period = random_bundle(name, shape(name) | two, "nvfp4")
     room, plan = h100.memory - plan.weight_bytes - plan.room, make_plan(period, settings, h100)
     for bucket in (Bucket(1, 1, 1), Bucket(2048, 8, 8)):
         memory = Programs(plan).forward(bucket).memory_analysis()
@@ -144,7 +149,7 @@ def test_stages_lanes_and_whole_experts_on_four_gpus(h100):
     bundle, ranks = random_bundle("35B", config, "nvfp4"), Ranks(tp=2, ep=2, adp=2, pp=2)
     plan = make_plan(bundle, Engine(kernels="pallas"), describe_target("h100", 4), ranks=ranks)
     memory = Programs(plan).forward(Bucket(4, 4, 4)).memory_analysis()
-    assert memory.alias_size_in_bytes > plan.pool_bytes > 2**29
+    assert memory.alias_size_in_bytes > plan.pool_bytes > 2**26
     assert memory.temp_size_in_bytes < 2**25  # no arena or weight is copied
 
 

@@ -64,7 +64,7 @@ def test_a_tiny_model_generates_through_the_kernels(hopper, tmp_path, monkeypatc
         expected = [out.token_ids for out in llm.generate_batch(prompts, max_tokens=4)]
         logits = llm.logits(prompts[0])
 
-    monkeypatch.setattr("jaxinfer.assembly.find_device", lambda _: hopper)
+    monkeypatch.setattr("jaxinfer.device.find_device", lambda *_: hopper)
     with load(engine=engine | {"kernels": "pallas"}) as llm:
         assert "Pallas matmul and attention" in repr(llm)
         assert [out.token_ids for out in llm.generate_batch(prompts, max_tokens=4)] == expected

@@ -9,6 +9,8 @@ from tests.support import drafters
 from tests.support.oracle import load_oracle, oracle_greedy, random_ids
 from tests.support.tiny import HYBRIDS, byte_tokenizer, edit_json, save_tiny
 
+pytestmark = pytest.mark.usefixtures("hasty")
+
 ENGINE = {"precision": "exact", "prefill_chunk": 128, "max_concurrency": 2, "max_context": 256}
 GREEDY = {"max_tokens": 24, "ignore_eos": True, "temperature": 0}
 PROMPTS = [random_ids(50), random_ids(175, seed=1)]  # the first replies while the second is read

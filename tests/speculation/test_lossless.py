@@ -14,6 +14,8 @@ from tests.support.oracle import load_oracle, oracle_logits, random_ids
 from tests.support.scripted import TOOLS
 from tests.support.tiny import HYBRIDS, save_tiny
 
+pytestmark = pytest.mark.usefixtures("hasty")
+
 ENGINE = {"precision": "exact", "prefill_chunk": 128, "max_concurrency": 4}
 NGRAM = {"backend": "ngram", "draft_tokens": 4}
 SAMPLED = {"temperature": 0.9, "seed": 5}
