@@ -60,7 +60,7 @@ gpu-check:
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
 		$(foreach glibc,_2_31 _2_28 2014,--platform manylinux$(glibc)_x86_64) \
-		-d .wheels msgspec gguf llguidance
+		-d .wheels msgspec gguf llguidance pillow
 
 llama-quantize:
 	command -v llama-quantize || \
@@ -75,6 +75,7 @@ $(VENV)/.development: $(VENV)/.runtime
 	$(BIN)/python -m pip install --quiet --upgrade 'pip>=25.1'
 	$(BIN)/python -m pip install --quiet --group dev --group oracles
 	$(BIN)/python -m pip install --quiet --no-deps --group bare-oracles
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --group video-oracle --target $(VENV)/video-oracle
 	touch $@
 
 # With no compiler, which saves building the CPU kernels and shows that such an install works.

@@ -14,7 +14,7 @@ from jaxinfer.console import progress
 from jaxinfer.converters import hub
 from jaxinfer.converters.files import read_json
 from jaxinfer.converters.gguf.reader import read_gguf
-from jaxinfer.converters.locating import kind_of, locate, origin_of
+from jaxinfer.converters.locating import kind_of, locate, origin_of, projector_of
 from jaxinfer.converters.onnx.genai import GENAI_CONFIG, read_genai_config
 from jaxinfer.converters.quantizing import quantized
 from jaxinfer.converters.random_weights import random_bundle
@@ -62,12 +62,12 @@ def _require_room(bundle: Bundle, out: Path) -> None:
 def read_model(model: Model) -> Bundle:
     if model.random_weights:
         return _read_random(model.path, model.quantize)
-    bundle = read_source(model.path, model.overlay)
+    bundle = read_source(model.path, model.overlay, projector_of(model))
     return quantized(bundle, model.quantize) if model.quantize else bundle
 
 
-def read_source(source: str, overlay: str | None = None) -> Bundle:
-    bundle = _read_local(locate(source), overlay)
+def read_source(source: str, overlay: str | None = None, projector: str | None = None) -> Bundle:
+    bundle = _read_local(locate(source), overlay, locate(projector) if projector else None)
     return bundle.with_info(name=source) if is_hub_id(source) else bundle
 
 
@@ -93,7 +93,7 @@ def _read_random(source: str, packing: str | None) -> Bundle:
     return random_bundle(name, read_json(path / "config.json" if path.is_dir() else path), packing)
 
 
-def _read_local(path: Path, overlay: str | None) -> Bundle:
+def _read_local(path: Path, overlay: str | None, projector: Path | None) -> Bundle:
     if (kind := kind_of(path)) == "ONNX":
         from jaxinfer.converters.onnx.folder import open_folder  # onnx is slow to import
         from jaxinfer.converters.onnx.reader import read_onnx
@@ -103,4 +103,4 @@ def _read_local(path: Path, overlay: str | None) -> Bundle:
         raise ModelError(f"model.overlay is set, but {path} has no genai_config.json")
     if kind == "safetensors":
         return read_safetensors(path)
-    return read_checkpoint(path) if kind == "checkpoint" else read_gguf(path)
+    return read_checkpoint(path) if kind == "checkpoint" else read_gguf(path, projector)

@@ -29,6 +29,10 @@ SMALL_FILES = [
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
 ]
 _SAFETENSORS = ["model*.safetensors", "gptq_model*.safetensors", INDEX]
 _FOREIGN = (".bin", ".pt", ".pth", ".ninfer")
@@ -97,6 +101,14 @@ def fetch_small_files(name: str) -> Path:
     """The folder with the model's config and tokenizer, which may also be in the one above it."""
     is_nested = HubId.parse(name).folder.name
     return _fetch(name, SMALL_FILES, SMALL_FILES if is_nested else [], bar=_NoBar)
+
+
+def list_files(name: str) -> list[str]:
+    """The names in the model's folder."""
+    repository, revision, _ = hub_id = HubId.parse(name)
+    with _explained(name):
+        paths = map(PurePosixPath, huggingface_hub.list_repo_files(repository, revision=revision))
+    return [path.name for path in paths if path.parent == hub_id.folder]
 
 
 def fetch_file(name: str, file: str) -> Path:

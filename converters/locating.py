@@ -1,5 +1,6 @@
 """Where a source is, what kind it is, and whether it has changed."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -42,7 +43,36 @@ def kind_of(path: Path) -> Kind:
 def origin_of(model: Model) -> Origin:
     source = model.path if is_hub_id(model.path) else str(Path(model.path).absolute())
     options = digest(FORMAT_VERSION, model.quantize, model.overlay, model.random_weights)
+    if projector := projector_of(model, listing=False):
+        options = digest(options, projector, stamp(projector))
     return Origin(source, stamp(source), options)
+
+
+def projector_of(model: Model, *, listing: bool = True) -> str | None:
+    """The `mmproj` file of a GGUF. Without `listing`, a hub id stands for the one that it has."""
+    is_gguf = model.path.lower().endswith(".gguf")
+    if model.mmproj and not is_gguf:
+        raise ModelError(f"model.mmproj is set, but {model.path} is no GGUF")
+    if model.mmproj or not (is_gguf and model.vision):
+        return model.mmproj or None
+    if not is_hub_id(model.path):
+        folder = Path(model.path).absolute().parent
+        return str(folder / _best(model, [path.name for path in folder.glob("*")]))
+    if not listing:
+        return model.path
+    path = hub.HubId.parse(model.path).folder / _best(model, hub.list_files(model.path))
+    return f"{model.path.partition(':')[0]}:{path}"
+
+
+def _best(model: Model, names: list[str]) -> str:
+    """Of projectors that differ only in their precision, the one in 16 bits."""
+    found = sorted(name for name in names if re.fullmatch(r".*mmproj.*\.gguf", name.lower()))
+    if len({re.sub(r"bf16|f16|f32|q8_0", "", name.lower()) for name in found}) != 1:
+        raise ModelError(
+            f"model.vision is set, and there are {len(found)} mmproj files beside {model.path}: "
+            "name its own as model.mmproj"
+        )
+    return min(found, key=lambda name: "f16" not in name.lower())
 
 
 def stamp(source: str) -> str:

@@ -41,7 +41,7 @@ def match_weights(
     path: Path, family: Family, config: Mapping[str, Any], found: Mapping[str, Weight], names: Names
 ) -> dict[str, Weight]:
     """The file's weights by our names. One left over would change what the model computes."""
-    return _match(path, family.build(config), found, names)
+    return match_module(path, family.build(config), found, names)
 
 
 def match_predictor(
@@ -55,7 +55,7 @@ def match_predictor(
     try:
         if not (found := find()) or not names or not (model := family.build(config).predictor()):
             return {}
-        weights = _match(path, model, found, names)
+        weights = match_module(path, model, found, names)
         if any(weight.order is not None for weight in weights.values()):
             raise ModelError("they are in activation order")
     except ModelError as error:
@@ -64,7 +64,7 @@ def match_predictor(
     return {PREFIX + name: weight for name, weight in weights.items()}
 
 
-def _match(
+def match_module(
     path: Path, model: nnx.Module, found: Mapping[str, Weight], names: Names
 ) -> dict[str, Weight]:
     declared, stacks = declared_weights(model), their_names(model, names)

@@ -3,15 +3,19 @@
 import dataclasses
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 
 from jaxinfer.checkpoint import Bundle, ModelInfo, TensorInfo
+from jaxinfer.converters import towers
 from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.quantizing import quantized
 from jaxinfer.layers.weights import declared_weights
+from jaxinfer.models import qwen_vision
 from jaxinfer.quant import Floats, Format, Tensor
 from jaxinfer.quant.pieces import take
 from jaxinfer.quant.quantize import quantize
@@ -25,8 +29,13 @@ def random_bundle(name: str, config_json: dict[str, Any], packing: str | None = 
     model, text = family.build(config), config_json.get("text_config") or config_json
     predicts = text.get("mtp_num_hidden_layers")
     declared = model.possible_weights() if predicts else declared_weights(model)
+    vision = None
+    if family.tower and "vision_config" in config_json:
+        vision = towers.configure(family.tower, towers.stated_fields(config_json), Path(name))
+        declared |= declared_weights(qwen_vision.Tower(vision), qwen_vision.PREFIX)
     tensors = {name: TensorInfo(_FLOATS, weight.shape) for name, weight in declared.items()}
-    bundle = Bundle(ModelInfo(name, family.name, config), tensors, lambda: iter(()))
+    info = ModelInfo(name, family.name, config, vision=msgspec.to_builtins(vision))
+    bundle = Bundle(info, tensors, lambda: iter(()))
     bundle = quantized(bundle, packing) if packing else bundle
     make = _maker(bundle.tensors)
     return dataclasses.replace(

@@ -91,7 +91,8 @@ def _framing_tokens(tokenizer: tokenizers.Tokenizer) -> tuple[int | None, int | 
 def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
         return read_text(path)
-    template = settings.get("chat_template")
+    processors = read_json(folder / "chat_template.json", optional=True)
+    template = processors.get("chat_template") or settings.get("chat_template")
     if isinstance(template, list):  # several, by name
         named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
         template = named.get("default")

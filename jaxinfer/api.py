@@ -15,6 +15,7 @@ from jaxinfer.config import Layer
 from jaxinfer.console import progress
 from jaxinfer.errors import RequestError
 from jaxinfer.exchange import Exchange
+from jaxinfer.media.attaching import attached
 from jaxinfer.pipeline import Pipeline
 from jaxinfer.results import Completion, Delta, Score
 from jaxinfer.sources import configure
@@ -34,17 +35,17 @@ class LLM:
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """Answers a string (one user turn), a list of messages or a list of token ids."""
-        return blocking.complete(self._pipeline, [self._pipeline.prepare(prompt, options)])[0]
+        return blocking.complete(self._pipeline, [self._prepare(prompt, **options)])[0]
 
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Delta, None, None]:
         """Like `generate`, piece by piece. Closing the iterator cancels the request."""
-        return self._deltas(self._pipeline.prepare(prompt, options))
+        return self._deltas(self._prepare(prompt, **options))
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]:
         """Answers all prompts, in order. They are all checked before any runs."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise RequestError("generate_batch takes a list of prompts")
-        exchanges = [self._pipeline.prepare(prompt, options) for prompt in prompts]
+        exchanges = [self._prepare(prompt, **options) for prompt in prompts]
         with progress("Generating", len(exchanges)) as advance:
             return blocking.complete(self._pipeline, exchanges, advance)
 
@@ -58,8 +59,8 @@ class LLM:
         """How likely each continuation is after its context. All pairs run in shared batches."""
         return scoring.score(self._pipeline, pairs, chat=chat, adapter=adapter)
 
-    def logits(self, ids: Sequence[int], *, adapter: str | None = None) -> NDArray[np.float32]:
-        """The logits after each token, as [tokens, vocabulary]."""
+    def logits(self, ids: Prompt, *, adapter: str | None = None) -> NDArray[np.float32]:
+        """The logits after each token of ids or of messages, as [tokens, vocabulary]."""
         return scoring.logits(self._pipeline, ids, adapter)
 
     @property
@@ -74,6 +75,13 @@ class LLM:
     def unload_adapter(self, name: str) -> None:
         """Fails while a request uses it."""
         self._pipeline.engine.unload_adapter(name)
+
+    def _prepare(
+        self, prompt: Prompt, /, images: Any = None, videos: Any = None, **options: Any
+    ) -> Exchange:
+        if (images is not None or videos is not None) and options.get("chat") is False:
+            raise RequestError("images and videos need a conversation, not bare text")
+        return self._pipeline.prepare(attached(prompt, images, videos), options)
 
     def _deltas(self, exchange: Exchange) -> Generator[Delta, None, None]:
         with closing(blocking.updates(self._pipeline, [exchange])) as updates:

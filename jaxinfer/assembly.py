@@ -43,7 +43,8 @@ def plan_for(
     bundle, drafting = with_drafter(bundle, settings)
     headroom = max(engine.memory_headroom, int((1 - engine.memory_share) * device.memory))
     engine, ranks = replace(engine, memory_headroom=headroom), topology_of(settings).ranks
-    plan = make_plan(bundle, engine, device, drafting, ranks)
+    vision_budget = settings.vision.memory_budget if settings.model.vision else None
+    plan = make_plan(bundle, engine, device, drafting, ranks, vision_budget)
     check_reach(plan)
     return plan
 

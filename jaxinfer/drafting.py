@@ -12,7 +12,7 @@ from jaxinfer.drafters.mtp import MTP
 from jaxinfer.drafters.smaller import Smaller
 from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.layers import predictor
-from jaxinfer.models import LanguageModel, find_family
+from jaxinfer.models import LanguageModel, find_family, qwen_vision
 from jaxinfer.models.dflash import DFlash
 from jaxinfer.runtime.plan import DRAFTER, Drafting, Plan
 from jaxinfer.sources import open_model, open_proposal_head, shape_of
@@ -58,6 +58,7 @@ def with_drafter(bundle: Bundle, settings: Settings) -> tuple[Bundle, Drafting]:
     else:
         source = companion_source(settings)
         companion = open_model(source).renamed(predictor.PREFIX, None)
+        companion = companion.renamed(qwen_vision.PREFIX, None)
         drafter, joined = (
             _companion_drafter(companion, bundle, asked),
             bundle.joined(companion, _NETWORK),

@@ -21,6 +21,14 @@ class ContextLengthError(RequestError):
     """A prompt is too long."""
 
 
+class MediaError(RequestError):
+    """An image or a video cannot be used."""
+
+    def __init__(self, message: str, code: str = "invalid_media") -> None:
+        super().__init__(message)
+        self.code = code
+
+
 class EngineError(Error):
     """A request failed while it ran."""
 

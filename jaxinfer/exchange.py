@@ -87,6 +87,7 @@ class Exchange:
             adapter=self._adapter,
             cache_salt=self.options.cache_salt,
             checkpoints=self._checkpoints,
+            scene=self._prompt.scene,
         )
 
     def _grammar(self) -> Matcher | None:

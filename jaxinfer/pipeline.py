@@ -12,9 +12,11 @@ from jaxinfer.deployment import Deployment
 from jaxinfer.engine.checkpoints import checkpoints
 from jaxinfer.errors import ConfigError, ModelError, RequestError
 from jaxinfer.exchange import Exchange, Served
+from jaxinfer.media.preparing import Preparer
 from jaxinfer.models import find_family
+from jaxinfer.runtime.plan import Plan
 from jaxinfer.text.grammars import Grammars
-from jaxinfer.text.prompts import Prompt, PromptEncoder
+from jaxinfer.text.prompts import Encoded, Prompt, PromptEncoder
 from jaxinfer.text.tokenizer import token_id
 from jaxinfer.text.tools.definitions import read_tools
 
@@ -34,7 +36,7 @@ class Pipeline:
         settings, plan = self.settings, self.plan
         vocabulary, model = plan.model.vocabulary, plan.bundle.info.generation
         self.prompts = prompts = PromptEncoder(
-            plan.bundle, settings.model, vocabulary, plan.max_context
+            plan.bundle, settings.model, vocabulary, plan.max_context, _preparer(settings, plan)
         )
         self._defaults = default_options(settings)
         _check_thinking(settings, prompts)
@@ -66,10 +68,20 @@ class Pipeline:
     def prepare(self, prompt: Prompt, given: Mapping[str, Any]) -> Exchange:
         return Exchange(self._served, prompt, read_options(given, self._defaults))
 
-    def tokenize(self, prompt: Prompt, given: Mapping[str, Any]) -> list[int]:
-        """The ids that such a request would begin with, even if they would not fit."""
+    def encode(self, prompt: Prompt, given: Mapping[str, Any]) -> Encoded:
+        """What such a request would begin with, even if it would not fit."""
         options = read_options(given, self._defaults)
-        return self.prompts.encode(prompt, options, read_tools(options.tools)).ids
+        return self.prompts.encode(prompt, options, read_tools(options.tools))
+
+    def tokenize(self, prompt: Prompt, given: Mapping[str, Any]) -> list[int]:
+        return self.encode(prompt, given).ids
+
+
+def _preparer(settings: Settings, plan: Plan) -> Preparer | None:
+    if (sight := plan.sight) is None:
+        return None
+    room = max(1, plan.max_context * 3 // 4)
+    return Preparer(sight.tower.config, settings.media, sight.buckets[-1], room)
 
 
 def stop_tokens(settings: Settings, prompts: PromptEncoder) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """Reading what a model predicts along a given text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 from itertools import takewhile
@@ -14,15 +14,17 @@ from jaxinfer.console import progress
 from jaxinfer.decoding.picks import Ranking
 from jaxinfer.engine.request import Request
 from jaxinfer.errors import RequestError
+from jaxinfer.media.attaching import attached
 from jaxinfer.pipeline import Pipeline
 from jaxinfer.results import Score
+from jaxinfer.text.prompts import Prompt
 
 
-def logits(pipeline: Pipeline, given: Sequence[int], adapter: str | None) -> NDArray[np.float32]:
-    ids = pipeline.tokenize(given, {"chat": False})
+def logits(pipeline: Pipeline, given: Prompt, adapter: str | None) -> NDArray[np.float32]:
+    ids, *_, scene = pipeline.encode(attached(given), {"chat": False})
     pipeline.prompts.check_length(ids, reply_tokens=0)
     rows = np.empty((len(ids), pipeline.plan.model.vocabulary), np.float32)
-    request = Request(ids, max_tokens=0, scores_from=0, keeps_logits=True)
+    request = Request(ids, max_tokens=0, scores_from=0, keeps_logits=True, scene=scene)
     with closing(blocking.scored(pipeline, _adapted(pipeline, [request], adapter))) as results:
         for position, (_, picked) in enumerate(results):
             rows[position] = picked.logits
@@ -65,7 +67,7 @@ def _request(pipeline: Pipeline, pair: Any, chat: bool) -> Request:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise RequestError("score takes a list of pairs, each a context and a continuation")
     context, continuation = pair
-    before = pipeline.tokenize(context, {"chat": chat})
+    before, *_, scene = pipeline.encode(attached(context), {"chat": chat})
     if isinstance(context, str) and isinstance(continuation, str) and not chat:
         # Encoded as one text. A token that spans the two belongs to the continuation.
         ids = pipeline.tokenize(context + continuation, {"chat": False})
@@ -82,4 +84,4 @@ def _request(pipeline: Pipeline, pair: Any, chat: bool) -> Request:
             "a context and its continuation each need at least one token of their own"
         )
     pipeline.prompts.check_length(ids, reply_tokens=0)
-    return Request(ids, max_tokens=0, scores_from=len(before) - 1)
+    return Request(ids, max_tokens=0, scores_from=len(before) - 1, scene=scene)

@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from jaxinfer.errors import ContextLengthError, EngineStopped, Error, RequestError
+from jaxinfer.errors import ContextLengthError, EngineStopped, Error, MediaError, RequestError
 from jaxinfer.serve.wire import json_response
 
 _ANTHROPIC_STATUSES = {"server_overloaded": 529, "request_queue_timeout": 504}
@@ -38,6 +38,8 @@ class Failure(NamedTuple):
                 return Failure(error.status, error.code, message)
             case ContextLengthError():
                 return Failure(400, "context_length_exceeded", message)
+            case MediaError():
+                return Failure(400, error.code, message)
             case RequestError():
                 return Failure(400, None, message)
             case ClientDisconnect():

@@ -44,6 +44,7 @@ def _card(service: Service, id: str) -> dict[str, Any]:
         "created_at": datetime.fromtimestamp(service.started, UTC),
         "lifecycle": "active",
         "max_model_len": service.pipeline.plan.max_context,
+        "input_modalities": ["text", *["image", "video"] * service.settings.model.vision],
     }
 
 

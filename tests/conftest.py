@@ -3,6 +3,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -14,6 +15,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+jax.config.update("jax_num_cpu_devices", 4)  # for ranks
 
 # A shell starts a background job with Ctrl-C ignored, and our children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -118,8 +121,6 @@ def hasty(monkeypatch):
 @pytest.fixture
 def compiler_work():
     """What JAX itself reports having traced, lowered or compiled."""
-    import jax
-
     seen = []
 
     def listen(name, *_, **__):

@@ -11,6 +11,7 @@ from jaxinfer.converters.gguf.blocks import is_reencoded, weight_of
 from jaxinfer.converters.gguf.config import ROPE_TABLES, read_config
 from jaxinfer.converters.gguf.head_order import unpair, untile
 from jaxinfer.converters.gguf.header import Header, Stored
+from jaxinfer.converters.gguf.projector import with_projector
 from jaxinfer.converters.gguf.splits import model_name, read_whole_header
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
 from jaxinfer.converters.matching import match_predictor, match_weights
@@ -23,7 +24,7 @@ Tensors = dict[str, Stored]
 _COPIES = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")
 
 
-def read_gguf(path: Path) -> Bundle:
+def read_gguf(path: Path, projector: Path | None = None) -> Bundle:
     header = read_whole_header(path)
     family = find_family(architecture := header.get("general.architecture", str))
     config_json = read_config(header, architecture)
@@ -43,7 +44,8 @@ def read_gguf(path: Path) -> Bundle:
             path.name,
             ", ".join(f"{count} of {kind}" for kind, count in kinds.items()),
         )
-    return bundle_of(model_name(path), family, config, weights, read_vocabulary(header))
+    bundle = bundle_of(model_name(path), family, config, weights, read_vocabulary(header))
+    return with_projector(bundle, header, projector) if projector else bundle
 
 
 def _weights(stored: Tensors) -> dict[str, Weight]:

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from jaxinfer.converters.onnx.fused import attend, causal_mask
 from jaxinfer.converters.onnx.trace import Trace, Unexpected, Use, Values
@@ -32,7 +33,7 @@ class Site:
     bias: Weight | None
 
 
-def assign(model: LanguageModel, trace: Trace) -> dict[str, Site]:
+def assign(model: nnx.Module, trace: Trace) -> dict[str, Site]:
     """A model makes its modules of each kind in the order in which they feed the logits."""
     shapes = {name: weight.shape for name, weight in declared_weights(model).items()}
     wanted: dict[str, list[str]] = {"embeddings": [], "matrices": [], "norms": []}
@@ -40,7 +41,8 @@ def assign(model: LanguageModel, trace: Trace) -> dict[str, Site]:
         if f"{name}.weight" in shapes:
             kinds = [(Embedding, "embeddings"), (Linear | Stack, "matrices"), (object, "norms")]
             wanted[next(kind for cls, kind in kinds if isinstance(module, cls))].append(name)
-    products = trace.products if "lm_head.weight" in shapes else trace.products[:-1]
+    is_tied = "embed_tokens.weight" in shapes and "lm_head.weight" not in shapes
+    products = trace.products[:-1] if is_tied else trace.products
 
     sites: dict[str, Site] = {}
     for (kind, names), uses in zip(
@@ -73,7 +75,7 @@ def _fill(use: Use, names: list[str], shapes: dict[str, Any], kind: str) -> dict
     return {n: Site(n, use, slice(end - size, end), w, b) for n, size, end, w, b in pieces}
 
 
-def weights_of(model: LanguageModel, sites: dict[str, Site]) -> dict[str, Weight]:
+def weights_of(model: nnx.Module, sites: dict[str, Site]) -> dict[str, Weight]:
     """By our names. The builder leaves out a bias of zeros."""
     declared, weights = declared_weights(model), {}
     for name, site in sites.items():
@@ -108,6 +110,7 @@ class _Step:
     count: int
     max_context = 0
     adapters = None
+    additions = ()
     ranks = ALONE
     through = Step.through
 

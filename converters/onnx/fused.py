@@ -89,6 +89,7 @@ def _rotary(trace: Trace, node: Node, x: Values, positions: Values, *tables: Hel
 
 def _rotary_on_axes(trace: Trace, node: Node, x: Values, *operands: Any) -> list[Any]:
     """Text has the same position on all three."""
+    trace.shown["mrope_section"] = node.attributes.get("mrope_section")
     return _rotary(trace, node, x, operands[0][0], *operands[1:])
 
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,7 +17,8 @@ from jaxinfer.errors import ModelError
 GENAI_CONFIG = "genai_config.json"
 
 _REQUIRED: Any = object()
-_OTHER_MODELS = ("encoder", "embedding", "vision", "speech", "joiner")
+_OTHER_MODELS = ("encoder", "speech", "joiner")
+_TOKENS = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,15 @@ class Interface:
     pasts: tuple[str, ...] = ("past_key_values.%d.key", "past_key_values.%d.value")
     presents: tuple[str, ...] = ("present.%d.key", "present.%d.value")
     states: tuple[str, ...] = ("past.%d.conv", "past.%d.recurrent")  # in place of `pasts`
+    image_features: str = "image_features"  # of the embedding model, if that is a graph apart
+
+
+@dataclass(frozen=True)
+class Seeing:
+    files: list[str]
+    processor: str  # a file too
+    fields: dict[str, Any]  # of the tower's config
+    tokens: dict[str, int]  # by their spelling
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,7 @@ class GenAI:
     generation: GenerationDefaults
     special_ids: dict[str, int]
     settings: dict[str, Any]  # our config keys
+    seeing: Seeing | None
     without_effect: list[str]
 
 
@@ -89,7 +100,7 @@ def read_genai_config(path: Path, overlay: str | None) -> GenAI:
     root = _Keys(path, _overlaid(content, json.loads(overlay or "{}")))
     model, search = root.section("model"), root.section("search")
     if other := next((name for name in _OTHER_MODELS if name in model.left), None):
-        raise ModelError(f"{path} has model.{other}, and only text decoders are supported")
+        raise ModelError(f"{path} has model.{other}, which is not supported")
     decoder = model.section("decoder")
     sizes = {
         "model_type": model.take("type", str, _REQUIRED),
@@ -114,13 +125,21 @@ def read_genai_config(path: Path, overlay: str | None) -> GenAI:
     settings |= (
         _session(decoder) | _search_settings(search) | _engine(root.section("engine"), sizes)
     )
+    inputs = decoder.section("inputs")
+    embeddings = inputs.take("inputs_embeds", str, "inputs_embeds")
+    interface = _interface(inputs, decoder.section("outputs"))
+    if "embedding" in model.left:
+        stage, names = _embedding(model.section("embedding"), embeddings)
+        stages, interface = [stage, *stages], replace(interface, **names)
+    seeing = _seeing(model) if "vision" in model.left else None
     return GenAI(
         {name: size for name, size in sizes.items() if size is not None},
         stages,
-        _interface(decoder.section("inputs"), decoder.section("outputs")),
+        interface,
         _generation(search, ends, sizes["max_position_embeddings"]),
         {f"{name}_token": token for name, token in special.items() if token is not None},
         settings,
+        seeing,
         root.untaken(),
     )
 
@@ -143,6 +162,31 @@ def _stages(decoder: _Keys) -> tuple[list[Any], dict[str, Any]]:
         if stage.take("run_on_prompt", bool, True):
             stages.append((name, forwarded))
     return stages or [(decoder.take("filename", str, _REQUIRED), {})], settings
+
+
+def _embedding(keys: _Keys, decoder_input: str) -> tuple[Any, dict[str, Any]]:
+    """A first stage, and what it calls its inputs."""
+    inputs, output = keys.section("inputs"), keys.section("outputs")
+    forwarded = {output.take("inputs_embeds", str, "inputs_embeds"): decoder_input}
+    names = {name: inputs.take(name, str, name) for name in ("input_ids", "image_features")}
+    return (keys.take("filename", str, _REQUIRED), forwarded), names
+
+
+def _seeing(model: _Keys) -> Seeing:
+    vision, files = model.section("vision"), []
+    for _, stage in vision.named("pipeline"):
+        files.append(stage.take("filename", str, _REQUIRED))
+        stage.take("inputs", list[str]), stage.take("outputs", list[str])  # as its graph says
+    vision.take("inputs", dict[str, str]), vision.take("outputs", dict[str, str])
+    kinds = {"spatial_merge_size": int, "patch_size": int, "window_size": int}
+    fields = {n: vision.take(n, kind) for n, kind in (kinds | {"tokens_per_second": float}).items()}
+    ids = {f"<|{token}|>": model.take(f"{name}_token_id", int) for name, token in _TOKENS.items()}
+    return Seeing(
+        files or [vision.take("filename", str, _REQUIRED)],
+        vision.take("config_filename", str, "processor_config.json"),
+        {name: value for name, value in fields.items() if value},
+        {spelling: number for spelling, number in ids.items() if number},
+    )
 
 
 def _interface(inputs: _Keys, outputs: _Keys) -> Interface:

@@ -16,6 +16,7 @@ from jaxinfer.converters.onnx.genai import GenAI, Interface
 from jaxinfer.converters.onnx.graph import Graph, read_graph
 from jaxinfer.converters.onnx.inferring import configure
 from jaxinfer.converters.onnx.rehearsal import rehearse
+from jaxinfer.converters.onnx.tower import with_tower
 from jaxinfer.converters.onnx.trace import Unexpected, Values
 from jaxinfer.converters.text_files import TextAssets, read_text_files
 from jaxinfer.converters.weights import Weight, bundle_of
@@ -33,7 +34,7 @@ def read_onnx(folder: Folder) -> Bundle:
     stated = genai.sizes if genai else {}
     config_json = read_json(folder.path / "config.json", optional=bool(genai)) | stated
     try:
-        family, config, weights = _follow(graph, config_json, genai)
+        family, config, weights, shown = _follow(graph, config_json, genai)
     except Unexpected as error:
         raise ModelError(
             f"{folder.stages[0].path} does not compute a {config_json.get('model_type')} model "
@@ -47,12 +48,21 @@ def read_onnx(folder: Folder) -> Bundle:
             "These options of genai_config.json have no effect here: %s",
             ", ".join(genai.without_effect),
         )
-    return bundle_of(folder.name, family, config, weights, _with_ids(text, genai), genai.settings)
+    bundle = bundle_of(folder.name, family, config, weights, _with_ids(text, genai), genai.settings)
+    if genai.seeing is None:
+        return bundle
+    try:
+        rope = {"rope_parameters": {"mrope_section": shown.get("mrope_section")}}
+        return with_tower(bundle, folder.path, genai.seeing, rope | config_json)
+    except ModelError as error:  # the text model runs without
+        log.warning("The vision tower is left out: %s", error)
+        return bundle
 
 
 def _follow(
     graph: Graph, config_json: dict[str, Any], genai: GenAI | None
-) -> tuple[Family, dict[str, Any], dict[str, Weight]]:
+) -> tuple[Family, dict[str, Any], dict[str, Weight], dict[str, Any]]:
+    """Also gives what the graph says of a config.json."""
     if not any(node.op == "Softmax" or node.op.endswith("Attention") for node in graph.nodes):
         raise Unexpected("it has no attention")
     find_family(config_json.get("model_type"))
@@ -77,7 +87,7 @@ def _follow(
     model = family.build(config)
     sites = assign(model, trace)
     verify(model, sites, trace, ids, positions)
-    return family, config, weights_of(model, sites)
+    return family, config, weights_of(model, sites), trace.shown
 
 
 def _check_names(graph: Graph, interface: Interface, layers: int) -> None:
@@ -114,6 +124,8 @@ def _inputs(
             inputs[name] = np.tile(rows[name], axes).astype(
                 np.int32 if tensor.elem_type == onnx.TensorProto.INT32 else np.int64
             )
+        elif name == interface.image_features:
+            inputs[name] = np.zeros((0, tensor.shape.dim[-1].dim_value), np.float32)
         elif name.startswith(caches):
             shape = [size.dim_value for size in tensor.shape.dim]
             shape[-1:] = [sum(shape[-1:]) or head_dim]

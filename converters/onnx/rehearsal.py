@@ -15,9 +15,9 @@ from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Values
 # What norms, masks, attention and activations are made of. Any other node is refused.
 _PLAIN = """
     Add And Cast Concat Constant ConstantOfShape Cos CumSum Div Equal Expand Flatten Gather Gelu
-    Greater GreaterOrEqual Identity IsNaN Less LessOrEqual LpNormalization MatMul Mul Neg Not Or Pow
-    Range Reciprocal ReduceMax ReduceMean ReduceSum Reshape ScatterND Shape Sigmoid Sin Slice
-    Softmax Split Sqrt Squeeze Sub Tanh Tile Transpose Trilu Unsqueeze Where
+    Greater GreaterOrEqual Identity IsNaN Less LessOrEqual LpNormalization MatMul Mul Neg NonZero
+    Not Or Pow Range Reciprocal ReduceMax ReduceMean ReduceSum Reshape ScatterND Shape Sigmoid Sin
+    Slice Softmax Split Sqrt Squeeze Sub Tanh Tile Transpose Trilu Unsqueeze Where
 """
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 

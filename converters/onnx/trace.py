@@ -114,9 +114,12 @@ class Trace:
 
     def multiply(self, x: Values, matrix: Weight, identity: Hashable) -> Values:
         result = self.stand_in((*x.shape[:-1], matrix.shape[0]))
-        self._latest = Use(matrix, identity, x, result)
-        self.products.append(self._latest)
+        self.use_matrix(matrix, identity, x, result)
         return result
+
+    def use_matrix(self, matrix: Weight, *more: Any) -> None:
+        self._latest = Use(matrix, *more)
+        self.products.append(self._latest)
 
     def use_vector(self, vector: Weight) -> None:
         self._latest = Use(vector)
@@ -126,11 +129,14 @@ class Trace:
         self.use_vector(vector.weight())
         return x * self.values(vector)
 
-    def shift(self, x: Values, vector: Held | None) -> Values:
-        """A bias belongs to the product or norm before it."""
-        if vector is None:
-            return x
+    def use_bias(self, vector: Held) -> None:
+        """It belongs to the product or norm before it."""
         if self._latest is None or self._latest.bias:
             raise Unexpected(f"{vector.stored.proto.name} is the bias of no matrix or norm")
         self._latest.bias = vector.weight()
+
+    def shift(self, x: Values, vector: Held | None) -> Values:
+        if vector is None:
+            return x
+        self.use_bias(vector)
         return x + self.values(vector)

@@ -1,5 +1,6 @@
 """A transformers folder as a bundle."""
 
+import logging
 import re
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.checkpoint import Bundle
+from jaxinfer.converters import towers
 from jaxinfer.converters.files import read_json
 from jaxinfer.converters.matching import family_and_config, match_predictor, match_weights
 from jaxinfer.converters.safetensors.shards import list_tensors
@@ -15,10 +17,14 @@ from jaxinfer.converters.safetensors.weights import assemble
 from jaxinfer.converters.text_files import read_text_files
 from jaxinfer.converters.weights import bundle_of
 from jaxinfer.errors import ModelError
+from jaxinfer.models import qwen_vision
 from jaxinfer.quant import Tensor
+
+log = logging.getLogger(__name__)
 
 _METHODS = (None, "fp8", "modelopt", "modelopt_fp4", "compressed-tensors", "gptq", "awq")
 _PREDICTOR = re.compile(r"(model\.)?mtp\.")
+_TOWER = re.compile(r"^(model\.)?visual\.")
 
 
 def read_safetensors(source: Path) -> Bundle:
@@ -31,6 +37,9 @@ def read_safetensors(source: Path) -> Bundle:
     files = {text_name(name): tensor for name, tensor in files.items()}
     used = {name: tensor for name, tensor in files.items() if not re.search(names.unused, name)}
     predictor = {n.removeprefix("model."): used.pop(n) for n in list(used) if _PREDICTOR.match(n)}
+    seeing = {
+        _TOWER.sub("", n): used.pop(n) for n in list(used) if family.tower and _TOWER.match(n)
+    }
     stored = assemble(used, quantization)
 
     head, table = (names(f"{module}.weight") for module in ("lm_head", "embed_tokens"))
@@ -47,7 +56,20 @@ def read_safetensors(source: Path) -> Bundle:
     find = partial(assemble, predictor, quantization)
     weights |= match_predictor(folder, family, config, find, family.safetensors_predictor_names)
     text = read_text_files(folder, config_json)
-    return bundle_of(folder.resolve().name, family, config, weights, text)
+    bundle = bundle_of(folder.resolve().name, family, config, weights, text)
+    if not (seeing and family.tower):
+        return bundle
+    try:
+        fields = towers.stated_fields(config_json) | towers.processor_fields(folder)
+        vision, found = (
+            towers.configure(family.tower, fields, folder),
+            assemble(seeing, quantization),
+        )
+        its = towers.match_tower(folder, vision, found, qwen_vision.SAFETENSORS_NAMES[family.tower])
+        return towers.with_tower(bundle, vision, its)
+    except ModelError as error:  # the text model runs without
+        log.warning("The vision tower is left out: %s", error)
+        return bundle
 
 
 def text_name(name: str) -> str:

@@ -44,6 +44,7 @@ class ModelInfo(Struct, frozen=True):
     closing_token_id: int | None = None  # only if bare text ends with it
     settings: dict[str, Any] = {}  # config keys that the source asks for, which a user's override
     origin: Origin | None = None
+    vision: dict[str, Any] | None = None  # the config of its vision tower
 
 
 class TensorInfo(Struct, frozen=True):

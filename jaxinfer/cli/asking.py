@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxinfer.config.schema import Cli, Constraint, Settings
 from jaxinfer.errors import ConfigError
+from jaxinfer.media.attaching import attached
 from jaxinfer.text.prompts import Prompt
 
 _MAX_FILE_BYTES = 64 * 2**20
@@ -31,9 +32,9 @@ def cli_prompt(settings: Cli) -> tuple[Prompt, Any]:
         raise ConfigError(f"cli.messages: {settings.messages} is not JSON: {error}") from None
     match content:
         case [dict(), *_]:
-            return content, None
+            return attached(content, folder=settings.messages.parent), None
         case {"messages": [dict(), *_] as messages}:
-            return messages, content.get("tools")
+            return attached(messages, folder=settings.messages.parent), content.get("tools")
     raise ConfigError(f"{settings.messages} must hold a JSON list of messages")
 
 

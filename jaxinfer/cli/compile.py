@@ -12,6 +12,7 @@ from jaxinfer.cluster.topology import topology_of
 from jaxinfer.config.values import format_bytes
 from jaxinfer.deployment import Deployment, devices_for, needs_workers
 from jaxinfer.device import describe_target
+from jaxinfer.runtime.encoder import VisionPrograms
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.speculative_programs import SpeculativePrograms
 
@@ -37,6 +38,8 @@ def compile(
         programs = Programs(replace(plan, device=device))
         programs.prepare()
         SpeculativePrograms(programs).prepare()
+        if plan.sight:
+            VisionPrograms(programs.plan).prepare()
     print(plan.describe())
     for bucket in plan.buckets.generating():
         print(f"  {bucket!s:<14} {format_bytes(programs.workspace_bytes(bucket)):>10} of workspace")

@@ -12,6 +12,7 @@ from jaxinfer.cli.arguments import Adapter, Card, Model, Overrides, Spec, read_s
 from jaxinfer.cli.asking import cli_options, cli_prompt
 from jaxinfer.cli.printing import print_reply
 from jaxinfer.errors import ConfigError
+from jaxinfer.media.attaching import attached
 from jaxinfer.pipeline import Pipeline
 
 
@@ -22,6 +23,8 @@ def run(
     prompt_ids: Annotated[
         str | None, Option(help="The prompt as token ids, such as 1,2,3.")
     ] = None,
+    image: Annotated[list[str] | None, Option(help="An image file. May be repeated.")] = None,
+    video: Annotated[list[str] | None, Option(help="A video file. May be repeated.")] = None,
     chat: Annotated[bool, Option(help="Apply the chat template.")] = True,
     max_tokens: Annotated[int | None, Option(help="The longest reply.")] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
@@ -68,6 +71,7 @@ def run(
     stops = {"stop": stop, "reasoning_stop": reasoning_stop, "stop_token_ids": stop_token_id}
     flags: dict[str, Any] = {
         "model.card": card,
+        "model.vision": True if image or video else None,
         "adapters": {adapter: adapter} if adapter else None,
         "generation.max_tokens": max_tokens,
         "generation.thinking": thinking,
@@ -87,6 +91,9 @@ def run(
     question, tools = (
         (_ids(prompt_ids), None) if prompt_ids is not None else cli_prompt(settings.cli)
     )
+    if not chat and (image or video):
+        raise ConfigError("--image and --video need a conversation, so not --no-chat")
+    question = attached(question, image, video)
     options = cli_options(settings) | {"chat": chat, "tools": tools, "adapter": adapter}
 
     pipeline = Pipeline(settings, compile_all=False)

@@ -73,12 +73,15 @@ def _settings_for(settings: Settings, topology: Topology, rank: int, crew: Crew)
     return Settings(
         Model(
             node.artifact or model.path,
+            vision=model.vision,
+            mmproj=model.mmproj,
             random_weights=model.random_weights,
             quantize=model.quantize,
             overlay=model.overlay,
         ),
         structs.replace(settings.engine, device=0),
         speculative=settings.speculative,
+        vision=settings.vision,
         logging=Logging("debug" if log.isEnabledFor(logging.DEBUG) else "info"),
         distributed=distributed,
         observability=settings.observability,

@@ -12,7 +12,8 @@ from jaxinfer.runtime.plan import Plan
 from jaxinfer.sources import open_model
 from jaxinfer.storage import digest
 
-_SHAPING = ("engine.", "speculative.", "distributed.parallel.", "model.random_weights")
+_SHAPING: tuple[str, ...] = ("engine.", "speculative.", "distributed.parallel.", "vision.")
+_SHAPING += ("model.random_weights", "model.vision")
 # These concern one rank or node 0 alone, or name a file, or follow from node 0's [adapters].
 _FREE = """
     engine.device engine.threads engine.batching engine.max_pending_requests engine.pending_timeout

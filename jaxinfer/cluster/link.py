@@ -15,7 +15,7 @@ from jaxinfer.cluster.messages import Message
 HEARTBEAT_SECONDS, SILENCE_SECONDS = 1, 15  # after such a silence, the other side is lost
 
 _ARRAYS = tuple[str, tuple[int, ...], bytes]
-_TYPES = ("float32", "int32", "uint32")
+_TYPES = ("float32", "int32", "uint32", "uint8")
 
 
 class Broken(Exception):

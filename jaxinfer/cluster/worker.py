@@ -83,7 +83,7 @@ class Worker:
         model, host = self._settings.model, self._host
         if is_checkpoint(path := Path(model.path)):  # it may be a copy of node 0's conversion
             packing = None if read_checkpoint(path).is_packed else model.quantize
-            model = structs.replace(model, overlay=None, quantize=packing)
+            model = structs.replace(model, overlay=None, mmproj="", quantize=packing)
         self._settings = structs.replace(self._settings, model=model)
         with joining.apart():
             with_drafter(open_model(model), self._settings)

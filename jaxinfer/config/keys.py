@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from jaxinfer.config.schema import Section
-from jaxinfer.config.values import SECRET, UNBUILT, VERBATIM, Notation, Words
+from jaxinfer.config.values import SECRET, VERBATIM, Notation, Words
 
 S = TypeVar("S", bound=Section)
 
@@ -31,10 +31,6 @@ class Key:
     @property
     def is_text(self) -> bool:
         return VERBATIM in self.marks or self._bare_type in (str, str | None, Path | None)
-
-    @property
-    def is_built(self) -> bool:
-        return UNBUILT not in self.marks
 
     @property
     def _bare_type(self) -> Any:
@@ -64,8 +60,6 @@ class Key:
             words = "".join(f', or "{word}"' for word in self._words)
             reason = str(error).replace("`", "").replace(" | null", "")
             raise BadKey(f"{self.name}{shown}: {reason[:1].lower()}{reason[1:]}{words}") from None
-        if not self.is_built and value != self.default:
-            raise BadKey(f"{self.name} is not supported yet: leave it at its default")
         return value
 
     def _convert(self, written: Any) -> Any:

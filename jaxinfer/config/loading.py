@@ -28,13 +28,13 @@ class Config:
     sources: Mapping[str, str]  # for each key that was given
 
     def describe(self) -> list[str]:
-        """A line for each key that acts, with its value and source. Secrets are left out."""
+        """A line for each key, with its value and source. Secrets are left out."""
         shown = shown_values(self.settings).items()
         return [f"{name} = {value} ({self.sources.get(name, 'default')})" for name, value in shown]
 
 
 def shown_values(settings: Settings) -> dict[str, str]:
-    keys = (key for key in keys_of(Settings).values() if key.is_built)
+    keys = keys_of(Settings).values()
     return {key.name: key.show(attrgetter(key.name)(settings)) for key in keys}
 
 

@@ -11,7 +11,6 @@ from jaxinfer.config.values import (
     DEFAULT,
     MODEL,
     SECRET,
-    UNBUILT,
     Count,
     File,
     Folders,
@@ -58,7 +57,8 @@ class Expect(Section, frozen=True):
 class Model(Section, frozen=True):
     path: ModelName = ""
     chat_template: File = None
-    vision: Annotated[bool, UNBUILT] = False
+    vision: bool = False
+    mmproj: ModelName = ""
     random_weights: bool = False
     quantize: Annotated[Literal["fp8", "nvfp4", "int8", "int4"] | None, Words("none")] = None
     card: File = None
@@ -112,7 +112,8 @@ class Vision(Section, frozen=True):
 class Media(Section, frozen=True):
     cache_capacity: Size = 2**30
     live_capacity: Size = 2 * 2**30
-    preprocess_threads: Annotated[Positive | None, AUTO] = None
+    preprocess_threads: Annotated[Annotated[int, Meta(ge=1, le=64)] | None, AUTO] = None
+    allowed_hosts: tuple[Text, ...] = ()
 
 
 class Sampling(Section, frozen=True):
@@ -232,8 +233,8 @@ class Settings(Section, frozen=True):
     engine: Engine = Engine()
     context_cache: ContextCache = ContextCache()
     speculative: Speculative = Speculative()
-    vision: Annotated[Vision, UNBUILT] = Vision()
-    media: Annotated[Media, UNBUILT] = Media()
+    vision: Vision = Vision()
+    media: Media = Media()
     generation: Generation = Generation()
     adapters: Folders = {}
     server: Server = Server()

@@ -33,7 +33,6 @@ class Words:
 AUTO, DEFAULT, MODEL = Words("auto"), Words("default"), Words("model")
 SECRET = "never shown"
 VERBATIM = "no string is a word such as `default`"
-UNBUILT = "its feature does not exist yet, so only the default is accepted"
 
 
 def _quantity(written: object, units: Mapping[str, int], example: str) -> int:

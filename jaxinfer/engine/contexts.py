@@ -89,7 +89,7 @@ class ContextCache:
 
     def _key(self, sequence: Sequence, kind: Group, page: int, length: int) -> Key:
         start = page * self.page_tokens
-        tokens = tuple(sequence.tokens[start : min(length, start + self.page_tokens)])
+        tokens = tuple(sequence.content(start, min(length, start + self.page_tokens)))
         return Key(Spot(kind, page, sequence.history(page, self.page_tokens)), tokens)
 
     def _longest(self, sequence: Sequence, limit: int, *, with_host: bool) -> Hit:

@@ -50,7 +50,7 @@ class Job:
     def _queue(self, first_pick: int, final_length: int | None) -> Sequence:
         request = self.request
         slot = request.adapter.slot if request.adapter else -1
-        sharing = request.scope, list(request.checkpoints), slot
+        sharing = request.scope, list(request.checkpoints), slot, request.scene
         self.sequences = [Sequence(self, list(request.prompt), first_pick, final_length, *sharing)]
         self.scheduler.add(self.sequences[0])
         return self.sequences[0]

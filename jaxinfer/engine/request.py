@@ -8,6 +8,7 @@ from jaxinfer.decoding.chooser import Chooser
 from jaxinfer.decoding.params import BeamParams, SamplingParams
 from jaxinfer.decoding.picks import Picked, Ranking
 from jaxinfer.engine.adapters import Adapter
+from jaxinfer.engine.scene import TEXT, Scene
 from jaxinfer.errors import Error
 
 FinishReason = Literal["stop", "length"]
@@ -28,6 +29,7 @@ class Request:
     adapter: Adapter | None = None
     cache_salt: str = ""
     checkpoints: Sequence[int] = ()  # sorted lengths at which its context is kept for others
+    scene: Scene = TEXT
 
     @property
     def scope(self) -> bytes:

@@ -39,7 +39,7 @@ class Router:
 
 def _prefixes(request: Request) -> list[int]:
     """A hash for each whole page, after one for the first few tokens."""
-    prompt = request.prompt
+    prompt = request.scene.marked(request.prompt, 0, len(request.prompt))
     starts = range(0, len(prompt) - PAGE_TOKENS + 1, PAGE_TOKENS)
     pages = [prompt[: PAGE_TOKENS // 4], *(prompt[at : at + PAGE_TOKENS] for at in starts)]
     hashes = accumulate(

@@ -167,7 +167,7 @@ class Scheduler:
         return length <= sequence.picked and any(
             other.scope == sequence.scope
             and any(length <= at for at in other.checkpoints)
-            and other.tokens[:length] == sequence.tokens[:length]
+            and other.content(0, length) == sequence.content(0, length)
             for other, _ in self._planned
         )
 
@@ -227,4 +227,5 @@ class Scheduler:
             sequence.unread.append(earlier_picks + picks - 1)
         blocks, picks = [list(table) for table in sequence.blocks], picks + len(drafts)
         following = sequence.tokens[end] if end < len(sequence.tokens) else 0
-        return Chunk(tokens, start, blocks, picks, sequence.adapter, len(drafts), following)
+        chunk = Chunk(tokens, start, blocks, picks, sequence.adapter, len(drafts), following)
+        return sequence.scene.show(chunk)

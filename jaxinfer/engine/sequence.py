@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxinfer.decoding.pace import Pace
 from jaxinfer.engine.pool import BlockTables
+from jaxinfer.engine.scene import TEXT, Scene
 
 
 @dataclass(eq=False)
@@ -20,6 +21,7 @@ class Sequence:
     scope: bytes = b""  # it shares contexts only with sequences of the same
     checkpoints: list[int] = field(default_factory=list)  # sorted lengths that others may want
     adapter: int = -1
+    scene: Scene = TEXT
 
     blocks: BlockTables = field(default_factory=list)
     cached: int = 0  # tokens whose keys are in the cache, or will be after the steps launched
@@ -53,11 +55,15 @@ class Sequence:
         self.unread.append(self.drawn_at + 1)
         self.confirmed += 1
 
+    def content(self, start: int, end: int) -> list[int]:
+        """Its tokens, as far as they decide what may be reused."""
+        return self.scene.marked(self.tokens, start, end)
+
     def history(self, page: int, page_tokens: int) -> bytes:
         """A digest of its scope and its tokens before that page."""
         digests = self.digests
         while (known := len(digests)) <= page:
-            tokens = array("i", self.tokens[(known - 1) * page_tokens : known * page_tokens])
+            tokens = array("q", self.content(max(0, known - 1) * page_tokens, known * page_tokens))
             data = b"page" + digests[-1] + tokens.tobytes() if known else b"root" + self.scope
             digests.append(hashlib.sha256(data).digest())
         return digests[page]

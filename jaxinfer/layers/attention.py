@@ -40,7 +40,9 @@ class Attention(nnx.Module):
         )
 
     def divide(self, divider: Divider) -> Division:
-        heads, kv_heads = share_heads(divider.ranks, self.heads, self.cache.kv_heads)
+        heads, kv_heads = share_heads(
+            divider.ranks.tp, divider.lanes, self.heads, self.cache.kv_heads
+        )
         self.heads, self.cache = heads.size, replace(self.cache, kv_heads=kv_heads.size)
         return {"heads": heads, "kv_heads": kv_heads}
 

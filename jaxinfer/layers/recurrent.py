@@ -58,8 +58,8 @@ class ShortConvolution(nnx.Module):
         self.out_proj = Linear(channels, hidden, bias=bias)
 
     def divide(self, divider: Divider) -> Division:
-        ranks = divider.ranks
-        channels = divider.columns(self.out_proj, ranks.tp // ranks.adp).in_each_of(ranks.adp)
+        lanes = divider.lanes
+        channels = divider.columns(self.out_proj, divider.ranks.tp // lanes).in_each_of(lanes)
         return self.conv.narrow(channels) | {"gated_channels": Shares.end_to_end([channels] * 3)}
 
     def __call__(self, x: Input, angles: Angles, step: Step) -> Array:
@@ -96,7 +96,9 @@ class GatedDeltaNet(Recurrent):
         self.cache = State(layer, "matrices", heads.values * heads.head_floats, heads.head_floats)
 
     def divide(self, divider: Divider) -> Division:
-        values, keys = share_heads(divider.ranks, self.heads.values, self.heads.keys)
+        values, keys = share_heads(
+            divider.ranks.tp, divider.lanes, self.heads.values, self.heads.keys
+        )
         self.heads = heads = self.heads._replace(keys=keys.size, values=values.size)
         self.cache = replace(self.cache, floats=heads.values * heads.head_floats)
         qkv = Shares.end_to_end([*[keys.times(heads.key_dim)] * 2, values.times(heads.value_dim)])

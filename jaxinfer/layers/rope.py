@@ -27,10 +27,11 @@ class _Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type"):
         return self
 
     def angles(self, positions: Array, width: int) -> Angles:
+        """Positions are [tokens], or [tokens, width / 2] if each frequency has its own."""
         exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
         # Rounded as transformers rounds them: at position 100,000 the last bit is visible.
         base = 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
-        angles = positions[:, None].astype(jnp.float32) * self.stretch(base)
+        angles = positions.reshape(len(positions), -1).astype(jnp.float32) * self.stretch(base)
         return Angles(jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude)
 
     def stretch(self, frequencies: Frequencies) -> Frequencies:

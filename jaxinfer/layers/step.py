@@ -81,6 +81,7 @@ class Step:
     cache: Cache
     ranks: Ranks = ALONE
     adapters: Adapters | None = None
+    additions: Sequence[Array] = ()  # to the outputs of the first layers, from a vision tower
 
     @property
     def max_context(self) -> int:
@@ -94,6 +95,8 @@ class Step:
 
     def through(self, layers: Sequence[Layer], x: Array) -> list[Array]:
         """Each layer's output. Of those, only the ones that are used go to other stages."""
+        added = [partial(_plus, *pair) for pair in zip(layers, self.additions, strict=False)]
+        layers = [*added, *layers[len(added) :]]
         if (ranks := self.ranks).pp == 1:
             return _outputs(layers, x)
         outputs = []
@@ -141,3 +144,7 @@ class Step:
 
 def _outputs(layers: Sequence[Layer], x: Array) -> list[Array]:
     return [x := layer(x) for layer in layers]
+
+
+def _plus(layer: Layer, addition: Array, x: Array) -> Array:
+    return layer(x) + addition

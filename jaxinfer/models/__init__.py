@@ -13,11 +13,13 @@ from jaxinfer.models import (
     qwen3,
     qwen3_5,
     qwen3_moe,
+    qwen_vl,
 )
 from jaxinfer.models.family import Family, LanguageModel
 
 _ALL = [m.FAMILY for m in [llama, mistral, phi3, qwen2, qwen3, qwen3_moe, qwen3_5]]
-_ALL += [qwen3_5.EXPERT_FAMILY, gemma3.FAMILY, lfm2.FAMILY, gpt2.FAMILY]
+_ALL += [qwen3_5.EXPERT_FAMILY, qwen_vl.QWEN2_5, qwen_vl.QWEN3]
+_ALL += [gemma3.FAMILY, lfm2.FAMILY, gpt2.FAMILY]
 FAMILIES = {family.name: family for family in _ALL}
 
 

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Annotated, Any
 
+import numpy as np
 from flax import nnx
 from jax import Array
 from msgspec import Meta, Struct, structs
@@ -114,7 +115,9 @@ class Stack(LanguageModel):
 
     def angles(self, rope: Rope, positions: Array, step: Step) -> Angles:
         width = self.config.rotary_dim or self.config.head_dim
-        return rope.for_context(step.max_context).angles(positions[0], width)
+        axes = self.rope_axes[: width // 2]
+        followed = positions[np.array(axes)].T if axes else positions[0]
+        return rope.for_context(step.max_context).angles(followed, width)
 
     def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
         angles = self.angles(self.config.rope, positions, step)

@@ -25,10 +25,14 @@ class LanguageModel(nnx.Module):
 
     vocabulary: int
     trained_context: int
-    position_axes: int = 1
+    rope_axes: tuple[int, ...] = ()  # with a vision tower, the axis that each frequency follows
     embed_tokens: Embedding
     lm_head: Head | None
     layers: nnx.List[Any]
+
+    @property
+    def position_axes(self) -> int:
+        return 3 if self.rope_axes else 1
 
     @property
     def head(self) -> Head:
@@ -74,6 +78,7 @@ class Family:
     safetensors_predictor_names: Names | None = None
     gguf_predictor_names: Names | None = None  # as if its block were number 0
     proposal_rows: int | None = None  # how many tokens an optimized proposal head keeps, if not all
+    tower: str | None = None  # the kind of vision tower that it may have
 
     def build(self, config: Mapping[str, Any]) -> LanguageModel:
         """A model with its weights declared, from `config_type`'s fields."""

@@ -50,7 +50,6 @@ class Qwen35(Decoder):
 
 
 def read_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Text has one position on all three axes of its RoPE, which is then the plain one."""
     if not config.get("attn_output_gate", True):
         raise ValueError("attention without attn_output_gate is not supported")
     config = {"head_dim": 256, "partial_rotary_factor": 0.25} | config
@@ -91,7 +90,6 @@ SAFETENSORS_NAMES: Names = qwen3_moe.SAFETENSORS_NAMES.extended(
         f"layers.{{}}.self_attn.{n}": f"model.layers.{{}}.linear_attn.{s}"
         for n, (s, _) in _LINEAR.items()
     },
-    unused=r"^(model\.)?visual\.",
     values={r"(?<!linear_attn\.)norm\.weight$": lambda x: 1 + x, "A_log$": lambda x: -np.exp(x)},
 )
 GGUF_NAMES: Names = qwen3_moe.GGUF_NAMES.extended(
@@ -128,6 +126,7 @@ FAMILY: Family = Family(
         {ours: f"blk.0.nextn.{theirs}" for ours, theirs in _PREDICTOR.items()}
     ),
     proposal_rows=131_072,
+    tower="qwen3",
 )
 EXPERT_FAMILY: Family = replace(
     FAMILY,

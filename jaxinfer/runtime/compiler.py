@@ -45,6 +45,10 @@ class Compiler:
         self._disk = ExecutableCache(plan.device) if plan.device.is_present else None
         self._options = compiler_options(plan)
 
+    def prepare(self) -> None:
+        """Readies all that a request can need."""
+        raise NotImplementedError
+
     def get(
         self,
         key: object,

@@ -30,6 +30,7 @@ class Batch(NamedTuple):
     following: Any  # [rows]
     lanes: Any  # [rows]
     adapters: Any  # [tokens]
+    is_seen: Any  # [tokens] whether it stands for part of a frame
     picks: Any  # [picks] the tokens whose logits are computed
     pick_count: Any  # []
 
@@ -49,7 +50,9 @@ class BatchShape(NamedTuple):
         for row, chunk in enumerate(chunks):
             start, end = end, end + len(chunk.tokens)
             batch.tokens[start:end] = chunk.tokens
-            batch.positions[:, start:end] = np.arange(chunk.position, chunk.end)
+            batch.positions[:, start:end] = _positions(chunk)
+            for shown in chunk.shown:
+                batch.is_seen[start + shown.at :][: shown.length] = 1
             batch.starts[row + 1 :] = end
             batch.lengths[row] = chunk.end
             batch.is_trial[row], batch.following[row] = chunk.drafts > 0, chunk.following
@@ -72,6 +75,12 @@ class BatchShape(NamedTuple):
         return [Pages(batch.starts, batch.lengths, table, batch.is_trial) for table in tables]
 
 
+def _positions(chunk: Chunk) -> NDArray[Any]:
+    if chunk.positions is not None:
+        return chunk.positions
+    return np.arange(chunk.position + chunk.shift, chunk.end + chunk.shift)
+
+
 @cache
 def _places(fixed: BatchShape, bucket: Bucket) -> list[tuple[slice, tuple[int, ...]]]:
     tokens, rows, picks, _ = bucket
@@ -84,6 +93,7 @@ def _places(fixed: BatchShape, bucket: Bucket) -> list[tuple[slice, tuple[int, .
         (rows,),
         (rows,),
         (rows,),
+        (tokens,),
         (tokens,),
         (picks,),
         (),
@@ -98,9 +108,17 @@ def resolve(tokens: Array, sampled: Array) -> Array:
 
 
 def forward(
-    model: LanguageModel, ids: Array, batch: Batch, step: Step
+    model: LanguageModel, ids: Array, staged: Array | None, batch: Batch, step: Step
 ) -> tuple[Array, list[Array]]:
-    """Updates the step's cache. Gives logits [picks, vocabulary], and each layer's output."""
-    outputs = model(model.embed(ids, step), batch.positions, step)
+    """Updates the step's cache. Gives logits [picks, vocabulary], and each layer's output.
+
+    `staged` has a vision tower's outputs by token.
+    """
+    x = model.embed(ids, step)
+    if staged is not None:
+        is_seen = batch.is_seen[:, None] > 0
+        seen, *deep = (jnp.where(is_seen, out, 0) for out in staged[: len(ids)].swapaxes(0, 1))
+        x, step = jnp.where(is_seen, seen, x), replace(step, additions=deep)
+    outputs = model(x, batch.positions, step)
     picked = replace(step, count=batch.pick_count, adapters=None)
     return model.logits(outputs[-1][batch.picks], picked), outputs

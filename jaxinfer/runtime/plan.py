@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from flax import nnx
 from jax import Array, ShapeDtypeStruct
@@ -22,7 +23,7 @@ from jaxinfer.layers.ranks import ALONE, Ranks
 from jaxinfer.layers.recurrent import Convolution, GatedDeltaNet
 from jaxinfer.layers.step import Cache, Owned, Step
 from jaxinfer.layers.weights import declared_weights, modules
-from jaxinfer.models import LanguageModel, find_family
+from jaxinfer.models import LanguageModel, find_family, qwen_vision
 from jaxinfer.ops import Attending, Backend, Needs, select_backend
 from jaxinfer.ops.store import Shapes, Store
 from jaxinfer.quant.kv import KV_FORMATS
@@ -31,6 +32,7 @@ from jaxinfer.runtime.bank import Bank
 from jaxinfer.runtime.forward import Batch, BatchShape
 from jaxinfer.runtime.mesh import Mesh
 from jaxinfer.runtime.sharding import Sharding
+from jaxinfer.runtime.sight import Sight
 from jaxinfer.runtime.work import STEP_DRAFTS, Bucket, Buckets
 
 log = logging.getLogger(__name__)
@@ -68,6 +70,7 @@ class Plan:
     room: int  # the most bytes that the pool could have
     cuda_graph: bool
     drafting: Drafting
+    sight: Sight | None
 
     @property
     def bundle(self) -> Bundle:
@@ -85,7 +88,8 @@ class Plan:
     def identity(self) -> str:
         """All that shapes the programs which run the model."""
         model = self.bundle.info.family, self.bundle.info.config, self.sharding.shapes
-        return repr((model, self.layout, self.batch_shape, self.bank, self.drafting.identity))
+        guests = self.drafting.identity, self.sight and self.sight.tower.config, self.staged
+        return repr((model, self.layout, self.batch_shape, self.bank, guests))
 
     @property
     def arenas(self) -> list[ShapeDtypeStruct]:
@@ -102,6 +106,11 @@ class Plan:
         """The tokens that stay on the device: a step's draws, and then a drafter's."""
         drafts = STEP_DRAFTS * bool(self.drafting.drafter)
         return ShapeDtypeStruct((self.buckets.max_picks + drafts,), np.int32)
+
+    @property
+    def staged(self) -> ShapeDtypeStruct | None:
+        """The vision tower's outputs for the tokens of one step."""
+        return self.sight.outputs(self.buckets.max_tokens) if self.sight else None
 
     @cached_property
     def draft_buckets(self) -> list[Bucket]:
@@ -160,7 +169,7 @@ class Plan:
             f"{format_bytes(self.weight_bytes)} of weights, {format_bytes(self.pool_bytes)} of "
             f"{self.layout.format.name} KV for {self.pool_tokens} tokens, "
             f"up to {self.max_context} a request"
-        )
+        ) + (f" and {self.sight.buckets[-1]} a picture" if self.sight else "")
 
 
 def make_plan(
@@ -169,14 +178,22 @@ def make_plan(
     device: Device,
     drafting: Drafting = _NO_DRAFTS,
     ranks: Ranks = ALONE,
+    vision_budget: int | None = None,
 ) -> Plan:
+    """Without a `vision_budget`, any vision tower is left out."""
     bundle, drafter = bundle.renamed(predictor.PREFIX, None), drafting.drafter
     model = find_family(bundle.info.family).build(bundle.info.config)
-    declared = declared_weights(model) | (declared_weights(drafter, DRAFTER) if drafter else {})
+    networks: dict[str, nnx.Module] = {"": model} | ({DRAFTER: drafter} if drafter else {})
+    if vision_budget is None:
+        bundle, tower = bundle.renamed(qwen_vision.PREFIX, None), None
+    else:
+        networks[qwen_vision.PREFIX] = tower = _tower(bundle)
+        model.rope_axes = tower.config.rope_axes(256)
+    declared = {n: w for at, its in networks.items() for n, w in declared_weights(its, at).items()}
     if {n: w.shape for n, w in declared.items()} != {n: t.shape for n, t in bundle.tensors.items()}:
         raise ModelError(f"the tensors of {bundle.info.name} do not match its config")
     sharding = Sharding(bundle, ranks := _checked(ranks, model, bundle.info.name))
-    sharding.divide({"": model, DRAFTER: drafter} if drafter else {"": model})
+    sharding.divide(networks)
 
     context = settings.max_context or min(model.trained_context, _DEFAULT_CONTEXT)
     if context > model.trained_context:
@@ -192,15 +209,19 @@ def make_plan(
 
     layout, shapes = _layout(sharding, model, drafter, settings, tokens), sharding.shapes
     parts = [module for network in (model, drafter) if network for _, module in modules(network)]
-    ops = select_backend(settings, device, _needs(parts, shapes, layout))
-    layout, weights = (
-        layout.stacked() if ops.stacks_arenas else layout,
-        ops.store(shapes, sharding.stages),
-    )
+    sight, is_cpu, is_exact = None, device.platform == "cpu", settings.precision == "exact"
+    if tower:
+        sizes = vision_budget or 0, tower, buckets.max_tokens, context
+        sight = Sight.within(*sizes, is_cpu=is_cpu, is_exact=is_exact)
+    layouts = [layout, layout.guest, sight.layout if sight else None]
+    ops = select_backend(settings, device, _needs(parts, shapes, list(filter(None, layouts))))
+    if ops.stacks_arenas:
+        layout, sight = layout.stacked(), sight and replace(sight, layout=sight.layout.stacked())
+    weights = ops.store(shapes, sharding.stages)
     bank = Bank.install(model, settings.max_adapters or 0, settings.max_adapter_rank or 0)
 
     fixed = total_bytes(weights.arrays) + bank.bytes + _workspace(parts, sharding, buckets)
-    room = _room(settings, device, fixed)
+    room = _room(settings, device, fixed + (vision_budget or 0))
     blocks = (settings.context_capacity or 0) // layout.block_bytes
     if settings.context_capacity is None:
         share = room // 2 if device.platform == "cpu" else room  # the system lives in RAM too
@@ -223,7 +244,17 @@ def make_plan(
         room,
         settings.cuda_graph,
         drafting,
+        sight,
     )
+
+
+def _tower(bundle: Bundle) -> qwen_vision.Tower:
+    if bundle.info.vision is None:
+        raise ModelError(
+            f"model.vision is set, but {bundle.info.name} has no vision tower that jaxinfer runs. "
+            "Those are Qwen2.5-VL's, Qwen3-VL's and Qwen3.5's"
+        )
+    return qwen_vision.Tower(msgspec.convert(bundle.info.vision, qwen_vision.VisionConfig))
 
 
 def _checked(ranks: Ranks, model: LanguageModel, name: str) -> Ranks:
@@ -255,8 +286,8 @@ def _layout(
     return layout.hosting(guests) if guests else layout
 
 
-def _needs(parts: list[nnx.Module], shapes: Shapes, layout: CacheLayout) -> Needs:
-    kept = [(cache, its) for its in (layout, layout.guest) if its for cache in its.places]
+def _needs(parts: list[nnx.Module], shapes: Shapes, layouts: list[CacheLayout]) -> Needs:
+    kept = [(cache, its) for its in layouts for cache in its.places]
     nets = [part for part in parts if isinstance(part, GatedDeltaNet)]
     return Needs(
         {format for format, shape in shapes.values() if len(shape) == 2},
@@ -275,7 +306,7 @@ def _needs(parts: list[nnx.Module], shapes: Shapes, layout: CacheLayout) -> Need
 
 def _workspace(parts: list[nnx.Module], sharding: Sharding, buckets: Buckets) -> int:
     """A generous estimate of a step's temporaries: the widest activations, logits and trials."""
-    declared = sharding.declared
+    declared = {n: w for n, w in sharding.declared.items() if not n.startswith(qwen_vision.PREFIX)}
     sizes = [
         pair for w in declared.values() for pair in zip(w.axes, w.stacked_shape[-2:], strict=True)
     ]

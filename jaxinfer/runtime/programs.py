@@ -32,7 +32,6 @@ def _write(arrays: list[Array], index: Array, rows: list[Array]) -> list[Array]:
 
 class Programs(Compiler):
     def prepare(self) -> None:
-        """Readies all that a request can need."""
         buckets = self.plan.buckets.every()
         with progress("Compiling", len(buckets)) as advance:
             self.reserve()
@@ -114,17 +113,17 @@ class Programs(Compiler):
 
     @kept
     def forward(self, bucket: Bucket) -> Compiled:
-        """((weights, adapter bank), donated arenas, packed batch, sampled tokens)
+        """((weights, adapter bank, staged frames), donated arenas, packed batch, sampled tokens)
         -> (arenas, logits, trials, what a drafter observed)
         """
         plan = self.plan
 
         def run(held: Any, arenas: list[Array], packed: Array, sampled: Array) -> Any:
-            (stored, bank), batch = held, plan.batch_shape.unpack(packed, bucket)
+            (stored, bank, staged), batch = held, plan.batch_shape.unpack(packed, bucket)
             weights, step = plan.weights.open(stored), plan.step(plan.layout, arenas, batch)
             adapters = None if bank is None else Adapters(bank, batch.adapters, plan.bank.rank)
             model, ids = bind(plan.model, weights), resolve(batch.tokens, sampled)
-            logits, outputs = forward(model, ids, batch, replace(step, adapters=adapters))
+            logits, outputs = forward(model, ids, staged, batch, replace(step, adapters=adapters))
             observed = None
             if drafter := plan.drafting.drafter:
                 observed = Observed(
@@ -136,7 +135,7 @@ class Programs(Compiler):
         def arguments() -> tuple[Any, ...]:
             packed = plan.batch_shape.pack([], bucket)
             return (
-                (plan.weights.arrays, plan.bank.array),
+                (plan.weights.arrays, plan.bank.array, plan.staged),
                 self.plan.arenas,
                 packed,
                 self.plan.sampled,

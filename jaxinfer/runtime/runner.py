@@ -3,6 +3,7 @@
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from jaxinfer.machine import release_freed_memory
 from jaxinfer.quant import Tensor
 from jaxinfer.runtime.arenas import Arenas
 from jaxinfer.runtime.bank import LowRank, share_of
+from jaxinfer.runtime.encoder import Encoder, VisionPrograms
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.speculation import Observed, Trials
@@ -78,10 +80,10 @@ class Runner:
         """Without `compile_all`, each program is compiled when a step first needs it."""
         self.plan, self._mesh = plan, plan.mesh
         self._programs = programs = Programs(plan)
-        speculative = SpeculativePrograms(programs)
+        speculative, vision = SpeculativePrograms(programs), plan.sight and VisionPrograms(plan)
         if compile_all:
-            programs.prepare()
-            speculative.prepare()
+            for compiler in filter(None, (programs, speculative, vision)):
+                compiler.prepare()
         self._batch_shape = plan.batch_shape
         self._timer = StepTimer() if timed else None
         if self._timer:
@@ -93,6 +95,7 @@ class Runner:
         self._bank = programs.empty_bank()() if plan.bank.slots else None
         self._arenas = Arenas(programs)
         self._speculator = Speculator(speculative, self._weights, self._arenas)
+        self._encoder = Encoder(vision, self._weights) if vision else None
         self._sampled = self._mesh.join([np.zeros(plan.sampled.shape, np.int32) for _ in here])
 
     def write_adapter(self, slot: int, adapter: Mapping[str, LowRank]) -> None:
@@ -105,11 +108,13 @@ class Runner:
         bucket, timer = self.plan.buckets.choose(chunks), self._timer
         forward, batch = self._programs.forward(bucket), self._batch_shape.pack(chunks, bucket)
         ended = partial(timer.step_ended, bucket, time.perf_counter()) if timer else None
-        arenas, held = self._arenas, (self._weights, self._bank)
+        staged = self._encoder.stage(chunks) if self._encoder else None
+        arenas, held = self._arenas, (self._weights, self._bank, staged)
         arenas.copy(copies)
         sampled = self._speculator.draft(chunks, self._sampled)
         arenas.arrays, logits, trials, observed = forward(held, arenas.arrays, batch, sampled)
-        self._latest = _Forwarded(logits, bucket, chunks, batch, trials, observed, ended)
+        kept = [replace(chunk, shown=()) if chunk.shown else chunk for chunk in chunks]
+        self._latest = _Forwarded(logits, bucket, kept, batch, trials, observed, ended)
         return [
             [t if t >= 0 else int(np.asarray(self._mesh.first(sampled))[-1 - t]) for t in drafts]
             for drafts in (chunk.drafted for chunk in chunks)

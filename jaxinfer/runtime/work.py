@@ -5,9 +5,33 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
+from numpy import ndarray
+
 SCORED_TOKENS = 64  # a step computes logits for one token a row, and at most this many more
 STEP_DRAFTS = SCORED_TOKENS  # the most that one step verifies
 GONE = -1  # in a block table, a page that has fallen out of the window
+
+
+class Frame(NamedTuple):
+    """An image, or a moment of a video."""
+
+    key: bytes  # of its content
+    patches: ndarray  # [patches, values] uint8
+    rows: int  # of tokens
+    columns: int
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+
+class Shown(NamedTuple):
+    """Some of a frame's tokens, in a chunk."""
+
+    frame: Frame
+    first: int  # in the frame
+    at: int  # in the chunk
+    length: int
 
 
 @dataclass(frozen=True)
@@ -22,6 +46,9 @@ class Chunk:
     drafts: int = 0  # how many of its last tokens are guesses. It then leaves recurrent states be
     following: int = 0  # the token after it, if that is part of the prompt
     lane: int = 0  # with `adp`, the group of ranks that has its cache. A step's are in order
+    shown: tuple[Shown, ...] = ()
+    positions: ndarray | None = None  # [3, tokens] for RoPE, if it shows a frame
+    shift: int = 0  # of those otherwise, as a frame takes fewer positions than tokens
 
     @property
     def end(self) -> int:

@@ -1,8 +1,10 @@
 """OpenAI-style messages, checked and put into one form."""
 
 import json
+import re
+import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxinfer.errors import RequestError
 from jaxinfer.nesting import check_nesting
@@ -11,22 +13,40 @@ Message = Mapping[str, Any]
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # templates differ
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_MARK = f"@{secrets.token_hex(8)}@"  # which no message can know
+ATTACHED = re.compile(f"{_MARK}([0-9]+){_MARK}")  # in a turn's text, an attachment by its number
 
 
-def read_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+class Attachment(NamedTuple):
+    kind: str  # image or video
+    source: Any
+    where: str
+
+
+def read_messages(messages: Sequence[Message]) -> tuple[list[dict[str, Any]], list[Attachment]]:
     """Content becomes text, `developer` becomes `system`, and a call's arguments a mapping."""
     check_nesting(messages, "messages")
-    return [_read(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    attached: list[Attachment] = []
+    return [_read(m, f"messages[{i}]", attached) for i, m in enumerate(messages)], attached
 
 
-def _read(message: Message, where: str) -> dict[str, Any]:
+def media_in(part: object) -> tuple[str, Any] | None:
+    """The kind and source of a part, in OpenAI's form or in one of transformers'."""
+    match part:
+        case {"type": "image" | "image_url" | "video" | "video_url" as key, **fields}:
+            source = next((fields[n] for n in (key, "url", "path") if n in fields), None)
+            return key[:5], source.get("url") if isinstance(source, Mapping) else source
+    return None
+
+
+def _read(message: Message, where: str, attached: list[Attachment]) -> dict[str, Any]:
     if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
         raise RequestError(f"{where} needs a role, one of {', '.join(_ROLES)}")
     turn = {key: value for key, value in message.items() if value not in (None, [])}
     role = "system" if turn["role"] == "developer" else turn["role"]
     content = turn.get("content", "" if role in ("assistant", "tool") else None)
     if isinstance(content, list):
-        content = "\n".join(_text(part, where) for part in content)
+        content = _joined(content, where, attached)
     if not isinstance(content, str):
         raise RequestError(f"{where}.content must be text, or a list of text parts")
     if reasoning := next((turn[name] for name in REASONING_FIELDS if turn.get(name)), None):
@@ -40,11 +60,24 @@ def _read(message: Message, where: str) -> dict[str, Any]:
     return turn | {"role": role, "content": content}
 
 
+def _joined(parts: list[Any], where: str, attached: list[Attachment]) -> str:
+    """Texts that follow one another are lines."""
+    pieces, separator = [], ""
+    for part in parts:
+        if media := media_in(part):
+            pieces.append(f"{_MARK}{len(attached)}{_MARK}")
+            attached.append(Attachment(*media, where))
+        else:
+            pieces.append(separator + _text(part, where))
+        separator = "" if media else "\n"
+    return "".join(pieces)
+
+
 def _text(part: object, where: str) -> str:
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
-    raise RequestError(f"{where}.content has a part that is not text, which is not supported")
+    raise RequestError(f"{where}.content has a part that is not text, an image or a video")
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:

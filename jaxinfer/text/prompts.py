@@ -10,9 +10,12 @@ import numpy as np
 from jaxinfer.checkpoint import Bundle
 from jaxinfer.config import Options
 from jaxinfer.config.schema import Model
-from jaxinfer.errors import ConfigError, ContextLengthError, RequestError
+from jaxinfer.engine.scene import TEXT, Scene
+from jaxinfer.errors import ConfigError, ContextLengthError, MediaError, RequestError
+from jaxinfer.media.placing import Placer
+from jaxinfer.media.preparing import Preparer
 from jaxinfer.text.chat import ChatFormat
-from jaxinfer.text.messages import Message, read_messages
+from jaxinfer.text.messages import Attachment, Message, read_messages
 from jaxinfer.text.reasoning import KNOWN_TAGS, State, Tags
 from jaxinfer.text.template import ChatTemplate
 from jaxinfer.text.tokenizer import Tokenizer, certainly_exceeds, encode_marked, token_id
@@ -25,13 +28,22 @@ class Encoded(NamedTuple):
     ids: list[int]
     starts_turn: bool = False  # otherwise the reply continues a text
     reasoning: State | None = None  # where the reply begins, if it is to be divided
+    scene: Scene = TEXT
 
 
 class PromptEncoder:
-    def __init__(self, bundle: Bundle, settings: Model, vocabulary: int, max_context: int) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        settings: Model,
+        vocabulary: int,
+        max_context: int,
+        preparer: Preparer | None = None,
+    ) -> None:
         self._info, self._vocabulary, self._max_context = bundle.info, vocabulary, max_context
         self.tokenizer = Tokenizer(bundle.tokenizer_json) if bundle.tokenizer_json else None
         self._template_source, self._given_tags = bundle.chat_template, settings.reasoning_tags
+        self._placer = Placer(preparer, self.tokenizer) if preparer and self.tokenizer else None
         self.bos_token_id = self._bos(settings.add_bos)
         if template_file := settings.chat_template:
             try:
@@ -111,15 +123,29 @@ class PromptEncoder:
     ) -> Encoded:
         if len(messages) > self._max_context:
             raise self._too_long(f"{len(messages)} messages")
-        turns = read_messages(messages)
+        turns, attachments = read_messages(messages)
         self.check_size("".join(turn["content"] for turn in turns))
         self.check_size(text := self.chat.render(turns, tools, options))
-        ids = self._with_one_bos(encode_marked(self.require_tokenizer(), text))
+        ids, scene = self._encode_with(text, attachments, options)
         if options.continue_final_message:
             begun, tags = turns[-1]["content"], self.tags
             is_open = tags and begun.lstrip().startswith(tags.opening) and tags.closing not in begun
-            return Encoded(ids, False, "reasoning" if is_open else None)
-        return Encoded(ids, True, self.tags and self.tags.state_after(text))
+            return Encoded(ids, False, "reasoning" if is_open else None, scene)
+        return Encoded(ids, True, self.tags and self.tags.state_after(text), scene)
+
+    def _encode_with(
+        self, text: str, attachments: Sequence[Attachment], options: Options
+    ) -> tuple[list[int], Scene]:
+        if not attachments:
+            return self._with_one_bos(encode_marked(self.require_tokenizer(), text)), TEXT
+        if (placer := self._placer) is None:
+            lack = "model.vision is off" if self._info.vision else "this model reads only text"
+            message = f"a part of {attachments[0].where} is not text, and {lack}"
+            raise MediaError(message, "vision_disabled")
+        numbered = bool(options.chat_template_kwargs.get("add_vision_id"))
+        spelt = placer.spell(text, attachments, numbered=numbered)
+        ids = self._with_one_bos(encode_marked(self.require_tokenizer(), spelt.text))
+        return placer.expand(ids, spelt.runs)
 
     def _encode_bare(self, text: str) -> list[int]:
         self.check_size(text)

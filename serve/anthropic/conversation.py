@@ -88,26 +88,30 @@ def _add(messages: list[Fields], turn: _Turn, where: str) -> None:
                     {"id": id, "function": {"name": name, "arguments": given}}
                 )
             case "user", {"type": "tool_result", "tool_use_id": str(id)}:
-                parts = [_text(part, where) for part in _blocks(block.get("content") or [])]
+                parts = [_part(part, where) for part in _blocks(block.get("content") or [])]
                 failed = [{"type": "text", "text": "The call failed."}] * bool(
                     block.get("is_error")
                 )
                 messages.append({"role": "tool", "tool_call_id": id, "content": failed + parts})
             case _:
-                current()["content"].append(_text(block, where))
+                current()["content"].append(_part(block, where))
 
 
 def _blocks(content: Any) -> list[Any]:
     return content if isinstance(content, list) else [{"type": "text", "text": content}]
 
 
-def _text(block: Any, where: str) -> Fields:
+def _part(block: Any, where: str) -> Fields:
     match block:
         case {"type": "text", "text": str(text)} | {"source": {"type": "text", "data": str(text)}}:
             return {"type": "text", "text": text}
         case {"type": "tool_reference", "tool_name": str(name)}:
             return {"type": "text", "text": name}
-        case {"type": "image" | "document"}:
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return {"type": "image", "url": f"data:;base64,{data}"}
+        case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+            return {"type": "image", "url": url}
+        case {"type": "document"}:
             raise no_media(f"a block of {where}")
     kind = block.get("type") if isinstance(block, dict) else None
     raise RequestError(f"a block of {where}, of type {kind!r:.60}, is not whole or not supported")

@@ -32,7 +32,7 @@ def _item(item: Fields, store: ResponseStore, where: str) -> Fields:
                 if role == "assistant"
                 else {"type": "input_text"}
             )
-            parts = [kind | {"text": text} for text in _texts(content, where)]
+            parts = _parts(content, kind, where)
             return known | {"type": "message", "role": role, "content": parts}
         case {"type": "function_call", "call_id": str(), "name": str(), "arguments": str()}:
             return item | known
@@ -45,11 +45,10 @@ def _item(item: Fields, store: ResponseStore, where: str) -> Fields:
             "call_id": str(),
             "output": output,
         }:
-            return (
-                item
-                | known
-                | {"type": "function_call_output", "output": "\n".join(_texts(output, where))}
-            )
+            output = _parts(output, {"type": "input_text"}, where)
+            if all("text" in part for part in output):
+                output = "\n".join(part["text"] for part in output)
+            return item | known | {"type": "function_call_output", "output": output}
         case {"type": "reasoning"}:
             texts = _texts(item.get("content") or item.get("summary") or [], where)
             parts = [{"type": "reasoning_text", "text": text} for text in texts]
@@ -59,13 +58,25 @@ def _item(item: Fields, store: ResponseStore, where: str) -> Fields:
     raise RequestError(f"{where}, of type {item.get('type')!r:.60}, is not whole or not supported")
 
 
+def _parts(content: Any, kind: Fields, where: str) -> list[Fields]:
+    def read(part: Any) -> Fields:
+        match part:
+            case {"type": "input_image", "image_url": str(url)} if kind["type"] == "input_text":
+                return {"type": "input_image", "image_url": url, "detail": "auto"}
+            case {"type": "input_image"}:
+                raise RequestError(f"an image in {where} needs an image_url, in a user's input")
+        return kind | {"text": _texts([part], where)[0]}
+
+    return list(map(read, content if isinstance(content, list) else [{"text": content}]))
+
+
 def _texts(content: Any, where: str) -> list[str]:
     texts = []
     for part in content if isinstance(content, list) else [{"text": content}]:
         match part:
             case {"text": str(text)} | {"refusal": str(text)}:
                 texts.append(text)
-            case {"type": "input_image" | "input_file" | "input_audio"}:
+            case {"type": "input_file" | "input_audio"}:
                 raise no_media(f"a part of {where}")
             case _:
                 raise RequestError(f"{where} needs text, or a list of text parts")
@@ -91,8 +102,23 @@ def _is_the_models(item: Fields) -> bool:
 
 def _message(item: Fields) -> Fields:
     if item["type"] == "function_call_output":
-        return {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
-    return {"role": item["role"], "content": _joined([item], "message")}
+        return {
+            "role": "tool",
+            "tool_call_id": item["call_id"],
+            "content": _content(item["output"]),
+        }
+    return {"role": item["role"], "content": _content(item["content"])}
+
+
+def _content(parts: str | list[Fields]) -> Any:
+    if isinstance(parts, str):
+        return parts
+    return [
+        {"type": "text", "text": p["text"]}
+        if "text" in p
+        else {"type": "image", "url": p["image_url"]}
+        for p in parts
+    ] or ""
 
 
 def _turn(items: list[Fields]) -> Fields:

@@ -95,7 +95,6 @@ def test_a_file_saved_on_windows(tmp_path):
         ("engine.memory_headroom=8GB", "(B, KiB, MiB, GiB, TiB)"),
         ("engine.memory_headroom=0.5B", "whole number of B"),
         ("generation.sampling.top_p=nan", "generation.sampling.top_p = nan"),
-        ("vision.memory_budget=1", "vision.memory_budget is not supported yet"),
         ("adapters=folder", "a table of names and folders"),
     ],
 )
@@ -129,4 +128,4 @@ def test_the_manual_lists_exactly_the_keys_that_act():
     listed = re.findall(
         r"^\| `([a-z_]+\.[a-z_.]+|adapters)`", (ROOT / "docs/configuration.md").read_text(), re.M
     )
-    assert listed == [name for name, key in keys_of(Settings).items() if key.is_built]
+    assert listed == list(keys_of(Settings))

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from jaxinfer.layers.ranks import Ranks
 from jaxinfer.layers.shares import Shares, share_heads
 from jaxinfer.quant import Affine
 from jaxinfer.quant.pieces import Piece, divisible, take
@@ -26,7 +25,7 @@ def test_a_piece_has_the_same_values_and_its_padding_is_zero(format):
 @pytest.mark.parametrize("tp", range(2, 10))
 @pytest.mark.parametrize(("heads", "keys"), [(9, 3), (64, 8), (14, 2), (5, 1), (6, 6)])
 def test_each_head_is_on_one_rank_beside_its_keys(heads, keys, tp):
-    own, its_keys = share_heads(Ranks(tp), heads, keys)
+    own, its_keys = share_heads(tp, 1, heads, keys)
     assert sorted(own.held[own.held >= 0]) == list(range(heads))
     beside = its_keys.held.repeat(own.size // its_keys.size, axis=1)
     assert ((own.held < 0) | (own.held // (heads // keys) == beside)).all()

@@ -22,6 +22,7 @@ from jaxinfer.ops import Attending, Pages
 from jaxinfer.ops.pallas.words import codec_for
 from jaxinfer.quant import Affine, Floats, Tensor
 from jaxinfer.quant.kv import KV_FORMATS
+from jaxinfer.runtime.encoder import VisionPrograms
 from jaxinfer.runtime.plan import make_plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.speculative_programs import SpeculativePrograms
@@ -151,6 +152,21 @@ def test_stages_lanes_and_whole_experts_on_four_gpus(h100):
     memory = Programs(plan).forward(Bucket(4, 4, 4)).memory_analysis()
     assert memory.alias_size_in_bytes > plan.pool_bytes > 2**26
     assert memory.temp_size_in_bytes < 2**25  # no arena or weight is copied
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+def test_a_vision_tower_at_its_largest_stays_within_its_budget(h100, family):
+    tower = {"depth": 2, "num_heads": 16, "out_hidden_size": 4096, "fullatt_block_indexes": [1]}
+    if family == "qwen3_vl":
+        tower |= {"hidden_size": 1152, "intermediate_size": 4304, "deepstack_visual_indexes": [0]}
+    else:
+        tower |= {"hidden_size": 1280, "intermediate_size": 3420}
+    config = QWEN3_8B | {"model_type": family, "num_hidden_layers": 1, "vision_config": tower}
+    plan = make_plan(random_bundle(family, config), Engine(), h100, vision_budget=2**30)
+    program = VisionPrograms(plan).encode(plan.sight.buckets[-1])
+    assert plan.sight.buckets[-1] >= 1024
+    assert "mosaic_gpu" in program.as_text()
+    assert program.memory_analysis().temp_size_in_bytes < 0.7 * 2**30
 
 
 @pytest.mark.parametrize("backend", ["mtp", "dflash2"])

@@ -113,7 +113,7 @@ def test_what_claude_code_sends(server):
 @pytest.mark.parametrize(
     ("content", "more", "message"),
     [
-        ([{"type": "image", "source": {"type": "base64"}}], {}, "not text"),
+        ([{"type": "image", "source": {"type": "base64", "data": ""}}], {}, "not text"),
         ("x" * 3000, {}, r"30\d\d tokens.* 2048"),
         ("hi", {"thinking": {"type": "enabled", "budget_tokens": 1500}}, "budget_tokens"),
     ],

@@ -60,7 +60,9 @@ def chat_format(text):
 
 
 def ours(text, messages, tools=(), **options):
-    return chat_format(text).render(read_messages(messages), read_tools(tools), Options(**options))
+    return chat_format(text).render(
+        read_messages(messages)[0], read_tools(tools), Options(**options)
+    )
 
 
 def theirs(text, messages, add_generation_prompt=True, **variables):
@@ -168,7 +170,7 @@ def test_a_control_token_in_a_message_is_encoded_as_text(smollm, normalized):
     plain = Inner.from_str(json.dumps(description)).encode
 
     def encode(role):
-        turns = read_messages([{"role": role, "content": text}])
+        turns, _ = read_messages([{"role": role, "content": text}])
         return encode_marked(tokenizer, chat.render(turns, [], Options()))
 
     user, end, closing = map(inner.token_to_id, ["<｜User｜>", "<|im_end|>", "</think>"])

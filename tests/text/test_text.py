@@ -43,7 +43,7 @@ def test_messages_as_clients_send_them():
     template = ChatTemplate("{% for m in messages %}{{ m.role }}={{ m.content }};{% endfor %}", {})
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     messages = [{"role": "developer", "content": parts}, {"role": "assistant", "content": None}]
-    assert template.render(read_messages(messages)) == "system=a\nb;assistant=;"
+    assert template.render(read_messages(messages)[0]) == "system=a\nb;assistant=;"
 
 
 def test_a_template_is_sandboxed():

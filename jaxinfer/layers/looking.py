@@ -1,0 +1,57 @@
+"""The step of a vision tower, in which the patches of one frame attend to each other."""
+
+from dataclasses import dataclass, field, replace
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.layers.cache import CacheLayout, PagedKV
+from jaxinfer.layers.ranks import Ranks
+from jaxinfer.layers.step import Cache, Step
+from jaxinfer.ops import Backend, Pages
+from jaxinfer.quant.kv import PAGE_TOKENS
+
+
+@dataclass(frozen=True)
+class Looking(Step):
+    """All layers use one passing arena, so that the kernels for paged attention serve."""
+
+    windows: Array = field(kw_only=True)  # of each patch. Those of one window are neighbours
+
+    @staticmethod
+    def over(
+        windows: Array, count: Array, layout: CacheLayout, ops: Backend, ranks: Ranks
+    ) -> "Looking":
+        table = jnp.arange(-(-len(windows) // PAGE_TOKENS), dtype=jnp.int32)
+        arenas = [jnp.zeros(like.shape, like.dtype) for like in layout.arenas(len(table))]
+        pages = Pages(jnp.stack([0 * count, count]), count[None], table[None])
+        alike = replace(ranks, pp=1)
+        return Looking(ops, count, Cache(layout, arenas, [pages]), alike, windows=windows)
+
+    def attend(self, kv: PagedKV, q: Array, k: Array, v: Array, scale: float) -> Array:
+        if kv.window:
+            return self._within_windows(q, k, v, scale, kv.window)
+        (held,) = self.cache.layout.places
+        assert isinstance(held, PagedKV)
+        widening = [(0, 0), (0, 0), (0, held.head_dim - kv.head_dim)]
+        q, k, v = (jnp.pad(x, widening) for x in (q, k, v))
+        return super().attend(held, q, k, v, scale)[..., : kv.head_dim]
+
+    def _within_windows(self, q: Array, k: Array, v: Array, scale: float, most: int) -> Array:
+        """A run of `most` patches finds all of its windows in itself and the runs beside it."""
+
+        def runs(x: Array) -> Array:
+            real = jnp.where(jnp.arange(len(x)) < self.count, x.T, 0).T
+            padded = jnp.pad(real, [(most, most + -len(x) % most)] + [(0, 0)] * (x.ndim - 1))
+            return padded.reshape(-1, most, *x.shape[1:])
+
+        def around(x: Array) -> Array:
+            return jnp.concatenate([x[:-2], x[1:-1], x[2:]], axis=1)
+
+        windows = runs(self.windows + 1)
+        is_seen = windows[1:-1, None, :, None] == around(windows)[:, None, None]
+        scores = jnp.einsum("nqhd,nkhd->nhqk", runs(q)[1:-1], around(runs(k)), precision="highest")
+        weights = jax.nn.softmax(scores * scale, where=is_seen)
+        mixed = jnp.einsum("nhqk,nkhd->nqhd", weights, around(runs(v)), precision="highest")
+        return mixed.reshape(-1, *q.shape[1:])[: len(q)]

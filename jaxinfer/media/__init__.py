@@ -1,0 +1,1 @@
+"""From the images and videos in a prompt to frames of patches."""

@@ -1,0 +1,59 @@
+"""An image as a viewer would show it, in 8-bit RGB."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from jaxinfer.errors import Error, MediaError
+
+MAX_PIXELS = 2**26
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+
+
+@contextmanager
+def decoding(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Image.UnidentifiedImageError:
+        raise MediaError(f"it is damaged, or none of {', '.join(_FORMATS)}") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise _too_large() from None
+    except Exception as error:  # decoders raise every kind
+        raise MediaError(f"it is damaged, or no {what}: {error!s:.200}") from None
+
+
+def check_size(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise _too_large()
+    if not 0 < max(height, width) <= 200 * min(height, width):
+        raise MediaError(f"it is {width} by {height}, and no side may be 200 times the other")
+
+
+def _too_large() -> MediaError:
+    return MediaError(f"it has more than {MAX_PIXELS:,} pixels", "media_budget_exceeded")
+
+
+def open_image(data: bytes) -> Image.Image:
+    """Checks what can be checked without decoding it. Of an animation it is the first frame."""
+    image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    check_size(image.height, image.width)
+    image.verify()
+    return Image.open(io.BytesIO(data), formats=_FORMATS)
+
+
+def as_shown(image: Image.Image) -> Image.Image:
+    """Upright, and with white behind whatever is transparent."""
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # `convert` would clip these at 255
+        levels = np.asarray(image).clip(0, 65535)
+        image = Image.fromarray((levels >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

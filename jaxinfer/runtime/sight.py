@@ -1,0 +1,50 @@
+"""The plan for a vision tower: the sizes of frame that it is compiled for, within its budget."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from jax import ShapeDtypeStruct
+
+from jaxinfer.config.values import format_bytes
+from jaxinfer.errors import ConfigError
+from jaxinfer.layers.cache import CacheLayout
+from jaxinfer.models.qwen_vision import Tower
+from jaxinfer.quant.kv import KV_FORMATS
+
+_FEWEST_TOKENS = 64  # of a bucket
+_GPU_HEADS = (64, 128, 256)  # the sizes that its attention kernel takes
+
+
+@dataclass(frozen=True)
+class Sight:
+    tower: Tower
+    layout: CacheLayout  # of the keys and values of one layer
+    buckets: tuple[int, ...]  # in tokens
+    kept_bytes: int  # for the outputs of recent frames
+
+    @staticmethod
+    def within(
+        budget: int, tower: Tower, step_tokens: int, context: int, *, is_cpu: bool, is_exact: bool
+    ) -> "Sight":
+        """A quarter of the budget keeps outputs, and the rest is for encoding one frame."""
+        c, kv = tower.config, replace(tower.blocks[0].attn.cache, window=None)
+        dim = kv.head_dim if is_cpu else next(n for n in _GPU_HEADS if n >= kv.head_dim)
+        format = KV_FORMATS["float32" if is_exact else "bf16"]
+        layout = CacheLayout.of([replace(kv, head_dim=dim)], format, step_tokens)
+
+        output = 4 * tower.outputs * c.out_hidden_size
+        attention = kv.kv_heads * (10 * dim + 3 * 256)
+        patch = 4 * (c.patch_values + 4 * c.hidden_size + max(attention, 4 * c.intermediate_size))
+        each, fixed = c.token_patches * patch + 2 * output, 2 * step_tokens * output
+        fitting = (budget * 3 // 4 - fixed) // each // _FEWEST_TOKENS * _FEWEST_TOKENS
+        if fitting <= 0:
+            least = format_bytes((fixed + _FEWEST_TOKENS * each) * 4 / 3)
+            raise ConfigError(f"vision.memory_budget must be more than {least} for this model")
+        wanted = min(context, max(c.image_pixels[1], c.video_pixels[1]) // c.token_side**2)
+        most, growth = min(fitting, wanted + -wanted % _FEWEST_TOKENS), 4 if is_cpu else 2
+        sizes = {min(_FEWEST_TOKENS * growth**power, most) for power in range(16)}
+        return Sight(tower, layout, tuple(sorted(sizes)), budget // 4)
+
+    def outputs(self, tokens: int) -> ShapeDtypeStruct:
+        shape = tokens, self.tower.outputs, self.tower.config.out_hidden_size
+        return ShapeDtypeStruct(shape, np.float32)
