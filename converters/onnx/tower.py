@@ -34,6 +34,8 @@ def with_tower(bundle: Bundle, folder: Path, seeing: Seeing, shown: dict[str, An
     try:
         trace = _uses(graphs)
         fields = {"num_heads": _heads(graphs, trace)} | towers.stated_fields(shown) | seeing.fields
+        if fields["num_heads"] is None:
+            raise Unexpected("it does not show its heads: put the model's config.json beside it")
         processor = read_json(file_beside(folder / GENAI_CONFIG, seeing.processor))
         config = towers.configure(
             kind, fields | _processor_fields(processor) | _sizes(trace), folder

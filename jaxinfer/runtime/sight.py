@@ -33,9 +33,9 @@ class Sight:
         layout = CacheLayout.of([replace(kv, head_dim=dim)], format, step_tokens)
 
         output = 4 * tower.outputs * c.out_hidden_size
-        attention = kv.kv_heads * (10 * dim + 3 * 256)
-        patch = 4 * (c.patch_values + 4 * c.hidden_size + max(attention, 4 * c.intermediate_size))
-        each, fixed = c.token_patches * patch + 2 * output, 2 * step_tokens * output
+        attention = kv.kv_heads * (6 * dim + 2 * 256)
+        patch = c.patch_values + 4 * (3 * c.hidden_size + max(attention, 3 * c.intermediate_size))
+        each, fixed = c.token_patches * patch + 2 * output, step_tokens * output
         fitting = (budget * 3 // 4 - fixed) // each // _FEWEST_TOKENS * _FEWEST_TOKENS
         if fitting <= 0:
             least = format_bytes((fixed + _FEWEST_TOKENS * each) * 4 / 3)

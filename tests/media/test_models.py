@@ -173,10 +173,10 @@ def test_only_the_same_picture_is_reused(seeing, monkeypatch, family):
 
 def test_frames_that_no_longer_fit_are_encoded_again_within_the_budget(seeing):
     pictures = [picture(224, 224, seed=n) for n in range(4)]
-    with load(seeing["qwen3_vl"], {"max_context": 512}, vision={"memory_budget": "9MiB"}) as llm:
+    with load(seeing["qwen3_vl"], {"max_context": 512}, vision={"memory_budget": "6MiB"}) as llm:
         plan = llm._pipeline.plan
         assert plan.sight.buckets == (64,)
-        assert VisionPrograms(plan).encode(64).memory_analysis().temp_size_in_bytes < 6 * 2**20
+        assert VisionPrograms(plan).encode(64).memory_analysis().temp_size_in_bytes < 4 * 2**20
         assert llm.generate("", images=IMAGES[0], max_tokens=1).usage.prompt_tokens < 64 + 24
         encoder = llm._pipeline.engine._loops[0]._steps._encoder
         object.__setattr__(plan.sight, "kept_bytes", 2**17)

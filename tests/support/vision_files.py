@@ -83,7 +83,8 @@ class _Embedding(torch.nn.Module):
 class _Tower(torch.nn.Module):
     def __init__(self, visual):
         super().__init__()
-        self.visual = visual
+        self.visual, rope = visual, visual.rotary_emb
+        rope.inv_freq = torch.nn.Parameter(rope._buffers.pop("inv_freq"))  # or tracing folds it
 
     def forward(self, pixels, grid):
         return self.visual(pixels, grid).pooler_output
