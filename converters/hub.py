@@ -103,12 +103,11 @@ def fetch_small_files(name: str) -> Path:
     return _fetch(name, SMALL_FILES, SMALL_FILES if is_nested else [], bar=_NoBar)
 
 
-def list_files(name: str) -> list[str]:
-    """The names in the model's folder."""
-    repository, revision, _ = hub_id = HubId.parse(name)
+def list_files(name: str) -> list[PurePosixPath]:
+    """All of the model's repository."""
+    repository, revision, _ = HubId.parse(name)
     with _explained(name):
-        paths = map(PurePosixPath, huggingface_hub.list_repo_files(repository, revision=revision))
-    return [path.name for path in paths if path.parent == hub_id.folder]
+        return [*map(PurePosixPath, huggingface_hub.list_repo_files(repository, revision=revision))]
 
 
 def fetch_file(name: str, file: str) -> Path:

@@ -60,8 +60,9 @@ def projector_of(model: Model, *, listing: bool = True) -> str | None:
         return str(folder / _best(model, [path.name for path in folder.glob("*")]))
     if not listing:
         return model.path
-    path = hub.HubId.parse(model.path).folder / _best(model, hub.list_files(model.path))
-    return f"{model.path.partition(':')[0]}:{path}"
+    paths = [path for path in hub.list_files(model.path) if "mmproj" in path.name.lower()]
+    beside = [path for path in paths if path.parent == hub.HubId.parse(model.path).folder]
+    return f"{model.path.partition(':')[0]}:{_best(model, list(map(str, beside or paths)))}"
 
 
 def _best(model: Model, names: list[str]) -> str:

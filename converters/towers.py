@@ -19,6 +19,14 @@ from jaxinfer.models.qwen_vision import DEFAULTS, PREFIX, Tower, VisionConfig
 Fields = dict[str, Any]
 
 _ACTIVATIONS = {"qwen2.5": "silu", "qwen3": "gelu_pytorch_tanh"}
+# transformers' defaults, which a config.json may leave out.
+_QWEN3 = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304}
+_EITHER = {"num_heads": 16, "out_hidden_size": 3584}
+_USUAL: dict[str, Fields] = {
+    "qwen2_5_vl": _EITHER | {"depth": 32, "intermediate_size": 3420, "tokens_per_second": 4},
+    "qwen3_vl": {**_EITHER, **_QWEN3, "deepstack_visual_indexes": [8, 16, 24]},
+    "qwen3_5": _EITHER | _QWEN3,
+}
 
 
 def configure(kind: str, fields: Fields, source: Path) -> VisionConfig:
@@ -35,7 +43,11 @@ def stated_fields(config_json: Fields) -> Fields:
     """Those that a config.json has."""
     text = config_json | _table(config_json, "text_config")
     rope = _table(text, "rope_scaling") or _table(text, "rope_parameters")
-    return _table(config_json, "vision_config") | {"mrope_section": rope.get("mrope_section")}
+    stated = _table(config_json, "vision_config")
+    usual = (
+        _USUAL.get(str(config_json.get("model_type")).removesuffix("_moe"), {}) if stated else {}
+    )
+    return usual | stated | {"mrope_section": rope.get("mrope_section")}
 
 
 def processor_fields(folder: Path) -> Fields:
@@ -49,7 +61,7 @@ def processor_fields(folder: Path) -> Fields:
         ]
     )
     colours = {key: image.get(key) for key in ("image_mean", "image_std")}
-    return colours | {"image_pixels": _pixels(image), "video_pixels": _pixels(video)}
+    return colours | {"image_pixels": _pixels(image), "video_pixels": _pixels(video or image)}
 
 
 def _pixels(processor: Fields) -> tuple[Any, Any] | None:

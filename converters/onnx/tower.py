@@ -79,6 +79,8 @@ def _note(trace: Trace, node: Node, operands: list[Any]) -> Held | None:
         case "Gather", [Held(rank=2, is_float=True) as table, _] if table.stored.shape[1] > 4:
             if not trace.tables:  # it may be read once for each corner
                 trace.tables.append(Use(table.weight()))
+        case "GatherBlockQuantized", [table, _, *levels] if not trace.tables:
+            FUSED[node.op](trace, node, table, np.zeros(1, int), *levels)
         case "Conv", [None, Held() as kernel, *_]:
             shape = kernel.stored.shape[0], int(np.prod(kernel.stored.shape[1:]))
             trace.use_matrix(kernel.weight().mapped(lambda values: values.reshape(shape), shape))

@@ -3,7 +3,7 @@
 import gc
 import threading
 import weakref
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
@@ -22,7 +22,8 @@ class Memory(Generic[T]):
         self._recent = OrderedDict[bytes, tuple[T, int]]()
         self._cached = self._live = 0
         self._freed = deque[int]()  # a finalizer may run while its thread holds the lock
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
+        self._decoding = Counter[int]()  # by thread, its passing holds, unless it is waiting
 
     def find(self, key: bytes) -> T | None:
         with self._lock:
@@ -44,11 +45,16 @@ class Memory(Generic[T]):
 
     @contextmanager
     def passing(self, size: int) -> Iterator[None]:
-        self._take(size)
+        with self._lock:
+            self._take(size)
+            self._decoding[thread := threading.get_ident()] += 1
         try:
             yield
         finally:
-            self._freed.append(size)
+            with self._lock:
+                self._live -= size
+                self._decoding[thread] -= 1
+                self._lock.notify_all()
 
     def check(self, size: int) -> None:
         if size > self._live_capacity:
@@ -60,6 +66,10 @@ class Memory(Generic[T]):
     def _take(self, size: int) -> None:
         self.check(size)
         with self._lock:
+            own = self._decoding.pop(thread := threading.get_ident(), 0)
+            while self._lacks(size) and self._decoding.total():  # others will soon give some back
+                self._lock.wait()
+            self._decoding[thread] = own
             while self._lacks(size) and self._recent:
                 self._forget()
             if self._lacks(size):

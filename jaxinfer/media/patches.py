@@ -42,9 +42,11 @@ def _grid(c: VisionConfig, height: int, width: int, pixels: Sequence[float], lim
     return min(rows, limit // columns), columns
 
 
-def sampled(c: VisionConfig, count: int, rate: float) -> list[int]:
+def sampled(c: VisionConfig, count: int, rate: float, most: int) -> list[int]:
     """Which frames of a video are shown."""
-    wanted = min(max(int(count / rate * _FRAMES_A_SECOND), _FEWEST_FRAMES), _MOST_FRAMES, count)
+    wanted = min(
+        max(int(count / rate * _FRAMES_A_SECOND), _FEWEST_FRAMES), _MOST_FRAMES, count, most
+    )
     if c.kind == "qwen3":
         return np.linspace(0, count - 1, wanted).round().astype(int).tolist()
     wanted = max(1, wanted - wanted % c.temporal_patch_size)

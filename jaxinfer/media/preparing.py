@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ from jaxinfer.runtime.work import Frame
 from jaxinfer.text.messages import Attachment
 
 MAX_ATTACHMENTS = 256
+MAX_DECODED_PIXELS = 2**37  # of a prompt's videos. It is 36 minutes of 1080p, at 30 frames a second
+_STAMP_TOKENS, _FRAME_TOKENS = 16, 32  # around a frame of video, and the fewest worth showing of it
 _DECODING_BYTES = 12  # for each pixel: the image, and two copies of it on the way to RGB
 
 
@@ -43,17 +46,18 @@ class Preparer:
         if len(attachments) > MAX_ATTACHMENTS:
             message = f"a prompt may have {MAX_ATTACHMENTS} images and videos"
             raise MediaError(message, "media_budget_exceeded")
-        return list(self._threads.map(self._named, attachments))
+        return list(self._threads.map(partial(self._named, decoded=[]), attachments))
 
-    def _named(self, attachment: Attachment) -> Prepared:
+    def _named(self, attachment: Attachment, decoded: list[int]) -> Prepared:
+        """`decoded` has the pixels of the prompt's videos so far."""
         try:
             with images.decoding(attachment.kind):
-                return self._prepare(attachment)
+                return self._prepare(attachment, decoded)
         except MediaError as error:
             message, code = f"the {attachment.kind} in {attachment.where}: {error}", error.code
         raise MediaError(message, code)  # here, so that no traceback holds on to its pixels
 
-    def _prepare(self, attachment: Attachment) -> Prepared:
+    def _prepare(self, attachment: Attachment, decoded: list[int]) -> Prepared:
         kind, source, _ = attachment
         if kind == "image" and isinstance(source, Image.Image):
             images.check_size(source.height, source.width)
@@ -65,7 +69,7 @@ class Preparer:
             return found
         with self._memory.passing(len(data)):
             if kind == "video":
-                return self._video(key, data)
+                return self._video(key, data, decoded)
             return self._image(key, images.open_image(data))
 
     def _key(self, kind: bytes, data: bytes) -> bytes:
@@ -77,21 +81,26 @@ class Preparer:
             grid = patches.image_grid(self.config, image.height, image.width, self._most_tokens)
             return self._kept(key, Prepared([self._frame(key, [image], grid)], []))
 
-    def _video(self, key: bytes, data: bytes) -> Prepared:
+    def _video(self, key: bytes, data: bytes, decoded: list[int]) -> Prepared:
         from jaxinfer.media.videos import Video  # FFmpeg is slow to load
 
         video, c, together = Video(data), self.config, self.config.temporal_patch_size
-        numbers = patches.sampled(c, video.count, video.rate)
+        decoded.append(video.count * video.height * video.width)
+        if sum(decoded) > MAX_DECODED_PIXELS:
+            raise MediaError("it is too long to decode", "media_budget_exceeded")
+        most = together * max(2, self._room // (_STAMP_TOKENS + _FRAME_TOKENS))
+        numbers = patches.sampled(c, video.count, video.rate, most)
         spacing = together * video.count / (len(numbers) * video.rate)
         numbers += numbers[-1:] * (-len(numbers) % together)
         groups = [numbers[at : at + together] for at in range(0, len(numbers), together)]
-        tokens, frames = max(1, min(self._most_tokens, self._room // len(groups))), list[Frame]()
+        tokens = max(1, min(self._most_tokens, self._room // len(groups) - _STAMP_TOKENS))
+        frames: list[Frame] = []
         each = patches.video_grid(c, video.height, video.width, len(numbers), tokens)
         self._memory.check(len(groups) * each[0] * each[1] * c.token_patches * c.patch_values)
         decoding = self._memory.passing(together * _DECODING_BYTES * video.height * video.width)
-        with decoding, closing(video.frames(numbers)) as decoded:
+        with decoding, closing(video.frames(numbers)) as pictures:
             for index in range(len(groups)):
-                shown = list(islice(decoded, together))
+                shown = list(islice(pictures, together))
                 if not index:  # it may have been turned upright
                     grid = patches.video_grid(c, *shown[0].size[::-1], len(numbers), tokens)
                 frames.append(self._frame(self._key(b"%d" % index, key), shown, grid))

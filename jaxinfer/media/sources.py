@@ -70,6 +70,7 @@ def _fetch(url: str, hosts: Collection[str]) -> bytes:
                 if response.status // 100 != 3 or not (onward := response.getheader("location")):
                     raise MediaError(f"its URL answers with status {response.status}")
                 url = urljoin(url, onward)
+            _check_time(deadline)
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise MediaError(f"its URL cannot be fetched: {error!s:.200}") from None
     raise MediaError(f"its URL redirects more than {_REDIRECTS} times")
@@ -97,6 +98,10 @@ def _body(response: http.client.HTTPResponse, deadline: float) -> bytes:
     while more := response.read1(2**20):
         data += more
         _check_size(len(data), MAX_FETCHED_BYTES)
-        if time.monotonic() > deadline:
-            raise MediaError(f"its URL takes more than {_SECONDS} s to fetch")
+        _check_time(deadline)
     return bytes(data)
+
+
+def _check_time(deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise MediaError(f"its URL takes more than {_SECONDS} s to fetch")

@@ -11,7 +11,7 @@ from PIL import Image
 from jaxinfer.errors import MediaError
 from jaxinfer.media.images import MAX_PIXELS, check_size
 
-MAX_FRAMES, MAX_DECODED_PIXELS = 2**18, 2**37  # the second is 36 minutes of 1080p at 30 a second
+MAX_FRAMES = 2**18
 
 # Others, such as playlists, would have FFmpeg open further files or URLs.
 _CONTAINERS = "mov,matroska,avi,gif,mpegts,ogg"
@@ -36,7 +36,7 @@ class Video:
             packets = (p for p in container.demux(stream) if p.size and not p.is_discard)
             self.count = sum(1 for _ in islice(packets, MAX_FRAMES + 1))
             self.rate = float(stream.average_rate or stream.guessed_rate or 24)
-        if self.count > min(MAX_FRAMES, MAX_DECODED_PIXELS // (self.height * self.width)):
+        if self.count > MAX_FRAMES:
             raise MediaError("it is too long to decode", "media_budget_exceeded")
         if not self.count:
             raise MediaError("it has no pictures")
@@ -45,6 +45,8 @@ class Video:
     def frames(self, numbers: Sequence[int]) -> Generator[Image.Image, None, None]:
         """Upright. The numbers must not fall."""
         with _open(self._data) as container:
+            most = (self.height + 128) * (self.width + 128)  # a stream could grow as it goes
+            container.streams.video[0].codec_context.options = {"max_pixels": str(most)}
             decoded, at, frame = container.decode(video=0), -1, None
             for number in numbers:
                 for frame in islice(decoded, number - at):  # noqa: B007

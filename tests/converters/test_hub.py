@@ -12,6 +12,8 @@ from huggingface_hub import constants, hf_api
 from safetensors.numpy import load_file, save_file
 
 import jaxinfer
+from jaxinfer.config.schema import Model
+from jaxinfer.converters.locating import projector_of
 from jaxinfer.sources import configure, open_model
 from tests.support.gguf_files import save_gguf, split_gguf
 from tests.support.onnx_files import build_onnx
@@ -112,6 +114,12 @@ def test_a_gguf_fetches_only_itself_and_its_other_parts(hub, tiny):
     parts = [f"cut/{part.name}" for part in split_gguf(whole, hub.root / "main" / "cut", 8)]
     assert len(opened(f"me/model:{parts[0]}").tensors) == 21
     assert hub.fetched == {"one.gguf", *parts}
+
+
+def test_the_projector_of_a_gguf_may_be_at_the_root(hub):
+    for name in ("mmproj-F32.gguf", "mmproj-F16.gguf"):
+        (hub.root / "main" / name).write_text(name)
+    assert projector_of(Model("me/model:Q8/a.gguf", vision=True)) == "me/model:mmproj-F16.gguf"
 
 
 def test_an_onnx_folder_fetches_no_other_weights(hub, tiny):

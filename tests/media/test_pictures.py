@@ -132,6 +132,23 @@ def test_live_bytes_are_those_of_the_cache_and_of_requests():
     assert prepare(PHOTO, using=uncached) is not prepare(PHOTO, using=uncached)
 
 
+def test_pictures_wait_their_turn_for_memory():
+    large = [Attachment("image", encoded(picture(900, 900, n), "JPEG"), "") for n in range(6)]
+    using = Preparer(CONFIG, Media(live_capacity=12 * 10**6, preprocess_threads=6), 9, 9)
+    assert len(using.prepare(large)) == 6
+
+
+def test_a_stream_that_grows_is_not_decoded():
+    parts = (film([picture(n, n)] * 5, 5, "mpegts", "libx264", "yuv420p") for n in (64, 640))
+    with pytest.raises(MediaError, match="damaged"):
+        prepare(next(parts) * 20 + next(parts), "video")
+
+
+def test_a_long_video_is_made_to_fit():
+    frames = prepare(film([PHOTO] * 900, rate=2), "video").frames
+    assert 1000 < sum(frame.tokens + 16 for frame in frames) <= 4000
+
+
 class Host(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.asked.append(self.path)
