@@ -16,8 +16,9 @@ serve: $(VENV)/.runtime
 
 setup: $(VENV)/.development
 
+# Two files at a time. torch would otherwise spin on every core.
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 # The GPU kernels without a GPU: run in Mosaic's interpreter, and compiled for an H100.
 test-pallas: $(PALLAS_VENV)/.ready

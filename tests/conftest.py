@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -6,6 +7,8 @@ from pathlib import Path
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.exhaustive import EXHAUSTIVE
 
 settings.register_profile(
     "seeded",
@@ -23,6 +26,17 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parent.parent
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run tests/exhaustive.py's")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive") and jax.default_backend() == "cpu":
+        slow = [item for item in items if re.fullmatch("|".join(EXHAUSTIVE), item.name)]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
 
 
 @pytest.fixture(scope="session", autouse=True)

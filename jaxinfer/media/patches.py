@@ -57,7 +57,9 @@ def cut(c: VisionConfig, images: Sequence[Image.Image], grid: Grid) -> NDArray[A
     """[patches, bytes], token by token, of the images of one frame. A single one is repeated."""
     (rows, columns), merge, side = grid, c.spatial_merge_size, c.patch_size
     size = columns * c.token_side, rows * c.token_side
-    resized = np.stack([image.resize(size, Image.Resampling.BICUBIC) for image in images])
+    resized = np.stack(
+        [np.asarray(image.resize(size, Image.Resampling.BICUBIC)) for image in images]
+    )
     pixels = resized.reshape(-1, rows, merge, side, columns, merge, side, 3)
     pixels = np.broadcast_to(pixels, (c.temporal_patch_size, *pixels.shape[1:]))
     return pixels.transpose(1, 4, 2, 5, 7, 0, 3, 6).reshape(-1, c.patch_values)

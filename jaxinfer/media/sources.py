@@ -18,7 +18,10 @@ from jaxinfer.errors import MediaError
 
 MAX_FILE_BYTES, MAX_FETCHED_BYTES = 2**30, 64 * 2**20
 _SECONDS, _REDIRECTS = 30, 5
-_CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+_CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
+    "http": http.client.HTTPConnection,
+    "https": http.client.HTTPSConnection,
+}
 
 
 def is_url(text: str) -> bool:

@@ -80,7 +80,10 @@ class Runner:
         """Without `compile_all`, each program is compiled when a step first needs it."""
         self.plan, self._mesh = plan, plan.mesh
         self._programs = programs = Programs(plan)
-        speculative, vision = SpeculativePrograms(programs), plan.sight and VisionPrograms(plan)
+        speculative, vision = (
+            SpeculativePrograms(programs),
+            VisionPrograms(plan) if plan.sight else None,
+        )
         if compile_all:
             for compiler in filter(None, (programs, speculative, vision)):
                 compiler.prepare()

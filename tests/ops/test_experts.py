@@ -42,9 +42,9 @@ def test_mix_experts_reads_only_the_chosen(ops, format, hidden, inner, bucket, c
         unread[2 * shape[1] : 3 * shape[1]] = np.nan
         with np.errstate(invalid="ignore"):
             stacks.append(arranged(ops, matrix, shape))
-        values.append(np.pad(exact.reshape(shape), [(0, 1), (0, 0), (0, 0)]))  # and then none
+        values.append(exact.reshape(shape))
     x = random.standard_normal((bucket, hidden), np.float32) / np.float32(hidden**0.5)
-    ids = np.array([random.permutation([0, 1, 3, experts])[:2] for _ in x], np.int32)
+    ids = np.array([random.permutation([0, 1, 3])[:2] for _ in x], np.int32)
     shares = random.uniform(size=ids.shape).astype(np.float32)
     x[count:], ids[count:] = np.nan, 2**30
 
@@ -55,6 +55,20 @@ def test_mix_experts_reads_only_the_chosen(ops, format, hidden, inner, bucket, c
     is_exact = getattr(ops, "exact", False) or getattr(ops, "operands", "") == "float32"
     bound = (1e-5 if is_exact else 0.03) * np.abs(expected).max(axis=1, keepdims=True)
     np.testing.assert_array_less(np.abs(out[:count] - expected) / bound, 1)
+
+
+def test_an_id_past_the_last_expert_adds_nothing(ops):
+    random, shape = np.random.default_rng(0), (3, 64, 64)
+    stacks = [arranged(ops, random_matrix(Float8(), (192, 64), n)[0], shape) for n in range(3)]
+    x, shares = random.standard_normal((4, 64), np.float32) / 8, np.ones((4, 2), np.float32)
+
+    def mix(ids, shares):
+        return jax.jit(ops.mix_experts)(x, ids, shares, stacks, np.int32(4))
+
+    ids = np.int32([[3, 1], [3, 3], [2, 0], [0, 3]])
+    expected = mix(np.where(ids < 3, ids, np.int32([0, 1])), shares * (ids < 3))
+    np.testing.assert_allclose(mix(ids, shares), expected, 0, 1e-5 * np.abs(expected).max())
+    assert not np.any(mix(0 * ids + 3, shares))
 
 
 def test_adapt(ops):

@@ -82,15 +82,15 @@ def test_our_shapes_are_the_published_ones(data, name):
 
 
 @pytest.mark.parametrize(
-    ("packing", "kv_dtype", "depth"), [(None, "bf16", 36), ("fp8", "fp8", 4), ("nvfp4", "nvfp4", 4)]
+    ("packing", "kv_dtype"), [(None, "bf16"), ("fp8", "fp8"), ("nvfp4", "nvfp4")]
 )
-def test_qwen3_8b(h100, packing, kv_dtype, depth):
+def test_qwen3_8b(h100, packing, kv_dtype):
     settings = Engine(kv_dtype=kv_dtype, context_capacity=30 * 2**30, kernels="pallas")
     smallest_weight = 1024 * 4096
     # In a chunk of 96 tokens every activation is smaller than any weight, which tells them apart.
     for layers, bucket in [
-        (depth, Bucket(1, 1, 1)),
-        (4, Bucket(2048, 8, 8)),
+        (36, Bucket(1, 1, 1)),
+        (36, Bucket(2048, 8, 8)),
         (2, Bucket(96, 8, 8)),
     ]:
         bundle = random_bundle("Qwen3-8B", QWEN3_8B | {"num_hidden_layers": layers}, packing)
@@ -111,7 +111,7 @@ def test_the_hybrids_in_nvfp4_at_their_whole_context(h100, name):
     plan = make_plan(random_bundle(name, shape(name), "nvfp4"), settings, h100)
     assert plan.ops.describe().endswith("delta rule")
     assert plan.pool_tokens > 4 * plan.max_context
-    # One layer of each kind has every kernel, and compiles twenty times as fast.
+    # One layer of each kind has every kernel, and compiles sooner.
     two = {"num_hidden_layers": 2, "full_attention_interval": 2}
     period = random_bundle(name, shape(name) | two, "nvfp4")
     room, plan = h100.memory - plan.weight_bytes - plan.room, make_plan(period, settings, h100)

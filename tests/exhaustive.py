@@ -1,0 +1,28 @@
+"""The tests that run only with `--exhaustive`, to keep CI short. Each is slow, and has a sibling
+or a smaller form that always runs. They are patterns for a test's name."""
+
+EXHAUSTIVE = [
+    # Compiling for an H100
+    r"test_qwen3_8b\[(None|fp8)-.*",
+    r"test_the_hybrids_in_nvfp4_at_their_whole_context\[Qwen3.5-27B\]",
+    r"test_a_round_of_speculation\[mtp\]",
+    r"test_a_70b_llama_on_four_gpus\[fp8-2\]",
+    r"test_a_vision_tower_at_its_largest_stays_within_its_budget\[qwen3_vl\]",
+    r"test_every_packed_format_in_every_tiling\[(?!fp8\]|nvfp4|int4-g32x8|int6).*",
+    r"test_every_kv_type_and_head_size\[(64|128)-.*",
+    r"test_experts_in_every_tiling\[int6.*",
+    # Interpreting GPU kernels
+    r"test_project\[mosaic-small-203-768-300-counts3-(?!fp8\]|nvfp4|int4-g32x8).*",
+    r"test_the_first_use_check_covers_experts_and_the_delta_rule",
+    r"test_delta_rule\[mosaic-small-several heads a page\]",
+    # Plain XLA, which compiles slowly
+    r"test_drafts_match_their_reference\[.* on plain XLA\]",
+    r"test_the_reference_path\[(qwen3_5_moe|qwen2 windows|gpt2)\]",
+    r"test_a_kv_type_stays_within_its_kl_limit\[k8v4-reference\]",
+    r"test_logits_replies_and_the_next_turn\[(lfm2|qwen3_moe)-.*reference\]",
+    r"test_nor_do_those_of_a_hybrid_with_experts\[reference\]",
+    # Real weights
+    r"test_gguf_against_llama_cpp\[(IQ4_XS|Q2_K|MXFP4)\]",
+    r"test_exact_greedy_text\[Q4_K_M\]",
+    r"test_fast_stays_within_its_kl_limit\[.*-portable\]",
+]
