@@ -178,8 +178,11 @@ def _seeing(model: _Keys) -> Seeing:
         files.append(stage.take("filename", str, _REQUIRED))
         stage.take("inputs", list[str]), stage.take("outputs", list[str])  # as its graph says
     vision.take("inputs", dict[str, str]), vision.take("outputs", dict[str, str])
-    kinds = {"spatial_merge_size": int, "patch_size": int, "window_size": int}
-    fields = {n: vision.take(n, kind) for n, kind in (kinds | {"tokens_per_second": float}).items()}
+    kinds = {"spatial_merge_size": int, "patch_size": int, "tokens_per_second": float}
+    fields = {name: vision.take(name, kind) for name, kind in kinds.items()}
+    if files:  # a single graph has its windows built in
+        usual = 2 * (fields["patch_size"] or 14) * (fields["spatial_merge_size"] or 2)
+        fields["window_size"] = vision.take("window_size", int) or usual
     ids = {f"<|{token}|>": model.take(f"{name}_token_id", int) for name, token in _TOKENS.items()}
     return Seeing(
         files or [vision.take("filename", str, _REQUIRED)],
