@@ -3,7 +3,7 @@ or a smaller form that always runs. They are patterns for a test's name."""
 
 EXHAUSTIVE = [
     # Compiling for an H100
-    r"test_qwen3_8b\[(None|fp8)-.*",
+    r"test_qwen3_8b.*",
     r"test_the_hybrids_in_nvfp4_at_their_whole_context\[Qwen3.5-27B\]",
     r"test_a_round_of_speculation\[mtp\]",
     r"test_a_70b_llama_on_four_gpus\[fp8-2\]",
