@@ -20,6 +20,8 @@ def compiler_options(plan: Plan) -> dict[str, Any]:
         return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
     # Merging products of one input would join their weights anew in every step.
     options: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 0}
+    # It counts a donated pool twice, and would recompute values to save memory that is not short.
+    options["xla_disable_hlo_passes"] = "rematerialization"
     options |= {} if plan.cuda_graph else {"xla_gpu_enable_command_buffer": ""}
     if plan.ranks.count > 1:  # one rank may compile what the others find in their caches
         options["xla_gpu_shard_autotuning"] = False
