@@ -57,11 +57,15 @@ def save_gguf(folder, path, kind=Type.F32, *, pre="gpt-2", edit=lambda writer: N
         stored = Type.F32 if is_small else kind
         writer.add_tensor(theirs, gguf.quantize(values, stored), raw_dtype=stored)
     edit(writer)
+    finish(writer)
+    return path
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
 
 
 def _add_vocabulary(writer, folder, config, pre):

@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.support.gguf_files import save_gguf
+from tests.support.gguf_files import finish, save_gguf
 from tests.support.onnx_files import build_onnx
 from tests.support.vision import IMAGE, START, VIDEO
 
@@ -45,10 +45,7 @@ def save_gguf_pair(folder, out):
     for name in (name for name in tensors if "visual" in name):
         for theirs, values in _projector_tensors(name, tensors[name].numpy(), tapped, is_older):
             writer.add_tensor(theirs, np.ascontiguousarray(values))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return model
 
 
