@@ -125,7 +125,11 @@ def test_the_hybrids_in_nvfp4_at_their_whole_context(h100, name):
 def exchanges(program):
     """The kind of each collective, and the size of its result."""
     kinds = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
-    found = re.findall(rf"\[([\d,]+)\]\S* ({kinds})(?:-start)?\(", program.as_text())
+    text = program.as_text()  # which may have computations that nothing calls
+    parts = re.findall(r"^((?:ENTRY )?%\S+) (.*?)^}", text, re.MULTILINE | re.DOTALL)
+    called = set(re.findall(r"=(%[\w.-]+)", text))
+    live = "".join(body for name, body in parts if name[0] == "E" or name in called)
+    found = re.findall(rf"\[([\d,]+)\]\S* ({kinds})(?:-start)?\(", live)
     return Counter((kind, math.prod(map(int, shape.split(",")))) for shape, kind in found)
 
 
