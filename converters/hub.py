@@ -25,6 +25,8 @@ SMALL_FILES = [
     "quantize_config.json",
     "tokenizer.json",
     "tokenizer.model",
+    "source.spm",
+    "vocab.json",
     "tokenizer_config.json",
     "added_tokens.json",
     "special_tokens_map.json",

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from flax import nnx
 
 from jaxinfer.converters.weights import Weight
@@ -32,7 +33,9 @@ def their_names(model: nnx.Module, names: Names) -> dict[str, list[str]]:
     """For each tensor of a file, the weights that it stacks."""
     made = {name: i for i, (name, _) in enumerate(modules(model))}
     stacks: dict[str, list[str]] = {}
-    for name in sorted(declared_weights(model), key=lambda name: made[name.rpartition(".")[0]]):
+    for name in sorted(
+        declared_weights(model), key=lambda name: made.get(name.rpartition(".")[0], 0)
+    ):
         stacks.setdefault(names(name), []).append(name)
     return stacks
 
@@ -41,7 +44,7 @@ def match_weights(
     path: Path, family: Family, config: Mapping[str, Any], found: Mapping[str, Weight], names: Names
 ) -> dict[str, Weight]:
     """The file's weights by our names. One left over would change what the model computes."""
-    return match_module(path, family.build(config), found, names)
+    return match_module(path, family.network(config), found, names)
 
 
 def match_predictor(
@@ -76,9 +79,12 @@ def match_module(
 
     weights: dict[str, Weight] = {}
     for theirs, ours in stacks.items():
+        first, rows = declared[ours[0]], [declared[name].shape[0] for name in ours]
+        if theirs not in found and theirs.endswith(names.zeros):
+            weights[ours[0]] = Weight.of(np.zeros(first.shape, np.float32))
+            continue
         if theirs not in found:
             raise ModelError(f"{path} lacks the tensor {theirs}")
-        first, rows = declared[ours[0]], [declared[name].shape[0] for name in ours]
         weight = _as_declared(found[theirs], theirs, names, first)
         if weight.shape != (shape := (sum(rows), *first.shape[1:])):
             raise ModelError(
@@ -97,8 +103,10 @@ def _as_declared(weight: Weight, theirs: str, names: Names, declared: Declared) 
         return weight.transposed()
     if declared.axes == ("taps",):
         return weight.by_tap()
-    if declared.axes == ("kernel",):
-        return weight.mapped(lambda values: values.ravel(), (math.prod(weight.shape),))
+    is_kernel = declared.axes[-1] == "kernel" or weight.shape[1:] == (1,)  # of a convolution
+    if is_kernel and isinstance(weight.info.format, Floats) and weight.shape != declared.shape:
+        fits = math.prod(weight.shape) == math.prod(declared.shape)
+        return weight.reshaped(declared.shape) if fits else weight
     if declared.shape == (1, *weight.shape):
         return weight.mapped(lambda vector: vector[None], declared.shape)
     changes = (change for pattern, change in names.values.items() if re.search(pattern, theirs))

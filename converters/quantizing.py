@@ -23,12 +23,12 @@ _FORMATS: dict[str, tuple[Format, Format]] = {
 def quantized(bundle: Bundle, name: str) -> Bundle:
     if bundle.is_packed:
         raise ModelError(f"{bundle.info.name} is quantized already: start from a float model")
-    possible = find_family(bundle.info.family).build(bundle.info.config).possible_weights()
+    possible = find_family(bundle.info.family).network(bundle.info.config).possible_weights()
     declared = {name: weight for name, weight in possible.items() if name in bundle.tensors}
     matrices = {
         n: _FORMATS[name][w.axes[0] in ("vocabulary", "positions")]
         for n, w in declared.items()
-        if w.shape[1:] and w.axes[0] != "gates"  # routers and decays are small, and sensitive
+        if w.shape[1:] and w.axes[0] != "gates" and w.axes[1] != "kernel"  # small, and sensitive
     }
     packed = {
         n: format for n, format in matrices.items() if declared[n].shape[1] % format.block == 0

@@ -26,7 +26,7 @@ _DISTINCT_ROWS = 1024
 
 def random_bundle(name: str, config_json: dict[str, Any], packing: str | None = None) -> Bundle:
     family, config = family_and_config(config_json)
-    model, text = family.build(config), config_json.get("text_config") or config_json
+    model, text = family.network(config), config_json.get("text_config") or config_json
     predicts = text.get("mtp_num_hidden_layers")
     declared = model.possible_weights() if predicts else declared_weights(model)
     vision = None

@@ -1,27 +1,51 @@
 """A SentencePiece `tokenizer.model`, with what tokenizer_config.json adds to it."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
-from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 
 from jaxinfer.converters.files import read_json, refuse_lfs_pointer
 from jaxinfer.converters.tokenizers import add_whole_tokens, sentencepiece_bpe
 from jaxinfer.errors import ModelError
 
 _FLAGS = ("lstrip", "rstrip", "single_word", "special")
+_NEVER = -1e3  # a score for pieces that only the target language has
 
 
-def read_sentencepiece(path: Path, settings: dict[str, Any]) -> Tokenizer:
+def _open(path: Path) -> tuple[Any, Any]:
     refuse_lfs_pointer(path)
     try:
         processor = sentencepiece.SentencePieceProcessor(model_file=str(path))
     except (OSError, RuntimeError):
         raise ModelError(f"{path} is truncated or is not a SentencePiece model") from None
     schema: Any = sentencepiece_model_pb2
-    proto = schema.ModelProto.FromString(processor.serialized_model_proto())
+    return processor, schema.ModelProto.FromString(processor.serialized_model_proto())
+
+
+def _cleaning(spec: Any) -> list[Any]:
+    steps: list[Any] = []
+    if spec.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
+    if spec.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), ""))
+    return steps
+
+
+def read_sentencepiece(path: Path, settings: dict[str, Any]) -> Tokenizer:
+    processor, proto = _open(path)
     trainer, spec = proto.trainer_spec, proto.normalizer_spec
     if trainer.model_type not in (trainer.BPE, trainer.UNIGRAM):
         raise ModelError(f"{path} is neither a BPE nor a unigram model")
@@ -33,11 +57,7 @@ def read_sentencepiece(path: Path, settings: dict[str, Any]) -> Tokenizer:
         pieces = list(zip(tokens, scores, strict=True))
         tokenizer.model = models.Unigram(pieces, unknown, trainer.byte_fallback)
 
-    steps: list[Any] = []
-    if spec.precompiled_charsmap:
-        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
-    if spec.remove_extra_whitespaces:
-        steps.append(normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), ""))
+    steps = _cleaning(spec)
     if prefix and settings.get("legacy") is False:  # then no space follows a special token
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     else:
@@ -54,6 +74,27 @@ def read_sentencepiece(path: Path, settings: dict[str, Any]) -> Tokenizer:
         [*(tokens[i] for i in before), "$A", *(tokens[i] for i in after)],
         special_tokens=[(tokens[i], i) for i in {*before, *after}],
     )
+    return tokenizer
+
+
+def read_marian(path: Path, settings: dict[str, Any]) -> Tokenizer:
+    """The source's pieces cut a text, and vocab.json numbers those of both languages."""
+    proto, ids = _open(path)[1], read_json(path.with_name("vocab.json"))
+    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == piece.NORMAL}
+    tokens = sorted(ids, key=lambda token: ids[token] if isinstance(ids[token], int) else -1)
+    is_shared = [ids[token] for token in tokens] == [*range(len(ids))] and "</s>" in ids
+    if settings.get("separate_vocabs") or not is_shared or "<unk>" not in ids:
+        raise ModelError(f"{path.parent} needs one vocab.json for both of its languages")
+    if proto.trainer_spec.model_type != proto.trainer_spec.UNIGRAM:
+        raise ModelError(f"{path} is not a unigram model")
+    pieces = [(token, scores.get(token, _NEVER * len(token) ** 2)) for token in tokens]
+    tokenizer = Tokenizer(models.Unigram(pieces, ids["<unk>"], False))
+    tokenizer.normalizer = normalizers.Sequence(_cleaning(proto.normalizer_spec))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    whole = (token for token in tokens if re.fullmatch(r"</s>|<unk>|<pad>|>>.+<<", token))
+    add_whole_tokens(tokenizer, dict.fromkeys(whole, True))
+    closing = [("</s>", ids["</s>"])]
+    tokenizer.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=closing)
     return tokenizer
 
 

@@ -10,8 +10,9 @@ import tokenizers
 
 from jaxinfer.checkpoint import GenerationDefaults
 from jaxinfer.converters.files import read_json, read_text
-from jaxinfer.converters.sentencepiece_model import read_sentencepiece
+from jaxinfer.converters.sentencepiece_model import read_marian, read_sentencepiece
 from jaxinfer.errors import ModelError
+from jaxinfer.models import FAMILIES
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,8 @@ class TextAssets:
 
 def read_text_files(folder: Path, config_json: dict[str, Any]) -> TextAssets:
     generation = read_json(folder / "generation_config.json", optional=True)
+    if config_json.get("is_encoder_decoder") and not generation:  # older ones kept it all there
+        generation = config_json
     eos = _ids(config_json.get("eos_token_id")) + _ids(generation.get("eos_token_id"))
     settings = read_json(folder / "special_tokens_map.json", optional=True)
     settings |= read_json(folder / "tokenizer_config.json", optional=True)
@@ -51,6 +54,18 @@ def read_text_files(folder: Path, config_json: dict[str, Any]) -> TextAssets:
     )
 
 
+def with_audio_files(folder: Path, config_json: dict[str, Any]) -> dict[str, Any]:
+    """As the family takes it, if that is one that `hears`."""
+    family = FAMILIES.get(str(config_json.get("model_type")))
+    if not (family and family.hears):
+        return config_json
+    generation, older, newer = (
+        read_json(folder / f"{name}_config.json", optional=True)
+        for name in ("generation", "preprocessor", "processor")
+    )
+    return config_json | {"generation": generation, "processor": older | newer}
+
+
 def _tokenizer(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer | None:
     if (path := folder / "tokenizer.json").exists():
         text = read_text(path)
@@ -58,6 +73,8 @@ def _tokenizer(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer |
             return tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises no narrower type
             raise ModelError(f"{path} is not valid: {error}") from None
+    if (path := folder / "source.spm").exists():
+        return read_marian(path, settings)
     path = folder / "tokenizer.model"
     return read_sentencepiece(path, settings) if path.exists() else None
 
@@ -76,9 +93,22 @@ def _defaults(folder: Path, generation: dict[str, Any], eos: list[Any]) -> Gener
         values |= {key: generation.get(key) for key in ("top_k", "top_p", "min_p")}
         values["temperature"] = generation.get("temperature", 1.0)
     try:
-        return msgspec.convert(fields | values, GenerationDefaults)
-    except msgspec.ValidationError as error:
+        return msgspec.convert(fields | values | _of_decoder(generation), GenerationDefaults)
+    except (msgspec.ValidationError, TypeError) as error:
         raise ModelError(f"{folder} has generation settings that are not valid: {error}") from None
+
+
+def _of_decoder(generation: dict[str, Any]) -> dict[str, Any]:
+    """An encoder-decoder's. A token that is forced at the end only cuts the reply shorter."""
+    if (start := generation.get("decoder_start_token_id")) is None:
+        return {}
+    most, is_cut = generation.get("max_length"), generation.get("forced_eos_token_id") is not None
+    banned = generation.get("bad_words_ids") or []
+    return {
+        "opening_token_ids": [start, *_ids(generation.get("forced_bos_token_id"))],
+        "banned_token_ids": [word[0] for word in banned if len(word) == 1],
+        "max_length": most and most - is_cut,
+    }
 
 
 def _framing_tokens(tokenizer: tokenizers.Tokenizer) -> tuple[int | None, int | None]:

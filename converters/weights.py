@@ -65,7 +65,10 @@ class Weight:
 
     def flattened(self) -> "Weight":
         """Of floats [experts, rows, columns]."""
-        shape = math.prod(self.shape[:-1]), self.shape[-1]
+        return self.reshaped((math.prod(self.shape[:-1]), self.shape[-1]))
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Weight":
+        """Of floats."""
         return Weight(
             TensorInfo(self.info.format, shape),
             lambda: Tensor.of_floats(self.read().parts["values"].reshape(shape)),

@@ -35,16 +35,40 @@ template <class Keys, class Values> struct PagedAttention {
   };
 
   void run(int threads) const {
-    // A task stores a page's worth of one head, so threads seldom write to one cache line.
+    if (job.k) store_all(threads);
+    if (job.q) job.scores ? score_all(threads) : attend_all(threads);
+  }
+
+  // A task stores a page's worth of one head, so threads seldom write to one cache line.
+  void store_all(int threads) const {
     const int64_t tokens = job.starts[job.rows], spans = ceil_div(tokens, kPageTokens);
     parallel_for(job.kv_heads * spans, tokens > 8 ? threads : 1, [&](int64_t task) {
       const int64_t first = task % spans * kPageTokens;
       store_tokens(task / spans, first, min(tokens, first + kPageTokens));
     });
+  }
 
-    int64_t tiles = 0, height = 0, longest = 0;
+  void score_all(int threads) const {
+    const int64_t tiles = tile_count(), dim = job.head_dim, width = job.table_width * kPageTokens;
+    parallel_for(job.kv_heads * tiles, threads, [&](int64_t task) {
+      alignas(64) float q[kTaskQueries * kMaxHeadDim];
+      alignas(64) float scores[kTaskQueries * kPageTokens], decoded[kPageTokens * kMaxHeadDim];
+      const Tile tile = find_tile(task, tiles);
+      load_queries(tile, q);
+      for (int64_t page = 0; page * kPageTokens < tile.end(); ++page) {
+        score_page(tile, page, q, decoded, scores);
+        for (int64_t i = 0; i < tile.count; ++i) {
+          memcpy(job.out + tile.offsets[i] / dim * width + page * kPageTokens,
+                 scores + i * kPageTokens, kPageTokens * sizeof(float));
+        }
+      }
+    });
+  }
+
+  void attend_all(int threads) const {
+    const int64_t tiles = tile_count();
+    int64_t height = 0, longest = 0;
     for (int64_t row = 0; row < job.rows; ++row) {
-      tiles += ceil_div(queries(row), kTaskQueries);
       height = max(height, min<int64_t>(queries(row), kTaskQueries));
       if (queries(row) > 0) longest = max<int64_t>(longest, job.lengths[row]);
     }
@@ -71,6 +95,11 @@ template <class Keys, class Values> struct PagedAttention {
 
   int64_t group() const { return job.heads / job.kv_heads; }
   int64_t queries(int64_t row) const { return (job.starts[row + 1] - job.starts[row]) * group(); }
+  int64_t tile_count() const {
+    int64_t tiles = 0;
+    for (int64_t row = 0; row < job.rows; ++row) tiles += ceil_div(queries(row), kTaskQueries);
+    return tiles;
+  }
   int64_t position(int64_t row, int64_t token) const {
     return job.lengths[row] - (job.starts[row + 1] - token);
   }
@@ -112,6 +141,22 @@ template <class Keys, class Values> struct PagedAttention {
     return tile;
   }
 
+  INLINE void load_queries(const Tile& tile, float* q) const {
+    const int64_t dim = job.head_dim;
+    for (int64_t i = 0; i < tile.count; ++i) {
+      for (int64_t d = 0; d < dim; ++d) q[i * dim + d] = job.q[tile.offsets[i] + d] * job.scale;
+      if (Keys::kRotated) hadamard(q + i * dim, dim);
+    }
+  }
+
+  INLINE void score_page(const Tile& tile, int64_t page, const float* q, float* decoded, float* scores) const {
+    const int64_t dim = job.head_dim;
+    memset(scores, 0, tile.count * kPageTokens * sizeof(float));
+    add_product(q, dim, Keys::read(keys(tile.row, page, tile.head), dim, decoded), dim, kPageTokens,
+                tile.count, scores);
+    if (job.soft_cap > 0) cap(scores, tile.count * kPageTokens, job.soft_cap);
+  }
+
   // Writes each query's weighted sum of values, then their peak scores, then their total weights.
   void attend_segment(const Tile& tile, int64_t segment, float* sums) const {
     const int64_t dim = job.head_dim, count = tile.count;
@@ -119,21 +164,14 @@ template <class Keys, class Values> struct PagedAttention {
     alignas(64) float scores[kTaskQueries * kPageTokens], decoded[kPageTokens * kMaxHeadDim];
     float* peaks = sums + count * dim;
     F32 totals[kTaskQueries];
-    for (int64_t i = 0; i < count; ++i) {
-      peaks[i] = kNoPeak;
-      totals[i] = F32{};
-      for (int64_t d = 0; d < dim; ++d) q[i * dim + d] = job.q[tile.offsets[i] + d] * job.scale;
-      if (Keys::kRotated) hadamard(q + i * dim, dim);
-    }
+    for (int64_t i = 0; i < count; ++i) peaks[i] = kNoPeak, totals[i] = F32{};
+    load_queries(tile, q);
     memset(sums, 0, count * dim * sizeof(float));
 
     const int64_t last = min((segment + 1) * kSegmentPages, ceil_div(tile.end(), kPageTokens));
     for (int64_t page = max(segment * kSegmentPages, tile.begins[0] / kPageTokens); page < last; ++page) {
       const int64_t base = page * kPageTokens;
-      memset(scores, 0, count * kPageTokens * sizeof(float));
-      add_product(q, dim, Keys::read(keys(tile.row, page, tile.head), dim, decoded), dim,
-                  kPageTokens, count, scores);
-      if (job.soft_cap > 0) cap(scores, count * kPageTokens, job.soft_cap);
+      score_page(tile, page, q, decoded, scores);
       for (int64_t i = 0; i < count; ++i) {
         const float shrink = soften(scores + i * kPageTokens, tile.begins[i] - base,
                                     tile.ends[i] - base, peaks[i], totals[i]);

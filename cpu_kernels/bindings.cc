@@ -89,18 +89,21 @@ ffi::Error Embed(int32_t isa, int32_t threads, Ints count, Ints ids, ffi::Remain
   return ffi::Error::Success();
 }
 
+const float* unless_empty(Floats x) { return x.element_count() ? x.typed_data() : nullptr; }
+
+// If there are keys to store, the second result must be the arenas themselves.
 ffi::Error Attend(int32_t isa, int32_t threads, Ints starts, Ints lengths, Ints table, Floats q,
-                  Floats k, Floats v, ffi::AnyBuffer, int32_t format, int64_t page_bytes,
-                  int32_t slot, float scale, int32_t window, float soft_cap, bool causal,
-                  ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> arenas) {
+                  Floats k, Floats v, ffi::AnyBuffer arenas, int32_t format, int64_t page_bytes,
+                  int32_t slot, float scale, int32_t window, float soft_cap, bool causal, bool scores,
+                  ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer>) {
   if (q.dimensions()[2] > kMaxHeadDim) return ffi::Error::InvalidArgument("heads are too wide");
-  const int64_t kv_heads = k.dimensions()[1], stride = arenas->size_bytes() / arenas->dimensions()[0];
-  uint8_t* arena = static_cast<uint8_t*>(arenas->untyped_data()) + slot * kv_heads * page_bytes;
+  const int64_t kv_heads = k.dimensions()[1], stride = arenas.size_bytes() / arenas.dimensions()[0];
+  uint8_t* arena = static_cast<uint8_t*>(arenas.untyped_data()) + slot * kv_heads * page_bytes;
   kernels(isa).attend(
-      {q.typed_data(), k.typed_data(), v.typed_data(), out->typed_data(), arena,
+      {unless_empty(q), unless_empty(k), v.typed_data(), out->typed_data(), arena,
        static_cast<KVFormat>(format), page_bytes, stride, starts.typed_data(),
        lengths.typed_data(), table.typed_data(), table.dimensions()[0], table.dimensions()[1],
-       q.dimensions()[1], kv_heads, q.dimensions()[2], window, scale, soft_cap, causal},
+       q.dimensions()[1], kv_heads, q.dimensions()[2], window, scale, soft_cap, causal, scores},
       threads);
   return ffi::Error::Success();
 }
@@ -230,7 +233,8 @@ HANDLER(jaxinfer_attend, Attend,
         bind().Arg<Ints>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
             .Arg<ffi::AnyBuffer>().Attr<int32_t>("format").Attr<int64_t>("page_bytes")
             .Attr<int32_t>("slot").Attr<float>("scale").Attr<int32_t>("window")
-            .Attr<float>("soft_cap").Attr<bool>("causal").Ret<Floats>().Ret<ffi::AnyBuffer>())
+            .Attr<float>("soft_cap").Attr<bool>("causal").Attr<bool>("scores").Ret<Floats>()
+            .Ret<ffi::AnyBuffer>())
 HANDLER(jaxinfer_rms_norm, RmsNorm,
         bind().Arg<Floats>().RemainingArgs().Attr<Offsets>("offsets").Attr<float>("epsilon")
             .Ret<Floats>())

@@ -109,7 +109,7 @@ enum class KVFormat { kFloat32, kBFloat16, kInt8, kFloat8, kK8V4, kNVFP4 };
 
 // A block of the arena is [kv_heads][page_bytes]: a page's keys, then its values. See kv_formats.h.
 struct Attention {
-  const float *q, *k, *v;  // [tokens, heads or kv_heads, head_dim]
+  const float *q, *k, *v;  // [tokens, heads or kv_heads, head_dim]. q may be null, or k and v
   float* out;              // like q
   void* arena;
   KVFormat format;
@@ -122,6 +122,7 @@ struct Attention {
   float scale;
   float soft_cap;  // 0 for none
   bool causal = true;
+  bool scores = false;  // `out` then takes them, as [tokens, heads, table_width * kPageTokens]
 };
 
 // How to choose one token. The fields of Draws in jaxinfer/ops/draws.py, which explains them.

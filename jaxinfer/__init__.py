@@ -8,6 +8,7 @@ __path__ = extend_path(__path__, __name__)
 from jaxinfer.api import LLM, generate, load
 from jaxinfer.errors import Error
 from jaxinfer.results import Completion, Delta, Logprob, Score, ToolCall
+from jaxinfer.speech.transcript import Segment, Transcript, Word
 
 __all__ = [
     "LLM",
@@ -16,7 +17,10 @@ __all__ = [
     "Error",
     "Logprob",
     "Score",
+    "Segment",
     "ToolCall",
+    "Transcript",
+    "Word",
     "generate",
     "load",
 ]

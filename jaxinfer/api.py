@@ -15,10 +15,13 @@ from jaxinfer.config import Layer
 from jaxinfer.console import progress
 from jaxinfer.errors import RequestError
 from jaxinfer.exchange import Exchange
+from jaxinfer.loaded import Loaded
+from jaxinfer.loading import for_text, load_model
 from jaxinfer.media.attaching import attached
 from jaxinfer.pipeline import Pipeline
 from jaxinfer.results import Completion, Delta, Score
 from jaxinfer.sources import configure
+from jaxinfer.speech.transcript import Transcript, joined
 from jaxinfer.text.prompts import Prompt
 from jaxinfer.text.tokenizer import Tokenizer
 
@@ -26,12 +29,16 @@ from jaxinfer.text.tokenizer import Tokenizer
 class LLM:
     """A loaded model, from `load`. Calls from several threads share batches."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    def __init__(self, loaded: Loaded) -> None:
+        self._loaded = loaded
+
+    @property
+    def _pipeline(self) -> Pipeline:
+        return for_text(self._loaded)
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._pipeline.prompts.require_tokenizer()
+        return self._loaded.tokenizer
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """Answers a string (one user turn), a list of messages or a list of token ids."""
@@ -63,10 +70,19 @@ class LLM:
         """The logits after each token of ids or of messages, as [tokens, vocabulary]."""
         return scoring.logits(self._pipeline, ids, adapter)
 
+    def transcribe(self, audio: Any, **options: Any) -> Transcript:
+        """Takes a path, a file's bytes, an open file, or an array of samples."""
+        return joined(self._loaded.transcriber.of_whole(audio, options))
+
+    def transcribe_stream(self, chunks: Any, **options: Any) -> Generator[Transcript, None, None]:
+        """Takes samples as they arrive, or all that `transcribe` does, and gives what is new."""
+        pieces = self._loaded.transcriber.of_chunks(chunks, options)
+        return (piece for piece in pieces if piece.text or piece.segments)
+
     @property
     def adapters(self) -> list[str]:
         """The names of those that are loaded."""
-        return list(self._pipeline.engine.adapters.loaded)
+        return self._loaded.adapters
 
     def load_adapter(self, name: str, folder: str | os.PathLike[str]) -> None:
         """Loads a PEFT LoRA folder, for requests with `adapter=name`."""
@@ -89,7 +105,7 @@ class LLM:
 
     def close(self) -> None:
         """Frees the model's memory. Requests in progress fail."""
-        self._pipeline.close()
+        self._loaded.close()
 
     def __enter__(self) -> Self:
         return self
@@ -98,7 +114,7 @@ class LLM:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<LLM {self._pipeline.plan.describe()}>"
+        return f"<LLM {self._loaded.description}>"
 
 
 def load(model: str | os.PathLike[str], /, **sections: Mapping[str, Any]) -> LLM:
@@ -107,7 +123,7 @@ def load(model: str | os.PathLike[str], /, **sections: Mapping[str, Any]) -> LLM
     Each keyword is a section of the config file, as in `engine={"max_context": 2048}`.
     """
     config = configure(os.fspath(model), Layer("load()", sections), log_level="warning")
-    return LLM(Pipeline(config.settings, compile_all=False))
+    return LLM(load_model(config.settings, compile_all=False))
 
 
 _kept: dict[str, LLM] = {}
@@ -119,7 +135,7 @@ def generate(model: str | os.PathLike[str], prompt: Prompt, **options: Any) -> C
     name = os.fspath(model)
     key = os.path.realpath(name) if os.access(name, os.F_OK) else name
     with _keeping:
-        if key not in _kept or _kept[key]._pipeline.engine.stopped:
+        if key not in _kept or _kept[key]._loaded.stopped:
             _kept.clear()  # it is freed as soon as no other thread is using it
             _kept[key] = load(name)
         llm = _kept[key]

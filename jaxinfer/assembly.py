@@ -17,11 +17,14 @@ from jaxinfer.engine.proposer import Drafted, Lookup, Proposer
 from jaxinfer.engine.routing import Router
 from jaxinfer.engine.scheduler import Limits, Scheduler
 from jaxinfer.errors import ConfigError, ModelError
-from jaxinfer.models import dflash
+from jaxinfer.models import dflash, find_family, parakeet
+from jaxinfer.models.encoder_decoder import EncoderDecoderConfig
 from jaxinfer.quant.kv import PAGE_TOKENS
+from jaxinfer.runtime.acoustic_plan import AcousticPlan, make_acoustic_plan
 from jaxinfer.runtime.plan import Plan, make_plan
 from jaxinfer.runtime.work import SCORED_TOKENS
 from jaxinfer.sources import check_shape, open_model
+from jaxinfer.suitability import check_suits
 
 _CPU_TOKENS_BESIDE_REPLIES = 64  # enough to be bound by arithmetic, so prefill loses little
 _CPU_TOKEN_COST, _GPU_TOKEN_COST = 0.15, 0.01  # of one more token in a step, as a share of it
@@ -40,6 +43,7 @@ def plan_for(
             f"{bundle.info.name} drafts for another model: name it as speculative.model"
         )
     check_shape(bundle, settings.model.expect, settings.model.card)
+    check_suits(settings, _kind_of(bundle), bundle.info.name)
     bundle, drafting = with_drafter(bundle, settings)
     headroom = max(engine.memory_headroom, int((1 - engine.memory_share) * device.memory))
     engine, ranks = replace(engine, memory_headroom=headroom), topology_of(settings).ranks
@@ -47,6 +51,25 @@ def plan_for(
     plan = make_plan(bundle, engine, device, drafting, ranks, vision_budget)
     check_reach(plan)
     return plan
+
+
+def is_acoustic(bundle: Bundle) -> bool:
+    return find_family(bundle.info.family) in parakeet.FAMILIES
+
+
+def acoustic_plan_for(
+    settings: Settings, bundle: Bundle, device: Device | None = None
+) -> AcousticPlan:
+    check_shape(bundle, settings.model.expect, settings.model.card)
+    check_suits(settings, _kind_of(bundle), bundle.info.name)
+    return make_acoustic_plan(bundle, settings, device or find_device(settings.engine.device))
+
+
+def _kind_of(bundle: Bundle) -> str:
+    family = find_family(bundle.info.family)
+    if family.hears:
+        return "CTC or transducer" if is_acoustic(bundle) else "Whisper"
+    return "encoder-decoder" if issubclass(family.config_type, EncoderDecoderConfig) else "text"
 
 
 def with_adapters(settings: Settings) -> Engine:
@@ -79,15 +102,18 @@ def schedulers_for(settings: Settings, plan: Plan) -> list[Scheduler]:
     limits = Limits(rows, tokens, beside, is_static, SCORED_TOKENS // lanes)
     places = host // (block_bytes * plan.ranks.count * settings.distributed.parallel.dp)
     pools = (PagePool(plan.blocks, plan.layout.groups) for _ in range(lanes))
-    return [
-        Scheduler(pool, ContextCache(pool, places, costs), limits, reuses=cache.prefix_reuse)
-        for pool in pools
-    ]
+    reuses = _reuses(settings, plan)
+    return [Scheduler(p, ContextCache(p, places, costs), limits, reuses=reuses) for p in pools]
+
+
+def _reuses(settings: Settings, plan: Plan) -> bool:
+    """Whisper's requests for one window always share it. A salt keeps other sounds from that."""
+    return settings.context_cache.prefix_reuse or find_family(plan.bundle.info.family).hears
 
 
 def router_for(settings: Settings, plan: Plan) -> Router:
     lanes, pages = plan.ranks.adp, plan.pool_tokens // PAGE_TOKENS
-    kept = pages if settings.context_cache.prefix_reuse else 0
+    kept = pages if _reuses(settings, plan) else 0
     return Router(lanes * settings.distributed.parallel.dp, plan.buckets.max_rows // lanes, kept)
 
 

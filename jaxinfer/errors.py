@@ -22,7 +22,7 @@ class ContextLengthError(RequestError):
 
 
 class MediaError(RequestError):
-    """An image or a video cannot be used."""
+    """An image, a video or a sound cannot be used."""
 
     def __init__(self, message: str, code: str = "invalid_media") -> None:
         super().__init__(message)

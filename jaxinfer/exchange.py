@@ -48,8 +48,8 @@ class Exchange:
         self._tools = read_tools(options.tools)
         self._prompt = model.prompts.encode(prompt, options, self._tools)
         self.prompt = self._prompt.ids
-        model.prompts.check_length(self.prompt, reply_tokens=options.max_tokens != 0)
-        self.max_tokens = reply_limit(options, model.defaults, len(self.prompt), model.max_context)
+        self._posed = ids, _, context = model.prompts.pose(self._prompt, options.max_tokens != 0)
+        self.max_tokens = reply_limit(options, model.defaults, len(ids), context)
         own = () if options.ignore_eos else model.defaults.eos_token_ids
         ends = (*options.stop_token_ids, *model.stop_token_ids, *own)
         self._ends = frozenset(token for token in ends if 0 <= token < model.vocabulary)
@@ -57,7 +57,7 @@ class Exchange:
         self._matcher = self._grammar()
         self._budget = self._thinking_budget()
         check_combination(options, model.vocabulary, is_guided=self._matcher is not None)
-        self._sampling = sampling_params(options, model.defaults, len(self.prompt))
+        self._sampling = sampling_params(options, model.defaults, len(ids))
         self._beams = beam_params(options, self._ends) if self.max_tokens else None
         self._adapter = None if options.adapter is None else model.adapters.get(options.adapter)
         self._checkpoints = model.checkpoints(self.prompt)
@@ -77,9 +77,9 @@ class Exchange:
     def _request(self, index: int) -> Request:
         sampling = replace(self._sampling, seed=(self._sampling.seed + index * _SEED_STEP) % 2**64)
         return Request(
-            self.prompt,
+            self._posed.ids,
             self.max_tokens,
-            Chooser(sampling, self.prompt, self._ends, self._guide()),
+            Chooser(sampling, self._posed.ids, self._ends, self._guide()),
             self._ends,
             self._beams,
             ranks_reply=self.options.alternatives is not None,
@@ -87,7 +87,7 @@ class Exchange:
             adapter=self._adapter,
             cache_salt=self.options.cache_salt,
             checkpoints=self._checkpoints,
-            scene=self._prompt.scene,
+            scene=self._posed.scene,
         )
 
     def _grammar(self) -> Matcher | None:

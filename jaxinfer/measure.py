@@ -15,6 +15,7 @@ from jaxinfer.errors import ConfigError
 from jaxinfer.pipeline import Pipeline
 from jaxinfer.quant.kv import PAGE_TOKENS
 from jaxinfer.runtime.plan import Plan
+from jaxinfer.text.prompts import Encoded
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,8 @@ def token_times(pipeline: Pipeline, prompt: int, tokens: int, requests: int) -> 
             elif isinstance(event, Finished | Failed):
                 ended.put(event)
 
-        pipeline.engine.submit(Request(row, tokens), listener)
+        posed = pipeline.prompts.pose(Encoded(row), tokens)
+        pipeline.engine.submit(Request(posed.ids, tokens, scene=posed.scene), listener)
     for _ in ids:
         if isinstance(end := ended.get(), Failed):
             raise end.error

@@ -10,21 +10,27 @@ from jaxinfer.config import Settings, default_options, read_options
 from jaxinfer.converters.peft import read_adapter
 from jaxinfer.deployment import Deployment
 from jaxinfer.engine.checkpoints import checkpoints
+from jaxinfer.engine.engine import Engine
 from jaxinfer.errors import ConfigError, ModelError, RequestError
 from jaxinfer.exchange import Exchange, Served
+from jaxinfer.loaded import Loaded
 from jaxinfer.media.preparing import Preparer
 from jaxinfer.models import find_family
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.text.grammars import Grammars
 from jaxinfer.text.prompts import Encoded, Prompt, PromptEncoder
-from jaxinfer.text.tokenizer import token_id
+from jaxinfer.text.source_prompts import SourceEncoder
+from jaxinfer.text.tokenizer import Tokenizer, token_id
 from jaxinfer.text.tools.definitions import read_tools
 
 
-class Pipeline:
+class Pipeline(Loaded):
+    engine: Engine
+
     def __init__(self, settings: Settings, *, compile_all: bool) -> None:
         deployment = Deployment(settings, compile_all=compile_all)
         self.settings, self.plan = settings, deployment.plan
+        self.name, self.description = self.plan.bundle.info.name, self.plan.describe()
         self.close = weakref.finalize(self, deployment.close)  # also when dropped, and at exit
         try:
             self._start(deployment)
@@ -35,9 +41,7 @@ class Pipeline:
     def _start(self, deployment: Deployment) -> None:
         settings, plan = self.settings, self.plan
         vocabulary, model = plan.model.vocabulary, plan.bundle.info.generation
-        self.prompts = prompts = PromptEncoder(
-            plan.bundle, settings.model, vocabulary, plan.max_context, _preparer(settings, plan)
-        )
+        self.prompts = prompts = _prompts(settings, plan)
         self._defaults = default_options(settings)
         _check_thinking(settings, prompts)
         tokenizer = prompts.tokenizer
@@ -51,6 +55,14 @@ class Pipeline:
         self._served = Served(prompts, grammars, model, stops, *sizes, self.engine.adapters, kept)
         for name, folder in settings.adapters.items():
             self.load_adapter(name, folder)
+
+    @property
+    def stopped(self) -> str | None:
+        return self.engine.stopped
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.prompts.require_tokenizer()
 
     def load_adapter(self, name: str, folder: Path) -> None:
         if not (isinstance(name, str) and name):
@@ -75,6 +87,16 @@ class Pipeline:
 
     def tokenize(self, prompt: Prompt, given: Mapping[str, Any]) -> list[int]:
         return self.encode(prompt, given).ids
+
+
+def _prompts(settings: Settings, plan: Plan) -> PromptEncoder:
+    bundle, context = plan.bundle, plan.max_context
+    if find_family(bundle.info.family).hears:
+        raise ModelError(f"{bundle.info.name} only transcribes audio: use jaxinfer transcribe")
+    if plan.reading:
+        return SourceEncoder(bundle, settings.model, plan.reading.model, context)
+    preparer = _preparer(settings, plan)
+    return PromptEncoder(bundle, settings.model, plan.model.vocabulary, context, preparer)
 
 
 def _preparer(settings: Settings, plan: Plan) -> Preparer | None:

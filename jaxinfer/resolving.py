@@ -7,7 +7,7 @@ from typing import TypeVar
 from jaxinfer.checkpoint import GenerationDefaults
 from jaxinfer.config import Options
 from jaxinfer.decoding.params import BeamParams, SamplingParams
-from jaxinfer.decoding.picks import MAX_RANKED
+from jaxinfer.decoding.picks import BANNED, MAX_RANKED
 from jaxinfer.errors import ContextLengthError, RequestError
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ def sampling_params(options: Options, model: GenerationDefaults, prompt: int) ->
             0, _first(options.no_repeat_ngram_size, model.no_repeat_ngram_size, default=0)
         ),
         min_tokens=_first(options.min_tokens, default=max(0, (model.min_length or 0) - prompt)),
-        logit_bias=options.logit_bias,
+        logit_bias=dict.fromkeys(model.banned_token_ids, BANNED) | options.logit_bias,
     )
 
 

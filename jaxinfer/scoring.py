@@ -13,7 +13,8 @@ from jaxinfer import blocking
 from jaxinfer.console import progress
 from jaxinfer.decoding.picks import Ranking
 from jaxinfer.engine.request import Request
-from jaxinfer.errors import RequestError
+from jaxinfer.engine.scene import TEXT
+from jaxinfer.errors import ContextLengthError, RequestError
 from jaxinfer.media.attaching import attached
 from jaxinfer.pipeline import Pipeline
 from jaxinfer.results import Score
@@ -21,13 +22,12 @@ from jaxinfer.text.prompts import Prompt
 
 
 def logits(pipeline: Pipeline, given: Prompt, adapter: str | None) -> NDArray[np.float32]:
-    ids, *_, scene = pipeline.encode(attached(given), {"chat": False})
-    pipeline.prompts.check_length(ids, reply_tokens=0)
+    ids, scene, _ = pipeline.prompts.pose(pipeline.encode(attached(given), {"chat": False}), 0)
     rows = np.empty((len(ids), pipeline.plan.model.vocabulary), np.float32)
-    request = Request(ids, max_tokens=0, scores_from=0, keeps_logits=True, scene=scene)
+    request = Request(ids, max_tokens=0, scores_from=0, keeps="logits", scene=scene)
     with closing(blocking.scored(pipeline, _adapted(pipeline, [request], adapter))) as results:
         for position, (_, picked) in enumerate(results):
-            rows[position] = picked.logits
+            rows[position] = picked.kept
     return rows
 
 
@@ -67,8 +67,9 @@ def _request(pipeline: Pipeline, pair: Any, chat: bool) -> Request:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise RequestError("score takes a list of pairs, each a context and a continuation")
     context, continuation = pair
-    before, *_, scene = pipeline.encode(attached(context), {"chat": chat})
-    if isinstance(context, str) and isinstance(continuation, str) and not chat:
+    encoded = pipeline.encode(attached(context), {"chat": chat})
+    before, scene, most = pipeline.prompts.pose(encoded, 0) if encoded.ids else ([], TEXT, 0)
+    if isinstance(context, str) and isinstance(continuation, str) and not (chat or scene.lead):
         # Encoded as one text. A token that spans the two belongs to the continuation.
         ids = pipeline.tokenize(context + continuation, {"chat": False})
         before = [
@@ -84,4 +85,6 @@ def _request(pipeline: Pipeline, pair: Any, chat: bool) -> Request:
             "a context and its continuation each need at least one token of their own"
         )
     pipeline.prompts.check_length(ids, reply_tokens=0)
+    if len(ids) > most:
+        raise ContextLengthError(f"the continuation may have at most {most - len(before)} tokens")
     return Request(ids, max_tokens=0, scores_from=len(before) - 1, scene=scene)

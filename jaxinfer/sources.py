@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -25,7 +26,7 @@ from jaxinfer.storage import cache_folder, digest
 log = logging.getLogger(__name__)
 
 # A model's own files may tune how it runs, but not choose a path or open a port.
-_TUNING = ("engine.", "generation.")
+_TUNING = re.compile(r"(engine|generation|speech)\.(?!vad\.model)")
 
 
 def configure(model: str | Path, *overrides: Layer, log_level: str) -> Config:
@@ -54,7 +55,7 @@ def _own_layer(model: Model) -> Layer:
         if not model.random_weights and (folder := _cached(origin_of(model))).exists():
             asked = read_checkpoint(folder).info.settings
     asked = converters.source_settings(model) if asked is None else asked
-    return Layer("genai_config.json", {k: v for k, v in asked.items() if k.startswith(_TUNING)})
+    return Layer("genai_config.json", {k: v for k, v in asked.items() if _TUNING.match(k)})
 
 
 def open_model(settings: Model) -> Bundle:
@@ -103,7 +104,7 @@ def shape_of(bundle: Bundle) -> dict[str, Any]:
         "num_kv_heads": config.get("num_key_value_heads", config["num_attention_heads"]),
         "rope_freq_base": config.get("rope", {}).get("rope_theta"),
         "vocab_size": config["vocab_size"],
-        "trained_context_length": config["max_position_embeddings"],
+        "trained_context_length": config.get("max_position_embeddings"),
     }
 
 

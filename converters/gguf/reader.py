@@ -16,6 +16,7 @@ from jaxinfer.converters.gguf.splits import model_name, read_whole_header
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
 from jaxinfer.converters.matching import match_predictor, match_weights
 from jaxinfer.converters.weights import Weight, bundle_of
+from jaxinfer.errors import ModelError
 from jaxinfer.models import find_family
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,8 @@ _COPIES = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")
 def read_gguf(path: Path, projector: Path | None = None) -> Bundle:
     header = read_whole_header(path)
     family = find_family(architecture := header.get("general.architecture", str))
+    if family.gguf_names is None:
+        raise ModelError(f"{path} is a {family.name} model, which is read only from other formats")
     config_json = read_config(header, architecture)
     config = family.configure(config_json)
     stored, predictor = _tensors_in(header, architecture, config_json["num_hidden_layers"])

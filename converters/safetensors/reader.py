@@ -14,10 +14,11 @@ from jaxinfer.converters.files import read_json
 from jaxinfer.converters.matching import family_and_config, match_predictor, match_weights
 from jaxinfer.converters.safetensors.shards import list_tensors
 from jaxinfer.converters.safetensors.weights import assemble
-from jaxinfer.converters.text_files import read_text_files
-from jaxinfer.converters.weights import bundle_of
+from jaxinfer.converters.text_files import read_text_files, with_audio_files
+from jaxinfer.converters.weights import Weight, bundle_of
 from jaxinfer.errors import ModelError
 from jaxinfer.models import qwen_vision
+from jaxinfer.models.names import Names
 from jaxinfer.quant import Tensor
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ def read_safetensors(source: Path) -> Bundle:
     files = list_tensors(source)
     config_json = read_json(folder / "config.json")
     quantization = _quantization(folder, config_json)
-    family, config = family_and_config(config_json)
+    family, config = family_and_config(with_audio_files(folder, config_json))
     names = family.safetensors_names
     files = {text_name(name): tensor for name, tensor in files.items()}
     used = {name: tensor for name, tensor in files.items() if not re.search(names.unused, name)}
@@ -42,16 +43,7 @@ def read_safetensors(source: Path) -> Bundle:
     }
     stored = assemble(used, quantization)
 
-    head, table = (names(f"{module}.weight") for module in ("lm_head", "embed_tokens"))
-    if table.removeprefix(names.prefix) in stored:  # saved from the model without its head
-        stored = {n if n == head else names.prefix + n: weight for n, weight in stored.items()}
-    if config["tie_word_embeddings"] and head in stored:
-        # As in transformers, a stored head that differs from the embeddings is used.
-        if table in stored and _are_equal(stored[head].read(), stored[table].read()):
-            del stored[head]
-        else:
-            config["tie_word_embeddings"] = False
-
+    stored = _without_copies(folder, stored, names, config)
     weights = match_weights(folder, family, config, stored, names)
     find = partial(assemble, predictor, quantization)
     weights |= match_predictor(folder, family, config, find, family.safetensors_predictor_names)
@@ -70,6 +62,26 @@ def read_safetensors(source: Path) -> Bundle:
     except ModelError as error:  # the text model runs without
         log.warning("The vision tower is left out: %s", error)
         return bundle
+
+
+def _without_copies(
+    folder: Path, stored: dict[str, Weight], names: Names, config: dict[str, Any]
+) -> dict[str, Weight]:
+    """As in transformers, a stored head that differs from the embeddings is used."""
+    head, table = (names(f"{module}.weight") for module in ("lm_head", "embed_tokens"))
+    if table.removeprefix(names.prefix) in stored:  # saved from the model without its head
+        stored = {n if n == head else names.prefix + n: weight for n, weight in stored.items()}
+    for copy, name in names.copies.items():
+        if (weight := stored.pop(copy, None)) and not _are_equal(
+            stored.setdefault(name, weight).read(), weight.read()
+        ):
+            raise ModelError(f"{folder}: {copy} differs from {name}, which is not supported")
+    if config.get("tie_word_embeddings") and head in stored:
+        if table in stored and _are_equal(stored[head].read(), stored[table].read()):
+            del stored[head]
+        else:
+            config["tie_word_embeddings"] = False
+    return stored
 
 
 def text_name(name: str) -> str:

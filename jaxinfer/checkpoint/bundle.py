@@ -26,6 +26,8 @@ class GenerationDefaults(Struct, frozen=True, omit_defaults=True):
     no_repeat_ngram_size: int | None = None
     min_length: int | None = None  # of a prompt and its reply together, as is the next
     max_length: int | None = None
+    opening_token_ids: tuple[int, ...] = ()  # with which an encoder-decoder's decoder begins
+    banned_token_ids: tuple[int, ...] = ()
 
 
 class Origin(Struct, frozen=True):
@@ -94,6 +96,17 @@ class Bundle:
             tensors=dict(rename(self.tensors.items())),
             read_tensors=lambda: rename(self.read_tensors()),
             cutter=lambda name, piece: self.read_piece(former[name], piece),
+        )
+
+    def within(self, prefix: str) -> "Bundle":
+        """Only the tensors that have that prefix, without it."""
+        names = {
+            name.removeprefix(prefix): name for name in self.tensors if name.startswith(prefix)
+        }
+        return Bundle(
+            self.info,
+            {name: self.tensors[whole] for name, whole in names.items()},
+            lambda: ((name, self.read_piece(whole, Piece())) for name, whole in names.items()),
         )
 
     def joined(self, other: "Bundle", prefix: str) -> "Bundle":

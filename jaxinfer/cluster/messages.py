@@ -74,7 +74,7 @@ class Drafted(Message):
 
 
 class Choose(Message):
-    picks: list[tuple[list[float], ndarray | None, ndarray | None, Any, bool]]
+    picks: list[tuple[list[float], ndarray | None, ndarray | None, Any, Any]]
 
 
 class Chosen(Message):

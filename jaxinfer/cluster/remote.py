@@ -61,7 +61,7 @@ def has_unknown_drafts(chunks: Sequence[Chunk]) -> bool:
 
 def _plain(pick: Pick) -> Any:
     edits = None if pick.edits is None else pick.edits.view(np.int32)
-    return pick.draw, edits, pick.mask, pick.ranked, pick.keeps_logits
+    return pick.draw, edits, pick.mask, pick.ranked, pick.keeps
 
 
 def picks_in(message: Choose) -> list[Pick]:

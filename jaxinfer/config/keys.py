@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
@@ -145,3 +146,9 @@ def replace(base: S, values: Mapping[str, Any]) -> S:
         changed = replace(getattr(base, head), {rest: value}) if rest else value
         base = msgspec.structs.replace(base, **{head: changed})
     return base
+
+
+def changed(section: Section) -> list[str]:
+    """The keys that do not have their defaults."""
+    keys = keys_of(type(section)).values()
+    return [key.name for key in keys if attrgetter(key.name)(section) != key.default]

@@ -9,6 +9,7 @@ from jaxinfer.config.values import (
     AUTO,
     BYTES,
     DEFAULT,
+    MILLISECONDS,
     MODEL,
     SECRET,
     Count,
@@ -35,6 +36,9 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Beams = Annotated[int, Meta(ge=1, le=24)]
 Replies = Annotated[int, Meta(ge=1, le=128)]
 LengthPenalty = Annotated[float, Meta(ge=-10, le=10)]
+Language = Annotated[str, Meta(max_length=32)]
+BlankPenalty = Annotated[float, Meta(ge=-1e4, le=1e4)]
+Pause = Annotated[int, Meta(ge=0, le=60_000)]  # milliseconds
 LogLevel = Literal["trace", "debug", "info", "warning", "error", "critical", "off"]
 
 
@@ -114,6 +118,24 @@ class Media(Section, frozen=True):
     live_capacity: Size = 2 * 2**30
     preprocess_threads: Annotated[Annotated[int, Meta(ge=1, le=64)] | None, AUTO] = None
     allowed_hosts: tuple[Text, ...] = ()
+
+
+class Vad(Section, frozen=True):
+    enabled: bool = False
+    model: File = None
+    threshold: Probability = 0.5
+    silence_duration_ms: Pause = 500
+    prefix_padding_ms: Pause = 300
+
+
+class Speech(Section, frozen=True):
+    language: Language = "auto"
+    blank_penalty: BlankPenalty = 0.0
+    max_symbols_per_step: Annotated[Annotated[int, Meta(ge=1, le=100)] | None, MODEL] = None
+    chunk: Annotated[int | None, MILLISECONDS, DEFAULT] = None
+    left_context: Annotated[int | None, MILLISECONDS, DEFAULT] = None
+    right_context: Annotated[int | None, MILLISECONDS, DEFAULT] = None
+    vad: Vad = Vad()
 
 
 class Sampling(Section, frozen=True):
@@ -235,6 +257,7 @@ class Settings(Section, frozen=True):
     speculative: Speculative = Speculative()
     vision: Vision = Vision()
     media: Media = Media()
+    speech: Speech = Speech()
     generation: Generation = Generation()
     adapters: Folders = {}
     server: Server = Server()

@@ -20,7 +20,7 @@ class BeamSearch:
         self._params, self._ends = params, ends
         self._prompt_tokens, self._max_tokens = prompt_tokens, max_tokens
         self.beams = [Beam((), 0.0)]  # empty once the search is over
-        self._finished: list[tuple[float, tuple[int, ...]]] = []  # the best first
+        self._finished: list[tuple[float, Beam]] = []  # the best first
 
     def advance(self, likeliest: Sequence[Sequence[tuple[int, float]]]) -> None:
         """Takes each beam's best next tokens, with their log-probabilities."""
@@ -52,11 +52,11 @@ class BeamSearch:
                 self._finish(beam, length + 1)
             self.beams = []
 
-    def best(self) -> list[tuple[int, ...]]:
-        return [tokens for _, tokens in self._finished]
+    def best(self) -> list[Beam]:
+        return [beam for _, beam in self._finished]
 
     def _finish(self, beam: Beam, length: int) -> None:
-        self._finished.append((self._score(beam.logprob, length), beam.tokens))
+        self._finished.append((self._score(beam.logprob, length), beam))
         self._finished.sort(key=lambda entry: -entry[0])
         del self._finished[self._params.width :]
 

@@ -15,6 +15,7 @@ EDIT = np.dtype([("token", "i4"), ("bias", "f4"), ("penalty", "f4"), ("shift", "
 BANNED = -1e30  # a shift. It is finite, so that a ban yields when no other token is allowed
 
 Mask = NDArray[np.uint32]  # bit i of word w allows token 32 * w + i
+Keepable = Literal["logits", "attention"]  # the second is to a watched source
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Pick:
     edits: NDArray[np.void] | None = None  # at most one for a token
     mask: Mask | None = None
     ranked: Literal["before", "after"] | None = None  # the edits and the mask
-    keeps_logits: bool = False
+    keeps: Keepable | None = None
 
     def allows(self, token: int) -> bool:
         if self.draw.forced >= 0:
@@ -44,4 +45,4 @@ class Ranking(NamedTuple):
 class Picked(NamedTuple):
     token: int
     ranking: Ranking | None = None
-    logits: NDArray[np.float32] | None = None
+    kept: NDArray[np.float32] | None = None

@@ -48,16 +48,23 @@ class Job:
         raise NotImplementedError
 
     def _queue(self, first_pick: int, final_length: int | None) -> Sequence:
-        request = self.request
+        request, lead = self.request, self.request.scene.lead
         slot = request.adapter.slot if request.adapter else -1
-        sharing = request.scope, list(request.checkpoints), slot, request.scene
-        self.sequences = [Sequence(self, list(request.prompt), first_pick, final_length, *sharing)]
+        sharing = (
+            request.scope,
+            [len(lead)] if lead else [*request.checkpoints],
+            slot,
+            request.scene,
+        )
+        span = len(lead) + first_pick, final_length and len(lead) + final_length
+        self.sequences = [Sequence(self, [*lead, *request.prompt], *span, *sharing)]
         self.scheduler.add(self.sequences[0])
         return self.sequences[0]
 
     def start(self, sequence: Sequence) -> None:
         if not self._started:
-            self._started, self.reused = time.perf_counter(), sequence.reused or 0
+            self._started = time.perf_counter()
+            self.reused = sequence.scene.reusable(sequence.reused or 0)
             self.tell_all(Started(self.reused))
 
     def take(self, sequence: Sequence, position: int, picked: Picked) -> None:
@@ -79,14 +86,17 @@ class Job:
     def _tell(self, listener: Listener, event: Event) -> bool:
         return not self.is_over and bool(listener(event))
 
-    def _finished(self, reason: FinishReason) -> Finished:
+    def _finished(self, reason: FinishReason, logprob: float) -> Finished:
         queued, prefill = self._started - self._submitted, self._first_output - self._started
         decode = time.perf_counter() - self._first_output
-        return Finished(reason, Timings(queued, prefill, decode, self.drafted, self.accepted))
+        timings = Timings(queued, prefill, decode, self.drafted, self.accepted)
+        return Finished(reason, timings, logprob)
 
 
 class Generation(Job):
     """One sequence, which may first score its prompt."""
+
+    _logprob = 0.0
 
     def enter(self) -> None:
         request, length = self.request, len(self.request.prompt)
@@ -95,10 +105,12 @@ class Generation(Job):
 
     def pick(self, sequence: Sequence, position: int) -> Pick:
         request = self.request
-        if request.keeps_logits:
-            return Pick(Draw(forced=0), keeps_logits=True)
-        if position + 1 < len(request.prompt):
-            return Pick(Draw(forced=request.prompt[position + 1]), ranked="before")
+        is_known = position + 1 < len(request.prompt)
+        if is_known and request.keeps != "logits":
+            following = Draw(forced=request.prompt[position + 1])
+            return Pick(following, ranked="before", keeps=request.keeps)
+        if request.keeps:
+            return Pick(Draw(forced=0), keeps=request.keeps)
         return self._ranked(request.chooser.pick())
 
     def picks_along(self, drafts: Many[int]) -> list[Pick]:
@@ -125,7 +137,7 @@ class Generation(Job):
     def _take(self, sequence: Sequence, position: int, picked: Picked) -> None:
         request, (listener,) = self.request, self.listeners
         is_known = position + 1 < len(request.prompt)
-        if is_known or request.keeps_logits:
+        if is_known or request.keeps:
             self._tell(listener, Scored(picked))
         if is_known:
             return
@@ -133,6 +145,7 @@ class Generation(Job):
             return self._finish("length")
         sequence.read(picked.token)
         self.generated += 1
+        self._logprob += picked.ranking.chosen if picked.ranking else 0
         is_stopped = self._tell(listener, Token(picked.token, picked.ranking))
         if is_stopped or picked.token in request.stop_token_ids:
             self._finish("stop")
@@ -142,7 +155,7 @@ class Generation(Job):
             request.chooser.accept(picked.token)
 
     def _finish(self, reason: FinishReason) -> None:
-        self.tell_all(self._finished(reason))
+        self.tell_all(self._finished(reason, self._logprob))
         self.leave()
 
 
@@ -184,8 +197,8 @@ class Beams(Job):
     def _report(self) -> None:
         if len(best := self._search.best()) < len(self.listeners):
             raise EngineError(f"the search found only {len(best)} sequences")
-        for listener, tokens in zip(self.listeners, best, strict=False):
+        for listener, (tokens, logprob, _) in zip(self.listeners, best, strict=False):
             is_stopped = any(self._tell(listener, Token(token)) for token in tokens)
             is_stopped |= tokens[-1] in self.request.stop_token_ids
-            self._tell(listener, self._finished("stop" if is_stopped else "length"))
+            self._tell(listener, self._finished("stop" if is_stopped else "length", logprob))
         self.leave()

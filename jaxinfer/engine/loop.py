@@ -163,8 +163,8 @@ class Loop:
             job, before = sequence.owner, sequence.owner.reused
             self._try(job, partial(job.start, sequence))
             self.counters.cached_tokens += job.reused - before
-            prompt = len(job.request.prompt)
-            self.counters.prefill_tokens += max(0, min(chunk.end, prompt) - chunk.position)
+            read = min(chunk.end, len(job.request.prompt)) - chunk.position
+            self.counters.prefill_tokens += max(0, read) + chunk.encoded
 
     def _choose(self, steps: Steps, planned: Planned, drafts: list[list[int]]) -> _Running:
         picks, rows = list[list[Pick]](), list[Pick]()

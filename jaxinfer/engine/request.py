@@ -6,7 +6,7 @@ from typing import Literal
 
 from jaxinfer.decoding.chooser import Chooser
 from jaxinfer.decoding.params import BeamParams, SamplingParams
-from jaxinfer.decoding.picks import Picked, Ranking
+from jaxinfer.decoding.picks import Keepable, Picked, Ranking
 from jaxinfer.engine.adapters import Adapter
 from jaxinfer.engine.scene import TEXT, Scene
 from jaxinfer.errors import Error
@@ -25,7 +25,7 @@ class Request:
     beams: BeamParams | None = None
     ranks_reply: bool = False
     scores_from: int | None = None  # the first position whose prediction is a Scored event
-    keeps_logits: bool = False  # those events then have logits, and the last position has one too
+    keeps: Keepable | None = None  # in those events. The last position then has one too
     adapter: Adapter | None = None
     cache_salt: str = ""
     checkpoints: Sequence[int] = ()  # sorted lengths at which its context is kept for others
@@ -73,6 +73,7 @@ class Token:
 class Finished:
     reason: FinishReason
     timings: Timings
+    logprob: float = 0.0  # of the reply, if that was ranked or searched for
 
 
 @dataclass(frozen=True)

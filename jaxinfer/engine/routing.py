@@ -39,7 +39,8 @@ class Router:
 
 def _prefixes(request: Request) -> list[int]:
     """A hash for each whole page, after one for the first few tokens."""
-    prompt = request.scene.marked(request.prompt, 0, len(request.prompt))
+    tokens = [*request.scene.lead, *request.prompt]
+    prompt = request.scene.marked(tokens, 0, len(tokens))
     starts = range(0, len(prompt) - PAGE_TOKENS + 1, PAGE_TOKENS)
     pages = [prompt[: PAGE_TOKENS // 4], *(prompt[at : at + PAGE_TOKENS] for at in starts)]
     hashes = accumulate(

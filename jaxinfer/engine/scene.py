@@ -22,7 +22,14 @@ class Placed(NamedTuple):
         return self.start + self.frame.tokens
 
 
+def mark_of(digest: bytes) -> int:
+    """A number that is no token."""
+    return 2**62 | int.from_bytes(digest[:8]) >> 2
+
+
 class Scene:
+    lead: Sequence[int] = ()  # tokens that go before the prompt, and only take up pages
+
     def __init__(self, placed: Sequence[Placed] = ()) -> None:
         self._placed, self._ends = placed, [each.end for each in placed]
 
@@ -30,9 +37,13 @@ class Scene:
         """Those tokens, with a number for each that stands for a frame which only that one has."""
         marked = list(tokens[start:end])
         for each, first, last in self._within(start, start + len(marked)):
-            mark = 2**62 | (int.from_bytes(each.frame.key[:8]) >> 2) ^ each.time
+            mark = mark_of(each.frame.key) ^ each.time
             marked[first - start : last - start] = [mark] * (last - first)
         return marked
+
+    def reusable(self, cached: int) -> int:
+        """How much of what the user sent those tokens in the cache stand for."""
+        return cached
 
     def show(self, chunk: Chunk) -> Chunk:
         start, before = chunk.position, bisect_right(self._ends, chunk.position)

@@ -101,8 +101,9 @@ class Scheduler:
             if not sequence.is_ready:
                 continue
             most_picks = 1 + limits.scored + len(planned) - picks
-            end = min(sequence.length, sequence.cached + budget, sequence.picked + most_picks)
-            budget -= end - sequence.cached
+            start = max(sequence.cached, len(sequence.scene.lead))  # a source is encoded whole
+            end = min(sequence.length, start + budget, sequence.picked + most_picks)
+            budget -= end - start
             is_partway = end < len(sequence.tokens)
             if self.contexts.is_recurrent:  # a state can be kept only between steps
                 end = min([end, *sequence.checkpoints[:1]])

@@ -1,4 +1,4 @@
-"""Grouped-query self-attention, with rotary positions or none."""
+"""Grouped-query attention, with rotary positions or none."""
 
 from dataclasses import replace
 
@@ -50,12 +50,12 @@ class Attention(nnx.Module):
         q, k, v = project(x, step, self.q_proj, self.k_proj, self.v_proj)
         return self.o_proj(self._mix([q, k, v], angles, step), step)
 
-    def remember(self, x: Input, angles: Angles, step: Step) -> None:
+    def remember(self, x: Input, angles: Angles | None, step: Step) -> None:
         """Keeps the keys and values of x, for later queries."""
         projected = project(x, step, self.k_proj, self.v_proj)
         k, v = (x.reshape(len(x), -1, self.cache.head_dim) for x in projected)
-        (k,) = _rotate([self.k_norm(k, step) if self.k_norm else k], angles, step)
-        step.store(self.cache, k, v)
+        k = self.k_norm(k, step) if self.k_norm else k
+        step.store(self.cache, k if angles is None else _rotate([k], angles, step)[0], v)
 
     def _mix(self, qkv: list[Array], angles: Angles | None, step: Step) -> Array:
         q, k, v = (x.reshape(len(x), -1, self.cache.head_dim) for x in qkv)
@@ -76,6 +76,14 @@ class GatedAttention(Attention):
         q, gate = jnp.split(both.reshape(len(both), -1, 2 * self.cache.head_dim), 2, axis=-1)
         mixed = self._mix([q, k, v], angles, step)
         return self.o_proj(Gated(gate.reshape(mixed.shape), mixed, "sigmoid"), step)
+
+
+class CrossAttention(Attention):
+    """Over what it has been given to `remember`."""
+
+    def __call__(self, x: Input, angles: Angles | None, step: Step) -> Array:
+        q = self.q_proj(x, step).reshape(-1, self.heads, self.cache.head_dim)
+        return self.o_proj(step.recall(self.cache, q, self.scale).reshape(len(q), -1), step)
 
 
 def _rotate(xs: list[Array], angles: Angles, step: Step) -> list[Array]:

@@ -1,16 +1,27 @@
 """Linear maps, embeddings, norms and MLPs."""
 
+from collections.abc import Callable
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.shares import Divider, Division, Shares
-from jaxinfer.layers.step import Step
+from jaxinfer.layers.step import Pass
 from jaxinfer.layers.weights import declare
 from jaxinfer.ops import Activation, Gated, Input, Normed
 
 Axis = tuple[str, int]  # a logical name and a size
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_new": partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+}
 
 
 class Linear(nnx.Module):
@@ -25,11 +36,11 @@ class Linear(nnx.Module):
         """Declares a vector of the input that each column takes. Past the last, that is zero."""
         self.order = declare((self.inputs[0], columns))
 
-    def __call__(self, x: Input, step: Step) -> Array:
+    def __call__(self, x: Input, step: Pass) -> Array:
         return project(x, step, self)[0]
 
 
-def project(x: Input, step: Step, *linears: Linear) -> list[Array]:
+def project(x: Input, step: Pass, *linears: Linear) -> list[Array]:
     """Applies several linear maps to one input, in a single kernel call."""
     if (adapters := step.adapters) is None:
         return _products(x, step, *linears)
@@ -42,7 +53,7 @@ def project(x: Input, step: Step, *linears: Linear) -> list[Array]:
     ]
 
 
-def _products(x: Input, step: Step, *linears: Linear) -> list[Array]:
+def _products(x: Input, step: Pass, *linears: Linear) -> list[Array]:
     if len(linears) > 1 and any(linear.order is not None for linear in linears):
         return [_products(x, step, linear)[0] for linear in linears]
     if (order := linears[0].order) is not None:
@@ -68,14 +79,14 @@ class Head(Linear):
     def divide(self, divider: Divider) -> Division:
         return {self.outputs[0]: Shares.even(self.rows, divider.ranks.tp)}
 
-    def __call__(self, x: Input, step: Step) -> Array:
+    def __call__(self, x: Input, step: Pass) -> Array:
         return step.ranks.side_by_side(super().__call__(x, step))[:, : self.rows]
 
 
 class Embedding(Head):
     """Called as a linear map, it is the tied output head."""
 
-    def lookup(self, ids: Array, step: Step) -> Array:
+    def lookup(self, ids: Array, step: Pass) -> Array:
         table, ranks, held = self.weight.get_value(), step.ranks, self.outputs[1]
         if ranks.tp == 1:
             return step.ops.embed(table, ids, step.count)
@@ -89,7 +100,7 @@ class RMSNorm(nnx.Module):
         self.weight = declare(axis)
         self.epsilon = epsilon
 
-    def __call__(self, x: Array, step: Step) -> Array:
+    def __call__(self, x: Array, step: Pass) -> Array:
         return step.ops.rms_norm(*self.of(x), step.count)
 
     def of(self, x: Array) -> Normed:
@@ -109,15 +120,18 @@ class LayerNorm(nnx.Module):
 
 
 class MLP(nnx.Module):
-    def __init__(self, hidden: Axis, inner: Axis) -> None:
-        self.up_proj = Linear(hidden, inner, bias=True)
-        self.down_proj = Linear(inner, hidden, bias=True)
+    def __init__(
+        self, hidden: Axis, inner: Axis, *, bias: bool = True, activation: str = "gelu_new"
+    ) -> None:
+        self.activation = activation
+        self.up_proj = Linear(hidden, inner, bias=bias)
+        self.down_proj = Linear(inner, hidden, bias=bias)
 
     def divide(self, divider: Divider) -> Division:
         return {"mlp": divider.columns(self.down_proj, divider.ranks.tp)}
 
-    def __call__(self, x: Array, step: Step) -> Array:
-        return self.down_proj(jax.nn.gelu(self.up_proj(x, step), approximate=True), step)
+    def __call__(self, x: Array, step: Pass) -> Array:
+        return self.down_proj(ACTIVATIONS[self.activation](self.up_proj(x, step)), step)
 
 
 class GatedMLP(nnx.Module):
@@ -132,6 +146,6 @@ class GatedMLP(nnx.Module):
     def divide(self, divider: Divider) -> Division:
         return {"mlp": divider.columns(self.down_proj, divider.ranks.tp)}
 
-    def __call__(self, x: Input, step: Step) -> Array:
+    def __call__(self, x: Input, step: Pass) -> Array:
         gate, up = project(x, step, self.gate_proj, self.up_proj)
         return self.down_proj(Gated(gate, up, self.activation), step)

@@ -1,4 +1,4 @@
-"""The step of a vision tower, in which the patches of one frame attend to each other."""
+"""The step of an encoder, in which the parts of one frame or source attend to each other."""
 
 from dataclasses import dataclass, field, replace
 
@@ -10,7 +10,9 @@ from jaxinfer.layers.cache import CacheLayout, PagedKV
 from jaxinfer.layers.ranks import Ranks
 from jaxinfer.layers.step import Cache, Step
 from jaxinfer.ops import Backend, Pages
-from jaxinfer.quant.kv import PAGE_TOKENS
+from jaxinfer.quant.kv import KV_FORMATS, PAGE_TOKENS
+
+_GPU_HEADS = (64, 128, 256)  # the sizes that its attention kernel takes
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,12 @@ class Looking(Step):
     windows: Array = field(kw_only=True)  # of each patch. Those of one window are neighbours
 
     @staticmethod
+    def layout(kv: PagedKV, *, is_cpu: bool, is_exact: bool) -> CacheLayout:
+        dim = kv.head_dim if is_cpu else next((n for n in _GPU_HEADS if n >= kv.head_dim), 512)
+        held = replace(kv, head_dim=dim, window=None)
+        return CacheLayout.of([held], KV_FORMATS["float32" if is_exact else "bf16"], 0)
+
+    @staticmethod
     def over(
         windows: Array, count: Array, layout: CacheLayout, ops: Backend, ranks: Ranks
     ) -> "Looking":
@@ -27,7 +35,7 @@ class Looking(Step):
         arenas = [jnp.zeros(like.shape, like.dtype) for like in layout.arenas(len(table))]
         pages = Pages(jnp.stack([0 * count, count]), count[None], table[None])
         alike = replace(ranks, pp=1)
-        return Looking(ops, count, Cache(layout, arenas, [pages]), alike, windows=windows)
+        return Looking(ops, count, Cache(layout, arenas, [pages]), ranks=alike, windows=windows)
 
     def attend(self, kv: PagedKV, q: Array, k: Array, v: Array, scale: float) -> Array:
         if kv.window:

@@ -44,17 +44,28 @@ class Cache:
 
     layout: CacheLayout
     arenas: list[Array]
-    pages: list[Pages]  # for each group
+    pages: list[Pages]  # for each group, and last for the source, if the model reads one
     owned: Owned | None = None
     inputs: dict[State, Sequence[Array]] = field(default_factory=dict)  # that advanced each state
+    queries: dict[PagedKV, Array] = field(default_factory=dict)  # that each layer put to the source
 
     def update(self, kept: Kept, inputs: Sequence[Array], update: Update) -> Array:
         """`update(inputs, arena, pages, slot)` gives a result and the arena."""
-        group, arena, _ = self.layout.places[kept]
-        arena, slot = (0, arena) if self.layout.is_stacked else (arena, 0)
+        group, (arena, slot) = self.layout.places[kept].group, self._locate(kept)
         run = partial(self.owned.run, update) if self.owned else update
         out, self.arenas[arena] = run(inputs, self.arenas[arena], self.pages[group], slot)
         return out
+
+    def read_source(
+        self, kv: PagedKV, operation: Callable[..., Array], q: Array, pages: Pages, scale: float
+    ) -> Array:
+        arena, slot = self._locate(kv)
+        how = Attending(self.layout.format, scale, slot=slot, causal=False)
+        return operation(q, self.arenas[arena], pages, how)
+
+    def _locate(self, kept: Kept) -> tuple[int, int]:
+        arena = self.layout.places[kept].arena
+        return (0, arena) if self.layout.is_stacked else (arena, 0)
 
     def only_if(self, condition: Array, work: Callable[[], T]) -> T:
         """Where the condition is false, the cache stays as it is and the result is zeros."""
@@ -75,12 +86,18 @@ class Cache:
 
 
 @dataclass(frozen=True)
-class Step:
+class Pass:
+    """All that a layer needs if it keeps nothing."""
+
     ops: Backend
     count: Array  # how many tokens are not padding
+    ranks: Ranks = field(default=ALONE, kw_only=True)
+    adapters: Adapters | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Step(Pass):
     cache: Cache
-    ranks: Ranks = ALONE
-    adapters: Adapters | None = None
     additions: Sequence[Array] = ()  # to the outputs of the first layers, from a vision tower
 
     @property
@@ -115,18 +132,35 @@ class Step:
         """Adds k and v to that cache, and attends over it."""
         layout = self.cache.layout
         how = Attending(layout.format, scale, layout.window(kv), causal=kv.causal)
-        return self._attend(kv, (q, k, v), how)
 
-    def store(self, kv: PagedKV, k: Array, v: Array) -> None:
-        """Only adds k and v. Attending to one token costs too little to need its own kernel."""
-        self._attend(kv, (k, k, v), Attending(self.cache.layout.format, 1.0, window=1))
-
-    def _attend(self, kv: PagedKV, qkv: Sequence[Array], how: Attending) -> Array:
         def update(qkv: Sequence[Array], arena: Array, pages: Pages, slot: int) -> Any:
             q, k, v = qkv
             return self.ops.attend(q, k, v, arena, pages, how._replace(slot=slot))
 
-        return self.cache.update(kv, qkv, update)
+        return self.cache.update(kv, (q, k, v), update)
+
+    def store(self, kv: PagedKV, k: Array, v: Array) -> None:
+        """Only adds k and v."""
+
+        def update(both: Sequence[Array], arena: Array, pages: Pages, slot: int) -> Any:
+            how = Attending(self.cache.layout.format, 1.0, slot=slot)
+            return both[0], self.ops.remember(both[0], both[1], arena, pages, how)
+
+        self.cache.update(kv, (k, v), update)
+
+    def recall(self, kv: PagedKV, q: Array, scale: float) -> Array:
+        """Attends over each row's source, whose keys and values are in pages of that cache."""
+        self.cache.queries[kv] = q
+        return self.cache.read_source(kv, self.ops.recall, q, self.cache.pages[-1], scale)
+
+    def recalled(self, kv: PagedKV, picks: Array, count: Array, scale: float) -> Array:
+        """The weights [picks, heads, source] with which those tokens did so."""
+        pages, q = self.cache.pages[-1], self.cache.queries[kv][picks]
+        is_earlier = (picks < pages.starts[:, None]) & (jnp.arange(len(picks)) < count)
+        pages = pages._replace(starts=is_earlier.sum(axis=1))
+        scores = self.cache.read_source(kv, self.ops.score, q, pages, scale)
+        lengths = pages.lengths[pages.rows_of(jnp.arange(len(picks)))]
+        return jax.nn.softmax(scores, where=jnp.arange(scores.shape[2]) < lengths[:, None, None])
 
     def recur(
         self, state: State, inputs: Sequence[Array], operation: Callable[..., Any], *fixed: Any

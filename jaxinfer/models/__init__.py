@@ -2,24 +2,28 @@
 
 from jaxinfer.errors import ModelError
 from jaxinfer.models import (
+    bart,
     dflash,
     gemma3,
     gpt2,
     lfm2,
     llama,
     mistral,
+    parakeet,
     phi3,
     qwen2,
     qwen3,
     qwen3_5,
     qwen3_moe,
     qwen_vl,
+    whisper,
 )
 from jaxinfer.models.family import Family, LanguageModel
 
 _ALL = [m.FAMILY for m in [llama, mistral, phi3, qwen2, qwen3, qwen3_moe, qwen3_5]]
 _ALL += [qwen3_5.EXPERT_FAMILY, qwen_vl.QWEN2_5, qwen_vl.QWEN3]
 _ALL += [gemma3.FAMILY, lfm2.FAMILY, gpt2.FAMILY]
+_ALL += [bart.FAMILY, bart.MARIAN, whisper.FAMILY, *parakeet.FAMILIES]
 FAMILIES = {family.name: family for family in _ALL}
 
 

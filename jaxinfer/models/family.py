@@ -20,7 +20,12 @@ from jaxinfer.ops import Input
 REORDERED = "reordered"  # in any family's config, the linear maps whose columns are shuffled
 
 
-class LanguageModel(nnx.Module):
+class Network(nnx.Module):
+    def possible_weights(self) -> dict[str, Declared]:
+        return declared_weights(self)
+
+
+class LanguageModel(Network):
     """Three stages, so that a step can supply embeddings of its own, and skip needless logits."""
 
     vocabulary: int
@@ -64,23 +69,37 @@ class LanguageModel(nnx.Module):
     def logits(self, hidden: Array, step: Step) -> Array:
         return self.head(self.normed(hidden), step)
 
+    def watch(self, picks: Array, count: Array, step: Step) -> Array | None:
+        """Once it has run, where in their source those tokens looked, if that tells anything."""
+        return None
+
+    def after_mask(self, logits: Array) -> Array:
+        """A rule of its own for choosing among the tokens that a mask has left."""
+        return logits
+
 
 @dataclass(frozen=True)
 class Family:
     name: str  # `model_type` in a config.json, and the architecture in a GGUF
     config_type: type[msgspec.Struct]
-    model_type: Callable[[Any], LanguageModel]
+    model_type: Callable[[Any], Network]
     read_config: Callable[[dict[str, Any]], dict[str, Any]]  # config.json to `config_type` fields
     safetensors_names: Names
-    gguf_names: Names
+    gguf_names: Names | None = None
     gguf_pairs_neighbours: bool = False  # its GGUFs reorder q and k, for RoPE on pairs (2i, 2i + 1)
     aliases: tuple[str, ...] = ()  # where those differ from `name`
     safetensors_predictor_names: Names | None = None
     gguf_predictor_names: Names | None = None  # as if its block were number 0
     proposal_rows: int | None = None  # how many tokens an optimized proposal head keeps, if not all
     tower: str | None = None  # the kind of vision tower that it may have
+    hears: bool = False  # `read_config` is then also given its `generation` and `processor` files
 
     def build(self, config: Mapping[str, Any]) -> LanguageModel:
+        if not isinstance(model := self.network(config), LanguageModel):
+            raise ModelError(f"a {self.name} model only transcribes audio: use jaxinfer transcribe")
+        return model
+
+    def network(self, config: Mapping[str, Any]) -> Network:
         """A model with its weights declared, from `config_type`'s fields."""
         fields = dict(config)
         reordered = set(fields.pop(REORDERED, ()))

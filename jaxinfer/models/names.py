@@ -21,10 +21,14 @@ class Names:
     values: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     # Endings of tensors that some files have in place of others, whose rows they stack.
     joined: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    copies: Mapping[str, str] = field(default_factory=dict)  # further names of a shared tensor
+    zeros: tuple[str, ...] = ()  # endings of the vectors that are zero if a file lacks them
 
     def __call__(self, weight: str) -> str:
         numbers, pattern = re.findall(r"\b\d+\b", weight), re.sub(r"\b\d+\b", "{}", weight)
         module, _, leaf = pattern.rpartition(".")
+        if (numbered := weight.rpartition(".")[0]) in self.modules:
+            module = numbered
         theirs = f"{self.modules.get(module, self.prefix + module)}.{leaf}"
         return self.modules.get(pattern, theirs).format(*numbers)
 

@@ -167,6 +167,15 @@ class Backend(Protocol):
         written may hold anything.
         """
 
+    def remember(self, k: Array, v: Array, arena: Array, pages: Pages, how: Attending) -> Array:
+        """The first half of `attend`."""
+
+    def recall(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
+        """The second half. Unless it is causal, a row may have more queries than keys."""
+
+    def score(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
+        """[tokens, heads, the slots of a table's row], unspecified past each row's length."""
+
     def convolve(
         self,
         x: Array,

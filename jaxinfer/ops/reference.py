@@ -24,7 +24,7 @@ from jaxinfer.ops.backend import (
     Pages,
     StatePlace,
 )
-from jaxinfer.ops.reference_attention import attend_pages
+from jaxinfer.ops.reference_attention import attend_pages, score_pages
 from jaxinfer.ops.reference_draws import draw_tokens
 from jaxinfer.ops.store import SeparateArrays, Shapes, Stages, Store
 from jaxinfer.ops.token_tiles import TokenTiles, by_expert
@@ -130,8 +130,17 @@ class Reference:
     def attend(
         self, q: Array, k: Array, v: Array, arena: Array, pages: Pages, how: Attending
     ) -> tuple[Array, Array]:
-        arena = kv_records.store(k, v, arena, pages, how.format)
-        return attend_pages(q, arena, pages, how, self.operands), arena
+        arena = self.remember(k, v, arena, pages, how)
+        return self.recall(q, arena, pages, how), arena
+
+    def remember(self, k: Array, v: Array, arena: Array, pages: Pages, how: Attending) -> Array:
+        return kv_records.store(k, v, arena, pages, how.format)
+
+    def recall(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
+        return attend_pages(q, arena, pages, how, self.operands)
+
+    def score(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
+        return score_pages(q, arena, pages, how)
 
     def convolve(
         self,

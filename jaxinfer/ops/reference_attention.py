@@ -64,3 +64,20 @@ def attend_pages(q: Array, arena: Array, pages: Pages, how: Attending, operands:
     start = (zeros[..., :1] - 1e30, zeros[..., :1], zeros)
     _, total, sums = lax.fori_loop(0, -(-tiles.seen.max() // span), add_span, start)
     return kv_records.rotate_back(how.format, tiles.join(sums / total))
+
+
+def score_pages(q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
+    """A row at a time, as the keys of all together could be as large as the pool."""
+    (tokens, heads, dim), kv_heads = q.shape, arena.shape[1]
+    q = kv_records.rotate_queries(how.format, q).reshape(tokens, kv_heads, -1, dim) * how.scale
+    owners = pages.rows_of(jnp.arange(tokens))[:, None, None]
+
+    def add_row(row: Array, scores: Array) -> Array:
+        records = arena[pages.table[row]].transpose(1, 0, 3, 2, 4)
+        keys = kv_records.decode(how.format, records, dim)[0].astype(q.dtype)
+        own = _einsum("thgd,hpsd->thgps", q, keys).reshape(scores.shape)
+        return jnp.where(owners == row, own, scores)
+
+    unset = jnp.zeros((tokens, heads, pages.table.shape[1] * PAGE_TOKENS))
+    scores = lax.fori_loop(0, len(pages.table), add_row, unset)
+    return how.soft_cap * jnp.tanh(scores / how.soft_cap) if how.soft_cap else scores

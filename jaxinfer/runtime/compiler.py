@@ -4,17 +4,38 @@ import logging
 import time
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 from jax.stages import Compiled
 
+from jaxinfer.device import Device
+from jaxinfer.layers.ranks import Ranks
 from jaxinfer.runtime.executables import ExecutableCache
-from jaxinfer.runtime.plan import Plan
+from jaxinfer.runtime.mesh import Mesh
 
 log = logging.getLogger(__name__)
 
 
-def compiler_options(plan: Plan) -> dict[str, Any]:
+class Target(Protocol):
+    """What compiling needs to know of a plan."""
+
+    @property
+    def device(self) -> Device: ...
+    @property
+    def ranks(self) -> Ranks: ...
+    @property
+    def mesh(self) -> Mesh: ...
+    @property
+    def cuda_graph(self) -> bool: ...
+    @property
+    def common_key(self) -> object:
+        """What shapes every one of its programs."""
+
+
+P = TypeVar("P", bound=Target)
+
+
+def compiler_options(plan: Target) -> dict[str, Any]:
     if plan.device.platform == "cpu":
         # The kernels have their own threads, which XLA's would only compete with.
         return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
@@ -32,7 +53,7 @@ def kept(make: Callable[..., Compiled]) -> Callable[..., Compiled]:
     """Like `functools.cache` for a method, but the programs go when their owner does."""
 
     @wraps(make)
-    def get(self: "Compiler", *arguments: Any) -> Compiled:
+    def get(self: "Compiler[Any]", *arguments: Any) -> Compiled:
         if (key := (make, arguments)) not in self.loaded:
             self.loaded[key] = make(self, *arguments)
         return self.loaded[key]
@@ -40,8 +61,8 @@ def kept(make: Callable[..., Compiled]) -> Callable[..., Compiled]:
     return get
 
 
-class Compiler:
-    def __init__(self, plan: Plan) -> None:
+class Compiler(Generic[P]):
+    def __init__(self, plan: P) -> None:
         self.plan = plan
         self.loaded: dict[object, Compiled] = {}
         self._disk = ExecutableCache(plan.device) if plan.device.is_present else None
@@ -67,7 +88,7 @@ class Compiler:
             log.info("Compiled %s in %.1f s", name, time.perf_counter() - began)
             return program
 
-        whole_key = (key, plan.ranks, plan.ops, plan.arenas, plan.sampled, self._options)
+        whole_key = (key, plan.ranks, plan.common_key, self._options)
         return self._disk.get(whole_key, compile) if self._disk else compile()
 
     def results_of(self, program: Compiled) -> Any:

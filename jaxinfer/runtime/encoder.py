@@ -20,7 +20,7 @@ from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.work import Chunk, Frame
 
 
-class VisionPrograms(Compiler):
+class VisionPrograms(Compiler[Plan]):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         assert plan.sight

@@ -25,6 +25,7 @@ class Batch(NamedTuple):
     positions: Any  # [axes, tokens]
     starts: Any  # [rows + 1]
     lengths: Any  # [rows]
+    sources: Any  # [rows] their lengths
     tables: Any  # [rows, pages] with those of all groups side by side
     is_trial: Any  # [rows]
     following: Any  # [rows]
@@ -40,6 +41,7 @@ class BatchShape(NamedTuple):
 
     position_axes: int
     pages: tuple[int, ...]  # of each group
+    has_source: bool = False  # whose pages then come last
 
     def pack(self, chunks: Sequence[Chunk], bucket: Bucket) -> NDArray[np.int32]:
         """The batch as one array, since each array costs a transfer."""
@@ -55,6 +57,7 @@ class BatchShape(NamedTuple):
                 batch.is_seen[start + shown.at :][: shown.length] = 1
             batch.starts[row + 1 :] = end
             batch.lengths[row] = chunk.end
+            batch.sources[row] = chunk.source.length if chunk.source else 0
             batch.is_trial[row], batch.following[row] = chunk.drafts > 0, chunk.following
             batch.lanes[row:] = chunk.lane
             batch.adapters[start:end] = chunk.adapter
@@ -72,7 +75,8 @@ class BatchShape(NamedTuple):
     def pages_of(self, batch: Batch) -> list[Pages]:
         edges = pairwise(accumulate(self.pages, initial=0))
         tables = (batch.tables[:, a:b] for a, b in edges)
-        return [Pages(batch.starts, batch.lengths, table, batch.is_trial) for table in tables]
+        *own, last = (Pages(batch.starts, batch.lengths, table, batch.is_trial) for table in tables)
+        return [*own, last._replace(lengths=batch.sources) if self.has_source else last]
 
 
 def _positions(chunk: Chunk) -> NDArray[Any]:
@@ -88,6 +92,7 @@ def _places(fixed: BatchShape, bucket: Bucket) -> list[tuple[slice, tuple[int, .
         (tokens,),
         (fixed.position_axes, tokens),
         (rows + 1,),
+        (rows,),
         (rows,),
         (rows, sum(fixed.pages)),
         (rows,),

@@ -23,7 +23,8 @@ from jaxinfer.layers.ranks import ALONE, Ranks
 from jaxinfer.layers.recurrent import Convolution, GatedDeltaNet
 from jaxinfer.layers.step import Cache, Owned, Step
 from jaxinfer.layers.weights import declared_weights, modules
-from jaxinfer.models import LanguageModel, find_family, qwen_vision
+from jaxinfer.models import LanguageModel, find_family, qwen_vision, silero
+from jaxinfer.models.encoder_decoder import EncoderDecoder
 from jaxinfer.ops import Attending, Backend, Needs, select_backend
 from jaxinfer.ops.store import Shapes, Store
 from jaxinfer.quant.kv import KV_FORMATS
@@ -31,6 +32,7 @@ from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.runtime.bank import Bank
 from jaxinfer.runtime.forward import Batch, BatchShape
 from jaxinfer.runtime.mesh import Mesh
+from jaxinfer.runtime.reading import Reading
 from jaxinfer.runtime.sharding import Sharding
 from jaxinfer.runtime.sight import Sight
 from jaxinfer.runtime.work import STEP_DRAFTS, Bucket, Buckets
@@ -71,6 +73,7 @@ class Plan:
     cuda_graph: bool
     drafting: Drafting
     sight: Sight | None
+    reading: Reading | None
 
     @property
     def bundle(self) -> Bundle:
@@ -90,6 +93,10 @@ class Plan:
         model = self.bundle.info.family, self.bundle.info.config, self.sharding.shapes
         guests = self.drafting.identity, self.sight and self.sight.tower.config, self.staged
         return repr((model, self.layout, self.batch_shape, self.bank, guests))
+
+    @property
+    def common_key(self) -> object:
+        return self.ops, self.arenas, self.sampled
 
     @property
     def arenas(self) -> list[ShapeDtypeStruct]:
@@ -125,12 +132,13 @@ class Plan:
             lane = ranks.group(ranks.adp)
             owned = Owned((batch.lanes < lane).sum(), (batch.lanes <= lane).sum())
         cache = Cache(layout, list(arenas), self.batch_shape.pages_of(batch), owned)
-        return Step(self.ops, batch.starts[-1], cache, ranks)
+        return Step(self.ops, batch.starts[-1], cache, ranks=ranks)
 
     @cached_property
     def batch_shape(self) -> BatchShape:
         pages = tuple(len(group.pages(0, self.max_context)) for group in self.layout.groups)
-        return BatchShape(self.model.position_axes, pages)
+        source = (self.reading.pages,) if self.reading else ()
+        return BatchShape(self.model.position_axes, pages + source, has_source=bool(source))
 
     @property
     def weight_bytes(self) -> int:
@@ -181,7 +189,8 @@ def make_plan(
     vision_budget: int | None = None,
 ) -> Plan:
     """Without a `vision_budget`, any vision tower is left out."""
-    bundle, drafter = bundle.renamed(predictor.PREFIX, None), drafting.drafter
+    bundle = bundle.renamed(predictor.PREFIX, None).renamed(silero.PREFIX, None)
+    drafter = drafting.drafter
     model = find_family(bundle.info.family).build(bundle.info.config)
     networks: dict[str, nnx.Module] = {"": model} | ({DRAFTER: drafter} if drafter else {})
     if vision_budget is None:
@@ -213,14 +222,17 @@ def make_plan(
     if tower:
         sizes = vision_budget or 0, tower, buckets.max_tokens, context
         sight = Sight.within(*sizes, is_cpu=is_cpu, is_exact=is_exact)
-    layouts = [layout, layout.guest, sight.layout if sight else None]
+    reading = Reading.of(model, context, is_cpu=is_cpu, is_exact=is_exact)
+    layouts = [layout, layout.guest, *(each.layout for each in (sight, reading) if each)]
     ops = select_backend(settings, device, _needs(parts, shapes, list(filter(None, layouts))))
     if ops.stacks_arenas:
         layout, sight = layout.stacked(), sight and replace(sight, layout=sight.layout.stacked())
+        reading = reading and replace(reading, layout=reading.layout.stacked())
     weights = ops.store(shapes, sharding.stages)
     bank = Bank.install(model, settings.max_adapters or 0, settings.max_adapter_rank or 0)
 
-    fixed = total_bytes(weights.arrays) + bank.bytes + _workspace(parts, sharding, buckets)
+    widest = replace(buckets, max_tokens=max(buckets.max_tokens, reading.most if reading else 0))
+    fixed = total_bytes(weights.arrays) + bank.bytes + _workspace(parts, sharding, widest)
     room = _room(settings, device, fixed + (vision_budget or 0))
     blocks = (settings.context_capacity or 0) // layout.block_bytes
     if settings.context_capacity is None:
@@ -245,6 +257,7 @@ def make_plan(
         settings.cuda_graph,
         drafting,
         sight,
+        reading,
     )
 
 
@@ -267,6 +280,8 @@ def _checked(ranks: Ranks, model: LanguageModel, name: str) -> Ranks:
             raise ConfigError(
                 f"distributed.parallel.{key} is {given}, but {name} has {most} {what}"
             )
+    if isinstance(model, EncoderDecoder) and ranks.tp > model.heads:
+        raise ConfigError(f"distributed.parallel.tp exceeds the {model.heads} heads of {name}")
     return replace(ranks, layers=len(model.layers))
 
 

@@ -16,7 +16,7 @@ from jaxinfer.layers.weights import bind
 from jaxinfer.ops import Adapters
 from jaxinfer.runtime.compiler import Compiler, kept
 from jaxinfer.runtime.forward import forward, resolve
-from jaxinfer.runtime.plan import DRAFTER
+from jaxinfer.runtime.plan import DRAFTER, Plan
 from jaxinfer.runtime.speculation import Observed, trials
 from jaxinfer.runtime.work import Bucket
 
@@ -30,7 +30,7 @@ def _write(arrays: list[Array], index: Array, rows: list[Array]) -> list[Array]:
     return [lax.dynamic_update_slice_in_dim(array, row, index, 0) for array, row in pairs]
 
 
-class Programs(Compiler):
+class Programs(Compiler[Plan]):
     def prepare(self) -> None:
         buckets = self.plan.buckets.every()
         with progress("Compiling", len(buckets)) as advance:
@@ -114,7 +114,7 @@ class Programs(Compiler):
     @kept
     def forward(self, bucket: Bucket) -> Compiled:
         """((weights, adapter bank, staged frames), donated arenas, packed batch, sampled tokens)
-        -> (arenas, logits, trials, what a drafter observed)
+        -> (arenas, logits, attention to the source, trials, what a drafter observed)
         """
         plan = self.plan
 
@@ -130,7 +130,8 @@ class Programs(Compiler):
                     ids, bind(drafter, weights, DRAFTER).observe(model, outputs, step)
                 )
             tried = trials(model, batch, step) if bucket.verifies else []
-            return step.cache.arenas, logits, tried, observed
+            attention = model.watch(batch.picks, batch.pick_count, step) if bucket.scores else None
+            return step.cache.arenas, logits, attention, tried, observed
 
         def arguments() -> tuple[Any, ...]:
             packed = plan.batch_shape.pack([], bucket)
@@ -151,8 +152,13 @@ class Programs(Compiler):
     @kept
     def mask(self, rows: int) -> Compiled:
         """(logits, masks) -> logits"""
-        masks = partial(shaping.pack_masks, [], rows, self.plan.model.vocabulary)
-        return self._on_logits("masks", rows, shaping.mask, masks)
+        model, family = self.plan.model, self.plan.bundle.info.family
+
+        def mask(logits: Array, masks: Array) -> Array:
+            return model.after_mask(shaping.mask(logits, masks))
+
+        masks = partial(shaping.pack_masks, [], rows, model.vocabulary)
+        return self._on_logits(f"{family} masks", rows, mask, masks)
 
     @kept
     def draw(self, rows: int, greedy: bool) -> Compiled:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.console import progress
 from jaxinfer.decoding.logits import pack_draws, pack_edits, pack_masks
-from jaxinfer.decoding.picks import Pick, Picked, Ranking
+from jaxinfer.decoding.picks import Keepable, Pick, Picked, Ranking
 from jaxinfer.machine import release_freed_memory
 from jaxinfer.quant import Tensor
 from jaxinfer.runtime.arenas import Arenas
@@ -22,6 +22,7 @@ from jaxinfer.runtime.bank import LowRank, share_of
 from jaxinfer.runtime.encoder import Encoder, VisionPrograms
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.source_programs import SourcePrograms
 from jaxinfer.runtime.speculation import Observed, Trials
 from jaxinfer.runtime.speculative_programs import SpeculativePrograms
 from jaxinfer.runtime.speculator import Speculator
@@ -31,6 +32,7 @@ from jaxinfer.runtime.work import Bucket, Chunk, Copy
 
 class _Forwarded(NamedTuple):
     logits: Array  # a row for each pick, in order, and then padding
+    attention: Array | None
     bucket: Bucket
     chunks: Sequence[Chunk]
     batch: NDArray[np.int32]
@@ -43,7 +45,7 @@ class _Launched(NamedTuple):
     picks: Sequence[Pick]
     tokens: Any
     rankings: dict[str, list[Array]]
-    logits: Array
+    kept: Mapping[Keepable, Array]
     ended: Callable[[], None] | None
 
     @property
@@ -59,7 +61,7 @@ class _Launched(NamedTuple):
             Picked(
                 tokens[row],
                 _ranking(row, *rankings[pick.ranked]) if pick.ranked else None,
-                np.asarray(self.logits)[row].copy() if pick.keeps_logits else None,
+                np.asarray(self.kept[pick.keeps])[row].copy() if pick.keeps else None,
             )
             for row, pick in enumerate(self.picks)
         ]
@@ -71,6 +73,15 @@ def _ranking(row: int, chosen: Any, best: Any, ids: Any) -> Ranking:
     )
 
 
+def companions(
+    programs: Programs,
+) -> tuple[SpeculativePrograms, VisionPrograms | None, SourcePrograms | None]:
+    """The other programs of its plan."""
+    plan = programs.plan
+    vision = VisionPrograms(plan) if plan.sight else None
+    return SpeculativePrograms(programs), vision, SourcePrograms(plan) if plan.reading else None
+
+
 class Runner:
     """It provides `Steps`."""
 
@@ -80,12 +91,9 @@ class Runner:
         """Without `compile_all`, each program is compiled when a step first needs it."""
         self.plan, self._mesh = plan, plan.mesh
         self._programs = programs = Programs(plan)
-        speculative, vision = (
-            SpeculativePrograms(programs),
-            VisionPrograms(plan) if plan.sight else None,
-        )
+        speculative, vision, self._sources = others = companions(programs)
         if compile_all:
-            for compiler in filter(None, (programs, speculative, vision)):
+            for compiler in filter(None, (programs, *others)):
                 compiler.prepare()
         self._batch_shape = plan.batch_shape
         self._timer = StepTimer() if timed else None
@@ -114,10 +122,14 @@ class Runner:
         staged = self._encoder.stage(chunks) if self._encoder else None
         arenas, held = self._arenas, (self._weights, self._bank, staged)
         arenas.copy(copies)
+        for chunk in (chunk for chunk in chunks if chunk.encoded):
+            assert self._sources
+            arenas.arrays = self._sources.read(self._weights, arenas.arrays, chunk)
         sampled = self._speculator.draft(chunks, self._sampled)
-        arenas.arrays, logits, trials, observed = forward(held, arenas.arrays, batch, sampled)
+        arenas.arrays, *outputs = forward(held, arenas.arrays, batch, sampled)
+        logits, attention, trials, observed = outputs
         kept = [replace(chunk, shown=()) if chunk.shown else chunk for chunk in chunks]
-        self._latest = _Forwarded(logits, bucket, kept, batch, trials, observed, ended)
+        self._latest = _Forwarded(logits, attention, bucket, kept, batch, trials, observed, ended)
         return [
             [t if t >= 0 else int(np.asarray(self._mesh.first(sampled))[-1 - t]) for t in drafts]
             for drafts in (chunk.drafted for chunk in chunks)
@@ -142,7 +154,8 @@ class Runner:
             if any(pick.ranked == when for pick in picks)
         }
         self._speculator.follow(latest.bucket, latest.batch, latest.observed, self._sampled)
-        return _Launched(picks, tokens, rankings, first(latest.logits), latest.ended)
+        kept = {pick.keeps: first(getattr(latest, pick.keeps)) for pick in picks if pick.keeps}
+        return _Launched(picks, tokens, rankings, kept, latest.ended)
 
     def commit(self, accepted: Sequence[int]) -> None:
         latest = self._latest

@@ -1,6 +1,6 @@
 """The plan for a vision tower: the sizes of frame that it is compiled for, within its budget."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from jax import ShapeDtypeStruct
@@ -8,11 +8,10 @@ from jax import ShapeDtypeStruct
 from jaxinfer.config.values import format_bytes
 from jaxinfer.errors import ConfigError
 from jaxinfer.layers.cache import CacheLayout
+from jaxinfer.layers.looking import Looking
 from jaxinfer.models.qwen_vision import Tower
-from jaxinfer.quant.kv import KV_FORMATS
 
 _FEWEST_TOKENS = 64  # of a bucket
-_GPU_HEADS = (64, 128, 256)  # the sizes that its attention kernel takes
 
 
 @dataclass(frozen=True)
@@ -27,13 +26,11 @@ class Sight:
         budget: int, tower: Tower, step_tokens: int, context: int, *, is_cpu: bool, is_exact: bool
     ) -> "Sight":
         """A quarter of the budget keeps outputs, and the rest is for encoding one frame."""
-        c, kv = tower.config, replace(tower.blocks[0].attn.cache, window=None)
-        dim = kv.head_dim if is_cpu else next(n for n in _GPU_HEADS if n >= kv.head_dim)
-        format = KV_FORMATS["float32" if is_exact else "bf16"]
-        layout = CacheLayout.of([replace(kv, head_dim=dim)], format, step_tokens)
+        c, kv = tower.config, tower.blocks[0].attn.cache
+        layout = Looking.layout(kv, is_cpu=is_cpu, is_exact=is_exact)
 
         output = 4 * tower.outputs * c.out_hidden_size
-        attention = kv.kv_heads * (6 * dim + 2 * 256)
+        attention = kv.kv_heads * (6 * layout.page.shape[-1] + 2 * 256)
         patch = c.patch_values + 4 * (3 * c.hidden_size + max(attention, 3 * c.intermediate_size))
         each, fixed = c.token_patches * patch + 2 * output, step_tokens * output
         fitting = (budget * 3 // 4 - fixed) // each // _FEWEST_TOKENS * _FEWEST_TOKENS

@@ -13,7 +13,7 @@ from jaxinfer.models import LanguageModel
 from jaxinfer.runtime import speculation
 from jaxinfer.runtime.compiler import Compiler, kept
 from jaxinfer.runtime.forward import Batch
-from jaxinfer.runtime.plan import DRAFTER
+from jaxinfer.runtime.plan import DRAFTER, Plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.speculation import Observed, Trials
 from jaxinfer.runtime.work import Bucket
@@ -24,7 +24,7 @@ def accepted(bucket: Bucket) -> Bucket:
     return bucket._replace(tokens=bucket.picks)
 
 
-class SpeculativePrograms(Compiler):
+class SpeculativePrograms(Compiler[Plan]):
     def __init__(self, programs: Programs) -> None:
         super().__init__(programs.plan)
         self._programs = programs
@@ -73,7 +73,7 @@ class SpeculativePrograms(Compiler):
             return step.cache.arenas, carried, tried
 
         def more() -> tuple[Any, ...]:
-            return self.results_of(self._programs.forward(bucket))[3], self.plan.sampled
+            return self.results_of(self._programs.forward(bucket))[4], self.plan.sampled
 
         return self._as_guest(f"the drafter's part of {bucket}", bucket, run, more)
 
@@ -94,7 +94,7 @@ class SpeculativePrograms(Compiler):
             return step.cache.arenas
 
         def arguments() -> tuple[Any, ...]:
-            own = self.results_of(self._programs.forward(bucket))[2]
+            own = self.results_of(self._programs.forward(bucket))[3]
             its = self.results_of(self.follow(bucket))[2] if plan.drafting.drafter else []
             return plan.weights.arrays, plan.arenas, plan.batch_shape.pack([], shape), own, its
 

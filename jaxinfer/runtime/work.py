@@ -34,6 +34,14 @@ class Shown(NamedTuple):
     length: int
 
 
+class Source(NamedTuple):
+    """What an encoder-decoder's sequence attends to. Its pages are a chunk's last table."""
+
+    length: int
+    values: ndarray | None = None  # for the encoder, unless its work is in those pages already
+    is_watched: bool = False  # whether the picks may keep their attention to it
+
+
 @dataclass(frozen=True)
 class Chunk:
     """Consecutive tokens of one sequence."""
@@ -49,10 +57,16 @@ class Chunk:
     shown: tuple[Shown, ...] = ()
     positions: ndarray | None = None  # [3, tokens] for RoPE, if it shows a frame
     shift: int = 0  # of those otherwise, as a frame takes fewer positions than tokens
+    source: Source | None = None
 
     @property
     def end(self) -> int:
         return self.position + len(self.tokens)
+
+    @property
+    def encoded(self) -> int:
+        """How many tokens of a source come before it in its step."""
+        return self.source.length if self.source and self.source.values is not None else 0
 
     @property
     def drafted(self) -> Sequence[int]:
@@ -87,12 +101,17 @@ class Bucket(NamedTuple):
             return f"{'verify' if self.verifies else 'decode'} x{self.rows}"
         return "score" if self.picks > self.rows and not self.verifies else f"prefill {self.tokens}"
 
+    @property
+    def scores(self) -> bool:
+        return self.picks >= self.rows + SCORED_TOKENS
+
     def holds(self, chunks: Sequence[Chunk]) -> bool:
         return (
             len(chunks) <= self.rows
             and sum(len(chunk.tokens) for chunk in chunks) <= self.tokens
             and sum(chunk.picks for chunk in chunks) <= self.picks
             and (self.verifies or not any(chunk.drafts for chunk in chunks))
+            and (self.scores or not any(c.source and c.source.is_watched for c in chunks))
         )
 
 

@@ -31,6 +31,14 @@ class Encoded(NamedTuple):
     scene: Scene = TEXT
 
 
+class Posed(NamedTuple):
+    """A prompt as the engine takes it."""
+
+    ids: list[int]
+    scene: Scene
+    context: int  # the most tokens of those and a reply
+
+
 class PromptEncoder:
     def __init__(
         self,
@@ -96,17 +104,26 @@ class PromptEncoder:
 
     def encode(self, prompt: Prompt, options: Options, tools: Sequence[Tool] = ()) -> Encoded:
         """It may be too long for the context, though not by so much that encoding is slow."""
-        given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
-        if not isinstance(given, str | list | tuple):
-            raise RequestError("a prompt is a string, a list of messages or a list of token ids")
+        given: Any = prompt
         if isinstance(given, str) and options.chat:
             given = [{"role": "user", "content": given}]
-        if given and isinstance(given[0], Mapping):
+        if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
             return self._encode_conversation(given, options, tools)
+        return Encoded(self._encode_plain(given, options))
+
+    def _encode_plain(self, prompt: Any, options: Options) -> list[int]:
+        given = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+        if not isinstance(given, str | list | tuple):
+            raise RequestError("a prompt is a string, a list of messages or a list of token ids")
         for name in ("tools", "continue_final_message", "chat_template_kwargs"):
             if getattr(options, name):
                 raise RequestError(f"{name} needs a conversation, not bare text or token ids")
-        return Encoded(self._encode_bare(given) if isinstance(given, str) else self._ids(given))
+        return self._encode_bare(given) if isinstance(given, str) else self._ids(given)
+
+    def pose(self, encoded: Encoded, reply_tokens: int) -> Posed:
+        """Checks that it fits, with so many tokens more."""
+        self.check_length(encoded.ids, reply_tokens)
+        return Posed(encoded.ids, encoded.scene, self._max_context)
 
     def check_length(self, ids: Sequence[int], reply_tokens: int) -> None:
         if not ids:

@@ -26,7 +26,7 @@ from jaxinfer.ops.cpu import native, panels
 from jaxinfer.ops.cpu.slab import Region, Slab
 from jaxinfer.ops.store import Shapes, Stages, Store
 from jaxinfer.quant import Float8, Floats, Tensor
-from jaxinfer.quant.kv import KV_FORMATS
+from jaxinfer.quant.kv import KV_FORMATS, PAGE_TOKENS
 from jaxinfer.quant.tensor import total_bytes
 
 
@@ -175,11 +175,36 @@ class CpuKernels:
     def attend(
         self, q: Array, k: Array, v: Array, arena: Array, pages: Pages, how: Attending
     ) -> tuple[Array, Array]:
-        out, arena = self._call(
+        stored = ShapeDtypeStruct(arena.shape, arena.dtype)
+        out, arena = self._attend([q, k, v, arena], [_floats(*q.shape), stored], pages, how)
+        return out, arena
+
+    def remember(self, k: Array, v: Array, arena: Array, pages: Pages, how: Attending) -> Array:
+        return self.attend(k[:0], k, v, arena, pages, how)[1]
+
+    def recall(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
+        return self._read(q, arena, q.shape[2], pages, how, scores=False)
+
+    def score(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
+        return self._read(q, arena, pages.table.shape[1] * PAGE_TOKENS, pages, how, scores=True)
+
+    def _read(
+        self, q: Array, arena: Array, width: int, pages: Pages, how: Attending, *, scores: bool
+    ) -> Array:
+        none = np.zeros((0, arena.shape[-4], q.shape[2]), np.float32)
+        results = [_floats(*q.shape[:2], width), _floats(0)]
+        return self._attend([q, none, none, arena], results, pages, how, scores)[0]
+
+    def _attend(
+        self, operands: list[Any], results: Any, pages: Pages, how: Attending, scores: bool = False
+    ) -> list[Array]:
+        """With no queries it only stores, and with no keys it leaves the arena alone."""
+        k = operands[1]
+        return self._call(
             "attend",
-            [_floats(*q.shape), ShapeDtypeStruct(arena.shape, arena.dtype)],
-            [pages.starts, pages.lengths, pages.table, q, k, v, arena],
-            aliases={6: 1},
+            results,
+            [pages.starts, pages.lengths, pages.table, *operands],
+            aliases={6: 1} if len(k) else {},
             format=np.int32(list(KV_FORMATS).index(how.format.name)),
             page_bytes=np.int64(total_bytes([how.format.block(1, k.shape[2])])),
             slot=np.int32(how.slot),
@@ -187,8 +212,8 @@ class CpuKernels:
             window=np.int32(how.window or 0),
             soft_cap=np.float32(how.soft_cap or 0),
             causal=how.causal,
+            scores=scores,
         )
-        return out, arena
 
     def convolve(
         self,

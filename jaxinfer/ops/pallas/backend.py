@@ -91,13 +91,10 @@ class PallasKernels(Reference):
         run = recurrence.delta_rule if "delta rule" in self.kernels else super().delta_rule
         return run(qkv, log_decay, beta, heads, arena, pages, place)
 
-    def attend(
-        self, q: Array, k: Array, v: Array, arena: Array, pages: Pages, how: Attending
-    ) -> tuple[Array, Array]:
+    def recall(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
         if "attention" not in self.kernels:
-            return super().attend(q, k, v, arena, pages, how)
-        arena = kv_records.store(k, v, arena, pages, how.format)
-        return _attend(q, arena, pages, how, self.tuning), arena
+            return super().recall(q, arena, pages, how)
+        return _attend(q, arena, pages, how, self.tuning)
 
 
 @partial(jax.jit, static_argnames="tuning")

@@ -1,0 +1,58 @@
+"""What one transcription may set, over the defaults from `[speech]` and `[generation]`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, structs
+
+from jaxinfer.config.keys import BadKey, find_key
+from jaxinfer.config.schema import Beams, BlankPenalty, Language, Pause, Section, Settings
+from jaxinfer.config.values import Probability, Seed
+from jaxinfer.errors import RequestError
+
+LOWEST_RATE, HIGHEST_RATE = 1000, 768_000
+
+
+class SpeechOptions(Section, frozen=True):
+    """docs/speech.md says what each means."""
+
+    language: Language = "auto"
+    task: Literal["transcribe", "translate"] = "transcribe"
+    timestamps: Literal["none", "segment", "word"] = "none"
+    prompt: Annotated[str, Meta(max_length=2**14)] = ""
+    temperature: Annotated[float, Meta(ge=0, le=1e4)] | None = None
+    num_beams: Beams = 1
+    seed: Seed = None
+    blank_penalty: BlankPenalty = 0.0
+    sample_rate: Annotated[int, Meta(ge=LOWEST_RATE, le=HIGHEST_RATE)] | None = None
+    vad: bool = False
+    threshold: Probability = 0.5
+    silence_duration_ms: Pause = 500
+    prefix_padding_ms: Pause = 300
+
+
+_OF_VAD = ("threshold", "silence_duration_ms", "prefix_padding_ms")
+
+
+def read_speech_options(given: Mapping[str, Any], settings: Settings) -> SpeechOptions:
+    """None leaves an option as configured. Tuning the detector turns it on."""
+    speech, generation = settings.speech, settings.generation
+    configured = SpeechOptions(
+        language=speech.language,
+        temperature=generation.sampling.temperature,
+        num_beams=generation.search.num_beams,
+        seed=generation.sampling.seed,
+        blank_penalty=speech.blank_penalty,
+        vad=speech.vad.enabled,
+        **{name: getattr(speech.vad, name) for name in _OF_VAD},
+    )
+    try:
+        keys = {name: find_key(SpeechOptions, name) for name in given}
+        values = {n: keys[n].read(v, Path()) for n, v in given.items() if v is not None}
+    except BadKey as error:
+        raise RequestError(str(error)) from None
+    tuned = [name for name in _OF_VAD if name in values]
+    if tuned and not values.setdefault("vad", True):
+        raise RequestError(f"{tuned[0]} needs vad")
+    return structs.replace(configured, **values)

@@ -1,0 +1,23 @@
+"""One step of a long short-term memory."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jaxinfer.layers.basic import Linear
+from jaxinfer.layers.step import Pass
+
+
+class LSTM(nnx.Module):
+    """Its gates are in torch's order."""
+
+    def __init__(self, size: int) -> None:
+        self.ih, self.hh = (Linear(("hidden", size), ("gates", 4 * size), bias=True) for _ in "ih")
+
+    def __call__(self, x: Array, state: Array, step: Pass) -> Array:
+        """From x [1, size] and [2, size], which is the output and the cell, to the next of those."""
+        gates = self.ih(x, step) + self.hh(state[:1], step)
+        enter, keep, new, leave = jnp.split(gates[0], 4)
+        cell = jax.nn.sigmoid(keep) * state[1] + jax.nn.sigmoid(enter) * jnp.tanh(new)
+        return jnp.stack([jax.nn.sigmoid(leave) * jnp.tanh(cell), cell])

@@ -1,0 +1,69 @@
+"""Speech models, loaded."""
+
+import weakref
+
+from jaxinfer.checkpoint import Bundle
+from jaxinfer.config import Settings
+from jaxinfer.deployment import Deployment
+from jaxinfer.errors import ModelError
+from jaxinfer.loaded import Loaded
+from jaxinfer.models.whisper import Whisper
+from jaxinfer.runtime.acoustic_plan import AcousticPlan
+from jaxinfer.runtime.acoustic_runner import AcousticRunner
+from jaxinfer.speech.acoustic import AcousticRecognizer
+from jaxinfer.speech.recognizer import Recognizer
+from jaxinfer.speech.transcriber import Transcriber
+from jaxinfer.speech.whisper import WhisperRecognizer
+from jaxinfer.text.tokenizer import Tokenizer
+
+
+class Listener(Loaded):
+    def __init__(self, settings: Settings, bundle: Bundle) -> None:
+        if bundle.tokenizer_json is None:
+            raise ModelError(f"{bundle.info.name} has no tokenizer, so it cannot transcribe")
+        self.settings, self.name = settings, bundle.info.name
+        self._tokenizer, self.close = Tokenizer(bundle.tokenizer_json), lambda: None
+
+    def _start(self, recognizer: Recognizer, bundle: Bundle) -> None:
+        self._transcriber = Transcriber(recognizer, bundle, self.settings)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._tokenizer
+
+    @property
+    def transcriber(self) -> Transcriber:
+        return self._transcriber
+
+
+class WhisperListener(Listener):
+    def __init__(self, settings: Settings, bundle: Bundle, *, compile_all: bool) -> None:
+        super().__init__(settings, bundle)
+        deployment = Deployment(settings, compile_all=compile_all)
+        self.plan, self.description = deployment.plan, deployment.plan.describe()
+        self.close = weakref.finalize(self, deployment.close)
+        try:
+            assert isinstance(model := self.plan.model, Whisper)
+            self.engine = engine = deployment.start()
+            self._start(WhisperRecognizer(engine, self.tokenizer, model.config, settings), bundle)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def stopped(self) -> str | None:
+        return self.engine.stopped if self.engine else None
+
+
+class AcousticListener(Listener):
+    def __init__(
+        self, settings: Settings, bundle: Bundle, plan: AcousticPlan, *, compile_all: bool
+    ) -> None:
+        super().__init__(settings, bundle)
+        self._runner = runner = AcousticRunner(plan, compile_all=compile_all)
+        self.description, self.close = plan.describe(), runner.close
+        self._start(AcousticRecognizer(runner, self.tokenizer), bundle)
+
+    @property
+    def stopped(self) -> str | None:
+        return self._runner.stopped

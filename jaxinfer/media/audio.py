@@ -1,0 +1,163 @@
+"""Any sound as blocks of 16 kHz mono samples, decoded only as they are needed."""
+
+import io
+import os
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxinfer.config.speech_options import HIGHEST_RATE, LOWEST_RATE
+from jaxinfer.errors import MediaError, RequestError
+
+RATE = 16_000
+Samples = NDArray[np.float32]
+
+# Others, such as playlists, would have FFmpeg open further files or URLs.
+_CONTAINERS = "wav,w64,flac,mp3,mov,matroska,ogg,aac,aiff,caf,au,amr,asf,avi,mpeg,mpegts"
+_FORMATS = "WAV, FLAC, MP3, M4A, MP4, WebM, Ogg, AAC or AIFF"
+_BLOCK_SECONDS = 5
+_MOST_CHANNELS = 64
+_LOUDEST = 1e3
+
+
+class Resampler:
+    """For samples as a program has them: arrays, or the bytes of 16-bit little-endian mono."""
+
+    def __init__(self, rate: int) -> None:
+        self.rate, self._odd_byte = rate, b""
+        self._inner = av.AudioResampler("flt", "mono", RATE)
+
+    def feed(self, chunk: Any) -> Iterator[Samples]:
+        if isinstance(chunk, bytes | bytearray | memoryview):
+            data = self._odd_byte + bytes(chunk)
+            chunk = np.frombuffer(data, "<i2", len(data) // 2)
+            self._odd_byte = data[chunk.nbytes :]
+        array, block = _checked(chunk), _BLOCK_SECONDS * self.rate
+        for start in range(0, len(array), block):
+            samples = _mono(array[start : start + block])
+            if self.rate == RATE:
+                yield samples
+            else:
+                frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
+                frame.sample_rate = self.rate
+                yield from (out.to_ndarray()[0] for out in self._inner.resample(frame))  # type: ignore[misc]
+
+    def finish(self) -> Iterator[Samples]:
+        yield from (out.to_ndarray()[0] for out in self._inner.resample(None))  # type: ignore[misc]
+
+
+def _checked(chunk: Any) -> NDArray[Any]:
+    """[samples] or [samples, channels]"""
+    try:
+        array = np.asarray(chunk)
+    except (ValueError, TypeError):
+        array = np.asarray(None)
+    if (
+        array.dtype.kind != "f"
+        and array.dtype.str not in ("<i2", ">i2")
+        or array.ndim not in (1, 2)
+    ):
+        raise MediaError("samples must be an array of floats or of int16, with one axis or two")
+    if array.ndim == 2 and 0 < len(array) <= 2 < array.shape[1]:
+        array = array.T
+    if array.ndim == 2 and not 0 < array.shape[1] <= _MOST_CHANNELS:
+        raise MediaError(f"samples must be [time, channels], with 1 to {_MOST_CHANNELS} channels")
+    return array
+
+
+def _mono(array: NDArray[Any]) -> Samples:
+    if array.dtype.kind == "i":
+        array = array.astype(np.float32) / 2**15
+    if not (np.abs(array) <= _LOUDEST).all():
+        raise MediaError("the audio has samples that are not numbers, or far outside -1 to 1")
+    return np.ascontiguousarray(array.mean(axis=1) if array.ndim == 2 else array, np.float32)
+
+
+def resampled(chunks: Iterable[Any], rate: int | None) -> Iterator[Samples]:
+    resampler = Resampler(rate or RATE)
+    for chunk in chunks:
+        yield from resampler.feed(chunk)
+    yield from resampler.finish()
+
+
+def is_file(audio: object) -> bool:
+    return isinstance(audio, str | os.PathLike | bytes | bytearray) or hasattr(audio, "read")
+
+
+def read_audio(audio: Any, rate: int | None) -> Generator[Samples, None, None]:
+    """From a path, a file's bytes, an open file, or an array."""
+    if not is_file(audio):
+        yield from resampled([audio], rate)
+        return
+    if rate:
+        raise RequestError("sample_rate is for bare samples, and a file states its own")
+    with ExitStack() as opened:
+        if isinstance(audio, str | os.PathLike):
+            try:
+                audio = opened.enter_context(Path(audio).expanduser().open("rb"))
+            except (OSError, ValueError, RuntimeError) as error:
+                reason = getattr(error, "strerror", error)
+                raise MediaError(f"cannot read {os.fspath(audio):.200}: {reason}") from None
+        elif isinstance(audio, bytes | bytearray):
+            audio = io.BytesIO(audio)
+        try:
+            yield from _decoded(opened.enter_context(_open(audio)))
+        except (av.FFmpegError, OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise MediaError(f"the audio is damaged: {reason}") from None
+
+
+class _Nameless:
+    """FFmpeg would otherwise guess the format from a file's name."""
+
+    def __init__(self, file: Any) -> None:
+        self.read = file.read
+        if getattr(file, "seekable", bool)():
+            self.seek, self.tell = file.seek, file.tell
+
+
+def _open(file: Any) -> Any:
+    options, source = {"format_whitelist": _CONTAINERS}, _Nameless(file)
+    try:
+        return av.open(source, "r", options=options, metadata_errors="ignore")  # type: ignore[call-overload]
+    except (av.FFmpegError, OSError, ValueError, TypeError):
+        raise MediaError(f"the file is empty or damaged, or is not {_FORMATS} audio") from None
+
+
+def _decoded(container: Any) -> Iterator[Samples]:
+    """A stream may change its rate or its channels as it goes."""
+    if not container.streams.audio or not container.streams.audio[0].codec_context:
+        raise MediaError("the file has no sound that can be decoded")
+    form, resampler, block, size = None, av.AudioResampler(), [], 0
+    for frame in chain(_frames(container), [None]):
+        made = []
+        if form != (form := frame and (frame.sample_rate, frame.layout.name, frame.format.name)):
+            if frame and not LOWEST_RATE <= frame.sample_rate <= HIGHEST_RATE:
+                raise MediaError(f"the audio's rate of {frame.sample_rate} Hz is not supported")
+            made, resampler = resampler.resample(None), av.AudioResampler("flt", rate=RATE)
+        for out in filter(None, made + (resampler.resample(frame) if frame else [])):
+            block.append(_mono(out.to_ndarray().reshape(out.samples, -1)))
+            size += out.samples
+        if size >= _BLOCK_SECONDS * RATE or (block and not frame):
+            yield np.concatenate(block)
+            block, size = [], 0
+
+
+def _frames(container: Any) -> Iterator[Any]:
+    """The last packet may be cut short, as when a recording stops, or be a tag."""
+    fault, has_sound = None, False
+    for packet in container.demux(container.streams.audio[0]):
+        if fault and (packet.size or not has_sound):
+            raise fault
+        try:
+            for frame in packet.decode():
+                frame.pts, has_sound = None, True
+                yield frame
+        except av.InvalidDataError as error:
+            fault = error

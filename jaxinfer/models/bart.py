@@ -1,0 +1,118 @@
+"""BART and Marian: text to text, with each norm after its sum."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from numpy.typing import NDArray
+
+from jaxinfer.layers.basic import Embedding, LayerNorm
+from jaxinfer.layers.step import Step
+from jaxinfer.layers.weights import declare
+from jaxinfer.models.encoder_decoder import (
+    EPSILON,
+    Encoder,
+    EncoderDecoder,
+    EncoderDecoderConfig,
+    block_names,
+    common_fields,
+)
+from jaxinfer.models.family import Family
+from jaxinfer.models.names import Names
+from jaxinfer.quant.kv import PAGE_TOKENS
+
+_UNUSED_POSITIONS = 2  # at the start of BART's tables
+
+
+class BartConfig(EncoderDecoderConfig, frozen=True):
+    scale_embedding: bool
+    learns_positions: bool
+
+
+class Learned(nnx.Module):
+    def __init__(self, c: BartConfig) -> None:
+        rows = "positions", c.max_position_embeddings + _UNUSED_POSITIONS
+        self.table, self.norm = Embedding(c.hidden, rows), LayerNorm(c.hidden, EPSILON)
+
+    def __call__(self, x: Array, positions: Array, step: Step) -> Array:
+        return self.norm(x + self.table.lookup(positions + _UNUSED_POSITIONS, step))
+
+
+class Sinusoids(nnx.Module):
+    def __init__(self, c: BartConfig) -> None:
+        self.rows, self.width = c.max_position_embeddings, c.hidden_size
+
+    def __call__(self, x: Array, positions: Array, step: Step) -> Array:
+        angles = np.arange(self.rows)[:, None] / 1e4 ** (np.arange(0, self.width, 2) / self.width)
+        table = np.hstack([np.sin(angles), np.cos(angles)])[:, : self.width]
+        return x + jnp.asarray(table, jnp.float32)[positions]
+
+
+class Bart(EncoderDecoder):
+    def __init__(self, c: BartConfig) -> None:
+        super().__init__(c, norms_first=False)
+        self.scale = c.hidden_size**0.5 if c.scale_embedding else 1.0
+        self.encoder, positions = Encoder(c, norms_first=False), (Sinusoids, Learned)
+        self.source_positions, self.positions = (positions[c.learns_positions](c) for _ in "ed")
+        self.final_logits_bias = declare(("kernel", c.vocab_size))
+
+    def source_buckets(self, context: int, growth: int) -> tuple[int, ...]:
+        most = min(self.longest_source, context)
+        return tuple(sorted({min(PAGE_TOKENS * growth**power, most) for power in range(16)}))
+
+    def empty_source(self, tokens: int) -> NDArray[Any]:
+        return np.zeros(tokens, np.int32)
+
+    def embed(self, ids: Array, step: Step) -> Array:
+        return self.scale * super().embed(ids, step)
+
+    def encode(self, values: Array, step: Step) -> Array:
+        x = self.source_positions(self.embed(values, step), jnp.arange(len(values)), step)
+        return self.encoder.through(x, step)
+
+    def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
+        return self.through(self.positions(x, positions[0], step), step)
+
+    def logits(self, hidden: Array, step: Step) -> Array:
+        return self.head(hidden, step) + self.final_logits_bias.get_value()
+
+
+def _fields(config: dict[str, Any], *, learns_positions: bool) -> dict[str, Any]:
+    if not config.get("share_encoder_decoder_embeddings", True):
+        raise ValueError("the encoder and the decoder must share their embeddings")
+    positions = config.get("max_position_embeddings", 1024)
+    return common_fields(config) | {
+        "max_position_embeddings": positions,
+        "max_source_positions": positions,
+        "scale_embedding": config.get("scale_embedding", False),
+        "learns_positions": learns_positions,
+    }
+
+
+NAMES = Names(
+    block_names()
+    | {
+        "embed_tokens": "model.shared",
+        "source_positions.table": "model.encoder.embed_positions",
+        "source_positions.norm": "model.encoder.layernorm_embedding",
+        "positions.table": "model.decoder.embed_positions",
+        "positions.norm": "model.decoder.layernorm_embedding",
+        "final_logits_bias": "final_logits_bias",
+        "lm_head": "lm_head",
+    },
+    prefix="model.",
+    unused=r"coder\.version$",
+    copies={f"model.{x}coder.embed_tokens.weight": "model.shared.weight" for x in ("en", "de")},
+    zeros=("final_logits_bias",),
+)
+
+FAMILY = Family("bart", BartConfig, Bart, lambda c: _fields(c, learns_positions=True), NAMES)
+MARIAN = Family(
+    "marian",
+    BartConfig,
+    Bart,
+    lambda c: _fields(c, learns_positions=False),
+    NAMES.extended({}, unused=r"\.embed_positions\."),
+)

@@ -1,0 +1,151 @@
+"""The original transformer: an encoder, and a decoder that also attends to its outputs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from flax import nnx
+from jax import Array
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+from jaxinfer.layers.attention import Attention, CrossAttention
+from jaxinfer.layers.basic import MLP, Axis, Embedding, Head, LayerNorm
+from jaxinfer.layers.cache import Kept, PagedKV
+from jaxinfer.layers.step import Step
+from jaxinfer.models.decoder import Size
+from jaxinfer.models.family import LanguageModel
+from jaxinfer.quant.kv import PAGE_TOKENS
+
+Layers = Annotated[int, Meta(ge=1, le=1024)]
+Activation = Literal["gelu", "gelu_new", "relu", "silu", "swish"]
+
+EPSILON = 1e-5
+
+
+class EncoderDecoderConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    """Sizes are the decoder's, unless their names say otherwise."""
+
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_attention_heads: Size
+    num_hidden_layers: Layers
+    max_position_embeddings: Annotated[int, Meta(ge=4, le=2**20)]
+    encoder_ffn_dim: Size
+    encoder_attention_heads: Size
+    encoder_layers: Layers
+    max_source_positions: Annotated[int, Meta(ge=1, le=2**20)]
+    activation: Activation
+    tie_word_embeddings: bool
+
+    def __post_init__(self) -> None:
+        for heads in (self.num_attention_heads, self.encoder_attention_heads):
+            if self.hidden_size % heads or self.hidden_size > 512 * heads:
+                raise ValueError("d_model must be whole heads, each of at most 512")
+
+    @property
+    def hidden(self) -> Axis:
+        return "hidden", self.hidden_size
+
+
+def common_fields(config: dict[str, Any]) -> dict[str, Any]:
+    kept = "vocab_size", "encoder_ffn_dim", "encoder_attention_heads", "encoder_layers"
+    return {name: config[name] for name in kept} | {
+        "hidden_size": config["d_model"],
+        "intermediate_size": config["decoder_ffn_dim"],
+        "num_attention_heads": config["decoder_attention_heads"],
+        "num_hidden_layers": config["decoder_layers"],
+        "activation": config.get("activation_function", "gelu"),
+        "tie_word_embeddings": config.get("tie_word_embeddings", True),
+    }
+
+
+class Block(nnx.Module):
+    """A decoder's block is the causal one."""
+
+    def __init__(self, c: EncoderDecoderConfig, kv: PagedKV, inner: int, norms_first: bool) -> None:
+        def attention(kind: type[Attention]) -> Any:
+            biases = {"qkv_bias": True, "output_bias": True}
+            return kind(c.hidden, kv.kv_heads, kv, qk_norm_epsilon=None, **biases)
+
+        self.norms_first = norms_first
+        self.self_attn_layer_norm = LayerNorm(c.hidden, EPSILON)
+        self.self_attn = attention(Attention)
+        self.encoder_attn_layer_norm = LayerNorm(c.hidden, EPSILON) if kv.causal else None
+        self.encoder_attn = attention(CrossAttention) if kv.causal else None
+        self.final_layer_norm = LayerNorm(c.hidden, EPSILON)
+        self.mlp = MLP(c.hidden, ("mlp", inner), activation=c.activation)
+
+    def __call__(self, x: Array, step: Step) -> Array:
+        def add(x: Array, norm: LayerNorm, branch: Callable[[Array], Array]) -> Array:
+            if self.norms_first:
+                return x + step.ranks.total(branch(norm(x)))
+            return norm(x + step.ranks.total(branch(x)))
+
+        x = add(x, self.self_attn_layer_norm, lambda x: self.self_attn(x, None, step))
+        if (cross := self.encoder_attn) and self.encoder_attn_layer_norm:
+            x = add(x, self.encoder_attn_layer_norm, lambda x: cross(x, None, step))
+        return add(x, self.final_layer_norm, lambda x: self.mlp(x, step))
+
+
+class Encoder(nnx.Module):
+    def __init__(self, c: EncoderDecoderConfig, *, norms_first: bool) -> None:
+        heads = c.encoder_attention_heads
+        kv = PagedKV(0, heads, c.hidden_size // heads, causal=False)
+        blocks = (Block(c, kv, c.encoder_ffn_dim, norms_first) for _ in range(c.encoder_layers))
+        self.layers = nnx.List(list(blocks))
+
+    def through(self, x: Array, step: Step) -> Array:
+        return step.through([partial(layer, step=step) for layer in self.layers], x)[-1]
+
+
+class EncoderDecoder(LanguageModel):
+    """Its context is a source, in whole pages, and then what the decoder has."""
+
+    encoder: Encoder
+
+    def __init__(self, c: EncoderDecoderConfig, *, norms_first: bool) -> None:
+        self.vocabulary, self.heads = c.vocab_size, c.num_attention_heads
+        self.longest_source, self.longest_target = c.max_source_positions, c.max_position_embeddings
+        source = self.longest_source + -self.longest_source % PAGE_TOKENS
+        self.trained_context = source + self.longest_target
+        vocabulary, dim = ("vocabulary", c.vocab_size), c.hidden_size // self.heads
+        self.embed_tokens = Embedding(c.hidden, vocabulary)
+        caches = (PagedKV(layer, self.heads, dim) for layer in range(c.num_hidden_layers))
+        self.layers = nnx.List([Block(c, kv, c.intermediate_size, norms_first) for kv in caches])
+        self.lm_head = None if c.tie_word_embeddings else Head(c.hidden, vocabulary)
+
+    def caches(self) -> list[Kept]:
+        return [layer.self_attn.cache for layer in self.layers]
+
+    def source_buckets(self, context: int, growth: int) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def empty_source(self, tokens: int) -> NDArray[Any]:
+        """Zeros, in the shape that `encode` takes for so many outputs."""
+        raise NotImplementedError
+
+    def encode(self, values: Array, step: Step) -> Array:
+        raise NotImplementedError
+
+    def remember(self, encoded: Array, step: Step) -> None:
+        for layer in self.layers:
+            layer.encoder_attn.remember(encoded, None, step)
+
+    def through(self, x: Array, step: Step) -> list[Array]:
+        return step.through([partial(layer, step=step) for layer in self.layers], x)
+
+
+def block_names() -> dict[str, str]:
+    """As transformers has them in all of these families."""
+    names = {f"{x}_layer_norm": f"{x}_layer_norm" for x in ("self_attn", "encoder_attn", "final")}
+    names |= {"mlp.up_proj": "fc1", "mlp.down_proj": "fc2"}
+    for attention in ("self_attn", "encoder_attn"):
+        names |= {f"{attention}.{x}_proj": f"{attention}.{x}_proj" for x in "qkv"}
+        names[f"{attention}.o_proj"] = f"{attention}.out_proj"
+    return {
+        f"{ours}layers.{{}}.{module}": f"model.{stack}.layers.{{}}.{name}"
+        for ours, stack in [("", "decoder"), ("encoder.", "encoder")]
+        for module, name in names.items()
+    }

@@ -1,0 +1,102 @@
+"""The plan for a conformer: the windows in which it hears a sound, and their buckets."""
+
+from dataclasses import dataclass
+
+from jaxinfer.checkpoint import Bundle
+from jaxinfer.config import Settings
+from jaxinfer.config.schema import Speech
+from jaxinfer.config.values import format_bytes
+from jaxinfer.device import Device
+from jaxinfer.errors import ConfigError
+from jaxinfer.media.audio import RATE
+from jaxinfer.models import find_family, silero
+from jaxinfer.models.parakeet import Parakeet, ParakeetConfig
+from jaxinfer.ops import Needs, select_backend
+from jaxinfer.quant.tensor import total_bytes
+from jaxinfer.runtime.standalone import Standalone
+
+_CHUNK_MS, _CONTEXT_MS = 40_000, 4000
+_MOST_FRAMES = 2048  # of a window
+_STREAMED_FRAMES = 128  # in one pass, when that much audio is waiting
+_FEWEST_FRAMES = 32
+
+
+@dataclass(frozen=True)
+class AcousticPlan:
+    """Its sizes are in the encoder's frames."""
+
+    standalone: Standalone[Parakeet]
+    chunk: int
+    left: int
+    right: int
+    max_symbols: int
+
+    @property
+    def config(self) -> ParakeetConfig:
+        return self.standalone.network.config
+
+    @property
+    def kept(self) -> int:
+        """Of earlier passes. Only a streaming encoder keeps any."""
+        return self.left // self.chunk * self.chunk * self.config.streams
+
+    @property
+    def buckets(self) -> list[int]:
+        if self.config.streams:
+            return sorted({self.chunk, max(1, _STREAMED_FRAMES // self.chunk) * self.chunk})
+        most = self.left + self.chunk + self.right
+        sizes = [-(-most // 2**power) for power in (3, 2, 1)]
+        return [size for size in sizes if size >= _FEWEST_FRAMES] + [most]
+
+    @property
+    def frame_samples(self) -> int:
+        return self.config.subsampling_factor * self.config.features.hop_length
+
+    def describe(self) -> str:
+        own = self.standalone
+        return (
+            f"{own.bundle.info.name} on {own.device.name}, {own.ops.describe()}: "
+            f"{format_bytes(total_bytes(own.weights.arrays))} of weights, "
+            f"in chunks of {self.chunk * self.frame_samples / RATE:g} s"
+        )
+
+
+def make_acoustic_plan(bundle: Bundle, settings: Settings, device: Device) -> AcousticPlan:
+    bundle, engine = bundle.renamed(silero.PREFIX, None), settings.engine
+    network = find_family(bundle.info.family).network(bundle.info.config)
+    assert isinstance(network, Parakeet)
+    needs = Needs({tensor.format for tensor in bundle.tensors.values() if tensor.shape[1:]})
+    ops, c = select_backend(engine, device, needs), network.config
+    standalone = Standalone(bundle, network, device, ops, engine.cuda_graph)
+    if (size := total_bytes(standalone.weights.arrays)) > device.memory:
+        raise ConfigError(
+            f"{device.name} has too little memory for {format_bytes(size)} of weights"
+        )
+    most = settings.speech.max_symbols_per_step
+    if most and not c.predictor:
+        raise ConfigError("speech.max_symbols_per_step is for transducers, and this is a CTC model")
+    symbols = most or (c.predictor.max_symbols_per_step if c.predictor else 1)
+    return AcousticPlan(standalone, *_windows(c, settings.speech), symbols)
+
+
+def _windows(c: ParakeetConfig, speech: Speech) -> tuple[int, int, int]:
+    frame_ms = 1000 * c.subsampling_factor * c.features.hop_length / RATE
+
+    def frames(given: int | None, usual: float) -> int:
+        return round(usual if given is None else given / frame_ms)
+
+    if c.left_context is None:
+        chunk = frames(speech.chunk, min(_CHUNK_MS / frame_ms, _MOST_FRAMES // 2))
+        usual = min(_CONTEXT_MS / frame_ms, _MOST_FRAMES // 4)
+        left, right = (frames(side, usual) for side in (speech.left_context, speech.right_context))
+    elif speech.right_context:
+        raise ConfigError("speech.right_context is set, but a streaming model sees only its chunk")
+    else:
+        chunk, right = frames(speech.chunk, c.lookahead + 1), 0
+        left = frames(speech.left_context, c.left_context)
+    if not chunk or left + chunk + right > _MOST_FRAMES:
+        raise ConfigError(
+            f"speech.chunk must be at least {frame_ms:g} ms, "
+            f"and with its contexts at most {_MOST_FRAMES * frame_ms / 1000:g} s"
+        )
+    return chunk, left, right

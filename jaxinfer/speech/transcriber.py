@@ -1,0 +1,116 @@
+"""The one road from a sound to its transcript, which Python, the CLI and the server all take."""
+
+import threading
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import Any
+
+from jaxinfer.checkpoint import Bundle
+from jaxinfer.config import Settings
+from jaxinfer.config.speech_options import SpeechOptions, read_speech_options
+from jaxinfer.converters.silero import packaged_file, read_silero
+from jaxinfer.device import find_device
+from jaxinfer.errors import ConfigError, RequestError
+from jaxinfer.media.audio import RATE, Samples, is_file, read_audio, resampled
+from jaxinfer.models import silero
+from jaxinfer.runtime.detector import Detector
+from jaxinfer.speech.gate import Gate
+from jaxinfer.speech.recognizer import Recognition, Recognizer
+from jaxinfer.speech.transcript import Transcript, retimed
+
+
+class Listening:
+    """One sound, as it arrives. It gives what is new, and None where an utterance has ended."""
+
+    def __init__(self, recognition: Recognition, gate: Gate | None, *, pauses: bool) -> None:
+        """Unless it `pauses`, the gate's utterances are heard as one."""
+        self._recognition, self._gate, self._pauses = recognition, gate, pauses
+        self._samples, self._has_text = 0, False
+        self._language: str | None = None
+
+    def feed(self, samples: Samples) -> Iterator[Transcript | None]:
+        self._samples += len(samples)
+        yield from self._hear(self._gate.feed(samples) if self._gate else [samples])
+
+    def flush(self) -> Iterator[Transcript | None]:
+        yield from self._hear(self._gate.flush() if self._gate else [])
+        yield from map(self._placed, self._recognition.flush())
+
+    def through(self, blocks: Iterable[Samples]) -> Generator[Transcript, None, None]:
+        """There is a piece for each block, so that a caller can stop during a long silence."""
+        for block in blocks:
+            yield from [*filter(None, self.feed(block))] or [self._placed(Transcript())]
+        yield from [*filter(None, self.flush())] or [self._placed(Transcript())]
+
+    def _hear(self, passed: Iterable[Samples | None]) -> Iterator[Transcript | None]:
+        for samples in passed:
+            if samples is not None:
+                yield from map(self._placed, self._recognition.feed(samples))
+            elif self._pauses:
+                yield from map(self._placed, self._recognition.flush())
+                yield None
+
+    def _placed(self, piece: Transcript) -> Transcript:
+        text = piece.text if self._has_text else piece.text.lstrip()
+        self._has_text, self._language = (
+            self._has_text or bool(text),
+            piece.language or self._language,
+        )
+        segments = [retimed(segment, self._time) for segment in piece.segments]
+        return Transcript(text, segments, self._language, self._samples / RATE)
+
+    def _time(self, seconds: float, is_end: bool) -> float:
+        return round(self._gate.time(seconds, is_end) if self._gate else seconds, 3)
+
+
+class Transcriber:
+    """Any thread may use it."""
+
+    def __init__(self, recognizer: Recognizer, bundle: Bundle, settings: Settings) -> None:
+        """`bundle` may have a detector of its own."""
+        self._recognizer, self._settings, self._bundle = recognizer, settings, bundle
+        self._detector: Detector | None = None
+        self._loading = threading.Lock()
+        try:
+            self.listen(self.options({}), is_live=False)
+        except RequestError as error:
+            raise ConfigError(f"the settings do not suit {bundle.info.name}: {error}") from None
+
+    def options(self, given: Mapping[str, Any]) -> SpeechOptions:
+        return read_speech_options(given, self._settings)
+
+    def listen(self, options: SpeechOptions, *, is_live: bool) -> Listening:
+        recognition = self._recognizer.begin(options)
+        gate = Gate(self.detector(), options) if options.vad else None
+        return Listening(recognition, gate, pauses=is_live or not self._recognizer.has_fixed_cost)
+
+    def of_whole(self, audio: Any, given: Mapping[str, Any]) -> Generator[Transcript, None, None]:
+        options = self.options(given)
+        return self.listen(options, is_live=False).through(read_audio(audio, options.sample_rate))
+
+    def of_chunks(self, chunks: Any, given: Mapping[str, Any]) -> Generator[Transcript, None, None]:
+        """A whole sound may stand in for them."""
+        if is_file(chunks) or hasattr(chunks, "shape") or not isinstance(chunks, Iterable):
+            return self.of_whole(chunks, given)
+        options = self.options(given)
+        return self.listen(options, is_live=True).through(resampled(chunks, options.sample_rate))
+
+    def detector(self) -> Detector:
+        with self._loading:
+            if self._detector is None:
+                device = find_device(self._settings.engine.device)
+                self._detector = Detector(self._detector_weights(), device)
+            return self._detector
+
+    def _detector_weights(self) -> Bundle:
+        if self._settings.distributed.nodes:
+            raise RequestError("vad cannot be combined with distributed.nodes")
+        if path := self._settings.speech.vad.model:
+            return read_silero(path)
+        if (own := self._bundle.within(silero.PREFIX)).tensors:
+            return own
+        if path := packaged_file():
+            return read_silero(path)
+        raise RequestError(
+            "vad needs Silero's weights: run `pip install --no-deps silero-vad`, "
+            "or set speech.vad.model"
+        )

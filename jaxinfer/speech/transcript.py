@@ -1,0 +1,94 @@
+"""What a transcription gives back. Times are seconds from the start of the audio."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from math import exp
+from typing import NamedTuple
+
+# In scripts without spaces, each token is taken for a word.
+_BEGINS_WORD = re.compile("[\\s\u0e00-\u0eff\u1000-\u109f\u3041-\u30fa\u3400-\u9fff]")
+
+
+@dataclass(frozen=True)
+class Word:
+    text: str
+    start: float
+    end: float
+    probability: float
+
+
+@dataclass(frozen=True)
+class Segment:
+    text: str
+    start: float
+    end: float
+    token_ids: list[int]
+    avg_logprob: float
+    no_speech_prob: float = 0.0  # this and the next are those of Whisper's window
+    temperature: float = 0.0
+    words: list[Word] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """Of a whole sound, or in a stream, what is new. A segment may come later than its text."""
+
+    text: str = ""
+    segments: list[Segment] = field(default_factory=list)
+    language: str | None = None
+    duration: float = 0.0  # of the audio so far
+
+    @property
+    def words(self) -> list[Word]:
+        return [word for segment in self.segments for word in segment.words]
+
+
+def joined(pieces: Iterable[Transcript]) -> Transcript:
+    texts, segments, last = list[str](), list[Segment](), Transcript()
+    for last in pieces:
+        texts += [last.text] * bool(last.text)
+        segments += last.segments
+    return replace(last, text="".join(texts).strip(), segments=segments)
+
+
+def retimed(segment: Segment, time: Callable[[float, bool], float]) -> Segment:
+    """`time` is also told whether it is that of an end."""
+
+    def span(part: Word | Segment) -> dict[str, float]:
+        start = time(part.start, False)
+        return {"start": start, "end": max(start, time(part.end, True))}
+
+    words = [replace(word, **span(word)) for word in segment.words]  # type: ignore[arg-type]
+    return replace(segment, words=words, **span(segment))  # type: ignore[arg-type]
+
+
+class Timed(NamedTuple):
+    """A token."""
+
+    id: int
+    text: str  # none, until a character is whole
+    start: float
+    end: float
+    logprob: float
+
+
+def begins_word(text: str) -> bool:
+    return bool(_BEGINS_WORD.match(text))
+
+
+def words_of(tokens: Sequence[Timed]) -> list[Word]:
+    groups, waiting = list[list[Timed]](), list[Timed]()
+    for token in tokens:
+        waiting.append(token)
+        if token.text:
+            has_word = groups and any(earlier.text.strip() for earlier in groups[-1])
+            if not groups or (has_word and begins_word(token.text)):
+                groups.append([])
+            groups[-1] += waiting
+            waiting = []
+    return [
+        Word(text, its[0].start, its[-1].end, exp(sum(t.logprob for t in its) / len(its)))
+        for its in groups
+        if (text := "".join(token.text for token in its).strip())
+    ]

@@ -1,0 +1,83 @@
+"""Whisper's special tokens, and the rules for which token may come next."""
+
+import re
+from collections.abc import Iterable
+from copy import copy
+from functools import lru_cache
+
+import numpy as np
+
+from jaxinfer.decoding.picks import Mask
+from jaxinfer.errors import ModelError, RequestError
+from jaxinfer.models.whisper import TIMESTAMPS, WhisperConfig
+from jaxinfer.text.tokenizer import Tokenizer, added_tokens
+
+
+class WhisperTokens:
+    """Text comes first, then the end of a text, then control tokens, and last the timestamps."""
+
+    def __init__(self, tokenizer: Tokenizer, config: WhisperConfig) -> None:
+        self.config, self.first_time = config, config.vocab_size - TIMESTAMPS
+        named = {t.content[2:-2]: n for n, t in added_tokens(tokenizer).items()}
+        try:
+            self.end, self.start = named["endoftext"], named["startoftranscript"]
+            self.previous, self.untimed = named["startofprev"], named["notimestamps"]
+            self.tasks = {task: named[task] for task in ("transcribe", "translate")}
+        except KeyError as error:
+            raise ModelError(f"Whisper's tokenizer lacks <|{error.args[0]}|>") from None
+        if self.untimed + 1 != self.first_time:
+            raise ModelError("Whisper's tokenizer does not match its vocab_size")
+        self.no_speech = self.untimed - 1
+        codes = {code: n for code, n in named.items() if re.fullmatch("[a-z]{2,3}", code)}
+        self.languages = codes if config.is_multilingual else {"en": self.start}
+        self.mask = lru_cache(64)(self._mask)
+
+    def language(self, given: str) -> str | None:
+        """A region, as in en-US, makes no difference. None leaves it to be detected."""
+        code = re.split("[-_]", given.strip().lower())[0]
+        if code in ("", "auto"):
+            return None
+        if code not in self.languages:
+            raise RequestError(f"language: {given!r} is not one of {', '.join(self.languages)}")
+        return code
+
+    def opening(self, language: str, task: str, *, is_timed: bool) -> list[int]:
+        chosen = [self.languages[language], self.tasks[task]] * self.config.is_multilingual
+        return [self.start, *chosen, *[self.untimed] * (not is_timed)]
+
+    def _mask(self, text: range, times: range, banned: Iterable[int]) -> Mask:
+        is_allowed = np.zeros(self.config.vocab_size + -self.config.vocab_size % 32, bool)
+        is_allowed[text.start : text.stop] = True
+        is_allowed[self.first_time :][times.start : times.stop] = True
+        is_allowed[[n for n in (*self.config.suppress_tokens, *banned) if n <= self.end]] = False
+        return np.packbits(is_allowed, bitorder="little").view(np.uint32)
+
+
+class WhisperGuide:
+    """With timestamps, a segment is a time, some text and a later time."""
+
+    def __init__(self, tokens: WhisperTokens, *, is_timed: bool) -> None:
+        self._tokens, self._is_timed = tokens, is_timed
+        self._latest: tuple[bool, ...] = ()  # whether each of the last two was a time
+        self._time = 0
+
+    def allowed(self) -> Mask:
+        tokens, latest = self._tokens, self._latest
+        text, none, last = range(tokens.end + 1), range(0), tokens.config.max_source_positions
+        if not self._is_timed:
+            return tokens.mask(text, none, () if latest else tokens.config.begin_suppress_tokens)
+        if not latest:
+            first = min(tokens.config.max_initial_timestamp_index, last)
+            return tokens.mask(none, range(first + 1), ())
+        if not latest[-1]:
+            return tokens.mask(text, range(self._time + 1, last + 1), ())
+        if all(latest):
+            return tokens.mask(text, none, ())
+        return tokens.mask(text[-1:], range(self._time, last + 1), ())
+
+    def accept(self, token: int) -> None:
+        time = token - self._tokens.first_time
+        self._latest, self._time = (*self._latest[-1:], time >= 0), max(self._time, time)
+
+    def fork(self) -> "WhisperGuide":
+        return copy(self)

@@ -1,0 +1,108 @@
+"""The requests that one window of sound takes. They share its pages, so it is encoded once."""
+
+import threading
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import structs
+from numpy.typing import NDArray
+
+from jaxinfer.checkpoint import GenerationDefaults
+from jaxinfer.config import Options
+from jaxinfer.decoding.chooser import Chooser
+from jaxinfer.decoding.picks import Picked
+from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.request import Event, Failed, Finished, Request, Scored, Token
+from jaxinfer.engine.sourced import Sourced
+from jaxinfer.resolving import beam_params, sampling_params
+from jaxinfer.speech.alignment import first_frames
+from jaxinfer.speech.whisper_tokens import WhisperGuide, WhisperTokens
+
+_RETRIES = (0.2, 0.4, 0.6, 0.8, 1.0)  # temperatures
+_LOOPING = 2.4  # a ratio of compression, as are OpenAI's
+
+
+def compression_ratio(data: bytes) -> float:
+    return len(data) / len(zlib.compress(data))
+
+
+class Decoded(NamedTuple):
+    tokens: list[int]  # without the one that ended them
+    avg_logprob: float
+    temperature: float
+    is_whole: bool
+
+
+@dataclass(frozen=True)
+class Window:
+    engine: Engine
+    tokens: WhisperTokens
+    mel: NDArray[Any]
+    salt: str
+
+    def probe(self) -> tuple[str, float]:
+        """Its likeliest language, and the probability that it has no speech."""
+        tokens = self.tokens
+        (picked,) = self._scored([tokens.start], 0, "logits")
+        logits = np.asarray(picked.kept, np.float64)
+        language = max(tokens.languages, key=lambda code: logits[tokens.languages[code]])
+        return language, float(np.exp(logits[tokens.no_speech] - np.logaddexp.reduce(logits)))
+
+    def decode(self, opening: list[int], options: Options, *, is_timed: bool) -> Decoded:
+        """One that goes in circles until it runs out of tokens is tried again, ever hotter."""
+        decoded = self._decode(opening, options, is_timed)
+        for seed, temperature in enumerate(() if options.temperature else _RETRIES):
+            text = np.array([n for n in decoded.tokens if n < self.tokens.end], np.uint16)
+            if decoded.is_whole or compression_ratio(text.tobytes()) < _LOOPING:
+                break
+            hotter = {"temperature": temperature, "num_beams": 1, "seed": options.seed or seed}
+            decoded = self._decode(opening, structs.replace(options, **hotter), is_timed)
+        return decoded
+
+    def align(self, opening: list[int], reply: list[int], frames: int) -> list[tuple[int, float]]:
+        """The frame at which each token ends, and its log-probability."""
+        picks = self._scored(opening + reply, len(opening) - 1, "attention")
+        attention = np.stack([np.asarray(picked.kept)[:, :frames] for picked in picks[1:]])
+        logprobs = (picked.ranking.chosen for picked in picks[:-1] if picked.ranking)
+        return list(zip(first_frames(attention), logprobs, strict=True))
+
+    def _decode(self, opening: list[int], options: Options, is_timed: bool) -> Decoded:
+        ends, room = frozenset([self.tokens.end]), self.tokens.config.max_position_embeddings
+        sampling = sampling_params(options, GenerationDefaults(), len(opening))
+        chooser = Chooser(sampling, opening, ends, WhisperGuide(self.tokens, is_timed=is_timed))
+        most, beams = (
+            min(options.max_tokens or room, room - len(opening)),
+            beam_params(options, ends),
+        )
+        *events, end = self._run(Request(opening, most, chooser, ends, beams, ranks_reply=True))
+        assert isinstance(end, Finished)
+        ids = [event.id for event in events if isinstance(event, Token)]
+        spoken = [token for token in ids if token not in ends]
+        return Decoded(spoken, end.logprob / len(ids), sampling.temperature, end.reason == "stop")
+
+    def _scored(self, prompt: Sequence[int], first: int, keeps: Any) -> list[Picked]:
+        events = self._run(Request(prompt, 0, scores_from=first, keeps=keeps))
+        return [event.picked for event in events if isinstance(event, Scored)]
+
+    def _run(self, request: Request) -> list[Event]:
+        """Only the last event wakes this thread, which would take a core from the model."""
+        events, ended = list[Event](), threading.Event()
+
+        def listen(event: Event) -> None:
+            events.append(event)
+            if isinstance(event, Finished | Failed):
+                ended.set()
+
+        places = [0] * self.tokens.config.max_source_positions
+        scene = Sourced(self.mel, places, watched=request.keeps == "attention")
+        cancel = self.engine.submit(replace(request, scene=scene, cache_salt=self.salt), listen)
+        try:
+            ended.wait()
+        finally:
+            cancel()
+        if isinstance(last := events[-1], Failed):
+            raise last.error
+        return events
