@@ -5,6 +5,7 @@ and their shapes, for the tower that the model's type implies.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Use
 from jaxinfer.errors import ModelError
 from jaxinfer.models import find_family
 from jaxinfer.models.qwen_vision import Tower
+from jaxinfer.quant.bitplanes import CHUNK
 from jaxinfer.text.tokenizer import Tokenizer, token_id
 
 
@@ -89,7 +91,7 @@ def _note(trace: Trace, node: Node, operands: list[Any]) -> Held | None:
                 (matrix if node.attributes.get("transB") else matrix.transposed()).weight()
             )
         case "MatMulNBits", _:
-            FUSED[node.op](trace, node, np.zeros((1, 1, node.attributes["K"]), "f"), *operands[1:])
+            _use_packed(trace, node, operands[1:])
             return None
         case op, _ if (op == "Mul" and vectors) or op.endswith("Normalization"):
             if op.startswith("Skip") and len(vectors) == (2 if "Simplified" in op else 3):
@@ -101,6 +103,17 @@ def _note(trace: Trace, node: Node, operands: list[Any]) -> Held | None:
     elif vectors and "Attention" in node.op:
         raise Unexpected(f"{node} holds weights of its own")
     return None
+
+
+def _use_packed(trace: Trace, node: Node, operands: list[Any]) -> None:
+    """Rows that we cannot pack, as of the published MLPs' 3420 and 4304, become floats."""
+    rows, columns, whole = node.attributes["N"], node.attributes["K"], replace(node)
+    if is_ragged := columns % CHUNK:
+        whole.attributes["K"] += -columns % node.attributes["block_size"]  # as it is stored
+    FUSED[node.op](trace, whole, np.zeros((1, 1, columns), "f"), *operands)
+    if is_ragged:
+        use = trace.products[-1]
+        use.weight = use.weight.mapped(lambda values: values[:, :columns], (rows, columns))
 
 
 def _is_wide(shape: tuple[int, ...]) -> bool:
@@ -116,19 +129,27 @@ def _sizes(trace: Trace) -> dict[str, Any]:
 
 
 def _heads(graphs: list[Graph], trace: Trace) -> int | None:
-    """RoPE has a frequency for every four values of a head."""
-    for values in (stored.read().ravel().astype(float) for stored in _short_floats(graphs)):
-        if np.allclose(values, 1e4 ** -(np.arange(len(values)) / len(values)), rtol=0.01):
-            return trace.products[0].weight.shape[0] // (4 * len(values))
-    return None
+    """RoPE has a frequency for every four values of a head. A graph for one size of frame has
+    none, but a constant shape for its queries, keys and values: [patches, 3, heads, size]."""
+    hidden, heads = trace.products[0].weight.shape[0], None
+    for stored in _short_constants(graphs):
+        values = stored.read().ravel().astype(float)
+        if Held(stored).is_float:
+            if np.allclose(values, 1e4 ** -(np.arange(len(values)) / len(values)), rtol=0.01):
+                return hidden // (4 * len(values))
+        elif len(values) == 4 and values[1] == 3 and values[2] > 0:
+            if values[3] in (-1, hidden / values[2]):
+                heads = int(values[2])
+    return heads
 
 
-def _short_floats(graphs: list[Graph]) -> Iterator[Stored]:
+def _short_constants(graphs: list[Graph]) -> Iterator[Stored]:
     for graph in graphs:
         constants = (n.attributes.get("value") for n in graph.nodes if n.op == "Constant")
         inline = (Stored(tensor) for tensor in constants if tensor and not tensor.data_location)
         for stored in (*graph.stored.values(), *inline):
-            if Held(stored).is_float and 2 <= np.prod(stored.shape) <= 64:
+            is_plain = Held(stored).is_float or stored.dtype == np.int64
+            if is_plain and 2 <= np.prod(stored.shape) <= 64:
                 yield stored
 
 

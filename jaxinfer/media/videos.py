@@ -1,12 +1,15 @@
 """Some frames of a video, decoded one at a time."""
 
 import io
+import math
+import struct
 from collections.abc import Generator, Sequence
 from itertools import islice
 from typing import Any
 
 import av
-from PIL import Image
+from av.sidedata.sidedata import SideDataContainer
+from PIL import Image, ImageOps
 
 from jaxinfer.errors import MediaError
 from jaxinfer.media.images import MAX_PIXELS, check_size
@@ -24,6 +27,17 @@ def _open(data: bytes) -> Any:
         container.close()
         raise MediaError("it has no pictures")
     return container
+
+
+def _upright(frame: Any) -> Image.Image:
+    image = frame.to_image()
+    # `frame.side_data` would make a cycle, which keeps the frame until the next collection.
+    if (matrix := SideDataContainer(frame).get("DISPLAYMATRIX")) is None:
+        return image
+    a, b, _, c, d = struct.unpack_from("5i", matrix)
+    if a * d < b * c:
+        image = ImageOps.flip(image)
+    return image.rotate(round(math.degrees(math.atan2(-b, a))), expand=True)
 
 
 class Video:
@@ -53,4 +67,4 @@ class Video:
                     at += 1
                 if frame is None or at < number - 2:  # a stream may begin with unusable frames
                     raise MediaError("it is damaged: it has fewer frames than it says")
-                yield frame.to_image().rotate(frame.rotation, expand=True)
+                yield _upright(frame)

@@ -1,5 +1,9 @@
 """Against transformers' processors and models."""
 
+import functools
+import json
+import shutil
+
 import numpy as np
 import pytest
 
@@ -15,10 +19,17 @@ from tests.support.vision import (
     save_seeing,
     seen_by_oracle,
 )
-from tests.support.vision_files import save_genai_folder, save_gguf_pair
+from tests.support.vision_files import (
+    edit_tensors,
+    quantize_tower,
+    save_genai_folder,
+    save_gguf_pair,
+    split_tower,
+)
 
 pytestmark = pytest.mark.usefixtures("hasty")
 
+EXPORTS = pytest.mark.filterwarnings("ignore")  # those of torch's exporter
 ENGINE = {"precision": "exact", "prefill_chunk": 128, "max_concurrency": 2}
 GREEDY = {"max_tokens": 8, "ignore_eos": True, "temperature": 0}
 IMAGES = [picture(333, 411), picture(29, 95, seed=1)]  # one is shrunk, and the other enlarged
@@ -135,16 +146,67 @@ def test_a_gguf_with_its_mmproj(seeing, tmp_path, family):
     jaxinfer.load(model, model={"vision": True, "mmproj": tmp_path / "other.gguf"}).close()
 
 
-@pytest.mark.parametrize(
-    ("family", "tower"),
-    [("qwen2_5_vl", {"depth": 8, "fullatt_block_indexes": [7]}), ("qwen3_5", {})],
-    ids=str,
-)
-@pytest.mark.filterwarnings("ignore")  # those of torch's exporter
-def test_an_onnxruntime_genai_folder(tmp_path, family, tower):
-    source, messages = save_seeing(tmp_path / "source", family, **tower), conversation(*IMAGES)
-    with load(source) as twin, load(save_genai_folder(source, tmp_path / "onnx")) as llm:
+@pytest.fixture(scope="module")
+def exported(seeing, tmp_path_factory):
+    """Gives a family's safetensors folder and its onnxruntime-genai twin."""
+
+    @functools.cache
+    def export(family):
+        root, source = tmp_path_factory.mktemp("exported"), seeing[family]
+        if family == "qwen2_5_vl":
+            source = save_seeing(root / "source", family, depth=8, fullatt_block_indexes=[7])
+        return source, save_genai_folder(source, root / "onnx")
+
+    return export
+
+
+def copies(folders, root):
+    return [shutil.copytree(folder, root / str(n)) for n, folder in enumerate(folders)]
+
+
+def assert_twins(source, folder):
+    messages = conversation(*IMAGES)
+    with load(source) as twin, load(folder) as llm:
         np.testing.assert_allclose(llm.logits(messages), twin.logits(messages), rtol=0, atol=1e-3)
+
+
+@EXPORTS
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5"])
+def test_an_onnxruntime_genai_folder(exported, family):
+    assert_twins(*exported(family))
+
+
+@EXPORTS
+def test_a_vision_pipeline(exported, tmp_path):
+    source, folder = copies(exported("qwen2_5_vl"), tmp_path)
+    split_tower(source, folder)
+    assert_twins(source, folder)
+
+
+@EXPORTS
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("qwen2_5_vl", {"block_size": 32, "is_symmetric": True}), ("qwen3_5", {})],
+    ids=["qwen2_5_vl", "qwen3_5"],
+)
+def test_an_int4_onnx_tower(exported, tmp_path, family, options):
+    source, folder = copies(exported(family), tmp_path)
+    rounded = quantize_tower(folder / "vision.onnx", **options)
+    assert "visual.blocks.0.attn.qkv.weight" in rounded
+    assert ("visual.pos_embed.weight" in rounded) == (family == "qwen3_5")
+    edit_tensors(source, rounded.pop)
+    assert not rounded
+    assert_twins(source, folder)
+
+
+@EXPORTS
+def test_a_genai_qwen3_vl_has_no_deepstack(exported, tmp_path):
+    source, folder = copies(exported("qwen3_vl"), tmp_path)
+    config = json.loads((source / "config.json").read_text())
+    config["vision_config"]["deepstack_visual_indexes"] = []
+    (source / "config.json").write_text(json.dumps(config))
+    edit_tensors(source, lambda name, values: None if "deepstack" in name else values)
+    assert_twins(source, folder)
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, ImageOps
 
 from jaxinfer.config.schema import Media
 from jaxinfer.converters.towers import configure
@@ -74,6 +74,20 @@ def test_a_video_is_sampled_twice_a_second(format, codec):
     np.testing.assert_allclose(prepared.seconds, numbers.mean(axis=1) / 10)
     means = [frame.patches.mean() for frame in prepared.frames]
     np.testing.assert_allclose(means, 6 * numbers.mean(axis=1), atol=2.5)
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+def test_a_video_is_turned_as_its_display_matrix_says(degrees, mirrored):
+    upright = [picture(64, 96, seed) for seed in range(4)]
+    stored = [
+        (ImageOps.mirror(x) if mirrored else x).rotate(-degrees, expand=True) for x in upright
+    ]
+    data = film(stored, 2, "mov", "png", "rgb24", display=(degrees, mirrored))
+    frames = prepare(data, "video").frames
+    for actual, expected in zip(frames, prepare(film(upright, 2), "video").frames, strict=True):
+        assert (actual.rows, actual.columns) == (2, 3)
+        np.testing.assert_array_equal(actual.patches, expected.patches)
 
 
 def png_claiming(width, height):

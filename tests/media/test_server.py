@@ -7,10 +7,11 @@ import httpx
 import openai
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from tokenizers import Tokenizer
 
 import jaxinfer
 from tests.serve.conftest import refused, serving
-from tests.support.vision import encoded, film, picture
+from tests.support.vision import encoded, film, picture, processed_image, seen_by_oracle
 
 PNG = encoded(picture(120, 150))
 DATA = base64.b64encode(PNG).decode()
@@ -56,6 +57,46 @@ def test_each_protocol_answers_and_counts_as_python_does(server, seeing):
     blocks = [{"type": "image", "source": source}, {"type": "text", "text": "Hi"}]
     messages, given = server.anthropic().messages, {"model": "m"}
     given["messages"] = [{"role": "user", "content": blocks}]
+    out = messages.create(max_tokens=5, **given)
+    assert (out.content[0].text, messages.count_tokens(**given).input_tokens) == wanted
+
+
+def test_an_image_in_a_tools_result(server, seeing):
+    result = [{"type": "text", "text": "Here"}, {"type": "image"}]
+    asked = {"role": "user", "content": "Look"}
+    calls = [{"function": {"name": "look", "arguments": {}}}]
+    called = {"role": "assistant", "content": "", "tool_calls": calls}
+    turns = [asked, called, {"role": "tool", "content": result}]
+    inputs = processed_image(seeing["qwen3_vl"], turns, picture(120, 150))
+    reply = seen_by_oracle(seeing["qwen3_vl"], inputs, 5)[1]
+    tokenizer = Tokenizer.from_file(str(seeing["qwen3_vl"] / "tokenizer.json"))
+    wanted = tokenizer.decode(reply), inputs["input_ids"].size
+
+    parts = [{"type": "input_text", "text": "Here"}, {"type": "input_image", "image_url": URL}]
+    responses, given = server.client().responses, {"model": "m"}
+    given["input"] = [
+        asked,
+        {"type": "function_call", "call_id": "a", "name": "look", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "a", "output": parts},
+    ]
+    out = responses.create(max_output_tokens=5, **given)
+    assert (out.output_text, responses.input_tokens.count(**given).input_tokens) == wanted
+    assert responses.input_items.list(out.id, order="asc").data[2].output[1].image_url == URL
+
+    source = {"type": "base64", "media_type": "image/png", "data": DATA}
+    blocks = [result[0], {"type": "image", "source": source}]
+    messages, given = server.anthropic().messages, {"model": "m"}
+    given["messages"] = [
+        asked,
+        {
+            "role": "assistant",
+            "content": [{"type": "tool_use", "id": "a", "name": "look", "input": {}}],
+        },
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "a", "content": blocks}],
+        },
+    ]
     out = messages.create(max_tokens=5, **given)
     assert (out.content[0].text, messages.count_tokens(**given).input_tokens) == wanted
 

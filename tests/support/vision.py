@@ -20,7 +20,8 @@ START, END, IMAGE, VIDEO = range(259, 263)
 TEMPLATE = (
     "{% for m in messages %}<|turn|>{{ m.role }}: {% if m.content is string %}{{ m.content }}"
     "{% else %}{% for p in m.content %}{% if p.type == 'text' %}{{ p.text }}{% else %}"
-    "<|vision_start|><|{{ p.type }}_pad|><|vision_end|>{% endif %}{% endfor %}{% endif %}</s>"
+    "<|vision_start|><|{{ p.type }}_pad|><|vision_end|>{% endif %}{% endfor %}{% endif %}"
+    "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}</s>"
     "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant: {% endif %}"
 )
 _TOWER = {"depth": 3, "hidden_size": 96, "num_heads": 4, "intermediate_size": 80}
@@ -78,10 +79,13 @@ def encoded(image, format="PNG", **options):
     return file.getvalue()
 
 
-def film(images, rate=5, format="matroska", codec="ffv1", pixels="bgr0"):
+def film(images, rate=5, format="matroska", codec="ffv1", pixels="bgr0", display=None):
+    """`display` is a player's turn to the left in degrees, and whether it then mirrors."""
     with av.open(file := io.BytesIO(), "w", format=format) as container:
         stream = container.add_stream(codec, rate)
         (stream.width, stream.height), stream.pix_fmt = images[0].size, pixels
+        if display:
+            stream.set_display_rotation(*display)
         for frame in (*map(av.VideoFrame.from_image, images), None):
             container.mux(stream.encode(frame))
     return file.getvalue()
@@ -93,6 +97,16 @@ def processed(jobs):
     done = subprocess.run(command, input=pickle.dumps(jobs), capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     return pickle.loads(done.stdout)
+
+
+def processed_image(folder, messages, image):
+    """As `processed`, for one image and without its slow start."""
+    inputs = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)([image])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = np.array(tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids)
+    ids = ids.repeat(np.where(ids == IMAGE, len(inputs["pixel_values"]) // 4, 1))[None]
+    inputs = {name: np.asarray(values) for name, values in inputs.items()}
+    return inputs | {"input_ids": ids, "mm_token_type_ids": (ids == IMAGE).astype(int)}
 
 
 @torch.no_grad()

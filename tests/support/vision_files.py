@@ -5,8 +5,10 @@ import shutil
 
 import gguf
 import numpy as np
+import onnx
 import torch
 import transformers
+from onnx import helper, numpy_helper
 from safetensors.torch import load_file, save_file
 
 from tests.support.gguf_files import finish, save_gguf
@@ -87,11 +89,15 @@ class _Tower(torch.nn.Module):
         return self.visual(pixels, grid).pooler_output
 
 
+def _exportable(folder):
+    kind = transformers.AutoModelForImageTextToText
+    return kind.from_pretrained(folder, attn_implementation="eager").model
+
+
 def save_genai_folder(folder, out):
     """The decoder is the builder's. The other two graphs are torch's, as in Olive's recipes."""
     build_onnx(folder, out, "fp32", "exclude_embeds=true")
-    kind = transformers.AutoModelForImageTextToText
-    model = kind.from_pretrained(folder, attn_implementation="eager").model
+    model = _exportable(folder)
     patch = model.config.vision_config.patch_size
     pixels, grid = torch.zeros(16, 6 * patch**2), torch.tensor([[1, 4, 4]])
     torch.onnx.export(
@@ -131,3 +137,94 @@ def save_genai_folder(folder, out):
         json.dumps({"processor": {"transforms": transforms}})
     )
     return out
+
+
+class _Blocks(torch.nn.Module):
+    """For a frame of one size, whose angles are constants: the runtime gives it nothing else."""
+
+    def __init__(self, blocks, given):
+        super().__init__()
+        self.blocks, self.given = blocks, given
+
+    def forward(self, x):
+        for block, options in zip(self.blocks, self.given, strict=True):
+            x = block(x, **options)
+        return x
+
+
+def split_tower(folder, out):
+    """Replaces the tower of a Qwen2.5-VL's genai folder with a pipeline."""
+    visual, given = _exportable(folder).visual.requires_grad_(False), []
+    hooks = [
+        block.register_forward_pre_hook(lambda _, __, named: given.append(named), with_kwargs=True)
+        for block in visual.blocks
+    ]
+    visual(x := torch.zeros(16, 6 * visual.patch_size**2), torch.tensor([[1, 4, 4]]))
+    for hook in hooks:
+        hook.remove()
+    modules = visual.patch_embed, _Blocks(visual.blocks, given), visual.merger
+    stages = {}
+    for name, module in zip(("patch_embed", "vision_attn", "patch_merger"), modules, strict=True):
+        stages[name] = {"filename": f"{name}.onnx", "inputs": ["x"], "outputs": ["y"]}
+        stages[name]["run_on_cpu"] = name != "vision_attn"
+        names = {"input_names": ["x"], "output_names": ["y"]}
+        torch.onnx.export(module, (x,), out / f"{name}.onnx", dynamo=False, **names)
+        x = module(x)
+    vision = (config := json.loads((out / "genai_config.json").read_text()))["model"]["vision"]
+    (out / vision.pop("filename")).unlink()
+    vision |= {"pipeline": [stages], "window_size": visual.window_size}
+    (out / "genai_config.json").write_text(json.dumps(config))
+
+
+def quantize_tower(path, **options):
+    """To int4. Gives the tensors that it changed, as onnxruntime reads them back."""
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    model = _without_gemms(onnx.load(path))
+    quantizer = MatMulNBitsQuantizer(model, op_types_to_quantize=("MatMul", "Gather"), **options)
+    quantizer.process()
+    onnx.save(model := quantizer.model.model, path)
+    nodes = (node for node in model.graph.node if node.domain == "com.microsoft")
+    return dict(_dequantized(model, node) for node in nodes)
+
+
+def _without_gemms(model):
+    """The quantizer passes over a Gemm."""
+    stored, nodes = {tensor.name: tensor for tensor in model.graph.initializer}, []
+    for node in model.graph.node:
+        if node.op_type != "Gemm":
+            nodes.append(node)
+            continue
+        (x, matrix, bias), product = node.input, f"{node.name}/product"
+        values = numpy_helper.to_array(stored[matrix])
+        stored[matrix].CopyFrom(numpy_helper.from_array(values.T, matrix))
+        nodes.append(helper.make_node("MatMul", [x, matrix], [product], node.name))
+        nodes.append(helper.make_node("Add", [product, bias], node.output))
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
+    return model
+
+
+def _dequantized(model, node):
+    import onnxruntime
+
+    stored = {t.name: t for t in model.graph.initializer if t.name in node.input}
+    if is_product := node.op_type == "MatMulNBits":
+        given, name = node.input[:2]
+        x = np.eye(helper.get_node_attr_value(node, "K"), dtype="f")
+    else:
+        name, given = node.input[:2]
+        x = np.arange(stored[name].dims[0])
+    inputs = [helper.make_tensor_value_info(given, helper.np_dtype_to_tensor_dtype(x.dtype), None)]
+    outputs = [helper.make_empty_tensor_value_info(node.output[0])]
+    graph = helper.make_graph([node], "one", inputs, outputs, stored.values())
+    alone = helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
+    (values,) = onnxruntime.InferenceSession(alone.SerializeToString()).run(None, {given: x})
+    return name.removesuffix("_Q4"), torch.tensor(values.T if is_product else values).contiguous()
+
+
+def edit_tensors(folder, change):
+    """`change` is given each name, from `visual.` on for the tower's. None drops a tensor."""
+    tensors = load_file(path := folder / "model.safetensors")
+    changed = {name: change(name.removeprefix("model."), x.clone()) for name, x in tensors.items()}
+    save_file({name: x for name, x in changed.items() if x is not None}, path)
