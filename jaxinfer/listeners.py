@@ -43,7 +43,8 @@ class WhisperListener(Listener):
         self.plan, self.description = deployment.plan, deployment.plan.describe()
         self.close = weakref.finalize(self, deployment.close)
         try:
-            assert isinstance(model := self.plan.model, Whisper)
+            model = self.plan.model
+            assert isinstance(model, Whisper)
             self.engine = engine = deployment.start()
             self._start(WhisperRecognizer(engine, self.tokenizer, model.config, settings), bundle)
         except BaseException:

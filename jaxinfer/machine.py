@@ -79,6 +79,11 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+def host_and_port(listener: socket.socket, host: str) -> str:
+    """As in a URL."""
+    return f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+
+
 def cpu_name() -> str:
     return _field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
 

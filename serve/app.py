@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -10,14 +11,14 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Route, WebSocketRoute
 
 from jaxinfer.serve import adapters, info
 from jaxinfer.serve.anthropic import messages
 from jaxinfer.serve.call import Endpoint, Handler
 from jaxinfer.serve.errors import Failure
 from jaxinfer.serve.middleware import RequestIds, RequireKey
-from jaxinfer.serve.openai import chat, completions, responses
+from jaxinfer.serve.openai import audio, chat, completions, realtime, responses
 from jaxinfer.serve.service import Service
 from jaxinfer.serve.stats import log_throughput
 
@@ -38,6 +39,8 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/v1/responses/{id}", responses.retrieve),
     ("DELETE", "/v1/responses/{id}", responses.delete),
     ("GET", "/v1/responses/{id}/input_items", responses.input_items),
+    ("POST", "/v1/audio/transcriptions", audio.transcribe),
+    ("POST", "/v1/audio/translations", audio.translate),
     ("POST", "/v1/messages", messages.create),
     ("POST", "/v1/messages/count_tokens", messages.count_tokens),
 ]
@@ -53,7 +56,7 @@ def create_app(service: Service) -> Starlette:
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         stats = asyncio.create_task(
-            log_throughput(service.pipeline.engine, service.journal, interval)
+            log_throughput(service.loaded.engine, service.journal, interval)
         )
         yield
         stats.cancel()
@@ -71,10 +74,9 @@ def create_app(service: Service) -> Starlette:
         )
     if server.api_key:
         middleware.append(Middleware(RequireKey, service=service))
+    routes = [Route(path, Endpoint(service, handler), methods=[m]) for m, path, handler in ROUTES]
     return Starlette(
-        routes=[
-            Route(path, Endpoint(service, handler), methods=[m]) for m, path, handler in ROUTES
-        ],
+        routes=[*routes, WebSocketRoute("/v1/realtime", partial(realtime.serve, service))],
         middleware=middleware,
         exception_handlers={HTTPException: _no_route},
         lifespan=lifespan,

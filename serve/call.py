@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from starlette.datastructures import FormData, UploadFile
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -17,8 +18,8 @@ from jaxinfer.errors import Error
 from jaxinfer.exchange import Exchange
 from jaxinfer.reply import Update
 from jaxinfer.results import Completion, Delta
-from jaxinfer.serve.bodies import Fields, read_json
-from jaxinfer.serve.errors import Failure, Refused
+from jaxinfer.serve.bodies import Fields, check_origin, read_form, read_json
+from jaxinfer.serve.errors import Failure
 from jaxinfer.serve.service import Service
 from jaxinfer.serve.wire import EventStream
 from jaxinfer.text.prompts import Prompt
@@ -31,6 +32,7 @@ class Call:
         self.service, self.request, self._cleanup = service, request, cleanup
         self.exchanges: list[Exchange] = []
         self.completions: list[Completion] = []  # as they end
+        self.heard: float | None = None  # seconds of audio
         self.failure: Failure | None = None
         self.began, self.first_delta = time.perf_counter(), 0.0
         self._updates = asyncio.Queue[tuple[int, Update | ClientDisconnect]]()
@@ -44,6 +46,14 @@ class Call:
     async def read(self) -> Fields:
         return await read_json(self.request, self.service.settings.server.max_request_size)
 
+    async def read_form(self) -> FormData:
+        check_origin(self.request.headers, self.service.settings.server)
+        form = await read_form(self.request, self.service.settings.server.max_request_size)
+        for _, part in form.multi_items():
+            if isinstance(part, UploadFile):
+                self._cleanup.callback(part.file.close)
+        return form
+
     async def tokenize(self, prompt: Prompt, options: Fields) -> list[int]:
         self._work.callback(self.service.admit())
         return await asyncio.to_thread(self.service.pipeline.tokenize, prompt, self._fit(options))
@@ -55,24 +65,25 @@ class Call:
         self._cleanup.callback(asyncio.create_task(self._watch_client()).cancel)
         adapter = None if self.model == self.service.model_id else self.model
         prepare = partial(pipeline.prepare, given=self._fit(options) | {"adapter": adapter})
-        patience = self.service.settings.engine.pending_timeout / 1000
-        try:
-            async with asyncio.timeout(patience or None):
-                for prompt in prompts:
-                    self.exchanges.append(await asyncio.to_thread(prepare, prompt))
-                    if self._has_left:
-                        raise ClientDisconnect
-                self._replies = sum(len(exchange.replies) for exchange in self.exchanges)
-                for index, exchange in enumerate(self.exchanges):
-                    sink = partial(loop.call_soon_threadsafe, partial(self._receive, index))
-                    self._work.callback(exchange.start(pipeline.engine, sink))
-                _, started = await self._next()
-        except TimeoutError:
-            message = f"the request waited for {patience:g} s, which is engine.pending_timeout"
-            raise Refused(503, "request_queue_timeout", message) from None
+        async with self.service.pending():
+            for prompt in prompts:
+                self.exchanges.append(await asyncio.to_thread(prepare, prompt))
+                if self._has_left:
+                    raise ClientDisconnect
+            self._replies = sum(len(exchange.replies) for exchange in self.exchanges)
+            for index, exchange in enumerate(self.exchanges):
+                sink = partial(loop.call_soon_threadsafe, partial(self._receive, index))
+                self._work.callback(exchange.start(pipeline.engine, sink))
+            _, started = await self._next()
         tokens = sum(len(exchange.prompt) for exchange in self.exchanges)
         self.cached_tokens = started.cached_tokens if isinstance(started, Started) else 0
         self.note("request_start", prompt_tokens=tokens, cached_tokens=self.cached_tokens)
+
+    async def start_hearing(self) -> None:
+        """Returns when it is this request's turn to transcribe. It has that until it ends."""
+        await self.service.take_turn(self._cleanup)
+        self.heard = 0.0
+        self.note("request_start")
 
     async def updates(self) -> AsyncIterator[tuple[int, Delta | Completion]]:
         """Each with the index of its prompt. What a slow client has not read waits here as text."""
@@ -174,6 +185,7 @@ class Endpoint:
             metrics.time_reply(completion)
         if call.first_delta:
             metrics.first_token.observe(call.first_delta - call.began)
+        metrics.audio.inc(call.heard or 0)
         if failure := call.failure:
             event = (
                 "request_error"
@@ -192,3 +204,5 @@ class Endpoint:
                 finish_reasons=reasons,
                 seconds=seconds,
             )
+        elif call.heard is not None:
+            call.note("request_done", audio_seconds=call.heard, seconds=seconds)

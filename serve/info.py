@@ -14,6 +14,8 @@ import prometheus_client
 from starlette.responses import HTMLResponse, Response
 
 from jaxinfer.errors import RequestError
+from jaxinfer.loaded import Loaded
+from jaxinfer.pipeline import Pipeline
 from jaxinfer.serve.bodies import convert
 from jaxinfer.serve.call import Call
 from jaxinfer.serve.openai.chat import read_conversation
@@ -22,7 +24,7 @@ from jaxinfer.serve.wire import json_response
 
 
 async def health(call: Call) -> Response:
-    if call.service.pipeline.engine.stopped:  # the reason is in the log, as this route has no key
+    if call.service.loaded.stopped:  # the reason is in the log, as this route has no key
         return json_response({"status": "failed"}, 503)
     return json_response({"status": "ok"})
 
@@ -43,9 +45,14 @@ def _card(service: Service, id: str) -> dict[str, Any]:
         "display_name": id,
         "created_at": datetime.fromtimestamp(service.started, UTC),
         "lifecycle": "active",
-        "max_model_len": service.pipeline.plan.max_context,
-        "input_modalities": ["text", *["image", "video"] * service.settings.model.vision],
-    }
+    } | _abilities(service.loaded)
+
+
+def _abilities(loaded: Loaded) -> dict[str, Any]:
+    if not isinstance(loaded, Pipeline):
+        return {"input_modalities": ["audio"]}
+    modalities = ["text", *["image", "video"] * loaded.settings.model.vision]
+    return {"max_model_len": loaded.plan.max_context, "input_modalities": modalities}
 
 
 async def models(call: Call) -> Response:

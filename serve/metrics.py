@@ -41,9 +41,10 @@ class _EngineFigures(Collector):
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine | None) -> None:
         self.registry = registry = CollectorRegistry()
-        registry.register(_EngineFigures(engine))
+        if engine:
+            registry.register(_EngineFigures(engine))
         ProcessCollector(registry=registry)
 
         def seconds(name: str, help: str) -> Histogram:
@@ -54,6 +55,7 @@ class Metrics:
         )
         self._queue = seconds("queue", "How long a reply waited for the engine")
         self._per_token = seconds("time_per_token", "A reply's mean time between tokens")
+        self.audio = Counter("jaxinfer_audio_seconds", "Audio transcribed", registry=registry)
         labels = ["route", "status"]
         self._requests = Counter(
             "jaxinfer_requests", "Requests answered", labels, registry=registry

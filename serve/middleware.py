@@ -11,6 +11,7 @@ from jaxinfer.serve.service import Service
 from jaxinfer.serve.wire import new_id
 
 _OPEN_PATHS = ("/", "/health")  # the chat page is static, and asks for the key itself
+_KEY_PROTOCOL = "openai-insecure-api-key."
 
 
 class RequestIds:
@@ -20,22 +21,22 @@ class RequestIds:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         offered = Headers(scope=scope).get("x-request-id", "")
         id = offered if re.fullmatch(r"[A-Za-z0-9_.:-]{1,128}", offered) else new_id("req_")
 
         async def send_with_id(message: Message) -> None:
-            if message["type"] == "http.response.start":
+            if message["type"].endswith(("http.response.start", "websocket.accept")):
                 ours = [(name, id.encode()) for name in (b"x-request-id", b"request-id")]
-                message = {**message, "headers": [*message["headers"], *ours]}
+                message = {**message, "headers": [*message.get("headers", ()), *ours]}
             await send(message)
 
         await self._app({**scope, "request_id": id}, receive, send_with_id)
 
 
 class RequireKey:
-    """The key comes as a Bearer token or in `x-api-key`."""
+    """The key is a Bearer token, in `x-api-key`, or in a WebSocket's subprotocol, as OpenAI's."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service, self._key = app, service, service.settings.server.api_key.encode()
@@ -54,4 +55,6 @@ class RequireKey:
         headers = dict(scope["headers"])
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         offered = [token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
+        protocols = (name.partition(_KEY_PROTOCOL) for name in scope.get("subprotocols", ()))
+        offered += [key.encode() for before, _, key in protocols if not before][:1]
         return any(hmac.compare_digest(key.strip(), self._key) for key in offered)

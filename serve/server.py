@@ -10,7 +10,9 @@ import uvicorn
 from jaxinfer.config import Settings
 from jaxinfer.config.loading import shown_values
 from jaxinfer.errors import RequestError
-from jaxinfer.machine import listen
+from jaxinfer.loaded import Loaded
+from jaxinfer.loading import load_model
+from jaxinfer.machine import host_and_port, listen
 from jaxinfer.pipeline import Pipeline
 from jaxinfer.serve.app import create_app
 from jaxinfer.serve.journal import Journal
@@ -31,10 +33,13 @@ class _Server(uvicorn.Server):
             create_app(service),
             log_level="warning",
             access_log=False,
-            ws="none",
+            ws="websockets-sansio",
+            ws_max_size=service.settings.server.max_request_size,
+            ws_ping_timeout=None,  # a pong may wait behind audio that is still being transcribed
+            ws_per_message_deflate=False,
         )
         super().__init__(config)
-        self._pipeline = service.pipeline
+        self._loaded = service.loaded
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if not self.should_exit:
@@ -47,7 +52,7 @@ class _Server(uvicorn.Server):
 
     def _give_up(self, loop: asyncio.AbstractEventLoop) -> None:
         """Clients have a second to read their errors. One that is stalled must not keep us."""
-        closing = loop.run_in_executor(None, self._pipeline.close)
+        closing = loop.run_in_executor(None, self._loaded.close)
         closing.add_done_callback(lambda _: loop.call_later(1, self._hang_up))
 
     def _hang_up(self) -> None:
@@ -58,23 +63,31 @@ class _Server(uvicorn.Server):
 def serve(settings: Settings) -> None:
     """Listens before the model loads, so that a busy port is reported at once. Clients wait."""
     with listen(settings.server.host, settings.server.port) as listener:
-        host, port = listener.getsockname()[:2]
+        host = listener.getsockname()[0]
         if not settings.server.api_key and not ipaddress.ip_address(host).is_loopback:
             log.warning("Anyone who can reach %s may use the model: set server.api_key", host)
         journal = Journal(settings.logging.request_jsonl)
         journal.write("startup_config", settings=shown_values(settings))
-        pipeline = Pipeline(settings, compile_all=True)
+        loaded = load_model(settings, compile_all=True)
         try:
-            _prepare_text(pipeline)
-            service, url = (
-                Service(pipeline, journal),
-                f"http://{f'[{host}]' if ':' in host else host}:{port}",
-            )
+            if isinstance(loaded, Pipeline):
+                _prepare_text(loaded)
+            else:
+                _prepare_speech(loaded)
+            service, url = Service(loaded, journal), f"http://{host_and_port(listener, host)}"
             journal.write("server_start", url=url, model=service.model_id)
             log.info("Ready at %s/v1", url)
             _Server(service).run([listener])
         finally:
-            pipeline.close()
+            loaded.close()
+
+
+def _prepare_speech(loaded: Loaded) -> None:
+    warm_up(loaded.tokenizer)
+    try:
+        loaded.transcriber.detector()
+    except RequestError as error:
+        log.info("Requests cannot ask for voice detection: %s", error)
 
 
 def _prepare_text(pipeline: Pipeline) -> None:

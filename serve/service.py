@@ -1,33 +1,43 @@
 """What all of a server's requests share."""
 
+import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
 
 from jaxinfer.errors import ConfigError
+from jaxinfer.loaded import Loaded
+from jaxinfer.loading import for_text
 from jaxinfer.pipeline import Pipeline
 from jaxinfer.serve.errors import Refused
 from jaxinfer.serve.journal import Journal
 from jaxinfer.serve.metrics import Metrics
 from jaxinfer.serve.openai.store import ResponseStore
+from jaxinfer.serve.turns import Turns
 
 
 class Service:
     """Only the event loop's thread uses it."""
 
-    def __init__(self, pipeline: Pipeline, journal: Journal) -> None:
-        self.pipeline, self.journal = pipeline, journal
-        self.settings = pipeline.settings
-        self.model_id = self.settings.server.model_id or pipeline.plan.bundle.info.name
+    def __init__(self, loaded: Loaded, journal: Journal) -> None:
+        self.loaded, self.journal, self.settings = loaded, journal, loaded.settings
+        self.model_id = self.settings.server.model_id or loaded.name
         self.started = int(time.time())
-        self.metrics = Metrics(pipeline.engine)
+        self.metrics = Metrics(loaded.engine)
+        self._running = self.settings.engine.max_concurrency * self.settings.distributed.parallel.dp
+        self.turns = Turns(self._running)
         self.responses = ResponseStore(self.settings.server.responses)
         self._outstanding: set[object] = set()
         if self.model_id in self.settings.adapters:
             raise ConfigError(f"the adapter {self.model_id!r} has the model's own name")
 
     @property
+    def pipeline(self) -> Pipeline:
+        return for_text(self.loaded)
+
+    @property
     def model_ids(self) -> list[str]:
-        return [self.model_id, *self.pipeline.engine.adapters.loaded]
+        return [self.model_id, *self.loaded.adapters]
 
     def check_model(self, name: object) -> str:
         """The id of the model, or of the adapter, that a request's `model` field asks for."""
@@ -40,11 +50,27 @@ class Service:
     def admit(self) -> Callable[[], None]:
         """Takes a place among the running and waiting. Gives a function that returns it."""
         engine, ticket = self.settings.engine, object()
-        running = engine.max_concurrency * self.settings.distributed.parallel.dp
-        if len(self._outstanding) >= running + engine.max_pending_requests:
+        if len(self._outstanding) >= self._running + engine.max_pending_requests:
             message = (
                 f"the queue is full: engine.max_pending_requests is {engine.max_pending_requests}"
             )
             raise Refused(429, "server_overloaded", message)
         self._outstanding.add(ticket)
         return lambda: self._outstanding.discard(ticket)
+
+    async def take_turn(self, held: ExitStack) -> None:
+        """For a transcription."""
+        held.callback(self.admit())
+        async with self.pending():
+            held.callback(await self.turns.take())
+
+    @asynccontextmanager
+    async def pending(self) -> AsyncIterator[None]:
+        """Around the wait for a request to start."""
+        patience = self.settings.engine.pending_timeout / 1000
+        try:
+            async with asyncio.timeout(patience or None):
+                yield
+        except TimeoutError:
+            message = f"the request waited for {patience:g} s, which is engine.pending_timeout"
+            raise Refused(503, "request_queue_timeout", message) from None

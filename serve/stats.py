@@ -17,9 +17,9 @@ _LINE = (
 _DRAFTS = ", %(accepted_percent).0f%% of drafts accepted"
 
 
-async def log_throughput(engine: Engine, journal: Journal, interval: float) -> None:
+async def log_throughput(engine: Engine | None, journal: Journal, interval: float) -> None:
     """A line for each interval, in seconds, in which the engine worked. 0 logs nothing."""
-    while interval:
+    while engine and interval:
         before, began = engine.counters, time.perf_counter()
         await asyncio.sleep(interval)
         now, usage, elapsed = engine.counters, engine.usage, time.perf_counter() - began

@@ -6,7 +6,18 @@ from collections.abc import Sequence
 
 import typer
 
-from jaxinfer.cli import bench, cache, chat, compile, inspect, models, perplexity, run, worker
+from jaxinfer.cli import (
+    bench,
+    cache,
+    chat,
+    compile,
+    inspect,
+    models,
+    perplexity,
+    run,
+    transcribe,
+    worker,
+)
 from jaxinfer.errors import EngineError, Error
 
 app = typer.Typer(
@@ -20,6 +31,7 @@ for command in (
     models.serve,
     run.run,
     chat.chat,
+    transcribe.transcribe,
     models.convert,
     inspect.inspect,
     compile.compile,

@@ -6,15 +6,17 @@ from typing import Annotated
 
 import typer
 
-from jaxinfer.assembly import plan_for
+from jaxinfer.assembly import acoustic_plan_for, is_acoustic, plan_for
 from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
 from jaxinfer.cluster.topology import topology_of
 from jaxinfer.config.values import format_bytes
 from jaxinfer.deployment import Deployment, devices_for, needs_workers
-from jaxinfer.device import describe_target
-from jaxinfer.runtime.encoder import VisionPrograms
+from jaxinfer.device import Device, describe_target
+from jaxinfer.runtime.acoustic_runner import AcousticPrograms
+from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
-from jaxinfer.runtime.speculative_programs import SpeculativePrograms
+from jaxinfer.runtime.runner import companions
+from jaxinfer.sources import open_model
 
 
 def compile(
@@ -33,13 +35,20 @@ def compile(
         print(f"The workers have compiled and loaded it in {time.perf_counter() - began:.1f} s")
         return
     devices = [describe_target(target, topology.ranks.count)] if target else devices_for(topology)
-    plan, began = plan_for(settings, device=devices[0]), time.perf_counter()
+    bundle, began = open_model(settings.model), time.perf_counter()
+    if is_acoustic(bundle):
+        AcousticPrograms(acoustic := acoustic_plan_for(settings, bundle, devices[0])).prepare()
+        print(acoustic.describe())
+    else:
+        _compile_buckets(plan_for(settings, bundle, devices[0]), devices)
+    print(f"Compiled in {time.perf_counter() - began:.1f} s")
+
+
+def _compile_buckets(plan: Plan, devices: list[Device]) -> None:
     for device in devices:
         programs = Programs(replace(plan, device=device))
-        programs.prepare()
-        SpeculativePrograms(programs).prepare()
-        if plan.sight:
-            VisionPrograms(programs.plan).prepare()
+        for compiler in filter(None, (programs, *companions(programs))):
+            compiler.prepare()
     print(plan.describe())
     for bucket in plan.buckets.generating():
         print(f"  {bucket!s:<14} {format_bytes(programs.workspace_bytes(bucket)):>10} of workspace")
@@ -47,4 +56,3 @@ def compile(
         f"{format_bytes(plan.device.memory)} of memory has room for "
         f"{plan.fitting_tokens} tokens of KV"
     )
-    print(f"Compiled in {time.perf_counter() - began:.1f} s")

@@ -8,7 +8,7 @@ import msgspec
 import typer
 
 from jaxinfer import converters
-from jaxinfer.assembly import plan_for
+from jaxinfer.assembly import acoustic_plan_for, is_acoustic, plan_for
 from jaxinfer.checkpoint import Bundle
 from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
 from jaxinfer.config import Settings
@@ -56,6 +56,8 @@ def _verdict(settings: Settings) -> dict[str, Any]:
     try:
         bundle = converters.read_model(settings.model)
         facts |= _described(bundle)
+        if is_acoustic(bundle):
+            return facts | {"runs": True, "verdict": acoustic_plan_for(settings, bundle).describe()}
         plan = plan_for(settings, bundle)
         stop_tokens(
             settings, PromptEncoder(bundle, settings.model, plan.model.vocabulary, plan.max_context)

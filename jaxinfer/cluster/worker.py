@@ -89,7 +89,7 @@ class Worker:
             with_drafter(open_model(model), self._settings)
             checkpoints = facts.of_checkpoints(self._settings)
         with machine.listen(host, 0) as probe:
-            address = f"{f'[{host}]' if ':' in host else host}:{probe.getsockname()[1]}"
+            address = machine.host_and_port(probe, host)
         return m.Opened(checkpoints, machine.identity(), address)
 
     def _join(self, join: m.Join) -> Device:

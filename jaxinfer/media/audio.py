@@ -29,8 +29,8 @@ _LOUDEST = 1e3
 class Resampler:
     """For samples as a program has them: arrays, or the bytes of 16-bit little-endian mono."""
 
-    def __init__(self, rate: int) -> None:
-        self.rate, self._odd_byte = rate, b""
+    def __init__(self, rate: int | None) -> None:
+        self.rate, self._odd_byte = rate or RATE, b""
         self._inner = av.AudioResampler("flt", "mono", RATE)
 
     def feed(self, chunk: Any) -> Iterator[Samples]:
@@ -58,10 +58,9 @@ def _checked(chunk: Any) -> NDArray[Any]:
         array = np.asarray(chunk)
     except (ValueError, TypeError):
         array = np.asarray(None)
-    if (
-        array.dtype.kind != "f"
-        and array.dtype.str not in ("<i2", ">i2")
-        or array.ndim not in (1, 2)
+    if (array.dtype.kind != "f" and array.dtype.str not in ("<i2", ">i2")) or array.ndim not in (
+        1,
+        2,
     ):
         raise MediaError("samples must be an array of floats or of int16, with one axis or two")
     if array.ndim == 2 and 0 < len(array) <= 2 < array.shape[1]:
@@ -80,7 +79,7 @@ def _mono(array: NDArray[Any]) -> Samples:
 
 
 def resampled(chunks: Iterable[Any], rate: int | None) -> Iterator[Samples]:
-    resampler = Resampler(rate or RATE)
+    resampler = Resampler(rate)
     for chunk in chunks:
         yield from resampler.feed(chunk)
     yield from resampler.finish()

@@ -1,6 +1,7 @@
 """Silero's detector of speech, for 16 kHz audio."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,7 @@ _CHANNELS, _STRIDES = (_FFT // 2 + 1, 128, 64, 64, 128), (1, 2, 2, 1)
 class Silero(nnx.Module):
     def __init__(self) -> None:
         self.stft = Linear(("kernel", _FFT), ("channels", _FFT + 2))
-        sizes = zip(_CHANNELS, _CHANNELS[1:], strict=False)
+        sizes = pairwise(_CHANNELS)
         maps = [Linear(("kernel", 3 * a), ("channels", b), bias=True) for a, b in sizes]
         self.convolutions, self.lstm = nnx.List(maps), LSTM(STATE[1])
         self.head = Linear(("kernel", STATE[1]), ("speech", 1), bias=True)

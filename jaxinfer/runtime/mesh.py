@@ -44,7 +44,7 @@ class Mesh:
         return ShapeDtypeStruct(self._whole(x.shape), x.dtype, sharding=self._own)
 
     def _whole(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return shape[0] * self._count, *shape[1:]
+        return shape if self._count == 1 else (shape[0] * self._count, *shape[1:])
 
     def greet(self) -> None:
         """Connects the ranks, which they would otherwise first try in a user's request."""

@@ -1,19 +1,22 @@
-"""Segments as the cues of SRT and WebVTT files."""
+"""A transcript as an SRT or a WebVTT file, cue by cue."""
 
 import html
+from collections.abc import Iterable, Iterator
 
-from jaxinfer.speech.transcript import Segment
-
-VTT_HEADER = "WEBVTT\n\n"
-
-
-def srt_cue(number: int, segment: Segment) -> str:
-    """SRT has no escapes, so only its arrow is changed."""
-    return f"{number}\n{_span(segment, ',')}\n{_line(segment).replace('-->', '->')}\n\n"
+from jaxinfer.speech.transcript import Segment, Transcript
 
 
-def vtt_cue(segment: Segment) -> str:
-    return f"{_span(segment, '.')}\n{html.escape(_line(segment), quote=False)}\n\n"
+def _srt(pieces: Iterable[Transcript]) -> Iterator[str]:
+    """It has no escapes, so only its arrow is changed."""
+    for number, segment in enumerate((s for piece in pieces for s in piece.segments), 1):
+        yield f"{number}\n{_span(segment, ',')}\n{_line(segment).replace('-->', '->')}\n\n"
+
+
+def _vtt(pieces: Iterable[Transcript]) -> Iterator[str]:
+    for number, piece in enumerate(pieces):
+        yield "" if number else "WEBVTT\n\n"  # only once the sound has proved readable
+        for segment in piece.segments:
+            yield f"{_span(segment, '.')}\n{html.escape(_line(segment), quote=False)}\n\n"
 
 
 def _line(segment: Segment) -> str:
@@ -26,3 +29,6 @@ def _span(segment: Segment, point: str) -> str:
         return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{point}{milliseconds:03}"
 
     return f"{clock(segment.start)} --> {clock(segment.end)}"
+
+
+SUBTITLES = {"srt": _srt, "vtt": _vtt}

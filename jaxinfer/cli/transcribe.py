@@ -1,0 +1,59 @@
+"""`jaxinfer transcribe`: a sound's text on stdout, as it is heard."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from jaxinfer.cli.arguments import Model, Overrides, read_settings
+from jaxinfer.errors import ConfigError
+from jaxinfer.loading import load_model
+from jaxinfer.speech.subtitles import SUBTITLES
+from jaxinfer.speech.transcript import Transcript, joined
+
+
+def transcribe(
+    model: Model,
+    file: Annotated[str, Argument(help="An audio or video file. - reads it from stdin.")],
+    format: Annotated[
+        Literal["text", "json", "srt", "vtt"], Option(case_sensitive=False, help="What to print.")
+    ] = "text",
+    language: Annotated[str | None, Option(help="A code such as en, or auto.")] = None,
+    translate: Annotated[bool, Option("--translate", help="Write it in English.")] = False,
+    words: Annotated[bool, Option("--words", help="With json, time each word.")] = False,
+    prompt: Annotated[str, Option(help="Text that came before, such as names to spell.")] = "",
+    temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
+    num_beams: int | None = None,
+    vad: Annotated[bool | None, Option(help="Skip all that is not speech.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Transcribe a recording."""
+    if words and format != "json":
+        raise ConfigError("--words needs --format json")
+    flags = {
+        "speech.language": language,
+        "speech.vad.enabled": vad,
+        "generation.sampling.temperature": temperature,
+        "generation.search.num_beams": num_beams,
+    }
+    options = {
+        "task": "translate" if translate else "transcribe",
+        "timestamps": "word" if words else "none" if format == "text" else "segment",
+        "prompt": prompt,
+    }
+    loaded = load_model(read_settings(model, overrides, flags), compile_all=False)
+    pieces = loaded.transcriber.of_whole(sys.stdin.buffer if file == "-" else file, options)
+    for text in {"text": _text, "json": _json, **SUBTITLES}[format](pieces):
+        print(text, end="", flush=True)
+
+
+def _text(pieces: Iterable[Transcript]) -> Iterator[str]:
+    yield from (piece.text for piece in pieces)
+    yield "\n"
+
+
+def _json(pieces: Iterable[Transcript]) -> Iterator[str]:
+    yield json.dumps(asdict(joined(pieces)), ensure_ascii=False) + "\n"

@@ -1,0 +1,133 @@
+"""The transcription sessions of OpenAI's Realtime protocol: from a client's events to ours."""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from jaxinfer.config.speech_options import HIGHEST_RATE, LOWEST_RATE, SpeechOptions
+from jaxinfer.errors import RequestError
+from jaxinfer.media.audio import RATE, Resampler, Samples
+from jaxinfer.serve.bodies import Fields, convert, refuse_unsupported
+from jaxinfer.serve.openai.audio import ServerVad
+from jaxinfer.serve.service import Service
+from jaxinfer.serve.wire import new_id
+from jaxinfer.speech.transcript import Transcript
+
+_ITEM = "conversation.item.input_audio_transcription"
+_TUNING = "threshold", "prefix_padding_ms", "silence_duration_ms"
+
+
+class _Format(msgspec.Struct):
+    type: Literal["audio/pcm"] = "audio/pcm"
+    rate: Annotated[int, msgspec.Meta(ge=LOWEST_RATE, le=HIGHEST_RATE)] = 24_000
+
+
+class _Input(msgspec.Struct):
+    format: _Format | None = None
+    transcription: Fields | None = None
+    turn_detection: ServerVad | msgspec.UnsetType | None = msgspec.UNSET
+    noise_reduction: None = None
+
+
+class _Audio(msgspec.Struct):
+    input: _Input
+
+
+class _Session(msgspec.Struct):
+    type: Literal["transcription"]
+    audio: _Audio = msgspec.field(default_factory=lambda: _Audio(_Input()))
+    include: tuple[()] | None = None
+
+
+class Live:
+    """An item is an utterance. It ends at a commit, or with turn detection at a pause."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._transcriber = service, service.loaded.transcriber
+        self._id, self._given = new_id("sess_"), Fields(sample_rate=_Format().rate)
+        self._previous: str | None = None
+        self.heard = 0.0  # seconds
+        self._restart(self._transcriber.options(self._given))
+
+    def describe(self, kind: str) -> Fields:
+        options = self._options
+        detection = {"type": "server_vad"} | {name: getattr(options, name) for name in _TUNING}
+        said = {name: getattr(options, name) for name in ("language", "prompt")}
+        heard = {
+            "format": {"type": "audio/pcm", "rate": options.sample_rate},
+            "transcription": {"model": self._service.model_id} | said,
+            "turn_detection": detection if options.vad else None,
+        }
+        session = {"id": self._id, "type": "transcription", "audio": {"input": heard}}
+        return {"type": kind, "session": session}
+
+    def answer(self, event: Fields) -> Iterator[Fields]:
+        match event.get("type"):
+            case "input_audio_buffer.append":
+                yield from self.hear(convert(event.get("audio"), bytes, "audio"))
+            case "input_audio_buffer.commit":
+                yield from self._commit()
+            case "input_audio_buffer.clear":
+                self._restart(self._options)
+                yield {"type": "input_audio_buffer.cleared"}
+            case "session.update":
+                yield from self._update(convert(event.get("session"), _Session, "session"))
+            case other:
+                raise RequestError(f"events of type {other!r:.100} are not supported")
+
+    def hear(self, pcm: bytes) -> Iterator[Fields]:
+        yield from self._feed(self._resampler.feed(pcm))
+
+    def _restart(self, options: SpeechOptions) -> None:
+        self._listening = self._transcriber.listen(options, is_live=True)
+        self._options, self._resampler = options, Resampler(options.sample_rate)
+        self._begin_item()
+
+    def _begin_item(self) -> None:
+        self._item, self._text, self._began = new_id("item_"), "", self.heard
+
+    def _update(self, session: _Session) -> Iterator[Fields]:
+        """Audio that came before it is transcribed as it began."""
+        wanted, given = session.audio.input, dict(self._given)
+        said = {name: x for name, x in (wanted.transcription or {}).items() if x is not None}
+        refuse_unsupported(said, {"keywords": [[]], "languages": [[]], "delay": []})
+        self._service.check_model(said.get("model"))
+        given |= {name: said[name] for name in ("language", "prompt") if name in said}
+        if wanted.format:
+            given["sample_rate"] = wanted.format.rate
+        if (vad := wanted.turn_detection) is not msgspec.UNSET:
+            given |= vad.options if vad else {"vad": False} | dict.fromkeys(_TUNING)
+        options = self._transcriber.options(given)
+        self._transcriber.listen(options, is_live=True)  # which may refuse them
+        if self.heard > self._began:
+            yield from self._commit()
+        self._given = given
+        self._restart(options)
+        yield self.describe("session.updated")
+
+    def _commit(self) -> Iterator[Fields]:
+        yield from self._feed(self._resampler.finish())
+        self._resampler = Resampler(self._options.sample_rate)
+        yield from self._tell(self._listening.flush())
+        yield from self._tell([None])
+
+    def _feed(self, blocks: Iterable[Samples]) -> Iterator[Fields]:
+        for block in blocks:
+            self.heard += len(block) / RATE
+            yield from self._tell(self._listening.feed(block))
+
+    def _tell(self, pieces: Iterable[Transcript | None]) -> Iterator[Fields]:
+        for piece in pieces:
+            place: dict[str, Any] = {"item_id": self._item, "content_index": 0}
+            if piece is None:
+                link = {"item_id": self._item, "previous_item_id": self._previous}
+                yield {"type": "input_audio_buffer.committed"} | link
+                usage = {"type": "duration", "seconds": round(self.heard - self._began, 3)}
+                whole = {"transcript": self._text.strip(), "usage": usage}
+                yield {"type": f"{_ITEM}.completed"} | place | whole
+                self._previous = self._item
+                self._begin_item()
+            elif delta := piece.text if self._text else piece.text.lstrip():
+                self._text += delta
+                yield {"type": f"{_ITEM}.delta", "delta": delta} | place

@@ -1,0 +1,98 @@
+"""The WebSocket for live audio. While it is open, it counts as a running request."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
+
+import msgspec
+from starlette.types import Message
+from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
+
+from jaxinfer.errors import Error
+from jaxinfer.serve.bodies import Fields, check_origin, parse_json
+from jaxinfer.serve.errors import Failure, Refused
+from jaxinfer.serve.openai.live import Live
+from jaxinfer.serve.service import Service
+from jaxinfer.serve.wire import new_id
+
+log = logging.getLogger(__name__)
+
+IDLE_SECONDS = 300
+
+
+async def serve(service: Service, socket: WebSocket) -> None:
+    route, began, live = socket.scope["route"].path, time.perf_counter(), None
+    note = partial(service.journal.write, id=socket.scope["request_id"], route=route)
+    try:
+        with ExitStack() as held:
+            check_origin(socket.headers, service.settings.server)
+            service.check_model(socket.query_params.get("model"))
+            live = Live(service)
+            await service.take_turn(held)
+            await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
+            note("request_start")
+            with suppress(WebSocketDisconnect):
+                await _converse(service, socket, live)
+    except Exception as error:
+        failure = Failure.of(error)
+        if not isinstance(error, Error):
+            log.error("%s has failed", socket.scope["request_id"], exc_info=error)
+        status, is_open = failure.status, socket.application_state != WebSocketState.CONNECTING
+        note("request_error" if is_open else "request_rejected", status=status, code=failure.code)
+        await (_hang_up(socket, failure) if is_open else _refuse(socket, failure))
+    else:
+        status = 101
+        note("request_done", audio_seconds=live.heard, seconds=time.perf_counter() - began)
+    service.metrics.count_request(route, status)
+    service.metrics.audio.inc(live.heard if live else 0)
+
+
+async def _converse(service: Service, socket: WebSocket, live: Live) -> None:
+    """Messages are read only as fast as they are transcribed, which holds a fast sender back."""
+    await _send(socket, live.describe("session.created"))
+    while True:
+        try:
+            message = await asyncio.wait_for(socket.receive(), IDLE_SECONDS)
+        except TimeoutError:
+            raise Refused(408, "session_idle", f"nothing has come for {IDLE_SECONDS} s") from None
+        if message["type"] == "websocket.disconnect":
+            return
+        async for event in service.turns.each(_answers(live, message)):
+            await _send(socket, event)
+
+
+def _answers(live: Live, message: Message) -> Iterator[Fields]:
+    """A client's mistake leaves its session open."""
+    event = Fields()
+    try:
+        if (pcm := message.get("bytes")) is not None:
+            yield from live.hear(pcm)
+        else:
+            yield from live.answer(event := parse_json(message["text"].encode()))
+    except Error as error:
+        if (failure := Failure.of(error)).status >= 500:
+            raise
+        yield _error(failure, event.get("event_id"))
+
+
+def _error(failure: Failure, cause: object = None) -> Fields:
+    id = cause if isinstance(cause, str) else None
+    return {"type": "error", "error": failure.for_openai()["error"] | {"event_id": id}}
+
+
+async def _send(socket: WebSocket, event: Fields) -> None:
+    await socket.send_text(msgspec.json.encode(event | {"event_id": new_id("event_")}).decode())
+
+
+async def _refuse(socket: WebSocket, failure: Failure) -> None:
+    with suppress(OSError):
+        await socket.send_denial_response(failure.response(socket.scope["path"]))
+
+
+async def _hang_up(socket: WebSocket, failure: Failure) -> None:
+    with suppress(WebSocketDisconnect, RuntimeError):  # it may have left
+        await _send(socket, _error(failure))
+        await socket.close(1011 if failure.status >= 500 else 1000)
