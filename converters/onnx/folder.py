@@ -6,6 +6,7 @@ from pathlib import Path
 from jaxinfer.converters.onnx.file import file_beside
 from jaxinfer.converters.onnx.genai import GENAI_CONFIG, GenAI, read_genai_config
 from jaxinfer.converters.onnx.graph import Stage
+from jaxinfer.converters.onnx.hearing import Hearing
 from jaxinfer.errors import ModelError
 
 _OPTIMUM_NAMES = ("model.onnx", "decoder_model.onnx")
@@ -15,7 +16,7 @@ _OPTIMUM_NAMES = ("model.onnx", "decoder_model.onnx")
 class Folder:
     path: Path  # where the config and the tokenizer are
     stages: list[Stage]
-    genai: GenAI | None
+    genai: GenAI | Hearing | None
 
     @property
     def name(self) -> str:
@@ -29,6 +30,8 @@ def open_folder(path: Path, overlay: str | None) -> Folder:
     if (home / GENAI_CONFIG).exists():
         genai = read_genai_config(home / GENAI_CONFIG, overlay)
         if is_graph and path.name not in dict(genai.stages):
+            if isinstance(genai, Hearing):
+                raise ModelError(f"{path} is not among the graphs of the speech model in {home}")
             return Folder(home, [Stage(path)], genai)
         stages = [Stage(file_beside(home / GENAI_CONFIG, n), to) for n, to in genai.stages]
         return Folder(home, stages, genai)

@@ -1,9 +1,6 @@
 """onnxruntime-genai's genai_config.json, in our terms."""
 
-import json
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,12 +8,18 @@ import msgspec
 
 from jaxinfer.checkpoint import GenerationDefaults
 from jaxinfer.config.values import Count, Positive, Probability
-from jaxinfer.converters.files import read_json
+from jaxinfer.converters.onnx.hearing import SPEECH_TYPES, Hearing, read_hearing
+from jaxinfer.converters.onnx.keys import (
+    REQUIRED,
+    Keys,
+    read_keys,
+    search_settings,
+    session_settings,
+)
 from jaxinfer.errors import ModelError
 
 GENAI_CONFIG = "genai_config.json"
 
-_REQUIRED: Any = object()
 _OTHER_MODELS = ("encoder", "speech", "joiner")
 _TOKENS = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start"}
 
@@ -55,62 +58,29 @@ class GenAI:
     without_effect: list[str]
 
 
-@dataclass
-class _Keys:
-    """A JSON object that forgets each key once it is taken, so that the others can be listed."""
-
-    path: Path
-    left: dict[str, Any]
-    prefix: str = ""
-    sections: list["_Keys"] = field(default_factory=list)
-
-    def take(self, name: str, kind: Any, default: Any = None) -> Any:
-        if (value := self.left.pop(name, None)) is None:
-            if default is _REQUIRED:
-                raise ModelError(f"{self.path} lacks {self.prefix}{name}")
-            return default
-        try:
-            return msgspec.convert(value, kind, strict=False)  # provider options are all text
-        except msgspec.ValidationError as error:
-            raise ModelError(f"{self.path}: {self.prefix}{name} is not valid: {error}") from None
-
-    def section(self, name: str) -> "_Keys":
-        return self._inner(name, self.take(name, dict[str, Any], {}))
-
-    def named(self, name: str) -> Iterator[tuple[str, "_Keys"]]:
-        """A list of `{name: object}`. Objects of the same name are one."""
-        merged: dict[str, Any] = {}
-        for entry in self.take(name, list[dict[str, dict[str, Any]]], []):
-            merged = _overlaid(merged, entry)
-        return ((key, self._inner(f"{name}.{key}", table)) for key, table in merged.items())
-
-    def untaken(self) -> list[str]:
-        inner = (name for section in self.sections for name in section.untaken())
-        return [*(self.prefix + name for name in self.left), *inner]
-
-    def _inner(self, name: str, table: dict[str, Any]) -> "_Keys":
-        self.sections.append(_Keys(self.path, dict(table), f"{self.prefix}{name}."))
-        return self.sections[-1]
-
-
-def read_genai_config(path: Path, overlay: str | None) -> GenAI:
-    content = read_json(path)
-    with suppress(KeyError, TypeError, ValueError):  # an overlay's list adds to a single id too
-        content["model"]["eos_token_id"] = [int(content["model"]["eos_token_id"])]
-    root = _Keys(path, _overlaid(content, json.loads(overlay or "{}")))
+def read_genai_config(path: Path, overlay: str | None) -> GenAI | Hearing:
+    root = read_keys(path, overlay)
     model, search = root.section("model"), root.section("search")
+    if model.left.get("type") in SPEECH_TYPES:
+        return read_hearing(root, model, search)
+    decoder = model.section("decoder")
+    inputs, outputs = decoder.section("inputs"), decoder.section("outputs")
+    if "rnn_states" in outputs.left or model.left.get("type") == "marian-ssru":
+        raise ModelError(
+            f"{path} is of a Marian with a recurrent decoder (rnn_states), which is not supported: "
+            "transformers has no such model to check it against"
+        )
     if other := next((name for name in _OTHER_MODELS if name in model.left), None):
         raise ModelError(f"{path} has model.{other}, which is not supported")
-    decoder = model.section("decoder")
     sizes = {
-        "model_type": model.take("type", str, _REQUIRED),
-        "max_position_embeddings": model.take("context_length", Positive, _REQUIRED),
+        "model_type": model.take("type", str, REQUIRED),
+        "max_position_embeddings": model.take("context_length", Positive, REQUIRED),
         "vocab_size": model.take("vocab_size", Positive),
         "hidden_size": decoder.take("hidden_size", Positive),
-        "num_hidden_layers": decoder.take("num_hidden_layers", Positive, _REQUIRED),
+        "num_hidden_layers": decoder.take("num_hidden_layers", Positive, REQUIRED),
         "num_attention_heads": decoder.take("num_attention_heads", Positive),
-        "num_key_value_heads": decoder.take("num_key_value_heads", Positive, _REQUIRED),
-        "head_dim": decoder.take("head_size", Positive, _REQUIRED),
+        "num_key_value_heads": decoder.take("num_key_value_heads", Positive, REQUIRED),
+        "head_dim": decoder.take("head_size", Positive, REQUIRED),
     }
     (
         decoder.take("layer_types", list[str]),
@@ -123,11 +93,10 @@ def read_genai_config(path: Path, overlay: str | None) -> GenAI:
 
     stages, settings = _stages(decoder)
     settings |= (
-        _session(decoder) | _search_settings(search) | _engine(root.section("engine"), sizes)
+        session_settings(decoder) | search_settings(search) | _engine(root.section("engine"), sizes)
     )
-    inputs = decoder.section("inputs")
     embeddings = inputs.take("inputs_embeds", str, "inputs_embeds")
-    interface = _interface(inputs, decoder.section("outputs"))
+    interface = _interface(inputs, outputs)
     if "embedding" in model.left:
         stage, names = _embedding(model.section("embedding"), embeddings)
         stages, interface = [stage, *stages], replace(interface, **names)
@@ -144,38 +113,31 @@ def read_genai_config(path: Path, overlay: str | None) -> GenAI:
     )
 
 
-def _overlaid(base: Any, overlay: Any) -> Any:
-    """As in onnxruntime-genai: objects merge, lists grow, and all else is replaced."""
-    if isinstance(base, dict) and isinstance(overlay, dict):
-        return base | {key: _overlaid(base.get(key), value) for key, value in overlay.items()}
-    return base + overlay if isinstance(base, list) and isinstance(overlay, list) else overlay
-
-
-def _stages(decoder: _Keys) -> tuple[list[Any], dict[str, Any]]:
+def _stages(decoder: Keys) -> tuple[list[Any], dict[str, Any]]:
     """Those that a prompt goes through make up the whole model. Also gives their settings."""
     stages, settings = [], dict[str, Any]()
     for _, stage in decoder.named("pipeline"):
-        settings |= _session(stage)
+        settings |= session_settings(stage)
         stage.take("inputs", list[str]), stage.take("outputs", list[str])  # as its graph says
-        name = stage.take("filename", str, _REQUIRED)
+        name = stage.take("filename", str, REQUIRED)
         forwarded = stage.take("output_names_forwarder", dict[str, str], {})
         if stage.take("run_on_prompt", bool, True):
             stages.append((name, forwarded))
-    return stages or [(decoder.take("filename", str, _REQUIRED), {})], settings
+    return stages or [(decoder.take("filename", str, REQUIRED), {})], settings
 
 
-def _embedding(keys: _Keys, decoder_input: str) -> tuple[Any, dict[str, Any]]:
+def _embedding(keys: Keys, decoder_input: str) -> tuple[Any, dict[str, Any]]:
     """A first stage, and what it calls its inputs."""
     inputs, output = keys.section("inputs"), keys.section("outputs")
     forwarded = {output.take("inputs_embeds", str, "inputs_embeds"): decoder_input}
     names = {name: inputs.take(name, str, name) for name in ("input_ids", "image_features")}
-    return (keys.take("filename", str, _REQUIRED), forwarded), names
+    return (keys.take("filename", str, REQUIRED), forwarded), names
 
 
-def _seeing(model: _Keys) -> Seeing:
+def _seeing(model: Keys) -> Seeing:
     vision, files = model.section("vision"), []
     for _, stage in vision.named("pipeline"):
-        files.append(stage.take("filename", str, _REQUIRED))
+        files.append(stage.take("filename", str, REQUIRED))
         stage.take("inputs", list[str]), stage.take("outputs", list[str])  # as its graph says
     vision.take("inputs", dict[str, str]), vision.take("outputs", dict[str, str])
     kinds = {"spatial_merge_size": int, "patch_size": int, "tokens_per_second": float}
@@ -185,15 +147,15 @@ def _seeing(model: _Keys) -> Seeing:
         fields["window_size"] = vision.take("window_size", int) or usual
     ids = {f"<|{token}|>": model.take(f"{name}_token_id", int) for name, token in _TOKENS.items()}
     return Seeing(
-        files or [vision.take("filename", str, _REQUIRED)],
+        files or [vision.take("filename", str, REQUIRED)],
         vision.take("config_filename", str, "processor_config.json"),
         {name: value for name, value in fields.items() if value},
         {spelling: number for spelling, number in ids.items() if number},
     )
 
 
-def _interface(inputs: _Keys, outputs: _Keys) -> Interface:
-    def caches(keys: _Keys, kind: str, defaults: tuple[str, ...]) -> tuple[str, ...]:
+def _interface(inputs: Keys, outputs: Keys) -> Interface:
+    def caches(keys: Keys, kind: str, defaults: tuple[str, ...]) -> tuple[str, ...]:
         if combined := keys.take(f"{kind}_names", str):
             return (combined,)
         halves = zip(("key", "value"), defaults, strict=True)
@@ -213,7 +175,7 @@ def _interface(inputs: _Keys, outputs: _Keys) -> Interface:
     )
 
 
-def _generation(search: _Keys, ends: list[int], context: int) -> GenerationDefaults:
+def _generation(search: Keys, ends: list[int], context: int) -> GenerationDefaults:
     top_k, top_p = search.take("top_k", Count, 50), search.take("top_p", Probability) or 1.0
     temperature = search.take("temperature", Annotated[float, msgspec.Meta(ge=0)], 1.0)
     samples = search.take("do_sample", bool, False)
@@ -233,32 +195,7 @@ def _generation(search: _Keys, ends: list[int], context: int) -> GenerationDefau
     )
 
 
-def _search_settings(search: _Keys) -> dict[str, Any]:
-    kinds: dict[str, type] = {"num_beams": int, "num_return_sequences": int}
-    kinds |= {"length_penalty": float, "early_stopping": bool}
-    beams = {name: search.take(name, kind) for name, kind in kinds.items()}
-    settings = {}
-    if (beams["num_beams"] or 1) > 1 or (beams["num_return_sequences"] or 1) > 1:
-        settings = {f"generation.search.{n}": v for n, v in beams.items() if v is not None}
-    if (seed := search.take("random_seed", int, -1)) >= 0:
-        settings["generation.sampling.seed"] = seed
-    if chunk := search.take("chunk_size", Count):
-        settings["engine.prefill_chunk"] = chunk + -chunk % 128
-    return settings
-
-
-def _session(owner: _Keys) -> dict[str, Any]:
-    session = owner.section("session_options")
-    settings = {"engine.threads": session.take("intra_op_num_threads", Count) or None}
-    for name, provider in session.named("provider_options"):
-        if name.lower() == "cuda":
-            settings["engine.device"] = provider.take("device_id", Count)
-        elif name.lower() != "cpu":
-            session.left[f"provider_options.{name}"], provider.left = None, {}
-    return {key: value for key, value in settings.items() if value is not None}
-
-
-def _engine(engine: _Keys, sizes: dict[str, Any]) -> dict[str, Any]:
+def _engine(engine: Keys, sizes: dict[str, Any]) -> dict[str, Any]:
     if "dynamic_batching" not in engine.left:
         if "static_batching" not in engine.left:
             return {}

@@ -1,4 +1,4 @@
-"""An ONNX decoder as a bundle."""
+"""An ONNX model as a bundle."""
 
 import logging
 from dataclasses import replace
@@ -14,8 +14,10 @@ from jaxinfer.converters.onnx.assignment import assign, verify, weights_of
 from jaxinfer.converters.onnx.folder import Folder
 from jaxinfer.converters.onnx.genai import GenAI, Interface
 from jaxinfer.converters.onnx.graph import Graph, read_graph
+from jaxinfer.converters.onnx.hearing import Hearing
 from jaxinfer.converters.onnx.inferring import configure
 from jaxinfer.converters.onnx.rehearsal import rehearse
+from jaxinfer.converters.onnx.speech import read_speech
 from jaxinfer.converters.onnx.tower import with_tower
 from jaxinfer.converters.onnx.trace import Unexpected, Values
 from jaxinfer.converters.text_files import TextAssets, read_text_files
@@ -31,6 +33,19 @@ _TOKENS = 12
 
 def read_onnx(folder: Folder) -> Bundle:
     genai, graph = folder.genai, read_graph(folder.stages)
+    if isinstance(genai, Hearing):
+        bundle = read_speech(folder, genai, graph)
+    else:
+        bundle = _read_decoder(folder, genai, graph)
+    if genai and genai.without_effect:
+        log.warning(
+            "These options of genai_config.json have no effect here: %s",
+            ", ".join(genai.without_effect),
+        )
+    return bundle
+
+
+def _read_decoder(folder: Folder, genai: GenAI | None, graph: Graph) -> Bundle:
     stated = genai.sizes if genai else {}
     config_json = read_json(folder.path / "config.json", optional=bool(genai)) | stated
     try:
@@ -43,11 +58,6 @@ def read_onnx(folder: Folder) -> Bundle:
     text = read_text_files(folder.path, config_json)
     if genai is None:
         return bundle_of(folder.name, family, config, weights, text)
-    if genai.without_effect:
-        log.warning(
-            "These options of genai_config.json have no effect here: %s",
-            ", ".join(genai.without_effect),
-        )
     bundle = bundle_of(folder.name, family, config, weights, _with_ids(text, genai), genai.settings)
     if genai.seeing is None:
         return bundle

@@ -5,7 +5,6 @@ and their shapes, for the tower that the model's type implies.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +15,13 @@ from jaxinfer.converters import towers
 from jaxinfer.converters.files import read_json
 from jaxinfer.converters.onnx.assignment import assign, weights_of
 from jaxinfer.converters.onnx.file import Stored, file_beside
-from jaxinfer.converters.onnx.fused import FUSED
 from jaxinfer.converters.onnx.genai import GENAI_CONFIG, Seeing
 from jaxinfer.converters.onnx.graph import Graph, Node, Stage, read_graph
-from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Use
+from jaxinfer.converters.onnx.survey import survey
+from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected
 from jaxinfer.errors import ModelError
 from jaxinfer.models import find_family
 from jaxinfer.models.qwen_vision import Tower
-from jaxinfer.quant.bitplanes import CHUNK
 from jaxinfer.text.tokenizer import Tokenizer, token_id
 
 
@@ -58,66 +56,15 @@ def _check_tokens(bundle: Bundle, seeing: Seeing) -> None:
 def _uses(graphs: list[Graph]) -> Trace:
     trace = Trace()
     for graph in graphs:
-        held = {name: Held(stored) for name, stored in graph.stored.items()}
-        for node in graph.leading_to(next(iter(graph.outputs))):
-            try:
-                if passed := _note(trace, node, [held.get(name) for name in node.inputs]):
-                    held[node.outputs[0]] = passed
-            except (AttributeError, IndexError, KeyError, TypeError) as error:
-                raise Unexpected(f"{node}: {error}") from None
+        survey(trace, graph, list(graph.outputs)[:1], _rereads_table)
     if len(trace.norms) < 3 or len(trace.products) < 7:
         raise Unexpected("it has no layers")
     return trace
 
 
-def _note(trace: Trace, node: Node, operands: list[Any]) -> Held | None:
-    """Gives the weight that the node merely passes on, if it does."""
-    vectors = [x for x in operands if x and x.is_float and _is_wide(x.stored.shape)]
-    match node.op, operands:
-        case "Identity" | "Cast", [Held() as held]:
-            return held
-        case "Transpose", [Held(rank=2) as held]:
-            return held.transposed()
-        case "Gather", [Held(rank=2, is_float=True) as table, _] if table.stored.shape[1] > 4:
-            if not trace.tables:  # it may be read once for each corner
-                trace.tables.append(Use(table.weight()))
-        case "GatherBlockQuantized", [table, _, *levels] if not trace.tables:
-            FUSED[node.op](trace, node, table, np.zeros(1, int), *levels)
-        case "Conv", [None, Held() as kernel, *_]:
-            shape = kernel.stored.shape[0], int(np.prod(kernel.stored.shape[1:]))
-            trace.use_matrix(kernel.weight().mapped(lambda values: values.reshape(shape), shape))
-        case "MatMul" | "Gemm", [None, Held(rank=2) as matrix, *_]:
-            trace.use_matrix(
-                (matrix if node.attributes.get("transB") else matrix.transposed()).weight()
-            )
-        case "MatMulNBits", _:
-            _use_packed(trace, node, operands[1:])
-            return None
-        case op, _ if (op == "Mul" and vectors) or op.endswith("Normalization"):
-            if op.startswith("Skip") and len(vectors) == (2 if "Simplified" in op else 3):
-                trace.use_bias(vectors.pop())  # of the product before it
-            trace.use_vector(vectors.pop(0).weight())
-    if node.op in ("Add", "Conv", "Gemm") or node.op.endswith(("Normalization", "Gelu")):
-        for vector in vectors:
-            trace.use_bias(vector)
-    elif vectors and "Attention" in node.op:
-        raise Unexpected(f"{node} holds weights of its own")
-    return None
-
-
-def _use_packed(trace: Trace, node: Node, operands: list[Any]) -> None:
-    """Rows that we cannot pack, as of the published MLPs' 3420 and 4304, become floats."""
-    rows, columns, whole = node.attributes["N"], node.attributes["K"], replace(node)
-    if is_ragged := columns % CHUNK:
-        whole.attributes["K"] += -columns % node.attributes["block_size"]  # as it is stored
-    FUSED[node.op](trace, whole, np.zeros((1, 1, columns), "f"), *operands)
-    if is_ragged:
-        use = trace.products[-1]
-        use.weight = use.weight.mapped(lambda values: values[:, :columns], (rows, columns))
-
-
-def _is_wide(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 1 and shape[0] >= 32 and not shape[0] % 4
+def _rereads_table(trace: Trace, node: Node, operands: list[Any]) -> bool:
+    """That of positions may be read once for each corner."""
+    return node.op.startswith("Gather") and bool(trace.tables)
 
 
 def _sizes(trace: Trace) -> dict[str, Any]:
@@ -138,8 +85,7 @@ def _heads(graphs: list[Graph], trace: Trace) -> int | None:
             if np.allclose(values, 1e4 ** -(np.arange(len(values)) / len(values)), rtol=0.01):
                 return hidden // (4 * len(values))
         elif len(values) == 4 and values[1] == 3 and values[2] > 0:
-            if values[3] in (-1, hidden / values[2]):
-                heads = int(values[2])
+            heads = int(values[2]) if values[3] in (-1, hidden / values[2]) else heads
     return heads
 
 
