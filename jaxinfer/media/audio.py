@@ -1,6 +1,8 @@
 """Any sound as blocks of 16 kHz mono samples, decoded only as they are needed."""
 
 import io
+import logging
+import math
 import os
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack
@@ -15,6 +17,8 @@ from numpy.typing import NDArray
 from jaxinfer.config.speech_options import HIGHEST_RATE, LOWEST_RATE
 from jaxinfer.errors import MediaError, RequestError
 
+log = logging.getLogger(__name__)
+
 RATE = 16_000
 Samples = NDArray[np.float32]
 
@@ -23,6 +27,7 @@ _CONTAINERS = "wav,w64,flac,mp3,mov,matroska,ogg,aac,aiff,caf,au,amr,asf,avi,mpe
 _FORMATS = "WAV, FLAC, MP3, M4A, MP4, WebM, Ogg, AAC or AIFF"
 _BLOCK_SECONDS = 5
 _MOST_CHANNELS = 64
+_SHORTEST_GAP, _MOST_GAPS = 0.1, 3600  # seconds
 _LOUDEST = 1e3
 
 
@@ -44,12 +49,13 @@ class Resampler:
             if self.rate == RATE:
                 yield samples
             else:
-                frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
-                frame.sample_rate = self.rate
-                yield from (out.to_ndarray()[0] for out in self._inner.resample(frame))  # type: ignore[misc]
+                yield from self._convert(_frame(samples, self.rate))
 
     def finish(self) -> Iterator[Samples]:
-        yield from (out.to_ndarray()[0] for out in self._inner.resample(None))  # type: ignore[misc]
+        return self._convert(None)
+
+    def _convert(self, frame: Any) -> Iterator[Any]:
+        return (out.to_ndarray()[0] for out in self._inner.resample(frame))
 
 
 def _checked(chunk: Any) -> NDArray[Any]:
@@ -134,11 +140,9 @@ def _decoded(container: Any) -> Iterator[Samples]:
     if not container.streams.audio or not container.streams.audio[0].codec_context:
         raise MediaError("the file has no sound that can be decoded")
     form, resampler, block, size = None, av.AudioResampler(), [], 0
-    for frame in chain(_frames(container), [None]):
+    for frame in chain(_without_gaps(_frames(container), container.format.name), [None]):
         made = []
         if form != (form := frame and (frame.sample_rate, frame.layout.name, frame.format.name)):
-            if frame and not LOWEST_RATE <= frame.sample_rate <= HIGHEST_RATE:
-                raise MediaError(f"the audio's rate of {frame.sample_rate} Hz is not supported")
             made, resampler = resampler.resample(None), av.AudioResampler("flt", rate=RATE)
         for out in filter(None, made + (resampler.resample(frame) if frame else [])):
             block.append(_mono(out.to_ndarray().reshape(out.samples, -1)))
@@ -156,7 +160,31 @@ def _frames(container: Any) -> Iterator[Any]:
             raise fault
         try:
             for frame in packet.decode():
-                frame.pts, has_sound = None, True
+                if not LOWEST_RATE <= frame.sample_rate <= HIGHEST_RATE:
+                    raise MediaError(f"the audio's rate of {frame.sample_rate} Hz is not supported")
+                has_sound = True
                 yield frame
         except av.InvalidDataError as error:
             fault = error
+
+
+def _without_gaps(frames: Iterator[Any], format: str) -> Iterator[Any]:
+    """Damage that FFmpeg skips leaves one, but so does a muted call. Silence keeps later times."""
+    due, filled = math.inf, 0.0
+    for frame in frames:
+        start = due if frame.time is None else frame.time
+        if (gap := start - due) > _SHORTEST_GAP:
+            if format == "flac" or (filled := filled + gap) > _MOST_GAPS:
+                raise MediaError(f"the audio is damaged: {gap:.1f} s are missing at {due:.1f} s")
+            if filled == gap:
+                log.warning("The audio has gaps, which count as silence, from %.1f s on", due)
+            for at in range(0, missing := round(gap * RATE), RATE):
+                yield _frame(np.zeros(min(RATE, missing - at), np.float32), RATE)
+        due, frame.pts = start + frame.samples / frame.sample_rate, None
+        yield frame
+
+
+def _frame(samples: Samples, rate: int) -> Any:
+    frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
+    frame.sample_rate = rate
+    return frame

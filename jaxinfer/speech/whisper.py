@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 from msgspec import structs
 
 from jaxinfer.config import Settings, default_options
@@ -24,6 +25,7 @@ from jaxinfer.text.tokenizer import Detokenizer, Tokenizer
 
 _FRAME = 2 * WHISPER_HOP  # the samples of one timestamp's step
 _EDGE = 25  # frames at the end of a window, in which a word may be cut short
+_TENFOLD = 12  # frames that a cut may move, to where there is a tenth of the power
 _NO_SPEECH, _UNSURE = 0.6, -1.0  # OpenAI's thresholds
 
 
@@ -51,6 +53,13 @@ class _Span(NamedTuple):
     tokens: range
     start: int  # a frame
     end: int
+
+
+def _nearest_pause(samples: Samples, frame: int) -> int:
+    """Whisper's times may be half a second off, and a cut within a word would lose it."""
+    power = np.convolve(samples.reshape(-1, _FRAME).var(axis=1), np.ones(9), "same")
+    distance = abs(np.arange(len(power)) - frame)
+    return int((np.log10(power + 1e-6) + distance / _TENFOLD).argmin())
 
 
 class _Recognition:
@@ -96,6 +105,9 @@ class _Recognition:
             decoded = window.decode(opening, self._decoding, is_timed=True)
         is_speech = no_speech <= _NO_SPEECH or decoded.avg_logprob >= _UNSURE
         spans, done = self._cut(decoded, frames, is_last) if is_speech else ([], 0)
+        if done and not is_last:
+            done = max(_nearest_pause(samples, done), spans[-1].start + 1)
+            spans[-1] = spans[-1]._replace(end=min(spans[-1].end, done))
         tape.forget_before(origin + (done or whole) * _FRAME)
         if not spans:
             return Transcript(language=self._language)

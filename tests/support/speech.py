@@ -1,13 +1,17 @@
 """Tiny random speech models, made and saved by transformers, and sounds to give them."""
 
+import functools
 import io
+import re
 import string
 import wave
+from pathlib import Path
 
 import av
 import numpy as np
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 RATE = 16_000
@@ -84,7 +88,11 @@ def save_conformer(folder, model_type, **encoder):
             model.generation_config.decoder_start_token_id = BLANK
             _spread(model.encoder_projector, lambda: model.get_audio_features(**inputs))
             _spread(model.joint.head, lambda: model.joint.head(torch.randn(500, 32).mul(2).relu()))
-        (model.ctc_head if is_ctc else model.joint.head).bias[BLANK] += 3.5
+        bias = (model.ctc_head if is_ctc else model.joint.head).bias
+        bias[BLANK] += 3.5
+        if model_type == "parakeet_tdt":  # transformers would stay at one frame for ever
+            bias[BLANK + 1] -= 4
+            model.config.max_symbols_per_step = 10
     model.save_pretrained(folder)
     tokenizer = Tokenizer(models.BPE({piece: n for n, piece in enumerate(_PIECES)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
@@ -144,3 +152,13 @@ def recorded(samples, format="wav", codec="pcm_s16le", rate=RATE, layout="mono")
         for each in (frame, None):
             container.mux(stream.encode(each))
     return file.getvalue()
+
+
+@functools.cache
+def real_whisper(size):
+    patterns = ["*.json", "merges.txt", "model.safetensors"]
+    return Path(snapshot_download(f"openai/whisper-{size}", allow_patterns=patterns))
+
+
+def spoken_words(text):
+    return re.findall(r"[a-z']+", text.lower())
