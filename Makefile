@@ -7,9 +7,10 @@ CONFIG ?= configs/quickstart.toml
 BIN := $(VENV)/bin
 EXTRAS := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),[cuda12])
 PEER := .tools/llama-cpp-python
+SPEECH_PEER := .tools/faster-whisper
 export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
 
-.PHONY: setup serve test test-pallas test-install lint bench bench-second-turn bench-experts bench-speculation bench-serving llama-quantize gpu-check gpu-wheels
+.PHONY: setup serve test test-pallas test-install lint bench bench-second-turn bench-experts bench-speculation bench-speech bench-serving llama-quantize gpu-check gpu-wheels
 
 serve: $(VENV)/.runtime
 	$(BIN)/python -m jaxinfer.serve $(CONFIG)
@@ -49,6 +50,9 @@ bench-experts: $(VENV)/.runtime
 
 bench-speculation: setup llama-quantize
 	$(BIN)/python -m benchmarks.cpu.speculation $(PROMPT)
+
+bench-speech: setup $(SPEECH_PEER)/.installed
+	PYTHONPATH=$(SPEECH_PEER) $(BIN)/python -m benchmarks.cpu.speech $(AUDIO) $(ARGS)
 
 bench-serving: $(VENV)/.runtime
 	$(BIN)/python -m benchmarks.serving.overheads
@@ -90,4 +94,9 @@ $(PALLAS_VENV)/.ready: pyproject.toml
 $(PEER)/.built:
 	$(PYTHON) -m venv $(PEER)
 	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(PEER)/bin/python -m pip install --no-binary llama-cpp-python llama-cpp-python
+	touch $@
+
+# The tests' packages include all that these two need.
+$(SPEECH_PEER)/.installed: | setup
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(SPEECH_PEER) faster-whisper ctranslate2
 	touch $@

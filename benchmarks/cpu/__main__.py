@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.cpu import models
-from benchmarks.cpu.worker import Figures, Work, Worker
+from benchmarks.cpu.worker import Figures, Work, Worker, ratio_by_round
 from jaxinfer.machine import cpu_name, usable_cores
 
 
@@ -77,9 +77,7 @@ def table_lines(row: Row, runs: dict[str, list[Figures]]) -> Iterator[str]:
         return statistics.median(run[figure] for run in runs[name]) if name in runs else 0
 
     def ratio(above: str, below: str, figure: str) -> str:
-        """Of each round by itself, as a shared machine's speed drifts."""
-        each = [a[figure] / b[figure] for a, b in zip(runs[above], runs[below], strict=True)]
-        return f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f})"
+        return ratio_by_round(runs[above], runs[below], figure)
 
     for figure, title in row.titles.items():
         ours, *peers = (median(name, figure) for name in ["jaxinfer", *PEERS])

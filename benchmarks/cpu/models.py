@@ -99,3 +99,17 @@ def smollm_gguf(kind: str) -> Path:
 
 def smollm_onnx() -> Path:
     return _made("smollm2-135m-int4", lambda path: _build_onnx(_smollm(), path))
+
+
+def whisper() -> Path:
+    files = ["*.json", "merges.txt", "model.safetensors"]
+    return Path(snapshot_download("openai/whisper-base", allow_patterns=files))
+
+
+def whisper_for_ctranslate2() -> Path:
+    def make(target: Path) -> None:
+        converter = [sys.executable, "-m", "ctranslate2.converters.transformers"]
+        files = ["--model", str(whisper()), "--output_dir", str(target)]
+        subprocess.run([*converter, *files, "--copy_files", "tokenizer.json"], check=True)
+
+    return _made("whisper-base-ctranslate2", make)

@@ -1,11 +1,12 @@
 """Each contender stays loaded in a process of its own, and takes turns at the same work."""
 
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 _PREFIX = "answer "  # libraries print to stdout too
@@ -19,12 +20,23 @@ class Work(NamedTuple):
     requests: int = 1
 
 
-def answer(description: str, measure: Callable[[Work], Figures]) -> None:
-    """The worker's side: measures each line of stdin."""
-    measure(Work(64, 4))  # brings the weights into memory
+def ratio_by_round(above: list[Figures], below: list[Figures], figure: str) -> str:
+    """Of each round by itself, as a shared machine's speed drifts."""
+    each = [a[figure] / b[figure] for a, b in zip(above, below, strict=True)]
+    return f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f})"
+
+
+def serve(description: str, measure: Callable[..., Figures]) -> None:
+    """The worker's side: each line of stdin has the arguments of a measurement."""
     print(_PREFIX + json.dumps(description), flush=True)
     for line in sys.stdin:
-        print(_PREFIX + json.dumps(measure(Work(*json.loads(line)))), flush=True)
+        print(_PREFIX + json.dumps(measure(*json.loads(line))), flush=True)
+
+
+def answer(description: str, measure: Callable[[Work], Figures]) -> None:
+    """`serve`, for a language model."""
+    measure(Work(64, 4))  # brings the weights into memory
+    serve(description, lambda *work: measure(Work(*work)))
 
 
 class Worker:
@@ -39,7 +51,7 @@ class Worker:
         )
         self.description = str(self._read())
 
-    def measure(self, work: Work) -> Figures:
+    def measure(self, work: Sequence[object]) -> Figures:
         time.sleep(0.2)  # the last one's threads may still be spinning
         print(json.dumps(work), file=self._process.stdin, flush=True)
         return self._read()

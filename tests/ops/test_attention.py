@@ -91,6 +91,29 @@ def test_attend(ops, case):
             np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
 
 
+@pytest.mark.parametrize(("name", "counts"), [("bf16", [1, 1]), ("int8", [70, 2])])
+def test_a_remembered_source_is_recalled_and_scored(ops, name, counts):
+    """A row may have more queries than keys."""
+    random, lengths = np.random.default_rng(0), np.int32([5, 130])
+    k, v = kv.representable(name, *random.standard_normal((2, 135, 2, 64), "f"))
+    q = random.standard_normal((sum(counts), 2, 64), "f")
+    how = Attending(KV_FORMATS[name], 0.2, causal=False)
+    table, keys = np.int32([[4, 0, 0], [3, 1, 2]]), np.int32([0, 5, 135])
+    arena = poisoned_arena(how.format, 5, 2, 64)
+    arena = jax.jit(partial(ops.remember, how=how))(k, v, arena, Pages(keys, lengths, table))
+    pages = Pages(np.cumsum([0, *counts], dtype=np.int32), lengths, table)
+    out, scores = (
+        np.asarray(jax.jit(partial(op, how=how))(q, arena, pages)) for op in (ops.recall, ops.score)
+    )
+    tolerance = 4e-2 if getattr(ops, "operands", None) == "bfloat16" else 2e-5
+    for row, length in enumerate(lengths):
+        own, source = slice(*pages.starts[row:][:2]), slice(*keys[row:][:2])
+        expected = attention(q[own], k[source], v[source], how)
+        np.testing.assert_allclose(out[own], expected, rtol=0, atol=tolerance)
+        expected = np.einsum("thd,shd->ths", q[own], k[source]) * how.scale
+        np.testing.assert_allclose(scores[own, :, :length], expected, rtol=0, atol=tolerance)
+
+
 def test_a_result_depends_on_neither_the_threads_nor_the_batch(ops):
     if not isinstance(ops, CpuKernels) or not ops.exact:
         pytest.skip("only the CPU kernels promise this")
