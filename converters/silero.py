@@ -68,7 +68,7 @@ def _tensors_of(path: Path) -> Iterator[Named]:
 
 def _match(named: Named) -> dict[str, Weight] | None:
     by_shape = {values.shape: name for name, values in named.items()}
-    theirs = {}
+    theirs: dict[str, str] = {}
     for module, shape in _KERNELS.items():
         name = by_shape.get(shape, "")
         theirs |= {f"{module}.weight": name, f"{module}.bias": name.removesuffix("weight") + "bias"}

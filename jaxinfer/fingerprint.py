@@ -21,7 +21,7 @@ _TRACED = ["decoding", "drafters", "layers", "models", "ops", "quant", "runtime"
 def fingerprint(device: Device) -> str:
     software = (sys.version_info[:2], jax.__version__, jaxlib.__version__, flax.__version__)
     flags = (os.environ.get("XLA_FLAGS"), jax.config.values["jax_enable_x64"])
-    handles = device.handle, *device.peers
+    handles = device.handle, *(device.peers or [device.handle])
     target = (device.handle.client.platform_version, device.name, [handle.id for handle in handles])
     return digest(_code(), software, flags, target, machine.cpu_features())
 

@@ -80,7 +80,8 @@ def transduce(
         return frame + moved, jnp.where(moved > 0, 0, symbols + 1), predicted, out
 
     most = len(frames) * rules.max_symbols
-    none = Emitted(jnp.int32(0), *jnp.zeros((3, most), jnp.int32), jnp.zeros(most))
+    zeros = jnp.zeros(most, jnp.int32)
+    none = Emitted(jnp.int32(0), zeros, zeros, zeros, jnp.zeros(most))
     start = span[0] + carried.skipped, jnp.int32(0), carried[:2], none
     frame, _, (prediction, states), out = lax.while_loop(lambda s: s[0] < span[1], advance, start)
     return out, Predicted(prediction, states, frame - span[1])

@@ -49,17 +49,19 @@ class Job:
 
     def _queue(self, first_pick: int, final_length: int | None) -> Sequence:
         request, lead = self.request, self.request.scene.lead
-        slot = request.adapter.slot if request.adapter else -1
-        sharing = (
-            request.scope,
-            [len(lead)] if lead else [*request.checkpoints],
-            slot,
-            request.scene,
+        sequence = Sequence(
+            self,
+            tokens=[*lead, *request.prompt],
+            picked=len(lead) + first_pick,
+            final_length=final_length and len(lead) + final_length,
+            scope=request.scope,
+            checkpoints=[len(lead)] if lead else [*request.checkpoints],
+            adapter=request.adapter.slot if request.adapter else -1,
+            scene=request.scene,
         )
-        span = len(lead) + first_pick, final_length and len(lead) + final_length
-        self.sequences = [Sequence(self, [*lead, *request.prompt], *span, *sharing)]
-        self.scheduler.add(self.sequences[0])
-        return self.sequences[0]
+        self.sequences = [sequence]
+        self.scheduler.add(sequence)
+        return sequence
 
     def start(self, sequence: Sequence) -> None:
         if not self._started:

@@ -64,10 +64,8 @@ def _checked(chunk: Any) -> NDArray[Any]:
         array = np.asarray(chunk)
     except (ValueError, TypeError):
         array = np.asarray(None)
-    if (array.dtype.kind != "f" and array.dtype.str not in ("<i2", ">i2")) or array.ndim not in (
-        1,
-        2,
-    ):
+    is_sound = array.dtype.kind == "f" or array.dtype.str in ("<i2", ">i2")
+    if not is_sound or array.ndim not in (1, 2):
         raise MediaError("samples must be an array of floats or of int16, with one axis or two")
     if array.ndim == 2 and 0 < len(array) <= 2 < array.shape[1]:
         array = array.T
@@ -130,7 +128,7 @@ class _Nameless:
 def _open(file: Any) -> Any:
     options, source = {"format_whitelist": _CONTAINERS}, _Nameless(file)
     try:
-        return av.open(source, "r", options=options, metadata_errors="ignore")  # type: ignore[call-overload]
+        return av.open(source, "r", options=options, metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError, TypeError):
         raise MediaError(f"the file is empty or damaged, or is not {_FORMATS} audio") from None
 

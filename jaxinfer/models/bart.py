@@ -108,8 +108,10 @@ NAMES = Names(
     zeros=("final_logits_bias",),
 )
 
-FAMILY = Family("bart", BartConfig, Bart, lambda c: _fields(c, learns_positions=True), NAMES)
-MARIAN = Family(
+FAMILY: Family = Family(
+    "bart", BartConfig, Bart, lambda c: _fields(c, learns_positions=True), NAMES
+)
+MARIAN: Family = Family(
     "marian",
     BartConfig,
     Bart,

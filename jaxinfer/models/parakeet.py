@@ -1,5 +1,6 @@
 """Parakeet and Nemotron's streaming models: a conformer, and a CTC head or a transducer."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
 
@@ -190,13 +191,13 @@ NAMES = STREAMING_NAMES.extended(
     | {f"{_LEVELS}.{n}.pointwise_conv": f"{_LEVELS}.{3 * n + 3}" for n in range(3)}
 )
 
-FAMILIES = [
-    Family(name, ParakeetConfig, Parakeet, read, names, hears=True)
-    for name, read, names in [
-        ("parakeet_ctc", read_ctc, NAMES.extended({"encoder_projector": "ctc_head"})),
-        ("parakeet_rnnt", read_transducer, NAMES),
-        ("parakeet_tdt", partial(read_transducer, durations=(0, 1, 2, 3, 4)), NAMES),
-        ("nemotron_asr_streaming", read_streaming, STREAMING_NAMES),
-        ("nemotron3_5_asr", read_prompted, STREAMING_NAMES),
-    ]
+_KINDS: dict[str, tuple[Callable[[dict[str, Any]], dict[str, Any]], Names]] = {
+    "parakeet_ctc": (read_ctc, NAMES.extended({"encoder_projector": "ctc_head"})),
+    "parakeet_rnnt": (read_transducer, NAMES),
+    "parakeet_tdt": (partial(read_transducer, durations=(0, 1, 2, 3, 4)), NAMES),
+    "nemotron_asr_streaming": (read_streaming, STREAMING_NAMES),
+    "nemotron3_5_asr": (read_prompted, STREAMING_NAMES),
+}
+FAMILIES: list[Family] = [
+    Family(name, ParakeetConfig, Parakeet, *reading, hears=True) for name, reading in _KINDS.items()
 ]

@@ -141,7 +141,7 @@ def _response(form: _Form, task: str, pieces: list[Transcript]) -> Response:
         return PlainTextResponse("".join(SUBTITLES[form.response_format](pieces)), 200, unsniffed)
     if form.response_format == "text":
         return PlainTextResponse(whole.text + "\n", 200, unsniffed)
-    answer = {"text": whole.text, "usage": duration_usage(whole.duration)}
+    answer: Fields = {"text": whole.text, "usage": duration_usage(whole.duration)}
     if form.response_format == "json":
         return json_response(answer)
     language = "en" if task == "translate" else whole.language or form.language or ""

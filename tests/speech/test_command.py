@@ -61,7 +61,8 @@ def test_mistakes(command, model, tiny):
 
 
 def test_a_checkpoint_is_inspected_and_compiled(command, model, tmp_path, compiler_work):
-    assert command("convert", model, out := tmp_path / "out")[0] == 0
+    out = tmp_path / "out"
+    assert command("convert", model, out)[0] == 0
     assert "Will run: ctc on" in command("inspect", out)[1]
     assert "in chunks of 2 s" in command("compile", out, "--set=speech.chunk=2s")[1]
     compiler_work.clear()
