@@ -1,5 +1,6 @@
 """faster-whisper, with no retries and no earlier text as a prompt: both would slow it."""
 
+import ctypes
 import os
 import sys
 import time
@@ -7,6 +8,9 @@ from functools import partial
 from typing import Any
 
 from benchmarks.cpu.worker import Figures, serve
+
+# M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX. It would spend a fifth of its time in page faults.
+_KEEP_FREED_MEMORY = {-1: 2**31 - 1, -4: 0, -8: 1}
 
 
 def measure(model: Any, path: str, beams: int) -> Figures:
@@ -18,8 +22,10 @@ def measure(model: Any, path: str, beams: int) -> Figures:
     return {"seconds": time.perf_counter() - began, "words": words}
 
 
-def main(path: str, kind: str, threads: str, library: str) -> None:
-    os.environ["CT2_USE_MKL"] = str(int(library == "MKL"))
+def main(path: str, kind: str, threads: str) -> None:
+    for parameter, value in _KEEP_FREED_MEMORY.items():
+        ctypes.CDLL(None).mallopt(parameter, value)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy's would spin beside its own
     sys.modules["torch"] = None  # type: ignore[assignment]  # it would bring another OpenMP
     import ctranslate2
     import faster_whisper

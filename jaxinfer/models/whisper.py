@@ -133,4 +133,4 @@ NAMES = Names(
     zeros=("k_proj.bias",),
 )
 
-FAMILY = Family("whisper", WhisperConfig, Whisper, read_config, NAMES, hears=True)
+FAMILY: Family = Family("whisper", WhisperConfig, Whisper, read_config, NAMES, hears=True)
