@@ -22,6 +22,7 @@ EXHAUSTIVE = [
     r"test_logits_replies_and_the_next_turn\[(lfm2|qwen3_moe)-.*reference\]",
     r"test_nor_do_those_of_a_hybrid_with_experts\[reference\]",
     # Real weights
+    r"test_a_real_parakeet_says_what_transformers_does.*",
     r"test_gguf_against_llama_cpp\[(IQ4_XS|Q2_K|MXFP4)\]",
     r"test_exact_greedy_text\[Q4_K_M\]",
     r"test_fast_stays_within_its_kl_limit\[.*-portable\]",

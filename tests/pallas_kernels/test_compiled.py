@@ -22,9 +22,12 @@ from jaxinfer.ops import Attending, Pages
 from jaxinfer.ops.pallas.words import codec_for
 from jaxinfer.quant import Affine, Floats, Tensor
 from jaxinfer.quant.kv import KV_FORMATS
+from jaxinfer.runtime.acoustic_plan import make_acoustic_plan
+from jaxinfer.runtime.acoustic_runner import AcousticPrograms
 from jaxinfer.runtime.encoder import VisionPrograms
 from jaxinfer.runtime.plan import make_plan
 from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.source_programs import SourcePrograms
 from jaxinfer.runtime.speculative_programs import SpeculativePrograms
 from jaxinfer.runtime.work import Bucket
 from tests.conftest import ROOT
@@ -171,6 +174,27 @@ def test_a_vision_tower_at_its_largest_stays_within_its_budget(h100, family):
     assert plan.sight.buckets[-1] >= 1024
     assert "mosaic_gpu" in program.as_text()
     assert program.memory_analysis().temp_size_in_bytes < 0.7 * 2**30
+
+
+def test_whisper_large_writes_its_source_in_place(h100):
+    stack = {"layers": 1, "attention_heads": 20, "ffn_dim": 5120}
+    config = {f"{side}coder_{name}": n for side in ("en", "de") for name, n in stack.items()}
+    config |= {"model_type": "whisper", "d_model": 1280, "num_mel_bins": 128, "vocab_size": 51866}
+    plan = make_plan(random_bundle("large", config), Engine(context_capacity=2**32), h100)
+    encode = SourcePrograms(plan).encode(plan.reading.buckets[-1])
+    for program in (encode, Programs(plan).forward(Bucket(1, 1, 1))):
+        assert "mosaic_gpu" in program.as_text()
+        assert program.memory_analysis().alias_size_in_bytes == plan.pool_bytes
+        assert program.memory_analysis().temp_size_in_bytes < min(2**29, plan.pool_bytes)
+
+
+def test_a_transducer_decodes_within_its_program():
+    config = {"model_type": "parakeet_tdt", "encoder_config": {"num_hidden_layers": 1}}
+    config |= {"vocab_size": 8193, "blank_token_id": 8192}
+    plan = make_acoustic_plan(random_bundle("tdt", config), Settings(), describe_target("h100"))
+    programs = AcousticPrograms(plan)
+    assert programs.encode(plan.buckets[-1]).memory_analysis().temp_size_in_bytes < 2**30
+    assert " while(" in programs.decode().as_text()
 
 
 @pytest.mark.parametrize("backend", ["mtp", "dflash2"])

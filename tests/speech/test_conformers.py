@@ -1,4 +1,4 @@
-"""CTC, RNNT and TDT against transformers' classes, on tiny random weights."""
+"""CTC, RNNT and TDT against transformers' classes, on tiny random weights and real ones."""
 
 import functools
 from itertools import groupby
@@ -7,9 +7,18 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 
 import jaxinfer
-from tests.support.speech import BLANK, CONFORMERS, RATE, babble, conformer_class, save_conformer
+from tests.support.speech import (
+    BLANK,
+    CONFORMERS,
+    RATE,
+    babble,
+    conformer_class,
+    save_conformer,
+    spoken_words,
+)
 from tests.support.tiny import edit_json
 
 pytestmark = pytest.mark.usefixtures("hasty")
@@ -74,6 +83,20 @@ def test_tokens_and_times_are_transformers(saved, kind):
 def test_on_plain_xla(saved, kind):
     with load(saved(kind), "reference") as llm:
         assert_as_oracle(llm.transcribe(SOUND), heard_by_oracle(saved(kind), kind, SOUND))
+
+
+@pytest.mark.parametrize("name", ["parakeet-ctc-0.6b", "parakeet-tdt-0.6b-v3"])
+def test_a_real_parakeet_says_what_transformers_does(name, jfk):
+    folder = snapshot_download(f"nvidia/{name}", allow_patterns=["*.json", "model.safetensors"])
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    model = conformer_class(name[:12].replace("-", "_")).from_pretrained(folder, dtype="float32")
+    out = model.generate(**processor(jfk, sampling_rate=RATE))
+    (expected,) = processor.batch_decode(getattr(out, "sequences", out), skip_special_tokens=True)
+    assert len(spoken_words(expected)) == 22
+    with load(folder) as llm:
+        assert llm.transcribe(jfk).text == expected.strip()
+    with jaxinfer.load(folder, model={"quantize": "int8"}) as llm:
+        assert spoken_words(llm.transcribe(np.tile(jfk, 9)).text) == spoken_words(expected) * 9
 
 
 def test_max_symbols_per_step(saved):
