@@ -50,10 +50,20 @@ def as_shown(image: Image.Image) -> Image.Image:
     """Upright, and with white behind whatever is transparent."""
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # `convert` would clip these at 255
-        levels = np.asarray(image).clip(0, 65535)
-        image = Image.fromarray((levels >> 8).astype(np.uint8))
+    if image.mode[0] in "IF":  # `convert` would clip these at 255
+        image = _narrowed(image)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _narrowed(image: Image.Image) -> Image.Image:
+    """32-bit grey states no range, so it is taken to be the least that holds its values."""
+    levels = np.nan_to_num(np.asarray(image))
+    ranges = {"F": (1, 255), "I": (255,)}.get(image.mode, ())
+    white = next((top for top in ranges if levels.max() <= top), 65535)
+    grey = (levels.astype(np.float32) * (256 / white)).clip(0, 255).astype(np.uint8)
+    if (clear := image.info.get("transparency")) is not None:
+        grey[levels == clear] = 255
+    return Image.fromarray(grey)

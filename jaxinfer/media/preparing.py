@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -24,6 +25,7 @@ MAX_ATTACHMENTS = 256
 MAX_DECODED_PIXELS = 2**37  # of a prompt's videos. It is 36 minutes of 1080p, at 30 frames a second
 _STAMP_TOKENS, _FRAME_TOKENS = 16, 32  # around a frame of video, and the fewest worth showing of it
 _DECODING_BYTES = 12  # for each pixel: the image, and two copies of it on the way to RGB
+_LOADING = threading.Lock()  # a caller's image reads its file on first use, and may be given twice
 
 
 class Prepared(NamedTuple):
@@ -61,6 +63,8 @@ class Preparer:
         kind, source, _ = attachment
         if kind == "image" and isinstance(source, Image.Image):
             images.check_size(source.height, source.width)
+            with _LOADING:
+                source.load()
             image = images.as_shown(source)
             key = self._key(repr(image.size).encode(), image.tobytes())
             return self._memory.find(key) or self._image(key, image)
@@ -85,7 +89,7 @@ class Preparer:
         from jaxinfer.media.videos import Video  # FFmpeg is slow to load
 
         video, c, together = Video(data), self.config, self.config.temporal_patch_size
-        decoded.append(video.count * video.height * video.width)
+        decoded.append(video.pixels)
         if sum(decoded) > MAX_DECODED_PIXELS:
             raise MediaError("it is too long to decode", "media_budget_exceeded")
         most = together * max(2, self._room // (_STAMP_TOKENS + _FRAME_TOKENS))

@@ -33,7 +33,9 @@ def read(source: object, hosts: Collection[str]) -> bytes:
         return bytes(source)
     if isinstance(source, os.PathLike):
         return _read_file(Path(source))
-    if not (isinstance(source, str) and is_url(source)):
+    if not isinstance(source, str):
+        raise MediaError("it must be a URL, or in Python a path, bytes or a PIL image")
+    if not is_url(source):
         raise MediaError("it must be a data: URL, or an http or https one")
     return _decode(source) if source[:5].lower() == "data:" else _fetch(source, hosts)
 

@@ -1,8 +1,10 @@
 """Files as people have them, and as nobody should."""
 
+import io
 import struct
 import threading
 import zlib
+from fractions import Fraction
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -47,6 +49,8 @@ CASES = {
     "alpha in WebP": (encoded(half_clear()[0], "WEBP", lossless=True), half_clear()[1], 0),
     "grey": (encoded(GREY), GREY, 0),
     "16 bits": (encoded(Image.fromarray(LEVELS.astype(np.uint16) * 257)), GREY, 0),
+    "32 bits": (encoded(GREY.convert("I"), "TIFF"), GREY, 0),
+    "floats": (encoded(Image.fromarray(LEVELS / np.float32(255)), "TIFF"), GREY, 0),
     "CMYK": (encoded(PHOTO.convert("CMYK"), "JPEG", quality=100), PHOTO, 4),
     "GIF": (encoded(GREY, "GIF", save_all=True, append_images=[PHOTO]), GREY, 0),
     "a clear colour": (
@@ -74,6 +78,27 @@ def test_a_video_is_sampled_twice_a_second(format, codec):
     np.testing.assert_allclose(prepared.seconds, numbers.mean(axis=1) / 10)
     means = [frame.patches.mean() for frame in prepared.frames]
     np.testing.assert_allclose(means, 6 * numbers.mean(axis=1), atol=2.5)
+
+
+@pytest.mark.parametrize(("format", "codec"), [("mp4", "libx264"), ("webm", "libvpx-vp9")])
+def test_a_screen_recording_is_sampled_by_its_clock(format, codec):
+    ticks = [*range(90), *range(90, 601, 15)]  # it is busy for three seconds of twenty
+    shades = [Image.new("RGB", (96, 64), (tick // 3,) * 3) for tick in ticks]
+    prepared = prepare(film(shades, 30, format, codec, "yuv420p", ticks=ticks), "video")
+    assert len(prepared.frames) == 20
+    means = [frame.patches.mean() / 10 for frame in prepared.frames]
+    np.testing.assert_allclose(prepared.seconds, means, atol=0.8)
+
+
+def test_wide_pixels_are_made_square():
+    data = film([picture(128, 96)] * 4, 2, "mp4", "libx264", "yuv420p", aspect=Fraction(2))
+    assert {(frame.rows, frame.columns) for frame in prepare(data, "video").frames} == {(2, 3)}
+
+
+def test_an_image_that_is_not_yet_read_can_be_given_twice():
+    image = Image.open(io.BytesIO(encoded(picture(1500, 1500), "JPEG")))
+    first, second = preparer(preprocess_threads=2).prepare([Attachment("image", image, "")] * 2)
+    np.testing.assert_array_equal(first.frames[0].patches, second.frames[0].patches)
 
 
 @pytest.mark.parametrize("mirrored", [False, True])

@@ -79,14 +79,28 @@ def encoded(image, format="PNG", **options):
     return file.getvalue()
 
 
-def film(images, rate=5, format="matroska", codec="ffv1", pixels="bgr0", display=None):
+def film(
+    images,
+    rate=5,
+    format="matroska",
+    codec="ffv1",
+    pixels="bgr0",
+    display=None,
+    ticks=None,
+    aspect=None,
+):
     """`display` is a player's turn to the left in degrees, and whether it then mirrors."""
     with av.open(file := io.BytesIO(), "w", format=format) as container:
         stream = container.add_stream(codec, rate)
         (stream.width, stream.height), stream.pix_fmt = images[0].size, pixels
         if display:
             stream.set_display_rotation(*display)
-        for frame in (*map(av.VideoFrame.from_image, images), None):
+        if aspect:
+            stream.codec_context.sample_aspect_ratio = aspect
+        frames = list(map(av.VideoFrame.from_image, images))
+        for frame, tick in zip(frames, ticks or [], strict=False):
+            frame.pts = tick
+        for frame in (*frames, None):
             container.mux(stream.encode(frame))
     return file.getvalue()
 
