@@ -4,6 +4,9 @@ import io
 import logging
 import math
 import os
+import re
+import shutil
+import tempfile
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain
@@ -29,6 +32,7 @@ _BLOCK_SECONDS = 5
 _MOST_CHANNELS = 64
 _SHORTEST_GAP, _MOST_GAPS = 0.1, 3600  # seconds
 _LOUDEST = 1e3
+_TAG = re.compile(rb"ID3[\2-\4]\0|APETAGEX|TAG")
 
 
 class Resampler:
@@ -110,7 +114,7 @@ def read_audio(audio: Any, rate: int | None) -> Generator[Samples, None, None]:
         elif isinstance(audio, bytes | bytearray):
             audio = io.BytesIO(audio)
         try:
-            yield from _decoded(opened.enter_context(_open(audio)))
+            yield from _decoded(opened.enter_context(_open(_Nameless(audio, opened))))
         except (av.FFmpegError, OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             raise MediaError(f"the audio is damaged: {reason}") from None
@@ -119,14 +123,24 @@ def read_audio(audio: Any, rate: int | None) -> Generator[Samples, None, None]:
 class _Nameless:
     """FFmpeg would otherwise guess the format from a file's name."""
 
-    def __init__(self, file: Any) -> None:
-        self.read = file.read
-        if getattr(file, "seekable", bool)():
-            self.seek, self.tell = file.seek, file.tell
+    def __init__(self, file: Any, opened: ExitStack) -> None:
+        is_seekable = getattr(file, "seekable", bool)()
+        self._file, self._head = file, b"" if is_seekable else file.read(8)
+        if self._head[4:] == b"ftyp":  # an MP4's index may come last
+            self._file, is_seekable = opened.enter_context(tempfile.TemporaryFile()), True  # noqa: SIM115
+            self._file.write(self.read(8))
+            shutil.copyfileobj(file, self._file)
+            self._file.seek(0)
+        if is_seekable:
+            self.seek, self.tell = self._file.seek, self._file.tell
+
+    def read(self, size: int) -> bytes:
+        head, self._head = self._head[:size], self._head[size:]
+        return head or self._file.read(size)
 
 
-def _open(file: Any) -> Any:
-    options, source = {"format_whitelist": _CONTAINERS}, _Nameless(file)
+def _open(source: _Nameless) -> Any:
+    options = {"format_whitelist": _CONTAINERS}
     try:
         return av.open(source, "r", options=options, metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError, TypeError):
@@ -138,7 +152,7 @@ def _decoded(container: Any) -> Iterator[Samples]:
     if not container.streams.audio or not container.streams.audio[0].codec_context:
         raise MediaError("the file has no sound that can be decoded")
     form, resampler, block, size = None, av.AudioResampler(), [], 0
-    for frame in chain(_without_gaps(_frames(container), container.format.name), [None]):
+    for frame in chain(_without_gaps(container), [None]):
         made = []
         if form != (form := frame and (frame.sample_rate, frame.layout.name, frame.format.name)):
             made, resampler = resampler.resample(None), av.AudioResampler("flt", rate=RATE)
@@ -151,9 +165,14 @@ def _decoded(container: Any) -> Iterator[Samples]:
 
 
 def _frames(container: Any) -> Iterator[Any]:
-    """The last packet may be cut short, as when a recording stops, or be a tag."""
-    fault, has_sound = None, False
+    """The last packet may be cut short, as when a recording stops.
+
+    In an MP3, what follows a tag may be its picture, or another file that was joined on.
+    """
+    fault, has_sound, is_tagged, latest = None, False, False, b""
     for packet in container.demux(container.streams.audio[0]):
+        if container.format.name == "mp3":
+            earlier, latest = latest, bytes(packet)
         if fault and (packet.size or not has_sound):
             raise fault
         try:
@@ -163,13 +182,16 @@ def _frames(container: Any) -> Iterator[Any]:
                 has_sound = True
                 yield frame
         except av.InvalidDataError as error:
-            fault = error
+            is_tagged = is_tagged or bool(latest and _TAG.search(earlier + latest))
+            fault = None if is_tagged and has_sound else error
 
 
-def _without_gaps(frames: Iterator[Any], format: str) -> Iterator[Any]:
+def _without_gaps(container: Any) -> Iterator[Any]:
     """Damage that FFmpeg skips leaves one, but so does a muted call. Silence keeps later times."""
-    due, filled = math.inf, 0.0
-    for frame in frames:
+    due, filled, format = math.inf, 0.0, container.format.name
+    if container.streams.video and container.start_time is not None:  # pictures may come first
+        due = container.start_time / av.time_base
+    for frame in _frames(container):
         start = due if frame.time is None else frame.time
         if (gap := start - due) > _SHORTEST_GAP:
             if format == "flac" or (filled := filled + gap) > _MOST_GAPS:

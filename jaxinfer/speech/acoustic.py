@@ -62,6 +62,7 @@ class _Recognition:
 
     def _restart(self) -> None:
         self._tape, self._done, self._carried = Tape(), 0, self._runner.fresh
+        self._has_sound = False
 
     def feed(self, samples: Samples) -> Iterator[Transcript]:
         self._tape.append(samples)
@@ -116,6 +117,10 @@ class _Recognition:
             return Transcript(segments=self._sentences.end())
         pasts, decoding = self._carried
         frames, pasts = self._runner.encode(mel, stretch, self._language, pasts)
+        self._has_sound = self._has_sound or not is_silent(sound)
+        if not self._has_sound:  # later silence may bring a stream's last tokens
+            self._carried = pasts, decoding
+            return Transcript()
         offset = first if c.streams else start
         wanted = range(first - offset, self._done - offset)
         out, decoding = self._runner.decode(frames, wanted, self._options.blank_penalty, decoding)

@@ -13,6 +13,7 @@ from jaxinfer.speech.tape import Tape
 
 WHISPER_HOP, _WHISPER_FFT = 160, 400
 _LINEAR_MELS, _LOG_STEP = 15, np.log(6.4) / 27  # Slaney's scale is linear up to 1 kHz
+_BLOCK, _BANDS, _SWING = 20, 8, 5 / 40  # a change is 5 dB, over 0.2 s of an eighth of the bins
 
 
 @cache
@@ -42,6 +43,15 @@ def whisper_mel(window: Samples, bins: int) -> Samples:
     padded, hann = np.pad(window, _WHISPER_FFT // 2, "reflect"), np.hanning(_WHISPER_FFT + 1)[:-1]
     logs = np.log10(np.maximum(_energies(padded, hann, WHISPER_HOP, bins)[:-1], 1e-10))
     return np.maximum(logs, logs.max() - 8) / 4 + 1
+
+
+def steady_frames(mel: Samples) -> int:
+    """How long Whisper's frames go on as they begin, as silence, hum and hiss do."""
+    blocks = mel[: len(mel) - len(mel) % _BLOCK].reshape(-1, _BLOCK, mel.shape[1]).mean(axis=1)
+    bands = np.stack([band.mean(axis=1) for band in np.array_split(blocks, _BANDS, 1)], axis=1)
+    swings = np.maximum.accumulate(bands) - np.minimum.accumulate(bands)
+    changes = np.flatnonzero(swings.max(axis=1) > _SWING)
+    return int(changes[0]) * _BLOCK if len(changes) else len(mel)
 
 
 def nemo_samples(frames: range, features: Features) -> range:

@@ -1,5 +1,6 @@
 """The one road from a sound to its transcript, which Python, the CLI and the server all take."""
 
+import math
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
@@ -17,14 +18,16 @@ from jaxinfer.speech.gate import Gate
 from jaxinfer.speech.recognizer import Recognition, Recognizer
 from jaxinfer.speech.transcript import Transcript, retimed
 
+_BRIDGED = 1.0  # seconds. A time near a join may fall on its wrong side, and be this far off
+
 
 class Listening:
     """One sound, as it arrives. It gives what is new, and None where an utterance has ended."""
 
-    def __init__(self, recognition: Recognition, gate: Gate | None, *, pauses: bool) -> None:
-        """Unless it `pauses`, the gate's utterances are heard as one."""
-        self._recognition, self._gate, self._pauses = recognition, gate, pauses
-        self._samples, self._has_text = 0, False
+    def __init__(self, recognition: Recognition, gate: Gate | None, bridged: float) -> None:
+        """The gate's utterances are heard as one if it left out under `bridged` seconds between."""
+        self._recognition, self._gate, self._bridged = recognition, gate, bridged
+        self._samples, self._has_text, self._is_paused = 0, False, False
         self._language: str | None = None
 
     def feed(self, samples: Samples) -> Iterator[Transcript | None]:
@@ -44,8 +47,13 @@ class Listening:
     def _hear(self, passed: Iterable[Samples | None]) -> Iterator[Transcript | None]:
         for samples in passed:
             if samples is not None:
+                if self._gate and self._is_paused and self._gate.skipped >= self._bridged:
+                    yield from map(self._placed, self._recognition.flush())
+                self._is_paused = False
                 yield from map(self._placed, self._recognition.feed(samples))
-            elif self._pauses:
+            elif self._bridged:
+                self._is_paused = True
+            else:
                 yield from map(self._placed, self._recognition.flush())
                 yield None
 
@@ -81,7 +89,9 @@ class Transcriber:
     def listen(self, options: SpeechOptions, *, is_live: bool) -> Listening:
         recognition = self._recognizer.begin(options)
         gate = Gate(self.detector(), options) if options.vad else None
-        return Listening(recognition, gate, pauses=is_live or not self._recognizer.has_fixed_cost)
+        if is_live or not self._recognizer.has_fixed_cost:
+            return Listening(recognition, gate, 0)
+        return Listening(recognition, gate, math.inf if options.timestamps == "none" else _BRIDGED)
 
     def of_whole(self, audio: Any, given: Mapping[str, Any]) -> Generator[Transcript, None, None]:
         options = self.options(given)

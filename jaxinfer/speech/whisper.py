@@ -1,5 +1,6 @@
 """Whisper on a sound of any length: each window begins where the one before it was last sure."""
 
+import logging
 import secrets
 from collections.abc import Iterator
 from itertools import pairwise
@@ -15,7 +16,7 @@ from jaxinfer.errors import RequestError
 from jaxinfer.media.audio import RATE, Samples
 from jaxinfer.models.whisper import WhisperConfig
 from jaxinfer.resolving import check_combination
-from jaxinfer.speech.mel import WHISPER_HOP, whisper_mel
+from jaxinfer.speech.mel import WHISPER_HOP, steady_frames, whisper_mel
 from jaxinfer.speech.recognizer import is_silent
 from jaxinfer.speech.tape import Tape
 from jaxinfer.speech.transcript import Segment, Timed, Transcript, words_of
@@ -23,10 +24,15 @@ from jaxinfer.speech.whisper_tokens import WhisperTokens
 from jaxinfer.speech.whisper_window import Decoded, Window
 from jaxinfer.text.tokenizer import Detokenizer, Tokenizer
 
+log = logging.getLogger(__name__)
+
 _FRAME = 2 * WHISPER_HOP  # the samples of one timestamp's step
 _EDGE = 25  # frames at the end of a window, in which a word may be cut short
 _TENFOLD = 12  # frames that a cut may move, to where there is a tenth of the power
+_LONGEST_LEAD, _KEPT_LEAD = 75, 20  # frames before anything happens
+_OVERLAP = 250  # frames at the end of a window without speech, where a sentence may have begun
 _NO_SPEECH, _UNSURE = 0.6, -1.0  # OpenAI's thresholds
+_SURE = 0.5  # of a language, so that it is kept for later windows
 
 
 class WhisperRecognizer:
@@ -95,8 +101,14 @@ class _Recognition:
             return Transcript(language=self._language)
 
         mel = whisper_mel(samples, tokens.config.num_mel_bins)
+        if (lead := steady_frames(mel[: 2 * frames]) // 2) > _LONGEST_LEAD:
+            # Its first time must be early, so it would make up words to fill the wait.
+            has_ended = is_last and lead == frames
+            tape.forget_before(origin + (lead if has_ended else lead - _KEPT_LEAD) * _FRAME)
+            return Transcript(language=self._language)
+
         window = Window(self._model.engine, tokens, mel, self._salt)
-        heard, no_speech = window.probe()
+        heard, confidence, no_speech = window.probe()
         language, is_timed = self._language or heard, options.timestamps != "none" or not is_last
         opening = self._prompt + tokens.opening(language, options.task, is_timed=is_timed)
         decoded = window.decode(opening, self._decoding, is_timed=is_timed)
@@ -108,6 +120,10 @@ class _Recognition:
         if done and not is_last:
             done = max(_nearest_pause(samples, done), spans[-1].start + 1)
             spans[-1] = spans[-1]._replace(end=min(spans[-1].end, done))
+        elif not (spans or is_last):
+            done = max(_nearest_pause(samples, frames - _OVERLAP), frames // 2, 1)
+        elif spans and not (done or decoded.is_whole):
+            log.warning("The text from %.1f s on is cut short, for lack of tokens", origin / RATE)
         tape.forget_before(origin + (done or whole) * _FRAME)
         if not spans:
             return Transcript(language=self._language)
@@ -115,7 +131,9 @@ class _Recognition:
         def seconds(frame: int) -> float:
             return (origin + min(frame * _FRAME, length)) / RATE
 
-        self._language, ids, timed = language, decoded.tokens, list[Timed]()
+        if confidence >= _SURE:
+            self._language = language
+        ids, timed = decoded.tokens, list[Timed]()
         if options.timestamps == "word":
             aligned = window.align(opening, ids, max(1, length // _FRAME))
             detokenizer, ends = Detokenizer(self._model.tokenizer), [0, *(n for n, _ in aligned)]

@@ -23,6 +23,7 @@ from jaxinfer.speech.whisper_tokens import WhisperGuide, WhisperTokens
 
 _RETRIES = (0.2, 0.4, 0.6, 0.8, 1.0)  # temperatures
 _LOOPING = 2.4  # a ratio of compression, as are OpenAI's
+_REPEATING = 4.0  # for text that ends by itself, as a refrain does
 
 
 def compression_ratio(data: bytes) -> float:
@@ -43,20 +44,25 @@ class Window:
     mel: NDArray[Any]
     salt: str
 
-    def probe(self) -> tuple[str, float]:
-        """Its likeliest language, and the probability that it has no speech."""
+    def probe(self) -> tuple[str, float, float]:
+        """Its likeliest language, the probability of that, and of its having no speech."""
         tokens = self.tokens
         (picked,) = self._scored([tokens.start], 0, "logits")
         logits = np.asarray(picked.kept, np.float64)
         language = max(tokens.languages, key=lambda code: logits[tokens.languages[code]])
-        return language, float(np.exp(logits[tokens.no_speech] - np.logaddexp.reduce(logits)))
+        chances = np.exp(logits - np.logaddexp.reduce(logits))
+        return (
+            language,
+            float(chances[tokens.languages[language]]),
+            float(chances[tokens.no_speech]),
+        )
 
     def decode(self, opening: list[int], options: Options, *, is_timed: bool) -> Decoded:
-        """One that goes in circles until it runs out of tokens is tried again, ever hotter."""
+        """One that goes in circles is tried again, ever hotter."""
         decoded = self._decode(opening, options, is_timed)
         for seed, temperature in enumerate(() if options.temperature else _RETRIES):
             text = np.array([n for n in decoded.tokens if n < self.tokens.end], np.uint16)
-            if decoded.is_whole or compression_ratio(text.tobytes()) < _LOOPING:
+            if compression_ratio(text.tobytes()) < (_REPEATING if decoded.is_whole else _LOOPING):
                 break
             hotter = {"temperature": temperature, "num_beams": 1, "seed": options.seed or seed}
             decoded = self._decode(opening, structs.replace(options, **hotter), is_timed)

@@ -20,7 +20,9 @@ from jaxinfer.speech.subtitles import SUBTITLES
 from jaxinfer.speech.transcript import Segment, Transcript, joined
 from jaxinfer.speech.whisper_window import compression_ratio
 
-_UNSUPPORTED = "include keywords languages known_speaker_names known_speaker_references"
+_UNSUPPORTED = (
+    "include keywords languages known_speaker_names known_speaker_references vad top_p max_tokens"
+)
 
 
 class ServerVad(msgspec.Struct, forbid_unknown_fields=True):
@@ -31,7 +33,7 @@ class ServerVad(msgspec.Struct, forbid_unknown_fields=True):
 
     @property
     def options(self) -> Fields:
-        tuning = {name: getattr(self, name) for name in self.__struct_fields__[1:]}
+        tuning = {name: getattr(self, name) for name in ServerVad.__struct_fields__[1:]}
         return {"vad": True} | tuning
 
 
@@ -144,7 +146,8 @@ def _response(form: _Form, task: str, pieces: list[Transcript]) -> Response:
     answer: Fields = {"text": whole.text, "usage": duration_usage(whole.duration)}
     if form.response_format == "json":
         return json_response(answer)
-    language = "en" if task == "translate" else whole.language or form.language or ""
+    told = "" if form.language in (None, "auto") else form.language
+    language = "en" if task == "translate" else whole.language or told
     answer |= {"task": task, "language": language, "duration": whole.duration}
     answer["segments"] = [_segment(*numbered) for numbered in enumerate(whole.segments)]
     if "word" in form.timestamp_granularities:

@@ -16,6 +16,7 @@ from jaxinfer.speech.transcript import Transcript
 
 _ITEM = "conversation.item.input_audio_transcription"
 _TUNING = "threshold", "prefix_padding_ms", "silence_duration_ms"
+_TURN_SAMPLES = RATE // 4  # how closely an utterance's usage is counted
 
 
 class _Format(msgspec.Struct):
@@ -23,10 +24,18 @@ class _Format(msgspec.Struct):
     rate: Annotated[int, msgspec.Meta(ge=LOWEST_RATE, le=HIGHEST_RATE)] = 24_000
 
 
+class _Turns(ServerVad):
+    """These are for sessions in which a model replies."""
+
+    create_response: bool | None = None
+    interrupt_response: bool | None = None
+    idle_timeout_ms: None = None
+
+
 class _Input(msgspec.Struct):
     format: _Format | None = None
     transcription: Fields | None = None
-    turn_detection: ServerVad | msgspec.UnsetType | None = msgspec.UNSET
+    turn_detection: _Turns | msgspec.UnsetType | None = msgspec.UNSET
     noise_reduction: None = None
 
 
@@ -114,8 +123,10 @@ class Live:
 
     def _feed(self, blocks: Iterable[Samples]) -> Iterator[Fields]:
         for block in blocks:
-            self.heard += len(block) / RATE
-            yield from self._tell(self._listening.feed(block))
+            step = _TURN_SAMPLES if self._options.vad else max(1, len(block))
+            for part in (block[at : at + step] for at in range(0, len(block), step)):
+                self.heard += len(part) / RATE
+                yield from self._tell(self._listening.feed(part))
 
     def _tell(self, pieces: Iterable[Transcript | None]) -> Iterator[Fields]:
         for piece in pieces:

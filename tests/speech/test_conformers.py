@@ -120,6 +120,7 @@ def test_streaming_equals_one_pass(saved, chunk, lookahead):
         assert_as_oracle(whole := llm.transcribe(sound), expected)
         chunks = (fed.append(len(x)) or x for x in chunks_of(sound, 0))
         pieces = [(piece, sum(fed)) for piece in llm.transcribe_stream(chunks)]
+        assert llm.transcribe(np.zeros(3 * RATE, "f")).text == ""
     assert "".join(piece.text for piece, _ in pieces) == whole.text
     assert [id for piece, _ in pieces for id in ids_of(piece)] == ids_of(whole)
     assert pieces[0][1] < 2 * RATE

@@ -125,6 +125,7 @@ def test_live_audio_in_utterances(server, ask, jfk):
         with refused(openai.RateLimitError, "server_overloaded"):
             ask()
         vad = {"type": "server_vad", "silence_duration_ms": 1500}
+        vad["create_response"] = False
         heard = {"turn_detection": vad, "transcription": {"model": "m", "language": "en"}}
         live.session.update(session={"type": "transcription", "audio": {"input": heard}})
         assert live.recv().session.audio.input.turn_detection.silence_duration_ms == 1500

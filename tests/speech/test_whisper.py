@@ -12,8 +12,9 @@ import torch
 import transformers
 
 import jaxinfer
+from jaxinfer.speech.mel import steady_frames, whisper_mel
 from tests.speech.conftest import JFK
-from tests.support.speech import RATE, real_whisper, recorded, spoken_words
+from tests.support.speech import RATE, babble, real_whisper, recorded, spoken_words
 
 WORDS = spoken_words(JFK)
 
@@ -112,6 +113,23 @@ def test_minutes_lose_nothing_at_the_edges_of_windows(whisper, jfk):
     assert fellows == pytest.approx(starts + 1.25, abs=0.3)
 
 
+@pytest.mark.parametrize("lead", ["silence", "hiss", "tones"])
+def test_speech_that_begins_late_in_a_window_is_whole(whisper, jfk, lead):
+    level = {"silence": 0, "hiss": 0.01, "tones": 0.05}[lead]
+    noise = babble(28) if lead == "tones" else np.random.default_rng(0).normal(size=28 * RATE)
+    out = whisper.transcribe(np.r_[level * noise, jfk])
+    assert (spoken_words(out.text), out.language) == (WORDS, "en")
+    assert out.segments[0].start > (24 if lead == "tones" else 27)
+
+
+def test_faint_speech_is_not_taken_for_steady_noise(jfk):
+    hiss = np.random.default_rng(0).normal(0, 2 * jfk.std(), len(jfk))
+    hum = np.sin(2 * np.pi * 50 * np.arange(len(jfk)) / RATE)
+    for noise, speech in [(hiss, jfk), (hum, jfk / 50)]:
+        assert steady_frames(whisper_mel(noise.astype("f"), 80)[5:-5]) == 1090
+        assert steady_frames(whisper_mel((noise + speech).astype("f"), 80)[5:]) <= 80
+
+
 def test_a_stream_gives_what_the_whole_does(whisper, jfk):
     pcm, fed = (np.tile(jfk, 4) * 2**15).astype("<i2").tobytes(), []
     chunks = (fed.append(at) or pcm[at : at + 9999] for at in range(0, len(pcm), 9999))
@@ -153,6 +171,7 @@ def test_the_detector_skips_pauses_and_keeps_the_times(whisper, jfk):
     assert spoken_words(out.text) == WORDS * 2
     fellows = [word.start for word in out.words if word.text == "fellow"]
     assert fellows == pytest.approx([51.25, 112.25], abs=0.3)
+    assert max(segment.end - segment.start for segment in out.segments) < 12
 
 
 @pytest.mark.parametrize(
