@@ -16,13 +16,17 @@ from jaxinfer.media.audio import RATE, read_audio
 
 
 def repeated(recording: Path, minutes: int, folder: str) -> tuple[str, float]:
-    """A WAV file of at least so many minutes, and its seconds."""
+    """A WAV file of at least so many minutes, and its seconds.
+
+    Each repeat has its own faint noise, or else the context cache would find whole windows again.
+    """
     samples = np.concatenate(list(read_audio(recording, None)))
     times = max(1, -(-minutes * 60 * RATE // len(samples)))
     with wave.open(path := f"{folder}/{minutes}.wav", "w") as file:
         file.setparams((1, 2, RATE, 0, "NONE", ""))
-        for _ in range(times):
-            file.writeframes((samples.clip(-1, 1) * (2**15 - 1)).astype("<i2").tobytes())
+        for seed in range(times):
+            noise = np.random.default_rng(seed).integers(-1, 2, len(samples))
+            file.writeframes((samples.clip(-1, 1) * (2**15 - 2) + noise).astype("<i2").tobytes())
     return path, times * len(samples) / RATE
 
 
@@ -48,7 +52,7 @@ def main() -> None:
     print("| Weights | Audio | Beams | jaxinfer | faster-whisper | Ratio | Words |")
     print("|---" * 7 + "|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        short, long, *longer = (repeated(given.recording, n, folder) for n in (0, 1, 10, 30))
+        short, long, *longer = (repeated(given.recording, n, folder) for n in (0, 1, 20, 60))
         for kind in ("float32", "int8"):
             with (
                 Worker("whisper_worker", ours, kind, given.threads) as own,
