@@ -99,11 +99,11 @@ def _join(crew: Crew, topology: Topology, checkpoints: Mapping[str, str]) -> Non
 
 
 def _load(crew: Crew, topology: Topology, settings: Settings, compile_all: bool) -> Plan:
-    ranks, engine = range(len(topology.places)), with_adapters(settings)
+    ranks = range(len(topology.places))
+    engine = with_adapters(settings) if settings.adapters else settings.engine
     kinds = (joined.device for joined in crew.from_all(Joined, "reach the other ranks"))
     least = min(kinds, key=lambda kind: kind.memory)
-    adapters = engine.max_adapters or 0, engine.max_adapter_rank or 1
-    crew.tell(ranks, Load(least.memory, *adapters, compile_all))
+    crew.tell(ranks, Load(least.memory, engine.max_adapters, engine.max_adapter_rank, compile_all))
     loaded = [crew.expect(rank, Loaded) for rank in ranks]
     _check_alike(crew.name, [each.facts for each in loaded], loaded[0].facts, "rank 0")
     plan = plan_for(settings, device=Device.elsewhere(least))

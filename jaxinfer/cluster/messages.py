@@ -51,8 +51,8 @@ class Joined(Message):
 
 class Load(Message):
     memory: int  # of the smallest device
-    max_adapters: int
-    max_adapter_rank: int
+    max_adapters: int | None
+    max_adapter_rank: int | None
     compile_all: bool
 
 

@@ -66,10 +66,11 @@ def reply_of(model, source, count=70, **options):
         ("marian", {}),
         ("bart", {"kernels": "reference"}),
         ("bart", {"distributed": {"parallel": {"tp": 2}}}),
+        ("marian", {"distributed": {"nodes": [{"id": 0}]}}),
         ("bart", {"speculative": {"backend": "ngram"}}),
         ("marian", {"context_capacity": 6 * 64 * 1024, "max_context": 320}),
     ],
-    ids=["bart", "marian", "plain XLA", "tp", "ngram", "a small pool"],
+    ids=["bart", "marian", "plain XLA", "tp", "a worker", "ngram", "a small pool"],
 )
 def test_a_batch_is_answered_and_scored_as_by_transformers(saved, family, how):
     folder, model = saved(family)

@@ -88,6 +88,17 @@ def test_segments_and_words_are_timed_as_by_transformers(whisper, jfk):
     np.testing.assert_allclose([word.end for word in out.words], ends, atol=1e-3)
 
 
+def test_worker_processes_hear_the_same(whisper, jfk):
+    spread = {"parallel": {"tp": 2}, "nodes": [{"id": 0}]}
+    engine = {"precision": "exact", "max_concurrency": 2}
+    with jaxinfer.load(real_whisper("tiny"), engine=engine, distributed=spread) as llm:
+        theirs, ours = (m.transcribe(jfk, timestamps="word", num_beams=2) for m in (llm, whisper))
+    assert [(w.text, w.start, w.end) for w in theirs.words] == [
+        (w.text, w.start, w.end) for w in ours.words
+    ]
+    assert spoken_words(theirs.text) == WORDS
+
+
 @pytest.mark.parametrize(
     "how",
     [
