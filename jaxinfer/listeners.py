@@ -5,6 +5,7 @@ import weakref
 from jaxinfer.checkpoint import Bundle
 from jaxinfer.config import Settings
 from jaxinfer.deployment import Deployment
+from jaxinfer.engine.acoustic import AcousticEngine
 from jaxinfer.errors import ModelError
 from jaxinfer.loaded import Loaded
 from jaxinfer.models.whisper import Whisper
@@ -22,7 +23,7 @@ class Listener(Loaded):
         if bundle.tokenizer_json is None:
             raise ModelError(f"{bundle.info.name} has no tokenizer, so it cannot transcribe")
         self.settings, self.name = settings, bundle.info.name
-        self._tokenizer, self.close = Tokenizer(bundle.tokenizer_json), lambda: None
+        self._tokenizer = Tokenizer(bundle.tokenizer_json)
 
     def _start(self, recognizer: Recognizer, bundle: Bundle) -> None:
         self._transcriber = Transcriber(recognizer, bundle, self.settings)
@@ -51,20 +52,16 @@ class WhisperListener(Listener):
             self.close()
             raise
 
-    @property
-    def stopped(self) -> str | None:
-        return self.engine.stopped if self.engine else None
-
 
 class AcousticListener(Listener):
     def __init__(
         self, settings: Settings, bundle: Bundle, plan: AcousticPlan, *, compile_all: bool
     ) -> None:
         super().__init__(settings, bundle)
-        self._runner = runner = AcousticRunner(plan, compile_all=compile_all)
-        self.description, self.close = plan.describe(), runner.close
-        self._start(AcousticRecognizer(runner, self.tokenizer), bundle)
-
-    @property
-    def stopped(self) -> str | None:
-        return self._runner.stopped
+        self.engine = engine = AcousticEngine(AcousticRunner(plan, compile_all=compile_all))
+        self.description, self.close = plan.describe(), weakref.finalize(self, engine.close)
+        try:
+            self._start(AcousticRecognizer(engine, self.tokenizer), bundle)
+        except BaseException:
+            self.close()
+            raise

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from jaxinfer.config import Settings
-from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.figures import Watched
 from jaxinfer.errors import RequestError
 from jaxinfer.speech.transcriber import Transcriber
 from jaxinfer.text.tokenizer import Tokenizer
@@ -14,16 +14,16 @@ class Loaded:
     name: str
     description: str
     close: Callable[[], object]
-    engine: Engine | None = None  # only a model with a paged cache has one
+    engine: Watched
 
     @property
     def stopped(self) -> str | None:
         """Why, once it has."""
-        raise NotImplementedError
+        return self.engine.stopped
 
     @property
     def adapters(self) -> list[str]:
-        return list(self.engine.adapters.loaded) if self.engine else []
+        return []
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -57,8 +57,8 @@ class Pipeline(Loaded):
             self.load_adapter(name, folder)
 
     @property
-    def stopped(self) -> str | None:
-        return self.engine.stopped
+    def adapters(self) -> list[str]:
+        return list(self.engine.adapters.loaded)
 
     @property
     def tokenizer(self) -> Tokenizer:

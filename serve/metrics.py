@@ -6,14 +6,14 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.figures import Watched
 from jaxinfer.results import Completion
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 5)]
 
 
 class _EngineFigures(Collector):
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Watched) -> None:
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
@@ -22,8 +22,8 @@ class _EngineFigures(Collector):
         for name, help, value in [
             ("sequences_running", "Sequences that hold pages", usage.running),
             ("sequences_waiting", "Sequences in the queue", usage.waiting),
-            ("kv_cache_usage_ratio", "The share of the pool in use", usage.used / usage.blocks),
-            ("kv_cache_kept_ratio", "The share that is kept for reuse", usage.kept / usage.blocks),
+            ("kv_cache_usage_ratio", "The share of the pool in use", usage.share(usage.used)),
+            ("kv_cache_kept_ratio", "The share that is kept for reuse", usage.share(usage.kept)),
             ("host_cache_usage_ratio", "The share of the host tier in use", host_share),
         ]:
             yield GaugeMetricFamily(f"jaxinfer_{name}", help, value)
@@ -41,10 +41,9 @@ class _EngineFigures(Collector):
 
 
 class Metrics:
-    def __init__(self, engine: Engine | None) -> None:
+    def __init__(self, engine: Watched) -> None:
         self.registry = registry = CollectorRegistry()
-        if engine:
-            registry.register(_EngineFigures(engine))
+        registry.register(_EngineFigures(engine))
         ProcessCollector(registry=registry)
 
         def seconds(name: str, help: str) -> Histogram:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 
-from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.figures import Watched
 from jaxinfer.serve.journal import Journal
 
 log = logging.getLogger(__name__)
@@ -17,9 +17,9 @@ _LINE = (
 _DRAFTS = ", %(accepted_percent).0f%% of drafts accepted"
 
 
-async def log_throughput(engine: Engine | None, journal: Journal, interval: float) -> None:
+async def log_throughput(engine: Watched, journal: Journal, interval: float) -> None:
     """A line for each interval, in seconds, in which the engine worked. 0 logs nothing."""
-    while engine and interval:
+    while interval:
         before, began = engine.counters, time.perf_counter()
         await asyncio.sleep(interval)
         now, usage, elapsed = engine.counters, engine.usage, time.perf_counter() - began
@@ -30,7 +30,7 @@ async def log_throughput(engine: Engine | None, journal: Journal, interval: floa
                 "rows_per_step": (now.rows - before.rows) / max(1, now.steps - before.steps),
                 "running": usage.running,
                 "waiting": usage.waiting,
-                "kv_percent": 100 * usage.used / usage.blocks,
+                "kv_percent": 100 * usage.share(usage.used),
             }
             if drafted := now.drafted_tokens - before.drafted_tokens:
                 figures["accepted_percent"] = (

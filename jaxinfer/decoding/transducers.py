@@ -1,5 +1,6 @@
 """Greedy decoding of an encoder's frames, within the program: CTC, RNNT and TDT."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -28,60 +29,79 @@ class Predicted(NamedTuple):
     skipped: Array  # the frames of the next that the last token has taken
 
 
-class Rules(NamedTuple):
-    blank: int
-    blank_penalty: Array
-    max_symbols: int  # of one frame
+class Asked(NamedTuple):
+    """Of one sound's frames."""
+
+    start: Any
+    stop: Any
+    blank_penalty: Any
 
 
-def _choose(logits: Array, rules: Rules) -> tuple[Array, Array]:
+def _choose(logits: Array, blank: int, penalty: Array) -> tuple[Array, Array]:
     """The likeliest token and its log-probability, along the last axis."""
-    logprobs = jax.nn.log_softmax(logits.at[..., rules.blank].add(-rules.blank_penalty))
+    logprobs = jax.nn.log_softmax(logits.at[..., blank].add(-penalty))
     return logprobs.argmax(axis=-1), logprobs.max(axis=-1)
 
 
-def collapse(logits: Array, previous: Array, span: Array, rules: Rules) -> tuple[Emitted, Array]:
-    """CTC, on the frames from `span[0]` up to `span[1]`. Also gives the last one's token."""
-    (ids, logprobs), frames = _choose(logits, rules), jnp.arange(len(logits))
-    is_inside = (span[0] <= frames) & (frames < span[1])
-    is_new = ids != jnp.where(frames == span[0], previous, jnp.roll(ids, 1))
-    is_emitted = is_inside & is_new & (ids != rules.blank)
+def collapse(blank: int, logits: Array, previous: Array, asked: Asked) -> tuple[Emitted, Array]:
+    """CTC, on one sound. Also gives the last frame's token."""
+    (ids, logprobs), frames = _choose(logits, blank, asked.blank_penalty), jnp.arange(len(logits))
+    is_inside = (asked.start <= frames) & (frames < asked.stop)
+    is_new = ids != jnp.where(frames == asked.start, previous, jnp.roll(ids, 1))
+    is_emitted = is_inside & is_new & (ids != blank)
     (places,) = jnp.nonzero(is_emitted, size=len(frames))
-    ends = lax.cummin(jnp.where(is_inside & is_new, frames, span[1]), reverse=True)
-    lengths = jnp.append(ends[1:], span[1]) - frames
+    ends = lax.cummin(jnp.where(is_inside & is_new, frames, asked.stop), reverse=True)
+    lengths = jnp.append(ends[1:], asked.stop) - frames
     emitted = Emitted(is_emitted.sum(), ids[places], places, lengths[places], logprobs[places])
-    return emitted, ids[span[1] - 1]
+    return emitted, ids[asked.stop - 1]
 
 
 def begin(predictor: Predictor, blank: int, step: Pass) -> Predicted:
-    states = jnp.zeros((predictor.config.layers, 2, predictor.config.hidden_size))
-    return Predicted(*predictor(jnp.int32(blank), states, step), jnp.int32(0))
+    """Of one sound."""
+    states = jnp.zeros((1, predictor.config.layers, 2, predictor.config.hidden_size))
+    predictions, states = predictor(jnp.array([blank], jnp.int32), states, step)
+    return Predicted(predictions[0], states[0], jnp.int32(0))
 
 
 def transduce(
-    predictor: Predictor, frames: Array, carried: Predicted, span: Array, rules: Rules, step: Pass
+    predictor: Predictor,
+    blank: int,
+    max_symbols: int,
+    frames: Array,
+    carried: Predicted,
+    asked: Asked,
+    step: Pass,
 ) -> tuple[Emitted, Predicted]:
-    """RNNT, or TDT if the predictor has durations. A blank always takes at least one frame."""
-    durations = jnp.array(predictor.config.durations, jnp.int32)
+    """RNNT, or TDT if the predictor has durations, on a row for each sound.
+
+    A blank always takes at least one frame, as does the last of `max_symbols` on one.
+    """
+    durations, rows = jnp.array(predictor.config.durations, jnp.int32), jnp.arange(len(frames))
+    zero = jnp.zeros(len(rows), jnp.int32)
+
+    def predict(is_token: Array, token: Array, before: Any) -> Any:
+        return jax.tree.map(
+            partial(jax.vmap(jnp.where), is_token), predictor(token, before[1], step), before
+        )
 
     def advance(state: Any) -> Any:
-        frame, symbols, (prediction, states), out = state
-        logits = predictor.join(frames[frame], prediction, step)
-        token, logprob = _choose(logits[: len(logits) - len(durations)], rules)
-        taken = durations[logits[-len(durations) :].argmax()] if len(durations) else jnp.int32(0)
-        is_token = token != rules.blank
-        row = token, frame, jnp.maximum(taken, 1), logprob
-        written = (column.at[out.total].set(x) for column, x in zip(out[1:], row, strict=True))
+        frame, symbols, predicted, out = state
+        logits = predictor.join(frames[rows, frame], predicted[0], step)
+        of_tokens, of_durations = jnp.split(logits, [logits.shape[1] - len(durations)], axis=1)
+        token, logprob = _choose(of_tokens, blank, asked.blank_penalty)
+        taken = durations[of_durations.argmax(axis=1)] if len(durations) else zero
+        is_token = (is_going := frame < asked.stop) & (token != blank)
+        found = token, frame, jnp.maximum(taken, 1), logprob
+        written = (all.at[rows, out.total].set(x) for all, x in zip(out[1:], found, strict=True))
         out = Emitted(out.total + is_token, *written)
-        moved = jnp.maximum(taken, ~is_token | (symbols + 1 >= rules.max_symbols))
+        moved = is_going * jnp.maximum(taken, ~is_token | (symbols + 1 >= max_symbols))
         predicted = lax.cond(
-            is_token, lambda: predictor(token, states, step), lambda: (prediction, states)
+            is_token.any(), partial(predict, is_token, token), lambda same: same, predicted
         )
         return frame + moved, jnp.where(moved > 0, 0, symbols + 1), predicted, out
 
-    most = len(frames) * rules.max_symbols
-    zeros = jnp.zeros(most, jnp.int32)
-    none = Emitted(jnp.int32(0), zeros, zeros, zeros, jnp.zeros(most))
-    start = span[0] + carried.skipped, jnp.int32(0), carried[:2], none
-    frame, _, (prediction, states), out = lax.while_loop(lambda s: s[0] < span[1], advance, start)
-    return out, Predicted(prediction, states, frame - span[1])
+    zeros = jnp.zeros((len(rows), frames.shape[1] * max_symbols), jnp.int32)
+    none = Emitted(zero, zeros, zeros, zeros, zeros.astype(jnp.float32))
+    start = asked.start + carried.skipped, zero, carried[:2], none
+    frame, _, predicted, out = lax.while_loop(lambda s: (s[0] < asked.stop).any(), advance, start)
+    return out, Predicted(predicted[0], predicted[1], frame - asked.stop)

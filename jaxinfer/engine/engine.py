@@ -4,11 +4,11 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple
 from functools import partial
-from typing import NamedTuple
 
 from jaxinfer.engine.adapters import Slots
+from jaxinfer.engine.figures import Counters, Usage
 from jaxinfer.engine.jobs import Beams, Generation
-from jaxinfer.engine.loop import Counters, Loop
+from jaxinfer.engine.loop import Loop
 from jaxinfer.engine.request import Listener, Request
 from jaxinfer.engine.routing import Router
 from jaxinfer.engine.scheduler import Scheduler
@@ -16,24 +16,12 @@ from jaxinfer.errors import RequestError
 from jaxinfer.runtime.bank import LowRank
 
 
-class Usage(NamedTuple):
-    running: int
-    waiting: int
-    blocks: int
-    used: int
-    kept: int  # only for reuse
-    host_blocks: int
-    host_used: int
-    restored: int  # since the start, as is the next
-    preemptions: int
-
-    @staticmethod
-    def of(scheduler: Scheduler) -> "Usage":
-        pool, host = scheduler.pool, scheduler.contexts.shelves
-        queues = len(scheduler.running), len(scheduler.waiting)
-        blocks = pool.size, pool.size - pool.available, pool.available - pool.free
-        away = host.host_size, host.host_used, host.restored
-        return Usage(*queues, *blocks, *away, scheduler.preemptions)
+def _usage(scheduler: Scheduler) -> Usage:
+    pool, host = scheduler.pool, scheduler.contexts.shelves
+    queues = len(scheduler.running), len(scheduler.waiting)
+    blocks = pool.size, pool.size - pool.available, pool.available - pool.free
+    away = host.host_size, host.host_used, host.restored
+    return Usage(*queues, *blocks, *away, scheduler.preemptions)
 
 
 class Engine:
@@ -56,7 +44,7 @@ class Engine:
 
     @property
     def usage(self) -> Usage:
-        return Usage(*map(sum, zip(*map(Usage.of, self.schedulers), strict=True)))
+        return Usage(*map(sum, zip(*map(_usage, self.schedulers), strict=True)))
 
     def submit(self, request: Request, *listeners: Listener) -> Callable[[], None]:
         """Returns a function that cancels the request, which must fit the context.

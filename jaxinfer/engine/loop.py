@@ -1,42 +1,27 @@
 """The thread that steps one copy of the model for all of its requests."""
 
 import logging
-import queue
-import threading
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar
 
 from jaxinfer.decoding.picks import UNUSED, Pick
+from jaxinfer.engine.figures import Counters
 from jaxinfer.engine.jobs import Job
 from jaxinfer.engine.lanes import Lanes
 from jaxinfer.engine.proposer import Proposer
 from jaxinfer.engine.request import Failed
 from jaxinfer.engine.scheduler import Planned
+from jaxinfer.engine.stepper import Stepper
 from jaxinfer.errors import EngineError, EngineStopped, Error
 from jaxinfer.runtime.steps import Launched, Steps
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-
-@dataclass
-class Counters:
-    """Totals since the start."""
-
-    steps: int = 0
-    rows: int = 0  # sequences, summed over steps
-    prefill_tokens: int = 0
-    cached_tokens: int = 0
-    generated_tokens: int = 0
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
 
 
 class _Running(NamedTuple):
@@ -46,20 +31,13 @@ class _Running(NamedTuple):
     step: Launched
 
 
-class Loop:
-    """Any thread may use its public methods. All else happens on its own thread."""
-
+class Loop(Stepper[Steps]):
     def __init__(self, steps: Steps, lanes: Lanes, proposer: Proposer) -> None:
         self.lanes, self._proposer = lanes, proposer
-        self._steps: Steps | None = steps
         self.counters = Counters()
-        self.stopped: str | None = None  # why, once it has
         self.open = {scheduler: set[Job]() for scheduler in lanes.schedulers}  # also in the inbox
         self._jobs: set[Job] = set()
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._gate = threading.Lock()  # keeps a request from slipping in as the loop stops
-        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
-        self._thread.start()
+        super().__init__(steps)
 
     def add(self, job: Job) -> None:
         self.open[job.scheduler].add(job)
@@ -75,9 +53,9 @@ class Loop:
 
         def run() -> None:
             try:
-                if self._steps is None:
+                if self._runner is None:
                     raise EngineStopped(self.stopped)
-                work(self._steps)
+                work(self._runner)
                 outcome.set_result(None)
             except Exception as error:
                 outcome.set_exception(error)
@@ -85,31 +63,7 @@ class Loop:
         self._post(run)
         outcome.result()
 
-    def stop(self, reason: str) -> None:
-        self.stopped = self.stopped or reason
-        self._inbox.put(lambda: None)
-
-    def join(self) -> None:
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
-
-    def _post(self, work: Callable[[], None]) -> None:
-        with self._gate:
-            if self.stopped:
-                raise EngineStopped(self.stopped)
-            self._inbox.put(work)
-
-    def _run(self) -> None:
-        try:
-            self._step_until_stopped(cast(Steps, self._steps))
-        except Exception as error:  # a failed step has consumed the donated cache
-            if not isinstance(error, EngineStopped):
-                log.exception("The engine has stopped")
-            self.stopped = self.stopped or f"the engine has stopped: {error}"
-            traceback.clear_frames(error.__traceback__)
-        self._steps = None  # the last hold on the device's memory
-        with self._gate:
-            self._read_inbox(wait=False)
+    def _fail_all(self) -> None:
         for job in list(self._jobs):
             self._fail(job, EngineStopped(self.stopped))
 
@@ -141,11 +95,6 @@ class Loop:
                 running = None
         if running:
             running.step.results()  # the process may be about to exit under it
-
-    def _read_inbox(self, *, wait: bool) -> None:
-        while wait or not self._inbox.empty():
-            self._inbox.get()()
-            wait = False
 
     def _enter(self, job: Job) -> None:
         self._jobs.add(job)

@@ -16,8 +16,8 @@ class LSTM(nnx.Module):
         self.ih, self.hh = (Linear(("hidden", size), ("gates", 4 * size), bias=True) for _ in "ih")
 
     def __call__(self, x: Array, state: Array, step: Pass) -> Array:
-        """From x [1, size] and [2, size], the output and the cell, to the next of those."""
-        gates = self.ih(x, step) + self.hh(state[:1], step)
-        enter, keep, new, leave = jnp.split(gates[0], 4)
-        cell = jax.nn.sigmoid(keep) * state[1] + jax.nn.sigmoid(enter) * jnp.tanh(new)
-        return jnp.stack([jax.nn.sigmoid(leave) * jnp.tanh(cell), cell])
+        """From x [rows, size] and [rows, 2, size], the output and the cell, to the next such."""
+        gates = self.ih(x, step) + self.hh(state[:, 0], step)
+        enter, keep, new, leave = jnp.split(gates, 4, axis=1)
+        cell = jax.nn.sigmoid(keep) * state[:, 1] + jax.nn.sigmoid(enter) * jnp.tanh(new)
+        return jnp.stack([jax.nn.sigmoid(leave) * jnp.tanh(cell), cell], 1)

@@ -1,6 +1,10 @@
-"""FastConformer, over a whole window or, with a limited context, chunk by chunk."""
+"""FastConformer, over a whole window or, with a limited context, chunk by chunk.
+
+A step has a row for each sound. Their frames lie along one axis, as many for each.
+"""
 
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
@@ -66,19 +70,34 @@ class ConformerConfig(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Stretch(NamedTuple):
-    """Some frames of a sound, by their numbers in it."""
+    """Some frames of a sound, by their numbers in it. In a step, these are arrays by row."""
 
     first: Any
-    length: Any  # those after them are padding
+    length: Any  # those after them are padding, as is a row with none
     mel_frames: Any  # that the sound has
 
 
 class Past(NamedTuple):
-    """What a layer keeps of earlier frames."""
+    """What is kept of earlier frames. A step's have leading axes for rows, and then for layers."""
 
     keys: Array  # [frames, hidden]
     values: Array
     gated: Array  # [taps - 1, hidden]
+
+
+class Rows(NamedTuple):
+    is_real: Array  # [rows, frames]
+    is_seen: Array  # [rows, frames, keys]
+
+    def apart(self, x: Array) -> Array:
+        """As [rows, frames, hidden], with zeros for padding."""
+        return jnp.where(self.is_real[..., None], x.reshape(*self.is_real.shape, -1), 0)
+
+
+def up_to_the_last(step: Pass, lengths: Array, each: int) -> Pass:
+    """For rows of `each` places, so that kernels skip what follows the last that is filled."""
+    ends = jnp.where(lengths > 0, each * jnp.arange(len(lengths)) + lengths, 0)
+    return replace(step, count=ends.max())
 
 
 class Subsampling(nnx.Module):
@@ -90,15 +109,17 @@ class Subsampling(nnx.Module):
         self.linear = Linear(("bins", channels[1] * bins), c.hidden, bias=True)
 
     def __call__(self, mel: Array, stretch: Stretch, step: Pass) -> Array:
-        """Takes the frames of `mel_span`. At each level, those outside the sound are zeros."""
-        c, x = self.config, mel[..., None]
+        """Takes each row's `mel_span`. At each level, those outside the sound are zeros."""
+        c, x, first = self.config, mel[..., None], stretch.first[:, None]
         for level, layer in enumerate([None, *self.layers], 1):
-            x, factor = jnp.pad(x, [(0, 0), (1 + c.streams, 1), (0, 0)]), 2 ** (c.halvings - level)
-            x = layer(x, (stretch.length + 1) * factor - 1, step) if layer else self.conv_in(x, 2)
-            numbers = stretch.first * factor - (1 + c.streams) * (factor - 1) + jnp.arange(len(x))
-            is_inside = (numbers >= 0) & (numbers < c.halved(stretch.mel_frames, level))
-            x = jnp.where(is_inside[:, None, None], jax.nn.relu(x), 0)
-        return self.linear(x.swapaxes(1, 2).reshape(len(x), -1), step)
+            x = jnp.pad(x, [(0, 0), (0, 0), (1 + c.streams, 1), (0, 0)])
+            factor = 2 ** (c.halvings - level)
+            frames = jnp.where(stretch.length > 0, (stretch.length + 1) * factor - 1, 0)
+            x = layer(x, frames, step) if layer else jax.vmap(partial(self.conv_in, stride=2))(x)
+            numbers = first * factor - (1 + c.streams) * (factor - 1) + jnp.arange(x.shape[1])
+            is_inside = (numbers >= 0) & (numbers < c.halved(stretch.mel_frames[:, None], level))
+            x = jnp.where(is_inside[..., None, None], jax.nn.relu(x), 0)
+        return self.linear(x.swapaxes(2, 3).reshape(len(x) * x.shape[1], -1), step)
 
 
 class Separable(nnx.Module):
@@ -107,9 +128,10 @@ class Separable(nnx.Module):
         self.pointwise_conv = Linear(channels, channels, bias=True)
 
     def __call__(self, x: Array, frames: Array, step: Pass) -> Array:
-        x = self.depthwise_conv(x, 2)
-        each_bin = replace(step, count=frames * x.shape[1])
-        return self.pointwise_conv(x.reshape(-1, x.shape[2]), each_bin).reshape(x.shape)
+        x = jax.vmap(partial(self.depthwise_conv, stride=2))(x)
+        _, most, bins, channels = x.shape
+        each_bin = up_to_the_last(step, frames * bins, most * bins)
+        return self.pointwise_conv(x.reshape(-1, channels), each_bin).reshape(x.shape)
 
 
 class RelativeAttention(nnx.Module):
@@ -124,7 +146,7 @@ class RelativeAttention(nnx.Module):
         self.bias_u, self.bias_v = (declare(("kernel", c.hidden_size)) for _ in "uv")
 
     def __call__(
-        self, x: Array, past: Past, distances: Array, is_seen: Array, step: Pass
+        self, x: Array, past: Past, distances: Array, rows: Rows, step: Pass
     ) -> tuple[Array, Array, Array]:
         """Also gives all keys and values. `distances` go from the furthest back to the front."""
 
@@ -132,17 +154,19 @@ class RelativeAttention(nnx.Module):
             by_head = b.reshape(len(b), self.heads, self.dim)
             return jnp.einsum(subscripts, a, by_head, precision="highest")
 
-        q, k, v = project(x, step, self.q_proj, self.k_proj, self.v_proj)
-        is_real = jnp.arange(len(x))[:, None] < step.count
-        k, v = jnp.vstack([past.keys, k]), jnp.vstack([past.values, jnp.where(is_real, v, 0)])
-        for_keys, for_distances = (
-            (q + bias.get_value()).reshape(len(q), self.heads, self.dim)
-            for bias in (self.bias_u, self.bias_v)
-        )
-        scores = times("qhd,khd->hqk", for_keys, k)
-        scores += _by_key(times("qhd,khd->hqk", for_distances, distances), len(k))
-        weights = jax.nn.softmax(scores * self.dim**-0.5, where=is_seen)
-        return self.o_proj(times("hqk,khd->qhd", weights, v).reshape(x.shape), step), k, v
+        def attend(q: Array, k: Array, v: Array, is_seen: Array) -> Array:
+            for_keys, for_distances = (
+                (q + bias.get_value()).reshape(len(q), self.heads, self.dim)
+                for bias in (self.bias_u, self.bias_v)
+            )
+            scores = times("qhd,khd->hqk", for_keys, k)
+            scores += _by_key(times("qhd,khd->hqk", for_distances, distances), len(k))
+            weights = jax.nn.softmax(scores * self.dim**-0.5, where=is_seen)
+            return times("hqk,khd->qhd", weights, v)
+
+        q, k, v = map(rows.apart, project(x, step, self.q_proj, self.k_proj, self.v_proj))
+        k, v = jnp.hstack([past.keys, k]), jnp.hstack([past.values, v])
+        return self.o_proj(jax.vmap(attend)(q, k, v, rows.is_seen).reshape(x.shape), step), k, v
 
 
 def _by_key(by_distance: Array, keys: int) -> Array:
@@ -171,12 +195,11 @@ class Convolving(nnx.Module):
         self.norm = (LayerNorm if c.streams else BatchNorm)(c.hidden, EPSILON)
         self.pointwise_conv2 = Linear(c.hidden, c.hidden, bias=bias)
 
-    def __call__(self, x: Array, past: Past, step: Pass) -> tuple[Array, Array]:
+    def __call__(self, x: Array, past: Past, rows: Rows, step: Pass) -> tuple[Array, Array]:
         """Also gives all that it convolved."""
-        is_real = jnp.arange(len(x))[:, None] < step.count
-        gated = jnp.where(is_real, jax.nn.glu(self.pointwise_conv1(x, step)), 0)
-        gated = jnp.pad(jnp.vstack([past.gated, gated]), [(0, self.ahead), (0, 0)])
-        mixed = self.depthwise_conv(gated[self.ahead :])
+        gated = rows.apart(jax.nn.glu(self.pointwise_conv1(x, step)))
+        gated = jnp.pad(jnp.hstack([past.gated, gated]), [(0, 0), (0, self.ahead), (0, 0)])
+        mixed = jax.vmap(self.depthwise_conv)(gated[:, self.ahead :]).reshape(x.shape)
         return self.pointwise_conv2(jax.nn.silu(self.norm(mixed)), step), gated
 
 
@@ -193,17 +216,16 @@ class ConformerBlock(nnx.Module):
         self.norm_out = LayerNorm(c.hidden, EPSILON)
 
     def __call__(
-        self, x: Array, past: Past, distances: Array, is_seen: Array, step: Pass
+        self, x: Array, past: Past, distances: Array, rows: Rows, step: Pass
     ) -> tuple[Array, Past]:
+        """Also gives its past with this step's frames after it."""
         x = x + 0.5 * self.feed_forward1(self.norm_feed_forward1(x), step)
-        attended, k, v = self.self_attn(self.norm_self_att(x), past, distances, is_seen, step)
+        attended, k, v = self.self_attn(self.norm_self_att(x), past, distances, rows, step)
         x = x + attended
-        convolved, gated = self.conv(self.norm_conv(x), past, step)
+        convolved, gated = self.conv(self.norm_conv(x), past, rows, step)
         x = x + convolved
         x = x + 0.5 * self.feed_forward2(self.norm_feed_forward2(x), step)
-        pairs = zip((k, v, gated), past, strict=True)
-        latest = (lax.dynamic_slice_in_dim(new, step.count, len(old)) for new, old in pairs)
-        return self.norm_out(x), Past(*latest)
+        return self.norm_out(x), Past(k, v, gated)
 
 
 class Conformer(nnx.Module):
@@ -211,10 +233,11 @@ class Conformer(nnx.Module):
         self.config, self.subsampling = c, Subsampling(c)
         self.layers = nnx.List([ConformerBlock(c) for _ in range(c.num_hidden_layers)])
 
-    def no_past(self, frames: int) -> list[Past]:
+    def no_past(self, frames: int) -> Past:
+        """Of one sound."""
         c = self.config
         sizes = frames, frames, c.conv_kernel_size - 1
-        return [Past(*(jnp.zeros((n, c.hidden_size)) for n in sizes)) for _ in self.layers]
+        return Past(*(jnp.zeros((len(self.layers), n, c.hidden_size)) for n in sizes))
 
     def distances(self, back: int, ahead: int, step: Pass) -> list[Array]:
         """Each layer's keys for the distances from `back` down to `-ahead`."""
@@ -230,21 +253,32 @@ class Conformer(nnx.Module):
         mel: Array,
         stretch: Stretch,
         chunk: int | None,
-        pasts: list[Past],
+        past: Past,
         distances: list[Array],
         step: Pass,
-    ) -> tuple[Array, list[Past]]:
+    ) -> tuple[Array, Past]:
         """With a `chunk`, a frame sees its own one, and as many frames before it as a past has."""
         c, x = self.config, self.subsampling(mel, stretch, step)
-        x, kept = x * c.hidden_size**0.5 if c.scale_input else x, len(pasts[0].keys)
-        queries, keys = jnp.arange(len(x))[:, None], jnp.arange(-kept, len(x))
-        is_seen = (stretch.first + keys >= 0) & (keys < stretch.length) & (queries >= 0)
-        if chunk:
-            start = queries // chunk * chunk
-            is_seen &= (start - kept <= keys) & (keys < start + chunk)
-        latest = []
-        for layer, past, table in zip(self.layers, pasts, distances, strict=True):
-            spare = (len(table) - kept + 1) // 2 - len(x)  # it may be for more frames
-            x, past = layer(x, past, table[spare : len(table) - spare], is_seen, step)
-            latest.append(past)
-        return x, latest
+        x, kept = x * c.hidden_size**0.5 if c.scale_input else x, past.keys.shape[2]
+        rows, latest = _rows(stretch, frames := len(x) // len(mel), kept, chunk), []
+        for index, (layer, table) in enumerate(zip(self.layers, distances, strict=True)):
+            spare = (len(table) - kept + 1) // 2 - frames  # it may be for more frames
+            own = Past(*(kind[:, index] for kind in past))
+            x, longer = layer(x, own, table[spare : len(table) - spare], rows, step)
+            latest.append(jax.vmap(_latest)(longer, own, stretch.length))
+        return x, jax.tree.map(lambda *layers: jnp.stack(layers, 1), *latest)
+
+
+def _rows(stretch: Stretch, frames: int, kept: int, chunk: int | None) -> Rows:
+    first, length = stretch.first[:, None, None], stretch.length[:, None, None]
+    queries, keys = jnp.arange(frames)[:, None], jnp.arange(-kept, frames)
+    is_seen = (first + keys >= 0) & (keys < length) & (queries >= 0)
+    if chunk:
+        start = queries // chunk * chunk
+        is_seen &= (start - kept <= keys) & (keys < start + chunk)
+    return Rows((queries < length)[..., 0], is_seen)
+
+
+def _latest(longer: Past, past: Past, length: Array) -> Past:
+    pairs = zip(longer, past, strict=True)
+    return Past(*(lax.dynamic_slice_in_dim(new, length, len(old)) for new, old in pairs))

@@ -78,8 +78,10 @@ class Prompting(nnx.Module):
         self.linear_1 = Linear(("hidden", c.hidden_size + prompt.count), inner, bias=True)
         self.linear_2 = Linear(inner, c.hidden, bias=True)
 
-    def __call__(self, x: Array, language: Array, step: Pass) -> Array:
-        told = jnp.hstack([x, jax.nn.one_hot(jnp.full(len(x), language), self.count)])
+    def __call__(self, x: Array, languages: Array, step: Pass) -> Array:
+        told = jnp.hstack(
+            [x, jax.nn.one_hot(languages.repeat(len(x) // len(languages)), self.count)]
+        )
         return self.linear_2(jax.nn.relu(self.linear_1(told, step)), step)
 
 
@@ -93,16 +95,17 @@ class Predictor(nnx.Module):
         self.decoder_projector = Linear(hidden, hidden, bias=True)
         self.head = Linear(hidden, ("vocabulary", c.vocab_size + len(own.durations)), bias=True)
 
-    def __call__(self, token: Array, states: Array, step: Pass) -> tuple[Array, Array]:
-        x, following = self.embedding.lookup(token[None], step), []
-        for layer, state in zip(self.lstm, states, strict=True):
-            following.append(layer(x, state, step))
-            x = following[-1][:1]
-        return self.decoder_projector(x, step)[0], jnp.stack(following)
+    def __call__(self, tokens: Array, states: Array, step: Pass) -> tuple[Array, Array]:
+        """Of a token for each row, whose states are [rows, layers, 2, hidden]."""
+        x, following = self.embedding.lookup(tokens, step), []
+        for index, layer in enumerate(self.lstm):
+            following.append(layer(x, states[:, index], step))
+            x = following[-1][:, 0]
+        return self.decoder_projector(x, step), jnp.stack(following, 1)
 
-    def join(self, frame: Array, prediction: Array, step: Pass) -> Array:
-        """The logits of the tokens, and then of any durations."""
-        return self.head(ACTIVATIONS[self.config.activation](frame + prediction)[None], step)[0]
+    def join(self, frames: Array, predictions: Array, step: Pass) -> Array:
+        """Each row's logits of the tokens, and then of any durations."""
+        return self.head(ACTIVATIONS[self.config.activation](frames + predictions), step)
 
 
 class Parakeet(Network):
@@ -113,10 +116,10 @@ class Parakeet(Network):
         self.encoder_projector = Linear(c.hidden, out, bias=True)
         self.decoder = Predictor(c, c.predictor) if c.predictor else None
 
-    def project(self, encoded: Array, language: Array, step: Pass) -> Array:
+    def project(self, encoded: Array, languages: Array, step: Pass) -> Array:
         """Frames as the predictor joins them, or CTC's logits."""
         if self.prompt_projector:
-            encoded = self.prompt_projector(encoded, language, step)
+            encoded = self.prompt_projector(encoded, languages, step)
         return self.encoder_projector(encoded, step)
 
 

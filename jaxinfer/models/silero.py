@@ -43,7 +43,7 @@ class Silero(nnx.Module):
             x = jax.nn.relu(apply(linear, neighbours(x, 3, stride)))
 
         def listen(index: Array, carried: tuple[Array, Array]) -> tuple[Array, Array]:
-            state = self.lstm(x[index], carried[1], replace(step, count=jnp.int32(1)))
+            state = self.lstm(x[index], carried[1][None], replace(step, count=jnp.int32(1)))[0]
             return carried[0].at[index].set(state[0]), state
 
         outputs, state = lax.fori_loop(0, step.count, listen, (jnp.zeros_like(x[:, 0]), state))

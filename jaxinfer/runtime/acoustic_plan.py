@@ -13,7 +13,9 @@ from jaxinfer.models import find_family, silero
 from jaxinfer.models.parakeet import Parakeet, ParakeetConfig
 from jaxinfer.ops import Needs, select_backend
 from jaxinfer.quant.tensor import total_bytes
+from jaxinfer.runtime.plan import step_tokens
 from jaxinfer.runtime.standalone import Standalone
+from jaxinfer.runtime.work import fourfold
 
 _CHUNK_MS, _CONTEXT_MS = 40_000, 4000
 _MOST_FRAMES = 2048  # of a window
@@ -30,6 +32,8 @@ class AcousticPlan:
     left: int
     right: int
     max_symbols: int
+    max_rows: int
+    max_frames: int  # of a step with several rows
 
     @property
     def config(self) -> ParakeetConfig:
@@ -41,12 +45,20 @@ class AcousticPlan:
         return self.left // self.chunk * self.chunk * self.config.streams
 
     @property
-    def buckets(self) -> list[int]:
+    def lengths(self) -> list[int]:
+        """What a row is padded to."""
         if self.config.streams:
             return sorted({self.chunk, max(1, _STREAMED_FRAMES // self.chunk) * self.chunk})
         most = self.left + self.chunk + self.right
         sizes = [-(-most // 2**power) for power in (3, 2, 1)]
         return [size for size in sizes if size >= _FEWEST_FRAMES] + [most]
+
+    def length_for(self, frames: int) -> int:
+        return next(length for length in self.lengths if length >= frames)
+
+    def rows_of(self, length: int) -> list[int]:
+        """With the length, each is a bucket."""
+        return fourfold(max(1, min(self.max_rows, self.max_frames // length)))
 
     @property
     def frame_samples(self) -> int:
@@ -76,7 +88,8 @@ def make_acoustic_plan(bundle: Bundle, settings: Settings, device: Device) -> Ac
     if most and not c.predictor:
         raise ConfigError("speech.max_symbols_per_step is for transducers, and this is a CTC model")
     symbols = most or (c.predictor.max_symbols_per_step if c.predictor else 1)
-    return AcousticPlan(standalone, *_windows(c, settings.speech), symbols)
+    limits = engine.max_concurrency, step_tokens(engine, device)
+    return AcousticPlan(standalone, *_windows(c, settings.speech), symbols, *limits)
 
 
 def _windows(c: ParakeetConfig, speech: Speech) -> tuple[int, int, int]:

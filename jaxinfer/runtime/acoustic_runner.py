@@ -1,6 +1,8 @@
-"""Holds a conformer's weights, and runs it on one stretch of one sound at a time."""
+"""Holds a conformer's weights, and runs it on a stretch each of several sounds."""
 
-import threading
+from collections.abc import Sequence
+from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -8,14 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.stages import Compiled
-from numpy.typing import NDArray
 
 from jaxinfer.console import progress
-from jaxinfer.decoding.transducers import Emitted, Rules, begin, collapse, transduce
-from jaxinfer.errors import EngineError, EngineStopped
+from jaxinfer.decoding.transducers import Asked, Emitted, begin, collapse, transduce
 from jaxinfer.layers.step import Pass
 from jaxinfer.machine import release_freed_memory
-from jaxinfer.models.conformer import Stretch
+from jaxinfer.models.conformer import Stretch, up_to_the_last
 from jaxinfer.models.parakeet import Parakeet
 from jaxinfer.runtime.acoustic_plan import AcousticPlan
 from jaxinfer.runtime.compiler import kept
@@ -25,8 +25,17 @@ from jaxinfer.runtime.standalone import StandalonePrograms
 class Carried(NamedTuple):
     """From one stretch of a sound to the next. It stays on the device."""
 
-    pasts: Any  # of a streaming encoder
+    past: Any  # of a streaming encoder
     decoding: Any
+
+
+class Row(NamedTuple):
+    """What a step is to do for one sound."""
+
+    mel: Any  # the frames of the stretch's `mel_span`
+    stretch: Stretch
+    language: Any
+    asked: Asked  # by the frames' places in the stretch
 
 
 class AcousticPrograms(StandalonePrograms[Parakeet]):
@@ -34,112 +43,95 @@ class AcousticPrograms(StandalonePrograms[Parakeet]):
 
     def __init__(self, plan: AcousticPlan) -> None:
         super().__init__(plan.standalone)
-        self._sizes, self._key = plan, (plan.chunk, plan.kept, plan.buckets, plan.max_symbols)
+        self._sizes, self._key = plan, (plan.chunk, plan.kept, plan.lengths, plan.max_symbols)
 
     def prepare(self) -> None:
-        self.decode()
-        with progress("Compiling", len(self._sizes.buckets)) as advance:
-            for frames in self._sizes.buckets:
-                self.encode(frames)
+        sizes = self._sizes
+        buckets = [(rows, length) for length in sizes.lengths for rows in sizes.rows_of(length)]
+        with progress("Compiling", len(buckets)) as advance:
+            for bucket in buckets:
+                self.step(*bucket)
                 advance(1)
-
-    def _pass(self, count: Any) -> Pass:
-        return Pass(self.plan.ops, jnp.asarray(count, jnp.int32))
 
     @kept
     def start(self) -> Compiled:
         """() -> (each layer's keys for distances, what is carried into a sound)"""
-        sizes, most = self._sizes, self._sizes.buckets[-1]
+        sizes, most = self._sizes, self._sizes.lengths[-1]
 
         def run(model: Parakeet) -> Any:
-            one, c = self._pass(1), model.config
+            one, c = Pass(self.plan.ops, jnp.int32(1)), model.config
             distances = model.encoder.distances(sizes.kept + most - 1, most - 1, one)
-            pasts = model.encoder.no_past(sizes.kept) if c.streams else None
+            past = model.encoder.no_past(sizes.kept) if c.streams else None
             decoding = begin(model.decoder, c.blank, one) if model.decoder else jnp.int32(c.blank)
-            return distances, Carried(pasts, decoding)
+            return distances, Carried(past, decoding)
 
         return self.of("distances", self._key, run)
 
     @kept
-    def encode(self, frames: int) -> Compiled:
-        """(distances, pasts, mel, stretch, language) -> (frames of the largest bucket, pasts)"""
+    def step(self, rows: int, length: int) -> Compiled:
+        """(distances, each row's carried, the rows `stacked`) -> (emitted, each row's carried)"""
         sizes, c = self._sizes, self._sizes.config
 
-        def run(model: Parakeet, distances: Any, pasts: Any, mel: Array, *numbers: Array) -> Any:
-            stretch, chunk = Stretch(*numbers[0]), sizes.chunk if c.streams else None
-            step, given = self._pass(stretch.length), pasts or model.encoder.no_past(0)
-            x, latest = model.encoder(mel, stretch, chunk, given, distances, step)
-            x = model.project(x, numbers[1], step)
-            return jnp.pad(x, [(0, sizes.buckets[-1] - frames), (0, 0)]), pasts and latest
+        def run(model: Parakeet, distances: Any, each: list[Carried], row: Row) -> Any:
+            by_row = Pass(self.plan.ops, jnp.count_nonzero(row.stretch.length).astype(jnp.int32))
+            by_frame = up_to_the_last(by_row, row.stretch.length, length)
+            pasts = [own.past or model.encoder.no_past(0) for own in each]
+            chunk, decoding = (
+                sizes.chunk if c.streams else None,
+                _stack([own.decoding for own in each]),
+            )
+            x, past = model.encoder(row.mel, row.stretch, chunk, _stack(pasts), distances, by_frame)
+            x = model.project(x, row.language, by_frame).reshape(rows, length, -1)
+            if model.decoder is None:
+                out, decoding = jax.vmap(partial(collapse, c.blank))(x, decoding, row.asked)
+            else:
+                rules = c.blank, sizes.max_symbols
+                out, decoding = transduce(model.decoder, *rules, x, decoding, row.asked, by_row)
+            carried = Carried(past if c.streams else None, decoding)
+            return out, [jax.tree.map(itemgetter(index), carried) for index in range(rows)]
 
         distances, carried = self.start().out_info
-        mel = np.empty((len(c.mel_span(0, frames)), c.num_mel_bins), np.float32)
-        shapes = distances, carried.pasts, mel, np.empty(3, np.int32), np.int32(0)
-        return self.of(f"the encoder for {frames} frames", self._key, run, *shapes)
+        shapes = distances, [carried] * rows, self.stacked([], rows, length)
+        return self.of(f"{rows} x {length} frames", self._key, run, *shapes)
 
-    @kept
-    def decode(self) -> Compiled:
-        """(frames, decoding, the span of them to decode, blank penalty) -> (emitted, decoding)"""
-        sizes, c = self._sizes, self._sizes.config
+    def stacked(self, given: Sequence[Row], rows: int, length: int) -> Row:
+        """As arrays by row, padded to a bucket."""
+        c, numbers = self._sizes.config, np.zeros((6, rows), np.int32)
+        mel = np.zeros((rows, len(c.mel_span(0, length)), c.num_mel_bins), np.float32)
+        penalties = np.zeros(rows, np.float32)
+        for index, row in enumerate(given):
+            mel[index, : len(row.mel)], penalties[index] = row.mel, row.asked.blank_penalty
+            numbers[:, index] = *row.stretch, row.language, row.asked.start, row.asked.stop
+        return Row(mel, Stretch(*numbers[:3]), numbers[3], Asked(numbers[4], numbers[5], penalties))
 
-        def run(model: Parakeet, frames: Array, carried: Any, span: Array, penalty: Array) -> Any:
-            rules = Rules(c.blank, penalty, sizes.max_symbols)
-            if model.decoder is None:
-                return collapse(frames, carried, span, rules)
-            return transduce(model.decoder, frames, carried, span, rules, self._pass(1))
 
-        width = c.predictor.hidden_size if c.predictor else c.vocab_size
-        frames, carried = (
-            jax.ShapeDtypeStruct((sizes.buckets[-1], width), "f"),
-            self.start().out_info,
-        )
-        shapes = frames, carried[1].decoding, np.empty(2, np.int32), np.float32(0)
-        return self.of("decoding", self._key, run, *shapes)
+def _stack(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *trees)
 
 
 class AcousticRunner:
-    """Any thread may use it, and they take turns."""
-
     def __init__(self, plan: AcousticPlan, *, compile_all: bool) -> None:
-        self.plan, self._programs, self._turn = plan, AcousticPrograms(plan), threading.Lock()
+        self.plan, self._programs = plan, AcousticPrograms(plan)
         if compile_all:
             self._programs.prepare()
-        self._weights = plan.standalone.load()
+        self._weights: list[Array] = plan.standalone.load()
         release_freed_memory()
-        self._distances, self.fresh = self._programs.start()(self._weights)
+        self._distances, self._fresh = self._programs.start()(self._weights)
 
-    def encode(
-        self, mel: NDArray[Any], stretch: Stretch, language: int, pasts: Any
-    ) -> tuple[Array, Any]:
-        """`mel` has the frames of the stretch's `mel_span`."""
-        frames = next(size for size in self.plan.buckets if size >= stretch.length)
-        padding = len(self.plan.config.mel_span(0, frames)) - len(mel)
-        given = np.pad(mel, [(0, padding), (0, 0)]), np.array(stretch, np.int32), np.int32(language)
-        with self._turn:
-            program, weights = self._programs.encode(frames), self._held()
-            return jax.block_until_ready(program(weights, self._distances, pasts, *given))
-
-    def decode(
-        self, frames: Array, span: range, blank_penalty: float, decoding: Any
-    ) -> tuple[Emitted, Any]:
-        given = np.array([span.start, span.stop], np.int32), np.float32(blank_penalty)
-        with self._turn:
-            out, decoding = self._programs.decode()(self._held(), frames, decoding, *given)
-            count, *columns = jax.device_get(out)
-        emitted = Emitted(int(count), *(column[:count].tolist() for column in columns))
-        if not np.isfinite(emitted.logprobs).all():
-            raise EngineError("the model gave logits that are not finite")
-        return emitted, decoding
-
-    @property
-    def stopped(self) -> str | None:
-        return None if self._weights else "the model has been closed"
-
-    def close(self) -> None:
-        with self._turn:
-            self._weights = self._distances = []
-
-    def _held(self) -> list[Array]:
-        if self.stopped:
-            raise EngineStopped(self.stopped)
-        return self._weights
+    def step(
+        self, given: Sequence[Row], carried: Sequence[Carried | None]
+    ) -> list[tuple[Emitted, Carried]]:
+        """The rows must fit a bucket. Nothing is carried into a sound's first stretch."""
+        length = self.plan.length_for(max(row.stretch.length for row in given))
+        rows = next(size for size in self.plan.rows_of(length) if size >= len(given))
+        each = [own or self._fresh for own in carried] + [self._fresh] * (rows - len(given))
+        stacked, program = (
+            self._programs.stacked(given, rows, length),
+            self._programs.step(rows, length),
+        )
+        out, each = program(self._weights, self._distances, each, stacked)
+        totals, *columns = jax.device_get(out)
+        return [
+            (Emitted(total, *(column[index, :total].tolist() for column in columns)), each[index])
+            for index, total in enumerate(totals[: len(given)].tolist())
+        ]

@@ -180,6 +180,10 @@ class Plan:
         ) + (f" and {self.sight.buckets[-1]} a picture" if self.sight else "")
 
 
+def step_tokens(settings: Engine, device: Device) -> int:
+    return settings.prefill_chunk or (512 if device.platform == "cpu" else 2048)
+
+
 def make_plan(
     bundle: Bundle,
     settings: Engine,
@@ -211,7 +215,7 @@ def make_plan(
             f"{model.trained_context} tokens"
         )
     rows = -(-settings.max_concurrency // ranks.adp)  # of a lane, as is the pool
-    chunk = settings.prefill_chunk or (512 if device.platform == "cpu" else 2048)
+    chunk = step_tokens(settings, device)
     least = rows + min(rows * drafting.tokens, STEP_DRAFTS)
     tokens = max(min(chunk // ranks.adp, context * rows), least)
     buckets = Buckets(tokens * ranks.adp, rows * ranks.adp, drafting.tokens)

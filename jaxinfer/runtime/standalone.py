@@ -1,4 +1,4 @@
-"""A network with no paged cache, and so no engine: its kernels, weights and programs."""
+"""A network with no paged cache: its kernels, weights and programs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -115,6 +115,10 @@ class Bucket(NamedTuple):
         )
 
 
+def fourfold(most: int) -> list[int]:
+    return sorted({min(4**power, most) for power in range(7)})
+
+
 @dataclass(frozen=True)
 class Buckets:
     """Sizes grow fourfold. Kernels skip padding, so few buckets cost little and compile quickly."""
@@ -132,7 +136,7 @@ class Buckets:
         return min(rows * self.draft_tokens, STEP_DRAFTS)
 
     def decoding(self) -> list[Bucket]:
-        return [Bucket(n, n, n) for n in sorted({min(4**p, self.max_rows) for p in range(7)})]
+        return [Bucket(n, n, n) for n in fourfold(self.max_rows)]
 
     def verifying(self) -> list[Bucket]:
         rows = (b.rows for b in self.decoding() if self.draft_tokens and b.rows <= STEP_DRAFTS)

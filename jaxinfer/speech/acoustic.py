@@ -6,10 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxinfer.config.speech_options import SpeechOptions
+from jaxinfer.decoding.transducers import Asked
+from jaxinfer.engine.acoustic import AcousticEngine
 from jaxinfer.errors import RequestError
 from jaxinfer.media.audio import RATE, Samples
 from jaxinfer.models.conformer import Stretch
-from jaxinfer.runtime.acoustic_runner import AcousticRunner
+from jaxinfer.runtime.acoustic_runner import Carried, Row
 from jaxinfer.speech.mel import nemo_mel, nemo_samples, normalized
 from jaxinfer.speech.recognizer import is_silent
 from jaxinfer.speech.sentences import Sentences
@@ -21,8 +23,8 @@ from jaxinfer.text.tokenizer import Detokenizer, Tokenizer
 class AcousticRecognizer:
     has_fixed_cost = False
 
-    def __init__(self, runner: AcousticRunner, tokenizer: Tokenizer) -> None:
-        self.runner, self.tokenizer = runner, tokenizer
+    def __init__(self, engine: AcousticEngine, tokenizer: Tokenizer) -> None:
+        self.engine, self.tokenizer = engine, tokenizer
 
     def begin(self, options: SpeechOptions) -> "_Recognition":
         for name, is_given in [
@@ -37,7 +39,7 @@ class AcousticRecognizer:
 
     def _language(self, given: str) -> int:
         """A model that takes none is always told the truth by a client, so that is no error."""
-        prompt, code = self.runner.plan.config.prompt, given.strip().lower().replace("_", "-")
+        prompt, code = self.engine.plan.config.prompt, given.strip().lower().replace("_", "-")
         if prompt is None or code in ("", "auto"):
             return prompt.default if prompt else 0
         known = {name.lower(): number for name, number in prompt.languages.items()}
@@ -49,11 +51,8 @@ class AcousticRecognizer:
 
 class _Recognition:
     def __init__(self, model: AcousticRecognizer, options: SpeechOptions, language: int) -> None:
-        self._runner, self._plan, self._config = (
-            model.runner,
-            model.runner.plan,
-            model.runner.plan.config,
-        )
+        self._engine, self._plan = model.engine, model.engine.plan
+        self._config = self._plan.config
         self._options, self._language = options, language
         self._detokenizer = Detokenizer(model.tokenizer)
         self._sentences = Sentences(with_words=options.timestamps == "word")
@@ -61,8 +60,8 @@ class _Recognition:
         self._restart()
 
     def _restart(self) -> None:
-        self._tape, self._done, self._carried = Tape(), 0, self._runner.fresh
-        self._has_sound = False
+        self._tape, self._done, self._has_sound = Tape(), 0, False
+        self._carried: Carried | None = None
 
     def feed(self, samples: Samples) -> Iterator[Transcript]:
         self._tape.append(samples)
@@ -73,7 +72,7 @@ class _Recognition:
         else:  # a last chunk may take the place of the context after it
             ready = (whole - 1) // self._config.subsampling_factor - plan.right
         while (chunks := (ready - self._done) // plan.chunk) > 0:
-            most = plan.buckets[-1] if self._config.streams else plan.chunk
+            most = plan.lengths[-1] if self._config.streams else plan.chunk
             yield self._transcribe(min(chunks * plan.chunk, most), whole)
 
     def flush(self) -> Iterator[Transcript]:
@@ -81,7 +80,7 @@ class _Recognition:
         whole = self._tape.end // c.features.hop_length
         while (rest := c.halved(whole, c.halvings) * bool(whole) - self._done) > 0:
             if c.streams:
-                yield self._transcribe(min(rest, plan.buckets[-1]), whole)
+                yield self._transcribe(min(rest, plan.lengths[-1]), whole)
             else:
                 yield self._transcribe(
                     plan.chunk if rest > plan.chunk + plan.right else rest, whole
@@ -115,16 +114,11 @@ class _Recognition:
         self._tape.forget_before(nemo_samples(needed, c.features).start)
         if not c.streams and is_silent(sound):
             return Transcript(segments=self._sentences.end())
-        pasts, decoding = self._carried
-        frames, pasts = self._runner.encode(mel, stretch, self._language, pasts)
-        self._has_sound = self._has_sound or not is_silent(sound)
-        if not self._has_sound:  # later silence may bring a stream's last tokens
-            self._carried = pasts, decoding
-            return Transcript()
+        self._has_sound = self._has_sound or not is_silent(sound)  # later silence may bring tokens
         offset = first if c.streams else start
-        wanted = range(first - offset, self._done - offset)
-        out, decoding = self._runner.decode(frames, wanted, self._options.blank_penalty, decoding)
-        self._carried = pasts, decoding
+        decoded = first - offset, first - offset + count * self._has_sound
+        row = Row(mel, stretch, self._language, Asked(*decoded, self._options.blank_penalty))
+        out, self._carried = self._engine.hear(row, self._carried)
 
         def seconds(frame: int) -> float:
             return (self._origin + min(frame * plan.frame_samples, self._tape.end)) / RATE

@@ -240,7 +240,7 @@ def test_frames_that_no_longer_fit_are_encoded_again_within_the_budget(seeing):
         assert plan.sight.buckets == (64,)
         assert VisionPrograms(plan).encode(64).memory_analysis().temp_size_in_bytes < 4 * 2**20
         assert llm.generate("", images=IMAGES[0], max_tokens=1).usage.prompt_tokens < 64 + 24
-        encoder = llm._pipeline.engine._loops[0]._steps._encoder
+        encoder = llm._pipeline.engine._loops[0]._runner._encoder
         object.__setattr__(plan.sight, "kept_bytes", 2**17)
         replies = [llm.generate("", images=p, **GREEDY).token_ids for p in pictures]
         assert len(encoder._recent) == 2

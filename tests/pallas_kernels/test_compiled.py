@@ -192,9 +192,10 @@ def test_a_transducer_decodes_within_its_program():
     config = {"model_type": "parakeet_tdt", "encoder_config": {"num_hidden_layers": 1}}
     config |= {"vocab_size": 8193, "blank_token_id": 8192}
     plan = make_acoustic_plan(random_bundle("tdt", config), Settings(), describe_target("h100"))
-    programs = AcousticPrograms(plan)
-    assert programs.encode(plan.buckets[-1]).memory_analysis().temp_size_in_bytes < 2**30
-    assert " while(" in programs.decode().as_text()
+    program = AcousticPrograms(plan).step(3, plan.lengths[-1])
+    assert plan.rows_of(plan.lengths[-1]) == [1, 3]
+    assert program.memory_analysis().temp_size_in_bytes < 2**30
+    assert " while(" in program.as_text()
 
 
 @pytest.mark.parametrize("backend", ["mtp", "dflash2"])

@@ -1,6 +1,10 @@
 """CTC, RNNT and TDT against transformers' classes, on tiny random weights and real ones."""
 
 import functools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import groupby
 
 import numpy as np
@@ -77,6 +81,62 @@ def test_tokens_and_times_are_transformers(saved, kind):
         assert out.text == tokenizer.decode([id for id, _ in expected]).strip()
         assert [word.text for word in out.words] == out.text.split()
         assert out.duration == len(SOUND) / RATE
+
+
+@contextmanager
+def held(engine, count):
+    """Keeps the engine from stepping until so many stretches are waiting."""
+    is_held, may_go = threading.Event(), threading.Event()
+    engine._post(lambda: is_held.set() or may_go.wait())
+    is_held.wait()
+    try:
+        yield
+        deadline = time.monotonic() + 60
+        while engine.usage.waiting < count:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+    finally:
+        may_go.set()
+
+
+@pytest.mark.parametrize("kind", CONFORMERS)
+def test_sounds_that_share_steps_are_heard_as_by_transformers(saved, kind):
+    sounds = [babble(seconds, seed) for seed, seconds in enumerate([4.5, 3.9, 5.1, 7.3, 5.4])]
+    asked = list(zip(sounds, [0, 1.5, 1, 0.5, 2], strict=True))
+    with load(saved(kind)) as llm, ThreadPoolExecutor(5) as pool:
+        with held(engine := llm._loaded.engine, 5):
+            outs = [pool.submit(llm.transcribe, x, blank_penalty=penalty) for x, penalty in asked]
+        for out, (sound, penalty) in zip(outs, asked, strict=True):
+            assert_as_oracle(out.result(), heard_by_oracle(saved(kind), kind, sound, penalty))
+        assert engine.counters.rows >= engine.counters.steps + 3
+        assert engine.counters.generated_tokens == sum(len(ids_of(out.result())) for out in outs)
+
+
+def test_streams_at_different_places_share_a_step_in_their_own_languages(tmp_path):
+    folder = save_conformer(tmp_path, kind := "nemotron3_5_asr")
+    edit_json(folder / "processor_config.json", prompt_dictionary={"de": 9, "fr": 3, "auto": 5})
+    with load(folder) as llm, ThreadPoolExecutor(2) as pool:
+        early = llm.transcribe_stream(np.split(SOUND, [2 * RATE]), language="de")
+        pieces, before = [next(early)], (engine := llm._loaded.engine).counters
+        with held(engine, 2):
+            rest, late = pool.submit(list, early), pool.submit(llm.transcribe, SOUND, language="fr")
+        for own, prompt in [(pieces + rest.result(), 9), ([late.result()], 3)]:
+            expected = heard_by_oracle(folder, kind, SOUND, prompt_ids=torch.tensor([prompt]))
+            assert [id for piece in own for id in ids_of(piece)] == [id for id, _ in expected]
+        assert 0 < before.rows == before.steps
+        assert engine.counters.rows > engine.counters.steps
+
+
+def test_closing_fails_what_is_waiting_and_what_comes_later(saved):
+    with load(saved("parakeet_ctc")) as llm, ThreadPoolExecutor(2) as pool:
+        with held(engine := llm._loaded.engine, 0):
+            waiting = pool.submit(llm.transcribe, SOUND)
+            while not engine.usage.waiting:
+                time.sleep(0.01)
+            engine.stop("the model has been closed")
+        for fails in (waiting.result, lambda: llm.transcribe(SOUND)):
+            with pytest.raises(jaxinfer.Error, match="has been closed"):
+                fails()
 
 
 @pytest.mark.parametrize("kind", ["parakeet_tdt", "nemotron_asr_streaming"])

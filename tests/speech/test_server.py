@@ -190,4 +190,5 @@ def test_a_streaming_transducer_answers_before_its_audio_ends(tmp_path):
             socket.send(pcm[2 * RATE :])
             socket.send(json.dumps({"type": "input_audio_buffer.commit"}))
             last = next(event for event in map(json.loads, socket) if "transcript" in event)
+        assert server.metric("prefill_tokens_total") == 39  # frames
     assert (last["transcript"], last["usage"]["seconds"]) == (expected, 3)

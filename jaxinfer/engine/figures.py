@@ -1,0 +1,46 @@
+"""What the fronts may watch of an engine."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+
+@dataclass
+class Counters:
+    """Totals since the start."""
+
+    steps: int = 0
+    rows: int = 0  # sequences, summed over steps
+    prefill_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class Usage(NamedTuple):
+    running: int
+    waiting: int
+    blocks: int = 0
+    used: int = 0
+    kept: int = 0  # only for reuse
+    host_blocks: int = 0
+    host_used: int = 0
+    restored: int = 0  # since the start, as is the next
+    preemptions: int = 0
+
+    def share(self, blocks: int) -> float:
+        """Of the pool, which a conformer does without."""
+        return blocks / (self.blocks or 1)
+
+
+class Watched(Protocol):
+    @property
+    def stopped(self) -> str | None:
+        """Why, once it has."""
+
+    @property
+    def counters(self) -> Counters:
+        """A copy."""
+
+    @property
+    def usage(self) -> Usage: ...
