@@ -54,6 +54,7 @@ def heard_by_oracle(folder, kind, sound, blank_penalty=0.0, most=None, **options
         options["suppress_tokens"] = list(range(BLANK + 1, BLANK + 6))  # the durations
     model.max_symbols_per_step = most or model.max_symbols_per_step
     out = model.generate(**inputs, max_new_tokens=1000, **options)
+    assert out.sequences.shape[1] <= 1000, "transformers' TDT can stay on one frame for ever"
     pairs = zip(out.sequences[0, 1:].tolist(), out.durations[0].cumsum(0).tolist(), strict=False)
     return [(id, frame) for id, frame in pairs if id != BLANK]
 
@@ -102,7 +103,7 @@ def held(engine, count):
 @pytest.mark.parametrize("kind", CONFORMERS)
 def test_sounds_that_share_steps_are_heard_as_by_transformers(saved, kind):
     sounds = [babble(seconds, seed) for seed, seconds in enumerate([4.5, 3.9, 5.1, 7.3, 5.4])]
-    asked = list(zip(sounds, [0, 1.5, 1, 0.5, 2], strict=True))
+    asked = list(zip(sounds, [1.5, 0, 1, 0.5, 2], strict=True))
     with load(saved(kind)) as llm, ThreadPoolExecutor(5) as pool:
         with held(engine := llm._loaded.engine, 5):
             outs = [pool.submit(llm.transcribe, x, blank_penalty=penalty) for x, penalty in asked]
