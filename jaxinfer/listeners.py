@@ -1,7 +1,5 @@
 """Speech models, loaded."""
 
-import weakref
-
 from jaxinfer.checkpoint import Bundle
 from jaxinfer.config import Settings
 from jaxinfer.deployment import Deployment
@@ -42,15 +40,11 @@ class WhisperListener(Listener):
         super().__init__(settings, bundle)
         deployment = Deployment(settings, compile_all=compile_all)
         self.plan, self.description = deployment.plan, deployment.plan.describe()
-        self.close = weakref.finalize(self, deployment.close)
-        try:
+        with self._starting(deployment.close):
             model = self.plan.model
             assert isinstance(model, Whisper)
             self.engine = engine = deployment.start()
             self._start(WhisperRecognizer(engine, self.tokenizer, model.config, settings), bundle)
-        except BaseException:
-            self.close()
-            raise
 
 
 class AcousticListener(Listener):
@@ -59,9 +53,6 @@ class AcousticListener(Listener):
     ) -> None:
         super().__init__(settings, bundle)
         self.engine = engine = AcousticEngine(AcousticRunner(plan, compile_all=compile_all))
-        self.description, self.close = plan.describe(), weakref.finalize(self, engine.close)
-        try:
+        self.description = plan.describe()
+        with self._starting(engine.close):
             self._start(AcousticRecognizer(engine, self.tokenizer), bundle)
-        except BaseException:
-            self.close()
-            raise

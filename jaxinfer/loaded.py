@@ -1,6 +1,8 @@
 """What every front needs of a model, whether it reads text or hears speech."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from jaxinfer.config import Settings
 from jaxinfer.engine.figures import Watched
@@ -15,6 +17,16 @@ class Loaded:
     description: str
     close: Callable[[], object]
     engine: Watched
+
+    @contextmanager
+    def _starting(self, close: Callable[[], object]) -> Iterator[None]:
+        """`close` also runs if the start fails, when this is dropped, and at exit."""
+        self.close = weakref.finalize(self, close)
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def stopped(self) -> str | None:

@@ -1,6 +1,5 @@
 """The one road from a prompt to the engine, which Python, the CLI and the server all take."""
 
-import weakref
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -31,12 +30,8 @@ class Pipeline(Loaded):
         deployment = Deployment(settings, compile_all=compile_all)
         self.settings, self.plan = settings, deployment.plan
         self.name, self.description = self.plan.bundle.info.name, self.plan.describe()
-        self.close = weakref.finalize(self, deployment.close)  # also when dropped, and at exit
-        try:
+        with self._starting(deployment.close):
             self._start(deployment)
-        except BaseException:
-            self.close()
-            raise
 
     def _start(self, deployment: Deployment) -> None:
         settings, plan = self.settings, self.plan

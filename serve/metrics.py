@@ -18,13 +18,12 @@ class _EngineFigures(Collector):
 
     def collect(self) -> Iterator[Metric]:
         counters, usage = self._engine.counters, self._engine.usage
-        host_share = usage.host_used / (usage.host_blocks or 1)
         for name, help, value in [
             ("sequences_running", "Sequences that hold pages", usage.running),
             ("sequences_waiting", "Sequences in the queue", usage.waiting),
-            ("kv_cache_usage_ratio", "The share of the pool in use", usage.share(usage.used)),
-            ("kv_cache_kept_ratio", "The share that is kept for reuse", usage.share(usage.kept)),
-            ("host_cache_usage_ratio", "The share of the host tier in use", host_share),
+            ("kv_cache_usage_ratio", "The share of the pool in use", usage.used_share),
+            ("kv_cache_kept_ratio", "The share that is kept for reuse", usage.kept_share),
+            ("host_cache_usage_ratio", "The share of the host tier in use", usage.host_share),
         ]:
             yield GaugeMetricFamily(f"jaxinfer_{name}", help, value)
         for name, help, value in [

@@ -30,7 +30,7 @@ async def log_throughput(engine: Watched, journal: Journal, interval: float) -> 
                 "rows_per_step": (now.rows - before.rows) / max(1, now.steps - before.steps),
                 "running": usage.running,
                 "waiting": usage.waiting,
-                "kv_percent": 100 * usage.share(usage.used),
+                "kv_percent": 100 * usage.used_share,
             }
             if drafted := now.drafted_tokens - before.drafted_tokens:
                 figures["accepted_percent"] = (

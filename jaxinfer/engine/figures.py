@@ -28,9 +28,22 @@ class Usage(NamedTuple):
     restored: int = 0  # since the start, as is the next
     preemptions: int = 0
 
-    def share(self, blocks: int) -> float:
-        """Of the pool, which a conformer does without."""
-        return blocks / (self.blocks or 1)
+    @property
+    def used_share(self) -> float:
+        return _share(self.used, self.blocks)
+
+    @property
+    def kept_share(self) -> float:
+        return _share(self.kept, self.blocks)
+
+    @property
+    def host_share(self) -> float:
+        return _share(self.host_used, self.host_blocks)
+
+
+def _share(part: int, blocks: int) -> float:
+    """There may be no host tier, and a conformer has no pool."""
+    return part / (blocks or 1)
 
 
 class Watched(Protocol):
