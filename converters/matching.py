@@ -21,11 +21,14 @@ from jaxinfer.quant import Floats
 log = logging.getLogger(__name__)
 
 
+def family_of(config_json: dict[str, Any]) -> Family:
+    is_drafter = "dflash_config" in config_json  # which calls itself a qwen3
+    return find_family("dflash" if is_drafter else config_json.get("model_type"))
+
+
 def family_and_config(config_json: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
     """Also where the sizes are nested in `text_config`."""
-    is_drafter = "dflash_config" in config_json  # which calls itself a qwen3
-    family = find_family("dflash" if is_drafter else config_json.get("model_type"))
-    nested = config_json.get("text_config")
+    family, nested = family_of(config_json), config_json.get("text_config")
     return family, family.configure(config_json | (nested if isinstance(nested, dict) else {}))
 
 
@@ -71,6 +74,9 @@ def match_module(
     path: Path, model: nnx.Module, found: Mapping[str, Weight], names: Names
 ) -> dict[str, Weight]:
     declared, stacks = declared_weights(model), their_names(model, names)
+    turned = [name for name in declared if name.endswith(names.turned)]
+    declared |= {name: declared[name].turned for name in turned}
+    found = _with_parts_stacked(found, names)
     for ending, endings in names.joined.items():
         for joined in (name for name in found if name.endswith(ending)):
             parts = [joined.removesuffix(ending) + part for part in endings]
@@ -95,7 +101,17 @@ def match_module(
         raise ModelError(
             f"{path} has tensors that its architecture does not use, such as {extra[0]}"
         )
-    return weights
+    return weights | {name: weights[name].turned(declared[name].experts) for name in turned}
+
+
+def _with_parts_stacked(found: Mapping[str, Weight], names: Names) -> dict[str, Weight]:
+    left = dict(found)
+    for ending, endings in names.parted.items():
+        for start in (n.removesuffix(endings[0]) for n in found if n.endswith(endings[0])):
+            parts = [left.pop(start + part) for part in endings if start + part in left]
+            if len(parts) == len(endings) and len({part.info for part in parts}) == 1:
+                left[start + ending] = Weight.stacked(parts)
+    return left
 
 
 def _as_declared(weight: Weight, theirs: str, names: Names, declared: Declared) -> Weight:

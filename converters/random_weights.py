@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 
-from jaxinfer.checkpoint import Bundle, ModelInfo, TensorInfo
+from jaxinfer.checkpoint import TABLES, Bundle, ModelInfo, TensorInfo
 from jaxinfer.converters import towers
 from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.quantizing import quantized
 from jaxinfer.layers.weights import declared_weights
-from jaxinfer.models import qwen_vision
+from jaxinfer.models import LanguageModel, qwen_vision
 from jaxinfer.quant import Floats, Format, Tensor
 from jaxinfer.quant.pieces import take
 from jaxinfer.quant.quantize import quantize
@@ -34,6 +34,8 @@ def random_bundle(name: str, config_json: dict[str, Any], packing: str | None = 
         vision = towers.configure(family.tower, towers.stated_fields(config_json), Path(name))
         declared |= declared_weights(qwen_vision.Tower(vision), qwen_vision.PREFIX)
     tensors = {name: TensorInfo(_FLOATS, weight.shape) for name, weight in declared.items()}
+    for table in model.ngrams if isinstance(model, LanguageModel) else ():
+        tensors[f"{TABLES}{table.layer}.0"] = TensorInfo(_FLOATS, table.shape)
     info = ModelInfo(name, family.name, config, vision=msgspec.to_builtins(vision))
     bundle = Bundle(info, tensors, lambda: iter(()))
     bundle = quantized(bundle, packing) if packing else bundle

@@ -26,6 +26,7 @@ _USUAL: dict[str, Fields] = {
     "qwen2_5_vl": _EITHER | {"depth": 32, "intermediate_size": 3420, "tokens_per_second": 4},
     "qwen3_vl": {**_EITHER, **_QWEN3, "deepstack_visual_indexes": [8, 16, 24]},
     "qwen3_5": _EITHER | _QWEN3,
+    "qwen4_exp": _EITHER | _QWEN3,
 }
 
 

@@ -78,12 +78,21 @@ class Weight:
         """From a convolution's [channels, taps]."""
         return self.mapped(lambda values: values.T.ravel(), (math.prod(self.shape),))
 
+    def turned(self, experts: int) -> "Weight":
+        """With each of its matrices transposed, which a packed format cannot be."""
+        (rows, columns), format = self.shape, self.info.format
+        plain = self if isinstance(format, Floats) else self.mapped(np.asarray, self.shape)
+        shape = experts * columns, rows // experts
+
+        def read() -> Tensor:
+            values = plain.read().parts["values"].reshape(experts, -1, columns)
+            return Tensor.of_floats(np.ascontiguousarray(values.swapaxes(1, 2)).reshape(shape))
+
+        return Weight(TensorInfo(plain.info.format, shape), read)
+
     def transposed(self) -> "Weight":
         assert isinstance(self.info.format, Floats)
-        return Weight(
-            TensorInfo(self.info.format, self.shape[::-1]),
-            lambda: Tensor.of_floats(np.ascontiguousarray(self.read().parts["values"].T)),
-        )
+        return self.turned(1)
 
 
 def bundle_of(

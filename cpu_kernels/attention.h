@@ -241,24 +241,21 @@ template <class Keys, class Values> struct PagedAttention {
   }
 };
 
-template <class Element> void attend_floats(const Attention& job, int threads) {
-  PagedAttention<FloatPage<Element, kByDim>, FloatPage<Element, kByToken>>{job}.run(threads);
-}
-
-template <class KeyCodes, class ValueCodes, bool RotatesValues>
-void attend_codes(const Attention& job, int threads) {
-  using Keys = QuantizedPage<KeyCodes, kByDim, true>;
-  PagedAttention<Keys, QuantizedPage<ValueCodes, kByToken, RotatesValues>>{job}.run(threads);
-}
-
-void attend(const Attention& job, int threads) {
+template <template <class, class> class Kernel, Order keys> void run_in_format(const Attention& job, int threads) {
+  const auto floats = [&](auto element) {
+    Kernel<FloatPage<decltype(element), keys>, FloatPage<decltype(element), kByToken>>{job}.run(threads);
+  };
+  const auto codes = [&](auto key, auto value) {
+    using Values = QuantizedPage<decltype(value), kByToken, /*Rotated=*/decltype(value)::kBits == 4>;
+    Kernel<QuantizedPage<decltype(key), keys, true>, Values>{job}.run(threads);
+  };
   switch (job.format) {
-    case KVFormat::kFloat32: return attend_floats<float>(job, threads);
-    case KVFormat::kBFloat16: return attend_floats<uint16_t>(job, threads);
-    case KVFormat::kInt8: return attend_codes<Int8KV, Int8KV, false>(job, threads);
-    case KVFormat::kFloat8: return attend_codes<Float8KV, Float8KV, false>(job, threads);
-    case KVFormat::kK8V4: return attend_codes<Float8KV, NVFP4KV, true>(job, threads);
-    case KVFormat::kNVFP4: return attend_codes<NVFP4KV, NVFP4KV, true>(job, threads);
+    case KVFormat::kFloat32: return floats(float{});
+    case KVFormat::kBFloat16: return floats(uint16_t{});
+    case KVFormat::kInt8: return codes(Int8KV{}, Int8KV{});
+    case KVFormat::kFloat8: return codes(Float8KV{}, Float8KV{});
+    case KVFormat::kK8V4: return codes(Float8KV{}, NVFP4KV{});
+    case KVFormat::kNVFP4: return codes(NVFP4KV{}, NVFP4KV{});
   }
 }
 

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <vector>
 
 #include "kernels.h"
 #include "xla/ffi/api/ffi.h"
@@ -82,6 +83,18 @@ ffi::Error Project(int32_t isa, int32_t threads, Ints count, Floats x, ffi::Rema
   return ffi::Error::Success();
 }
 
+// x is [heads, tokens, columns], and each head has a matrix of the stack to itself.
+ffi::Error ProjectHeads(int32_t isa, int32_t threads, Ints count, Floats x, ffi::RemainingArgs buffers,
+                        Offsets offsets, Offsets stack, ffi::Result<Floats> out, ffi::Result<Bytes> rounded) {
+  const int32_t heads = x.dimensions()[0], tokens = x.dimensions()[1], real = valid(count, tokens);
+  std::vector<Span> spans;
+  for (int32_t head = 0; head < heads; ++head) spans.push_back({head * tokens, head * tokens + real, head});
+  const Product product{Weights(buffers, offsets).next_matrix(stack[0], stack[1], stack[2]), out->typed_data()};
+  kernels(isa).project({x.typed_data(), heads * tokens, x.dimensions()[2], chunks_in(rounded), {product}, 1, spans.data(), heads},
+                       threads);
+  return ffi::Error::Success();
+}
+
 ffi::Error Embed(int32_t isa, int32_t threads, Ints count, Ints ids, ffi::RemainingArgs buffers,
                  Offsets offsets, int32_t format, int32_t rows, ffi::Result<Floats> out) {
   kernels(isa).embed(Weights(buffers, offsets).next_matrix(format, rows), out->dimensions()[1],
@@ -93,17 +106,19 @@ const float* unless_empty(Floats x) { return x.element_count() ? x.typed_data() 
 
 // If there are keys to store, the second result must be the arenas themselves.
 ffi::Error Attend(int32_t isa, int32_t threads, Ints starts, Ints lengths, Ints table, Floats q,
-                  Floats k, Floats v, ffi::AnyBuffer arenas, int32_t format, int64_t page_bytes,
+                  Floats k, Floats v, ffi::AnyBuffer arenas, Ints positions, int32_t format, int64_t page_bytes,
                   int32_t slot, float scale, int32_t window, float soft_cap, bool causal, bool scores,
-                  ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer>) {
-  if (q.dimensions()[2] > kMaxHeadDim) return ffi::Error::InvalidArgument("heads are too wide");
+                  bool sparse, ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer>) {
+  const int64_t dim = k.dimensions()[2];
+  if (dim > kMaxHeadDim) return ffi::Error::InvalidArgument("heads are too wide");
   const int64_t kv_heads = k.dimensions()[1], stride = arenas.size_bytes() / arenas.dimensions()[0];
   uint8_t* arena = static_cast<uint8_t*>(arenas.untyped_data()) + slot * kv_heads * page_bytes;
   kernels(isa).attend(
       {unless_empty(q), unless_empty(k), v.typed_data(), out->typed_data(), arena,
        static_cast<KVFormat>(format), page_bytes, stride, starts.typed_data(),
        lengths.typed_data(), table.typed_data(), table.dimensions()[0], table.dimensions()[1],
-       q.dimensions()[1], kv_heads, q.dimensions()[2], window, scale, soft_cap, causal, scores},
+       q.dimensions()[1], kv_heads, dim, window, scale, soft_cap, causal, scores, sparse,
+       q.dimensions()[2] > dim, positions.typed_data(), positions.dimensions()[1]},
       threads);
   return ffi::Error::Success();
 }
@@ -155,7 +170,8 @@ ffi::Error Delta(int32_t isa, int32_t threads, Ints starts, Ints lengths, Ints t
   if (std::max(heads[2], heads[3]) > kMaxStateDim) return ffi::Error::InvalidArgument("heads are too wide");
   kernels(isa).delta_rule(recurrence(starts, lengths, table, trials, place, *arenas),
                           {qkv.typed_data(), log_decay.typed_data(), beta.typed_data(),
-                           out->typed_data(), heads[0], heads[1], heads[2], heads[3]},
+                           out->typed_data(), heads[0], heads[1], heads[2], heads[3],
+                           log_decay.dimensions().size() == 3},
                           threads);
   return ffi::Error::Success();
 }
@@ -170,13 +186,14 @@ ffi::Error Route(int32_t isa, int32_t threads, Ints count, Floats scores, bool n
 // `stacks` has the format, rows and bytes of an expert, for each of the three matrices.
 ffi::Error MixExperts(int32_t isa, int32_t threads, Ints count, Floats x, Ints ids, Floats shares,
                       ffi::RemainingArgs buffers, Offsets offsets, Offsets stacks, int32_t experts,
-                      ffi::Result<Floats> out, ffi::Result<Floats> wide, ffi::Result<Bytes> rounded,
-                      ffi::Result<Ints> indices) {
+                      int32_t activation, float limit, ffi::Result<Floats> out, ffi::Result<Floats> wide,
+                      ffi::Result<Bytes> rounded, ffi::Result<Ints> indices) {
   Weights weights(buffers, offsets);
   const auto stack = [&](int i) { return weights.next_matrix(stacks[3 * i], stacks[3 * i + 1], stacks[3 * i + 2]); };
   kernels(isa).mix_experts({x.typed_data(), ids.typed_data(), shares.typed_data(), out->typed_data(),
                             valid(count, x.dimensions()[0]), ids.dimensions()[1], experts, stack(0),
-                            stack(1), stack(2), wide->typed_data(), chunks_in(rounded), indices->typed_data()},
+                            stack(1), stack(2), wide->typed_data(), chunks_in(rounded), indices->typed_data(),
+                            Activation(activation), limit},
                            threads);
   return ffi::Error::Success();
 }
@@ -226,15 +243,18 @@ HANDLER(jaxinfer_project, Project,
         bind().Arg<Floats>().RemainingArgs().Attr<Offsets>("offsets")
             .Attr<ffi::Span<const int32_t>>("formats").Attr<float>("epsilon")
             .Attr<int32_t>("activation").Ret<Floats>().Ret<Bytes>().RemainingRets())
+HANDLER(jaxinfer_project_heads, ProjectHeads,
+        bind().Arg<Floats>().RemainingArgs().Attr<Offsets>("offsets").Attr<Offsets>("stack")
+            .Ret<Floats>().Ret<Bytes>())
 HANDLER(jaxinfer_embed, Embed,
         bind().Arg<Ints>().RemainingArgs().Attr<Offsets>("offsets").Attr<int32_t>("format")
             .Attr<int32_t>("rows").Ret<Floats>())
 HANDLER(jaxinfer_attend, Attend,
         bind().Arg<Ints>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-            .Arg<ffi::AnyBuffer>().Attr<int32_t>("format").Attr<int64_t>("page_bytes")
+            .Arg<ffi::AnyBuffer>().Arg<Ints>().Attr<int32_t>("format").Attr<int64_t>("page_bytes")
             .Attr<int32_t>("slot").Attr<float>("scale").Attr<int32_t>("window")
-            .Attr<float>("soft_cap").Attr<bool>("causal").Attr<bool>("scores").Ret<Floats>()
-            .Ret<ffi::AnyBuffer>())
+            .Attr<float>("soft_cap").Attr<bool>("causal").Attr<bool>("scores").Attr<bool>("sparse")
+            .Ret<Floats>().Ret<ffi::AnyBuffer>())
 HANDLER(jaxinfer_rms_norm, RmsNorm,
         bind().Arg<Floats>().RemainingArgs().Attr<Offsets>("offsets").Attr<float>("epsilon")
             .Ret<Floats>())
@@ -248,8 +268,8 @@ HANDLER(jaxinfer_delta_rule, Delta,
 HANDLER(jaxinfer_route, Route, bind().Arg<Floats>().Attr<bool>("normalize").Ret<Ints>().Ret<Floats>())
 HANDLER(jaxinfer_mix_experts, MixExperts,
         bind().Arg<Floats>().Arg<Ints>().Arg<Floats>().RemainingArgs().Attr<Offsets>("offsets")
-            .Attr<Offsets>("stacks").Attr<int32_t>("experts").Ret<Floats>().Ret<Floats>().Ret<Bytes>()
-            .Ret<Ints>())
+            .Attr<Offsets>("stacks").Attr<int32_t>("experts").Attr<int32_t>("activation")
+            .Attr<float>("limit").Ret<Floats>().Ret<Floats>().Ret<Bytes>().Ret<Ints>())
 HANDLER(jaxinfer_adapt, Adapt,
         bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>().Attr<int64_t>("offset")
             .Attr<int32_t>("rank").Ret<Floats>())

@@ -69,7 +69,15 @@ void mix_experts(const Mixture& job, int threads) {
   });
   const auto rounding = [&](int64_t columns) { return columns % 32 ? nullptr : job.rounded; };
   project({sorted, named, hidden, rounding(hidden), {{job.gate, gates}, {job.up, ups}}, 2, spans, span_count}, threads);
-  gate(Activation::kSilu, gates, ups, named, inner, ups, threads);
+  if (const float limit = job.limit) {
+    for_each_row(named, inner, threads, [=](int64_t row) {
+      for (int64_t i = row * inner; i < (row + 1) * inner; ++i) {
+        if (gates[i] > limit) gates[i] = limit;
+        if (ups[i] > limit || ups[i] < -limit) ups[i] = __builtin_copysignf(limit, ups[i]);
+      }
+    });
+  }
+  gate(job.activation, gates, ups, named, inner, ups, threads);
   project({ups, named, inner, rounding(inner), {{job.down, sorted}}, 1, spans, span_count}, threads);
 
   for_each_row(job.tokens, hidden, threads, [&](int64_t token) {

@@ -2,12 +2,12 @@
 #include "kernels.h"
 
 #include "adapters.h"
-#include "attention.h"
 #include "experts.h"
 #include "matmul.h"
 #include "recurrence.h"
 #include "rowwise.h"
 #include "sampling.h"
+#include "sparse_attention.h"
 
 #define TEXT(isa) #isa
 #define DEFINE_KERNELS(isa) DEFINE_EXPANDED(isa)

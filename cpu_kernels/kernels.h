@@ -68,6 +68,8 @@ struct Mixture {
   float* wide;               // pairs * (hidden + 2 * inner)
   ActivationChunk* rounded;  // pairs * max(hidden, inner) / 32, or null
   int32_t* indices;          // 4 * pairs + experts + 1
+  Activation activation = Activation::kSilu;
+  float limit = 0;  // on each gate, and on the size of what it gates; 0 for none
 };
 
 // A low-rank addition to a product, from the adapter of each token. Within its row of the bank an
@@ -102,6 +104,7 @@ struct DeltaRule {
   const float *qkv, *log_decay, *beta;
   float* out;
   int64_t key_heads, value_heads, key_dim, value_dim;
+  bool decays_by_channel = false;
 };
 
 // In the order of KV_FORMATS in jaxinfer/quant/kv.py.
@@ -123,6 +126,10 @@ struct Attention {
   float soft_cap;  // 0 for none
   bool causal = true;
   bool scores = false;  // `out` then takes them, as [tokens, heads, table_width * kPageTokens]
+  // See recall_chosen in jaxinfer/ops/backend.py.
+  bool sparse = false, latent = false;
+  const int32_t* positions = nullptr;  // [tokens, most_positions]
+  int64_t most_positions = 0;
 };
 
 // How to choose one token. The fields of Draws in jaxinfer/ops/draws.py, which explains them.

@@ -38,6 +38,9 @@ template <class Element, Order order> struct FloatPage {
   static void write(uint8_t* page, int64_t token, const float* x, int64_t dim) {
     for (int64_t d = 0; d < dim; ++d) narrow(x[d], ((Element*)page)[place<order>(token, d, dim)]);
   }
+  static void read_token(const uint8_t* page, int64_t token, int64_t dim, float* out) {
+    for (int64_t d = 0; d < dim; ++d) out[d] = widen(((const Element*)page)[place<order>(token, d, dim)]);
+  }
 };
 
 // The orthonormal Sylvester Hadamard transform, which is its own inverse.
@@ -163,6 +166,18 @@ template <class Codes, Order order, bool Rotated> struct QuantizedPage {
       }
     }
     return out;
+  }
+
+  static void read_token(const uint8_t* page, int64_t token, int64_t dim, float* out) {
+    static_assert(order == kByToken);
+    const int64_t group = Codes::group(dim), row = width(dim);
+    const Scale* stored = (const Scale*)(page + kPageTokens * row) + token / kLanes * kLanes;
+    for (int64_t at = 0; at < dim; at += group, stored += kPageTokens) {
+      const F32 scale = splat(Codes::scales(stored)[token % kLanes]);
+      for (int64_t d = 0; d < group; d += kLanes) {
+        store(out + at + d, Codes::decode(page + token * row + at % row + d, at / row) * scale);
+      }
+    }
   }
 };
 

@@ -117,19 +117,44 @@ void advance_chunk(const DeltaRule& job, int64_t head, int64_t first, int64_t n,
   add_product(columns, n, changes, n, dv, dk, state, kept);
 }
 
+// Takes one head through one token, when each row of its state fades at its own rate.
+void advance_by_channel(const DeltaRule& job, int64_t head, int64_t token, float* state, bool updates) {
+  const int64_t dk = job.key_dim, dv = job.value_dim, keys_width = job.key_heads * dk;
+  const float* qkv = job.qkv + token * (2 * keys_width + job.value_heads * dv);
+  const float *given = qkv + head / (job.value_heads / job.key_heads) * dk, *values = qkv + 2 * keys_width + head * dv;
+  const int64_t at = token * job.value_heads + head;
+
+  alignas(64) float q[kMaxStateDim], k[kMaxStateDim], decay[kMaxStateDim];
+  alignas(64) float probes[2 * kMaxStateDim], found[2 * kMaxStateDim] = {};
+  to_length(1 / __builtin_sqrtf(dk), given, dk, q);
+  to_length(1, given + keys_width, dk, k);
+  for (int64_t i = 0; i < dk; i += kLanes) store(decay + i, exp(load_up_to(job.log_decay + at * dk + i, dk - i)));
+  for (int64_t i = 0; i < dk; ++i) probes[i] = q[i] * decay[i], probes[dk + i] = k[i] * decay[i];
+  add_product(probes, dk, state, dk, dv, 2, found);
+
+  float* change = found + dv;
+  const float overlap = dot(q, k, dk);
+  for (int64_t i = 0; i < dv; ++i) change[i] = job.beta[at] * (values[i] - change[i]);
+  for (int64_t i = 0; i < dv; ++i) job.out[at * dv + i] = found[i] + overlap * change[i];
+  for (int64_t row = 0; updates && row < dk; ++row, state += dv) {
+    for (int64_t i = 0; i < dv; ++i) state[i] = state[i] * decay[row] + k[row] * change[i];
+  }
+}
+
 void delta_rule(const Recurrence& batch, const DeltaRule& job, int threads) {
-  const int64_t size = job.key_dim * job.value_dim;
+  const int64_t size = job.key_dim * job.value_dim, chunk = job.decays_by_channel ? 1 : kChunkTokens;
   parallel_for(batch.rows * job.value_heads, threads, [&](int64_t task) {
     const StateRow row{batch, task % batch.rows};
     if (row.begin == row.end) return;
     const int64_t head = task / batch.rows;
-    const bool changes_state = !row.is_trial() || row.is_fresh() || row.end - row.begin > kChunkTokens;
+    const bool changes_state = !row.is_trial() || row.is_fresh() || row.end - row.begin > chunk;
     const bool in_place = row.left_on_page(head * size) >= size && !(row.is_trial() && changes_state);
     alignas(64) float copy[kMaxStateDim * kMaxStateDim];
     float* state = in_place ? row.place(head * size) : copy;
     if (!in_place || row.is_fresh()) row.read(head * size, size, state);
-    for (int64_t token = row.begin; token < row.end; token += kChunkTokens) {
-      advance_chunk(job, head, token, min<int64_t>(kChunkTokens, row.end - token), state, changes_state);
+    for (int64_t token = row.begin; token < row.end; token += chunk) {
+      if (job.decays_by_channel) advance_by_channel(job, head, token, state, changes_state);
+      else advance_chunk(job, head, token, min(chunk, row.end - token), state, changes_state);
     }
     if (!in_place) row.write(head * size, size, state);
   });

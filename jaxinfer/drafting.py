@@ -124,6 +124,8 @@ def _companion_drafter(companion: Bundle, target: Bundle, settings: Speculative)
         if misfit := _misfit(network, target):
             raise ModelError(f"{name} was not trained for {target.info.name}: {misfit}")
         return Block(network)
+    if network.ngrams:
+        raise ModelError(f"{name} cannot draft for another model, as it has n-gram tables")
     if not _share_tokens(companion, target):
         raise ModelError(f"{name} cannot draft for {target.info.name}: their vocabularies differ")
     return Smaller(network)
@@ -138,6 +140,8 @@ def _misfit(network: DFlash, target: Bundle) -> str | None:
             return f"it expects {key} {value}, not {shape[key]}"
     if max(config.target_layer_ids) >= shape["num_layers"]:
         return f"it reads layer {max(config.target_layer_ids)}, and there are {shape['num_layers']}"
+    if (last := max(config.target_layer_ids)) >= _build(target).observable_layers:
+        return f"it reads layer {last}, which gives no plain hidden state for every token"
     return "its mask_token_id is no token" if config.mask_token_id >= config.vocab_size else None
 
 

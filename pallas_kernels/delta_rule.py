@@ -49,19 +49,21 @@ def token_by_token(
 ) -> tuple[Array, Array]:
     """For decoding, in float32. All are [tokens, heads, ...]. Gives v's shape, and the arena."""
 
-    def run(block: _Block, state: Array, q: Any, k: Any, v: Any, gates: Any, out: Any) -> Array:
+    def run(block: _Block, state: Array, q: Any, k: Any, v: Any, *refs: Any) -> Array:
+        decay, beta, out = refs
+
         def advance(token: Array, state: Array) -> Array:
             at = token, block.head
             query, key = (_spread(_load(x.at[at], _BY_COLUMN), state, 1) for x in (q, k))
-            state *= gates[(0, *at)]
+            state = _faded(state, decay, at)
             missing = _load(v.at[(*at, block.strip)], _BY_ROW) - (state * key).sum(axis=1)
-            state += _spread(gates[(1, *at)] * missing, state, 0) * key
+            state += _spread(beta[at] * missing, state, 0) * key
             out[(*at, block.strip)] = (state * query).sum(axis=1)
             return state
 
         return lax.fori_loop(block.begin, block.end, advance, state)
 
-    return _launch("delta_steps", run, states, [q, k, v, jnp.stack([decay, beta])], v.shape)
+    return _launch("delta_steps", run, states, [q, k, v, decay, beta], v.shape)
 
 
 def chunk_by_chunk(
@@ -103,7 +105,7 @@ def _run_chunks(block: _Block, state: Array, *refs: Any) -> Array:
         zeros = plgpu.layout_cast(jnp.zeros(wanted.shape, jnp.float32), _TILE)
         found = _add_product(zeros, state, queries.transpose((1, 0)))
         out[(*at, block.strip)] = _add_product(found, changes, mixing.at[slot].transpose((1, 0)))
-        state = _add_product(state * kept[at], changes, keys)
+        state = _add_product(_faded(state, kept, at), changes, keys)
         pl.when(n + _STAGES < count)(lambda: fetch(n + _STAGES))
         return state
 
@@ -156,6 +158,13 @@ def _with_state(run: Callable[..., Array], width: int, *given: Any) -> None:
 
 def _load(source: Any, layout: Any) -> Array:
     return plgpu.load(source, layout=layout, optimized=False)  # type: ignore[call-arg, unused-ignore]
+
+
+def _faded(state: Array, kept: Any, at: tuple[Array, Array]) -> Array:
+    """`kept` has one share for each head, or one for each channel of its keys."""
+    if kept.shape[2] == 1:
+        return state * kept[(*at, 0)]
+    return state * _spread(_load(kept.at[at], _BY_COLUMN), state, 1)
 
 
 def _spread(vector: Array, like: Array, axis: int) -> Array:

@@ -142,7 +142,7 @@ class _Replay(Reference):
         self._compare(x, use, "the head" if is_tied_head else site.module)
         return use.result.reshape(len(x), -1)[:, site.rows]
 
-    def mix_experts(self, x: Any, ids: Any, shares: Any, stacks: Sequence[Any], count: Any) -> Any:
+    def mix_experts(self, x: Any, ids: Any, shares: Any, stacks: Sequence[Any], *_: Any) -> Any:
         gate, _, down = stacks
         if down.use.result is None or down.use.result.size != x.size:
             raise Unexpected(f"it has no experts at {gate.module}")

@@ -8,11 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.checkpoint import TABLES, Bundle
 from jaxinfer.converters import towers
 from jaxinfer.converters.files import read_json
-from jaxinfer.converters.matching import family_and_config, match_predictor, match_weights
-from jaxinfer.converters.safetensors.shards import list_tensors
+from jaxinfer.converters.matching import (
+    family_and_config,
+    family_of,
+    match_predictor,
+    match_weights,
+)
+from jaxinfer.converters.safetensors.shards import Stored, list_tensors
 from jaxinfer.converters.safetensors.weights import assemble
 from jaxinfer.converters.text_files import read_text_files, with_audio_files
 from jaxinfer.converters.weights import Weight, bundle_of
@@ -33,10 +38,13 @@ def read_safetensors(source: Path) -> Bundle:
     files = list_tensors(source)
     config_json = read_json(folder / "config.json")
     quantization = _quantization(folder, config_json)
-    family, config = family_and_config(with_audio_files(folder, config_json))
-    names = family.safetensors_names
+    names = family_of(config_json).safetensors_names
     files = {text_name(name): tensor for name, tensor in files.items()}
-    used = {name: tensor for name, tensor in files.items() if not re.search(names.unused, name)}
+    integers = {n: _integers(files.pop(n)) for n in list(files) if re.search(names.integers, n)}
+    stated = with_audio_files(folder, config_json) | {"integers": integers}
+    family, config = family_and_config(stated)
+    unused = f"{names.unused}|{family.spare(config)}" if family.spare else names.unused
+    used = {name: tensor for name, tensor in files.items() if not re.search(unused, name)}
     predictor = {n.removeprefix("model."): used.pop(n) for n in list(used) if _PREDICTOR.match(n)}
     seeing = {
         _TOWER.sub("", n): used.pop(n) for n in list(used) if family.tower and _TOWER.match(n)
@@ -44,7 +52,9 @@ def read_safetensors(source: Path) -> Bundle:
     stored = assemble(used, quantization)
 
     stored = _without_copies(folder, stored, names, config)
-    weights = match_weights(folder, family, config, stored, names)
+    shards = [match for name in stored if (match := re.fullmatch(names.tables, name))]
+    tables = {f"{TABLES}{m[1]}.{int(m[2] or 0)}": stored.pop(m[0]) for m in shards}
+    weights = match_weights(folder, family, config, stored, names) | tables
     find = partial(assemble, predictor, quantization)
     weights |= match_predictor(folder, family, config, find, family.safetensors_predictor_names)
     text = read_text_files(folder, config_json)
@@ -62,6 +72,12 @@ def read_safetensors(source: Path) -> Bundle:
     except ModelError as error:  # the text model runs without
         log.warning("The vision tower is left out: %s", error)
         return bundle
+
+
+def _integers(stored: Stored) -> Any:
+    if stored.size > 2**16:
+        raise ModelError(f"{stored.path}: {stored.name} is too long")
+    return stored.read().tolist()
 
 
 def _without_copies(

@@ -31,11 +31,16 @@ _UNUSED = (
     ".kv_scale",
 )
 _FP8_BLOCK = 128
+_SHARD = re.compile(r"(.+)\.shard_\d+\.weight")
 
 
 def assemble(stored: Mapping[str, Stored], config: dict[str, Any]) -> dict[str, Weight]:
     """By the name that each weight has in a float model."""
     left = {name: tensor for name, tensor in stored.items() if not name.endswith(_UNUSED)}
+    for shard in filter(None, map(_SHARD.fullmatch, stored)):  # of a table with one scale for all
+        if scale := stored.get(common := f"{shard[1]}.weight_scale"):
+            left[f"{shard[0]}_scale"] = scale
+            left.pop(common, None)
     weights = {}
     for name, tensor in stored.items():
         module, _, leaf = name.rpartition(".")

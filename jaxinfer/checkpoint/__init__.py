@@ -1,9 +1,17 @@
 """A model's weights and all that goes with them, in memory and as an Orbax checkpoint."""
 
-from jaxinfer.checkpoint.bundle import Bundle, GenerationDefaults, ModelInfo, Origin, TensorInfo
+from jaxinfer.checkpoint.bundle import (
+    TABLES,
+    Bundle,
+    GenerationDefaults,
+    ModelInfo,
+    Origin,
+    TensorInfo,
+)
 from jaxinfer.checkpoint.store import checksum, is_checkpoint, read_checkpoint, write_checkpoint
 
 __all__ = [
+    "TABLES",
     "Bundle",
     "GenerationDefaults",
     "ModelInfo",

@@ -13,6 +13,8 @@ from jaxinfer.quant.tensor import total_bytes
 
 T = TypeVar("T")
 
+TABLES = "tables."  # then `{layer}.{shard}`: the tensors that stay on disk, to be read by row
+
 
 class GenerationDefaults(Struct, frozen=True, omit_defaults=True):
     """What the model's authors recommend. A model that gives no temperature decodes greedily."""

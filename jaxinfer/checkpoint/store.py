@@ -1,5 +1,6 @@
 """The checkpoint folder. docs/models.md describes the format."""
 
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -9,7 +10,8 @@ import msgspec
 import numpy as np
 
 from jaxinfer.checkpoint.arrays import Tree, cause_of, open_array, restore_tree, save_tree
-from jaxinfer.checkpoint.bundle import Bundle, ModelInfo, TensorInfo
+from jaxinfer.checkpoint.bundle import TABLES, Bundle, ModelInfo, TensorInfo
+from jaxinfer.checkpoint.mapped import open_mapped, save_mapped
 from jaxinfer.errors import ModelError
 from jaxinfer.machine import release_freed_memory
 from jaxinfer.quant import Tensor
@@ -18,6 +20,7 @@ from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.storage import digest, folder_size, published
 
 FORMAT_VERSION = 1
+_WITH_TABLES = 2  # the version of a checkpoint that has those, which the first has no place for
 _MANIFEST, _TOKENIZER, _TEMPLATE = "manifest.json", "tokenizer.json", "chat_template.jinja"
 
 # Orbax reads and writes a tree at a time, so a shard is what has to fit in memory at once.
@@ -44,7 +47,8 @@ class _Manifest(_Version):
     checksum: str | None = None  # of the values, by which ranks know that they have one model
 
     def __post_init__(self) -> None:
-        if sorted(name for shard in self.shards for name in shard.tensors) != sorted(self.tensors):
+        held = sorted(name for name in self.tensors if not name.startswith(TABLES))
+        if sorted(name for shard in self.shards for name in shard.tensors) != held:
             raise ValueError("its shards do not hold its tensors")
 
 
@@ -60,7 +64,18 @@ def write_checkpoint(bundle: Bundle, folder: Path, advance: Callable[[int], None
     """Creates `folder`, whole or not at all. `advance` hears of each tensor written."""
     with published(folder.resolve()) as partial:
         shards, sums = list[_Shard](), list[tuple[str, int]]()
-        for shard in _in_shards(bundle.read_tensors()):
+
+        def besides_tables() -> Iterator[tuple[str, Tensor]]:
+            for name, tensor in bundle.read_tensors():
+                if not name.startswith(TABLES):
+                    yield name, tensor
+                    continue
+                for key, part in tensor.parts.items():
+                    save_mapped(_table_file(partial, name, key), part)
+                sums.extend(_sums({name: tensor.parts}))
+                advance(1)
+
+        for shard in _in_shards(besides_tables()):
             path = partial / "weights" / str(len(shards))
             save_tree(path, shard)
             sums += _sums(shard)
@@ -71,9 +86,8 @@ def write_checkpoint(bundle: Bundle, folder: Path, advance: Callable[[int], None
         for name, text in [(_TOKENIZER, bundle.tokenizer_json), (_TEMPLATE, bundle.chat_template)]:
             if text is not None:
                 (partial / name).write_bytes(text.encode())
-        manifest = _Manifest(
-            FORMAT_VERSION, bundle.info, bundle.tensors, shards, digest(sorted(sums))
-        )
+        version = _WITH_TABLES if (partial / "tables").exists() else FORMAT_VERSION
+        manifest = _Manifest(version, bundle.info, bundle.tensors, shards, digest(sorted(sums)))
         (partial / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
 
 
@@ -81,12 +95,17 @@ def read_checkpoint(folder: Path) -> Bundle:
     try:
         data = (folder / _MANIFEST).read_bytes()
         version = msgspec.json.decode(data, type=_Version).jaxinfer_format
-        if version > FORMAT_VERSION:
+        if version > _WITH_TABLES:
             raise NewerFormat(f"{folder} has checkpoint format {version}: upgrade jaxinfer")
         manifest = msgspec.json.decode(data, type=_Manifest)
         for index, shard in enumerate(manifest.shards):
             if folder_size(folder / "weights" / str(index)) < shard.bytes:
                 raise ValueError(f"weights/{index} is missing or truncated")
+        tables = {
+            name: _open_table(folder, name, info)
+            for name, info in manifest.tensors.items()
+            if name.startswith(TABLES)
+        }
         tokenizer, template = (
             path.read_bytes().decode("utf-8-sig") if path.exists() else None
             for path in (folder / _TOKENIZER, folder / _TEMPLATE)
@@ -106,10 +125,13 @@ def read_checkpoint(folder: Path) -> Bundle:
             except Exception as error:  # Orbax raises every kind, the bare one included
                 raise _damaged(folder, error) from None
             release_freed_memory()
+        yield from tables.items()
 
     homes = {name: n for n, shard in enumerate(manifest.shards) for name in shard.tensors}
 
     def read_piece(name: str, piece: Piece) -> Tensor:
+        if name in tables:
+            return take(tables[name], piece)
         info, path = manifest.tensors[name], folder.absolute() / "weights" / str(homes[name])
         try:
             parts = {part: open_array(path, name, part) for part in info.format.parts(info.shape)}
@@ -129,6 +151,18 @@ def checksum(bundle: Bundle) -> str:
         return bundle.checksum
     each = (_sums({name: tensor.parts}) for name, tensor in bundle.read_tensors())
     return digest(sorted(pair for pairs in each for pair in pairs))
+
+
+def _table_file(folder: Path, name: str, part: str) -> Path:
+    if not re.fullmatch(r"\d+\.\d+", numbers := name.removeprefix(TABLES)):
+        raise ValueError(f"{name} names no shard of a table")
+    return folder / "tables" / f"{numbers}.{part}"
+
+
+def _open_table(folder: Path, name: str, info: TensorInfo) -> Tensor:
+    likes = info.format.parts(info.shape).items()
+    parts = {key: open_mapped(_table_file(folder, name, key), like) for key, like in likes}
+    return Tensor(info.format, info.shape, parts)
 
 
 def _sums(tree: Tree) -> Iterator[tuple[str, int]]:

@@ -18,7 +18,7 @@ class Block(Drafter):
 
     def observe(self, target: LanguageModel, outputs: list[Array], step: Step) -> Array:
         """It is trained on transformers' hidden states, of which the last is normed."""
-        outputs = [*outputs[:-1], step.ops.evaluate(target.normed(outputs[-1]), step.count)]
+        outputs = [*outputs[:-1], step.ops.evaluate(target.normed(outputs[-1], step), step.count)]
         taps = jnp.concatenate([outputs[i] for i in self.network.config.target_layer_ids], axis=1)
         return self.network.hidden_norm(self.network.fc(taps, step), step)
 

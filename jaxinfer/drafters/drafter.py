@@ -60,7 +60,7 @@ class Drafter(nnx.Module):
         self.head: ProposalHead | None = nnx.data(None)
 
     def caches(self) -> list[Kept]:
-        return [module.cache for _, module in modules(self) if hasattr(module, "cache")]
+        return [*dict.fromkeys(m.cache for _, m in modules(self) if hasattr(m, "cache"))]
 
     def observe(self, target: LanguageModel, outputs: list[Array], step: Step) -> Array:
         """What it needs of the outputs of the target's layers, as [tokens, features]."""
@@ -76,8 +76,11 @@ class Drafter(nnx.Module):
     def __call__(
         self, target: LanguageModel, ids: Array, carried: Array, positions: Array, step: Step
     ) -> Array:
-        """One pass, up to the input of the head."""
+        """One pass, up to the hidden state."""
         raise NotImplementedError
+
+    def head_input(self, hidden: Array, step: Step) -> Array:
+        return hidden
 
     def full_head(self, target: LanguageModel) -> Head:
         return target.head

@@ -22,10 +22,10 @@ class MTP(Drafter):
 
     def __init__(self, network: Predictor) -> None:
         super().__init__(network)
-        self.carried = network.fc.outputs[1]
+        self.carried = network.width
 
     def observe(self, target: LanguageModel, outputs: list[Array], step: Step) -> Array:
-        return step.ops.evaluate(target.normed(outputs[-1]), step.count)
+        return self.network.state_of(outputs[-1], target.normed(outputs[-1], step), step)
 
     def follow(self, target: LanguageModel, seen: Seen, step: Step) -> None:
         embedded, angles = target.embed(seen.following, step), _angles(target, seen.positions, step)
@@ -42,6 +42,9 @@ class MTP(Drafter):
         return self.network(
             target.embed(ids, step), carried, _angles(target, positions, step), step
         )
+
+    def head_input(self, hidden: Array, step: Step) -> Array:
+        return self.network.head_input(hidden, step)
 
 
 def _angles(target: LanguageModel, positions: Array, step: Step) -> Angles:

@@ -1,6 +1,7 @@
 """Drafting with a smaller model that has the same vocabulary, a token a pass."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import Array
@@ -32,11 +33,15 @@ class Smaller(Drafter):
     def __call__(
         self, target: LanguageModel, ids: Array, carried: Array, positions: Array, step: Step
     ) -> Array:
-        return step.ops.evaluate(self.network.normed(self._run(ids, positions, step)), step.count)
+        return step.ops.evaluate(
+            self.network.normed(self._run(ids, positions, step), step), step.count
+        )
 
     def full_head(self, target: LanguageModel) -> Head:
         return self.network.head
 
     def _run(self, ids: Array, positions: Array, step: Step) -> Array:
         known = jnp.minimum(ids, self.network.vocabulary - 1)  # the two may be padded differently
-        return self.network(self.network.embed(known, step), positions, step)[-1]
+        return self.network(self.network.embed(known, step), positions, replace(step, ids=known))[
+            -1
+        ]

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from jaxinfer.engine.contexts import ContextCache, Hit
 from jaxinfer.engine.pool import PagePool
 from jaxinfer.engine.sequence import Sequence
-from jaxinfer.runtime.work import GONE, SCORED_TOKENS, Chunk, sampled_token
+from jaxinfer.runtime.work import GONE, RECENT_TOKENS, SCORED_TOKENS, Chunk, sampled_token
 
 Planned = list[tuple[Sequence, Chunk]]
 
@@ -228,5 +228,6 @@ class Scheduler:
             sequence.unread.append(earlier_picks + picks - 1)
         blocks, picks = [list(table) for table in sequence.blocks], picks + len(drafts)
         following = sequence.tokens[end] if end < len(sequence.tokens) else 0
-        chunk = Chunk(tokens, start, blocks, picks, sequence.adapter, len(drafts), following)
+        around = following, sequence.tokens[max(0, start - RECENT_TOKENS) : start]
+        chunk = Chunk(tokens, start, blocks, picks, sequence.adapter, len(drafts), *around)
         return sequence.scene.show(chunk)

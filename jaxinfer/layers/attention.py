@@ -48,22 +48,26 @@ class Attention(nnx.Module):
 
     def __call__(self, x: Input, angles: Angles | None, step: Step) -> Array:
         q, k, v = project(x, step, self.q_proj, self.k_proj, self.v_proj)
-        return self.o_proj(self._mix([q, k, v], angles, step), step)
+        return self.o_proj(self._mix(x, [q, k, v], angles, step), step)
 
     def remember(self, x: Input, angles: Angles | None, step: Step) -> None:
         """Keeps the keys and values of x, for later queries."""
         projected = project(x, step, self.k_proj, self.v_proj)
         k, v = (x.reshape(len(x), -1, self.cache.head_dim) for x in projected)
         k = self.k_norm(k, step) if self.k_norm else k
-        step.store(self.cache, k if angles is None else _rotate([k], angles, step)[0], v)
+        step.store(self.cache, k if angles is None else rotate([k], angles, step)[0], v)
 
-    def _mix(self, qkv: list[Array], angles: Angles | None, step: Step) -> Array:
-        q, k, v = (x.reshape(len(x), -1, self.cache.head_dim) for x in qkv)
+    def _mix(self, x: Input, qkv: list[Array], angles: Angles | None, step: Step) -> Array:
+        q, k, v = (a.reshape(len(a), -1, self.cache.head_dim) for a in qkv)
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q, step), self.k_norm(k, step)
         if angles is not None:
-            q, k = _rotate([q, k], angles, step)
-        return step.attend(self.cache, q, k, v, self.scale).reshape(len(q), -1)
+            q, k = rotate([q, k], angles, step)
+        return self._attend(x, [q, k, v], angles, step).reshape(len(q), -1)
+
+    def _attend(self, x: Input, qkv: list[Array], angles: Angles | None, step: Step) -> Array:
+        q, k, v = qkv
+        return step.attend(self.cache, q, k, v, self.scale)
 
 
 class GatedAttention(Attention):
@@ -74,7 +78,7 @@ class GatedAttention(Attention):
     def __call__(self, x: Input, angles: Angles | None, step: Step) -> Array:
         both, k, v = project(x, step, self.q_proj, self.k_proj, self.v_proj)
         q, gate = jnp.split(both.reshape(len(both), -1, 2 * self.cache.head_dim), 2, axis=-1)
-        mixed = self._mix([q, k, v], angles, step)
+        mixed = self._mix(x, [q, k, v], angles, step)
         return self.o_proj(Gated(gate.reshape(mixed.shape), mixed, "sigmoid"), step)
 
 
@@ -86,7 +90,7 @@ class CrossAttention(Attention):
         return self.o_proj(step.recall(self.cache, q, self.scale).reshape(len(q), -1), step)
 
 
-def _rotate(xs: list[Array], angles: Angles, step: Step) -> list[Array]:
+def rotate(xs: list[Array], angles: Angles, step: Step) -> list[Array]:
     """The angles may cover only the start of each head."""
     width = 2 * angles.cos.shape[-1]
     turned = step.ops.rotate([x[..., :width] for x in xs], *angles, step.count)

@@ -11,7 +11,7 @@ from jax import Array
 from jaxinfer.layers.shares import Divider, Division, Shares
 from jaxinfer.layers.step import Pass
 from jaxinfer.layers.weights import declare
-from jaxinfer.ops import Activation, Gated, Input, Normed
+from jaxinfer.ops import SWIGLU, Gating, Input, Normed
 
 Axis = tuple[str, int]  # a logical name and a size
 
@@ -108,14 +108,18 @@ class RMSNorm(nnx.Module):
         return Normed(x, self.weight.get_value(), self.epsilon)
 
 
+def unit_rms(x: Array, epsilon: float) -> Array:
+    """The norm without a weight."""
+    return x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + epsilon)
+
+
 class LayerNorm(nnx.Module):
     def __init__(self, axis: Axis, epsilon: float) -> None:
         self.weight, self.bias = declare(axis), declare(axis)
         self.epsilon = epsilon
 
     def __call__(self, x: Array) -> Array:
-        x = x - x.mean(axis=-1, keepdims=True)
-        x = x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + self.epsilon)
+        x = unit_rms(x - x.mean(axis=-1, keepdims=True), self.epsilon)
         return x * self.weight.get_value() + self.bias.get_value()
 
 
@@ -136,9 +140,9 @@ class MLP(nnx.Module):
 
 class GatedMLP(nnx.Module):
     def __init__(
-        self, hidden: Axis, inner: Axis, *, bias: bool = False, activation: Activation = "silu"
+        self, hidden: Axis, inner: Axis, *, bias: bool = False, gating: Gating = SWIGLU
     ) -> None:
-        self.activation = activation
+        self.gating = gating
         self.gate_proj = Linear(hidden, inner, bias=bias)
         self.up_proj = Linear(hidden, inner, bias=bias)
         self.down_proj = Linear(inner, hidden, bias=bias)
@@ -148,4 +152,4 @@ class GatedMLP(nnx.Module):
 
     def __call__(self, x: Input, step: Pass) -> Array:
         gate, up = project(x, step, self.gate_proj, self.up_proj)
-        return self.down_proj(Gated(gate, up, self.activation), step)
+        return self.down_proj(self.gating(gate, up), step)

@@ -3,24 +3,29 @@
 Layers that declare the same KV form a group, with one block table for each sequence. An arena
 serves one layer of every group. All recurrent states make up one more group, of a fixed number of
 pages. Block `b` of all arenas together is the unit of allocation: it holds one page of one group,
-so all groups draw on a single pool.
+so all groups draw on a single pool. Layers with smaller pages than others share an arena's.
+
+The index of a sparse layer has a small arena to itself, an annex. Its keys go by the table of the
+KV, and its ring by that of the states.
 
 Each stage of the ranks puts its own layers in its arenas, by the same block tables.
 
 A drafter is a guest: it has arenas of its own, and uses the block tables of its target.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
 from typing import NamedTuple
 
 from jax import ShapeDtypeStruct
 
+from jaxinfer.config.schema import MAX_DRAFT_TOKENS
 from jaxinfer.layers.ranks import ALONE, Ranks
-from jaxinfer.quant.kv import PAGE_TOKENS, KVFormat
+from jaxinfer.quant.kv import PAGE_TOKENS, KVFormat, QuantizedKV
 from jaxinfer.quant.tensor import total_bytes
 
 
@@ -33,6 +38,7 @@ class PagedKV:
     head_dim: int
     window: int | None = None
     causal: bool = True
+    sparse: bool = False  # whether an index chooses what each token reads
 
     def block(self, format: KVFormat) -> ShapeDtypeStruct:
         return format.block(self.kv_heads, self.head_dim)
@@ -54,7 +60,36 @@ class State:
         return room // piece * piece
 
 
-Kept = PagedKV | State
+class Ring(NamedTuple):
+    """A row's latest inputs to an index."""
+
+    layer: int
+    entries: int
+
+
+@dataclass(frozen=True)
+class BlockIndex:
+    """A key for each `size` tokens, which is made of `width` floats from each of them."""
+
+    layer: int
+    size: int
+    dim: int
+    width: int
+
+    @property
+    def ring(self) -> Ring:
+        """For an unfinished block, and a trial after it."""
+        return Ring(self.layer, self.size + MAX_DRAFT_TOKENS)
+
+    def block(self, format: KVFormat) -> ShapeDtypeStruct:
+        storage = "uint32" if format.name == "float32" else "uint16"
+        return ShapeDtypeStruct((PAGE_TOKENS // self.size, self.dim), storage)
+
+    def page_floats(self, format: KVFormat) -> int:
+        return total_bytes([self.block(format)]) // 4
+
+
+Kept = PagedKV | State | BlockIndex | Ring
 
 
 class Group(NamedTuple):
@@ -81,8 +116,10 @@ class Group(NamedTuple):
 
 class Place(NamedTuple):
     group: int
-    arena: int
+    arena: int  # or annex, for an index and its ring
     first_page: int = 0  # of a state
+    view: tuple[int, ...] = ()  # the shape of its pages, if the arena's have another
+    part: int = 0  # which of those in one of the arena's
 
 
 @dataclass(frozen=True)
@@ -101,30 +138,35 @@ class CacheLayout:
     ) -> "CacheLayout":
         """The rarest kind of KV sets the size of a group, so that little of a block is idle."""
         stages = [[c for c in caches if ranks.stage_of(c.layer) == n] for n in range(ranks.pp)]
+        page, views = _common_page(caches, format)
+        parts = {kv: page.size // math.prod(view or page.shape) for kv, view in views.items()}
         paged = [[cache for cache in stage if isinstance(cache, PagedKV)] for stage in stages]
-        (page,) = {kv.block(format) for stage in paged for kv in stage}
-        size = min(reduce(or_, (Counter(kv.window for kv in stage) for stage in paged)).values())
-        numbers: dict[tuple[int | None, int], int] = {}
+        counts = (Counter((kv.window, parts[kv]) for kv in stage) for stage in paged)
+        size = min(-(-count // each) for (_, each), count in reduce(or_, counts).items())
+        numbers: dict[tuple[int | None, int, int], int] = {}
         places: dict[Kept, Place] = {}
-        for stage in paged:
-            for index, kv in enumerate(stage):
-                nth, arena = divmod(sum(other.window == kv.window for other in stage[:index]), size)
-                places[kv] = Place(numbers.setdefault((kv.window, nth), len(numbers)), arena)
+        for its in paged:
+            seen = Counter[tuple[int | None, int]]()
+            for kv in its:
+                kind = kv.window, parts[kv]
+                (nth, arena), part = divmod(seen[kind] // parts[kv], size), seen[kind] % parts[kv]
+                group = numbers.setdefault((*kind, nth), len(numbers))
+                places[kv], seen[kind] = Place(group, arena, 0, views[kv], part), seen[kind] + 1
 
-        groups, most = [Group(window) for window, _ in numbers], 0
-        for states, pages in (_place_states(stage, page, size, len(groups)) for stage in stages):
-            places, most = places | states, max(most, pages)
+        groups, most = [Group(window) for window, *_ in numbers], 0
+        for stage in stages:
+            others, pages = _place_others(stage, format, page, size, groups)
+            places, most = places | others, max(most, pages)
         groups += [Group(state_pages=most)] * bool(most)
         return CacheLayout(format, page, tuple(groups), places, step_tokens)
 
     def hosting(self, caches: Sequence[Kept]) -> "CacheLayout":
         """With these as its guest. Their KV goes in the group that keeps the most."""
-        paged = [cache for cache in caches if isinstance(cache, PagedKV)]
-        (page,) = {kv.block(self.format) for kv in paged}
+        page, views = _common_page(caches, self.format)
         groups = [group for group in self.groups if not group.state_pages]
-        widest = groups.index(max(groups, key=lambda group: group.window or 2**31))
-        places, pages = _place_states(caches, page, len(paged), len(groups))
-        places |= {kv: Place(widest, arena) for arena, kv in enumerate(paged)}
+        places, pages = _place_others(caches, self.format, page, len(views), groups)
+        for arena, (kv, view) in enumerate(views.items()):
+            places[kv] = Place(_widest(groups), arena, view=view)
         pages = max(pages, self.state_blocks)
         host = replace(self, groups=(*groups, *[Group(state_pages=pages)] * bool(pages)))
         return replace(host, guest=replace(host, page=page, places=places))
@@ -133,12 +175,25 @@ class CacheLayout:
         return replace(self, is_stacked=True, guest=self.guest and self.guest.stacked())
 
     def arenas(self, blocks: int) -> list[ShapeDtypeStruct]:
-        """Its own, and then its guest's."""
-        page, count = self.page, 1 + max(place.arena for place in self.places.values())
-        guests = self.guest.arenas(blocks) if self.guest else []
-        if self.is_stacked:
-            return [ShapeDtypeStruct((blocks, count, *page.shape), page.dtype), *guests]
-        return [ShapeDtypeStruct((blocks, *page.shape), page.dtype)] * count + guests
+        """Its own, its annexes, and then its guest's."""
+        page, count = self.page, self._count
+        pages = [ShapeDtypeStruct((count, *page.shape), page.dtype)]
+        pages = pages if self.is_stacked else [page] * count
+        indexes = {p.arena: c for c, p in self.places.items() if isinstance(c, BlockIndex)}
+        pages += [indexes[annex].block(self.format) for annex in sorted(indexes)]
+        own = [ShapeDtypeStruct((blocks, *page.shape), page.dtype) for page in pages]
+        return own + (self.guest.arenas(blocks) if self.guest else [])
+
+    @cached_property
+    def _count(self) -> int:
+        return 1 + max(p.arena for c, p in self.places.items() if isinstance(c, PagedKV | State))
+
+    def locate(self, kept: Kept) -> tuple[int, int]:
+        """Which of `arenas` it is in, and its slot there if they are stacked."""
+        arena = self.places[kept].arena
+        if isinstance(kept, BlockIndex | Ring):
+            return (1 if self.is_stacked else self._count) + arena, 0
+        return (0, arena) if self.is_stacked else (arena, 0)
 
     def window(self, kv: PagedKV) -> int | None:
         """A guest sees no further back than its host keeps pages."""
@@ -163,13 +218,40 @@ class CacheLayout:
         return max(0, blocks - self.state_blocks) // paged * PAGE_TOKENS
 
 
-def _place_states(
-    caches: Sequence[Kept], page: ShapeDtypeStruct, arenas: int, group: int
+def _common_page(
+    caches: Sequence[Kept], format: KVFormat
+) -> tuple[ShapeDtypeStruct, dict[PagedKV, tuple[int, ...]]]:
+    """The smallest that each layer's pages fill, and the shape of those where it differs."""
+    paged = [cache for cache in caches if isinstance(cache, PagedKV)]
+    narrowest = min(kv.head_dim for kv in paged)
+    shapes = {kv: kv.block(format).shape for kv in paged}
+    if isinstance(format, QuantizedKV):  # with spare planes, so that sizes go by the heads'
+        _, planes, *plane = format.block(1, narrowest).shape
+        shapes = {kv: (kv.kv_heads, planes * kv.head_dim // narrowest, *plane) for kv in paged}
+    _, *head = max(shapes.values(), key=math.prod)
+    shape = math.lcm(*map(math.prod, shapes.values())) // math.prod(head), *head
+    views = {kv: () if its == shape else its for kv, its in shapes.items()}
+    return ShapeDtypeStruct(shape, paged[0].block(format).dtype), views
+
+
+def _widest(groups: list[Group]) -> int:
+    return groups.index(max(groups, key=lambda group: group.window or 2**31))
+
+
+def _place_others(
+    caches: Sequence[Kept],
+    format: KVFormat,
+    page: ShapeDtypeStruct,
+    arenas: int,
+    paged: list[Group],
 ) -> tuple[dict[Kept, Place], int]:
-    """Evenly over the arenas. Also gives the pages that they take."""
-    places, filled = dict[Kept, Place](), [0] * arenas
+    """States go evenly over the arenas. Also gives the pages of their group, which comes last."""
+    places, filled, group = dict[Kept, Place](), [0] * arenas, len(paged)
     for state in sorted((c for c in caches if isinstance(c, State)), key=lambda s: -s.floats):
         arena = filled.index(min(filled))
         places[state] = Place(group, arena, filled[arena])
         filled[arena] += -(-state.floats // state.page_floats(page))
+    for annex, index in enumerate(c for c in caches if isinstance(c, BlockIndex)):
+        places |= {index: Place(_widest(paged), annex), index.ring: Place(group, annex)}
+        filled.append(-(-index.ring.entries * index.width // index.page_floats(format)))
     return places, max(filled)

@@ -12,7 +12,7 @@ from jaxinfer.layers.basic import Axis, GatedMLP, Linear, project
 from jaxinfer.layers.shares import Divider, Division, Shares
 from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import declare
-from jaxinfer.ops import Input
+from jaxinfer.ops import SWIGLU, Gating, Input
 
 
 class Mixture(Struct, frozen=True, forbid_unknown_fields=True):
@@ -35,10 +35,11 @@ class Stack(nnx.Module):
 
 
 class Experts(nnx.Module):
-    def __init__(self, count: int, hidden: Axis, inner: Axis) -> None:
+    def __init__(self, mixture: Mixture, hidden: Axis, gating: Gating = SWIGLU) -> None:
+        count, inner = mixture.experts, ("mlp", mixture.size)
         self.gate_proj, self.up_proj = Stack(count, hidden, inner), Stack(count, hidden, inner)
         self.down_proj = Stack(count, inner, hidden)
-        self.count = count
+        self.mixture, self.count, self.gating = mixture, count, gating
 
     def divide(self, divider: Divider) -> Division:
         groups = divider.ranks.ep
@@ -53,14 +54,14 @@ class Experts(nnx.Module):
         if (groups := step.ranks.ep) > 1:
             is_own = ids // self.count == step.ranks.group(groups)
             ids = jnp.where(is_own, ids % self.count, self.count)
-        return step.ops.mix_experts(x, ids, shares, stacks, step.count)
+        return step.ops.mix_experts(x, ids, shares, stacks, step.count, self.gating)
 
 
 class MixtureOfExperts(nnx.Module):
     def __init__(self, hidden: Axis, mixture: Mixture) -> None:
         self.mixture = mixture
         self.router = Linear(hidden, ("gates", mixture.experts))
-        self.experts = Experts(mixture.experts, hidden, ("mlp", mixture.size))
+        self.experts = Experts(mixture, hidden)
         shared = ("mlp", mixture.shared_size)
         self.shared_expert = GatedMLP(hidden, shared) if mixture.shared_size else None
         self.shared_expert_gate = Linear(hidden, ("gates", 1)) if mixture.shared_size else None
@@ -73,3 +74,22 @@ class MixtureOfExperts(nnx.Module):
         if self.shared_expert:
             out += jax.nn.sigmoid(shared[0]) * self.shared_expert(x, step)
         return out
+
+
+class BalancedMixture(nnx.Module):
+    """Each expert is scored by itself. A bias that evens out their load sways only the choice."""
+
+    def __init__(self, hidden: Axis, mixture: Mixture, gain: float, gating: Gating) -> None:
+        self.mixture, self.gain = mixture, gain
+        self.router = Linear(hidden, ("gates", mixture.experts))
+        self.bias = declare(("gates", mixture.experts))
+        self.experts = Experts(mixture, hidden, gating)
+        self.shared_expert = GatedMLP(hidden, ("mlp", mixture.shared_size), gating=gating)
+
+    def __call__(self, given: Input, step: Step) -> Array:
+        x, mixture = step.ops.evaluate(given, step.count), self.mixture
+        scores = jax.nn.sigmoid(self.router(x, step))
+        ids, _ = step.ops.route(scores + self.bias.get_value(), mixture.chosen, True, step.count)
+        shares = jnp.take_along_axis(scores, ids, axis=1, mode="clip")
+        shares /= shares.sum(axis=1, keepdims=True) + 1e-20 if mixture.normalize else 1
+        return self.experts(x, ids, shares * self.gain, step) + self.shared_expert(x, step)

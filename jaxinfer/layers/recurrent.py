@@ -14,7 +14,7 @@ from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.shares import Divider, Division, Shares, share_heads
 from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import declare
-from jaxinfer.ops import DeltaHeads, Gated, Input
+from jaxinfer.ops import Activation, DeltaHeads, Gated, Input
 
 
 class Recurrent(nnx.Module):
@@ -48,6 +48,23 @@ class Convolution(Recurrent):
         return step.recur(self.cache, inputs, step.ops.convolve, *weights, self.silu)
 
 
+class DilatedConvolution(Recurrent):
+    """Its taps are some tokens apart. It runs as a plain one with zeros between them."""
+
+    def __init__(self, layer: int, channels: Axis, taps: int, spacing: int) -> None:
+        self.weight = declare(("taps", taps * channels[1]))
+        self.taps, self.spacing = taps, spacing
+        self.cache = State(layer, "dilated convolution", (taps - 1) * spacing * channels[1])
+
+    def __call__(self, x: Array, step: Step) -> Array:
+        return self.advance([x], step)
+
+    def advance(self, inputs: Sequence[Array], step: Step) -> Array:
+        taps = jnp.asarray(self.weight.get_value()).reshape(self.taps, -1)
+        weight = jax.lax.pad(taps, 0.0, [(0, 0, self.spacing - 1), (0, 0, 0)]).ravel()
+        return step.recur(self.cache, inputs, step.ops.convolve, weight, None, True)
+
+
 class ShortConvolution(nnx.Module):
     """LFM2's mixer: a convolution between two gates."""
 
@@ -77,21 +94,12 @@ class Decay(nnx.Module):
         return jax.nn.softplus(x + self.bias.get_value()) * self.weight.get_value()
 
 
-class GatedDeltaNet(Recurrent):
+class DeltaRule(Recurrent):
     """Linear attention: each head is a matrix from keys to values, which every token corrects."""
 
-    def __init__(
-        self, layer: int, hidden: Axis, heads: DeltaHeads, taps: int, epsilon: float
-    ) -> None:
-        gates, values = ("gates", heads.values), ("heads", heads.values * heads.value_dim)
-        channels = ("channels", 2 * heads.keys * heads.key_dim + values[1])
-        self.in_proj_qkv = Linear(hidden, channels)
-        self.in_proj_a, self.in_proj_b = Linear(hidden, gates), Linear(hidden, gates)
-        self.in_proj_z = Linear(hidden, values)
+    def __init__(self, layer: int, heads: DeltaHeads, taps: int) -> None:
+        channels = ("channels", 2 * heads.keys * heads.key_dim + heads.values * heads.value_dim)
         self.conv1d = Convolution(layer, channels, taps, bias=False, silu=True)
-        self.decay = Decay(gates)
-        self.norm = RMSNorm(("head_dim", heads.value_dim), epsilon)
-        self.out_proj = Linear(values, hidden)
         self.heads = heads
         self.cache = State(layer, "matrices", heads.values * heads.head_floats, heads.head_floats)
 
@@ -104,11 +112,67 @@ class GatedDeltaNet(Recurrent):
         qkv = Shares.end_to_end([*[keys.times(heads.key_dim)] * 2, values.times(heads.value_dim)])
         return self.conv1d.narrow(qkv) | {"gates": values, "heads": values}
 
+    def advance(self, inputs: Sequence[Array], step: Step) -> Array:
+        return step.recur(self.cache, inputs, step.ops.delta_rule, self.heads)
+
+
+class GatedDeltaNet(DeltaRule):
+    def __init__(
+        self,
+        layer: int,
+        hidden: Axis,
+        heads: DeltaHeads,
+        taps: int,
+        epsilon: float,
+        gate: Activation,
+    ) -> None:
+        super().__init__(layer, heads, taps)
+        gates, values = ("gates", heads.values), ("heads", heads.values * heads.value_dim)
+        self.in_proj_qkv = Linear(hidden, ("channels", self.conv1d.channels))
+        self.in_proj_a, self.in_proj_b = Linear(hidden, gates), Linear(hidden, gates)
+        self.in_proj_z = Linear(hidden, values)
+        self.decay, self.gate = Decay(gates), gate
+        self.norm = RMSNorm(("head_dim", heads.value_dim), epsilon)
+        self.out_proj = Linear(values, hidden)
+
     def __call__(self, x: Input, angles: Angles, step: Step) -> Array:
         maps = self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b
         qkv, z, a, b = project(x, step, *maps)
         mixed = self.advance([self.conv1d(qkv, step), self.decay(a), jax.nn.sigmoid(b)], step)
-        return self.out_proj(Gated(z, self.norm(mixed, step).reshape(z.shape)), step)
+        return self.out_proj(Gated(z, self.norm(mixed, step).reshape(z.shape), self.gate), step)
 
-    def advance(self, inputs: Sequence[Array], step: Step) -> Array:
-        return step.recur(self.cache, inputs, step.ops.delta_rule, self.heads)
+
+class ChannelDeltaNet(DeltaRule):
+    """Kimi's variant, in which each channel of the keys decays at its own rate."""
+
+    def __init__(
+        self,
+        layer: int,
+        hidden: Axis,
+        heads: DeltaHeads,
+        taps: int,
+        epsilon: float,
+        floor: float | None,
+    ) -> None:
+        super().__init__(layer, heads, taps)
+        gates, wide = ("gates", heads.values), ("heads", heads.values * heads.key_dim)
+        narrow = "head_dim", heads.key_dim
+        self.q_proj, self.k_proj, self.v_proj = (Linear(hidden, wide) for _ in "qkv")
+        self.b_proj = Linear(hidden, gates)
+        self.f_a_proj, self.f_b_proj = Linear(hidden, narrow), Linear(narrow, wide)
+        self.g_a_proj, self.g_b_proj = Linear(hidden, narrow), Linear(narrow, wide)
+        self.rate, self.bias, self.floor = declare(gates), declare(wide), floor
+        self.o_norm = RMSNorm(narrow, epsilon)
+        self.o_proj = Linear(wide, hidden)
+
+    def __call__(self, x: Input, angles: None, step: Step) -> Array:
+        maps = self.q_proj, self.k_proj, self.v_proj, self.b_proj, self.f_a_proj, self.g_a_proj
+        *qkv, b, f, g = project(x, step, *maps)
+        inputs = self.conv1d(jnp.hstack(qkv), step), self._log_decay(f, step), jax.nn.sigmoid(b)
+        mixed, gate = self.o_norm(self.advance(inputs, step), step), self.g_b_proj(g, step)
+        return self.o_proj(Gated(gate, mixed.reshape(gate.shape), "sigmoid"), step)
+
+    def _log_decay(self, f: Array, step: Step) -> Array:
+        f = (self.f_b_proj(f, step) + self.bias.get_value()).reshape(len(f), self.heads.values, -1)
+        rate = jnp.asarray(self.rate.get_value())[:, None]
+        return self.floor * jax.nn.sigmoid(rate * f) if self.floor else -rate * jax.nn.softplus(f)

@@ -57,6 +57,17 @@ class Linear(_Rope, frozen=True, tag="linear"):
         return frequencies / np.float32(self.factor)
 
 
+class Proportional(_Rope, frozen=True, tag="proportional"):
+    """Only the fastest of a head's pairs turn."""
+
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    factor: Factor = 1.0
+
+    def stretch(self, frequencies: Frequencies) -> Frequencies:
+        turning = int(self.partial_rotary_factor * len(frequencies))
+        return frequencies / np.float32(self.factor) * (np.arange(len(frequencies)) < turning)
+
+
 class Tabulated(_Rope, frozen=True, tag="tabulated"):
     """A divisor for each frequency, which is how a GGUF carries Llama 3's scaling."""
 
@@ -142,4 +153,4 @@ class Yarn(_Rope, frozen=True, tag="yarn"):
         return 1 + growth
 
 
-Rope = Plain | Dynamic | Linear | Tabulated | LongRope | Llama3 | Yarn
+Rope = Plain | Dynamic | Linear | Proportional | Tabulated | LongRope | Llama3 | Yarn

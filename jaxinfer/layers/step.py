@@ -1,7 +1,8 @@
 """What a layer may know about the step being run."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
@@ -51,21 +52,26 @@ class Cache:
 
     def update(self, kept: Kept, inputs: Sequence[Array], update: Update) -> Array:
         """`update(inputs, arena, pages, slot)` gives a result and the arena."""
-        group, (arena, slot) = self.layout.places[kept].group, self._locate(kept)
+        place, (number, slot) = self.layout.places[kept], self.layout.locate(kept)
+        arena, pages = self.arenas[number], self.pages[place.group]
+        if place.view:
+            parts = self.layout.page.size // math.prod(place.view)
+            if self.layout.is_stacked:
+                arena, slot = arena.reshape(len(arena), -1, *place.view), slot * parts + place.part
+            else:
+                arena = arena.reshape(-1, *place.view)
+                pages = pages._replace(table=pages.table * parts + place.part)
         run = partial(self.owned.run, update) if self.owned else update
-        out, self.arenas[arena] = run(inputs, self.arenas[arena], self.pages[group], slot)
+        out, arena = run(inputs, arena, pages, slot)
+        self.arenas[number] = arena.reshape(self.arenas[number].shape)
         return out
 
     def read_source(
         self, kv: PagedKV, operation: Callable[..., Array], q: Array, pages: Pages, scale: float
     ) -> Array:
-        arena, slot = self._locate(kv)
+        arena, slot = self.layout.locate(kv)
         how = Attending(self.layout.format, scale, slot=slot, causal=False)
         return operation(q, self.arenas[arena], pages, how)
-
-    def _locate(self, kept: Kept) -> tuple[int, int]:
-        arena = self.layout.places[kept].arena
-        return (0, arena) if self.layout.is_stacked else (arena, 0)
 
     def only_if(self, condition: Array, work: Callable[[], T]) -> T:
         """Where the condition is false, the cache stays as it is and the result is zeros."""
@@ -99,6 +105,9 @@ class Pass:
 class Step(Pass):
     cache: Cache
     additions: Sequence[Array] = ()  # to the outputs of the first layers, from a vision tower
+    ids: Any = None  # [tokens], with -1 for those that stand for a picture or a sound
+    looked_up: Any = None  # by layer, [tokens, width] from the model's tables on disk
+    picks: Any = None  # the tokens that are to have logits, and how many of those are real
 
     @property
     def max_context(self) -> int:
@@ -109,6 +118,19 @@ class Step(Pass):
         """How many tokens of its own row come before each."""
         pages, each = self.cache.pages[0], jnp.arange(tokens)
         return each - pages.starts[pages.rows_of(each)]
+
+    def at_picks(self, tokens: int) -> tuple[Array, "Step"]:
+        """Those tokens, and a step of them alone, which may only read the cache.
+
+        They are the last of their rows. Padding is past the last token.
+        """
+        picks, count = self.picks
+        picks = jnp.where(jnp.arange(len(picks)) < count, picks, tokens)
+        starts = (picks < self.cache.pages[0].starts[:, None]).sum(axis=1)
+        pages = [each._replace(starts=starts) for each in self.cache.pages]
+        cache = replace(self.cache, arenas=list(self.cache.arenas), pages=pages)
+        adapters = self.adapters and self.adapters._replace(slots=self.adapters.slots[picks])
+        return picks, replace(self, count=count, cache=cache, adapters=adapters)
 
     def through(self, layers: Sequence[Layer], x: Array) -> list[Array]:
         """Each layer's output. Of those, only the ones that are used go to other stages."""
@@ -130,23 +152,38 @@ class Step(Pass):
 
     def attend(self, kv: PagedKV, q: Array, k: Array, v: Array, scale: float) -> Array:
         """Adds k and v to that cache, and attends over it."""
-        layout = self.cache.layout
-        how = Attending(layout.format, scale, layout.window(kv), causal=kv.causal)
-
-        def update(qkv: Sequence[Array], arena: Array, pages: Pages, slot: int) -> Any:
-            q, k, v = qkv
-            return self.ops.attend(q, k, v, arena, pages, how._replace(slot=slot))
-
-        return self.cache.update(kv, (q, k, v), update)
+        return self._on_kv(kv, (q, k, v), scale, self.ops.attend)
 
     def store(self, kv: PagedKV, k: Array, v: Array) -> None:
         """Only adds k and v."""
+        self._on_kv(kv, (k, v), 1.0, lambda k, *others: (k, self.ops.remember(k, *others)))
 
-        def update(both: Sequence[Array], arena: Array, pages: Pages, slot: int) -> Any:
-            how = Attending(self.cache.layout.format, 1.0, slot=slot)
-            return both[0], self.ops.remember(both[0], both[1], arena, pages, how)
+    def attend_stored(self, kv: PagedKV, q: Array, scale: float) -> Array:
+        """Over a cache that has this step's tokens already."""
 
-        self.cache.update(kv, (k, v), update)
+        def read(q: Array, arena: Array, pages: Pages, how: Attending) -> tuple[Array, Array]:
+            return self.ops.recall(q, arena, pages, how), arena
+
+        return self._on_kv(kv, [q], scale, read)
+
+    def attend_chosen(self, kv: PagedKV, q: Array, positions: Array, scale: float) -> Array:
+        """The same, but only at those positions."""
+
+        def read(q: Array, positions: Array, arena: Array, pages: Pages, how: Attending) -> Any:
+            return self.ops.recall_chosen(q, positions, arena, pages, how, kv.head_dim), arena
+
+        return self._on_kv(kv, (q, positions), scale, read)
+
+    def _on_kv(
+        self, kv: PagedKV, inputs: Sequence[Array], scale: float, operation: Callable[..., Any]
+    ) -> Array:
+        layout = self.cache.layout
+        how = Attending(layout.format, scale, layout.window(kv), causal=kv.causal, sparse=kv.sparse)
+
+        def update(inputs: Sequence[Array], arena: Array, pages: Pages, slot: int) -> Any:
+            return operation(*inputs, arena, pages, how._replace(slot=slot))
+
+        return self.cache.update(kv, inputs, update)
 
     def recall(self, kv: PagedKV, q: Array, scale: float) -> Array:
         """Attends over each row's source, whose keys and values are in pages of that cache."""

@@ -21,6 +21,12 @@ class Declared:
             return self.shape
         return self.experts, self.shape[0] // self.experts, self.shape[1]
 
+    @property
+    def turned(self) -> "Declared":
+        """Of a stack, with each matrix transposed."""
+        experts, rows, columns = self.stacked_shape
+        return Declared((experts * columns, rows), self.axes[::-1], experts)
+
 
 def declare(*axes: tuple[str, int], experts: int = 0) -> nnx.Param[Any]:
     """A weight, from the name and size of each axis.

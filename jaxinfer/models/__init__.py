@@ -5,6 +5,8 @@ from jaxinfer.models import (
     bart,
     dflash,
     gemma3,
+    gemma4,
+    glm5_next,
     gpt2,
     lfm2,
     llama,
@@ -15,14 +17,15 @@ from jaxinfer.models import (
     qwen3,
     qwen3_5,
     qwen3_moe,
+    qwen4_exp,
     qwen_vl,
     whisper,
 )
 from jaxinfer.models.family import Family, LanguageModel
 
 _ALL = [m.FAMILY for m in [llama, mistral, phi3, qwen2, qwen3, qwen3_moe, qwen3_5]]
-_ALL += [qwen3_5.EXPERT_FAMILY, qwen_vl.QWEN2_5, qwen_vl.QWEN3]
-_ALL += [gemma3.FAMILY, lfm2.FAMILY, gpt2.FAMILY]
+_ALL += [qwen3_5.EXPERT_FAMILY, qwen4_exp.FAMILY, qwen_vl.QWEN2_5, qwen_vl.QWEN3]
+_ALL += [gemma3.FAMILY, gemma4.FAMILY, glm5_next.FAMILY, lfm2.FAMILY, gpt2.FAMILY]
 _ALL += [bart.FAMILY, bart.MARIAN, whisper.FAMILY, *parakeet.FAMILIES]
 FAMILIES = {family.name: family for family in _ALL}
 

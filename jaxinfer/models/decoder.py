@@ -1,7 +1,7 @@
 """The pre-norm decoder that Llama introduced, with the variations that other families add."""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 from flax import nnx
@@ -19,6 +19,9 @@ from jaxinfer.ops import Input
 
 Size = Annotated[int, Meta(ge=1, le=2**24)]
 Taps = Annotated[int, Meta(ge=2, le=16)]
+HeadDim = Annotated[int, Meta(ge=2, le=512, multiple_of=2)]
+Positive = Annotated[float, Meta(gt=0)]
+A = TypeVar("A", bound=Attention)
 
 
 class DecoderConfig(Struct, frozen=True, forbid_unknown_fields=True):
@@ -27,10 +30,10 @@ class DecoderConfig(Struct, frozen=True, forbid_unknown_fields=True):
     intermediate_size: Size
     num_attention_heads: Size
     num_key_value_heads: Size
-    head_dim: Annotated[int, Meta(ge=2, le=512, multiple_of=2)]
+    head_dim: HeadDim
     windows: Annotated[tuple[Size | None, ...], Meta(min_length=1)]  # one for each layer
     max_position_embeddings: Annotated[int, Meta(ge=2, lt=2**31)]
-    rms_norm_eps: Annotated[float, Meta(gt=0)]
+    rms_norm_eps: Positive
     rope: Rope
     tie_word_embeddings: bool
     qkv_bias: bool = False
@@ -74,6 +77,9 @@ class DecoderLayer(nnx.Module):
         x = x + step.ranks.total(self.self_attn(self.input_layernorm.of(x), angles, step))
         return x + step.ranks.total(self.mlp(self.post_attention_layernorm.of(x), step))
 
+    def remember(self, x: Array, angles: Angles, step: Step) -> None:
+        self.self_attn.remember(self.input_layernorm.of(x), angles, step)
+
 
 class Stack(LanguageModel):
     """A family overrides `layer`, or the `mixer` of tokens within it."""
@@ -93,11 +99,9 @@ class Stack(LanguageModel):
         return DecoderLayer(c, self.mixer(layer), mlp)
 
     def mixer(self, layer: int) -> nnx.Module:
-        return self.attention(layer)
+        return self.attention(layer, Attention)
 
-    def attention(
-        self, layer: int, kind: type[Attention] = Attention, scale: float | None = None
-    ) -> Attention:
+    def attention(self, layer: int, kind: type[A], scale: float | None = None) -> A:
         c = self.config
         return kind(
             c.hidden,
@@ -123,7 +127,7 @@ class Stack(LanguageModel):
         angles = self.angles(self.config.rope, positions, step)
         return step.through([partial(layer, angles=angles, step=step) for layer in self.layers], x)
 
-    def normed(self, hidden: Array) -> Input:
+    def normed(self, hidden: Array, step: Step) -> Input:
         return self.norm.of(hidden)
 
 

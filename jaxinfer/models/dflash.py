@@ -127,7 +127,7 @@ class DFlash(Stack):
 
     def layer(self, layer: int) -> Any:
         c = self.config
-        parts = c, self.attention(layer), GatedMLP(c.hidden, ("mlp", c.intermediate_size))
+        parts = c, self.mixer(layer), GatedMLP(c.hidden, ("mlp", c.intermediate_size))
         return ConvolvingLayer(*parts, c.second) if c.second else DecoderLayer(*parts)
 
     def kv(self, layer: int) -> PagedKV:

@@ -11,7 +11,9 @@ from jax import Array
 from jaxinfer.errors import ModelError
 from jaxinfer.layers.basic import Embedding, Head, Linear
 from jaxinfer.layers.cache import Kept
+from jaxinfer.layers.ngrams import NGrams
 from jaxinfer.layers.predictor import PREFIX, Predictor
+from jaxinfer.layers.ranks import Ranks
 from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import Declared, declared_weights, modules
 from jaxinfer.models.names import Names
@@ -31,6 +33,8 @@ class LanguageModel(Network):
     vocabulary: int
     trained_context: int
     rope_axes: tuple[int, ...] = ()  # with a vision tower, the axis that each frequency follows
+    streams: int = 1  # residual ones, which are side by side in a layer's output
+    ngrams: tuple[NGrams, ...] = ()
     embed_tokens: Embedding
     lm_head: Head | None
     layers: nnx.List[Any]
@@ -43,6 +47,11 @@ class LanguageModel(Network):
     def head(self) -> Head:
         return self.lm_head or self.embed_tokens
 
+    @property
+    def observable_layers(self) -> int:
+        """How many, from the first, give a plain hidden state for every token."""
+        return len(self.layers) if self.streams == 1 else 0
+
     def predictor(self) -> Predictor | None:
         """The layer for multi-token prediction that its checkpoints may have."""
         return None
@@ -51,9 +60,12 @@ class LanguageModel(Network):
         predictor = self.predictor()
         return declared_weights(self) | (declared_weights(predictor, PREFIX) if predictor else {})
 
+    def check(self, ranks: Ranks) -> None:
+        """Raises a `ConfigError` if it cannot be divided so."""
+
     def caches(self) -> list[Kept]:
-        """What its modules keep between steps."""
-        return [module.cache for _, module in modules(self) if hasattr(module, "cache")]
+        """What its modules keep between steps. Several may share one."""
+        return [*dict.fromkeys(m.cache for _, m in modules(self) if hasattr(m, "cache"))]
 
     def embed(self, ids: Array, step: Step) -> Array:
         return self.embed_tokens.lookup(ids, step)
@@ -62,12 +74,12 @@ class LanguageModel(Network):
         """From embeddings [tokens, hidden] at positions [axes, tokens] to each layer's output."""
         raise NotImplementedError
 
-    def normed(self, hidden: Array) -> Input:
+    def normed(self, hidden: Array, step: Step) -> Input:
         """The last layer's output, as the head takes it."""
         raise NotImplementedError
 
     def logits(self, hidden: Array, step: Step) -> Array:
-        return self.head(self.normed(hidden), step)
+        return self.head(self.normed(hidden, step), step)
 
     def watch(self, picks: Array, count: Array, step: Step) -> Array | None:
         """Once it has run, where in their source those tokens looked, if that tells anything."""
@@ -93,6 +105,7 @@ class Family:
     proposal_rows: int | None = None  # how many tokens an optimized proposal head keeps, if not all
     tower: str | None = None  # the kind of vision tower that it may have
     hears: bool = False  # `read_config` is then also given its `generation` and `processor` files
+    spare: Callable[[dict[str, Any]], str] | None = None  # `Names.unused`, as far as it varies
 
     def build(self, config: Mapping[str, Any]) -> LanguageModel:
         if not isinstance(model := self.network(config), LanguageModel):

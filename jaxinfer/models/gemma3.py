@@ -1,12 +1,11 @@
 """Gemma 3: a norm on both sides of each branch, and five windowed layers to each global one."""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from msgspec import Meta
 
 from jaxinfer.layers.attention import Attention
 from jaxinfer.layers.basic import GatedMLP, RMSNorm
@@ -14,11 +13,12 @@ from jaxinfer.layers.rope import Angles, Rope
 from jaxinfer.layers.step import Step
 from jaxinfer.models import llama
 from jaxinfer.models.config_json import decoder_fields, layer_windows, rope_parameters
-from jaxinfer.models.decoder import Decoder, DecoderConfig
+from jaxinfer.models.decoder import Decoder, DecoderConfig, Positive
 from jaxinfer.models.family import Family
 from jaxinfer.models.names import Names
+from jaxinfer.ops import Gating
 
-Positive = Annotated[float, Meta(gt=0)]
+GEGLU = Gating("gelu")
 
 
 class Gemma3Config(DecoderConfig, frozen=True, kw_only=True):
@@ -28,27 +28,30 @@ class Gemma3Config(DecoderConfig, frozen=True, kw_only=True):
 
 
 class Layer(nnx.Module):
-    def __init__(self, c: Gemma3Config, attention: Attention) -> None:
+    def __init__(self, c: Gemma3Config, attention: Attention, mlp: GatedMLP) -> None:
         self.input_layernorm = RMSNorm(c.hidden, c.rms_norm_eps)
         self.self_attn = attention
         self.post_attention_layernorm = RMSNorm(c.hidden, c.rms_norm_eps)
         self.pre_feedforward_layernorm = RMSNorm(c.hidden, c.rms_norm_eps)
-        self.mlp = GatedMLP(c.hidden, ("mlp", c.intermediate_size), activation="gelu")
+        self.mlp = mlp
         self.post_feedforward_layernorm = RMSNorm(c.hidden, c.rms_norm_eps)
 
     def __call__(self, x: Array, angles: Angles, step: Step) -> Array:
         mixed = step.ranks.total(self.self_attn(self.input_layernorm.of(x), angles, step))
         x = x + self.post_attention_layernorm(mixed, step)
-        changed = step.ranks.total(self.mlp(self.pre_feedforward_layernorm.of(x), step))
-        return x + self.post_feedforward_layernorm(changed, step)
+        return x + self.post_feedforward_layernorm(self.feed_forward(x, step), step)
+
+    def feed_forward(self, x: Array, step: Step) -> Array:
+        return step.ranks.total(self.mlp(self.pre_feedforward_layernorm.of(x), step))
 
 
 class Gemma3(Decoder):
     config: Gemma3Config
 
     def layer(self, layer: int) -> Layer:
-        scale = self.config.query_pre_attn_scalar**-0.5
-        return Layer(self.config, self.attention(layer, scale=scale))
+        c = self.config
+        attention = self.attention(layer, Attention, c.query_pre_attn_scalar**-0.5)
+        return Layer(c, attention, GatedMLP(c.hidden, ("mlp", c.intermediate_size), gating=GEGLU))
 
     def embed(self, ids: Array, step: Step) -> Array:
         return super().embed(ids, step) * self.config.hidden_size**0.5

@@ -63,7 +63,7 @@ class GPT2(LanguageModel):
         x = x + self.embed_positions.lookup(positions[0], step)
         return step.through([partial(layer, step=step) for layer in self.layers], x)
 
-    def normed(self, hidden: Array) -> Array:
+    def normed(self, hidden: Array, step: Step) -> Array:
         return self.norm(hidden)
 
 

@@ -23,7 +23,7 @@ class LFM2(Decoder):
     def mixer(self, layer: int) -> nnx.Module:
         c = self.config
         if c.attends[layer]:
-            return self.attention(layer)
+            return super().mixer(layer)
         return ShortConvolution(layer, c.hidden, c.conv_taps, bias=c.conv_bias)
 
 

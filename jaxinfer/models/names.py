@@ -21,6 +21,11 @@ class Names:
     values: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     # Endings of tensors that some files have in place of others, whose rows they stack.
     joined: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # The reverse: endings of tensors whose rows some files have as several.
+    parted: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    turned: tuple[str, ...] = ()  # endings of our stacks whose matrices files have transposed
+    integers: str = "(?!)"  # a pattern for the short vectors that `read_config` is given
+    tables: str = "(?!)"  # one for the shards of n-gram tables, with their layer and number
     copies: Mapping[str, str] = field(default_factory=dict)  # further names of a shared tensor
     zeros: tuple[str, ...] = ()  # endings of the vectors that are zero if a file lacks them
 

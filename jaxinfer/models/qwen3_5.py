@@ -8,7 +8,7 @@ from flax import nnx
 from msgspec import Meta
 
 from jaxinfer.layers.attention import GatedAttention
-from jaxinfer.layers.predictor import Predictor
+from jaxinfer.layers.predictor import JoiningPredictor, Predictor
 from jaxinfer.layers.recurrent import GatedDeltaNet
 from jaxinfer.models import qwen3_moe
 from jaxinfer.models.config_json import attending_layers, decoder_fields
@@ -32,6 +32,11 @@ class Qwen35Config(HybridConfig, frozen=True, kw_only=True):
         if self.linear_num_value_heads % self.linear_num_key_heads:
             raise ValueError("linear_num_value_heads is no multiple of linear_num_key_heads")
 
+    @property
+    def linear_heads(self) -> DeltaHeads:
+        counts = self.linear_num_key_heads, self.linear_num_value_heads
+        return DeltaHeads(*counts, self.linear_key_head_dim, self.linear_value_head_dim)
+
 
 class Qwen35(Decoder):
     config: Qwen35Config
@@ -40,13 +45,12 @@ class Qwen35(Decoder):
         c = self.config
         if c.attends[layer]:
             return self.attention(layer, GatedAttention)
-        counts = c.linear_num_key_heads, c.linear_num_value_heads
-        heads = DeltaHeads(*counts, c.linear_key_head_dim, c.linear_value_head_dim)
-        return GatedDeltaNet(layer, c.hidden, heads, c.linear_conv_kernel_dim, c.rms_norm_eps)
+        sizes = c.hidden, c.linear_heads, c.linear_conv_kernel_dim, c.rms_norm_eps
+        return GatedDeltaNet(layer, *sizes, "silu")
 
     def predictor(self) -> Predictor:
         c = self.config
-        return Predictor(c.hidden, c.rms_norm_eps, self.layer(c.attends.index(True)))
+        return JoiningPredictor(c.hidden, c.rms_norm_eps, self.layer(c.attends.index(True)))
 
 
 def read_config(config: dict[str, Any]) -> dict[str, Any]:

@@ -85,7 +85,7 @@ class Whisper(EncoderDecoder):
     def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
         return self.through(x + self.embed_positions.lookup(positions[0], step), step)
 
-    def normed(self, hidden: Array) -> Array:
+    def normed(self, hidden: Array, step: Step) -> Array:
         return self.norm(hidden)
 
     def watch(self, picks: Array, count: Array, step: Step) -> Array:

@@ -1,12 +1,14 @@
 """The operations that models are made of: a plain-JAX reference for each, and faster kernels."""
 
 from jaxinfer.ops.backend import (
+    SWIGLU,
     Activation,
     Adapters,
     Attending,
     Backend,
     DeltaHeads,
     Gated,
+    Gating,
     Input,
     Needs,
     Normed,
@@ -16,12 +18,14 @@ from jaxinfer.ops.backend import (
 from jaxinfer.ops.selection import select_backend
 
 __all__ = [
+    "SWIGLU",
     "Activation",
     "Adapters",
     "Attending",
     "Backend",
     "DeltaHeads",
     "Gated",
+    "Gating",
     "Input",
     "Needs",
     "Normed",

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol, get_args
 
 import jax
+import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jaxinfer.ops.store import Shapes, Stages, Store
@@ -28,6 +29,12 @@ class Pages(NamedTuple):
         """Padding belongs to the last row."""
         return (tokens[:, None] >= self.starts[None, 1:-1]).sum(axis=1)
 
+    def positions(self, tokens: int) -> tuple[Array, Array]:
+        """Each token's row, and its place in that row's context."""
+        each = jnp.arange(tokens)
+        rows = self.rows_of(each)
+        return rows, self.lengths[rows] - (self.starts[rows + 1] - each)
+
     @property
     def is_fresh(self) -> Array:
         """Whether each row begins at position 0."""
@@ -45,6 +52,7 @@ class Attending(NamedTuple):
     soft_cap: float | None = None  # scores become cap * tanh(score / cap)
     slot: int = 0  # which of the stacked arenas
     causal: bool = True  # otherwise a query also sees the tokens of its row that follow it
+    sparse: bool = False  # whether `recall_chosen` is what reads it
 
 
 class StatePlace(NamedTuple):
@@ -60,6 +68,7 @@ class DeltaHeads(NamedTuple):
     values: int  # neighbours share a head of queries and keys
     key_dim: int
     value_dim: int
+    decays_by_channel: bool = False  # of a key, rather than by head
 
     @property
     def head_floats(self) -> int:
@@ -100,6 +109,23 @@ class Gated:
 Input = Array | Normed | Gated
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Gating:
+    """How an MLP's gates open."""
+
+    activation: Activation = "silu"
+    limit: float | None = None  # on each gate, and on the size of what it gates
+
+    def __call__(self, gate: Array, up: Array) -> Gated:
+        if self.limit:
+            gate, up = jnp.minimum(gate, self.limit), up.clip(-self.limit, self.limit)
+        return Gated(gate, up, self.activation)
+
+
+SWIGLU = Gating()
+
+
 class Needs(NamedTuple):
     """What a model will ask of the kernels."""
 
@@ -132,6 +158,9 @@ class Backend(Protocol):
     ) -> list[Array]:
         """`x @ weight.T + bias` for each of the weights."""
 
+    def project_heads(self, x: Array, stack: Tensor, count: Array) -> Array:
+        """Each head of x [tokens, heads, inputs] by its own matrix of [heads, outputs, inputs]."""
+
     def evaluate(self, x: Input, count: Array) -> Array:
         """An input as a plain array, for when more than `project` needs it."""
 
@@ -144,13 +173,23 @@ class Backend(Protocol):
         """The ids of each token's best experts, and their softmax: among themselves, if asked."""
 
     def mix_experts(
-        self, x: Array, ids: Array, shares: Array, stacks: Sequence[Tensor], count: Array
+        self,
+        x: Array,
+        ids: Array,
+        shares: Array,
+        stacks: Sequence[Tensor],
+        count: Array,
+        gating: Gating = SWIGLU,
     ) -> Array:
-        """Sums the SiLU-gated MLPs of each token's experts, reading no other's weights.
+        """Sums the gated MLPs of each token's experts, reading no other's weights.
 
         The stacks are gate, up and down, each [experts, outputs, inputs]. An id that equals their
         number adds nothing.
         """
+
+    def balance(self, matrices: Array, rounds: int, floor: float) -> Array:
+        """Sinkhorn's: divides the columns of [tokens, n, n] by their sums plus `floor`, and then
+        `rounds - 1` times both the rows and the columns."""
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:
         """Normalizes the last axis."""
@@ -172,6 +211,15 @@ class Backend(Protocol):
 
     def recall(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
         """The second half. Unless it is causal, a row may have more queries than keys."""
+
+    def recall_chosen(
+        self, q: Array, positions: Array, arena: Array, pages: Pages, how: Attending, dim: int
+    ) -> Array:
+        """Each token attends to the `positions` [tokens, most] that it names, up to the first -1.
+
+        If q is twice as wide as the cache's heads of `dim`, the cache is latent: a key and its
+        value are the halves of one vector, which serves as both.
+        """
 
     def score(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
         """[tokens, heads, the slots of a table's row], unspecified past each row's length."""
@@ -203,7 +251,7 @@ class Backend(Protocol):
             S *= exp(log_decay);  S += outer(k, beta * (v - k @ S));  out = q @ S
 
         qkv has all heads of q, then of k, then of v. k is scaled to length 1, and q to
-        1 / sqrt(key_dim).
+        1 / sqrt(key_dim). To decay by channel, `log_decay` has a third axis, for the rows of S.
         """
 
     def draw(self, logits: Array, draws: Array, *, greedy: bool) -> Array:

@@ -95,9 +95,7 @@ def rotate_back(format: KVFormat, mixed_values: Array) -> Array:
 
 @partial(jax.jit, static_argnames="format")
 def store(k: Array, v: Array, arena: Array, pages: Pages, format: KVFormat) -> Array:
-    token = jnp.arange(len(k))
-    row = pages.rows_of(token)
-    position = pages.lengths[row] - (pages.starts[row + 1] - token)
+    token, (row, position) = jnp.arange(len(k)), pages.positions(len(k))
     block = pages.table[row, position // PAGE_TOKENS]
     block = jnp.where(token < pages.starts[-1], block, len(arena))  # padding is dropped
 
@@ -105,5 +103,7 @@ def store(k: Array, v: Array, arena: Array, pages: Pages, format: KVFormat) -> A
     per_block, width = arena.shape[1] * arena.shape[2], arena.shape[-1]
     plane = block[:, None] * per_block + jnp.arange(per_block)
     line = plane * PAGE_TOKENS + position[:, None] % PAGE_TOKENS
-    records = encode(format, k, v).view(arena.dtype).reshape(-1, width)
+    records = encode(format, k, v).view(arena.dtype)
+    spare = (0, arena.shape[2] - records.shape[2])  # planes
+    records = jnp.pad(records, ((0, 0), (0, 0), spare, (0, 0))).reshape(-1, width)
     return arena.reshape(-1, width).at[line.ravel()].set(records, mode="drop").reshape(arena.shape)

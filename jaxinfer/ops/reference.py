@@ -15,16 +15,18 @@ from numpy.typing import NDArray
 
 from jaxinfer.ops import kv_records, reference_recurrence
 from jaxinfer.ops.backend import (
+    SWIGLU,
     Adapters,
     Attending,
     DeltaHeads,
     Gated,
+    Gating,
     Input,
     Normed,
     Pages,
     StatePlace,
 )
-from jaxinfer.ops.reference_attention import attend_pages, score_pages
+from jaxinfer.ops.reference_attention import attend_chosen, attend_pages, score_pages
 from jaxinfer.ops.reference_draws import draw_tokens
 from jaxinfer.ops.store import SeparateArrays, Shapes, Stages, Store
 from jaxinfer.ops.token_tiles import TokenTiles, by_expert
@@ -81,6 +83,13 @@ class Reference:
     def _products(self, x: Array, weights: Sequence[Tensor], count: Array) -> list[Array]:
         return [_product(x.astype(self.operands), weight) for weight in weights]
 
+    def project_heads(self, x: Array, stack: Tensor, count: Array) -> Array:
+        tokens, heads, inputs = x.shape
+        starts = tokens * jnp.arange(heads + 1)
+        tiles = TokenTiles.cut(starts, heads * tokens, self._expert_tile(tokens))
+        (out,) = self._grouped(tiles.gather(x.swapaxes(0, 1).reshape(-1, inputs)), [stack], tiles)
+        return tiles.join(out).reshape(heads, tokens, -1).swapaxes(0, 1)
+
     def evaluate(self, x: Input, count: Array) -> Array:
         if isinstance(x, Gated):
             return getattr(jax.nn, x.activation)(x.gate) * x.up
@@ -103,12 +112,18 @@ class Reference:
         return ids, jnp.exp(best - total)
 
     def mix_experts(
-        self, x: Array, ids: Array, shares: Array, stacks: Sequence[Tensor], count: Array
+        self,
+        x: Array,
+        ids: Array,
+        shares: Array,
+        stacks: Sequence[Tensor],
+        count: Array,
+        gating: Gating = SWIGLU,
     ) -> Array:
         experts = stacks[0].shape[0]
         tiles = by_expert(ids, experts, count, self._expert_tile(ids.size / experts))
         gate, up = self._grouped(tiles.gather(x), stacks[:2], tiles)
-        (results,) = self._grouped(jax.nn.silu(gate) * up, stacks[2:], tiles)
+        (results,) = self._grouped(self.evaluate(gating(gate, up), count), stacks[2:], tiles)
         weighted = shares[..., None] * tiles.join(results)
         return jnp.where(ids[..., None] < experts, weighted, 0).sum(axis=1)
 
@@ -118,6 +133,14 @@ class Reference:
     def _grouped(self, x: Array, stacks: Sequence[Tensor], tiles: TokenTiles) -> list[Array]:
         """Each tile of x [tiles, height, inputs] times the matrix of its expert."""
         return [_grouped_product(x.astype(self.operands), stack, tiles) for stack in stacks]
+
+    def balance(self, matrices: Array, rounds: int, floor: float) -> Array:
+        def divided(x: Array, axis: int) -> Array:
+            return x / (x.sum(axis, keepdims=True) + floor)
+
+        return lax.fori_loop(
+            1, rounds, lambda _, x: divided(divided(x, 2), 1), divided(matrices, 1)
+        )
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:
         return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * weight
@@ -138,6 +161,11 @@ class Reference:
 
     def recall(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
         return attend_pages(q, arena, pages, how, self.operands)
+
+    def recall_chosen(
+        self, q: Array, positions: Array, arena: Array, pages: Pages, how: Attending, dim: int
+    ) -> Array:
+        return attend_chosen(q, positions, arena, pages, how, dim, self.operands)
 
     def score(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
         return score_pages(q, arena, pages, how)

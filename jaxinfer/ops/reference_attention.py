@@ -1,5 +1,6 @@
 """Paged attention in plain JAX."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -13,6 +14,7 @@ from jaxinfer.quant.kv import PAGE_TOKENS
 
 _PAGES_AT_ONCE = 4
 _TILE_QUERIES = 256
+_GATHERED_AT_ONCE = 2**17  # records, by all tokens together
 
 
 def _einsum(subscripts: str, a: Array, b: Array) -> Array:
@@ -25,7 +27,7 @@ def _einsum(subscripts: str, a: Array, b: Array) -> Array:
 
 @partial(jax.jit, static_argnames=("how", "operands"))
 def attend_pages(q: Array, arena: Array, pages: Pages, how: Attending, operands: str) -> Array:
-    """All tiles walk their contexts together, with an online softmax."""
+    """All tiles walk their contexts together."""
     q = kv_records.rotate_queries(how.format, q).astype(operands)
     most = min(_TILE_QUERIES, q.size // q.shape[-1])
     tiles = QueryTiles.cut(q, pages, arena.shape[1], most, causal=how.causal)
@@ -33,8 +35,7 @@ def attend_pages(q: Array, arena: Array, pages: Pages, how: Attending, operands:
     position = (tiles.first[:, None] + jnp.arange(height)) // tiles.group
     span, window = _PAGES_AT_ONCE * PAGE_TOKENS, how.window or 2**30
 
-    def add_span(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        peak, total, sums = state
+    def read_span(index: Array) -> tuple[Array, Array]:
         blocks = pages.table[
             tiles.row[:, None], index * _PAGES_AT_ONCE + jnp.arange(_PAGES_AT_ONCE)
         ]
@@ -50,20 +51,67 @@ def attend_pages(q: Array, arena: Array, pages: Pages, how: Attending, operands:
             scores = how.soft_cap * jnp.tanh(scores / how.soft_cap)
         distance = position[:, None, :, None] - key_position
         visible = (distance >= 0 if how.causal else is_held[:, None, None]) & (distance < window)
-        scores = jnp.where(visible, scores, -jnp.inf)
+        return jnp.where(visible, scores, -jnp.inf), values
+
+    mixed = _softmax_sums(tiles.queries, -(-tiles.seen.max() // span), read_span)
+    return kv_records.rotate_back(how.format, tiles.join(mixed))
+
+
+@partial(jax.jit, static_argnames=("how", "dim", "operands"))
+def attend_chosen(
+    q: Array, positions: Array, arena: Array, pages: Pages, how: Attending, dim: int, operands: str
+) -> Array:
+    """Each token gathers its own records."""
+    (tokens, heads, width), (_, kv_heads, planes, *_), format = q.shape, arena.shape, how.format
+    into, back = (partial(f, format) for f in (kv_records.rotate_queries, kv_records.rotate_back))
+    is_latent = width > dim
+
+    def rotated(x: Array) -> Array:
+        return jnp.concatenate([into(x[..., :dim]), back(x[..., dim:])], axis=-1)
+
+    q = (rotated if is_latent else into)(q).astype(operands).reshape(tokens, kv_heads, -1, width)
+    span, each = min(positions.shape[1], -(-_GATHERED_AT_ONCE // tokens)), jnp.arange(tokens)
+    positions = jnp.where(each[:, None] < pages.starts[-1], positions, -1)
+    positions = jnp.pad(positions, ((0, 0), (0, -positions.shape[1] % span)), constant_values=-1)
+    within = jnp.arange(kv_heads * planes).reshape(kv_heads, 1, planes) * PAGE_TOKENS
+
+    def read_span(index: Array) -> tuple[Array, Array]:
+        named = lax.dynamic_slice_in_dim(positions, index * span, span, axis=1)
+        held = jnp.where(named < 0, positions[:, :1], named)  # an unwritten slot may hold NaN
+        blocks = pages.table[pages.rows_of(each)[:, None], held // PAGE_TOKENS]
+        first = blocks * within.size * PAGE_TOKENS + held % PAGE_TOKENS
+        records = arena.reshape(-1, arena.shape[-1])[first[:, None, :, None] + within]
+        keys, values = (x.astype(operands) for x in kv_records.decode(format, records, dim))
+        if is_latent:
+            keys = values = jnp.concatenate([keys, values], axis=-1)
+        scores = _einsum("nhqd,nhsd->nhqs", q, keys) * how.scale
+        return jnp.where(named[:, None, None] < 0, -jnp.inf, scores), values
+
+    spans = -(-(positions >= 0).sum(axis=1).max() // span)
+    return (rotated if is_latent else back)(_softmax_sums(q, spans, read_span)).reshape(
+        tokens, heads, -1
+    )
+
+
+def _softmax_sums(q: Array, spans: Array, read: Callable[[Array], tuple[Array, Array]]) -> Array:
+    """An online softmax, over spans of which `read` gives the scores and the values."""
+
+    def add_span(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        (peak, total, sums), (scores, values) = state, read(index)
         raised = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, shrink = jnp.exp(scores - raised), jnp.exp(peak - raised)
         return (
             raised,
             total * shrink + weights.sum(axis=-1, keepdims=True),
-            sums * shrink + _einsum("nhqs,nhsd->nhqd", weights.astype(operands), values),
+            sums * shrink + _einsum("nhqs,nhsd->nhqd", weights.astype(values.dtype), values),
         )
 
     # The zeros depend on q, or XLA would make every layer's before the first layer runs.
-    zeros = jnp.where(jnp.isfinite(tiles.queries), 0.0, tiles.queries).astype(jnp.float32)
-    start = (zeros[..., :1] - 1e30, zeros[..., :1], zeros)
-    _, total, sums = lax.fori_loop(0, -(-tiles.seen.max() // span), add_span, start)
-    return kv_records.rotate_back(how.format, tiles.join(sums / total))
+    zeros = jnp.where(jnp.isfinite(q), 0.0, q).astype(jnp.float32)
+    _, total, sums = lax.fori_loop(
+        0, spans, add_span, (zeros[..., :1] - 1e30, zeros[..., :1], zeros)
+    )
+    return sums / total
 
 
 def score_pages(q: Array, arena: Array, pages: Pages, how: Attending) -> Array:

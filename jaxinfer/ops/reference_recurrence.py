@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import NDArray
 
 from jaxinfer.ops import state_pages
 from jaxinfer.ops.backend import DeltaHeads, Pages, StatePlace
@@ -58,35 +59,54 @@ class Chunks(NamedTuple):
     queries: Array
     keys: Array
     mixing: Array  # [..., height, height]
-    kept: Array  # [...]
+    kept: Array  # [..., key_dim or 1]
 
     @staticmethod
     def of(
         qkv: Array, log_decay: Array, beta: Array, tiles: TokenTiles, heads: DeltaHeads
     ) -> "Chunks":
-        given = *split_heads(qkv, heads), log_decay[..., None], beta[..., None]
+        given = *split_heads(qkv, heads), jnp.atleast_3d(log_decay), beta[..., None]
         q, k, v, log_decay, beta = (tiles.gather(x).swapaxes(1, 2) for x in given)
         faded = jnp.cumsum(log_decay, axis=2)
-        is_seen = np.tri(q.shape[2], dtype=bool)
-        between = jnp.exp(jnp.where(is_seen, faded - faded.swapaxes(2, 3), -jnp.inf))
-        untangle = _inverse(beta * between * _einsum("...td,...sd->...ts", k, k))
+        untangle = _inverse(beta * _overlaps(k, k, faded))
         return Chunks(
             _matmul(untangle, beta * v),
             _matmul(untangle, beta * jnp.exp(faded) * k),
             jnp.exp(faded) * q,
             jnp.exp(faded[:, :, -1:] - faded) * k,
-            between * _einsum("...td,...sd->...ts", q, k),
-            jnp.exp(faded[:, :, -1, 0]),
+            _overlaps(q, k, faded),
+            jnp.exp(faded[:, :, -1]),
         )
+
+
+def _overlaps(probes: Array, keys: Array, faded: Array) -> Array:
+    """Of each probe with the keys up to its own, as far as they have faded by then.
+
+    Fading by channel has to go into the factors, and measured from one point it would overflow. So
+    each pair is measured from the boundary of the largest aligned block that lies between them.
+    """
+    index, dots = np.arange(size := keys.shape[2]), partial(_einsum, "...td,...sd->...ts")
+    if faded.shape[3] == 1:
+        between = jnp.where(index[:, None] >= index, faded - faded.swapaxes(2, 3), -jnp.inf)
+        return jnp.exp(between) * dots(probes, keys)
+    overlaps = jnp.eye(size) * (probes * keys).sum(axis=3, keepdims=True)
+    for level, corners in enumerate(_corners(size)):
+        left = jnp.exp(-jnp.abs(faded - faded[:, :, (index >> level | 1) << level]))
+        overlaps += jnp.where(corners, dots(probes * left, keys * left), 0)
+    return overlaps
+
+
+def _corners(size: int) -> list[NDArray[np.bool_]]:
+    """Masks that make up all below a diagonal, from square blocks that double in size."""
+    blocks = (np.arange(size) >> level for level in range((size - 1).bit_length()))
+    return [(block[:, None] == block + 1) & (block % 2 == 0) for block in blocks]
 
 
 def _inverse(lower: Array) -> Array:
     """Of I plus what lies below the diagonal, by inverting blocks that double in size."""
-    index = np.arange(size := lower.shape[-1])
-    inverse = jnp.broadcast_to(jnp.eye(size), lower.shape)
-    for block in (index >> level for level in range((size - 1).bit_length())):
-        corner = jnp.where((block[:, None] == block + 1) & (block % 2 == 0), lower, 0)
-        inverse -= _matmul(_matmul(inverse, corner), inverse)
+    inverse = jnp.broadcast_to(jnp.eye(size := lower.shape[-1]), lower.shape)
+    for corners in _corners(size):
+        inverse -= _matmul(_matmul(inverse, jnp.where(corners, lower, 0)), inverse)
     return inverse
 
 
@@ -109,7 +129,7 @@ def delta_rule(
         state = states[tiles.run[tile]]
         changes = chunk.values - _matmul(chunk.erasing, state)
         out = out.at[tile].set(_matmul(chunk.queries, state) + _matmul(chunk.mixing, changes))
-        state = chunk.kept[:, None, None] * state + _einsum("htk,htv->hkv", chunk.keys, changes)
+        state = chunk.kept[..., None] * state + _einsum("htk,htv->hkv", chunk.keys, changes)
         return states.at[tiles.run[tile]].set(state), out
 
     states = state_pages.read(arena, pages, place, heads.values * heads.head_floats)

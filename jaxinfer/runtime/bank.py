@@ -18,7 +18,7 @@ LowRank = tuple[NDArray[Any], NDArray[Any]]  # [rank, inputs] and [rank, outputs
 
 def adaptable(model: LanguageModel) -> dict[str, Linear]:
     """The linear maps of the layers."""
-    return {name: m for name, m in modules(model) if isinstance(m, Linear) and "." in name}
+    return {name: m for name, m in modules(model) if isinstance(m, Linear) and "layers." in name}
 
 
 def share_of(

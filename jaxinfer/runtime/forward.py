@@ -119,7 +119,7 @@ def forward(
 
     `staged` has a vision tower's outputs by token.
     """
-    x = model.embed(ids, step)
+    x, step = model.embed(ids, step), replace(step, ids=jnp.where(batch.is_seen > 0, -1, ids))
     if staged is not None:
         is_seen = batch.is_seen[:, None] > 0
         seen, *deep = (jnp.where(is_seen, out, 0) for out in staged[: len(ids)].swapaxes(0, 1))

@@ -1,26 +1,28 @@
 """Everything that is decided before a weight is read: shapes, buckets and the size of the pool."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from flax import nnx
 from jax import Array, ShapeDtypeStruct
 
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.checkpoint import TABLES, Bundle
 from jaxinfer.config.schema import Engine
 from jaxinfer.config.values import format_bytes
 from jaxinfer.device import Device
 from jaxinfer.drafters.drafter import Drafter
 from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.layers import predictor
+from jaxinfer.layers.basic import Embedding
 from jaxinfer.layers.cache import CacheLayout, PagedKV
-from jaxinfer.layers.experts import MixtureOfExperts
+from jaxinfer.layers.experts import Experts
 from jaxinfer.layers.ranks import ALONE, Ranks
-from jaxinfer.layers.recurrent import Convolution, GatedDeltaNet
+from jaxinfer.layers.recurrent import Convolution, DeltaRule
 from jaxinfer.layers.step import Cache, Owned, Step
 from jaxinfer.layers.weights import declared_weights, modules
 from jaxinfer.models import LanguageModel, find_family, qwen_vision, silero
@@ -35,7 +37,8 @@ from jaxinfer.runtime.mesh import Mesh
 from jaxinfer.runtime.reading import Reading
 from jaxinfer.runtime.sharding import Sharding
 from jaxinfer.runtime.sight import Sight
-from jaxinfer.runtime.work import STEP_DRAFTS, Bucket, Buckets
+from jaxinfer.runtime.tables import Table
+from jaxinfer.runtime.work import STEP_DRAFTS, Bucket, Buckets, Chunk
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +77,7 @@ class Plan:
     drafting: Drafting
     sight: Sight | None
     reading: Reading | None
+    tables: list[Table]
 
     @property
     def bundle(self) -> Bundle:
@@ -119,6 +123,10 @@ class Plan:
         """The vision tower's outputs for the tokens of one step."""
         return self.sight.outputs(self.buckets.max_tokens) if self.sight else None
 
+    def look_up(self, chunks: Sequence[Chunk], bucket: Bucket) -> dict[int, Any]:
+        """By layer, the rows of its tables for those tokens."""
+        return {table.ngrams.layer: table.read(chunks, bucket.tokens) for table in self.tables}
+
     @cached_property
     def draft_buckets(self) -> list[Bucket]:
         if not (drafter := self.drafting.drafter):
@@ -132,7 +140,8 @@ class Plan:
             lane = ranks.group(ranks.adp)
             owned = Owned((batch.lanes < lane).sum(), (batch.lanes <= lane).sum())
         cache = Cache(layout, list(arenas), self.batch_shape.pages_of(batch), owned)
-        return Step(self.ops, batch.starts[-1], cache, ranks=ranks)
+        picks = batch.picks, batch.pick_count
+        return Step(self.ops, batch.starts[-1], cache, ranks=ranks, picks=picks)
 
     @cached_property
     def batch_shape(self) -> BatchShape:
@@ -161,11 +170,11 @@ class Plan:
         """Of the weights that one token reads: not all experts, nor an untied embedding table."""
         declared = declared_weights(self.model)
         sizes: dict[str, float] = {name: self.weights.bytes_of(name) for name in declared}
-        if "lm_head.weight" in sizes:
-            del sizes["embed_tokens.weight"]
         for name, module in modules(self.model):
-            if isinstance(module, MixtureOfExperts):
-                for stack in (n for n in declared if n.startswith(f"{name}.experts.")):
+            if isinstance(module, Embedding) and module is not self.model.head:
+                del sizes[f"{name}.weight"]
+            if isinstance(module, Experts):
+                for stack in (n for n in declared if n.startswith(f"{name}.")):
                     sizes[stack] *= module.mixture.chosen / module.mixture.experts
         return sum(sizes.values())
 
@@ -196,6 +205,8 @@ def make_plan(
     bundle = bundle.renamed(predictor.PREFIX, None).renamed(silero.PREFIX, None)
     drafter = drafting.drafter
     model = find_family(bundle.info.family).build(bundle.info.config)
+    tables = [Table(its, bundle) for its in model.ngrams]
+    bundle = bundle.renamed(TABLES, None)
     networks: dict[str, nnx.Module] = {"": model} | ({DRAFTER: drafter} if drafter else {})
     if vision_budget is None:
         bundle, tower = bundle.renamed(qwen_vision.PREFIX, None), None
@@ -262,6 +273,7 @@ def make_plan(
         drafting,
         sight,
         reading,
+        tables,
     )
 
 
@@ -275,7 +287,7 @@ def _tower(bundle: Bundle) -> qwen_vision.Tower:
 
 
 def _checked(ranks: Ranks, model: LanguageModel, name: str) -> Ranks:
-    mixtures = [m.mixture.experts for _, m in modules(model) if isinstance(m, MixtureOfExperts)]
+    mixtures = [m.mixture.experts for _, m in modules(model) if isinstance(m, Experts)]
     for key, given, most, what in [
         ("pp", ranks.pp, len(model.layers), "layers"),
         ("ep", ranks.ep, max(mixtures, default=0), "experts"),
@@ -286,7 +298,9 @@ def _checked(ranks: Ranks, model: LanguageModel, name: str) -> Ranks:
             )
     if isinstance(model, EncoderDecoder) and ranks.tp > model.heads:
         raise ConfigError(f"distributed.parallel.tp exceeds the {model.heads} heads of {name}")
-    return replace(ranks, layers=len(model.layers))
+    ranks = replace(ranks, layers=len(model.layers))
+    model.check(ranks)
+    return ranks
 
 
 def _layout(
@@ -307,7 +321,7 @@ def _layout(
 
 def _needs(parts: list[nnx.Module], shapes: Shapes, layouts: list[CacheLayout]) -> Needs:
     kept = [(cache, its) for its in layouts for cache in its.places]
-    nets = [part for part in parts if isinstance(part, GatedDeltaNet)]
+    nets = [part for part in parts if isinstance(part, DeltaRule)]
     return Needs(
         {format for format, shape in shapes.values() if len(shape) == 2},
         {
@@ -316,7 +330,7 @@ def _needs(parts: list[nnx.Module], shapes: Shapes, layouts: list[CacheLayout]) 
                 Attending(its.format, kv.head_dim**-0.5, its.window(kv), causal=kv.causal),
             )
             for kv, its in kept
-            if isinstance(kv, PagedKV)
+            if isinstance(kv, PagedKV) and not kv.sparse
         },
         {format for format, shape in shapes.values() if len(shape) == 3},
         {(n.heads, n.cache.page_floats(its.page)) for n in nets for c, its in kept if c is n.cache},
@@ -330,7 +344,7 @@ def _workspace(parts: list[nnx.Module], sharding: Sharding, buckets: Buckets) ->
         pair for w in declared.values() for pair in zip(w.axes, w.stacked_shape[-2:], strict=True)
     ]
     vocabulary = sharding.ranks.tp * max(size for axis, size in sizes if axis == "vocabulary")
-    mixtures = [part.mixture for part in parts if isinstance(part, MixtureOfExperts)]
+    mixtures = [part.mixture for part in parts if isinstance(part, Experts)]
     stacked = max((max(w.stacked_shape[1:]) for w in declared.values() if w.experts), default=0)
     widths = (size for axis, size in sizes if axis != "vocabulary")
     widest = max(*widths, *(mixture.chosen * stacked for mixture in mixtures))

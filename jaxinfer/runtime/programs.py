@@ -113,17 +113,18 @@ class Programs(Compiler[Plan]):
 
     @kept
     def forward(self, bucket: Bucket) -> Compiled:
-        """((weights, adapter bank, staged frames), donated arenas, packed batch, sampled tokens)
-        -> (arenas, logits, attention to the source, trials, what a drafter observed)
+        """((weights, adapter bank, staged frames, rows of tables), donated arenas, packed batch,
+        sampled tokens) -> (arenas, logits, attention to the source, trials, what a drafter saw)
         """
         plan = self.plan
 
         def run(held: Any, arenas: list[Array], packed: Array, sampled: Array) -> Any:
-            (stored, bank, staged), batch = held, plan.batch_shape.unpack(packed, bucket)
+            (stored, bank, staged, found), batch = held, plan.batch_shape.unpack(packed, bucket)
             weights, step = plan.weights.open(stored), plan.step(plan.layout, arenas, batch)
             adapters = None if bank is None else Adapters(bank, batch.adapters, plan.bank.rank)
             model, ids = bind(plan.model, weights), resolve(batch.tokens, sampled)
-            logits, outputs = forward(model, ids, staged, batch, replace(step, adapters=adapters))
+            own = replace(step, adapters=adapters, looked_up=found)
+            logits, outputs = forward(model, ids, staged, batch, own)
             observed = None
             if drafter := plan.drafting.drafter:
                 observed = Observed(
@@ -136,7 +137,7 @@ class Programs(Compiler[Plan]):
         def arguments() -> tuple[Any, ...]:
             packed = plan.batch_shape.pack([], bucket)
             return (
-                (plan.weights.arrays, plan.bank.array, plan.staged),
+                (plan.weights.arrays, plan.bank.array, plan.staged, plan.look_up([], bucket)),
                 self.plan.arenas,
                 packed,
                 self.plan.sampled,

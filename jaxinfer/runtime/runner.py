@@ -120,20 +120,28 @@ class Runner:
         forward, batch = self._programs.forward(bucket), self._batch_shape.pack(chunks, bucket)
         ended = partial(timer.step_ended, bucket, time.perf_counter()) if timer else None
         staged = self._encoder.stage(chunks) if self._encoder else None
-        arenas, held = self._arenas, (self._weights, self._bank, staged)
+        arenas = self._arenas
         arenas.copy(copies)
         for chunk in (chunk for chunk in chunks if chunk.encoded):
             assert self._sources
             arenas.arrays = self._sources.read(self._weights, arenas.arrays, chunk)
         sampled = self._speculator.draft(chunks, self._sampled)
+        held = self._weights, self._bank, staged, self._look_up(chunks, sampled, bucket)
         arenas.arrays, *outputs = forward(held, arenas.arrays, batch, sampled)
         logits, attention, trials, observed = outputs
         kept = [replace(chunk, shown=()) if chunk.shown else chunk for chunk in chunks]
         self._latest = _Forwarded(logits, attention, bucket, kept, batch, trials, observed, ended)
-        return [
-            [t if t >= 0 else int(np.asarray(self._mesh.first(sampled))[-1 - t]) for t in drafts]
-            for drafts in (chunk.drafted for chunk in chunks)
-        ]
+        return [self._read(chunk.drafted, sampled) for chunk in chunks]
+
+    def _read(self, tokens: Sequence[int], sampled: Array) -> list[int]:
+        """Waits for the device if that has any of them."""
+        return [t if t >= 0 else int(np.asarray(self._mesh.first(sampled))[-1 - t]) for t in tokens]
+
+    def _look_up(self, chunks: Sequence[Chunk], sampled: Array, bucket: Bucket) -> dict[int, Any]:
+        if not self.plan.tables:
+            return {}
+        known = [replace(chunk, tokens=self._read(chunk.tokens, sampled)) for chunk in chunks]
+        return self.plan.look_up(known, bucket)
 
     def choose(self, picks: Sequence[Pick]) -> _Launched:
         programs, latest, first = self._programs, self._latest, self._mesh.first

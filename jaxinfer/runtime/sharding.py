@@ -124,7 +124,9 @@ class Sharding:
             rows = nested(experts.held, np.arange(each)[None] if rows is None else rows, each)
         sizes = zip(weight.shape, (rows, columns), strict=False)
         shape = tuple(size if held is None else held.shape[1] for size, held in sizes)
-        param.set_value(Declared(shape, weight.axes, experts.size if experts else 0))
+        param.set_value(
+            Declared(shape, weight.axes, experts.size if experts and weight.experts else 0)
+        )
         self._pieces[name] = Piece(rows, columns)
 
 

@@ -81,7 +81,7 @@ def draft(
     ids, given = resolve(batch.tokens, sampled), carried[jnp.maximum(-1 - batch.tokens, 0)]
     hidden = drafter(target, ids, given, batch.positions, step)[batch.picks]
     offsets, step = step.offsets(len(ids))[batch.picks], replace(step, count=batch.pick_count)
-    logits = (drafter.head or drafter.full_head(target))(hidden, step)
+    logits = (drafter.head or drafter.full_head(target))(drafter.head_input(hidden, step), step)
     tokens = drafter.choose(Proposal(hidden, logits, offsets, ids[batch.picks - offsets]), step)
     tokens = step.ranks.agreed(tokens.clip(0, target.vocabulary - 1))
     sampled = sampled.at[places].set(tokens, mode="drop")

@@ -9,6 +9,7 @@ from numpy import ndarray
 
 SCORED_TOKENS = 64  # a step computes logits for one token a row, and at most this many more
 STEP_DRAFTS = SCORED_TOKENS  # the most that one step verifies
+RECENT_TOKENS = 7  # that an n-gram may reach back
 GONE = -1  # in a block table, a page that has fallen out of the window
 
 
@@ -53,6 +54,7 @@ class Chunk:
     adapter: int = -1  # its slot
     drafts: int = 0  # how many of its last tokens are guesses. It then leaves recurrent states be
     following: int = 0  # the token after it, if that is part of the prompt
+    before: Sequence[int] = ()  # the last `RECENT_TOKENS` tokens before it
     lane: int = 0  # with `adp`, the group of ranks that has its cache. A step's are in order
     shown: tuple[Shown, ...] = ()
     positions: ndarray | None = None  # [3, tokens] for RoPE, if it shows a frame

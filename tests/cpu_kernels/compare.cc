@@ -60,20 +60,26 @@ int main() {
                         kPageBytes, starts, &length, table, 1, 5, 2, 1, kDim, 0, 0.2f, 0}, kThreads);
       }
     });
+    each_set("attend sparsely/" + std::to_string(format), 3 * 4 * kDim, [&](auto& kernels, float* out) {
+      std::vector<uint8_t> arena(kPageBytes, 0xFF);
+      const int32_t starts[] = {0, 3}, table = 0, positions[] = {0, -1, 1, 0, 0, 2};
+      kernels.attend({x, x + 999, x + 5555, out, arena.data(), KVFormat(format), kPageBytes, kPageBytes, starts,
+                      starts + 1, &table, 1, 1, 2, 1, kDim, 0, 0.2f, 0, true, false, true, true, positions, 2}, kThreads);
+    });
   }
   each_set("rms_norm", 3 * 77, [&](auto& k, float* out) { k.rms_norm(x, x + 500, 0.01f, 3, 77, out, 1); });
   each_set("swiglu", 3 * 77, [&](auto& k, float* out) { k.gate(Activation::kSilu, x, x + 500, 3, 77, out, 1); });
   each_set("rotate", 3 * 44, [&](auto& k, float* out) { k.rotate(x, x + 500, x + 600, 3, 2, 22, out, 1); });
-  for (bool convolves : {true, false}) {
-    each_set(convolves ? "convolve" : "delta_rule", 31 * 74, [&](auto& kernels, float* out) {
-      Floats arena(3 * 500), decay(62, -0.1f), beta(62, 0.6f);
+  for (const std::string name : {"convolve", "delta_rule", "delta_rule by channel"}) {
+    each_set(name, 31 * 74, [&](auto& kernels, float* out) {
+      Floats arena(3 * 500), decay(62 * 20, -0.1f), beta(62, 0.6f);
       const int32_t table[] = {2, 0, 1};
       for (int32_t length : {30, 31}) {
         const int32_t first = length > 30 ? 30 : 0, starts[] = {0, length - first};
         const int32_t is_trial = 0;
         const Recurrence batch{starts, &length, table, &is_trial, 1, 3, (uint8_t*)arena.data(), 2000, 500};
-        if (convolves) kernels.convolve(batch, {x, x + 5000, nullptr, out + first * 74, 74, 4, true}, kThreads);
-        else kernels.delta_rule(batch, {x, decay.data(), beta.data(), out + first * 74, 1, 2, 20, 37}, kThreads);
+        if (name == "convolve") kernels.convolve(batch, {x, x + 5000, nullptr, out + first * 74, 74, 4, true}, kThreads);
+        else kernels.delta_rule(batch, {x, decay.data(), beta.data(), out + first * 74, 1, 2, 20, 37, name != "delta_rule"}, kThreads);
       }
     });
   }

@@ -18,7 +18,7 @@ from tests.support import drafters
 from tests.support.adapters import save_adapter
 from tests.support.gguf_files import Type, llama_quantize, save_gguf
 from tests.support.oracle import load_oracle, oracle_greedy, oracle_logits, random_ids
-from tests.support.tiny import HYBRIDS, save_tiny
+from tests.support.tiny import FLAGSHIPS, HYBRIDS, save_tiny
 
 pytestmark = pytest.mark.usefixtures("hasty")
 
@@ -27,7 +27,8 @@ GREEDY = {"max_tokens": 12, "ignore_eos": True, "temperature": 0}
 IDS = random_ids(150)
 PROMPTS = [random_ids(n, seed=n) for n in (70, 5, 90)]
 NINE_AND_THREE = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 16}
-MODELS = HYBRIDS | {
+MODELS = HYBRIDS | FLAGSHIPS
+MODELS |= {
     "llama": (
         "llama",
         NINE_AND_THREE | {"hidden_size": 72, "attention_bias": True, "mlp_bias": True},
@@ -70,6 +71,13 @@ def greedy(oracle, prompts):
         ("qwen3_5_moe", {"tp": 4, "ep": 2, "adp": 2}, {}),
         ("qwen3_moe", {"tp": 2, "pp": 2}, {}),
         ("qwen3_moe", {"ep": 3}, {"kernels": "reference"}),
+        ("qwen4_exp", {}, {}),
+        ("qwen4_exp", {"tp": 2, "ep": 2, "pp": 2}, {}),
+        ("glm5_next", {}, {}),
+        ("glm5_next", {"tp": 4, "adp": 2}, {}),
+        ("glm5_next", {"adp": 2, "pp": 2}, {"kernels": "reference"}),
+        ("gemma4", {}, {}),
+        ("gemma4", {"tp": 4, "adp": 2}, {}),
     ],
     ids=named,
 )
@@ -97,6 +105,7 @@ WIDE_HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_nu
         ("qwen3_5", WIDE | WIDE_HYBRID, "Q8_0", {"tp": 2}),  # with shuffled columns
         ("qwen3_moe", {"moe_intermediate_size": 96}, "nvfp4", {"tp": 4, "ep": 2}),
         ("qwen2", {}, "fp8", {"tp": 4, "adp": 2}),
+        ("glm5_next", {"moe_intermediate_size": 256}, "nvfp4", {"tp": 2, "adp": 2}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

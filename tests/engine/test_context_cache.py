@@ -10,9 +10,12 @@ from scipy.special import log_softmax
 import jaxinfer
 from jaxinfer.engine.checkpoints import checkpoints
 from tests.support.oracle import load_oracle, oracle_logits, random_ids
-from tests.support.tiny import EOS, HYBRIDS, save_tiny
+from tests.support.tiny import EOS, FLAGSHIPS, HYBRIDS, save_tiny
 
-MODELS = {"llama": ("llama", {})} | {name: HYBRIDS[name] for name in ("qwen3_5", "gemma3")}
+MODELS = (
+    {"llama": ("llama", {})} | {name: HYBRIDS[name] for name in ("qwen3_5", "gemma3")} | FLAGSHIPS
+)
+RECURRENT = ("qwen3_5", "qwen4_exp", "glm5_next")
 ENGINE = {"precision": "exact", "prefill_chunk": 128, "max_concurrency": 4}
 ASKED = {"max_tokens": 12, "ignore_eos": True, "temperature": 0, "logprobs": 20}
 P, A, B = random_ids(150), random_ids(30, seed=1), random_ids(90, seed=2)
@@ -50,7 +53,7 @@ def test_a_hit_gives_the_logits_of_a_cold_run(model):
             return assert_cold(model, prompt, llm.generate(prompt, **ASKED, **options))
 
         reply = llm.generate(P + A, **ASKED).token_ids
-        assert cached(P + B) == (80 if model.name == "qwen3_5" else 150)
+        assert cached(P + B) == (80 if model.name in RECURRENT else 150)
         assert cached(P + A) == 179
         assert cached(P + A[::-1]) == 150
         assert cached(P + A + reply + B) == 191

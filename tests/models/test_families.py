@@ -6,7 +6,7 @@ import torch
 
 import jaxinfer
 from tests.support.oracle import load_oracle, oracle_greedy, oracle_logits, random_ids
-from tests.support.tiny import HYBRIDS, edit_json, save_tiny, with_vision_tower
+from tests.support.tiny import FLAGSHIPS, HYBRIDS, edit_json, save_tiny, with_vision_tower
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -53,6 +53,14 @@ CASES = {
     "phi3 longrope": ("phi3", {"original_max_position_embeddings": 64} | rope(**LONGROPE)),
     "gpt2": ("gpt2", {}),
     **HYBRIDS,
+    **FLAGSHIPS,
+    "gemma4 experts": (
+        "gemma4_text",
+        FLAGSHIPS["gemma4"][1]
+        | {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "attention_k_eq_v": True}
+        | {"num_global_key_value_heads": 1, "enable_moe_block": True, "num_experts": 8}
+        | {"top_k_experts": 3, "moe_intermediate_size": 32},
+    ),
     "qwen3_moe, some dense": (
         "qwen3_moe",
         HYBRIDS["qwen3_moe"][1] | {"mlp_only_layers": [0], "norm_topk_prob": False},
@@ -81,7 +89,15 @@ def test_logits_and_greedy_tokens(tmp_path, family, config):
 
 @pytest.mark.parametrize(
     "case",
-    ["llama tied, bf16, sharded", "qwen2 windows", "gpt2", "qwen3_5_moe", "lfm2 biases", "gemma3"],
+    [
+        "llama tied, bf16, sharded",
+        "qwen2 windows",
+        "gpt2",
+        "qwen3_5_moe",
+        "lfm2 biases",
+        "gemma3",
+        *FLAGSHIPS,
+    ],
 )
 def test_the_reference_path(tmp_path, hasty, case):
     oracle = load_oracle(save_tiny(tmp_path, CASES[case][0], **CASES[case][1]))

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 
-from jaxinfer.ops import Adapters
+from jaxinfer.ops import Adapters, Gating
 from jaxinfer.quant import NVFP4, Affine, Float8, Floats
 from tests.support.matrices import arranged, random_matrix
 
@@ -23,16 +23,16 @@ def test_route(ops, experts, chosen, normalize):
 
 
 @pytest.mark.parametrize(
-    ("format", "hidden", "inner", "bucket", "count"),
+    ("format", "hidden", "inner", "bucket", "count", "gating"),
     [
-        (Floats("bfloat16"), 96, 40, 3, 2),
-        (Float8(), 64, 160, 1, 1),
-        (NVFP4(), 288, 64, 150, 141),
-        (Affine(4, 32, 8, has_min=True), 256, 256, 8, 5),
+        (Floats("bfloat16"), 96, 40, 3, 2, Gating("gelu")),
+        (Float8(), 64, 160, 1, 1, Gating(limit=0.01)),
+        (NVFP4(), 288, 64, 150, 141, Gating()),
+        (Affine(4, 32, 8, has_min=True), 256, 256, 8, 5, Gating()),
     ],
     ids=lambda value: getattr(value, "name", None),
 )
-def test_mix_experts_reads_only_the_chosen(ops, format, hidden, inner, bucket, count):
+def test_mix_experts_reads_only_the_chosen(ops, format, hidden, inner, bucket, count, gating):
     experts, random = 4, np.random.default_rng(0)
     shapes = [(experts, inner, hidden)] * 2 + [(experts, hidden, inner)]
     stacks, values = [], []
@@ -48,9 +48,14 @@ def test_mix_experts_reads_only_the_chosen(ops, format, hidden, inner, bucket, c
     shares = random.uniform(size=ids.shape).astype(np.float32)
     x[count:], ids[count:] = np.nan, 2**30
 
-    out = jax.jit(ops.mix_experts)(x, ids, shares, stacks, np.int32(count))
+    out = jax.jit(ops.mix_experts)(x, ids, shares, stacks, np.int32(count), gating)
     gate, up = (np.einsum("tcoi,ti->tco", w[ids[:count]], x[:count]) for w in values[:2])
-    each = np.einsum("tcoi,tci->tco", values[2][ids[:count]], gate * expit(gate) * up)
+    if limit := gating.limit:
+        gate, up = np.minimum(gate, limit), up.clip(-limit, limit)
+    opening = (
+        gate if gating.activation == "silu" else (8 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3)
+    )
+    each = np.einsum("tcoi,tci->tco", values[2][ids[:count]], gate * expit(opening) * up)
     expected = (shares[:count, :, None] * each).sum(axis=1)
     is_exact = getattr(ops, "exact", False) or getattr(ops, "operands", "") == "float32"
     bound = (1e-5 if is_exact else 0.03) * np.abs(expected).max(axis=1, keepdims=True)
@@ -69,6 +74,29 @@ def test_an_id_past_the_last_expert_adds_nothing(ops):
     expected = mix(np.where(ids < 3, ids, np.int32([0, 1])), shares * (ids < 3))
     np.testing.assert_allclose(mix(ids, shares), expected, 0, 1e-5 * np.abs(expected).max())
     assert not np.any(mix(0 * ids + 3, shares))
+
+
+@pytest.mark.parametrize(
+    ("format", "bucket", "count"), [(Floats("bfloat16"), 1, 1), (NVFP4(), 80, 71)]
+)
+def test_project_heads(ops, format, bucket, count):
+    matrix, values = random_matrix(format, (3 * 40, 64), 0)
+    x = np.random.default_rng(0).standard_normal((bucket, 3, 64), np.float32)
+    x[count:] = np.nan
+    out = jax.jit(ops.project_heads)(x, arranged(ops, matrix, (3, 40, 64)), np.int32(count))
+    expected = np.einsum("hoi,thi->tho", values.reshape(3, 40, 64), x[:count])
+    is_exact = getattr(ops, "exact", False) or getattr(ops, "operands", "") == "float32"
+    bound = (1e-5 if is_exact else 0.03) * np.abs(expected).max()
+    np.testing.assert_allclose(out[:count], expected, rtol=0, atol=bound)
+
+
+@pytest.mark.parametrize(("tokens", "size", "rounds"), [(1, 4, 20), (130, 3, 2)])
+def test_balance(ops, tokens, size, rounds):
+    expected = np.random.default_rng(0).uniform(size=(tokens, size, size)) ** 4
+    out = jax.jit(lambda x: ops.balance(x, rounds, 1e-3))(expected.astype(np.float32))
+    for axis in [1, *[2, 1] * (rounds - 1)]:
+        expected /= expected.sum(axis, keepdims=True) + 1e-3
+    np.testing.assert_allclose(out, expected, rtol=2e-5)
 
 
 def test_adapt(ops):

@@ -32,7 +32,7 @@ def run(operation, scenario, inputs, floats, page_floats):
         padding = next(n for n in (rows, 40, 200) if n >= starts[-1]) - starts[-1]
         taken = [[x[r, lengths[r] :][:n] for r, n in enumerate(counts)] for x in inputs]
         given = [
-            np.concatenate([*x, np.full((padding, x[0].shape[1]), np.nan, "f")]) for x in taken
+            np.concatenate([*x, np.full((padding, *x[0].shape[1:]), np.nan, "f")]) for x in taken
         ]
         where = Pages(starts, lengths + np.int32(counts), table, np.full(rows, is_trial, "i"))
         out, after = step(*given, arena=arena, pages=where)
@@ -81,7 +81,7 @@ def delta_rule(qkv, log_decay, beta, heads):
         q, k = (x / np.sqrt((x * x).sum(axis=1, keepdims=True) + 1e-6) for x in (q, k))
         q, k = (x.repeat(heads.values // heads.keys, axis=0) for x in (q, k))
         v = token[2 * heads.keys * heads.key_dim :].reshape(heads.values, -1)
-        state *= decay[:, None, None]
+        state *= decay.reshape(heads.values, -1, 1)
         change = strength[:, None] * (v - np.einsum("hk,hkv->hv", k, state))
         state += k[:, :, None] * change[:, None]
         yield np.einsum("hk,hkv->hv", q, state) / np.sqrt(heads.key_dim)
@@ -93,6 +93,8 @@ CASES = {
     "trials": (TRIED, DeltaHeads(1, 2, 64, 64), 16384),
     "several heads a page": (RAGGED[1:], DeltaHeads(3, 3, 64, 128), 16384),
     "odd sizes across pages": (RAGGED, DeltaHeads(2, 6, 20, 37), 500),
+    "by channel": (RAGGED, DeltaHeads(2, 2, 128, 128, True), 16384),
+    "by channel, decoding": (DECODING, DeltaHeads(2, 2, 64, 64, True), 16384),
 }
 
 
@@ -105,9 +107,10 @@ def test_delta_rule(ops, scenario, heads, page_floats):
     qkv = random.standard_normal((3, 140, keys + heads.values * heads.value_dim), np.float32)
     qkv[1, 20:90, :keys] = qkv[1, 19, :keys]  # one key again and again, the hardest to solve
     qkv[0, 5] = 0
-    log_decay = -np.exp(random.uniform(-9, 1, (3, 140, heads.values))).astype(np.float32)
+    shape = (3, 140, heads.values, heads.key_dim)[: 3 + heads.decays_by_channel]
+    log_decay = -np.exp(random.uniform(-9, 1, shape)).astype(np.float32)
     log_decay[1, 10:100], log_decay[0, 30] = -1e-4, -200
-    beta = random.uniform(0, 1, log_decay.shape).astype(np.float32)
+    beta = random.uniform(0, 1, shape[:3]).astype(np.float32)
 
     operation, floats = partial(ops.delta_rule, heads=heads), heads.values * heads.head_floats
     results = run(operation, scenario, [qkv, log_decay, beta], floats, page_floats)

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 import jaxinfer
 from tests.support import drafters
 from tests.support.oracle import load_oracle, oracle_greedy, random_ids
-from tests.support.tiny import HYBRIDS, byte_tokenizer, edit_json, save_tiny
+from tests.support.tiny import FLAGSHIPS, HYBRIDS, byte_tokenizer, edit_json, save_tiny
 
 pytestmark = pytest.mark.usefixtures("hasty")
 
@@ -17,13 +17,14 @@ PROMPTS = [random_ids(50), random_ids(175, seed=1)]  # the first replies while t
 
 
 def save(folder, name, **changes):
-    family, config = HYBRIDS.get(name, (name, {}))
+    family, config = (HYBRIDS | FLAGSHIPS).get(name, (name, {}))
     return save_tiny(folder, family, **config | changes)
 
 
 def reference_for(backend, target, folder, **changes):
     if backend == "mtp":
-        return drafters.Mtp(target)
+        has_streams = "qwen4_exp" in (target / "config.json").read_text()
+        return (drafters.StreamMtp if has_streams else drafters.Mtp)(target)
     if backend == "draft":
         return drafters.Smaller(save(folder, **changes))
     if changes.pop("by_transformers", False):
@@ -46,6 +47,8 @@ def generate(coach, target, speculative, prompts=PROMPTS, **engine):
 CASES = {
     "mtp": ("qwen3_5", "mtp", {}, {}),
     "mtp with experts, on plain XLA": ("qwen3_5_moe", "mtp", {}, {"kernels": "reference"}),
+    "mtp on streams, with an index": ("qwen4_exp", "mtp", {}, {}),
+    "shared KV for latent attention": ("glm5_next", "draft", {"name": "gemma4"}, {}),
     "dflash with a causal window": ("llama", "dflash", {}, {}),
     "dflash as transformers has it": ("gemma3", "dflash", {"by_transformers": True}, {}),
     "dflash2": ("qwen3_5", "dflash2", {"is_causal": False}, {}),

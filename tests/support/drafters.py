@@ -6,7 +6,7 @@ import torch
 import transformers
 from dflash.model import DFlash2DraftModel, DFlashDraftModel, extract_context_feature
 from safetensors.torch import load_file, save_file
-from transformers.modeling_layers import MtpLayer
+from transformers.modeling_layers import MtpLayer, MtpLayerHC
 
 from tests.support.oracle import load_oracle
 from tests.support.tiny import SIZES
@@ -19,6 +19,9 @@ _MTP_NAMES = {
     "eh_proj": "fc",
     "mtp_block": "layers.0",
     "post_norm": "norm",
+    "e_proj": "fc_embedding",
+    "h_proj": "fc_hidden",
+    "hyper_connection_mixer": "hyper_connection_mixer",
 }
 
 
@@ -35,10 +38,7 @@ class Mtp:
     def __init__(self, folder):
         """Adds its weights to the model in that folder."""
         self.target = target = load_oracle(folder)
-        config = copy.deepcopy(target.config)
-        config.layer_types[0] = "full_attention"
-        classes = type(target.model.layers[0]), type(target.model.norm)
-        self.layer = _randomized(MtpLayer(config, *classes, 0), norm_mean=0)
+        self.layer = _randomized(self.make(target.model, copy.deepcopy(target.config)), norm_mean=0)
         tensors = {
             f"mtp.{_MTP_NAMES[name.partition('.')[0]]}.{name.partition('.')[2]}": tensor
             for name, tensor in self.layer.state_dict().items()
@@ -51,6 +51,10 @@ class Mtp:
         file = folder / "model.safetensors"
         save_file(load_file(file) | tensors, file, {"format": "pt"})
 
+    def make(self, model, config):
+        config.layer_types[0] = "full_attention"
+        return MtpLayer(config, type(model.layers[0]), type(model.norm), 0)
+
     @torch.no_grad()
     def __call__(self, tokens, count):
         model, ids, logits = self.target.model, list(tokens[1:]), []
@@ -61,6 +65,31 @@ class Mtp:
             out = self.layer(embedded, hidden, angles, None, None, None)[:, -1:]
             logits.append(self.target.lm_head(out)[0, 0])
             hidden, ids = torch.cat([hidden, out], 1), [*ids, int(logits[-1].argmax())]
+        return torch.stack(logits).numpy(), ids[-count:]
+
+
+class StreamMtp(Mtp):
+    """It takes the streams before they are mixed, and goes on from its own."""
+
+    def make(self, model, config):
+        mixer = model.hyper_connection_mixer
+        layer = MtpLayerHC(config, type(model.layers[0]), type(mixer.hc_norm), type(mixer), 0)
+        for each in (mixer, layer.hyper_connection_mixer):
+            each.register_forward_pre_hook(lambda _, given: setattr(self, "streams", given[0]))
+        return layer
+
+    @torch.no_grad()
+    def __call__(self, tokens, count):
+        model, ids, logits = self.target.model, list(tokens[1:]), []
+        model(torch.tensor([tokens[:-1]]))
+        streams = self.streams
+        for _ in range(count):
+            angles = model.rotary_emb(streams, torch.arange(len(ids)).expand(3, 1, -1))
+            embedded, counts = model.embed_tokens(torch.tensor([ids])), torch.arange(len(ids) + 1)
+            out = self.layer(embedded, streams, angles, counts[None], None, None)
+            logits.append(self.target.lm_head(out)[0, -1])
+            streams = torch.cat([streams, self.streams[:, -1:]], 1)
+            ids.append(int(logits[-1].argmax()))
         return torch.stack(logits).numpy(), ids[-count:]
 
 

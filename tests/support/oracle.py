@@ -3,13 +3,19 @@
 import numpy as np
 import torch
 from scipy.special import log_softmax
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+
+def model_class(config):
+    is_causal = type(config) in AutoModelForCausalLM._model_mapping
+    return AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
 
 
 def load_oracle(path):
     source = {"gguf_file": path.name} if path.suffix == ".gguf" else {}
     folder = path.parent if source else path
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **source).eval()
+    kind = AutoModelForCausalLM if source else model_class(AutoConfig.from_pretrained(folder))
+    return kind.from_pretrained(folder, dtype=torch.float32, **source).eval()
 
 
 @torch.no_grad()

@@ -8,6 +8,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests.support.oracle import model_class
+
 SPECIAL = ["<s>", "</s>", "<|turn|>"]
 BOS, EOS, VOCABULARY = 256, 257, 261
 TEMPLATE = (
@@ -53,7 +55,32 @@ _GEMMA3 = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
     },
 }
+# With this many heads in an index, no two blocks tie at a score of zero.
+_FLASH_NEXT = _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 32, "hc_lowrank": 32}
+_FLASH_NEXT |= {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+_FLASH_NEXT |= {"indexer_budget": 32, "indexer_compress_ratio": 4, "output_gate_type": "sigmoid"}
+_FLASH_NEXT |= {"ple_layer_ids": [2], "heads_per_ngram": 2, "ngram_vocab_size_base": 500}
+_FLASH_NEXT |= {"split_ngram_parts": 4, "num_hidden_layers": 3}
+_FLASH_NEXT["layer_types"] = ["indexed_attention", "linear_attention", "indexed_attention"]
+_GLM = {"num_key_value_heads": 4, "n_routed_experts": 8, "num_experts_per_tok": 3}
+_GLM |= {"moe_intermediate_size": 32, "kv_lora_rank": 64, "q_lora_rank": 96, "v_head_dim": 32}
+_GLM |= {"qk_nope_head_dim": 64, "index_topk": 32, "index_head_dim": 32, "index_kpool": 4}
+_GLM |= {"linear_head_dim": 32, "linear_num_heads": 4, "swiglu_limit": 1.5, "num_hidden_layers": 3}
+_GLM["layer_types"] = _FLASH_NEXT["layer_types"]
+_GLM["mlp_layer_types"] = ["dense", "sparse", "sparse"]
+_GEMMA4 = {"head_dim": 32, "global_head_dim": 64, "sliding_window": 40, "pad_token_id": 3}
+_GEMMA4 |= {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+_GEMMA4 |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY}
+_GEMMA4 |= {"final_logit_softcapping": 8.0}
+_GEMMA4["layer_types"] = [
+    f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")
+]
 # By our name of the family, what `save_tiny` takes.
+FLAGSHIPS = {
+    "qwen4_exp": ("qwen4_exp_text", _FLASH_NEXT),
+    "glm5_next": ("glm5_next_text", _GLM),
+    "gemma4": ("gemma4_text", _GEMMA4),
+}
 HYBRIDS = {
     "qwen3_5": ("qwen3_5_text", _QWEN3_5),
     "qwen3_5_moe": (
@@ -78,13 +105,20 @@ def byte_tokenizer():
 def save_tiny(folder, family, *, dtype=torch.float32, shard_size="1GB", **config):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SIZES | config))
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    if family == "glm5_next_text":  # which has a head only together with its vision tower
+        tower = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 64}
+        tower |= {"intermediate_size": 32, "projection_intermediate_size": 32}
+        config = transformers.Glm5NextConfig(text_config=config.to_dict(), vision_config=tower)
+    model = model_class(config).from_config(config, dtype=torch.float32)
     with torch.no_grad():
         for name, weight in model.named_parameters():  # norms and biases too
             is_scale = ("norm" in name or "ln_" in name) and name.endswith("weight")
             mean = -2.0 if name.endswith("A_log") else is_scale * weight.mean().item()  # 1 + w or w
             fan_in = weight.shape[-1] if weight.ndim == 3 else weight.shape[weight.ndim > 1]
             weight.normal_(mean, 0.3 if weight.ndim == 1 else 1.5 * fan_in**-0.5)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("layer_scalar", "e_score_correction_bias")):
+                buffer += 0.2 * torch.randn(buffer.shape)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}

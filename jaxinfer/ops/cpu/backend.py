@@ -13,10 +13,12 @@ from jax import Array, ShapeDtypeStruct
 from jaxinfer.errors import ModelError
 from jaxinfer.ops.backend import (
     ACTIVATIONS,
+    SWIGLU,
     Adapters,
     Attending,
     DeltaHeads,
     Gated,
+    Gating,
     Input,
     Normed,
     Pages,
@@ -24,10 +26,12 @@ from jaxinfer.ops.backend import (
 )
 from jaxinfer.ops.cpu import native, panels
 from jaxinfer.ops.cpu.slab import Region, Slab
+from jaxinfer.ops.reference import Reference
 from jaxinfer.ops.store import Shapes, Stages, Store
 from jaxinfer.quant import Float8, Floats, Tensor
 from jaxinfer.quant.kv import KV_FORMATS, PAGE_TOKENS
-from jaxinfer.quant.tensor import total_bytes
+
+_ALL = np.zeros((0, 0), np.int32)  # in place of chosen positions
 
 
 def _floats(*shape: int) -> ShapeDtypeStruct:
@@ -47,6 +51,11 @@ def _input_parts(x: Input) -> tuple[Array, Array | None, float, Array | None]:
 
 def _matrix_parts(matrix: Tensor, bias: Array | None = None) -> list[Any]:
     return [matrix.parts["panels"], matrix.parts.get("row_scales"), bias]
+
+
+def _stack_sizes(stack: Tensor) -> tuple[int, int, int]:
+    """Its format, and the rows and bytes of each of its matrices."""
+    return _format_number(stack), stack.shape[1], stack.parts["panels"].bytes // stack.shape[0]
 
 
 def _located(parts: Sequence[Any]) -> tuple[list[Array], Any]:
@@ -96,6 +105,16 @@ class CpuKernels:
     ) -> list[Array]:
         return self._project(x, weights, count, biases)[2:]
 
+    def project_heads(self, x: Array, stack: Tensor, count: Array) -> Array:
+        arrays, offsets = _located(_matrix_parts(stack))
+        return self._call(
+            "project_heads",
+            [_floats(stack.shape[0], len(x), stack.shape[1]), self._rounded(x.size, [stack])],
+            [count, x.swapaxes(0, 1), *arrays],
+            offsets=offsets,
+            stack=np.array(_stack_sizes(stack), np.int64),
+        )[0].swapaxes(0, 1)
+
     def evaluate(self, x: Input, count: Array) -> Array:
         return self._project(x, [], count, [])[0] if isinstance(x, Normed | Gated) else x
 
@@ -143,13 +162,16 @@ class CpuKernels:
         return ids, shares
 
     def mix_experts(
-        self, x: Array, ids: Array, shares: Array, stacks: Sequence[Tensor], count: Array
+        self,
+        x: Array,
+        ids: Array,
+        shares: Array,
+        stacks: Sequence[Tensor],
+        count: Array,
+        gating: Gating = SWIGLU,
     ) -> Array:
         experts, inner, hidden = stacks[0].shape
         arrays, offsets = _located([part for stack in stacks for part in _matrix_parts(stack)])
-        sizes = [
-            (_format_number(s), s.shape[1], s.parts["panels"].bytes // experts) for s in stacks
-        ]
         scratch = [
             _floats(ids.size, hidden + 2 * inner),
             self._rounded(ids.size * max(hidden, inner), stacks),
@@ -160,9 +182,14 @@ class CpuKernels:
             [_floats(*x.shape), *scratch],
             [count, x, ids, shares, *arrays],
             offsets=offsets,
-            stacks=np.array(sizes, np.int64).ravel(),
+            stacks=np.array(list(map(_stack_sizes, stacks)), np.int64).ravel(),
             experts=np.int32(experts),
+            activation=np.int32(ACTIVATIONS.index(gating.activation)),
+            limit=np.float32(gating.limit or 0),
         )[0]
+
+    def balance(self, matrices: Array, rounds: int, floor: float) -> Array:
+        return Reference().balance(matrices, rounds, floor)  # XLA makes one small kernel of it
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:
         arrays, offsets = _located([weight])
@@ -176,7 +203,7 @@ class CpuKernels:
         self, q: Array, k: Array, v: Array, arena: Array, pages: Pages, how: Attending
     ) -> tuple[Array, Array]:
         stored = ShapeDtypeStruct(arena.shape, arena.dtype)
-        out, arena = self._attend([q, k, v, arena], [_floats(*q.shape), stored], pages, how)
+        out, arena = self._attend([q, k, v, arena, _ALL], [_floats(*q.shape), stored], pages, how)
         return out, arena
 
     def remember(self, k: Array, v: Array, arena: Array, pages: Pages, how: Attending) -> Array:
@@ -184,6 +211,13 @@ class CpuKernels:
 
     def recall(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
         return self._read(q, arena, q.shape[2], pages, how, scores=False)
+
+    def recall_chosen(
+        self, q: Array, positions: Array, arena: Array, pages: Pages, how: Attending, dim: int
+    ) -> Array:
+        none = np.zeros((0, arena.shape[-4], dim), np.float32)
+        results = [_floats(*q.shape), _floats(0)]
+        return self._attend([q, none, none, arena, positions], results, pages, how)[0]
 
     def score(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
         return self._read(q, arena, pages.table.shape[1] * PAGE_TOKENS, pages, how, scores=True)
@@ -193,26 +227,27 @@ class CpuKernels:
     ) -> Array:
         none = np.zeros((0, arena.shape[-4], q.shape[2]), np.float32)
         results = [_floats(*q.shape[:2], width), _floats(0)]
-        return self._attend([q, none, none, arena], results, pages, how, scores)[0]
+        return self._attend([q, none, none, arena, _ALL], results, pages, how, scores)[0]
 
     def _attend(
         self, operands: list[Any], results: Any, pages: Pages, how: Attending, scores: bool = False
     ) -> list[Array]:
         """With no queries it only stores, and with no keys it leaves the arena alone."""
-        k = operands[1]
+        k, arena = operands[1], operands[3]
         return self._call(
             "attend",
             results,
             [pages.starts, pages.lengths, pages.table, *operands],
             aliases={6: 1} if len(k) else {},
             format=np.int32(list(KV_FORMATS).index(how.format.name)),
-            page_bytes=np.int64(total_bytes([how.format.block(1, k.shape[2])])),
+            page_bytes=np.int64(math.prod(arena.shape[-3:]) * arena.dtype.itemsize),
             slot=np.int32(how.slot),
             scale=np.float32(how.scale),
             window=np.int32(how.window or 0),
             soft_cap=np.float32(how.soft_cap or 0),
             causal=how.causal,
             scores=scores,
+            sparse=how.sparse,
         )
 
     def convolve(

@@ -13,7 +13,7 @@ import jaxinfer
 from jaxinfer.errors import ConfigError
 
 _HANDLERS = ["project", "embed", "attend", "rms_norm", "rotate", "draw", "reserve"]
-_HANDLERS += ["convolve", "delta_rule", "route", "mix_experts", "adapt"]
+_HANDLERS += ["convolve", "delta_rule", "route", "mix_experts", "adapt", "project_heads"]
 
 
 class Unavailable(Exception):

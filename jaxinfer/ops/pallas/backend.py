@@ -18,7 +18,7 @@ from jaxinfer.ops.pallas.tuning import Tuning
 from jaxinfer.ops.query_tiles import QueryTiles
 from jaxinfer.ops.reference import Reference
 from jaxinfer.ops.token_tiles import TokenTiles
-from jaxinfer.pallas_kernels.attention import HEIGHT, PagedAttention
+from jaxinfer.pallas_kernels.attention import HEAD_DIMS, HEIGHT, PagedAttention
 from jaxinfer.pallas_kernels.codec import LANE_COLUMNS, TILE_ROWS
 from jaxinfer.pallas_kernels.matmul import Tiling, packed_matmul
 from jaxinfer.quant import Floats, Format, Tensor
@@ -92,7 +92,7 @@ class PallasKernels(Reference):
         return run(qkv, log_decay, beta, heads, arena, pages, place)
 
     def recall(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
-        if "attention" not in self.kernels:
+        if "attention" not in self.kernels or q.shape[2] not in HEAD_DIMS:
             return super().recall(q, arena, pages, how)
         return _attend(q, arena, pages, how, self.tuning)
 

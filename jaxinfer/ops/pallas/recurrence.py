@@ -17,7 +17,7 @@ from jaxinfer.pallas_kernels.fields import LANES
 
 def why_not(heads: DeltaHeads, page_floats: int) -> str | None:
     if heads.key_dim not in KEY_DIMS or heads.value_dim % STRIP:
-        return f"the kernel takes keys of 64 or 128 and values in 64s, not {heads[2:]}"
+        return f"the kernel takes keys of 64 or 128 and values in 64s, not {heads[2:4]}"
     if page_floats % (STRIP * heads.key_dim):
         return "a page of this model's KV is too small for a strip of its state"
     return None
@@ -35,7 +35,7 @@ def delta_rule(
 ) -> tuple[Array, Array]:
     states = _states(heads, arena, pages, place)
     if len(qkv) <= len(pages.lengths) + CHUNK:  # as in decoding, and in verifying drafts
-        given = *split_heads(qkv, heads), jnp.exp(log_decay), beta
+        given = *split_heads(qkv, heads), jnp.exp(jnp.atleast_3d(log_decay)), beta
         out, words = kernels.token_by_token(states, *given)
         return out, words.reshape(arena.shape)
     tiles = TokenTiles.cut(pages.starts, len(qkv), CHUNK)

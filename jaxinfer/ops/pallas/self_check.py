@@ -33,9 +33,11 @@ def find_faults(kernels: PallasKernels, device: Device, needs: Needs) -> dict[st
         if reason := recurrence.why_not(heads, page_floats):
             faults["delta rule"] = reason
         trials.append(("delta rule", partial(_delta_rule, heads._replace(keys=1, values=2))))
+    lacks_all = not any(dim in HEAD_DIMS for dim, _ in needs.attention)
     for dim, how in needs.attention:
         if dim not in HEAD_DIMS:
-            faults["attention"] = f"the kernel takes head sizes 64, 128 and 256, not {dim}"
+            reason = f"the kernel takes head sizes 64, 128 and 256, not {dim}"
+            faults["attention" if lacks_all else f"attention with heads of {dim}"] = reason
         elif how.format.name == "float32":
             faults["attention"] = "the kernel does not read float32 KV"
         else:
@@ -126,8 +128,10 @@ def _delta_rule(heads: DeltaHeads, ops: Reference) -> list[Any]:
     arena: Any = np.full((4, 2 * heads.value_dim, heads.key_dim), 0xFFFF, np.uint16)
     run = jax.jit(partial(ops.delta_rule, heads=heads, place=StatePlace(0, heads.head_floats)))
     for starts, lengths in [([0, 200, 203], [200, 3]), ([0, 1, 2], [201, 4])]:
-        qkv = random.standard_normal((starts[-1], 2 * sum(heads[2:])), np.float32)
+        qkv = random.standard_normal((starts[-1], 2 * sum(heads[2:4])), np.float32)
         fading, beta = random.uniform(size=(2, starts[-1], 2)).astype(np.float32)
+        if heads.decays_by_channel:
+            fading = fading[..., None] * np.linspace(0, 2, heads.key_dim, dtype=np.float32)
         pages = Pages(*(jnp.asarray(x, jnp.int32) for x in (starts, lengths, [[2, 0], [1, 3]])))
         out, arena = run(qkv, -fading / 50, beta, arena=arena, pages=pages)
         results.append(np.asarray(out))

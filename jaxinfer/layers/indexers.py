@@ -1,0 +1,95 @@
+"""What chooses the blocks of its context that each token of a sparse layer attends to."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from msgspec import Meta, Struct
+
+from jaxinfer.layers.attention import rotate
+from jaxinfer.layers.basic import Axis, LayerNorm, Linear, RMSNorm, project
+from jaxinfer.layers.cache import BlockIndex
+from jaxinfer.layers.rope import Angles
+from jaxinfer.layers.step import Step
+from jaxinfer.layers.weights import declare
+from jaxinfer.ops import Input, Pages, StatePlace, block_index
+from jaxinfer.quant.kv import PAGE_TOKENS
+
+_Updated = tuple[Array, Array]
+
+
+class Index(Struct, frozen=True, forbid_unknown_fields=True):
+    heads: Annotated[int, Meta(ge=1, le=256)]
+    dim: Annotated[int, Meta(ge=2, le=512, multiple_of=2)]
+    block: Annotated[int, Meta(ge=1)]  # tokens
+    budget: Annotated[int, Meta(ge=1, le=2**16)]  # tokens
+
+    def __post_init__(self) -> None:
+        if PAGE_TOKENS % self.block or self.budget % self.block:
+            raise ValueError(f"the index's blocks must divide {PAGE_TOKENS} and its budget")
+
+
+class Indexer(nnx.Module):
+    def __init__(self, layer: int, index: Index, width: int) -> None:
+        self.index, self.cache = index, BlockIndex(layer, index.block, index.dim, width)
+
+    def _blocks(self, x: Array, step: Step) -> Array:
+        """For each token, x over the block that would end with it: [tokens, block, width]."""
+        cache = self.cache
+        place = StatePlace(0, cache.page_floats(step.cache.layout.format))
+
+        def update(inputs: Sequence[Array], arena: Array, pages: Pages, slot: int) -> _Updated:
+            return block_index.recent(*inputs, arena, pages, place, cache.size, cache.ring.entries)
+
+        return step.cache.update(cache.ring, [x], update)
+
+    def _choose(self, q: Array, weights: Array, keys: Array, step: Step) -> Array:
+        """Keeps the keys of complete blocks, and gives the positions for `attend_chosen`."""
+
+        def update(inputs: Sequence[Array], arena: Array, pages: Pages, slot: int) -> _Updated:
+            q, weights, keys = inputs
+            arena = block_index.store(keys, arena, pages)
+            return block_index.choose(q, weights, arena, pages, self.index.budget), arena
+
+        return step.cache.update(self.cache, [q, weights, keys], update)
+
+
+class MeanIndexer(Indexer):
+    """Qwen's: a block's key is the mean of its tokens', turned by the angles of the first."""
+
+    def __init__(self, layer: int, hidden: Axis, index: Index, rotary: int, epsilon: float) -> None:
+        super().__init__(layer, index, index.dim + rotary)
+        self.index_qk_proj = Linear(hidden, ("index", (index.heads + 1) * index.dim))
+        self.q_layernorm, self.k_layernorm = (RMSNorm(("index", index.dim), epsilon) for _ in "qk")
+
+    def __call__(self, x: Input, angles: Angles, step: Step) -> Array:
+        heads, dim = self.index.heads, self.index.dim
+        qk = self.index_qk_proj(x, step).reshape(-1, heads + 1, dim)
+        (q,) = rotate([self.q_layernorm(qk[:, :-1], step)], angles, step)
+        blocks = self._blocks(jnp.hstack([qk[:, -1], *angles]), step)
+        keys = self.k_layernorm(blocks[..., :dim].mean(axis=1, keepdims=True), step)
+        (keys,) = rotate([keys], Angles(*jnp.hsplit(blocks[:, 0, dim:], 2)), step)
+        return self._choose(q, jnp.ones(q.shape[:2]), keys[:, 0], step)
+
+
+class GatedIndexer(Indexer):
+    """GLM's: in each channel, a block's key is a softmax over its tokens' keys."""
+
+    def __init__(self, layer: int, hidden: Axis, queries: Axis, index: Index) -> None:
+        super().__init__(layer, index, 2 * index.dim)
+        key = "index", index.dim
+        self.wq_b = Linear(queries, ("index", index.heads * index.dim))
+        self.wk, self.gate = Linear(hidden, key), Linear(hidden, key)
+        self.k_norm = LayerNorm(key, 1e-6)
+        self.gate_bias = declare(("kernel", index.block * index.dim))
+        self.weights_proj = Linear(hidden, ("gates", index.heads))
+
+    def __call__(self, x: Input, queries: Input, step: Step) -> Array:
+        k, gates, weights = project(x, step, self.wk, self.gate, self.weights_proj)
+        k, gates = jnp.split(self._blocks(jnp.hstack([self.k_norm(k), gates]), step), 2, axis=2)
+        gates += jnp.asarray(self.gate_bias.get_value()).reshape(gates.shape[1:])
+        q = self.wq_b(queries, step).reshape(len(k), self.index.heads, -1)
+        return self._choose(q, weights, (jax.nn.softmax(gates, axis=1) * k).sum(axis=1), step)

@@ -1,0 +1,255 @@
+"""Gemma 4: each layer has an input of its own, and the last ones read the KV of earlier ones.
+Some sizes have experts beside each MLP."""
+
+from functools import partial
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from msgspec import Meta
+
+from jaxinfer.errors import ConfigError
+from jaxinfer.layers.attention import Attention, rotate
+from jaxinfer.layers.basic import Embedding, GatedMLP, Linear, RMSNorm, project, unit_rms
+from jaxinfer.layers.cache import PagedKV
+from jaxinfer.layers.experts import Experts, Mixture
+from jaxinfer.layers.ranks import Ranks
+from jaxinfer.layers.rope import Angles
+from jaxinfer.layers.step import Step
+from jaxinfer.layers.weights import declare
+from jaxinfer.models import gemma3, qwen3_moe
+from jaxinfer.models.decoder import HeadDim, Size
+from jaxinfer.models.family import Family
+from jaxinfer.models.gemma3 import GEGLU
+from jaxinfer.models.names import Names
+from jaxinfer.ops import Input, Normed
+
+Count = Annotated[int, Meta(ge=0, le=2**24)]
+
+
+class Gemma4Config(gemma3.Gemma3Config, frozen=True, kw_only=True):
+    global_head_dim: HeadDim
+    num_global_key_value_heads: Size
+    attention_k_eq_v: bool  # in global layers
+    num_kv_shared_layers: Count
+    use_double_wide_mlp: bool  # in those
+    hidden_size_per_layer_input: Count
+    pad_token_id: Count
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_attention_heads % self.num_global_key_value_heads:
+            raise ValueError("num_attention_heads is no multiple of num_global_key_value_heads")
+        if set(self.windows[: max(self.first_shared, 0)]) != set(self.windows):
+            raise ValueError("num_kv_shared_layers leaves a kind of layer without a cache")
+
+    @property
+    def first_shared(self) -> int:
+        return len(self.windows) - self.num_kv_shared_layers
+
+
+class GemmaAttention(Attention):
+    """Values are normed too. Without `v_proj` they are the keys as projected, and without
+    `k_proj` both are those of an earlier layer."""
+
+    def __call__(self, x: Input, angles: Angles | None, step: Step) -> Array:
+        assert angles
+        assert self.q_norm
+        maps = (getattr(self, f"{name}_proj", None) for name in "qkv")
+        projected = project(x, step, *filter(None, maps))
+        q, *kv = (a.reshape(len(a), -1, self.cache.head_dim) for a in projected)
+        if kv:
+            mixed = self._mix(x, [q, kv[0], unit_rms(kv[-1], self.q_norm.epsilon)], angles, step)
+        else:
+            (q,) = rotate([self.q_norm(q, step)], angles, step)
+            mixed = step.attend_stored(self.cache, q, self.scale).reshape(len(q), -1)
+        return self.o_proj(mixed, step)
+
+
+class Router(nnx.Module):
+    def __init__(self, c: Gemma4Config, mixture: Mixture) -> None:
+        self.chosen, self.epsilon = mixture.chosen, c.rms_norm_eps
+        self.proj = Linear(c.hidden, ("gates", mixture.experts))
+        self.scale, self.per_expert_scale = declare(c.hidden), declare(self.proj.outputs)
+
+    def __call__(self, x: Array, step: Step) -> tuple[Array, Array]:
+        scores = self.proj(Normed(x, self.scale.get_value(), self.epsilon), step)
+        ids, shares = step.ops.route(scores * x.shape[1] ** -0.5, self.chosen, True, step.count)
+        return ids, shares * jnp.asarray(self.per_expert_scale.get_value())[ids]
+
+
+class Layer(gemma3.Layer):
+    def __init__(self, c: Gemma4Config, attention: Attention, mlp: GatedMLP) -> None:
+        super().__init__(c, attention, mlp)
+        norm = partial(RMSNorm, c.hidden, c.rms_norm_eps)
+        self.layer_scalar = declare(("gates", 1))
+        self.has_experts = bool(c.mixture)
+        if c.mixture:
+            self.router, self.experts = Router(c, c.mixture), Experts(c.mixture, c.hidden, GEGLU)
+            self.post_feedforward_layernorm_1 = norm()
+            self.pre_feedforward_layernorm_2, self.post_feedforward_layernorm_2 = norm(), norm()
+        if width := c.hidden_size_per_layer_input:
+            self.per_layer_input_gate = Linear(c.hidden, ("features", width))
+            self.per_layer_projection = Linear(("features", width), c.hidden)
+            self.post_per_layer_input_norm = norm()
+
+    def __call__(self, x: Array, angles: Angles, step: Step, own: Array | None = None) -> Array:
+        x = super().__call__(x, angles, step)
+        if own is not None:
+            gated = GEGLU(self.per_layer_input_gate(x, step), own)
+            x += self.post_per_layer_input_norm(self.per_layer_projection(gated, step), step)
+        return x * self.layer_scalar.get_value()
+
+    def feed_forward(self, x: Array, step: Step) -> Array:
+        dense = super().feed_forward(x, step)
+        if not self.has_experts:
+            return dense
+        given = self.pre_feedforward_layernorm_2(x, step)
+        routed = step.ranks.total(self.experts(given, *self.router(x, step), step))
+        dense = self.post_feedforward_layernorm_1(dense, step)
+        return dense + self.post_feedforward_layernorm_2(routed, step)
+
+
+class Gemma4(gemma3.Gemma3):
+    config: Gemma4Config
+
+    def __init__(self, config: Gemma4Config) -> None:
+        super().__init__(config)
+        if width := config.hidden_size_per_layer_input:
+            every = "features", width * len(self.layers)
+            self.embed_tokens_per_layer = Embedding(every, ("vocabulary", config.vocab_size))
+            self.per_layer_model_projection = Linear(config.hidden, every)
+            self.per_layer_projection_norm = RMSNorm(("features", width), config.rms_norm_eps)
+
+    def layer(self, layer: int) -> Layer:
+        c, attention = self.config, self.attention(layer, GemmaAttention, scale=1.0)
+        if is_shared := layer >= c.first_shared:
+            del attention.k_proj, attention.v_proj, attention.k_norm
+        elif c.attention_k_eq_v and not c.windows[layer]:
+            del attention.v_proj
+        inner = "mlp", c.intermediate_size * (2 if is_shared and c.use_double_wide_mlp else 1)
+        return Layer(c, attention, GatedMLP(c.hidden, inner, gating=GEGLU))
+
+    def kv(self, layer: int) -> PagedKV:
+        c, window = self.config, self.config.windows[layer]
+        owner = max(n for n in range(min(layer + 1, c.first_shared)) if c.windows[n] == window)
+        if window:
+            return super().kv(owner)
+        return PagedKV(owner, c.num_global_key_value_heads, c.global_head_dim)
+
+    @property
+    def observable_layers(self) -> int:
+        return self.config.first_shared
+
+    def check(self, ranks: Ranks) -> None:
+        if ranks.pp > 1 and self.config.num_kv_shared_layers:
+            raise ConfigError("distributed.parallel.pp must be 1, as this model's layers share KV")
+
+    def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
+        """The layers that keep nothing need only run for the tokens that are to have logits."""
+        first, own = self.config.first_shared, self._own_inputs(x, step)
+        outputs = step.through(self._bound(range(first), own, positions, step), x)
+        if first == len(self.layers):
+            return outputs
+        picks, few = step.at_picks(len(x))
+        own, positions = jax.tree.map(lambda each: each[picks], own), positions[:, picks]
+        rest = self._bound(range(first, len(self.layers)), own, positions, few)
+        later = few.through(rest, outputs[-1][picks])
+        return outputs + [outputs[-1].at[picks].set(output, mode="drop") for output in later]
+
+    def _bound(self, layers: range, own: list[Any], positions: Array, step: Step) -> list[Any]:
+        c = self.config
+        far = c.rope.angles(positions[0], c.global_head_dim)
+        near = c.window_rope.angles(positions[0], c.head_dim)
+        return [
+            partial(self.layers[n], angles=near if c.windows[n] else far, step=step, own=own[n])
+            for n in layers
+        ]
+
+    def _own_inputs(self, x: Array, step: Step) -> list[Any]:
+        """For each layer. A picture or sound counts as padding in the table."""
+        c, width = self.config, self.config.hidden_size_per_layer_input
+        if not width:
+            return [None] * len(self.layers)
+        ids, shape = jnp.where(step.ids < 0, c.pad_token_id, step.ids), (len(x), -1, width)
+        found = self.embed_tokens_per_layer.lookup(ids, step).reshape(shape) * width**0.5
+        made = self.per_layer_model_projection(x, step).reshape(shape) * c.hidden_size**-0.5
+        both = (found + self.per_layer_projection_norm(made, step)) * 2**-0.5
+        return list(both.swapaxes(0, 1))
+
+
+_ROPES = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    "full_attention": {
+        "rope_type": "proportional",
+        "partial_rotary_factor": 0.25,
+        "rope_theta": 1e6,
+    },
+}
+_KEPT = {"attention_k_eq_v": False, "num_kv_shared_layers": 0, "use_double_wide_mlp": False}
+_KEPT |= {"hidden_size_per_layer_input": 256}
+
+
+def read_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Attention in both directions within a picture matters only to the vision tower."""
+    config = {"vocab_size": 262_144, "sliding_window": 512} | config
+    if config.get("use_bidirectional_attention") == "vision":
+        del config["use_bidirectional_attention"]
+    fields = gemma3.read_config(config | {"rope_parameters": None})
+    fields["windows"][-1] = None
+    fields |= {key: config.get(key, default) for key, default in _KEPT.items()}
+    if (
+        fields["hidden_size_per_layer_input"]
+        and config.get("vocab_size_per_layer_input", 262_144) != config["vocab_size"]
+    ):
+        raise ValueError("vocab_size_per_layer_input differs from vocab_size")
+    if config.get("enable_moe_block"):
+        chosen = {"num_experts_per_tok": config["top_k_experts"], "norm_topk_prob": True}
+        fields["mixture"] = qwen3_moe.read_mixture(config | chosen)
+    ropes, (dim, heads) = config.get("rope_parameters") or _ROPES, _global_heads(config, fields)
+    return fields | {
+        "rope": ropes["full_attention"],
+        "window_rope": ropes["sliding_attention"],
+        "global_head_dim": dim,
+        "num_global_key_value_heads": heads,
+        "pad_token_id": config.get("pad_token_id") or 0,
+    }
+
+
+def _global_heads(config: dict[str, Any], fields: dict[str, Any]) -> tuple[Any, Any]:
+    """Their size, and how many there are for keys. Newer files state them layer by layer."""
+    dim, heads = fields["head_dim"], fields["num_key_value_heads"]
+    if (stated := config.get("per_layer_config")) is None:
+        fewer = fields["attention_k_eq_v"] and config.get("num_global_key_value_heads")
+        return config.get("global_head_dim", 512), fewer or heads
+    by_layer, kinds = {int(layer): its for layer, its in stated.items()}, dict[Any, Any]()
+    for layer, window in enumerate(fields["windows"]):
+        its = {"head_dim": dim, "num_key_value_heads": heads} | by_layer.get(layer, {})
+        sizes = tuple(its.values())
+        if len(sizes) > 2 or sizes != ((dim, heads) if window else kinds.setdefault(None, sizes)):
+            raise ValueError(f"per_layer_config sets layer {layer} apart from others of its kind")
+    return kinds[None]
+
+
+def _spare(config: dict[str, Any]) -> str:
+    """Published files have key and value weights for the layers that share them."""
+    count = len(config["windows"])
+    shared = "|".join(map(str, range(count - config["num_kv_shared_layers"], count)))
+    return rf"\.layers\.({shared})\.self_attn\.[kv]_"
+
+
+SAFETENSORS_NAMES: Names = qwen3_moe.SAFETENSORS_NAMES.extended(
+    {}, unused=r"^(model\.)?((vision|audio)_tower|embed_(vision|audio))\."
+)
+
+FAMILY: Family = Family(
+    "gemma4",
+    Gemma4Config,
+    Gemma4,
+    read_config,
+    SAFETENSORS_NAMES,
+    aliases=("gemma4_text",),
+    spare=_spare,
+)
