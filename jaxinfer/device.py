@@ -19,6 +19,8 @@ from jaxinfer.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
+PINNED = "pinned_host"  # the kind of memory on the host that a GPU can read
+
 _TARGETS = Path(__file__).with_name("targets")
 _PATIENCE = "--xla_cpu_collective_call_terminate_timeout_seconds"
 # JAX's share of a GPU, by its new name and its old one. Setting both is an error.
@@ -59,8 +61,12 @@ class Device:
 
     @property
     def sharding(self) -> jax.sharding.Sharding:
-        make = getattr(jax.sharding, "make_single_device_sharding", None)  # since jax 0.11
-        return (make or jax.sharding.SingleDeviceSharding)(self.handle)
+        return sharding_on(self.handle)
+
+
+def sharding_on(handle: Any, memory: str | None = None) -> jax.sharding.Sharding:
+    make = getattr(jax.sharding, "make_single_device_sharding", None)  # since jax 0.11
+    return (make or jax.sharding.SingleDeviceSharding)(handle, memory_kind=memory)
 
 
 def provide_devices(count: int) -> bool:

@@ -20,7 +20,7 @@ _IGNORED = {
         r"model\.(vision|chat_template|add_bos|reasoning_tags)|adapters"
         r"|(context_cache|speculative|distributed|observability)\..*"
         r"|generation\.(?!sampling\.seed).*"
-        r"|engine\.(max_context|kv_dtype|context_capacity|batching|max_adapter.*)"
+        r"|engine\.(max_context|kv_dtype|context_capacity|host_experts|batching|max_adapter.*)"
     ),
 }
 

@@ -79,6 +79,7 @@ class Engine(Section, frozen=True):
     context_capacity: Annotated[int | None, BYTES, AUTO] = None
     memory_headroom: Size = 512 * 2**20
     memory_share: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    host_experts: Annotated[Count | None, AUTO] = None
     prefill_chunk: Annotated[
         Annotated[int, Meta(ge=128, le=2**20, multiple_of=128)] | None, DEFAULT
     ] = None

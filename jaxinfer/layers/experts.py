@@ -12,7 +12,7 @@ from jaxinfer.layers.basic import Axis, GatedMLP, Linear, project
 from jaxinfer.layers.shares import Divider, Division, Shares
 from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import declare
-from jaxinfer.ops import SWIGLU, Gating, Input
+from jaxinfer.ops import SWIGLU, Gating, Input, host_experts
 
 
 class Mixture(Struct, frozen=True, forbid_unknown_fields=True):
@@ -40,6 +40,7 @@ class Experts(nnx.Module):
         self.gate_proj, self.up_proj = Stack(count, hidden, inner), Stack(count, hidden, inner)
         self.down_proj = Stack(count, inner, hidden)
         self.mixture, self.count, self.gating = mixture, count, gating
+        self.is_on_host = False
 
     def divide(self, divider: Divider) -> Division:
         groups = divider.ranks.ep
@@ -54,6 +55,8 @@ class Experts(nnx.Module):
         if (groups := step.ranks.ep) > 1:
             is_own = ids // self.count == step.ranks.group(groups)
             ids = jnp.where(is_own, ids % self.count, self.count)
+        if self.is_on_host:
+            ids, stacks = host_experts.fetch(ids, stacks, step.count)
         return step.ops.mix_experts(x, ids, shares, stacks, step.count, self.gating)
 
 

@@ -133,6 +133,7 @@ class Needs(NamedTuple):
     attention: Collection[tuple[int, Attending]] = ()  # with the head size
     expert_formats: Collection[Format] = ()
     delta_rules: Collection[tuple[DeltaHeads, int]] = ()  # with the floats that a page takes
+    balances: Collection[int] = ()  # the sizes of the matrices
 
 
 class Backend(Protocol):

@@ -61,8 +61,10 @@ def _pallas_kernels(settings: Engine, device: Device, needs: Needs) -> Backend |
     faults = self_check.find_faults(backend.PallasKernels(tuning=sizes), device, needs)
     for kernel, fault in faults.items():
         _fall_back(settings, f"Running {kernel} on plain XLA, which is slower", fault)
-    wanted = backend.KERNELS if needs.delta_rules else backend.KERNELS[:2]
-    working = tuple(kernel for kernel in wanted if kernel not in faults)
+    wanted = {"delta rule": needs.delta_rules, "balance": needs.balances}
+    working = tuple(
+        name for name in backend.KERNELS if wanted.get(name, True) and name not in faults
+    )
     return backend.PallasKernels(tuning=sizes, kernels=working) if working else None
 
 

@@ -14,8 +14,9 @@ from jax import Array, ShapeDtypeStruct
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Lowered
 
-from jaxinfer.device import Device
+from jaxinfer.device import PINNED, Device
 from jaxinfer.layers.ranks import AXES, Ranks
+from jaxinfer.ops.store import OnHost
 
 
 class Mesh:
@@ -41,7 +42,8 @@ class Mesh:
     def _placed(self, x: Any) -> ShapeDtypeStruct:
         if isinstance(x, np.ndarray | np.generic):
             return ShapeDtypeStruct(x.shape, x.dtype, sharding=self._common)
-        return ShapeDtypeStruct(self._whole(x.shape), x.dtype, sharding=self._own)
+        own = self._own.with_memory_kind(PINNED) if isinstance(x, OnHost) else self._own
+        return ShapeDtypeStruct(self._whole(x.shape), x.dtype, sharding=own)
 
     def _whole(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return shape if self._count == 1 else (shape[0] * self._count, *shape[1:])
@@ -66,11 +68,15 @@ class Mesh:
     def join(self, parts: Sequence[Any]) -> Array:
         """From an array for each rank that is here."""
         pairs = zip(parts, self.here.values(), strict=True)
-        placed = [jax.device_put(part, device, may_alias=True) for part, device in pairs]
+        placed = [
+            part if _is_pinned(part) else jax.device_put(part, device, may_alias=True)
+            for part, device in pairs
+        ]
         if self._count == 1:
             return placed[0]
         shape = self._whole(placed[0].shape)
-        return jax.make_array_from_single_device_arrays(shape, self._own, placed)
+        own = self._own.with_memory_kind(PINNED) if _is_pinned(placed[0]) else self._own
+        return jax.make_array_from_single_device_arrays(shape, own, placed)
 
     def split(self, array: Array) -> list[Array]:
         """The inverse of `join`."""
@@ -82,3 +88,7 @@ class Mesh:
     def first(self, array: Array) -> Array:
         """For results that all ranks have alike."""
         return self.split(array)[0]
+
+
+def _is_pinned(array: Any) -> bool:
+    return isinstance(array, Array) and array.sharding.memory_kind == PINNED

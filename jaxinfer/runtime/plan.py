@@ -1,6 +1,5 @@
 """Everything that is decided before a weight is read: shapes, buckets and the size of the pool."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,17 +21,19 @@ from jaxinfer.layers.basic import Embedding
 from jaxinfer.layers.cache import CacheLayout, PagedKV
 from jaxinfer.layers.experts import Experts
 from jaxinfer.layers.ranks import ALONE, Ranks
-from jaxinfer.layers.recurrent import Convolution, DeltaRule
+from jaxinfer.layers.recurrent import DeltaRule
 from jaxinfer.layers.step import Cache, Owned, Step
+from jaxinfer.layers.streams import BalancedResidual
 from jaxinfer.layers.weights import declared_weights, modules
 from jaxinfer.models import LanguageModel, find_family, qwen_vision, silero
 from jaxinfer.models.encoder_decoder import EncoderDecoder
 from jaxinfer.ops import Attending, Backend, Needs, select_backend
-from jaxinfer.ops.store import Shapes, Store
+from jaxinfer.ops.store import OnHost, Shapes, Store, device_bytes
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.runtime.bank import Bank
 from jaxinfer.runtime.forward import Batch, BatchShape
+from jaxinfer.runtime.memory import Budget, workspace
 from jaxinfer.runtime.mesh import Mesh
 from jaxinfer.runtime.reading import Reading
 from jaxinfer.runtime.sharding import Sharding
@@ -40,11 +41,7 @@ from jaxinfer.runtime.sight import Sight
 from jaxinfer.runtime.tables import Table
 from jaxinfer.runtime.work import STEP_DRAFTS, Bucket, Buckets, Chunk
 
-log = logging.getLogger(__name__)
-
 _DEFAULT_CONTEXT = 8192
-_ROUNDING = 64 * 2**20  # of an automatic pool, whose size is a compiled shape and must not drift
-_SPARE_STATES = 3  # in an automatic pool, for the checkpoints of each request
 
 DRAFTER = "drafter."  # before the names of its tensors
 
@@ -96,7 +93,7 @@ class Plan:
         """All that shapes the programs which run the model."""
         model = self.bundle.info.family, self.bundle.info.config, self.sharding.shapes
         guests = self.drafting.identity, self.sight and self.sight.tower.config, self.staged
-        return repr((model, self.layout, self.batch_shape, self.bank, guests))
+        return repr((model, self.layout, self.batch_shape, self.bank, guests, self.host_bytes))
 
     @property
     def common_key(self) -> object:
@@ -151,7 +148,12 @@ class Plan:
 
     @property
     def weight_bytes(self) -> int:
-        return total_bytes(self.weights.arrays)
+        return device_bytes(self.weights)
+
+    @property
+    def host_bytes(self) -> int:
+        """Of the experts that stay there."""
+        return total_bytes(a for a in self.weights.arrays if isinstance(a, OnHost))
 
     @property
     def pool_bytes(self) -> int:
@@ -181,9 +183,11 @@ class Plan:
     def describe(self) -> str:
         count = self.ranks.count
         where = f"{count} ranks, each {self.device.name}" if count > 1 else self.device.name
+        host = f" and {format_bytes(self.host_bytes)} on the host" if self.host_bytes else ""
         return (
             f"{self.bundle.info.name} on {where}, {self.ops.describe()}: "
-            f"{format_bytes(self.weight_bytes)} of weights, {format_bytes(self.pool_bytes)} of "
+            f"{format_bytes(self.weight_bytes)} of weights{host}, "
+            f"{format_bytes(self.pool_bytes)} of "
             f"{self.layout.format.name} KV for {self.pool_tokens} tokens, "
             f"up to {self.max_context} a request"
         ) + (f" and {self.sight.buckets[-1]} a picture" if self.sight else "")
@@ -247,16 +251,12 @@ def make_plan(
     bank = Bank.install(model, settings.max_adapters or 0, settings.max_adapter_rank or 0)
 
     widest = replace(buckets, max_tokens=max(buckets.max_tokens, reading.most if reading else 0))
-    fixed = total_bytes(weights.arrays) + bank.bytes + _workspace(parts, sharding, widest)
-    room = _room(settings, device, fixed + (vision_budget or 0))
-    blocks = (settings.context_capacity or 0) // layout.block_bytes
-    if settings.context_capacity is None:
-        share = room // 2 if device.platform == "cpu" else room  # the system lives in RAM too
-        rounded = share // _ROUNDING * _ROUNDING or share
-        whole = sum(len(group.pages(0, context)) for group in layout.groups)
-        usable = rows * (whole + _SPARE_STATES * layout.state_blocks)
-        blocks = min(rounded // layout.block_bytes, usable)
-    context = _fitting_context(context, settings, layout, blocks)
+    fixed = bank.bytes + workspace(parts, sharding, widest) + (vision_budget or 0)
+    budget = Budget(settings, device, layout, context, fixed)
+    weights = budget.place(weights, model, sharding)
+    room = budget.room(weights)
+    blocks = budget.blocks(room, rows)
+    context = budget.fitting_context(blocks)
     return Plan(
         sharding,
         model,
@@ -334,49 +334,5 @@ def _needs(parts: list[nnx.Module], shapes: Shapes, layouts: list[CacheLayout]) 
         },
         {format for format, shape in shapes.values() if len(shape) == 3},
         {(n.heads, n.cache.page_floats(its.page)) for n in nets for c, its in kept if c is n.cache},
+        {part.streams for part in parts if isinstance(part, BalancedResidual)},
     )
-
-
-def _workspace(parts: list[nnx.Module], sharding: Sharding, buckets: Buckets) -> int:
-    """A generous estimate of a step's temporaries: the widest activations, logits and trials."""
-    declared = {n: w for n, w in sharding.declared.items() if not n.startswith(qwen_vision.PREFIX)}
-    sizes = [
-        pair for w in declared.values() for pair in zip(w.axes, w.stacked_shape[-2:], strict=True)
-    ]
-    vocabulary = sharding.ranks.tp * max(size for axis, size in sizes if axis == "vocabulary")
-    mixtures = [part.mixture for part in parts if isinstance(part, Experts)]
-    stacked = max((max(w.stacked_shape[1:]) for w in declared.values() if w.experts), default=0)
-    widths = (size for axis, size in sizes if axis != "vocabulary")
-    widest = max(*widths, *(mixture.chosen * stacked for mixture in mixtures))
-    recurring = sum(part.channels for part in parts if isinstance(part, Convolution))
-    each_pick = 6 * vocabulary + 2 * recurring * bool(buckets.draft_tokens)
-    return 4 * (6 * buckets.max_tokens * widest + buckets.max_picks * each_pick)
-
-
-def _room(settings: Engine, device: Device, fixed: int) -> int:
-    room = device.memory - fixed - settings.memory_headroom
-    if room <= 0 or room < (settings.context_capacity or 0):
-        wanted = settings.context_capacity
-        raise ConfigError(
-            f"{device.name} has {format_bytes(device.memory)} of memory, too little for "
-            f"{format_bytes(fixed)} of weights and workspace, engine.memory_headroom of "
-            f"{format_bytes(settings.memory_headroom)} and "
-            + (f"engine.context_capacity of {format_bytes(wanted)}" if wanted else "a KV cache")
-        )
-    return room
-
-
-def _fitting_context(context: int, settings: Engine, layout: CacheLayout, blocks: int) -> int:
-    """The pool must hold one whole request, or that request could never finish."""
-    needed = layout.blocks_for(context)
-    if blocks >= needed:
-        return context
-    fitting = layout.tokens_in(blocks)
-    shortage = (
-        f"a context of {context} tokens needs {format_bytes(needed * layout.block_bytes)}, but the "
-        f"KV pool (engine.context_capacity) holds {fitting} tokens"
-    )
-    if settings.max_context or not fitting:
-        raise ConfigError(f"{shortage}: lower engine.max_context, or make more room")
-    log.warning("engine.max_context is lowered to %d: %s", fitting, shortage)
-    return fitting

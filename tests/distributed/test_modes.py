@@ -73,6 +73,8 @@ def greedy(oracle, prompts):
         ("qwen3_moe", {"ep": 3}, {"kernels": "reference"}),
         ("qwen4_exp", {}, {}),
         ("qwen4_exp", {"tp": 2, "ep": 2, "pp": 2}, {}),
+        ("qwen4_exp", {}, {"kernels": "reference", "host_experts": 2}),
+        ("qwen3_moe", {"ep": 2, "pp": 2}, {"kernels": "reference", "host_experts": 1}),
         ("glm5_next", {}, {}),
         ("glm5_next", {"tp": 4, "adp": 2}, {}),
         ("glm5_next", {"adp": 2, "pp": 2}, {"kernels": "reference"}),
@@ -105,7 +107,7 @@ WIDE_HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_nu
         ("qwen3_5", WIDE | WIDE_HYBRID, "Q8_0", {"tp": 2}),  # with shuffled columns
         ("qwen3_moe", {"moe_intermediate_size": 96}, "nvfp4", {"tp": 4, "ep": 2}),
         ("qwen2", {}, "fp8", {"tp": 4, "adp": 2}),
-        ("glm5_next", {"moe_intermediate_size": 256}, "nvfp4", {"tp": 2, "adp": 2}),
+        ("glm5_next", {"moe_intermediate_size": 1024}, "nvfp4", {"tp": 2, "adp": 2}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

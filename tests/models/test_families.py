@@ -59,7 +59,7 @@ CASES = {
         FLAGSHIPS["gemma4"][1]
         | {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "attention_k_eq_v": True}
         | {"num_global_key_value_heads": 1, "enable_moe_block": True, "num_experts": 8}
-        | {"top_k_experts": 3, "moe_intermediate_size": 32},
+        | {"tie_word_embeddings": True, "top_k_experts": 3, "moe_intermediate_size": 32},
     ),
     "qwen3_moe, some dense": (
         "qwen3_moe",

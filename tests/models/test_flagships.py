@@ -52,8 +52,8 @@ def test_tables_go_through_a_checkpoint_and_stay_on_disk(tmp_path, command):
         np.testing.assert_allclose(llm.logits(ids), expected, rtol=0, atol=1e-3)
         assert not any("tables" in name for name in llm._pipeline.plan.sharding.declared)
     assert json.loads((out / "manifest.json").read_text())["jaxinfer_format"] == 2
-    assert len(files := sorted((out / "tables").iterdir())) == 4
-    files[1].write_bytes(files[1].read_bytes()[:-8])
+    _, second, _, _ = sorted((out / "tables").iterdir())
+    second.write_bytes(second.read_bytes()[:-8])
     with pytest.raises(jaxinfer.Error, match="damaged"):
         read_checkpoint(out)
 

@@ -48,7 +48,12 @@ CASES = {
     "mtp": ("qwen3_5", "mtp", {}, {}),
     "mtp with experts, on plain XLA": ("qwen3_5_moe", "mtp", {}, {"kernels": "reference"}),
     "mtp on streams, with an index": ("qwen4_exp", "mtp", {}, {}),
-    "shared KV for latent attention": ("glm5_next", "draft", {"name": "gemma4"}, {}),
+    "shared KV for latent attention": (
+        "glm5_next",
+        "draft",
+        {"name": "gemma4", "final_logit_softcapping": None},
+        {},
+    ),
     "dflash with a causal window": ("llama", "dflash", {}, {}),
     "dflash as transformers has it": ("gemma3", "dflash", {"by_transformers": True}, {}),
     "dflash2": ("qwen3_5", "dflash2", {"is_causal": False}, {}),

@@ -68,10 +68,10 @@ _GLM |= {"qk_nope_head_dim": 64, "index_topk": 32, "index_head_dim": 32, "index_
 _GLM |= {"linear_head_dim": 32, "linear_num_heads": 4, "swiglu_limit": 1.5, "num_hidden_layers": 3}
 _GLM["layer_types"] = _FLASH_NEXT["layer_types"]
 _GLM["mlp_layer_types"] = ["dense", "sparse", "sparse"]
-_GEMMA4 = {"head_dim": 32, "global_head_dim": 64, "sliding_window": 40, "pad_token_id": 3}
+_GEMMA4 = {"head_dim": 32, "global_head_dim": 64, "sliding_window": 40, "pad_token_id": 259}
 _GEMMA4 |= {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 _GEMMA4 |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY}
-_GEMMA4 |= {"final_logit_softcapping": 8.0}
+_GEMMA4 |= {"final_logit_softcapping": 8.0, "tie_word_embeddings": False}
 _GEMMA4["layer_types"] = [
     f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")
 ]

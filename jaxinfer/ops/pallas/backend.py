@@ -19,6 +19,7 @@ from jaxinfer.ops.query_tiles import QueryTiles
 from jaxinfer.ops.reference import Reference
 from jaxinfer.ops.token_tiles import TokenTiles
 from jaxinfer.pallas_kernels.attention import HEAD_DIMS, HEIGHT, PagedAttention
+from jaxinfer.pallas_kernels.balance import balance
 from jaxinfer.pallas_kernels.codec import LANE_COLUMNS, TILE_ROWS
 from jaxinfer.pallas_kernels.matmul import Tiling, packed_matmul
 from jaxinfer.quant import Floats, Format, Tensor
@@ -26,7 +27,7 @@ from jaxinfer.quant.kv import QuantizedKV
 
 # Activations are divided by this on their way to float16, which lets them reach a million.
 _HEADROOM = 16
-KERNELS = ("matmul", "attention", "delta rule")
+KERNELS = ("matmul", "attention", "delta rule", "balance")
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,9 @@ class PallasKernels(Reference):
     ) -> tuple[Array, Array]:
         run = recurrence.delta_rule if "delta rule" in self.kernels else super().delta_rule
         return run(qkv, log_decay, beta, heads, arena, pages, place)
+
+    def balance(self, matrices: Array, rounds: int, floor: float) -> Array:
+        return (balance if "balance" in self.kernels else super().balance)(matrices, rounds, floor)
 
     def recall(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
         if "attention" not in self.kernels or q.shape[2] not in HEAD_DIMS:

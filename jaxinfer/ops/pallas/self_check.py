@@ -33,6 +33,7 @@ def find_faults(kernels: PallasKernels, device: Device, needs: Needs) -> dict[st
         if reason := recurrence.why_not(heads, page_floats):
             faults["delta rule"] = reason
         trials.append(("delta rule", partial(_delta_rule, heads._replace(keys=1, values=2))))
+    trials += [("balance", partial(_balance, size)) for size in needs.balances]
     lacks_all = not any(dim in HEAD_DIMS for dim, _ in needs.attention)
     for dim, how in needs.attention:
         if dim not in HEAD_DIMS:
@@ -136,3 +137,8 @@ def _delta_rule(heads: DeltaHeads, ops: Reference) -> list[Any]:
         out, arena = run(qkv, -fading / 50, beta, arena=arena, pages=pages)
         results.append(np.asarray(out))
     return results
+
+
+def _balance(size: int, ops: Reference) -> list[Any]:
+    matrices = np.random.default_rng(0).uniform(size=(130, size, size)).astype(np.float32)
+    return [np.asarray(jax.jit(partial(ops.balance, rounds=3, floor=1e-6))(matrices))]

@@ -1,0 +1,136 @@
+"""How a device's memory is shared among weights, a step's temporaries and the pool."""
+
+import logging
+from collections import defaultdict
+from dataclasses import dataclass
+
+from flax import nnx
+
+from jaxinfer.config.schema import Engine
+from jaxinfer.config.values import format_bytes
+from jaxinfer.device import Device
+from jaxinfer.errors import ConfigError
+from jaxinfer.layers.cache import CacheLayout
+from jaxinfer.layers.experts import Experts
+from jaxinfer.layers.indexers import Indexer
+from jaxinfer.layers.recurrent import Convolution
+from jaxinfer.layers.weights import declared_weights, modules
+from jaxinfer.machine import total_memory
+from jaxinfer.models import LanguageModel, qwen_vision
+from jaxinfer.ops.store import SeparateArrays, Store, device_bytes
+from jaxinfer.runtime.sharding import Sharding
+from jaxinfer.runtime.work import Buckets
+
+log = logging.getLogger(__name__)
+
+_ROUNDING = 64 * 2**20  # of an automatic pool, whose size is a compiled shape and must not drift
+_SPARE_STATES = 3  # in an automatic pool, for the checkpoints of each request
+_INDEX_BYTES = 2**30  # for the scores of an index, and the keys that it chose
+
+
+def workspace(parts: list[nnx.Module], sharding: Sharding, buckets: Buckets) -> int:
+    """A generous estimate of a step's temporaries: the widest activations, logits and trials."""
+    declared = {n: w for n, w in sharding.declared.items() if not n.startswith(qwen_vision.PREFIX)}
+    sizes = [
+        pair for w in declared.values() for pair in zip(w.axes, w.stacked_shape[-2:], strict=True)
+    ]
+    vocabulary = sharding.ranks.tp * max(size for axis, size in sizes if axis == "vocabulary")
+    mixtures = [part.mixture for part in parts if isinstance(part, Experts)]
+    stacked = max((max(w.stacked_shape[1:]) for w in declared.values() if w.experts), default=0)
+    widths = (size for axis, size in sizes if axis != "vocabulary")
+    widest = max(*widths, *(mixture.chosen * stacked for mixture in mixtures))
+    recurring = sum(part.channels for part in parts if isinstance(part, Convolution))
+    each_pick = 6 * vocabulary + 2 * recurring * bool(buckets.draft_tokens)
+    indexing = _INDEX_BYTES * any(isinstance(part, Indexer) for part in parts)
+    return 4 * (6 * buckets.max_tokens * widest + buckets.max_picks * each_pick) + indexing
+
+
+@dataclass
+class Budget:
+    settings: Engine
+    device: Device
+    layout: CacheLayout
+    context: int
+    fixed: int  # all but weights and the pool
+
+    def place(self, weights: Store, model: LanguageModel, sharding: Sharding) -> Store:
+        """Leaves on the host the experts of as many of each stage's layers as must stay there."""
+        asked, stages = (
+            self.settings.host_experts,
+            defaultdict[int, list[tuple[str, Experts]]](list),
+        )
+        for name, module in modules(model):
+            if isinstance(module, Experts):
+                stages[sharding.ranks.stage_of(int(name.split(".")[1]))].append((name, module))
+        most = max(map(len, stages.values()), default=0)
+        if asked and (asked > most or not isinstance(weights, SeparateArrays)):
+            reason = f"a rank has {most} layers of experts" if asked > most else "this is a CPU"
+            raise ConfigError(f"engine.host_experts is {asked}, but {reason}")
+        if not most or not isinstance(weights, SeparateArrays):
+            return weights
+
+        name, module = next(iter(stages.values()))[0]
+        each = sum(map(weights.bytes_of, declared_weights(module, f"{name}.")))
+        count = self._layers_to_leave(weights, each, most) if asked is None else asked
+        if not count:
+            return weights
+        if self.device.is_present and count * each > total_memory():
+            raise ConfigError(
+                f"the experts of {count} layers are to stay in host memory, but they take "
+                f"{format_bytes(count * each)} and this machine has {format_bytes(total_memory())}"
+            )
+        if asked is None:
+            log.warning("The experts of %d layers stay in host memory, which is slower", count)
+        names, self.fixed = list[str](), self.fixed + 2 * each  # for those that a step fetches
+        for name, module in (pair for its in stages.values() for pair in its[:count]):
+            module.is_on_host = True
+            names += declared_weights(module, f"{name}.")
+        return weights.with_on_host(names)
+
+    def _layers_to_leave(self, weights: Store, each: int, most: int) -> int:
+        """The fewest that leave room for one whole request."""
+        request = self.layout.blocks_for(self.context) * self.layout.block_bytes + _ROUNDING
+        lacking = (self.settings.context_capacity or request) - self._left(weights)
+        is_short = lacking > 0 and self.device.platform != "cpu"
+        return min(most, 2 - -lacking // each) if is_short else 0
+
+    def _left(self, weights: Store) -> int:
+        used = self.fixed + device_bytes(weights) + self.settings.memory_headroom
+        return self.device.memory - used
+
+    def room(self, weights: Store) -> int:
+        """The most bytes that the pool could have."""
+        room, wanted = self._left(weights), self.settings.context_capacity
+        if room <= 0 or room < (wanted or 0):
+            raise ConfigError(
+                f"{self.device.name} has {format_bytes(self.device.memory)} of memory, too little "
+                f"for {format_bytes(self.fixed + device_bytes(weights))} of weights and workspace, "
+                f"engine.memory_headroom of {format_bytes(self.settings.memory_headroom)} and "
+                + (f"engine.context_capacity of {format_bytes(wanted)}" if wanted else "a KV cache")
+            )
+        return room
+
+    def blocks(self, room: int, rows: int) -> int:
+        layout = self.layout
+        if (wanted := self.settings.context_capacity) is not None:
+            return wanted // layout.block_bytes
+        share = room // 2 if self.device.platform == "cpu" else room  # the system lives in RAM too
+        rounded = share // _ROUNDING * _ROUNDING or share
+        whole = sum(len(group.pages(0, self.context)) for group in layout.groups)
+        usable = rows * (whole + _SPARE_STATES * layout.state_blocks)
+        return min(rounded // layout.block_bytes, usable)
+
+    def fitting_context(self, blocks: int) -> int:
+        """The pool must hold one whole request, or that request could never finish."""
+        needed, fitting = self.layout.blocks_for(self.context), self.layout.tokens_in(blocks)
+        if blocks >= needed:
+            return self.context
+        size = format_bytes(needed * self.layout.block_bytes)
+        shortage = (
+            f"a context of {self.context} tokens needs {size}, but the "
+            f"KV pool (engine.context_capacity) holds {fitting} tokens"
+        )
+        if self.settings.max_context or not fitting:
+            raise ConfigError(f"{shortage}: lower engine.max_context, or make more room")
+        log.warning("engine.max_context is lowered to %d: %s", fitting, shortage)
+        return fitting
