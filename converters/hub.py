@@ -36,7 +36,7 @@ SMALL_FILES = [
     "video_preprocessor_config.json",
     "processor_config.json",
 ]
-_SAFETENSORS = ["model*.safetensors", "gptq_model*.safetensors", INDEX]
+_SAFETENSORS = ["model*.safetensors", "gptq_model*.safetensors", INDEX, "*-lora/adapter_*"]
 _FOREIGN = (".bin", ".pt", ".pth", ".ninfer")
 _SINGLE_FILES = (".gguf", *_FOREIGN)
 

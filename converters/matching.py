@@ -32,6 +32,11 @@ def family_and_config(config_json: dict[str, Any]) -> tuple[Family, dict[str, An
     return family, family.configure(config_json | (nested if isinstance(nested, dict) else {}))
 
 
+def text_name(name: str) -> str:
+    """What a tensor of a model with several towers would be called in its text model alone."""
+    return name.replace("language_model.", "", 1)
+
+
 def their_names(model: nnx.Module, names: Names) -> dict[str, list[str]]:
     """For each tensor of a file, the weights that it stacks."""
     made = {name: i for i, (name, _) in enumerate(modules(model))}

@@ -2,20 +2,22 @@
 
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
+import jax.numpy as jnp
 import msgspec
 import numpy as np
 
 from jaxinfer.converters.files import read_json
-from jaxinfer.converters.matching import their_names
+from jaxinfer.converters.matching import text_name, their_names
 from jaxinfer.converters.safetensors.companions import FLOAT_TYPES
-from jaxinfer.converters.safetensors.reader import text_name
 from jaxinfer.converters.safetensors.shards import Stored, list_tensors
+from jaxinfer.converters.weights import Weight
 from jaxinfer.errors import ModelError
 from jaxinfer.models import Family, LanguageModel
-from jaxinfer.runtime.bank import LowRank, adaptable
+from jaxinfer.runtime.bank import HALVES, LowRank, adaptable
 
 # Each makes an adapter more than a low-rank sum.
 _UNSUPPORTED = """
@@ -23,7 +25,7 @@ _UNSUPPORTED = """
     alora_invocation_tokens arrow_config
 """
 _CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
-_BESIDE_THE_TEXT_MODEL = re.compile(r"\b(visual|vision_tower|multi_modal_projector|mtp)\.")
+_BESIDE_THE_TEXT_MODEL = re.compile(r"\b(visual|(vision|audio)_tower|multi_modal_projector|mtp)\.")
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 
 
@@ -72,6 +74,17 @@ def read_adapter(folder: Path, family: Family, model: LanguageModel) -> dict[str
         parts = np.hsplit(up, np.cumsum(rows)[:-1])
         adapter |= {module: (down, part) for module, part in zip(ours, parts, strict=True)}
     return adapter
+
+
+def as_weights(adapter: Mapping[str, LowRank]) -> dict[str, Weight]:
+    """For a checkpoint. `bank.own_adapter` reads them back."""
+
+    def narrowed(values: Any) -> Weight:
+        short = values.astype(jnp.bfloat16)
+        return Weight.of(np.ascontiguousarray(short if (short == values).all() else values))
+
+    pairs = ((name, zip(HALVES, halves, strict=True)) for name, halves in adapter.items())
+    return {f"{name}.{half}": narrowed(values) for name, both in pairs for half, values in both}
 
 
 def _open(folder: Path) -> tuple[_Config, dict[str, dict[str, Stored]]]:

@@ -15,7 +15,7 @@ from jaxinfer.converters import towers
 from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.quantizing import quantized
 from jaxinfer.layers.weights import declared_weights
-from jaxinfer.models import LanguageModel, qwen_vision
+from jaxinfer.models import LanguageModel
 from jaxinfer.quant import Floats, Format, Tensor
 from jaxinfer.quant.pieces import take
 from jaxinfer.quant.quantize import quantize
@@ -29,14 +29,18 @@ def random_bundle(name: str, config_json: dict[str, Any], packing: str | None = 
     model, text = family.network(config), config_json.get("text_config") or config_json
     predicts = text.get("mtp_num_hidden_layers")
     declared = model.possible_weights() if predicts else declared_weights(model)
-    vision = None
-    if family.tower and "vision_config" in config_json:
-        vision = towers.configure(family.tower, towers.stated_fields(config_json), Path(name))
-        declared |= declared_weights(qwen_vision.Tower(vision), qwen_vision.PREFIX)
+    senses: dict[str, Any] = {}
+    for kind in (
+        k for k in towers.kinds_of(family) if config_json.get(f"{k.sense}_config") is not None
+    ):
+        fields = kind.read_config(config_json, towers.processors(None))
+        its = towers.configure(kind.name, fields, Path(name))
+        declared |= declared_weights(kind.model_type(its), f"{kind.sense}.")
+        senses[kind.sense] = msgspec.to_builtins(its)
     tensors = {name: TensorInfo(_FLOATS, weight.shape) for name, weight in declared.items()}
     for table in model.ngrams if isinstance(model, LanguageModel) else ():
         tensors[f"{TABLES}{table.layer}.0"] = TensorInfo(_FLOATS, table.shape)
-    info = ModelInfo(name, family.name, config, vision=msgspec.to_builtins(vision))
+    info = ModelInfo(name, family.name, config, **senses)
     bundle = Bundle(info, tensors, lambda: iter(()))
     bundle = quantized(bundle, packing) if packing else bundle
     make = _maker(bundle.tensors)
@@ -66,7 +70,7 @@ def _maker(tensors: dict[str, TensorInfo]) -> Callable[[str], Tensor]:
             chosen = random.integers(_DISTINCT_ROWS, size=info.shape[0])
             return rows(info.format, info.shape[1]).take_rows(chosen)
         values = normal(random, *info.shape)
-        ones = np.full_like(values, -1 if name.endswith("decay.weight") else 1)
+        ones = np.full_like(values, -1 if name.endswith(("decay.weight", "_min")) else 1)
         return Tensor.of_floats(values if name.endswith("bias") else ones)
 
     return make

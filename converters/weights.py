@@ -127,3 +127,9 @@ def bundle_of(
         text.tokenizer_json,
         text.chat_template,
     )
+
+
+def joined(bundle: Bundle, weights: Mapping[str, Weight], prefix: str) -> Bundle:
+    tensors = {name: weight.info for name, weight in weights.items()}
+    more = Bundle(bundle.info, tensors, lambda: ((name, w.read()) for name, w in weights.items()))
+    return bundle.joined(more, prefix)

@@ -93,11 +93,18 @@ class LLM:
         self._pipeline.engine.unload_adapter(name)
 
     def _prepare(
-        self, prompt: Prompt, /, images: Any = None, videos: Any = None, **options: Any
+        self,
+        prompt: Prompt,
+        /,
+        images: Any = None,
+        videos: Any = None,
+        audios: Any = None,
+        **options: Any,
     ) -> Exchange:
-        if (images is not None or videos is not None) and options.get("chat") is False:
-            raise RequestError("images and videos need a conversation, not bare text")
-        return self._pipeline.prepare(attached(prompt, images, videos), options)
+        given = images, videos, audios
+        if any(its is not None for its in given) and options.get("chat") is False:
+            raise RequestError("images, videos and audios need a conversation, not bare text")
+        return self._pipeline.prepare(attached(prompt, *given), options)
 
     def _deltas(self, exchange: Exchange) -> Generator[Delta, None, None]:
         with closing(blocking.updates(self._pipeline, [exchange])) as updates:

@@ -19,6 +19,7 @@ from jaxinfer.engine.scheduler import Limits, Scheduler
 from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.models import dflash, find_family, parakeet
 from jaxinfer.models.encoder_decoder import EncoderDecoderConfig
+from jaxinfer.models.tower import SENSES
 from jaxinfer.quant.kv import PAGE_TOKENS
 from jaxinfer.runtime.acoustic_plan import AcousticPlan, make_acoustic_plan
 from jaxinfer.runtime.plan import Plan, make_plan
@@ -47,8 +48,8 @@ def plan_for(
     bundle, drafting = with_drafter(bundle, settings)
     headroom = max(engine.memory_headroom, int((1 - engine.memory_share) * device.memory))
     engine, ranks = replace(engine, memory_headroom=headroom), topology_of(settings).ranks
-    vision_budget = settings.vision.memory_budget if settings.model.vision else None
-    plan = make_plan(bundle, engine, device, drafting, ranks, vision_budget)
+    budgets = {s: settings.vision.memory_budget for s in SENSES if getattr(settings.model, s)}
+    plan = make_plan(bundle, engine, device, drafting, ranks, budgets)
     check_reach(plan)
     return plan
 

@@ -12,7 +12,7 @@ from jaxinfer.drafters.mtp import MTP
 from jaxinfer.drafters.smaller import Smaller
 from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.layers import predictor
-from jaxinfer.models import LanguageModel, find_family, qwen_vision
+from jaxinfer.models import LanguageModel, find_family, tower
 from jaxinfer.models.dflash import DFlash
 from jaxinfer.runtime.plan import DRAFTER, Drafting, Plan
 from jaxinfer.sources import open_model, open_proposal_head, shape_of
@@ -57,8 +57,7 @@ def with_drafter(bundle: Bundle, settings: Settings) -> tuple[Bundle, Drafting]:
         drafter, joined = _own_drafter(bundle), bundle.renamed(predictor.PREFIX, _NETWORK)
     else:
         source = companion_source(settings)
-        companion = open_model(source).renamed(predictor.PREFIX, None)
-        companion = companion.renamed(qwen_vision.PREFIX, None)
+        companion = open_model(source).without(predictor.PREFIX, tower.ADAPTERS, *tower.PREFIXES)
         drafter, joined = (
             _companion_drafter(companion, bundle, asked),
             bundle.joined(companion, _NETWORK),

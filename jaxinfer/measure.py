@@ -3,6 +3,7 @@
 import queue
 import statistics
 import time
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,29 +45,30 @@ class Result:
 
 def measure(settings: Settings, work: Workload) -> Result:
     began = time.perf_counter()
-    pipeline = Pipeline(without_reuse(settings), compile_all=False)
-    try:
-        load, plan = time.perf_counter() - began, pipeline.plan
-        blocks = _blocks_needed(plan, work)
-        token_times(pipeline, work.prompt_tokens, 2, 1)  # compiles, if this start is cold
-        first_token = statistics.median(
-            token_times(pipeline, work.prompt_tokens, 1, 1)[0][0] for _ in range(work.repeat)
-        )
-        token_times(pipeline, min(work.depth, 8), 4, work.requests)
-        decode = statistics.median(
-            decode_rate(token_times(pipeline, work.depth, work.tokens, work.requests))
-            for _ in range(work.repeat)
-        )
-        context = work.requests * (work.depth + work.tokens / 2)
-        stats = plan.device.handle.memory_stats() if plan.device.is_present else None
-        peak = (stats or {}).get("peak_bytes_in_use")
-    finally:
-        pipeline.close()
+    with closing(Pipeline(without_reuse(settings), compile_all=False)) as pipeline:
+        return measure_loaded(pipeline, work, time.perf_counter() - began)
+
+
+def measure_loaded(pipeline: Pipeline, work: Workload, load_s: float) -> Result:
+    plan = pipeline.plan
+    blocks = _blocks_needed(plan, work)
+    token_times(pipeline, work.prompt_tokens, 2, 1)  # compiles, if this start is cold
+    first_token = statistics.median(
+        token_times(pipeline, work.prompt_tokens, 1, 1)[0][0] for _ in range(work.repeat)
+    )
+    token_times(pipeline, min(work.depth, 8), 4, work.requests)
+    decode = statistics.median(
+        decode_rate(token_times(pipeline, work.depth, work.tokens, work.requests))
+        for _ in range(work.repeat)
+    )
+    context = work.requests * (work.depth + work.tokens / 2)
+    stats = plan.device.handle.memory_stats() if plan.device.is_present else None
+    peak = (stats or {}).get("peak_bytes_in_use")
     return Result(
         model=plan.bundle.info.name,
         device=plan.device.name,
         kernels=plan.ops.describe(),
-        load_s=load,
+        load_s=load_s,
         prefill_tokens_per_s=work.prompt_tokens / first_token,
         time_to_first_token_s=first_token,
         decode_tokens_per_s=decode,

@@ -15,9 +15,10 @@ from jaxinfer.exchange import Exchange, Served
 from jaxinfer.loaded import Loaded
 from jaxinfer.media.preparing import Preparer
 from jaxinfer.models import find_family
+from jaxinfer.runtime.bank import own_adapter
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.text.grammars import Grammars
-from jaxinfer.text.prompts import Encoded, Prompt, PromptEncoder
+from jaxinfer.text.prompts import OWN_ADAPTERS, Encoded, Prompt, PromptEncoder
 from jaxinfer.text.source_prompts import SourceEncoder
 from jaxinfer.text.tokenizer import Tokenizer, token_id
 from jaxinfer.text.tools.definitions import read_tools
@@ -48,6 +49,8 @@ class Pipeline(Loaded):
         kept = partial(checkpoints, turn_ends=prompts.turn_ends, interval=interval)
         sizes = vocabulary, plan.max_context
         self._served = Served(prompts, grammars, model, stops, *sizes, self.engine.adapters, kept)
+        for sense, its in plan.adapters.items():
+            self.engine.load_adapter(OWN_ADAPTERS[sense], own_adapter(its))
         for name, folder in settings.adapters.items():
             self.load_adapter(name, folder)
 
@@ -90,15 +93,10 @@ def _prompts(settings: Settings, plan: Plan) -> PromptEncoder:
         raise ModelError(f"{bundle.info.name} only transcribes audio: use jaxinfer transcribe")
     if plan.reading:
         return SourceEncoder(bundle, settings.model, plan.reading.model, context)
-    preparer = _preparer(settings, plan)
-    return PromptEncoder(bundle, settings.model, plan.model.vocabulary, context, preparer)
-
-
-def _preparer(settings: Settings, plan: Plan) -> Preparer | None:
-    if (sight := plan.sight) is None:
-        return None
-    room = max(1, plan.max_context * 3 // 4)
-    return Preparer(sight.tower.config, settings.media, sight.buckets[-1], room)
+    towers = [(its.tower.config, its.buckets[-1]) for its in plan.towers.values()]
+    preparer = Preparer(towers, settings.media, max(1, context * 3 // 4)) if towers else None
+    sizes = plan.model.vocabulary, context
+    return PromptEncoder(bundle, settings.model, *sizes, preparer, plan.adapters.keys())
 
 
 def stop_tokens(settings: Settings, prompts: PromptEncoder) -> tuple[int, ...]:

@@ -18,14 +18,17 @@ from jaxinfer.errors import ContextLengthError, RequestError
 from jaxinfer.media.attaching import attached
 from jaxinfer.pipeline import Pipeline
 from jaxinfer.results import Score
-from jaxinfer.text.prompts import Prompt
+from jaxinfer.text.prompts import Encoded, Prompt
 
 
 def logits(pipeline: Pipeline, given: Prompt, adapter: str | None) -> NDArray[np.float32]:
-    ids, scene, _ = pipeline.prompts.pose(pipeline.encode(attached(given), {"chat": False}), 0)
+    encoded = pipeline.encode(attached(given), {"chat": False})
+    ids, scene, _ = pipeline.prompts.pose(encoded, 0)
     rows = np.empty((len(ids), pipeline.plan.model.vocabulary), np.float32)
     request = Request(ids, max_tokens=0, scores_from=0, keeps="logits", scene=scene)
-    with closing(blocking.scored(pipeline, _adapted(pipeline, [request], adapter))) as results:
+    with closing(
+        blocking.scored(pipeline, [_adapted(pipeline, request, encoded, adapter)])
+    ) as results:
         for position, (_, picked) in enumerate(results):
             rows[position] = picked.kept
     return rows
@@ -35,14 +38,14 @@ def score(
     pipeline: Pipeline, pairs: Iterable[Any], *, chat: bool, adapter: str | None
 ) -> list[Score]:
     requests = [
-        _request(pipeline, pair, chat)
+        _request(pipeline, pair, chat, adapter)
         for pair in (pairs if isinstance(pairs, Iterable) else [pairs])
     ]
     rankings: list[list[Ranking]] = [[] for _ in requests]
     total = sum(len(request.prompt) - 1 - (request.scores_from or 0) for request in requests)
     with (
         progress("Scoring", total) as advance,
-        closing(blocking.scored(pipeline, _adapted(pipeline, requests, adapter))) as results,
+        closing(blocking.scored(pipeline, requests)) as results,
     ):
         for index, picked in results:
             assert picked.ranking
@@ -58,12 +61,12 @@ def score(
     ]
 
 
-def _adapted(pipeline: Pipeline, requests: list[Request], name: str | None) -> list[Request]:
-    adapter = None if name is None else pipeline.engine.adapters.get(name)
-    return [replace(request, adapter=adapter) for request in requests]
+def _adapted(pipeline: Pipeline, request: Request, encoded: Encoded, asked: str | None) -> Request:
+    name = encoded.adapter if asked is None else asked
+    return request if name is None else replace(request, adapter=pipeline.engine.adapters.get(name))
 
 
-def _request(pipeline: Pipeline, pair: Any, chat: bool) -> Request:
+def _request(pipeline: Pipeline, pair: Any, chat: bool, adapter: str | None) -> Request:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise RequestError("score takes a list of pairs, each a context and a continuation")
     context, continuation = pair
@@ -87,4 +90,5 @@ def _request(pipeline: Pipeline, pair: Any, chat: bool) -> Request:
     pipeline.prompts.check_length(ids, reply_tokens=0)
     if len(ids) > most:
         raise ContextLengthError(f"the continuation may have at most {most - len(before)} tokens")
-    return Request(ids, max_tokens=0, scores_from=len(before) - 1, scene=scene)
+    request = Request(ids, max_tokens=0, scores_from=len(before) - 1, scene=scene)
+    return _adapted(pipeline, request, encoded, adapter)

@@ -17,7 +17,7 @@ _IGNORED = {
     "encoder-decoder": rf"{_NO_SPEECH}|{_NO_SOURCE}|model\.chat_template",
     "Whisper": rf"{_NO_SOURCE}|{_NO_TEXT}|speech\.(max_symbols_per_step|chunk|.*_context)",
     "CTC or transducer": (
-        r"model\.(vision|chat_template|add_bos|reasoning_tags)|adapters"
+        r"model\.(vision|audio|chat_template|add_bos|reasoning_tags)|adapters"
         r"|(context_cache|speculative|distributed|observability)\..*"
         r"|generation\.(?!sampling\.seed).*"
         r"|engine\.(max_context|kv_dtype|context_capacity|host_experts|batching|max_adapter.*)"

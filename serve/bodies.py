@@ -104,4 +104,6 @@ def note_skipped(kinds: Collection[object]) -> None:
 
 
 def no_media(where: str) -> Refused:
-    return Refused(400, "vision_disabled", f"{where} is not text, an image or a video")
+    return Refused(
+        400, "vision_disabled", f"{where} is a file or document, which jaxinfer cannot read"
+    )

@@ -51,7 +51,7 @@ def _card(service: Service, id: str) -> dict[str, Any]:
 def _abilities(loaded: Loaded) -> dict[str, Any]:
     if not isinstance(loaded, Pipeline):
         return {"input_modalities": ["audio"]}
-    modalities = ["text", *["image", "video"] * loaded.settings.model.vision]
+    modalities = ["text", *loaded.prompts.media]
     return {"max_model_len": loaded.plan.max_context, "input_modalities": modalities}
 
 

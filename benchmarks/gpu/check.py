@@ -26,6 +26,7 @@ STAGES = ["tests", "attention", *DENSE, *HYBRIDS, *DRAFTERS]
 class Check:
     rehearse: bool
     stages: list[str]
+    profile: bool
     began: float = field(default_factory=time.perf_counter)
     failures: list[str] = field(default_factory=list)
 
@@ -53,7 +54,11 @@ class Check:
         lines = self.python(f"{name} ({subject})", limit, *arguments, share=name == "compile")
         for line in lines[:-1]:
             print(line)
-        return json.loads(lines[-1]) if lines else None
+        figures = json.loads(lines[-1]) if lines else None
+        if self.profile and name == "model" and figures:
+            for phase in ("decode", "prefill"):
+                print(f"The kernels of {phase} in {subject}:\n{figures[f'{phase}_kernels']}")
+        return figures
 
     def test(self, selection: str) -> None:
         arguments = [
@@ -142,12 +147,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, on any device")
     parser.add_argument("--only", nargs="+", choices=[*STAGES, "sweep"], default=STAGES)
+    parser.add_argument("--profile", action="store_true", help="say where each step's time goes")
     arguments = parser.parse_args()
     has_gpu = [sys.executable, "-c", "import jax; jax.devices('gpu')"]
     if not arguments.rehearse and subprocess.run(has_gpu, capture_output=True).returncode:
         sys.exit("JAX sees no GPU. --rehearse tries this check itself without one.")
 
-    check = Check(arguments.rehearse, arguments.only)
+    check = Check(arguments.rehearse, arguments.only, arguments.profile)
     check.test_and_compile()
     check.benchmark()
     if "sweep" in check.stages:

@@ -3,11 +3,13 @@
 import json
 import sys
 import tempfile
+from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from benchmarks.gpu import kernels
+from benchmarks.gpu import kernels, timeline
 from benchmarks.gpu.sizes import DRAFTERS, HYBRIDS, Sizes, sizes_for
 from benchmarks.rounds import time_rounds
 from jaxinfer.assembly import plan_for
@@ -15,8 +17,9 @@ from jaxinfer.config import Layer, Settings, read_config
 from jaxinfer.config.keys import replace
 from jaxinfer.config.schema import Engine
 from jaxinfer.device import find_device
-from jaxinfer.measure import Workload, measure
+from jaxinfer.measure import Workload, measure_loaded, token_times, without_reuse
 from jaxinfer.ops import Attending, Needs, select_backend
+from jaxinfer.pipeline import Pipeline
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.runtime.programs import Programs
 
@@ -48,14 +51,24 @@ def _with_drafter(settings: Settings, sizes: Sizes, folder: str, backend: str) -
     return replace(settings, {f"speculative.{key}": value for key, value in asked.items()})
 
 
+def _model(settings: Settings, sizes: Sizes) -> dict[str, Any]:
+    """With where the time of a decode step and of a prefill goes."""
+    work = Workload(sizes.prompt, sizes.decoded, depth=1, requests=1, repeat=3)
+    with closing(Pipeline(without_reuse(settings), compile_all=False)) as pipeline:
+        figures = asdict(measure_loaded(pipeline, work, load_s=0))
+        for name, prompt, steps in [("decode", 1, 32), ("prefill", sizes.prompt, 1)]:
+            launches = timeline.record(partial(token_times, pipeline, prompt, steps, 1))
+            figures[f"{name}_kernels"] = timeline.summary(launches, steps)
+    return figures
+
+
 def run(stage: str, subject: str, sizes: Sizes, folder: str) -> Any:
     if stage == "transformers":
         from benchmarks.gpu import transformers_peer
 
         return transformers_peer.measure(sizes)
     if stage == "model":
-        work = Workload(sizes.prompt, sizes.decoded, depth=1, requests=1, repeat=3)
-        return asdict(measure(_settings(sizes, folder, subject), work))
+        return _model(_settings(sizes, folder, subject), sizes)
     if stage == "rounds":
         return time_rounds(_settings(sizes, folder, subject), repeat=sizes.decoded)
     if stage == "compile":

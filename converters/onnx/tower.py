@@ -21,7 +21,8 @@ from jaxinfer.converters.onnx.survey import survey
 from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected
 from jaxinfer.errors import ModelError
 from jaxinfer.models import find_family
-from jaxinfer.models.qwen_vision import Tower
+from jaxinfer.models.qwen_vision import QwenVision
+from jaxinfer.models.qwen_vision_config import stated_fields
 from jaxinfer.text.tokenizer import Tokenizer, token_id
 
 
@@ -33,14 +34,14 @@ def with_tower(bundle: Bundle, folder: Path, seeing: Seeing, shown: dict[str, An
     graphs = [read_graph([Stage(file_beside(folder / GENAI_CONFIG, n))]) for n in seeing.files]
     try:
         trace = _uses(graphs)
-        fields = {"num_heads": _heads(graphs, trace)} | towers.stated_fields(shown) | seeing.fields
+        fields = {"num_heads": _heads(graphs, trace)} | stated_fields(shown) | seeing.fields
         if fields["num_heads"] is None:
             raise Unexpected("it does not show its heads: put the model's config.json beside it")
         processor = read_json(file_beside(folder / GENAI_CONFIG, seeing.processor))
         config = towers.configure(
             kind, fields | _processor_fields(processor) | _sizes(trace), folder
         )
-        weights = weights_of(tower := Tower(config), assign(tower, trace))
+        weights = weights_of(tower := QwenVision(config), assign(tower, trace))
     except Unexpected as error:
         raise ModelError(f"{folder / seeing.files[0]} is no {kind} vision tower: {error}") from None
     return towers.with_tower(bundle, config, weights)

@@ -16,21 +16,23 @@ from jaxinfer.converters.matching import (
     family_of,
     match_predictor,
     match_weights,
+    text_name,
 )
+from jaxinfer.converters.peft import as_weights, read_adapter
 from jaxinfer.converters.safetensors.shards import Stored, list_tensors
 from jaxinfer.converters.safetensors.weights import assemble
 from jaxinfer.converters.text_files import read_text_files, with_audio_files
-from jaxinfer.converters.weights import Weight, bundle_of
+from jaxinfer.converters.weights import Weight, bundle_of, joined
 from jaxinfer.errors import ModelError
-from jaxinfer.models import qwen_vision
+from jaxinfer.models import find_family
 from jaxinfer.models.names import Names
+from jaxinfer.models.tower import ADAPTERS, Sense
 from jaxinfer.quant import Tensor
 
 log = logging.getLogger(__name__)
 
 _METHODS = (None, "fp8", "modelopt", "modelopt_fp4", "compressed-tensors", "gptq", "awq")
 _PREDICTOR = re.compile(r"(model\.)?mtp\.")
-_TOWER = re.compile(r"^(model\.)?visual\.")
 
 
 def read_safetensors(source: Path) -> Bundle:
@@ -39,16 +41,14 @@ def read_safetensors(source: Path) -> Bundle:
     config_json = read_json(folder / "config.json")
     quantization = _quantization(folder, config_json)
     names = family_of(config_json).safetensors_names
-    files = {text_name(name): tensor for name, tensor in files.items()}
+    files = {names.usual(text_name(name)): tensor for name, tensor in files.items()}
     integers = {n: _integers(files.pop(n)) for n in list(files) if re.search(names.integers, n)}
     stated = with_audio_files(folder, config_json) | {"integers": integers}
     family, config = family_and_config(stated)
     unused = f"{names.unused}|{family.spare(config)}" if family.spare else names.unused
     used = {name: tensor for name, tensor in files.items() if not re.search(unused, name)}
     predictor = {n.removeprefix("model."): used.pop(n) for n in list(used) if _PREDICTOR.match(n)}
-    seeing = {
-        _TOWER.sub("", n): used.pop(n) for n in list(used) if family.tower and _TOWER.match(n)
-    }
+    others = [(kind, _taken(used, kind.stored)) for kind in towers.kinds_of(family)]
     stored = assemble(used, quantization)
 
     stored = _without_copies(folder, stored, names, config)
@@ -59,19 +59,34 @@ def read_safetensors(source: Path) -> Bundle:
     weights |= match_predictor(folder, family, config, find, family.safetensors_predictor_names)
     text = read_text_files(folder, config_json)
     bundle = bundle_of(folder.resolve().name, family, config, weights, text)
-    if not (seeing and family.tower):
+    for kind, its in (pair for pair in others if pair[1]):
+        try:
+            fields = kind.read_config(config_json, towers.processors(folder))
+            sizes, found = towers.configure(kind.name, fields, folder), assemble(its, quantization)
+            whole = towers.with_tower(
+                bundle, sizes, towers.match_tower(folder, sizes, found, kind.names)
+            )
+            bundle = _with_adapter(whole, folder, kind.sense)
+        except ModelError as error:  # the text model runs without
+            log.warning("The %s tower is left out: %s", kind.sense, error)
+    return bundle
+
+
+def _taken(tensors: dict[str, Stored], start: str) -> dict[str, Stored]:
+    """Removes those whose names begin so, and gives them by the rest of their names."""
+    matches = (re.match(start, name) for name in list(tensors))
+    return {m.string[m.end() :]: tensors.pop(m.string) for m in matches if m}
+
+
+def _with_adapter(bundle: Bundle, folder: Path, sense: Sense) -> Bundle:
+    family = find_family(bundle.info.family)
+    if (name := family.adapters.get(sense)) is None:
         return bundle
-    try:
-        fields = towers.stated_fields(config_json) | towers.processor_fields(folder)
-        vision, found = (
-            towers.configure(family.tower, fields, folder),
-            assemble(seeing, quantization),
-        )
-        its = towers.match_tower(folder, vision, found, qwen_vision.SAFETENSORS_NAMES[family.tower])
-        return towers.with_tower(bundle, vision, its)
-    except ModelError as error:  # the text model runs without
-        log.warning("The vision tower is left out: %s", error)
+    if not (folder / name).exists():
+        log.warning("%s has no %s, so that adapter is taken to be merged in", folder, name)
         return bundle
+    adapter = read_adapter(folder / name, family, family.build(bundle.info.config))
+    return joined(bundle, as_weights(adapter), f"{ADAPTERS}{sense}.")
 
 
 def _integers(stored: Stored) -> Any:
@@ -98,11 +113,6 @@ def _without_copies(
         else:
             config["tie_word_embeddings"] = False
     return stored
-
-
-def text_name(name: str) -> str:
-    """What a tensor of a model with several towers would be called in its text model alone."""
-    return name.replace("language_model.", "", 1)
 
 
 def _quantization(folder: Path, config_json: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import chain
 from typing import Annotated, Any, TypeVar
 
@@ -49,6 +50,7 @@ class ModelInfo(Struct, frozen=True):
     settings: dict[str, Any] = {}  # config keys that the source asks for, which a user's override
     origin: Origin | None = None
     vision: dict[str, Any] | None = None  # the config of its vision tower
+    audio: dict[str, Any] | None = None
 
 
 class TensorInfo(Struct, frozen=True):
@@ -99,6 +101,9 @@ class Bundle:
             read_tensors=lambda: rename(self.read_tensors()),
             cutter=lambda name, piece: self.read_piece(former[name], piece),
         )
+
+    def without(self, *prefixes: str) -> "Bundle":
+        return reduce(lambda bundle, prefix: bundle.renamed(prefix, None), prefixes, self)
 
     def within(self, prefix: str) -> "Bundle":
         """Only the tensors that have that prefix, without it."""

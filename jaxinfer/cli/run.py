@@ -25,6 +25,7 @@ def run(
     ] = None,
     image: Annotated[list[str] | None, Option(help="An image file. May be repeated.")] = None,
     video: Annotated[list[str] | None, Option(help="A video file. May be repeated.")] = None,
+    audio: Annotated[list[str] | None, Option(help="A sound file. May be repeated.")] = None,
     chat: Annotated[bool, Option(help="Apply the chat template.")] = True,
     max_tokens: Annotated[int | None, Option(help="The longest reply.")] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
@@ -72,6 +73,7 @@ def run(
     flags: dict[str, Any] = {
         "model.card": card,
         "model.vision": True if image or video else None,
+        "model.audio": True if audio else None,
         "adapters": {adapter: adapter} if adapter else None,
         "generation.max_tokens": max_tokens,
         "generation.thinking": thinking,
@@ -91,9 +93,9 @@ def run(
     question, tools = (
         (_ids(prompt_ids), None) if prompt_ids is not None else cli_prompt(settings.cli)
     )
-    if not chat and (image or video):
-        raise ConfigError("--image and --video need a conversation, so not --no-chat")
-    question = attached(question, image, video)
+    if not chat and (image or video or audio):
+        raise ConfigError("--image, --video and --audio need a conversation, so not --no-chat")
+    question = attached(question, image, video, audio)
     options = cli_options(settings) | {"chat": chat, "tools": tools, "adapter": adapter}
 
     pipeline = Pipeline(settings, compile_all=False)

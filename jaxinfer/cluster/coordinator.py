@@ -74,6 +74,7 @@ def _settings_for(settings: Settings, topology: Topology, rank: int, crew: Crew)
         Model(
             node.artifact or model.path,
             vision=model.vision,
+            audio=model.audio,
             mmproj=model.mmproj,
             random_weights=model.random_weights,
             quantize=model.quantize,

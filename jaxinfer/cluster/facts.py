@@ -13,7 +13,7 @@ from jaxinfer.sources import open_model
 from jaxinfer.storage import digest
 
 _SHAPING: tuple[str, ...] = ("engine.", "speculative.", "distributed.parallel.", "vision.")
-_SHAPING += ("model.random_weights", "model.vision")
+_SHAPING += ("model.random_weights", "model.vision", "model.audio")
 # These concern one rank or node 0 alone, or name a file, or follow from node 0's [adapters].
 _FREE = """
     engine.device engine.threads engine.batching engine.max_pending_requests engine.pending_timeout

@@ -62,6 +62,7 @@ class Model(Section, frozen=True):
     path: ModelName = ""
     chat_template: File = None
     vision: bool = False
+    audio: bool = False
     mmproj: ModelName = ""
     random_weights: bool = False
     quantize: Annotated[Literal["fp8", "nvfp4", "int8", "int4"] | None, Words("none")] = None

@@ -1,25 +1,13 @@
-"""Where a prompt has frames, and so which position on each axis its tokens have."""
+"""Which of a prompt's tokens stand for frames, and the positions that all of them then have."""
 
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxinfer.runtime.work import Chunk, Frame, Shown
-
-
-class Placed(NamedTuple):
-    frame: Frame
-    start: int  # in the prompt
-    origin: int  # the position of its top left token
-    time: int  # how much later than that it is on the axis of time
-    shift: int  # of the positions of the text after it
-
-    @property
-    def end(self) -> int:
-        return self.start + self.frame.tokens
 
 
 def mark_of(digest: bytes) -> int:
@@ -28,43 +16,54 @@ def mark_of(digest: bytes) -> int:
 
 
 class Scene:
-    lead: Sequence[int] = ()  # tokens that go before the prompt, and only take up pages
+    """That of plain text."""
 
-    def __init__(self, placed: Sequence[Placed] = ()) -> None:
-        self._placed, self._ends = placed, [each.end for each in placed]
+    lead: Sequence[int] = ()  # tokens that go before the prompt, and only take up pages
+    frames: Sequence[Frame] = ()
 
     def marked(self, tokens: Sequence[int], start: int, end: int) -> list[int]:
         """Those tokens, with a number for each that stands for a frame which only that one has."""
-        marked = list(tokens[start:end])
-        for each, first, last in self._within(start, start + len(marked)):
-            mark = mark_of(each.frame.key) ^ each.time
-            marked[first - start : last - start] = [mark] * (last - first)
-        return marked
+        return list(tokens[start:end])
 
     def reusable(self, cached: int) -> int:
         """How much of what the user sent those tokens in the cache stand for."""
         return cached
 
     def show(self, chunk: Chunk) -> Chunk:
-        start, before = chunk.position, bisect_right(self._ends, chunk.position)
-        shift = self._placed[before - 1].shift if before else 0
-        if not (within := list(self._within(start, chunk.end))):
-            return replace(chunk, shift=shift) if shift else chunk
-        plain = np.arange(start, chunk.end, dtype=np.int32)
-        positions, shown = np.tile(plain + shift, (3, 1)), []
-        for each, first, last in within:
-            row, column = np.divmod(np.arange(first, last) - each.start, each.frame.columns)
-            own = np.array([each.time + 0 * row, row, column])
-            positions[:, first - start : last - start] = each.origin + own
-            positions[:, last - start :] = plain[last - start :] + each.shift
-            shown.append(Shown(each.frame, first - each.start, first - start, last - first))
-        return replace(chunk, positions=positions, shown=tuple(shown))
+        return chunk
 
-    def _within(self, start: int, end: int) -> Iterator[tuple[Placed, int, int]]:
-        for index in range(bisect_right(self._ends, start), len(self._placed)):
-            if (each := self._placed[index]).start >= end:
-                break
-            yield each, max(start, each.start), min(end, each.end)
+
+class Framed(Scene):
+    def __init__(
+        self,
+        frames: Sequence[Frame],
+        owners: NDArray[Any],
+        parts: NDArray[Any],
+        positions: NDArray[Any],
+    ) -> None:
+        """For each token of the prompt: the number of its frame or -1, which of that frame's tokens
+        it is, and its position on each axis, as [axes, tokens]."""
+        self.frames, self._owners, self._parts, self._positions = frames, owners, parts, positions
+        self._marks = np.array([mark_of(frame.key) for frame in frames])[owners] ^ positions[0]
+        self._shift = int(positions.max()) + 1 - len(owners)
+
+    def marked(self, tokens: Sequence[int], start: int, end: int) -> list[int]:
+        marked = list(tokens[start:end])
+        for at in np.flatnonzero(self._owners[start : start + len(marked)] >= 0):
+            marked[at] = int(self._marks[start + at])
+        return marked
+
+    def show(self, chunk: Chunk) -> Chunk:
+        span = slice(chunk.position, chunk.end)
+        if not len(owners := self._owners[span]):
+            return replace(chunk, shift=self._shift) if self._shift else chunk
+        plain = np.arange(chunk.position, chunk.end, dtype=np.int32) + self._shift
+        positions, shown = np.tile(plain, (len(self._positions), 1)), []
+        positions[:, : len(owners)] = self._positions[:, span]
+        for number in np.unique(owners[owners >= 0]):
+            at = np.flatnonzero(owners == number).astype(np.int32)
+            shown.append(Shown(self.frames[number], self._parts[span][at], at))
+        return replace(chunk, positions=positions, shown=tuple(shown))
 
 
 TEXT = Scene()

@@ -19,7 +19,6 @@ from jaxinfer.runtime.work import Chunk, Source
 class Sourced(Scene):
     def __init__(self, values: NDArray[Any], ids: Sequence[int], *, watched: bool = False) -> None:
         """The encoder takes `values`, and gives an output for each of `ids`."""
-        super().__init__()
         self._source = Source(len(ids), values, watched)
         self._mark = mark_of(hashlib.sha256(values.tobytes()).digest())
         self.lead = [*ids, *[0] * (-len(ids) % PAGE_TOKENS)]

@@ -26,6 +26,10 @@ class Depthwise(nnx.Module):
         self.weight = declare(("kernel", channels * taps**axes))
         self.bias = declare(("channels", channels)) if bias else None
 
+    def causally(self, x: Array) -> Array:
+        """Over one axis, with zeros before its start."""
+        return self(jnp.pad(x, [(self.taps - 1, 0), (0, 0)]))
+
     def __call__(self, x: Array, stride: int = 1) -> Array:
         """Of [*axes, channels], or of one channel that all of its own take."""
         shifted = [x]

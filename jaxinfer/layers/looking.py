@@ -1,15 +1,15 @@
 """The step of an encoder, in which the parts of one frame or source attend to each other."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.layers.cache import CacheLayout, PagedKV
-from jaxinfer.layers.ranks import Ranks
-from jaxinfer.layers.step import Cache, Step
-from jaxinfer.ops import Backend, Pages
+from jaxinfer.layers.step import Cache, Pass, Step
+from jaxinfer.ops import Pages
 from jaxinfer.quant.kv import KV_FORMATS, PAGE_TOKENS
 
 _GPU_HEADS = (64, 128, 256)  # the sizes that its attention kernel takes
@@ -19,7 +19,8 @@ _GPU_HEADS = (64, 128, 256)  # the sizes that its attention kernel takes
 class Looking(Step):
     """All layers use one passing arena, so that the kernels for paged attention serve."""
 
-    windows: Array = field(kw_only=True)  # of each patch. Those of one window are neighbours
+    windows: Any = None  # of each patch. Those of one window are neighbours
+    keys: Array | None = None  # if only so many patches, from the first, are attended to
 
     @staticmethod
     def layout(kv: PagedKV, *, is_cpu: bool, is_exact: bool) -> CacheLayout:
@@ -28,14 +29,12 @@ class Looking(Step):
         return CacheLayout.of([held], KV_FORMATS["float32" if is_exact else "bf16"], 0)
 
     @staticmethod
-    def over(
-        windows: Array, count: Array, layout: CacheLayout, ops: Backend, ranks: Ranks
-    ) -> "Looking":
-        table = jnp.arange(-(-len(windows) // PAGE_TOKENS), dtype=jnp.int32)
+    def over(patches: int, step: Pass, layout: CacheLayout) -> "Looking":
+        table, count = jnp.arange(-(-patches // PAGE_TOKENS), dtype=jnp.int32), step.count
         arenas = [jnp.zeros(like.shape, like.dtype) for like in layout.arenas(len(table))]
         pages = Pages(jnp.stack([0 * count, count]), count[None], table[None])
-        alike = replace(ranks, pp=1)
-        return Looking(ops, count, Cache(layout, arenas, [pages]), ranks=alike, windows=windows)
+        alike = replace(step.ranks, pp=1)
+        return Looking(step.ops, count, Cache(layout, arenas, [pages]), ranks=alike)
 
     def attend(self, kv: PagedKV, q: Array, k: Array, v: Array, scale: float) -> Array:
         if kv.window:
@@ -44,7 +43,14 @@ class Looking(Step):
         assert isinstance(held, PagedKV)
         widening = [(0, 0), (0, 0), (0, held.head_dim - kv.head_dim)]
         q, k, v = (jnp.pad(x, widening) for x in (q, k, v))
-        return super().attend(held, q, k, v, scale)[..., : kv.head_dim]
+        if self.keys is None:
+            return super().attend(held, q, k, v, scale)[..., : kv.head_dim]
+        (pages,) = self.cache.pages
+        fewer = pages._replace(lengths=self.keys[None])
+        self.cache.pages = [fewer._replace(starts=jnp.minimum(pages.starts, self.keys))]
+        self.store(held, k, v)
+        self.cache.pages = [pages]
+        return self.cache.read_source(held, self.ops.recall, q, fewer, scale)[..., : kv.head_dim]
 
     def _within_windows(self, q: Array, k: Array, v: Array, scale: float, most: int) -> Array:
         """A run of `most` patches finds all of its windows in itself and the runs beside it."""

@@ -1,4 +1,4 @@
-"""Pictures as the user of this machine gives them, to whom a plain string is a path."""
+"""Pictures and sounds as the user of this machine gives them, to whom a plain string is a path."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,12 +10,15 @@ from jaxinfer.text.messages import media_in
 
 
 def attached(
-    prompt: Any, images: Any = None, videos: Any = None, folder: Path | None = None
+    prompt: Any,
+    images: Any = None,
+    videos: Any = None,
+    audios: Any = None,
+    folder: Path | None = None,
 ) -> Any:
     """With those before the last user's text, and with paths that start from `folder`."""
-    given = [
-        (kind, s) for kind, its in [("image", images), ("video", videos)] for s in _listed(its)
-    ]
+    kinds = {"image": images, "video": videos, "audio": audios}
+    given = [(kind, source) for kind, its in kinds.items() for source in _listed(its)]
     if given:
         prompt = _with_parts(prompt, [{"type": kind, kind: source} for kind, source in given])
     if not (isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)):
@@ -32,7 +35,9 @@ def _with_parts(prompt: Any, parts: list[Any]) -> list[Any]:
         case [*earlier, {"role": "user", "content": str() | list() as content} as last]:
             own = [{"type": "text", "text": content}] if isinstance(content, str) else content
             return [*earlier, {**last, "content": [*parts, *own]}]
-    raise RequestError("images and videos need a prompt that is text, or ends with a user's turn")
+    raise RequestError(
+        "images, videos and audios need a prompt that is text, or ends with a user's turn"
+    )
 
 
 def _with_paths(message: Any, folder: Path) -> Any:

@@ -10,6 +10,7 @@ from PIL import ExifTags, Image, ImageOps
 from jaxinfer.errors import Error, MediaError
 
 MAX_PIXELS = 2**26
+DECODING_BYTES = 12  # for each pixel: the image, and two copies of it on the way to RGB
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 

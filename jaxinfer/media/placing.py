@@ -1,71 +1,72 @@
-"""Putting frames into a prompt: first as text with one token for each, and then in full."""
+"""Putting frames into a prompt: first as text with a pad for each run of them, and then in full."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxinfer.engine.scene import Placed, Scene
+import numpy as np
+
+from jaxinfer.engine.scene import Framed, Scene
 from jaxinfer.errors import ModelError, RequestError
-from jaxinfer.media.preparing import Prepared, Preparer
+from jaxinfer.media.preparing import Preparer
+from jaxinfer.media.presenting import Run
 from jaxinfer.runtime.work import Frame
 from jaxinfer.text.messages import ATTACHED, Attachment
-from jaxinfer.text.tokenizer import Tokenizer, token_id
+from jaxinfer.text.tokenizer import Tokenizer, added_tokens, token_id
 
-_START, _END, _IMAGE, _VIDEO = (
-    f"<|{name}|>" for name in ("vision_start", "vision_end", "image_pad", "video_pad")
-)
-
-Run = list[tuple[Frame, int]]  # frames that follow one another directly, and the time of each
+_LABELS = {"image": "Picture", "video": "Video", "audio": "Audio"}
 
 
 class Spelt(NamedTuple):
     text: str
+    frames: list[Frame]
     runs: list[Run]
 
 
 class Placer:
     def __init__(self, preparer: Preparer, tokenizer: Tokenizer) -> None:
-        self._preparer, self._config = preparer, preparer.config
-        ids = {token: token_id(tokenizer, token) for token in (_START, _END, _IMAGE, _VIDEO)}
-        if lacking := [token for token, number in ids.items() if number is None]:
-            raise ModelError(f"model.vision is set, but the tokenizer lacks {lacking[0]}")
-        self._pads = ids[_IMAGE], ids[_VIDEO]
+        self._preparer, self.kinds = preparer, preparer.presenters.keys()
+        self._spellings = {
+            kind: {name: _spelling(tokenizer, token) for name, token in presenter.tokens.items()}
+            for kind, presenter in preparer.presenters.items()
+        }
+        self._pads = [token_id(tokenizer, its[kind]) for kind, its in self._spellings.items()]
 
     def spell(self, text: str, attachments: Sequence[Attachment], *, numbered: bool) -> Spelt:
         """In a rendered conversation, whose template may have moved or dropped some."""
-        pieces = ATTACHED.split(text)
+        pieces, frames, runs = ATTACHED.split(text), list[Frame](), list[Run]()
         shown = [attachments[int(number)] for number in pieces[1::2]]
-        runs, counts = list[Run](), {"Picture": 0, "Video": 0}
+        kinds = [attachment.kind for attachment in shown]
         for index, prepared in enumerate(self._preparer.prepare(shown)):
-            counts[name := "Video" if prepared.seconds else "Picture"] += 1
-            spelt = self._spelt(prepared)
-            pieces[2 * index + 1] = f"{name} {counts[name]}: " * numbered + spelt.text
-            runs += spelt.runs
-        return Spelt("".join(pieces), runs)
+            kind, presenter = kinds[index], self._preparer.presenters[kinds[index]]
+            label = f"{_LABELS[kind]} {kinds[: index + 1].count(kind)}: " * numbered
+            pieces[2 * index + 1] = label + prepared.text.format_map(self._spellings[kind])
+            runs += [run._replace(frames=run.frames + len(frames)) for run in prepared.runs]
+            frames += [presenter.among(frame, kinds) for frame in prepared.frames]
+        return Spelt("".join(pieces), frames, runs)
 
-    def _spelt(self, prepared: Prepared) -> Spelt:
-        frames, seconds, spacing = prepared
-        if not seconds:
-            return Spelt(_START + _IMAGE + _END, [[(frames[0], 0)]])
-        if self._config.kind == "qwen3":
-            text = "".join(f"<{at:.1f} seconds>{_START}{_VIDEO}{_END}" for at in seconds)
-            return Spelt(text, [[(frame, 0)] for frame in frames])
-        step = self._config.tokens_per_second * spacing
-        timed = [(frame, int(n * step + 1e-6)) for n, frame in enumerate(frames)]
-        return Spelt(_START + _VIDEO + _END, [timed])
-
-    def expand(self, ids: Sequence[int], runs: Sequence[Run]) -> tuple[list[int], Scene]:
+    def expand(self, ids: Sequence[int], spelt: Spelt) -> tuple[list[int], Scene]:
         """The text after a run goes on from the highest position in it."""
-        if sum(token in self._pads for token in ids) != len(runs):
-            raise RequestError("the prompt has a token for a picture, but no picture there")
-        prompt, placed, shift, remaining = list[int](), list[Placed](), 0, iter(runs)
-        for token in ids:
-            if token not in self._pads:
-                prompt.append(token)
-                continue
-            origin = len(prompt) + shift
-            for frame, time in next(remaining):
-                start = len(prompt)
-                prompt += [token] * frame.tokens
-                shift = origin + max(time + 1, frame.rows, frame.columns) - len(prompt)
-                placed.append(Placed(frame, start, origin, time, shift))
-        return prompt, Scene(placed)
+        pads, runs = [at for at, token in enumerate(ids) if token in self._pads], spelt.runs
+        if len(pads) != len(runs):
+            raise RequestError("the prompt has a token for a picture or sound, but none is there")
+        if not runs:
+            return list(ids), Scene()
+        counts, spans = np.ones((2, len(ids)), np.int32)
+        counts[pads] = [len(run.parts) for run in runs]
+        spans[pads] = [run.positions.max() + 1 for run in runs]
+        origins = (np.cumsum(spans, dtype=np.int32) - spans).repeat(counts)
+        positions = np.tile(origins, (len(runs[0].positions), 1))
+        owners, parts = np.full((2, len(origins)), -1, np.int32)
+        for run, end in zip(runs, np.cumsum(counts)[pads], strict=True):
+            span = slice(end - len(run.parts), end)
+            owners[span], parts[span] = run.frames, run.parts
+            positions[:, span] += run.positions
+        return np.repeat(ids, counts).tolist(), Framed(spelt.frames, owners, parts, positions)
+
+
+def _spelling(tokenizer: Tokenizer, token: str | int) -> str:
+    if isinstance(token, int) and (added := added_tokens(tokenizer).get(token)):
+        return added.content
+    if isinstance(token, str) and token_id(tokenizer, token) is not None:
+        return token
+    raise ModelError(f"the tokenizer lacks the token {token}, which pictures or sounds need")

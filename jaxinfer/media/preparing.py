@@ -7,38 +7,44 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from itertools import islice
-from typing import NamedTuple
+from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from jaxinfer.config.schema import Media
 from jaxinfer.errors import MediaError
 from jaxinfer.machine import usable_cores
-from jaxinfer.media import images, patches, sources
+from jaxinfer.media import images, sources
+from jaxinfer.media.filterbanks import RATE
+from jaxinfer.media.gemma import GemmaPictures, GemmaSounds
 from jaxinfer.media.memory import Memory
-from jaxinfer.models.qwen_vision import VisionConfig
-from jaxinfer.runtime.work import Frame
+from jaxinfer.media.phi import PhiPictures, PhiSounds
+from jaxinfer.media.presenting import Prepared, Presenter
+from jaxinfer.media.qwen import QwenPictures
 from jaxinfer.text.messages import Attachment
 
 MAX_ATTACHMENTS = 256
 MAX_DECODED_PIXELS = 2**37  # of a prompt's videos. It is 36 minutes of 1080p, at 30 frames a second
-_STAMP_TOKENS, _FRAME_TOKENS = 16, 32  # around a frame of video, and the fewest worth showing of it
-_DECODING_BYTES = 12  # for each pixel: the image, and two copies of it on the way to RGB
 _LOADING = threading.Lock()  # a caller's image reads its file on first use, and may be given twice
 
 
-class Prepared(NamedTuple):
-    frames: list[Frame]
-    seconds: list[float]  # of each, if it is a video
-    spacing: float = 0  # seconds from one to the next, on average
+_PRESENTERS: dict[str, type[Presenter]] = {
+    "qwen2.5": QwenPictures,
+    "qwen3": QwenPictures,
+    "gemma4 vision": GemmaPictures,
+    "gemma4 audio": GemmaSounds,
+    "phi4 vision": PhiPictures,
+    "phi4 audio": PhiSounds,
+}
 
 
 class Preparer:
-    def __init__(self, config: VisionConfig, settings: Media, most_tokens: int, room: int) -> None:
-        """A frame has up to `most_tokens`, and an attachment is shrunk to take up to `room`."""
-        self.config, self._hosts = config, settings.allowed_hosts
-        self._most_tokens, self._room = min(most_tokens, room), room
+    def __init__(self, towers: Sequence[tuple[Any, int]], settings: Media, room: int) -> None:
+        """Takes each tower's config and the most tokens of its frames."""
+        each = (_PRESENTERS[config.kind](config, most, room) for config, most in towers)
+        self.presenters = {kind: presenter for presenter in each for kind in presenter.kinds}
+        self._hosts = settings.allowed_hosts
         self._memory = Memory[Prepared](settings.cache_capacity, settings.live_capacity)
         threads = settings.preprocess_threads or min(16, usable_cores())
         self._threads = ThreadPoolExecutor(threads, "media")
@@ -46,7 +52,7 @@ class Preparer:
 
     def prepare(self, attachments: Sequence[Attachment]) -> list[Prepared]:
         if len(attachments) > MAX_ATTACHMENTS:
-            message = f"a prompt may have {MAX_ATTACHMENTS} images and videos"
+            message = f"a prompt may have {MAX_ATTACHMENTS} images, videos and sounds"
             raise MediaError(message, "media_budget_exceeded")
         return list(self._threads.map(partial(self._named, decoded=[]), attachments))
 
@@ -68,53 +74,56 @@ class Preparer:
             image = images.as_shown(source)
             key = self._key(repr(image.size).encode(), image.tobytes())
             return self._memory.find(key) or self._image(key, image)
+        if kind == "audio" and isinstance(source, np.ndarray):
+            key = self._key(repr((source.shape, source.dtype)).encode(), source.tobytes())
+            return self._memory.find(key) or self._audio(key, source)
         data = sources.read(source, self._hosts)
         if found := self._memory.find(key := self._key(kind.encode(), data)):
             return found
         with self._memory.passing(len(data)):
             if kind == "video":
                 return self._video(key, data, decoded)
+            if kind == "audio":
+                return self._audio(key, data)
             return self._image(key, images.open_image(data))
 
     def _key(self, kind: bytes, data: bytes) -> bytes:
         return hashlib.sha256(self._secret + hashlib.sha256(data).digest() + kind).digest()
 
     def _image(self, key: bytes, image: Image.Image) -> Prepared:
-        with self._memory.passing(_DECODING_BYTES * image.height * image.width):
-            image = images.as_shown(image)
-            grid = patches.image_grid(self.config, image.height, image.width, self._most_tokens)
-            return self._kept(key, Prepared([self._frame(key, [image], grid)], []))
+        with self._memory.passing(images.DECODING_BYTES * image.height * image.width):
+            return self._kept(
+                key, self._counted(self.presenters["image"].image(images.as_shown(image)))
+            )
 
     def _video(self, key: bytes, data: bytes, decoded: list[int]) -> Prepared:
         from jaxinfer.media.videos import Video  # FFmpeg is slow to load
 
-        video, c, together = Video(data), self.config, self.config.temporal_patch_size
-        decoded.append(video.pixels)
+        decoded.append((video := Video(data)).pixels)
         if sum(decoded) > MAX_DECODED_PIXELS:
             raise MediaError("it is too long to decode", "media_budget_exceeded")
-        most = together * max(2, self._room // (_STAMP_TOKENS + _FRAME_TOKENS))
-        numbers = patches.sampled(c, video.count, video.rate, most)
-        spacing = together * video.count / (len(numbers) * video.rate)
-        numbers += numbers[-1:] * (-len(numbers) % together)
-        groups = [numbers[at : at + together] for at in range(0, len(numbers), together)]
-        tokens = max(1, min(self._most_tokens, self._room // len(groups) - _STAMP_TOKENS))
-        frames: list[Frame] = []
-        each = patches.video_grid(c, video.height, video.width, len(numbers), tokens)
-        self._memory.check(len(groups) * each[0] * each[1] * c.token_patches * c.patch_values)
-        decoding = self._memory.passing(together * _DECODING_BYTES * video.height * video.width)
-        with decoding, closing(video.frames(numbers)) as pictures:
-            for index in range(len(groups)):
-                shown = list(islice(pictures, together))
-                if not index:  # it may have been turned upright
-                    grid = patches.video_grid(c, *shown[0].size[::-1], len(numbers), tokens)
-                frames.append(self._frame(self._key(b"%d" % index, key), shown, grid))
-        seconds = [(group[0] / video.rate + group[-1] / video.rate) / 2 for group in groups]
-        return self._kept(key, Prepared(frames, seconds, spacing))
+        return self._kept(key, self.presenters["video"].video(video, self._memory))
 
-    def _frame(self, key: bytes, shown: Sequence[Image.Image], grid: patches.Grid) -> Frame:
-        self._memory.count(cut := patches.cut(self.config, shown, grid))
-        return Frame(key, cut, *grid)
+    def _audio(self, key: bytes, source: Any) -> Prepared:
+        from jaxinfer.media.audio import read_audio  # likewise
+
+        presenter, blocks, length = self.presenters["audio"], [np.zeros(0, np.float32)], 0
+        with closing(read_audio(source, None)) as decoded:
+            for block in decoded:
+                blocks.append(block)
+                if (length := length + len(block)) > presenter.most_samples:
+                    most = f"{presenter.most_samples / RATE:.0f} s"
+                    message = f"it is longer than the {most} that engine.max_context has room for"
+                    raise MediaError(message, "media_budget_exceeded")
+        return self._kept(key, self._counted(presenter.audio(np.concatenate(blocks))))
+
+    def _counted(self, prepared: Prepared) -> Prepared:
+        for frame in prepared.frames:
+            self._memory.count(frame.patches)
+        return prepared
 
     def _kept(self, key: bytes, prepared: Prepared) -> Prepared:
-        self._memory.keep(key, prepared, sum(frame.patches.nbytes for frame in prepared.frames))
+        frames = [f._replace(key=self._key(b"%d" % n, key)) for n, f in enumerate(prepared.frames)]
+        prepared = prepared._replace(frames=frames)
+        self._memory.keep(key, prepared, sum(frame.patches.nbytes for frame in frames))
         return prepared

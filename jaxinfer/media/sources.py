@@ -1,4 +1,4 @@
-"""The bytes of an image or a video.
+"""The bytes of an image, a video or a sound.
 
 Only a path object is opened, and never a string. So nothing that came as JSON can name a file.
 """
@@ -34,7 +34,7 @@ def read(source: object, hosts: Collection[str]) -> bytes:
     if isinstance(source, os.PathLike):
         return _read_file(Path(source))
     if not isinstance(source, str):
-        raise MediaError("it must be a URL, or in Python a path, bytes or a PIL image")
+        raise MediaError("it must be a URL, or in Python a path, bytes, a PIL image or samples")
     if not is_url(source):
         raise MediaError("it must be a data: URL, or an http or https one")
     return _decode(source) if source[:5].lower() == "data:" else _fetch(source, hosts)

@@ -6,6 +6,8 @@ from jaxinfer.models import (
     dflash,
     gemma3,
     gemma4,
+    gemma4_audio,
+    gemma4_vision,
     glm5_next,
     gpt2,
     lfm2,
@@ -13,21 +15,27 @@ from jaxinfer.models import (
     mistral,
     parakeet,
     phi3,
+    phi4_audio,
+    phi4_multimodal,
+    phi4_vision,
     qwen2,
     qwen3,
     qwen3_5,
     qwen3_moe,
     qwen4_exp,
+    qwen_vision,
     qwen_vl,
     whisper,
 )
 from jaxinfer.models.family import Family, LanguageModel
 
-_ALL = [m.FAMILY for m in [llama, mistral, phi3, qwen2, qwen3, qwen3_moe, qwen3_5]]
+_ALL = [m.FAMILY for m in [llama, mistral, phi3, phi4_multimodal, qwen2, qwen3, qwen3_moe, qwen3_5]]
 _ALL += [qwen3_5.EXPERT_FAMILY, qwen4_exp.FAMILY, qwen_vl.QWEN2_5, qwen_vl.QWEN3]
 _ALL += [gemma3.FAMILY, gemma4.FAMILY, glm5_next.FAMILY, lfm2.FAMILY, gpt2.FAMILY]
 _ALL += [bart.FAMILY, bart.MARIAN, whisper.FAMILY, *parakeet.FAMILIES]
 FAMILIES = {family.name: family for family in _ALL}
+_TOWERS = [m.KIND for m in (gemma4_vision, gemma4_audio, phi4_vision, phi4_audio)]
+TOWERS = {kind.name: kind for kind in [*qwen_vision.KINDS, *_TOWERS]}
 
 
 def find_family(name: object) -> Family:
@@ -39,4 +47,4 @@ def find_family(name: object) -> Family:
     )
 
 
-__all__ = ["FAMILIES", "Family", "LanguageModel", "find_family"]
+__all__ = ["FAMILIES", "TOWERS", "Family", "LanguageModel", "find_family"]

@@ -1,7 +1,7 @@
 """What the runtime asks of a model, and what the converters ask of its family."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -104,6 +104,8 @@ class Family:
     gguf_predictor_names: Names | None = None  # as if its block were number 0
     proposal_rows: int | None = None  # how many tokens an optimized proposal head keeps, if not all
     tower: str | None = None  # the kind of vision tower that it may have
+    audio_tower: str | None = None
+    adapters: Mapping[str, str] = field(default_factory=dict)  # by sense, a folder beside it
     hears: bool = False  # `read_config` is then also given its `generation` and `processor` files
     spare: Callable[[dict[str, Any]], str] | None = None  # `Names.unused`, as far as it varies
 

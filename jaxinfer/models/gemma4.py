@@ -23,7 +23,6 @@ from jaxinfer.models import gemma3, qwen3_moe
 from jaxinfer.models.decoder import HeadDim, Size
 from jaxinfer.models.family import Family
 from jaxinfer.models.gemma3 import GEGLU
-from jaxinfer.models.names import Names
 from jaxinfer.ops import Input, Normed
 
 Count = Annotated[int, Meta(ge=0, le=2**24)]
@@ -240,16 +239,14 @@ def _spare(config: dict[str, Any]) -> str:
     return rf"\.layers\.({shared})\.self_attn\.[kv]_"
 
 
-SAFETENSORS_NAMES: Names = qwen3_moe.SAFETENSORS_NAMES.extended(
-    {}, unused=r"^(model\.)?((vision|audio)_tower|embed_(vision|audio))\."
-)
-
 FAMILY: Family = Family(
     "gemma4",
     Gemma4Config,
     Gemma4,
     read_config,
-    SAFETENSORS_NAMES,
+    qwen3_moe.SAFETENSORS_NAMES,
     aliases=("gemma4_text",),
+    tower="gemma4 vision",
+    audio_tower="gemma4 audio",
     spare=_spare,
 )

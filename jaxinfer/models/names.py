@@ -26,6 +26,7 @@ class Names:
     turned: tuple[str, ...] = ()  # endings of our stacks whose matrices files have transposed
     integers: str = "(?!)"  # a pattern for the short vectors that `read_config` is given
     tables: str = "(?!)"  # one for the shards of n-gram tables, with their layer and number
+    renamed: Mapping[str, str] = field(default_factory=dict)  # patterns in some files' names
     copies: Mapping[str, str] = field(default_factory=dict)  # further names of a shared tensor
     zeros: tuple[str, ...] = ()  # endings of the vectors that are zero if a file lacks them
 
@@ -34,8 +35,13 @@ class Names:
         module, _, leaf = pattern.rpartition(".")
         if (numbered := weight.rpartition(".")[0]) in self.modules:
             module = numbered
-        theirs = f"{self.modules.get(module, self.prefix + module)}.{leaf}"
+        theirs = f"{self.modules.get(module, self.prefix + module)}.{leaf}".removeprefix(".")
         return self.modules.get(pattern, theirs).format(*numbers)
+
+    def usual(self, theirs: str) -> str:
+        for pattern, replacement in self.renamed.items():
+            theirs = re.sub(pattern, replacement, theirs)
+        return theirs
 
     def extended(self, modules: Mapping[str, str], **changes: Any) -> "Names":
         joined = {**self.joined, **changes.pop("joined", {})}

@@ -1,132 +1,38 @@
 """The vision towers of Qwen2.5-VL, and of Qwen3-VL and Qwen3.5. Each sees one frame at a time."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from jaxinfer.layers.attention import Attention
-from jaxinfer.layers.basic import MLP, Axis, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm
+from jaxinfer.layers.basic import Axis, Embedding, LayerNorm, Linear, RMSNorm
 from jaxinfer.layers.cache import PagedKV
+from jaxinfer.layers.looking import Looking
 from jaxinfer.layers.rope import Angles, Plain
-from jaxinfer.layers.step import Step
+from jaxinfer.layers.step import Pass, Step
 from jaxinfer.models.names import Names
-
-PREFIX = "vision."  # of its tensors in a checkpoint
-
-Size = Annotated[int, Meta(ge=1, le=2**16)]
-Small = Annotated[int, Meta(ge=1, le=128)]
-Pixels = tuple[Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1)]]  # the least and the most
-Colour = tuple[float, float, float]
-
-_EPSILON = 1e-6
-
-
-class VisionConfig(Struct, frozen=True):
-    kind: Literal["qwen2.5", "qwen3"]
-    depth: Small
-    hidden_size: Size
-    intermediate_size: Size
-    num_heads: Size
-    out_hidden_size: Size
-    patch_size: Small
-    image_mean: Colour
-    image_std: Colour
-    image_pixels: Pixels
-    video_pixels: Pixels  # of each frame for Qwen2.5, and of all together for Qwen3
-    mrope_section: tuple[int, int, int]  # the text model's frequencies for time, rows and columns
-    temporal_patch_size: Small = 2
-    spatial_merge_size: Small = 2
-    num_position_embeddings: Size = 2304
-    deepstack_visual_indexes: tuple[int, ...] = ()
-    window_size: Size = 112  # in pixels
-    fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
-    tokens_per_second: float = 2.0
-
-    def __post_init__(self) -> None:
-        if self.hidden_size % (4 * self.num_heads) or self.hidden_size > 256 * self.num_heads:
-            raise ValueError("the size of a head must be a multiple of 4, and at most 256")
-        if not all(0 <= layer < self.depth for layer in self.deepstack_visual_indexes):
-            raise ValueError("deepstack_visual_indexes names a layer that is not there")
-        if self.is_windowed and self.window_size < self.token_side:
-            raise ValueError("window_size is less than a token")
-
-    @property
-    def is_windowed(self) -> bool:
-        return self.kind == "qwen2.5"
-
-    @property
-    def token_side(self) -> int:
-        """In pixels."""
-        return self.patch_size * self.spatial_merge_size
-
-    @property
-    def token_patches(self) -> int:
-        return self.spatial_merge_size**2
-
-    @property
-    def patch_values(self) -> int:
-        return 3 * self.temporal_patch_size * self.patch_size**2
-
-    def rope_axes(self, frequencies: int) -> tuple[int, ...]:
-        """The axis of position that each of the text model's frequencies follows."""
-        sections = self.mrope_section
-        if self.kind == "qwen3":
-            return tuple(n % 3 if n < 3 * sections[n % 3] else 0 for n in range(frequencies))
-        return tuple(int(n >= sections[0]) + (n >= sum(sections[:2])) for n in range(frequencies))
-
-
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "qwen2.5": {
-        "patch_size": 14,
-        "image_mean": (0.48145466, 0.4578275, 0.40821073),
-        "image_std": (0.26862954, 0.26130258, 0.27577711),
-        "image_pixels": (56 * 56, 16384 * 28 * 28),
-        "video_pixels": (128 * 28 * 28, 768 * 28 * 28),
-        "mrope_section": (16, 24, 24),
-    },
-    "qwen3": {
-        "patch_size": 16,
-        "image_mean": (0.5, 0.5, 0.5),
-        "image_std": (0.5, 0.5, 0.5),
-        "image_pixels": (256 * 256, 4096 * 4096),
-        "video_pixels": (64 * 64, 24576 * 32 * 32),
-        "mrope_section": (24, 20, 20),
-    },
-}
+from jaxinfer.models.qwen_vision_config import DEFAULTS, VisionConfig, read_config
+from jaxinfer.models.tower import Block, Packed, Tower, TowerKind, normed
 
 
 def _norm(config: VisionConfig, axis: Axis) -> RMSNorm | LayerNorm:
-    return (RMSNorm if config.is_windowed else LayerNorm)(axis, _EPSILON)
+    return (RMSNorm if config.is_windowed else LayerNorm)(axis, 1e-6)
 
 
-def _normed(norm: RMSNorm | LayerNorm, x: Array, step: Step) -> Array:
-    return norm(x, step) if isinstance(norm, RMSNorm) else norm(x)
-
-
-class Block(nnx.Module):
-    def __init__(self, c: VisionConfig, layer: int) -> None:
-        hidden, inner = ("hidden", c.hidden_size), ("mlp", c.intermediate_size)
-        is_local = c.is_windowed and layer not in c.fullatt_block_indexes
-        window = (c.window_size // c.token_side) ** 2 * c.token_patches if is_local else None
-        kv = PagedKV(0, c.num_heads, c.hidden_size // c.num_heads, window, causal=False)
-        self.norm1 = _norm(c, hidden)
-        self.attn = Attention(
-            hidden, c.num_heads, kv, qkv_bias=True, output_bias=True, qk_norm_epsilon=None
-        )
-        self.norm2 = _norm(c, hidden)
-        self.mlp = GatedMLP(hidden, inner, bias=True) if c.is_windowed else MLP(hidden, inner)
-
-    def __call__(self, x: Array, angles: Angles, step: Step) -> Array:
-        x = x + step.ranks.total(self.attn(_normed(self.norm1, x, step), angles, step))
-        return x + step.ranks.total(self.mlp(_normed(self.norm2, x, step), step))
+def _block(c: VisionConfig, layer: int) -> Block:
+    is_local = c.is_windowed and layer not in c.fullatt_block_indexes
+    window = (c.window_size // c.token_side) ** 2 * c.token_patches if is_local else None
+    kv = PagedKV(0, c.num_heads, c.hidden_size // c.num_heads, window, causal=False)
+    return Block(
+        ("hidden", c.hidden_size), ("mlp", c.intermediate_size), kv, is_gated=c.is_windowed
+    )
 
 
 class Merger(nnx.Module):
@@ -141,38 +47,60 @@ class Merger(nnx.Module):
 
     def __call__(self, x: Array, step: Step) -> Array:
         shape = len(x) // self.patches, -1
-        x = _normed(self.norm, x.reshape(shape) if self.norms_together else x, step).reshape(shape)
+        x = normed(self.norm, x.reshape(shape) if self.norms_together else x, step).reshape(shape)
         step = replace(step, count=step.count // self.patches)
         return self.linear_fc2(jax.nn.gelu(self.linear_fc1(x, step), approximate=False), step)
 
 
-class Tower(nnx.Module):
+class QwenVision(Tower):
+    config: VisionConfig
+    shrinks = True
+
     def __init__(self, config: VisionConfig) -> None:
         self.config = c = config
         hidden, positions = ("hidden", c.hidden_size), ("positions", c.num_position_embeddings)
-        self.patch_embed = Linear(("pixels", c.patch_values), hidden, bias=not c.is_windowed)
+        self.patch_embed = Linear(("kernel", c.patch_values), hidden, bias=not c.is_windowed)
         self.pos_embed = None if c.is_windowed else Embedding(hidden, positions)
-        self.blocks = nnx.List([Block(c, layer) for layer in range(c.depth)])
+        self.blocks = nnx.List([_block(c, layer) for layer in range(c.depth)])
         self.merger = Merger(c, norms_together=False)
         deep = [Merger(c, norms_together=True) for _ in c.deepstack_visual_indexes]
         self.deepstack_merger_list = nnx.List(deep)
+        self.outputs = 1 + len(deep)
+        self.most_tokens = max(c.image_pixels[1], c.video_pixels[1]) // c.token_side**2
 
     @property
-    def outputs(self) -> int:
-        """For each token: its embedding, and what is added after each of the first text layers."""
-        return 1 + len(self.deepstack_merger_list)
+    def kv(self) -> PagedKV:
+        return self.blocks[0].attn.cache
 
-    def places(self, rows: int, columns: int) -> NDArray[np.int32]:
-        """[3, patches] the row, column and window of each patch of a frame of so many tokens."""
-        c, merge = self.config, self.config.spatial_merge_size
-        row, column, down, across = np.indices((rows, columns, merge, merge)).reshape(4, -1)
-        side = c.window_size // c.token_side if c.is_windowed else max(rows, columns)
-        window = row // side * columns + column // side
-        return np.array([row * merge + down, column * merge + across, window], np.int32)
+    @property
+    def rope_axes(self) -> tuple[int, ...]:
+        return self.config.rope_axes(256)
 
-    def __call__(self, patches: Array, places: Array, size: Array, step: Step) -> Array:
-        """From bytes in the order of their windows. `size` is the frame's, in patches."""
+    def token_bytes(self, attention: int) -> int:
         c = self.config
+        floats = 3 * c.hidden_size + max(attention, 3 * c.intermediate_size)
+        return c.token_patches * (c.patch_values + 4 * floats)
+
+    def blank(self, tokens: int) -> Sequence[NDArray[Any]]:
+        patches = np.zeros((self.config.token_patches, self.config.patch_values), np.uint8)
+        return self.pack(patches, (1, 1), tokens).inputs
+
+    def pack(self, patches: NDArray[Any], sizes: Sequence[int], tokens: int) -> Packed:
+        """Puts them in the order of their windows. The sizes are rows and columns of tokens."""
+        c, merge = self.config, self.config.spatial_merge_size
+        row, column, down, across = np.indices((*sizes, merge, merge)).reshape(4, -1)
+        side = c.window_size // c.token_side if c.is_windowed else max(sizes)
+        window = row // side * sizes[1] + column // side
+        places = np.array([row * merge + down, column * merge + across, window], np.int32)
+        order = np.argsort(window, kind="stable")
+        padded = np.pad(order, (0, tokens * c.token_patches - len(order)))
+        inputs = patches[padded], places[:, padded], merge * np.array(sizes, np.int32)
+        return Packed(inputs, np.argsort(order[:: c.token_patches]))
+
+    def __call__(self, inputs: Sequence[Array], step: Pass, layout: Any) -> Array:
+        c, (patches, places, size) = self.config, inputs
+        step = Looking.over(len(patches), replace(step, count=size.prod()), layout)
+        step = replace(step, windows=places[2])
         mean, spread = (
             np.array(x, np.float32).repeat(c.patch_values // 3) for x in (c.image_mean, c.image_std)
         )
@@ -205,7 +133,7 @@ _SHARED = {
     **{f"blocks.{{}}.attn.{x}_proj": "blocks.{}.attn.qkv" for x in "qkv"},
     "blocks.{}.attn.o_proj": "blocks.{}.attn.proj",
 }
-SAFETENSORS_NAMES = {
+_NAMES = {
     "qwen2.5": Names(
         _SHARED
         | {"merger.norm": "merger.ln_q"}
@@ -217,6 +145,20 @@ SAFETENSORS_NAMES = {
         | {"blocks.{}.mlp.down_proj": "blocks.{}.mlp.linear_fc2"}
     ),
 }
+KINDS = [
+    TowerKind(
+        name,
+        "vision",
+        VisionConfig,
+        QwenVision,
+        read_config,
+        r"(model\.)?visual\.",
+        _NAMES[name],
+        DEFAULTS[name],
+        {"hidden_act": activation},
+    )
+    for name, activation in [("qwen2.5", "silu"), ("qwen3", "gelu_pytorch_tanh")]
+]
 GGUF_NAMES = Names(
     {
         "patch_embed": "v.patch_embd",

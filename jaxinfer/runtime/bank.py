@@ -8,17 +8,26 @@ import numpy as np
 from jax import ShapeDtypeStruct
 from numpy.typing import NDArray
 
+from jaxinfer.checkpoint import Bundle
 from jaxinfer.layers.basic import Linear
 from jaxinfer.layers.weights import modules
 from jaxinfer.models import LanguageModel
 from jaxinfer.quant.pieces import Piece
 
 LowRank = tuple[NDArray[Any], NDArray[Any]]  # [rank, inputs] and [rank, outputs]
+HALVES = "down", "up"
 
 
 def adaptable(model: LanguageModel) -> dict[str, Linear]:
     """The linear maps of the layers."""
     return {name: m for name, m in modules(model) if isinstance(m, Linear) and "layers." in name}
+
+
+def own_adapter(bundle: Bundle) -> dict[str, LowRank]:
+    """One that came with a model."""
+    halves = {name: tensor.decode() for name, tensor in bundle.read_tensors()}
+    modules = {name.rpartition(".")[0] for name in halves}
+    return {m: (halves[f"{m}.{HALVES[0]}"], halves[f"{m}.{HALVES[1]}"]) for m in modules}
 
 
 def share_of(

@@ -7,49 +7,46 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 from jax.stages import Compiled
 from numpy.typing import NDArray
 
-from jaxinfer.layers.looking import Looking
+from jaxinfer.layers.step import Pass
 from jaxinfer.layers.weights import bind
-from jaxinfer.models.qwen_vision import PREFIX
 from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.runtime.compiler import Compiler, kept
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.work import Chunk, Frame
 
 
-class VisionPrograms(Compiler[Plan]):
+class TowerPrograms(Compiler[Plan]):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        assert plan.sight
         assert plan.staged
-        self.sight, self._staged = plan.sight, plan.staged
+        self._staged = plan.staged
 
     def prepare(self) -> None:
         self.empty_stage()
-        for tokens in self.sight.buckets:
-            self.encode(tokens)
-            self.stage(tokens)
+        for sense, its in self.plan.towers.items():
+            for tokens in its.buckets:
+                self.encode(sense, tokens)
+                self.stage(tokens)
 
     @kept
-    def encode(self, tokens: int) -> Compiled:
-        """(weights, patches, their places, the frame's rows and columns of them) -> outputs"""
-        plan, config = self.plan, self.sight.tower.config
+    def encode(self, sense: str, tokens: int) -> Compiled:
+        """(weights, what the tower's `pack` gave) -> outputs"""
+        plan, its = self.plan, self.plan.towers[sense]
 
-        def run(stored: Any, patches: Array, places: Array, size: Array) -> Array:
-            step = Looking.over(places[2], size.prod(), self.sight.layout, plan.ops, plan.ranks)
-            tower = bind(self.sight.tower, plan.weights.open(stored), PREFIX)
-            return tower(patches, places, size, step)
+        def run(stored: Any, inputs: list[Array]) -> Array:
+            tower = bind(its.tower, plan.weights.open(stored), f"{sense}.")
+            outputs = tower(inputs, Pass(plan.ops, jnp.int32(0), ranks=plan.ranks), its.layout)
+            return jnp.pad(outputs, [(0, tokens - len(outputs)), (0, 0), (0, 0)])
 
         def arguments() -> tuple[Any, ...]:
-            count = tokens * config.token_patches
-            patches = np.empty((count, config.patch_values), np.uint8)
-            return plan.weights.arrays, patches, np.empty((3, count), np.int32), np.empty(2, "i")
+            return plan.weights.arrays, list(its.tower.blank(tokens))
 
-        key = "encode", plan.identity, self.sight.layout, tokens
-        return self.get(key, f"vision for {tokens} tokens", run, arguments)
+        key = "encode", sense, plan.identity, its.layout, tokens
+        return self.get(key, f"{sense} for {tokens} tokens", run, arguments)
 
     @kept
     def stage(self, tokens: int) -> Compiled:
@@ -58,7 +55,8 @@ class VisionPrograms(Compiler[Plan]):
         def run(staged: Array, outputs: Array, rows: Array) -> Array:
             return jnp.where(rows[:, None, None] < 0, staged, outputs[rows])
 
-        given = self._staged, self.sight.outputs(tokens), np.empty(self._staged.shape[0], np.int32)
+        most, *each = self._staged.shape
+        given = self._staged, ShapeDtypeStruct((tokens, *each), "float32"), np.empty(most, np.int32)
         return self.get(("stage", *given[:2]), "placing a frame", run, lambda: given, donate=(0,))
 
     @kept
@@ -70,14 +68,15 @@ class VisionPrograms(Compiler[Plan]):
 class _Encoded(NamedTuple):
     outputs: Array
     bucket: int
+    bytes: int
     rows: NDArray[Any]  # of the outputs, for each of the frame's tokens
 
 
 class Encoder:
     """What it keeps follows from the steps alone, and so is the same in every process."""
 
-    def __init__(self, programs: VisionPrograms, weights: Any) -> None:
-        self._programs, self._weights, self._sight = programs, weights, programs.sight
+    def __init__(self, programs: TowerPrograms, weights: Any) -> None:
+        self._programs, self._weights, self._towers = programs, weights, programs.plan.towers
         self._recent, self._bytes = OrderedDict[bytes, _Encoded](), 0
         self._staged = programs.empty_stage()()
 
@@ -85,33 +84,23 @@ class Encoder:
         """Gives an output for each token of the step. Those for text are unspecified."""
         start = 0
         for chunk in chunks:
-            for frame, first, at, count in chunk.shown:
-                outputs, bucket, rows = self._encoded(frame)
+            for frame, parts, at in chunk.shown:
+                outputs, bucket, _, rows = self._encoded(frame)
                 taken = np.full(self._programs.plan.buckets.max_tokens, -1, np.int32)
-                taken[start + at :][:count] = rows[first:][:count]
+                taken[start + at] = rows[parts]
                 self._staged = self._programs.stage(bucket)(self._staged, outputs, taken)
             start += len(chunk.tokens)
         return self._staged
 
     def _encoded(self, frame: Frame) -> _Encoded:
         if frame.key not in self._recent:
-            bucket = next(tokens for tokens in self._sight.buckets if tokens >= frame.tokens)
-            self._bytes += self._size(bucket)
-            while self._recent and self._bytes > self._sight.kept_bytes:
-                self._bytes -= self._size(self._recent.popitem(last=False)[1].bucket)
-            self._recent[frame.key] = self._encode(frame, bucket)
+            its, room = self._towers[frame.sense], sum(t.kept_bytes for t in self._towers.values())
+            bucket = next(tokens for tokens in its.buckets if tokens >= frame.tokens)
+            self._bytes += (size := total_bytes([its.outputs(bucket)]))
+            while self._recent and self._bytes > room:
+                self._bytes -= self._recent.popitem(last=False)[1].bytes
+            inputs, rows = its.tower.pack(frame.patches, frame.sizes, bucket)
+            outputs = self._programs.encode(frame.sense, bucket)(self._weights, list(inputs))
+            self._recent[frame.key] = _Encoded(outputs, bucket, size, rows)
         self._recent.move_to_end(frame.key)
         return self._recent[frame.key]
-
-    def _size(self, bucket: int) -> int:
-        return total_bytes([self._sight.outputs(bucket)])
-
-    def _encode(self, frame: Frame, bucket: int) -> _Encoded:
-        tower, config = self._sight.tower, self._sight.tower.config
-        places = tower.places(frame.rows, frame.columns)
-        order = np.argsort(places[2], kind="stable")
-        padded = np.pad(order, (0, bucket * config.token_patches - len(order)))
-        size = config.spatial_merge_size * np.array([frame.rows, frame.columns], np.int32)
-        encode = self._programs.encode(bucket)
-        outputs = encode(self._weights, frame.patches[padded], places[:, padded], size)
-        return _Encoded(outputs, bucket, np.argsort(order[:: config.token_patches]))

@@ -54,7 +54,7 @@ class BatchShape(NamedTuple):
             batch.tokens[start:end] = chunk.tokens
             batch.positions[:, start:end] = _positions(chunk)
             for shown in chunk.shown:
-                batch.is_seen[start + shown.at :][: shown.length] = 1
+                batch.is_seen[start + shown.at] = 1
             batch.starts[row + 1 :] = end
             batch.lengths[row] = chunk.end
             batch.sources[row] = chunk.source.length if chunk.source else 0
@@ -117,7 +117,7 @@ def forward(
 ) -> tuple[Array, list[Array]]:
     """Updates the step's cache. Gives logits [picks, vocabulary], and each layer's output.
 
-    `staged` has a vision tower's outputs by token.
+    `staged` has the towers' outputs by token.
     """
     x, step = model.embed(ids, step), replace(step, ids=jnp.where(batch.is_seen > 0, -1, ids))
     if staged is not None:

@@ -16,7 +16,7 @@ from jaxinfer.layers.indexers import Indexer
 from jaxinfer.layers.recurrent import Convolution
 from jaxinfer.layers.weights import declared_weights, modules
 from jaxinfer.machine import total_memory
-from jaxinfer.models import LanguageModel, qwen_vision
+from jaxinfer.models import LanguageModel, tower
 from jaxinfer.ops.store import SeparateArrays, Store, device_bytes
 from jaxinfer.runtime.sharding import Sharding
 from jaxinfer.runtime.work import Buckets
@@ -30,7 +30,7 @@ _INDEX_BYTES = 2**30  # for the scores of an index, and the keys that it chose
 
 def workspace(parts: list[nnx.Module], sharding: Sharding, buckets: Buckets) -> int:
     """A generous estimate of a step's temporaries: the widest activations, logits and trials."""
-    declared = {n: w for n, w in sharding.declared.items() if not n.startswith(qwen_vision.PREFIX)}
+    declared = {n: w for n, w in sharding.declared.items() if not n.startswith(tower.PREFIXES)}
     sizes = [
         pair for w in declared.values() for pair in zip(w.axes, w.stacked_shape[-2:], strict=True)
     ]

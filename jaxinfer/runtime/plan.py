@@ -1,11 +1,10 @@
 """Everything that is decided before a weight is read: shapes, buckets and the size of the pool."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 from flax import nnx
 from jax import Array, ShapeDtypeStruct
@@ -25,8 +24,9 @@ from jaxinfer.layers.recurrent import DeltaRule
 from jaxinfer.layers.step import Cache, Owned, Step
 from jaxinfer.layers.streams import BalancedResidual
 from jaxinfer.layers.weights import declared_weights, modules
-from jaxinfer.models import LanguageModel, find_family, qwen_vision, silero
+from jaxinfer.models import LanguageModel, find_family, silero
 from jaxinfer.models.encoder_decoder import EncoderDecoder
+from jaxinfer.models.tower import ADAPTERS, SENSES, Sense
 from jaxinfer.ops import Attending, Backend, Needs, select_backend
 from jaxinfer.ops.store import OnHost, Shapes, Store, device_bytes
 from jaxinfer.quant.kv import KV_FORMATS
@@ -37,8 +37,8 @@ from jaxinfer.runtime.memory import Budget, workspace
 from jaxinfer.runtime.mesh import Mesh
 from jaxinfer.runtime.reading import Reading
 from jaxinfer.runtime.sharding import Sharding
-from jaxinfer.runtime.sight import Sight
 from jaxinfer.runtime.tables import Table
+from jaxinfer.runtime.towers import TowerPlan, build_tower
 from jaxinfer.runtime.work import STEP_DRAFTS, Bucket, Buckets, Chunk
 
 _DEFAULT_CONTEXT = 8192
@@ -53,6 +53,7 @@ class Drafting(NamedTuple):
 
 
 _NO_DRAFTS = Drafting()
+_NO_TOWERS: Mapping[Sense, int] = {}
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class Plan:
     room: int  # the most bytes that the pool could have
     cuda_graph: bool
     drafting: Drafting
-    sight: Sight | None
+    towers: dict[str, TowerPlan]  # by sense
+    adapters: dict[Sense, Bundle]  # that go with those
     reading: Reading | None
     tables: list[Table]
 
@@ -92,7 +94,7 @@ class Plan:
     def identity(self) -> str:
         """All that shapes the programs which run the model."""
         model = self.bundle.info.family, self.bundle.info.config, self.sharding.shapes
-        guests = self.drafting.identity, self.sight and self.sight.tower.config, self.staged
+        guests = self.drafting.identity, [t.tower.config for t in self.towers.values()], self.staged
         return repr((model, self.layout, self.batch_shape, self.bank, guests, self.host_bytes))
 
     @property
@@ -117,8 +119,8 @@ class Plan:
 
     @property
     def staged(self) -> ShapeDtypeStruct | None:
-        """The vision tower's outputs for the tokens of one step."""
-        return self.sight.outputs(self.buckets.max_tokens) if self.sight else None
+        """The towers' outputs for the tokens of one step."""
+        return next((its.outputs(self.buckets.max_tokens) for its in self.towers.values()), None)
 
     def look_up(self, chunks: Sequence[Chunk], bucket: Bucket) -> dict[int, Any]:
         """By layer, the rows of its tables for those tokens."""
@@ -190,7 +192,11 @@ class Plan:
             f"{format_bytes(self.pool_bytes)} of "
             f"{self.layout.format.name} KV for {self.pool_tokens} tokens, "
             f"up to {self.max_context} a request"
-        ) + (f" and {self.sight.buckets[-1]} a picture" if self.sight else "")
+        ) + (
+            f" and {its.buckets[-1]} a picture"
+            if (its := self.towers.get("vision")) and its.tower.shrinks
+            else ""
+        )
 
 
 def step_tokens(settings: Engine, device: Device) -> int:
@@ -203,20 +209,18 @@ def make_plan(
     device: Device,
     drafting: Drafting = _NO_DRAFTS,
     ranks: Ranks = ALONE,
-    vision_budget: int | None = None,
+    budgets: Mapping[Sense, int] = _NO_TOWERS,
 ) -> Plan:
-    """Without a `vision_budget`, any vision tower is left out."""
-    bundle = bundle.renamed(predictor.PREFIX, None).renamed(silero.PREFIX, None)
-    drafter = drafting.drafter
-    model = find_family(bundle.info.family).build(bundle.info.config)
+    """A tower without one of the `budgets` is left out."""
+    model, drafter = find_family(bundle.info.family).build(bundle.info.config), drafting.drafter
     tables = [Table(its, bundle) for its in model.ngrams]
-    bundle = bundle.renamed(TABLES, None)
+    towers = {sense: build_tower(bundle.info, sense) for sense in budgets}
+    adapters = {s: its for s in budgets if (its := bundle.within(f"{ADAPTERS}{s}.")).tensors}
+    unasked = (f"{sense}." for sense in SENSES if sense not in budgets)
+    bundle = bundle.without(predictor.PREFIX, silero.PREFIX, TABLES, ADAPTERS, *unasked)
     networks: dict[str, nnx.Module] = {"": model} | ({DRAFTER: drafter} if drafter else {})
-    if vision_budget is None:
-        bundle, tower = bundle.renamed(qwen_vision.PREFIX, None), None
-    else:
-        networks[qwen_vision.PREFIX] = tower = _tower(bundle)
-        model.rope_axes = tower.config.rope_axes(256)
+    for sense, tower in towers.items():
+        networks[f"{sense}."], model.rope_axes = tower, model.rope_axes or tower.rope_axes
     declared = {n: w for at, its in networks.items() for n, w in declared_weights(its, at).items()}
     if {n: w.shape for n, w in declared.items()} != {n: t.shape for n, t in bundle.tensors.items()}:
         raise ModelError(f"the tensors of {bundle.info.name} do not match its config")
@@ -237,21 +241,27 @@ def make_plan(
 
     layout, shapes = _layout(sharding, model, drafter, settings, tokens), sharding.shapes
     parts = [module for network in (model, drafter) if network for _, module in modules(network)]
-    sight, is_cpu, is_exact = None, device.platform == "cpu", settings.precision == "exact"
-    if tower:
-        sizes = vision_budget or 0, tower, buckets.max_tokens, context
-        sight = Sight.within(*sizes, is_cpu=is_cpu, is_exact=is_exact)
-    reading = Reading.of(model, context, is_cpu=is_cpu, is_exact=is_exact)
-    layouts = [layout, layout.guest, *(each.layout for each in (sight, reading) if each)]
+    how = {"is_cpu": device.platform == "cpu", "is_exact": settings.precision == "exact"}
+    encoders: dict[str, TowerPlan] = {
+        sense: TowerPlan.within(budgets[sense], tower, buckets.max_tokens, context, **how)
+        for sense, tower in towers.items()
+    }
+    reading = Reading.of(model, context, **how)
+    layouts = [layout, layout.guest, *(e.layout for e in (reading, *encoders.values()) if e)]
     ops = select_backend(settings, device, _needs(parts, shapes, list(filter(None, layouts))))
     if ops.stacks_arenas:
-        layout, sight = layout.stacked(), sight and replace(sight, layout=sight.layout.stacked())
+        layout = layout.stacked()
         reading = reading and replace(reading, layout=reading.layout.stacked())
+        encoders = {
+            s: replace(e, layout=e.layout and e.layout.stacked()) for s, e in encoders.items()
+        }
     weights = ops.store(shapes, sharding.stages)
-    bank = Bank.install(model, settings.max_adapters or 0, settings.max_adapter_rank or 0)
+    own_ranks = (tensor.shape[0] for its in adapters.values() for tensor in its.tensors.values())
+    rank = max([settings.max_adapter_rank or 0, *own_ranks])
+    bank = Bank.install(model, (settings.max_adapters or 0) + len(adapters), rank)
 
     widest = replace(buckets, max_tokens=max(buckets.max_tokens, reading.most if reading else 0))
-    fixed = bank.bytes + workspace(parts, sharding, widest) + (vision_budget or 0)
+    fixed = bank.bytes + workspace(parts, sharding, widest) + sum(budgets.values())
     budget = Budget(settings, device, layout, context, fixed)
     weights = budget.place(weights, model, sharding)
     room = budget.room(weights)
@@ -271,19 +281,11 @@ def make_plan(
         room,
         settings.cuda_graph,
         drafting,
-        sight,
+        encoders,
+        adapters,
         reading,
         tables,
     )
-
-
-def _tower(bundle: Bundle) -> qwen_vision.Tower:
-    if bundle.info.vision is None:
-        raise ModelError(
-            f"model.vision is set, but {bundle.info.name} has no vision tower that jaxinfer runs. "
-            "Those are Qwen2.5-VL's, Qwen3-VL's and Qwen3.5's"
-        )
-    return qwen_vision.Tower(msgspec.convert(bundle.info.vision, qwen_vision.VisionConfig))
 
 
 def _checked(ranks: Ranks, model: LanguageModel, name: str) -> Ranks:

@@ -19,7 +19,7 @@ from jaxinfer.machine import release_freed_memory
 from jaxinfer.quant import Tensor
 from jaxinfer.runtime.arenas import Arenas
 from jaxinfer.runtime.bank import LowRank, share_of
-from jaxinfer.runtime.encoder import Encoder, VisionPrograms
+from jaxinfer.runtime.encoder import Encoder, TowerPrograms
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.source_programs import SourcePrograms
@@ -75,11 +75,11 @@ def _ranking(row: int, chosen: Any, best: Any, ids: Any) -> Ranking:
 
 def companions(
     programs: Programs,
-) -> tuple[SpeculativePrograms, VisionPrograms | None, SourcePrograms | None]:
+) -> tuple[SpeculativePrograms, TowerPrograms | None, SourcePrograms | None]:
     """The other programs of its plan."""
     plan = programs.plan
-    vision = VisionPrograms(plan) if plan.sight else None
-    return SpeculativePrograms(programs), vision, SourcePrograms(plan) if plan.reading else None
+    towers = TowerPrograms(plan) if plan.towers else None
+    return SpeculativePrograms(programs), towers, SourcePrograms(plan) if plan.reading else None
 
 
 class Runner:
@@ -91,7 +91,7 @@ class Runner:
         """Without `compile_all`, each program is compiled when a step first needs it."""
         self.plan, self._mesh = plan, plan.mesh
         self._programs = programs = Programs(plan)
-        speculative, vision, self._sources = others = companions(programs)
+        speculative, towers, self._sources = others = companions(programs)
         if compile_all:
             for compiler in filter(None, (programs, *others)):
                 compiler.prepare()
@@ -106,7 +106,7 @@ class Runner:
         self._bank = programs.empty_bank()() if plan.bank.slots else None
         self._arenas = Arenas(programs)
         self._speculator = Speculator(speculative, self._weights, self._arenas)
-        self._encoder = Encoder(vision, self._weights) if vision else None
+        self._encoder = Encoder(towers, self._weights) if towers else None
         self._sampled = self._mesh.join([np.zeros(plan.sampled.shape, np.int32) for _ in here])
 
     def write_adapter(self, slot: int, adapter: Mapping[str, LowRank]) -> None:

@@ -14,7 +14,7 @@ from jaxinfer.layers.basic import Linear
 from jaxinfer.layers.ranks import Ranks
 from jaxinfer.layers.shares import PADDING, Division, Shares, nested
 from jaxinfer.layers.weights import Declared, declared_weights, modules
-from jaxinfer.models import qwen_vision
+from jaxinfer.models import tower
 from jaxinfer.ops.store import Shapes
 from jaxinfer.quant import Floats, Tensor
 from jaxinfer.quant.pieces import Piece, divisible
@@ -40,7 +40,7 @@ class Sharding:
         """Shrinks them in place. They are given by the prefix of their weights' names."""
         for prefix, network in networks.items() if self.ranks.tp > 1 else ():
             named = dict(modules(network, prefix))
-            self.lanes = 1 if prefix == qwen_vision.PREFIX else self.ranks.adp
+            self.lanes = 1 if prefix in tower.PREFIXES else self.ranks.adp
             self._names = {id(module): name for name, module in named.items()}
             for name, module in named.items():
                 if hasattr(module, "divide"):

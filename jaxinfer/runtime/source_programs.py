@@ -8,7 +8,7 @@ from jax import Array
 from jax.stages import Compiled
 
 from jaxinfer.layers.looking import Looking
-from jaxinfer.layers.step import Cache, Step
+from jaxinfer.layers.step import Cache, Pass, Step
 from jaxinfer.layers.weights import bind
 from jaxinfer.ops import Pages
 from jaxinfer.runtime.compiler import Compiler, kept
@@ -42,7 +42,7 @@ class SourcePrograms(Compiler[Plan]):
 
         def run(stored: Any, arenas: list[Array], values: Array, count: Array, table: Array) -> Any:
             model = bind(reading.model, plan.weights.open(stored))
-            looking = Looking.over(jnp.zeros(tokens), count, reading.layout, plan.ops, plan.ranks)
+            looking = Looking.over(tokens, Pass(plan.ops, count, ranks=plan.ranks), reading.layout)
             pages = Pages(jnp.stack([0 * count, count]), count[None], table[None])
             cache = Cache(plan.layout, list(arenas), [pages])
             model.remember(model.encode(values, looking), Step(plan.ops, count, cache))

@@ -14,25 +14,21 @@ GONE = -1  # in a block table, a page that has fallen out of the window
 
 
 class Frame(NamedTuple):
-    """An image, or a moment of a video."""
+    """What a tower encodes at once: a picture or a crop, a moment of a video, or some sound."""
 
     key: bytes  # of its content
-    patches: ndarray  # [patches, values] uint8
-    rows: int  # of tokens
-    columns: int
-
-    @property
-    def tokens(self) -> int:
-        return self.rows * self.columns
+    sense: str
+    patches: ndarray
+    sizes: tuple[int, ...]  # for the tower's `pack`
+    tokens: int
 
 
 class Shown(NamedTuple):
     """Some of a frame's tokens, in a chunk."""
 
     frame: Frame
-    first: int  # in the frame
-    at: int  # in the chunk
-    length: int
+    parts: ndarray  # which of them
+    at: ndarray  # where in the chunk
 
 
 class Source(NamedTuple):
@@ -57,7 +53,7 @@ class Chunk:
     before: Sequence[int] = ()  # the last `RECENT_TOKENS` tokens before it
     lane: int = 0  # with `adp`, the group of ranks that has its cache. A step's are in order
     shown: tuple[Shown, ...] = ()
-    positions: ndarray | None = None  # [3, tokens] for RoPE, if it shows a frame
+    positions: ndarray | None = None  # [axes, tokens] for RoPE, in a prompt with frames
     shift: int = 0  # of those otherwise, as a frame takes fewer positions than tokens
     source: Source | None = None
 

@@ -11,7 +11,7 @@ from jaxinfer.config import Options
 from jaxinfer.errors import RequestError
 from jaxinfer.text.controls import MARK, MARK_IN_JSON, Defuser, is_markup
 from jaxinfer.text.habits import Habits
-from jaxinfer.text.messages import REASONING_FIELDS
+from jaxinfer.text.messages import REASONING_FIELDS, trim_parts
 from jaxinfer.text.reasoning import Tags
 from jaxinfer.text.template import ChatTemplate
 from jaxinfer.text.tokenizer import Tokenizer, added_tokens
@@ -52,6 +52,8 @@ class ChatFormat:
         turns = [
             (self._own if t["role"] in ("system", "assistant") else self._any)(t) for t in turns
         ]
+        if self._habits.trims_parts:
+            turns = [turn | {"content": trim_parts(turn["content"])} for turn in turns]
         if options.preserve_thinking is False:
             turns = self._without_past_reasoning(turns)
         if tools:

@@ -120,7 +120,7 @@ class Grammars:
 
 
 def _calls(lark: Lark, style: Style, tools: Sequence[Tool], only_one: bool) -> str:
-    lark.rules.append("call: " + " | ".join([style.rule(lark, tool) for tool in tools]))
+    lark.define("call", " | ".join([style.rule(lark, tool) for tool in tools]))
     more = "" if only_one else f"({lark.text(style.separator)} call)*"
     return f"{lark.text(style.lead)} call {more} {lark.text(style.closer)}"
 

@@ -46,6 +46,11 @@ class Habits:
         return self._render([_SYSTEM, _USER, _REPLY, _SYSTEM, _USER]).count("PROBE-SYSTEM") == 2
 
     @cached_property
+    def trims_parts(self) -> bool:
+        parts = [{"type": "text", "text": text} for text in ("PROBE-A ", " PROBE-B")]
+        return "PROBE-APROBE-B" in self._render([_USER | {"content": parts}])
+
+    @cached_property
     def shows_tools(self) -> bool:
         return "PROBE-TOOL" in self._render(
             [_USER], tools=[{"type": "function", "function": _TOOL}]

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from itertools import count
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -22,6 +23,7 @@ class Lark:
         self._tokens = tokens
         self._splitter = re.compile("({})".format("|".join(map(re.escape, tokens)) or "(?!)"))
         self.rules: list[str] = []
+        self._numbers = count()
 
     def text(self, text: str) -> str:
         pieces = filter(None, self._splitter.split(text))
@@ -31,20 +33,24 @@ class Lark:
     def json(self, schema: Schema) -> str:
         """A keyword that cannot be enforced is skipped, so that one odd tool spoils no other."""
         options = JSON_OPTIONS | {"lenient": True, "coerce_one_of": True}
-        return self._rule("json", f"%json {json.dumps(schema | {'x-guidance': options})}")
+        return self.rule("json", f"%json {json.dumps(schema | {'x-guidance': options})}")
 
     def until(self, marker: str, text: str = ANYTHING) -> str:
         """Text up to the first `marker`, and the marker."""
         if marker in self._tokens:
-            return f"{self._rule('TEXT', text)} {self.text(marker)}"
-        return self._rule("until", f"({text}) {_quoted(marker)}", "[lazy]")
+            return f"{self.rule('TEXT', text)} {self.text(marker)}"
+        return self.rule("until", f"({text}) {_quoted(marker)}", "[lazy]")
+
+    def string(self, schema: Schema, closing: str) -> str:
+        """Bare, and then `closing`."""
+        return self.until(closing, _bare_string(schema))
 
     def tagged(self, tool: Tool, opening: str, closing: str) -> str:
         """A tool's arguments in their listed order, each between `opening` and `closing`."""
         arguments = []
         for name, schema in tool.parameters.items():
             if tool.types(schema) == {"string"}:
-                value = self.until(closing, _bare_string(schema))
+                value = self.string(schema, closing)
             elif "string" in tool.types(schema):
                 value = self.until(closing)
             else:
@@ -53,11 +59,16 @@ class Lark:
             arguments.append(f"({self.text(opening.format(name))} {value}){optional}")
         return " ".join(arguments)
 
-    def _rule(self, kind: str, body: str, options: str = "") -> str:
+    def rule(self, kind: str, body: str, options: str = "") -> str:
         """A name in capitals makes a terminal."""
-        name = f"{kind}_{len(self.rules)}"
-        self.rules.append(f"{name}{options}: {body}")
+        self.define((name := self.reserve(kind)) + options, body)
         return name
+
+    def reserve(self, kind: str) -> str:
+        return f"{kind}_{next(self._numbers)}"
+
+    def define(self, name: str, body: str) -> None:
+        self.rules.append(f"{name}: {body}")
 
 
 def _quoted(text: Any) -> str:

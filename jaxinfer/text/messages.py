@@ -18,7 +18,7 @@ ATTACHED = re.compile(f"{_MARK}([0-9]+){_MARK}")  # in a turn's text, an attachm
 
 
 class Attachment(NamedTuple):
-    kind: str  # image or video
+    kind: str  # image, video or audio
     source: Any
     where: str
 
@@ -30,10 +30,23 @@ def read_messages(messages: Sequence[Message]) -> tuple[list[dict[str, Any]], li
     return [_read(m, f"messages[{i}]", attached) for i, m in enumerate(messages)], attached
 
 
+def trim_parts(content: str) -> str:
+    """Without the space around its attachments."""
+    if len(pieces := ATTACHED.split(content)) == 1:
+        return content
+    return _MARK.join(piece.strip() for piece in pieces)
+
+
 def media_in(part: object) -> tuple[str, Any] | None:
     """The kind and source of a part, in OpenAI's form or in one of transformers'."""
     match part:
-        case {"type": "image" | "image_url" | "video" | "video_url" as key, **fields}:
+        case {"type": "input_audio", "input_audio": {"data": str(data)}}:
+            return "audio", f"data:;base64,{data}"
+        case {"type": str(key), **fields} if key.removesuffix("_url") in (
+            "image",
+            "video",
+            "audio",
+        ):
             source = next((fields[n] for n in (key, "url", "path") if n in fields), None)
             return key[:5], source.get("url") if isinstance(source, Mapping) else source
     return None
@@ -77,7 +90,7 @@ def _text(part: object, where: str) -> str:
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
-    raise RequestError(f"{where}.content has a part that is not text, an image or a video")
+    raise RequestError(f"{where}.content has a part that is not text, an image, a video or audio")
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """From any form of prompt to token ids that the model can take."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -21,6 +21,8 @@ from jaxinfer.text.template import ChatTemplate
 from jaxinfer.text.tokenizer import Tokenizer, certainly_exceeds, encode_marked, token_id
 from jaxinfer.text.tools.definitions import Tool
 
+OWN_ADAPTERS = {"vision": "vision", "audio": "speech"}  # by sense. The first that applies is used
+
 Prompt = str | Sequence[Message] | Sequence[int]
 
 
@@ -29,6 +31,7 @@ class Encoded(NamedTuple):
     starts_turn: bool = False  # otherwise the reply continues a text
     reasoning: State | None = None  # where the reply begins, if it is to be divided
     scene: Scene = TEXT
+    adapter: str | None = None  # the model's own, for its pictures or sounds
 
 
 class Posed(NamedTuple):
@@ -47,11 +50,13 @@ class PromptEncoder:
         vocabulary: int,
         max_context: int,
         preparer: Preparer | None = None,
+        adapted: Collection[str] = (),
     ) -> None:
         self._info, self._vocabulary, self._max_context = bundle.info, vocabulary, max_context
         self.tokenizer = Tokenizer(bundle.tokenizer_json) if bundle.tokenizer_json else None
         self._template_source, self._given_tags = bundle.chat_template, settings.reasoning_tags
         self._placer = Placer(preparer, self.tokenizer) if preparer and self.tokenizer else None
+        self._adapted = adapted
         self.bos_token_id = self._bos(settings.add_bos)
         if template_file := settings.chat_template:
             try:
@@ -73,6 +78,11 @@ class PromptEncoder:
         if self.tokenizer is None:
             raise RequestError(f"{self._info.name} has no tokenizer, so it takes only token ids")
         return self.tokenizer
+
+    @property
+    def media(self) -> Collection[str]:
+        """The kinds of attachment that it takes."""
+        return self._placer.kinds if self._placer else ()
 
     @cached_property
     def turn_ends(self) -> frozenset[int]:
@@ -144,25 +154,38 @@ class PromptEncoder:
         self.check_size("".join(turn["content"] for turn in turns))
         self.check_size(text := self.chat.render(turns, tools, options))
         ids, scene = self._encode_with(text, attachments, options)
+        senses = {frame.sense for frame in scene.frames}.intersection(self._adapted)
+        adapter = next((name for sense, name in OWN_ADAPTERS.items() if sense in senses), None)
         if options.continue_final_message:
             begun, tags = turns[-1]["content"], self.tags
             is_open = tags and begun.lstrip().startswith(tags.opening) and tags.closing not in begun
-            return Encoded(ids, False, "reasoning" if is_open else None, scene)
-        return Encoded(ids, True, self.tags and self.tags.state_after(text), scene)
+            return Encoded(ids, False, "reasoning" if is_open else None, scene, adapter)
+        return Encoded(ids, True, self.tags and self.tags.state_after(text), scene, adapter)
 
     def _encode_with(
         self, text: str, attachments: Sequence[Attachment], options: Options
     ) -> tuple[list[int], Scene]:
         if not attachments:
             return self._with_one_bos(encode_marked(self.require_tokenizer(), text)), TEXT
-        if (placer := self._placer) is None:
-            lack = "model.vision is off" if self._info.vision else "this model reads only text"
-            message = f"a part of {attachments[0].where} is not text, and {lack}"
-            raise MediaError(message, "vision_disabled")
+        for attachment in attachments:
+            if attachment.kind not in self.media:
+                message = (
+                    f"a part of {attachment.where} is not text, and {self._lack(attachment.kind)}"
+                )
+                raise MediaError(message, "vision_disabled")
+        assert self._placer
         numbered = bool(options.chat_template_kwargs.get("add_vision_id"))
-        spelt = placer.spell(text, attachments, numbered=numbered)
+        spelt = self._placer.spell(text, attachments, numbered=numbered)
         ids = self._with_one_bos(encode_marked(self.require_tokenizer(), spelt.text))
-        return placer.expand(ids, spelt.runs)
+        return self._placer.expand(ids, spelt)
+
+    def _lack(self, kind: str) -> str:
+        sense = "audio" if kind == "audio" else "vision"
+        if not (self._info.vision or self._info.audio):
+            return "this model reads only text"
+        is_on = kind == "video" and "image" in self.media
+        has_tower = getattr(self._info, sense)
+        return f"model.{sense} is off" if has_tower and not is_on else f"this model takes no {kind}"
 
     def _encode_bare(self, text: str) -> list[int]:
         self.check_size(text)

@@ -51,7 +51,7 @@ def read_conversation(fields: Fields) -> tuple[list[Fields], Fields]:
         raise RequestError("add_generation_prompt = false needs continue_final_message")
     for index, message in enumerate(body.messages):
         for part in message["content"] if isinstance(message.get("content"), list) else ():
-            if isinstance(part, dict) and part.get("type") in ("input_audio", "file"):
+            if isinstance(part, dict) and part.get("type") == "file":
                 raise no_media(f"a part of messages[{index}]")
     match fields.get("thinking", fields.get("enable_thinking")):
         case {"type": "enabled" | "disabled" as kind, **rest}:

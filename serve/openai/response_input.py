@@ -76,7 +76,7 @@ def _texts(content: Any, where: str) -> list[str]:
         match part:
             case {"text": str(text)} | {"refusal": str(text)}:
                 texts.append(text)
-            case {"type": "input_file" | "input_audio"}:
+            case {"type": "input_file"}:
                 raise no_media(f"a part of {where}")
             case _:
                 raise RequestError(f"{where} needs text, or a list of text parts")

@@ -9,7 +9,8 @@ import pytest
 
 import jaxinfer
 from jaxinfer.media import images
-from jaxinfer.runtime.encoder import Encoder, VisionPrograms
+from jaxinfer.runtime import encoder
+from jaxinfer.runtime.encoder import TowerPrograms
 from tests.support.vision import (
     FAMILIES,
     encoded,
@@ -85,12 +86,14 @@ def expected(seeing, inputs):
 
 
 def pixel_values(llm, messages):
-    ids, *_, scene = llm._pipeline.encode(messages, {})
-    config = llm._pipeline.plan.sight.tower.config
-    values = np.concatenate([each.frame.patches for each in scene._placed]) / 255
+    prompt, config = (
+        llm._pipeline.encode(messages, {}),
+        llm._pipeline.plan.towers["vision"].tower.config,
+    )
+    values = np.concatenate([frame.patches for frame in prompt.scene.frames]) / 255
     by_colour = values.reshape(len(values), 3, -1).swapaxes(1, 2)
     normalized = (by_colour - config.image_mean) / config.image_std
-    return ids, normalized.swapaxes(1, 2).reshape(values.shape)
+    return prompt.ids, normalized.swapaxes(1, 2).reshape(values.shape)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -212,7 +215,7 @@ def test_a_genai_qwen3_vl_has_no_deepstack(exported, tmp_path):
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
 def test_only_the_same_picture_is_reused(seeing, monkeypatch, family):
     work = []
-    for owner, name in [(Encoder, "_encode"), (images, "open_image")]:
+    for owner, name in [(encoder, "_Encoded"), (images, "open_image")]:
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given, real=real: work.append(1) or real(*given))
     first, other = picture(250, 280), picture(250, 280)
@@ -237,13 +240,14 @@ def test_frames_that_no_longer_fit_are_encoded_again_within_the_budget(seeing):
     pictures = [picture(224, 224, seed=n) for n in range(4)]
     with load(seeing["qwen3_vl"], {"max_context": 512}, vision={"memory_budget": "6MiB"}) as llm:
         plan = llm._pipeline.plan
-        assert plan.sight.buckets == (64,)
-        assert VisionPrograms(plan).encode(64).memory_analysis().temp_size_in_bytes < 4 * 2**20
+        assert plan.towers["vision"].buckets == (64,)
+        program = TowerPrograms(plan).encode("vision", 64)
+        assert program.memory_analysis().temp_size_in_bytes < 4 * 2**20
         assert llm.generate("", images=IMAGES[0], max_tokens=1).usage.prompt_tokens < 64 + 24
-        encoder = llm._pipeline.engine._loops[0]._runner._encoder
-        object.__setattr__(plan.sight, "kept_bytes", 2**17)
+        kept = llm._pipeline.engine._loops[0]._runner._encoder._recent
+        object.__setattr__(plan.towers["vision"], "kept_bytes", 2**17)
         replies = [llm.generate("", images=p, **GREEDY).token_ids for p in pictures]
-        assert len(encoder._recent) == 2
+        assert len(kept) == 2
         assert (
             llm.generate("", images=pictures[0], cache_salt="a", **GREEDY).token_ids == replies[0]
         )

@@ -1,6 +1,7 @@
 """Files as people have them, and as nobody should."""
 
 import io
+import re
 import struct
 import threading
 import zlib
@@ -25,11 +26,16 @@ GREY, LEVELS = PHOTO.convert("L"), np.asarray(PHOTO.convert("L"))
 
 
 def preparer(**settings):
-    return Preparer(CONFIG, Media(**settings), most_tokens=1000, room=4000)
+    return Preparer([(CONFIG, 1000)], Media(**settings), room=4000)
 
 
 def prepare(source, kind="image", using=None):
     return (using or preparer()).prepare([Attachment(kind, source, "messages[0]")])[0]
+
+
+def seconds(prepared):
+    """As the prompt states them, to a tenth."""
+    return list(map(float, re.findall(r"<(\S+) seconds>", prepared.text)))
 
 
 def turned():
@@ -64,7 +70,7 @@ CASES = {
 @pytest.mark.parametrize(("data", "shown", "tolerance"), CASES.values(), ids=CASES)
 def test_an_image_gives_the_pixels_that_a_viewer_shows(data, shown, tolerance):
     (actual,), (expected,) = prepare(data).frames, prepare(shown.convert("RGB")).frames
-    assert (actual.rows, actual.columns) == (2, 3)
+    assert actual.sizes == (2, 3)
     np.testing.assert_allclose(actual.patches.astype(int), expected.patches, rtol=0, atol=tolerance)
 
 
@@ -75,7 +81,7 @@ def test_a_video_is_sampled_twice_a_second(format, codec):
     shades = [Image.new("RGB", (96, 64), (6 * n,) * 3) for n in range(40)]
     prepared = prepare(film(shades, 10, format, codec, "yuv420p"), "video")
     numbers = np.linspace(0, 39, 8).round().reshape(4, 2)
-    np.testing.assert_allclose(prepared.seconds, numbers.mean(axis=1) / 10)
+    np.testing.assert_allclose(seconds(prepared), numbers.mean(axis=1) / 10, atol=0.051)
     means = [frame.patches.mean() for frame in prepared.frames]
     np.testing.assert_allclose(means, 6 * numbers.mean(axis=1), atol=2.5)
 
@@ -87,12 +93,12 @@ def test_a_screen_recording_is_sampled_by_its_clock(format, codec):
     prepared = prepare(film(shades, 30, format, codec, "yuv420p", ticks=ticks), "video")
     assert len(prepared.frames) == 20
     means = [frame.patches.mean() / 10 for frame in prepared.frames]
-    np.testing.assert_allclose(prepared.seconds, means, atol=0.8)
+    np.testing.assert_allclose(seconds(prepared), means, atol=0.8)
 
 
 def test_wide_pixels_are_made_square():
     data = film([picture(128, 96)] * 4, 2, "mp4", "libx264", "yuv420p", aspect=Fraction(2))
-    assert {(frame.rows, frame.columns) for frame in prepare(data, "video").frames} == {(2, 3)}
+    assert {frame.sizes for frame in prepare(data, "video").frames} == {(2, 3)}
 
 
 def test_an_image_that_is_not_yet_read_can_be_given_twice():
@@ -111,7 +117,7 @@ def test_a_video_is_turned_as_its_display_matrix_says(degrees, mirrored):
     data = film(stored, 2, "mov", "png", "rgb24", display=(degrees, mirrored))
     frames = prepare(data, "video").frames
     for actual, expected in zip(frames, prepare(film(upright, 2), "video").frames, strict=True):
-        assert (actual.rows, actual.columns) == (2, 3)
+        assert actual.sizes == (2, 3)
         np.testing.assert_array_equal(actual.patches, expected.patches)
 
 
@@ -173,7 +179,7 @@ def test_live_bytes_are_those_of_the_cache_and_of_requests():
 
 def test_pictures_wait_their_turn_for_memory():
     large = [Attachment("image", encoded(picture(900, 900, n), "JPEG"), "") for n in range(6)]
-    using = Preparer(CONFIG, Media(live_capacity=12 * 10**6, preprocess_threads=6), 9, 9)
+    using = Preparer([(CONFIG, 9)], Media(live_capacity=12 * 10**6, preprocess_threads=6), 9)
     assert len(using.prepare(large)) == 6
 
 

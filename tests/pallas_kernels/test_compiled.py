@@ -24,7 +24,7 @@ from jaxinfer.quant import Affine, Floats, Tensor
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.runtime.acoustic_plan import make_acoustic_plan
 from jaxinfer.runtime.acoustic_runner import AcousticPrograms
-from jaxinfer.runtime.encoder import VisionPrograms
+from jaxinfer.runtime.encoder import TowerPrograms
 from jaxinfer.runtime.plan import make_plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.source_programs import SourcePrograms
@@ -169,9 +169,9 @@ def test_a_vision_tower_at_its_largest_stays_within_its_budget(h100, family):
     else:
         tower |= {"hidden_size": 1280, "intermediate_size": 3420}
     config = QWEN3_8B | {"model_type": family, "num_hidden_layers": 1, "vision_config": tower}
-    plan = make_plan(random_bundle(family, config), Engine(), h100, vision_budget=2**30)
-    program = VisionPrograms(plan).encode(plan.sight.buckets[-1])
-    assert plan.sight.buckets[-1] >= 1024
+    plan = make_plan(random_bundle(family, config), Engine(), h100, budgets={"vision": 2**30})
+    program = TowerPrograms(plan).encode("vision", most := plan.towers["vision"].buckets[-1])
+    assert most >= 1024
     assert "mosaic_gpu" in program.as_text()
     assert program.memory_analysis().temp_size_in_bytes < 0.7 * 2**30
 

@@ -106,7 +106,7 @@ def film(
 
 
 def processed(jobs):
-    """What transformers' processor makes of each (folder, messages, images, [(frames, rate)])."""
+    """What transformers' processor makes of each job, which is what `processor.run` takes."""
     command = [sys.executable, Path(__file__).with_name("processor.py")]
     done = subprocess.run(command, input=pickle.dumps(jobs), capture_output=True)
     assert done.returncode == 0, done.stderr.decode()

@@ -81,13 +81,13 @@ def test_as_in_transformers(name):
     assert ours(text, unfinished, continue_final_message=True) == expected
 
 
-@pytest.mark.parametrize("name", [n for n in NAMES if n not in LACKS_TOOLS and "gemma" not in n])
+@pytest.mark.parametrize("name", [n for n in NAMES if n not in LACKS_TOOLS])
 def test_tools_as_in_transformers(name):
     messages = exchange({"n": 1}, "abcdefghi")
     assert ours(source(name), messages, TOOLS) == theirs(source(name), messages, tools=TOOLS)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if "gemma" not in name])
+@each_template
 def test_a_tool_exchange_as_clients_send_it_reaches_every_model(name):
     text = ours(source(name), exchange('{"n": 4711}', "call_0123456789abcdef", None), TOOLS)
     assert all(text.count(part) == 1 for part in ("4711", "OUTCOME"))
@@ -101,9 +101,10 @@ def test_no_system_text_is_lost(name):
     assert all(part in ours(source(name), messages) for part in ("ZEBRA", "{{ 0 }}", "three"))
 
 
-def test_a_style_that_cannot_be_read_is_refused(data):
+def test_a_style_that_cannot_be_read_is_refused():
+    text = "{% for m in messages %}{{ m.content }}{{ m.tool_calls }}{% endfor %}"
     with pytest.raises(RequestError, match="style that is not supported"):
-        ours(source("google-gemma-4-31B-it"), TALK, TOOLS)
+        ours(text, TALK, TOOLS)
 
 
 def test_a_template_without_a_system_role():

@@ -54,6 +54,7 @@ TEMPLATES = {
     "Mistral-Small-3.2-24B-Instruct-2506": styles.Mistral,
     "mistralai-Ministral-3-14B-Reasoning-2512": styles.Mistral,
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": styles.DeepSeek,
+    "google-gemma-4-31B-it": styles.Gemma,
 }
 STYLES = [
     styles.TaggedJson(),
@@ -64,6 +65,7 @@ STYLES = [
     styles.MistralList(),
     styles.DeepSeek(is_fenced=True),
     styles.DeepSeek(is_fenced=False),
+    styles.Gemma(),
 ]
 each_style = pytest.mark.parametrize("style", STYLES, ids=lambda style: type(style).__name__)
 
@@ -103,7 +105,14 @@ def test_what_the_template_writes_is_read_back_and_fits_the_grammar(data, name):
     turns = [{"role": "user", "content": "ASK"}, {"role": "assistant", "tool_calls": calls}]
     text = ours(source(name), turns).partition("ASK")[2]
     text = text[text.index(style.opener or "{") :]
-    for end in ("<|im_end|>", "<|eot_id|>", "</s>", "<|assistant|>", "<｜end▁of"):
+    for end in (
+        "<|im_end|>",
+        "<|eot_id|>",
+        "</s>",
+        "<|assistant|>",
+        "<｜end▁of",
+        "<|tool_response>",
+    ):
         text = text.partition(end)[0]
     for pieces in ([text], text):
         answer, found = parse(style, pieces)
@@ -143,6 +152,19 @@ def test_unusual_schemas_compile(style):
     }
     tools = read_tools([{"name": "a", "parameters": {"properties": odd}}, {"name": "b"}])
     assert grammars(style, False)[1].for_calls(style, tools, only_one=True).mask().any()
+
+
+def test_gemmas_grammar_follows_a_schema_that_refers_to_itself():
+    children = {"type": "array", "items": {"$ref": "#/$defs/tree"}, "minItems": 1}
+    leaf = {"anyOf": [{"type": "integer"}, {"type": ["string", "null"]}]}
+    tree = {"type": "object", "properties": {"of": children, "leaf": leaf}}
+    schema = {"properties": {"tree": {"$ref": "#/$defs/tree"}}, "$defs": {"tree": tree}}
+    tokenizer, made = grammars(style := styles.Gemma(), True)
+    start = made.for_calls(style, read_tools([{"name": "f", "parameters": schema}]), only_one=True)
+    good = ['{leaf:1,of:[{of:[{}]},{leaf:<|"|>a"<|"|>}]}', "{leaf:null}"]
+    for text in [*good, "{of:[]}", "{leaf:1.5}", "{,of:[{}]}", "{other:1}"]:
+        ids = tokenizer.encode(f"<|tool_call>call:f{{tree:{text}}}<tool_call|>")
+        assert accepts(start.copy(), ids) == (text in good)
 
 
 @pytest.mark.parametrize("as_tokens", [False, True])
@@ -189,6 +211,12 @@ def test_a_strict_tool_leaves_text_free_and_binds_calls(as_tokens):
             ("", [("g", "{}")]),
         ),
         (5, '[TOOL_CALLS][{"name": "g", "arguments": {}, "id": "x"}]', ("", [("g", "{}")])),
+        (
+            8,
+            '<|tool_call>call:f{a: None, <|"|>b<|"|>:{c:[[],-1.5,{}]},d:plain}<tool_call|>',
+            ("", [("f", '{"a": null, "b": {"c": [[], -1.5, {}]}, "d": "plain"}')]),
+        ),
+        (8, "<|tool_call>call:f{a:[1]?<tool_call|>Ok", ("Ok", [("f", '{"a": [1]')])),
     ],
 )
 def test_calls_as_models_really_write_them(style, text, expected):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from jaxinfer.text.tools.definitions import Tool
-from jaxinfer.text.tools.reader import Malformed, Reader, Reading
+from jaxinfer.text.tools.reader import Malformed, Reader, Reading, Sink
 
 
 class Calls(Protocol):
@@ -64,6 +64,14 @@ def _string(text: str) -> str:
     raise Malformed
 
 
+def pass_string(reader: Reader, add: Sink, *closers: str) -> Reading[None]:
+    """Hands on bare text as a JSON string."""
+    add('"')
+    if not (yield from reader.pass_until(lambda text: add(dumped(text)[1:-1]), *closers)):
+        raise Malformed
+    add('"')
+
+
 class TaggedArguments:
     """Arguments that come as bare text, each of which the tool's schema gives its type."""
 
@@ -74,14 +82,11 @@ class TaggedArguments:
     def read(self, reader: Reader, key: str, *closers: str) -> Reading[None]:
         key, tool, add = key.strip(), self._tool, self._calls.add
         types = tool.types(tool.parameters.get(key)) if tool else set()
-        add(f"{self._opening}{_dumped(key)}: ")
+        add(f"{self._opening}{dumped(key)}: ")
         self._opening = ", "
         if types != {"string"}:
-            return add(_typed((yield from reader.until(*closers))[0], types))
-        add('"')
-        if not (yield from reader.pass_until(lambda text: add(_dumped(text)[1:-1]), *closers)):
-            raise Malformed
-        return add('"')
+            return add(typed((yield from reader.until(*closers))[0], types))
+        return (yield from pass_string(reader, add, *closers))
 
     def end(self) -> None:
         self._calls.add("{}" if self._opening == "{" else "}")
@@ -92,15 +97,15 @@ _TYPES = {bool: ["boolean"], int: ["integer", "number"], float: ["number"], str:
 _TYPES |= {list: ["array"], tuple: ["array"], dict: ["object"], type(None): ["null"]}
 
 
-def _typed(text: str, types: set[str]) -> str:
+def typed(text: str, types: set[str]) -> str:
     """As JSON. Models also write Python's spellings, since templates show them those."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
             value = parse(text.strip())
             if "string" not in types or types.intersection(_TYPES[type(value)]):
-                return _dumped(value).encode().decode()
-    return _dumped(text)
+                return dumped(value).encode().decode()
+    return dumped(text)
 
 
-def _dumped(value: Any) -> str:
+def dumped(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)

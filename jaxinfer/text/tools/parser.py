@@ -77,8 +77,8 @@ class ToolParser:
                 opener, *rest = self._reader.taken
                 self._text(opener)
                 self._reader.text = "".join(rest) + self._reader.text
-            elif self._is_open:  # the rest of it is lost, in any style up to this tag or the end
-                yield from self._reader.pass_until(lambda _: None, "</tool_call>")
+            elif self._is_open:  # the rest of it is lost
+                yield from self._reader.pass_until(lambda _: None, self._style.end)
                 self.add("" if self._has_arguments else "{}")
 
     def _text(self, text: str) -> None:

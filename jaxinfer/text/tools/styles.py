@@ -1,6 +1,7 @@
 """How each model family writes tool calls: reading them, and the grammar that enforces them."""
 
 from jaxinfer.text.lark import Lark
+from jaxinfer.text.tools import notation
 from jaxinfer.text.tools.calls import Calls, TaggedArguments, read_json_arguments, read_json_call
 from jaxinfer.text.tools.definitions import Tool
 from jaxinfer.text.tools.reader import Reader, Reading
@@ -11,6 +12,7 @@ class Style:
 
     opener, lead, separator, closer = "<tool_call>", "", "\n<tool_call>", ""
     markers: tuple[str, ...] = ("<tool_call>", "</tool_call>")  # which may be tokens of their own
+    end = "</tool_call>"  # up to which a broken call is skipped, if it comes
     example = ""  # for a model whose template never mentions tools
 
     def read(self, reader: Reader, calls: Calls) -> Reading[None]:
@@ -169,6 +171,23 @@ class DeepSeek(Style):
         return f"{self._BEGIN}{name}{self._SEP}", self._END
 
 
+class Gemma(Style):
+    opener = separator = "<|tool_call>"
+    end = "<tool_call|>"
+    markers = (opener, end, notation.QUOTE)
+
+    def read(self, reader: Reader, calls: Calls) -> Reading[None]:
+        yield from reader.expect("call:")
+        calls.begin((yield from reader.until("{"))[0].strip())
+        yield from notation.pass_items(reader, calls.add, "{")
+        calls.end()
+        yield from reader.accept(self.end)
+
+    def rule(self, lark: Lark, tool: Tool) -> str:
+        arguments = notation.Rules(lark, tool).arguments()
+        return f"{lark.text(f'call:{tool.name}')} {arguments} {lark.text(self.end)}"
+
+
 TAGGED_JSON = TaggedJson()
 
 
@@ -181,6 +200,7 @@ def style_of(sample: str) -> Style | None:
         "[ARGS]": Mistral(has_ids="[CALL_ID]" in sample),
         "[TOOL_CALLS]": MistralList(),
         DeepSeek.opener: DeepSeek(is_fenced="```json" in sample),
+        Gemma.opener: Gemma(),
         '"parameters": {': Llama(),
     }
     return next((style for sign, style in signs.items() if sign in sample), None)

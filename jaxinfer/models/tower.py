@@ -1,0 +1,112 @@
+"""What the runtime asks of an encoder of pictures or sounds, and the converters of its kind."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+from flax import nnx
+from jax import Array
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+from jaxinfer.layers.attention import Attention
+from jaxinfer.layers.basic import MLP, Axis, GatedMLP, LayerNorm, RMSNorm
+from jaxinfer.layers.cache import PagedKV
+from jaxinfer.layers.rope import Angles
+from jaxinfer.layers.step import Pass, Step
+from jaxinfer.models.names import Names
+
+Sense = Literal["vision", "audio"]  # also the key of `[model]`, and the prefix of its tensors
+SENSES: tuple[Sense, ...] = ("vision", "audio")
+PREFIXES = tuple(f"{sense}." for sense in SENSES)
+ADAPTERS = "adapters."  # before a sense, for the tensors of the adapter that goes with it
+
+Fields = dict[str, Any]
+Size = Annotated[int, Meta(ge=1, le=2**16)]
+Small = Annotated[int, Meta(ge=1, le=128)]
+Token = Annotated[int, Meta(ge=0, lt=2**31)]
+
+
+class Packed(NamedTuple):
+    inputs: Sequence[NDArray[Any]]
+    rows: NDArray[Any]  # of the outputs, for each of the frame's tokens
+
+
+class Tower(nnx.Module):
+    """It encodes one frame at a time: a picture or a part of one, or a stretch of sound."""
+
+    config: Any  # which has an `out_hidden_size`
+    most_tokens: int  # of a frame
+    least_tokens = 1  # that it is worth compiling for
+    shrinks = False  # whether frames can be made smaller, to fit a budget
+    outputs = 1  # for each token: its embedding, and what is added after the first text layers
+
+    @property
+    def kv(self) -> PagedKV | None:
+        """Of one layer, if it attends through `Looking`."""
+        return None
+
+    @property
+    def rope_axes(self) -> tuple[int, ...]:
+        return ()
+
+    def token_bytes(self, attention: int) -> int:
+        """Of temporaries, if attention takes so many floats for a patch."""
+        raise NotImplementedError
+
+    def blank(self, tokens: int) -> Sequence[NDArray[Any]]:
+        """Inputs in the shapes that `pack` gives."""
+        raise NotImplementedError
+
+    def pack(self, patches: NDArray[Any], sizes: Sequence[int], tokens: int) -> Packed:
+        """A frame, padded for the program that gives so many tokens."""
+        raise NotImplementedError
+
+    def __call__(self, inputs: Sequence[Array], step: Pass, layout: Any) -> Array:
+        """[at most that many tokens, outputs, hidden]. `layout` is for `Looking`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class TowerKind:
+    name: str  # `kind` in its config
+    sense: Sense
+    config_type: type[Struct]
+    model_type: Callable[[Any], Tower]
+    # From a config.json, and those of the `image`, `video` and `audio` processors.
+    read_config: Callable[[Fields, Mapping[str, Fields]], Fields]
+    stored: str  # a pattern for the start of its tensors' names, which `names` leaves out
+    names: Names
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # fields that may have no other value
+    spare: Callable[[Any], str] | None = None  # from its config, a pattern for unneeded tensors
+
+
+def table(fields: Mapping[str, Any], key: str) -> Fields:
+    return found if isinstance(found := fields.get(key), dict) else {}
+
+
+def padded(values: NDArray[Any], rows: int) -> NDArray[Any]:
+    return np.pad(values, [(0, rows - len(values)), (0, 0)])
+
+
+def normed(norm: RMSNorm | LayerNorm, x: Array, step: Pass) -> Array:
+    return norm(x, step) if isinstance(norm, RMSNorm) else norm(x)
+
+
+class Block(nnx.Module):
+    """A layer of a vision transformer: SigLIP's, or with RMS norms and a gated MLP."""
+
+    def __init__(self, hidden: Axis, inner: Axis, kv: PagedKV, *, is_gated: bool) -> None:
+        norm = RMSNorm if is_gated else LayerNorm
+        self.norm1 = norm(hidden, 1e-6)
+        self.attn = Attention(
+            hidden, kv.kv_heads, kv, qkv_bias=True, output_bias=True, qk_norm_epsilon=None
+        )
+        self.norm2 = norm(hidden, 1e-6)
+        self.mlp = GatedMLP(hidden, inner, bias=True) if is_gated else MLP(hidden, inner)
+
+    def __call__(self, x: Array, angles: Angles | None, step: Step) -> Array:
+        x = x + step.ranks.total(self.attn(normed(self.norm1, x, step), angles, step))
+        return x + step.ranks.total(self.mlp(normed(self.norm2, x, step), step))

@@ -1,0 +1,67 @@
+"""The plan for a tower: the sizes of frame that it is compiled for, within its budget."""
+
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+from jax import ShapeDtypeStruct
+
+from jaxinfer.checkpoint import ModelInfo
+from jaxinfer.config.values import format_bytes
+from jaxinfer.errors import ConfigError, ModelError
+from jaxinfer.layers.cache import CacheLayout
+from jaxinfer.layers.looking import Looking
+from jaxinfer.models import TOWERS
+from jaxinfer.models.tower import Sense, Tower
+
+_FEWEST_TOKENS = 64  # of a bucket
+_FAMILIES = {"vision": "Qwen2.5-VL, Qwen3-VL, Qwen3.5 to 3.8, Gemma 4", "audio": "Gemma 4"}
+
+
+def build_tower(info: ModelInfo, sense: Sense) -> Tower:
+    if (config := getattr(info, sense)) is None:
+        raise ModelError(
+            f"model.{sense} is set, but {info.name} has no {sense} tower that jaxinfer runs. "
+            f"Those are in {_FAMILIES[sense]} and Phi-4-multimodal"
+        )
+    if (kind := TOWERS.get(config.get("kind"))) is None:
+        raise ModelError(
+            f"the {sense} tower of {info.name} is of an unknown kind: upgrade jaxinfer"
+        )
+    return kind.model_type(msgspec.convert(config, kind.config_type))
+
+
+@dataclass(frozen=True)
+class TowerPlan:
+    tower: Tower
+    layout: CacheLayout | None  # of the keys and values of one layer
+    buckets: tuple[int, ...]  # in tokens
+    kept_bytes: int  # for the outputs of recent frames
+
+    @staticmethod
+    def within(
+        budget: int, tower: Tower, step_tokens: int, context: int, *, is_cpu: bool, is_exact: bool
+    ) -> "TowerPlan":
+        """A quarter of the budget keeps outputs, and the rest is for encoding one frame."""
+        layout, attention = None, 0
+        if kv := tower.kv:
+            layout = Looking.layout(kv, is_cpu=is_cpu, is_exact=is_exact)
+            attention = kv.kv_heads * (6 * layout.page.shape[-1] + 2 * 256)
+        output = 4 * tower.outputs * tower.config.out_hidden_size
+        each, fixed = tower.token_bytes(attention) + 2 * output, step_tokens * output
+        fitting = (budget * 3 // 4 - fixed) // each // _FEWEST_TOKENS * _FEWEST_TOKENS
+        wanted = _rounded(min(context, tower.most_tokens) if tower.shrinks else tower.most_tokens)
+        if fitting < (needed := _FEWEST_TOKENS if tower.shrinks else wanted):
+            least = format_bytes((fixed + needed * each) * 4 / 3)
+            raise ConfigError(f"vision.memory_budget must be more than {least} for this model")
+        first, growth = _rounded(tower.least_tokens), 4 if is_cpu else 2
+        sizes = {min(first * growth**power, fitting, wanted) for power in range(16)}
+        return TowerPlan(tower, layout, tuple(sorted(sizes)), budget // 4)
+
+    def outputs(self, tokens: int) -> ShapeDtypeStruct:
+        shape = tokens, self.tower.outputs, self.tower.config.out_hidden_size
+        return ShapeDtypeStruct(shape, np.float32)
+
+
+def _rounded(tokens: int) -> int:
+    return tokens + -tokens % _FEWEST_TOKENS

@@ -1,0 +1,118 @@
+"""Gemma 4's notation for values: JSON with bare keys, whose strings lie unescaped between marks."""
+
+import json
+from typing import Any
+
+from jaxinfer.nesting import MAX_NESTING
+from jaxinfer.text.lark import Lark
+from jaxinfer.text.tools.calls import dumped, pass_string, typed
+from jaxinfer.text.tools.definitions import Schema, Tool
+from jaxinfer.text.tools.reader import Malformed, Reader, Reading, Sink
+
+QUOTE = '<|"|>'
+_CLOSERS = {"{": "}", "[": "]"}
+_TYPES = ["string", "number", "boolean", "null", "array", "object"]
+
+
+def pass_items(reader: Reader, add: Sink, opener: str, depth: int = 0) -> Reading[None]:
+    """Hands on, as JSON, the object or list whose opener has been read."""
+    if depth > MAX_NESTING:
+        raise Malformed
+    add(opener)
+    marker = yield from reader.accept(closer := _CLOSERS[opener])
+    while marker != closer:
+        add(", " if marker else "")
+        if opener == "{":
+            key, _ = yield from reader.until(":")
+            add(f"{dumped(key.strip().replace(QUOTE, ''))}: ")
+        if not (start := (yield from reader.accept(QUOTE, *_CLOSERS))):
+            word, marker = yield from reader.until(",", closer)
+            add(typed(word, set()))
+            continue
+        if start == QUOTE:
+            yield from pass_string(reader, add, QUOTE)
+        else:
+            yield from pass_items(reader, add, start, depth + 1)
+        marker = yield from reader.expect(",", closer)
+    add(closer)
+
+
+def written(value: Any) -> str:
+    match value:
+        case str():
+            return QUOTE + value + QUOTE
+        case dict():
+            return "{" + ",".join(f"{key}:{written(value[key])}" for key in value) + "}"
+        case list():
+            return "[" + ",".join(map(written, value)) + "]"
+    return json.dumps(value)
+
+
+class Rules:
+    """A tool's schema as a grammar. As in `Lark.json`, what cannot be enforced is skipped."""
+
+    def __init__(self, lark: Lark, tool: Tool) -> None:
+        self._lark, self._tool = lark, tool
+        self._names: dict[str, str] = {}
+        self._waiting: list[tuple[str, Schema]] = []  # as schemas may refer to themselves
+
+    def arguments(self) -> str:
+        start = self._of_type("object", self._tool.resolved(self._tool.schema))
+        while self._waiting:
+            name, schema = self._waiting.pop()
+            self._lark.define(name, self._body(schema))
+        return start
+
+    def _value(self, given: Any) -> str:
+        if (key := repr(schema := self._tool.resolved(given))) not in self._names:
+            self._names[key] = self._lark.reserve("value")
+            self._waiting.append((self._names[key], schema))
+        return self._names[key]
+
+    def _body(self, schema: Schema) -> str:
+        match schema:
+            case {"const": value}:
+                return self._lark.text(written(value))
+            case {"enum": [_, *_] as values}:
+                return " | ".join(self._lark.text(written(value)) for value in values)
+            case {"type": [_, *_] as kinds}:
+                return " | ".join(self._of_type(kind, schema) for kind in kinds)
+            case {"type": str(kind)}:
+                return self._of_type(kind, schema)
+            case {"anyOf": [_, *_] as ways} | {"oneOf": [_, *_] as ways} | {"allOf": [_] as ways}:
+                return " | ".join(map(self._value, ways))
+        return " | ".join(self._of_type(kind, schema) for kind in _TYPES)
+
+    def _of_type(self, kind: Any, schema: Schema) -> str:
+        lark = self._lark
+        if kind == "string":
+            return f"{lark.text(QUOTE)} {lark.string(schema, QUOTE)}"
+        if kind == "array":
+            return f'"[" {_listed(self._value(schema.get("items")), schema)} "]"'
+        if kind == "object":
+            return f'"{{" {self._members(schema)} "}}"'
+        limits = {key: n for key, n in schema.items() if type(n) in (int, float)}
+        return lark.json(limits | {"type": kind})
+
+    def _members(self, schema: Schema) -> str:
+        """In the order of their keys, which is how the template shows them."""
+        lark, listed, needed = self._lark, schema.get("properties"), schema.get("required")
+        if not (isinstance(listed, dict) and listed):
+            if (others := schema.get("additionalProperties")) is False:
+                return '""'
+            return _listed(rf'/[\w.$-]+/ ":" {self._value(others)}', {})
+        first = rest = '""'  # the members from here on, with none before them and with some
+        for key in sorted(listed, key=str.lower, reverse=True):
+            member = f"{lark.text(f'{key}:')} {self._value(listed[key])}"
+            is_optional = not (isinstance(needed, list) and key in needed)
+            first = lark.rule("first", f"{member} {rest}" + f" | {first}" * is_optional)
+            rest = lark.rule("rest", f'("," {member}){"?" * is_optional} {rest}')
+        return first
+
+
+def _listed(item: str, schema: Schema) -> str:
+    least, most = (n if type(n := schema.get(k)) is int else None for k in ("minItems", "maxItems"))
+    if most == 0:
+        return '""'
+    more = f"{{{max(least or 0, 1) - 1},{'' if most is None else most - 1}}}"
+    return f'({item} ("," {item}){more}){"" if least else "?"}'

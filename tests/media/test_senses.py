@@ -1,0 +1,173 @@
+"""Gemma 4 and Phi-4-multimodal, against transformers' processors and models."""
+
+import base64
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import jaxinfer
+from tests.serve.conftest import serving
+from tests.support.senses import save_gemma, save_phi, sensed_by_oracle
+from tests.support.speech import RATE, babble, recorded
+from tests.support.tiny import edit_json
+from tests.support.vision import encoded, picture, processed
+
+pytestmark = [pytest.mark.usefixtures("hasty"), pytest.mark.filterwarnings("ignore::UserWarning")]
+
+ENGINE = {"precision": "exact", "prefill_chunk": 256, "max_concurrency": 4, "max_context": 4096}
+GREEDY = {"max_tokens": 6, "ignore_eos": True, "temperature": 0}
+NOISE = np.random.default_rng(0).normal(0, 0.01, 42 * RATE).astype(np.float32)
+SOUND = babble(3)[:40_123] + NOISE[:40_123]
+# Phi pads these and does not resize them, which torchvision would round otherwise than Pillow.
+WIDE, TALL = picture(41, 128), picture(64, 37, seed=1)
+# What each prompt has, and the adapter that Phi uses for it.
+CASES = {
+    "pictures": ([WIDE, TALL], [], "vision-lora"),
+    "a sound": ([], [SOUND], "speech-lora"),
+    "both": ([TALL], [SOUND[:9000]], "vision-lora"),
+    "text": ([], [], None),
+}
+LONG = np.resize(SOUND, len(NOISE)) + NOISE
+RESIZED = [picture(300, 500), picture(30, 45), picture(700, 90)]
+
+
+def asked(pictures, sounds):
+    parts = [{"type": "image", "image": image} for image in pictures]
+    parts += [{"type": "audio", "audio": sound} for sound in sounds]
+    words = [{"type": "text", "text": text} for text in ("Look: ", " What is it?")]
+    return [{"role": "user", "content": [words[0], *parts, words[1]] if parts else "Hello"}]
+
+
+def load(folder, engine=None, **sections):
+    senses = {"vision": True, "audio": True}
+    return jaxinfer.load(folder, model=senses, engine=ENGINE | (engine or {}), **sections)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("senses")
+    return {"gemma": save_gemma(root / "gemma"), "phi": save_phi(root / "phi")}
+
+
+@pytest.fixture(scope="module")
+def inputs(folders):
+    given = {(family, name): case[:2] for family in folders for name, case in CASES.items()}
+    given |= {("phi", "long"): ([], [LONG])} | {("phi", n): ([RESIZED[n]], []) for n in range(3)}
+    jobs = [(folders[f], asked(*its), its[0], [], its[1]) for (f, _), its in given.items()]
+    return dict(zip(given, processed(jobs), strict=True))
+
+
+@pytest.fixture(scope="module")
+def expected(folders, inputs):
+    def of(family, name):
+        adapter = CASES[name][2] if family == "phi" else None
+        return sensed_by_oracle(folders[family], inputs[family, name], 6, adapter)
+
+    return {family: {name: of(family, name) for name in CASES} for family in folders}
+
+
+@pytest.mark.parametrize(
+    ("family", "engine", "parallel"),
+    [
+        ("gemma", {}, {}),
+        ("phi", {}, {}),
+        ("gemma", {"kernels": "reference"}, {"tp": 2}),
+        ("phi", {"kernels": "reference"}, {"tp": 2}),
+    ],
+    ids=["gemma", "phi", "gemma divided", "phi divided"],
+)
+def test_logits_and_replies_alone_together_and_again(folders, expected, family, engine, parallel):
+    prompts = [asked(*case[:2]) for case in CASES.values()]
+    logits, replies = zip(*expected[family].values(), strict=True)
+    with load(folders[family], engine, distributed={"parallel": parallel}) as llm:
+        for prompt, wanted in zip(prompts, logits, strict=True):
+            np.testing.assert_allclose(llm.logits(prompt), wanted, rtol=0, atol=1e-3)
+        for _ in range(2):
+            outs = llm.generate_batch(prompts, cache_salt="cold", **GREEDY)
+            assert tuple(out.token_ids for out in outs) == replies
+    assert min(out.usage.cached_tokens for out in outs[:3]) > 0
+
+
+def test_phi_hears_a_long_sound_in_parts_and_resizes_as_it_was_trained(folders, inputs):
+    logits, _ = sensed_by_oracle(folders["phi"], inputs["phi", "long"], 1, "speech-lora")
+    with load(folders["phi"]) as llm:
+        np.testing.assert_allclose(llm.logits(asked([], [LONG])), logits, rtol=0, atol=1e-3)
+        for n, image in enumerate(RESIZED):
+            prompt, wanted = llm._pipeline.encode(asked([image], []), {}), inputs["phi", n]
+            assert prompt.ids == wanted["input_ids"][0].tolist()
+            ours = np.stack([frame.patches for frame in prompt.scene.frames])
+            ours = ours.reshape(-1, 32, 32, 3, 2, 2).transpose(0, 3, 1, 4, 2, 5)
+            theirs = wanted["image_pixel_values"][0].reshape(ours.shape)
+            np.testing.assert_allclose(ours, theirs, rtol=0, atol=2 * 2 / 255)
+
+
+def test_phi_in_microsofts_own_layout(folders, expected, tmp_path):
+    """By the names that transformers' conversion script replaces."""
+    folder = shutil.copytree(folders["phi"], tmp_path / "phi")
+    names = {
+        r"(^model\.layers.*_proj)": r"\1.base_layer",
+        r"(feed_forward_\w+)\.gate_up_proj": r"\1.net.0.linear",
+        r"(feed_forward_\w+)\.down_proj": r"\1.net.2",
+        r"(encoders.*self_attn)\.o_proj": r"\1.linear_out",
+        r"(encoders.*self_attn)\.([qkv])_proj": r"\1.linear_\2",
+        "img_projection_up": "img_projection.0",
+        "img_projection_down": "img_projection.2",
+        "global_img_feature_extensor": "glb_GN",
+        "sub_img_feature_extensor": "sub_GN",
+        r"up_proj_for_(vision|speech)\w*": r"audio_projection.\1.0",
+        r"down_proj_for_(vision|speech)\w*": r"audio_projection.\1.2",
+    }
+    tensors = load_file(folder / "model.safetensors")
+    for ours, theirs in names.items():
+        tensors = {re.sub(ours, theirs, name): values for name, values in tensors.items()}
+    tensors["model.layers.0.mlp.down_proj.lora_A.vision.weight"] = np.zeros((4, 96), np.float32)
+    save_file(tensors, folder / "model.safetensors")
+    audio = {"attention_dim": 64, "attention_heads": 2, "linear_units": 96, "num_blocks": 2}
+    audio["nemo_conv_settings"] = {"conv_channels": 32}
+    audio["relative_attention_bias_args"] = {"t5_bias_max_distance": 20}
+    token = json.loads((folder / "config.json").read_text())["audio_config"]["audio_token_id"]
+    older = {"audio_processor": {"config": audio | {"audio_token_id": token}}}
+    edit_json(folder / "config.json", "audio_config", model_type="phi4mm", **older)
+    with load(folder) as llm:
+        logits = llm.logits(asked(*CASES["both"][:2]))
+    np.testing.assert_allclose(logits, expected["phi"]["both"][0], rtol=0, atol=1e-3)
+
+
+def test_what_gemma_cannot_take_is_named(folders):
+    with jaxinfer.load(folders["gemma"], model={"audio": True}, engine=ENGINE) as llm:
+        assert not any("vision" in name for name in llm._pipeline.plan.bundle.tensors)
+        prompt = llm._pipeline.encode(asked([], [LONG]), {})
+        assert [frame.tokens for frame in prompt.scene.frames] == [525, 525]
+        for given, message in [
+            ({"images": WIDE}, "model.vision is off"),
+            ({"audios": SOUND[:100]}, "shorter than 20 ms"),
+            ({"audios": b"RIFF"}, "damaged"),
+            ({"audios": np.tile(LONG, 3)}, "longer than the 123 s"),
+        ]:
+            with pytest.raises(jaxinfer.Error, match=message):
+                llm.generate("What is it?", **given)
+
+
+def test_the_server_and_the_command_line(folders, expected, command, tmp_path):
+    (tmp_path / "a.wav").write_bytes(wav := recorded(SOUND[:9000], "wav", "pcm_f32le"))
+    sound = {"data": base64.b64encode(wav).decode(), "format": "wav"}
+    url = "data:image/png;base64," + base64.b64encode(encoded(TALL)).decode()
+    (turn,) = asked([TALL], [SOUND])
+    turn["content"][1] = {"type": "image_url", "image_url": {"url": url}}
+    turn["content"][2] = {"type": "input_audio", "input_audio": sound}
+    settings = ["model.vision=true", "model.audio=true", "engine.precision=exact"]
+    settings += ["engine.max_concurrency=1", "engine.max_context=1024", "server.model_id=m"]
+    with serving(folders["phi"], tmp_path / "log", *settings) as server:
+        how = {"max_tokens": 6, "temperature": 0, "extra_body": {"ignore_eos": True}}
+        out = server.client().chat.completions.create(model="m", messages=[turn], **how)
+        assert server.client().models.retrieve("m").input_modalities == ["text", "image", "audio"]
+    with load(folders["phi"]) as llm:
+        assert out.choices[0].message.content == llm.tokenizer.decode(expected["phi"]["both"][1])
+        reply = llm.generate("Hi", audios=wav, max_tokens=6).token_ids
+    flags = "--prompt=Hi", "--max-tokens=6", "--print-token-ids", "--set=engine.precision=exact"
+    status, _, said = command("run", folders["phi"], *flags, "--audio", tmp_path / "a.wav")
+    assert (status, said.splitlines()[-1]) == (0, " ".join(map(str, reply)))
