@@ -91,7 +91,8 @@ def fetch_model(name: str) -> Path:
     is_genai = (folder / "genai_config.json").exists()
     if not is_genai and any(_fetch_safetensors(name).glob("*.safetensors")):
         return folder
-    if not any(_fetch(name, ["*.onnx*", "*.data"] if is_genai else ["model.onnx*"]).glob("*.onnx")):
+    _fetch(name, ["*.onnx*", "*.data", "*.json"] if is_genai else ["model.onnx*"])
+    if not any(folder.glob("**/*.onnx" if is_genai else "*.onnx")):
         raise ModelError(
             f"{name} has no safetensors or ONNX model there: name a file or folder in it, "
             "as in owner/model:file.gguf or owner/model:onnx/model.onnx"

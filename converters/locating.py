@@ -87,7 +87,9 @@ def stamp(source: str) -> str:
             files = [path.with_name(name) for name in part_names(path.name)]
         else:
             home = path if path.is_dir() else path.parent
-            beside = sorted(home.iterdir())
+            beside = sorted([*home.iterdir(), *home.glob("*-lora/adapter_*")])
+            if (home / "genai_config.json").exists():
+                beside += sorted(home.glob("*/*.onnx*"))
             if kind_of(path) == "ONNX" and not any(f.name.endswith("config.json") for f in beside):
                 beside += [home.parent / name for name in hub.SMALL_FILES]  # as Optimum lays it out
             files = [f for f in beside if f.suffix.lower() not in _NEVER_READ and f.name[0] != "."]

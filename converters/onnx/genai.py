@@ -16,12 +16,13 @@ from jaxinfer.converters.onnx.keys import (
     search_settings,
     session_settings,
 )
+from jaxinfer.converters.onnx.sensing import Sensing, read_senses
 from jaxinfer.errors import ModelError
+from jaxinfer.models.tower import Sense
 
 GENAI_CONFIG = "genai_config.json"
 
-_OTHER_MODELS = ("encoder", "speech", "joiner")
-_TOKENS = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start"}
+_OTHER_MODELS = ("encoder", "joiner")
 
 
 @dataclass(frozen=True)
@@ -35,15 +36,9 @@ class Interface:
     pasts: tuple[str, ...] = ("past_key_values.%d.key", "past_key_values.%d.value")
     presents: tuple[str, ...] = ("present.%d.key", "present.%d.value")
     states: tuple[str, ...] = ("past.%d.conv", "past.%d.recurrent")  # in place of `pasts`
-    image_features: str = "image_features"  # of the embedding model, if that is a graph apart
-
-
-@dataclass(frozen=True)
-class Seeing:
-    files: list[str]
-    processor: str  # a file too
-    fields: dict[str, Any]  # of the tower's config
-    tokens: dict[str, int]  # by their spelling
+    # Of the embedding model, if that is a graph apart.
+    features: tuple[str, ...] = ("image_features", "audio_features")
+    per_layer_inputs: str | None = None
 
 
 @dataclass(frozen=True)
@@ -54,7 +49,7 @@ class GenAI:
     generation: GenerationDefaults
     special_ids: dict[str, int]
     settings: dict[str, Any]  # our config keys
-    seeing: Seeing | None
+    senses: dict[Sense, Sensing]
     without_effect: list[str]
 
 
@@ -82,10 +77,8 @@ def read_genai_config(path: Path, overlay: str | None) -> GenAI | Hearing:
         "num_key_value_heads": decoder.take("num_key_value_heads", Positive, REQUIRED),
         "head_dim": decoder.take("head_size", Positive, REQUIRED),
     }
-    (
-        decoder.take("layer_types", list[str]),
-        decoder.take("conv_cache_size", int),
-    )  # as its graph says
+    for name in ("layer_types", "conv_cache_size"):
+        decoder.take(name, Any)  # as its graph says
     special = {name: model.take(f"{name}_token_id", int) for name in ("bos", "pad")}
     ends = model.take("eos_token_id", int | list[int], special["pad"])
     ends = [ends] if isinstance(ends, int) else ends or []
@@ -95,12 +88,10 @@ def read_genai_config(path: Path, overlay: str | None) -> GenAI | Hearing:
     settings |= (
         session_settings(decoder) | search_settings(search) | _engine(root.section("engine"), sizes)
     )
-    embeddings = inputs.take("inputs_embeds", str, "inputs_embeds")
     interface = _interface(inputs, outputs)
     if "embedding" in model.left:
-        stage, names = _embedding(model.section("embedding"), embeddings)
+        stage, names = _embedding(model.section("embedding"), inputs)
         stages, interface = [stage, *stages], replace(interface, **names)
-    seeing = _seeing(model) if "vision" in model.left else None
     return GenAI(
         {name: size for name, size in sizes.items() if size is not None},
         stages,
@@ -108,7 +99,7 @@ def read_genai_config(path: Path, overlay: str | None) -> GenAI | Hearing:
         _generation(search, ends, sizes["max_position_embeddings"]),
         {f"{name}_token": token for name, token in special.items() if token is not None},
         settings,
-        seeing,
+        read_senses(model),
         root.untaken(),
     )
 
@@ -126,32 +117,19 @@ def _stages(decoder: Keys) -> tuple[list[Any], dict[str, Any]]:
     return stages or [(decoder.take("filename", str, REQUIRED), {})], settings
 
 
-def _embedding(keys: Keys, decoder_input: str) -> tuple[Any, dict[str, Any]]:
-    """A first stage, and what it calls its inputs."""
-    inputs, output = keys.section("inputs"), keys.section("outputs")
-    forwarded = {output.take("inputs_embeds", str, "inputs_embeds"): decoder_input}
-    names = {name: inputs.take(name, str, name) for name in ("input_ids", "image_features")}
+def _embedding(keys: Keys, of_decoder: Keys) -> tuple[Any, dict[str, Any]]:
+    """A first stage, and what it adds to the interface."""
+    inputs, outputs = keys.section("inputs"), keys.section("outputs")
+    embeddings = (its.take("inputs_embeds", str, "inputs_embeds") for its in (outputs, of_decoder))
+    forwarded, layered = {next(embeddings): next(embeddings)}, None
+    if own := outputs.take("per_layer_inputs", str):
+        forwarded[own] = layered = of_decoder.take("per_layer_inputs", str, REQUIRED)
+    names = {
+        "input_ids": inputs.take("input_ids", str, "input_ids"),
+        "features": tuple(inputs.take(name, str, name) for name in Interface.features),
+        "per_layer_inputs": layered,
+    }
     return (keys.take("filename", str, REQUIRED), forwarded), names
-
-
-def _seeing(model: Keys) -> Seeing:
-    vision, files = model.section("vision"), []
-    for _, stage in vision.named("pipeline"):
-        files.append(stage.take("filename", str, REQUIRED))
-        stage.take("inputs", list[str]), stage.take("outputs", list[str])  # as its graph says
-    vision.take("inputs", dict[str, str]), vision.take("outputs", dict[str, str])
-    kinds = {"spatial_merge_size": int, "patch_size": int, "tokens_per_second": float}
-    fields = {name: vision.take(name, kind) for name, kind in kinds.items()}
-    if files:  # a single graph has its windows built in
-        usual = 2 * (fields["patch_size"] or 14) * (fields["spatial_merge_size"] or 2)
-        fields["window_size"] = vision.take("window_size", int) or usual
-    ids = {f"<|{token}|>": model.take(f"{name}_token_id", int) for name, token in _TOKENS.items()}
-    return Seeing(
-        files or [vision.take("filename", str, REQUIRED)],
-        vision.take("config_filename", str, "processor_config.json"),
-        {name: value for name, value in fields.items() if value},
-        {spelling: number for spelling, number in ids.items() if number},
-    )
 
 
 def _interface(inputs: Keys, outputs: Keys) -> Interface:

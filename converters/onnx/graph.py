@@ -24,6 +24,7 @@ class Node:
     opset: int
     inputs: list[str]  # names in the whole graph. One that is left out is empty
     outputs: list[str]
+    results: tuple[str, ...] = ()  # of its bodies, if it is a loop or a choice
 
     @property
     def op(self) -> str:
@@ -55,17 +56,24 @@ class Graph:
     inputs: dict[str, onnx.ValueInfoProto] = field(default_factory=dict)
     outputs: dict[str, str] = field(default_factory=dict)  # from a public name to a node's output
 
+    @cached_property
+    def makers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs if name}
+
     def leading_to(self, output: str) -> Iterator[Node]:
-        """The nodes that an output needs, each after those of its inputs, from first to last."""
-        makers = {name: node for node in self.nodes for name in node.outputs if name}
-        seen, stack = set(), [(self.outputs[output], False)]
+        return self.making(self.outputs[output])
+
+    def making(self, value: str, *, with_bodies: bool = False) -> Iterator[Node]:
+        """The nodes that a value needs, each after those of its inputs, from first to last."""
+        makers, seen, stack = self.makers, set(), [(value, False)]
         while stack:
             name, is_ready = stack.pop()
             if is_ready:
                 yield makers[name]
             elif name in makers and (node := makers[name]) not in seen:
                 seen.add(node)
-                stack += [(name, True), *((source, False) for source in reversed(node.inputs))]
+                sources = [*node.inputs, *node.results * with_bodies]
+                stack += [(name, True), *((source, False) for source in reversed(sources))]
 
 
 def read_graph(stages: Sequence[Stage]) -> Graph:
@@ -86,7 +94,13 @@ def _append(graph: Graph, stage: Stage, prefix: str) -> None:
         return [wired.get(name, prefix + name) for name in names]
 
     opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=1)
-    graph.nodes += [Node(n, opset, whole(n.input), whole(n.output)) for n in model.graph.node]
+    for body in (bodies := [model.graph]):
+        for node in body.node:
+            bodies += (own := [a.g for a in node.attribute if a.HasField("g")])
+            results = whole([value.name for each in own for value in each.output])
+            graph.nodes.append(
+                Node(node, opset, whole(node.input), whole(node.output), (*results,))
+            )
     graph.stored |= {prefix + name: tensor for name, tensor in stored.items()}
     for name in (value.name for value in model.graph.output):
         graph.outputs[stage.forwarded.get(name, name)] = whole([name])[0]

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -10,20 +10,25 @@ import onnx
 from jaxinfer.checkpoint import Bundle
 from jaxinfer.converters.files import read_json
 from jaxinfer.converters.matching import family_and_config
-from jaxinfer.converters.onnx.assignment import assign, verify, weights_of
+from jaxinfer.converters.onnx.adapters import cut_branches, low_ranks, read_adapter_file
+from jaxinfer.converters.onnx.assignment import Site, assign, verify, weights_of
+from jaxinfer.converters.onnx.file import file_beside
 from jaxinfer.converters.onnx.folder import Folder
-from jaxinfer.converters.onnx.genai import GenAI, Interface
+from jaxinfer.converters.onnx.gemma4 import match_gemma4
+from jaxinfer.converters.onnx.genai import GENAI_CONFIG, GenAI, Interface
 from jaxinfer.converters.onnx.graph import Graph, read_graph
 from jaxinfer.converters.onnx.hearing import Hearing
 from jaxinfer.converters.onnx.inferring import configure
 from jaxinfer.converters.onnx.rehearsal import rehearse
 from jaxinfer.converters.onnx.speech import read_speech
-from jaxinfer.converters.onnx.tower import with_tower
+from jaxinfer.converters.onnx.towers import with_tower
 from jaxinfer.converters.onnx.trace import Unexpected, Values
+from jaxinfer.converters.peft import as_weights
 from jaxinfer.converters.text_files import TextAssets, read_text_files
-from jaxinfer.converters.weights import Weight, bundle_of
+from jaxinfer.converters.weights import Weight, bundle_of, joined
 from jaxinfer.errors import ModelError
 from jaxinfer.models import Family, find_family
+from jaxinfer.models.tower import ADAPTERS
 from jaxinfer.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -45,11 +50,26 @@ def read_onnx(folder: Folder) -> Bundle:
     return bundle
 
 
+class _Decoder(NamedTuple):
+    family: Family
+    config: dict[str, Any]
+    weights: dict[str, Weight]
+    sites: dict[str, Site] = {}
+    shown: dict[str, Any] = {}  # what the graph says of a config.json
+
+
 def _read_decoder(folder: Folder, genai: GenAI | None, graph: Graph) -> Bundle:
-    stated = genai.sizes if genai else {}
+    stated, senses = (genai.sizes, genai.senses) if genai else ({}, {})
     config_json = read_json(folder.path / "config.json", optional=bool(genai)) | stated
+    files = {
+        sense: read_adapter_file(file_beside(folder.path / GENAI_CONFIG, its.adapter))
+        for sense, its in senses.items()
+        if its.adapter
+    }
     try:
-        family, config, weights, shown = _follow(graph, config_json, genai)
+        graph, branches = cut_branches(graph, {name for its in files.values() for name in its})
+        family, config, weights, sites, shown = _follow(graph, config_json, genai)
+        adapters = {sense: low_ranks(branches, sites, its) for sense, its in files.items()}
     except Unexpected as error:
         raise ModelError(
             f"{folder.stages[0].path} does not compute a {config_json.get('model_type')} model "
@@ -59,23 +79,21 @@ def _read_decoder(folder: Folder, genai: GenAI | None, graph: Graph) -> Bundle:
     if genai is None:
         return bundle_of(folder.name, family, config, weights, text)
     bundle = bundle_of(folder.name, family, config, weights, _with_ids(text, genai), genai.settings)
-    if genai.seeing is None:
-        return bundle
-    try:
-        rope = {"rope_parameters": {"mrope_section": shown.get("mrope_section")}}
-        return with_tower(bundle, folder.path, genai.seeing, rope | config_json)
-    except ModelError as error:  # the text model runs without
-        log.warning("The vision tower is left out: %s", error)
-        return bundle
+    rope = {"rope_parameters": {"mrope_section": shown.get("mrope_section")}}
+    for sense, sensing in senses.items():
+        try:
+            bundle = with_tower(bundle, folder.path, sense, sensing, rope | config_json)
+            bundle = joined(bundle, as_weights(adapters.pop(sense, {})), f"{ADAPTERS}{sense}.")
+        except ModelError as error:  # the text model runs without
+            log.warning("The %s tower is left out: %s", sense, error)
+    return bundle
 
 
-def _follow(
-    graph: Graph, config_json: dict[str, Any], genai: GenAI | None
-) -> tuple[Family, dict[str, Any], dict[str, Weight], dict[str, Any]]:
-    """Also gives what the graph says of a config.json."""
+def _follow(graph: Graph, config_json: dict[str, Any], genai: GenAI | None) -> _Decoder:
     if not any(node.op == "Softmax" or node.op.endswith("Attention") for node in graph.nodes):
         raise Unexpected("it has no attention")
-    find_family(config_json.get("model_type"))
+    if find_family(config_json.get("model_type")).name == "gemma4" and genai:
+        return _Decoder(*match_gemma4(graph, genai))
     interface = genai.interface if genai else Interface()
     _check_names(graph, interface, genai.sizes["num_hidden_layers"] if genai else 0)
 
@@ -97,7 +115,7 @@ def _follow(
     model = family.build(config)
     sites = assign(model, trace)
     verify(model, sites, trace, ids, positions)
-    return family, config, weights_of(model, sites), trace.shown
+    return _Decoder(family, config, weights_of(model, sites), sites, trace.shown)
 
 
 def _check_names(graph: Graph, interface: Interface, layers: int) -> None:
@@ -134,7 +152,7 @@ def _inputs(
             inputs[name] = np.tile(rows[name], axes).astype(
                 np.int32 if tensor.elem_type == onnx.TensorProto.INT32 else np.int64
             )
-        elif name == interface.image_features:
+        elif name in interface.features:
             inputs[name] = np.zeros((0, tensor.shape.dim[-1].dim_value), np.float32)
         elif name.startswith(caches):
             shape = [size.dim_value for size in tensor.shape.dim]

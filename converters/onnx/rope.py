@@ -7,6 +7,7 @@ import numpy as np
 from jaxinfer.converters.onnx.trace import Held, Rotation, Unexpected, Values
 
 _THETA = 10_000.0  # any will do, as the factors make up the difference
+_UNSTEADY = "its RoPE tables do not turn at a steady rate"
 
 
 def rope_fields(rotations: set[Rotation]) -> dict[str, Any]:
@@ -31,7 +32,29 @@ def rope_fields(rotations: set[Rotation]) -> dict[str, Any]:
     return {"rope": rope, "rotary_dim": 2 * len(factors)}
 
 
+def proportional_rope(cos: Held, sin: Held) -> dict[str, Any]:
+    """Of tables with the usual frequencies, of which the slowest may stand still."""
+    frequencies, magnitude = _frequencies(cos, sin)
+    half, turning = len(frequencies), np.count_nonzero(frequencies)
+    with np.errstate(all="ignore"):
+        theta = float(f"{frequencies[turning - 1] ** (-half / np.float64(turning - 1)):.4g}")
+    usual = theta ** -(np.arange(turning) / half)
+    if magnitude != 1 or not np.allclose(frequencies[:turning], usual, rtol=1e-3, atol=0):
+        raise Unexpected("its RoPE tables are scaled")
+    share = int(turning) / half
+    return {"rope_type": "proportional", "rope_theta": theta, "partial_rotary_factor": share}
+
+
 def _fit(cos: Held, sin: Held) -> tuple[list[float], float]:
+    frequencies, magnitude = _frequencies(cos, sin)
+    if not (frequencies > 0).all():
+        raise Unexpected(_UNSTEADY)
+    return (
+        _THETA ** -(np.arange(half := len(frequencies)) / half) / frequencies
+    ).tolist(), magnitude
+
+
+def _frequencies(cos: Held, sin: Held) -> tuple[Values, float]:
     """Each later position refines the frequencies, past the precision of any one entry."""
     cosines, sines = cos.stored.read(), sin.stored.read()
     (length, half), magnitude = cosines.shape, float(cosines[0, 0])
@@ -44,6 +67,6 @@ def _fit(cos: Held, sin: Held) -> tuple[list[float], float]:
     for position in np.geomspace(1, length - 1, 40).astype(int):
         frequencies += np.angle(residue(position)) / position
     spread = np.linspace(0, length - 1, 50).astype(int)
-    if not (frequencies > 0).all() or max(abs(residue(at) - 1).max() for at in spread) > 0.05:
-        raise Unexpected("its RoPE tables do not turn at a steady rate")
-    return (_THETA ** -(np.arange(half) / half) / frequencies).tolist(), magnitude
+    if max(abs(residue(at) - 1).max() for at in spread) > 0.05:
+        raise Unexpected(_UNSTEADY)
+    return frequencies, magnitude

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,16 @@ from jaxinfer.converters.onnx.graph import Graph, Node
 from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Use
 from jaxinfer.quant.bitplanes import CHUNK
 
+PRODUCTS = "MatMul", "MatMulNBits", "Gemm"
+
 # Sees each node first, with None for an operand that is no weight. True if it has dealt with it.
 Special = Callable[[Trace, Node, list[Any]], bool]
 
 
 def survey(trace: Trace, graph: Graph, outputs: Sequence[str], special: Special) -> None:
     held = {name: Held(stored) for name, stored in graph.stored.items()}
-    for node in dict.fromkeys(node for output in outputs for node in graph.leading_to(output)):
+    paths = (graph.making(graph.outputs[name], with_bodies=True) for name in outputs)
+    for node in dict.fromkeys(chain.from_iterable(paths)):
         operands = [held.get(name) for name in node.inputs]
         try:
             match node.op, operands:

@@ -13,7 +13,7 @@ from jaxinfer.converters.onnx.file import Stored
 from jaxinfer.converters.onnx.graph import Graph, Node
 from jaxinfer.converters.onnx.hearing import Hearing
 from jaxinfer.converters.onnx.languages import prompt_fields
-from jaxinfer.converters.onnx.survey import survey
+from jaxinfer.converters.onnx.survey import PRODUCTS, survey
 from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Use
 from jaxinfer.converters.weights import Weight
 from jaxinfer.models import Family
@@ -73,7 +73,7 @@ class _Notes:
 
     def __call__(self, trace: Trace, node: Node, operands: list[Any]) -> bool:
         if node.op == "Shape" or self.live.isdisjoint(node.inputs):
-            if node.op in ("MatMul", "MatMulNBits", "Gemm") and operands[1]:
+            if node.op in PRODUCTS and operands[1]:
                 operands[0] = None  # sinusoids, which may be stored
                 self.of_distances.append(len(trace.products))
                 return False
@@ -156,7 +156,7 @@ def _scales_input(graph: Graph, output: str, hidden: int) -> bool:
         tensor = node.attributes.get("value") if node.op == "Constant" else None
         if tensor and not tensor.data_location:
             constants[node.outputs[0]] = Stored(tensor)
-        elif node.op in ("MatMul", "MatMulNBits", "Gemm"):
+        elif node.op in PRODUCTS:
             factor = 1.0
         elif node.op == "Mul":
             floats = [x for x in map(constants.get, node.inputs) if x and Held(x).is_float]

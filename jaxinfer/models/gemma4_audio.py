@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import jax
@@ -115,10 +116,10 @@ class Attention(nnx.Module):
 
     def __init__(self, c: GemmaAudioConfig) -> None:
         self.config, size = c, c.hidden_size
-        self.q_proj, self.k_proj, self.v_proj, self.post = (
-            Clipped(size, size, c.use_clipped_linears) for _ in range(4)
-        )
+        square = partial(Clipped, size, size, c.use_clipped_linears)
+        self.q_proj, self.k_proj = square(), square()
         self.relative_k_proj = Linear(("hidden", size), ("hidden", size))
+        self.v_proj, self.post = square(), square()
         self.per_dim_scale = declare(("head_dim", size // c.num_attention_heads))
 
     def __call__(self, x: Array, step: Pass) -> Array:
@@ -140,9 +141,10 @@ class Attention(nnx.Module):
 
 class Convolution(nnx.Module):
     def __init__(self, c: GemmaAudioConfig) -> None:
-        self.pre_layer_norm, self.conv_norm = Norm(c, c.rms_norm_eps), Norm(c, c.rms_norm_eps)
+        self.pre_layer_norm = Norm(c, c.rms_norm_eps)
         self.linear_start = Clipped(c.hidden_size, 2 * c.hidden_size, c.use_clipped_linears)
         self.depthwise_conv1d = Depthwise(c.hidden_size, c.conv_kernel_size, 1, bias=False)
+        self.conv_norm = Norm(c, c.rms_norm_eps)
         self.linear_end = Clipped(c.hidden_size, c.hidden_size, c.use_clipped_linears)
 
     def __call__(self, x: Array, step: Pass) -> Array:
@@ -153,9 +155,9 @@ class Convolution(nnx.Module):
 
 class Layer(nnx.Module):
     def __init__(self, c: GemmaAudioConfig) -> None:
-        self.feed_forward1, self.feed_forward2 = FeedForward(c), FeedForward(c)
-        self.self_attn, self.lconv1d = Attention(c), Convolution(c)
-        self.norm_pre_attn, self.norm_post_attn, self.norm_out = Norm(c), Norm(c), Norm(c)
+        self.feed_forward1 = FeedForward(c)
+        self.norm_pre_attn, self.self_attn, self.norm_post_attn = Norm(c), Attention(c), Norm(c)
+        self.lconv1d, self.feed_forward2, self.norm_out = Convolution(c), FeedForward(c), Norm(c)
 
     def __call__(self, x: Array, step: Pass) -> Array:
         x = self.feed_forward1(x, step)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import jax
@@ -100,11 +101,11 @@ class MLP(nnx.Module):
 
 class Layer(nnx.Module):
     def __init__(self, c: GemmaVisionConfig) -> None:
-        norms = (RMSNorm(("hidden", c.hidden_size), c.rms_norm_eps) for _ in range(4))
-        self.input_layernorm, self.post_attention_layernorm, *others = norms
-        self.pre_feedforward_layernorm, self.post_feedforward_layernorm = others
-        self.self_attn = Attention(c)
+        norm = partial(RMSNorm, ("hidden", c.hidden_size), c.rms_norm_eps)
+        self.input_layernorm, self.self_attn = norm(), Attention(c)
+        self.post_attention_layernorm, self.pre_feedforward_layernorm = norm(), norm()
         self.mlp = MLP(c.hidden_size, c.intermediate_size, c.use_clipped_linears)
+        self.post_feedforward_layernorm = norm()
 
     def __call__(self, x: Array, angles: Sequence[Angles], step: Step) -> Array:
         mixed = self.self_attn(self.input_layernorm(x, step), angles, step)

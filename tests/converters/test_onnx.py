@@ -409,7 +409,7 @@ def test_its_settings_are_defaults_that_a_checkpoint_keeps(folder, tmp_path, cap
         ({"model": {"decoder": {"filename": "../other.onnx"}}}, "outside its folder"),
         ({"model": {"decoder": {"num_hidden_layers": 1}}}, r"lm_head is \(261, 64\), but it has"),
         ({"model": {"type": "qwen3"}}, "does not compute a qwen3 model"),
-        ({"model": {"speech": {}}}, "has model.speech, which is not supported"),
+        ({"model": {"joiner": {}}}, "has model.joiner, which is not supported"),
         ("{oops", "expected a JSON object"),
     ],
 )

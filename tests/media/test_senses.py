@@ -12,12 +12,14 @@ from safetensors.numpy import load_file, save_file
 import jaxinfer
 from tests.serve.conftest import serving
 from tests.support.senses import save_gemma, save_phi, sensed_by_oracle
+from tests.support.senses_onnx import adapted_logits, export_gemma, export_phi
 from tests.support.speech import RATE, babble, recorded
 from tests.support.tiny import edit_json
 from tests.support.vision import encoded, picture, processed
 
 pytestmark = [pytest.mark.usefixtures("hasty"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
+EXPORTS = pytest.mark.filterwarnings("ignore")  # those of the exporters
 ENGINE = {"precision": "exact", "prefill_chunk": 256, "max_concurrency": 4, "max_context": 4096}
 GREEDY = {"max_tokens": 6, "ignore_eos": True, "temperature": 0}
 NOISE = np.random.default_rng(0).normal(0, 0.01, 42 * RATE).astype(np.float32)
@@ -171,3 +173,41 @@ def test_the_server_and_the_command_line(folders, expected, command, tmp_path):
     flags = "--prompt=Hi", "--max-tokens=6", "--print-token-ids", "--set=engine.precision=exact"
     status, _, said = command("run", folders["phi"], *flags, "--audio", tmp_path / "a.wav")
     assert (status, said.splitlines()[-1]) == (0, " ".join(map(str, reply)))
+
+
+def assert_twins(source, folder):
+    with load(source) as twin, load(folder) as llm:
+        for name in ("a sound", "both", "text"):
+            prompt = asked(*CASES[name][:2])
+            np.testing.assert_allclose(llm.logits(prompt), twin.logits(prompt), rtol=0, atol=1e-3)
+
+
+@EXPORTS
+@pytest.mark.parametrize("provider", ["cpu", "default"])
+def test_gemma_as_mobius_exports_it(tmp_path, provider):
+    source = save_gemma(tmp_path / "source", standardize=False)
+    assert_twins(source, export_gemma(source, tmp_path / "onnx", provider))
+
+
+@EXPORTS
+def test_phi_as_a_genai_folder(folders, tmp_path):
+    assert_twins(folders["phi"], folder := export_phi(folders["phi"], tmp_path / "onnx", "fp32"))
+    (file := folder / "speech.onnx_adapter").write_bytes(file.read_bytes()[:-900])
+    with pytest.raises(jaxinfer.Error, match="is not an adapter of ONNX Runtime"):
+        load(folder)
+
+
+@EXPORTS
+def test_phi_with_int4_adapters_and_fused_attention(folders, tmp_path):
+    folder = export_phi(folders["phi"], tmp_path / "onnx", "int4", is_fused=True)
+    wanted = adapted_logits(folder, "vision", ids := list(range(40, 60)))
+    with load(folders["phi"]) as twin:
+        towers = dict(twin._pipeline.plan.bundle.within("vision.").read_tensors())
+        towers |= dict(twin._pipeline.plan.bundle.within("audio.").read_tensors())
+    with load(folder) as llm:
+        np.testing.assert_allclose(llm.logits(ids, adapter="vision"), wanted, rtol=0, atol=1e-3)
+        assert np.abs(llm.logits(ids) - wanted).max() > 0.1
+        for sense in ("vision.", "audio."):
+            for name, tensor in llm._pipeline.plan.bundle.within(sense).read_tensors():
+                np.testing.assert_array_equal(tensor.decode(), towers.pop(name).decode(), name)
+    assert not towers

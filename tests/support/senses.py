@@ -10,7 +10,8 @@ import transformers
 from tests.support.tiny import FLAGSHIPS, SIZES, byte_tokenizer
 
 _NAMES = ["boi", "image", "eoi", "boa", "audio", "eoa"]
-_TOKENS = {f"{name}_token": f"<|{name}|>" for name in _NAMES}
+_SPELLINGS = ["<|image>", "<|image|>", "<image|>", "<|audio>", "<|audio|>", "<audio|>"]
+_TOKENS = {f"{name}_token": spelling for name, spelling in zip(_NAMES, _SPELLINGS, strict=True)}
 _IDS = {f"{name}_token_id": 259 + n for n, name in enumerate(_NAMES)}
 _TEXT = SIZES | {"vocab_size": 268, "max_position_embeddings": 4096, "pad_token_id": 256}
 _TOWER = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
@@ -22,23 +23,18 @@ TEMPLATE = (
 )
 
 
-def save_gemma(folder, **text):
-    text = (
-        _TEXT
-        | FLAGSHIPS["gemma4"][1]
-        | {"pad_token_id": 256}
-        | {"vocab_size_per_layer_input": 268}
-        | text
-    )
-    vision = _TOWER | {"num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 32}
-    vision |= {"patch_size": 4, "position_embedding_size": 256}
-    vision |= {"use_clipped_linears": True, "standardize": True}
-    audio = _TOWER | {"num_hidden_layers": 2, "output_proj_dims": 96}
+def save_gemma(folder, standardize=True, **text):
+    own = {"pad_token_id": 256, "tie_word_embeddings": True, "vocab_size_per_layer_input": 268}
+    text = _TEXT | FLAGSHIPS["gemma4"][1] | own | text
+    vision = _TOWER | {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 32}
+    vision |= {"patch_size": 4, "position_embedding_size": 1024}
+    vision |= {"use_clipped_linears": True, "standardize": standardize}
+    audio = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 8, "output_proj_dims": 96}
     config = transformers.Gemma4Config(
         text_config=copy.deepcopy(text),
         vision_config=vision,
         audio_config=audio | {"subsampling_conv_channels": [128, 8]},
-        tie_word_embeddings=False,
+        tie_word_embeddings=True,
         eoa_token_index=_IDS["eoa_token_id"],
         video_token_id=265,
         **_IDS,

@@ -69,7 +69,7 @@ def _projector_tensors(name, values, tapped, splits_qkv):
     return [(names.get_name(n, try_suffixes=(".weight", ".bias")), x) for n, x in parts.items()]
 
 
-class _Embedding(torch.nn.Module):
+class Embedding(torch.nn.Module):
     def __init__(self, table):
         super().__init__()
         self.table = table
@@ -110,7 +110,7 @@ def save_genai_folder(folder, out):
         dynamo=False,
     )
     torch.onnx.export(
-        _Embedding(model.get_input_embeddings()),
+        Embedding(model.get_input_embeddings()),
         (torch.tensor([[1, IMAGE]]), torch.zeros(1, 64)),
         out / "embedding.onnx",
         input_names=["input_ids", "image_features"],
