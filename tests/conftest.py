@@ -1,3 +1,4 @@
+import logging
 import os
 import re
 import shutil
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.exhaustive import EXHAUSTIVE
+from tests.support.hosts import running_sshd
 
 settings.register_profile(
     "seeded",
@@ -46,6 +48,19 @@ def cache(tmp_path_factory):
     os.environ["JAXINFER_CACHE"] = str(folder)
     yield folder
     shutil.rmtree(folder)
+
+
+@pytest.fixture(autouse=True)
+def usual_logging():
+    """Exporters add handlers and set levels as they are imported."""
+    logging.disable(logging.NOTSET)
+    logging.getLogger("jaxinfer").setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def sshd(tmp_path):
+    with running_sshd(tmp_path) as reached:
+        yield reached
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,13 @@
 import re
+import tomllib
+from functools import reduce
 from pathlib import Path
 
 import pytest
 
 from jaxinfer.config import Layer, Settings, file_layer, flag_layer, read_config
 from jaxinfer.config.keys import keys_of
+from jaxinfer.config.schema import Model
 from jaxinfer.errors import ConfigError
 from tests.conftest import ROOT
 
@@ -18,10 +21,13 @@ def from_flags(*flags):
     return read_config(flag_layer(flags)).settings
 
 
-def test_the_complete_example_of_the_schema_is_accepted(data):
-    settings = read_config(file_layer(data.parent / "seeds" / "startup-config.toml")).settings
-    assert settings.engine.memory_headroom == 512 * 2**20
-    assert settings.engine.context_capacity is settings.generation.sampling.top_k is None
+def test_the_reference_has_every_key_at_its_default():
+    path = ROOT / "configs" / "reference.toml"
+    settings = read_config(file_layer(path)).settings
+    assert settings == Settings(Model(settings.model.path))
+    written = tomllib.loads(re.sub(r"(?m)^# (?=\w+ = )", "", path.read_text()))
+    for key in keys_of(Settings):
+        assert reduce(dict.get, key.split("."), written) is not None, key
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.toml")), ids=lambda p: p.name)

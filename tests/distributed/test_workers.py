@@ -1,10 +1,8 @@
 """Ranks in real processes."""
 
-import getpass
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -25,14 +23,10 @@ from jaxinfer.cluster.messages import Fault, Hello
 from tests.distributed.test_modes import ENGINE, GREEDY, IDS, PROMPTS, greedy, save
 from tests.serve.conftest import serving
 from tests.support.adapters import save_adapter
+from tests.support.hosts import free_port
 from tests.support.oracle import load_oracle, oracle_logits
 
 ASK = [{"role": "user", "content": "What is the capital of France?"}]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def marked(mark):
@@ -65,33 +59,6 @@ def write_config(path, model, nodes, *lines):
     head = [f"model.path = {json.dumps(str(model))}", "engine.max_concurrency = 1", *lines]
     path.write_text("\n".join([*head, *tables]))
     return path
-
-
-@pytest.fixture
-def sshd(tmp_path):
-    """Gives its address, and a PATH on which `ssh` has a key for it."""
-    if not (daemon := shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")):
-        pytest.skip("needs sshd: Debian's openssh-server")
-    for name in ("host", "user"):
-        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / name])
-    with suppress(OSError):
-        Path("/run/sshd").mkdir(exist_ok=True)  # which it needs as root
-    port, keys = free_port(), tmp_path / "user.pub"
-    options = [f"ListenAddress=127.0.0.1:{port}", f"AuthorizedKeysFile={keys}", "PidFile=none"]
-    options += ["StrictModes=no", "PasswordAuthentication=no", "UsePAM=yes"]
-    command = [daemon, "-De", "-f", "/dev/null", "-h", tmp_path / "host"]
-    (tmp_path / "known").write_text(f"[127.0.0.1]:{port} {(tmp_path / 'host.pub').read_text()}")
-    (client := tmp_path / "bin" / "ssh").parent.mkdir()
-    client.write_text(
-        f"#!/bin/sh\nexec {shutil.which('ssh')} -F /dev/null -i {tmp_path}/user "
-        f'-o UserKnownHostsFile={tmp_path}/known "$@"'
-    )
-    client.chmod(0o700)
-    flags = [f"-o{option}" for option in options]
-    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE) as process:
-        assert b"listening" in process.stderr.readline()
-        yield f"ssh://{getpass.getuser()}@127.0.0.1:{port}", f"{client.parent}:{os.environ['PATH']}"
-        process.terminate()
 
 
 def test_two_processes_serve_smollm_until_the_one_behind_sshd_is_killed(

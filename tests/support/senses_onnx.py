@@ -96,6 +96,10 @@ def _fuse_attention(towers):
         mixed = torch.onnx.ops.symbolic(node, [*given, own.bias, None, mask], **how)
         return own.o_proj(mixed)
 
+    # Its NumPy calls cannot be traced, and a model that does not stream is masked nowhere.
+    towers.audio_embed.encoder._streaming_mask = lambda frames, rows, *_: torch.ones(
+        rows, frames, frames, dtype=torch.bool
+    )
     for own in (module for module in towers.modules() if hasattr(module, "q_proj")):
         maps = own.q_proj, own.k_proj, own.v_proj
         own.matrix = torch.nn.Parameter(torch.cat([each.weight for each in maps]).T.contiguous())
