@@ -1,4 +1,3 @@
-import logging
 import os
 import re
 import shutil
@@ -48,13 +47,6 @@ def cache(tmp_path_factory):
     os.environ["JAXINFER_CACHE"] = str(folder)
     yield folder
     shutil.rmtree(folder)
-
-
-@pytest.fixture(autouse=True)
-def usual_logging():
-    """Exporters add handlers and set levels as they are imported."""
-    logging.disable(logging.NOTSET)
-    logging.getLogger("jaxinfer").setLevel(logging.NOTSET)
 
 
 @pytest.fixture

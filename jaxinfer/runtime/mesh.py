@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, ShapeDtypeStruct
+from jax.extend.mlir import ir
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Lowered
 
@@ -21,7 +22,7 @@ from jaxinfer.ops.store import OnHost
 
 class Mesh:
     def __init__(self, device: Device, ranks: Ranks) -> None:
-        self._ranks, self._count = ranks, ranks.count
+        self._ranks, self._count, self._is_present = ranks, ranks.count, device.is_present
         self._own = self._common = device.sharding
         self.here = {0: device.handle}  # the devices of this process, by rank
         if ranks.count > 1:
@@ -37,7 +38,12 @@ class Mesh:
             specs = jax.tree.map(lambda x: x.sharding.spec, placed)
             each = partial(jax.shard_map, mesh=own.mesh, out_specs=own.spec, check_vma=False)
             function = each(function, in_specs=specs)
-        return jax.jit(function, donate_argnums=donate, out_shardings=own).lower(*placed)
+        leaves = [] if self._is_present else jax.tree.leaves(arguments)
+        # From the end, as JAX may put constants before them.
+        unmarked = [n - len(leaves) for n, x in enumerate(leaves) if isinstance(x, OnHost)]
+        how = {"donate_argnums": donate, "out_shardings": own, "keep_unused": bool(unmarked)}
+        lowered = jax.jit(function, **how).lower(*placed)
+        return _pinning(lowered, unmarked) if unmarked else lowered
 
     def _placed(self, x: Any) -> ShapeDtypeStruct:
         if isinstance(x, np.ndarray | np.generic):
@@ -88,6 +94,18 @@ class Mesh:
     def first(self, array: Array) -> Array:
         """For results that all ranks have alike."""
         return self.split(array)[0]
+
+
+def _pinning(lowered: Lowered, arguments: Sequence[int]) -> Lowered:
+    """A GPU that is only described has no kinds of memory, so JAX has not marked those."""
+    module: Any = lowered.compiler_ir()
+    with module.context:
+        main = ir.SymbolTable(module.operation)["main"]
+        marks = [{its.name: its.attr for its in attributes} for attributes in main.arg_attrs]
+        for n in arguments:
+            marks[n]["mhlo.memory_kind"] = ir.StringAttr.get(PINNED)
+        main.arg_attrs = ir.ArrayAttr.get([ir.DictAttr.get(its) for its in marks])
+    return lowered
 
 
 def _is_pinned(array: Any) -> bool:

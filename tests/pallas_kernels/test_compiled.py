@@ -13,6 +13,7 @@ import pytest
 
 from jaxinfer.assembly import plan_for
 from jaxinfer.cli import main
+from jaxinfer.config import file_layer, flag_layer, read_config
 from jaxinfer.config.schema import Engine, Model, Settings, Speculative
 from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.random_weights import random_bundle
@@ -159,6 +160,36 @@ def test_stages_lanes_and_whole_experts_on_four_gpus(h100):
     memory = Programs(plan).forward(Bucket(4, 4, 4)).memory_analysis()
     assert memory.alias_size_in_bytes > plan.pool_bytes > 2**26
     assert memory.temp_size_in_bytes < 2**25  # no arena or weight is copied
+
+
+def planned(example, model, tmp_path, *flags, **changes):
+    """One of our example configs, on random weights of a published shape."""
+    (file := tmp_path / "config.json").write_text(json.dumps(shape(model) | changes))
+    flags = flag_layer([f"model.path={file}", "model.random_weights=true", *flags])
+    settings = read_config(file_layer(ROOT / "configs" / example), flags).settings
+    return plan_for(settings, device=describe_target("h100", settings.distributed.parallel.tp))
+
+
+def test_flash_next_on_one_gpu_with_experts_on_the_host(h100, tmp_path):
+    plan = planned("flash-next.toml", "Qwen3.8-Flash-Next", tmp_path)
+    assert plan.pool_tokens >= plan.max_context == 262_144
+    assert plan.host_bytes > 20 * 2**30
+    # Two layers have every kernel, and compile sooner.
+    two = {"num_hidden_layers": 2, "full_attention_interval": 2, "ple_layer_ids": [1]}
+    plan = planned("flash-next.toml", "Qwen3.8-Flash-Next", tmp_path, "engine.host_experts=2", **two)
+    memory = Programs(plan).forward(Bucket(1, 1, 1)).memory_analysis()
+    assert memory.host_argument_size_in_bytes == plan.host_bytes > 2**31
+    assert memory.temp_size_in_bytes < 2**28  # the chosen experts come, and not all
+
+
+def test_glm_on_four_gpus(h100, tmp_path):
+    plan = planned("glm-flash.toml", "GLM-5.3-Flash", tmp_path)
+    assert plan.pool_tokens >= plan.max_context == 262_144
+    assert not plan.host_bytes
+    plan = planned("glm-flash.toml", "GLM-5.3-Flash", tmp_path, num_hidden_layers=4)
+    memory = Programs(plan).forward(Bucket(4, 4, 4)).memory_analysis()
+    assert memory.alias_size_in_bytes >= plan.pool_bytes
+    assert memory.temp_size_in_bytes < 2**28  # no arena or weight is copied
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
