@@ -6,6 +6,7 @@ XLA would launch kernels for every round.
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
@@ -16,6 +17,7 @@ from jaxinfer.pallas_kernels.hopper import COMPILER_PARAMS
 _THREADS = 128
 
 
+@partial(jax.jit, static_argnames=("rounds", "floor"))  # so that all layers share one lowering
 def balance(matrices: Array, rounds: int, floor: float) -> Array:
     """Of [tokens, n, n]."""
     tokens = len(matrices)
