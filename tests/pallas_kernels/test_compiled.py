@@ -176,7 +176,9 @@ def test_flash_next_on_one_gpu_with_experts_on_the_host(h100, tmp_path):
     assert plan.host_bytes > 20 * 2**30
     # Two layers have every kernel, and compile sooner.
     two = {"num_hidden_layers": 2, "full_attention_interval": 2, "ple_layer_ids": [1]}
-    plan = planned("flash-next.toml", "Qwen3.8-Flash-Next", tmp_path, "engine.host_experts=2", **two)
+    plan = planned(
+        "flash-next.toml", "Qwen3.8-Flash-Next", tmp_path, "engine.host_experts=2", **two
+    )
     memory = Programs(plan).forward(Bucket(1, 1, 1)).memory_analysis()
     assert memory.host_argument_size_in_bytes == plan.host_bytes > 2**31
     assert memory.temp_size_in_bytes < 2**28  # the chosen experts come, and not all
@@ -205,6 +207,22 @@ def test_a_vision_tower_at_its_largest_stays_within_its_budget(h100, family):
     assert most >= 1024
     assert "mosaic_gpu" in program.as_text()
     assert program.memory_analysis().temp_size_in_bytes < 0.7 * 2**30
+
+
+@pytest.mark.parametrize("family", ["gemma4", "phi4_multimodal"])
+def test_a_model_that_sees_and_hears(h100, family):
+    """At the widths that are transformers' defaults."""
+    text = {"hidden_size": 3072, "intermediate_size": 8192, "vocab_size": 262_144}
+    text |= {"num_hidden_layers": 2, "num_attention_heads": 24, "num_key_value_heads": 8}
+    towers = {"vision_config": {"num_hidden_layers": 2}}
+    towers["audio_config"] = {"num_hidden_layers": 1, "num_blocks": 1}
+    config = {"model_type": family, **text, "text_config": text, **towers}
+    budgets = dict.fromkeys(["vision", "audio"], 2**30)
+    plan = make_plan(random_bundle(family, config), Engine(), h100, budgets=budgets)
+    assert "mosaic_gpu" in Programs(plan).forward(Bucket(1, 1, 1)).as_text()
+    for sense, its in plan.towers.items():
+        program = TowerPrograms(plan).encode(sense, its.buckets[-1])
+        assert program.memory_analysis().temp_size_in_bytes < 0.7 * 2**30
 
 
 def test_whisper_large_writes_its_source_in_place(h100):
