@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from msgspec import Struct
 from numpy.typing import NDArray
 
@@ -32,6 +32,7 @@ from jaxinfer.ops import Gated
 
 MOST_TOKENS, TOKEN_FRAMES, MEL_BINS = 500, 8, 80
 _EPSILON = 1e-5
+_STRETCH = 64 * TOKEN_FRAMES  # of which every bucket is a multiple
 
 
 class PhiAudioConfig(Struct, frozen=True):
@@ -65,7 +66,18 @@ class Subsampling(nnx.Module):
         self.out = Linear(("bins", channels[1] * MEL_BINS // TOKEN_FRAMES), c.hidden, bias=True)
 
     def __call__(self, mel: Array, start: Array, end: Array, step: Pass) -> Array:
-        """The frames before `start` and from `end` on are outside the sound, and so zeros."""
+        """The first token's frames only lead in. Those before `start` and from `end` on are zeros.
+
+        It goes by stretches, as the first halving of a whole frame would take a gigabyte.
+        """
+
+        def stretch(first: Array) -> Array:
+            frames = lax.dynamic_slice_in_dim(mel, first, _STRETCH + TOKEN_FRAMES)
+            return self._tokens(frames, start - first, (end - first).clip(0, len(frames)), step)[1:]
+
+        return jnp.vstack(lax.map(stretch, jnp.arange(0, len(mel) - TOKEN_FRAMES, _STRETCH)))
+
+    def _tokens(self, mel: Array, start: Array, end: Array, step: Pass) -> Array:
         x = mel[..., None]
         for halving, mix in zip(self.halvings, [None, *self.mixes], strict=True):
             each = jnp.arange(len(x))[:, None, None]
@@ -167,7 +179,7 @@ class PhiAudio(Tower):
 
     def token_bytes(self, attention: int) -> int:
         c = self.config
-        return 4 * max(6 * MEL_BINS * c.nemo_conv_channels, 4 * 512 * c.num_attention_heads)
+        return 4 * max(MEL_BINS * c.nemo_conv_channels, 4 * 512 * c.num_attention_heads)
 
     def blank(self, tokens: int) -> Sequence[NDArray[Any]]:
         return self.pack(np.zeros((0, MEL_BINS), np.float32), (0, 0, 0), tokens).inputs
@@ -183,7 +195,7 @@ class PhiAudio(Tower):
     def __call__(self, inputs: Sequence[Array], step: Pass, layout: Any) -> Array:
         c, (mel, (start, end, count, has_pictures)) = self.config, inputs
         mel = (mel - self.global_mean.get_value()) * self.global_invstd.get_value()
-        x, step = self.embed(mel, start, end, step)[1:], replace(step, count=count)
+        x, step = self.embed(mel, start, end, step), replace(step, count=count)
         reach, each = c.bias_max_distance, jnp.arange(len(x))
         biases = jnp.asarray(self.bias_values.get_value()).reshape(2 * reach, -1).T
         bias = biases[:, (each - each[:, None]).clip(-reach, reach - 1) + reach]

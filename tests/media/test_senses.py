@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxinfer
+from tests.models.test_flagships import edit_tensors
 from tests.serve.conftest import serving
 from tests.support.senses import save_gemma, save_phi, sensed_by_oracle
 from tests.support.senses_onnx import adapted_logits, export_gemma, export_phi
@@ -137,6 +138,14 @@ def test_phi_in_microsofts_own_layout(folders, expected, tmp_path):
     with load(folder) as llm:
         logits = llm.logits(asked(*CASES["both"][:2]))
     np.testing.assert_allclose(logits, expected["phi"]["both"][0], rtol=0, atol=1e-3)
+
+
+def test_gemma_in_bfloat16_as_it_is_published(folders, inputs, tmp_path):
+    folder = shutil.copytree(folders["gemma"], tmp_path / "gemma")
+    edit_tensors(folder, lambda tensors: {name: x.bfloat16() for name, x in tensors.items()})
+    wanted, _ = sensed_by_oracle(folder, inputs["gemma", "both"], 1, None)
+    with load(folder) as llm:
+        np.testing.assert_allclose(llm.logits(asked(*CASES["both"][:2])), wanted, rtol=0, atol=1e-3)
 
 
 def test_what_gemma_cannot_take_is_named(folders):

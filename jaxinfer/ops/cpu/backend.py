@@ -76,6 +76,7 @@ class CpuKernels:
         return f"{self.isa.name} kernels on {self.threads} thread{'s' * (self.threads > 1)}"
 
     def store(self, shapes: Shapes, stages: Stages) -> Store:
+        shapes = {name: (panels.held_format(*its), its[1]) for name, its in shapes.items()}
         for format, shape in (matrix for matrix in shapes.values() if len(matrix[1]) > 1):
             kernel = panels.kernel_format(format).name
             if kernel not in native.weight_formats() or shape[-1] % panels.block_columns(format):

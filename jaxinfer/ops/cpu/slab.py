@@ -62,7 +62,9 @@ class Slab:
     def fill(self, tensors: Iterable[tuple[str, Tensor]], device: Any) -> list[Array]:
         slab = _allocate(self.arrays[0].size)
         for name, given in tensors:
-            tensor = replace(given, shape=self._shapes[name][1]).flattened(panels.ROW_PADDING)
+            format, shape = self._shapes[name]
+            held = given if given.format == format else Tensor.of_floats(given.decode())
+            tensor = replace(held, shape=shape).flattened(panels.ROW_PADDING)
             for part, region in self._parts(name, slab).items():
                 if part == "panels":
                     panels.interleave(tensor, self._lanes, region.view())
