@@ -7,6 +7,7 @@ from typing import Any
 from jaxinfer.errors import ModelError
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
+FOREIGN_SUFFIXES = (*_PICKLE_SUFFIXES, ".ninfer")  # those that `refuse_foreign` explains
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 

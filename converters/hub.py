@@ -14,6 +14,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import tqdm
 
+from jaxinfer.converters.files import FOREIGN_SUFFIXES
 from jaxinfer.converters.gguf.splits import part_names
 from jaxinfer.converters.safetensors.shards import INDEX, shard_names
 from jaxinfer.errors import ModelError
@@ -37,8 +38,7 @@ SMALL_FILES = [
     "processor_config.json",
 ]
 _SAFETENSORS = ["model*.safetensors", "gptq_model*.safetensors", INDEX, "*-lora/adapter_*"]
-_FOREIGN = (".bin", ".pt", ".pth", ".ninfer")
-_SINGLE_FILES = (".gguf", *_FOREIGN)
+_SINGLE_FILES = (".gguf", *FOREIGN_SUFFIXES)
 
 
 class HubId(NamedTuple):
@@ -74,7 +74,7 @@ class _NoBar(tqdm):
 def fetch_model(name: str) -> Path:
     """Where the file or folder is once it, and only what it needs, has been downloaded."""
     hub_id = HubId.parse(name)
-    if hub_id.path.suffix.lower() in _FOREIGN:
+    if hub_id.path.suffix.lower() in FOREIGN_SUFFIXES:
         raise ModelError(f"{name} names a pickle or another runtime's file, which is never read")
     if hub_id.is_single_file:
         parts = [fetch_file(name, part) for part in part_names(hub_id.path.name)]

@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 
+from jaxinfer.checkpoint import ModelInfo
 from jaxinfer.converters.files import read_json
 from jaxinfer.converters.matching import text_name, their_names
 from jaxinfer.converters.safetensors.companions import FLOAT_TYPES
 from jaxinfer.converters.safetensors.shards import Stored, list_tensors
 from jaxinfer.converters.weights import Weight
 from jaxinfer.errors import ModelError
-from jaxinfer.models import Family, LanguageModel
-from jaxinfer.runtime.bank import HALVES, LowRank, adaptable
+from jaxinfer.layers.low_rank import HALVES, LowRank, adaptable
+from jaxinfer.models import find_family
 
 # Each makes an adapter more than a low-rank sum.
 _UNSUPPORTED = """
@@ -25,8 +26,12 @@ _UNSUPPORTED = """
     alora_invocation_tokens arrow_config
 """
 _CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
-_BESIDE_THE_TEXT_MODEL = re.compile(r"\b(visual|(vision|audio)_tower|multi_modal_projector|mtp)\.")
+_BESIDE_THE_TEXT_MODEL = re.compile(
+    r"\b(visual|(vision|audio)_tower|embed_(vision|audio|tokens_extend)|multi_modal_projector|mtp)\."
+)
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
+
+_Pairs = dict[str, dict[str, Stored]]  # by their name of a module, its A and B
 
 
 class _Config(msgspec.Struct):
@@ -44,13 +49,33 @@ def highest_rank(folder: Path) -> int:
     return max(halves["A"].shape[0] for halves in _open(folder)[1].values())
 
 
-def read_adapter(folder: Path, family: Family, model: LanguageModel) -> dict[str, LowRank]:
+def read_adapter(folder: Path, info: ModelInfo) -> dict[str, LowRank]:
     """By the names of our modules, with the scale folded in."""
-    config, stored = _open(folder)
+    return _fitted(folder, *_open(folder), info)
+
+
+def read_own_adapter(
+    folder: Path, name: str, shards: Mapping[str, Stored], config_json: Any, info: ModelInfo
+) -> dict[str, LowRank] | None:
+    """One that comes with a model: among its own tensors, or else in a folder beside them."""
+    ending, beside = f".{name}.weight", folder / f"{name}-lora"
+    own = {n.replace(ending, ".weight"): x for n, x in shards.items() if n.endswith(ending)}
+    if not (own := {n: x for n, x in own.items() if _TENSOR.fullmatch(n)}):
+        return read_adapter(beside, info) if beside.exists() else None
+    stated = config_json.get(f"{name}_lora")
+    if not (isinstance(stated, dict) and isinstance(stated.get("lora_alpha"), int | float)):
+        raise ModelError(f"{folder}: config.json lacks {name}_lora.lora_alpha")
+    return _fitted(folder, _Config(stated["lora_alpha"]), _paired(folder, own), info)
+
+
+def _fitted(folder: Path, config: _Config, stored: _Pairs, info: ModelInfo) -> dict[str, LowRank]:
+    model = (family := find_family(info.family)).build(info.config)
     names, linears = family.safetensors_names, adaptable(model)
     stacks, adapter = their_names(model, names), dict[str, LowRank]()
     for theirs, halves in stored.items():
         name = f"{text_name(theirs)}.weight"
+        if family.spare and re.search(family.spare(info.config), name):
+            continue
         ours = [
             n.removesuffix(".weight") for n in stacks.get(name, stacks.get(names.prefix + name, []))
         ]
@@ -87,12 +112,16 @@ def as_weights(adapter: Mapping[str, LowRank]) -> dict[str, Weight]:
     return {f"{name}.{half}": narrowed(values) for name, both in pairs for half, values in both}
 
 
-def _open(folder: Path) -> tuple[_Config, dict[str, dict[str, Stored]]]:
+def _open(folder: Path) -> tuple[_Config, _Pairs]:
     if not (folder / "adapter_config.json").is_file():
         raise ModelError(f"{folder} is no PEFT adapter's folder: it lacks adapter_config.json")
     config, weights = _read_config(folder), folder / "adapter_model.safetensors"
-    stored: dict[str, dict[str, Stored]] = {}
-    for name, tensor in list_tensors(weights if weights.exists() else folder).items():
+    return config, _paired(folder, list_tensors(weights if weights.exists() else folder))
+
+
+def _paired(folder: Path, tensors: Mapping[str, Stored]) -> _Pairs:
+    stored: _Pairs = {}
+    for name, tensor in tensors.items():
         if _BESIDE_THE_TEXT_MODEL.search(name):
             continue
         if not (match := _TENSOR.fullmatch(name)) or tensor.type not in FLOAT_TYPES:
@@ -104,7 +133,7 @@ def _open(folder: Path) -> tuple[_Config, dict[str, dict[str, Stored]]]:
             raise ModelError(f"{folder}: lora_A and lora_B of {module} do not make a matrix")
     if not stored:
         raise ModelError(f"{folder} adapts nothing in the text model")
-    return config, stored
+    return stored
 
 
 def _read_config(folder: Path) -> _Config:

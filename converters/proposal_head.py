@@ -8,6 +8,7 @@ import numpy as np
 from jaxinfer.checkpoint import Bundle, ModelInfo, TensorInfo
 from jaxinfer.errors import ModelError
 from jaxinfer.quant import Affine, Floats, Tensor
+from jaxinfer.quant.pieces import Piece
 from jaxinfer.quant.quantize import quantize
 
 FORMAT = Affine(4, 64)
@@ -26,7 +27,7 @@ def proposal_head(bundle: Bundle, rows: int | None) -> Bundle:
     tokens = np.sort(np.argsort(is_ordinary, kind="stable")[:rows])
 
     def read_tensors() -> Iterator[tuple[str, Tensor]]:
-        head = next(tensor for n, tensor in bundle.read_tensors() if n == f"{module}.weight")
+        head = bundle.read_piece(f"{module}.weight", Piece())
         yield "weight", quantize(head.take_rows(tokens), FORMAT)
         yield "tokens", Tensor.of_floats(tokens.astype(np.float32))
 

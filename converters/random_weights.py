@@ -1,6 +1,7 @@
 """A model of real shapes and random values, for benchmarks."""
 
 import dataclasses
+import logging
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -14,11 +15,14 @@ from jaxinfer.checkpoint import TABLES, Bundle, ModelInfo, TensorInfo
 from jaxinfer.converters import towers
 from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.quantizing import quantized
+from jaxinfer.errors import ModelError
 from jaxinfer.layers.weights import declared_weights
 from jaxinfer.models import LanguageModel
 from jaxinfer.quant import Floats, Format, Tensor
 from jaxinfer.quant.pieces import take
 from jaxinfer.quant.quantize import quantize
+
+log = logging.getLogger(__name__)
 
 _FLOATS = Floats("bfloat16")
 _DISTINCT_ROWS = 1024
@@ -33,8 +37,12 @@ def random_bundle(name: str, config_json: dict[str, Any], packing: str | None = 
     for kind in (
         k for k in towers.kinds_of(family) if config_json.get(f"{k.sense}_config") is not None
     ):
-        fields = kind.read_config(config_json, towers.processors(None))
-        its = towers.configure(kind.name, fields, Path(name))
+        try:
+            fields = kind.read_config(config_json, towers.processors(None))
+            its = towers.configure(kind.name, fields, Path(name))
+        except ModelError as error:  # the text model runs without
+            log.warning("The %s tower is left out: %s", kind.sense, error)
+            continue
         declared |= declared_weights(kind.model_type(its), f"{kind.sense}.")
         senses[kind.sense] = msgspec.to_builtins(its)
     tensors = {name: TensorInfo(_FLOATS, weight.shape) for name, weight in declared.items()}

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.checkpoint import Bundle, ModelInfo
 from jaxinfer.converters.safetensors.shards import list_tensors
-from jaxinfer.converters.weights import Weight
+from jaxinfer.converters.weights import Weight, bare_bundle
 from jaxinfer.errors import ModelError
 from jaxinfer.layers.weights import declared_weights
 from jaxinfer.models.silero import Silero
@@ -83,8 +83,4 @@ def _match(named: Named) -> dict[str, Weight] | None:
 
 
 def _bundle(name: str, weights: dict[str, Weight]) -> Bundle:
-    return Bundle(
-        ModelInfo(name, "silero", {}),
-        {name: weight.info for name, weight in weights.items()},
-        lambda: ((name, weight.read()) for name, weight in weights.items()),
-    )
+    return bare_bundle(ModelInfo(name, "silero", {}), weights)

@@ -30,6 +30,12 @@ class Weight:
     def shape(self) -> tuple[int, ...]:
         return self.info.shape
 
+    def equals(self, other: "Weight") -> bool:
+        if self.info != other.info:
+            return False
+        ours, theirs = self.read().parts, other.read().parts
+        return all(np.array_equal(ours[name], theirs[name]) for name in ours)
+
     def rows(self, chosen: NDArray[Any]) -> "Weight":
         info = TensorInfo(self.info.format, (len(chosen), *self.shape[1:]))
         return replace(self, info=info, read=lambda: self.read().take_rows(chosen))
@@ -120,16 +126,14 @@ def bundle_of(
         text.closing_token_id,
         settings or {},
     )
-    return Bundle(
-        info,
-        {name: weight.info for name, weight in weights.items()},
-        lambda: ((name, weight.read()) for name, weight in weights.items()),
-        text.tokenizer_json,
-        text.chat_template,
-    )
+    bare = bare_bundle(info, weights)
+    return replace(bare, tokenizer_json=text.tokenizer_json, chat_template=text.chat_template)
+
+
+def bare_bundle(info: ModelInfo, weights: Mapping[str, Weight]) -> Bundle:
+    tensors = {name: weight.info for name, weight in weights.items()}
+    return Bundle(info, tensors, lambda: ((name, w.read()) for name, w in weights.items()))
 
 
 def joined(bundle: Bundle, weights: Mapping[str, Weight], prefix: str) -> Bundle:
-    tensors = {name: weight.info for name, weight in weights.items()}
-    more = Bundle(bundle.info, tensors, lambda: ((name, w.read()) for name, w in weights.items()))
-    return bundle.joined(more, prefix)
+    return bundle.joined(bare_bundle(bundle.info, weights), prefix)

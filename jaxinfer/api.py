@@ -19,10 +19,10 @@ from jaxinfer.loaded import Loaded
 from jaxinfer.loading import for_text, load_model
 from jaxinfer.media.attaching import attached
 from jaxinfer.pipeline import Pipeline
+from jaxinfer.prompts import Prompt
 from jaxinfer.results import Completion, Delta, Score
 from jaxinfer.sources import configure
 from jaxinfer.speech.transcript import Transcript, joined
-from jaxinfer.text.prompts import Prompt
 from jaxinfer.text.tokenizer import Tokenizer
 
 

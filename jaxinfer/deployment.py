@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from jaxinfer.assembly import plan_for, proposer_for, router_for, schedulers_for
+from jaxinfer.assembly import plan_for
 from jaxinfer.cluster.coordinator import gather
 from jaxinfer.cluster.remote import Remote
 from jaxinfer.cluster.topology import Topology, topology_of
@@ -16,6 +16,7 @@ from jaxinfer.engine.lanes import Lanes
 from jaxinfer.engine.loop import Loop
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.runtime.steps import Steps
+from jaxinfer.staffing import proposer_for, router_for, schedulers_for
 
 log = logging.getLogger(__name__)
 

@@ -60,6 +60,11 @@ class Device:
         return Kind(*(getattr(self, name) for name in Kind._fields))
 
     @property
+    def ranks_here(self) -> int:
+        """Those of its replica that this process has."""
+        return sum(peer.process_index == self.handle.process_index for peer in self.peers) or 1
+
+    @property
     def sharding(self) -> jax.sharding.Sharding:
         return sharding_on(self.handle)
 
@@ -91,6 +96,8 @@ def find_replicas(indices: Sequence[Sequence[int]]) -> list[Device]:
 
 def _local_devices() -> list[Any]:
     _limit_allocator(_budget())
+    # XLA would pin no more than 64 GiB for a GPU. It takes only what is used.
+    os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(machine.total_memory() // 2**30))
     try:
         return jax.local_devices()
     except RuntimeError as error:

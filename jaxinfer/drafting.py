@@ -6,6 +6,7 @@ from tokenizers import Tokenizer
 from jaxinfer.checkpoint import Bundle
 from jaxinfer.config import Settings
 from jaxinfer.config.schema import MAX_DRAFT_TOKENS, Model, Speculative
+from jaxinfer.converters import read_model
 from jaxinfer.drafters.block import Block
 from jaxinfer.drafters.drafter import Drafter, ProposalHead
 from jaxinfer.drafters.mtp import MTP
@@ -15,7 +16,8 @@ from jaxinfer.layers import predictor
 from jaxinfer.models import LanguageModel, find_family, tower
 from jaxinfer.models.dflash import DFlash
 from jaxinfer.runtime.plan import DRAFTER, Drafting, Plan
-from jaxinfer.sources import open_model, open_proposal_head, shape_of
+from jaxinfer.sources import open_model, open_proposal_head
+from jaxinfer.suitability import shape_of
 
 _NETWORK = f"{DRAFTER}network."
 _DEFAULT_TOKENS = {"ngram": 7, "draft": 4, "mtp": 3}  # DFlash takes the block it was trained for
@@ -57,7 +59,8 @@ def with_drafter(bundle: Bundle, settings: Settings) -> tuple[Bundle, Drafting]:
         drafter, joined = _own_drafter(bundle), bundle.renamed(predictor.PREFIX, _NETWORK)
     else:
         source = companion_source(settings)
-        companion = open_model(source).without(predictor.PREFIX, tower.ADAPTERS, *tower.PREFIXES)
+        whole = open_model(source) if bundle.is_converted else read_model(source)
+        companion = whole.without(predictor.PREFIX, tower.ADAPTERS, *tower.PREFIXES)
         drafter, joined = (
             _companion_drafter(companion, bundle, asked),
             bundle.joined(companion, _NETWORK),

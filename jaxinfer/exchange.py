@@ -12,12 +12,12 @@ from jaxinfer.engine.adapters import Slots
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.request import Request
 from jaxinfer.errors import RequestError
+from jaxinfer.prompts import Prompt, PromptEncoder
 from jaxinfer.reply import Reply, Sink
 from jaxinfer.resolving import beam_params, check_combination, reply_limit, sampling_params
 from jaxinfer.text.grammars import Grammars, Matcher
 from jaxinfer.text.guide import GrammarGuide, ReasoningGuide, wrap_up
 from jaxinfer.text.output import OutputParser
-from jaxinfer.text.prompts import Prompt, PromptEncoder
 from jaxinfer.text.reasoning import ReasoningSplitter
 from jaxinfer.text.tokenizer import Detokenizer, token_bytes
 from jaxinfer.text.tools.definitions import demanded, read_tools

@@ -16,12 +16,16 @@ from jaxinfer.speech.whisper import WhisperRecognizer
 from jaxinfer.text.tokenizer import Tokenizer
 
 
+def speech_tokenizer(bundle: Bundle) -> Tokenizer:
+    if bundle.tokenizer_json is None:
+        raise ModelError(f"{bundle.info.name} has no tokenizer, so it cannot transcribe")
+    return Tokenizer(bundle.tokenizer_json)
+
+
 class Listener(Loaded):
     def __init__(self, settings: Settings, bundle: Bundle) -> None:
-        if bundle.tokenizer_json is None:
-            raise ModelError(f"{bundle.info.name} has no tokenizer, so it cannot transcribe")
         self.settings, self.name = settings, bundle.info.name
-        self._tokenizer = Tokenizer(bundle.tokenizer_json)
+        self._tokenizer = speech_tokenizer(bundle)
 
     def _start(self, recognizer: Recognizer, bundle: Bundle) -> None:
         self._transcriber = Transcriber(recognizer, bundle, self.settings)

@@ -14,9 +14,9 @@ from jaxinfer.config.keys import replace
 from jaxinfer.engine.request import Event, Failed, Finished, Request, Token
 from jaxinfer.errors import ConfigError
 from jaxinfer.pipeline import Pipeline
+from jaxinfer.prompts import Encoded
 from jaxinfer.quant.kv import PAGE_TOKENS
 from jaxinfer.runtime.plan import Plan
-from jaxinfer.text.prompts import Encoded
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ from jaxinfer.exchange import Exchange, Served
 from jaxinfer.loaded import Loaded
 from jaxinfer.media.preparing import Preparer
 from jaxinfer.models import find_family
+from jaxinfer.prompts import OWN_ADAPTERS, Encoded, Prompt, PromptEncoder
 from jaxinfer.runtime.bank import own_adapter
 from jaxinfer.runtime.plan import Plan
+from jaxinfer.source_prompts import SourceEncoder
 from jaxinfer.text.grammars import Grammars
-from jaxinfer.text.prompts import OWN_ADAPTERS, Encoded, Prompt, PromptEncoder
-from jaxinfer.text.source_prompts import SourceEncoder
 from jaxinfer.text.tokenizer import Tokenizer, token_id
 from jaxinfer.text.tools.definitions import read_tools
 
@@ -37,12 +37,10 @@ class Pipeline(Loaded):
     def _start(self, deployment: Deployment) -> None:
         settings, plan = self.settings, self.plan
         vocabulary, model = plan.model.vocabulary, plan.bundle.info.generation
-        self.prompts = prompts = _prompts(settings, plan)
-        self._defaults = default_options(settings)
-        _check_thinking(settings, prompts)
+        prompts, stops = prompts_and_stops(settings, plan)
+        self.prompts, self._defaults = prompts, default_options(settings)
         tokenizer = prompts.tokenizer
         grammars = Grammars(tokenizer, vocabulary, model.eos_token_ids) if tokenizer else None
-        stops = stop_tokens(settings, prompts)
 
         self.engine = deployment.start()
         interval = settings.context_cache.checkpoint_interval
@@ -67,9 +65,8 @@ class Pipeline(Loaded):
             raise RequestError("an adapter's name must be a string, and not empty")
         self.engine.adapters.vacancy(name)
         plan = self.plan
-        family = find_family(plan.bundle.info.family)
-        adapter = read_adapter(folder, family, family.build(plan.bundle.info.config))
-        if (rank := max(len(down) for down, _ in adapter.values())) > plan.bank.rank:
+        adapter = read_adapter(folder, plan.bundle.info)
+        if (rank := max((len(down) for down, _ in adapter.values()), default=0)) > plan.bank.rank:
             raise ModelError(
                 f"{folder} has rank {rank}, but engine.max_adapter_rank is {plan.bank.rank}"
             )
@@ -87,6 +84,12 @@ class Pipeline(Loaded):
         return self.encode(prompt, given).ids
 
 
+def prompts_and_stops(settings: Settings, plan: Plan) -> tuple[PromptEncoder, tuple[int, ...]]:
+    """Refuses the settings that the model's tokenizer and template cannot serve."""
+    _check_thinking(settings, prompts := _prompts(settings, plan))
+    return prompts, _stop_tokens(settings, prompts)
+
+
 def _prompts(settings: Settings, plan: Plan) -> PromptEncoder:
     bundle, context = plan.bundle, plan.max_context
     if find_family(bundle.info.family).hears:
@@ -99,7 +102,7 @@ def _prompts(settings: Settings, plan: Plan) -> PromptEncoder:
     return PromptEncoder(bundle, settings.model, *sizes, preparer, plan.adapters.keys())
 
 
-def stop_tokens(settings: Settings, prompts: PromptEncoder) -> tuple[int, ...]:
+def _stop_tokens(settings: Settings, prompts: PromptEncoder) -> tuple[int, ...]:
     def number_of(token: int | str) -> int:
         if isinstance(token, int):
             return token

@@ -17,8 +17,8 @@ from jaxinfer.engine.scene import TEXT
 from jaxinfer.errors import ContextLengthError, RequestError
 from jaxinfer.media.attaching import attached
 from jaxinfer.pipeline import Pipeline
+from jaxinfer.prompts import Encoded, Prompt
 from jaxinfer.results import Score
-from jaxinfer.text.prompts import Encoded, Prompt
 
 
 def logits(pipeline: Pipeline, given: Prompt, adapter: str | None) -> NDArray[np.float32]:

@@ -7,15 +7,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from jaxinfer import converters
 from jaxinfer.checkpoint import Bundle, Origin, is_checkpoint, read_checkpoint
 from jaxinfer.config import Config, Layer, file_layer, read_config
 from jaxinfer.config.card import card_layer
-from jaxinfer.config.schema import Expect, Model
+from jaxinfer.config.schema import Model
 from jaxinfer.console import start_logging
 from jaxinfer.converters.conversion import save
 from jaxinfer.converters.locating import origin_of
@@ -69,7 +68,7 @@ def open_model(settings: Model) -> Bundle:
 def open_proposal_head(settings: Model, bundle: Bundle, rows: int | None) -> Bundle:
     """Of the model that those settings opened. It is made once, and kept in the cache."""
     head = proposal_head(bundle, rows)
-    if settings.random_weights:
+    if settings.random_weights or not bundle.is_converted:
         return head
     origin = origin_of(settings)
     return _converted(lambda: head, replace(origin, options=digest(origin.options, "head", rows)))
@@ -90,29 +89,3 @@ def _converted(read: Callable[[], Bundle], origin: Origin) -> Bundle:
 def _cached(origin: Origin) -> Path:
     name = Path(origin.source).name[:80].replace(":", "-").lstrip(".")
     return cache_folder("models") / f"{name}-{digest(origin)[:16]}"
-
-
-def shape_of(bundle: Bundle) -> dict[str, Any]:
-    """By the keys of `[model.expect]`."""
-    config = bundle.info.config
-    return {
-        "architecture": bundle.info.family,
-        "num_layers": config.get("num_hidden_layers") or len(config["windows"]),
-        "hidden_size": config["hidden_size"],
-        "feed_forward_length": config["intermediate_size"],
-        "num_attention_heads": config["num_attention_heads"],
-        "num_kv_heads": config.get("num_key_value_heads", config["num_attention_heads"]),
-        "rope_freq_base": config.get("rope", {}).get("rope_theta"),
-        "vocab_size": config["vocab_size"],
-        "trained_context_length": config.get("max_position_embeddings"),
-    }
-
-
-def check_shape(bundle: Bundle, expected: Expect, card: Path | None) -> None:
-    wanted = {name: value for name, value in asdict(expected).items() if value is not None}
-    actual = shape_of(bundle) if wanted else {}
-    if differences := [f"{n} is {actual[n]}, not {v}" for n, v in wanted.items() if actual[n] != v]:
-        raise ModelError(
-            f"{bundle.info.name} is not the model that {card or 'model.expect'} describes: "
-            + "; ".join(differences)
-        )

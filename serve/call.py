@@ -16,13 +16,13 @@ from starlette.types import Receive, Scope, Send
 from jaxinfer.engine.request import Started
 from jaxinfer.errors import Error
 from jaxinfer.exchange import Exchange
+from jaxinfer.prompts import Prompt
 from jaxinfer.reply import Update
 from jaxinfer.results import Completion, Delta
 from jaxinfer.serve.bodies import Fields, check_origin, read_form, read_json
 from jaxinfer.serve.errors import Failure
 from jaxinfer.serve.service import Service
 from jaxinfer.serve.wire import EventStream
-from jaxinfer.text.prompts import Prompt
 
 log = logging.getLogger(__name__)
 

@@ -14,10 +14,10 @@ from jaxinfer.loaded import Loaded
 from jaxinfer.loading import load_model
 from jaxinfer.machine import host_and_port, listen
 from jaxinfer.pipeline import Pipeline
+from jaxinfer.prompts import Prompt
 from jaxinfer.serve.app import create_app
 from jaxinfer.serve.journal import Journal
 from jaxinfer.serve.service import Service
-from jaxinfer.text.prompts import Prompt
 from jaxinfer.text.tokenizer import warm_up
 
 log = logging.getLogger(__name__)

@@ -1,1 +1,1 @@
-"""ONNX decoders, as onnxruntime-genai's model builder and Optimum write them."""
+"""ONNX decoders, towers and speech models, in the folders of onnxruntime-genai and Optimum."""

@@ -18,7 +18,7 @@ from jaxinfer.converters.onnx.packed import weight_of
 from jaxinfer.converters.onnx.survey import PRODUCTS
 from jaxinfer.converters.onnx.trace import Held, Unexpected, Values
 from jaxinfer.errors import ModelError
-from jaxinfer.runtime.bank import LowRank
+from jaxinfer.layers.low_rank import LowRank
 
 Tensors = Mapping[str, Stored]
 

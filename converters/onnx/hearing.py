@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from jaxinfer.config.speech_options import RATE
 from jaxinfer.config.values import Count, Positive, Probability
 from jaxinfer.converters.onnx.keys import REQUIRED, Keys, search_settings, session_settings
 from jaxinfer.errors import ModelError
 
 SPEECH_TYPES = ("whisper", "nemotron_speech", "parakeet_tdt")
 
-_RATE = 16_000
 _Layers = Annotated[int, Meta(ge=1, le=1024)]
 _FEATURES = {
     "n_fft": ("fft_size", int),
@@ -55,8 +55,8 @@ class _Part:
 def read_hearing(root: Keys, model: Keys, search: Keys) -> Hearing:
     if "filename" in model.section("speech").left:
         raise ModelError(f"{root.path} has model.speech, which is not supported")
-    if (rate := model.take("sample_rate", int, _RATE)) != _RATE:
-        raise ModelError(f"{root.path}: model.sample_rate is {rate}, and must be {_RATE}")
+    if (rate := model.take("sample_rate", int, RATE)) != RATE:
+        raise ModelError(f"{root.path}: model.sample_rate is {rate}, and must be {RATE}")
     kind, encoder, decoder = (
         model.take("type", str),
         *(_Part(model, f"{x}coder") for x in ("en", "de")),
@@ -183,5 +183,5 @@ def _windowed(hearing: Hearing, model: Keys, search: Keys) -> None:
     hearing.sizes["processor"] |= _given({"norm_eps": model.take("norm_eps", float) or None})
     for name, default in [("chunk", REQUIRED), ("left_context", 0), ("right_context", 0)]:
         samples = model.take(f"{name}_samples", Count, default)
-        hearing.settings[f"speech.{name}"] = f"{samples * 1000 // _RATE}ms"
+        hearing.settings[f"speech.{name}"] = f"{samples * 1000 // RATE}ms"
     search.expect(blank_penalty=0, min_length=0)

@@ -6,7 +6,6 @@ import numpy as np
 
 from jaxinfer.converters.onnx.trace import Held, Rotation, Unexpected, Values
 
-_THETA = 10_000.0  # any will do, as the factors make up the difference
 _UNSTEADY = "its RoPE tables do not turn at a steady rate"
 
 
@@ -15,10 +14,11 @@ def rope_fields(rotations: set[Rotation]) -> dict[str, Any]:
     (cos, sin), *others = rotations
     if others:
         raise Unexpected("its layers have different RoPE tables")
-    factors, magnitude = _fit(cos, sin)
+    theta = _base(_frequencies(cos, sin)[0])
+    factors, magnitude = _fit(cos, sin, theta)
     rope: dict[str, Any] = {"rope_type": "tabulated", "factors": factors}
     if cos.otherwise and sin.otherwise:
-        long_factors, long_magnitude = _fit(cos.otherwise, sin.otherwise)
+        long_factors, long_magnitude = _fit(cos.otherwise, sin.otherwise, theta)
         if long_magnitude != magnitude:
             raise Unexpected("its short and long RoPE tables differ in magnitude")
         rope = {
@@ -28,7 +28,7 @@ def rope_fields(rotations: set[Rotation]) -> dict[str, Any]:
             "original_max_position_embeddings": cos.stored.shape[0],
             "factor": 1.0,
         }
-    rope |= {"rope_theta": _THETA, "attention_factor": magnitude}
+    rope |= {"rope_theta": theta, "attention_factor": magnitude}
     return {"rope": rope, "rotary_dim": 2 * len(factors)}
 
 
@@ -45,12 +45,19 @@ def proportional_rope(cos: Held, sin: Held) -> dict[str, Any]:
     return {"rope_type": "proportional", "rope_theta": theta, "partial_rotary_factor": share}
 
 
-def _fit(cos: Held, sin: Held) -> tuple[list[float], float]:
+def _base(frequencies: Values) -> float:
+    """By the two fastest, which most scalings keep in proportion. Factors mend any error."""
+    with np.errstate(all="ignore"):
+        theta = float(f"{(frequencies[0] / frequencies[:2][-1]) ** len(frequencies):.4g}")
+    return theta if 1 < theta < 1e12 else 10_000.0
+
+
+def _fit(cos: Held, sin: Held, theta: float) -> tuple[list[float], float]:
     frequencies, magnitude = _frequencies(cos, sin)
     if not (frequencies > 0).all():
         raise Unexpected(_UNSTEADY)
     return (
-        _THETA ** -(np.arange(half := len(frequencies)) / half) / frequencies
+        theta ** -(np.arange(half := len(frequencies)) / half) / frequencies
     ).tolist(), magnitude
 
 

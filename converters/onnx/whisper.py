@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.onnx.assignment import assign, weights_of
 from jaxinfer.converters.onnx.graph import Graph, Node
@@ -34,7 +32,7 @@ def match_whisper(
             5 if matrices[2].shape[0] > widths[2] else 7
         ],  # by its q, k and v
         "decoder_ffn_dim": widths[-2],
-        "tie_word_embeddings": _are_equal(embeddings, matrices[-1]),
+        "tie_word_embeddings": embeddings.equals(matrices[-1]),  # the builder stores a copy
     }
     family, config = family_and_config(with_audio_files(folder, hearing.sizes | shown))
     model = family.network(config)
@@ -58,11 +56,3 @@ def _check_heads(graph: Graph, sizes: dict[str, Any]) -> None:
     found = [node.attributes["num_heads"] for node in graph.nodes if "num_heads" in node.attributes]
     if found and (found[0], found[-1]) != stated:
         raise Unexpected(f"its graphs have {found[0]} and {found[-1]} heads, not {stated}")
-
-
-def _are_equal(a: Weight, b: Weight) -> bool:
-    """The builder stores the head as a copy of the embeddings."""
-    if a.info != b.info:
-        return False
-    ours, theirs = a.read().parts, b.read().parts
-    return all(np.array_equal(ours[name], theirs[name]) for name in ours)

@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from jaxinfer.checkpoint import TABLES, Bundle
 from jaxinfer.converters import towers
 from jaxinfer.converters.files import read_json
@@ -18,16 +16,14 @@ from jaxinfer.converters.matching import (
     match_weights,
     text_name,
 )
-from jaxinfer.converters.peft import as_weights, read_adapter
+from jaxinfer.converters.peft import as_weights, read_own_adapter
 from jaxinfer.converters.safetensors.shards import Stored, list_tensors
 from jaxinfer.converters.safetensors.weights import assemble
 from jaxinfer.converters.text_files import read_text_files, with_audio_files
 from jaxinfer.converters.weights import Weight, bundle_of, joined
 from jaxinfer.errors import ModelError
-from jaxinfer.models import find_family
 from jaxinfer.models.names import Names
-from jaxinfer.models.tower import ADAPTERS, Sense
-from jaxinfer.quant import Tensor
+from jaxinfer.models.tower import ADAPTERS
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +62,14 @@ def read_safetensors(source: Path) -> Bundle:
             whole = towers.with_tower(
                 bundle, sizes, towers.match_tower(folder, sizes, found, kind.names)
             )
-            bundle = _with_adapter(whole, folder, kind.sense)
+            if own := family.adapters.get(kind.sense):
+                adapter = read_own_adapter(folder, own, files, config_json, whole.info)
+                if adapter is None:
+                    log.warning(
+                        "%s has no %s adapter, so that is taken to be merged in", folder, own
+                    )
+                whole = joined(whole, as_weights(adapter or {}), f"{ADAPTERS}{kind.sense}.")
+            bundle = whole
         except ModelError as error:  # the text model runs without
             log.warning("The %s tower is left out: %s", kind.sense, error)
     return bundle
@@ -76,17 +79,6 @@ def _taken(tensors: dict[str, Stored], start: str) -> dict[str, Stored]:
     """Removes those whose names begin so, and gives them by the rest of their names."""
     matches = (re.match(start, name) for name in list(tensors))
     return {m.string[m.end() :]: tensors.pop(m.string) for m in matches if m}
-
-
-def _with_adapter(bundle: Bundle, folder: Path, sense: Sense) -> Bundle:
-    family = find_family(bundle.info.family)
-    if (name := family.adapters.get(sense)) is None:
-        return bundle
-    if not (folder / name).exists():
-        log.warning("%s has no %s, so that adapter is taken to be merged in", folder, name)
-        return bundle
-    adapter = read_adapter(folder / name, family, family.build(bundle.info.config))
-    return joined(bundle, as_weights(adapter), f"{ADAPTERS}{sense}.")
 
 
 def _integers(stored: Stored) -> Any:
@@ -103,12 +95,12 @@ def _without_copies(
     if table.removeprefix(names.prefix) in stored:  # saved from the model without its head
         stored = {n if n == head else names.prefix + n: weight for n, weight in stored.items()}
     for copy, name in names.copies.items():
-        if (weight := stored.pop(copy, None)) and not _are_equal(
-            stored.setdefault(name, weight).read(), weight.read()
+        if (weight := stored.pop(copy, None)) and not weight.equals(
+            stored.setdefault(name, weight)
         ):
             raise ModelError(f"{folder}: {copy} differs from {name}, which is not supported")
     if config.get("tie_word_embeddings") and head in stored:
-        if table in stored and _are_equal(stored[head].read(), stored[table].read()):
+        if table in stored and stored[head].equals(stored[table]):
             del stored[head]
         else:
             config["tie_word_embeddings"] = False
@@ -131,7 +123,3 @@ def _quantization(folder: Path, config_json: dict[str, Any]) -> dict[str, Any]:
         if layout not in (["gemm"] if method == "awq" else ["gptq", "gptq_v2"]):
             raise ModelError(f"{folder} has {method}'s {layout} layout, which is not supported")
     return config
-
-
-def _are_equal(a: Tensor, b: Tensor) -> bool:
-    return a.format == b.format and all(np.array_equal(a.parts[n], b.parts[n]) for n in a.parts)

@@ -10,7 +10,12 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
-from jaxinfer.converters.files import read_json, refuse_foreign, refuse_lfs_pointer
+from jaxinfer.converters.files import (
+    FOREIGN_SUFFIXES,
+    read_json,
+    refuse_foreign,
+    refuse_lfs_pointer,
+)
 from jaxinfer.errors import ModelError
 
 INDEX = "model.safetensors.index.json"
@@ -81,7 +86,7 @@ def _files(folder: Path) -> list[Path]:
     if files := sorted(p for p in folder.iterdir() if p.suffix.lower() == ".safetensors"):
         return files
     for path in sorted(folder.iterdir()):
-        if path.suffix.lower() in (".bin", ".pt", ".pth", ".ninfer"):
+        if path.suffix.lower() in FOREIGN_SUFFIXES:
             refuse_foreign(path)
     gguf = min((p.name for p in folder.iterdir() if p.suffix.lower() == ".gguf"), default=None)
     hint = f"; to load a GGUF, name the file, as in {folder / gguf}" if gguf else ""

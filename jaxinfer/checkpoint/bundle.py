@@ -76,6 +76,11 @@ class Bundle:
     def is_packed(self) -> bool:
         return not all(isinstance(tensor.format, Floats) for tensor in self.tensors.values())
 
+    @property
+    def is_converted(self) -> bool:
+        """Or else it is a source that is only being looked at."""
+        return bool(self.checksum or self.info.origin)
+
     def read_piece(self, name: str, piece: Piece) -> Tensor:
         if self.cutter:
             return self.cutter(name, piece)

@@ -7,7 +7,7 @@ from typing import Any
 from jaxinfer.config.schema import Cli, Constraint, Settings
 from jaxinfer.errors import ConfigError
 from jaxinfer.media.attaching import attached
-from jaxinfer.text.prompts import Prompt
+from jaxinfer.prompts import Prompt
 
 _MAX_FILE_BYTES = 64 * 2**20
 _FIELDS = {

@@ -48,7 +48,7 @@ def chat(
         if line == "/clear":
             turns = []
         elif line == "/retry" and turns:
-            turns = turns[:-2] + _exchange(pipeline, opening + turns[:-1], options)
+            turns = turns[:-2] + (_exchange(pipeline, opening + turns[:-1], options) or turns[-2:])
         elif line.startswith("/") and line[1:].isalpha():
             _note(_HELP)
         elif line:

@@ -16,9 +16,10 @@ from jaxinfer.config.values import format_bytes
 from jaxinfer.converters.contents import Entry, read_contents
 from jaxinfer.converters.locating import locate
 from jaxinfer.errors import Error
-from jaxinfer.pipeline import stop_tokens
-from jaxinfer.sources import shape_of
-from jaxinfer.text.prompts import PromptEncoder
+from jaxinfer.listeners import speech_tokenizer
+from jaxinfer.models import find_family
+from jaxinfer.pipeline import prompts_and_stops
+from jaxinfer.suitability import shape_of
 
 
 def inspect(
@@ -56,15 +57,19 @@ def _verdict(settings: Settings) -> dict[str, Any]:
     try:
         bundle = converters.read_model(settings.model)
         facts |= _described(bundle)
-        if is_acoustic(bundle):
-            return facts | {"runs": True, "verdict": acoustic_plan_for(settings, bundle).describe()}
-        plan = plan_for(settings, bundle)
-        stop_tokens(
-            settings, PromptEncoder(bundle, settings.model, plan.model.vocabulary, plan.max_context)
-        )
-        return facts | {"runs": True, "verdict": plan.describe()}
+        return facts | {"runs": True, "verdict": _planned(settings, bundle)}
     except Error as error:
         return facts | {"runs": False, "verdict": str(error)}
+
+
+def _planned(settings: Settings, bundle: Bundle) -> str:
+    if not find_family(bundle.info.family).hears:
+        prompts_and_stops(settings, plan := plan_for(settings, bundle))
+        return plan.describe()
+    speech_tokenizer(bundle)
+    if is_acoustic(bundle):
+        return acoustic_plan_for(settings, bundle).describe()
+    return plan_for(settings, bundle).describe()
 
 
 def _described(bundle: Bundle) -> dict[str, Any]:

@@ -23,7 +23,8 @@ from jaxinfer.device import Device
 from jaxinfer.drafting import check_speculative, with_drafter
 from jaxinfer.errors import ConfigError, EngineStopped
 from jaxinfer.runtime.plan import Plan
-from jaxinfer.sources import check_shape, open_model
+from jaxinfer.sources import open_model
+from jaxinfer.suitability import check_shape
 
 log = logging.getLogger(__name__)
 

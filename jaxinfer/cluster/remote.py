@@ -9,8 +9,8 @@ import numpy as np
 from jaxinfer.cluster.crew import Crew
 from jaxinfer.cluster.messages import Choose, Chosen, Commit, Drafted, Forward, WriteAdapter
 from jaxinfer.decoding.picks import EDIT, Pick, Picked
+from jaxinfer.layers.low_rank import LowRank
 from jaxinfer.ops.draws import Draw
-from jaxinfer.runtime.bank import LowRank
 from jaxinfer.runtime.work import Chunk, Copy
 
 _LIMIT = 600, "has not ended a step in ten minutes"  # as when ranks can no longer reach each other

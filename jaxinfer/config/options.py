@@ -103,13 +103,18 @@ def default_options(settings: Settings) -> Options:
     return Options(**sampling, **search, **generation)
 
 
-def read_options(given: Mapping[str, Any], defaults: Options) -> Options:
-    """None leaves an option as configured."""
+def read_given(section: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a request's options that are not None."""
     try:
-        keys = {name: find_key(Options, name) for name in given}
-        values = {n: keys[n].read(v, Path()) for n, v in given.items() if v is not None}
+        keys = {name: find_key(section, name) for name in given}
+        return {n: keys[n].read(v, Path()) for n, v in given.items() if v is not None}
     except BadKey as error:
         raise RequestError(str(error)) from None
+
+
+def read_options(given: Mapping[str, Any], defaults: Options) -> Options:
+    """None leaves an option as configured."""
+    values = read_given(Options, given)
     return structs.replace(defaults, **values | _thinking(values))
 
 

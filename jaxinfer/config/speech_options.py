@@ -1,17 +1,19 @@
 """What one transcription may set, over the defaults from `[speech]` and `[generation]`."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, structs
 
-from jaxinfer.config.keys import BadKey, find_key
+from jaxinfer.config.options import read_given
 from jaxinfer.config.schema import Beams, BlankPenalty, Language, Pause, Section, Settings
 from jaxinfer.config.values import Probability, Seed
 from jaxinfer.errors import RequestError
 
 LOWEST_RATE, HIGHEST_RATE = 1000, 768_000
+
+
+RATE = 16_000  # of the samples that every model hears
 
 
 class SpeechOptions(Section, frozen=True):
@@ -32,7 +34,7 @@ class SpeechOptions(Section, frozen=True):
     prefix_padding_ms: Pause = 300
 
 
-_OF_VAD = ("threshold", "silence_duration_ms", "prefix_padding_ms")
+VAD_TUNING = ("threshold", "silence_duration_ms", "prefix_padding_ms")
 
 
 def read_speech_options(given: Mapping[str, Any], settings: Settings) -> SpeechOptions:
@@ -45,14 +47,10 @@ def read_speech_options(given: Mapping[str, Any], settings: Settings) -> SpeechO
         seed=generation.sampling.seed,
         blank_penalty=speech.blank_penalty,
         vad=speech.vad.enabled,
-        **{name: getattr(speech.vad, name) for name in _OF_VAD},
+        **{name: getattr(speech.vad, name) for name in VAD_TUNING},
     )
-    try:
-        keys = {name: find_key(SpeechOptions, name) for name in given}
-        values = {n: keys[n].read(v, Path()) for n, v in given.items() if v is not None}
-    except BadKey as error:
-        raise RequestError(str(error)) from None
-    tuned = [name for name in _OF_VAD if name in values]
+    values = read_given(SpeechOptions, given)
+    tuned = [name for name in VAD_TUNING if name in values]
     if tuned and not values.setdefault("vad", True):
         raise RequestError(f"{tuned[0]} needs vad")
     return structs.replace(configured, **values)

@@ -5,11 +5,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from jaxinfer.decoding.transducers import Emitted
 from jaxinfer.engine.figures import Counters, Usage
 from jaxinfer.engine.stepper import Stepper
 from jaxinfer.errors import EngineError, EngineStopped
 from jaxinfer.runtime.acoustic_runner import AcousticRunner, Carried, Row
+from jaxinfer.runtime.transducers import Emitted
 
 
 @dataclass(eq=False)

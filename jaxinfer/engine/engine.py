@@ -13,7 +13,7 @@ from jaxinfer.engine.request import Listener, Request
 from jaxinfer.engine.routing import Router
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.errors import RequestError
-from jaxinfer.runtime.bank import LowRank
+from jaxinfer.layers.low_rank import LowRank
 
 
 def _usage(scheduler: Scheduler) -> Usage:

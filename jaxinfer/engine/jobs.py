@@ -8,7 +8,6 @@ from itertools import takewhile
 
 from jaxinfer.decoding.beams import BeamSearch
 from jaxinfer.decoding.chooser import Chooser
-from jaxinfer.decoding.params import BeamParams
 from jaxinfer.decoding.picks import Pick, Picked, Ranking
 from jaxinfer.engine.request import (
     Event,
@@ -166,7 +165,8 @@ class Beams(Job):
 
     def enter(self) -> None:
         request, length = self.request, len(self.request.prompt)
-        params = request.beams or BeamParams(1)
+        assert request.beams
+        params = request.beams
         self._search = BeamSearch(params, length, request.max_tokens, request.stop_token_ids)
         self._choosers: dict[Sequence, Chooser] = {self._queue(length - 1, None): request.chooser}
         self._rankings: dict[Sequence, Ranking] = {}

@@ -1,1 +1,1 @@
-"""From the images and videos in a prompt to frames of patches."""
+"""From the images, videos and sounds in a prompt to the frames that a tower encodes."""

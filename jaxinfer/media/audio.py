@@ -17,12 +17,11 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxinfer.config.speech_options import HIGHEST_RATE, LOWEST_RATE
+from jaxinfer.config.speech_options import HIGHEST_RATE, LOWEST_RATE, RATE
 from jaxinfer.errors import MediaError, RequestError
 
 log = logging.getLogger(__name__)
 
-RATE = 16_000
 Samples = NDArray[np.float32]
 
 # Others, such as playlists, would have FFmpeg open further files or URLs.

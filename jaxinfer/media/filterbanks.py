@@ -7,7 +7,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-RATE, FFT, HOP = 16_000, 512, 160
+from jaxinfer.config.speech_options import RATE
+
+FFT, HOP = 512, 160
 
 
 @cache

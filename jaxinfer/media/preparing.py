@@ -16,12 +16,13 @@ from jaxinfer.config.schema import Media
 from jaxinfer.errors import MediaError
 from jaxinfer.machine import usable_cores
 from jaxinfer.media import images, sources
-from jaxinfer.media.filterbanks import RATE
+from jaxinfer.media.audio import RATE, read_audio
 from jaxinfer.media.gemma import GemmaPictures, GemmaSounds
 from jaxinfer.media.memory import Memory
 from jaxinfer.media.phi import PhiPictures, PhiSounds
 from jaxinfer.media.presenting import Prepared, Presenter
 from jaxinfer.media.qwen import QwenPictures
+from jaxinfer.media.videos import Video
 from jaxinfer.text.messages import Attachment
 
 MAX_ATTACHMENTS = 256
@@ -97,16 +98,12 @@ class Preparer:
             )
 
     def _video(self, key: bytes, data: bytes, decoded: list[int]) -> Prepared:
-        from jaxinfer.media.videos import Video  # FFmpeg is slow to load
-
         decoded.append((video := Video(data)).pixels)
         if sum(decoded) > MAX_DECODED_PIXELS:
             raise MediaError("it is too long to decode", "media_budget_exceeded")
         return self._kept(key, self.presenters["video"].video(video, self._memory))
 
     def _audio(self, key: bytes, source: Any) -> Prepared:
-        from jaxinfer.media.audio import read_audio  # likewise
-
         presenter, blocks, length = self.presenters["audio"], [np.zeros(0, np.float32)], 0
         with closing(read_audio(source, None)) as decoded:
             for block in decoded:

@@ -9,9 +9,11 @@ from jax import Array
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
+from jaxinfer.errors import ConfigError
 from jaxinfer.layers.attention import Attention, CrossAttention
 from jaxinfer.layers.basic import MLP, Axis, Embedding, Head, LayerNorm
 from jaxinfer.layers.cache import Kept, PagedKV
+from jaxinfer.layers.ranks import Ranks
 from jaxinfer.layers.step import Step
 from jaxinfer.models.decoder import Size
 from jaxinfer.models.family import LanguageModel
@@ -115,6 +117,12 @@ class EncoderDecoder(LanguageModel):
         caches = (PagedKV(layer, self.heads, dim) for layer in range(c.num_hidden_layers))
         self.layers = nnx.List([Block(c, kv, c.intermediate_size, norms_first) for kv in caches])
         self.lm_head = None if c.tie_word_embeddings else Head(c.hidden, vocabulary)
+
+    def check(self, ranks: Ranks) -> None:
+        if ranks.tp > self.heads:
+            raise ConfigError(
+                f"distributed.parallel.tp exceeds the {self.heads} heads of this model"
+            )
 
     def caches(self) -> list[Kept]:
         return [layer.self_attn.cache for layer in self.layers]

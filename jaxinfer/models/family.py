@@ -105,7 +105,7 @@ class Family:
     proposal_rows: int | None = None  # how many tokens an optimized proposal head keeps, if not all
     tower: str | None = None  # the kind of vision tower that it may have
     audio_tower: str | None = None
-    adapters: Mapping[str, str] = field(default_factory=dict)  # by sense, a folder beside it
+    adapters: Mapping[str, str] = field(default_factory=dict)  # by sense, the name of its own
     hears: bool = False  # `read_config` is then also given its `generation` and `processor` files
     spare: Callable[[dict[str, Any]], str] | None = None  # `Names.unused`, as far as it varies
 

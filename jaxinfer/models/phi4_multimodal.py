@@ -30,5 +30,5 @@ FAMILY: Family = replace(
     aliases=("phi4mm",),
     tower="phi4 vision",
     audio_tower="phi4 audio",
-    adapters={"vision": "vision-lora", "audio": "speech-lora"},
+    adapters={"vision": "vision", "audio": "speech"},
 )

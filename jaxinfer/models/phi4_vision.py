@@ -16,9 +16,10 @@ from jaxinfer.layers.basic import Embedding, Linear
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.looking import Looking
 from jaxinfer.layers.step import Pass
+from jaxinfer.layers.vision_block import Block
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.names import Names
-from jaxinfer.models.tower import Block, Fields, Packed, Size, Small, Token, Tower, TowerKind, table
+from jaxinfer.models.tower import Fields, Packed, Size, Small, Token, Tower, TowerKind, table
 
 
 class PhiVisionConfig(Struct, frozen=True):

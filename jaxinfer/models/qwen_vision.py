@@ -17,9 +17,10 @@ from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.looking import Looking
 from jaxinfer.layers.rope import Angles, Plain
 from jaxinfer.layers.step import Pass, Step
+from jaxinfer.layers.vision_block import Block, normed
 from jaxinfer.models.names import Names
 from jaxinfer.models.qwen_vision_config import DEFAULTS, VisionConfig, read_config
-from jaxinfer.models.tower import Block, Packed, Tower, TowerKind, normed
+from jaxinfer.models.tower import Packed, Tower, TowerKind
 
 
 def _norm(config: VisionConfig, axis: Axis) -> RMSNorm | LayerNorm:

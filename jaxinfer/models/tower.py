@@ -10,11 +10,8 @@ from jax import Array
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from jaxinfer.layers.attention import Attention
-from jaxinfer.layers.basic import MLP, Axis, GatedMLP, LayerNorm, RMSNorm
 from jaxinfer.layers.cache import PagedKV
-from jaxinfer.layers.rope import Angles
-from jaxinfer.layers.step import Pass, Step
+from jaxinfer.layers.step import Pass
 from jaxinfer.models.names import Names
 
 Sense = Literal["vision", "audio"]  # also the key of `[model]`, and the prefix of its tensors
@@ -89,24 +86,3 @@ def table(fields: Mapping[str, Any], key: str) -> Fields:
 
 def padded(values: NDArray[Any], rows: int) -> NDArray[Any]:
     return np.pad(values, [(0, rows - len(values)), (0, 0)])
-
-
-def normed(norm: RMSNorm | LayerNorm, x: Array, step: Pass) -> Array:
-    return norm(x, step) if isinstance(norm, RMSNorm) else norm(x)
-
-
-class Block(nnx.Module):
-    """A layer of a vision transformer: SigLIP's, or with RMS norms and a gated MLP."""
-
-    def __init__(self, hidden: Axis, inner: Axis, kv: PagedKV, *, is_gated: bool) -> None:
-        norm = RMSNorm if is_gated else LayerNorm
-        self.norm1 = norm(hidden, 1e-6)
-        self.attn = Attention(
-            hidden, kv.kv_heads, kv, qkv_bias=True, output_bias=True, qk_norm_epsilon=None
-        )
-        self.norm2 = norm(hidden, 1e-6)
-        self.mlp = GatedMLP(hidden, inner, bias=True) if is_gated else MLP(hidden, inner)
-
-    def __call__(self, x: Array, angles: Angles | None, step: Step) -> Array:
-        x = x + step.ranks.total(self.attn(normed(self.norm1, x, step), angles, step))
-        return x + step.ranks.total(self.mlp(normed(self.norm2, x, step), step))

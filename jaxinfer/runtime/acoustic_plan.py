@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from jaxinfer.checkpoint import Bundle
 from jaxinfer.config import Settings
 from jaxinfer.config.schema import Speech
+from jaxinfer.config.speech_options import RATE
 from jaxinfer.config.values import format_bytes
 from jaxinfer.device import Device
 from jaxinfer.errors import ConfigError
-from jaxinfer.media.audio import RATE
 from jaxinfer.models import find_family, silero
 from jaxinfer.models.parakeet import Parakeet, ParakeetConfig
 from jaxinfer.ops import Needs, select_backend

@@ -12,7 +12,6 @@ from jax import Array
 from jax.stages import Compiled
 
 from jaxinfer.console import progress
-from jaxinfer.decoding.transducers import Asked, Emitted, begin, collapse, transduce
 from jaxinfer.layers.step import Pass
 from jaxinfer.machine import release_freed_memory
 from jaxinfer.models.conformer import Stretch, up_to_the_last
@@ -20,6 +19,7 @@ from jaxinfer.models.parakeet import Parakeet
 from jaxinfer.runtime.acoustic_plan import AcousticPlan
 from jaxinfer.runtime.compiler import kept
 from jaxinfer.runtime.standalone import StandalonePrograms
+from jaxinfer.runtime.transducers import Asked, Emitted, begin, collapse, transduce
 
 
 class Carried(NamedTuple):

@@ -9,18 +9,9 @@ from jax import ShapeDtypeStruct
 from numpy.typing import NDArray
 
 from jaxinfer.checkpoint import Bundle
-from jaxinfer.layers.basic import Linear
-from jaxinfer.layers.weights import modules
+from jaxinfer.layers.low_rank import HALVES, LowRank, adaptable
 from jaxinfer.models import LanguageModel
 from jaxinfer.quant.pieces import Piece
-
-LowRank = tuple[NDArray[Any], NDArray[Any]]  # [rank, inputs] and [rank, outputs]
-HALVES = "down", "up"
-
-
-def adaptable(model: LanguageModel) -> dict[str, Linear]:
-    """The linear maps of the layers."""
-    return {name: m for name, m in modules(model) if isinstance(m, Linear) and "layers." in name}
 
 
 def own_adapter(bundle: Bundle) -> dict[str, LowRank]:

@@ -74,10 +74,13 @@ class Budget:
         count = self._layers_to_leave(weights, each, most) if asked is None else asked
         if not count:
             return weights
-        if self.device.is_present and count * each > total_memory():
+        if (
+            self.device.is_present
+            and (size := count * each * self.device.ranks_here) > total_memory()
+        ):
             raise ConfigError(
                 f"the experts of {count} layers are to stay in host memory, but they take "
-                f"{format_bytes(count * each)} and this machine has {format_bytes(total_memory())}"
+                f"{format_bytes(size)} and this machine has {format_bytes(total_memory())}"
             )
         if asked is None:
             log.warning("The experts of %d layers stay in host memory, which is slower", count)

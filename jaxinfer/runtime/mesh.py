@@ -41,8 +41,10 @@ class Mesh:
         leaves = [] if self._is_present else jax.tree.leaves(arguments)
         # From the end, as JAX may put constants before them.
         unmarked = [n - len(leaves) for n, x in enumerate(leaves) if isinstance(x, OnHost)]
-        how = {"donate_argnums": donate, "out_shardings": own, "keep_unused": bool(unmarked)}
-        lowered = jax.jit(function, **how).lower(*placed)
+        whole = jax.jit(
+            function, donate_argnums=donate, out_shardings=own, keep_unused=bool(unmarked)
+        )
+        lowered = whole.lower(*placed)
         return _pinning(lowered, unmarked) if unmarked else lowered
 
     def _placed(self, x: Any) -> ShapeDtypeStruct:
@@ -100,7 +102,7 @@ def _pinning(lowered: Lowered, arguments: Sequence[int]) -> Lowered:
     """A GPU that is only described has no kinds of memory, so JAX has not marked those."""
     module: Any = lowered.compiler_ir()
     with module.context:
-        main = ir.SymbolTable(module.operation)["main"]
+        main: Any = ir.SymbolTable(module.operation)["main"]
         marks = [{its.name: its.attr for its in attributes} for attributes in main.arg_attrs]
         for n in arguments:
             marks[n]["mhlo.memory_kind"] = ir.StringAttr.get(PINNED)

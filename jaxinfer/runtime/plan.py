@@ -25,7 +25,6 @@ from jaxinfer.layers.step import Cache, Owned, Step
 from jaxinfer.layers.streams import BalancedResidual
 from jaxinfer.layers.weights import declared_weights, modules
 from jaxinfer.models import LanguageModel, find_family, silero
-from jaxinfer.models.encoder_decoder import EncoderDecoder
 from jaxinfer.models.tower import ADAPTERS, SENSES, Sense
 from jaxinfer.ops import Attending, Backend, Needs, select_backend
 from jaxinfer.ops.store import OnHost, Shapes, Store, device_bytes
@@ -298,8 +297,6 @@ def _checked(ranks: Ranks, model: LanguageModel, name: str) -> Ranks:
             raise ConfigError(
                 f"distributed.parallel.{key} is {given}, but {name} has {most} {what}"
             )
-    if isinstance(model, EncoderDecoder) and ranks.tp > model.heads:
-        raise ConfigError(f"distributed.parallel.tp exceeds the {model.heads} heads of {name}")
     ranks = replace(ranks, layers=len(model.layers))
     model.check(ranks)
     return ranks

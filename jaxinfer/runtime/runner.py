@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 from jaxinfer.console import progress
 from jaxinfer.decoding.logits import pack_draws, pack_edits, pack_masks
 from jaxinfer.decoding.picks import Keepable, Pick, Picked, Ranking
+from jaxinfer.layers.low_rank import LowRank
 from jaxinfer.machine import release_freed_memory
 from jaxinfer.quant import Tensor
 from jaxinfer.runtime.arenas import Arenas
-from jaxinfer.runtime.bank import LowRank, share_of
+from jaxinfer.runtime.bank import share_of
 from jaxinfer.runtime.encoder import Encoder, TowerPrograms
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from jaxinfer.decoding.picks import Pick, Picked
-from jaxinfer.runtime.bank import LowRank
+from jaxinfer.layers.low_rank import LowRank
 from jaxinfer.runtime.work import Chunk, Copy
 
 

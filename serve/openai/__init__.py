@@ -1,1 +1,1 @@
-"""OpenAI's protocols: Chat Completions, Completions and Responses."""
+"""OpenAI's protocols: Chat Completions, Completions, Responses, audio and Realtime."""

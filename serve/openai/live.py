@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from jaxinfer.config.speech_options import HIGHEST_RATE, LOWEST_RATE, SpeechOptions
+from jaxinfer.config.speech_options import HIGHEST_RATE, LOWEST_RATE, VAD_TUNING, SpeechOptions
 from jaxinfer.errors import RequestError
 from jaxinfer.media.audio import RATE, Resampler, Samples
 from jaxinfer.serve.bodies import Fields, convert, refuse_unsupported
@@ -15,7 +15,6 @@ from jaxinfer.serve.wire import new_id
 from jaxinfer.speech.transcript import Transcript
 
 _ITEM = "conversation.item.input_audio_transcription"
-_TUNING = "threshold", "prefix_padding_ms", "silence_duration_ms"
 _TURN_SAMPLES = RATE // 4  # how closely an utterance's usage is counted
 
 
@@ -61,7 +60,7 @@ class Live:
 
     def describe(self, kind: str) -> Fields:
         options = self._options
-        detection = {"type": "server_vad"} | {name: getattr(options, name) for name in _TUNING}
+        detection = {"type": "server_vad"} | {name: getattr(options, name) for name in VAD_TUNING}
         said = {name: getattr(options, name) for name in ("language", "prompt")}
         heard = {
             "format": {"type": "audio/pcm", "rate": options.sample_rate},
@@ -106,7 +105,7 @@ class Live:
         if wanted.format:
             given["sample_rate"] = wanted.format.rate
         if (vad := wanted.turn_detection) is not msgspec.UNSET:
-            given |= vad.options if vad else {"vad": False} | dict.fromkeys(_TUNING)
+            given |= vad.options if vad else {"vad": False} | dict.fromkeys(VAD_TUNING)
         options = self._transcriber.options(given)
         self._transcriber.listen(options, is_live=True)  # which may refuse them
         if self.heard > self._began:

@@ -26,6 +26,8 @@ def test_inspect_reads_no_weights_and_converts_nothing(run, tiny, tmp_path, monk
     assert facts["parameters"] == load_oracle(tiny).num_parameters()
     assert facts["types"]["F32"] == {"tensors": 5, "bytes": 5 * 64 * 4}
     assert "blk.1.ffn_up.weight  Q4_0 [96, 64]" in run("inspect", path, "--tensors")[1]
+    drafting = ["backend=draft", f"model={path}", "proposal_head=optimized"]
+    assert "Will run" in run("inspect", path, *(f"--set=speculative.{s}" for s in drafting))[1]
     assert not list((tmp_path / "cache" / "models").iterdir())
 
 
@@ -34,6 +36,7 @@ def test_inspect_says_what_will_not_run_and_why(run, tiny_copy, tmp_path):
     assert "Will run" in run("inspect", tmp_path / "out")[1]
     code, out, _ = run("inspect", tmp_path / "out", "--set=engine.max_context=9999")
     assert code == 1 and "Will not run: engine.max_context is 9999" in out
+    assert "does not reason" in run("inspect", tiny_copy, "--set=generation.thinking=true")[1]
     edit_json(tiny_copy / "config.json", model_type="bert")
     code, out, _ = run("inspect", tiny_copy)
     assert code == 1 and "21 tensors" in out and "Will not run: the architecture 'bert'" in out

@@ -39,7 +39,12 @@ def logits(source, **sections):
 def test_the_builders_float_graphs_match_transformers(tmp_path, case):
     family, config = CASES[case]
     source = save_tiny(tmp_path / "source", family, **config | {"head_dim": 16})
-    assert_matches(build_onnx(source, tmp_path / "out", "fp32"), load_oracle(source))
+    assert_matches(
+        out := build_onnx(source, tmp_path / "out", "fp32"), oracle := load_oracle(source)
+    )
+    if "longrope" not in case:  # whose tables do not show it
+        expected = {"rope_freq_base": oracle.config.rope_parameters["rope_theta"]}
+        jaxinfer.load(out, model={"expect": expected}).close()
 
 
 def build_hybrid(folder, case, precision, *options, provider="cpu", **changes):

@@ -6,7 +6,9 @@ import re
 import shutil
 
 import numpy as np
+import peft
 import pytest
+import transformers
 from safetensors.numpy import load_file, save_file
 
 import jaxinfer
@@ -127,7 +129,11 @@ def test_phi_in_microsofts_own_layout(folders, expected, tmp_path):
     tensors = load_file(folder / "model.safetensors")
     for ours, theirs in names.items():
         tensors = {re.sub(ours, theirs, name): values for name, values in tensors.items()}
-    tensors["model.layers.0.mlp.down_proj.lora_A.vision.weight"] = np.zeros((4, 96), np.float32)
+    for own in ("vision", "speech"):
+        for name, values in load_file(folder / f"{own}-lora/adapter_model.safetensors").items():
+            tensors[name.removeprefix("base_model.model.").replace(".w", f".{own}.w")] = values
+        shutil.rmtree(folder / f"{own}-lora")
+        edit_json(folder / "config.json", **{f"{own}_lora": {"lora_alpha": 8}})
     save_file(tensors, folder / "model.safetensors")
     audio = {"attention_dim": 64, "attention_heads": 2, "linear_units": 96, "num_blocks": 2}
     audio["nemo_conv_settings"] = {"conv_channels": 32}
@@ -146,6 +152,18 @@ def test_gemma_in_bfloat16_as_it_is_published(folders, inputs, tmp_path):
     wanted, _ = sensed_by_oracle(folder, inputs["gemma", "both"], 1, None)
     with load(folder) as llm:
         np.testing.assert_allclose(llm.logits(asked(*CASES["both"][:2])), wanted, rtol=0, atol=1e-3)
+
+
+def test_gemma_with_an_adapter_on_all_linear_maps(folders, inputs, tmp_path):
+    folder = shutil.copytree(folders["gemma"], tmp_path / "gemma")
+    model = transformers.Gemma4ForConditionalGeneration.from_pretrained(folder)
+    lora = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(model, lora).save_pretrained(folder / "lora")
+    wanted, _ = sensed_by_oracle(folder, inputs["gemma", "text"], 1, "lora")
+    with jaxinfer.load(folder, engine=ENGINE, adapters={"a": folder / "lora"}) as llm:
+        np.testing.assert_allclose(
+            llm.logits(asked([], []), adapter="a"), wanted, rtol=0, atol=1e-3
+        )
 
 
 def test_what_gemma_cannot_take_is_named(folders):

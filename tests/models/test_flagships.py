@@ -12,6 +12,7 @@ from jaxinfer.checkpoint import read_checkpoint
 from tests.models.test_families import assert_matches
 from tests.support.oracle import kl_divergence, load_oracle, oracle_logits, random_ids
 from tests.support.tiny import EOS, FLAGSHIPS, edit_json, save_tiny
+from tests.support.vision import picture, processed_image, save_seeing, seen_by_oracle
 
 EXACT = {"precision": "exact"}
 
@@ -79,6 +80,15 @@ def test_a_table_that_is_not_whole_is_refused(tmp_path, lost, message):
     edit_tensors(save(tmp_path, "qwen4_exp"), lambda all: {n: all[n] for n in all if lost not in n})
     with pytest.raises(jaxinfer.Error, match=message):
         jaxinfer.load(tmp_path)
+
+
+def test_flash_next_sees(tmp_path, hasty):
+    folder, image = save_seeing(tmp_path, "qwen4_exp"), picture(200, 260)
+    parts = [{"type": "image", "image": image}, {"type": "text", "text": "What is in it?"}]
+    asked = [{"role": "user", "content": parts}]
+    logits, _ = seen_by_oracle(folder, processed_image(folder, asked, image), 1)
+    with jaxinfer.load(folder, model={"vision": True}, engine=EXACT) as llm:
+        np.testing.assert_allclose(llm.logits(asked), logits, rtol=0, atol=1e-3)
 
 
 def test_glms_cache_is_the_latent_and_an_index(tmp_path):

@@ -103,6 +103,15 @@ def test_the_first_use_check_covers_experts_and_the_delta_rule(hopper, caplog):
     assert "Running delta rule on plain XLA" in caplog.text
 
 
+def test_a_format_that_passed_in_dense_layers_is_still_tried_in_experts(
+    hopper, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("JAXINFER_CACHE", str(tmp_path))
+    monkeypatch.setattr(self_check, "_try", lambda it, _: it.func is self_check._experts and "no")
+    needs = Needs(formats=[NVFP4()], expert_formats=[NVFP4()])
+    assert list(self_check.find_faults(PallasKernels(), hopper, needs)) == ["matmul"]
+
+
 def test_the_first_use_check_reuses_every_stage(monkeypatch):
     trips, small = [], PallasKernels(tuning=Tuning(1))
     real_matmul, real_attention = backend.packed_matmul, backend.PagedAttention

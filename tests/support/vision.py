@@ -13,7 +13,7 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.support.tiny import HYBRIDS, SIZES, byte_tokenizer
+from tests.support.tiny import FLAGSHIPS, HYBRIDS, SIZES, byte_tokenizer
 
 TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 START, END, IMAGE, VIDEO = range(259, 263)
@@ -38,7 +38,7 @@ FAMILIES = {
 
 
 def save_seeing(folder, family, **tower):
-    text, vision = FAMILIES[family]
+    text, vision = FAMILIES.get(family) or (FLAGSHIPS[family][1], FAMILIES["qwen3_5"][1])
     ids = {"vision_start": START, "vision_end": END, "image": IMAGE, "video": VIDEO}
     config = transformers.AutoConfig.for_model(
         family,

@@ -154,6 +154,20 @@ def test_unusual_schemas_compile(style):
     assert grammars(style, False)[1].for_calls(style, tools, only_one=True).mask().any()
 
 
+def test_gemmas_alternatives_keep_what_is_said_beside_them():
+    numbers = {name: {"type": "integer"} for name in ("a", "x:b")}
+    ways = [{"required": [name]} for name in numbers]
+    either = {"type": "object", "properties": numbers, "anyOf": ways}
+    tokenizer, made = grammars(style := styles.Gemma(), True)
+    for schema, form in [(either, "%s"), ({"properties": {"in": either}}, "{in:%s}")]:
+        tools = read_tools([{"name": "f", "parameters": schema}])
+        for text, is_good in [("{a:1}", True), ("{x:b:2}", True), ("{}", False), ("{a:[]}", False)]:
+            ids = tokenizer.encode(f"<|tool_call>call:f{form % text}<tool_call|>")
+            assert accepts(made.for_calls(style, tools, only_one=True), ids) == is_good, text
+    said = '<|tool_call>call:f{x:b:2,x:c:<|"|>d:e<|"|>}<tool_call|>'
+    assert '{"x:b": 2, "x:c": "d:e"}' in str(parse(style, said))
+
+
 def test_gemmas_grammar_follows_a_schema_that_refers_to_itself():
     children = {"type": "array", "items": {"$ref": "#/$defs/tree"}, "minItems": 1}
     leaf = {"anyOf": [{"type": "integer"}, {"type": ["string", "null"]}]}

@@ -44,7 +44,8 @@ def find_faults(kernels: PallasKernels, device: Device, needs: Needs) -> dict[st
         else:
             trials.append(("attention", partial(_attention, dim, how)))
     for kernel, trial in trials if device.is_present else []:
-        passed = cache_folder("checks") / digest(fingerprint(device), kernels, trial.args)
+        name = digest(fingerprint(device), kernels, trial.func.__name__, trial.args)
+        passed = cache_folder("executables") / name  # an empty file, which is pruned with those
         if kernel in faults or passed.exists():
             continue
         with jax.default_device(device.handle):

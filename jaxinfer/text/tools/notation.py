@@ -11,6 +11,7 @@ from jaxinfer.text.tools.reader import Malformed, Reader, Reading, Sink
 
 QUOTE = '<|"|>'
 _CLOSERS = {"{": "}", "[": "]"}
+_CHOICES = ("anyOf", "oneOf", "allOf")
 _TYPES = ["string", "number", "boolean", "null", "array", "object"]
 
 
@@ -22,12 +23,19 @@ def pass_items(reader: Reader, add: Sink, opener: str, depth: int = 0) -> Readin
     marker = yield from reader.accept(closer := _CLOSERS[opener])
     while marker != closer:
         add(", " if marker else "")
-        if opener == "{":
-            key, _ = yield from reader.until(":")
-            add(f"{dumped(key.strip().replace(QUOTE, ''))}: ")
-        if not (start := (yield from reader.accept(QUOTE, *_CLOSERS))):
-            word, marker = yield from reader.until(",", closer)
-            add(typed(word, set()))
+        words, marker, start = list[str](), ":", None
+        if is_keyed := opener == "{":
+            words.append((yield from reader.until(":"))[0])
+        while marker == ":" and not (start := (yield from reader.accept(QUOTE, *_CLOSERS))):
+            word, marker = yield from reader.until(
+                ",", closer, *":" * is_keyed
+            )  # keys may have some
+            words.append(word)
+        bare = "" if start else words.pop()
+        if is_keyed:
+            add(f"{dumped(':'.join(words).strip().replace(QUOTE, ''))}: ")
+        if not start:
+            add(typed(bare, set()))
             continue
         if start == QUOTE:
             yield from pass_string(reader, add, QUOTE)
@@ -57,11 +65,12 @@ class Rules:
         self._waiting: list[tuple[str, Schema]] = []  # as schemas may refer to themselves
 
     def arguments(self) -> str:
-        start = self._of_type("object", self._tool.resolved(self._tool.schema))
+        schema = self._tool.resolved(self._tool.schema)
+        start = " | ".join(self._of_type("object", way) for way in self._ways(schema) or [schema])
         while self._waiting:
             name, schema = self._waiting.pop()
             self._lark.define(name, self._body(schema))
-        return start
+        return f"({start})"
 
     def _value(self, given: Any) -> str:
         if (key := repr(schema := self._tool.resolved(given))) not in self._names:
@@ -69,18 +78,24 @@ class Rules:
             self._waiting.append((self._names[key], schema))
         return self._names[key]
 
+    def _ways(self, schema: Schema) -> list[Schema]:
+        """Its alternatives, each with what is said beside them unless it has further ones."""
+        beside = {key: value for key, value in schema.items() if key not in _CHOICES}
+        ways = map(self._tool.resolved, _alternatives(schema))
+        return [way if _alternatives(way) else _merged(beside, way) for way in ways]
+
     def _body(self, schema: Schema) -> str:
         match schema:
             case {"const": value}:
                 return self._lark.text(written(value))
             case {"enum": [_, *_] as values}:
                 return " | ".join(self._lark.text(written(value)) for value in values)
+            case _ if ways := self._ways(schema):
+                return " | ".join(map(self._value, ways))
             case {"type": [_, *_] as kinds}:
                 return " | ".join(self._of_type(kind, schema) for kind in kinds)
             case {"type": str(kind)}:
                 return self._of_type(kind, schema)
-            case {"anyOf": [_, *_] as ways} | {"oneOf": [_, *_] as ways} | {"allOf": [_] as ways}:
-                return " | ".join(map(self._value, ways))
         return " | ".join(self._of_type(kind, schema) for kind in _TYPES)
 
     def _of_type(self, kind: Any, schema: Schema) -> str:
@@ -100,7 +115,7 @@ class Rules:
         if not (isinstance(listed, dict) and listed):
             if (others := schema.get("additionalProperties")) is False:
                 return '""'
-            return _listed(rf'/[\w.$-]+/ ":" {self._value(others)}', {})
+            return _listed(rf'/[\w.$-]+( [\w.$-]+)*/ ":" {self._value(others)}', {})
         first = rest = '""'  # the members from here on, with none before them and with some
         for key in sorted(listed, key=str.lower, reverse=True):
             member = f"{lark.text(f'{key}:')} {self._value(listed[key])}"
@@ -108,6 +123,24 @@ class Rules:
             first = lark.rule("first", f"{member} {rest}" + f" | {first}" * is_optional)
             rest = lark.rule("rest", f'("," {member}){"?" * is_optional} {rest}')
         return first
+
+
+def _alternatives(schema: Schema) -> list[Any]:
+    match schema:
+        case {"anyOf": [_, *_] as ways} | {"oneOf": [_, *_] as ways} | {"allOf": [_] as ways}:
+            return list(ways)
+    return []
+
+
+def _merged(outer: Schema, inner: Schema) -> Schema:
+    both = {**outer, **inner}
+    match outer.get("properties"), inner.get("properties"):
+        case dict(some), dict(more):
+            both["properties"] = some | more
+    match outer.get("required"), inner.get("required"):
+        case list(needed), list(further):
+            both["required"] = needed + further
+    return both
 
 
 def _listed(item: str, schema: Schema) -> str:

@@ -10,8 +10,8 @@ from jaxinfer.config.schema import Model
 from jaxinfer.engine.sourced import Sourced
 from jaxinfer.errors import ContextLengthError, RequestError
 from jaxinfer.models.encoder_decoder import EncoderDecoder
+from jaxinfer.prompts import Encoded, Posed, Prompt, PromptEncoder
 from jaxinfer.text.messages import read_messages
-from jaxinfer.text.prompts import Encoded, Posed, Prompt, PromptEncoder
 from jaxinfer.text.tools.definitions import Tool
 
 
