@@ -42,7 +42,7 @@ def test_the_builders_float_graphs_match_transformers(tmp_path, case):
     assert_matches(
         out := build_onnx(source, tmp_path / "out", "fp32"), oracle := load_oracle(source)
     )
-    if "longrope" not in case:  # whose tables do not show it
+    if "rope" not in case:  # those scalings hide it
         expected = {"rope_freq_base": oracle.config.rope_parameters["rope_theta"]}
         jaxinfer.load(out, model={"expect": expected}).close()
 
