@@ -13,6 +13,8 @@ EXHAUSTIVE = [
     r"test_experts_in_every_tiling\[int6.*",
     r"test_stages_lanes_and_whole_experts_on_four_gpus",
     r"test_a_transducer_decodes_within_its_program",
+    r"test_glm_on_four_gpus",
+    r"test_a_model_that_sees_and_hears\[gemma4\]",
     # Interpreting GPU kernels
     r"test_project\[mosaic-small-203-768-300-counts3-(?!fp8\]|nvfp4|int4-g32x8).*",
     r"test_the_first_use_check_covers_experts_and_the_delta_rule",
@@ -28,6 +30,12 @@ EXHAUSTIVE = [
     r"test_a_kv_type_stays_within_its_kl_limit\[k8v4-reference\]",
     r"test_logits_replies_and_the_next_turn\[(lfm2|qwen3_moe)-.*reference\]",
     r"test_nor_do_those_of_a_hybrid_with_experts\[reference\]",
+    r"test_logits_and_replies_alone_together_and_again\[.* divided\]",
+    r"test_logits_replies_and_the_next_turn\[glm5_next-.*reference\]",
+    # Whole servers, and exporters
+    r"test_two_nodes\[(qwen4_exp-tp|glm5_next-adp)\]",
+    r"test_gemma_as_mobius_exports_it\[default\]",
+    r"test_phi_with_int4_adapters_and_fused_attention",
     # Real weights
     r"test_the_real_bart_gives_transformers_summary",
     r"test_whisper_base\[exact\]",
