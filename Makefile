@@ -17,9 +17,13 @@ serve: $(VENV)/.runtime
 
 setup: $(VENV)/.development
 
+# Most of the tests' time goes to compiling programs that then run briefly.
+HASTE := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
+
 # Two files at a time. torch would otherwise spin on every core.
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(if $(findstring --exhaustive,$(ARGS)),,XLA_FLAGS='$(HASTE)') OMP_NUM_THREADS=1 \
+		$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 # The GPU kernels without a GPU: run in Mosaic's interpreter, and compiled for an H100.
 test-pallas: $(PALLAS_VENV)/.ready

@@ -67,8 +67,12 @@ def data():
 def smollm():
     """The folder of the real SmolLM2-135M-Instruct."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
-    return Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "model.safetensors"]))
+    try:
+        return Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "model.safetensors"]))
+    except (HfHubHTTPError, LocalEntryNotFoundError):
+        pytest.skip(f"the hub does not provide {SMOLLM}")
 
 
 @pytest.fixture(scope="session")

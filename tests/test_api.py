@@ -11,7 +11,7 @@ from tests.conftest import SMOLLM
 from tests.support.tiny import VOCABULARY, edit_json
 
 
-def test_generate_by_name_keeps_the_model_loaded():
+def test_generate_by_name_keeps_the_model_loaded(smollm):
     out = jaxinfer.generate(SMOLLM, "What is the capital of France?")
     assert (out.text, out.finish_reason) == ("The capital of France is Paris.", "stop")
     assert (out.usage.completion_tokens, out.usage.cached_tokens) == (len(out.token_ids), 0)

@@ -230,7 +230,7 @@ def test_each_kind_of_constraint(llm, constraint, pattern):
         assert reply.finish_reason == "stop"
 
 
-def test_200_generations_of_a_real_model_validate():
+def test_200_generations_of_a_real_model_validate(smollm):
     with jaxinfer.load(SMOLLM, engine={"max_concurrency": 16, "max_context": 256}) as llm:
 
         def ask(schema):
@@ -323,7 +323,7 @@ def test_an_interrupt_leaves_the_model_usable(reciter):
     assert reciter.generate("hi").text == HELLO
 
 
-def test_the_example_notebook():
+def test_the_example_notebook(smollm):
     import nbclient
     import nbformat
 

@@ -93,8 +93,9 @@ def test_a_model_that_the_hub_cannot_provide():
     assert "nobody/nothing is not a local path, and the Hugging Face Hub" in done.stderr
 
 
-def test_the_gpu_check_runs_from_a_bare_checkout():
-    command = [ROOT / "scripts" / "gpu-check", "--rehearse"]
+@pytest.mark.parametrize("only", [[], ["--only", "bf16"]], ids=["whole", "one stage"])
+def test_the_gpu_check_runs_from_a_bare_checkout(only):
+    command = [ROOT / "scripts" / "gpu-check", "--rehearse", *only]
     haste = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
     environment = os.environ | {"PYTHON": sys.executable, "XLA_FLAGS": haste}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)

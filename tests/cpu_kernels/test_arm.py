@@ -50,7 +50,8 @@ def run(program, cpu, formats):
     )
     output, results = io.BytesIO(done.stdout), {}
     while line := output.readline():
-        name, label, count = line.decode().split()
+        name, *words, count = line.decode().split()
+        label = " ".join(words)
         results.setdefault(label, {})[name] = np.frombuffer(output.read(4 * int(count)), np.float32)
     return results
 
@@ -89,7 +90,7 @@ def test_products(results, format):
 
 def test_all_else_equals_the_portable_kernels(results):
     others = {label: by_set for label, by_set in results.items() if label.count("/") < 2}
-    assert len(others) == 14
+    assert len(others) == 21
     for label, by_set in others.items():
         assert np.ptp(by_set["portable"]) > 0
         for name in SETS[1:]:

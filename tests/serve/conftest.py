@@ -80,7 +80,7 @@ def serving(model, log, *settings, **environment):
 
 
 @pytest.fixture(scope="module")
-def quickstart(tmp_path_factory):
+def quickstart(smollm, tmp_path_factory):
     with serving(ROOT / "configs" / "quickstart.toml", tmp_path_factory.mktemp("log") / "log") as s:
         yield s
 
