@@ -1,5 +1,5 @@
-"""The tests that run only with `--exhaustive`, to keep CI short. Each is slow, and most have a sibling
-or a smaller form that always runs. They are patterns for a test's name."""
+"""The tests that run only with `--exhaustive`, to keep CI short. Each is slow, and most have a
+sibling or a smaller form that always runs. They are patterns for a test's name."""
 
 EXHAUSTIVE = [
     # Compiling for an H100
