@@ -33,6 +33,10 @@ class Encoded(NamedTuple):
     scene: Scene = TEXT
     adapter: str | None = None  # the model's own, for its pictures or sounds
 
+    def adapter_for(self, asked: str | None) -> str | None:
+        """A request's choice replaces the model's own."""
+        return self.adapter if asked is None else asked
+
 
 class Posed(NamedTuple):
     """A prompt as the engine takes it."""

@@ -62,7 +62,7 @@ def score(
 
 
 def _adapted(pipeline: Pipeline, request: Request, encoded: Encoded, asked: str | None) -> Request:
-    name = encoded.adapter if asked is None else asked
+    name = encoded.adapter_for(asked)
     return request if name is None else replace(request, adapter=pipeline.engine.adapters.get(name))
 
 

@@ -120,8 +120,8 @@ def _stages(decoder: Keys) -> tuple[list[Any], dict[str, Any]]:
 def _embedding(keys: Keys, of_decoder: Keys) -> tuple[Any, dict[str, Any]]:
     """A first stage, and what it adds to the interface."""
     inputs, outputs = keys.section("inputs"), keys.section("outputs")
-    embeddings = (its.take("inputs_embeds", str, "inputs_embeds") for its in (outputs, of_decoder))
-    forwarded, layered = {next(embeddings): next(embeddings)}, None
+    made, taken = (its.take("inputs_embeds", str, "inputs_embeds") for its in (outputs, of_decoder))
+    forwarded, layered = {made: taken}, None
     if own := outputs.take("per_layer_inputs", str):
         forwarded[own] = layered = of_decoder.take("per_layer_inputs", str, REQUIRED)
     names = {

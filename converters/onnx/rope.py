@@ -14,11 +14,12 @@ def rope_fields(rotations: set[Rotation]) -> dict[str, Any]:
     (cos, sin), *others = rotations
     if others:
         raise Unexpected("its layers have different RoPE tables")
-    theta = _base(_frequencies(cos, sin)[0])
-    factors, magnitude = _fit(cos, sin, theta)
+    frequencies, magnitude = _frequencies(cos, sin)
+    factors = _factors(frequencies, theta := _base(frequencies))
     rope: dict[str, Any] = {"rope_type": "tabulated", "factors": factors}
     if cos.otherwise and sin.otherwise:
-        long_factors, long_magnitude = _fit(cos.otherwise, sin.otherwise, theta)
+        long_frequencies, long_magnitude = _frequencies(cos.otherwise, sin.otherwise)
+        long_factors = _factors(long_frequencies, theta)
         if long_magnitude != magnitude:
             raise Unexpected("its short and long RoPE tables differ in magnitude")
         rope = {
@@ -52,13 +53,11 @@ def _base(frequencies: Values) -> float:
     return theta if 1 < theta < 1e12 else 10_000.0
 
 
-def _fit(cos: Held, sin: Held, theta: float) -> tuple[list[float], float]:
-    frequencies, magnitude = _frequencies(cos, sin)
+def _factors(frequencies: Values, theta: float) -> list[float]:
     if not (frequencies > 0).all():
         raise Unexpected(_UNSTEADY)
-    return (
-        theta ** -(np.arange(half := len(frequencies)) / half) / frequencies
-    ).tolist(), magnitude
+    half = len(frequencies)
+    return (theta ** -(np.arange(half) / half) / frequencies).tolist()
 
 
 def _frequencies(cos: Held, sin: Held) -> tuple[Values, float]:

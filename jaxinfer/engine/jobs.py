@@ -166,8 +166,7 @@ class Beams(Job):
     def enter(self) -> None:
         request, length = self.request, len(self.request.prompt)
         assert request.beams
-        params = request.beams
-        self._search = BeamSearch(params, length, request.max_tokens, request.stop_token_ids)
+        self._search = BeamSearch(request.beams, length, request.max_tokens, request.stop_token_ids)
         self._choosers: dict[Sequence, Chooser] = {self._queue(length - 1, None): request.chooser}
         self._rankings: dict[Sequence, Ranking] = {}
 

@@ -1,17 +1,15 @@
 """How a kind of model wants pictures or sounds cut into frames, and set in its prompt."""
 
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from jaxinfer.media.memory import Memory
+from jaxinfer.media.videos import Video
 from jaxinfer.runtime.work import Frame
-
-if TYPE_CHECKING:
-    from jaxinfer.media.videos import Video
 
 
 class Run(NamedTuple):
@@ -48,7 +46,7 @@ class Presenter:
         """Here and below, the frames are given their keys afterwards."""
         raise NotImplementedError
 
-    def video(self, video: "Video", memory: Memory[Prepared]) -> Prepared:
+    def video(self, video: Video, memory: Memory[Prepared]) -> Prepared:
         raise NotImplementedError
 
     def audio(self, samples: NDArray[np.float32]) -> Prepared:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from contextlib import closing
 from itertools import islice
-from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
@@ -12,11 +11,9 @@ from PIL import Image
 from jaxinfer.media.images import DECODING_BYTES
 from jaxinfer.media.memory import Memory
 from jaxinfer.media.presenting import Prepared, Presenter, Run
+from jaxinfer.media.videos import Video
 from jaxinfer.models.qwen_vision_config import VisionConfig
 from jaxinfer.runtime.work import Frame
-
-if TYPE_CHECKING:
-    from jaxinfer.media.videos import Video
 
 _FRAMES_A_SECOND, _FEWEST_FRAMES, _MOST_FRAMES = 2, 4, 768
 _STAMP_TOKENS, _FRAME_TOKENS = 16, 32  # around a frame of video, and the fewest worth showing of it
@@ -38,7 +35,7 @@ class QwenPictures(Presenter):
         grid = _grid(c, image.height, image.width, c.image_pixels, self.most_tokens)
         return Prepared([_frame(c, [image], grid)], "{start}{image}{end}", [_run(grid, [0], [0])])
 
-    def video(self, video: "Video", memory: Memory[Prepared]) -> Prepared:
+    def video(self, video: Video, memory: Memory[Prepared]) -> Prepared:
         c, together = self.config, self.config.temporal_patch_size
         most = together * max(2, self.room // (_STAMP_TOKENS + _FRAME_TOKENS))
         numbers = _sampled(c, video.count, video.rate, most)
