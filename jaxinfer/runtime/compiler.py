@@ -43,6 +43,9 @@ def compiler_options(plan: Target) -> dict[str, Any]:
     options: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 0}
     # It counts a donated pool twice, and would recompute values to save memory that is not short.
     options["xla_disable_hlo_passes"] = "rematerialization"
+    # It would hand a kernel a slice in place, which Mosaic refuses as misaligned. Each such call
+    # would also end the CUDA graph.
+    options["xla_gpu_enable_dynamic_slice_fusion"] = False
     options |= {} if plan.cuda_graph else {"xla_gpu_enable_command_buffer": ""}
     if plan.ranks.count > 1:  # one rank may compile what the others find in their caches
         options["xla_gpu_shard_autotuning"] = False
