@@ -11,13 +11,12 @@ import numpy as np
 from jax import Array
 from jax.stages import Compiled
 
-from jaxinfer.console import progress
 from jaxinfer.layers.step import Pass
 from jaxinfer.machine import release_freed_memory
 from jaxinfer.models.conformer import Stretch, up_to_the_last
 from jaxinfer.models.parakeet import Parakeet
 from jaxinfer.runtime.acoustic_plan import AcousticPlan
-from jaxinfer.runtime.compiler import kept
+from jaxinfer.runtime.compiler import kept, side_by_side
 from jaxinfer.runtime.standalone import StandalonePrograms
 from jaxinfer.runtime.transducers import Asked, Emitted, begin, collapse, transduce
 
@@ -48,10 +47,7 @@ class AcousticPrograms(StandalonePrograms[Parakeet]):
     def prepare(self) -> None:
         sizes = self._sizes
         buckets = [(rows, length) for length in sizes.lengths for rows in sizes.rows_of(length)]
-        with progress("Compiling", len(buckets)) as advance:
-            for bucket in buckets:
-                self.step(*bucket)
-                advance(1)
+        side_by_side([partial(self.step, *bucket) for bucket in buckets])
 
     @kept
     def start(self) -> Compiled:

@@ -1,19 +1,27 @@
 """Compiling a function for a plan's device, unless it is in the cache."""
 
 import logging
+import operator
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
 from typing import Any, Generic, Protocol, TypeVar
 
 from jax.stages import Compiled
 
+from jaxinfer import machine
+from jaxinfer.console import progress
 from jaxinfer.device import Device
 from jaxinfer.layers.ranks import Ranks
 from jaxinfer.runtime.executables import ExecutableCache
 from jaxinfer.runtime.mesh import Mesh
 
 log = logging.getLogger(__name__)
+
+_MOST_THREADS = 8  # programs are traced one at a time, so more would only wait
+_THREAD_BYTES = 4 * 2**30  # of the host's memory, for each program that XLA is compiling
 
 
 class Target(Protocol):
@@ -53,21 +61,38 @@ def compiler_options(plan: Target) -> dict[str, Any]:
 
 
 def kept(make: Callable[..., Compiled]) -> Callable[..., Compiled]:
-    """Like `functools.cache` for a method, but the programs go when their owner does."""
+    """Like `functools.cache` for a method, but the programs go when their owner does.
+
+    Threads that want the same one wait for the first to make it.
+    """
 
     @wraps(make)
     def get(self: "Compiler[Any]", *arguments: Any) -> Compiled:
         if (key := (make, arguments)) not in self.loaded:
-            self.loaded[key] = make(self, *arguments)
+            with self.making.setdefault(key, threading.Lock()):
+                if key not in self.loaded:
+                    self.loaded[key] = make(self, *arguments)
         return self.loaded[key]
 
     return get
+
+
+def side_by_side(programs: Sequence[Callable[[], Compiled]]) -> None:
+    """Compiles or loads them on several threads, which XLA does without holding the GIL."""
+    threads = min(machine.usable_cores(), machine.total_memory() // _THREAD_BYTES, _MOST_THREADS)
+    with (
+        progress("Compiling", len(programs)) as advance,
+        ThreadPoolExecutor(max(1, threads), "compiler") as pool,
+    ):
+        for _ in pool.map(operator.call, programs):
+            advance(1)
 
 
 class Compiler(Generic[P]):
     def __init__(self, plan: P) -> None:
         self.plan = plan
         self.loaded: dict[object, Compiled] = {}
+        self.making: dict[object, threading.Lock] = {}
         self._disk = ExecutableCache(plan.device) if plan.device.is_present else None
         self._options = compiler_options(plan)
 
@@ -86,8 +111,8 @@ class Compiler(Generic[P]):
         plan = self.plan
 
         def compile() -> Compiled:
-            began = time.perf_counter()
-            program = plan.mesh.lower(function, arguments(), donate).compile(self._options)
+            lowered, began = plan.mesh.lower(function, arguments(), donate), time.perf_counter()
+            program = lowered.compile(self._options)
             log.info("Compiled %s in %.1f s", name, time.perf_counter() - began)
             return program
 

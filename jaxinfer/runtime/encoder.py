@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from jaxinfer.layers.step import Pass
 from jaxinfer.layers.weights import bind
 from jaxinfer.quant.tensor import total_bytes
-from jaxinfer.runtime.compiler import Compiler, kept
+from jaxinfer.runtime.compiler import Compiler, kept, side_by_side
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.work import Chunk, Frame
 
@@ -26,11 +26,9 @@ class TowerPrograms(Compiler[Plan]):
         self._staged = plan.staged
 
     def prepare(self) -> None:
-        self.empty_stage()
-        for sense, its in self.plan.towers.items():
-            for tokens in its.buckets:
-                self.encode(sense, tokens)
-                self.stage(tokens)
+        sizes = [(sense, n) for sense, its in self.plan.towers.items() for n in its.buckets]
+        encoders = [partial(self.encode, sense, tokens) for sense, tokens in sizes]
+        side_by_side([*encoders, *(partial(self.stage, n) for _, n in sizes), self.empty_stage])
 
     @kept
     def encode(self, sense: str, tokens: int) -> Compiled:

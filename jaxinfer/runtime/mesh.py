@@ -4,6 +4,7 @@ On the devices, every array is each rank's own, and together they lie end to end
 takes from the host as a NumPy array goes to all ranks alike.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -18,6 +19,9 @@ from jax.stages import Lowered
 from jaxinfer.device import PINNED, Device
 from jaxinfer.layers.ranks import AXES, Ranks
 from jaxinfer.ops.store import OnHost
+
+# While it lowers a kernel, Mosaic keeps in a global whether one GPU thread runs the code at hand.
+_lowering = threading.Lock()
 
 
 class Mesh:
@@ -44,7 +48,8 @@ class Mesh:
         whole = jax.jit(
             function, donate_argnums=donate, out_shardings=own, keep_unused=bool(unmarked)
         )
-        lowered = whole.lower(*placed)
+        with _lowering:
+            lowered = whole.lower(*placed)
         return _pinning(lowered, unmarked) if unmarked else lowered
 
     def _placed(self, x: Any) -> ShapeDtypeStruct:

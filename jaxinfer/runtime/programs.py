@@ -1,6 +1,6 @@
 """A plan's executables, each compiled or loaded on first use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,11 +10,10 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.stages import Compiled
 
-from jaxinfer.console import progress
 from jaxinfer.decoding import logits as shaping
 from jaxinfer.layers.weights import bind
 from jaxinfer.ops import Adapters
-from jaxinfer.runtime.compiler import Compiler, kept
+from jaxinfer.runtime.compiler import Compiler, kept, side_by_side
 from jaxinfer.runtime.forward import forward, resolve
 from jaxinfer.runtime.plan import DRAFTER, Plan
 from jaxinfer.runtime.speculation import Observed, trials
@@ -31,23 +30,17 @@ def _write(arrays: list[Array], index: Array, rows: list[Array]) -> list[Array]:
 
 
 class Programs(Compiler[Plan]):
-    def prepare(self) -> None:
-        buckets = self.plan.buckets.every()
-        with progress("Compiling", len(buckets)) as advance:
-            self.reserve()
-            self.copy_block()
-            self.read_block()
-            self.write_block()
-            if self.plan.bank.slots:
-                self.empty_bank()
-                self.write_adapter()
-            for bucket in buckets:
-                self.forward(bucket)
-                for program in (self.edit, self.mask, self.rank):
-                    program(bucket.picks)
-                for greedy in (True, False):
-                    self.draw(bucket.picks, greedy)
-                advance(1)
+    def prepare(self, buckets: Sequence[Bucket] | None = None) -> None:
+        """Readies those buckets, or else all, with what samples from them and tends the pool."""
+        buckets = self.plan.buckets.every() if buckets is None else buckets
+        wanted: list[Callable[[], Compiled]] = [partial(self.forward, b) for b in buckets]
+        for rows in {bucket.picks for bucket in buckets}:
+            wanted += [partial(self.draw, rows, greedy) for greedy in (False, True)]
+            wanted += [partial(program, rows) for program in (self.edit, self.mask, self.rank)]
+        wanted += [self.reserve, self.copy_block, self.read_block, self.write_block]
+        if self.plan.bank.slots:
+            wanted += [self.empty_bank, self.write_adapter]
+        side_by_side(wanted)
 
     def workspace_bytes(self, bucket: Bucket) -> int:
         analysis: Any = self.forward(bucket).memory_analysis()

@@ -1,5 +1,6 @@
 """Encodes a source, and stores every layer's keys and values for it."""
 
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jaxinfer.layers.looking import Looking
 from jaxinfer.layers.step import Cache, Pass, Step
 from jaxinfer.layers.weights import bind
 from jaxinfer.ops import Pages
-from jaxinfer.runtime.compiler import Compiler, kept
+from jaxinfer.runtime.compiler import Compiler, kept, side_by_side
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.work import Chunk
 
@@ -23,8 +24,7 @@ class SourcePrograms(Compiler[Plan]):
         self._reading = plan.reading
 
     def prepare(self) -> None:
-        for tokens in self._reading.buckets:
-            self.encode(tokens)
+        side_by_side([partial(self.encode, tokens) for tokens in self._reading.buckets])
 
     def read(self, weights: Any, arenas: list[Array], chunk: Chunk) -> list[Array]:
         assert chunk.source

@@ -1,5 +1,7 @@
 """The executables for `speculation`, each compiled or loaded on first use."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import bind
 from jaxinfer.models import LanguageModel
 from jaxinfer.runtime import speculation
-from jaxinfer.runtime.compiler import Compiler, kept
+from jaxinfer.runtime.compiler import Compiler, kept, side_by_side
 from jaxinfer.runtime.forward import Batch
 from jaxinfer.runtime.plan import DRAFTER, Plan
 from jaxinfer.runtime.programs import Programs
@@ -29,15 +31,16 @@ class SpeculativePrograms(Compiler[Plan]):
         super().__init__(programs.plan)
         self._programs = programs
 
-    def prepare(self) -> None:
+    def prepare(self, buckets: Sequence[Bucket] | None = None) -> None:
+        """Readies what drafts, and what runs around those buckets, or else around all."""
         plan = self.plan
-        for bucket in plan.buckets.every():
-            if plan.drafting.drafter:
-                self.follow(bucket)
-            if bucket.verifies and plan.layout.state_blocks:
-                self.commit(bucket)
-        for bucket in plan.draft_buckets:
-            self.draft(bucket)
+        buckets = plan.buckets.every() if buckets is None else buckets
+        wanted = [partial(self.draft, bucket) for bucket in plan.draft_buckets]
+        if plan.drafting.drafter:
+            wanted += [partial(self.follow, bucket) for bucket in buckets]
+        if plan.layout.state_blocks:
+            wanted += [partial(self.commit, bucket) for bucket in buckets if bucket.verifies]
+        side_by_side(wanted)
 
     @kept
     def draft(self, bucket: Bucket) -> Compiled:

@@ -119,6 +119,21 @@ def test_a_warm_start_neither_traces_nor_compiles(tiny, executables, compiler_wo
     assert compiler_work
 
 
+def test_chosen_buckets_are_prepared_with_their_sampling_and_each_program_once(
+    tiny, tmp_path, monkeypatch, caplog, compiler_work
+):
+    monkeypatch.setenv("JAXINFER_CACHE", str(tmp_path))
+    with jaxinfer.load(tiny, logging={"level": "info"}) as llm:
+        plan = llm._pipeline.plan
+        decode, prefill = plan.buckets.decoding()[0], plan.buckets.generating()[-1]
+        Programs(plan).prepare([decode, decode, prefill])
+        assert caplog.text.count(f"Compiled {decode} ") == 1
+        assert "Compiled decode x4" not in caplog.text
+        compiler_work.clear()
+        llm.generate(random_ids(prefill.tokens - 3), max_tokens=3, temperature=1, logprobs=True)
+    assert not compiler_work
+
+
 def test_a_damaged_executable_is_compiled_again(tiny, executables, caplog):
     for path in executables[1].iterdir():
         path.write_bytes(path.read_bytes()[:-9])
