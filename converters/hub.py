@@ -24,6 +24,7 @@ SMALL_FILES = [
     "genai_config.json",
     "generation_config.json",
     "quantize_config.json",
+    "hf_quant_config.json",
     "tokenizer.json",
     "tokenizer.model",
     "source.spm",

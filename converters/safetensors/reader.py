@@ -112,14 +112,17 @@ def _quantization(folder: Path, config_json: dict[str, Any]) -> dict[str, Any]:
     config = config_json.get("quantization_config")
     if not config and (apart := read_json(folder / "quantize_config.json", optional=True)):
         config = {"quant_method": "gptq"} | apart
+    if not config and (apart := read_json(folder / "hf_quant_config.json", optional=True)):
+        stated = apart.get("quantization")  # older releases of ModelOpt write it only there
+        config = {"quant_method": "modelopt"} | (stated if isinstance(stated, dict) else {})
     config = config if isinstance(config, dict) else {"quant_method": config}
     if (method := config.get("quant_method")) not in _METHODS:
         raise ModelError(f"{folder} is quantized with {method!r}, which is not supported")
     if config.get("transform_config") or config.get("rotation"):
         raise ModelError(f"{folder} rotates its weights (transform_config), which is not supported")
     if method in ("gptq", "awq"):
-        stated = (config.get(key) for key in ("checkpoint_format", "format", "version"))
-        layout = str(next(filter(None, stated), "gemm" if method == "awq" else "gptq")).lower()
+        layouts = (config.get(key) for key in ("checkpoint_format", "format", "version"))
+        layout = str(next(filter(None, layouts), "gemm" if method == "awq" else "gptq")).lower()
         if layout not in (["gemm"] if method == "awq" else ["gptq", "gptq_v2"]):
             raise ModelError(f"{folder} has {method}'s {layout} layout, which is not supported")
     return config

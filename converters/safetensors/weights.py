@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxinfer.checkpoint import TensorInfo
 from jaxinfer.converters.integers import unpack
+from jaxinfer.converters.safetensors.activations import declares_fp8_inputs
 from jaxinfer.converters.safetensors.companions import FLOAT_TYPES, Companions, misfit
 from jaxinfer.converters.safetensors.integers import compressed_tensors, gptq_or_awq
 from jaxinfer.converters.safetensors.shards import Stored
@@ -19,7 +20,7 @@ from jaxinfer.converters.weights import Weight
 from jaxinfer.errors import ModelError
 from jaxinfer.quant import NVFP4, Float8, Floats, Tensor, bitplanes
 
-# These serve runtimes that also round activations or KV with fixed scales. We round neither so.
+# Fixed scales for activations and KV. Ours come from the values themselves.
 _UNUSED = (
     "rotary_emb.inv_freq",
     ".input_scale",
@@ -84,11 +85,12 @@ def _fp8(codes: Stored, companions: Companions) -> Weight:
     rows, columns = codes.shape
     blocks = (-(-rows // _FP8_BLOCK), columns / _FP8_BLOCK)
     if math.prod(scales.shape) == 1 or scales.shape in [(rows,), (rows, 1)]:
-        format, rows_per_scale = Float8(), rows // math.prod(scales.shape)
+        group, rows_per_scale = None, rows // math.prod(scales.shape)
     elif scales.shape in [blocks, (blocks[0], 1, blocks[1], 1)]:  # ModelOpt keeps the blocks' axes
-        format, rows_per_scale = Float8(_FP8_BLOCK), _FP8_BLOCK
+        group, rows_per_scale = _FP8_BLOCK, _FP8_BLOCK
     else:
         raise misfit(scales, codes)
+    format = Float8(group, declares_fp8_inputs(companions.config, codes.name.rpartition(".")[0]))
 
     def read() -> Tensor:
         (name, part), _ = format.parts(codes.shape).items()

@@ -1,6 +1,6 @@
 """A model in our terms, wherever it comes from. The structs are stored in checkpoints."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import chain
@@ -88,6 +88,20 @@ class Bundle:
 
     def with_info(self, **changes: Any) -> "Bundle":
         return replace(self, info=structs.replace(self.info, **changes))
+
+    def relabelled(self, formats: Mapping[str, Format]) -> "Bundle":
+        """With other formats for those tensors, which must have the same parts."""
+
+        def relabel(name: str, tensor: Tensor) -> Tensor:
+            return replace(tensor, format=formats[name]) if name in formats else tensor
+
+        changed = {n: TensorInfo(format, self.tensors[n].shape) for n, format in formats.items()}
+        return replace(
+            self,
+            tensors=self.tensors | changed,
+            read_tensors=lambda: ((name, relabel(name, t)) for name, t in self.read_tensors()),
+            cutter=lambda name, piece: relabel(name, self.read_piece(name, piece)),
+        )
 
     def renamed(self, prefix: str, new: str | None) -> "Bundle":
         """With another prefix on the tensors that have this one. None leaves them out."""

@@ -89,6 +89,7 @@ class Engine(Section, frozen=True):
     max_pending_requests: Count = 256
     pending_timeout: Milliseconds = 600_000
     precision: Literal["fast", "exact"] = "fast"
+    activations: Literal["auto", "fp8", "16-bit"] = "auto"
     kernels: Literal["auto", "reference", "cpu", "pallas"] = "auto"
     threads: Annotated[Positive | None, AUTO] = None
     batching: Literal["continuous", "static"] = "continuous"

@@ -22,6 +22,10 @@ def select_backend(settings: Engine, device: Device, needs: Needs) -> Backend:
     if choice not in ("auto", "reference", "cpu" if on_cpu else "pallas"):
         hint = "it needs an NVIDIA Hopper GPU" if on_cpu else "set JAX_PLATFORMS=cpu"
         raise ConfigError(f'engine.kernels = "{choice}" cannot run on {device.name}: {hint}')
+    if on_cpu or choice == "reference":
+        _refuse_fp8(
+            settings, f"this is {device.name}" if on_cpu else 'engine.kernels is "reference"'
+        )
     kernels = None
     if choice != "reference":
         kernels = _cpu_kernels(settings) if on_cpu else _pallas_kernels(settings, device, needs)
@@ -36,6 +40,11 @@ def _fall_back(settings: Engine, consequence: str, reason: object) -> None:
     if settings.kernels != "auto":
         raise ConfigError(f'engine.kernels = "{settings.kernels}" cannot run: {reason}')
     log.warning("%s: %s", consequence, reason)
+
+
+def _refuse_fp8(settings: Engine, reason: str) -> None:
+    if settings.activations == "fp8":
+        raise ConfigError(f'engine.activations = "fp8" needs the GPU\'s matmul kernel: {reason}')
 
 
 def _cpu_kernels(settings: Engine) -> Backend | None:
@@ -53,12 +62,15 @@ def _cpu_kernels(settings: Engine) -> Backend | None:
 
 def _pallas_kernels(settings: Engine, device: Device, needs: Needs) -> Backend | None:
     if reason := _why_no_pallas(settings, device):
+        _refuse_fp8(settings, reason)
         _fall_back(settings, "Running on plain XLA, which is slower than the GPU kernels", reason)
         return None
     from jaxinfer.ops.pallas import backend, self_check, tuning  # they need a recent jax
 
     sizes = tuning.Tuning(device.multiprocessors)
     faults = self_check.find_faults(backend.PallasKernels(tuning=sizes), device, needs)
+    if "matmul" in faults:
+        _refuse_fp8(settings, faults["matmul"])
     for kernel, fault in faults.items():
         _fall_back(settings, f"Running {kernel} on plain XLA, which is slower", fault)
     wanted = {"delta rule": needs.delta_rules, "balance": needs.balances}

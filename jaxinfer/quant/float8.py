@@ -1,13 +1,14 @@
-"""Weights stored as FP8."""
+"""Weights stored as FP8, and the rounding of their inputs."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
-from jax import ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct
 from msgspec import Struct
 
-from jaxinfer.quant.minifloats import from_e4m3
+from jaxinfer.quant.minifloats import E4M3_MAX, from_e4m3
 
 
 class Float8(Struct, frozen=True, tag="fp8"):
@@ -17,6 +18,7 @@ class Float8(Struct, frozen=True, tag="fp8"):
     """
 
     group: int | None = None
+    fp8_inputs: bool = False  # whether a back end with FP8 products may use `round_inputs`
 
     @property
     def name(self) -> str:
@@ -37,3 +39,11 @@ class Float8(Struct, frozen=True, tag="fp8"):
         return (from_e4m3(codes).reshape(*scales.shape, -1) * scales[..., None]).reshape(
             codes.shape
         )
+
+
+def round_inputs(x: Array) -> tuple[Array, Array]:
+    """E4M3 values [tokens, columns] and float32 scales [tokens, 1], whose product is near `x`."""
+    x = x.astype(np.float32)
+    scales = jnp.abs(x).max(axis=-1, keepdims=True) / E4M3_MAX
+    scales = jnp.maximum(scales, np.finfo(np.float32).tiny)  # padding is all zeros
+    return (x / scales).clip(-E4M3_MAX, E4M3_MAX).astype(jnp.float8_e4m3fn), scales

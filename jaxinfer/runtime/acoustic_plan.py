@@ -9,10 +9,12 @@ from jaxinfer.config.speech_options import RATE
 from jaxinfer.config.values import format_bytes
 from jaxinfer.device import Device
 from jaxinfer.errors import ConfigError
+from jaxinfer.layers.weights import declared_weights
 from jaxinfer.models import find_family, silero
 from jaxinfer.models.parakeet import Parakeet, ParakeetConfig
 from jaxinfer.ops import Needs, select_backend
 from jaxinfer.quant.tensor import total_bytes
+from jaxinfer.runtime.activations import with_activations
 from jaxinfer.runtime.plan import step_tokens
 from jaxinfer.runtime.standalone import Standalone
 from jaxinfer.runtime.work import fourfold
@@ -77,6 +79,7 @@ def make_acoustic_plan(bundle: Bundle, settings: Settings, device: Device) -> Ac
     bundle, engine = bundle.renamed(silero.PREFIX, None), settings.engine
     network = find_family(bundle.info.family).network(bundle.info.config)
     assert isinstance(network, Parakeet)
+    bundle = with_activations(bundle, declared_weights(network), engine)
     needs = Needs({tensor.format for tensor in bundle.tensors.values() if tensor.shape[1:]})
     ops, c = select_backend(engine, device, needs), network.config
     standalone = Standalone(bundle, network, device, ops, engine.cuda_graph)

@@ -30,6 +30,7 @@ from jaxinfer.ops import Attending, Backend, Needs, select_backend
 from jaxinfer.ops.store import OnHost, Shapes, Store, device_bytes
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.quant.tensor import total_bytes
+from jaxinfer.runtime.activations import with_activations
 from jaxinfer.runtime.bank import Bank
 from jaxinfer.runtime.forward import Batch, BatchShape
 from jaxinfer.runtime.memory import Budget, workspace
@@ -223,6 +224,7 @@ def make_plan(
     declared = {n: w for at, its in networks.items() for n, w in declared_weights(its, at).items()}
     if {n: w.shape for n, w in declared.items()} != {n: t.shape for n, t in bundle.tensors.items()}:
         raise ModelError(f"the tensors of {bundle.info.name} do not match its config")
+    bundle = with_activations(bundle, declared, settings)
     sharding = Sharding(bundle, ranks := _checked(ranks, model, bundle.info.name))
     sharding.divide(networks)
 

@@ -1,5 +1,6 @@
 """FP8 and NVFP4 checkpoints, and `--quantize`."""
 
+import copy
 import json
 import shutil
 
@@ -13,10 +14,12 @@ from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.quant_scheme import preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
+from transformers import FineGrainedFP8Config
 
 import jaxinfer
 from jaxinfer.cli import main
 from jaxinfer.converters.conversion import read_source
+from jaxinfer.converters.safetensors.activations import declares_fp8_inputs
 from jaxinfer.quant import NVFP4, Affine, Float8, Tensor
 from jaxinfer.quant.quantize import quantize
 from tests.models.test_families import assert_matches
@@ -81,6 +84,78 @@ def test_compressed_tensors_with_formats_mixed(compressed, kernels):
     assert json.loads((folder / "config.json").read_text())["quantization_config"]["config_groups"]
     assert formats(folder) == {"nvfp4", "fp8-g128", "fp8"}
     assert_matches(folder, oracle, kernels=kernels)
+
+
+def with_fp8_inputs(folder):
+    tensors = read_source(str(folder)).tensors
+    rounding = (n for n, t in tensors.items() if getattr(t.format, "fp8_inputs", False))
+    return {name.split(".")[-2] for name in rounding}
+
+
+ALL_FP8 = {"q_proj", "k_proj", "v_proj", "o_proj", "down_proj"}
+
+
+def test_fp8_inputs_follow_the_group_that_compressed_tensors_picks(compressed, tmp_path):
+    assert with_fp8_inputs(compressed[0]) == ALL_FP8
+    folder = shutil.copytree(compressed[0], tmp_path / "mixed")
+    targets = ["Linear"], ["re:.*[kv]_proj"], [f"model.layers.{n}.self_attn.k_proj" for n in (0, 1)]
+    groups = [preset_name_to_scheme("FP8_DYNAMIC", its) for its in targets]
+    groups[1].input_activations = None
+    config = QuantizationConfig(config_groups=dict(zip("abc", groups, strict=True)))
+    edit_json(folder / "config.json", quantization_config=config.model_dump(mode="json"))
+    apply_quantization_config(model := copy.deepcopy(compressed[1]), config)
+    schemes = {n: getattr(m, "quantization_scheme", None) for n, m in model.named_modules()}
+    theirs = {n.split(".")[-1] for n, its in schemes.items() if its and its.input_activations}
+    assert with_fp8_inputs(folder) == theirs & ALL_FP8 == ALL_FP8 - {"v_proj"}
+
+
+MIXED = {"self_attn.q_proj": "FP8", "mlp.down_proj": "FP8_PB_WO", "mlp.up_proj": "NVFP4"}
+MIXED = {f"model.layers.0.{name}": {"quant_algo": its} for name, its in MIXED.items()}
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (FineGrainedFP8Config().to_dict(), ALL_FP8),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, ALL_FP8),
+        ({"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, ALL_FP8),
+        ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, set()),
+        ({"quant_method": "modelopt", "quantized_layers": MIXED}, {"q_proj"}),
+        ({"quant_method": "compressed-tensors", "config_groups": {"FP8": ["Linear"]}}, ALL_FP8),
+        ({"quant_method": "compressed-tensors", "config_groups": {"a": 1, "b": {}}}, set()),
+        (None, set()),
+    ],
+)
+def test_other_declarations_of_fp8_inputs(modelopt, config, expected):
+    edit_json(modelopt / "config.json", quantization_config=config)
+    assert with_fp8_inputs(modelopt) == expected
+
+
+def test_an_older_modelopt_declares_them_in_a_file_of_its_own(modelopt):
+    edit_json(modelopt / "config.json", quantization_config=None)
+    (modelopt / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    assert with_fp8_inputs(modelopt) == ALL_FP8
+
+
+@pytest.mark.parametrize(
+    "name", ["DeepSeek-V3", "MiniMax-M2.5", "Qwen3.6-27B-NVFP4", "Qwen3.6-35B-A3B-NVFP4"]
+)
+def test_published_configs_declare_fp8_inputs(data, name):
+    config = json.loads((data / "configs" / f"{name}.json").read_text())["quantization_config"]
+    assert declares_fp8_inputs(config, "model.language_model.layers.3.self_attn.q_proj")
+
+
+def test_a_checkpoint_keeps_the_declaration_and_opens_without_one(compressed, tmp_path, command):
+    out = tmp_path / "out"
+    assert command("convert", compressed[0], out)[0] == 0
+    assert with_fp8_inputs(out) == ALL_FP8
+    with jaxinfer.load(out) as llm:
+        declared = llm.logits([*range(40)])
+    manifest = out / "manifest.json"
+    manifest.write_text(manifest.read_text().replace(',"fp8_inputs":true', ""))
+    assert not with_fp8_inputs(out)
+    with jaxinfer.load(out) as llm:
+        np.testing.assert_array_equal(llm.logits([*range(40)]), declared)
 
 
 @pytest.fixture

@@ -96,6 +96,20 @@ def test_named_kernels_that_cannot_run_are_an_error(no_library, device, settings
         select(device, **settings)
 
 
+@pytest.mark.parametrize(
+    ("device", "settings", "message"),
+    [
+        (CPU, {}, "this is a CPU"),
+        (A100, {}, "an A100 is not one"),
+        (H100, {"kernels": "reference"}, '"reference"'),
+        (H100, {"precision": "exact"}, '"exact"'),
+    ],
+)
+def test_fp8_activations_that_cannot_act_are_an_error(device, settings, message):
+    with pytest.raises(ConfigError, match=f'engine.activations = "fp8".*{message}'):
+        select(device, activations="fp8", **settings)
+
+
 def test_a_vram_budget_caps_the_plan_and_what_jax_reserves(tmp_path, monkeypatch):
     class Gpu:
         platform, device_kind = "gpu", "a GPU"
