@@ -134,6 +134,7 @@ class Needs(NamedTuple):
     expert_formats: Collection[Format] = ()
     delta_rules: Collection[tuple[DeltaHeads, int]] = ()  # with the floats that a page takes
     balances: Collection[int] = ()  # the sizes of the matrices
+    samples: bool = False
 
 
 class Backend(Protocol):

@@ -121,11 +121,14 @@ class Reference:
         gating: Gating = SWIGLU,
     ) -> Array:
         experts = stacks[0].shape[0]
-        tiles = by_expert(ids, experts, count, self._expert_tile(ids.size / experts))
+        tiles = self._by_expert(ids, experts, count, self._expert_tile(ids.size / experts))
         gate, up = self._grouped(tiles.gather(x), stacks[:2], tiles)
         (results,) = self._grouped(self.evaluate(gating(gate, up), count), stacks[2:], tiles)
         weighted = shares[..., None] * tiles.join(results)
         return jnp.where(ids[..., None] < experts, weighted, 0).sum(axis=1)
+
+    def _by_expert(self, ids: Array, experts: int, count: Array, height: int) -> TokenTiles:
+        return by_expert(ids, experts, count, height)
 
     def _expert_tile(self, tokens_each: float) -> int:
         return min(128, math.ceil(tokens_each))

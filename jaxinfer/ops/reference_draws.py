@@ -19,15 +19,17 @@ def draw_tokens(logits: Array, table: Array, *, greedy: bool) -> Array:
     if not greedy:
         drawn = _draw(kept_weights(logits - logits.max(axis=1, keepdims=True), draws), draws)
         tokens = jnp.where((draws.temperature > 0) & (tokens != NOT_FINITE), drawn, tokens)
+    return unless_forced(tokens, draws)
+
+
+def unless_forced(tokens: Array, draws: Draw) -> Array:
     return jnp.where(draws.forced >= 0, draws.forced.astype(jnp.int32), tokens)
 
 
 def _likeliest(logits: Array) -> Array:
     """The first of the best tokens in each row of logits [rows, vocabulary]."""
-    peak, ids = logits.max(axis=1, keepdims=True), jnp.arange(logits.shape[1])
-    # The same pass finds any NaN, which `max` may have skipped.
-    marks = jnp.where(logits == peak, ids, jnp.where(jnp.isnan(logits), NOT_FINITE, len(ids)))
-    return jnp.where(jnp.isfinite(peak[:, 0]), marks.min(axis=1), NOT_FINITE)
+    tokens = logits.argmax(axis=1)  # which takes a NaN for the best
+    return jnp.where(jnp.isfinite(logits[jnp.arange(len(logits)), tokens]), tokens, NOT_FINITE)
 
 
 def kept_weights(below_peak: Array, draws: Draw) -> Array:

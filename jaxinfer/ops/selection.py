@@ -74,6 +74,7 @@ def _pallas_kernels(settings: Engine, device: Device, needs: Needs) -> Backend |
     for kernel, fault in faults.items():
         _fall_back(settings, f"Running {kernel} on plain XLA, which is slower", fault)
     wanted = {"delta rule": needs.delta_rules, "balance": needs.balances}
+    wanted |= {"sampling": needs.samples, "routing": needs.expert_formats}
     working = tuple(
         name for name in backend.KERNELS if wanted.get(name, True) and name not in faults
     )

@@ -7,6 +7,8 @@ from jax import Array
 
 
 class TokenTiles(NamedTuple):
+    """`run`, `tokens` and `places` are in range even for padding, so kernels may index by them."""
+
     starts: Array  # [runs + 1] run i has the tiles from starts[i] up to starts[i + 1]
     run: Array  # [tiles]
     tokens: Array  # [tiles, height]
@@ -16,13 +18,14 @@ class TokenTiles(NamedTuple):
     @staticmethod
     def cut(starts: Array, tokens: int, height: int) -> "TokenTiles":
         """Run i has the tokens from `starts[i]` up to `starts[i + 1]`."""
-        count = min(tokens, tokens // height + len(starts) - 1)
+        count = most_tiles(tokens, len(starts) - 1, height)
         tiled = jnp.pad(jnp.cumsum(-(-jnp.diff(starts) // height)), (1, 0))
         run, owner = _owners(tiled, count), _owners(starts, tokens)
         first = starts[run] + (jnp.arange(count) - tiled[run]) * height
         taken = first[:, None] + jnp.arange(height)
         places = tiled[owner] * height + jnp.arange(tokens) - starts[owner]
-        return TokenTiles(tiled, run, taken, taken < starts[run + 1, None], places)
+        is_real, last = taken < starts[run + 1, None], count * height - 1
+        return TokenTiles(tiled, run, taken.clip(max=tokens - 1), is_real, places.clip(max=last))
 
     def gather(self, x: Array) -> Array:
         """[tokens, ...] to [tiles, height, ...], padded with zeros."""
@@ -30,6 +33,10 @@ class TokenTiles(NamedTuple):
 
     def join(self, tiled: Array) -> Array:
         return tiled.reshape(-1, *tiled.shape[2:])[self.places]
+
+
+def most_tiles(tokens: int, runs: int, height: int) -> int:
+    return min(tokens, tokens // height + runs)
 
 
 def _owners(starts: Array, count: int) -> Array:

@@ -336,4 +336,5 @@ def _needs(parts: list[nnx.Module], shapes: Shapes, layouts: list[CacheLayout]) 
         {format for format, shape in shapes.values() if len(shape) == 3},
         {(n.heads, n.cache.page_floats(its.page)) for n in nets for c, its in kept if c is n.cache},
         {part.streams for part in parts if isinstance(part, BalancedResidual)},
+        samples=True,
     )

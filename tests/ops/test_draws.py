@@ -22,7 +22,7 @@ SETTINGS = [
 
 @pytest.fixture
 def draw(ops):
-    if getattr(ops, "exact", False) or getattr(ops, "operands", None) == "bfloat16":
+    if getattr(ops, "exact", False) or ops == Reference("bfloat16"):
         pytest.skip("it draws with the same code as another")
 
     def run(logits, draws, greedy=False):
@@ -30,6 +30,11 @@ def draw(ops):
         return np.asarray(jax.jit(partial(ops.draw, greedy=greedy))(logits, np.float32(draws)))
 
     return run
+
+
+def is_interpreted(ops):
+    """Then a row takes a fifth of a second, and transformers is not installed."""
+    return hasattr(ops, "tuning") and jax.default_backend() == "cpu"
 
 
 def expected_probabilities(logits, how):
@@ -55,16 +60,44 @@ def test_filters_match_transformers_with_every_setting_in_one_batch():
         np.testing.assert_allclose(kept / kept.sum(), expected_probabilities(row, how), rtol=1e-4)
 
 
-def test_a_draw_keeps_exactly_the_tokens_that_transformers_keeps(draw):
+def test_a_draw_keeps_exactly_the_tokens_that_transformers_keeps(ops, draw):
     """With the logits in rising order, uniforms of 0 draw the least likely token that is kept."""
     logits = np.sort(2 * np.random.default_rng(0).standard_normal((len(SETTINGS), 3001), "f"))
-    pairs = zip(logits, SETTINGS, strict=True)
-    expected = [np.flatnonzero(expected_probabilities(row, how))[0] for row, how in pairs]
-    assert draw(logits, SETTINGS).tolist() == expected
+    if is_interpreted(ops):
+        logits, settings = logits[::7], SETTINGS[::7]
+        kept = kept_weights(logits - logits[:, -1:], Draw(*np.float32(settings).T))
+    else:
+        settings, kept = SETTINGS, map(expected_probabilities, logits, SETTINGS)
+    assert draw(logits, settings).tolist() == [np.flatnonzero(row)[0] for row in kept]
+
+
+def test_the_same_uniforms_draw_the_same_tokens_as_the_reference(ops, draw):
+    """With more strips than the GPU kernel reads at once, of which the last is short."""
+    if isinstance(ops, Reference) and not hasattr(ops, "tuning"):
+        pytest.skip("it is the reference")
+    flat = np.random.default_rng(0).standard_normal(9001, np.float32)
+    peaked, tied, masked = 6 * flat, flat.round(), np.where(flat > 3, flat, -np.inf)
+    cases = [
+        (flat, Draw(1.0)),
+        (flat, Draw(1.0, top_p=0.9)),
+        (flat, Draw(0.7, 30, 0.8)),
+        (flat, Draw(1.0, min_p=0.3)),
+        (peaked, Draw(2.0, top_p=0.9)),
+        (tied, Draw(1.0, top_k=12)),
+        (tied, Draw(1.0, top_p=0.1)),
+        (masked, Draw(1.0, top_k=50)),
+        (np.sort(peaked), Draw(3.0, top_k=300)),
+    ]
+    logits = np.float32([row for row, _ in cases])
+    draws = np.float32([with_noise(how, seed, 0) for seed, (_, how) in enumerate(cases)])
+    expected = jax.jit(partial(Reference().draw, greedy=False))(logits, draws)
+    assert draw(logits, draws).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])
-def test_frequencies_follow_the_distribution(draw, varied):
+def test_frequencies_follow_the_distribution(ops, draw, varied):
+    if is_interpreted(ops):
+        pytest.skip("it would take an hour, and the kernel draws the reference's tokens")
     logits, count, how = (
         np.random.default_rng(1).standard_normal(700),
         20_000,

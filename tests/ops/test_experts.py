@@ -12,7 +12,7 @@ from tests.support.matrices import arranged, random_matrix
 @pytest.mark.parametrize(("experts", "chosen"), [(256, 8), (5, 5), (19, 1)])
 def test_route(ops, experts, chosen, normalize):
     scores = 3 * np.random.default_rng(0).standard_normal((40, experts), np.float32)
-    scores[0], scores[39] = 1, np.nan
+    scores[0], scores[1, 1:], scores[39] = 1, -np.inf, np.nan
     ids, shares = jax.jit(lambda s: ops.route(s, chosen, normalize, np.int32(40)))(scores)
     best = np.argsort(-scores[:39], axis=1, kind="stable")[:, :chosen]
     expected = np.take_along_axis(softmax(scores[:39].astype(np.float64), axis=1), best, 1)
@@ -20,6 +20,31 @@ def test_route(ops, experts, chosen, normalize):
     np.testing.assert_array_equal(ids[:39], best)
     np.testing.assert_allclose(shares[:39], expected, rtol=3e-6)
     assert set(np.asarray(ids[39])) <= set(range(experts))
+
+
+@pytest.mark.parametrize(
+    ("experts", "shape", "count", "height"),
+    [(256, (1, 8), 1, 8), (130, (9, 3), 7, 2), (5, (47, 3), 45, 16), (3, (2, 2), 0, 8)],
+)
+def test_tokens_are_grouped_by_expert_in_their_order(ops, experts, shape, count, height):
+    if not hasattr(ops, "_by_expert"):
+        pytest.skip("the CPU kernels make no tiles")
+    ids = np.random.default_rng(0).integers(experts + 1, size=shape, dtype=np.int32)
+    ids[::2, 0], ids[count:, 1], ids[count:, -1] = experts - 1, 2**30, -7
+    group = jax.jit(lambda ids, count: ops._by_expert(ids, experts, count, height))
+    starts, run, tokens, is_real, places = map(np.asarray, group(ids, np.int32(count)))
+
+    assert starts[0] == 0
+    assert is_real.sum() == (ids[:count] < experts).sum()
+    for expert in range(experts):
+        its, tiles = np.nonzero(ids[:count] == expert), slice(*starts[expert : expert + 2])
+        slots = starts[expert] * height + np.arange(len(its[0]))
+        assert run[tiles].tolist() == [expert] * -(-len(slots) // height)
+        assert places[its].tolist() == slots.tolist()
+        assert tokens.ravel()[slots].tolist() == its[0].tolist()
+        assert is_real.ravel()[slots].all()
+    for indices, size in [(run, experts), (tokens, len(ids)), (places, tokens.size)]:
+        assert 0 <= indices.min() <= indices.max() < size
 
 
 @pytest.mark.parametrize(

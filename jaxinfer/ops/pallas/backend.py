@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.ops import kv_records
 from jaxinfer.ops.backend import Attending, DeltaHeads, Pages, StatePlace
-from jaxinfer.ops.pallas import recurrence, words
+from jaxinfer.ops.pallas import recurrence, routing, sampling, words
 from jaxinfer.ops.pallas.tuning import Tuning
 from jaxinfer.ops.query_tiles import QueryTiles
 from jaxinfer.ops.reference import Reference
@@ -22,12 +22,13 @@ from jaxinfer.pallas_kernels.attention import HEAD_DIMS, HEIGHT, PagedAttention
 from jaxinfer.pallas_kernels.balance import balance
 from jaxinfer.pallas_kernels.codec import LANE_COLUMNS, TILE_ROWS
 from jaxinfer.pallas_kernels.matmul import Tiling, packed_matmul
+from jaxinfer.pallas_kernels.routing import route
 from jaxinfer.quant import Floats, Format, Tensor
 from jaxinfer.quant.kv import QuantizedKV
 
 # Activations are divided by this on their way to float16, which lets them reach a million.
 _HEADROOM = 16
-KERNELS = ("matmul", "attention", "delta rule", "balance")
+KERNELS = ("matmul", "attention", "sampling", "routing", "delta rule", "balance")
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,17 @@ class PallasKernels(Reference):
                 products += super()._products(x, list(same), count)
         return products
 
+    def route(
+        self, scores: Array, chosen: int, normalize: bool, count: Array
+    ) -> tuple[Array, Array]:
+        if "routing" not in self.kernels:
+            return super().route(scores, chosen, normalize, count)
+        return route(scores, chosen, normalize)
+
+    def _by_expert(self, ids: Array, experts: int, count: Array, height: int) -> TokenTiles:
+        run = routing.by_expert if "routing" in self.kernels else super()._by_expert
+        return run(ids, experts, count, height)
+
     def _expert_tile(self, tokens_each: float) -> int:
         return self.tuning.expert_tile(tokens_each)
 
@@ -94,6 +106,11 @@ class PallasKernels(Reference):
 
     def balance(self, matrices: Array, rounds: int, floor: float) -> Array:
         return (balance if "balance" in self.kernels else super().balance)(matrices, rounds, floor)
+
+    def draw(self, logits: Array, draws: Array, *, greedy: bool) -> Array:
+        if greedy or "sampling" not in self.kernels:
+            return super().draw(logits, draws, greedy=greedy)
+        return sampling.draw_tokens(logits, draws)
 
     def recall(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
         if "attention" not in self.kernels or q.shape[2] not in HEAD_DIMS:
