@@ -1,8 +1,8 @@
 """The gated delta rule, on states that stay in their pages.
 
 Value channels never meet, so a block takes a strip of 64 of them for one head of one row. It holds
-that strip as [values, keys] in registers from the row's first token to its last. Arenas are uint16,
-so a strip is stored as the floats' high halves and then their low ones, in tiles of [64, LANES].
+that strip as [values, keys] in registers from the row's first token to its last. Most arenas are
+uint16, so a strip lies as the floats' low halves and then their high ones, in tiles of [64, LANES].
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxinfer.pallas_kernels.fields import LANES
-from jaxinfer.pallas_kernels.hopper import COMPILER_PARAMS, load_word, operand
+from jaxinfer.pallas_kernels.hopper import REDUCING_PARAMS, load_word, operand
 
 STRIP = CHUNK = 64
 KEY_DIMS = (64, 128)
@@ -26,48 +26,78 @@ _TILE = plgpu.Layout.WGMMA
 _BY_ROW, _BY_COLUMN = _TILE.reduce(1), _TILE.reduce(0)
 
 
-class States(NamedTuple):
-    """A row's run is of tokens or of chunks."""
-
+class Sizes(NamedTuple):
+    key_heads: int
+    value_heads: int
     key_dim: int
-    arena: Array  # [tiles, STRIP, LANES]
-    firsts: Array  # [rows, heads, strips] the tile at which each strip begins
-    starts: Array  # [rows + 1] of the runs
-    is_fresh: Array  # [rows] whether the state is zero, whatever its pages hold
+    value_dim: int
+    page_strips: int  # that a page holds
+
+
+class States(NamedTuple):
+    """The batch's own arrays, so that no launch has to prepare them."""
+
+    arena: Array  # [blocks, tiles, STRIP, LANES]
+    table: Array  # [rows, pages] the block that holds each page
+    first_page: Array  # [1] of this layer's state
+    starts: Array  # [rows + 1] of each row's tokens
+    lengths: Array  # [rows] of the contexts. A new one's state is zero, whatever its pages hold
     is_trial: Array  # [rows] whether the pages are to stay as they are
 
 
 class _Block(NamedTuple):
     head: Array
     strip: Any  # a slice of the value channels
-    begin: Array
+    begin: Array  # its row's run of tokens or of chunks
     end: Array
 
 
 def token_by_token(
-    states: States, q: Array, k: Array, v: Array, decay: Array, beta: Array
+    sizes: Sizes, states: States, runs: Array, longest: int, x: Array, decays: int
 ) -> tuple[Array, Array]:
-    """For decoding, in float32. All are [tokens, heads, ...]. Gives v's shape, and the arena."""
+    """For the rows whose runs have at most `longest` tokens, in float32.
 
-    def run(block: _Block, state: Array, q: Any, k: Any, v: Any, *refs: Any) -> Array:
-        decay, beta, out = refs
+    A token's row of x has all heads of q, of k and of v, then `decays` logarithms of the decay for
+    each value head, and then its beta. Gives [tokens, value heads, value_dim], and the arena.
+    """
+    key_heads, heads, key_dim, value_dim, _ = sizes
+    k_at, v_at = key_heads * key_dim, 2 * key_heads * key_dim
+    decay_at = v_at + heads * value_dim
+    beta_at = decay_at + heads * decays
+
+    def run(block: _Block, state: Array, x: Any, out: Any) -> Array:
+        def unit(token: Array, first: int) -> Array:
+            first += lax.div(block.head, heads // key_heads) * key_dim
+            vector = _load(x.at[token, pl.ds(first, key_dim)], _BY_COLUMN)
+            return _spread(vector * lax.rsqrt((vector * vector).sum() + 1e-6), state, 1)
 
         def advance(token: Array, state: Array) -> Array:
-            at = token, block.head
-            query, key = (_spread(_load(x.at[at], _BY_COLUMN), state, 1) for x in (q, k))
-            state = _faded(state, decay, at)
-            missing = _load(v.at[(*at, block.strip)], _BY_ROW) - (state * key).sum(axis=1)
-            state += _spread(beta[at] * missing, state, 0) * key
-            out[(*at, block.strip)] = (state * query).sum(axis=1)
+            values = pl.ds(v_at + block.head * value_dim + block.strip.start, STRIP)
+            wanted, key = _load(x.at[token, values], _BY_ROW), unit(token, k_at)
+            state = _faded(
+                state, x.at[token, pl.ds(decay_at + block.head * decays, decays)], jnp.exp
+            )
+            missing = wanted - (state * key).sum(axis=1)
+            state += _spread(x[token, beta_at + block.head] * missing, state, 0) * key
+            found = (state * unit(token, 0)).sum(axis=1)
+            out[token, block.head, block.strip] = found * key_dim**-0.5
             return state
 
         return lax.fori_loop(block.begin, block.end, advance, state)
 
-    return _launch("delta_steps", run, states, [q, k, v, decay, beta], v.shape)
+    x = jnp.pad(x, ((0, 0), (0, x.shape[1] % 2)))  # a thread loads two floats at once
+    shape = len(x), heads, value_dim
+    return _launch("delta_steps", run, sizes, states, runs, longest, [x], shape)
 
 
 def chunk_by_chunk(
-    states: States, values: Array, probes: Array, mixing: Array, kept: Array
+    sizes: Sizes,
+    states: States,
+    runs: Array,
+    values: Array,
+    probes: Array,
+    mixing: Array,
+    kept: Array,
 ) -> tuple[Array, Array]:
     """For prompts, with products in bfloat16. All are [chunks, heads, ...], and with the state S:
 
@@ -83,7 +113,8 @@ def chunk_by_chunk(
         plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
     ]
     operands = [values, probes.astype(jnp.bfloat16), mixing.astype(jnp.bfloat16), kept]
-    return _launch("delta_chunks", _run_chunks, states, operands, values.shape, scratch)
+    given = sizes, states, runs, len(values), operands, values.shape, scratch
+    return _launch("delta_chunks", _run_chunks, *given)
 
 
 def _run_chunks(block: _Block, state: Array, *refs: Any) -> Array:
@@ -105,7 +136,8 @@ def _run_chunks(block: _Block, state: Array, *refs: Any) -> Array:
         zeros = plgpu.layout_cast(jnp.zeros(wanted.shape, jnp.float32), _TILE)
         found = _add_product(zeros, state, queries.transpose((1, 0)))
         out[(*at, block.strip)] = _add_product(found, changes, mixing.at[slot].transpose((1, 0)))
-        state = _add_product(_faded(state, kept, at), changes, keys)
+        state = _add_product(_faded(state, kept.at[at], lambda share: share), changes, keys)
+        # Each product has been awaited, and a copy begins with a barrier among the warps.
         pl.when(n + _STAGES < count)(lambda: fetch(n + _STAGES))
         return state
 
@@ -116,7 +148,10 @@ def _run_chunks(block: _Block, state: Array, *refs: Any) -> Array:
 def _launch(
     name: str,
     run: Callable[..., Array],
+    sizes: Sizes,
     states: States,
+    runs: Array,
+    longest: int,
     operands: Sequence[Array],
     shape: tuple[int, ...],
     scratch: Sequence[Any] = (),
@@ -124,47 +159,85 @@ def _launch(
     """`run(block, state, *operands, out, *scratch)` gives the new state."""
     arena = jax.new_ref(states.arena)
     out = plgpu.kernel(
-        partial(_with_state, run, states.key_dim // LANES),
+        partial(_with_state, run, sizes, longest),
         out_type=ShapeDtypeStruct(shape, jnp.float32),
         scratch_types=scratch,
-        grid=states.firsts.shape,
+        grid=(len(states.lengths), sizes.value_heads, sizes.value_dim // STRIP),
         grid_names=("row", "head", "strip"),
-        compiler_params=COMPILER_PARAMS,
+        compiler_params=REDUCING_PARAMS,
         kernel_name=name,
-    )(arena, *states[2:], *operands)
+    )(states._replace(arena=arena), runs, *operands)
     return out, jax.freeze(arena)
 
 
-def _with_state(run: Callable[..., Array], width: int, *given: Any) -> None:
-    arena, firsts, starts, is_fresh, is_trial, *refs = given
+def _with_state(
+    run: Callable[..., Array], sizes: Sizes, longest: int, states: Any, runs: Any, *refs: Any
+) -> None:
     row, head, strip = map(lax.axis_index, ("row", "head", "strip"))
-    block = _Block(head, pl.ds(strip * STRIP, STRIP), starts[row], starts[row + 1])
+    block = _Block(head, pl.ds(strip * STRIP, STRIP), runs[row], runs[row + 1])
+    width, nth = sizes.key_dim // LANES, head * (sizes.value_dim // STRIP) + strip
+    shifts = range(0, 32, 8 * states.arena.dtype.itemsize)
 
-    @pl.when(block.begin < block.end)
+    @pl.when((block.begin < block.end) & (block.end - block.begin <= longest))
     def _() -> None:
-        tiles = [arena.at[firsts[row, head, strip] + i] for i in range(2 * width)]
-        halves = [load_word(tile).astype(jnp.int32) for tile in tiles]
-        bits = jnp.concatenate([halves[i] << 16 | halves[width + i] for i in range(width)], axis=1)
-        state = (bits * (1 - is_fresh[row])).view(jnp.float32)
+        page = states.table[row, states.first_page[0] + lax.div(nth, sizes.page_strips)]
+        first = lax.rem(nth, sizes.page_strips) * len(shifts) * width
+        tiles = {
+            (i, shift): states.arena.at[page, first + plane * width + i]
+            for plane, shift in enumerate(shifts)
+            for i in range(width)
+        }
+        pieces = [
+            sum(load_word(tiles[i, shift]).astype(jnp.int32) << shift for shift in shifts)
+            for i in range(width)
+        ]
+        bits = jnp.concatenate(pieces, axis=1)
+        has_past = states.lengths[row] > states.starts[row + 1] - states.starts[row]
+        state = (bits * has_past.astype(jnp.int32)).view(jnp.float32)
         bits = run(block, state, *refs).view(jnp.int32)
 
-        @pl.when(is_trial[row] == 0)
+        @pl.when(states.is_trial[row] == 0)
         def store() -> None:
-            for i in range(width):
-                piece = bits[:, i * LANES : (i + 1) * LANES]
-                tiles[i][...] = (piece >> 16).astype(jnp.uint16)
-                tiles[width + i][...] = piece.astype(jnp.uint16)
+            for (i, shift), tile in tiles.items():
+                tile[...] = (bits[:, i * LANES : (i + 1) * LANES] >> shift).astype(tile.dtype)
+
+
+def invert(lower: Array) -> Array:
+    """Of I plus what lies below the diagonal of each [..., CHUNK, CHUNK], in float32."""
+    matrices = lower.reshape(-1, CHUNK, CHUNK)
+    transposed = plgpu.kernel(
+        _substitute,
+        out_type=ShapeDtypeStruct(matrices.shape, jnp.float32),
+        grid=(len(matrices),),
+        grid_names=("matrix",),
+        compiler_params=REDUCING_PARAMS,
+        kernel_name="delta_invert",
+    )(matrices)
+    return transposed.reshape(lower.shape).mT
+
+
+def _substitute(lower: Any, out: Any) -> None:
+    """Forward substitution. A column of the inverse is a row here, so no sum crosses warps."""
+    matrix = lax.axis_index("matrix")
+    own, step = (plgpu.broadcasted_iota(jnp.int32, (CHUNK, CHUNK), n, layout=_TILE) for n in (0, 1))
+
+    def solve(i: Array, solved: Array) -> Array:
+        factors = _spread(_load(lower.at[matrix, i], _BY_COLUMN), solved, 1)
+        known = jnp.where(step < i, solved * factors, 0.0).sum(axis=1)
+        return jnp.where(step == i, solved - _spread(known, solved, 0), solved)
+
+    out[matrix] = lax.fori_loop(1, CHUNK, solve, jnp.where(own == step, 1.0, 0.0))
 
 
 def _load(source: Any, layout: Any) -> Array:
     return plgpu.load(source, layout=layout, optimized=False)  # type: ignore[call-arg, unused-ignore]
 
 
-def _faded(state: Array, kept: Any, at: tuple[Array, Array]) -> Array:
-    """`kept` has one share for each head, or one for each channel of its keys."""
-    if kept.shape[2] == 1:
-        return state * kept[(*at, 0)]
-    return state * _spread(_load(kept.at[at], _BY_COLUMN), state, 1)
+def _faded(state: Array, decay: Any, to_share: Callable[[Array], Array]) -> Array:
+    """`decay` has one number for the head, or one for each channel of its keys."""
+    if decay.shape == (1,):
+        return state * to_share(decay[0])
+    return state * _spread(to_share(_load(decay, _BY_COLUMN)), state, 1)
 
 
 def _spread(vector: Array, like: Array, axis: int) -> Array:

@@ -45,7 +45,7 @@ class Convolution(Recurrent):
 
     def advance(self, inputs: Sequence[Array], step: Step) -> Array:
         weights = self.weight.get_value(), None if self.bias is None else self.bias.get_value()
-        return step.recur(self.cache, inputs, step.ops.convolve, *weights, self.silu)
+        return step.recur(self.cache, inputs, step.ops.convolve, *weights, self.silu, self.channels)
 
 
 class DilatedConvolution(Recurrent):
@@ -62,7 +62,7 @@ class DilatedConvolution(Recurrent):
     def advance(self, inputs: Sequence[Array], step: Step) -> Array:
         taps = jnp.asarray(self.weight.get_value()).reshape(self.taps, -1)
         weight = jax.lax.pad(taps, 0.0, [(0, 0, self.spacing - 1), (0, 0, 0)]).ravel()
-        return step.recur(self.cache, inputs, step.ops.convolve, weight, None, True)
+        return step.recur(self.cache, inputs, step.ops.convolve, weight, None, True, taps.shape[1])
 
 
 class ShortConvolution(nnx.Module):
@@ -112,6 +112,14 @@ class DeltaRule(Recurrent):
         qkv = Shares.end_to_end([*[keys.times(heads.key_dim)] * 2, values.times(heads.value_dim)])
         return self.conv1d.narrow(qkv) | {"gates": values, "heads": values}
 
+    def mix(self, qkv: Array, log_decay: Array, beta: Array, step: Step) -> Array:
+        """The convolution, through which the gates only pass, and then the rule."""
+        joined = self.conv1d(jnp.hstack([qkv, log_decay.reshape(len(qkv), -1), beta]), step)
+        qkv, decays, beta = jnp.split(
+            joined, [qkv.shape[1], joined.shape[1] - beta.shape[1]], axis=1
+        )
+        return self.advance([qkv, decays.reshape(log_decay.shape), beta], step)
+
     def advance(self, inputs: Sequence[Array], step: Step) -> Array:
         return step.recur(self.cache, inputs, step.ops.delta_rule, self.heads)
 
@@ -138,7 +146,7 @@ class GatedDeltaNet(DeltaRule):
     def __call__(self, x: Input, angles: Angles, step: Step) -> Array:
         maps = self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b
         qkv, z, a, b = project(x, step, *maps)
-        mixed = self.advance([self.conv1d(qkv, step), self.decay(a), jax.nn.sigmoid(b)], step)
+        mixed = self.mix(qkv, self.decay(a), jax.nn.sigmoid(b), step)
         return self.out_proj(Gated(z, self.norm(mixed, step).reshape(z.shape), self.gate), step)
 
 
@@ -168,8 +176,8 @@ class ChannelDeltaNet(DeltaRule):
     def __call__(self, x: Input, angles: None, step: Step) -> Array:
         maps = self.q_proj, self.k_proj, self.v_proj, self.b_proj, self.f_a_proj, self.g_a_proj
         *qkv, b, f, g = project(x, step, *maps)
-        inputs = self.conv1d(jnp.hstack(qkv), step), self._log_decay(f, step), jax.nn.sigmoid(b)
-        mixed, gate = self.o_norm(self.advance(inputs, step), step), self.g_b_proj(g, step)
+        mixed = self.mix(jnp.hstack(qkv), self._log_decay(f, step), jax.nn.sigmoid(b), step)
+        mixed, gate = self.o_norm(mixed, step), self.g_b_proj(g, step)
         return self.o_proj(Gated(gate, mixed.reshape(gate.shape), "sigmoid"), step)
 
     def _log_decay(self, f: Array, step: Step) -> Array:

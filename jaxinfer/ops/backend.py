@@ -232,11 +232,15 @@ class Backend(Protocol):
         weight: Array,
         bias: Array | None,
         silu: bool,
+        channels: int,
         arena: Array,
         pages: Pages,
         place: StatePlace,
     ) -> tuple[Array, Array]:
-        """Each channel of x, causally, by a flat [taps, channels]. Gives the result and arena."""
+        """Each channel of x, causally, by a flat [taps, channels]. Gives the result and arena.
+
+        Further columns of x pass through, so that one launch on a GPU can make them all.
+        """
 
     def delta_rule(
         self,

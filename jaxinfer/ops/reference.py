@@ -179,13 +179,12 @@ class Reference:
         weight: Array,
         bias: Array | None,
         silu: bool,
+        channels: int,
         arena: Array,
         pages: Pages,
         place: StatePlace,
     ) -> tuple[Array, Array]:
-        out, arena = reference_recurrence.convolve(x, weight, arena, pages, place)
-        out = out if bias is None else out + bias
-        return jax.nn.silu(out) if silu else out, arena
+        return reference_recurrence.convolve(x, weight, bias, silu, channels, arena, pages, place)
 
     def delta_rule(
         self,

@@ -1,5 +1,6 @@
 """Short convolutions and the gated delta rule, in plain JAX."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -19,23 +20,28 @@ _einsum = partial(jnp.einsum, precision="highest")
 _matmul = partial(jnp.matmul, precision="highest")
 
 
-@partial(jax.jit, static_argnames="place")
+@partial(jax.jit, static_argnames=("silu", "channels", "place"))
 def convolve(
-    x: Array, weight: Array, arena: Array, pages: Pages, place: StatePlace
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    silu: bool,
+    channels: int,
+    arena: Array,
+    pages: Pages,
+    place: StatePlace,
 ) -> tuple[Array, Array]:
-    (tokens, channels), taps = x.shape, weight.reshape(-1, x.shape[1])
-    kept, rows = len(taps) - 1, jnp.arange(len(pages.lengths))
-    tails = state_pages.read(arena, pages, place, kept * channels)
-    inputs = jnp.concatenate([x, tails.reshape(-1, channels)])
-
-    def before(token: Array, row: Array, back: int) -> Array:
-        within = token - back - pages.starts[row]
-        return inputs[jnp.where(within >= 0, token - back, tokens + (row + 1) * kept + within)]
-
-    each = jnp.arange(tokens)
-    terms = (tap * before(each, pages.rows_of(each), kept - i) for i, tap in enumerate(taps))
-    tails = jnp.concatenate([before(pages.starts[1:], rows, kept - i) for i in range(kept)], 1)
-    return sum(terms, jnp.zeros_like(x)), state_pages.write(arena, pages, place, tails)
+    tokens, (*earlier, own) = len(x), weight.reshape(-1, channels)
+    x, rest = jnp.split(x, [channels], axis=1)
+    ring, out = state_pages.Ring(pages, place, len(earlier), channels), own * x
+    rows, positions = pages.positions(tokens)
+    offsets = jnp.arange(tokens) - pages.starts[rows]
+    for back, tap in enumerate(reversed(earlier), 1):
+        stored = ring.read(arena, rows, positions - back)
+        out += tap * jnp.where(offsets[:, None] >= back, jnp.roll(x, back, axis=0), stored)
+    out = out if bias is None else out + bias
+    out = lax.optimization_barrier(jnp.hstack([jax.nn.silu(out) if silu else out, rest]))
+    return out, ring.write(arena, x, after=out)
 
 
 def split_heads(qkv: Array, heads: DeltaHeads) -> tuple[Array, Array, Array]:
@@ -63,12 +69,18 @@ class Chunks(NamedTuple):
 
     @staticmethod
     def of(
-        qkv: Array, log_decay: Array, beta: Array, tiles: TokenTiles, heads: DeltaHeads
+        qkv: Array,
+        log_decay: Array,
+        beta: Array,
+        tiles: TokenTiles,
+        heads: DeltaHeads,
+        invert: Callable[[Array], Array],
     ) -> "Chunks":
+        """`invert` gives the inverse of I plus what lies below a matrix's diagonal."""
         given = *split_heads(qkv, heads), jnp.atleast_3d(log_decay), beta[..., None]
         q, k, v, log_decay, beta = (tiles.gather(x).swapaxes(1, 2) for x in given)
         faded = jnp.cumsum(log_decay, axis=2)
-        untangle = _inverse(beta * _overlaps(k, k, faded))
+        untangle = invert(beta * _overlaps(k, k, faded))
         return Chunks(
             _matmul(untangle, beta * v),
             _matmul(untangle, beta * jnp.exp(faded) * k),
@@ -103,7 +115,7 @@ def _corners(size: int) -> list[NDArray[np.bool_]]:
 
 
 def _inverse(lower: Array) -> Array:
-    """Of I plus what lies below the diagonal, by inverting blocks that double in size."""
+    """By inverting blocks that double in size."""
     inverse = jnp.broadcast_to(jnp.eye(size := lower.shape[-1]), lower.shape)
     for corners in _corners(size):
         inverse -= _matmul(_matmul(inverse, jnp.where(corners, lower, 0)), inverse)
@@ -122,7 +134,7 @@ def delta_rule(
 ) -> tuple[Array, Array]:
     tokens, rows = len(qkv), len(pages.lengths)
     tiles = TokenTiles.cut(pages.starts, tokens, 1 if tokens <= rows else CHUNK_TOKENS)
-    chunks = Chunks.of(qkv, log_decay, beta, tiles, heads)
+    chunks = Chunks.of(qkv, log_decay, beta, tiles, heads, _inverse)
 
     def advance(tile: Array, carried: tuple[Array, Array]) -> tuple[Array, Array]:
         (states, out), chunk = carried, Chunks(*(part[tile] for part in chunks))

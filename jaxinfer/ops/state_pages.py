@@ -1,7 +1,12 @@
 """How plain JAX reads and writes the recurrent states that lie in an arena's pages."""
 
+import math
+from dataclasses import dataclass
+
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from numpy.typing import NDArray
 
 from jaxinfer.ops.backend import Pages, StatePlace
 
@@ -28,3 +33,59 @@ def write(arena: Array, pages: Pages, place: StatePlace, states: Array) -> Array
     words = states.reshape(len(blocks), place.page_floats).view(arena.dtype)
     words = jnp.pad(words, ((0, 0), (0, arena[0].size - words.shape[1])))
     return arena.at[blocks].set(words.reshape(-1, *arena.shape[1:]), mode="drop")
+
+
+@dataclass(frozen=True)
+class Ring:
+    """A state that holds a row's latest vectors, each at its position modulo `entries`.
+
+    Only the entries that change are touched, so XLA fuses a read into its user and writes in
+    place. Floats lie in pieces that no page or entry splits, each as planes of the arena's words.
+    """
+
+    pages: Pages
+    place: StatePlace
+    entries: int
+    width: int
+
+    def read(self, arena: Array, rows: Array, positions: Array) -> Array:
+        """[len(rows), width], with zeros before position 0."""
+        planes, places = self._locate(arena, rows, positions)
+        bits = sum(
+            planes[places[..., n]].astype(jnp.uint32) << shift
+            for n, shift in enumerate(_shifts(arena))
+        )
+        floats = lax.bitcast_convert_type(bits, jnp.float32).reshape(len(rows), -1)
+        return jnp.where(positions[:, None] >= 0, floats, 0)
+
+    def write(self, arena: Array, x: Array, after: Array) -> Array:
+        """The last vectors that each row has in x. Trials write nothing.
+
+        `after` is what was made of the reads. Unless the write depends on it, XLA copies the arena.
+        """
+        pages = self.pages
+        rows, back = jnp.divmod(jnp.arange(len(pages.lengths) * self.entries), self.entries)
+        tokens = pages.starts[rows + 1] - 1 - back
+        planes, places = self._locate(arena, rows, pages.lengths[rows] - 1 - back)
+        writes = (tokens >= pages.starts[rows]) & (pages.trials[rows] == 0)
+        nowhere = len(planes) + jnp.arange(places.size).reshape(places.shape) + (after[0, 0] > 0)
+        places = jnp.where(writes[:, None, None], places, nowhere)
+        bits = x[tokens].view(jnp.uint32).reshape(*places.shape[:2], 1, -1)
+        words = (bits >> _shifts(arena)[:, None]).astype(arena.dtype)
+        return planes.at[places].set(words, mode="drop", unique_indices=True).reshape(arena.shape)
+
+    def _locate(self, arena: Array, rows: Array, positions: Array) -> tuple[Array, Array]:
+        """The arena as [planes, piece], and which hold those entries: [rows, pieces, words]."""
+        words = len(_shifts(arena))
+        room = math.prod(arena.shape[1:]) // words
+        piece = math.gcd(self.width, self.place.page_floats, room)
+        floats = (positions % self.entries * self.width)[:, None] + jnp.arange(0, self.width, piece)
+        page, within = jnp.divmod(floats, self.place.page_floats)
+        blocks = self.pages.table[rows[:, None], self.place.first_page + page]
+        pieces = blocks * (room // piece) + within // piece
+        return arena.reshape(-1, piece), pieces[..., None] * words + jnp.arange(words)
+
+
+def _shifts(arena: Array) -> NDArray[np.uint32]:
+    """Of each word of a float."""
+    return np.arange(0, 32, 8 * arena.dtype.itemsize, dtype=np.uint32)

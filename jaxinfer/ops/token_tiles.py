@@ -16,10 +16,11 @@ class TokenTiles(NamedTuple):
     places: Array  # [tokens] where each went, along tiles and heights
 
     @staticmethod
-    def cut(starts: Array, tokens: int, height: int) -> "TokenTiles":
-        """Run i has the tokens from `starts[i]` up to `starts[i + 1]`."""
-        count = most_tiles(tokens, len(starts) - 1, height)
-        tiled = jnp.pad(jnp.cumsum(-(-jnp.diff(starts) // height)), (1, 0))
+    def cut(starts: Array, tokens: int, height: int, least: int = 1) -> "TokenTiles":
+        """Run i has the tokens from `starts[i]` up to `starts[i + 1]`. A run with fewer than
+        `least` gets no tiles, and its tokens' places mean nothing."""
+        count, sizes = most_tiles(tokens, len(starts) - 1, height, least), jnp.diff(starts)
+        tiled = jnp.pad(jnp.cumsum(jnp.where(sizes < least, 0, -(-sizes // height))), (1, 0))
         run, owner = _owners(tiled, count), _owners(starts, tokens)
         first = starts[run] + (jnp.arange(count) - tiled[run]) * height
         taken = first[:, None] + jnp.arange(height)
@@ -35,8 +36,9 @@ class TokenTiles(NamedTuple):
         return tiled.reshape(-1, *tiled.shape[2:])[self.places]
 
 
-def most_tiles(tokens: int, runs: int, height: int) -> int:
-    return min(tokens, tokens // height + runs)
+def most_tiles(tokens: int, runs: int, height: int, least: int = 1) -> int:
+    """The emptiest tiles are those of a run of `least` tokens, or of one more than a tile's."""
+    return min(tokens // min(least, (height + 1) // 2), tokens // height + runs)
 
 
 def _owners(starts: Array, count: int) -> Array:

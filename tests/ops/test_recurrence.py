@@ -13,23 +13,25 @@ from jaxinfer.ops import DeltaHeads, Pages, StatePlace
 RAGGED = [[70, 0, 3], [1, 131, 64], [2, 1, 0], [1, 1, 1], [0, 3, 0]]
 DECODING = [[1, 1], [1, 0], [1, 1]]
 TRIED = [[3, 70], [4, 16], [16, 1]]
+MIXED = [[33, 32, 3], [1, 65, 1]]  # on a GPU, only rows of more than 32 tokens go by chunks
 PAGE = (2, 2, 64, 128)  # of 16,384 floats
 
 
-def run(operation, scenario, inputs, floats, page_floats):
+def run(operation, scenario, inputs, floats, page_floats, words=np.uint16):
     """Gives each row's results. `inputs` have each row's tokens along their second axis.
 
     In TRIED, each step is first a trial, which must give the same and leave no trace.
     """
     tries = scenario is TRIED
     rows, pages = len(scenario[0]), 1 - (-floats // page_floats)
-    arena = np.full((rows * pages + 1, *PAGE), 0xFFFF, np.uint16)
+    arena = np.full((rows * pages + 1, *PAGE), 0xFFFF, np.uint16).view(words)
     table = np.random.default_rng(0).permutation(len(arena))[1:].reshape(rows, -1).astype("i")
     step = jax.jit(partial(operation, place=StatePlace(1, page_floats)))
+    longest = max(map(sum, scenario)) + 4
     lengths, results = np.zeros(rows, np.int32), [[] for _ in range(rows)]
     for counts, is_trial in [(c, t) for c in scenario for t in ([1, 0] if tries else [0])]:
         starts = np.cumsum([0, *counts], dtype=np.int32)
-        padding = next(n for n in (rows, 40, 200) if n >= starts[-1]) - starts[-1]
+        padding = next(n for n in (rows, 40, longest) if n >= starts[-1]) - starts[-1]
         taken = [[x[r, lengths[r] :][:n] for r, n in enumerate(counts)] for x in inputs]
         given = [
             np.concatenate([*x, np.full((padding, *x[0].shape[1:]), np.nan, "f")]) for x in taken
@@ -45,7 +47,8 @@ def run(operation, scenario, inputs, floats, page_floats):
         arena, lengths = after, where.lengths
         for row, part in enumerate(np.split(np.asarray(out), starts[1:])[:-1]):
             results[row] += list(part)
-    assert (np.asarray(arena)[np.setdiff1d(range(len(arena)), table[:, 1:])] == 0xFFFF).all()
+    unused = np.asarray(arena)[np.setdiff1d(range(len(arena)), table[:, 1:])]
+    assert (unused.view(np.uint16) == 0xFFFF).all()
     return results
 
 
@@ -67,10 +70,13 @@ def test_convolve(ops, scenario, channels, taps, has_bias, page_floats):
     expected = sum(padded[:, tap : tap + 140] * weight[tap] for tap in range(taps))
     expected = expected + bias if has_bias else expected * expit(expected)
 
-    def convolve(x, **where):
-        return ops.convolve(x, weight.ravel(), bias, not has_bias, **where)
+    x, expected = (np.concatenate([y, x[..., :3]], axis=2) for y in (x, expected))  # pass through
 
-    for row, actual in enumerate(run(convolve, scenario, [x], (taps - 1) * channels, page_floats)):
+    def convolve(x, **where):
+        return ops.convolve(x, weight.ravel(), bias, not has_bias, channels, **where)
+
+    floats, words = (taps - 1) * channels, np.uint32 if scenario is DECODING else np.uint16
+    for row, actual in enumerate(run(convolve, scenario, [x], floats, page_floats, words)):
         np.testing.assert_allclose(actual, expected[row, : len(actual)], rtol=0, atol=5e-6)
 
 
@@ -91,6 +97,7 @@ CASES = {
     "ragged": (RAGGED, DeltaHeads(1, 2, 128, 128), 16384),
     "decoding": (DECODING, DeltaHeads(2, 4, 128, 128), 16384),
     "trials": (TRIED, DeltaHeads(1, 2, 64, 64), 16384),
+    "mixed": (MIXED, DeltaHeads(1, 1, 64, 64), 16384),
     "several heads a page": (RAGGED[1:], DeltaHeads(3, 3, 64, 128), 16384),
     "odd sizes across pages": (RAGGED, DeltaHeads(2, 6, 20, 37), 500),
     "by channel": (RAGGED, DeltaHeads(2, 2, 128, 128, True), 16384),
@@ -113,7 +120,8 @@ def test_delta_rule(ops, scenario, heads, page_floats):
     beta = random.uniform(0, 1, shape[:3]).astype(np.float32)
 
     operation, floats = partial(ops.delta_rule, heads=heads), heads.values * heads.head_floats
-    results = run(operation, scenario, [qkv, log_decay, beta], floats, page_floats)
+    words = np.uint32 if scenario is MIXED else np.uint16
+    results = run(operation, scenario, [qkv, log_decay, beta], floats, page_floats, words)
     for row, actual in enumerate(results):
         expected = np.array(list(delta_rule(qkv[row], log_decay[row], beta[row], heads)))
         share = 2**-6 if is_mosaic else 3e-5  # its chunks multiply in bfloat16

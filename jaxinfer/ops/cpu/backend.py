@@ -7,6 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
@@ -257,14 +258,17 @@ class CpuKernels:
         weight: Array,
         bias: Array | None,
         silu: bool,
+        channels: int,
         arena: Array,
         pages: Pages,
         place: StatePlace,
     ) -> tuple[Array, Array]:
         arrays, offsets = _located([weight, bias])
-        taps = (weight.like if isinstance(weight, Region) else weight).size // x.shape[1]
+        taps = (weight.like if isinstance(weight, Region) else weight).size // channels
         how = {"offsets": offsets, "taps": np.int32(taps), "silu": silu}
-        return self._recur("convolve", x.shape, [x, *arrays], arena, pages, place, **how)
+        x, rest = jnp.split(x, [channels], axis=1)
+        out, arena = self._recur("convolve", x.shape, [x, *arrays], arena, pages, place, **how)
+        return jnp.hstack([out, rest]), arena
 
     def delta_rule(
         self,

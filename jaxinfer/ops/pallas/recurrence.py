@@ -4,15 +4,16 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxinfer.ops.backend import DeltaHeads, Pages, StatePlace
-from jaxinfer.ops.reference_recurrence import Chunks, split_heads
+from jaxinfer.ops.reference_recurrence import Chunks
 from jaxinfer.ops.token_tiles import TokenTiles
 from jaxinfer.pallas_kernels import delta_rule as kernels
-from jaxinfer.pallas_kernels.delta_rule import CHUNK, KEY_DIMS, STRIP, States
+from jaxinfer.pallas_kernels.delta_rule import CHUNK, KEY_DIMS, STRIP, Sizes, States
 from jaxinfer.pallas_kernels.fields import LANES
+
+_FEW_TOKENS = CHUNK // 2  # of a row, which would leave its chunk mostly empty
 
 
 def why_not(heads: DeltaHeads, page_floats: int) -> str | None:
@@ -33,24 +34,31 @@ def delta_rule(
     pages: Pages,
     place: StatePlace,
 ) -> tuple[Array, Array]:
-    states = _states(heads, arena, pages, place)
-    if len(qkv) <= len(pages.lengths) + CHUNK:  # as in decoding, and in verifying drafts
-        given = *split_heads(qkv, heads), jnp.exp(jnp.atleast_3d(log_decay)), beta
-        out, words = kernels.token_by_token(states, *given)
-        return out, words.reshape(arena.shape)
-    tiles = TokenTiles.cut(pages.starts, len(qkv), CHUNK)
-    c = Chunks.of(qkv, log_decay, beta, tiles, heads)
-    probes = jnp.concatenate([c.erasing, c.queries, c.keys], axis=2)
-    states = states._replace(starts=tiles.starts)
-    out, words = kernels.chunk_by_chunk(states, c.values.mT, probes, c.mixing, c.kept)
-    return tiles.join(out.transpose(0, 3, 1, 2)), words.reshape(arena.shape)
+    tokens, rows = len(qkv), len(pages.lengths)
+    sizes = Sizes(*heads[:4], place.page_floats // (STRIP * heads.key_dim))
+    words, first_page = arena.reshape(len(arena), -1, STRIP, LANES), jnp.array([place.first_page])
+    states = States(words, pages.table, first_page, pages.starts, pages.lengths, pages.trials)
 
+    def by_token(states: States, longest: int) -> tuple[Array, Array]:
+        x = jnp.hstack([qkv, log_decay.reshape(tokens, -1), beta])  # as the convolution wrote them
+        decays = heads.key_dim if heads.decays_by_channel else 1
+        return kernels.token_by_token(sizes, states, pages.starts, longest, x, decays)
 
-def _states(heads: DeltaHeads, arena: Array, pages: Pages, place: StatePlace) -> States:
-    strips = np.arange(heads.values * heads.value_dim // STRIP).reshape(heads.values, -1)
-    page, nth = np.divmod(strips, place.page_floats // (STRIP * heads.key_dim))
-    tiles = arena.reshape(-1, STRIP, LANES)
-    blocks = pages.table[:, place.first_page + page]
-    firsts = blocks * (len(tiles) // len(arena)) + nth * (2 * heads.key_dim // LANES)
-    is_fresh = pages.is_fresh.astype(jnp.int32)
-    return States(heads.key_dim, tiles, firsts, pages.starts, is_fresh, pages.trials)
+    def by_chunk(states: States, least: int) -> tuple[Array, Array]:
+        tiles = TokenTiles.cut(pages.starts, tokens, CHUNK, least)
+        c = Chunks.of(qkv, log_decay, beta, tiles, heads, kernels.invert)
+        probes = jnp.concatenate([c.erasing, c.queries, c.keys], axis=2)
+        given = c.values.mT, probes, c.mixing, c.kept
+        out, words = kernels.chunk_by_chunk(sizes, states, tiles.starts, *given)
+        return tiles.join(out.transpose(0, 3, 1, 2)), words
+
+    if tokens <= rows + CHUNK:  # as in decoding, and in verifying drafts
+        out, words = by_token(states, tokens)
+    elif rows <= tokens // CHUNK:
+        out, words = by_chunk(states, 1)
+    else:  # many rows may decode beside a prompt, and each would take a chunk
+        few, words = by_token(states, _FEW_TOKENS)
+        out, words = by_chunk(states._replace(arena=words), _FEW_TOKENS + 1)
+        has_few = jnp.diff(pages.starts)[pages.rows_of(jnp.arange(tokens))] <= _FEW_TOKENS
+        out = jnp.where(has_few[:, None, None], few, out)
+    return out, words.reshape(arena.shape)
