@@ -1,6 +1,5 @@
 """A model of real shapes and random values, for benchmarks."""
 
-import dataclasses
 import logging
 from collections.abc import Callable
 from functools import cache
@@ -10,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import msgspec
 import numpy as np
+from jax import ShapeDtypeStruct
 
 from jaxinfer.checkpoint import TABLES, Bundle, ModelInfo, TensorInfo
 from jaxinfer.converters import towers
@@ -20,12 +20,13 @@ from jaxinfer.layers.weights import declared_weights
 from jaxinfer.models import LanguageModel
 from jaxinfer.quant import Floats, Format, Tensor
 from jaxinfer.quant.pieces import take
-from jaxinfer.quant.quantize import quantize
+from jaxinfer.quant.quantize import has_encoder, quantize
 
 log = logging.getLogger(__name__)
 
 _FLOATS = Floats("bfloat16")
 _DISTINCT_ROWS = 1024
+_SPREAD = 0.02
 
 
 def random_bundle(name: str, config_json: dict[str, Any], packing: str | None = None) -> Bundle:
@@ -50,11 +51,15 @@ def random_bundle(name: str, config_json: dict[str, Any], packing: str | None = 
         tensors[f"{TABLES}{table.layer}.0"] = TensorInfo(_FLOATS, table.shape)
     info = ModelInfo(name, family.name, config, **senses)
     bundle = Bundle(info, tensors, lambda: iter(()))
-    bundle = quantized(bundle, packing) if packing else bundle
-    make = _maker(bundle.tensors)
-    return dataclasses.replace(
-        bundle,
-        read_tensors=lambda: ((name, make(name)) for name in tensors),
+    return with_random_values(info, (quantized(bundle, packing) if packing else bundle).tensors)
+
+
+def with_random_values(info: ModelInfo, tensors: dict[str, TensorInfo]) -> Bundle:
+    make = _maker(tensors)
+    return Bundle(
+        info,
+        tensors,
+        lambda: ((name, make(name)) for name in tensors),
         cutter=lambda name, piece: take(make(name), piece),
         checksum="random",
     )
@@ -64,13 +69,17 @@ def _maker(tensors: dict[str, TensorInfo]) -> Callable[[str], Tensor]:
     """A tensor's values follow from its name, so that every rank makes the same."""
 
     def normal(random: np.random.Generator, *shape: int) -> Any:
-        return (0.02 * random.standard_normal(shape, np.float32)).astype(jnp.bfloat16)
+        return (_SPREAD * random.standard_normal(shape, np.float32)).astype(jnp.bfloat16)
 
     @cache
     def rows(format: Format, columns: int) -> Tensor:
         """Drawing and packing billions of numbers would take minutes, so matrices share rows."""
-        values = Tensor.of_floats(normal(np.random.default_rng(0), _DISTINCT_ROWS, columns))
-        return values if format == _FLOATS else quantize(values, format)
+        random, shape = np.random.default_rng(0), (_DISTINCT_ROWS, columns)
+        if isinstance(format, Floats):
+            return Tensor.of_floats(normal(random, *shape).astype(format.dtype, copy=False))
+        if has_encoder(format):
+            return quantize(Tensor.of_floats(normal(random, *shape)), format)
+        return _random_codes(random, format, shape)
 
     def make(name: str) -> Tensor:
         info, random = tensors[name], np.random.default_rng(list(name.encode()))
@@ -82,3 +91,24 @@ def _maker(tensors: dict[str, TensorInfo]) -> Callable[[str], Tensor]:
         return Tensor.of_floats(values if name.endswith("bias") else ones)
 
     return make
+
+
+def _random_codes(random: np.random.Generator, format: Format, shape: tuple[int, int]) -> Tensor:
+    """Any bits, with scales that give the usual spread. Half the rows are negated, as a mean that
+    all shared would swamp the rest of a product."""
+
+    def part(name: str, like: ShapeDtypeStruct) -> Any:
+        if like.dtype.kind not in "iu":
+            return random.uniform(0.5, 1, like.shape).astype(like.dtype)
+        if name == "scales":  # a power of two, in a byte
+            return random.integers(119, 122, like.shape, np.uint8)
+        values = random.integers(256, size=like.size * like.dtype.itemsize, dtype=np.uint8)
+        values[values & 0x7F == 0x7F] = 0  # no NaN
+        return values.view(like.dtype).reshape(like.shape)
+
+    parts = {name: part(name, like) for name, like in format.parts(shape).items()}
+    factors = random.choice([-_SPREAD, _SPREAD], (shape[0], 1)) / format.decode(parts).std()
+    floats = {
+        n: (p * factors).astype(p.dtype) for n, p in parts.items() if p.dtype.kind not in "iu"
+    }
+    return Tensor(format, shape, parts | floats)

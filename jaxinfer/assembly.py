@@ -1,5 +1,8 @@
 """From settings to a plan."""
 
+from collections.abc import Callable
+from functools import partial
+
 from msgspec.structs import replace
 
 from jaxinfer.checkpoint import Bundle
@@ -13,8 +16,12 @@ from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.models import dflash, find_family, parakeet
 from jaxinfer.models.encoder_decoder import EncoderDecoderConfig
 from jaxinfer.models.tower import SENSES
+from jaxinfer.ops.selection import Faults, select_backend
+from jaxinfer.quant import Floats
 from jaxinfer.runtime.acoustic_plan import AcousticPlan, make_acoustic_plan
 from jaxinfer.runtime.plan import Plan, make_plan
+from jaxinfer.self_check.faults import find_faults, kernels_to_check
+from jaxinfer.self_check.miniature import Subject
 from jaxinfer.sources import open_model
 from jaxinfer.suitability import check_shape, check_suits
 
@@ -22,8 +29,12 @@ _ADAPTER_RANK = 16
 
 
 def plan_for(
-    settings: Settings, bundle: Bundle | None = None, device: Device | None = None
+    settings: Settings,
+    bundle: Bundle | None = None,
+    device: Device | None = None,
+    agree: Callable[[Faults], Faults] = dict,
 ) -> Plan:
+    """With the kernels that pass their check. `agree` adds the faults that other ranks found."""
     check_speculative(settings.speculative)
     engine, device = with_adapters(settings), device or find_device(settings.engine.device)
     bundle = bundle or open_model(settings.model)
@@ -33,13 +44,19 @@ def plan_for(
         )
     check_shape(bundle, settings.model.expect, settings.model.card)
     check_suits(settings, _kind_of(bundle), bundle.info.name)
-    bundle, drafting = with_drafter(bundle, settings)
     headroom = max(engine.memory_headroom, int((1 - engine.memory_share) * device.memory))
     engine, ranks = replace(engine, memory_headroom=headroom), topology_of(settings).ranks
     budgets = {s: settings.vision.memory_budget for s in SENSES if getattr(settings.model, s)}
-    plan = make_plan(bundle, engine, device, drafting, ranks, budgets)
-    check_reach(plan)
-    return plan
+
+    def without(faults: Faults) -> Plan:
+        whole, drafting = with_drafter(bundle, settings)  # anew, as a plan divides its drafter
+        select = partial(select_backend, faults=faults)
+        return make_plan(whole, engine, device, drafting, ranks, budgets, select)
+
+    check_reach(plan := without({}))
+    names = kernels_to_check(plan.ops, device)
+    faults = agree(find_faults(Subject.of(plan, engine, budgets), plan.ops, names, device))
+    return without(faults) if faults else plan
 
 
 def is_acoustic(bundle: Bundle) -> bool:
@@ -51,7 +68,14 @@ def acoustic_plan_for(
 ) -> AcousticPlan:
     check_shape(bundle, settings.model.expect, settings.model.card)
     check_suits(settings, _kind_of(bundle), bundle.info.name)
-    return make_acoustic_plan(bundle, settings, device or find_device(settings.engine.device))
+    device = device or find_device(settings.engine.device)
+    plan = make_acoustic_plan(bundle, settings, device)
+    ops, tensors = plan.standalone.ops, plan.standalone.bundle.tensors.values()
+    packed = {tensor.format for tensor in tensors if not isinstance(tensor.format, Floats)}
+    if not packed or "matmul" not in kernels_to_check(ops, device):  # it uses no other
+        return plan
+    faults = find_faults(Subject.of_formats(packed), ops, ["matmul"], device)
+    return make_acoustic_plan(bundle, settings, device, faults) if faults else plan
 
 
 def _kind_of(bundle: Bundle) -> str:

@@ -75,8 +75,8 @@ def with_drafter(bundle: Bundle, settings: Settings) -> tuple[Bundle, Drafting]:
         rows, columns = head.tensors["weight"].shape
         drafter.head = ProposalHead(("hidden", columns), rows)
         joined = joined.joined(head, f"{DRAFTER}head.")
-    identity = repr(companion and (companion.info.family, companion.info.config))
-    return joined, Drafting(tokens, drafter, identity)
+    described = (companion.info.family, companion.info.config) if companion else None
+    return joined, Drafting(tokens, drafter, described)
 
 
 def companion_source(settings: Settings) -> Model:

@@ -17,11 +17,10 @@ EXHAUSTIVE = [
     r"test_a_model_that_sees_and_hears.*",
     r"test_the_hybrids_in_nvfp4_at_their_whole_context\[Qwen3.6-35B-A3B\]",
     # Interpreting GPU kernels
-    r"test_a_kernel_that_fails_its_check_leaves_its_work_to_the_reference",
+    r"test_the_real_kernels_pass_in_a_child_and_only_once",
     r"test_an_id_past_the_last_expert_adds_nothing\[mosaic-small\]",
     r"test_delta_rule\[mosaic-small-ragged\]",
     r"test_project\[mosaic-small-203-768-300-counts3-(?!fp8\]|nvfp4|int4-g32x8).*",
-    r"test_the_first_use_check_covers_experts_and_the_delta_rule",
     r"test_delta_rule\[mosaic-small-several heads a page\]",
     r"test_attend\[mosaic-small-(page edges|one long row), (windowed|int8).*",
     # Plain XLA, which compiles slowly
@@ -43,8 +42,13 @@ EXHAUSTIVE = [
     r"test_an_evicted_context_comes_back_from_the_host_if_that_pays\[glm5_next-.*",
     r"test_drafts_match_their_reference\[shared KV for latent attention\]",
     r"test_speculation_drafts_as_on_one_device\[qwen3_5-mtp-adp=2,pp=2\]",
+    # The self-check, on stand-ins
+    r"test_sound_kernels_pass_.*",
+    r"test_(fp8_inputs_are_tried_too|a_towers_attention_is_tried)",
+    r"test_how_a_child_ends\[.*(raise|it is wrong).*",
     # Whole servers, and exporters
     r"test_the_gpu_check_runs_from_a_bare_checkout\[whole\]",
+    r"test_a_kernel_that_fails_on_one_rank_is_dropped_by_all",
     r"test_two_nodes\[.*",
     r"test_gemma_as_mobius_exports_it\[default\]",
     r"test_phi_with_int4_adapters_and_fused_attention",

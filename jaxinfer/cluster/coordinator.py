@@ -16,7 +16,7 @@ from msgspec import structs
 from jaxinfer.assembly import plan_for, with_adapters
 from jaxinfer.cluster import facts
 from jaxinfer.cluster.crew import Crew
-from jaxinfer.cluster.messages import Join, Joined, Load, Loaded, Opened, Orders
+from jaxinfer.cluster.messages import Checked, Join, Joined, Load, Loaded, Opened, Orders
 from jaxinfer.cluster.topology import EXTERNAL, Topology
 from jaxinfer.config.schema import Logging, Model, Node, Settings
 from jaxinfer.device import Device
@@ -106,9 +106,12 @@ def _load(crew: Crew, topology: Topology, settings: Settings, compile_all: bool)
     kinds = (joined.device for joined in crew.from_all(Joined, "reach the other ranks"))
     least = min(kinds, key=lambda kind: kind.memory)
     crew.tell(ranks, Load(least.memory, engine.max_adapters, engine.max_adapter_rank, compile_all))
+    found = (crew.expect(rank, Checked).faults.items() for rank in ranks)
+    faults = {name: reason for its in found for name, reason in its}
+    crew.tell(ranks, Checked(faults))
     loaded = [crew.expect(rank, Loaded) for rank in ranks]
     _check_alike(crew.name, [each.facts for each in loaded], loaded[0].facts, "rank 0")
-    plan = plan_for(settings, device=Device.elsewhere(least))
+    plan = plan_for(settings, device=Device.elsewhere(least), agree=lambda _: faults)
     return replace(plan, blocks=loaded[0].blocks, max_context=loaded[0].max_context)
 
 

@@ -56,6 +56,12 @@ class Load(Message):
     compile_all: bool
 
 
+class Checked(Message):
+    """From each worker, the kernels that failed there. Then from node 0, all of those."""
+
+    faults: dict[str, str]
+
+
 class Loaded(Message):
     facts: dict[str, str]
     blocks: int

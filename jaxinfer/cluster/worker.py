@@ -28,6 +28,7 @@ from jaxinfer.config.schema import Distributed, Settings
 from jaxinfer.device import Device
 from jaxinfer.drafting import with_drafter
 from jaxinfer.errors import ConfigError, Error
+from jaxinfer.ops.selection import Faults
 from jaxinfer.runtime.mesh import Mesh
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.runtime.steps import Launched
@@ -109,12 +110,16 @@ class Worker:
             max_adapter_rank=load.max_adapter_rank,
         )
         settings = structs.replace(self._settings, engine=engine, adapters={})
-        plan = plan_for(settings, device=replace(device, memory=load.memory))
+        plan = plan_for(settings, device=replace(device, memory=load.memory), agree=self._agree)
         timed = settings.observability.gpu_timing and not self._rank
         runner = Runner(plan, compile_all=load.compile_all, timed=timed)
         self._link.send(m.Loaded(facts.of_plan(plan), plan.blocks, plan.max_context))
         log.info("%s", plan.describe())
         return runner
+
+    def _agree(self, faults: Faults) -> Faults:
+        self._link.send(m.Checked(dict(faults)))
+        return self._expect(m.Checked).faults
 
     def _obey(self, runner: Runner, message: m.Message) -> None:
         match message:

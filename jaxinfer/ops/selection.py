@@ -1,6 +1,7 @@
 """The choice of back end. A slower one is never taken in silence."""
 
 import logging
+from collections.abc import Mapping
 
 import jax
 
@@ -14,10 +15,16 @@ from jaxinfer.ops.reference import Reference
 
 log = logging.getLogger(__name__)
 
+Faults = Mapping[str, str]  # by the name of each GPU kernel that cannot be used, why not
+
 _PALLAS_JAX = (0, 11, 2)
+NO_FAULTS: Faults = {}
 
 
-def select_backend(settings: Engine, device: Device, needs: Needs) -> Backend:
+def select_backend(
+    settings: Engine, device: Device, needs: Needs, faults: Faults = NO_FAULTS
+) -> Backend:
+    """`faults` are those that the self-check has found."""
     choice, on_cpu = settings.kernels, device.platform == "cpu"
     if choice not in ("auto", "reference", "cpu" if on_cpu else "pallas"):
         hint = "it needs an NVIDIA Hopper GPU" if on_cpu else "set JAX_PLATFORMS=cpu"
@@ -28,7 +35,9 @@ def select_backend(settings: Engine, device: Device, needs: Needs) -> Backend:
         )
     kernels = None
     if choice != "reference":
-        kernels = _cpu_kernels(settings) if on_cpu else _pallas_kernels(settings, device, needs)
+        kernels = (
+            _cpu_kernels(settings) if on_cpu else _pallas_kernels(settings, device, needs, faults)
+        )
     if settings.threads and not isinstance(kernels, CpuKernels):
         log.warning("engine.threads has no effect: it caps the CPU kernels, which are not in use")
     return kernels or Reference(
@@ -60,15 +69,17 @@ def _cpu_kernels(settings: Engine) -> Backend | None:
     return CpuKernels(isa, threads, exact=settings.precision == "exact")
 
 
-def _pallas_kernels(settings: Engine, device: Device, needs: Needs) -> Backend | None:
+def _pallas_kernels(
+    settings: Engine, device: Device, needs: Needs, faults: Faults
+) -> Backend | None:
     if reason := _why_no_pallas(settings, device):
         _refuse_fp8(settings, reason)
         _fall_back(settings, "Running on plain XLA, which is slower than the GPU kernels", reason)
         return None
-    from jaxinfer.ops.pallas import backend, self_check, tuning  # they need a recent jax
+    from jaxinfer.ops.pallas import backend, tuning  # they need a recent jax
 
     sizes = tuning.Tuning(device.multiprocessors)
-    faults = self_check.find_faults(backend.PallasKernels(tuning=sizes), device, needs)
+    faults = {**faults, **_misfits(needs)}
     if "matmul" in faults:
         _refuse_fp8(settings, faults["matmul"])
     for kernel, fault in faults.items():
@@ -79,6 +90,25 @@ def _pallas_kernels(settings: Engine, device: Device, needs: Needs) -> Backend |
         name for name in backend.KERNELS if wanted.get(name, True) and name not in faults
     )
     return backend.PallasKernels(tuning=sizes, kernels=working) if working else None
+
+
+def _misfits(needs: Needs) -> Faults:
+    """The shapes that the kernels do not take."""
+    from jaxinfer.ops.pallas import recurrence
+    from jaxinfer.pallas_kernels.attention import HEAD_DIMS
+
+    misfits = {}
+    for heads, page_floats in needs.delta_rules:
+        if reason := recurrence.why_not(heads, page_floats):
+            misfits["delta rule"] = reason
+    lacks_all = not any(dim in HEAD_DIMS for dim, _ in needs.attention)
+    for dim, how in needs.attention:
+        if dim not in HEAD_DIMS:
+            reason = f"the kernel takes head sizes 64, 128 and 256, not {dim}"
+            misfits["attention" if lacks_all else f"attention with heads of {dim}"] = reason
+        elif how.format.name == "float32":
+            misfits["attention"] = "the kernel does not read float32 KV"
+    return misfits
 
 
 def _why_no_pallas(settings: Engine, device: Device) -> str | None:

@@ -22,16 +22,22 @@ def quantize(matrix: Tensor, format: Format) -> Tensor:
     return Tensor.from_rows(format, matrix.shape, lambda r: encode(matrix.take_rows(r).decode()))
 
 
+def has_encoder(format: Format) -> bool:
+    if isinstance(format, Affine):
+        return format == Affine(format.bits, format.group)
+    return isinstance(format, NVFP4) or (isinstance(format, Float8) and not format.group)
+
+
 def _encoder(matrix: Tensor, format: Format) -> Callable[[Values], Parts]:
-    if format == Float8():
-        return _fp8
-    if format == NVFP4():
+    if not has_encoder(format):
+        raise ValueError(f"there is no encoder for {format.name}")
+    if isinstance(format, Affine):
+        return lambda values: _symmetric(values, format)
+    if isinstance(format, NVFP4):
         slabs = (matrix.take_rows(slice(r, r + 256)) for r in range(0, matrix.shape[0], 256))
         largest = max(np.abs(slab.decode()).max() for slab in slabs)
         return lambda values: _nvfp4(values, largest / np.float32(E2M1_MAX * E4M3_MAX))
-    if isinstance(format, Affine) and format == Affine(format.bits, format.group):
-        return lambda values: _symmetric(values, format)
-    raise ValueError(f"there is no encoder for {format.name}")
+    return _fp8
 
 
 def _divide(values: Any, scales: Any) -> Any:

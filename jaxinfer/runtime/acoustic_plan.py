@@ -13,6 +13,7 @@ from jaxinfer.layers.weights import declared_weights
 from jaxinfer.models import find_family, silero
 from jaxinfer.models.parakeet import Parakeet, ParakeetConfig
 from jaxinfer.ops import Needs, select_backend
+from jaxinfer.ops.selection import NO_FAULTS, Faults
 from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.runtime.activations import with_activations
 from jaxinfer.runtime.plan import step_tokens
@@ -75,13 +76,15 @@ class AcousticPlan:
         )
 
 
-def make_acoustic_plan(bundle: Bundle, settings: Settings, device: Device) -> AcousticPlan:
+def make_acoustic_plan(
+    bundle: Bundle, settings: Settings, device: Device, faults: Faults = NO_FAULTS
+) -> AcousticPlan:
     bundle, engine = bundle.renamed(silero.PREFIX, None), settings.engine
     network = find_family(bundle.info.family).network(bundle.info.config)
     assert isinstance(network, Parakeet)
     bundle = with_activations(bundle, declared_weights(network), engine)
     needs = Needs({tensor.format for tensor in bundle.tensors.values() if tensor.shape[1:]})
-    ops, c = select_backend(engine, device, needs), network.config
+    ops, c = select_backend(engine, device, needs, faults), network.config
     standalone = Standalone(bundle, network, device, ops, engine.cuda_graph)
     if (size := total_bytes(standalone.weights.arrays)) > device.memory:
         raise ConfigError(

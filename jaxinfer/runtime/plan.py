@@ -1,6 +1,6 @@
 """Everything that is decided before a weight is read: shapes, buckets and the size of the pool."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -49,7 +49,7 @@ DRAFTER = "drafter."  # before the names of its tensors
 class Drafting(NamedTuple):
     tokens: int = 0  # the most that a request drafts in a step
     drafter: Drafter | None = None  # without one, the host supplies them
-    identity: str = ""  # all that shapes its programs, beside its tensors
+    companion: tuple[str, dict[str, Any]] | None = None  # the family and config of another model
 
 
 _NO_DRAFTS = Drafting()
@@ -94,7 +94,8 @@ class Plan:
     def identity(self) -> str:
         """All that shapes the programs which run the model."""
         model = self.bundle.info.family, self.bundle.info.config, self.sharding.shapes
-        guests = self.drafting.identity, [t.tower.config for t in self.towers.values()], self.staged
+        towers = [its.tower.config for its in self.towers.values()]
+        guests = self.drafting.companion, towers, self.staged
         return repr((model, self.layout, self.batch_shape, self.bank, guests, self.host_bytes))
 
     @property
@@ -210,6 +211,7 @@ def make_plan(
     drafting: Drafting = _NO_DRAFTS,
     ranks: Ranks = ALONE,
     budgets: Mapping[Sense, int] = _NO_TOWERS,
+    select: Callable[[Engine, Device, Needs], Backend] = select_backend,
 ) -> Plan:
     """A tower without one of the `budgets` is left out."""
     model, drafter = find_family(bundle.info.family).build(bundle.info.config), drafting.drafter
@@ -249,7 +251,7 @@ def make_plan(
     }
     reading = Reading.of(model, context, **how)
     layouts = [layout, layout.guest, *(e.layout for e in (reading, *encoders.values()) if e)]
-    ops = select_backend(settings, device, _needs(parts, shapes, list(filter(None, layouts))))
+    ops = select(settings, device, _needs(parts, shapes, list(filter(None, layouts))))
     if ops.stacks_arenas:
         layout = layout.stacked()
         reading = reading and replace(reading, layout=reading.layout.stacked())

@@ -110,6 +110,10 @@ class Runner:
         self._encoder = Encoder(towers, self._weights) if towers else None
         self._sampled = self._mesh.join([np.zeros(plan.sampled.shape, np.int32) for _ in here])
 
+    @property
+    def programs(self) -> Programs:
+        return self._programs
+
     def write_adapter(self, slot: int, adapter: Mapping[str, LowRank]) -> None:
         plan, write = self.plan, self._programs.write_adapter()
         shares = (share_of(adapter, plan.sharding.maps, n % plan.ranks.tp) for n in self._mesh.here)

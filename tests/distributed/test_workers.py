@@ -152,6 +152,28 @@ def test_a_worker_started_by_hand_works_and_ends_cleanly(external, llm):
         assert worker.wait(60) == 0
 
 
+FAILING_ON_RANK_1 = """
+import sys
+from jaxinfer import assembly
+from jaxinfer.cli import main
+from jaxinfer.ops.reference import Reference
+
+select = assembly.select_backend
+assembly.select_backend = lambda *given, faults: Reference() if faults else select(*given)
+assembly.find_faults = lambda *_: {"matmul": "it hung"} if "--rank=1" in sys.argv else {}
+main(sys.argv[1:])
+"""
+
+
+def test_a_kernel_that_fails_on_one_rank_is_dropped_by_all(tiny, tmp_path, caplog):
+    (script := tmp_path / "worker").write_text(f"#!{sys.executable}{FAILING_ON_RANK_1}")
+    script.chmod(0o755)
+    nodes, lines = [{"id": 0, "worker": str(script)}], ["distributed.parallel.dp = 2"]
+    config = write_config(tmp_path / "a.toml", tiny, nodes, *lines, "logging.level = 'info'")
+    with jaxinfer.load(config):
+        wait_until(lambda: len(re.findall(r"Rank \d: tiny on .*plain XLA", caplog.text)) == 2)
+
+
 def test_a_worker_with_another_config_or_checkpoint_is_refused(external, tiny_copy):
     weights = load_file(file := tiny_copy / "model.safetensors")
     weights["model.layers.1.mlp.up_proj.weight"][3, 5] += 1

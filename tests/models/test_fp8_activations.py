@@ -1,7 +1,6 @@
 """`engine.activations`, and what rounding the inputs of FP8 weights costs."""
 
 import json
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -11,26 +10,17 @@ import jaxinfer
 from jaxinfer.config.schema import Engine
 from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.device import find_device
-from jaxinfer.ops.reference import Reference
 from jaxinfer.quant import Float8
 from jaxinfer.quant.float8 import round_inputs
-from jaxinfer.runtime import plan as planning
+from jaxinfer.runtime.plan import make_plan
 from tests.conftest import SMOLLM
+from tests.support.backends import Rounding
 from tests.support.oracle import kl_divergence, load_oracle, oracle_logits
-
-
-@dataclass(frozen=True)
-class Rounding(Reference):
-    def _products(self, x, weights, count):
-        if getattr(weights[0].format, "fp8_inputs", False):
-            codes, scales = round_inputs(x)
-            x = codes.astype(np.float32) * scales
-        return super()._products(x, weights, count)
 
 
 @pytest.fixture
 def rounding(monkeypatch):
-    monkeypatch.setattr(planning, "select_backend", lambda *_: Rounding())
+    monkeypatch.setattr("jaxinfer.assembly.select_backend", lambda *_, **__: Rounding())
 
 
 def test_inputs_are_rounded_as_torch_rounds_them():
@@ -46,11 +36,13 @@ def test_inputs_are_rounded_as_torch_rounds_them():
 @pytest.mark.parametrize(
     ("asked", "kinds"), [("auto", "q"), ("fp8", "q k v o gate up down"), ("16-bit", "")]
 )
-def test_the_setting_decides_the_formats_of_a_plan(tiny, rounding, asked, kinds):
+def test_the_setting_decides_the_formats_of_a_plan(tiny, asked, kinds):
     bundle = random_bundle("tiny", json.loads((tiny / "config.json").read_text()), "fp8")
     declaring = (n for n in bundle.tensors if any(s in n for s in ("q_proj.w", "head", "embed")))
     bundle = bundle.relabelled(dict.fromkeys(declaring, Float8(fp8_inputs=True)))
-    plan = planning.make_plan(bundle, Engine(activations=asked), find_device(0))
+    plan = make_plan(
+        bundle, Engine(activations=asked), find_device(0), select=lambda *_: Rounding()
+    )
     formats = {name: format for name, (format, _) in plan.sharding.shapes.items()}
     rounded = {n.split(".")[-2] for n, f in formats.items() if getattr(f, "fp8_inputs", False)}
     assert rounded == {f"{kind}_proj" for kind in kinds.split()}

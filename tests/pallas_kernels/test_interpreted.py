@@ -10,22 +10,19 @@ import numpy as np
 import pytest
 
 import jaxinfer
-from jaxinfer.config.schema import Engine
 from jaxinfer.device import find_device
-from jaxinfer.ops import Attending, DeltaHeads, Needs, Pages, select_backend
-from jaxinfer.ops.reference import Reference
+from jaxinfer.ops import Attending, Pages
 from jaxinfer.quant import NVFP4, Affine, Float8, Tensor
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.runtime.executables import ExecutableCache
 from tests.support.interpreter import HAS_INTERPRETER, interpreting, needs_interpreter
-from tests.support.matrices import FORMATS, arranged, random_matrix
+from tests.support.matrices import arranged, random_matrix
 
 pytestmark = needs_interpreter
 if HAS_INTERPRETER:
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from jaxinfer.ops.pallas import backend, self_check
     from jaxinfer.ops.pallas.backend import PallasKernels
     from jaxinfer.ops.pallas.tuning import Tuning
 
@@ -48,6 +45,7 @@ def hopper(monkeypatch):
     small = {"platform": "gpu", "compute_capability": "9.0", "multiprocessors": 1}
     device = dataclasses.replace(find_device(0), **small)
     monkeypatch.setattr(ExecutableCache, "_store", lambda *_: None)  # callbacks do not serialize
+    monkeypatch.setattr("jaxinfer.assembly.find_faults", lambda *_: {})  # it has its own tests
     jax.clear_caches()
     with interpreting():
         yield device
@@ -69,76 +67,6 @@ def test_a_tiny_model_generates_through_the_kernels(hopper, tmp_path, monkeypatc
         assert "Pallas matmul and attention" in repr(llm)
         assert [out.token_ids for out in llm.generate_batch(prompts, max_tokens=4)] == expected
         np.testing.assert_allclose(llm.logits(prompts[0]), logits, rtol=0, atol=0.02 * logits.max())
-
-
-def test_a_kernel_that_fails_its_check_leaves_its_work_to_the_reference(
-    hopper, monkeypatch, caplog
-):
-    real = backend.packed_matmul
-    monkeypatch.setattr(backend, "packed_matmul", lambda *arguments: 1.1 * real(*arguments))
-    needs = Needs([Affine(5, 32)], [(64, Attending(KV_FORMATS["bf16"], 0.125))])
-    assert select_backend(Engine(), hopper, needs).describe() == "Pallas attention"
-    assert "matmul kernel failed its check" in caplog.text
-    assert "differs from the reference by 10%" in caplog.text
-    with pytest.raises(jaxinfer.Error, match="failed its check"):
-        select_backend(Engine(kernels="pallas"), hopper, needs)
-
-    odd_heads = Needs(needs.formats, [(80, Attending(KV_FORMATS["bf16"], 0.125))])
-    assert select_backend(Engine(), hopper, odd_heads) == Reference("bfloat16")
-    assert "not 80" in caplog.text
-
-
-@pytest.mark.parametrize("format", [*FORMATS, Affine(4, 4096)], ids=lambda format: format.name)
-def test_the_first_use_check_has_a_usable_input_for_each_format(format):
-    for product in self_check._products(format, Reference()):
-        assert np.isfinite(product).all()
-        assert product.any()
-
-
-def test_the_first_use_check_covers_experts_and_the_delta_rule(hopper, caplog):
-    needs = Needs(expert_formats=[NVFP4()], delta_rules=[(DeltaHeads(16, 48, 64, 64), 8192)])
-    assert select_backend(Engine(kernels="pallas"), hopper, needs).describe().endswith("delta rule")
-    odd = Needs(delta_rules=[(DeltaHeads(2, 2, 32, 32), 8192)])
-    assert select_backend(Engine(), hopper, odd).describe() == "Pallas matmul and attention"
-    assert "Running delta rule on plain XLA" in caplog.text
-
-
-def test_a_format_that_passed_in_dense_layers_is_still_tried_in_experts(
-    hopper, monkeypatch, tmp_path
-):
-    monkeypatch.setenv("JAXINFER_CACHE", str(tmp_path))
-    monkeypatch.setattr(self_check, "_try", lambda it, _: it.func is self_check._experts and "no")
-    needs = Needs(formats=[NVFP4()], expert_formats=[NVFP4()])
-    assert list(self_check.find_faults(PallasKernels(), hopper, needs)) == ["matmul"]
-
-
-def test_the_first_use_check_reuses_every_stage(monkeypatch):
-    trips, small = [], PallasKernels(tuning=Tuning(1))
-    real_matmul, real_attention = backend.packed_matmul, backend.PagedAttention
-
-    def matmul(x, weights, owners, codec, tiling, experts):
-        trips.append(weights[0].shape[1] // tiling.splits - tiling.weight_stages)
-        return real_matmul(x, weights, owners, codec, tiling, experts)
-
-    def attention(*arguments):
-        kernel = real_attention(*arguments)
-        trips.append(6 // kernel.splits - kernel.stages)  # its longer row has six pages
-        return kernel
-
-    monkeypatch.setattr(backend, "packed_matmul", matmul)
-    monkeypatch.setattr(backend, "PagedAttention", attention)
-    monkeypatch.setattr(
-        jax,
-        "jit",
-        lambda f: (
-            lambda *a: jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(f, *a))
-        ),
-    )
-    jax.clear_caches()
-    self_check._products(NVFP4(), small)
-    self_check._attention(64, Attending(KV_FORMATS["bf16"], 1.0), small)
-    assert len(trips) == 4
-    assert min(trips) > 0
 
 
 def test_the_interpreter_would_notice_a_race():

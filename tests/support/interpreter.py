@@ -23,3 +23,12 @@ def interpreting():
     finally:
         plgpu.set_gpu_interpret_mode(None)
         reset_gpu_interpret_mode_state()
+
+
+def interpreted(work, *arguments):
+    """For a child process."""
+    from jaxinfer.runtime.executables import ExecutableCache
+
+    ExecutableCache._store = lambda *_: None  # callbacks do not serialize
+    with interpreting():
+        return work(*arguments)

@@ -1,0 +1,1 @@
+"""Before GPU kernels first serve a model, a miniature of it must match the reference on them."""
