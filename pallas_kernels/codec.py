@@ -32,6 +32,11 @@ class Codec:
     def words(self) -> int:
         return max(numbers.end for numbers in (self.codes, *self.levels))
 
+    def words_of(self, columns: range) -> list[int]:
+        """Those that `decode` reads."""
+        levels = {word for level in self.levels for word in level.words_of(range(len(level)))}
+        return sorted({*self.codes.words_of(columns), *levels})
+
     def decode(self, words: Any, columns: range) -> list[Any]:
         """The float16 weights at those columns of every lane."""
         scales, mins, zeros = ([n.read(words, i) for i in range(len(n))] for n in self.levels)

@@ -1,10 +1,14 @@
 """What the kernels share."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith, vector
 
 # No reduction crosses warps. Without scratch for one, two attention blocks fit a multiprocessor.
 COMPILER_PARAMS = plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0)
@@ -13,16 +17,32 @@ COMPILER_PARAMS = plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes
 REDUCING_PARAMS = plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=16)
 THREADS = 128  # of a warpgroup
 
+TILE = plgpu.Layout.WGMMA
+BY_ROW, BY_COLUMN = TILE.reduce(1), TILE.reduce(0)
+
 
 def operand(shape: tuple[int, ...], dtype: Any) -> Any:
-    """Shared memory for 16-bit matrices, tiled and swizzled as wgmma reads them."""
-    transforms = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    """Shared memory for matrices, tiled and swizzled as wgmma reads them."""
+    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
+
+
+def load(source: Any, layout: Any = TILE) -> Array:
+    """With any strides, whether or not Mosaic can prove that no banks conflict."""
+    return plgpu.load(source, layout=layout, optimized=False)  # type: ignore[call-arg, unused-ignore]
+
+
+def store(target: Any, values: Array) -> None:
+    """Likewise. Before jax 0.12, every store is such."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(target, values, optimized=False)
+    else:
+        target[...] = values
 
 
 def load_word(tile: Any) -> Array:
     """A [64, LANES] tile in registers. A warp reads 128 adjacent bytes, so no banks conflict."""
-    return plgpu.load(tile, layout=plgpu.Layout.WGMMA, optimized=False)  # type: ignore[call-arg, unused-ignore]
+    return load(tile)
 
 
 def copy_words(source: Any, tiles: Any, barrier: Any) -> None:
@@ -47,3 +67,49 @@ def indices(size: int) -> Array:
 
 def _dealing(size: int) -> Any:
     return plgpu.Layout.WG_STRIDED((size,), vec_size=1)
+
+
+def spread(vector: Array, like: Any, axis: int = 0) -> Array:
+    """A vector that runs along that axis, repeated along the other."""
+    return lax.broadcast_in_dim(vector, like.shape, [axis])
+
+
+def iota(like: Any, axis: int, layout: Any = TILE) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, like.shape, axis, layout=layout)
+
+
+def zeros(shape: tuple[int, ...], layout: Any = TILE) -> Array:
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)
+
+
+@dataclass(frozen=True)
+class Word:
+    """A tile of 16-bit words for `fields` to read, which masks all that a shift brings in."""
+
+    bits: Array
+
+    def __lshift__(self, places: int) -> Array:
+        return shift_pairs(self.bits, places)
+
+    def __rshift__(self, places: int) -> Array:
+        return shift_pairs(self.bits, -places)
+
+    def __and__(self, mask: Any) -> Array:
+        return self.bits & mask
+
+
+def shift_pairs(words: Array, places: int) -> Array:
+    """Shifts each register of two words as a whole: one instruction, where words take three.
+
+    Pallas cannot change the width of a number's bits, so this is written in Mosaic itself.
+    """
+
+    def shift(pair: Any) -> Any:
+        whole = ir.VectorType.get((1,), ir.IntegerType.get_signless(32))
+        operation = arith.shli if places > 0 else arith.shrui
+        moved = operation(vector.bitcast(whole, pair), mgpu.c(abs(places), whole))
+        return vector.bitcast(pair.type, moved)
+
+    result = plgpu.ShapeDtypeStruct(words.shape, words.dtype, layout=TILE)
+    inline = plgpu.inline_mgpu(arg_types=(TILE,), return_type=result)
+    return inline(lambda _, tile: tile._pointwise(shift))(words)

@@ -1,144 +1,285 @@
 """Products with packed weights, which are decoded in registers and never written out wide.
 
-The weights are wgmma's left operand, the one that may come from registers, so a block computes
-[rows, tokens]. One warpgroup only copies, and keeps a ring of stages full for the others.
+The weights are wgmma's left operand, the one that may come from registers, so a warpgroup computes
+[rows, tokens], and turns that over on its way out. A further warpgroup only copies, and keeps a
+ring of stages full for the others.
 """
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxinfer.pallas_kernels.codec import CHUNK_COLUMNS, LANE_COLUMNS, TILE_ROWS, Codec
+from jaxinfer.pallas_kernels import hopper
+from jaxinfer.pallas_kernels.codec import CHUNK_COLUMNS, TILE_ROWS, Codec
 from jaxinfer.pallas_kernels.fields import LANES
-from jaxinfer.pallas_kernels.hopper import COMPILER_PARAMS, copy_words, load_word, operand
+from jaxinfer.pallas_kernels.hopper import BY_COLUMN, BY_ROW, load, operand, spread
+
+# "codes" [tiles, chunks, ...], "factors" [tiles, TILE_ROWS] for whole rows, and perhaps "scales"
+# [tiles, chunks, TILE_ROWS]. The tiles are those of every expert in turn.
+Weights = Mapping[str, Any]
+
+
+class Inputs(NamedTuple):
+    """Padded to whole blocks of tokens and whole chunks of columns."""
+
+    values: Any  # [tokens, columns], in float16 or, for weights that are too, in E4M3
+    scales: Any  # [tokens] for E4M3, and otherwise None
+
+
+class Tiles(NamedTuple):
+    """The inputs' rows are tiles of equal height, of which only the start may be real."""
+
+    sizes: Any  # [tiles] of that start
+    tokens: Any = None  # [tiles * height] that each row is made from, if not its own
+    experts: Any = None  # [tiles]
+
+    def find(self, row: Array, rows: int) -> tuple[Array, Array]:
+        """In a kernel, the tile of one of so many rows, and whether the row is real."""
+        height = rows // len(self.sizes)
+        tile = lax.div(row, height)
+        return tile, lax.rem(row, height) < self.sizes[tile]
+
+
+class Chunk(NamedTuple):
+    """The columns of a tile that are copied at once, and what they are multiplied with."""
+
+    columns: int
+    bytes: int
+    is_scaled: bool
+    input_bytes: int  # of a number, as is the next
+    result_bytes: int
+
+    @staticmethod
+    def of(weights: Weights, inputs: Any, results: Any) -> "Chunk":
+        _, _, *shape = weights["codes"].shape
+        columns = CHUNK_COLUMNS if len(shape) > 2 else shape[1]
+        size = math.prod(shape) * weights["codes"].dtype.itemsize
+        return Chunk(columns, size, "scales" in weights, inputs.itemsize, results.itemsize)
 
 
 @dataclass(frozen=True)
 class Tiling:
     tokens: int  # of a block
     tiles: int  # of weight rows in a block, each with its own warpgroup
-    steps: int  # into which a chunk of columns is cut; a stage holds x for one
-    stages: int
+    turns: int  # warpgroups that take a single tile's chunks in turn
+    steps: int  # into which a chunk of columns is cut; a stage holds the inputs of one
+    stages: int  # a multiple of `turns`, so that each stage keeps its warpgroup
     splits: int = 1  # of the columns, among blocks
 
     @property
+    def workers(self) -> int:
+        return self.tiles * self.turns
+
+    @property
     def weight_stages(self) -> int:
-        """Enough that a free stage of x implies a free stage of weights."""
+        """Enough that a free stage of inputs implies a free stage of weights."""
         return pl.cdiv(self.stages + self.steps - 1, self.steps)
 
+    @property
+    def piece(self) -> int:
+        """Tokens whose results leave together."""
+        return math.gcd(self.tokens, 32)
 
-def packed_matmul(
-    x: Array, weights: Sequence[Array], owners: Array, codec: Codec, tiling: Tiling, experts: int
-) -> Array:
-    """float16 x [tokens, columns] times the weights' rows, end to end, as float32 [tokens, rows].
-
-    Each of the weights stacks a matrix for every expert. `owners` names the expert of each block of
-    tokens, or has -1 for a block to skip.
-    """
-    tokens, chunks = len(x), weights[0].shape[1]
-    x = jnp.pad(x, ((0, -tokens % tiling.tokens), (0, chunks * CHUNK_COLUMNS - x.shape[1])))
-    x = x.reshape(len(x), chunks, LANES, LANE_COLUMNS).swapaxes(2, 3).reshape(x.shape)
-    tiles, blocks = sum(map(len, weights)) // experts, len(x) // tiling.tokens
-    shape = (tiling.splits, blocks, tiles * TILE_ROWS, tiling.tokens)
-    partials = plgpu.kernel(
-        _Block(codec, tiling, chunks, experts).run,
-        out_type=ShapeDtypeStruct(shape, jnp.float32),
-        scratch_types=[
-            operand((tiling.stages, tiling.tokens, CHUNK_COLUMNS // tiling.steps), jnp.float16),
-            plgpu.SMEM((tiling.weight_stages, tiling.tiles, *weights[0].shape[2:]), jnp.uint16),
-            plgpu.Barrier(num_arrivals=tiling.tiles, num_barriers=tiling.weight_stages),
-            plgpu.Barrier(num_barriers=tiling.stages),
-            plgpu.Barrier(num_arrivals=tiling.tiles, num_barriers=tiling.stages),
-        ],
-        grid=(tiling.splits, tiles // tiling.tiles, blocks),
-        grid_names=("split", "rows", "tokens"),
-        num_threads=tiling.tiles + 1,
-        thread_name="warpgroup",
-        compiler_params=COMPILER_PARAMS,
-        kernel_name="packed_matmul",
-    )(owners, x, *weights)
-    return partials.sum(axis=0).mT.reshape(len(x), -1)[:tokens]
+    def shared_bytes(self, chunk: Chunk) -> int:
+        inputs = self.stages * self.tokens * chunk.columns // self.steps * chunk.input_bytes
+        results = (
+            2 * self.tiles * self.piece * chunk.result_bytes + (self.turns - 1) * self.tokens * 4
+        )
+        return inputs + self.weight_stages * self.tiles * chunk.bytes + TILE_ROWS * results
 
 
 @dataclass(frozen=True)
-class _Block:
-    codec: Codec
+class Matmul:
+    codec: Codec | None  # without one, the codes are E4M3 bytes
     tiling: Tiling
-    chunks: int
     experts: int
+    gain: float
+    dtype: Any
 
-    def run(self, owners: Any, x: Any, *refs: Any) -> None:
-        *weights, out, x_stages, weight_stages, weights_ready, x_ready, free = refs
-        t = self.tiling
-        split, warpgroup = lax.axis_index("split"), lax.axis_index("warpgroup")
-        tile = lax.axis_index("rows") * t.tiles
-        tokens = pl.ds(lax.axis_index("tokens") * t.tokens, t.tokens)
-        first = lax.div(split * self.chunks, t.splits)
-        chunks = lax.div((split + 1) * self.chunks, t.splits) - first
-        owner = owners[lax.axis_index("tokens")]
-        width, is_real = CHUNK_COLUMNS // t.steps, owner >= 0
+    def __call__(self, x: Inputs, weights: Sequence[Weights], given: Tiles, tokens: int) -> Array:
+        """[splits, tokens, rows], with the rows of all the weights end to end."""
+        t, codes = self.tiling, weights[0]["codes"]
+        tiles = sum(len(its["codes"]) for its in weights) // self.experts
+        width = x.values.shape[1] // codes.shape[1] // t.steps
+        results = operand if tokens % 8 == 0 else plgpu.SMEM  # only whole tiles can be swizzled
+        scratch = _Scratch(
+            operand((t.stages, t.tokens, width), x.values.dtype),
+            (plgpu.SMEM if self.codec else operand)(
+                (t.weight_stages, t.tiles, *codes.shape[2:]), codes.dtype
+            ),
+            results((t.tiles, 2, t.piece, TILE_ROWS), self.dtype),
+            plgpu.SMEM((t.turns - 1, TILE_ROWS, t.tokens), jnp.float32) if t.turns > 1 else None,
+            plgpu.Barrier(num_barriers=t.stages),
+            plgpu.Barrier(num_arrivals=t.tiles, num_barriers=t.weight_stages),
+            plgpu.Barrier(num_arrivals=t.tiles, num_barriers=t.stages),
+            plgpu.Barrier(num_arrivals=t.turns - 1) if t.turns > 1 else None,
+        )
+        return plgpu.kernel(
+            lambda *refs: _Block(self, *refs).run(),
+            out_type=ShapeDtypeStruct((t.splits, tokens, tiles * TILE_ROWS), self.dtype),
+            scratch_types=[scratch],
+            grid=(t.splits, tiles // t.tiles, len(x.values) // t.tokens),
+            grid_names=("split", "rows", "tokens"),
+            num_threads=t.workers + 1,
+            thread_name="warpgroup",
+            compiler_params=hopper.COMPILER_PARAMS,
+            kernel_name="packed_matmul",
+        )(x, list(weights), given._replace(tokens=None))
 
-        def fetch_weights(chunk: Array) -> None:
+
+class _Scratch(NamedTuple):
+    inputs: Any
+    weights: Any
+    results: Any
+    handed: Any  # the sums of each turn but the first
+    inputs_ready: Any
+    weights_ready: Any
+    free: Any
+    all_handed: Any
+
+
+class _Block:
+    def __init__(
+        self, how: Matmul, x: Inputs, weights: list[Weights], given: Tiles, out: Any, held: _Scratch
+    ) -> None:
+        self.how, self.x, self.weights, self.out, self.held = how, x, weights, out, held
+        self.t = t = how.tiling
+        self.split, self.warpgroup = lax.axis_index("split"), lax.axis_index("warpgroup")
+        self.tile = lax.axis_index("rows") * t.tiles
+        self.token = lax.axis_index("tokens") * t.tokens
+        own, self.is_real = given.find(self.token, len(x.values))
+        self.expert = 0 if given.experts is None else given.experts[own]
+        chunks = weights[0]["codes"].shape[1]
+        self.first = lax.div(self.split * chunks, t.splits)
+        self.chunks = lax.div((self.split + 1) * chunks, t.splits) - self.first
+
+    def run(self) -> None:
+        is_real, workers = self.is_real, self.t.workers
+        pl.when(is_real & (self.warpgroup == workers))(self._copy)
+        pl.when(is_real & (self.warpgroup < workers))(self._multiply)
+
+    def _on_weights(self, work: Callable[[Weights, Array], Any]) -> Any:
+        """`work(weights, tile)`, for the weights that have this block's first tile."""
+        sizes = [len(its["codes"]) // self.how.experts for its in self.weights]
+        ends = list(itertools.accumulate(sizes))
+        branches = [
+            partial(work, its, (self.expert + 1) * size - end + self.tile)
+            for its, size, end in zip(self.weights, sizes, ends, strict=True)
+        ]
+        return lax.switch(sum(jnp.int32(self.tile >= end) for end in ends), branches)
+
+    def _copy(self) -> None:
+        t, held, width = self.t, self.held, self.held.inputs.shape[2]
+        copy = hopper.copy_words if self.how.codec else plgpu.copy_gmem_to_smem
+        if t.tiles > 1:
+            plgpu.set_max_registers(40, action="decrease")
+
+        def fetch(chunk: Array, weights: Weights, tile: Array) -> None:
             slot = lax.rem(chunk, t.weight_stages)
-            sizes = [len(source) // self.experts for source in weights]
-            for source, size, end in zip(weights, sizes, itertools.accumulate(sizes), strict=True):
+            for i in range(t.tiles):
+                source = weights["codes"].at[tile + i, self.first + chunk]
+                copy(source, held.weights.at[slot, i], held.weights_ready.at[slot])
 
-                @pl.when((tile >= end - size) & (tile < end))
-                def _(source: Any = source, size: int = size, end: int = end) -> None:
-                    for i in range(t.tiles):
-                        copy_words(
-                            source.at[(owner + 1) * size - end + tile + i, first + chunk],
-                            weight_stages.at[slot, i],
-                            weights_ready.at[slot],
-                        )
+        @pl.loop(0, self.chunks * t.steps)
+        def _(step: Array) -> None:
+            slot, chunk = lax.rem(step, t.stages), lax.div(step, t.steps)
+            pl.when(step >= t.stages)(lambda: plgpu.barrier_wait(held.free.at[slot]))
+            pl.when(step == chunk * t.steps)(lambda: self._on_weights(partial(fetch, chunk)))
+            columns = pl.ds((self.first * t.steps + step) * width, width)
+            source = self.x.values.at[pl.ds(self.token, t.tokens), columns]
+            plgpu.copy_gmem_to_smem(source, held.inputs.at[slot], held.inputs_ready.at[slot])
 
-        @pl.when(is_real & (warpgroup == t.tiles))
-        def copy() -> None:
-            if t.tiles > 1:
-                plgpu.set_max_registers(40, action="decrease")
+    def _multiply(self) -> None:
+        t, held, shape = self.t, self.held, (TILE_ROWS, self.t.tokens)
+        own, turn = (self.warpgroup, 0) if t.turns == 1 else (0, self.warpgroup)
+        if t.tiles > 1:
+            plgpu.set_max_registers(232, action="increase")
 
-            @pl.loop(0, chunks * t.steps)
-            def _(step: Array) -> None:
-                slot = lax.rem(step, t.stages)
-                pl.when(step >= t.stages)(lambda: plgpu.barrier_wait(free.at[slot]))
-                pl.when(lax.rem(step, t.steps) == 0)(lambda: fetch_weights(lax.div(step, t.steps)))
-                columns = pl.ds((first * t.steps + step) * width, width)
-                plgpu.copy_gmem_to_smem(x.at[tokens, columns], x_stages.at[slot], x_ready.at[slot])
+        def by_row(name: str, *chunk: Array) -> Array:
+            return self._on_weights(lambda its, at: load(its[name].at[at + own, *chunk], BY_ROW))
 
-        def accumulate(sums: Any) -> Array:
-            @pl.loop(0, chunks)
-            def _(chunk: Array) -> None:
-                weight_slot = lax.rem(chunk, t.weight_stages)
-                plgpu.barrier_wait(weights_ready.at[weight_slot])
-                tiles = weight_stages.at[weight_slot, warpgroup]
-                words = [load_word(tiles.at[word]) for word in range(self.codec.words)]
-                for part in range(t.steps):
-                    step = chunk * t.steps + part
-                    slot = lax.rem(step, t.stages)
-                    columns = range(part * width // LANES, (part + 1) * width // LANES)
-                    decoded = jnp.concatenate(self.codec.decode(words, columns), axis=1)
-                    plgpu.barrier_wait(x_ready.at[slot])
-                    plgpu.wgmma(sums, decoded, x_stages.at[slot].transpose((1, 0)))
-                    plgpu.wgmma_wait(0)
-                    if part == t.steps - 1:
-                        plgpu.commit_smem()  # orders our reads of the words before the next copy
+        def products(chunks: Callable[[Callable[[Array], None]], None]) -> Array:
+            def accumulate(sums: Any) -> Array:
+                chunks(partial(self._add_chunk, sums, own))
+                return sums[...]
 
-                    @pl.when(step + t.stages < chunks * t.steps)
-                    def _(slot: Array = slot) -> None:
-                        plgpu.barrier_arrive(free.at[slot])
+            return pl.run_scoped(accumulate, plgpu.ACC(shape, jnp.float32))
 
-            return sums[...]
+        def add_scaled(n: Array, sums: Array) -> Array:
+            chunk = turn + n * t.turns
+            scales = by_row("scales", self.first + chunk)
+            return sums + products(lambda add: add(chunk)) * spread(scales, sums)
 
-        @pl.when(is_real & (warpgroup < t.tiles))
-        def multiply() -> None:
-            if t.tiles > 1:
-                plgpu.set_max_registers(232, action="increase")
-            rows = pl.ds((tile + warpgroup) * TILE_ROWS, TILE_ROWS)
-            sums = pl.run_scoped(accumulate, plgpu.ACC((TILE_ROWS, t.tokens), jnp.float32))
-            out[split, lax.axis_index("tokens"), rows] = sums
+        factors, count = by_row("factors"), lax.div(self.chunks - turn + t.turns - 1, t.turns)
+        if "scales" in self.weights[0]:
+            sums = lax.fori_loop(0, count, add_scaled, hopper.zeros(shape))
+        else:
+            sums = products(lambda add: pl.loop(0, count)(lambda n: add(turn + n * t.turns)))
+        if t.turns == 1:
+            return self._write(sums, factors, own)
+
+        @pl.when(turn > 0)
+        def hand_over() -> None:
+            hopper.store(held.handed.at[turn - 1], sums)
+            plgpu.barrier_arrive(held.all_handed)
+
+        @pl.when(turn == 0)
+        def gather() -> None:
+            plgpu.barrier_wait(held.all_handed)
+            others = (load(held.handed.at[n]) for n in range(t.turns - 1))
+            self._write(sum(others, sums), factors, own)
+
+    def _add_chunk(self, sums: Any, own: Any, chunk: Array) -> None:
+        t, held = self.t, self.held
+        weight_slot = lax.rem(chunk, t.weight_stages)
+        plgpu.barrier_wait(held.weights_ready.at[weight_slot])
+        for part in range(t.steps):
+            step = chunk * t.steps + part
+            slot, left = (
+                lax.rem(step, t.stages),
+                self._left(held.weights.at[weight_slot, own], part),
+            )
+            plgpu.barrier_wait(held.inputs_ready.at[slot])
+            plgpu.wgmma(sums, left, held.inputs.at[slot].transpose((1, 0)))
+            plgpu.wgmma_wait(0)  # until then it reads both the stage and the registers
+            if part == t.steps - 1:
+                plgpu.commit_smem()  # orders our reads of the weights before the next copy
+            is_reused = step + t.stages < self.chunks * t.steps
+            pl.when(is_reused)(partial(plgpu.barrier_arrive, held.free.at[slot]))
+
+    def _left(self, stage: Any, part: int) -> Any:
+        """A step's weights, in the type of its inputs."""
+        width, dtype = self.held.inputs.shape[2], self.held.inputs.dtype
+        if codec := self.how.codec:
+            columns = range(part * width // LANES, (part + 1) * width // LANES)
+            words = {w: hopper.Word(load(stage.at[w])) for w in codec.words_of(columns)}
+            return jnp.concatenate(codec.decode(words, columns), axis=1)
+        if stage.dtype == dtype:
+            return stage
+        return load(stage)[:, part * width : (part + 1) * width].astype(dtype)
+
+    def _write(self, sums: Array, factors: Array, own: Any) -> None:
+        """In pieces, each of which leaves while the next is turned over."""
+        rows, size = pl.ds((self.tile + own) * TILE_ROWS, TILE_ROWS), self.t.piece
+        factors *= self.how.gain
+        for n, start in enumerate(range(0, self.t.tokens, size)):
+            tokens, stage = pl.ds(self.token + start, size), self.held.results.at[own, n % 2]
+            piece = sums[:, start : start + size]
+            piece *= spread(factors, piece)
+            if self.x.scales is not None:
+                piece *= spread(load(self.x.scales.at[tokens], BY_COLUMN), piece, 1)
+            if n > 1:
+                plgpu.wait_smem_to_gmem(1, wait_read_only=True)
+            turned = plgpu.layout_cast(piece.astype(stage.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+            hopper.store(stage.transpose((1, 0)), turned)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(stage, self.out.at[self.split, tokens, rows])
+        plgpu.wait_smem_to_gmem(0)

@@ -59,7 +59,8 @@ def attention_bytes_per_s(ops: Backend, sizes: Sizes, rows: int, kv_dtype: str =
 
     def step(q: Any, arenas: list[Any], pages: Pages) -> tuple[Any, list[Any]]:
         for i, arena in enumerate(arenas):
-            q, arenas[i] = ops.attend(q, q[:, :kv_heads], q[:, :kv_heads], arena, pages, how)
+            mixed, arenas[i] = ops.attend(q, q[:, :kv_heads], q[:, :kv_heads], arena, pages, how)
+            q = ops.evaluate(mixed, pages.starts[-1]).reshape(q.shape)
         return q, arenas
 
     compiled, q = jax.jit(step, donate_argnums=1), jax.random.normal(key, (rows, heads, dim))

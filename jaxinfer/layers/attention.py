@@ -2,19 +2,18 @@
 
 from dataclasses import replace
 
-import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
-from jaxinfer.layers.basic import Axis, Linear, RMSNorm, project
+from jaxinfer.layers.basic import Axis, Joining, Linear, RMSNorm, project
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.shares import Divider, Division, share_heads
 from jaxinfer.layers.step import Step
-from jaxinfer.ops import Gated, Input
+from jaxinfer.ops import Input, Positioning, rotate_start
 
 
-class Attention(nnx.Module):
+class Attention(Joining):
+    joined: tuple[str, ...] = "q_proj", "k_proj", "v_proj"
     _ROWS_PER_QUERY = 1
 
     def __init__(
@@ -47,8 +46,7 @@ class Attention(nnx.Module):
         return {"heads": heads, "kv_heads": kv_heads}
 
     def __call__(self, x: Input, angles: Angles | None, step: Step) -> Array:
-        q, k, v = project(x, step, self.q_proj, self.k_proj, self.v_proj)
-        return self.o_proj(self._mix(x, [q, k, v], angles, step), step)
+        return self.o_proj(self._mix(x, self.project(x, step), angles, step), step)
 
     def remember(self, x: Input, angles: Angles | None, step: Step) -> None:
         """Keeps the keys and values of x, for later queries."""
@@ -57,17 +55,16 @@ class Attention(nnx.Module):
         k = self.k_norm(k, step) if self.k_norm else k
         step.store(self.cache, k if angles is None else rotate([k], angles, step)[0], v)
 
-    def _mix(self, x: Input, qkv: list[Array], angles: Angles | None, step: Step) -> Array:
-        q, k, v = (a.reshape(len(a), -1, self.cache.head_dim) for a in qkv)
-        if self.q_norm and self.k_norm:
-            q, k = self.q_norm(q, step), self.k_norm(k, step)
-        if angles is not None:
-            q, k = rotate([q, k], angles, step)
-        return self._attend(x, [q, k, v], angles, step).reshape(len(q), -1)
+    def _mix(self, x: Input, qkv: list[Array], angles: Angles | None, step: Step) -> Input:
+        return step.attend(self.cache, *self._by_head(*qkv), self.scale, self._positioning(angles))
 
-    def _attend(self, x: Input, qkv: list[Array], angles: Angles | None, step: Step) -> Array:
-        q, k, v = qkv
-        return step.attend(self.cache, q, k, v, self.scale)
+    def _by_head(self, q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
+        k, v = (x.reshape(len(x), -1, self.cache.head_dim) for x in (k, v))
+        return q.reshape(len(q), self.heads, -1), k, v
+
+    def _positioning(self, angles: Angles | None) -> Positioning:
+        norms = [norm.weight.get_value() for norm in (self.q_norm, self.k_norm) if norm]
+        return Positioning(norms, self.q_norm.epsilon if self.q_norm else 0.0, [*(angles or ())])
 
 
 class GatedAttention(Attention):
@@ -75,15 +72,11 @@ class GatedAttention(Attention):
 
     _ROWS_PER_QUERY = 2
 
-    def __call__(self, x: Input, angles: Angles | None, step: Step) -> Array:
-        both, k, v = project(x, step, self.q_proj, self.k_proj, self.v_proj)
-        q, gate = jnp.split(both.reshape(len(both), -1, 2 * self.cache.head_dim), 2, axis=-1)
-        mixed = self._mix(x, [q, k, v], angles, step)
-        return self.o_proj(Gated(gate.reshape(mixed.shape), mixed, "sigmoid"), step)
-
 
 class CrossAttention(Attention):
     """Over what it has been given to `remember`."""
+
+    joined = "k_proj", "v_proj"
 
     def __call__(self, x: Input, angles: Angles | None, step: Step) -> Array:
         q = self.q_proj(x, step).reshape(-1, self.heads, self.cache.head_dim)
@@ -91,10 +84,4 @@ class CrossAttention(Attention):
 
 
 def rotate(xs: list[Array], angles: Angles, step: Step) -> list[Array]:
-    """The angles may cover only the start of each head."""
-    width = 2 * angles.cos.shape[-1]
-    turned = step.ops.rotate([x[..., :width] for x in xs], *angles, step.count)
-    return [
-        t if t.shape == x.shape else jnp.concatenate([t, x[..., width:]], axis=-1)
-        for x, t in zip(xs, turned, strict=True)
-    ]
+    return rotate_start(step.ops, xs, angles, step.count)

@@ -1,6 +1,6 @@
 """Linear maps, embeddings, norms and MLPs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import jax
@@ -10,8 +10,8 @@ from jax import Array
 
 from jaxinfer.layers.shares import Divider, Division, Shares
 from jaxinfer.layers.step import Pass
-from jaxinfer.layers.weights import declare
-from jaxinfer.ops import SWIGLU, Gating, Input, Normed
+from jaxinfer.layers.weights import declare, modules
+from jaxinfer.ops import SWIGLU, Gated, Gating, Input, Normed
 
 Axis = tuple[str, int]  # a logical name and a size
 
@@ -57,16 +57,40 @@ def _products(x: Input, step: Pass, *linears: Linear) -> list[Array]:
     if len(linears) > 1 and any(linear.order is not None for linear in linears):
         return [_products(x, step, linear)[0] for linear in linears]
     if (order := linears[0].order) is not None:
-        x = _reordered(x, jnp.asarray(order.get_value()).astype(jnp.int32))
+        x = _reordered(x, jnp.asarray(order.get_value()).astype(jnp.int32), step)
     weights = [linear.weight.get_value() for linear in linears]
     biases = [None if linear.bias is None else linear.bias.get_value() for linear in linears]
     return step.ops.project(x, weights, step.count, biases)
 
 
-def _reordered(x: Input, order: Array) -> Input:
+def _reordered(x: Input, order: Array, step: Pass) -> Input:
     if isinstance(x, Normed):
-        return Normed(x.x[:, order], jnp.asarray(x.weight)[order], x.epsilon)
+        return Normed(x.total[:, order], jnp.asarray(x.weight)[order], x.epsilon)
+    x = x if isinstance(x, Gated) else step.ops.evaluate(x, step.count)
     return jax.tree.map(lambda array: jnp.take(array, order, axis=1, fill_value=0), x)
+
+
+class Joining(nnx.Module):
+    """It has linear maps that always take one input together, so they may be stored as one."""
+
+    joined: tuple[str, ...]  # their attributes, in the order in which they are applied
+
+    def maps(self) -> dict[str, Linear]:
+        """Those that it has."""
+        return {name: its for name in self.joined if (its := getattr(self, name, None))}
+
+    def project(self, x: Input, step: Pass) -> list[Array]:
+        return project(x, step, *self.maps().values())
+
+
+def joins(networks: Mapping[str, nnx.Module]) -> list[list[str]]:
+    """The names of their weights. The networks are given by the prefix of those."""
+    return [
+        [f"{path}.{name}.weight" for name in module.maps()]
+        for prefix, network in networks.items()
+        for path, module in modules(network, prefix)
+        if isinstance(module, Joining)
+    ]
 
 
 class Head(Linear):
@@ -101,11 +125,11 @@ class RMSNorm(nnx.Module):
         self.epsilon = epsilon
 
     def __call__(self, x: Array, step: Pass) -> Array:
-        return step.ops.rms_norm(*self.of(x), step.count)
+        return step.ops.rms_norm(x, self.weight.get_value(), self.epsilon, step.count)
 
-    def of(self, x: Array) -> Normed:
-        """The same, as the input of a linear map."""
-        return Normed(x, self.weight.get_value(), self.epsilon)
+    def of(self, x: Array, plus: Array | None = None) -> Normed:
+        """The same, of x or of that sum, as the input of a linear map."""
+        return Normed(x, self.weight.get_value(), self.epsilon, plus)
 
 
 def unit_rms(x: Array, epsilon: float) -> Array:
@@ -138,7 +162,9 @@ class MLP(nnx.Module):
         return self.down_proj(ACTIVATIONS[self.activation](self.up_proj(x, step)), step)
 
 
-class GatedMLP(nnx.Module):
+class GatedMLP(Joining):
+    joined = "gate_proj", "up_proj"
+
     def __init__(
         self, hidden: Axis, inner: Axis, *, bias: bool = False, gating: Gating = SWIGLU
     ) -> None:
@@ -151,5 +177,8 @@ class GatedMLP(nnx.Module):
         return {"mlp": divider.columns(self.down_proj, divider.ranks.tp)}
 
     def __call__(self, x: Input, step: Pass) -> Array:
-        gate, up = project(x, step, self.gate_proj, self.up_proj)
+        gate, up = self.project(x, step)
+        return self.finish(gate, up, step)
+
+    def finish(self, gate: Array, up: Array, step: Pass) -> Array:
         return self.down_proj(self.gating(gate, up), step)

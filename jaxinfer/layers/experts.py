@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 from msgspec import Meta, Struct
 
-from jaxinfer.layers.basic import Axis, GatedMLP, Linear, project
+from jaxinfer.layers.basic import Axis, GatedMLP, Joining, Linear, project
 from jaxinfer.layers.shares import Divider, Division, Shares
 from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import declare
@@ -50,7 +50,7 @@ class Experts(nnx.Module):
         inner = divider.columns(self.down_proj, each).in_each_of(groups)
         return {"experts": Shares(experts.total, experts.held.repeat(each, axis=0)), "mlp": inner}
 
-    def __call__(self, x: Array, ids: Array, shares: Array, step: Step) -> Array:
+    def __call__(self, x: Input, ids: Array, shares: Array, step: Step) -> Array:
         stacks = [s.weight.get_value() for s in (self.gate_proj, self.up_proj, self.down_proj)]
         if (groups := step.ranks.ep) > 1:
             is_own = ids // self.count == step.ranks.group(groups)
@@ -60,7 +60,9 @@ class Experts(nnx.Module):
         return step.ops.mix_experts(x, ids, shares, stacks, step.count, self.gating)
 
 
-class MixtureOfExperts(nnx.Module):
+class MixtureOfExperts(Joining):
+    joined = "router", "shared_expert_gate"
+
     def __init__(self, hidden: Axis, mixture: Mixture) -> None:
         self.mixture = mixture
         self.router = Linear(hidden, ("gates", mixture.experts))
@@ -69,13 +71,15 @@ class MixtureOfExperts(nnx.Module):
         self.shared_expert = GatedMLP(hidden, shared) if mixture.shared_size else None
         self.shared_expert_gate = Linear(hidden, ("gates", 1)) if mixture.shared_size else None
 
-    def __call__(self, given: Input, step: Step) -> Array:
-        x, mixture = step.ops.evaluate(given, step.count), self.mixture
-        scores, *shared = project(x, step, *filter(None, [self.router, self.shared_expert_gate]))
+    def __call__(self, x: Input, step: Step) -> Array:
+        mixture, shared = self.mixture, self.shared_expert
+        maps = self.maps() | (shared.maps() if shared else {})
+        scores, *others = project(x, step, *maps.values())
         ids, shares = step.ops.route(scores, mixture.chosen, mixture.normalize, step.count)
         out = self.experts(x, ids, shares, step)
-        if self.shared_expert:
-            out += jax.nn.sigmoid(shared[0]) * self.shared_expert(x, step)
+        if shared:
+            share, gate, up = others
+            out += jax.nn.sigmoid(share) * shared.finish(gate, up, step)
         return out
 
 

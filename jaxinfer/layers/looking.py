@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxinfer.layers.cache import CacheLayout, PagedKV
 from jaxinfer.layers.step import Cache, Pass, Step
-from jaxinfer.ops import Pages
+from jaxinfer.ops import AS_GIVEN, Input, Pages, Positioning, side_by_side
 from jaxinfer.quant.kv import KV_FORMATS, PAGE_TOKENS
 
 _GPU_HEADS = (64, 128, 256)  # the sizes that its attention kernel takes
@@ -36,21 +36,32 @@ class Looking(Step):
         alike = replace(step.ranks, pp=1)
         return Looking(step.ops, count, Cache(layout, arenas, [pages]), ranks=alike)
 
-    def attend(self, kv: PagedKV, q: Array, k: Array, v: Array, scale: float) -> Array:
-        if kv.window:
-            return self._within_windows(q, k, v, scale, kv.window)
+    def attend(
+        self,
+        kv: PagedKV,
+        q: Array,
+        k: Array,
+        v: Array,
+        scale: float,
+        positioning: Positioning = AS_GIVEN,
+    ) -> Input:
         (held,) = self.cache.layout.places
         assert isinstance(held, PagedKV)
+        if self.keys is None and not kv.window and held.head_dim == kv.head_dim:
+            return super().attend(held, q, k, v, scale, positioning)
+        q, k, gates = positioning(self.ops, q, k, self.count)
+        if kv.window:
+            return side_by_side(self._within_windows(q, k, v, scale, kv.window), gates)
         widening = [(0, 0), (0, 0), (0, held.head_dim - kv.head_dim)]
         q, k, v = (jnp.pad(x, widening) for x in (q, k, v))
-        if self.keys is None:
-            return super().attend(held, q, k, v, scale)[..., : kv.head_dim]
         (pages,) = self.cache.pages
-        fewer = pages._replace(lengths=self.keys[None])
-        self.cache.pages = [fewer._replace(starts=jnp.minimum(pages.starts, self.keys))]
+        keys = self.count if self.keys is None else self.keys
+        fewer = pages._replace(lengths=keys[None])
+        self.cache.pages = [fewer._replace(starts=jnp.minimum(pages.starts, keys))]
         self.store(held, k, v)
         self.cache.pages = [pages]
-        return self.cache.read_source(held, self.ops.recall, q, fewer, scale)[..., : kv.head_dim]
+        mixed = self.cache.read_source(held, self.ops.recall, q, fewer, scale)
+        return side_by_side(mixed[..., : kv.head_dim], gates)
 
     def _within_windows(self, q: Array, k: Array, v: Array, scale: float, most: int) -> Array:
         """A run of `most` patches finds all of its windows in itself and the runs beside it."""

@@ -20,6 +20,7 @@ class Ranks:
     adp: int = 1  # and so many have the caches of different requests
     pp: int = 1
     layers: int = 1
+    exchanged: str = "float32"  # the type in which a `total` is sent and summed
 
     @property
     def count(self) -> int:
@@ -34,7 +35,7 @@ class Ranks:
 
     def total(self, x: Array) -> Array:
         """Over the ranks of a stage, as are the next two."""
-        return lax.psum(x, SHARES) if self.tp > 1 else x
+        return lax.psum(x.astype(self.exchanged), SHARES).astype(x.dtype) if self.tp > 1 else x
 
     def side_by_side(self, x: Array) -> Array:
         return lax.all_gather(x, SHARES, axis=1, tiled=True) if self.tp > 1 else x

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxinfer.layers.basic import Axis, Linear, RMSNorm, project
+from jaxinfer.layers.basic import Axis, Joining, Linear, RMSNorm
 from jaxinfer.layers.cache import State
 from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.shares import Divider, Division, Shares, share_heads
@@ -124,7 +124,9 @@ class DeltaRule(Recurrent):
         return step.recur(self.cache, inputs, step.ops.delta_rule, self.heads)
 
 
-class GatedDeltaNet(DeltaRule):
+class GatedDeltaNet(DeltaRule, Joining):
+    joined = "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b"
+
     def __init__(
         self,
         layer: int,
@@ -144,14 +146,15 @@ class GatedDeltaNet(DeltaRule):
         self.out_proj = Linear(values, hidden)
 
     def __call__(self, x: Input, angles: Angles, step: Step) -> Array:
-        maps = self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b
-        qkv, z, a, b = project(x, step, *maps)
+        qkv, z, a, b = self.project(x, step)
         mixed = self.mix(qkv, self.decay(a), jax.nn.sigmoid(b), step)
         return self.out_proj(Gated(z, self.norm(mixed, step).reshape(z.shape), self.gate), step)
 
 
-class ChannelDeltaNet(DeltaRule):
+class ChannelDeltaNet(DeltaRule, Joining):
     """Kimi's variant, in which each channel of the keys decays at its own rate."""
+
+    joined = "q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj"
 
     def __init__(
         self,
@@ -174,8 +177,7 @@ class ChannelDeltaNet(DeltaRule):
         self.o_proj = Linear(wide, hidden)
 
     def __call__(self, x: Input, angles: None, step: Step) -> Array:
-        maps = self.q_proj, self.k_proj, self.v_proj, self.b_proj, self.f_a_proj, self.g_a_proj
-        *qkv, b, f, g = project(x, step, *maps)
+        *qkv, b, f, g = self.project(x, step)
         mixed = self.mix(jnp.hstack(qkv), self._log_decay(f, step), jax.nn.sigmoid(b), step)
         mixed, gate = self.o_norm(mixed, step), self.g_b_proj(g, step)
         return self.o_proj(Gated(gate, mixed.reshape(gate.shape), "sigmoid"), step)

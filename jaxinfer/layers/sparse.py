@@ -16,7 +16,7 @@ from jaxinfer.layers.indexers import GatedIndexer, Index, MeanIndexer
 from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.shares import Divider, Division, share_heads
 from jaxinfer.layers.step import Step
-from jaxinfer.ops import Input
+from jaxinfer.ops import Input, side_by_side
 
 Size = Annotated[int, Meta(ge=1, le=2**14)]
 
@@ -30,11 +30,13 @@ class IndexedAttention(GatedAttention):
         super().remember(x, angles, step)
         self.indexer(x, angles, step)
 
-    def _attend(self, x: Input, qkv: list[Array], angles: Angles | None, step: Step) -> Array:
+    def _mix(self, x: Input, qkv: list[Array], angles: Angles | None, step: Step) -> Input:
         assert angles
-        q, k, v = qkv
+        q, k, v = self._by_head(*qkv)
+        q, k, gates = self._positioning(angles)(step.ops, q, k, step.count)
         step.store(self.cache, k, v)
-        return step.attend_chosen(self.cache, q, self.indexer(x, angles, step), self.scale)
+        chosen = self.indexer(x, angles, step)
+        return side_by_side(step.attend_chosen(self.cache, q, chosen, self.scale), gates)
 
 
 class Latent(Struct, frozen=True, forbid_unknown_fields=True):

@@ -13,7 +13,16 @@ from jax import Array, lax
 
 from jaxinfer.layers.cache import CacheLayout, Kept, PagedKV, State
 from jaxinfer.layers.ranks import ALONE, Ranks
-from jaxinfer.ops import Adapters, Attending, Backend, Pages, StatePlace
+from jaxinfer.ops import (
+    AS_GIVEN,
+    Adapters,
+    Attending,
+    Backend,
+    Input,
+    Pages,
+    Positioning,
+    StatePlace,
+)
 from jaxinfer.quant.kv import PAGE_TOKENS
 
 T = TypeVar("T")
@@ -150,9 +159,25 @@ class Step(Pass):
             return work()
         return self.cache.only_if(self.ranks.is_stage(stage), work)
 
-    def attend(self, kv: PagedKV, q: Array, k: Array, v: Array, scale: float) -> Array:
-        """Adds k and v to that cache, and attends over it."""
-        return self._on_kv(kv, (q, k, v), scale, self.ops.attend)
+    def attend(
+        self,
+        kv: PagedKV,
+        q: Array,
+        k: Array,
+        v: Array,
+        scale: float,
+        positioning: Positioning = AS_GIVEN,
+    ) -> Input:
+        """Adds k and v to that cache, and attends over it. Gives the heads side by side."""
+
+        def run(q: Array, k: Array, v: Array, *others: Any) -> tuple[Input, Array]:
+            *angles, arena, pages, how = others
+            mixed, arena = self.ops.attend(
+                q, k, v, arena, pages, how, positioning._replace(angles=angles)
+            )
+            return self.ops.evaluate(mixed, self.count) if self.cache.owned else mixed, arena
+
+        return self._on_kv(kv, (q, k, v, *positioning.angles), scale, run)
 
     def store(self, kv: PagedKV, k: Array, v: Array) -> None:
         """Only adds k and v."""
@@ -214,7 +239,12 @@ class Step(Pass):
 
 
 def _outputs(layers: Sequence[Layer], x: Array) -> list[Array]:
-    return [x := layer(x) for layer in layers]
+    return [x := layer(_written(x)) for layer in layers]
+
+
+def _written(x: Array) -> Array:
+    """XLA:GPU would rather sum the residual stream anew, from the branches of earlier layers."""
+    return lax.platform_dependent(x, cpu=lambda x: x, default=lax.optimization_barrier)
 
 
 def _plus(layer: Layer, addition: Array, x: Array) -> Array:

@@ -74,8 +74,9 @@ class DecoderLayer(nnx.Module):
         self.mlp = mlp
 
     def __call__(self, x: Array, angles: Angles, step: Step) -> Array:
-        x = x + step.ranks.total(self.self_attn(self.input_layernorm.of(x), angles, step))
-        return x + step.ranks.total(self.mlp(self.post_attention_layernorm.of(x), step))
+        mixed = step.ranks.total(self.self_attn(self.input_layernorm.of(x), angles, step))
+        fed = step.ranks.total(self.mlp(self.post_attention_layernorm.of(x, plus=mixed), step))
+        return x + mixed + fed
 
     def remember(self, x: Array, angles: Angles, step: Step) -> None:
         self.self_attn.remember(self.input_layernorm.of(x), angles, step)

@@ -12,7 +12,7 @@ from msgspec import Meta
 
 from jaxinfer.errors import ConfigError
 from jaxinfer.layers.attention import Attention, rotate
-from jaxinfer.layers.basic import Embedding, GatedMLP, Linear, RMSNorm, project, unit_rms
+from jaxinfer.layers.basic import Embedding, GatedMLP, Linear, RMSNorm, unit_rms
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.experts import Experts, Mixture
 from jaxinfer.layers.ranks import Ranks
@@ -56,9 +56,7 @@ class GemmaAttention(Attention):
     def __call__(self, x: Input, angles: Angles | None, step: Step) -> Array:
         assert angles
         assert self.q_norm
-        maps = (getattr(self, f"{name}_proj", None) for name in "qkv")
-        projected = project(x, step, *filter(None, maps))
-        q, *kv = (a.reshape(len(a), -1, self.cache.head_dim) for a in projected)
+        q, *kv = (a.reshape(len(a), -1, self.cache.head_dim) for a in self.project(x, step))
         if kv:
             mixed = self._mix(x, [q, kv[0], unit_rms(kv[-1], self.q_norm.epsilon)], angles, step)
         else:

@@ -87,7 +87,7 @@ class Attention(nnx.Module):
         turned = (step.ops.rotate(both, by.cos, by.sin, step.count) for by, *both in pairs)
         q, k = (jnp.concatenate(parts, axis=2) for parts in zip(*turned, strict=True))
         mixed = step.attend(self.kv, q, k, unit_rms(v, self.q_norm.epsilon), 1.0)
-        return self.o_proj(mixed.reshape(len(x), -1), step)
+        return self.o_proj(step.ops.evaluate(mixed, step.count), step)
 
 
 class MLP(nnx.Module):

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from jaxinfer.ops.store import Shapes, Stages, Store
+from jaxinfer.ops.store import Joins, Shapes, Stages, Store
 from jaxinfer.quant import Format, Tensor
 from jaxinfer.quant.kv import KVFormat
 
@@ -90,6 +90,11 @@ class Normed(NamedTuple):
     x: Array
     weight: Array
     epsilon: float
+    plus: Array | None = None  # is added to x first
+
+    @property
+    def total(self) -> Array:
+        return self.x if self.plus is None else self.x + self.plus
 
 
 Activation = Literal["silu", "gelu", "sigmoid"]  # GELU in its tanh form
@@ -106,7 +111,52 @@ class Gated:
     activation: Activation = field(default="silu", metadata={"static": True})
 
 
-Input = Array | Normed | Gated
+class Deferred:
+    """A result whose last step a back end has left for its own `project` or `evaluate`."""
+
+
+Input = Array | Normed | Gated | Deferred
+
+
+class Positioning(NamedTuple):
+    """What is done to each head of queries and keys before they meet: an RMS norm, then RoPE."""
+
+    norms: Sequence[Array] = ()  # the weights for queries and for keys
+    epsilon: float = 0.0
+    angles: Sequence[Array] = ()  # cosines and sines [tokens, half]
+
+    def __call__(
+        self, ops: "Backend", q: Array, k: Array, count: Array
+    ) -> tuple[Array, Array, Array | None]:
+        """As operations of their own. Also gives the gates, if q has any."""
+        q, gates = jnp.split(q, 2, axis=2) if q.shape[2] > k.shape[2] else (q, None)
+        if self.norms:
+            pairs = zip((q, k), self.norms, strict=True)
+            q, k = (ops.rms_norm(x, weight, self.epsilon, count) for x, weight in pairs)
+        q, k = rotate_start(ops, [q, k], self.angles, count) if self.angles else (q, k)
+        return q, k, gates
+
+
+AS_GIVEN = Positioning()
+
+
+def side_by_side(heads: Array, gates: Array | None) -> Input:
+    """What `Backend.attend` gives, from [tokens, heads, dim]."""
+    flat = heads.reshape(len(heads), -1)
+    return flat if gates is None else Gated(gates.reshape(flat.shape), flat, "sigmoid")
+
+
+def rotate_start(
+    ops: "Backend", xs: Sequence[Array], angles: Sequence[Array], count: Array
+) -> list[Array]:
+    """`Backend.rotate`, by angles that may cover only the start of each head."""
+    cos, sin = angles
+    width = 2 * cos.shape[-1]
+    turned = ops.rotate([x[..., :width] for x in xs], cos, sin, count)
+    return [
+        t if t.shape == x.shape else jnp.concatenate([t, x[..., width:]], axis=-1)
+        for x, t in zip(xs, turned, strict=True)
+    ]
 
 
 @jax.tree_util.register_static
@@ -146,7 +196,7 @@ class Backend(Protocol):
 
     def describe(self) -> str: ...
 
-    def store(self, shapes: Shapes, stages: Stages) -> Store:
+    def store(self, shapes: Shapes, stages: Stages, joins: Joins = ()) -> Store:
         """A place for weights of those formats and shapes."""
 
     def reserve(self, arenas: Sequence[ShapeDtypeStruct]) -> list[Array]:
@@ -176,7 +226,7 @@ class Backend(Protocol):
 
     def mix_experts(
         self,
-        x: Array,
+        x: Input,
         ids: Array,
         shares: Array,
         stacks: Sequence[Tensor],
@@ -200,12 +250,20 @@ class Backend(Protocol):
         """Turns the pairs (i, i + half) of [tokens, heads, 2 * half] by angles [tokens, half]."""
 
     def attend(
-        self, q: Array, k: Array, v: Array, arena: Array, pages: Pages, how: Attending
-    ) -> tuple[Array, Array]:
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        arena: Array,
+        pages: Pages,
+        how: Attending,
+        positioning: Positioning = AS_GIVEN,
+    ) -> tuple[Input, Array]:
         """Stores k and v, and attends over each row's pages. Gives the result and arena.
 
-        q is [tokens, heads, dim], and k and v are [tokens, kv_heads, dim]. Slots that were never
-        written may hold anything.
+        q is [tokens, heads, dim], k and v are [tokens, kv_heads, dim], and the result is
+        [tokens, heads * dim]. Slots that were never written may hold anything. If the heads of q
+        are twice as wide as those of k, their second halves are sigmoid gates for the result.
         """
 
     def remember(self, k: Array, v: Array, arena: Array, pages: Pages, how: Attending) -> Array:

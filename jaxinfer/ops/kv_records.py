@@ -44,17 +44,20 @@ def encode(format: KVFormat, k: Array, v: Array) -> Array:
     planes, scale_words = [], []
     pairs = zip((format.keys, format.values), codecs(format, k.shape[-1]), (k, v), strict=True)
     for encoding, codec, x in pairs:
-        codes, scales = encoding.quantize(x)
-        if encoding.codes == "nvfp4":
-            codes, scales = fields.e2m1_bits(codes), fields.e4m3_bits(scales)
-        elif encoding.codes == "fp8":
-            codes = fields.e4m3_bits(codes)
-        runs = codes.astype(jnp.uint16).reshape(*x.shape[:-1], -1, LANES)
-        planes.append(_pack(codec.codes, runs))
-        scale_words.append(_pack(codec.scales, scales.view(jnp.uint16)[..., None]))
+        codes, scales = field_bits(encoding, *encoding.quantize(x))
+        planes.append(_pack(codec.codes, codes.reshape(*x.shape[:-1], -1, LANES)))
+        scale_words.append(_pack(codec.scales, scales[..., None]))
     words = jnp.concatenate([w.reshape(*k.shape[:-1], -1) for w in planes + scale_words], axis=-1)
     padding = [(0, 0)] * (k.ndim - 1) + [(0, -words.shape[-1] % LANES)]
     return jnp.pad(words, padding).reshape(*k.shape[:-1], -1, LANES)
+
+
+def field_bits(encoding: Encoding, codes: Array, scales: Array) -> tuple[Array, Array]:
+    """What `Encoding.quantize` gives, as the uint16 that the codec's fields take."""
+    if encoding.codes == "nvfp4":
+        return fields.e2m1_bits(codes), fields.e4m3_bits(scales)
+    codes = fields.e4m3_bits(codes) if encoding.codes == "fp8" else codes.astype(jnp.uint16)
+    return codes, scales.view(jnp.uint16)
 
 
 def decode(format: KVFormat, records: Array, dim: int) -> list[Array]:
@@ -93,16 +96,23 @@ def rotate_back(format: KVFormat, mixed_values: Array) -> Array:
     return mixed_values if isinstance(format, FloatKV) else format.values.rotate(mixed_values)
 
 
+def slots(pages: Pages, tokens: int) -> tuple[Array, Array]:
+    """Each token's block of the arena, and its place in that page."""
+    row, position = pages.positions(tokens)
+    return pages.table[row, position // PAGE_TOKENS], position % PAGE_TOKENS
+
+
 @partial(jax.jit, static_argnames="format")
 def store(k: Array, v: Array, arena: Array, pages: Pages, format: KVFormat) -> Array:
-    token, (row, position) = jnp.arange(len(k)), pages.positions(len(k))
-    block = pages.table[row, position // PAGE_TOKENS]
-    block = jnp.where(token < pages.starts[-1], block, len(arena))  # padding is dropped
+    block, place = slots(pages, len(k))
+    block = jnp.where(
+        jnp.arange(len(k)) < pages.starts[-1], block, len(arena)
+    )  # padding is dropped
 
     # As whole rows of a flat view. Any other scatter makes XLA:CPU transpose the arena.
     per_block, width = arena.shape[1] * arena.shape[2], arena.shape[-1]
     plane = block[:, None] * per_block + jnp.arange(per_block)
-    line = plane * PAGE_TOKENS + position[:, None] % PAGE_TOKENS
+    line = plane * PAGE_TOKENS + place[:, None]
     records = encode(format, k, v).view(arena.dtype)
     spare = (0, arena.shape[2] - records.shape[2])  # planes
     records = jnp.pad(records, ((0, 0), (0, 0), spare, (0, 0))).reshape(-1, width)

@@ -1,11 +1,11 @@
 """Every operation in plain JAX. This defines what the kernels compute, and runs on any device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise, zip_longest
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.ops import kv_records, reference_recurrence
 from jaxinfer.ops.backend import (
+    AS_GIVEN,
     SWIGLU,
     Adapters,
     Attending,
@@ -24,16 +25,20 @@ from jaxinfer.ops.backend import (
     Input,
     Normed,
     Pages,
+    Positioning,
     StatePlace,
+    side_by_side,
 )
 from jaxinfer.ops.reference_attention import attend_chosen, attend_pages, score_pages
 from jaxinfer.ops.reference_draws import draw_tokens
-from jaxinfer.ops.store import SeparateArrays, Shapes, Stages, Store
+from jaxinfer.ops.store import Joins, SeparateArrays, Shapes, Stages, Store
 from jaxinfer.ops.token_tiles import TokenTiles, by_expert
 from jaxinfer.quant import Floats, Format, Tensor
 from jaxinfer.quant.tensor import flat_shape
 
 _DECODED_AT_ONCE = 2**22  # weights
+
+_times = partial(jnp.einsum, "ti,oi->to", precision="highest", preferred_element_type="float32")
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,8 @@ class Reference:
     def describe(self) -> str:
         return f"plain XLA, {self.operands} products"
 
-    def store(self, shapes: Shapes, stages: Stages) -> Store:
-        return SeparateArrays(shapes, stages, self)
+    def store(self, shapes: Shapes, stages: Stages, joins: Joins = ()) -> Store:
+        return SeparateArrays(shapes, stages, joins, self)
 
     def layout(self, format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
         shape = flat_shape(shape, 1)
@@ -77,23 +82,28 @@ class Reference:
     def project(
         self, x: Input, weights: Sequence[Tensor], count: Array, biases: Sequence[Array | None] = ()
     ) -> list[Array]:
-        pairs = zip_longest(self._products(self.evaluate(x, count), weights, count), biases)
+        pairs = zip_longest(self._products(x, weights, count), biases)
         return [product if bias is None else product + bias for product, bias in pairs]
 
-    def _products(self, x: Array, weights: Sequence[Tensor], count: Array) -> list[Array]:
-        return [_product(x.astype(self.operands), weight) for weight in weights]
+    def _products(self, x: Input, weights: Sequence[Tensor], count: Array) -> list[Array]:
+        operand = self.evaluate(x, count).astype(self.operands)
+        floats = [weight for weight in weights if "operand" in weight.parts]
+        done = iter(joined_products(partial(_times, operand), floats))
+        return [next(done) if "operand" in w.parts else _product(operand, w) for w in weights]
 
     def project_heads(self, x: Array, stack: Tensor, count: Array) -> Array:
         tokens, heads, inputs = x.shape
         starts = tokens * jnp.arange(heads + 1)
         tiles = TokenTiles.cut(starts, heads * tokens, self._expert_tile(tokens))
-        (out,) = self._grouped(tiles.gather(x.swapaxes(0, 1).reshape(-1, inputs)), [stack], tiles)
+        (out,) = self._grouped(x.swapaxes(0, 1).reshape(-1, inputs), [stack], tiles, tiles.tokens)
         return tiles.join(out).reshape(heads, tokens, -1).swapaxes(0, 1)
 
     def evaluate(self, x: Input, count: Array) -> Array:
         if isinstance(x, Gated):
             return getattr(jax.nn, x.activation)(x.gate) * x.up
-        return self.rms_norm(*x, count) if isinstance(x, Normed) else x
+        if isinstance(x, Normed):
+            return self.rms_norm(x.total, x.weight, x.epsilon, count)
+        return cast(Array, x)
 
     def adapt(self, x: Array, out: Array, adapters: Adapters, offset: int, count: Array) -> Array:
         """Through all adapters at once, of which a mask keeps each token's own."""
@@ -113,7 +123,7 @@ class Reference:
 
     def mix_experts(
         self,
-        x: Array,
+        x: Input,
         ids: Array,
         shares: Array,
         stacks: Sequence[Tensor],
@@ -122,8 +132,9 @@ class Reference:
     ) -> Array:
         experts = stacks[0].shape[0]
         tiles = self._by_expert(ids, experts, count, self._expert_tile(ids.size / experts))
-        gate, up = self._grouped(tiles.gather(x), stacks[:2], tiles)
-        (results,) = self._grouped(self.evaluate(gating(gate, up), count), stacks[2:], tiles)
+        gate, up = self._grouped(x, stacks[:2], tiles, tiles.tokens)
+        gated = gating(*(part.reshape(tiles.tokens.size, -1) for part in (gate, up)))
+        (results,) = self._grouped(gated, stacks[2:], tiles, None)
         weighted = shares[..., None] * tiles.join(results)
         return jnp.where(ids[..., None] < experts, weighted, 0).sum(axis=1)
 
@@ -133,9 +144,14 @@ class Reference:
     def _expert_tile(self, tokens_each: float) -> int:
         return min(128, math.ceil(tokens_each))
 
-    def _grouped(self, x: Array, stacks: Sequence[Tensor], tiles: TokenTiles) -> list[Array]:
-        """Each tile of x [tiles, height, inputs] times the matrix of its expert."""
-        return [_grouped_product(x.astype(self.operands), stack, tiles) for stack in stacks]
+    def _grouped(
+        self, x: Input, stacks: Sequence[Tensor], tiles: TokenTiles, tokens: Array | None
+    ) -> list[Array]:
+        """Those tokens of x, or else all, times each tile's expert: [tiles, height, outputs]."""
+        plain = self.evaluate(x, tiles.sizes.sum())
+        tiled = plain.reshape(*tiles.tokens.shape, -1) if tokens is None else plain[tokens]
+        tiled = tiled.astype(self.operands)
+        return [_grouped_product(tiled, stack, tiles) for stack in stacks]
 
     def balance(self, matrices: Array, rounds: int, floor: float) -> Array:
         def divided(x: Array, axis: int) -> Array:
@@ -154,10 +170,18 @@ class Reference:
         return [jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1) for a, b in halves]
 
     def attend(
-        self, q: Array, k: Array, v: Array, arena: Array, pages: Pages, how: Attending
-    ) -> tuple[Array, Array]:
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        arena: Array,
+        pages: Pages,
+        how: Attending,
+        positioning: Positioning = AS_GIVEN,
+    ) -> tuple[Input, Array]:
+        q, k, gates = positioning(self, q, k, pages.starts[-1])
         arena = self.remember(k, v, arena, pages, how)
-        return self.recall(q, arena, pages, how), arena
+        return side_by_side(self.recall(q, arena, pages, how), gates), arena
 
     def remember(self, k: Array, v: Array, arena: Array, pages: Pages, how: Attending) -> Array:
         return kv_records.store(k, v, arena, pages, how.format)
@@ -202,12 +226,20 @@ class Reference:
         return draw_tokens(logits, draws, greedy=greedy)
 
 
+def joined_products(multiply: Callable[[Array], Array], weights: Sequence[Tensor]) -> list[Array]:
+    """Of float matrices, with one product for all that lie in one array."""
+    arrays = {id(array): array for array in (weight.parts["operand"] for weight in weights)}
+    products = {key: multiply(array) for key, array in arrays.items()}
+    return [
+        products[id(w.parts["operand"])][:, w.first_row : w.first_row + w.shape[0]] for w in weights
+    ]
+
+
 @jax.jit
 def _product(x: Array, weight: Tensor) -> Array:
     """Decodes a slab of rows at a time, so that no weight is ever wide as a whole."""
-    times = partial(jnp.einsum, "ti,oi->to", precision="highest", preferred_element_type="float32")
     if "operand" in weight.parts:
-        return times(x, weight.parts["operand"])
+        return _times(x, weight.parts["operand"])
     rows, columns = weight.shape
     slabs = max(2, -(-rows * columns // _DECODED_AT_ONCE))  # XLA would unroll a loop of one
     slab = -(-rows // slabs)
@@ -215,7 +247,7 @@ def _product(x: Array, weight: Tensor) -> Array:
     def add_slab(index: Array, out: Array) -> Array:
         start = jnp.minimum(index * slab, rows - slab)  # the last one overlaps its neighbour
         parts = {n: lax.dynamic_slice_in_dim(p, start, slab) for n, p in weight.parts.items()}
-        products = times(x, weight.format.decode(parts).astype(x.dtype))
+        products = _times(x, weight.format.decode(parts).astype(x.dtype))
         return lax.dynamic_update_slice_in_dim(out, products, start, axis=1)
 
     # The first value depends on x, or XLA would make every layer's before the first layer runs.

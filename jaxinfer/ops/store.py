@@ -1,9 +1,10 @@
 """Where a model's weights are kept, and how a compiled program finds them there."""
 
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any, Protocol
 
 import jax
@@ -19,6 +20,10 @@ from jaxinfer.quant.tensor import total_bytes
 Shapes = Mapping[str, tuple[Format, tuple[int, ...]]]
 # Of weights that one stage alone has. Those of different stages may take the same place.
 Stages = Mapping[str, int]
+# The names of matrices that take the same input, which one product can serve.
+Joins = Sequence[Sequence[str]]
+
+_JOINED_ROWS = 8  # the tensor cores want a multiple
 
 
 class OnHost(ShapeDtypeStruct):
@@ -50,13 +55,18 @@ class Arranger(Protocol):
 
 
 class SeparateArrays:
-    """An array for each part of each weight."""
+    """An array for each part of each weight. Float matrices that are joined share theirs."""
 
     def __init__(
-        self, shapes: Shapes, stages: Stages, arranger: Arranger, on_host: Container[str] = ()
+        self,
+        shapes: Shapes,
+        stages: Stages,
+        joins: Joins,
+        arranger: Arranger,
+        on_host: Container[str] = (),
     ) -> None:
-        self._shapes, self._stages, self._arranger = shapes, stages, arranger
-        self._weights = {
+        self._shapes, self._stages, self._joins, self._arranger = shapes, stages, joins, arranger
+        self._weights: dict[str, Any] = {
             name: ShapeDtypeStruct(shape, np.float32)
             if len(shape) == 1
             else Tensor(format, shape, arranger.layout(format, shape))
@@ -70,17 +80,36 @@ class SeparateArrays:
             key = *kind, name in stages, seen[stages.get(name), kind]
             return numbers.setdefault(key, len(numbers))
 
-        self._places = {n: jax.tree.map(partial(place, n), w) for n, w in self._weights.items()}
+        floats = ([n for n in names if "operand" in self._weights[n].parts] for names in joins)
+        self._places: dict[str, Any] = {}
+        self._joined = {name: names for names in floats if len(names) > 1 for name in names}
+        for name, weight in self._weights.items():
+            if name not in self._joined:
+                self._places[name] = jax.tree.map(partial(place, name), weight)
+            elif name not in self._places:
+                self._places |= self._join(self._joined[name], partial(place, name))
         self.arrays = [OnHost(x.shape, x.dtype) if is_left else x for x, is_left, *_ in numbers]
 
+    def _join(
+        self, names: list[str], place: Callable[[ShapeDtypeStruct], int]
+    ) -> dict[str, Tensor]:
+        matrices = [self._weights[name] for name in names]
+        *firsts, rows = accumulate((matrix.shape[0] for matrix in matrices), initial=0)
+        like = matrices[0].parts["operand"]
+        whole = ShapeDtypeStruct((rows + -rows % _JOINED_ROWS, like.shape[1]), like.dtype)
+        parts = {"operand": place(whole)}
+        each = zip(names, matrices, firsts, strict=True)
+        return {name: replace(its, parts=parts, first_row=first) for name, its, first in each}
+
     def with_on_host(self, names: Container[str]) -> "SeparateArrays":
-        return SeparateArrays(self._shapes, self._stages, self._arranger, names)
+        return SeparateArrays(self._shapes, self._stages, self._joins, self._arranger, names)
 
     def bytes_of(self, name: str) -> int:
         return total_bytes(jax.tree.leaves(self._weights[name]))
 
     def fill(self, tensors: Iterable[tuple[str, Tensor]], device: Any) -> list[Array]:
         arrays: dict[int, Array] = {}
+        waiting: dict[str, NDArray[Any]] = {}  # for the others that they are joined with
 
         def put(place: int, values: Any) -> Array:
             where = (
@@ -94,7 +123,17 @@ class SeparateArrays:
             else:
                 matrix = replace(tensor, shape=self._weights[name].shape)
                 host = replace(matrix, parts=self._arranger.arrange(matrix))
-            pairs = zip(*map(jax.tree.leaves, (self._places[name], host)), strict=True)
+            places, parts = map(jax.tree.leaves, (self._places[name], host))
+            if names := self._joined.get(name):
+                (waiting[name],) = parts
+                if not waiting.keys() >= set(names):
+                    continue
+                whole = np.zeros((like := self.arrays[places[0]]).shape, like.dtype)
+                for other in names:
+                    first, part = self._places[other].first_row, waiting.pop(other)
+                    whole[first : first + len(part)] = part
+                parts = [whole]
+            pairs = zip(places, parts, strict=True)
             arrays |= {place: put(place, values) for place, values in pairs}
         return [
             arrays[n] if n in arrays else put(n, np.zeros(like.shape, like.dtype))

@@ -12,7 +12,7 @@ class TokenTiles(NamedTuple):
     starts: Array  # [runs + 1] run i has the tiles from starts[i] up to starts[i + 1]
     run: Array  # [tiles]
     tokens: Array  # [tiles, height]
-    is_real: Array  # the same
+    sizes: Array  # [tiles] how many of those are not padding
     places: Array  # [tokens] where each went, along tiles and heights
 
     @staticmethod
@@ -25,8 +25,12 @@ class TokenTiles(NamedTuple):
         first = starts[run] + (jnp.arange(count) - tiled[run]) * height
         taken = first[:, None] + jnp.arange(height)
         places = tiled[owner] * height + jnp.arange(tokens) - starts[owner]
-        is_real, last = taken < starts[run + 1, None], count * height - 1
-        return TokenTiles(tiled, run, taken.clip(max=tokens - 1), is_real, places.clip(max=last))
+        sizes, last = (starts[run + 1] - first).clip(0, height), count * height - 1
+        return TokenTiles(tiled, run, taken.clip(max=tokens - 1), sizes, places.clip(max=last))
+
+    @property
+    def is_real(self) -> Array:
+        return jnp.arange(self.tokens.shape[1]) < self.sizes[:, None]
 
     def gather(self, x: Array) -> Array:
         """[tokens, ...] to [tiles, height, ...], padded with zeros."""

@@ -38,21 +38,32 @@ class Encoding:
     def quantize(self, x: Array) -> tuple[Array, Array]:
         """A uint8 code for each number, and each group's scale: float16, or an E4M3 code."""
         groups = self.rotate(x).reshape(*x.shape[:-1], self.groups(x.shape[-1]), -1)
-        largest = jnp.abs(groups).max(axis=-1, keepdims=True)
+        codes, scales = self.quantize_group(groups)
+        return codes.reshape(x.shape), scales
+
+    def quantize_group(self, group: Array) -> tuple[Array, Array]:
+        """The same for the last axis as one group, already rotated. GPU kernels run this too."""
+
+        def divided_by(scale: Array) -> Array:
+            return _divide(group, lax.broadcast_in_dim(scale, group.shape, range(scale.ndim)))
+
+        largest = jnp.abs(group).max(axis=-1)
         if self.codes == "nvfp4":
-            scales = to_e4m3(jnp.maximum(_divide(largest, E2M1_MAX), 2**-9))
-            return to_e2m1(_divide(groups, from_e4m3(scales))).reshape(x.shape), scales[..., 0]
-        scales = _divide(largest, E4M3_MAX if self.codes == "fp8" else 127).astype(jnp.float16)
-        scaled = _divide(groups, jnp.where(scales == 0, 1, scales).astype(jnp.float32))
+            scale = to_e4m3(jnp.maximum(_divide(largest, E2M1_MAX), 2**-9))
+            return to_e2m1(divided_by(from_e4m3(scale))), scale
+        scale = _divide(largest, E4M3_MAX if self.codes == "fp8" else 127).astype(jnp.float16)
+        scaled = divided_by(jnp.where(scale == 0, 1, scale).astype(jnp.float32))
         if self.codes == "fp8":
-            return to_e4m3(scaled).reshape(x.shape), scales[..., 0]
-        codes = (jnp.rint(scaled).clip(-127, 127) + 128).astype(jnp.uint8)
-        return codes.reshape(x.shape), scales[..., 0]
+            return to_e4m3(scaled), scale
+        return (jnp.rint(scaled).clip(-127, 127) + 128).astype(jnp.uint8), scale
 
 
 def _divide(a: Array, b: Array | float) -> Array:
-    """XLA multiplies by a reciprocal instead. Dropping the last bits makes a tie a tie again."""
-    return lax.reduce_precision(a / b, exponent_bits=8, mantissa_bits=20)
+    """A compiler may multiply by a reciprocal instead. Rounding off three bits restores a tie."""
+    quotient = a / b
+    bits = quotient.view(jnp.int32)
+    rounded = (bits + 3 + (bits >> 3 & 1)) & -8
+    return jnp.where(jnp.isnan(quotient), quotient, rounded.view(jnp.float32))
 
 
 @cache

@@ -32,6 +32,8 @@ class Tensor:
     format: Format = field(metadata={"static": True})
     shape: tuple[int, ...] = field(metadata={"static": True})
     parts: dict[str, Any]
+    # Where it begins in its parts, if a back end has joined it with other matrices.
+    first_row: int = field(default=0, metadata={"static": True})
 
     @staticmethod
     def of_floats(values: Any) -> "Tensor":

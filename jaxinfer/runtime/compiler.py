@@ -49,8 +49,11 @@ def compiler_options(plan: Target) -> dict[str, Any]:
         return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
     # Merging products of one input would join their weights anew in every step.
     options: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 0}
-    # It counts a donated pool twice, and would recompute values to save memory that is not short.
-    options["xla_disable_hlo_passes"] = "rematerialization"
+    # cuBLAS takes one launch for a product. Triton may take two, and is tuned anew for each bucket.
+    options["xla_gpu_enable_triton_gemm"] = False
+    # The first counts a donated pool twice, and would recompute values to save memory that is not
+    # short. The second pads a product's operands in further launches, which cuBLAS never needs.
+    options["xla_disable_hlo_passes"] = "rematerialization,cublas-pad-for-gemms"
     # It would hand a kernel a slice in place, which Mosaic refuses as misaligned. Each such call
     # would also end the CUDA graph.
     options["xla_gpu_enable_dynamic_slice_fusion"] = False

@@ -16,7 +16,7 @@ from jaxinfer.device import Device
 from jaxinfer.drafters.drafter import Drafter
 from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.layers import predictor
-from jaxinfer.layers.basic import Embedding
+from jaxinfer.layers.basic import Embedding, joins
 from jaxinfer.layers.cache import CacheLayout, PagedKV
 from jaxinfer.layers.experts import Experts
 from jaxinfer.layers.ranks import ALONE, Ranks
@@ -227,6 +227,8 @@ def make_plan(
     if {n: w.shape for n, w in declared.items()} != {n: t.shape for n, t in bundle.tensors.items()}:
         raise ModelError(f"the tensors of {bundle.info.name} do not match its config")
     bundle = with_activations(bundle, declared, settings)
+    is_cpu, is_exact = device.platform == "cpu", settings.precision == "exact"
+    ranks = replace(ranks, exchanged="float32" if is_cpu or is_exact else "bfloat16")
     sharding = Sharding(bundle, ranks := _checked(ranks, model, bundle.info.name))
     sharding.divide(networks)
 
@@ -240,11 +242,11 @@ def make_plan(
     chunk = step_tokens(settings, device)
     least = rows + min(rows * drafting.tokens, STEP_DRAFTS)
     tokens = max(min(chunk // ranks.adp, context * rows), least)
-    buckets = Buckets(tokens * ranks.adp, rows * ranks.adp, drafting.tokens)
+    buckets = Buckets(tokens * ranks.adp, rows * ranks.adp, drafting.tokens, not is_cpu)
 
     layout, shapes = _layout(sharding, model, drafter, settings, tokens), sharding.shapes
     parts = [module for network in (model, drafter) if network for _, module in modules(network)]
-    how = {"is_cpu": device.platform == "cpu", "is_exact": settings.precision == "exact"}
+    how = {"is_cpu": is_cpu, "is_exact": is_exact}
     encoders: dict[str, TowerPlan] = {
         sense: TowerPlan.within(budgets[sense], tower, buckets.max_tokens, context, **how)
         for sense, tower in towers.items()
@@ -258,7 +260,7 @@ def make_plan(
         encoders = {
             s: replace(e, layout=e.layout and e.layout.stacked()) for s, e in encoders.items()
         }
-    weights = ops.store(shapes, sharding.stages)
+    weights = ops.store(shapes, sharding.stages, joins(networks))
     own_ranks = (tensor.shape[0] for its in adapters.values() for tensor in its.tensors.values())
     rank = max([settings.max_adapter_rank or 0, *own_ranks])
     bank = Bank.install(model, (settings.max_adapters or 0) + len(adapters), rank)

@@ -11,6 +11,7 @@ SCORED_TOKENS = 64  # a step computes logits for one token a row, and at most th
 STEP_DRAFTS = SCORED_TOKENS  # the most that one step verifies
 RECENT_TOKENS = 7  # that an n-gram may reach back
 GONE = -1  # in a block table, a page that has fallen out of the window
+_MEMORY_BOUND = 128  # tokens
 
 
 class Frame(NamedTuple):
@@ -117,13 +118,24 @@ def fourfold(most: int) -> list[int]:
     return sorted({min(4**power, most) for power in range(7)})
 
 
+def _by_quarters(most: int) -> list[int]:
+    doublings = (_MEMORY_BOUND << power for power in range(most.bit_length()))
+    sizes = (size * quarters // 4 for size in doublings for quarters in range(4, 8))
+    return sorted({min(size, most) for size in (32, 64, *sizes)})
+
+
 @dataclass(frozen=True)
 class Buckets:
-    """Sizes grow fourfold. Kernels skip padding, so few buckets cost little and compile quickly."""
+    """The CPU kernels skip padding, so sizes that grow fourfold cost little and compile quickly.
+
+    A GPU computes most of it. So beyond 128 tokens, where arithmetic begins to take longer than
+    reading the weights, each size is at most a quarter more than the one before.
+    """
 
     max_tokens: int
     max_rows: int
     draft_tokens: int = 0  # the most of one row
+    computes_padding: bool = False
 
     @property
     def max_picks(self) -> int:
@@ -143,9 +155,16 @@ class Buckets:
     def generating(self) -> list[Bucket]:
         """A step takes the first that holds it."""
         rows, drafts = self.max_rows, self.drafts(self.max_rows)
-        tokens = sorted({self.max_tokens // 4**power for power in range(3)})
-        prefill = [Bucket(n, rows, rows + drafts, drafts > 0) for n in tokens if n > rows + drafts]
-        return self.decoding() + self.verifying() + prefill
+        if not self.computes_padding:
+            tokens = sorted({self.max_tokens // 4**power for power in range(3)})
+            mixed = [
+                Bucket(n, rows, rows + drafts, drafts > 0) for n in tokens if n > rows + drafts
+            ]
+            return self.decoding() + self.verifying() + mixed
+        sizes = (n for n in _by_quarters(self.max_tokens) if n > min(16, rows + drafts))
+        mixed = [Bucket(n, min(n, rows), min(n, rows + drafts), drafts > 0) for n in sizes]
+        small = [b for b in self.decoding() + self.verifying() if b.tokens <= _MEMORY_BOUND]
+        return sorted(dict.fromkeys(small + mixed), key=lambda bucket: bucket.tokens)
 
     def every(self) -> list[Bucket]:
         scoring = Bucket(self.max_tokens, self.max_rows, self.max_picks, self.draft_tokens > 0)

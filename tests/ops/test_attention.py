@@ -4,9 +4,9 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from scipy.special import softmax
+from scipy.special import expit, softmax
 
-from jaxinfer.ops import Attending, Pages, kv_records
+from jaxinfer.ops import AS_GIVEN, Attending, Pages, Positioning, kv_records
 from jaxinfer.ops.cpu import CpuKernels
 from jaxinfer.quant.kv import KV_FORMATS, PAGE_TOKENS
 from tests.support import kv
@@ -52,6 +52,14 @@ def attention(q, k, v, how):
     return np.einsum("hts,shd->thd", softmax(np.where(visible, scores, -np.inf), axis=-1), v)
 
 
+def attending(ops, how, positioning=AS_GIVEN):
+    def attend(q, k, v, arena, pages):
+        mixed, arena = ops.attend(q, k, v, arena, pages, how, positioning)
+        return ops.evaluate(mixed, pages.starts[-1]).reshape(*q.shape[:2], -1), arena
+
+    return jax.jit(attend)
+
+
 def poisoned_arena(format, blocks, kv_heads, dim):
     block = format.block(kv_heads, dim)
     return np.full((blocks, *block.shape), np.iinfo(block.dtype).max, block.dtype)
@@ -72,7 +80,7 @@ def test_attend(ops, case):
     pages = -(-longest // PAGE_TOKENS) + 1
     table = random.permutation(rows * pages).reshape(rows, pages).astype(np.int32)
     arena = poisoned_arena(how.format, rows * pages, kv_heads, dim)
-    attend = jax.jit(partial(ops.attend, how=how))
+    attend = attending(ops, how)
     tolerance = 4e-2 if getattr(ops, "operands", None) == "bfloat16" else 2e-5
 
     lengths = np.zeros(rows, np.int32)
@@ -89,6 +97,40 @@ def test_attend(ops, case):
             expected = attention(q[row, spans[row]], k[context], v[context], how)
             actual = np.asarray(out)[starts[row] : starts[row + 1]]
             np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("counts", "group", "dim", "turned", "gated"),
+    [([5, 2], 2, 128, 128, False), ([1, 3], 1, 256, 64, True), ([2, 1], 3, 64, 24, True)],
+)
+def test_heads_are_normed_turned_and_gated(ops, counts, group, dim, turned, gated):
+    random, tokens = np.random.default_rng(0), sum(counts)
+    q, gates, k, v = (random.standard_normal((tokens, n, dim), "f") for n in (group, group, 1, 1))
+    norms = random.uniform(0.5, 1.5, (2, dim)).astype("f")
+    angles = random.uniform(0, 6, (tokens, turned // 2)).astype("f")
+    name, tolerance = (
+        ("bf16", 4e-2) if getattr(ops, "operands", 0) == "bfloat16" else ("float32", 2e-5)
+    )
+    how, starts = Attending(KV_FORMATS[name], dim**-0.5), np.cumsum([0, *counts], dtype=np.int32)
+    positioning = Positioning(list(norms), 0.1, [np.cos(angles), np.sin(angles)])
+    out, _ = attending(ops, how, positioning)(
+        np.concatenate([q, gates], axis=2) if gated else q,
+        k,
+        v,
+        poisoned_arena(how.format, 2, 1, dim),
+        Pages(starts, np.int32(counts), np.int32([[1], [0]])),
+    )
+
+    def positioned(x, weight):
+        x = x / np.sqrt((x.astype(np.float64) ** 2).mean(axis=2, keepdims=True) + 0.1) * weight
+        a, b, rest = np.split(x, [turned // 2, turned], axis=2)
+        pairs = (a + 1j * b) * np.exp(1j * angles[:, None])
+        return np.concatenate([pairs.real, pairs.imag, rest], axis=2)
+
+    q, k = map(positioned, (q, k), norms)
+    for own in map(slice, starts, starts[1:]):
+        expected = attention(q[own], k[own], v[own], how) * (expit(gates[own]) if gated else 1)
+        np.testing.assert_allclose(np.asarray(out)[own], expected, rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize(("name", "counts"), [("bf16", [1, 1]), ("int8", [70, 2])])
@@ -122,7 +164,7 @@ def test_a_result_depends_on_neither_the_threads_nor_the_batch(ops):
 
     def last(threads, count, arena):
         pages = Pages(np.int32([0, count]), np.int32([700]), table)
-        attend = jax.jit(partial(replace(ops, threads=threads).attend, how=how))
+        attend = attending(replace(ops, threads=threads), how)
         out, arena = attend(q[-count:], k[-count:], v[-count:], arena, pages)
         return np.asarray(out)[-1], arena
 
@@ -157,7 +199,7 @@ def test_what_is_stored_matches_an_independent_encoder(ops, name, dim):
     k, v = (random.integers(-99, 100, (2, 64, 1, dim)) * sizes).astype(np.float32)
     k[0] = v[0] = 0
     format, pages = KV_FORMATS[name], Pages(np.int32([0, 64]), np.int32([64]), np.int32([[1]]))
-    attend = jax.jit(partial(ops.attend, how=Attending(format, 1e-3)))
+    attend = attending(ops, Attending(format, 1e-3))
     page = np.asarray(attend(k, k, v, poisoned_arena(format, 2, 1, dim), pages)[1])[1, 0]
 
     bits = sum(4.5 if kind == "nvfp4" else 8.25 for kind, _ in kv.TYPES[name])

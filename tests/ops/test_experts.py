@@ -32,7 +32,8 @@ def test_tokens_are_grouped_by_expert_in_their_order(ops, experts, shape, count,
     ids = np.random.default_rng(0).integers(experts + 1, size=shape, dtype=np.int32)
     ids[::2, 0], ids[count:, 1], ids[count:, -1] = experts - 1, 2**30, -7
     group = jax.jit(lambda ids, count: ops._by_expert(ids, experts, count, height))
-    starts, run, tokens, is_real, places = map(np.asarray, group(ids, np.int32(count)))
+    starts, run, tokens, sizes, places = map(np.asarray, group(ids, np.int32(count)))
+    is_real = np.arange(height) < sizes[:, None]
 
     assert starts[0] == 0
     assert is_real.sum() == (ids[:count] < experts).sum()

@@ -1,11 +1,16 @@
+from dataclasses import replace
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.special import expit
 
+from jaxinfer.ops import Gated, Normed
 from jaxinfer.ops.cpu import CpuKernels
 from jaxinfer.quant import NVFP4, Affine, Float8, Floats
-from tests.support.matrices import FORMATS, arranged, random_matrix
+from tests.support.matrices import E4M3, FORMATS, arranged, random_matrix
 
 each_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 
@@ -25,12 +30,13 @@ def decodes_to_float16(ops, format):
     return hasattr(ops, "tuning") and not isinstance(format, Floats)
 
 
-def assert_product(ops, format, actual, x, values):
+def assert_product(ops, format, actual, x, values, result_rounding=0):
     if decodes_to_float16(ops, format):  # x, scales and weights each round by up to 2^-11
         bound = 4e-3 * np.sqrt(x.astype(np.float64) ** 2 @ values.T**2)
     else:
         x, values = operands(ops, format, x, values)
         bound = 2e-6 * np.abs(x) @ np.abs(values).T + 1e-30
+    bound += result_rounding * np.abs(x @ values.T)
     np.testing.assert_array_less(np.abs(np.asarray(actual) - x @ values.T), bound)
 
 
@@ -73,6 +79,73 @@ def test_one_call_takes_weights_of_different_formats_and_sizes(ops):
     outs = jax.jit(ops.project)(x, [arranged(ops, matrix) for matrix, _ in pairs], np.int32(5))
     for out, (matrix, values) in zip(outs, pairs, strict=True):
         assert_product(ops, matrix.format, out, x, values)
+
+
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_a_normed_sum_and_a_gated_input_reach_weights_of_any_format(ops, tokens):
+    if isinstance(ops, CpuKernels) and not ops.exact:
+        pytest.skip("it readies inputs with the same code as the exact kernels")
+    formats = [NVFP4(), Float8(), Floats("bfloat16")]
+    pairs = [random_matrix(format, (64, 384), n) for n, format in enumerate(formats)]
+    x, y = np.random.default_rng(1).standard_normal((2, tokens, 384), np.float32)
+    wide, weights = x.astype(np.float64), [arranged(ops, matrix) for matrix, _ in pairs]
+    normed = (wide + y) / np.sqrt(((wide + y) ** 2).mean(axis=1, keepdims=True) + 0.5) * y[0]
+    is_exact = getattr(ops, "exact", False) or getattr(ops, "operands", "") == "float32"
+    for given, plain in [(Normed(x, y[0], 0.5, y), normed), (Gated(x, y), wide * expit(wide) * y)]:
+        outs = jax.jit(partial(ops.project, given))(weights, np.int32(tokens - 1))
+        for out, (_, values) in zip(outs, pairs, strict=True):
+            bound = (1e-5 if is_exact else 0.02) * np.sqrt(plain**2 @ values.T**2)
+            np.testing.assert_array_less(np.abs(out - plain @ values.T)[:-1], bound[:-1])
+
+
+@pytest.mark.parametrize("format", [Float8(None, True), Float8(128, True)], ids=lambda f: f.name)
+def test_a_long_step_has_fp8_inputs_if_they_are_declared(ops, format):
+    """The inputs are E4M3 values times a power of two, or a little more than those."""
+    if not hasattr(ops, "tuning"):
+        pytest.skip("only the GPU kernels round to FP8")
+    random, (matrix, values) = np.random.default_rng(1), random_matrix(format, (70, 384))
+    rounded = random.choice(E4M3[np.abs(E4M3) < 448], (40, 384))
+    rounded *= (scales := 2.0 ** random.integers(-9, 9, (40, 1)))
+    x = (1.02 * rounded).astype(np.float32)
+    x[:, :1] = rounded[:, :1] = 448 * scales
+    (out,) = jax.jit(ops.project)(x, [arranged(ops, matrix)], np.int32(40))
+    assert_product(ops, format, out, rounded, values)
+
+
+def test_a_long_step_may_round_wide_results_to_16_bits(ops):
+    matrix, values = random_matrix(Float8(), (1024, 128))
+    x = np.random.default_rng(1).standard_normal((392, 128), np.float32)
+    (out,) = jax.jit(ops.project)(x, [arranged(ops, matrix)], np.int32(100))
+    assert_product(ops, Float8(), out[:100], x[:100], values, 2**-8 * hasattr(ops, "tuning"))
+
+
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_a_gpu_with_multiprocessors_to_spare_splits_the_columns(ops, tokens):
+    if not hasattr(ops, "tuning"):
+        pytest.skip("only the GPU kernels do so")
+    ops = replace(
+        ops, tuning=replace(ops.tuning, multiprocessors=4, block_columns=1024, decode_stages=2)
+    )
+    matrix, values = random_matrix(Float8(128), (64, 1920))
+    x = np.random.default_rng(1).standard_normal((tokens, 1920), np.float32)
+    (out,) = jax.jit(ops.project)(x, [arranged(ops, matrix)], np.int32(tokens))
+    assert_product(ops, matrix.format, out, x, values)
+
+
+def test_matrices_that_are_joined_give_their_own_products(ops):
+    formats = [Floats("bfloat16"), Floats("float32"), Float8(), Floats("float32")]
+    pairs = {str(n): random_matrix(f, (5 + n, 64), n) for n, f in enumerate(formats)}
+    store = ops.store({n: (m.format, m.shape) for n, (m, _) in pairs.items()}, {}, [list(pairs)])
+    arrays = store.fill([(n, pairs[n][0]) for n in "3120"], jax.devices()[0])
+    x = np.random.default_rng(1).standard_normal((3, 64), np.float32)
+    for names in ("0123", "3"):
+        outs = jax.jit(
+            lambda held, names=names: ops.project(
+                x, [store.open(held)[n] for n in names], np.int32(3)
+            )
+        )(arrays)
+        for out, (matrix, values) in zip(outs, map(pairs.get, names), strict=True):
+            assert_product(ops, matrix.format, out, x, values)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])

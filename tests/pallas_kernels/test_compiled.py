@@ -1,13 +1,10 @@
 """Compiling for an H100, through ptxas, with no GPU."""
 
-import importlib.util
 import json
 import math
 import re
 from collections import Counter
-from functools import partial
 
-import jax
 import numpy as np
 import pytest
 
@@ -19,7 +16,7 @@ from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.device import describe_target
 from jaxinfer.layers.ranks import Ranks
-from jaxinfer.ops import Attending, Pages
+from jaxinfer.ops import Attending, Pages, Positioning
 from jaxinfer.ops.pallas.words import codec_for
 from jaxinfer.quant import Affine, Floats, Tensor
 from jaxinfer.quant.kv import KV_FORMATS
@@ -32,12 +29,11 @@ from jaxinfer.runtime.source_programs import SourcePrograms
 from jaxinfer.runtime.speculative_programs import SpeculativePrograms
 from jaxinfer.runtime.work import Bucket
 from tests.conftest import ROOT
+from tests.support.h100 import compile_for_h100
 from tests.support.matrices import FORMATS
+from tests.support.thunks import dumped, needs_cuda_plugin
 
-pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("jax_cuda12_plugin") or jax.__version_info__[:2] < (0, 11),
-    reason="needs JAX's CUDA plugin: make test-pallas",
-)
+pytestmark = needs_cuda_plugin
 
 
 def shape(name):
@@ -46,7 +42,9 @@ def shape(name):
 
 QWEN3_8B = shape("Qwen3-8B")
 # Formats with one codec share one kernel, which is compiled only once.
-BY_CODEC = {codec_for(format): format for format in FORMATS if not isinstance(format, Floats)}
+BY_CODEC = {
+    codec_for(format) or format: format for format in FORMATS if not isinstance(format, Floats)
+}
 
 
 @pytest.fixture
@@ -60,11 +58,15 @@ def h100(monkeypatch, capfd):
     assert "Performance Loss" not in report  # such as serialized wgmma
 
 
-def compile_for(device, function, *arguments):
-    placed = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=device.sharding), arguments
-    )
-    return jax.jit(function).lower(*placed).compile({"xla_gpu_autotune_level": 0})
+def aligned(compile):
+    """A whole program, none of whose kernels gets an operand that Mosaic would refuse."""
+    dump = dumped(compile)
+    assert not dump.misplaced
+    return dump.program
+
+
+def forward(plan, bucket):
+    return aligned(lambda: Programs(plan).forward(bucket))
 
 
 def made_by_kernels(program):
@@ -99,7 +101,7 @@ def test_qwen3_8b(h100, packing, kv_dtype):
     ]:
         bundle = random_bundle("Qwen3-8B", QWEN3_8B | {"num_hidden_layers": layers}, packing)
         plan = make_plan(bundle, settings, h100)
-        program, arena = Programs(plan).forward(bucket), plan.layout.arenas(plan.blocks)[0]
+        program, arena = forward(plan, bucket), plan.layout.arenas(plan.blocks)[0]
         memory, activations = program.memory_analysis(), bucket.tokens * 12288 * 4 * 6
         assert program.as_text().count("mosaic_gpu") >= layers
         assert memory.alias_size_in_bytes == plan.pool_bytes
@@ -120,7 +122,7 @@ def test_the_hybrids_in_nvfp4_at_their_whole_context(h100, name):
     period = random_bundle(name, shape(name) | two, "nvfp4")
     room, plan = h100.memory - plan.weight_bytes - plan.room, make_plan(period, settings, h100)
     for bucket in (Bucket(1, 1, 1), Bucket(2048, 8, 8)):
-        memory = Programs(plan).forward(bucket).memory_analysis()
+        memory = forward(plan, bucket).memory_analysis()
         assert memory.alias_size_in_bytes == plan.pool_bytes
         assert memory.temp_size_in_bytes < 2**20 * (16 + bucket.tokens / 2)  # no arena is copied
         assert memory.temp_size_in_bytes < room
@@ -144,11 +146,12 @@ def test_a_70b_llama_on_four_gpus(h100, packing, layers):
     plan = make_plan(bundle, settings, describe_target("h100", 4), ranks=Ranks(tp=4))
     assert plan.weight_bytes < 0.251 * sum(tensor.bytes for tensor in bundle.tensors.values())
     for bucket in [Bucket(1, 1, 1), Bucket(2048, 8, 8)][: 1 + (layers < 80)]:
-        memory = (program := Programs(plan).forward(bucket)).memory_analysis()
+        memory = (program := forward(plan, bucket)).memory_analysis()
         assert exchanges(program) == {
             ("all-reduce", bucket.tokens * 8192): 2 * layers + 1,  # and one for the embeddings
             ("all-gather", bucket.picks * 128_256): 1,  # the logits
         }
+        assert set(re.findall(r"= (\w+)\S+ all-reduce", program.as_text())) == {"bf16"}
         assert memory.alias_size_in_bytes == plan.pool_bytes
         assert memory.temp_size_in_bytes < 2**20 * (16 + bucket.tokens / 2)
 
@@ -157,7 +160,7 @@ def test_stages_lanes_and_whole_experts_on_four_gpus(h100):
     config = shape("Qwen3.6-35B-A3B") | {"num_hidden_layers": 4, "full_attention_interval": 2}
     bundle, ranks = random_bundle("35B", config, "nvfp4"), Ranks(tp=2, ep=2, adp=2, pp=2)
     plan = make_plan(bundle, Engine(kernels="pallas"), describe_target("h100", 4), ranks=ranks)
-    memory = Programs(plan).forward(Bucket(4, 4, 4)).memory_analysis()
+    memory = forward(plan, Bucket(4, 4, 4)).memory_analysis()
     assert memory.alias_size_in_bytes > plan.pool_bytes > 2**26
     assert memory.temp_size_in_bytes < 2**25  # no arena or weight is copied
 
@@ -179,7 +182,7 @@ def test_flash_next_on_one_gpu_with_experts_on_the_host(h100, tmp_path):
     plan = planned(
         "flash-next.toml", "Qwen3.8-Flash-Next", tmp_path, "engine.host_experts=2", **two
     )
-    memory = Programs(plan).forward(Bucket(1, 1, 1)).memory_analysis()
+    memory = forward(plan, Bucket(1, 1, 1)).memory_analysis()
     assert memory.host_argument_size_in_bytes == plan.host_bytes > 2**31
     assert memory.temp_size_in_bytes < 2**28  # the chosen experts come, and not all
 
@@ -189,7 +192,7 @@ def test_glm_on_four_gpus(h100, tmp_path):
     assert plan.pool_tokens >= plan.max_context == 262_144
     assert not plan.host_bytes
     plan = planned("glm-flash.toml", "GLM-5.3-Flash", tmp_path, num_hidden_layers=4)
-    memory = Programs(plan).forward(Bucket(4, 4, 4)).memory_analysis()
+    memory = forward(plan, Bucket(4, 4, 4)).memory_analysis()
     assert memory.alias_size_in_bytes >= plan.pool_bytes
     assert memory.temp_size_in_bytes < 2**28  # no arena or weight is copied
 
@@ -219,7 +222,7 @@ def test_a_model_that_sees_and_hears(h100, family):
     config = {"model_type": family, **text, "text_config": text, **towers}
     budgets = dict.fromkeys(["vision", "audio"], 2**30)
     plan = make_plan(random_bundle(family, config), Engine(), h100, budgets=budgets)
-    assert "mosaic_gpu" in Programs(plan).forward(Bucket(1, 1, 1)).as_text()
+    assert "mosaic_gpu" in forward(plan, Bucket(1, 1, 1)).as_text()
     for sense, its in plan.towers.items():
         program = TowerPrograms(plan).encode(sense, its.buckets[-1])
         assert program.memory_analysis().temp_size_in_bytes < 0.7 * 2**30
@@ -230,8 +233,8 @@ def test_whisper_large_writes_its_source_in_place(h100):
     config = {f"{side}coder_{name}": n for side in ("en", "de") for name, n in stack.items()}
     config |= {"model_type": "whisper", "d_model": 1280, "num_mel_bins": 128, "vocab_size": 51866}
     plan = make_plan(random_bundle("large", config), Engine(context_capacity=2**32), h100)
-    encode = SourcePrograms(plan).encode(plan.reading.buckets[-1])
-    for program in (encode, Programs(plan).forward(Bucket(1, 1, 1))):
+    encode = aligned(lambda: SourcePrograms(plan).encode(plan.reading.buckets[-1]))
+    for program in (encode, forward(plan, Bucket(1, 1, 1))):
         assert "mosaic_gpu" in program.as_text()
         assert program.memory_analysis().alias_size_in_bytes == plan.pool_bytes
         assert program.memory_analysis().temp_size_in_bytes < min(2**29, plan.pool_bytes)
@@ -263,10 +266,15 @@ def test_a_round_of_speculation(h100, tmp_path, backend):
         Engine(max_context=262_144, kernels="pallas"),
         speculative=Speculative(backend, model=companion, proposal_head="optimized"),
     )
-    programs = Programs(plan := plan_for(settings, device=h100))
-    around, bucket = SpeculativePrograms(programs), plan.buckets.verifying()[0]
-    draft = around.draft(plan.draft_buckets[0])
-    for program in (programs.forward(bucket), draft, around.follow(bucket), around.commit(bucket)):
+    plan = plan_for(settings, device=h100)
+    bucket = plan.buckets.verifying()[0]
+
+    def whole_round():
+        around = SpeculativePrograms(programs := Programs(plan))
+        drafting = around.draft(plan.draft_buckets[0])
+        return programs.forward(bucket), drafting, around.follow(bucket), around.commit(bucket)
+
+    for program in aligned(whole_round):
         memory = program.memory_analysis()
         assert memory.alias_size_in_bytes > 2**30
         assert memory.temp_size_in_bytes < 2**26  # no arena or weight is copied
@@ -280,7 +288,7 @@ def test_experts_in_every_tiling(h100, format):
     stacks = [Tensor(format, (8, 512, 512), ops.layout(format, (8, 512, 512)))] * 3
     for tokens in (1, 64, 512):
         x, ids = np.zeros((tokens, 512), np.float32), np.zeros((tokens, 2), np.int32)
-        program = compile_for(h100, ops.mix_experts, x, ids, x[:, :2], stacks, np.int32(1))
+        program = compile_for_h100(ops.mix_experts, x, ids, x[:, :2], stacks, np.int32(1))
         assert "mosaic_gpu" in program.as_text()
 
 
@@ -290,9 +298,9 @@ def test_every_packed_format_in_every_tiling(h100, format):
 
     ops = PallasKernels()
     weight = Tensor(format, (2048, 2048), ops.layout(format, (2048, 2048)))
-    for tokens in (1, 32, 64, 512):
+    for tokens in (1, 32, 64, 2048):
         x = np.zeros((tokens, 2048), np.float32)
-        assert "mosaic_gpu" in compile_for(h100, ops.project, x, [weight], np.int32(1)).as_text()
+        assert "mosaic_gpu" in compile_for_h100(ops.project, x, [weight], np.int32(1)).as_text()
 
 
 @pytest.mark.parametrize("name", list(KV_FORMATS)[1:])
@@ -303,24 +311,24 @@ def test_every_kv_type_and_head_size(h100, name, dim):
     block = KV_FORMATS[name].block(2, dim)
     q, k = np.zeros((128, 6, dim), np.float32), np.zeros((128, 2, dim), np.float32)
     pages = Pages(np.zeros(3, np.int32), np.zeros(2, np.int32), np.zeros((2, 8), np.int32))
-    attend = partial(PallasKernels().attend, how=Attending(KV_FORMATS[name], 0.1, 100, 30.0))
+
+    def attend(q, k, v, arena, pages):
+        ops, how = PallasKernels(), Attending(KV_FORMATS[name], 0.1, 100, 30.0)
+        positioning = Positioning([q[0, 0]] * 2, 1e-6, [q[:, 0, : dim // 2]] * 2)
+        mixed, arena = ops.attend(q, k, v, arena, pages, how, positioning)
+        return ops.evaluate(mixed, pages.starts[-1]), arena
+
     arena = np.zeros((16, *block.shape), block.dtype)
-    assert "mosaic_gpu" in compile_for(h100, attend, q, k, k, arena, pages).as_text()
+    assert "mosaic_gpu" in compile_for_h100(attend, q, k, k, arena, pages).as_text()
 
 
 @pytest.mark.parametrize("cuda_graph", [True, False])
-def test_cuda_graph_decides_whether_xla_makes_command_buffers(tmp_path, monkeypatch, cuda_graph):
-    from jaxinfer.runtime import compiler
-
-    options = compiler.compiler_options
-    dump = {"xla_dump_to": str(tmp_path)}
-    monkeypatch.setattr(compiler, "compiler_options", lambda plan: options(plan) | dump)
+def test_cuda_graph_decides_whether_xla_makes_command_buffers(cuda_graph):
     bundle = random_bundle("one layer", QWEN3_8B | {"num_hidden_layers": 1})
     plan = make_plan(bundle, Engine(cuda_graph=cuda_graph), describe_target("h100"))
-    Programs(plan).forward(Bucket(1, 1, 1))
-    thunks = "".join(path.read_text() for path in tmp_path.glob("*thunk_sequence*.txt"))
-    assert "kCustomCall" in thunks
-    assert ("kCommandBuffer" in thunks) == cuda_graph
+    kinds = dumped(lambda: Programs(plan).forward(Bucket(1, 1, 1))).kinds
+    assert "kCustomCall" in kinds
+    assert ("kCommandBuffer" in kinds) == cuda_graph
 
 
 def test_the_compile_command_reports_what_fits(tmp_path, capsys, monkeypatch):

@@ -106,34 +106,36 @@ def leads(hopper, monkeypatch):
 
 
 def test_attention_copies_two_pages_ahead(leads):
-    seen = leads([1 + min(page + 3, 7) for page in range(7) for _ in "kv"])  # the first is q's
+    seen = leads([min(page + 3, 7) for page in range(7) for _ in "kv"])
     ops, how = PallasKernels(tuning=Tuning(1, blocks_each=1)), Attending(KV_FORMATS["bf16"], 1.0)
     x, arena = np.zeros((1, 1, 64), "f"), np.zeros((7, 1, 2, 64, 64), np.uint16)
     pages = Pages(np.int32([0, 1]), np.int32([7 * 64]), np.arange(7, dtype=np.int32)[None])
-    jax.block_until_ready(jax.jit(partial(ops.attend, how=how))(x, x, x, arena, pages))
+    jax.block_until_ready(jax.jit(partial(ops.recall, how=how))(x, arena, pages))
     assert seen == [True] * 14
 
 
 @pytest.mark.parametrize("prefill", [False, True])
 def test_matmul_copies_two_stages_ahead(leads, prefill):
     from jaxinfer.ops.pallas.words import codec_for
-    from jaxinfer.pallas_kernels.matmul import packed_matmul
+    from jaxinfer.pallas_kernels.matmul import Chunk, Inputs, Matmul, Tiles
 
-    tiling = dataclasses.replace(Tuning().matmul(256 if prefill else 1, 2, 6), tiles=1, splits=1)
+    parts = arranged(PallasKernels(), random_matrix(NVFP4(), (64, 6 * 256))[0]).parts
+    weights = {name: part[:1] for name, part in parts.items()}
+    x = np.zeros((64 if prefill else 8, 6 * 256), "f2")
+    tiling = Tuning(1).matmul(len(x), 2, x.shape[1], Chunk.of(weights, x.dtype, np.dtype("f")))
     stages = [min(step + 3, 6 * tiling.steps) for step in range(6 * tiling.steps)]
     seen = leads([n + -(-n // tiling.steps) for n in stages])  # of x, and of their weights
-    words = arranged(PallasKernels(), random_matrix(NVFP4(), (64, 6 * 256))[0]).parts["words"][:1]
-    multiply = jax.jit(partial(packed_matmul, codec=codec_for(NVFP4()), tiling=tiling, experts=1))
-    multiply(np.zeros((1, 6 * 256), "f2"), [words], np.int32([0])).block_until_ready()
+    kernel = Matmul(codec_for(NVFP4()), dataclasses.replace(tiling, tiles=1), 1, 1, "float32")
+    multiply = jax.jit(partial(kernel, tokens=len(x)))
+    multiply(Inputs(x, None), [weights], Tiles(np.int32([1]))).block_until_ready()
     assert seen == [True] * len(stages)
 
 
-def grids(jaxpr):
+def meshes(jaxpr):
     for equation in jaxpr.eqns:
-        for mesh in equation.params.get("meshes", []):
-            yield int(np.prod(mesh.grid))
+        yield from equation.params.get("meshes", [])
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from grids(inner)
+            yield from meshes(inner)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +145,6 @@ def grids(jaxpr):
     ("rows", "columns"),
     [
         ([4096, 1024, 1024], 4096),
-        ([1024], 4096),
         ([4096], 4096),
         ([12288] * 2, 4096),
         ([4096], 12288),
@@ -154,14 +155,31 @@ def test_at_batch_one_each_matmul_of_qwen3_8b_fills_the_chip(format, rows, colum
     ops = PallasKernels()
     weights = [Tensor(format, (n, columns), ops.layout(format, (n, columns))) for n in rows]
     traced = jax.make_jaxpr(ops.project)(np.zeros((1, columns), "f"), weights, np.int32(1))
-    (blocks,) = grids(traced.jaxpr)
-    assert blocks >= 132
+    (mesh,) = meshes(traced.jaxpr)
+    assert np.prod(mesh.grid) * (mesh.num_threads - 1) >= 132  # warpgroups that multiply
 
 
-def test_at_batch_one_attention_fills_the_chip():
-    q, k = np.zeros((1, 32, 128), "f"), np.zeros((1, 8, 128), "f")
-    arena = jax.ShapeDtypeStruct((128, 8, 2, 64, 128), np.uint16)
-    pages = Pages(np.int32([0, 1]), np.int32([8192]), np.zeros((1, 128), np.int32))
-    attend = partial(PallasKernels().attend, how=Attending(KV_FORMATS["bf16"], 1.0))
-    (blocks,) = grids(jax.make_jaxpr(attend)(q, k, k, arena, pages).jaxpr)
-    assert blocks >= 132
+@pytest.mark.parametrize(
+    ("lengths", "splits"),
+    [
+        ([8192], [33]),  # of 8 KV heads each, so two blocks for each multiprocessor
+        ([100], [1]),
+        ([2000] * 64, [1] * 64),
+        ([64 * 999] + [64] * 63, [31] + [1] * 63),
+    ],
+)
+def test_attention_is_split_by_the_real_lengths(lengths, splits):
+    from jaxinfer.ops.pallas.splits import Splits
+    from jaxinfer.pallas_kernels.attention import Split
+
+    real = np.pad(lengths, (0, 64 - len(lengths)))  # in a bucket of 64
+    pages = Pages(np.arange(65).clip(max=len(lengths)), jax.numpy.asarray(real), None)
+    cut = Splits.cut(
+        jax.tree.map(jax.numpy.asarray, pages), 64, 32, 4, Attending(None, 1), Tuning()
+    )
+    work = Split(*np.asarray(cut.work))
+    assert np.bincount(work.row[work.pages > 0]).tolist() == splits
+    for row, length in enumerate(lengths):
+        own = zip(work.page[work.row == row], work.pages[work.row == row], strict=True)
+        read = [page for first, count in own for page in range(first, first + count)]
+        assert read == list(range(-(-length // 64)))

@@ -35,7 +35,7 @@ def test_routing_and_grouping(ops, capfd, tokens, experts, most):
     def route(scores, count):
         ids, shares = ops.route(scores, 8, True, count)
         tiles = ops._by_expert(ids, experts, count, ops._expert_tile(ids.size / experts))
-        return shares, tiles._replace(is_real=None)  # which XLA fuses into its user
+        return shares, tiles
 
     dump = dump_for_h100(capfd, route, ShapeDtypeStruct((tokens, experts), "f"), np.int32(1))
     assert dump.launches <= most

@@ -13,15 +13,19 @@ from jaxinfer.runtime import compiler
 from tests.support.thunks import dumped
 
 
-def dump_for_h100(capfd, function, *arguments, donate=()):
-    """Also checks that ptxas spills no registers."""
+def compile_for_h100(function, *arguments, donate=()):
     plan = SimpleNamespace(device=describe_target("h100"), cuda_graph=True, ranks=ALONE)
     placed = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=plan.device.sharding), arguments
     )
     lowered = jax.jit(function, donate_argnums=donate).lower(*placed)
+    return lowered.compile(compiler.compiler_options(plan))
+
+
+def dump_for_h100(capfd, function, *arguments, donate=()):
+    """Also checks that ptxas spills no registers."""
     with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"):
-        dump = dumped(lambda: lowered.compile(compiler.compiler_options(plan)))
+        dump = dumped(lambda: compile_for_h100(function, *arguments, donate=donate))
     report = "".join(capfd.readouterr())
     assert set(re.findall(r"(\d+) bytes (?:spill|stack)", report)) <= {"0"}
     assert "Performance Loss" not in report

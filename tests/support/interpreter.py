@@ -1,6 +1,7 @@
 """Running GPU kernels on a CPU, in Mosaic's interpreter with race detection."""
 
 from contextlib import contextmanager
+from unittest import mock
 
 import jax
 import pytest
@@ -11,6 +12,12 @@ needs_interpreter = pytest.mark.skipif(
 )
 
 
+def shift_pairs(words, places):
+    """The interpreter runs no inline Mosaic. Bits cross from word to word here as on a GPU."""
+    pairs = words.view("uint32")
+    return (pairs << places if places > 0 else pairs >> -places).view("uint16")
+
+
 @contextmanager
 def interpreting():
     """A race raises an error."""
@@ -19,7 +26,8 @@ def interpreting():
 
     plgpu.set_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
     try:
-        yield
+        with mock.patch("jaxinfer.pallas_kernels.hopper.shift_pairs", shift_pairs):
+            yield
     finally:
         plgpu.set_gpu_interpret_mode(None)
         reset_gpu_interpret_mode_state()

@@ -20,6 +20,7 @@ FORMATS = [
     Affine(6, 16, 16),
     Float8(),
     Float8(128),
+    Float8(32),
     NVFP4(),
     Affine(4, 32, has_min=True),
     Affine(5, 32, has_min=True),

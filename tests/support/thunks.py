@@ -43,15 +43,24 @@ class Dump:
         """The kinds of what the host launches one by one. A kCommandBuffer is a CUDA graph."""
         return re.findall(r"^\d+: (k\w+)", self.thunks, re.MULTILINE)
 
+    @property
+    def misplaced(self):
+        """What Mosaic could refuse: calls that get a slice in place, and buffers that begin at no
+        multiple of 256 bytes within their allocation."""
+        offsets = re.findall(r"value: <\d+ (\S+) .*offset=(\d+)\)", self.buffers)
+        assert offsets
+        kinds = [kind for kind in self.kinds if "Slice" in kind]
+        return kinds + [name for name, offset in offsets if int(offset) % 256]
+
 
 def dumped(compile, **options):
-    """`compile()` gives a program, through `compiler.compiler_options`."""
+    """`compile()` gives a program or several, through `compiler.compiler_options`."""
     usual = compiler.compiler_options
     with tempfile.TemporaryDirectory() as folder:
         options["xla_dump_to"] = folder
         with mock.patch.object(compiler, "compiler_options", lambda plan: usual(plan) | options):
             program = compile()
-        last = max(Path(folder).glob("*.thunk_sequence.txt")).name.split(".")[0]
-        thunks = max(Path(folder).glob(f"{last}.*thunk_sequence*.txt"))  # after any passes
-        (buffers,) = Path(folder).glob(f"{last}.*buffer-assignment.txt")
-        return Dump(program, thunks.read_text(), buffers.read_text())
+        sequences = sorted(Path(folder).glob("*.thunk_sequence*.txt"))  # those after passes win
+        thunks = {path.name.split(".")[0]: path.read_text() for path in sequences}
+        buffers = (path.read_text() for path in Path(folder).glob("*buffer-assignment.txt"))
+        return Dump(program, "\n".join(thunks.values()), "\n".join(buffers))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax import Array, ShapeDtypeStruct
 from jaxinfer.errors import ModelError
 from jaxinfer.ops.backend import (
     ACTIVATIONS,
+    AS_GIVEN,
     SWIGLU,
     Adapters,
     Attending,
@@ -23,12 +24,14 @@ from jaxinfer.ops.backend import (
     Input,
     Normed,
     Pages,
+    Positioning,
     StatePlace,
+    side_by_side,
 )
 from jaxinfer.ops.cpu import native, panels
 from jaxinfer.ops.cpu.slab import Region, Slab
 from jaxinfer.ops.reference import Reference
-from jaxinfer.ops.store import Shapes, Stages, Store
+from jaxinfer.ops.store import Joins, Shapes, Stages, Store
 from jaxinfer.quant import Float8, Floats, Tensor
 from jaxinfer.quant.kv import KV_FORMATS, PAGE_TOKENS
 
@@ -46,8 +49,8 @@ def _format_number(matrix: Tensor) -> int:
 def _input_parts(x: Input) -> tuple[Array, Array | None, float, Array | None]:
     """The array, the weight and epsilon of its norm, and what it is the gate of."""
     if isinstance(x, Normed):
-        return *x, None
-    return (x.gate, None, 0, x.up) if isinstance(x, Gated) else (x, None, 0, None)
+        return x.total, x.weight, x.epsilon, None
+    return (x.gate, None, 0, x.up) if isinstance(x, Gated) else (cast(Array, x), None, 0, None)
 
 
 def _matrix_parts(matrix: Tensor, bias: Array | None = None) -> list[Any]:
@@ -76,7 +79,7 @@ class CpuKernels:
     def describe(self) -> str:
         return f"{self.isa.name} kernels on {self.threads} thread{'s' * (self.threads > 1)}"
 
-    def store(self, shapes: Shapes, stages: Stages) -> Store:
+    def store(self, shapes: Shapes, stages: Stages, joins: Joins = ()) -> Store:
         shapes = {name: (panels.held_format(*its), its[1]) for name, its in shapes.items()}
         for format, shape in (matrix for matrix in shapes.values() if len(matrix[1]) > 1):
             kernel = panels.kernel_format(format).name
@@ -118,7 +121,9 @@ class CpuKernels:
         )[0].swapaxes(0, 1)
 
     def evaluate(self, x: Input, count: Array) -> Array:
-        return self._project(x, [], count, [])[0] if isinstance(x, Normed | Gated) else x
+        return (
+            self._project(x, [], count, [])[0] if isinstance(x, Normed | Gated) else cast(Array, x)
+        )
 
     def _project(
         self, given: Input, weights: Sequence[Tensor], count: Array, biases: Sequence[Array | None]
@@ -165,14 +170,14 @@ class CpuKernels:
 
     def mix_experts(
         self,
-        x: Array,
+        x: Input,
         ids: Array,
         shares: Array,
         stacks: Sequence[Tensor],
         count: Array,
         gating: Gating = SWIGLU,
     ) -> Array:
-        experts, inner, hidden = stacks[0].shape
+        x, (experts, inner, hidden) = self.evaluate(x, count), stacks[0].shape
         arrays, offsets = _located([part for stack in stacks for part in _matrix_parts(stack)])
         scratch = [
             _floats(ids.size, hidden + 2 * inner),
@@ -202,14 +207,27 @@ class CpuKernels:
         return list(self._call("rotate", [_floats(*x.shape) for x in xs], [count, cos, sin, *xs]))
 
     def attend(
-        self, q: Array, k: Array, v: Array, arena: Array, pages: Pages, how: Attending
-    ) -> tuple[Array, Array]:
-        stored = ShapeDtypeStruct(arena.shape, arena.dtype)
-        out, arena = self._attend([q, k, v, arena, _ALL], [_floats(*q.shape), stored], pages, how)
-        return out, arena
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        arena: Array,
+        pages: Pages,
+        how: Attending,
+        positioning: Positioning = AS_GIVEN,
+    ) -> tuple[Input, Array]:
+        q, k, gates = positioning(self, q, k, pages.starts[-1])
+        out, arena = self._store_and_read(q, k, v, arena, pages, how)
+        return side_by_side(out, gates), arena
 
     def remember(self, k: Array, v: Array, arena: Array, pages: Pages, how: Attending) -> Array:
-        return self.attend(k[:0], k, v, arena, pages, how)[1]
+        return self._store_and_read(k[:0], k, v, arena, pages, how)[1]
+
+    def _store_and_read(
+        self, q: Array, k: Array, v: Array, arena: Array, pages: Pages, how: Attending
+    ) -> list[Array]:
+        stored = ShapeDtypeStruct(arena.shape, arena.dtype)
+        return self._attend([q, k, v, arena, _ALL], [_floats(*q.shape), stored], pages, how)
 
     def recall(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
         return self._read(q, arena, q.shape[2], pages, how, scores=False)

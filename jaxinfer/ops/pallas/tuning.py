@@ -1,34 +1,60 @@
 """Tile sizes, and how work is split to fill the chip. The GPU check can sweep these."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from jaxinfer.pallas_kernels.matmul import Tiling
+from jaxinfer.pallas_kernels.matmul import Chunk, Tiling
 
-_FEW_TOKENS = 32
+FEW_TOKENS = 32  # up to here a step waits for memory, and not for arithmetic
+
+_SHARED_BYTES = 226 * 2**10  # that a block may have, beside its barriers
+_BLOCK_OVERHEAD = 64  # what a block's weights cost it, in tokens
 
 
 @dataclass(frozen=True)
 class Tuning:
     multiprocessors: int = 132
-    blocks_each: int = 2  # that a multiprocessor should get at least, when decoding
-    decode_stages: int = 4
+    blocks_each: int = 2  # of attention, that a multiprocessor should get at least
+    decode_turns: int = 3
+    decode_stages: int = 4  # for each warpgroup
+    block_columns: int = 6144  # splitting fewer among blocks would not repay the launch that sums
     prefill_tokens: int = 256
-    prefill_stages: int = 4
+    prefill_stages: int = 6
     attention_stages: int = 3
+    split_pages: int = 2  # the fewest that a context is split into
 
-    def matmul(self, tokens: int, tiles: int, chunks: int) -> Tiling:
-        """Few tokens wait for memory, and want many small blocks. Many share decoded weights."""
-        if tokens <= _FEW_TOKENS:
-            splits = min(chunks, -(-self.multiprocessors * self.blocks_each // tiles))
-            return Tiling(tokens + -tokens % 8, 1, 1, self.decode_stages, splits)
-        size = min(self.prefill_tokens, tokens + -tokens % 64)
-        blocks = tiles // 2 * -(-tokens // size)
-        splits = min(chunks, max(1, self.multiprocessors // blocks))
-        return Tiling(size, 2, 4, self.prefill_stages, splits)
+    def matmul(self, tokens: int, tiles: int, columns: int, chunk: Chunk) -> Tiling:
+        """For few tokens, a block takes one tile of rows. For many, two share their inputs."""
+        if tokens <= FEW_TOKENS:
+            turns = range(self.decode_turns if tiles < self.multiprocessors else 1, 0, -1)
+            size, depths = tokens + -tokens % 8, range(self.decode_stages, 1, -1)
+            wanted = [Tiling(size, 1, n, 1, n * depth) for n in turns for depth in depths]
+        else:
+            size, depths = (
+                self._block_tokens(tokens, tiles, chunk),
+                range(self.prefill_stages, 1, -1),
+            )
+            steps = chunk.columns * chunk.input_bytes // 128
+            wanted = [Tiling(size, 2, 1, steps, depth) for depth in depths]
+        tiling = next(its for its in wanted if its.shared_bytes(chunk) <= _SHARED_BYTES)
+        blocks = tiles // tiling.tiles * -(-tokens // size)
+        splits = min(-(-columns // self.block_columns), max(1, self.multiprocessors // blocks))
+        return replace(tiling, splits=splits)
+
+    def _block_tokens(self, tokens: int, tiles: int, chunk: Chunk) -> int:
+        """The size whose waves of blocks end soonest, among those that add little padding."""
+
+        def time(size: int) -> int:
+            waves = -(-(tiles // 2) * -(-tokens // size) // self.multiprocessors)
+            return waves * (size + _BLOCK_OVERHEAD)
+
+        most = min(self.prefill_tokens, 128 if chunk.is_scaled else 256)  # it then has two sums
+        sizes = (size for size in range(most, 0, -32) if -tokens % size < max(32, tokens // 32))
+        return min(sizes, key=time)
 
     def expert_tile(self, tokens_each: float) -> int:
         """With room for twice the mean, as each further tile reads its expert again."""
         return next((size for size in (8, 16, 32, 64) if size >= 2 * tokens_each), 128)
 
-    def attention_splits(self, blocks: int, pages: int) -> int:
-        return min(pages, -(-self.multiprocessors * self.blocks_each // blocks))
+    def attention_splits(self, head_groups: int) -> int:
+        """Into which all of a step's contexts together are cut, so that they fill the chip."""
+        return -(-self.multiprocessors * self.blocks_each // head_groups)

@@ -1,14 +1,16 @@
-"""Repacking a matrix into the words that pallas_kernels/codec.py describes.
+"""Repacking a matrix for the matmul kernel: FP8 as its own bytes, which the tensor cores read, and
+all else as the words that pallas_kernels/codec.py describes.
 
-The kernels decode to float16, whose range is narrow. So each row's scales are brought near the top
-of that range, and a float32 factor for the row is applied after the product.
+Words decode to float16, whose range is narrow. So each row's scales are brought near the top of
+that range, and a float32 factor for the row is applied after the product.
 """
 
 from functools import cache
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
-from jax import ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct
 from numpy.typing import NDArray
 
 from jaxinfer.pallas_kernels import fields
@@ -18,6 +20,7 @@ from jaxinfer.quant.tensor import flat_shape, in_slabs
 
 ROW_PADDING = 2 * TILE_ROWS
 _TOP = 2**14
+_BYTE_COLUMNS = 128  # of a chunk of FP8
 
 
 class _Rows(NamedTuple):
@@ -29,7 +32,7 @@ class _Rows(NamedTuple):
 
 
 @cache
-def codec_for(format: Format) -> Codec:
+def codec_for(format: Format) -> Codec | None:
     if isinstance(format, Floats):
         return Codec(fields.halves(LANE_COLUMNS, 0))
     if isinstance(format, NVFP4):
@@ -37,7 +40,8 @@ def codec_for(format: Format) -> Codec:
         return Codec(codes, fields.e4m3(2, codes.end, gain=2**15))
     if isinstance(format, Float8):
         codes = fields.e4m3(LANE_COLUMNS)
-        return Codec(codes, fields.halves(int(bool(format.group)), codes.end))
+        is_fine = (format.group or 0) % _BYTE_COLUMNS  # a chunk of bytes has one scale
+        return Codec(codes, fields.halves(1, codes.end)) if is_fine else None
     if isinstance(format, Table):  # registers have no lookup, so other tables widen to 8 bits
         is_e2m1 = format.name == "mxfp4"
         codes = fields.e2m1(LANE_COLUMNS) if is_e2m1 else fields.integers(LANE_COLUMNS, 8, 128)
@@ -50,23 +54,47 @@ def codec_for(format: Format) -> Codec:
 
 
 def layout(format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
-    shape = flat_shape(shape, ROW_PADDING)
-    rows, chunks = shape[0] + -shape[0] % ROW_PADDING, -(-shape[1] // CHUNK_COLUMNS)
-    words = (rows // TILE_ROWS, chunks, codec_for(format).words, TILE_ROWS, fields.LANES)
-    return {
-        "words": ShapeDtypeStruct(words, np.uint16),
-        "factors": ShapeDtypeStruct(shape[:1], np.float32),
-    }
+    rows, columns = flat_shape(shape, ROW_PADDING)
+    tiles = (rows + -rows % ROW_PADDING) // TILE_ROWS
+    parts = {"factors": ShapeDtypeStruct((tiles, TILE_ROWS), np.float32)}
+    if codec := codec_for(format):
+        words = (tiles, -(-columns // CHUNK_COLUMNS), codec.words, TILE_ROWS, fields.LANES)
+        return parts | {"codes": ShapeDtypeStruct(words, np.uint16)}
+    chunks = (tiles, -(-columns // _BYTE_COLUMNS), TILE_ROWS)
+    parts["codes"] = ShapeDtypeStruct((*chunks, _BYTE_COLUMNS), jnp.float8_e4m3fn)
+    return parts | ({"scales": ShapeDtypeStruct(chunks, np.float32)} if format.block > 1 else {})
+
+
+def look_up(table: Tensor, ids: Array) -> Array:
+    """Rows of an arranged matrix, in float32."""
+    parts, (tiles, rows) = table.parts, jnp.divmod(ids, TILE_ROWS)
+    if codec := codec_for(table.format):
+        words = jnp.moveaxis(parts["codes"][tiles, :, :, rows], 2, 0)
+        values = jnp.stack(codec.decode(words, range(LANE_COLUMNS)), axis=-1)
+    else:
+        values = parts["codes"][tiles, :, rows].astype(jnp.float32)
+        values *= parts["scales"][tiles, :, rows, None] if "scales" in parts else 1
+    return values.reshape(len(ids), -1)[:, : table.shape[1]] * parts["factors"][tiles, rows, None]
 
 
 def arrange(matrix: Tensor) -> dict[str, NDArray[Any]]:
     matrix = matrix.flattened(ROW_PADDING)
     parts = {n: np.zeros(p.shape, p.dtype) for n, p in layout(matrix.format, matrix.shape).items()}
-    codec, (rows, columns) = codec_for(matrix.format), matrix.shape
+    (rows, columns), factors = matrix.shape, parts["factors"].reshape(-1)
+    codec = codec_for(matrix.format)
 
-    def fill(slab: slice) -> None:
-        codes, levels, parts["factors"][slab] = _rows(matrix.take_rows(slab))
-        tiles = parts["words"][slab.start // TILE_ROWS : -(-slab.stop // TILE_ROWS)]
+    def fill_bytes(slab: slice) -> None:
+        given, own = matrix.take_rows(slab).parts, _tiles_of(slab)
+        factors[slab] = given["row_scales"][:, 0] if "row_scales" in given else 1
+        _lay_in_tiles(given["codes"], parts["codes"][own].view(np.uint8))
+        if "scales" in given:
+            scales = given["scales"].repeat(matrix.format.block // _BYTE_COLUMNS, axis=1)
+            _lay_in_tiles(scales, parts["scales"][own, ..., None])
+
+    def fill_words(slab: slice) -> None:
+        assert codec
+        codes, levels, factors[slab] = _rows(matrix.take_rows(slab))
+        tiles = parts["codes"][_tiles_of(slab)]
         words = np.zeros((codec.words, *tiles[:, :, 0].shape), np.uint16)
         for numbers, bits in zip(
             filter(None, (codec.codes, *codec.levels)), [codes, *levels], strict=True
@@ -83,8 +111,19 @@ def arrange(matrix: Tensor) -> dict[str, NDArray[Any]]:
                 fields.scatter(words, field, values)
         tiles[...] = np.moveaxis(words, 0, 2)
 
-    in_slabs(rows, TILE_ROWS * max(1, 2**15 // columns), fill)
+    in_slabs(rows, TILE_ROWS * max(1, 2**15 // columns), fill_words if codec else fill_bytes)
     return parts
+
+
+def _tiles_of(rows: slice) -> slice:
+    return slice(rows.start // TILE_ROWS, -(-rows.stop // TILE_ROWS))
+
+
+def _lay_in_tiles(matrix: NDArray[Any], tiles: NDArray[Any]) -> None:
+    """Into [tiles, chunks, TILE_ROWS, columns], with zeros for padding."""
+    count, chunks, _, columns = tiles.shape
+    lacking = (0, count * TILE_ROWS - len(matrix)), (0, chunks * columns - matrix.shape[1])
+    tiles[...] = np.pad(matrix, lacking).reshape(count, TILE_ROWS, chunks, columns).swapaxes(1, 2)
 
 
 def _rows(matrix: Tensor) -> _Rows:
@@ -96,10 +135,7 @@ def _rows(matrix: Tensor) -> _Rows:
         codes = fields.e2m1_bits(bitplanes.unpack(parts["codes"], 4))
         return _Rows(codes, [fields.e4m3_bits(parts["scales"])], parts["row_scales"][:, 0] * 2**7)
     if isinstance(format, Float8):
-        codes = fields.e4m3_bits(parts["codes"])
-        if format.group is None:
-            return _Rows(codes, [], parts["row_scales"][:, 0] * 2**8)
-        return _normalized(codes, 2, parts["scales"] * 2**8)
+        return _normalized(fields.e4m3_bits(parts["codes"]), 2, parts["scales"] * 2**8)
     if isinstance(format, Table):
         codes, scales = bitplanes.unpack(parts["codes"], 4), format.levels(parts)[0]
         if format.name == "mxfp4":  # its table is E2M1 doubled

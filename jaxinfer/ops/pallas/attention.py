@@ -1,0 +1,105 @@
+"""Bringing a batch to the kernels that store KV and attend over it.
+
+Both are jitted, so that all layers share one lowering.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.ops import kv_records
+from jaxinfer.ops.backend import Attending, Pages, Positioning
+from jaxinfer.ops.pallas.inputs import as_written
+from jaxinfer.ops.pallas.splits import Splits, Unmerged
+from jaxinfer.ops.pallas.tuning import Tuning
+from jaxinfer.pallas_kernels import store_kv
+from jaxinfer.pallas_kernels.attention import HEIGHT, PagedAttention
+from jaxinfer.pallas_kernels.fields import LANES
+from jaxinfer.pallas_kernels.rows import STRIP
+from jaxinfer.quant.kv import Encoding, KVFormat, QuantizedKV
+
+
+def can_fuse(q: Array, k: Array, positioning: Positioning) -> bool:
+    """Otherwise XLA stores the KV, and the kernel only reads it."""
+    has_narrow_gates = q.shape[2] > k.shape[2] and k.shape[2] < STRIP
+    return not has_narrow_gates and not any(x.shape[1] % LANES for x in positioning.angles)
+
+
+@partial(jax.jit, static_argnames=("epsilon", "how", "tuning"))
+def attend(
+    qkv: list[Array],
+    norms: list[Array],
+    epsilon: float,
+    angles: list[Array],
+    arena: Array,
+    pages: Pages,
+    how: Attending,
+    tuning: Tuning,
+) -> tuple[Unmerged, Array]:
+    (tokens, heads, width), dim = qkv[0].shape, qkv[1].shape[2]
+    given = store_kv.Given(
+        as_written(qkv),
+        pages.starts[-1:],
+        jnp.stack(kv_records.slots(pages, tokens)),
+        norms,
+        [jnp.pad(table, ((0, -tokens % store_kv.TOKENS), (0, 0))) for table in angles],
+    )
+    group = _group(heads, arena)
+    queries, arena = store_kv.StoreKV(
+        dim, group, width // dim, epsilon, _quantizers(how.format, dim)
+    )(given, arena)
+    mixed = _read(queries, tokens, group, arena, pages, how, tuning)
+    return replace(mixed, gates=given.heads if width > dim else None), arena
+
+
+@partial(jax.jit, static_argnames=("how", "tuning"))
+def recall(q: Array, arena: Array, pages: Pages, how: Attending, tuning: Tuning) -> Unmerged:
+    (tokens, heads, dim), group = q.shape, _group(q.shape[1], arena)
+    q = kv_records.rotate_queries(how.format, q).reshape(tokens, -1, group, dim).swapaxes(0, 1)
+    q = jnp.pad(q.reshape(heads // group, -1, dim), ((0, 0), (0, HEIGHT), (0, 0)))
+    queries = q.astype(jnp.float16 if isinstance(how.format, QuantizedKV) else jnp.bfloat16)
+    return _read(queries, tokens, group, arena, pages, how, tuning)
+
+
+def _group(heads: int, arena: Array) -> int:
+    """The query heads of a KV head, or an equal share of them that fits a tile."""
+    return max(n for n in range(1, HEIGHT + 1) if heads // arena.shape[1] % n == 0)
+
+
+def _quantizers(format: KVFormat, dim: int) -> Any:
+    def encode(encoding: Encoding, group: Array) -> tuple[Array, Array]:
+        return kv_records.field_bits(encoding, *encoding.quantize_group(group))
+
+    if not isinstance(format, QuantizedKV):
+        return None
+    pairs = zip(kv_records.codecs(format, dim), (format.keys, format.values), strict=True)
+    return [store_kv.Quantizer(codec, its.rotated, partial(encode, its)) for codec, its in pairs]
+
+
+def _read(
+    queries: Array,
+    tokens: int,
+    group: int,
+    arena: Array,
+    pages: Pages,
+    how: Attending,
+    tuning: Tuning,
+) -> Unmerged:
+    format, (head_groups, _, dim) = how.format, queries.shape
+    splits = Splits.cut(pages, tokens, head_groups * group, group, how, tuning)
+    kernel = PagedAttention(
+        group,
+        how.scale,
+        how.window,
+        how.soft_cap,
+        kv_records.codecs(format, dim) if isinstance(format, QuantizedKV) else None,
+        isinstance(format, QuantizedKV) and format.values.rotated,
+        tuning.attention_stages,
+        how.causal,
+    )
+    mixed, log_totals = kernel(queries, splits.work, pages.table, arena)
+    return Unmerged(mixed, log_totals, splits.places, pages.starts[-1], group)

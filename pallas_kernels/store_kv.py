@@ -1,0 +1,152 @@
+"""All between the product that gives q, k and v and the attention kernel: each head's norm and
+RoPE, and quantizing keys and values into their pages.
+
+A block takes 64 tokens, and either one head of their queries, or one of their keys and values.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxinfer.pallas_kernels import fields, hadamard, hopper
+from jaxinfer.pallas_kernels.codec import HeadCodec
+from jaxinfer.pallas_kernels.fields import LANES
+from jaxinfer.pallas_kernels.hopper import BY_COLUMN, load, spread, store
+
+TOKENS = 64
+
+
+class Quantizer(NamedTuple):
+    """Of keys, or of values."""
+
+    codec: HeadCodec
+    rotated: bool
+    encode: Callable[[Array], tuple[Array, Array]]  # a group, to the bits of its codes and scale
+
+
+class Given(NamedTuple):
+    heads: Any  # [tokens, heads * dim] of q, then of k, then of v
+    count: Any  # [1] of the tokens that are not padding
+    slots: Any  # [2, tokens] each one's block of the arena, and its place in that page
+    norms: Any  # the weights for q and for k, or nothing
+    angles: Any  # the cosines and sines, each [tokens in whole blocks, half], or nothing
+
+
+@dataclass(frozen=True)
+class StoreKV:
+    dim: int
+    group: int  # query heads that share a tile of attention
+    spacing: int  # of the query heads, which is 2 if each is followed by its gates
+    epsilon: float
+    quantizers: tuple[Quantizer, Quantizer] | None  # unless the arena holds bfloat16
+
+    def __call__(self, given: Given, arena: Array) -> tuple[Array, Array]:
+        """The queries as `PagedAttention` takes them, and the arena."""
+        (tokens, width), (_, kv_heads, planes, _, words) = given.heads.shape, arena.shape
+        query_heads = (width // self.dim - 2 * kv_heads) // self.spacing
+        blocks = pl.cdiv(tokens, TOKENS)
+        shape = (query_heads // self.group, (blocks + 1) * TOKENS, self.group, self.dim)
+        pages = jax.new_ref(arena)
+        queries = plgpu.kernel(
+            self._run_block,
+            out_type=ShapeDtypeStruct(shape, jnp.float16 if self.quantizers else jnp.bfloat16),
+            scratch_types=[
+                plgpu.SMEM((TOKENS, self.dim), given.heads.dtype),
+                plgpu.Barrier(),
+                # A copy must begin at a multiple of 128 bytes.
+                plgpu.SMEM((TOKENS, planes + -planes % max(1, 64 // words), words), arena.dtype),
+                hopper.operand((hadamard.SIDE, hadamard.SIDE), jnp.bfloat16),
+            ],
+            grid=(kv_heads + query_heads, blocks),
+            grid_names=("head", "tokens"),
+            compiler_params=hopper.COMPILER_PARAMS,
+            kernel_name="store_kv",
+        )(given, pages)
+        return queries.reshape(len(queries), -1, self.dim), jax.freeze(pages)
+
+    def _run_block(self, given: Given, arena: Any, queries: Any, *scratch: Any) -> None:
+        stage, ready, records, matrix = scratch
+        head, first = lax.axis_index("head"), lax.axis_index("tokens") * TOKENS
+        count, tokens = jnp.minimum(given.count[0] - first, TOKENS), pl.ds(first, TOKENS)
+        kv_heads, keys = arena.shape[1], queries.shape[0] * self.group * self.spacing
+
+        def read(head: Array, which: int | None = None) -> Array:
+            """Queries (0) and keys (1) come normed and turned."""
+            height = min(TOKENS, given.heads.shape[0])  # other rows affect only themselves
+            source = given.heads.at[pl.ds(first, height), pl.ds(head * self.dim, self.dim)]
+            plgpu.copy_gmem_to_smem(source, stage.at[:height], ready)
+            plgpu.barrier_wait(ready)
+            x = load(stage).astype(jnp.float32)
+            plgpu.commit_smem()  # orders that read before the next copy
+            if which is not None and given.norms:
+                x *= spread(lax.rsqrt((x * x).sum(axis=1) / self.dim + self.epsilon), x)
+                x *= spread(load(given.norms[which], BY_COLUMN), x, 1)
+            if which is not None and given.angles:
+                x = _turned(x, *(load(table.at[tokens]) for table in given.angles))
+            if self.quantizers and self.quantizers[which is None].rotated:
+                x = hadamard.rotate(x, matrix)
+            return x
+
+        if self.quantizers:
+            hadamard.write_matrix(matrix)
+
+        @pl.when((count > 0) & (head >= kv_heads))
+        def prepare_queries() -> None:
+            own = head - kv_heads
+            target = queries.at[lax.div(own, self.group), tokens, lax.rem(own, self.group)]
+            store(target, read(own * self.spacing, 0).astype(queries.dtype))
+
+        @pl.when((count > 0) & (head < kv_heads))
+        def store_records() -> None:
+            scales = defaultdict[int, Any](int)
+            self._encode(read(keys + head, 1), 0, records, scales)
+            self._encode(read(keys + kv_heads + head), 1, records, scales)
+            _write_scales(records, scales)
+            plgpu.commit_smem()
+
+            @pl.loop(0, count)
+            def _(token: Array) -> None:
+                block, place = (given.slots[n, first + token] for n in range(2))
+                record = records.at[token, : arena.shape[2]]
+                plgpu.copy_smem_to_gmem(record, arena.at[block, head, :, place])
+
+            plgpu.wait_smem_to_gmem(0)
+
+    def _encode(self, x: Array, which: int, records: Any, scales: dict[int, Any]) -> None:
+        """Writes the planes of the keys (0) or values (1), and adds to the words of scales."""
+        if not self.quantizers:
+            return store(records.at[:, which], x.astype(jnp.bfloat16).view(jnp.uint16))
+        codec, _, encode = self.quantizers[which]
+        planes, size = defaultdict[int, Any](int), self.dim // len(codec.scales)
+        for group, scale_field in enumerate(codec.scales.fields):
+            codes, scale = encode(x[:, group * size : (group + 1) * size])
+            fields.scatter(scales, scale_field, scale)
+            for column in range(0, size, LANES):
+                field = codec.codes.fields[(group * size + column) // LANES]
+                fields.scatter(planes, field, codes[:, column : column + LANES])
+        for plane, words in planes.items():
+            store(records.at[:, plane], words)
+
+
+def _turned(x: Array, cos: Array, sin: Array) -> Array:
+    half = cos.shape[1]
+    a, b = x[:, :half], x[:, half : 2 * half]
+    unturned = [x[:, 2 * half :]] if 2 * half < x.shape[1] else []
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, *unturned], axis=1)
+
+
+def _write_scales(records: Any, scales: dict[int, Any]) -> None:
+    """Each word is one lane of a plane."""
+    for plane in sorted({word // LANES for word in scales}):
+        target, words = records.at[:, plane], jnp.uint16(0)
+        for word in (word for word in scales if word // LANES == plane):
+            is_own = hopper.iota(target, 1) == word % LANES
+            words = jnp.where(is_own, spread(scales[word], target), words)
+        store(target, words)
