@@ -165,8 +165,8 @@ def prepare(
         run,
         out_type=outs,
         scratch_types=[stages],
-        grid=(rows, blocks),
-        grid_names=("row", "block"),
+        grid=(blocks, rows),  # only the last axis may pass 65,535
+        grid_names=("block", "row"),
         compiler_params=plgpu.CompilerParams(approx_math=True),
         kernel_name=f"{type(source).__name__.lower()}_rows",
     )(source, tiles._replace(experts=None))
