@@ -10,7 +10,7 @@ PEER := .tools/llama-cpp-python
 SPEECH_PEER := .tools/faster-whisper
 export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
 
-.PHONY: setup serve test test-pallas test-install lint bench bench-second-turn bench-experts bench-speculation bench-speech bench-serving llama-quantize gpu-check gpu-wheels
+.PHONY: setup serve test test-pallas test-install lint bench bench-second-turn bench-experts bench-speculation bench-speech bench-serving bench-host llama-quantize gpu-check gpu-wheels
 
 serve: $(VENV)/.runtime
 	$(BIN)/python -m jaxinfer.serve $(CONFIG)
@@ -61,6 +61,9 @@ bench-speech: setup $(SPEECH_PEER)/.installed
 bench-serving: $(VENV)/.runtime
 	$(BIN)/python -m benchmarks.serving.overheads
 	$(BIN)/python -m benchmarks.serving.soak
+
+bench-host: $(VENV)/.runtime
+	$(BIN)/python -m benchmarks.serving.host_time $(ARGS)
 
 gpu-check:
 	PYTHON=$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) scripts/gpu-check $(ARGS)
