@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
+from jaxinfer import machine
 from jaxinfer.assembly import plan_for
 from jaxinfer.cluster.coordinator import gather
 from jaxinfer.cluster.remote import Remote
@@ -19,6 +20,8 @@ from jaxinfer.runtime.steps import Steps
 from jaxinfer.staffing import proposer_for, router_for, schedulers_for
 
 log = logging.getLogger(__name__)
+
+_ROW_OBJECTS = 64  # well above what Python makes for each row of the steps in flight
 
 
 def needs_workers(topology: Topology) -> bool:
@@ -51,6 +54,7 @@ class Deployment:
     def start(self) -> Engine:
         settings, plan = self._settings, self.plan
         lanes = [Lanes(schedulers_for(settings, plan)) for _ in self._topology.replicas]
+        machine.collect_garbage_after(_ROW_OBJECTS * plan.buckets.max_rows * len(lanes))
         pairs = zip(self._replicas(), lanes, strict=True)
         loops = [Loop(steps, its_lanes, proposer_for(plan)) for steps, its_lanes in pairs]
         engine = Engine(loops, router_for(settings, plan), plan.bank.slots)

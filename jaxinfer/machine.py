@@ -1,6 +1,7 @@
 """What this process may use of the host."""
 
 import ctypes
+import gc
 import math
 import os
 import platform
@@ -59,6 +60,15 @@ def release_freed_memory() -> None:
     """glibc keeps what threads have freed, which after reading a model is hundreds of megabytes."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def collect_garbage_after(objects: int) -> None:
+    """Lets so many short-lived objects exist at once without setting off Python's collector.
+
+    It would take them for lasting ones, and so keep walking the whole heap, for 100 ms at a time.
+    """
+    if 0 < gc.get_threshold()[0] < objects:
+        gc.set_threshold(objects)
 
 
 def identity() -> str:

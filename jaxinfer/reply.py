@@ -27,12 +27,22 @@ class Reply:
         self._index, self._usage, self._ends = index, Usage(prompt_tokens, 0, 0, 0), ends
         self._options, self._parser, self._bytes_of = options, parser, bytes_of
         self._tokens: list[int] = []
-        self._deltas: list[Delta] = []
+        # Not the deltas themselves, which the garbage collector would walk again and again.
+        self._text, self._reasoning = list[str](), list[str]()
+        self._call_pieces, self._logprobs = list[ToolCall](), list[Logprob]()
         self.prompt_logprobs: list[Logprob] = []  # whole before the first delta
 
     def feed(self, sink: Sink, event: Event) -> bool:
         """True once the text says that the reply should end."""
         match event:
+            case Token():
+                self._tokens.append(token := event.id)
+                deltas = self._parser.add(token) if self._parser and token not in self._ends else []
+                if event.ranking:
+                    logprob = self._logprob(token, event.ranking, self._options.alternatives or 0)
+                    self._logprobs.append(logprob)
+                    deltas[:1] = [replace(next(iter(deltas), Delta()), logprobs=[logprob])]
+                self._emit(sink, deltas)
             case Started(cached):
                 self._usage = replace(self._usage, cached_tokens=cached)
                 sink(event)
@@ -41,13 +51,6 @@ class Reply:
                 self.prompt_logprobs.append(
                     self._logprob(picked.token, picked.ranking, alternatives)
                 )
-            case Token(token, ranking):
-                self._tokens.append(token)
-                deltas = self._parser.add(token) if self._parser and token not in self._ends else []
-                if ranking:
-                    logprob = self._logprob(token, ranking, self._options.alternatives or 0)
-                    deltas[:1] = [replace(next(iter(deltas), Delta()), logprobs=[logprob])]
-                self._emit(sink, deltas)
             case Finished():
                 self._emit(sink, self._parser.finish() if self._parser else [])
                 sink(self._completion(event))
@@ -57,20 +60,21 @@ class Reply:
 
     def _emit(self, sink: Sink, deltas: list[Delta]) -> None:
         for delta in deltas:
-            self._deltas.append(replace(delta, index=self._index) if self._index else delta)
-            sink(self._deltas[-1])
+            self._text.append(delta.text)
+            self._reasoning.append(delta.reasoning)
+            self._call_pieces += delta.tool_calls
+            sink(replace(delta, index=self._index) if self._index else delta)
 
     def _logprob(self, token: int, ranking: Ranking, alternatives: int) -> Logprob:
         top = [Logprob(id, self._bytes_of(id), p) for id, p in ranking.likeliest[:alternatives]]
         return Logprob(token, self._bytes_of(token), ranking.chosen, top)
 
     def _completion(self, finished: Finished) -> Completion:
-        deltas, parser, calls = self._deltas, self._parser, self._calls()
+        parser, calls = self._parser, self._calls()
         stop_string = parser.stop_string if parser else None
-        logprobs = [logprob for delta in deltas for logprob in delta.logprobs]
         reason = "stop" if stop_string else finished.reason
         return Completion(
-            text="".join(delta.text for delta in deltas),
+            text="".join(self._text),
             token_ids=self._tokens,
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
             usage=replace(
@@ -79,9 +83,9 @@ class Reply:
                 reasoning_tokens=parser.reasoning_tokens if parser else 0,
             ),
             timings=finished.timings,
-            reasoning="".join(delta.reasoning for delta in deltas),
+            reasoning="".join(self._reasoning),
             tool_calls=calls,
-            logprobs=None if self._options.alternatives is None else logprobs,
+            logprobs=None if self._options.alternatives is None else self._logprobs,
             prompt_logprobs=None if self._options.prompt_logprobs is None else self.prompt_logprobs,
             stop_string=stop_string,
             index=self._index,
@@ -89,6 +93,6 @@ class Reply:
 
     def _calls(self) -> list[ToolCall]:
         pieces: dict[int, list[ToolCall]] = {}
-        for piece in (piece for delta in self._deltas for piece in delta.tool_calls):
+        for piece in self._call_pieces:
             pieces.setdefault(piece.index, []).append(piece)
         return [replace(p[0], arguments="".join(x.arguments for x in p)) for p in pieces.values()]

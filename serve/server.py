@@ -1,6 +1,7 @@
 """Starting and stopping the server process."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 from types import FrameType
@@ -76,6 +77,8 @@ def serve(settings: Settings) -> None:
                 _prepare_speech(loaded)
             service, url = Service(loaded, journal), f"http://{host_and_port(listener, host)}"
             journal.write("server_start", url=url, model=service.model_id)
+            gc.collect()
+            gc.freeze()  # walking all that has loaded would stall every stream for 100 ms
             log.info("Ready at %s/v1", url)
             _Server(service).run([listener])
         finally:

@@ -14,6 +14,9 @@ from jaxinfer.decoding.picks import Mask, Pick
 from jaxinfer.errors import RequestError
 from jaxinfer.ops.draws import Draw
 
+_HASH = hashlib.blake2b(digest_size=8)
+_COUNTER, _WORDS = struct.Struct("<QQ"), struct.Struct("<II")
+
 
 class Guide(Protocol):
     """Steers a reply, as a grammar or a thinking budget does."""
@@ -28,8 +31,9 @@ class Guide(Protocol):
 
 def uniforms(seed: int, position: int) -> tuple[float, float]:
     """Two numbers in [0, 1) that depend on nothing else, and so not on the batch."""
-    noise = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
-    first, second = struct.unpack("<II", noise)
+    noise = _HASH.copy()  # which is quicker than making one
+    noise.update(_COUNTER.pack(seed, position))
+    first, second = _WORDS.unpack(noise.digest())
     return (first >> 8) / 2**24, (second >> 8) / 2**24
 
 
@@ -42,7 +46,7 @@ class Chooser:
         guide: Guide | None = None,
     ) -> None:
         self._params, self._guide = params, guide
-        self._penalties = Penalties(params, prompt, ends)
+        self._penalties = Penalties(params, prompt, ends) if params.edits_logits else None
         self._position = len(prompt)
 
     def pick(self) -> Pick:
@@ -51,17 +55,19 @@ class Chooser:
             return Pick(Draw(forced=allowed))
         noise = uniforms(params.seed, self._position) if params.temperature else ()
         draw = Draw(params.temperature, params.top_k, params.top_p, params.min_p, *noise)
-        return Pick(draw, self._penalties.edits(), allowed)
+        return Pick(draw, self._penalties.edits() if self._penalties else None, allowed)
 
     def accept(self, token: int) -> None:
         self._position += 1
-        self._penalties.accept(token)
+        if self._penalties:
+            self._penalties.accept(token)
         if self._guide:
             self._guide.accept(token)
 
     def fork(self) -> "Chooser":
         twin = copy(self)
-        twin._penalties, twin._guide = self._penalties.fork(), self._guide and self._guide.fork()
+        twin._penalties = self._penalties and self._penalties.fork()
+        twin._guide = self._guide and self._guide.fork()
         return twin
 
     def picks_along(self, drafts: Sequence[int]) -> list[Pick]:

@@ -1,6 +1,7 @@
 """What the device does to logits [rows, vocabulary] around a draw, and the arrays that say how."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import jax
@@ -15,7 +16,8 @@ _EDITS_A_ROW = 256  # on average, in one call. More take more calls
 
 
 def pack_draws(picks: Sequence[Pick], rows: int) -> NDArray[np.float32]:
-    return np.array([pick.draw for pick in picks] + [UNUSED.draw] * (rows - len(picks)), np.float32)
+    draws = [pick.draw for pick in picks] + [UNUSED.draw] * (rows - len(picks))
+    return np.fromiter(chain.from_iterable(draws), np.float32).reshape(rows, -1)
 
 
 def no_edits(rows: int) -> NDArray[np.int32]:

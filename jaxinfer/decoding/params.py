@@ -18,6 +18,11 @@ class SamplingParams:
     min_tokens: int = 0  # of the reply, before a token may end it
     logit_bias: Mapping[int, float] = field(default_factory=dict)
 
+    @property
+    def edits_logits(self) -> bool:
+        penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty != 1
+        return any((*penalties, self.no_repeat_ngram_size, self.min_tokens, self.logit_bias))
+
 
 @dataclass(frozen=True)
 class BeamParams:

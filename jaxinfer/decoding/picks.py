@@ -18,7 +18,7 @@ Mask = NDArray[np.uint32]  # bit i of word w allows token 32 * w + i
 Keepable = Literal["logits", "attention"]  # the second is to a watched source
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Pick:
     draw: Draw
     edits: NDArray[np.void] | None = None  # at most one for a token

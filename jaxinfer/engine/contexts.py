@@ -29,6 +29,7 @@ class ContextCache:
         for index, kind in enumerate(pool.groups):
             if not kind.state_pages:
                 self._paged.setdefault(kind, []).append(index)
+        self._windowed = [(kind, groups) for kind, groups in self._paged.items() if kind.window]
         self._state = pool.groups[-1] if pool.groups[-1].state_pages else None
 
     @property
@@ -74,7 +75,7 @@ class ContextCache:
 
     def slide(self, sequence: Sequence, *, keeps: bool) -> None:
         """Gives back the pages that have fallen out of its windows."""
-        for kind, groups in self._paged.items():
+        for kind, groups in self._windowed:
             tables = [sequence.blocks[group] for group in groups]
             page = kind.pages(sequence.cached, sequence.cached).start - 1
             while 0 <= page < len(tables[0]) and tables[0][page] != GONE:

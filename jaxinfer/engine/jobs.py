@@ -144,16 +144,17 @@ class Generation(Job):
             return
         if not request.max_tokens:
             return self._finish("length")
-        sequence.read(picked.token)
+        token, ranking, _ = picked
+        sequence.read(token)
         self.generated += 1
-        self._logprob += picked.ranking.chosen if picked.ranking else 0
-        is_stopped = self._tell(listener, Token(picked.token, picked.ranking))
-        if is_stopped or picked.token in request.stop_token_ids:
+        if ranking:
+            self._logprob += ranking.chosen
+        if self._tell(listener, Token(token, ranking)) or token in request.stop_token_ids:
             self._finish("stop")
         elif self.generated == request.max_tokens:
             self._finish("length")
         else:
-            request.chooser.accept(picked.token)
+            request.chooser.accept(token)
 
     def _finish(self, reason: FinishReason) -> None:
         self.tell_all(self._finished(reason, self._logprob))

@@ -1,6 +1,6 @@
 """Planning one step with several schedulers. With `adp`, each has the pool of a group of ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from collections.abc import Sequence as Many
 from dataclasses import replace
 
@@ -13,9 +13,9 @@ class Lanes:
     def __init__(self, schedulers: Many[Scheduler]) -> None:
         self.schedulers = schedulers
 
-    @property
-    def replying(self) -> list[Sequence]:
-        return [sequence for scheduler in self.schedulers for sequence in scheduler.replying]
+    def replying(self) -> Iterator[Sequence]:
+        for scheduler in self.schedulers:
+            yield from scheduler.replying
 
     def schedule(self, drafts: Mapping[Sequence, list[int]]) -> Planned:
         planned: Planned = []

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
-from jaxinfer.decoding.picks import UNUSED, Pick
+from jaxinfer.decoding.picks import UNUSED, Pick, Picked
 from jaxinfer.engine.figures import Counters
 from jaxinfer.engine.jobs import Job
 from jaxinfer.engine.lanes import Lanes
 from jaxinfer.engine.proposer import Proposer
 from jaxinfer.engine.request import Failed
 from jaxinfer.engine.scheduler import Planned
+from jaxinfer.engine.sequence import Sequence
 from jaxinfer.engine.stepper import Stepper
 from jaxinfer.errors import EngineError, EngineStopped, Error
 from jaxinfer.runtime.steps import Launched, Steps
@@ -22,11 +22,12 @@ from jaxinfer.runtime.steps import Launched, Steps
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
 class _Running(NamedTuple):
     planned: Planned
-    picks: list[list[Pick]]  # of each chunk. One with drafts may have fewer than its rows of logits
+    picks: list[Pick]  # for each row of logits. A chunk with drafts may leave its last ones unused
     drafts: list[list[int]]
     step: Launched
 
@@ -75,13 +76,13 @@ class Loop(Stepper[Steps]):
         running: _Running | None = None
         lanes, proposer = self.lanes, self._proposer
         while True:
-            if running and (running.step.is_done or proposer.is_eager(lanes.replying)):
+            if running and (running.step.is_done or proposer.is_eager(lanes.replying())):
                 self._deliver(running)
                 running = None
             self._read_inbox(wait=not self._jobs and running is None)
             if self.stopped:
                 break
-            if planned := lanes.schedule(proposer.propose(lanes.replying)):
+            if planned := lanes.schedule(proposer.propose(lanes.replying())):
                 self._begin(planned)
                 drafts = steps.forward([chunk for _, chunk in planned], lanes.take_copies())
                 if running:
@@ -109,49 +110,56 @@ class Loop(Stepper[Steps]):
         self.counters.steps += 1
         self.counters.rows += len(planned)
         for sequence, chunk in planned:
-            job, before = sequence.owner, sequence.owner.reused
-            self._try(job, partial(job.start, sequence))
-            self.counters.cached_tokens += job.reused - before
-            read = min(chunk.end, len(job.request.prompt)) - chunk.position
-            self.counters.prefill_tokens += max(0, read) + chunk.encoded
+            job = sequence.owner
+            if (unread := len(job.request.prompt) - chunk.position) > 0:
+                before = job.reused
+                self._try(job, job.start, sequence)
+                self.counters.cached_tokens += job.reused - before
+                self.counters.prefill_tokens += min(unread, len(chunk.tokens)) + chunk.encoded
 
     def _choose(self, steps: Steps, planned: Planned, drafts: list[list[int]]) -> _Running:
-        picks, rows = list[list[Pick]](), list[Pick]()
+        picks: list[Pick] = []
         for (sequence, chunk), drafted in zip(planned, drafts, strict=True):
             job = sequence.owner
             if drafted:
-                own = self._try(job, partial(job.picks_along, drafted)) or []
+                own = self._try(job, job.picks_along, drafted) or []
+                picks += own + [UNUSED] * (chunk.picks - len(own))
             else:
-                own = [
-                    self._try(job, partial(job.pick, sequence, at)) or UNUSED for at in chunk.picked
-                ]
-            picks.append(own)
-            rows += own + [UNUSED] * (chunk.picks - len(own))
-        return _Running(planned, picks, drafts, steps.choose(rows))
+                for position in chunk.picked:
+                    picks.append(self._try(job, job.pick, sequence, position) or UNUSED)
+        return _Running(planned, picks, drafts, steps.choose(picks))
 
     def _deliver(self, running: _Running) -> list[int]:
         """Gives how many drafts of each chunk have become part of its sequence."""
-        (planned, picks, drafts, step), counters, confirmed = running, self.counters, []
-        results = iter(step.results())
-        for (sequence, chunk), own, drafted in zip(planned, picks, drafts, strict=True):
-            job, drawn = sequence.owner, list(islice(results, chunk.picks))[: len(own)]
-            before = job.generated, job.drafted, job.accepted, sequence.confirmed
+        planned, picks, drafts, step = running
+        results, first, confirmed = step.results(), 0, []
+        for (sequence, chunk), drafted in zip(planned, drafts, strict=True):
+            job, generated = sequence.owner, sequence.owner.generated
             if drafted:
-                self._try(job, partial(job.verify, sequence, drafted, drawn))
+                rows = range(first, first + chunk.picks)
+                drawn = [results[row] for row in rows if picks[row] is not UNUSED]
+                confirmed.append(self._verify(sequence, drafted, drawn))
             else:
-                sequence.pace.record(drafted=0, accepted=0)
-                for position, picked in zip(chunk.picked, drawn, strict=True):
-                    self._try(job, partial(job.take, sequence, position, picked))
-            counters.generated_tokens += job.generated - before[0]
-            counters.drafted_tokens += job.drafted - before[1]
-            counters.accepted_tokens += job.accepted - before[2]
-            confirmed.append(sequence.confirmed - before[3])
+                sequence.pace.record(0, 0)
+                confirmed.append(0)
+                for row, position in enumerate(chunk.picked, first):
+                    self._try(job, job.take, sequence, position, results[row])
+            first += chunk.picks
+            self.counters.generated_tokens += job.generated - generated
         return confirmed
 
-    def _try(self, job: Job, work: Callable[[], T]) -> T | None:
+    def _verify(self, sequence: Sequence, drafts: list[int], results: list[Picked]) -> int:
+        job = sequence.owner
+        drafted, accepted, confirmed = job.drafted, job.accepted, sequence.confirmed
+        self._try(job, job.verify, sequence, drafts, results)
+        self.counters.drafted_tokens += job.drafted - drafted
+        self.counters.accepted_tokens += job.accepted - accepted
+        return sequence.confirmed - confirmed
+
+    def _try(self, job: Job, work: Callable[[*Ts], T], *arguments: *Ts) -> T | None:
         """Does something for a job that has not ended. An error fails that job alone."""
         try:
-            return None if job.is_over else work()
+            return None if job.is_over else work(*arguments)
         except Error as error:
             self._fail(job, error)
         except Exception as error:

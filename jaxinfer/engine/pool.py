@@ -1,7 +1,7 @@
 """Which blocks of the cache are free, which sequences use, and which are only kept for later."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from jaxinfer.layers.cache import Group
 from jaxinfer.runtime.work import GONE, Copy
@@ -34,21 +34,22 @@ class PagePool:
     def empty_tables(self) -> BlockTables:
         return [[] for _ in self.groups]
 
-    def can_write(self, tables: BlockTables, start: int, end: int) -> bool:
-        written = self._written(tables, start, end)
-        needed = sum(page >= len(table) or self._users[table[page]] > 1 for table, page in written)
-        return needed <= self.available
-
-    def prepare(self, tables: BlockTables, start: int, end: int) -> None:
-        """Gives the tables blocks of their own for those tokens."""
-        for table, page in self._written(tables, start, end):
+    def prepare(self, tables: BlockTables, start: int, end: int) -> bool:
+        """Gives the tables blocks of their own for those tokens, or else none if too few remain."""
+        if not (lacking := self._lacking(tables, start, end)):
+            return True
+        needed = sum(page >= len(table) or self._users[table[page]] > 1 for table, page in lacking)
+        if needed > self.available:
+            return False
+        for table, page in lacking:
             if page >= len(table):
                 table.append(self.take())
-            elif self._users[shared := table[page]] > 1 or shared in self._keepers:
+            elif self._is_shared(shared := table[page]):  # still, as taking may have freed it
                 self.release([shared])  # first, so that a full pool can give the same one back
                 table[page] = self.take()
                 if table[page] != shared:
                     self.copies.append(Copy(shared, table[page]))
+        return True
 
     def take(self) -> int:
         while not self._free:
@@ -76,9 +77,17 @@ class PagePool:
                 if block not in self._users and block not in self._keepers:
                     self._free.append(block)
 
-    def _written(
-        self, tables: BlockTables, start: int, end: int
-    ) -> Iterator[tuple[list[int], int]]:
-        for table, group in zip(tables, self.groups, strict=True):
-            first = 0 if group.state_pages else start // group.page_tokens
-            yield from ((table, page) for page in range(first, group.pages(start, end).stop))
+    def _is_shared(self, block: int) -> bool:
+        return self._users[block] > 1 or block in self._keepers
+
+    def _lacking(self, tables: BlockTables, start: int, end: int) -> list[tuple[list[int], int]]:
+        """The pages that those tokens write, and for which a table has no block to itself."""
+        lacking = []
+        for index, (_, state_pages, size) in enumerate(self.groups):
+            table = tables[index]
+            for page in (
+                range(state_pages) if state_pages else range(start // size, -(-end // size))
+            ):
+                if page >= len(table) or self._is_shared(table[page]):
+                    lacking.append((table, page))
+        return lacking

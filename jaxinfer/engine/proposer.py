@@ -1,6 +1,6 @@
 """Which sequences get drafts in the next step, and how many."""
 
-from collections.abc import Sequence as Many
+from collections.abc import Iterable
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
@@ -57,19 +57,20 @@ class Proposer:
         """One more token makes a step longer by `token_cost`, as a share of a step of one."""
         self._source, self._most, self._token_cost = source, most, token_cost
 
-    def is_eager(self, replying: Many[Sequence]) -> bool:
+    def is_eager(self, replying: Iterable[Sequence]) -> bool:
         """Whether to wait for the running step, since drafts need its tokens."""
         return any(self._source.is_promising(sequence) for sequence, _ in self._counts(replying))
 
-    def propose(self, replying: Many[Sequence]) -> dict[Sequence, list[int]]:
+    def propose(self, replying: Iterable[Sequence]) -> dict[Sequence, list[int]]:
         proposed, earlier = {}, 0
         for sequence, count in self._counts(replying):
             if not sequence.unread and (drafts := self._source.drafts(sequence, count, earlier)):
                 proposed[sequence], earlier = drafts, earlier + len(drafts)
         return proposed
 
-    def _counts(self, replying: Many[Sequence]) -> list[tuple[Sequence, int]]:
+    def _counts(self, replying: Iterable[Sequence]) -> list[tuple[Sequence, int]]:
         """A draft must yield more for its time than the batch does without it."""
+        replying = list(replying) if self._most else []
         if not (rows := len(replying)) or not (most := min(self._most, STEP_DRAFTS // rows)):
             return []
         cost = self._token_cost

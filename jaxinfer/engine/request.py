@@ -63,7 +63,7 @@ class Scored:
     picked: Picked
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Token:
     id: int
     ranking: Ranking | None = None

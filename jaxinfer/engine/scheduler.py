@@ -98,18 +98,22 @@ class Scheduler:
             if index == len(self.running) and (limits.is_static or not self._admit()):
                 break
             sequence, index = self.running[index], index + 1
-            if not sequence.is_ready:
+            if (length := sequence.length) <= sequence.picked:
                 continue
             most_picks = 1 + limits.scored + len(planned) - picks
-            start = max(sequence.cached, len(sequence.scene.lead))  # a source is encoded whole
-            end = min(sequence.length, start + budget, sequence.picked + most_picks)
-            budget -= end - start
-            is_partway = end < len(sequence.tokens)
-            if self.contexts.is_recurrent:  # a state can be kept only between steps
-                end = min([end, *sequence.checkpoints[:1]])
+            end, is_partway = length, False
+            if sequence.cached + 1 == length and sequence.cached:  # a decode, which always fits
+                budget -= 1
+            else:
+                start = max(sequence.cached, len(sequence.scene.lead))  # a source is encoded whole
+                end = min(length, start + budget, sequence.picked + most_picks)
+                budget, is_partway = budget - (end - start), end < len(sequence.tokens)
+                if self.contexts.is_recurrent:  # a state can be kept only between steps
+                    end = min([end, *sequence.checkpoints[:1]])
             if not self._make_room(sequence, end):
                 break
-            guesses = self._affordable(sequence, drafts.get(sequence, [])[: most_picks - 1])
+            guesses = drafts.get(sequence, [])
+            guesses = guesses and self._affordable(sequence, guesses[: most_picks - 1])
             chunk = self._advance(sequence, end, first_pick + picks, guesses)
             planned.append((sequence, chunk))
             picks += chunk.picks
@@ -131,8 +135,7 @@ class Scheduler:
     def _settle(self, sequence: Sequence) -> None:
         """Once its latest chunk has been launched."""
         if sequence.cached:
-            passed = bisect_right(sequence.checkpoints, sequence.cached)
-            if passed:
+            if passed := bisect_right(sequence.checkpoints, sequence.cached):
                 sequence.checkpoints = sequence.checkpoints[passed:]
                 self.contexts.keep(sequence)
             self.contexts.slide(sequence, keeps=self._reuses)
@@ -184,8 +187,8 @@ class Scheduler:
                 insort(sequence.checkpoints, hit.shared)  # where two part, a third may too
 
     def _make_room(self, sequence: Sequence, end: int) -> bool:
-        """Preempts the youngest until there is room. False if that was `sequence` itself."""
-        while not self.pool.can_write(sequence.blocks, sequence.cached, end):
+        """Takes pages, and preempts the youngest for them. False if that was `sequence` itself."""
+        while not self.pool.prepare(sequence.blocks, sequence.cached, end):
             if self._preempt() is sequence:
                 return False
         return True
@@ -207,27 +210,31 @@ class Scheduler:
         sequence.cached, self._refused = 0, None
 
     def _affordable(self, sequence: Sequence, drafts: list[int]) -> list[int]:
-        """None goes past the end of the reply, or needs more pages than are free."""
-        if not drafts or sequence.cached + 1 != sequence.length:
+        """Takes their pages. None goes past the end of the reply, or preempts another."""
+        if sequence.cached + 1 != sequence.length:
             return []
         drafts = drafts[: (sequence.final_length or 0) - sequence.length - 1]
         end = sequence.length + len(drafts)
-        return drafts if self.pool.can_write(sequence.blocks, sequence.cached, end) else []
+        return drafts if self.pool.prepare(sequence.blocks, sequence.cached, end) else []
 
     def _advance(
         self, sequence: Sequence, end: int, earlier_picks: int, drafts: list[int]
     ) -> Chunk:
-        start, picks = sequence.cached, max(0, end - sequence.picked)
-        self.pool.prepare(sequence.blocks, start, end + len(drafts))
+        known, start, unread = sequence.tokens, sequence.cached, sequence.unread
+        picks = max(0, end - sequence.picked)
         sequence.cached, sequence.picked = end, sequence.picked + picks
-        tokens = (
-            [sampled_token(sequence.drawn_at), *drafts] if drafts else sequence.tokens[start:end]
+        tokens = [sampled_token(sequence.drawn_at), *drafts] if drafts else known[start:end]
+        if sequence.final_length and end == len(known) + len(unread):
+            tokens += map(sampled_token, unread)
+            unread.append(earlier_picks + picks - 1)
+        chunk = Chunk(
+            tokens,
+            start,
+            list(map(list.copy, sequence.blocks)),
+            picks + len(drafts),
+            sequence.adapter,
+            len(drafts),
+            known[end] if end < len(known) else 0,
+            known[max(0, start - RECENT_TOKENS) : start],
         )
-        if end == sequence.length and sequence.final_length:
-            tokens += map(sampled_token, sequence.unread)
-            sequence.unread.append(earlier_picks + picks - 1)
-        blocks, picks = [list(table) for table in sequence.blocks], picks + len(drafts)
-        following = sequence.tokens[end] if end < len(sequence.tokens) else 0
-        around = following, sequence.tokens[max(0, start - RECENT_TOKENS) : start]
-        chunk = Chunk(tokens, start, blocks, picks, sequence.adapter, len(drafts), *around)
         return sequence.scene.show(chunk)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -46,28 +46,41 @@ class BatchShape(NamedTuple):
     def pack(self, chunks: Sequence[Chunk], bucket: Bucket) -> NDArray[np.int32]:
         """The batch as one array, since each array costs a transfer."""
         flat = np.zeros(_places(self, bucket)[-1][0].stop, np.int32)
-        batch = self.unpack(flat, bucket)
-        picks: list[int] = []
-        end = 0
+        if not chunks:
+            return flat
+        batch, rows = self.unpack(flat, bucket), len(chunks)
+        counts = np.array([len(chunk.tokens) for chunk in chunks])
+        firsts = np.array([chunk.position for chunk in chunks])
+        ends = counts.cumsum()
+        tokens = ends[-1]
+        batch.tokens[:tokens] = [token for chunk in chunks for token in chunk.tokens]
+        batch.positions[:, :tokens] = _ranges(firsts + [chunk.shift for chunk in chunks], counts)
+        batch.adapters[:tokens] = np.repeat([chunk.adapter for chunk in chunks], counts)
+        batch.starts[1 : rows + 1], batch.starts[rows + 1 :] = ends, tokens
+        batch.lengths[:rows] = firsts + counts
+        batch.is_trial[:rows] = [chunk.drafts > 0 for chunk in chunks]
+        batch.following[:rows] = [chunk.following for chunk in chunks]
+        batch.lanes[:rows], batch.lanes[rows:] = [chunk.lane for chunk in chunks], chunks[-1].lane
+        if self.has_source:
+            batch.sources[:rows] = [chunk.source.length if chunk.source else 0 for chunk in chunks]
+        picked = np.array([chunk.picks for chunk in chunks])
+        picks = _ranges(ends - picked, picked)
+        batch.picks[: len(picks)], batch.pick_count[...] = picks, len(picks)
+        self._place_tables(chunks, batch.tables)
         for row, chunk in enumerate(chunks):
-            start, end = end, end + len(chunk.tokens)
-            batch.tokens[start:end] = chunk.tokens
-            batch.positions[:, start:end] = _positions(chunk)
+            if chunk.positions is not None:
+                batch.positions[:, batch.starts[row] : ends[row]] = chunk.positions
             for shown in chunk.shown:
-                batch.is_seen[start + shown.at] = 1
-            batch.starts[row + 1 :] = end
-            batch.lengths[row] = chunk.end
-            batch.sources[row] = chunk.source.length if chunk.source else 0
-            batch.is_trial[row], batch.following[row] = chunk.drafts > 0, chunk.following
-            batch.lanes[row:] = chunk.lane
-            batch.adapters[start:end] = chunk.adapter
-            for first, blocks in zip(accumulate(self.pages, initial=0), chunk.blocks, strict=False):
-                batch.tables[row, first : first + len(blocks)] = blocks
-            picks += range(end - chunk.picks, end)
-        np.maximum(batch.tables, 0, out=batch.tables)  # any block will do for a page that is gone
-        batch.pick_count[...] = len(picks)
-        batch.picks[: len(picks)] = picks
+                batch.is_seen[batch.starts[row] + shown.at] = 1
         return flat
+
+    def _place_tables(self, chunks: Sequence[Chunk], padded: NDArray[np.int32]) -> None:
+        """Any block will do for a page that is gone."""
+        tables = [table for chunk in chunks for table in chunk.blocks]
+        blocks = np.fromiter(chain.from_iterable(tables), np.int32)
+        widths = np.array(self.pages * len(chunks))
+        places = _ranges(widths.cumsum() - widths, np.fromiter(map(len, tables), int))
+        padded.reshape(-1)[places] = np.maximum(blocks, 0)
 
     def unpack(self, flat: Any, bucket: Bucket) -> Batch:
         return Batch(*[flat[place].reshape(shape) for place, shape in _places(self, bucket)])
@@ -79,10 +92,10 @@ class BatchShape(NamedTuple):
         return [*own, last._replace(lengths=batch.sources) if self.has_source else last]
 
 
-def _positions(chunk: Chunk) -> NDArray[Any]:
-    if chunk.positions is not None:
-        return chunk.positions
-    return np.arange(chunk.position + chunk.shift, chunk.end + chunk.shift)
+def _ranges(starts: NDArray[Any], counts: NDArray[Any]) -> NDArray[Any]:
+    """So many consecutive numbers from each start, end to end."""
+    ends = counts.cumsum()
+    return np.arange(ends[-1]) + (starts + counts - ends).repeat(counts)
 
 
 @cache

@@ -45,7 +45,7 @@ class _Forwarded(NamedTuple):
 class _Launched(NamedTuple):
     picks: Sequence[Pick]
     tokens: Any
-    rankings: dict[str, list[Array]]
+    rankings: Mapping[Any, list[Array]]  # by when they were ranked
     kept: Mapping[Keepable, Array]
     ended: Callable[[], None] | None
 
@@ -58,6 +58,8 @@ class _Launched(NamedTuple):
         rankings = {when: list(map(np.asarray, ranks)) for when, ranks in self.rankings.items()}
         if self.ended:
             self.ended()
+        if not rankings and not self.kept:
+            return list(map(Picked, tokens[: len(self.picks)]))
         return [
             Picked(
                 tokens[row],
@@ -136,7 +138,7 @@ class Runner:
         logits, attention, trials, observed = outputs
         kept = [replace(chunk, shown=()) if chunk.shown else chunk for chunk in chunks]
         self._latest = _Forwarded(logits, attention, bucket, kept, batch, trials, observed, ended)
-        return [self._read(chunk.drafted, sampled) for chunk in chunks]
+        return [self._read(chunk.drafted, sampled) if chunk.drafts else [] for chunk in chunks]
 
     def _read(self, tokens: Sequence[int], sampled: Array) -> list[int]:
         """Waits for the device if that has any of them."""
@@ -161,10 +163,10 @@ class Runner:
         tokens = first(self._sampled)
         if self.plan.device.platform != "cpu":
             tokens.copy_to_host_async()
+        ranked = {"before": latest.logits, "after": logits}
         rankings = {
-            when: list(map(first, programs.rank(rows)(ranked, self._sampled)))
-            for when, ranked in [("before", latest.logits), ("after", logits)]
-            if any(pick.ranked == when for pick in picks)
+            when: list(map(first, programs.rank(rows)(ranked[when], self._sampled)))
+            for when in sorted({pick.ranked for pick in picks if pick.ranked})
         }
         self._speculator.follow(latest.bucket, latest.batch, latest.observed, self._sampled)
         kept = {pick.keeps: first(getattr(latest, pick.keeps)) for pick in picks if pick.keeps}

@@ -40,7 +40,7 @@ class Source(NamedTuple):
     is_watched: bool = False  # whether the picks may keep their attention to it
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which takes several times as long to make
 class Chunk:
     """Consecutive tokens of one sequence."""
 
@@ -73,7 +73,7 @@ class Chunk:
 
     @property
     def picked(self) -> range:
-        return range(self.end - self.picks, self.end)
+        return range((end := self.end) - self.picks, end)
 
 
 class Copy(NamedTuple):

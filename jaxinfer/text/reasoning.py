@@ -35,6 +35,8 @@ class ReasoningSplitter:
 
     def add(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
         """The reasoning and the answer that are now certain. What may begin a tag is held back."""
+        if self.state == "answer" and not self._after_tag:
+            return "", text
         self._held += text
         if self.state == "undecided":
             start = self._held.lstrip()

@@ -25,12 +25,15 @@ class StopScanner:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self._held = stops, ""
+        self._initials = {stop[0] for stop in stops}
         self.found: str | None = None
 
     def add(self, text: str) -> str:
         if self.found:
             return ""
         text = self._held + text
+        if self._initials.isdisjoint(text):
+            return text
         if match := first_marker(text, self._stops):
             self._held, (at, self.found) = "", match
             return text[:at]

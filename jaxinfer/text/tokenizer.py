@@ -23,6 +23,7 @@ class Tokenizer:
             raise ModelError(f"tokenizer.json is not valid: {error}") from None
         self._inner.no_truncation()
         self._inner.no_padding()
+        self._texts: dict[int, str] = {}
 
     def encode(self, text: str) -> list[int]:
         """Adds no BOS or other special token."""
@@ -33,6 +34,14 @@ class Tokenizer:
             return self._inner.decode(list(ids), skip_special_tokens=skip_special_tokens)
         except (OverflowError, TypeError):
             raise RequestError("decode takes a list of token ids") from None
+
+    def _text_anywhere(self, token: int) -> str:
+        """If it is whole characters and no other token can change those, or else nothing."""
+        if (text := self._texts.get(token)) is None:
+            is_fixed = isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel)
+            text = self.decode([token], skip_special_tokens=True) if is_fixed else ""
+            text = self._texts[token] = "" if "\ufffd" in text else text
+        return text
 
     @cached_property
     def _longest_token(self) -> int:
@@ -120,13 +129,19 @@ class Detokenizer:
         self._mark()
 
     def add(self, token: int) -> str:
+        if self._settled == len(self._window) and (text := self._tokenizer._text_anywhere(token)):
+            self._window, self._settled, self._shown = [token], 1, text
+            return text
         if (added := self._tokenizer._added.get(token)) and added.special:
             return self.flush() + added.content if self._shows(added.content) else ""
         self._window.append(token)
-        return "" if self._decode().endswith("\ufffd") else self.flush()
+        return "" if (whole := self._decode()).endswith("\ufffd") else self._release(whole)
 
     def flush(self) -> str:
-        if (whole := self._decode()).startswith(self._shown):
+        return self._release(self._decode())
+
+    def _release(self, whole: str) -> str:
+        if whole.startswith(self._shown):
             text = whole[len(self._shown) :]
         else:  # a character cut short has spoilt the byte tokens before it too
             text = self._tokenizer.decode(self._window[self._settled :], skip_special_tokens=True)

@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from jaxinfer.converters.gguf.header import read_header
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
@@ -23,6 +25,11 @@ def test_a_character_is_held_back_until_it_is_whole():
 def test_a_character_cut_short_still_ends_the_text():
     ids = BYTES.encode("a🦙")[:3]
     assert "".join(deltas(BYTES, ids)) == BYTES.decode(ids) == "a\ufffd"
+
+
+@given(st.lists(st.sampled_from(BYTES.encode("a 🦙é"))))
+def test_any_bytes_stream_as_they_decode_whole(ids):
+    assert "".join(deltas(BYTES, ids)) == BYTES.decode(ids)
 
 
 def test_sentencepiece_keeps_its_spaces(data):
