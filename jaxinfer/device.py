@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental import topologies
 
-from jaxinfer import machine
+from jaxinfer import allocator, machine
 from jaxinfer.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -23,11 +22,7 @@ PINNED = "pinned_host"  # the kind of memory on the host that a GPU can read
 
 _TARGETS = Path(__file__).with_name("targets")
 _PATIENCE = "--xla_cpu_collective_call_terminate_timeout_seconds"
-# JAX's share of a GPU, by its new name and its old one. Setting both is an error.
-_FRACTION_NAMES, _DEFAULT_FRACTION = (
-    ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"],
-    0.75,
-)
+_EXTRAS = "jaxinfer's cuda13 extra, or cuda12 for a driver before 580 or a GPU before Turing"
 
 
 class Kind(NamedTuple):
@@ -45,11 +40,12 @@ class Device:
     handle: Any  # JAX's own
     platform: str
     name: str
-    memory: int  # in total, not what happens to be free
+    memory: int  # that a plan may use. Of a CPU, in total, and not what happens to be free
     compute_capability: str = ""
     multiprocessors: int = 0
     is_present: bool = True
     peers: tuple[Any, ...] = ()  # the handles of all ranks of its replica
+    is_shared: bool = False  # a GPU that the user's own program may want for more than this model
 
     @staticmethod
     def elsewhere(kind: Kind) -> "Device":
@@ -95,9 +91,7 @@ def find_replicas(indices: Sequence[Sequence[int]]) -> list[Device]:
 
 
 def _local_devices() -> list[Any]:
-    _limit_allocator(_budget())
-    # XLA would pin no more than 64 GiB for a GPU. It takes only what is used.
-    os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(machine.total_memory() // 2**30))
+    allocator.configure()
     try:
         return jax.local_devices()
     except RuntimeError as error:
@@ -112,24 +106,21 @@ def find_device(index: int, neighbours: int = 1) -> Device:
     handle = devices[index]
     if handle.platform == "cpu":
         if shutil.which("nvidia-smi") and not jax.config.values["jax_platforms"]:
-            log.warning("Running on the CPU. For an NVIDIA GPU, install jaxinfer's cuda12 extra.")
+            log.warning("Running on the CPU. For an NVIDIA GPU, install %s.", _EXTRAS)
         return Device(handle, "cpu", machine.cpu_name(), machine.total_memory() // neighbours)
-    if not (limit := (handle.memory_stats() or {}).get("bytes_limit") or _budget()):
-        raise ConfigError(
-            f"JAX does not report the memory of {handle}: set JAXINFER_VRAM_BUDGET_MIB"
-        )
     return Device(
         handle,
         handle.platform,
         handle.device_kind,
-        min(limit, _budget() or limit),
+        allocator.available_memory(handle),
         getattr(handle, "compute_capability", ""),
         getattr(handle, "core_count", 0),
+        is_shared=not allocator.is_owner(),
     )
 
 
 def describe_target(name: str, count: int = 1) -> Device:
-    """So many GPUs in one machine, which can be compiled for but run nothing."""
+    """So many GPUs in one machine, as a command has them. They can be compiled for, but not run."""
     known = {path.stem: path for path in _TARGETS.glob("*.txtpb")}
     if name.lower() not in known:
         raise ConfigError(f"the target {name!r} is unknown; jaxinfer knows {', '.join(known)}")
@@ -143,29 +134,9 @@ def describe_target(name: str, count: int = 1) -> Device:
         )
     except (RuntimeError, NotImplementedError, KeyError):
         raise ConfigError(
-            f"compiling for {name} needs JAX's CUDA plugin: install jaxinfer's cuda12 extra"
+            f"compiling for {name} needs JAX's CUDA plugin: "
+            "install jaxinfer's cuda13 or cuda12 extra"
         ) from None
-    memory = int(figures["device_memory_size"])
-    memory = min(memory, _budget() or int(memory * float(_fraction() or _DEFAULT_FRACTION)))
+    memory = allocator.command_memory(int(figures["device_memory_size"]))
     cores, peers = int(figures["core_count"]), tuple(topology.devices)
     return Device(peers[0], "gpu", figures["name"], memory, capability, cores, False, peers)
-
-
-def _budget() -> int | None:
-    text = os.environ.get("JAXINFER_VRAM_BUDGET_MIB", "").strip()
-    if text and not (text.isascii() and text.isdigit() and int(text)):
-        raise ConfigError(f"JAXINFER_VRAM_BUDGET_MIB is {text!r}, not a positive whole number")
-    return int(text) * 2**20 if text else None
-
-
-def _fraction() -> str | None:
-    return next(filter(None, map(os.environ.get, _FRACTION_NAMES)), None)
-
-
-def _limit_allocator(budget: int | None) -> None:
-    """JAX takes a fraction of the GPU when it starts, so that must be set before it does."""
-    if budget and not _fraction():
-        query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-        with suppress(OSError, ValueError):  # the plan keeps to the budget regardless
-            sizes = subprocess.run(query, capture_output=True, text=True).stdout.split()
-            os.environ[_FRACTION_NAMES[0]] = str(min(0.95, budget / 2**20 / max(map(int, sizes))))

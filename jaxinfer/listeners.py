@@ -44,6 +44,7 @@ class WhisperListener(Listener):
         super().__init__(settings, bundle)
         deployment = Deployment(settings, compile_all=compile_all)
         self.plan, self.description = deployment.plan, deployment.plan.describe()
+        self.max_concurrency = self.plan.buckets.max_rows
         with self._starting(deployment.close):
             model = self.plan.model
             assert isinstance(model, Whisper)
@@ -57,6 +58,6 @@ class AcousticListener(Listener):
     ) -> None:
         super().__init__(settings, bundle)
         self.engine = engine = AcousticEngine(AcousticRunner(plan, compile_all=compile_all))
-        self.description = plan.describe()
+        self.description, self.max_concurrency = plan.describe(), plan.max_rows
         with self._starting(engine.close):
             self._start(AcousticRecognizer(engine, self.tokenizer), bundle)

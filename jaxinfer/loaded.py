@@ -15,6 +15,7 @@ class Loaded:
     settings: Settings
     name: str
     description: str
+    max_concurrency: int  # of a replica
     close: Callable[[], object]
     engine: Watched
 

@@ -31,6 +31,7 @@ class Pipeline(Loaded):
         deployment = Deployment(settings, compile_all=compile_all)
         self.settings, self.plan = settings, deployment.plan
         self.name, self.description = self.plan.bundle.info.name, self.plan.describe()
+        self.max_concurrency = self.plan.buckets.max_rows
         with self._starting(deployment.close):
             self._start(deployment)
 

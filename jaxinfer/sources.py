@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from jaxinfer import converters
+from jaxinfer import allocator, converters
 from jaxinfer.checkpoint import Bundle, Origin, is_checkpoint, read_checkpoint
 from jaxinfer.config import Config, Layer, file_layer, read_config
 from jaxinfer.config.card import card_layer
@@ -30,6 +30,7 @@ _TUNING = re.compile(r"(engine|generation|speech)\.(?!vad\.model)")
 
 def configure(model: str | Path, *overrides: Layer, log_level: str) -> Config:
     """Reads the settings, from `model` itself if it is a TOML file, and starts the log."""
+    allocator.configure()  # before Orbax starts JAX, as it does to open or convert a model
     if str(model).lower().endswith(".toml"):
         base = file_layer(Path(model).expanduser())
     else:

@@ -24,7 +24,7 @@ class Service:
         self.model_id = self.settings.server.model_id or loaded.name
         self.started = int(time.time())
         self.metrics = Metrics(loaded.engine)
-        self._running = self.settings.engine.max_concurrency * self.settings.distributed.parallel.dp
+        self._running = loaded.max_concurrency * self.settings.distributed.parallel.dp
         self.turns = Turns(self._running)
         self.responses = ResponseStore(self.settings.server.responses)
         self._outstanding: set[object] = set()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
+from jaxinfer import allocator
 from jaxinfer.cli import (
     bench,
     cache,
@@ -47,6 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may say what a terminal cannot encode
         sys.stdout.reconfigure(errors="replace")
     try:
+        allocator.own_process()
         app(arguments, prog_name="jaxinfer")
     except Error as error:
         print(f"error: {error}", file=sys.stderr)

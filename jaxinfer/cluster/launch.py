@@ -1,7 +1,6 @@
 """Starting a worker's process, here or over ssh."""
 
 import logging
-import os
 import re
 import shlex
 import subprocess
@@ -13,6 +12,7 @@ from contextlib import suppress
 
 import msgspec
 
+from jaxinfer.allocator import given_environment
 from jaxinfer.cluster.messages import Orders
 from jaxinfer.config.schema import Node
 from jaxinfer.errors import ConfigError
@@ -44,7 +44,7 @@ class Process:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env=os.environ | ({} if node.ssh else node.environment),
+                env=given_environment() | ({} if node.ssh else node.environment),
                 start_new_session=True,  # Ctrl-C is for us, who may have requests to finish
             )
         except OSError as error:

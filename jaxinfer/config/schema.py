@@ -85,7 +85,7 @@ class Engine(Section, frozen=True):
         Annotated[int, Meta(ge=128, le=2**20, multiple_of=128)] | None, DEFAULT
     ] = None
     cuda_graph: bool = True
-    max_concurrency: Annotated[int, Meta(ge=1, le=4096)] = 8
+    max_concurrency: Annotated[Annotated[int, Meta(ge=1, le=4096)] | None, AUTO] = None
     max_pending_requests: Count = 256
     pending_timeout: Milliseconds = 600_000
     precision: Literal["fast", "exact"] = "fast"

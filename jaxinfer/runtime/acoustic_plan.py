@@ -16,6 +16,7 @@ from jaxinfer.ops import Needs, select_backend
 from jaxinfer.ops.selection import NO_FAULTS, Faults
 from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.runtime.activations import with_activations
+from jaxinfer.runtime.memory import FEW_REQUESTS
 from jaxinfer.runtime.plan import step_tokens
 from jaxinfer.runtime.standalone import Standalone
 from jaxinfer.runtime.work import fourfold
@@ -94,7 +95,7 @@ def make_acoustic_plan(
     if most and not c.predictor:
         raise ConfigError("speech.max_symbols_per_step is for transducers, and this is a CTC model")
     symbols = most or (c.predictor.max_symbols_per_step if c.predictor else 1)
-    limits = engine.max_concurrency, step_tokens(engine, device)
+    limits = engine.max_concurrency or FEW_REQUESTS, step_tokens(engine, device)
     return AcousticPlan(standalone, *_windows(c, settings.speech), symbols, *limits)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from flax import nnx
@@ -17,15 +18,27 @@ from jaxinfer.layers.recurrent import Convolution
 from jaxinfer.layers.weights import declared_weights, modules
 from jaxinfer.machine import total_memory
 from jaxinfer.models import LanguageModel, tower
-from jaxinfer.ops.store import SeparateArrays, Store, device_bytes
+from jaxinfer.ops.store import OnHost, SeparateArrays, Store, device_bytes
+from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.runtime.sharding import Sharding
 from jaxinfer.runtime.work import Buckets
 
 log = logging.getLogger(__name__)
 
+FEW_REQUESTS = 8  # that run at once on a CPU, and on a GPU however little memory is left
+
+_MANY_REQUESTS = 256
+_SHORT_REQUEST = 1024  # tokens. An automatic concurrency is as many of these as the pool holds
 _ROUNDING = 64 * 2**20  # of an automatic pool, whose size is a compiled shape and must not drift
 _SPARE_STATES = 3  # in an automatic pool, for the checkpoints of each request
+_RECURRENT_CHUNK = 64  # tokens, to which a recurrent layer may pad each row
 _INDEX_BYTES = 2**30  # for the scores of an index, and the keys that it chose
+
+
+def most_requests(settings: Engine, device: Device, step_tokens: int) -> int:
+    """Whatever the memory. Automatic ones leave half of a step for prompts and drafts."""
+    automatic = FEW_REQUESTS if device.platform == "cpu" else min(_MANY_REQUESTS, step_tokens // 2)
+    return settings.max_concurrency or automatic
 
 
 def workspace(parts: list[nnx.Module], sharding: Sharding, buckets: Buckets) -> int:
@@ -39,10 +52,12 @@ def workspace(parts: list[nnx.Module], sharding: Sharding, buckets: Buckets) -> 
     stacked = max((max(w.stacked_shape[1:]) for w in declared.values() if w.experts), default=0)
     widths = (size for axis, size in sizes if axis != "vocabulary")
     widest = max(*widths, *(mixture.chosen * stacked for mixture in mixtures))
-    recurring = sum(part.channels for part in parts if isinstance(part, Convolution))
-    each_pick = 6 * vocabulary + 2 * recurring * bool(buckets.draft_tokens)
+    channels = [part.channels for part in parts if isinstance(part, Convolution)]
+    each_pick = 6 * vocabulary + 2 * sum(channels) * bool(buckets.draft_tokens)
+    each_row = 2 * _RECURRENT_CHUNK * max(channels, default=0)
     indexing = _INDEX_BYTES * any(isinstance(part, Indexer) for part in parts)
-    return 4 * (6 * buckets.max_tokens * widest + buckets.max_picks * each_pick) + indexing
+    floats = 6 * buckets.max_tokens * widest + buckets.max_picks * each_pick
+    return 4 * (floats + buckets.max_rows * each_row) + indexing
 
 
 @dataclass
@@ -52,6 +67,22 @@ class Budget:
     layout: CacheLayout
     context: int
     fixed: int  # all but weights and the pool
+
+    def concurrency(self, weights: Store, rows: int, lanes: int, each: Callable[[int], int]) -> int:
+        """How many of a lane's `rows` to plan for. `each` gives the workspace for so many."""
+        if self.settings.max_concurrency:
+            return rows
+        request = (
+            self.layout.blocks_for(min(self.context, _SHORT_REQUEST)) * self.layout.block_bytes
+        )
+
+        def fits(rows: int) -> bool:
+            room = self._left(weights) - each(rows)
+            pool = self.settings.context_capacity or self._beside_tuning(room, weights)
+            return rows * request <= pool <= room
+
+        fewest = -(-FEW_REQUESTS // lanes)
+        return next(filter(fits, range(rows, fewest, -fewest)), fewest)
 
     def place(self, weights: Store, model: LanguageModel, sharding: Sharding) -> Store:
         """Leaves on the host the experts of as many of each stage's layers as must stay there."""
@@ -92,10 +123,13 @@ class Budget:
 
     def _layers_to_leave(self, weights: Store, each: int, most: int) -> int:
         """The fewest that leave room for one whole request."""
-        request = self.layout.blocks_for(self.context) * self.layout.block_bytes + _ROUNDING
-        lacking = (self.settings.context_capacity or request) - self._left(weights)
+        lacking = (self.settings.context_capacity or self._whole_request) - self._left(weights)
         is_short = lacking > 0 and self.device.platform != "cpu"
         return min(most, 2 - -lacking // each) if is_short else 0
+
+    @property
+    def _whole_request(self) -> int:
+        return self.layout.blocks_for(self.context) * self.layout.block_bytes + _ROUNDING
 
     def _left(self, weights: Store) -> int:
         used = self.fixed + device_bytes(weights) + self.settings.memory_headroom
@@ -113,15 +147,31 @@ class Budget:
             )
         return room
 
-    def blocks(self, room: int, rows: int) -> int:
-        layout = self.layout
+    def blocks(self, weights: Store, rows: int) -> int:
+        layout, room = self.layout, self.room(weights)
         if (wanted := self.settings.context_capacity) is not None:
             return wanted // layout.block_bytes
-        share = room // 2 if self.device.platform == "cpu" else room  # the system lives in RAM too
-        rounded = share // _ROUNDING * _ROUNDING or share
-        whole = sum(len(group.pages(0, self.context)) for group in layout.groups)
-        usable = rows * (whole + _SPARE_STATES * layout.state_blocks)
-        return min(rounded // layout.block_bytes, usable)
+        usable = rows * self._kept_blocks(self.context)
+        if self.device.is_shared and not self.settings.max_concurrency:
+            ordinary = rows * self._kept_blocks(min(self.context, 2 * _SHORT_REQUEST))
+            usable = min(usable, max(ordinary, FEW_REQUESTS * self._kept_blocks(self.context)))
+        if self.device.platform == "cpu":
+            share = room // 2  # the system lives in RAM too
+        else:
+            share = min(room, max(self._beside_tuning(room, weights), self._whole_request))
+        return min((share // _ROUNDING * _ROUNDING or share) // layout.block_bytes, usable)
+
+    def _kept_blocks(self, tokens: int) -> int:
+        """All that a request of that length can use, and leave in the context cache."""
+        pages = sum(len(group.pages(0, tokens)) for group in self.layout.groups)
+        return pages + _SPARE_STATES * self.layout.state_blocks
+
+    def _beside_tuning(self, room: int, weights: Store) -> int:
+        """XLA tunes a program on copies of its operands, and may do so after the pool is made."""
+        largest_weight = max(total_bytes([x]) for x in weights.arrays if not isinstance(x, OnHost))
+        largest_page = max(total_bytes([page]) for page in self.layout.arenas(1))
+        block = self.layout.block_bytes
+        return min(room - largest_weight, room * block // (block + largest_page))
 
     def fitting_context(self, blocks: int) -> int:
         """The pool must hold one whole request, or that request could never finish."""

@@ -33,7 +33,7 @@ from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.runtime.activations import with_activations
 from jaxinfer.runtime.bank import Bank
 from jaxinfer.runtime.forward import Batch, BatchShape
-from jaxinfer.runtime.memory import Budget, workspace
+from jaxinfer.runtime.memory import Budget, most_requests, workspace
 from jaxinfer.runtime.mesh import Mesh
 from jaxinfer.runtime.reading import Reading
 from jaxinfer.runtime.sharding import Sharding
@@ -192,7 +192,7 @@ class Plan:
             f"{format_bytes(self.weight_bytes)} of weights{host}, "
             f"{format_bytes(self.pool_bytes)} of "
             f"{self.layout.format.name} KV for {self.pool_tokens} tokens, "
-            f"up to {self.max_context} a request"
+            f"{self.buckets.max_rows} requests at once, up to {self.max_context} a request"
         ) + (
             f" and {its.buckets[-1]} a picture"
             if (its := self.towers.get("vision")) and its.tower.shrinks
@@ -238,8 +238,8 @@ def make_plan(
             f"engine.max_context is {context}, but {bundle.info.name} was trained for "
             f"{model.trained_context} tokens"
         )
-    rows = -(-settings.max_concurrency // ranks.adp)  # of a lane, as is the pool
     chunk = step_tokens(settings, device)
+    rows = -(-most_requests(settings, device, chunk) // ranks.adp)  # of a lane, as is the pool
     least = rows + min(rows * drafting.tokens, STEP_DRAFTS)
     tokens = max(min(chunk // ranks.adp, context * rows), least)
     buckets = Buckets(tokens * ranks.adp, rows * ranks.adp, drafting.tokens, not is_cpu)
@@ -266,11 +266,16 @@ def make_plan(
     bank = Bank.install(model, (settings.max_adapters or 0) + len(adapters), rank)
 
     widest = replace(buckets, max_tokens=max(buckets.max_tokens, reading.most if reading else 0))
-    fixed = bank.bytes + workspace(parts, sharding, widest) + sum(budgets.values())
-    budget = Budget(settings, device, layout, context, fixed)
+
+    def workspace_for(rows: int) -> int:
+        return workspace(parts, sharding, replace(widest, max_rows=rows * ranks.adp))
+
+    budget = Budget(settings, device, layout, context, bank.bytes + sum(budgets.values()))
+    rows = budget.concurrency(weights, rows, ranks.adp, workspace_for)
+    buckets = replace(buckets, max_rows=rows * ranks.adp)
+    budget.fixed += workspace_for(rows)
     weights = budget.place(weights, model, sharding)
-    room = budget.room(weights)
-    blocks = budget.blocks(room, rows)
+    room, blocks = budget.room(weights), budget.blocks(weights, rows)
     context = budget.fitting_context(blocks)
     return Plan(
         sharding,

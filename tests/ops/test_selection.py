@@ -5,7 +5,7 @@ import pytest
 
 from jaxinfer import machine
 from jaxinfer.config.schema import Engine
-from jaxinfer.device import Device, find_device
+from jaxinfer.device import Device
 from jaxinfer.errors import ConfigError
 from jaxinfer.ops import Needs, select_backend
 from jaxinfer.ops.cpu import CpuKernels, native
@@ -108,24 +108,3 @@ def test_named_kernels_that_cannot_run_are_an_error(no_library, device, settings
 def test_fp8_activations_that_cannot_act_are_an_error(device, settings, message):
     with pytest.raises(ConfigError, match=f'engine.activations = "fp8".*{message}'):
         select(device, activations="fp8", **settings)
-
-
-def test_a_vram_budget_caps_the_plan_and_what_jax_reserves(tmp_path, monkeypatch):
-    class Gpu:
-        platform, device_kind = "gpu", "a GPU"
-
-        def memory_stats(self):
-            return {"bytes_limit": 60_000 * 2**20}
-
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 80000\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    environment = {"PATH": str(tmp_path), "JAXINFER_VRAM_BUDGET_MIB": "20000"}
-    monkeypatch.setattr("os.environ", environment)
-    gpus = [Gpu(), Gpu()]
-    monkeypatch.setattr(jax, "local_devices", lambda: gpus)
-    device = find_device(1)
-    assert (device.handle, device.memory) == (gpus[1], 20_000 * 2**20)
-    assert environment["XLA_CLIENT_MEM_FRACTION"] == "0.25"
-    environment["JAXINFER_VRAM_BUDGET_MIB"] = "20GB"
-    with pytest.raises(ConfigError, match="not a positive whole number"):
-        find_device(0)
