@@ -8,12 +8,18 @@ import numpy as np
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.work import Copy
 
-Pages = dict[int, list[Any]]  # of one block: by rank, its page of each arena
+Pages = dict[int, list[Any]]  # of one block: by rank, its `Programs.block_pages`
+
+_LEAVING_BYTES = 256 * 2**20  # that may wait on the device, in half of the default headroom
 
 
 class Arenas:
     def __init__(self, programs: Programs) -> None:
         self._programs, self._plan = programs, programs.plan
+        self._block_bytes = self._plan.layout.block_bytes
+        if self._plan.device.platform != "cpu":
+            programs.read_block()  # while there is room: XLA may tune it on a copy of every arena
+            programs.write_block()
         self.arrays = programs.reserve()()
         self._host: dict[tuple[int, int], Pages] = {}  # by lane and place
         self._leaving: list[Pages] = []  # which may still be on their way
@@ -37,7 +43,7 @@ class Arenas:
         return blocks
 
     def _save(self, blocks: Any, lane: int) -> Pages:
-        if len(self._leaving) * 64 > self._plan.blocks:  # each is a temporary on the device
+        if (len(self._leaving) + 1) * self._block_bytes > _LEAVING_BYTES:
             self._land()
         mesh, ranks = self._plan.mesh, self._plan.ranks
         read = map(mesh.split, self._programs.read_block()(self.arrays, blocks))
@@ -50,7 +56,7 @@ class Arenas:
 
     def _restore(self, blocks: Any, pages: Pages) -> None:
         mesh, joined = self._plan.mesh, []
-        for index, like in enumerate(self._plan.layout.arenas(1)):
+        for index, like in enumerate(self._programs.block_pages):
             parts = (
                 pages[n][index] if n in pages else np.zeros(like.shape, like.dtype)
                 for n in mesh.here

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import groupby, islice
 from typing import Any
 
 import jax.numpy as jnp
@@ -66,22 +67,32 @@ class Programs(Compiler[Plan]):
 
     @kept
     def read_block(self) -> Compiled:
-        """(arenas, block) -> pages"""
+        """(arenas, block) -> `block_pages`"""
 
         def read(arenas: list[Array], blocks: Array) -> list[Array]:
-            return _read(arenas, self._own(blocks))
+            pages = iter(_read(arenas, self._own(blocks)))
+            return [jnp.concatenate(list(islice(pages, x.shape[0]))) for x in self.block_pages]
 
         return self.get("read", "reading a page", read, lambda: (self.plan.arenas, self._blocks))
 
     @kept
     def write_block(self) -> Compiled:
-        """(donated arenas, block, pages) -> arenas"""
+        """(donated arenas, block, `block_pages`) -> arenas"""
 
-        def write(arenas: list[Array], blocks: Array, pages: list[Array]) -> list[Array]:
+        def write(arenas: list[Array], blocks: Array, joined: list[Array]) -> list[Array]:
+            pages = [page for its in joined for page in jnp.split(its, len(its))]
             return _write(arenas, self._own(blocks), pages)
 
-        arguments = self.plan.arenas, self._blocks, self.plan.layout.arenas(1)
+        arguments = self.plan.arenas, self._blocks, self.block_pages
         return self.get("write", "writing a page", write, lambda: arguments, donate=(0,))
+
+    @cached_property
+    def block_pages(self) -> list[ShapeDtypeStruct]:
+        """A block's page of each arena. Those alike are one array, as each costs a transfer."""
+        return [
+            ShapeDtypeStruct((len(list(alike)), *page.shape[1:]), page.dtype)
+            for page, alike in groupby(self.plan.layout.arenas(1))
+        ]
 
     @property
     def _blocks(self) -> Any:
