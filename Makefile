@@ -1,11 +1,20 @@
-PYTHON ?= python3
 VENV ?= .venv
 PALLAS_PYTHON ?= python3.12
 PALLAS_VENV ?= .venv-pallas
 CONFIG ?= configs/quickstart.toml
 
+# CUDA 13 needs driver 580 and Turing. An environment keeps the plugin that it has, as two would clash.
+DRIVER_CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | \
+	awk -F, '/^[0-9]/ { found = 1; old += $$1 + 0 < 580 || $$2 + 0 < 7.5 } END { if (found) print old ? "cuda12" : "cuda13" }')
+CUDA ?= $(firstword $(foreach extra,cuda12 cuda13,$(if $(wildcard $(VENV)/lib/*/site-packages/jax_$(extra)_plugin),$(extra))) $(DRIVER_CUDA))
+EXTRAS := $(if $(CUDA),[$(CUDA)])
+
+# The GPU kernels need a jax that needs Python 3.12.
+IS_RECENT := import sys; sys.exit(sys.version_info < (3, 12))
+recent = $(shell $(1) -c '$(IS_RECENT)' 2>/dev/null && echo $(1))
+PYTHON ?= $(firstword $(if $(CUDA),$(foreach name,python3 python3.12 python3.13 python3.14,$(call recent,$(name)))) python3)
+
 BIN := $(VENV)/bin
-EXTRAS := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),[cuda12])
 PEER := .tools/llama-cpp-python
 SPEECH_PEER := .tools/faster-whisper
 export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
@@ -80,6 +89,7 @@ llama-quantize:
 
 $(VENV)/.runtime: pyproject.toml $(wildcard cpu_kernels/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(if $(CUDA),@$(BIN)/python -c '$(IS_RECENT)' || echo "The GPU kernels need Python 3.12 or later: install it and remove $(VENV)" >&2)
 	$(BIN)/python -m pip install --quiet --editable '.$(EXTRAS)'
 	touch $@
 
