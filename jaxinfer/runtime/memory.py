@@ -54,7 +54,7 @@ def workspace(parts: list[nnx.Module], sharding: Sharding, buckets: Buckets) -> 
     widest = max(*widths, *(mixture.chosen * stacked for mixture in mixtures))
     channels = [part.channels for part in parts if isinstance(part, Convolution)]
     each_pick = 6 * vocabulary + 2 * sum(channels) * bool(buckets.draft_tokens)
-    each_row = 2 * _RECURRENT_CHUNK * max(channels, default=0)
+    each_row = 4 * _RECURRENT_CHUNK * max(channels, default=0)
     indexing = _INDEX_BYTES * any(isinstance(part, Indexer) for part in parts)
     floats = 6 * buckets.max_tokens * widest + buckets.max_picks * each_pick
     return 4 * (floats + buckets.max_rows * each_row) + indexing
