@@ -2,6 +2,7 @@ import json
 import shutil
 
 import jax
+import numpy as np
 import pytest
 
 import jaxinfer
@@ -10,9 +11,10 @@ from jaxinfer.config.schema import Engine
 from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.device import Device, find_device
 from jaxinfer.quant import Affine, Floats
+from jaxinfer.runtime.arenas import Arenas
 from jaxinfer.runtime.plan import make_plan
 from jaxinfer.runtime.programs import Programs
-from jaxinfer.runtime.work import Bucket
+from jaxinfer.runtime.work import Bucket, Copy
 from tests.support.oracle import random_ids
 
 MIB = 2**20
@@ -69,6 +71,20 @@ def test_nor_do_those_of_a_hybrid_with_experts(kernels):
 def test_a_page_is_copied_in_place(kernels):
     program = Programs(plan(kernels=kernels, context_capacity=1024 * MIB)).copy_block()
     assert program.memory_analysis().temp_size_in_bytes <= 2 * PAGE_BYTES
+
+
+def test_a_block_of_many_arenas_goes_to_the_host_and_back_as_one_array():
+    programs = Programs(plan(kernels="reference", context_capacity=2 * PAGE_BYTES))
+    random = np.random.default_rng(0)
+    before = [random.integers(2**16, size=a.shape, dtype=a.dtype) for a in programs.plan.arenas]
+    assert len(before) == 3
+    assert len(programs.block_pages) == 1
+    arenas = Arenas(programs)
+    arenas.arrays = [jax.numpy.array(values) for values in before]
+    arenas.copy([Copy(0, 2), Copy(1, 0)])
+    arenas.copy([Copy(2, 1)])
+    for after, values in zip(arenas.arrays, before, strict=True):
+        np.testing.assert_array_equal(after, values[::-1])
 
 
 def test_an_automatic_pool_is_capped_by_what_requests_can_use():
