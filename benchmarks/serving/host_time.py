@@ -50,7 +50,7 @@ class StandIn:
 
     def __init__(self) -> None:
         self.text = np.zeros(0, np.int32)
-        self.launches: list[tuple[float, int]] = []  # the thread's time, and the tokens of the step
+        self.launches: list[tuple[float, int]] = []  # the thread's time, and the rows that draw
 
     def reserve(self) -> Callable[[], list[Any]]:
         return list
@@ -63,7 +63,7 @@ class StandIn:
 
     def draw(self, rows: int, greedy: bool) -> Callable[..., Drawn]:
         def draw(logits: None, draws: NDArray[np.float32]) -> Drawn:
-            self.launches.append((time.thread_time(), np.count_nonzero(draws[:, 0])))
+            self.launches.append((time.thread_time(), int(np.count_nonzero(draws[:, 0]))))
             return Drawn(self.text.take(97 * np.arange(rows) + len(self.launches), mode="wrap"))
 
         return draw
@@ -72,7 +72,9 @@ class StandIn:
 def step_seconds(pipeline: Pipeline, device: StandIn, requests: int) -> list[float]:
     """Of the steps in which all of them decode."""
     starts = np.random.default_rng().integers(len(device.text) - PROMPT_TOKENS, size=requests)
-    prompts = (pipeline.tokenizer.decode(device.text[at : at + PROMPT_TOKENS]) for at in starts)
+    prompts = (
+        pipeline.tokenizer.decode(device.text[at : at + PROMPT_TOKENS].tolist()) for at in starts
+    )
     options = OPTIONS | {"max_tokens": REPLY_TOKENS}
     exchanges = [pipeline.prepare(prompt, options) for prompt in prompts]
     device.launches.clear()

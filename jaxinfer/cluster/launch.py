@@ -44,7 +44,7 @@ class Process:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env=given_environment() | ({} if node.ssh else node.environment),
+                env={**given_environment(), **({} if node.ssh else node.environment)},
                 start_new_session=True,  # Ctrl-C is for us, who may have requests to finish
             )
         except OSError as error:

@@ -113,6 +113,9 @@ def certainly_exceeds(tokenizer: Tokenizer, characters: int, tokens: int) -> boo
 class Detokenizer:
     """Turns tokens into text as they arrive, and holds back a character until it is whole."""
 
+    _settled: int  # tokens of the window whose text has been given
+    _shown: str  # that text
+
     def __init__(
         self,
         tokenizer: Tokenizer,
