@@ -37,7 +37,7 @@ class Sizes(NamedTuple):
 class States(NamedTuple):
     """The batch's own arrays, so that no launch has to prepare them."""
 
-    arena: Array  # [blocks, tiles, STRIP, LANES]
+    arena: Any  # [blocks, tiles, STRIP, LANES]
     table: Array  # [rows, pages] the block that holds each page
     first_page: Array  # [1] of this layer's state
     starts: Array  # [rows + 1] of each row's tokens
@@ -67,8 +67,8 @@ def token_by_token(
 
     def run(block: _Block, state: Array, x: Any, out: Any) -> Array:
         def unit(token: Array, first: int) -> Array:
-            first += lax.div(block.head, heads // key_heads) * key_dim
-            vector = _load(x.at[token, pl.ds(first, key_dim)], _BY_COLUMN)
+            start = first + lax.div(block.head, heads // key_heads) * key_dim
+            vector = _load(x.at[token, pl.ds(start, key_dim)], _BY_COLUMN)
             return _spread(vector * lax.rsqrt((vector * vector).sum() + 1e-6), state, 1)
 
         def advance(token: Array, state: Array) -> Array:

@@ -52,7 +52,7 @@ def copy_words(source: Any, tiles: Any, barrier: Any) -> None:
 
 def load_dealt(source: Any) -> Array:
     """A vector, dealt to the threads an element at a time, so that it may begin at any address."""
-    return plgpu.load(source, layout=_dealing(source.size))
+    return plgpu.load(source, layout=_dealing(source.size))  # type: ignore[call-arg, unused-ignore]
 
 
 def dealt(size: int, value: Any) -> Array:

@@ -62,7 +62,7 @@ def group(ids: Array, count: Array, experts: int, tiles: int, height: int) -> li
     tokens [tiles * height]; and each choice's place among those. Padding has token 0 and place 0.
     """
     share = max(_LEAST_SHARE, pl.cdiv(ids.size, _MOST_BLOCKS))
-    grouping = _Grouping(experts, height, *ids.shape, share)
+    grouping = _Grouping(experts, height, len(ids), ids.shape[1], share)
     shapes = [(experts + 1,), (tiles,), (tiles,), (tiles * height,), (ids.size,)]
     return plgpu.kernel(
         grouping.run,

@@ -24,6 +24,7 @@ STRIP = 256  # tokens
 TEMPERATURES = 1e-30, 1e30  # beyond these, no weight would change
 _AT_ONCE = 16  # strips whose loads are in flight together
 _WAYS = 8  # into which a round of the search divides its range
+_WIDEST_STEP = 2**22  # half a binade: most of all floats are too small or too large to be a cut
 _DEEPEST = 0x7F7FFFFF  # the largest finite float
 
 
@@ -96,7 +97,7 @@ class _Row:
     def top_k(self) -> Array:
         """The best k strips have k tokens at least as good as the last one's peak."""
         k = jnp.minimum(self.how.top_k, self.logits.size)
-        return self.search(lambda _: 1.0, k, self.horizon(k.astype(jnp.int32)))
+        return self.search(lambda _: 1.0, k, jnp.int32(0), self.horizon(k.astype(jnp.int32)))
 
     def top_p(self, cut: Array, whole: Array) -> Array:
         """Among the tokens down to the cut of top-k. `whole` is the mass of the row."""
@@ -107,21 +108,27 @@ class _Row:
             depth = self.horizon(strips)
             return lax.cond(depth < _DEEPEST, lambda: self.mass(depth), lambda: needed) < needed
 
-        def widen() -> Array:
-            return self.horizon(lax.while_loop(falls_short, lambda n: 4 * n, jnp.int32(_AT_ONCE)))
+        def widen() -> tuple[Array, Array]:
+            strips = lax.while_loop(falls_short, lambda n: 4 * n, jnp.int32(_AT_ONCE))
+            return jnp.where(strips > _AT_ONCE, self.horizon(strips >> 2), 0), self.horizon(strips)
 
-        return self.search(self.weight, needed, lax.cond(is_cut, lambda: cut, widen))
+        bounds = lax.cond(is_cut, lambda: (jnp.int32(0), cut), widen)
+        return self.search(self.weight, needed, *bounds)
 
-    def search(self, worth: Callable[[Array], Any], needed: Array, deepest: Array) -> Array:
-        """The least depth down to which the tokens' worth adds up to `needed`, or else `deepest`.
+    def search(self, worth: Callable[[Array], Any], needed: Array, *bounds: Array) -> Array:
+        """The least depth within the bounds down to which the tokens' worth adds up to `needed`.
 
-        Each round also draws its range in to depths that tokens have, and so ends once one is left.
+        Each round also moves the bounds in to depths that tokens have, and the last leaves one.
         """
 
-        def narrow(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        def narrow(bounds: tuple[Array, ...]) -> tuple[Array, ...]:
             low, high = bounds
-            step = lax.div(high - low + _WAYS - 1, _WAYS)
-            pivots = [jnp.minimum(low + way * step, high) for way in range(_WAYS)]
+            step = jnp.minimum(lax.div(high - low + _WAYS - 1, _WAYS), _WIDEST_STEP)
+            base = jnp.where(low > 0, low, jnp.maximum(high - _WAYS * step, 0))
+            pivots = [
+                low,
+                *(base + jnp.minimum(way * step, high - base) for way in range(1, _WAYS)),
+            ]
 
             def tally(carried: tuple[list[Array], Array, Array], depths: Array) -> Any:
                 (sums, first, last), its = carried, worth(depths)
@@ -140,7 +147,7 @@ class _Row:
                 below = jnp.where(is_enough, jnp.minimum(below, pivot), below)
             return above, below
 
-        return lax.while_loop(lambda ends: ends[0] < ends[1], narrow, (jnp.int32(0), deepest))[1]
+        return lax.while_loop(lambda ends: ends[0] < ends[1], narrow, bounds)[1]
 
     def mass(self, cut: Array) -> Array:
         def add(sums: Array, depths: Array) -> Array:

@@ -84,8 +84,12 @@ def _pallas_kernels(
         _refuse_fp8(settings, faults["matmul"])
     for kernel, fault in faults.items():
         _fall_back(settings, f"Running {kernel} on plain XLA, which is slower", fault)
-    wanted = {"delta rule": needs.delta_rules, "balance": needs.balances}
-    wanted |= {"sampling": needs.samples, "routing": needs.expert_formats}
+    wanted = {
+        "sampling": needs.samples,
+        "routing": needs.expert_formats,
+        "delta rule": needs.delta_rules,
+        "balance": needs.balances,
+    }
     working = tuple(
         name for name in backend.KERNELS if wanted.get(name, True) and name not in faults
     )
