@@ -16,14 +16,20 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxinfer.pallas_kernels.fields import LANES
-from jaxinfer.pallas_kernels.hopper import REDUCING_PARAMS, load_word, operand
+from jaxinfer.pallas_kernels.hopper import (
+    BY_COLUMN,
+    BY_ROW,
+    REDUCING_PARAMS,
+    iota,
+    load,
+    operand,
+    spread,
+    zeros,
+)
 
 STRIP = CHUNK = 64
 KEY_DIMS = (64, 128)
 _STAGES = 2
-
-_TILE = plgpu.Layout.WGMMA
-_BY_ROW, _BY_COLUMN = _TILE.reduce(1), _TILE.reduce(0)
 
 
 class Sizes(NamedTuple):
@@ -68,17 +74,17 @@ def token_by_token(
     def run(block: _Block, state: Array, x: Any, out: Any) -> Array:
         def unit(token: Array, first: int) -> Array:
             start = first + lax.div(block.head, heads // key_heads) * key_dim
-            vector = _load(x.at[token, pl.ds(start, key_dim)], _BY_COLUMN)
-            return _spread(vector * lax.rsqrt((vector * vector).sum() + 1e-6), state, 1)
+            vector = load(x.at[token, pl.ds(start, key_dim)], BY_COLUMN)
+            return spread(vector * lax.rsqrt((vector * vector).sum() + 1e-6), state, 1)
 
         def advance(token: Array, state: Array) -> Array:
             values = pl.ds(v_at + block.head * value_dim + block.strip.start, STRIP)
-            wanted, key = _load(x.at[token, values], _BY_ROW), unit(token, k_at)
+            wanted, key = load(x.at[token, values], BY_ROW), unit(token, k_at)
             state = _faded(
                 state, x.at[token, pl.ds(decay_at + block.head * decays, decays)], jnp.exp
             )
             missing = wanted - (state * key).sum(axis=1)
-            state += _spread(x[token, beta_at + block.head] * missing, state, 0) * key
+            state += spread(x[token, beta_at + block.head] * missing, state, 0) * key
             found = (state * unit(token, 0)).sum(axis=1)
             out[token, block.head, block.strip] = found * key_dim**-0.5
             return state
@@ -130,11 +136,10 @@ def _run_chunks(block: _Block, state: Array, *refs: Any) -> Array:
     def advance(n: Array, state: Array) -> Array:
         slot, at = lax.rem(n, _STAGES), (block.begin + n, block.head)
         erasing, queries, keys = (probes.at[slot, pl.ds(i * CHUNK, CHUNK)] for i in range(3))
-        wanted = _load(values.at[(*at, block.strip)], _TILE)
+        wanted = load(values.at[(*at, block.strip)])
         plgpu.barrier_wait(ready.at[slot])
         changes = -_add_product(-wanted, state, erasing.transpose((1, 0)))
-        zeros = plgpu.layout_cast(jnp.zeros(wanted.shape, jnp.float32), _TILE)
-        found = _add_product(zeros, state, queries.transpose((1, 0)))
+        found = _add_product(zeros(wanted.shape), state, queries.transpose((1, 0)))
         out[(*at, block.strip)] = _add_product(found, changes, mixing.at[slot].transpose((1, 0)))
         state = _add_product(_faded(state, kept.at[at], lambda share: share), changes, keys)
         # Each product has been awaited, and a copy begins with a barrier among the warps.
@@ -188,7 +193,7 @@ def _with_state(
             for i in range(width)
         }
         pieces = [
-            sum(load_word(tiles[i, shift]).astype(jnp.int32) << shift for shift in shifts)
+            sum(load(tiles[i, shift]).astype(jnp.int32) << shift for shift in shifts)
             for i in range(width)
         ]
         bits = jnp.concatenate(pieces, axis=1)
@@ -219,29 +224,21 @@ def invert(lower: Array) -> Array:
 def _substitute(lower: Any, out: Any) -> None:
     """Forward substitution. A column of the inverse is a row here, so no sum crosses warps."""
     matrix = lax.axis_index("matrix")
-    own, step = (plgpu.broadcasted_iota(jnp.int32, (CHUNK, CHUNK), n, layout=_TILE) for n in (0, 1))
+    own, step = (iota(out.at[matrix], axis) for axis in (0, 1))
 
     def solve(i: Array, solved: Array) -> Array:
-        factors = _spread(_load(lower.at[matrix, i], _BY_COLUMN), solved, 1)
+        factors = spread(load(lower.at[matrix, i], BY_COLUMN), solved, 1)
         known = jnp.where(step < i, solved * factors, 0.0).sum(axis=1)
-        return jnp.where(step == i, solved - _spread(known, solved, 0), solved)
+        return jnp.where(step == i, solved - spread(known, solved, 0), solved)
 
     out[matrix] = lax.fori_loop(1, CHUNK, solve, jnp.where(own == step, 1.0, 0.0))
-
-
-def _load(source: Any, layout: Any) -> Array:
-    return plgpu.load(source, layout=layout, optimized=False)  # type: ignore[call-arg, unused-ignore]
 
 
 def _faded(state: Array, decay: Any, to_share: Callable[[Array], Array]) -> Array:
     """`decay` has one number for the head, or one for each channel of its keys."""
     if decay.shape == (1,):
         return state * to_share(decay[0])
-    return state * _spread(to_share(_load(decay, _BY_COLUMN)), state, 1)
-
-
-def _spread(vector: Array, like: Array, axis: int) -> Array:
-    return lax.broadcast_in_dim(vector, like.shape, [axis])
+    return state * spread(to_share(load(decay, BY_COLUMN)), state, 1)
 
 
 def _add_product(start: Array, left: Array, right: Any) -> Array:
