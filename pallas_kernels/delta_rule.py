@@ -1,12 +1,15 @@
 """The gated delta rule, on states that stay in their pages.
 
-Value channels never meet, so a block takes a strip of 64 of them for one head of one row. It holds
-that strip as [values, keys] in registers from the row's first token to its last. Most arenas are
-uint16, so a strip lies as the floats' low halves and then their high ones, in tiles of [64, LANES].
+Value channels never meet, so a state is cut into strips of 64 of them. A block holds some strips of
+one head of one row as [values, keys] in registers, from the row's first token to its last. Most
+arenas are uint16, so a strip lies as the floats' low halves and then their high ones, in tiles of
+[64, LANES].
 """
 
+import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -28,8 +31,10 @@ from jaxinfer.pallas_kernels.hopper import (
 )
 
 STRIP = CHUNK = 64
-KEY_DIMS = (64, 128)
+DIMS = (64, 128)  # of keys and of values
 _STAGES = 2
+
+_Tiles = list[dict[int, Any]]  # of a strip: for each LANES of its keys, by the shift of their words
 
 
 class Sizes(NamedTuple):
@@ -53,47 +58,54 @@ class States(NamedTuple):
 
 class _Block(NamedTuple):
     head: Array
-    strip: Any  # a slice of the value channels
+    values: Any  # a slice of its channels
     begin: Array  # its row's run of tokens or of chunks
     end: Array
 
 
 def token_by_token(
-    sizes: Sizes, states: States, runs: Array, longest: int, x: Array, decays: int
+    sizes: Sizes,
+    states: States,
+    longest: int,
+    x: Array,
+    decays: int,
+    norm: Array | None,
+    epsilon: float,
 ) -> tuple[Array, Array]:
-    """For the rows whose runs have at most `longest` tokens, in float32.
+    """For the rows that have at most `longest` tokens, in float32. A block takes a whole head.
 
     A token's row of x has all heads of q, of k and of v, then `decays` logarithms of the decay for
-    each value head, and then its beta. Gives [tokens, value heads, value_dim], and the arena.
+    each value head, and then its beta. Gives [tokens, value heads, value_dim] after any RMS norm,
+    and the arena.
     """
     key_heads, heads, key_dim, value_dim, _ = sizes
     k_at, v_at = key_heads * key_dim, 2 * key_heads * key_dim
     decay_at = v_at + heads * value_dim
     beta_at = decay_at + heads * decays
 
-    def run(block: _Block, state: Array, x: Any, out: Any) -> Array:
+    def run(block: _Block, state: Array, x: Any, norm: Any, out: Any) -> Array:
         def unit(token: Array, first: int) -> Array:
             start = first + lax.div(block.head, heads // key_heads) * key_dim
             vector = load(x.at[token, pl.ds(start, key_dim)], BY_COLUMN)
             return spread(vector * lax.rsqrt((vector * vector).sum() + 1e-6), state, 1)
 
         def advance(token: Array, state: Array) -> Array:
-            values = pl.ds(v_at + block.head * value_dim + block.strip.start, STRIP)
-            wanted, key = load(x.at[token, values], BY_ROW), unit(token, k_at)
-            state = _faded(
-                state, x.at[token, pl.ds(decay_at + block.head * decays, decays)], jnp.exp
-            )
-            missing = wanted - (state * key).sum(axis=1)
+            values = x.at[token, pl.ds(v_at + block.head * value_dim, value_dim)]
+            log_decay = x.at[token, pl.ds(decay_at + block.head * decays, decays)]
+            state, key = _faded(state, log_decay, jnp.exp), unit(token, k_at)
+            missing = load(values, BY_ROW) - (state * key).sum(axis=1)
             state += spread(x[token, beta_at + block.head] * missing, state, 0) * key
-            found = (state * unit(token, 0)).sum(axis=1)
-            out[token, block.head, block.strip] = found * key_dim**-0.5
+            found = (state * unit(token, 0)).sum(axis=1) * key_dim**-0.5
+            if norm is not None:
+                found *= lax.rsqrt((found * found).sum() / value_dim + epsilon) * load(norm, BY_ROW)
+            out[token, block.head] = found
             return state
 
         return lax.fori_loop(block.begin, block.end, advance, state)
 
     x = jnp.pad(x, ((0, 0), (0, x.shape[1] % 2)))  # a thread loads two floats at once
-    shape = len(x), heads, value_dim
-    return _launch("delta_steps", run, sizes, states, runs, longest, [x], shape)
+    kernel = _Kernel("delta_steps", run, sizes, value_dim // STRIP, longest)
+    return kernel(states, states.starts, [x, norm], (len(x), heads, value_dim))
 
 
 def chunk_by_chunk(
@@ -119,8 +131,8 @@ def chunk_by_chunk(
         plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
     ]
     operands = [values, probes.astype(jnp.bfloat16), mixing.astype(jnp.bfloat16), kept]
-    given = sizes, states, runs, len(values), operands, values.shape, scratch
-    return _launch("delta_chunks", _run_chunks, *given)
+    kernel = _Kernel("delta_chunks", _run_chunks, sizes, 1, len(values))
+    return kernel(states, runs, operands, values.shape, scratch)
 
 
 def _run_chunks(block: _Block, state: Array, *refs: Any) -> Array:
@@ -136,11 +148,11 @@ def _run_chunks(block: _Block, state: Array, *refs: Any) -> Array:
     def advance(n: Array, state: Array) -> Array:
         slot, at = lax.rem(n, _STAGES), (block.begin + n, block.head)
         erasing, queries, keys = (probes.at[slot, pl.ds(i * CHUNK, CHUNK)] for i in range(3))
-        wanted = load(values.at[(*at, block.strip)])
+        wanted = load(values.at[(*at, block.values)])
         plgpu.barrier_wait(ready.at[slot])
         changes = -_add_product(-wanted, state, erasing.transpose((1, 0)))
         found = _add_product(zeros(wanted.shape), state, queries.transpose((1, 0)))
-        out[(*at, block.strip)] = _add_product(found, changes, mixing.at[slot].transpose((1, 0)))
+        out[(*at, block.values)] = _add_product(found, changes, mixing.at[slot].transpose((1, 0)))
         state = _add_product(_faded(state, kept.at[at], lambda share: share), changes, keys)
         # Each product has been awaited, and a copy begins with a barrier among the warps.
         pl.when(n + _STAGES < count)(lambda: fetch(n + _STAGES))
@@ -150,61 +162,75 @@ def _run_chunks(block: _Block, state: Array, *refs: Any) -> Array:
     return lax.fori_loop(0, count, advance, state)
 
 
-def _launch(
-    name: str,
-    run: Callable[..., Array],
-    sizes: Sizes,
-    states: States,
-    runs: Array,
-    longest: int,
-    operands: Sequence[Array],
-    shape: tuple[int, ...],
-    scratch: Sequence[Any] = (),
-) -> tuple[Array, Array]:
-    """`run(block, state, *operands, out, *scratch)` gives the new state."""
-    arena = jax.new_ref(states.arena)
-    out = plgpu.kernel(
-        partial(_with_state, run, sizes, longest),
-        out_type=ShapeDtypeStruct(shape, jnp.float32),
-        scratch_types=scratch,
-        grid=(len(states.lengths), sizes.value_heads, sizes.value_dim // STRIP),
-        grid_names=("row", "head", "strip"),
-        compiler_params=REDUCING_PARAMS,
-        kernel_name=name,
-    )(states._replace(arena=arena), runs, *operands)
-    return out, jax.freeze(arena)
+@dataclass(frozen=True)
+class _Kernel:
+    """What both kernels do around their own work: loading a state, and storing it."""
 
+    name: str
+    advance: Callable[..., Array]  # (block, state, *operands, out, *scratch) gives the new state
+    sizes: Sizes
+    strips: int  # of a block
+    longest: int  # a row with a longer run is skipped
 
-def _with_state(
-    run: Callable[..., Array], sizes: Sizes, longest: int, states: Any, runs: Any, *refs: Any
-) -> None:
-    row, head, strip = map(lax.axis_index, ("row", "head", "strip"))
-    block = _Block(head, pl.ds(strip * STRIP, STRIP), runs[row], runs[row + 1])
-    width, nth = sizes.key_dim // LANES, head * (sizes.value_dim // STRIP) + strip
-    shifts = range(0, 32, 8 * states.arena.dtype.itemsize)
+    def __call__(
+        self,
+        states: States,
+        runs: Array,
+        operands: Sequence[Array | None],
+        shape: tuple[int, ...],
+        scratch: Sequence[Any] = (),
+    ) -> tuple[Array, Array]:
+        arena, parts = jax.new_ref(states.arena), self.sizes.value_dim // (self.strips * STRIP)
+        out = plgpu.kernel(
+            self._run,
+            out_type=ShapeDtypeStruct(shape, jnp.float32),
+            scratch_types=scratch,
+            grid=(len(states.lengths), self.sizes.value_heads, parts),
+            grid_names=("row", "head", "part"),
+            compiler_params=REDUCING_PARAMS,
+            kernel_name=self.name,
+        )(states._replace(arena=arena), runs, *operands)
+        return out, jax.freeze(arena)
 
-    @pl.when((block.begin < block.end) & (block.end - block.begin <= longest))
-    def _() -> None:
-        page = states.table[row, states.first_page[0] + lax.div(nth, sizes.page_strips)]
-        first = lax.rem(nth, sizes.page_strips) * len(shifts) * width
-        tiles = {
-            (i, shift): states.arena.at[page, first + plane * width + i]
-            for plane, shift in enumerate(shifts)
-            for i in range(width)
-        }
-        pieces = [
-            sum(load(tiles[i, shift]).astype(jnp.int32) << shift for shift in shifts)
+    def _run(self, states: Any, runs: Any, *refs: Any) -> None:
+        row, head, part = map(lax.axis_index, ("row", "head", "part"))
+        height = self.strips * STRIP
+        block = _Block(head, pl.ds(part * height, height), runs[row], runs[row + 1])
+        first = head * (self.sizes.value_dim // STRIP) + part * self.strips
+
+        @pl.when((block.begin < block.end) & (block.end - block.begin <= self.longest))
+        def _() -> None:
+            strips = [self._locate(states, row, first + n) for n in range(self.strips)]
+            bits = jnp.concatenate([_load_bits(strip) for strip in strips])
+            has_past = states.lengths[row] > states.starts[row + 1] - states.starts[row]
+            state = (bits * has_past.astype(jnp.int32)).view(jnp.float32)
+            bits = self.advance(block, state, *refs).view(jnp.int32)
+
+            @pl.when(states.is_trial[row] == 0)
+            def store() -> None:
+                for n, strip in enumerate(strips):
+                    _store_bits(strip, bits[n * STRIP : (n + 1) * STRIP])
+
+    def _locate(self, states: Any, row: Array, strip: Array) -> _Tiles:
+        shifts = range(0, 32, 8 * states.arena.dtype.itemsize)
+        width, each = self.sizes.key_dim // LANES, self.sizes.page_strips
+        page = states.table[row, states.first_page[0] + lax.div(strip, each)]
+        first = lax.rem(strip, each) * len(shifts) * width
+        return [
+            {shift: states.arena.at[page, first + n * width + i] for n, shift in enumerate(shifts)}
             for i in range(width)
         ]
-        bits = jnp.concatenate(pieces, axis=1)
-        has_past = states.lengths[row] > states.starts[row + 1] - states.starts[row]
-        state = (bits * has_past.astype(jnp.int32)).view(jnp.float32)
-        bits = run(block, state, *refs).view(jnp.int32)
 
-        @pl.when(states.is_trial[row] == 0)
-        def store() -> None:
-            for (i, shift), tile in tiles.items():
-                tile[...] = (bits[:, i * LANES : (i + 1) * LANES] >> shift).astype(tile.dtype)
+
+def _load_bits(strip: _Tiles) -> Array:
+    words = ([load(tile).astype(jnp.int32) << n for n, tile in its.items()] for its in strip)
+    return jnp.concatenate([reduce(operator.or_, its) for its in words], axis=1)
+
+
+def _store_bits(strip: _Tiles, bits: Array) -> None:
+    for i, tiles in enumerate(strip):
+        for shift, tile in tiles.items():
+            tile[...] = (bits[:, i * LANES : (i + 1) * LANES] >> shift).astype(tile.dtype)
 
 
 def invert(lower: Array) -> Array:

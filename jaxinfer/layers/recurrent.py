@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -113,7 +114,7 @@ class DeltaRule(Recurrent):
         return self.conv1d.narrow(qkv) | {"gates": values, "heads": values}
 
     def mix(self, qkv: Array, log_decay: Array, beta: Array, step: Step) -> Array:
-        """The convolution, through which the gates only pass, and then the rule."""
+        """The convolution, through which the gates only pass, the rule, and each head's norm."""
         joined = self.conv1d(jnp.hstack([qkv, log_decay.reshape(len(qkv), -1), beta]), step)
         qkv, decays, beta = jnp.split(
             joined, [qkv.shape[1], joined.shape[1] - beta.shape[1]], axis=1
@@ -121,7 +122,13 @@ class DeltaRule(Recurrent):
         return self.advance([qkv, decays.reshape(log_decay.shape), beta], step)
 
     def advance(self, inputs: Sequence[Array], step: Step) -> Array:
-        return step.recur(self.cache, inputs, step.ops.delta_rule, self.heads)
+        weight, epsilon = self.head_norm().weight.get_value(), self.head_norm().epsilon
+        rule = partial(step.ops.delta_rule, norm=weight, epsilon=epsilon)
+        return step.recur(self.cache, inputs, rule, self.heads)
+
+    def head_norm(self) -> RMSNorm:
+        """Which each family keeps under a name of its own."""
+        raise NotImplementedError
 
 
 class GatedDeltaNet(DeltaRule, Joining):
@@ -148,7 +155,10 @@ class GatedDeltaNet(DeltaRule, Joining):
     def __call__(self, x: Input, angles: Angles, step: Step) -> Array:
         qkv, z, a, b = self.project(x, step)
         mixed = self.mix(qkv, self.decay(a), jax.nn.sigmoid(b), step)
-        return self.out_proj(Gated(z, self.norm(mixed, step).reshape(z.shape), self.gate), step)
+        return self.out_proj(Gated(z, mixed.reshape(z.shape), self.gate), step)
+
+    def head_norm(self) -> RMSNorm:
+        return self.norm
 
 
 class ChannelDeltaNet(DeltaRule, Joining):
@@ -179,8 +189,11 @@ class ChannelDeltaNet(DeltaRule, Joining):
     def __call__(self, x: Input, angles: None, step: Step) -> Array:
         *qkv, b, f, g = self.project(x, step)
         mixed = self.mix(jnp.hstack(qkv), self._log_decay(f, step), jax.nn.sigmoid(b), step)
-        mixed, gate = self.o_norm(mixed, step), self.g_b_proj(g, step)
+        gate = self.g_b_proj(g, step)
         return self.o_proj(Gated(gate, mixed.reshape(gate.shape), "sigmoid"), step)
+
+    def head_norm(self) -> RMSNorm:
+        return self.o_norm
 
     def _log_decay(self, f: Array, step: Step) -> Array:
         f = (self.f_b_proj(f, step) + self.bias.get_value()).reshape(len(f), self.heads.values, -1)

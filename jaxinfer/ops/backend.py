@@ -309,6 +309,8 @@ class Backend(Protocol):
         arena: Array,
         pages: Pages,
         place: StatePlace,
+        norm: Array | None = None,
+        epsilon: float = 0.0,
     ) -> tuple[Array, Array]:
         """Gives [tokens, value heads, value_dim] and the arena. For each token and value head:
 
@@ -316,6 +318,7 @@ class Backend(Protocol):
 
         qkv has all heads of q, then of k, then of v. k is scaled to length 1, and q to
         1 / sqrt(key_dim). To decay by channel, `log_decay` has a third axis, for the rows of S.
+        `norm` is the weight of an RMS norm of each head's result.
         """
 
     def draw(self, logits: Array, draws: Array, *, greedy: bool) -> Array:

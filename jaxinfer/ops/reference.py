@@ -219,8 +219,12 @@ class Reference:
         arena: Array,
         pages: Pages,
         place: StatePlace,
+        norm: Array | None = None,
+        epsilon: float = 0.0,
     ) -> tuple[Array, Array]:
-        return reference_recurrence.delta_rule(qkv, log_decay, beta, heads, arena, pages, place)
+        given = qkv, log_decay, beta, heads, arena, pages, place
+        out, arena = reference_recurrence.delta_rule(*given)
+        return out if norm is None else self.rms_norm(out, norm, epsilon, pages.starts[-1]), arena
 
     def draw(self, logits: Array, draws: Array, *, greedy: bool) -> Array:
         return draw_tokens(logits, draws, greedy=greedy)

@@ -126,3 +126,22 @@ def test_delta_rule(ops, scenario, heads, page_floats):
         expected = np.array(list(delta_rule(qkv[row], log_decay[row], beta[row], heads)))
         share = 2**-6 if is_mosaic else 3e-5  # its chunks multiply in bfloat16
         np.testing.assert_allclose(actual, expected[: len(actual)], 0, share * abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("scenario", "value_dim"), [(DECODING[:2], 128), ([[2, 66]], 64)], ids=["decoding", "mixed"]
+)
+def test_the_norm_of_each_head_is_that_of_the_plain_result(ops, scenario, value_dim):
+    random, heads = np.random.default_rng(0), DeltaHeads(1, 2, 64, value_dim)
+    qkv = random.standard_normal((2, 66, 2 * (64 + value_dim)), np.float32)
+    fading, beta = random.uniform(size=(2, 2, 66, 2)).astype(np.float32)
+    weight = random.standard_normal(value_dim, np.float32)
+
+    def results(**norm):
+        operation = partial(ops.delta_rule, heads=heads, **norm)
+        rows = run(operation, scenario, [qkv, -fading, beta], 2 * heads.head_floats, 4096)
+        return np.concatenate(rows, dtype=np.float64)
+
+    plain = results()
+    expected = plain / np.sqrt((plain * plain).mean(axis=2, keepdims=True) + 1e-4) * weight
+    np.testing.assert_allclose(results(norm=weight, epsilon=1e-4), expected, 1e-5, 1e-6)

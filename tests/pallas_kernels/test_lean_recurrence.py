@@ -26,19 +26,21 @@ def test_the_mixer(capfd, tokens, rows, most):
 
     ops = PallasKernels()
 
-    def mix(arena, qkv, a, b, taps, pages):
+    def mix(arena, qkv, a, b, taps, norm, pages):
         x, place = (
             jnp.hstack([qkv, -jax.nn.softplus(a), jax.nn.sigmoid(b)]),
             StatePlace(0, PAGE_FLOATS),
         )
         x, arena = ops.convolve(x, taps, None, True, CHANNELS, arena, pages, place)
         inputs = jnp.split(x, [CHANNELS, CHANNELS + HEADS.values], axis=1)
-        return ops.delta_rule(*inputs, HEADS, arena, pages, place._replace(first_page=1))
+        return ops.delta_rule(
+            *inputs, HEADS, arena, pages, place._replace(first_page=1), norm, 1e-6
+        )
 
     inputs = [ShapeDtypeStruct((tokens, n), "f") for n in (CHANNELS, HEADS.values, HEADS.values)]
     pages = Pages(*(ShapeDtypeStruct(s, "i") for s in [(rows + 1,), (rows,), (rows, 17), (rows,)]))
-    taps = ShapeDtypeStruct((TAPS * CHANNELS,), "f")
-    dump = dump_for_h100(capfd, mix, ARENA, *inputs, taps, pages, donate=0)
+    weights = [ShapeDtypeStruct((n,), "f") for n in (TAPS * CHANNELS, HEADS.value_dim)]
+    dump = dump_for_h100(capfd, mix, ARENA, *inputs, *weights, pages, donate=0)
     assert dump.launches <= most
     assert "kWhile" not in dump.kinds
     assert dump.program.memory_analysis().temp_size_in_bytes < 2**18 * (

@@ -297,10 +297,13 @@ class CpuKernels:
         arena: Array,
         pages: Pages,
         place: StatePlace,
+        norm: Array | None = None,
+        epsilon: float = 0.0,
     ) -> tuple[Array, Array]:
         shape, operands = (len(qkv), heads.values, heads.value_dim), [qkv, log_decay, beta]
         sizes = np.array(heads, np.int64)
-        return self._recur("delta_rule", shape, operands, arena, pages, place, heads=sizes)
+        out, arena = self._recur("delta_rule", shape, operands, arena, pages, place, heads=sizes)
+        return out if norm is None else self.rms_norm(out, norm, epsilon, pages.starts[-1]), arena
 
     def _recur(
         self,

@@ -94,9 +94,11 @@ class PallasKernels(Reference):
         arena: Array,
         pages: Pages,
         place: StatePlace,
+        norm: Array | None = None,
+        epsilon: float = 0.0,
     ) -> tuple[Array, Array]:
         run = recurrence.delta_rule if "delta rule" in self.kernels else super().delta_rule
-        return run(qkv, log_decay, beta, heads, arena, pages, place)
+        return run(qkv, log_decay, beta, heads, arena, pages, place, norm, epsilon)
 
     def balance(self, matrices: Array, rounds: int, floor: float) -> Array:
         return (balance if "balance" in self.kernels else super().balance)(matrices, rounds, floor)

@@ -7,24 +7,25 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.ops.backend import DeltaHeads, Pages, StatePlace
+from jaxinfer.ops.reference import Reference
 from jaxinfer.ops.reference_recurrence import Chunks
 from jaxinfer.ops.token_tiles import TokenTiles
 from jaxinfer.pallas_kernels import delta_rule as kernels
-from jaxinfer.pallas_kernels.delta_rule import CHUNK, KEY_DIMS, STRIP, Sizes, States
+from jaxinfer.pallas_kernels.delta_rule import CHUNK, DIMS, STRIP, Sizes, States
 from jaxinfer.pallas_kernels.fields import LANES
 
 _FEW_TOKENS = CHUNK // 2  # of a row, which would leave its chunk mostly empty
 
 
 def why_not(heads: DeltaHeads, page_floats: int) -> str | None:
-    if heads.key_dim not in KEY_DIMS or heads.value_dim % STRIP:
-        return f"the kernel takes keys of 64 or 128 and values in 64s, not {heads[2:4]}"
+    if heads.key_dim not in DIMS or heads.value_dim not in DIMS:
+        return f"the kernel takes values and keys of 64 or 128, not {heads[2:4]}"
     if page_floats % (STRIP * heads.key_dim):
         return "a page of this model's KV is too small for a strip of its state"
     return None
 
 
-@partial(jax.jit, static_argnames=("heads", "place"))
+@partial(jax.jit, static_argnames=("heads", "place", "epsilon"))
 def delta_rule(
     qkv: Array,
     log_decay: Array,
@@ -33,6 +34,8 @@ def delta_rule(
     arena: Array,
     pages: Pages,
     place: StatePlace,
+    norm: Array | None,
+    epsilon: float,
 ) -> tuple[Array, Array]:
     tokens, rows = len(qkv), len(pages.lengths)
     sizes = Sizes(*heads[:4], place.page_floats // (STRIP * heads.key_dim))
@@ -42,7 +45,7 @@ def delta_rule(
     def by_token(states: States, longest: int) -> tuple[Array, Array]:
         x = jnp.hstack([qkv, log_decay.reshape(tokens, -1), beta])  # as the convolution wrote them
         decays = heads.key_dim if heads.decays_by_channel else 1
-        return kernels.token_by_token(sizes, states, pages.starts, longest, x, decays)
+        return kernels.token_by_token(sizes, states, longest, x, decays, norm, epsilon)
 
     def by_chunk(states: States, least: int) -> tuple[Array, Array]:
         tiles = TokenTiles.cut(pages.starts, tokens, CHUNK, least)
@@ -50,7 +53,10 @@ def delta_rule(
         probes = jnp.concatenate([c.erasing, c.queries, c.keys], axis=2)
         given = c.values.mT, probes, c.mixing, c.kept
         out, words = kernels.chunk_by_chunk(sizes, states, tiles.starts, *given)
-        return tiles.join(out.transpose(0, 3, 1, 2)), words
+        out = tiles.join(out.transpose(0, 3, 1, 2))
+        return out if norm is None else Reference().rms_norm(
+            out, norm, epsilon, pages.starts[-1]
+        ), words
 
     if tokens <= rows + CHUNK:  # as in decoding, and in verifying drafts
         out, words = by_token(states, tokens)
