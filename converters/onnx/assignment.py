@@ -18,7 +18,7 @@ from jaxinfer.layers.ranks import ALONE
 from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import bind, declared_weights, modules
 from jaxinfer.models import LanguageModel
-from jaxinfer.ops import Pages, StatePlace
+from jaxinfer.ops import Input, Pages, Positioning, StatePlace, side_by_side
 from jaxinfer.ops.reference import Reference
 
 
@@ -114,9 +114,13 @@ class _Step:
     ranks = ALONE
     through = Step.through
 
-    def attend(self, kv: PagedKV, q: Any, k: Any, v: Any, scale: float) -> Values:
+    def attend(
+        self, kv: PagedKV, q: Any, k: Any, v: Any, scale: float, positioning: Positioning
+    ) -> Input:
+        q, k, gates = positioning(self.ops, q, k, jnp.int32(self.count))
         q, k, v = map(np.asarray, (q, k, v))
-        return attend(q, k, v, scale, causal_mask(self.count, kv.window))
+        mixed = attend(q, k, v, scale, causal_mask(self.count, kv.window))
+        return side_by_side(jnp.asarray(mixed), gates)
 
     def recur(self, state: State, inputs: Any, operation: Callable[..., Any], *fixed: Any) -> Any:
         pages = Pages(*map(jnp.array, ([0, self.count], [self.count], [[0]])))
@@ -134,7 +138,8 @@ class _Replay(Reference):
         return table.use.result.reshape(len(ids), -1)
 
     def _products(self, x: Any, weights: Sequence[Any], count: Any) -> list[Any]:
-        return [self._product(np.asarray(x), site) for site in weights]
+        plain = np.asarray(self.evaluate(x, count))
+        return [self._product(plain, site) for site in weights]
 
     def _product(self, x: Values, site: Any) -> Values:
         is_tied_head = any(site.use is table for table in self.trace.tables)
@@ -142,8 +147,10 @@ class _Replay(Reference):
         self._compare(x, use, "the head" if is_tied_head else site.module)
         return use.result.reshape(len(x), -1)[:, site.rows]
 
-    def mix_experts(self, x: Any, ids: Any, shares: Any, stacks: Sequence[Any], *_: Any) -> Any:
-        gate, _, down = stacks
+    def mix_experts(
+        self, x: Any, ids: Any, shares: Any, stacks: Sequence[Any], count: Any, *_: Any
+    ) -> Any:
+        x, (gate, _, down) = self.evaluate(x, count), stacks
         if down.use.result is None or down.use.result.size != x.size:
             raise Unexpected(f"it has no experts at {gate.module}")
         of_all = np.zeros(down.use.given.shape, np.float32)

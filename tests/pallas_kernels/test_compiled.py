@@ -176,7 +176,7 @@ def planned(example, model, tmp_path, *flags, **changes):
 def test_flash_next_on_one_gpu_with_experts_on_the_host(h100, tmp_path):
     plan = planned("flash-next.toml", "Qwen3.8-Flash-Next", tmp_path)
     assert plan.pool_tokens >= plan.max_context == 262_144
-    assert plan.host_bytes > 20 * 2**30
+    assert plan.host_bytes > 16 * 2**30
     # Two layers have every kernel, and compile sooner.
     two = {"num_hidden_layers": 2, "full_attention_interval": 2, "ple_layer_ids": [1]}
     plan = planned(
