@@ -1,5 +1,6 @@
-"""Timing a model through the engine, decoding greedily."""
+"""Timing a model through the engine."""
 
+import dataclasses
 import queue
 import statistics
 import time
@@ -11,12 +12,16 @@ import numpy as np
 from jaxinfer import machine
 from jaxinfer.config import Settings
 from jaxinfer.config.keys import replace
+from jaxinfer.decoding.chooser import Chooser
+from jaxinfer.decoding.params import SamplingParams
 from jaxinfer.engine.request import Event, Failed, Finished, Request, Token
 from jaxinfer.errors import ConfigError
 from jaxinfer.pipeline import Pipeline
 from jaxinfer.prompts import Encoded
 from jaxinfer.quant.kv import PAGE_TOKENS
 from jaxinfer.runtime.plan import Plan
+
+_GREEDY = SamplingParams()
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,13 @@ class Result:
     weight_bytes: int
     kv_bytes: int  # the part of the pool that the workload fills
     peak_memory_bytes: int  # of the device, or of the process on a CPU
+
+
+@dataclass(frozen=True)
+class Throughput:
+    tokens_per_s: float  # generated, from the submission of all requests to the end of the last
+    median_gap_s: float  # between a request's tokens
+    p99_gap_s: float
 
 
 def measure(settings: Settings, work: Workload) -> Result:
@@ -79,6 +91,20 @@ def measure_loaded(pipeline: Pipeline, work: Workload, load_s: float) -> Result:
     )
 
 
+def measure_throughput(
+    pipeline: Pipeline, prompt: int, tokens: int, requests: int, sampling: SamplingParams
+) -> Throughput:
+    """Of requests that come all at once. Each decode bucket and a full prefill run once before."""
+    plan = pipeline.plan
+    _blocks_needed(plan, Workload(prompt, tokens, prompt, requests, 1))
+    for bucket in plan.buckets.decoding():
+        token_times(pipeline, min(prompt, 8), min(tokens, 4), bucket.rows, sampling)
+    token_times(pipeline, prompt, 1, -(-plan.buckets.max_tokens // prompt), sampling)
+    times = np.array(token_times(pipeline, prompt, tokens, requests, sampling))
+    median, p99 = np.percentile(np.diff(times), [50, 99]).tolist()
+    return Throughput(float(times.size / times.max()), median, p99)
+
+
 def without_reuse(settings: Settings) -> Settings:
     """So that a prompt which is timed again runs again."""
     return replace(settings, {"context_cache.prefix_reuse": False})
@@ -98,13 +124,15 @@ def _blocks_needed(plan: Plan, work: Workload) -> int:
     return blocks
 
 
-def token_times(pipeline: Pipeline, prompt: int, tokens: int, requests: int) -> list[list[float]]:
+def token_times(
+    pipeline: Pipeline, prompt: int, tokens: int, requests: int, sampling: SamplingParams = _GREEDY
+) -> list[list[float]]:
     """When each token of each request arrived, in seconds from their submission."""
     ids = np.random.default_rng(0).integers(pipeline.plan.model.vocabulary, size=(requests, prompt))
     times: list[list[float]] = [[] for _ in ids]
     ended: queue.SimpleQueue[Finished | Failed] = queue.SimpleQueue()
     began = time.perf_counter()
-    for row, arrivals in zip(ids.tolist(), times, strict=True):
+    for seed, (row, arrivals) in enumerate(zip(ids.tolist(), times, strict=True)):
 
         def listener(event: Event, arrivals: list[float] = arrivals) -> None:
             if isinstance(event, Token):
@@ -113,7 +141,8 @@ def token_times(pipeline: Pipeline, prompt: int, tokens: int, requests: int) -> 
                 ended.put(event)
 
         posed = pipeline.prompts.pose(Encoded(row), tokens)
-        pipeline.engine.submit(Request(posed.ids, tokens, scene=posed.scene), listener)
+        chooser = Chooser(dataclasses.replace(sampling, seed=seed), posed.ids)
+        pipeline.engine.submit(Request(posed.ids, tokens, chooser, scene=posed.scene), listener)
     for _ in ids:
         if isinstance(end := ended.get(), Failed):
             raise end.error

@@ -49,6 +49,7 @@ EXHAUSTIVE = [
     # Whole servers, and exporters
     r"test_the_gpu_check_runs_from_a_bare_checkout\[whole\]",
     r"test_a_kernel_that_fails_on_one_rank_is_dropped_by_all",
+    r"test_the_first_stage_notices_a_wrong_kernel",
     r"test_two_nodes\[.*",
     r"test_gemma_as_mobius_exports_it\[default\]",
     r"test_phi_with_int4_adapters_and_fused_attention",

@@ -12,6 +12,16 @@ _TINY = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "
 _TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 _TINY_HYBRID = _TINY | {"num_hidden_layers": 2, "full_attention_interval": 2, "num_experts": 16}
 _TINY_HYBRID |= {"max_position_embeddings": 256}
+_SMALL = {"vocab_size": 1000, "hidden_size": 512, "intermediate_size": 1536, "head_dim": 128}
+_SMALL |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+_RECURRENT = {"full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+# For the first stage: a config, and the formats of the weights and of the KV.
+TINY_MODELS: dict[str, tuple[dict[str, Any], str, str]] = {
+    "dense": (_SMALL | {"model_type": "qwen3"}, "fp8", "fp8"),
+    "hybrid": (_SMALL | _RECURRENT | {"model_type": "qwen3_5"}, "nvfp4", "bf16"),
+    "experts": (_SMALL | _EXPERTS | {"model_type": "qwen3_moe"}, "int4", "bf16"),
+}
 
 
 def _shape(name: str) -> dict[str, Any]:
@@ -28,6 +38,8 @@ class Sizes:
     matrix_side: int  # of the product that measures the matmul rate
     attention_rows: int
     attention_tokens: int
+    requests: int  # at once, for throughput
+    request_tokens: int  # in, and as many out
 
     @property
     def layer_weights(self) -> int:
@@ -44,6 +56,6 @@ def sizes_for(rehearse: bool) -> Sizes:
         hybrids = {name: _shape(name) | _TINY_HYBRID for name in HYBRIDS}
         dflash2["dflash_config"] |= {"mask_token_id": 0, "target_layer_ids": [0]}
         dflash2 |= _TINY | {"layer_types": ["sliding_attention"]}
-        return Sizes(_shape("qwen3-8b") | _TINY, hybrids, dflash2, 128, 8, 256, 2, 128)
+        return Sizes(_shape("qwen3-8b") | _TINY, hybrids, dflash2, 128, 8, 256, 2, 128, 6, 40)
     hybrids = {name: _shape(name) for name in HYBRIDS}
-    return Sizes(_shape("qwen3-8b"), hybrids, dflash2, 2048, 128, 8192, 64, 4096)
+    return Sizes(_shape("qwen3-8b"), hybrids, dflash2, 2048, 128, 8192, 64, 4096, 256, 1000)

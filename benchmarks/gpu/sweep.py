@@ -13,9 +13,11 @@ from jaxinfer.quant import NVFP4, Float8, Format
 
 Ranges = dict[str, list[int]]
 
-_DECODE: Ranges = {"blocks_each": [1, 2, 4], "decode_stages": [3, 4, 6]}
-_PREFILL: Ranges = {"prefill_tokens": [128, 256], "prefill_stages": [3, 4]}
+_DECODE: Ranges = {"decode_turns": [1, 2, 3], "decode_stages": [3, 4, 6]}
+_DECODE |= {"block_columns": [2048, 6144, 12288]}
+_PREFILL: Ranges = {"prefill_tokens": [128, 256], "prefill_stages": [4, 6]}
 _ATTENTION: Ranges = {"blocks_each": [1, 2, 4, 8], "attention_stages": [3, 4, 6]}
+_ATTENTION |= {"split_pages": [1, 2, 4]}
 
 
 def sweep(tuning: Tuning, sizes: Sizes) -> None:
@@ -45,7 +47,7 @@ def sweep(tuning: Tuning, sizes: Sizes) -> None:
             lambda ops: attention_bytes_per_s(ops, sizes, rows) / 1e9,
         )
 
-    products(Float8())
+    products(Float8(fp8_inputs=True))
     products(NVFP4())
     attention(1)
     attention(sizes.attention_rows)

@@ -27,7 +27,7 @@ def _modelopt_targets(config: dict[str, Any]) -> dict[str, bool]:
 
 def _group_targets(config: dict[str, Any]) -> dict[str, bool]:
     """Of compressed-tensors. A group may be a preset's name and a list of its targets."""
-    targets = {}
+    targets: dict[str, bool] = {}
     for name, group in _mapping(config.get("config_groups")).items():
         if isinstance(group, list) and name.upper().startswith("FP8"):
             targets |= dict.fromkeys(map(str, group), True)

@@ -101,6 +101,9 @@ class SeparateArrays:
         each = zip(names, matrices, firsts, strict=True)
         return {name: replace(its, parts=parts, first_row=first) for name, its, first in each}
 
+    def with_shapes(self, shapes: Shapes) -> "SeparateArrays":
+        return SeparateArrays(shapes, self._stages, self._joins, self._arranger)
+
     def with_on_host(self, names: Container[str]) -> "SeparateArrays":
         return SeparateArrays(self._shapes, self._stages, self._joins, self._arranger, names)
 

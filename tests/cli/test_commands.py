@@ -6,8 +6,6 @@ import sys
 
 import pytest
 
-from tests.conftest import ROOT
-
 EXACT = "--set=engine.precision=exact"
 
 
@@ -91,14 +89,3 @@ def test_a_model_that_the_hub_cannot_provide():
     done = subprocess.run(command, env=offline, capture_output=True, text=True)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
     assert "nobody/nothing is not a local path, and the Hugging Face Hub" in done.stderr
-
-
-@pytest.mark.parametrize("only", [[], ["--only", "bf16"]], ids=["whole", "one stage"])
-def test_the_gpu_check_runs_from_a_bare_checkout(only):
-    command = [ROOT / "scripts" / "gpu-check", "--rehearse", *only]
-    haste = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
-    environment = os.environ | {"PYTHON": sys.executable, "XLA_FLAGS": haste}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "passed" in done.stdout
-    assert "of copy bandwidth" in done.stdout

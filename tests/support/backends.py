@@ -23,10 +23,11 @@ class Rounding(Reference):
     """It honours `fp8_inputs`."""
 
     def _products(self, x, weights, count):
-        return super()._products(_rounded(x, weights[0]), weights, count)
+        return super()._products(_rounded(self.evaluate(x, count), weights[0]), weights, count)
 
-    def _grouped(self, x, stacks, tiles):
-        return super()._grouped(_rounded(x, stacks[0]), stacks, tiles)
+    def _grouped(self, x, stacks, tiles, tokens):
+        rounded = _rounded(self.evaluate(x, tiles.sizes.sum()), stacks[0])
+        return super()._grouped(rounded, stacks, tiles, tokens)
 
 
 @dataclass(frozen=True)
