@@ -136,11 +136,18 @@ class Merge:
 
 
 def prepare(
-    source: Source, tiles: Tiles, rows: int, forms: Sequence[Form], strips: int, blocks: int
-) -> list[Inputs]:
-    """So many rows in each form. Padding is skipped.
+    source: Source,
+    tiles: Tiles,
+    vectors: Sequence[Array],
+    rows: int,
+    forms: Sequence[Form],
+    strips: int,
+    blocks: int,
+) -> tuple[list[Inputs], list[Array]]:
+    """So many rows in each form, and times each of the vectors [segments, SEGMENT].
 
-    A row has so many blocks of so many strips. Only a `Merge` into 16 bits may have several.
+    A row has so many blocks of so many strips. There must be one, unless it is a `Merge` into 16
+    bits. Padding is skipped.
     """
     outs, stages = [], []
     for form in forms:
@@ -150,8 +157,7 @@ def prepare(
         outs.append(Inputs(ShapeDtypeStruct((*shape, *inner), form.dtype), scales))
         stages.append(plgpu.SMEM((shape[2], *inner), form.dtype) if form.by_lane else None)
 
-    def run(source: Source, tiles: Tiles, *refs: Any) -> None:
-        *outs, stages = refs
+    def run(source: Source, tiles: Tiles, vectors: Any, outs: Any, dots: Any, stages: Any) -> None:
         row, block = lax.axis_index("row"), lax.axis_index("block")
 
         @pl.when(tiles.find(row, rows)[1])
@@ -160,17 +166,19 @@ def prepare(
             x = source.read(token, block * strips if blocks > 1 else jnp.int32(0), strips)
             for form, out, stage in zip(forms, outs, stages, strict=True):
                 _write(x, form, out, stage, row, block)
+            for vector, dot in zip(vectors, dots, strict=True):
+                dot[row] = (x * _load(vector).astype(x.dtype)).sum(axis=0).sum()
 
-    results = plgpu.kernel(
+    results, dots = plgpu.kernel(
         run,
-        out_type=outs,
+        out_type=[outs, [ShapeDtypeStruct((rows,), jnp.float32) for _ in vectors]],
         scratch_types=[stages],
         grid=(blocks, rows),  # only the last axis may pass 65,535
         grid_names=("block", "row"),
         compiler_params=plgpu.CompilerParams(approx_math=True),
         kernel_name=f"{type(source).__name__.lower()}_rows",
-    )(source, tiles._replace(experts=None))
-    return [Inputs(values.reshape(len(values), -1), scales) for values, scales in results]
+    )(source, tiles._replace(experts=None), list(vectors))
+    return [Inputs(values.reshape(len(values), -1), scales) for values, scales in results], dots
 
 
 def _write(x: Array, form: Form, out: Any, stage: Any, row: Array, block: Array) -> None:

@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 from msgspec import Meta, Struct
 
-from jaxinfer.layers.basic import Axis, GatedMLP, Joining, Linear, project
+from jaxinfer.layers.basic import Axis, GatedMLP, Linear, project
 from jaxinfer.layers.shares import Divider, Division, Shares
 from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import declare
@@ -60,9 +60,7 @@ class Experts(nnx.Module):
         return step.ops.mix_experts(x, ids, shares, stacks, step.count, self.gating)
 
 
-class MixtureOfExperts(Joining):
-    joined = "router", "shared_expert_gate"
-
+class MixtureOfExperts(nnx.Module):
     def __init__(self, hidden: Axis, mixture: Mixture) -> None:
         self.mixture = mixture
         self.router = Linear(hidden, ("gates", mixture.experts))
@@ -73,8 +71,8 @@ class MixtureOfExperts(Joining):
 
     def __call__(self, x: Input, step: Step) -> Array:
         mixture, shared = self.mixture, self.shared_expert
-        maps = self.maps() | (shared.maps() if shared else {})
-        scores, *others = project(x, step, *maps.values())
+        maps = [self.shared_expert_gate, shared.gate_proj, shared.up_proj] if shared else []
+        scores, *others = project(x, step, self.router, *filter(None, maps))
         ids, shares = step.ops.route(scores, mixture.chosen, mixture.normalize, step.count)
         out = self.experts(x, ids, shares, step)
         if shared:

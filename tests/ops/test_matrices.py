@@ -85,8 +85,8 @@ def test_one_call_takes_weights_of_different_formats_and_sizes(ops):
 def test_a_normed_sum_and_a_gated_input_reach_weights_of_any_format(ops, tokens):
     if isinstance(ops, CpuKernels) and not ops.exact:
         pytest.skip("it readies inputs with the same code as the exact kernels")
-    formats = [NVFP4(), Float8(), Floats("bfloat16")]
-    pairs = [random_matrix(format, (64, 384), n) for n, format in enumerate(formats)]
+    sizes = [(NVFP4(), 64), (Floats("bfloat16"), 1), (Float8(), 64), (Floats("bfloat16"), 64)]
+    pairs = [random_matrix(format, (rows, 384), rows) for format, rows in sizes]
     x, y = np.random.default_rng(1).standard_normal((2, tokens, 384), np.float32)
     wide, weights = x.astype(np.float64), [arranged(ops, matrix) for matrix, _ in pairs]
     normed = (wide + y) / np.sqrt(((wide + y) ** 2).mean(axis=1, keepdims=True) + 0.5) * y[0]

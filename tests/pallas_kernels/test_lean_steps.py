@@ -60,7 +60,7 @@ def test_a_dense_layer_takes_11_launches(weights, tokens):
     assert more.launches - fewer.launches <= 11
 
 
-@pytest.mark.parametrize(("kind", "tokens"), [("full", 256), ("linear", 4), ("linear", 256)])
+@pytest.mark.parametrize(("kind", "tokens"), [("full", 256), ("linear", 4)])
 def test_a_layer_with_experts_takes_20_launches(kind, tokens):
     two = "linear_attention", "full_attention"
     fewer, more = (

@@ -44,8 +44,10 @@ def shape_of(x: Input) -> tuple[int, ...]:
     return cast(Array | Unmerged, x).shape
 
 
-def ready(x: Input, forms: Sequence[Form], tiles: Tiles) -> list[Inputs]:
-    """x in each form."""
+def ready(
+    x: Input, forms: Sequence[Form], tiles: Tiles, vectors: Sequence[Array] = ()
+) -> tuple[list[Inputs], list[Array]]:
+    """x in each form, and its product with each of the vectors."""
     distinct, (tokens, width) = tuple(dict.fromkeys(forms)), shape_of(x)
     if isinstance(x, Unmerged):
         is_by_kernel = x.fills_strips
@@ -54,44 +56,59 @@ def ready(x: Input, forms: Sequence[Form], tiles: Tiles) -> list[Inputs]:
         is_by_kernel = (reduces or tiles.experts is not None) and not width % STRIP
     if is_by_kernel and width <= rows.WIDEST:
         height = tokens if tiles.tokens is None else len(tiles.tokens)
-        readied = _by_kernel(_source(x), tiles, height, width, distinct)
+        readied, dots = _by_kernel(
+            _source(x), tiles, list(map(_segments, vectors)), height, width, distinct
+        )
     else:
         plain = x.merged() if isinstance(x, Unmerged) else Reference().evaluate(x, tiles.sizes[0])
         plain = plain if tiles.tokens is None else plain[tiles.tokens]
         readied = [_by_xla(plain, form) for form in distinct]
-    return [readied[distinct.index(form)] for form in forms]
+        dots = [(plain * vector).sum(axis=1) for vector in vectors]
+    return [readied[distinct.index(form)] for form in forms], dots
 
 
 def merged(x: Unmerged) -> Array:
-    return ready(x, [Form(jnp.float32, *x.shape)], Tiles(x.count[None]))[0].values
+    (plain,), _ = ready(x, [Form(jnp.float32, *x.shape)], Tiles(x.count[None]))
+    return plain.values
+
+
+def _segments(array: Array) -> Array:
+    return array.reshape(*array.shape[:-1], -1, SEGMENT)
 
 
 def _source(x: Input) -> rows.Source:
-    def segments(array: Array) -> Array:
-        return array.reshape(*array.shape[:-1], -1, SEGMENT)
-
     if isinstance(x, Normed):
         terms = [x.x] if x.plus is None else [x.x, as_written([x.plus])]
-        return rows.Sum(list(map(segments, terms)), segments(x.weight), x.epsilon)
+        return rows.Sum(list(map(_segments, terms)), _segments(x.weight), x.epsilon)
     if isinstance(x, Gated):
         both = as_written([x.gate, x.up]).reshape(len(x.gate), 2, -1)
-        return rows.Gate(segments(both), getattr(jax.nn, x.activation))
+        return rows.Gate(_segments(both), getattr(jax.nn, x.activation))
     if isinstance(x, Unmerged):
-        mixed = segments(x.mixed.reshape(*x.mixed.shape[:2], -1))
-        gates = None if x.gates is None else segments(x.gates)
+        mixed = _segments(x.mixed.reshape(*x.mixed.shape[:2], -1))
+        gates = None if x.gates is None else _segments(x.gates)
         return rows.Merge(mixed, x.log_totals, x.places, gates, x.group, x.mixed.shape[3], 1)
-    return rows.Sum([segments(cast(Array, x))])
+    return rows.Sum([_segments(cast(Array, x))])
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4))  # so that all layers share one lowering
+@partial(jax.jit, static_argnums=(3, 4, 5))  # so that all layers share one lowering
 def _by_kernel(
-    source: rows.Source, tiles: Tiles, height: int, width: int, forms: Sequence[Form]
-) -> list[Inputs]:
+    source: rows.Source,
+    tiles: Tiles,
+    vectors: list[Array],
+    height: int,
+    width: int,
+    forms: Sequence[Form],
+) -> tuple[list[Inputs], list[Array]]:
     """Few tokens have many splits, so their merge is spread over a block for each chunk."""
     blocks = 1
-    if isinstance(source, rows.Merge) and height <= FEW_TOKENS and not width % CHUNK_COLUMNS:
+    if (
+        isinstance(source, rows.Merge)
+        and height <= FEW_TOKENS
+        and not vectors
+        and not width % CHUNK_COLUMNS
+    ):
         source, blocks = replace(source, at_once=_MERGED_AT_ONCE), width // CHUNK_COLUMNS
-    return rows.prepare(source, tiles, height, forms, width // blocks // STRIP, blocks)
+    return rows.prepare(source, tiles, vectors, height, forms, width // blocks // STRIP, blocks)
 
 
 def _by_xla(x: Array, form: Form) -> Inputs:

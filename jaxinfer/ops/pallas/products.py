@@ -33,18 +33,19 @@ class _Launch(NamedTuple):
 
 def project(x: Input, weights: Sequence[Tensor], count: Array, tuning: Tuning) -> list[Array]:
     """One launch readies the inputs for all, and neighbours of one format share another."""
-    tokens, runs = inputs.shape_of(x)[0], _runs(weights)
+    tokens, runs = inputs.shape_of(x)[0], _runs([w for w in weights if not _is_vector(w)])
     launches = [_launch(run, tokens, 1, tuning) if _is_packed(run[0]) else None for run in runs]
     plain = Form(jnp.bfloat16, tokens, weights[0].shape[1])
     forms = [launch.form if launch else plain for launch in launches]
+    vectors = [weight.parts["operand"][0] for weight in weights if _is_vector(weight)]
     tiles, products = Tiles(jnp.reshape(count, 1)), []
-    readied = inputs.ready(x, forms, tiles)
+    readied, dots = inputs.ready(x, forms, tiles, vectors)
     for run, launch, given in zip(runs, launches, readied, strict=True):
         if launch:
             products += _multiply(launch.kernel, given, run, tiles, tokens)
         else:
             products += joined_products(partial(_float_product, given.values), run)
-    return products
+    return [dots.pop(0)[:, None] if _is_vector(weight) else products.pop(0) for weight in weights]
 
 
 def grouped(
@@ -53,7 +54,7 @@ def grouped(
     (blocks, height), runs = cut.tokens.shape, _runs(stacks)
     launches = [_launch(run, height, blocks, tuning) for run in runs]
     tiles, products = Tiles(cut.sizes, None if tokens is None else tokens.ravel(), cut.run), []
-    readied = inputs.ready(x, [launch.form for launch in launches], tiles)
+    readied, _ = inputs.ready(x, [launch.form for launch in launches], tiles)
     for run, launch, given in zip(runs, launches, readied, strict=True):
         products += _multiply(launch.kernel, given, run, tiles, blocks * height)
     return [product.reshape(blocks, height, -1) for product in products]
@@ -61,6 +62,11 @@ def grouped(
 
 def _is_packed(weight: Tensor) -> bool:
     return "codes" in weight.parts
+
+
+def _is_vector(weight: Tensor) -> bool:
+    """Such as the gate of a shared expert. Readying the inputs gives its product too."""
+    return not _is_packed(weight) and len(weight.parts["operand"]) == 1
 
 
 def _runs(weights: Sequence[Tensor]) -> list[list[Tensor]]:
