@@ -18,6 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxinfer.pallas_kernels import hadamard, hopper
 from jaxinfer.pallas_kernels.codec import HeadCodec
 from jaxinfer.pallas_kernels.fields import LANES
+from jaxinfer.pallas_kernels.hadamard import SIDE
 from jaxinfer.pallas_kernels.hopper import iota, load, operand, spread
 
 PAGE = HEIGHT = 64
@@ -86,11 +87,16 @@ class PagedAttention:
     def _run_block(self, *refs: Any) -> None:
         queries, splits, table, arena, mixed, log_totals, q, ready, stages, *wide = refs
         split, heads = lax.axis_index("split"), lax.axis_index("heads")
-        row, token, tokens, position, seen, page, count = (splits[i, split] for i in range(7))
+
+        def mine() -> Split:
+            """Read anew where it is rarely needed, as heads of 256 leave no register to spare."""
+            return Split(*(splits[field, split] for field in range(len(splits))))
+
+        _, token, _, position, seen, page, count = mine()
         first, kv_head = position * self.group, lax.div(heads, queries.shape[0] // arena.shape[1])
 
         def fetch(n: Any) -> None:
-            slot, source = lax.rem(n, self.stages), arena.at[table[row, page + n], kv_head]
+            slot, source = lax.rem(n, self.stages), arena.at[table[mine().row, page + n], kv_head]
             copy = hopper.copy_words if self.codecs else plgpu.copy_gmem_to_smem
             copy(source, stages.at[slot], ready.at[slot])
 
@@ -103,10 +109,11 @@ class PagedAttention:
             raised = jnp.maximum(peak, scores.max(axis=1))
             weights, shrink = jnp.exp2(scores - spread(raised, scores)), jnp.exp2(peak - raised)
             total = total * shrink + weights.sum(axis=1)
+            weights = weights.astype(q.dtype)
 
             values = self._operand(stages.at[slot], 1, *wide)
             pl.when(seen - start < PAGE)(lambda: _zero_from(values, seen - start))
-            weights, shrunk = weights.astype(q.dtype), plgpu.ACC.init(sums * spread(shrink, sums))
+            shrunk = plgpu.ACC.init(sums * spread(shrink, sums))
             sums = pl.run_state(lambda acc: plgpu.wgmma(acc, weights, values))(shrunk)
             pl.when(n + self.stages < count)(lambda: fetch(n + self.stages))
             return raised, total, sums
@@ -118,21 +125,22 @@ class PagedAttention:
         def attend() -> None:
             pl.loop(0, jnp.minimum(count, self.stages))(fetch)
             # Those past the tile may hold anything, and affect only themselves.
-            q[...] = load(queries.at[heads, pl.ds(token * self.group, HEIGHT)])
+            copying = plgpu.Layout.SMEM_GMEM_COPY(q.shape, q.dtype, swizzle=128)
+            q[...] = load(queries.at[heads, pl.ds(token * self.group, HEIGHT)], copying)
             plgpu.commit_smem()
             state = (_per_query(_UNSEEN), _per_query(0), hopper.zeros(q.shape))
             peak, total, sums = lax.fori_loop(0, count, add_page, state)
             total = jnp.maximum(total, 1)  # it is less only for a query that sees none of these
-            sums *= spread(1 / total, sums)
+            log_totals[split, heads] = peak + jnp.log2(total)
+            q[...] = (sums * spread(1 / total, sums)).astype(q.dtype)
             if self.rotated_values:
-                hadamard.write_matrix(matrix := wide[0].at[:, : hadamard.SIDE])
-                sums = hadamard.rotate(sums, matrix)
-            q[...] = sums.astype(q.dtype)
+                pl.run_scoped(partial(_rotate, q), operand((SIDE, SIDE), q.dtype))
             plgpu.commit_smem()
             lax.cond(
-                tokens == 1, partial(send, self.group + -self.group % 8), partial(send, HEIGHT)
+                mine().tokens == 1,
+                partial(send, self.group + -self.group % 8),
+                partial(send, HEIGHT),
             )
-            log_totals[split, heads] = peak + jnp.log2(total)
             plgpu.wait_smem_to_gmem(0)
 
     def _operand(self, stage: Any, which: int, wide: Any = None) -> Any:
@@ -172,6 +180,12 @@ class PagedAttention:
         if self.window:
             visible &= ahead > first - self.window * self.group
         return jnp.where(visible, scores, -jnp.inf)
+
+
+def _rotate(rows: Any, matrix: Any) -> None:
+    hadamard.write_matrix(matrix)
+    pieces = (hadamard.rotated(rows, matrix, n) for n in range(rows.shape[1] // SIDE))
+    rows[...] = jnp.hstack([piece.astype(rows.dtype) for piece in pieces])
 
 
 def _zero_from(values: Any, token: Array) -> None:

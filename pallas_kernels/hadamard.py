@@ -1,9 +1,8 @@
 """The rotation of quantized KV: Sylvester's Hadamard matrix, made orthonormal.
 
-The tensor cores turn each 64 columns, and sums and differences of those do the rest.
+Each 64 columns of the result are a sum and difference of all 64s, turned by the tensor cores.
 """
 
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxinfer.pallas_kernels.hopper import iota
+from jaxinfer.pallas_kernels.hopper import iota, load
 
 SIDE = 64
 
@@ -25,21 +24,19 @@ def write_matrix(matrix: Any) -> None:
     plgpu.commit_smem()
 
 
-def rotate(x: Array, matrix: Any) -> Array:
-    """Each row of float32 [64, dim]."""
+def rotated(rows: Any, matrix: Any, piece: int) -> Array:
+    """SIDE of the columns that rotating [64, dim] in shared memory gives, in float32."""
+    dim = rows.shape[1]
+    x = load(rows.at[:, :SIDE]).astype(jnp.float32)
+    for n in range(1, dim // SIDE):
+        other = load(rows.at[:, n * SIDE : (n + 1) * SIDE]).astype(jnp.float32)
+        x = x - other if (n & piece).bit_count() % 2 else x + other
 
-    def multiply(piece: Array, sums: Any) -> Array:
-        high = piece.astype(matrix.dtype)  # two terms keep twice the bits
-        for term in (high, (piece - high.astype(jnp.float32)).astype(matrix.dtype)):
+    def multiply(sums: Any) -> Array:
+        high = x.astype(matrix.dtype)  # two terms keep twice the bits
+        for term in (high, (x - high.astype(jnp.float32)).astype(matrix.dtype)):
             plgpu.wgmma(sums, term, matrix)
             plgpu.wgmma_wait(0)
         return sums[...]
 
-    def turned(x: Array) -> Array:
-        if x.shape[1] == SIDE:
-            return pl.run_scoped(partial(multiply, x), plgpu.ACC((len(x), SIDE), jnp.float32))
-        half = x.shape[1] // 2
-        left, right = x[:, :half], x[:, half:]
-        return jnp.concatenate([turned(left + right), turned(left - right)], axis=1)
-
-    return turned(x) * x.shape[1] ** -0.5
+    return pl.run_scoped(multiply, plgpu.ACC((len(x), SIDE), jnp.float32)) * dim**-0.5

@@ -4,9 +4,11 @@ RoPE, and quantizing keys and values into their pages.
 A block takes 64 tokens, and either one head of their queries, or one of their keys and values.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,9 +20,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxinfer.pallas_kernels import fields, hadamard, hopper
 from jaxinfer.pallas_kernels.codec import HeadCodec
 from jaxinfer.pallas_kernels.fields import LANES
+from jaxinfer.pallas_kernels.hadamard import SIDE
 from jaxinfer.pallas_kernels.hopper import BY_COLUMN, load, spread, store
 
 TOKENS = 64
+_TURNED_AT_ONCE = 32  # pairs of columns
+
+Pieces = Callable[[int], Array]  # loads each SIDE columns of a head, in float32
 
 
 class Quantizer(NamedTuple):
@@ -62,7 +68,7 @@ class StoreKV:
                 plgpu.Barrier(),
                 # A copy must begin at a multiple of 128 bytes.
                 plgpu.SMEM((TOKENS, planes + -planes % max(1, 64 // words), words), arena.dtype),
-                hopper.operand((hadamard.SIDE, hadamard.SIDE), jnp.bfloat16),
+                hopper.operand((SIDE, SIDE), jnp.bfloat16),
             ],
             grid=(kv_heads + query_heads, blocks),
             grid_names=("head", "tokens"),
@@ -77,22 +83,19 @@ class StoreKV:
         count, tokens = jnp.minimum(given.count[0] - first, TOKENS), pl.ds(first, TOKENS)
         kv_heads, keys = arena.shape[1], queries.shape[0] * self.group * self.spacing
 
-        def read(head: Array, which: int | None = None) -> Array:
+        def read(head: Array, which: int | None = None) -> Pieces:
             """Queries (0) and keys (1) come normed and turned."""
+            plgpu.commit_smem()  # orders any reads of the stage before this copy
             height = min(TOKENS, given.heads.shape[0])  # other rows affect only themselves
             source = given.heads.at[pl.ds(first, height), pl.ds(head * self.dim, self.dim)]
             plgpu.copy_gmem_to_smem(source, stage.at[:height], ready)
             plgpu.barrier_wait(ready)
-            x = load(stage).astype(jnp.float32)
-            plgpu.commit_smem()  # orders that read before the next copy
-            if which is not None and given.norms:
-                x *= spread(lax.rsqrt((x * x).sum(axis=1) / self.dim + self.epsilon), x)
-                x *= spread(load(given.norms[which], BY_COLUMN), x, 1)
-            if which is not None and given.angles:
-                x = _turned(x, *(load(table.at[tokens]) for table in given.angles))
+            if which is not None:
+                norm = given.norms[which] if given.norms else None
+                self._position(stage, norm, [table.at[tokens] for table in given.angles])
             if self.quantizers and self.quantizers[which is None].rotated:
-                x = hadamard.rotate(x, matrix)
-            return x
+                return partial(hadamard.rotated, stage, matrix)
+            return lambda piece: load(stage.at[:, pl.ds(piece * SIDE, SIDE)]).astype(jnp.float32)
 
         if self.quantizers:
             hadamard.write_matrix(matrix)
@@ -101,7 +104,7 @@ class StoreKV:
         def prepare_queries() -> None:
             own = head - kv_heads
             target = queries.at[lax.div(own, self.group), tokens, lax.rem(own, self.group)]
-            store(target, read(own * self.spacing, 0).astype(queries.dtype))
+            _write_floats(target, read(own * self.spacing, 0), queries.dtype)
 
         @pl.when((count > 0) & (head < kv_heads))
         def store_records() -> None:
@@ -119,27 +122,61 @@ class StoreKV:
 
             plgpu.wait_smem_to_gmem(0)
 
-    def _encode(self, x: Array, which: int, records: Any, scales: dict[int, Any]) -> None:
+    def _position(self, stage: Any, norm: Any, angles: list[Any]) -> None:
+        """In place, and in loops over a few columns, as a whole head's would fill the registers."""
+        half = angles[0].shape[1] if angles else 0
+        size = math.gcd(half, _TURNED_AT_ONCE)
+        if norm is not None:
+            squares = jnp.square(load(stage).astype(jnp.float32)).sum(axis=1)
+            scale = lax.rsqrt(squares / self.dim + self.epsilon)
+
+        def normed(columns: Any) -> Array:
+            x = load(stage.at[:, columns]).astype(jnp.float32)
+            if norm is None:
+                return x
+            return x * spread(scale, x) * spread(load(norm.at[columns], BY_COLUMN), x, 1)
+
+        def put(columns: Any, x: Array) -> None:
+            store(stage.at[:, columns], x.astype(stage.dtype))
+
+        def turn(piece: Array) -> None:
+            first, second = pl.ds(piece * size, size), pl.ds(piece * size + half, size)
+            a, b, (cos, sin) = normed(first), normed(second), (load(x.at[:, first]) for x in angles)
+            put(first, a * cos - b * sin)
+            put(second, b * cos + a * sin)
+
+        def only_norm(piece: Array) -> None:
+            put(columns := pl.ds(piece * size, size), normed(columns))
+
+        if half:
+            pl.loop(0, half // size)(turn)
+        if norm is not None and 2 * half < self.dim:
+            pl.loop(2 * half // size, self.dim // size)(only_norm)
+
+    def _encode(self, pieces: Pieces, which: int, records: Any, scales: dict[int, Any]) -> None:
         """Writes the planes of the keys (0) or values (1), and adds to the words of scales."""
         if not self.quantizers:
-            return store(records.at[:, which], x.astype(jnp.bfloat16).view(jnp.uint16))
+            return _write_floats(records.at[:, which], pieces, jnp.bfloat16)
         codec, _, encode = self.quantizers[which]
-        planes, size = defaultdict[int, Any](int), self.dim // len(codec.scales)
-        for group, scale_field in enumerate(codec.scales.fields):
-            codes, scale = encode(x[:, group * size : (group + 1) * size])
-            fields.scatter(scales, scale_field, scale)
-            for column in range(0, size, LANES):
-                field = codec.codes.fields[(group * size + column) // LANES]
-                fields.scatter(planes, field, codes[:, column : column + LANES])
-        for plane, words in planes.items():
-            store(records.at[:, plane], words)
+        size = self.dim // len(codec.scales)  # of a group
+        span = max(size, SIDE)  # the columns that are in registers at once
+        for start in range(0, self.dim, span):
+            x = jnp.hstack([pieces(column // SIDE) for column in range(start, start + span, SIDE)])
+            planes = defaultdict[int, Any](int)
+            for first in range(0, span, size):
+                codes, scale = encode(x[:, first : first + size])
+                fields.scatter(scales, codec.scales.fields[(start + first) // size], scale)
+                for column in range(0, size, LANES):
+                    field = codec.codes.fields[(start + first + column) // LANES]
+                    fields.scatter(planes, field, codes[:, column : column + LANES])
+            for plane, words in planes.items():
+                store(records.at[:, plane], words)
 
 
-def _turned(x: Array, cos: Array, sin: Array) -> Array:
-    half = cos.shape[1]
-    a, b = x[:, :half], x[:, half : 2 * half]
-    unturned = [x[:, 2 * half :]] if 2 * half < x.shape[1] else []
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, *unturned], axis=1)
+def _write_floats(target: Any, pieces: Pieces, dtype: Any) -> None:
+    for piece in range(target.shape[1] // SIDE):
+        values = pieces(piece).astype(dtype).view(target.dtype)
+        store(target.at[:, pl.ds(piece * SIDE, SIDE)], values)
 
 
 def _write_scales(records: Any, scales: dict[int, Any]) -> None:

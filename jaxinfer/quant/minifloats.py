@@ -27,4 +27,5 @@ def to_e2m1(values: Any) -> Any:
     """To the nearest of 0, 0.5, 1, 1.5, 2, 3, 4 and 6, ties to the even code, saturating."""
     size = abs(values)
     steps = [size > edge for edge in (0.25, 1.25, 2.5, 5)] + [size >= e for e in (0.75, 1.75, 3.5)]
-    return sum((step.astype(np.uint8) for step in steps), (values < 0).astype(np.uint8) << 3)
+    signs = (values < 0).astype(np.uint16) << 3  # a GPU kernel cannot add bytes
+    return sum((step.astype(np.uint16) for step in steps), signs).astype(np.uint8)

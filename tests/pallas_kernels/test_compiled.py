@@ -70,14 +70,15 @@ def forward(plan, bucket):
 
 
 def made_by_kernels(program):
-    """The number of elements in each array that the entry computation writes."""
+    """The number of elements in each array that the entry computation writes, but cuBLAS's own."""
     entry = program.as_text().partition("\nENTRY")[2]
     for result, operation in re.findall(
         r"^\s+%\S+ = (.*?) ([\w-]+)\((?:%|\))", entry, re.MULTILINE
     ):
         if operation not in ("bitcast", "get-tuple-element", "tuple"):
             yield from (
-                math.prod(map(int, s.split(","))) for s in re.findall(r"\[([\d,]+)\]", result)
+                math.prod(map(int, s.split(",")))
+                for s in re.findall(r"(?<!s8)\[([\d,]+)\]", result)
             )
 
 
