@@ -27,6 +27,11 @@ def operand(shape: tuple[int, ...], dtype: Any) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
 
 
+def tiled_rows(rows: int) -> int:
+    """With the padding that a copy in tiles of 8 rows needs. It can clip only a single tile."""
+    return rows if rows < 8 else rows + -rows % 8
+
+
 def load(source: Any, layout: Any = TILE) -> Array:
     """With any strides, whether or not Mosaic can prove that no banks conflict."""
     return plgpu.load(source, layout=layout, optimized=False)  # type: ignore[call-arg, unused-ignore]

@@ -109,22 +109,22 @@ class Matmul:
         t, codes = self.tiling, weights[0]["codes"]
         tiles = sum(len(its["codes"]) for its in weights) // self.experts
         width = x.values.shape[1] // codes.shape[1] // t.steps
-        results = operand if tokens % 8 == 0 else plgpu.SMEM  # only whole tiles can be swizzled
         scratch = _Scratch(
             operand((t.stages, t.tokens, width), x.values.dtype),
             (plgpu.SMEM if self.codec else operand)(
                 (t.weight_stages, t.tiles, *codes.shape[2:]), codes.dtype
             ),
-            results((t.tiles, 2, t.piece, TILE_ROWS), self.dtype),
+            operand((t.tiles, 2, t.piece, TILE_ROWS), self.dtype),
             plgpu.SMEM((t.turns - 1, TILE_ROWS, t.tokens), jnp.float32) if t.turns > 1 else None,
             plgpu.Barrier(num_barriers=t.stages),
             plgpu.Barrier(num_arrivals=t.tiles, num_barriers=t.weight_stages),
             plgpu.Barrier(num_arrivals=t.tiles, num_barriers=t.stages),
             plgpu.Barrier(num_arrivals=t.turns - 1) if t.turns > 1 else None,
         )
-        return plgpu.kernel(
+        shape = t.splits, hopper.tiled_rows(tokens), tiles * TILE_ROWS
+        results = plgpu.kernel(
             lambda *refs: _Block(self, *refs).run(),
-            out_type=ShapeDtypeStruct((t.splits, tokens, tiles * TILE_ROWS), self.dtype),
+            out_type=ShapeDtypeStruct(shape, self.dtype),
             scratch_types=[scratch],
             grid=(t.splits, tiles // t.tiles, len(x.values) // t.tokens),
             grid_names=("split", "rows", "tokens"),
@@ -133,6 +133,7 @@ class Matmul:
             compiler_params=hopper.COMPILER_PARAMS,
             kernel_name="packed_matmul",
         )(x, list(weights), given._replace(tokens=None))
+        return results[:, :tokens]
 
 
 class _Scratch(NamedTuple):

@@ -59,6 +59,7 @@ class StoreKV:
         query_heads = (width // self.dim - 2 * kv_heads) // self.spacing
         blocks = pl.cdiv(tokens, TOKENS)
         shape = (query_heads // self.group, (blocks + 1) * TOKENS, self.group, self.dim)
+        heads = jnp.pad(given.heads, ((0, hopper.tiled_rows(tokens) - tokens), (0, 0)))
         pages = jax.new_ref(arena)
         queries = plgpu.kernel(
             self._run_block,
@@ -74,7 +75,7 @@ class StoreKV:
             grid_names=("head", "tokens"),
             compiler_params=hopper.COMPILER_PARAMS,
             kernel_name="store_kv",
-        )(given, pages)
+        )(given._replace(heads=heads), pages)
         return queries.reshape(len(queries), -1, self.dim), jax.freeze(pages)
 
     def _run_block(self, given: Given, arena: Any, queries: Any, *scratch: Any) -> None:

@@ -152,6 +152,8 @@ def serve() -> None:
         outcome = _blamed(Phase.STARTING, _described(error))
     else:
         threading.Thread(target=_end_with_parent, daemon=True).start()
+        # Any line restarts the parent's clock, so the programs that compile late each get its time.
+        jax.monitoring.register_event_duration_secs_listener(lambda *_, **__: print(file=reports))
         outcome = run_here(trial, device, lambda phase: print(phase, file=reports))
     print(*outcome, sep=": ", file=reports)
     os._exit(0)

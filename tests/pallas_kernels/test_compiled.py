@@ -323,6 +323,13 @@ def test_every_kv_type_and_head_size(h100, name, dim):
     assert "mosaic_gpu" in compile_for_h100(attend, q, k, k, arena, pages).as_text()
 
 
+@pytest.mark.parametrize("bucket", [Bucket(20, 4, 20), Bucket(100, 100, 100)], ids=str)
+def test_a_bucket_that_is_no_multiple_of_a_tile(h100, bucket):
+    small = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 256}
+    plan = make_plan(random_bundle("small", QWEN3_8B | small, "fp8"), Engine(), h100)
+    assert "packed_matmul" in forward(plan, bucket).as_text()
+
+
 @pytest.mark.parametrize("cuda_graph", [True, False])
 def test_cuda_graph_decides_whether_xla_makes_command_buffers(cuda_graph):
     bundle = random_bundle("one layer", QWEN3_8B | {"num_hidden_layers": 1})

@@ -28,7 +28,7 @@ _MERGED_AT_ONCE = 15  # splits beside the first, when the tokens are few
 
 
 def result_type(tokens: int, rows: int) -> Any:
-    """Small results stay in the L2 cache. Logits and a router's scores are among them."""
+    """Small results stay in the L2 cache. So do the logits of up to 384 requests."""
     return jnp.dtype(jnp.bfloat16 if tokens > 384 and rows >= 1024 else jnp.float32)
 
 
