@@ -19,7 +19,7 @@ from jaxinfer.converters.onnx.genai import GENAI_CONFIG, read_genai_config
 from jaxinfer.converters.quantizing import quantized
 from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.converters.safetensors.reader import read_safetensors
-from jaxinfer.errors import ModelError
+from jaxinfer.errors import ModelError, OutOfReach
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def save(read: Callable[[], Bundle], origin: Origin, out: Path) -> None:
             write_checkpoint(bundle, out, advance)
     except OSError as error:
         if not _is_from(out, origin):  # else another process has just written the same
-            raise ModelError(f"cannot convert {source} to {out}: {error}") from None
+            raise OutOfReach(f"cannot convert {source} to {out}: {error}") from None
 
 
 def _is_from(folder: Path, origin: Origin) -> bool:
@@ -54,7 +54,7 @@ def _require_room(bundle: Bundle, out: Path) -> None:
     needed = sum(tensor.bytes for tensor in bundle.tensors.values())
     free = shutil.disk_usage(next(p for p in out.absolute().parents if p.exists())).free
     if free < needed:
-        raise ModelError(
+        raise OutOfReach(
             f"{out} needs {format_bytes(needed)}, and its disk has {format_bytes(free)} free"
         )
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from jaxinfer.errors import ModelError
+from jaxinfer.errors import ModelError, OutOfReach
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 FOREIGN_SUFFIXES = (*_PICKLE_SUFFIXES, ".ninfer")  # those that `refuse_foreign` explains
@@ -16,7 +16,7 @@ def first_bytes(path: Path) -> bytes:
         with path.open("rb") as file:
             return file.read(64)
     except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+        raise OutOfReach(f"cannot read {path}: {error.strerror}") from None
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -43,7 +43,7 @@ def read_text(path: Path) -> str:
     try:
         return path.read_text("utf-8-sig")
     except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+        raise OutOfReach(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ModelError(f"{path} is not UTF-8 text") from None
 

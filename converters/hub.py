@@ -17,7 +17,7 @@ from huggingface_hub.utils import tqdm
 from jaxinfer.converters.files import FOREIGN_SUFFIXES
 from jaxinfer.converters.gguf.splits import part_names
 from jaxinfer.converters.safetensors.shards import INDEX, shard_names
-from jaxinfer.errors import ModelError
+from jaxinfer.errors import ModelError, OutOfReach
 
 SMALL_FILES = [
     "config.json",
@@ -94,7 +94,7 @@ def fetch_model(name: str) -> Path:
         return folder
     _fetch(name, ["*.onnx*", "*.data", "*.json"] if is_genai else ["model.onnx*"])
     if not any(folder.glob("**/*.onnx" if is_genai else "*.onnx")):
-        raise ModelError(
+        raise OutOfReach(
             f"{name} has no safetensors or ONNX model there: name a file or folder in it, "
             "as in owner/model:file.gguf or owner/model:onnx/model.onnx"
         )
@@ -125,7 +125,11 @@ def fetch_file(name: str, file: str) -> Path:
 def _fetch_safetensors(name: str) -> Path:
     folder = _fetch(name, _SAFETENSORS)
     others = [glob.escape(n) for n in shard_names(folder) if not (folder / n).exists()]
-    return _fetch(name, others) if others else folder
+    if others:
+        _fetch(name, others)
+    if missing := [shard for shard in shard_names(folder) if not (folder / shard).exists()]:
+        raise OutOfReach(f"the Hugging Face Hub did not provide {missing[0]}, a shard of {name}")
+    return folder
 
 
 def _fetch(name: str, patterns: list[str], above: list[str] | None = None, bar: Any = None) -> Path:
@@ -144,7 +148,7 @@ def _explained(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # those of the hub library, its HTTP client and the file system
-        raise ModelError(
+        raise OutOfReach(
             f"{name} is not a local path, and the Hugging Face Hub did not provide it: "
             + _reason(error)
         ) from None

@@ -15,6 +15,9 @@ from jaxinfer.storage import digest
 
 Kind = Literal["checkpoint", "safetensors", "ONNX", "GGUF"]
 
+# Raise this when the same files come to give another checkpoint: those in caches are made again.
+CONVERTER_VERSION = 1
+
 # Editing one of these beside a model must not cost another conversion.
 _NEVER_READ = (".toml", ".yaml", ".yml", ".md", ".txt", ".log", ".jsonl", ".py", ".ipynb", ".sh")
 
@@ -45,7 +48,7 @@ def origin_of(model: Model) -> Origin:
     options = digest(FORMAT_VERSION, model.quantize, model.overlay, model.random_weights)
     if projector := projector_of(model, listing=False):
         options = digest(options, projector, stamp(projector))
-    return Origin(source, stamp(source), options)
+    return Origin(source, stamp(source), options, CONVERTER_VERSION)
 
 
 def projector_of(model: Model, *, listing: bool = True) -> str | None:

@@ -13,6 +13,10 @@ class ModelError(Error):
     """A model is missing, damaged or unsupported."""
 
 
+class OutOfReach(ModelError):
+    """A model's files cannot be fetched, read or written here and now, whatever they hold."""
+
+
 class RequestError(Error):
     """A request cannot be served as it stands."""
 

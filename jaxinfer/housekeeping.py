@@ -5,12 +5,12 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from jaxinfer.checkpoint import is_checkpoint, read_checkpoint
+from jaxinfer.checkpoint import Origin, is_checkpoint, read_checkpoint
 from jaxinfer.checkpoint.store import NewerFormat
-from jaxinfer.converters.locating import stamp
+from jaxinfer.converters.locating import CONVERTER_VERSION, stamp
 from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.storage import cache_folder, discard, folder_size
 
@@ -22,6 +22,11 @@ class Cached:
     idle_days: float
     source: str = ""
     flaw: str = ""  # why no start would use it again
+    origin: Origin | None = None
+
+    @property
+    def is_older(self) -> bool:
+        return self.origin is not None and self.origin.converter < CONVERTER_VERSION
 
     def remove(self) -> None:
         try:
@@ -31,10 +36,17 @@ class Cached:
 
 
 def conversions() -> list[Cached]:
-    return [
-        Cached(path, folder_size(path), _days_since(status.st_mtime), *_source_and_flaw(path))
+    found = [
+        Cached(path, folder_size(path), _days_since(status.st_mtime), *_examine(path))
         for path, status in _entries("models", r"[^.].*-[0-9a-f]{16}")
         if is_checkpoint(path)
+    ]
+    ours = [c.origin for c in found if c.origin and c.origin.converter == CONVERTER_VERSION]
+    return [
+        replace(entry, flaw="it has been converted again")
+        if entry.origin and any(origin.supersedes(entry.origin) for origin in ours)
+        else entry
+        for entry in found
     ]
 
 
@@ -58,17 +70,18 @@ def _days_since(moment: float) -> float:
     return max(time.time() - moment, 0) / 86_400
 
 
-def _source_and_flaw(folder: Path) -> tuple[str, str]:
+def _examine(folder: Path) -> tuple[str, str, Origin | None]:
+    """Its source, flaw and origin."""
     try:
         info = read_checkpoint(folder).info
     except NewerFormat:
-        return "", ""
+        return "", "", None
     except ModelError:
-        return "", "it is damaged"
+        return "", "it is damaged", None
     if info.origin is None:
-        return info.name, "it is from an earlier version"
+        return info.name, "it is from an earlier version", None
     try:
         is_current = stamp(info.origin.source) == info.origin.stamp
     except ModelError:
-        return info.origin.source, "its source is gone"
-    return info.origin.source, "" if is_current else "its source has changed"
+        return info.origin.source, "its source is gone", info.origin
+    return info.origin.source, "" if is_current else "its source has changed", info.origin

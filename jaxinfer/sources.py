@@ -1,5 +1,6 @@
 """From what a user calls a model to its settings and its weights."""
 
+import glob
 import logging
 import os
 import re
@@ -7,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -19,7 +21,7 @@ from jaxinfer.console import start_logging
 from jaxinfer.converters.conversion import save
 from jaxinfer.converters.locating import origin_of
 from jaxinfer.converters.proposal_head import proposal_head
-from jaxinfer.errors import ConfigError, Error, ModelError
+from jaxinfer.errors import ConfigError, Error, ModelError, OutOfReach
 from jaxinfer.storage import cache_folder, digest
 
 log = logging.getLogger(__name__)
@@ -49,13 +51,23 @@ def configure(model: str | Path, *overrides: Layer, log_level: str) -> Config:
 
 
 def _own_layer(model: Model) -> Layer:
-    """The settings that come with a model. A conversion keeps them, and then needs no network."""
-    asked = None
-    with suppress(Error):  # opening the model will explain
-        if not model.random_weights and (folder := _cached(origin_of(model))).exists():
-            asked = read_checkpoint(folder).info.settings
-    asked = converters.source_settings(model) if asked is None else asked
+    asked = _own_settings(model)
     return Layer("genai_config.json", {k: v for k, v in asked.items() if _TUNING.match(k)})
+
+
+def _own_settings(model: Model) -> dict[str, Any]:
+    """Those that come with a model. A conversion keeps them, and then needs no network."""
+    if model.random_weights:
+        return {}
+    with suppress(Error):  # opening the model will explain
+        if (folder := _cached(origin_of(model))).exists():
+            return read_checkpoint(folder).info.settings
+    try:
+        return converters.source_settings(model)
+    except OutOfReach:
+        if folder_before := _earlier(origin_of(model)):
+            return read_checkpoint(folder_before).info.settings
+        raise
 
 
 def open_model(settings: Model) -> Bundle:
@@ -72,21 +84,46 @@ def open_proposal_head(settings: Model, bundle: Bundle, rows: int | None) -> Bun
     if settings.random_weights or not bundle.is_converted:
         return head
     origin = origin_of(settings)
+    if bundle.info.origin:  # a head is as old as the weights that it is cut from
+        origin = replace(origin, converter=bundle.info.origin.converter)
     return _converted(lambda: head, replace(origin, options=digest(origin.options, "head", rows)))
 
 
 def _converted(read: Callable[[], Bundle], origin: Origin) -> Bundle:
     if not (folder := _cached(origin)).exists():
-        try:
-            save(read, origin, folder)
-        except ModelError:
-            if not folder.exists():  # else another process has just converted it
-                raise
+        folder = _convert(read, origin, folder)
     with suppress(OSError):
         os.utime(folder)  # for pruning by age
     return read_checkpoint(folder)
 
 
+def _convert(read: Callable[[], Bundle], origin: Origin, folder: Path) -> Path:
+    """An earlier conversion stands in for a source that is out of reach, not for a refused one."""
+    try:
+        save(read, origin, folder)
+    except ModelError as error:
+        if folder.exists():  # another process has just converted it
+            return folder
+        if not (isinstance(error, OutOfReach) and (earlier := _earlier(origin))):
+            raise
+        log.warning("Using an older jaxinfer's conversion, which lacks later fixes: %s", error)
+        return earlier
+    return folder
+
+
+def _earlier(origin: Origin) -> Path | None:
+    """The last conversion that an older converter made of the same files."""
+    found = {}
+    for folder in cache_folder("models").glob(f"{glob.escape(_name(origin))}-*"):
+        with suppress(ModelError):
+            if (theirs := read_checkpoint(folder).info.origin) and origin.supersedes(theirs):
+                found[theirs.converter] = folder
+    return found[max(found)] if found else None
+
+
 def _cached(origin: Origin) -> Path:
-    name = Path(origin.source).name[:80].replace(":", "-").lstrip(".")
-    return cache_folder("models") / f"{name}-{digest(origin)[:16]}"
+    return cache_folder("models") / f"{_name(origin)}-{digest(origin)[:16]}"
+
+
+def _name(origin: Origin) -> str:
+    return Path(origin.source).name[:80].replace(":", "-").lstrip(".")

@@ -37,6 +37,12 @@ class Origin(Struct, frozen=True):
     source: str  # a hub id or an absolute path
     stamp: str  # of its files
     options: str  # a digest of all else that shapes a conversion
+    converter: int = 0  # its version
+
+    def supersedes(self, other: "Origin") -> bool:
+        """Whether a later converter has read the same files in the same way."""
+        is_same = structs.replace(other, converter=self.converter) == self
+        return is_same and self.converter > other.converter
 
 
 class ModelInfo(Struct, frozen=True):

@@ -25,11 +25,12 @@ def list_entries() -> None:
     print(cache_folder("models").parent)
     print(f"{_total(models, 'conversion')}, {_total(programs, 'executable')}")
     for entry in models:
-        flaw = f" (stale: {entry.flaw})" if entry.flaw else ""
+        older = " (by an older jaxinfer: the next start converts it again)" * entry.is_older
+        note = f" (stale: {entry.flaw})" if entry.flaw else older
         print(
             f"  {entry.path.name}  {format_bytes(entry.bytes)}, idle for {entry.idle_days:.0f} days"
         )
-        print(f"    {entry.source}{flaw}")
+        print(f"    {entry.source}{note}")
 
 
 @app.command()

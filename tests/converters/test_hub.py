@@ -2,8 +2,13 @@
 
 import hashlib
 import json
+import os
 import shutil
+import subprocess
+import sys
+import sysconfig
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -12,9 +17,12 @@ from huggingface_hub import constants, hf_api
 from safetensors.numpy import load_file, save_file
 
 import jaxinfer
+from jaxinfer import housekeeping
+from jaxinfer.checkpoint import read_checkpoint
 from jaxinfer.config.schema import Model
-from jaxinfer.converters.locating import projector_of
+from jaxinfer.converters.locating import CONVERTER_VERSION, projector_of
 from jaxinfer.sources import configure, open_model
+from tests.conftest import ROOT
 from tests.support.gguf_files import save_gguf, split_gguf
 from tests.support.onnx_files import build_onnx
 from tests.support.tiny import edit_json
@@ -68,8 +76,8 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture
-def hub(tiny, tmp_path, monkeypatch):
+@contextmanager
+def serving(tiny, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.root, server.fetched = tmp_path / "hub", set()
         for revision in COMMITS:
@@ -83,8 +91,16 @@ def hub(tiny, tmp_path, monkeypatch):
         monkeypatch.setenv("JAXINFER_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("HF_TOKEN", "made-up")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    with serving(tiny, tmp_path, monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 def opened(name):
@@ -161,3 +177,72 @@ def test_a_file_that_only_the_index_names_is_fetched_and_read(hub):
     assert (
         dict(opened("me/model").read_tensors())["norm.weight"].decode().tolist() == apart.tolist()
     )
+
+
+@pytest.fixture(scope="module")
+def left_by_4fb9084(tiny, tmp_path_factory):
+    """A folder with a local model, and the cache in which that commit converted it and a hub id."""
+    home = tmp_path_factory.mktemp("earlier")
+    archive = subprocess.run(["git", "archive", "4fb9084"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("this checkout lacks the commit 4fb9084")
+    subprocess.run(["tar", "x"], input=archive.stdout, cwd=home, check=True)
+    subprocess.run([home / "scripts" / "stage", home / "stage"], check=True)
+    script = (
+        "import sys; from jaxinfer.sources import Model, open_model;"
+        "[open_model(Model(name)) for name in sys.argv[1:]]"
+    )
+    with pytest.MonkeyPatch.context() as patch, serving(tiny, home, patch):
+        settings = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": constants.HF_HUB_CACHE}
+        settings["PYTHONPATH"] = sysconfig.get_path("purelib")  # -S leaves our own install out
+        command = [sys.executable, "-S", "-c", script, "me/model", tiny]
+        subprocess.run(command, cwd=home / "stage", env=os.environ | settings, check=True)
+    return home / "cache"
+
+
+@pytest.fixture
+def older(left_by_4fb9084, hub, tmp_path):
+    shutil.copytree(left_by_4fb9084, tmp_path / "cache")
+    return {entry.source: entry.path for entry in housekeeping.conversions()}
+
+
+def test_older_conversions_are_made_again_once_and_then_pruned(older, hub, tiny, command):
+    assert command("cache")[1].count("by an older jaxinfer") == 2
+    assert "Removed 0 conversions" in command("cache", "prune")[1]
+    for name in ("me/model", str(tiny)):
+        assert opened(name).info.origin.converter == CONVERTER_VERSION
+        assert opened(older[name]).info.origin.converter == 0
+    assert "Removed 2 conversions" in command("cache", "prune")[1]
+    assert not any(folder.exists() for folder in older.values())
+    shutil.rmtree(hub.root)
+    assert opened("me/model").info.origin.converter == CONVERTER_VERSION
+
+
+@pytest.mark.filterwarnings("ignore:Not enough free disk space")
+@pytest.mark.parametrize("hindrance", ["offline", "token", "weights", "room"])
+def test_an_older_conversion_stands_in_while_its_source_is_out_of_reach(
+    older, hub, llm, monkeypatch, caplog, hindrance
+):
+    weights = hub.root / "main" / "model.safetensors"
+    with monkeypatch.context() as patch:
+        if hindrance == "offline":
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        elif hindrance == "token":
+            patch.setenv("HF_TOKEN", "wrong")
+        elif hindrance == "weights":
+            weights.unlink()
+        else:
+            full = shutil.disk_usage(hub.root)._replace(free=0)
+            patch.setattr(shutil, "disk_usage", lambda _: full)
+        with jaxinfer.load("me/model", engine={"precision": "exact"}) as loaded:
+            assert (loaded.logits([1, 2, 3]) == llm.logits([1, 2, 3])).all()
+        assert "Using an older jaxinfer's conversion" in caplog.text
+    if weights.exists():
+        assert opened("me/model").info.origin.converter == CONVERTER_VERSION
+
+
+def test_an_older_conversion_does_not_stand_in_for_a_source_that_is_refused(older, hub):
+    edit_json(hub.root / "main" / "config.json", model_type="mamba")
+    with pytest.raises(jaxinfer.Error, match="'mamba' is not supported"):
+        opened("me/model")
+    assert read_checkpoint(older["me/model"]).info.family == "llama"
