@@ -31,6 +31,7 @@ _BLOCK_SECONDS = 5
 _MOST_CHANNELS = 64
 _SHORTEST_GAP, _MOST_GAPS = 0.1, 3600  # seconds
 _LOUDEST = 1e3
+_MIRRORED, _HALF_LIFE = -0.5, 2  # a correlation, and the seconds in which a sample's say halves
 _TAG = re.compile(rb"ID3[\2-\4]\0|APETAGEX|TAG")
 
 
@@ -39,7 +40,7 @@ class Resampler:
 
     def __init__(self, rate: int | None) -> None:
         self.rate, self._odd_byte = rate or RATE, b""
-        self._inner = av.AudioResampler("flt", "mono", RATE)
+        self._mixer, self._inner = _Mixer(), av.AudioResampler("flt", "mono", RATE)
 
     def feed(self, chunk: Any) -> Iterator[Samples]:
         if isinstance(chunk, bytes | bytearray | memoryview):
@@ -48,7 +49,7 @@ class Resampler:
             self._odd_byte = data[chunk.nbytes :]
         array, block = _checked(chunk), _BLOCK_SECONDS * self.rate
         for start in range(0, len(array), block):
-            samples = _mono(array[start : start + block])
+            samples = self._mixer.mono(array[start : start + block], self.rate)
             if self.rate == RATE:
                 yield samples
             else:
@@ -77,12 +78,34 @@ def _checked(chunk: Any) -> NDArray[Any]:
     return array
 
 
-def _mono(array: NDArray[Any]) -> Samples:
-    if array.dtype.kind == "i":
-        array = array.astype(np.float32) / 2**15
-    if not (np.abs(array) <= _LOUDEST).all():
-        raise MediaError("the audio has samples that are not numbers, or far outside -1 to 1")
-    return np.ascontiguousarray(array.mean(axis=1) if array.ndim == 2 else array, np.float32)
+class _Mixer:
+    """Averages channels. One that mirrors another, as a miswired one does, is turned over first."""
+
+    def __init__(self) -> None:
+        self._covariance = np.zeros((0, 0))
+
+    def mono(self, array: NDArray[Any], rate: int) -> Samples:
+        if array.dtype.kind == "i":
+            array = array.astype(np.float32) / 2**15
+        if not (np.abs(array) <= _LOUDEST).all():
+            raise MediaError("the audio has samples that are not numbers, or far outside -1 to 1")
+        if array.ndim == 2:
+            array = (array * self._signs(array, rate) if array.shape[1] > 1 else array).mean(axis=1)
+        return np.ascontiguousarray(array, np.float32)
+
+    def _signs(self, array: NDArray[Any], rate: int) -> Samples:
+        """Each channel follows the earlier one that it has lately been most like."""
+        centred = array - array.mean(axis=0, dtype=np.float64)
+        covariance = np.einsum("ta,tb->ab", centred, centred)
+        if covariance.shape == self._covariance.shape:
+            covariance += self._covariance * 0.5 ** (len(array) / rate / _HALF_LIFE)
+        self._covariance, spread = covariance, np.sqrt(covariance.diagonal()) + 1e-30
+        likeness, signs = covariance / np.outer(spread, spread), np.ones(len(spread), np.float32)
+        for channel in range(1, len(signs)):
+            earlier = likeness[channel, :channel] * signs[:channel]
+            if earlier[np.abs(earlier).argmax()] < _MIRRORED:
+                signs[channel] = -1
+        return signs
 
 
 def resampled(chunks: Iterable[Any], rate: int | None) -> Iterator[Samples]:
@@ -148,19 +171,24 @@ def _open(source: _Nameless) -> Any:
 
 def _decoded(container: Any) -> Iterator[Samples]:
     """A stream may change its rate or its channels as it goes."""
-    if not container.streams.audio or not container.streams.audio[0].codec_context:
-        raise MediaError("the file has no sound that can be decoded")
-    form, resampler, block, size = None, av.AudioResampler(), [], 0
+    form, resampler, mixer, block, size = None, av.AudioResampler(), _Mixer(), [], 0
     for frame in chain(_without_gaps(container), [None]):
         made = []
         if form != (form := frame and (frame.sample_rate, frame.layout.name, frame.format.name)):
             made, resampler = resampler.resample(None), av.AudioResampler("flt", rate=RATE)
         for out in filter(None, made + (resampler.resample(frame) if frame else [])):
-            block.append(_mono(out.to_ndarray().reshape(out.samples, -1)))
+            block.append(mixer.mono(out.to_ndarray().reshape(out.samples, -1), RATE))
             size += out.samples
         if size >= _BLOCK_SECONDS * RATE or (block and not frame):
             yield np.concatenate(block)
             block, size = [], 0
+
+
+def _track(container: Any) -> Any:
+    """The one that a player would begin with: the default, or else the first."""
+    if not (tracks := [track for track in container.streams.audio if track.codec_context]):
+        raise MediaError("the file has no sound that can be decoded")
+    return max(tracks, key=lambda track: av.stream.Disposition.default in track.disposition)
 
 
 def _frames(container: Any) -> Iterator[Any]:
@@ -169,7 +197,7 @@ def _frames(container: Any) -> Iterator[Any]:
     In an MP3, what follows a tag may be its picture, or another file that was joined on.
     """
     fault, has_sound, is_tagged, latest = None, False, False, b""
-    for packet in container.demux(container.streams.audio[0]):
+    for packet in container.demux(_track(container)):
         if container.format.name == "mp3":
             earlier, latest = latest, bytes(packet)
         if fault and (packet.size or not has_sound):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from math import exp
 from typing import NamedTuple
 
@@ -61,6 +62,33 @@ def retimed(segment: Segment, time: Callable[[float, bool], float]) -> Segment:
 
     words = [replace(word, **span(word)) for word in segment.words]  # type: ignore[arg-type]
     return replace(segment, words=words, **span(segment))  # type: ignore[arg-type]
+
+
+def reconciled(segments: Sequence[Segment]) -> list[Segment]:
+    """With each word inside its segment, where the two were timed by different means.
+
+    A segment gives way to a word that is mostly outside it, and otherwise the word is cut.
+    """
+    grown, fitted, reached = [_grown(segment) for segment in segments], [], 0.0
+    for segment, following in zip_longest(grown, grown[1:]):
+        start, end = max(segment.start, reached), segment.end
+        if following and segment.words and end > following.start:
+            end = min(end, segment.words[-1].end)
+        fitted.append(_confined(segment, start, reached := max(start, end)))
+    return fitted
+
+
+def _grown(segment: Segment) -> Segment:
+    if not segment.words:
+        return segment
+    first, last = segment.words[0], segment.words[-1]
+    start = first.start if (first.start + first.end) / 2 < segment.start else segment.start
+    end = last.end if (last.start + last.end) / 2 > segment.end else segment.end
+    return replace(segment, start=start, end=end)
+
+
+def _confined(segment: Segment, start: float, end: float) -> Segment:
+    return retimed(segment, lambda time, _: min(max(time, start), end))
 
 
 class Timed(NamedTuple):

@@ -16,22 +16,31 @@ from jaxinfer.errors import RequestError
 from jaxinfer.media.audio import RATE, Samples
 from jaxinfer.models.whisper import WhisperConfig
 from jaxinfer.resolving import check_combination
-from jaxinfer.speech.mel import WHISPER_HOP, steady_frames, whisper_mel
+from jaxinfer.speech.mel import steady_frames, whisper_mel
+from jaxinfer.speech.pauses import FRAME, Pauses
 from jaxinfer.speech.recognizer import is_silent
 from jaxinfer.speech.tape import Tape
-from jaxinfer.speech.transcript import Segment, Timed, Transcript, words_of
+from jaxinfer.speech.transcript import (
+    Segment,
+    Timed,
+    Transcript,
+    Word,
+    reconciled,
+    retimed,
+    words_of,
+)
 from jaxinfer.speech.whisper_tokens import WhisperTokens
 from jaxinfer.speech.whisper_window import Decoded, Window
 from jaxinfer.text.tokenizer import Detokenizer, Tokenizer
 
 log = logging.getLogger(__name__)
 
-_FRAME = 2 * WHISPER_HOP  # the samples of one timestamp's step
 _EDGE = 25  # frames at the end of a window, in which a word may be cut short
-_TENFOLD = 12  # frames that a cut may move, to where there is a tenth of the power
 _LONGEST_LEAD, _KEPT_LEAD = 75, 20  # frames before anything happens
+_SHORTEST = 40  # frames, of which it can be told that nothing happens, or which are cut in two
 _OVERLAP = 250  # frames at the end of a window without speech, where a sentence may have begun
 _NO_SPEECH, _UNSURE = 0.6, -1.0  # OpenAI's thresholds
+_SURELY_NO_SPEECH, _FEW = 0.9, 2  # the likelihood of so few tokens is mostly that of their end
 _SURE = 0.5  # of a language, so that it is kept for later windows
 
 
@@ -61,11 +70,16 @@ class _Span(NamedTuple):
     end: int
 
 
-def _nearest_pause(samples: Samples, frame: int) -> int:
-    """Whisper's times may be half a second off, and a cut within a word would lose it."""
-    power = np.convolve(samples.reshape(-1, _FRAME).var(axis=1), np.ones(9), "same")
-    distance = abs(np.arange(len(power)) - frame)
-    return int((np.log10(power + 1e-6) + distance / _TENFOLD).argmin())
+def _seconds(frames: int) -> float:
+    return frames * FRAME / RATE
+
+
+def _idle_frames(mel: Samples, is_last: bool) -> int:
+    """Those to skip. Whisper's first time must be early, so it would fill a wait with words."""
+    lead = steady_frames(mel) // 2
+    if is_last and lead == len(mel) // 2 >= _SHORTEST:
+        return lead
+    return lead - _KEPT_LEAD if lead > _LONGEST_LEAD else 0
 
 
 class _Recognition:
@@ -80,73 +94,120 @@ class _Recognition:
         said = [n for n in said if n < model.tokens.end][1 - config.max_position_embeddings // 2 :]
         self._prompt = [model.tokens.previous, *said] if said else []
         self._salt = "" if model.shares else secrets.token_hex(16)
-        self._tape, self._size = Tape(), config.max_source_positions * _FRAME
+        self._tape, self._size = Tape(), config.max_source_positions * FRAME
 
     def feed(self, samples: Samples) -> Iterator[Transcript]:
-        self._tape.append(samples)
-        while self._tape.end - self._tape.start > self._size:
-            yield self._transcribe_window(is_last=False)
+        tape = self._tape
+        tape.append(samples)
+        while tape.end - tape.start > self._size:
+            yield from self._transcribe_window(tape.start + self._size, is_last=False)
 
     def flush(self) -> Iterator[Transcript]:
-        while self._tape.end > self._tape.start:
-            yield self._transcribe_window(is_last=True)
+        return self._transcribe_until(self._tape.end)
 
-    def _transcribe_window(self, *, is_last: bool) -> Transcript:
-        tape, tokens, options = self._tape, self._tokens, self._options
-        origin, length = tape.start, min(self._size, tape.end - tape.start)
-        frames, samples = -(-length // _FRAME), tape.read(origin, origin + self._size)
+    def _transcribe_until(self, end: int) -> Iterator[Transcript]:
+        while self._tape.start < end:
+            yield from self._transcribe_window(end, is_last=True)
+
+    def _transcribe_window(self, end: int, *, is_last: bool) -> Iterator[Transcript]:
+        """Whisper's times may be half a second off, so each cut moves to a pause."""
+        tape, origin = self._tape, self._tape.start
+        samples = tape.read(origin, end)
+        frames = -(-len(samples) // FRAME)
         whole = frames if is_last else max(frames - _EDGE, frames // 2, 1)
-        if is_silent(samples[:length]):
-            tape.forget_before(origin + whole * _FRAME)
-            return Transcript(language=self._language)
+        if is_silent(samples):
+            yield self._skip(whole)
+            return
+        mel = self._mel(samples)
+        if idle := _idle_frames(mel[: 2 * frames], is_last):
+            yield self._skip(idle)
+            return
 
-        mel = whisper_mel(samples, tokens.config.num_mel_bins)
-        if (lead := steady_frames(mel[: 2 * frames]) // 2) > _LONGEST_LEAD:
-            # Its first time must be early, so it would make up words to fill the wait.
-            has_ended = is_last and lead == frames
-            tape.forget_before(origin + (lead if has_ended else lead - _KEPT_LEAD) * _FRAME)
-            return Transcript(language=self._language)
-
-        window = Window(self._model.engine, tokens, mel, self._salt)
+        window, pauses = Window(self._model.engine, self._tokens, mel, self._salt), Pauses(samples)
         heard, confidence, no_speech = window.probe()
-        language, is_timed = self._language or heard, options.timestamps != "none" or not is_last
-        opening = self._prompt + tokens.opening(language, options.task, is_timed=is_timed)
-        decoded = window.decode(opening, self._decoding, is_timed=is_timed)
-        if not (is_timed or decoded.is_whole):  # only timestamps tell how far it got
-            opening = opening[:-1]
-            decoded = window.decode(opening, self._decoding, is_timed=True)
-        is_speech = no_speech <= _NO_SPEECH or decoded.avg_logprob >= _UNSURE
-        spans, done = self._cut(decoded, frames, is_last) if is_speech else ([], 0)
+        language = self._language or heard
+        decoded = self._decode(window, language, is_last)
+        spans, done = self._cut(decoded, frames, is_last)
+        if not (spans and self._is_speech(decoded, no_speech)):
+            later = max(pauses.nearest(frames - _OVERLAP), frames // 2, 1)
+            yield self._skip(frames if is_last else later)
+            return
         if done and not is_last:
-            done = max(_nearest_pause(samples, done), spans[-1].start + 1)
-            spans[-1] = spans[-1]._replace(end=min(spans[-1].end, done))
-        elif not (spans or is_last):
-            done = max(_nearest_pause(samples, frames - _OVERLAP), frames // 2, 1)
-        elif spans and not (done or decoded.is_whole):
+            done = max(pauses.nearest(done), spans[-1].start + 1)
+        elif not (done or decoded.is_whole):
+            if frames >= _SHORTEST:
+                yield from self._transcribe_until(origin + pauses.near_middle() * FRAME)
+                return
             log.warning("The text from %.1f s on is cut short, for lack of tokens", origin / RATE)
-        tape.forget_before(origin + (done or whole) * _FRAME)
-        if not spans:
-            return Transcript(language=self._language)
-
-        def seconds(frame: int) -> float:
-            return (origin + min(frame * _FRAME, length)) / RATE
+        tape.forget_before(end := min(end, origin + (done or whole) * FRAME))
 
         if confidence >= _SURE:
             self._language = language
-        ids, timed = decoded.tokens, list[Timed]()
-        if options.timestamps == "word":
-            aligned = window.align(opening, ids, max(1, length // _FRAME))
-            detokenizer, ends = Detokenizer(self._model.tokenizer), [0, *(n for n, _ in aligned)]
-            for token, (_, logprob), (start, end) in zip(ids, aligned, pairwise(ends), strict=True):
-                text = detokenizer.add(token) if token < tokens.end else ""
-                timed.append(Timed(token, text, seconds(start), seconds(end), logprob))
+        timed = self._timed(window, decoded, max(1, len(samples) // FRAME))
+        text, segments = self._written(decoded, spans, timed, pauses, no_speech)
+        placed = [
+            retimed(s, lambda time, _: min(origin / RATE + time, end / RATE)) for s in segments
+        ]
+        yield Transcript(text, placed, language)
+
+    def _skip(self, frames: int) -> Transcript:
+        self._tape.forget_before(self._tape.start + frames * FRAME)
+        return Transcript(language=self._language)
+
+    def _mel(self, samples: Samples) -> Samples:
+        padded = np.pad(samples, (0, self._size - len(samples)))
+        return whisper_mel(padded, self._tokens.config.num_mel_bins)
+
+    def _decode(self, window: Window, language: str, is_last: bool) -> Decoded:
+        """With timestamps unless it is the last and whole: only they tell how far it got."""
+
+        def decode(*, is_timed: bool) -> Decoded:
+            opening = self._tokens.opening(language, self._options.task, is_timed=is_timed)
+            return window.decode(self._prompt + opening, self._decoding, is_timed=is_timed)
+
+        is_plain = is_last and self._options.timestamps == "none"
+        if is_plain and (decoded := decode(is_timed=False)).is_whole:
+            return decoded
+        return decode(is_timed=True)
+
+    def _is_speech(self, decoded: Decoded, no_speech: float) -> bool:
+        is_brief = sum(token < self._tokens.end for token in decoded.tokens) <= _FEW
+        if is_brief and no_speech > _SURELY_NO_SPEECH:
+            return False
+        return no_speech <= _NO_SPEECH or decoded.avg_logprob >= _UNSURE
+
+    def _timed(self, window: Window, decoded: Decoded, frames: int) -> list[Timed]:
+        if self._options.timestamps != "word":
+            return []
+        ids, aligned = decoded.tokens, window.align(decoded, frames)
+        detokenizer = Detokenizer(self._model.tokenizer)
+        texts = (detokenizer.add(token) if token < self._tokens.end else "" for token in ids)
+        times = pairwise([0.0, *(_seconds(frame) for frame, _ in aligned)])
+        return [
+            Timed(token, text, *span, logprob)
+            for token, text, span, (_, logprob) in zip(ids, texts, times, aligned, strict=True)
+        ]
+
+    def _written(
+        self,
+        decoded: Decoded,
+        spans: list[_Span],
+        timed: list[Timed],
+        pauses: Pauses,
+        no_speech: float,
+    ) -> tuple[str, list[Segment]]:
+        """Times count from the start of the window."""
         facts, texts, segments = (decoded.avg_logprob, no_speech, decoded.temperature), [], []
         for places, start, end in spans:
-            texts.append(self._model.tokenizer.decode(own := ids[places.start : places.stop]))
+            own = decoded.tokens[places.start : places.stop]
+            texts.append(self._model.tokenizer.decode(own))
             if text := texts[-1].strip():
-                words = words_of(timed[places.start : places.stop])
-                segments.append(Segment(text, seconds(start), seconds(end), own, *facts, words))
-        return Transcript("".join(texts), segments, language)
+                words = [
+                    Word(word.text, *pauses.trimmed(word.start, word.end), word.probability)
+                    for word in words_of(timed[places.start : places.stop])
+                ]
+                segments.append(Segment(text, _seconds(start), _seconds(end), own, *facts, words))
+        return "".join(texts), reconciled(segments)
 
     def _cut(self, decoded: Decoded, frames: int, is_last: bool) -> tuple[list[_Span], int]:
         """The segments to keep, and the frame from which to go on, or 0 for the window's end.

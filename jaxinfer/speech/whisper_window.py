@@ -31,6 +31,7 @@ def compression_ratio(data: bytes) -> float:
 
 
 class Decoded(NamedTuple):
+    opening: list[int]
     tokens: list[int]  # without the one that ended them
     avg_logprob: float
     temperature: float
@@ -68,9 +69,11 @@ class Window:
             decoded = self._decode(opening, structs.replace(options, **hotter), is_timed)
         return decoded
 
-    def align(self, opening: list[int], reply: list[int], frames: int) -> list[tuple[int, float]]:
+    def align(self, decoded: Decoded, frames: int) -> list[tuple[int, float]]:
         """The frame at which each token ends, and its log-probability."""
-        picks = self._scored(opening + reply, len(opening) - 1, "attention")
+        picks = self._scored(
+            decoded.opening + decoded.tokens, len(decoded.opening) - 1, "attention"
+        )
         attention = np.stack([np.asarray(picked.kept)[:, :frames] for picked in picks[1:]])
         logprobs = (picked.ranking.chosen for picked in picks[:-1] if picked.ranking)
         return list(zip(first_frames(attention), logprobs, strict=True))
@@ -87,7 +90,8 @@ class Window:
         assert isinstance(end, Finished)
         ids = [event.id for event in events if isinstance(event, Token)]
         spoken = [token for token in ids if token not in ends]
-        return Decoded(spoken, end.logprob / len(ids), sampling.temperature, end.reason == "stop")
+        logprob = end.logprob / len(ids)
+        return Decoded(opening, spoken, logprob, sampling.temperature, end.reason == "stop")
 
     def _scored(self, prompt: Sequence[int], first: int, keeps: Any) -> list[Picked]:
         events = self._run(Request(prompt, 0, scores_from=first, keeps=keeps))

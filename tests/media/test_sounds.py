@@ -39,3 +39,38 @@ def test_times_count_from_a_videos_first_picture():
             container.mux(stream.encode(first) + stream.encode(None))
     expected = np.r_[np.zeros(3 * RATE), SOUND[:RATE]]
     np.testing.assert_allclose(heard(file.getvalue()), expected, atol=1e-4)
+
+
+def as_matroska(tracks, default=None):
+    """Each track is [time, channels]."""
+    with av.open(file := io.BytesIO(), "w", format="matroska") as container:
+        layouts = [{1: "mono", 2: "stereo"}[track.shape[1]] for track in tracks]
+        streams = [container.add_stream("pcm_f32le", RATE, layout=layout) for layout in layouts]
+        if default is not None:
+            streams[default].disposition = av.stream.Disposition.default
+        for stream, track, layout in zip(streams, tracks, layouts, strict=True):
+            frame = av.AudioFrame.from_ndarray(track.reshape(1, -1), "flt", layout)
+            frame.sample_rate = RATE
+            container.mux(stream.encode(frame) + stream.encode(None))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("default", [None, 0, 1])
+def test_the_default_track_is_heard(default):
+    tracks = [SOUND[:RATE, None], SOUND[-RATE:, None]]
+    np.testing.assert_array_equal(heard(as_matroska(tracks, default)), tracks[default or 0][:, 0])
+
+
+def test_a_channel_that_mirrors_another_is_turned_over():
+    other, silent = babble(8, seed=1), np.zeros_like(SOUND)
+    for channels, expected in [
+        ([SOUND, -SOUND], SOUND),
+        ([SOUND, -SOUND / 2], 0.75 * SOUND),
+        ([SOUND, other], (SOUND + other) / 2),
+        ([SOUND + 0.5, SOUND - 0.5], SOUND),
+        ([silent, SOUND, -SOUND, -SOUND], 0.75 * SOUND),
+    ]:
+        sound = np.stack(channels, axis=1)
+        np.testing.assert_allclose(heard(sound), expected, atol=1e-6)
+        if len(channels) == 2:
+            np.testing.assert_allclose(heard(as_matroska([sound])), expected, atol=1e-6)

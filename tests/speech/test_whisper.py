@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from msgspec import structs
 
 import jaxinfer
+from jaxinfer.media.audio import read_audio
 from jaxinfer.speech.mel import steady_frames, whisper_mel
 from tests.speech.conftest import JFK
 from tests.support.speech import RATE, babble, real_whisper, recorded, spoken_words
@@ -85,7 +87,46 @@ def test_segments_and_words_are_timed_as_by_transformers(whisper, jfk):
         ]
         following = [text for text, _ in pieces[1:]] + [" "]
         ends += [t for (_, t), text in zip(pieces, following, strict=True) if text[0] == " "]
-    np.testing.assert_allclose([word.end for word in out.words], ends, atol=1e-3)
+    moved = [w.text for w, end in zip(out.words, ends, strict=True) if abs(w.end - end) > 1e-3]
+    assert moved == ["not", "you", "country.", "not", "you."]  # which run on into a pause there
+
+
+def assert_orderly(out):
+    times = []
+    for segment in out.segments:
+        assert all(word.start < word.end for word in segment.words)
+        times += [segment.start, *(t for w in segment.words for t in (w.start, w.end)), segment.end]
+    assert times == sorted(times) and times[-1] <= out.duration
+
+
+@pytest.mark.parametrize("level", [0, 0.005], ids=["silence", "hiss"])
+def test_no_word_spans_a_pause(whisper, jfk, level):
+    pause = np.random.default_rng(0).normal(0, level, 6 * RATE)
+    out = whisper.transcribe(np.r_[jfk, pause, jfk], timestamps="word")
+    assert spoken_words(out.text) == WORDS * 2
+    assert_orderly(out)
+    for start, end in [(2.3, 3.1), (4.5, 5.3), (11.1, 17.2), (19.3, 20.1), (21.5, 22.3)]:
+        assert not [word for word in out.words if word.start < end and word.end > start]
+
+
+def test_a_segment_gives_way_to_words_that_it_misses(whisper, data):
+    (faint,) = read_audio(data / "audio" / "common_voice_en_59751.mp3", None)
+    pause = np.random.default_rng(0).normal(0, 2e-3, 4 * RATE)
+    assert_orderly(whisper.transcribe(np.r_[faint, pause, faint], timestamps="word"))
+
+
+@pytest.mark.parametrize("timestamps", ["none", "word"])
+def test_text_that_runs_out_of_tokens_is_decoded_in_parts(jfk, whisper, timestamps, monkeypatch):
+    recognizer = whisper._loaded.transcriber._recognizer
+    monkeypatch.setattr(recognizer, "defaults", structs.replace(recognizer.defaults, max_tokens=16))
+    out = whisper.transcribe(jfk, timestamps=timestamps)
+    assert spoken_words(out.text) == WORDS
+    assert len(out.segments) > 1
+    assert_orderly(out)
+
+
+def test_a_channel_may_be_inverted(whisper, jfk):
+    assert spoken_words(whisper.transcribe(np.c_[jfk, -jfk]).text) == WORDS
 
 
 def test_worker_processes_hear_the_same(whisper, jfk):
@@ -122,6 +163,7 @@ def test_minutes_lose_nothing_at_the_edges_of_windows(whisper, jfk):
     assert spoken_words(out.text) == WORDS * 10
     fellows = [word.start for word in out.words if word.text == "fellow"]
     assert fellows == pytest.approx(starts + 1.25, abs=0.3)
+    assert_orderly(out)
 
 
 @pytest.mark.parametrize("lead", ["silence", "hiss", "tones"])
@@ -174,6 +216,25 @@ def test_no_speech_gives_no_text(whisper):
         assert (out := whisper.transcribe(quiet)).text == "" and not out.segments
     noise = np.random.default_rng(0).normal(0, 0.05, 5 * RATE)
     assert whisper.transcribe(noise, vad=True).text == ""
+
+
+@pytest.mark.parametrize(("seconds", "level"), [(1, 1e-4), (1, 3e-4), (0.3, 1e-4)])
+def test_a_moment_of_faint_noise_gives_no_text(whisper, seconds, level):
+    noise = np.random.default_rng(0).normal(0, level, int(seconds * RATE))
+    assert whisper.transcribe(noise).text == ""
+    assert whisper.transcribe(np.r_[np.zeros(RATE // 2), noise], timestamps="word").text == ""
+
+
+def test_nor_does_that_left_after_the_last_window(whisper, jfk):
+    noise = np.random.default_rng(0).normal(0, 1e-4, 20 * RATE)
+    sound = np.r_[jfk, noise[: 8 * RATE], jfk[: int(10.6 * RATE)], noise[:RATE]]
+    assert spoken_words(whisper.transcribe(sound).text) == WORDS * 2
+
+
+def test_one_short_word_is_still_heard(whisper, jfk):
+    assert spoken_words(whisper.transcribe(jfk[int(3.9 * RATE) : int(4.5 * RATE)] / 100).text) == [
+        "not"
+    ]
 
 
 def test_the_detector_skips_pauses_and_keeps_the_times(whisper, jfk):
