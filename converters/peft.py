@@ -1,17 +1,15 @@
 """A LoRA adapter that PEFT saved, for the linear maps of a loaded model."""
 
-import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import msgspec
 import numpy as np
 
 from jaxinfer.checkpoint import ModelInfo
-from jaxinfer.converters.files import read_json
+from jaxinfer.converters.lora_config import LoraConfig, read_lora_config
 from jaxinfer.converters.matching import text_name, their_names
 from jaxinfer.converters.safetensors.companions import FLOAT_TYPES
 from jaxinfer.converters.safetensors.shards import Stored, list_tensors
@@ -19,56 +17,80 @@ from jaxinfer.converters.weights import Weight
 from jaxinfer.errors import ModelError
 from jaxinfer.layers.low_rank import HALVES, LowRank, adaptable
 from jaxinfer.models import find_family
+from jaxinfer.models.tower import table
 
-# Each makes an adapter more than a low-rank sum.
-_UNSUPPORTED = """
-    use_dora use_qalora use_bdlora lora_bias layer_replication target_parameters
-    alora_invocation_tokens arrow_config
-"""
-_CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
-_BESIDE_THE_TEXT_MODEL = re.compile(
-    r"\b(visual|(vision|audio)_tower|embed_(vision|audio|tokens_extend)|multi_modal_projector|mtp)\."
-)
+_TOWERS = {
+    "vision": re.compile(
+        r"\b(visual|vision_tower|embed_vision|image_embed|multi_modal_projector)\."
+    ),
+    "audio": re.compile(r"\b(audio_tower|embed_audio|audio_embed)\."),
+}
+# Those of multi-token prediction only draft, and these two variants' own serve only in training.
+_HARMLESS = re.compile(r"\b(mtp\.|lora_velora_|lora_monteclora_sampler)")
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 
 _Pairs = dict[str, dict[str, Stored]]  # by their name of a module, its A and B
 
 
-class _Config(msgspec.Struct):
-    lora_alpha: Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)] = 8
-    alpha_pattern: dict[str, float] | None = None
-    use_rslora: bool = False
-
-    def scale(self, module: str, rank: int) -> float:
-        patterns = (self.alpha_pattern or {}).items()
-        matching = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
-        return next(matching, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+class Lora(NamedTuple):
+    weights: dict[str, LowRank]  # by the names of our modules, with the scale folded in
+    towers: dict[str, str]  # by sense, a tensor that changes that tower, and is not applied
 
 
 def highest_rank(folder: Path) -> int:
-    return max(halves["A"].shape[0] for halves in _open(folder)[1].values())
+    return max(halves["A"].shape[0] for halves in _paired(folder, _open(folder)[1]).values())
 
 
-def read_adapter(folder: Path, info: ModelInfo) -> dict[str, LowRank]:
-    """By the names of our modules, with the scale folded in."""
-    return _fitted(folder, *_open(folder), info)
+def read_adapter(folder: Path, info: ModelInfo) -> Lora:
+    return _read(folder, *_open(folder), info)
 
 
 def read_own_adapter(
     folder: Path, name: str, shards: Mapping[str, Stored], config_json: Any, info: ModelInfo
-) -> dict[str, LowRank] | None:
+) -> dict[str, LowRank]:
     """One that comes with a model: among its own tensors, or else in a folder beside them."""
-    ending, beside = f".{name}.weight", folder / f"{name}-lora"
+    ending, beside, key = f".{name}.weight", folder / f"{name}-lora", f"{name}_lora"
     own = {n.replace(ending, ".weight"): x for n, x in shards.items() if n.endswith(ending)}
-    if not (own := {n: x for n, x in own.items() if _TENSOR.fullmatch(n)}):
-        return read_adapter(beside, info) if beside.exists() else None
-    stated = config_json.get(f"{name}_lora")
-    if not (isinstance(stated, dict) and isinstance(stated.get("lora_alpha"), int | float)):
-        raise ModelError(f"{folder}: config.json lacks {name}_lora.lora_alpha")
-    return _fitted(folder, _Config(stated["lora_alpha"]), _paired(folder, own), info)
+    if own := {n: x for n, x in own.items() if _TENSOR.fullmatch(n)}:
+        if not isinstance(alpha := table(config_json, key).get("lora_alpha"), int | float):
+            raise ModelError(f"{folder}: config.json lacks {key}.lora_alpha")
+        adapter = _read(folder, LoraConfig(alpha), own, info)
+    elif beside.exists():
+        adapter = read_adapter(beside, info)
+    elif key in config_json and not config_json[key]:
+        return {}
+    else:
+        raise ModelError(
+            f"{folder} lacks its {name} adapter, in {beside.name} or among its tensors. "
+            f'If that was merged into the weights, put "{key}": null in config.json'
+        )
+    if tensor := next(iter(adapter.towers.values()), None):
+        raise ModelError(f"the {name} adapter changes a tower, as in {tensor}")
+    return adapter.weights
 
 
-def _fitted(folder: Path, config: _Config, stored: _Pairs, info: ModelInfo) -> dict[str, LowRank]:
+def _read(folder: Path, config: LoraConfig, tensors: Mapping[str, Stored], info: ModelInfo) -> Lora:
+    towers = {
+        sense: name
+        for sense, pattern in _TOWERS.items()
+        if (name := _changing({n: x for n, x in tensors.items() if pattern.search(n)}))
+    }
+    return Lora(_fitted(folder, config, _paired(folder, tensors), info), towers)
+
+
+def _changing(tensors: Mapping[str, Stored]) -> str | None:
+    """One that has an effect. Training on text alone leaves a half of each of a tower's at zero."""
+    halves: dict[str, list[Stored]] = {}
+    for name, tensor in tensors.items():
+        if not (match := _TENSOR.fullmatch(name)):
+            return name
+        halves.setdefault(match[1], []).append(tensor)
+    return next((name for name, its in halves.items() if all(x.read().any() for x in its)), None)
+
+
+def _fitted(
+    folder: Path, config: LoraConfig, stored: _Pairs, info: ModelInfo
+) -> dict[str, LowRank]:
     model = (family := find_family(info.family)).build(info.config)
     names, linears = family.safetensors_names, adaptable(model)
     stacks, adapter = their_names(model, names), dict[str, LowRank]()
@@ -90,10 +112,7 @@ def _fitted(folder: Path, config: _Config, stored: _Pairs, info: ModelInfo) -> d
                 f"{folder} is for another model: it takes {theirs} to be "
                 f"{(len(up), down.shape[1])}, not {(sum(rows), columns)}"
             )
-        try:
-            up = up.T * np.float32(config.scale(theirs, len(down)))
-        except re.error as error:
-            raise ModelError(f"{folder}: alpha_pattern is not valid: {error}") from None
+        up = up.T * np.float32(config.scale(theirs, len(down)))
         if not (np.isfinite(down).all() and np.isfinite(up).all()):
             raise ModelError(f"{folder}: the weights for {theirs} are not finite")
         parts = np.hsplit(up, np.cumsum(rows)[:-1])
@@ -112,17 +131,25 @@ def as_weights(adapter: Mapping[str, LowRank]) -> dict[str, Weight]:
     return {f"{name}.{half}": narrowed(values) for name, both in pairs for half, values in both}
 
 
-def _open(folder: Path) -> tuple[_Config, _Pairs]:
-    if not (folder / "adapter_config.json").is_file():
+def _open(folder: Path) -> tuple[LoraConfig, dict[str, Stored]]:
+    """With the tensors that PEFT would use."""
+    if not (path := folder / "adapter_config.json").is_file():
         raise ModelError(f"{folder} is no PEFT adapter's folder: it lacks adapter_config.json")
-    config, weights = _read_config(folder), folder / "adapter_model.safetensors"
-    return config, _paired(folder, list_tensors(weights if weights.exists() else folder))
+    config, weights = read_lora_config(path), folder / "adapter_model.safetensors"
+
+    def is_used(name: str) -> bool:
+        match = _TENSOR.fullmatch(name)
+        return not _HARMLESS.search(name) and (not match or config.targets(match[1]))
+
+    tensors = list_tensors(weights if weights.exists() else folder)
+    return config, {name: tensor for name, tensor in tensors.items() if is_used(name)}
 
 
 def _paired(folder: Path, tensors: Mapping[str, Stored]) -> _Pairs:
+    """Those of the text model."""
     stored: _Pairs = {}
     for name, tensor in tensors.items():
-        if _BESIDE_THE_TEXT_MODEL.search(name):
+        if any(tower.search(name) for tower in _TOWERS.values()):
             continue
         if not (match := _TENSOR.fullmatch(name)) or tensor.type not in FLOAT_TYPES:
             raise ModelError(f"{folder} has {name}, and only LoRA on linear maps is supported")
@@ -134,17 +161,3 @@ def _paired(folder: Path, tensors: Mapping[str, Stored]) -> _Pairs:
     if not stored:
         raise ModelError(f"{folder} adapts nothing in the text model")
     return stored
-
-
-def _read_config(folder: Path) -> _Config:
-    fields: dict[str, Any] = read_json(path := folder / "adapter_config.json")
-    if str(kind := fields.get("peft_type", "LORA")).upper() != "LORA":
-        raise ModelError(f"{path}: peft_type {kind!r} is not supported, only LORA")
-    if key := next(filter(fields.get, _UNSUPPORTED.split()), None):
-        raise ModelError(f"{path}: {key} is not supported")
-    if str(start := fields.get("init_lora_weights")).lower().startswith(_CHANGING_THE_BASE):
-        raise ModelError(f"{path}: {start} changes the base weights. Save it as a plain LoRA")
-    try:
-        return msgspec.convert(fields, _Config)
-    except msgspec.ValidationError as error:
-        raise ModelError(f"{path} is not valid: {error}") from None

@@ -1,5 +1,6 @@
 """A tower's config and weights, from whichever files have them."""
 
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +16,8 @@ from jaxinfer.errors import ModelError
 from jaxinfer.models import TOWERS, Family
 from jaxinfer.models.names import Names
 from jaxinfer.models.tower import Fields, TowerKind, table
+
+log = logging.getLogger(__name__)
 
 
 def kinds_of(family: Family) -> list[TowerKind]:
@@ -65,3 +68,9 @@ def with_tower(bundle: Bundle, config: Any, weights: Mapping[str, Weight]) -> Bu
     if any(weight.order is not None for weight in weights.values()):
         raise ModelError(f"the {sense} tower is in activation order")
     return joined(bundle, weights, f"{sense}.").with_info(**{sense: msgspec.to_builtins(config)})
+
+
+def without_tower(bundle: Bundle, sense: str, error: ModelError) -> Bundle:
+    """The text model runs without. Whoever asks for the tower later is told why it is not there."""
+    log.warning("The %s tower is left out: %s", sense, error)
+    return bundle.with_info(left_out=bundle.info.left_out | {sense: str(error)})

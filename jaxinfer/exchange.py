@@ -59,8 +59,7 @@ class Exchange:
         check_combination(options, model.vocabulary, is_guided=self._matcher is not None)
         self._sampling = sampling_params(options, model.defaults, len(ids))
         self._beams = beam_params(options, self._ends) if self.max_tokens else None
-        adapter = self._prompt.adapter_for(options.adapter)
-        self._adapter = None if adapter is None else model.adapters.get(adapter)
+        self._adapter = self._prompt.adapter_for(options.adapter, model.adapters)
         self._checkpoints = model.checkpoints(self.prompt)
         count = max(options.n, options.num_return_sequences)
         self.replies = [self._reply(index) for index in range(count)]

@@ -49,7 +49,7 @@ class Pipeline(Loaded):
         sizes = vocabulary, plan.max_context
         self._served = Served(prompts, grammars, model, stops, *sizes, self.engine.adapters, kept)
         for sense, its in plan.adapters.items():
-            self.engine.load_adapter(OWN_ADAPTERS[sense], own_adapter(its))
+            self.engine.load_adapter(OWN_ADAPTERS[sense], own_adapter(its), {})
         for name, folder in settings.adapters.items():
             self.load_adapter(name, folder)
 
@@ -66,12 +66,12 @@ class Pipeline(Loaded):
             raise RequestError("an adapter's name must be a string, and not empty")
         self.engine.adapters.vacancy(name)
         plan = self.plan
-        adapter = read_adapter(folder, plan.bundle.info)
-        if (rank := max((len(down) for down, _ in adapter.values()), default=0)) > plan.bank.rank:
+        weights, towers = read_adapter(folder, plan.bundle.info)
+        if (rank := max((len(down) for down, _ in weights.values()), default=0)) > plan.bank.rank:
             raise ModelError(
                 f"{folder} has rank {rank}, but engine.max_adapter_rank is {plan.bank.rank}"
             )
-        self.engine.load_adapter(name, adapter)
+        self.engine.load_adapter(name, weights, towers)
 
     def prepare(self, prompt: Prompt, given: Mapping[str, Any]) -> Exchange:
         return Exchange(self._served, prompt, read_options(given, self._defaults))

@@ -10,6 +10,7 @@ import numpy as np
 from jaxinfer.checkpoint import Bundle
 from jaxinfer.config import Options
 from jaxinfer.config.schema import Model
+from jaxinfer.engine.adapters import Adapter, Slots
 from jaxinfer.engine.scene import TEXT, Scene
 from jaxinfer.errors import ConfigError, ContextLengthError, MediaError, RequestError
 from jaxinfer.media.placing import Placer
@@ -33,9 +34,12 @@ class Encoded(NamedTuple):
     scene: Scene = TEXT
     adapter: str | None = None  # the model's own, for its pictures or sounds
 
-    def adapter_for(self, asked: str | None) -> str | None:
+    def adapter_for(self, asked: str | None, slots: Slots) -> Adapter | None:
         """A request's choice replaces the model's own."""
-        return self.adapter if asked is None else asked
+        if (name := self.adapter if asked is None else asked) is None:
+            return None
+        (adapter := slots.get(name)).check_serves({frame.sense for frame in self.scene.frames})
+        return adapter
 
 
 class Posed(NamedTuple):

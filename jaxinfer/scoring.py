@@ -62,8 +62,7 @@ def score(
 
 
 def _adapted(pipeline: Pipeline, request: Request, encoded: Encoded, asked: str | None) -> Request:
-    name = encoded.adapter_for(asked)
-    return request if name is None else replace(request, adapter=pipeline.engine.adapters.get(name))
+    return replace(request, adapter=encoded.adapter_for(asked, pipeline.engine.adapters))
 
 
 def _request(pipeline: Pipeline, pair: Any, chat: bool, adapter: str | None) -> Request:

@@ -1,7 +1,11 @@
 """LoRA adapters against peft."""
 
+import dataclasses
+import json
 import queue
+import random
 import threading
+import typing
 
 import numpy as np
 import peft
@@ -10,6 +14,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 import jaxinfer
+from jaxinfer.converters.lora_config import UNSUPPORTED, LoraConfig, read_lora_config
 from tests.support.adapters import save_adapter
 from tests.support.gguf_files import Type, save_gguf
 from tests.support.oracle import load_oracle, oracle_greedy, oracle_logits, random_ids
@@ -148,6 +153,10 @@ def pickled(folder):
         ({}, pickled, "is a pickle"),
         ({}, lambda f: (f / "adapter_config.json").unlink(), "lacks adapter_config.json"),
         ({}, lambda f: edit_json(f / "adapter_config.json", init_lora_weights="pissa"), "base"),
+        ({}, lambda f: edit_json(f / "adapter_config.json", init_lora_weights="astra"), "astra"),
+        ({}, lambda f: edit_json(f / "adapter_config.json", target_modules="("), "no regular"),
+        ({"kasa_config": {}}, None, "kasa_config is not supported"),
+        ({"trainable_token_indices": [1]}, None, "trainable_tokens_delta, and only LoRA"),
         ({}, lambda f: save_adapter(save_tiny(f / "m", "llama", hidden_size=32), f), "another"),
     ],
 )
@@ -158,6 +167,81 @@ def test_what_cannot_be_applied_is_refused(tiny, llm, tmp_path, lora, damage, me
     with pytest.raises(jaxinfer.Error, match=message):
         llm.load_adapter("a", tmp_path)
     assert llm.adapters == []
+
+
+HARMLESS = {
+    "they describe": "task_type auto_mapping peft_version base_model_name_or_path revision",
+    "the tensors show it": "r rank_pattern fan_in_fan_out",
+    "their tensors are refused": "bias modules_to_save trainable_token_indices ensure_weight_tying",
+    "they go with a key that is read": """
+        loftq_config eva_config corda_config astra_config lora_ga_config qalora_group_size
+    """,
+    "they steer training": """
+        lora_dropout inference_mode megatron_config megatron_core runtime_config velora_config
+        monteclora_config
+    """,
+}
+
+
+def test_every_key_of_pefts_config_is_accounted_for():
+    read = [*LoraConfig.__struct_fields__, "peft_type", "init_lora_weights"]
+    listed = [*read, *UNSUPPORTED, *" ".join(HARMLESS.values()).split()]
+    assert sorted(listed) == sorted(field.name for field in dataclasses.fields(peft.LoraConfig))
+
+
+@pytest.mark.filterwarnings("ignore:lora with eva")
+def test_an_initialization_is_taken_if_it_leaves_the_base_alone(tmp_path):
+    named = typing.get_args(typing.get_type_hints(peft.LoraConfig)["init_lora_weights"])[1]
+    needing_data = {"corda", "astra", "loftq", "lora_ga"}  # each documented to change the base
+    for start in {True, False, *typing.get_args(named)} | needing_data:
+        start = start.replace("[number of iters]", "2") if isinstance(start, str) else start
+        if is_kept := start not in needing_data:
+            model = torch.nn.Sequential(base := torch.nn.Linear(8, 8))
+            before, extra = base.weight.clone(), {"eva_config": {}} if start == "eva" else {}
+            config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=start, **extra)
+            peft.get_peft_model(model, config)
+            is_kept = torch.equal(base.weight, before)
+        (path := tmp_path / "config.json").write_text(json.dumps({"init_lora_weights": start}))
+        if is_kept:
+            assert read_lora_config(path) == LoraConfig()
+        else:
+            with pytest.raises(jaxinfer.Error, match=f"init_lora_weights '{start}'"):
+                read_lora_config(path)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+def test_random_configs_give_pefts_logits(tiny, llm, tmp_path):
+    """The keys that choose modules are changed after saving, so some tensors are left over."""
+    trained = {
+        "r": [2, 4],
+        "lora_alpha": [1, 8, 0.5],
+        "use_rslora": [False, True],
+        "lora_dropout": [0, 0.5],
+        "rank_pattern": [{}, {"v_proj": 6}, {r"^model.layers.1.*": 3}],
+        "alpha_pattern": [{}, {"proj": 9, "o_proj": 2}, {r"mlp\..*": 3, "up_proj": 20}],
+        "bias": ["none", "lora_only"],
+    }
+    variants = [{}, {"velora_config": {"num_groups": 2}}, {"monteclora_config": {}}]
+    starts = [True, False, "gaussian", "mica", "nora"]
+    edits = [
+        {},
+        {"target_modules": r".*\.(q|down)_proj"},
+        {"target_modules": ["self_attn.k_proj", "up_proj"], "layers_to_transform": 0},
+        {"target_modules": ["model.layers.0.mlp.up_proj", "v_proj"], "layers_to_transform": [1]},
+        {"layers_to_transform": [1], "layers_pattern": ["h", "layers"]},
+        {"layers_to_transform": []},
+    ]
+    exclusions = [None, ["gate_proj", "1.self_attn.q_proj"], r".*0\.mlp\..*"]
+    for seed in range(18):
+        rng, folder = random.Random(seed), tmp_path / str(seed)
+        config = {key: rng.choice(values) for key, values in trained.items()}
+        save_adapter(tiny, folder, seed, **config, **variants[seed // 6])
+        edit = edits[seed % 6] | {"exclude_modules": rng.choice(exclusions), "a_later_key": 1}
+        edit["init_lora_weights"] = rng.choice(starts if seed < 6 else starts[:3])
+        edit_json(folder / "adapter_config.json", **edit)
+        llm.load_adapter("a", folder)
+        assert_logits(llm, "a", peft.PeftModel.from_pretrained(load_oracle(tiny), folder))
+        llm.unload_adapter("a")
 
 
 def test_from_the_command_line(tiny, adapters, command):

@@ -25,6 +25,7 @@ from jaxinfer.converters.onnx.towers import with_tower
 from jaxinfer.converters.onnx.trace import Unexpected, Values
 from jaxinfer.converters.peft import as_weights
 from jaxinfer.converters.text_files import TextAssets, read_text_files
+from jaxinfer.converters.towers import without_tower
 from jaxinfer.converters.weights import Weight, bundle_of, joined
 from jaxinfer.errors import ModelError
 from jaxinfer.models import Family, find_family
@@ -84,8 +85,8 @@ def _read_decoder(folder: Folder, genai: GenAI | None, graph: Graph) -> Bundle:
         try:
             bundle = with_tower(bundle, folder.path, sense, sensing, rope | config_json)
             bundle = joined(bundle, as_weights(adapters.pop(sense, {})), f"{ADAPTERS}{sense}.")
-        except ModelError as error:  # the text model runs without
-            log.warning("The %s tower is left out: %s", sense, error)
+        except ModelError as error:
+            bundle = without_tower(bundle, sense, error)
     return bundle
 
 

@@ -1,6 +1,5 @@
 """A transformers folder as a bundle."""
 
-import logging
 import re
 from functools import partial
 from pathlib import Path
@@ -24,8 +23,6 @@ from jaxinfer.converters.weights import Weight, bundle_of, joined
 from jaxinfer.errors import ModelError
 from jaxinfer.models.names import Names
 from jaxinfer.models.tower import ADAPTERS
-
-log = logging.getLogger(__name__)
 
 _METHODS = (None, "fp8", "modelopt", "modelopt_fp4", "compressed-tensors", "gptq", "awq")
 _PREDICTOR = re.compile(r"(model\.)?mtp\.")
@@ -64,14 +61,10 @@ def read_safetensors(source: Path) -> Bundle:
             )
             if own := family.adapters.get(kind.sense):
                 adapter = read_own_adapter(folder, own, files, config_json, whole.info)
-                if adapter is None:
-                    log.warning(
-                        "%s has no %s adapter, so that is taken to be merged in", folder, own
-                    )
-                whole = joined(whole, as_weights(adapter or {}), f"{ADAPTERS}{kind.sense}.")
+                whole = joined(whole, as_weights(adapter), f"{ADAPTERS}{kind.sense}.")
             bundle = whole
-        except ModelError as error:  # the text model runs without
-            log.warning("The %s tower is left out: %s", kind.sense, error)
+        except ModelError as error:
+            bundle = towers.without_tower(bundle, kind.sense, error)
     return bundle
 
 

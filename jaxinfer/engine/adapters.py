@@ -1,6 +1,7 @@
 """Which adapter is in each slot of the bank."""
 
 import secrets
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from jaxinfer.errors import RequestError
@@ -12,6 +13,15 @@ class Adapter:
     slot: int
     # New at each loading, so that no context crosses even to a namesake.
     identity: bytes = field(default_factory=lambda: secrets.token_bytes(16))
+    # By sense, a tensor that it has for that tower, where no adapter is applied.
+    towers: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    def check_serves(self, senses: Collection[str]) -> None:
+        if sense := next((sense for sense in self.towers if sense in senses), None):
+            raise RequestError(
+                f"the adapter {self.name!r} changes the {sense} tower, as in {self.towers[sense]}, "
+                f"which is not supported: merge it into the model to use it with {sense}"
+            )
 
 
 class Slots:

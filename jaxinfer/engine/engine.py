@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import partial
 
 from jaxinfer.engine.adapters import Slots
@@ -61,9 +61,11 @@ class Engine:
             loop.add(job := (Beams if request.beams else Generation)(request, listeners, scheduler))
         return partial(loop.cancel, job)
 
-    def load_adapter(self, name: str, weights: Mapping[str, LowRank]) -> None:
+    def load_adapter(
+        self, name: str, weights: Mapping[str, LowRank], towers: Mapping[str, str]
+    ) -> None:
         with self._loading:
-            adapter = self.adapters.vacancy(name)
+            adapter = replace(self.adapters.vacancy(name), towers=towers)
             for loop in self._loops:
                 loop.call(lambda steps: steps.write_adapter(adapter.slot, weights))
             self.adapters.add(adapter)

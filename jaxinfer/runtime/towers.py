@@ -19,6 +19,8 @@ _FAMILIES = {"vision": "Qwen2.5-VL, Qwen3-VL, Qwen3.5 to 3.8, Gemma 4", "audio":
 
 
 def build_tower(info: ModelInfo, sense: Sense) -> Tower:
+    if reason := info.left_out.get(sense):
+        raise ModelError(f"model.{sense} is set, but that tower was left out: {reason}")
     if (config := getattr(info, sense)) is None:
         raise ModelError(
             f"model.{sense} is set, but {info.name} has no {sense} tower that jaxinfer runs. "

@@ -12,6 +12,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 import jaxinfer
+from jaxinfer.converters.conversion import read_source
 from tests.models.test_flagships import edit_tensors
 from tests.serve.conftest import serving
 from tests.support.senses import save_gemma, save_phi, sensed_by_oracle
@@ -160,10 +161,30 @@ def test_gemma_with_an_adapter_on_all_linear_maps(folders, inputs, tmp_path):
     lora = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
     peft.get_peft_model(model, lora).save_pretrained(folder / "lora")
     wanted, _ = sensed_by_oracle(folder, inputs["gemma", "text"], 1, "lora")
-    with jaxinfer.load(folder, engine=ENGINE, adapters={"a": folder / "lora"}) as llm:
-        np.testing.assert_allclose(
-            llm.logits(asked([], []), adapter="a"), wanted, rtol=0, atol=1e-3
-        )
+    tensors = load_file(path := folder / "lora" / "adapter_model.safetensors")
+    untrained = re.compile(r"(audio_tower|embed_audio)\..*lora_B")
+    save_file({name: x * (not untrained.search(name)) for name, x in tensors.items()}, path)
+    heard, _ = sensed_by_oracle(folder, inputs["gemma", "a sound"], 1, "lora")
+    senses = {"vision": True, "audio": True}
+    with jaxinfer.load(folder, engine=ENGINE, model=senses, adapters={"a": folder / "lora"}) as llm:
+        for case, expected in [("text", wanted), ("a sound", heard)]:
+            logits = llm.logits(asked(*CASES[case][:2]), adapter="a")
+            np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
+        for ask in (llm.logits, llm.generate):
+            with pytest.raises(jaxinfer.Error, match=r"'a' changes the vision tower, as in model"):
+                ask(asked([WIDE], []), adapter="a")
+
+
+def test_phi_sees_without_its_adapter_only_if_its_config_says_so(folders, tmp_path):
+    folder = shutil.copytree(folders["phi"], tmp_path / "phi")
+    shutil.rmtree(folder / "vision-lora")
+    with pytest.raises(jaxinfer.Error, match=r"left out: .* lacks its vision adapter"):
+        load(folder)
+    stated = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(stated | {"vision_lora": None}))
+    bundle = read_source(str(folder))
+    assert bundle.info.vision and not bundle.within("adapters.vision.").tensors
+    assert bundle.within("adapters.audio.").tensors
 
 
 def test_what_gemma_cannot_take_is_named(folders):
