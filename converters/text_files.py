@@ -1,20 +1,17 @@
 """The tokenizer, chat template and generation defaults that transformers saves beside weights."""
 
-import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import tokenizers
 
 from jaxinfer.checkpoint import GenerationDefaults
 from jaxinfer.converters.files import read_json, read_text
+from jaxinfer.converters.generation_config import read_generation
 from jaxinfer.converters.sentencepiece_model import read_marian, read_sentencepiece
 from jaxinfer.errors import ModelError
 from jaxinfer.models import FAMILIES
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,24 +25,20 @@ class TextAssets:
 
 
 def read_text_files(folder: Path, config_json: dict[str, Any]) -> TextAssets:
-    generation = read_json(folder / "generation_config.json", optional=True)
-    if config_json.get("is_encoder_decoder") and not generation:  # older ones kept it all there
-        generation = config_json
-    eos = _ids(config_json.get("eos_token_id")) + _ids(generation.get("eos_token_id"))
     settings = read_json(folder / "special_tokens_map.json", optional=True)
     settings |= read_json(folder / "tokenizer_config.json", optional=True)
     if (tokenizer := _tokenizer(folder, settings)) is None:
-        return TextAssets(_defaults(folder, generation, eos))
+        return TextAssets(read_generation(folder, config_json, []))
     special = {
         key: text
         for key, value in settings.items()
         if key.endswith("_token")
         and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
     }
-    eos += _ids(tokenizer.token_to_id(special.get("eos_token", "")))
+    eos = tokenizer.token_to_id(special.get("eos_token", ""))
     bos, closing = _framing_tokens(tokenizer)
     return TextAssets(
-        _defaults(folder, generation, eos),
+        read_generation(folder, config_json, [] if eos is None else [eos]),
         tokenizer.to_str(),
         _chat_template(folder, settings),
         bos,
@@ -77,38 +70,6 @@ def _tokenizer(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer |
         return read_marian(path, settings)
     path = folder / "tokenizer.model"
     return read_sentencepiece(path, settings) if path.exists() else None
-
-
-def _ids(value: Any) -> list[Any]:
-    return [] if value is None else value if isinstance(value, list) else [value]
-
-
-def _defaults(folder: Path, generation: dict[str, Any], eos: list[Any]) -> GenerationDefaults:
-    fields = {"eos_token_ids": [token for i, token in enumerate(eos) if token not in eos[:i]]}
-    penalties = ("repetition_penalty", "no_repeat_ngram_size", "min_length")
-    values = {key: generation[key] for key in penalties if generation.get(key) is not None}
-    if generation.get("num_beams") not in (None, 1):
-        log.warning("%s recommends beam search, which generation.search.num_beams turns on", folder)
-    if generation.get("do_sample"):
-        values |= {key: generation.get(key) for key in ("top_k", "top_p", "min_p")}
-        values["temperature"] = generation.get("temperature", 1.0)
-    try:
-        return msgspec.convert(fields | values | _of_decoder(generation), GenerationDefaults)
-    except (msgspec.ValidationError, TypeError) as error:
-        raise ModelError(f"{folder} has generation settings that are not valid: {error}") from None
-
-
-def _of_decoder(generation: dict[str, Any]) -> dict[str, Any]:
-    """An encoder-decoder's. A token that is forced at the end only cuts the reply shorter."""
-    if (start := generation.get("decoder_start_token_id")) is None:
-        return {}
-    most, is_cut = generation.get("max_length"), generation.get("forced_eos_token_id") is not None
-    banned = generation.get("bad_words_ids") or []
-    return {
-        "opening_token_ids": [start, *_ids(generation.get("forced_bos_token_id"))],
-        "banned_token_ids": [word[0] for word in banned if len(word) == 1],
-        "max_length": most and most - is_cut,
-    }
 
 
 def _framing_tokens(tokenizer: tokenizers.Tokenizer) -> tuple[int | None, int | None]:

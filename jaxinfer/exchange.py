@@ -14,7 +14,14 @@ from jaxinfer.engine.request import Request
 from jaxinfer.errors import RequestError
 from jaxinfer.prompts import Prompt, PromptEncoder
 from jaxinfer.reply import Reply, Sink
-from jaxinfer.resolving import beam_params, check_combination, reply_limit, sampling_params
+from jaxinfer.resolving import (
+    beam_params,
+    check_combination,
+    reply_limit,
+    sampling_params,
+    with_model_biases,
+    with_model_defaults,
+)
 from jaxinfer.text.grammars import Grammars, Matcher
 from jaxinfer.text.guide import GrammarGuide, ReasoningGuide, wrap_up
 from jaxinfer.text.output import OutputParser
@@ -55,10 +62,15 @@ class Exchange:
         self._ends = frozenset(token for token in ends if 0 <= token < model.vocabulary)
 
         self._matcher = self._grammar()
+        is_guided, defaults = self._matcher is not None, model.defaults
+        options = self.options = with_model_defaults(
+            options, defaults, self._ends, is_guided=is_guided
+        )
         self._budget = self._thinking_budget()
-        check_combination(options, model.vocabulary, is_guided=self._matcher is not None)
-        self._sampling = sampling_params(options, model.defaults, len(ids))
-        self._beams = beam_params(options, self._ends) if self.max_tokens else None
+        check_combination(options, model.vocabulary, is_guided=is_guided)
+        sampling = sampling_params(options, defaults, len(ids))
+        self._sampling = with_model_biases(sampling, defaults, self.prompt, model.vocabulary)
+        self._beams = beam_params(options, self._ends, defaults) if self.max_tokens else None
         self._adapter = self._prompt.adapter_for(options.adapter, model.adapters)
         self._checkpoints = model.checkpoints(self.prompt)
         count = max(options.n, options.num_return_sequences)
@@ -114,7 +126,7 @@ class Exchange:
             raise RequestError(
                 "thinking: this model does not reason, or needs model.reasoning_tags"
             )
-        if self._prompt.reasoning in (None, "answer") or options.num_beams > 1 or not prompts.tags:
+        if self._prompt.reasoning in (None, "answer") or options.num_beams != 1 or not prompts.tags:
             return None
         if options.thinking is False:
             return 0

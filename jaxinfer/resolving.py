@@ -1,34 +1,69 @@
 """Settling what a request leaves to the model, and refusing options that cannot go together."""
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeVar
+
+from msgspec import structs
 
 from jaxinfer.checkpoint import GenerationDefaults
 from jaxinfer.config import Options
+from jaxinfer.config.schema import MAX_BEAMS
 from jaxinfer.decoding.params import BeamParams, SamplingParams
 from jaxinfer.decoding.picks import BANNED, MAX_RANKED
 from jaxinfer.errors import ContextLengthError, RequestError
 
 T = TypeVar("T")
 
+_NO_DEFAULTS = GenerationDefaults()
+
+
+def with_model_defaults(
+    options: Options, model: GenerationDefaults, ends: Collection[int], *, is_guided: bool
+) -> Options:
+    """With the model's beams and stop strings, which yield to a request that they cannot serve."""
+    if model.unsupported and options.temperature is None and options.max_tokens != 0:
+        raise RequestError(
+            f"the model's generation settings have {' and '.join(model.unsupported)}, which is "
+            "not supported: give a temperature to decode without"
+        )
+    needs_one_sequence = (
+        _first(options.temperature, model.temperature, default=0.0) > 0
+        or _filters(options)
+        or is_guided
+        or options.alternatives is not None
+        or options.prompt_logprobs is not None
+        or options.thinking_budget is not None
+        or options.thinking is False
+    )
+    fits = _replies(options) <= model.num_beams <= min(MAX_BEAMS, MAX_RANKED - len(ends))
+    beams = model.num_beams if fits and not needs_one_sequence else 1
+    stop = options.stop or (() if is_guided else model.stop_strings)
+    return structs.replace(options, num_beams=options.num_beams or beams, stop=stop)
+
 
 def reply_limit(options: Options, model: GenerationDefaults, prompt: int, max_context: int) -> int:
-    if options.max_tokens is not None:
-        return min(options.max_tokens, max_context - prompt)
+    if options.max_tokens is not None or model.max_new_tokens is not None:
+        return min(
+            _first(options.max_tokens, model.max_new_tokens, default=0), max_context - prompt
+        )
     if model.max_length and prompt >= model.max_length:
         raise ContextLengthError(
             f"the prompt has {prompt} tokens, and the model's max_length is "
             f"{model.max_length}: give max_tokens to go past it"
         )
-    return min(model.max_length or max_context, max_context) - prompt
+    usual = model.usual_length if (model.usual_length or 0) > prompt else None
+    return min(model.max_length or usual or max_context, max_context) - prompt
 
 
 def sampling_params(options: Options, model: GenerationDefaults, prompt: int) -> SamplingParams:
     # Asking a greedy model for a filter or for several replies can only mean sampling.
-    wants_sampling = _filters(options) or max(options.n, options.num_return_sequences) > 1
+    wants_sampling = _filters(options) or _replies(options) > 1
+    implied = _first(model.sampling_temperature, default=1.0) if wants_sampling else 0.0
+    least = _first(model.min_new_tokens, default=(model.min_length or 0) - prompt)
     return SamplingParams(
-        temperature=_first(options.temperature, model.temperature, default=float(wants_sampling)),
+        temperature=_first(options.temperature, model.temperature, default=implied),
         top_k=max(0, _first(options.top_k, model.top_k, default=0)),
         top_p=_first(options.top_p, model.top_p, default=1.0),
         min_p=_first(options.min_p, model.min_p, default=0.0),
@@ -41,19 +76,59 @@ def sampling_params(options: Options, model: GenerationDefaults, prompt: int) ->
         no_repeat_ngram_size=max(
             0, _first(options.no_repeat_ngram_size, model.no_repeat_ngram_size, default=0)
         ),
-        min_tokens=_first(options.min_tokens, default=max(0, (model.min_length or 0) - prompt)),
-        logit_bias=dict.fromkeys(model.banned_token_ids, BANNED) | options.logit_bias,
+        min_tokens=_first(options.min_tokens, default=max(0, least)),
+        logit_bias=options.logit_bias,
     )
 
 
-def beam_params(options: Options, ends: Collection[int]) -> BeamParams | None:
-    if options.num_beams == 1:
+def with_model_biases(
+    params: SamplingParams, model: GenerationDefaults, prompt: Sequence[int], vocabulary: int
+) -> SamplingParams:
+    """`prompt` is an encoder-decoder's source. A request's bias replaces the model's."""
+
+    def is_left(token: int) -> bool:
+        return 0 <= token < vocabulary and token not in params.logit_bias
+
+    def banned(tokens: Iterable[int]) -> dict[int, float]:
+        return dict.fromkeys(filter(is_left, tokens), BANNED)
+
+    first = model.banned_first_token_ids
+    if (forced := model.forced_bos_token_id) is not None and len(prompt) == 1:
+        first = tuple(token for token in range(vocabulary) if token != forced)
+    size, favour = model.encoder_no_repeat_ngram_size, model.encoder_repetition_penalty
+    ngrams = zip(*(prompt[start:] for start in range(min(size, len(prompt) + 1))), strict=False)
+    biases = dict(model.sequence_bias) | dict.fromkeys([*model.banned_sequences, *ngrams], BANNED)
+    return replace(
+        params,
+        logit_bias=banned(model.banned_token_ids) | dict(params.logit_bias),
+        first_bias=banned(first),
+        sequence_bias={tokens: bias for tokens, bias in biases.items() if is_left(tokens[-1])},
+        token_penalties={} if favour == 1 else dict.fromkeys(prompt, 1 / favour),
+    )
+
+
+def beam_params(
+    options: Options, ends: Collection[int], model: GenerationDefaults = _NO_DEFAULTS
+) -> BeamParams | None:
+    if (width := options.num_beams or 1) == 1:
         return None
-    if options.num_beams + len(ends) > MAX_RANKED:
+    if width + len(ends) > MAX_RANKED:
         raise RequestError(f"num_beams and the stop tokens together may number {MAX_RANKED}")
-    if max(options.n, options.num_return_sequences) > options.num_beams:
+    if _replies(options) > width:
         raise RequestError("n and num_return_sequences cannot exceed num_beams")
-    return BeamParams(options.num_beams, options.length_penalty, options.early_stopping)
+    scoring = options.beam_scoring or model.beam_scoring
+    early_stopping = (
+        model.early_stopping if options.early_stopping is None else options.early_stopping
+    )
+    return BeamParams(
+        width,
+        _first(options.length_penalty, default=model.length_penalty),
+        scoring != "transformers" if early_stopping is None else early_stopping,
+        scoring,
+        renormalizes=model.renormalize_logits,
+        forced_tokens=len(model.opening_token_ids[1:]),
+        forces_end=model.forces_eos,
+    )
 
 
 def check_combination(options: Options, vocabulary: int, *, is_guided: bool) -> None:
@@ -66,12 +141,16 @@ def check_combination(options: Options, vocabulary: int, *, is_guided: bool) -> 
         _refuse(options, ["ignore_eos", "continue_final_message"], "a constraint")
     if options.constraint:  # they would cut the answer short, and call that a clean stop
         _refuse(options, ["stop", "stop_token_ids"], options.constraint)
-    if options.num_beams > 1:
+    if (options.num_beams or 1) > 1:
         _refuse(options, ["temperature", "thinking_budget"], "num_beams")
         if _filters(options):
             raise RequestError("top_k, top_p and min_p cannot be combined with num_beams")
         if is_guided or options.alternatives is not None or options.prompt_logprobs is not None:
             raise RequestError("num_beams cannot be combined with a constraint or with logprobs")
+
+
+def _replies(options: Options) -> int:
+    return max(options.n, options.num_return_sequences)
 
 
 def _filters(options: Options) -> bool:

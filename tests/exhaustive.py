@@ -53,6 +53,8 @@ EXHAUSTIVE = [
     r"test_two_nodes\[.*",
     r"test_gemma_as_mobius_exports_it\[default\]",
     r"test_phi_with_int4_adapters_and_fused_attention",
+    # Many seeds
+    r"test_random_settings_against_transformers\[.*many\]",
     # Real weights
     r"test_the_real_bart_gives_transformers_summary",
     r"test_whisper_base\[exact\]",

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from jaxinfer.checkpoint import GenerationDefaults
+from jaxinfer.config.schema import Beams, LengthPenalty
 from jaxinfer.config.values import Count, Positive, Probability
 from jaxinfer.converters.onnx.hearing import SPEECH_TYPES, Hearing, read_hearing
 from jaxinfer.converters.onnx.keys import (
@@ -86,7 +87,9 @@ def read_genai_config(path: Path, overlay: str | None) -> GenAI | Hearing:
 
     stages, settings = _stages(decoder)
     settings |= (
-        session_settings(decoder) | search_settings(search) | _engine(root.section("engine"), sizes)
+        session_settings(decoder)
+        | search_settings(search, "num_return_sequences")
+        | _engine(root.section("engine"), sizes)
     )
     interface = _interface(inputs, outputs)
     if "embedding" in model.left:
@@ -164,8 +167,12 @@ def _generation(search: Keys, ends: list[int], context: int) -> GenerationDefaul
     return GenerationDefaults(
         tuple(dict.fromkeys(ends)),
         temperature if samples else None,
-        top_k if samples else None,
-        top_p if samples else None,
+        top_k,
+        top_p,
+        sampling_temperature=temperature,
+        num_beams=search.take("num_beams", Beams, 1),
+        length_penalty=search.take("length_penalty", LengthPenalty, 1.0),
+        early_stopping=search.take("early_stopping", bool),
         repetition_penalty=search.take("repetition_penalty", Annotated[float, msgspec.Meta(gt=0)]),
         no_repeat_ngram_size=search.take("no_repeat_ngram_size", Count) or None,
         min_length=search.take("min_length", Count) or None,

@@ -114,7 +114,7 @@ def _whisper(model: Keys, search: Keys, encoder: _Part, decoder: _Part) -> Heari
 def _decoding(search: Keys) -> dict[str, Any]:
     """Whisper's, which gives one transcript."""
     search.expect(num_return_sequences=1, repetition_penalty=1, no_repeat_ngram_size=0)
-    settings = search_settings(search, counts=["num_beams"])
+    settings = search_settings(search, "num_beams", "length_penalty", "early_stopping")
     sampling = {
         "temperature": search.take("temperature", float, 1.0),
         "top_k": search.take("top_k", Count, 50),

@@ -1,7 +1,7 @@
 """The keys of a genai_config.json, and those that mean the same for every kind of model."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +14,7 @@ from jaxinfer.converters.files import read_json
 from jaxinfer.errors import ModelError
 
 REQUIRED: Any = object()
+_BEAMS = {"num_beams": 1, "num_return_sequences": 1, "length_penalty": 1.0, "early_stopping": True}
 
 
 @dataclass
@@ -72,15 +73,10 @@ def _overlaid(base: Any, overlay: Any) -> Any:
     return base + overlay if isinstance(base, list) and isinstance(overlay, list) else overlay
 
 
-def search_settings(
-    search: Keys, counts: Sequence[str] = ("num_beams", "num_return_sequences")
-) -> dict[str, Any]:
-    kinds: dict[str, type] = dict.fromkeys(counts, int)
-    kinds |= {"length_penalty": float, "early_stopping": bool}
-    beams = {name: search.take(name, kind) for name, kind in kinds.items()}
-    settings = {}
-    if any((beams[name] or 1) > 1 for name in counts):
-        settings = {f"generation.search.{n}": v for n, v in beams.items() if v is not None}
+def search_settings(search: Keys, *names: str) -> dict[str, Any]:
+    """With those of the named keys for beams that differ from their defaults."""
+    values = {name: search.take(name, type(_BEAMS[name]), _BEAMS[name]) for name in names}
+    settings = {f"generation.search.{n}": v for n, v in values.items() if v != _BEAMS[n]}
     if (seed := search.take("random_seed", int, -1)) >= 0:
         settings["generation.sampling.seed"] = seed
     if chunk := search.take("chunk_size", Count):

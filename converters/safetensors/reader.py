@@ -1,9 +1,12 @@
 """A transformers folder as a bundle."""
 
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from msgspec import structs
 
 from jaxinfer.checkpoint import TABLES, Bundle
 from jaxinfer.converters import towers
@@ -51,6 +54,7 @@ def read_safetensors(source: Path) -> Bundle:
     find = partial(assemble, predictor, quantization)
     weights |= match_predictor(folder, family, config, find, family.safetensors_predictor_names)
     text = read_text_files(folder, config_json)
+    text = replace(text, generation=structs.replace(text.generation, beam_scoring="transformers"))
     bundle = bundle_of(folder.resolve().name, family, config, weights, text)
     for kind, its in (pair for pair in others if pair[1]):
         try:

@@ -8,11 +8,13 @@ from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct, structs
 
+from jaxinfer.config.schema import BeamScoring, EarlyStopping, LengthPenalty
 from jaxinfer.quant import Floats, Format, Tensor
 from jaxinfer.quant.pieces import Piece, take
 from jaxinfer.quant.tensor import total_bytes
 
 T = TypeVar("T")
+_Phrase = Annotated[tuple[int, ...], Meta(min_length=1)]
 
 TABLES = "tables."  # then `{layer}.{shard}`: the tensors that stay on disk, to be read by row
 
@@ -31,6 +33,24 @@ class GenerationDefaults(Struct, frozen=True, omit_defaults=True):
     max_length: int | None = None
     opening_token_ids: tuple[int, ...] = ()  # with which an encoder-decoder's decoder begins
     banned_token_ids: tuple[int, ...] = ()
+    banned_first_token_ids: tuple[int, ...] = ()
+    banned_sequences: tuple[_Phrase, ...] = ()
+    sequence_bias: tuple[tuple[_Phrase, float], ...] = ()  # for the last token, after the others
+    encoder_repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0  # favours the prompt's tokens
+    encoder_no_repeat_ngram_size: int = 0
+    sampling_temperature: Annotated[float, Meta(ge=0)] | None = None  # if only a request samples
+    min_new_tokens: int | None = None  # these two win over the lengths that count the prompt
+    max_new_tokens: Annotated[int, Meta(ge=0)] | None = None
+    usual_length: int | None = None  # like `max_length`, but a longer prompt is still answered
+    forced_bos_token_id: int | None = None  # after a prompt of one token
+    forces_eos: bool = False  # whether a beam that is cut short is scored as if it had ended
+    stop_strings: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
+    num_beams: int = 1
+    length_penalty: LengthPenalty = 1.0
+    early_stopping: EarlyStopping | None = None
+    beam_scoring: BeamScoring = "onnxruntime-genai"
+    renormalize_logits: bool = False
+    unsupported: tuple[str, ...] = ()  # the source's keys that ask for a way of decoding we lack
 
 
 class Origin(Struct, frozen=True):

@@ -80,7 +80,7 @@ class Drafted(Message):
 
 
 class Choose(Message):
-    picks: list[tuple[list[float], ndarray | None, ndarray | None, Any, Any]]
+    picks: list[tuple[list[float], ndarray | None, ndarray | None, Any, Any, bool]]
 
 
 class Chosen(Message):

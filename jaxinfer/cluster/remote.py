@@ -61,11 +61,11 @@ def has_unknown_drafts(chunks: Sequence[Chunk]) -> bool:
 
 def _plain(pick: Pick) -> Any:
     edits = None if pick.edits is None else pick.edits.view(np.int32)
-    return pick.draw, edits, pick.mask, pick.ranked, pick.keeps
+    return pick.draw, edits, pick.mask, pick.ranked, pick.keeps, pick.edits_logprobs
 
 
 def picks_in(message: Choose) -> list[Pick]:
     return [
-        Pick(Draw(*draw), None if edits is None else edits.view(EDIT), mask, ranked, keeps)
-        for draw, edits, mask, ranked, keeps in message.picks
+        Pick(Draw(*draw), None if edits is None else edits.view(EDIT), *others)
+        for draw, edits, *others in message.picks
     ]

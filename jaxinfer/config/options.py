@@ -8,7 +8,16 @@ import msgspec
 from msgspec import Meta, structs
 
 from jaxinfer.config.keys import BadKey, find_key
-from jaxinfer.config.schema import Beams, Effort, LengthPenalty, Replies, Sampling, Settings
+from jaxinfer.config.schema import (
+    Beams,
+    BeamScoring,
+    EarlyStopping,
+    Effort,
+    LengthPenalty,
+    Replies,
+    Sampling,
+    Settings,
+)
 from jaxinfer.config.values import DEFAULT, MODEL, VERBATIM, Count, Notation, Positive, Words
 from jaxinfer.errors import RequestError
 
@@ -48,10 +57,11 @@ class Options(Sampling, frozen=True):
     top_logprobs: _Alternatives | None = None
     prompt_logprobs: _Alternatives | None = None
 
-    num_beams: Beams = 1
+    num_beams: Annotated[Beams | None, MODEL] = None
     num_return_sequences: Replies = 1
-    length_penalty: LengthPenalty = 1.0
-    early_stopping: bool = True
+    length_penalty: Annotated[LengthPenalty | None, MODEL] = None
+    early_stopping: Annotated[EarlyStopping | None, MODEL] = None
+    beam_scoring: Annotated[BeamScoring | None, MODEL] = None
 
     ignore_eos: bool = False
     stop_token_ids: Annotated[tuple[Count, ...], Meta(max_length=MAX_STOPS)] = ()

@@ -33,7 +33,10 @@ MAX_DRAFT_TOKENS = 15
 
 KVDtype = Literal["float32", "bf16", "int8", "fp8", "nvfp4", "k8v4"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Beams = Annotated[int, Meta(ge=1, le=24)]
+MAX_BEAMS = 24
+Beams = Annotated[int, Meta(ge=1, le=MAX_BEAMS)]
+BeamScoring = Literal["transformers", "onnxruntime-genai"]
+EarlyStopping = bool | Literal["never"]
 Replies = Annotated[int, Meta(ge=1, le=128)]
 LengthPenalty = Annotated[float, Meta(ge=-10, le=10)]
 Language = Annotated[str, Meta(max_length=32)]
@@ -154,10 +157,11 @@ class Sampling(Section, frozen=True):
 
 
 class Search(Section, frozen=True):
-    num_beams: Beams = 1
+    num_beams: Annotated[Beams | None, MODEL] = None
     num_return_sequences: Replies = 1
-    length_penalty: LengthPenalty = 1.0
-    early_stopping: bool = True
+    length_penalty: Annotated[LengthPenalty | None, MODEL] = None
+    early_stopping: Annotated[EarlyStopping | None, MODEL] = None
+    beam_scoring: Annotated[BeamScoring | None, MODEL] = None
 
 
 class Generation(Section, frozen=True):

@@ -43,7 +43,7 @@ def read_speech_options(given: Mapping[str, Any], settings: Settings) -> SpeechO
     configured = SpeechOptions(
         language=speech.language,
         temperature=generation.sampling.temperature,
-        num_beams=generation.search.num_beams,
+        num_beams=generation.search.num_beams or 1,
         seed=generation.sampling.seed,
         blank_penalty=speech.blank_penalty,
         vad=speech.vad.enabled,

@@ -46,6 +46,15 @@ def edit(logits: Array, table: Array) -> Array:
     )
 
 
+def pack_normalized(picks: Sequence[Pick], rows: int) -> NDArray[np.bool_]:
+    return np.array([pick.edits_logprobs for pick in picks] + [False] * (rows - len(picks)))
+
+
+def normalize(logits: Array, chosen: Array) -> Array:
+    """The chosen rows become log-probabilities."""
+    return jnp.where(chosen[:, None], jax.nn.log_softmax(logits), logits)
+
+
 def pack_masks(picks: Sequence[Pick], rows: int, vocabulary: int) -> NDArray[np.uint32]:
     masks = np.full((rows, -(-vocabulary // 32)), 2**32 - 1, np.uint32)
     for row, pick in enumerate(picks):
@@ -60,8 +69,8 @@ def mask(logits: Array, masks: Array) -> Array:
 
 
 def rank(logits: Array, tokens: Array) -> tuple[Any, ...]:
-    """The log-probability of each row's token, and those and the ids of its likeliest."""
+    """For each row, the fields of a `Ranking`, with the likeliest as logprobs and then as ids."""
     total = jax.nn.logsumexp(logits, axis=1)
     best, ids = lax.top_k(logits, min(MAX_RANKED, logits.shape[1]))
     rows = jnp.arange(len(logits))
-    return logits[rows, tokens[rows]] - total, best - total[:, None], ids
+    return logits[rows, tokens[rows]] - total, best - total[:, None], ids, total

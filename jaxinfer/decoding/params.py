@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from jaxinfer.config.schema import BeamScoring, EarlyStopping
+
 
 @dataclass(frozen=True)
 class SamplingParams:
@@ -17,15 +19,25 @@ class SamplingParams:
     no_repeat_ngram_size: int = 0
     min_tokens: int = 0  # of the reply, before a token may end it
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    first_bias: Mapping[int, float] = field(default_factory=dict)  # for the reply's first token
+    # For the token that would complete each sequence.
+    sequence_bias: Mapping[tuple[int, ...], float] = field(default_factory=dict)
+    token_penalties: Mapping[int, float] = field(default_factory=dict)  # beside that for repetition
 
     @property
     def edits_logits(self) -> bool:
         penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty != 1
-        return any((*penalties, self.no_repeat_ngram_size, self.min_tokens, self.logit_bias))
+        tables = self.logit_bias, self.first_bias, self.sequence_bias, self.token_penalties
+        return any((*penalties, *tables, self.no_repeat_ngram_size, self.min_tokens))
 
 
 @dataclass(frozen=True)
 class BeamParams:
     width: int
     length_penalty: float = 1.0
-    early_stopping: bool = True
+    early_stopping: EarlyStopping = True
+    scoring: BeamScoring = "onnxruntime-genai"
+    # Only transformers' scoring takes these.
+    renormalizes: bool = False  # after the penalties
+    forced_tokens: int = 0  # at the end of the prompt, which count as generated
+    forces_end: bool = False  # whether a sequence that is cut short counts an end token

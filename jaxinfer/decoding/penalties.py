@@ -1,6 +1,6 @@
 """The edits that a sequence's own history makes to its logits."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from copy import copy
 
 import numpy as np
@@ -23,6 +23,13 @@ class Penalties:
         self._endings: dict[tuple[int, ...], frozenset[int]] = {}  # of each start seen
         for token, bias in params.logit_bias.items():
             self._edit_of(token)["bias"] = bias
+        for token, penalty in params.token_penalties.items():
+            self._edit_of(token)["penalty"] = penalty
+        self._biases: dict[tuple[int, ...], dict[int, float]] = {}  # by the tokens before
+        for (*before, token), bias in params.sequence_bias.items():
+            self._biases.setdefault(tuple(before), {})[token] = bias
+        self._reach = max(map(len, self._biases), default=0)
+        self._tail = tuple(prompt[-self._reach :]) if self._reach else ()
         if params.repetition_penalty != 1 or params.no_repeat_ngram_size:
             for token in prompt:
                 self._see(token)
@@ -30,6 +37,8 @@ class Penalties:
     def accept(self, token: int) -> None:
         self._see(token)
         self._length += 1
+        if self._reach:
+            self._tail = (*self._tail, token)[-self._reach :]
         presence, frequency = self._params.presence_penalty, self._params.frequency_penalty
         if presence or frequency:
             self._edit_of(token)["shift"] -= frequency + presence * (token not in self._replied)
@@ -40,9 +49,12 @@ class Penalties:
         if self._length < self._params.min_tokens:
             banned += self._ends
         slots = [self._slot(token) for token in banned]
+        biases = [(self._slot(token), bias) for token, bias in self._passing_biases()]
         if not self._slots:
             return None
         edits = self._edits[: len(self._slots)].copy()
+        for slot, bias in biases:
+            edits["bias"][slot] += bias
         edits["shift"][slots] = BANNED
         return edits
 
@@ -52,9 +64,16 @@ class Penalties:
         twin._replied, twin._endings = self._replied.copy(), self._endings.copy()
         return twin
 
+    def _passing_biases(self) -> Iterator[tuple[int, float]]:
+        """Those that only the next token gets."""
+        if not self._length:
+            yield from self._params.first_bias.items()
+        for start in range(len(self._tail) + 1) if self._biases else ():
+            yield from self._biases.get(self._tail[start:], {}).items()
+
     def _see(self, token: int) -> None:
-        if self._params.repetition_penalty != 1:
-            self._edit_of(token)["penalty"] = self._params.repetition_penalty
+        if (penalty := self._params.repetition_penalty) != 1:
+            self._edit_of(token)["penalty"] = penalty * self._params.token_penalties.get(token, 1)
         if size := self._params.no_repeat_ngram_size:
             start = self._recent
             if is_whole := len(start) == size - 1:

@@ -25,6 +25,7 @@ class Pick:
     mask: Mask | None = None
     ranked: Literal["before", "after"] | None = None  # the edits and the mask
     keeps: Keepable | None = None
+    edits_logprobs: bool = False  # and not the logits themselves
 
     def allows(self, token: int) -> bool:
         if self.draw.forced >= 0:
@@ -40,6 +41,7 @@ class Ranking(NamedTuple):
 
     chosen: float
     likeliest: list[tuple[int, float]]
+    log_total: float = 0.0  # what was subtracted from the logits to give them
 
 
 class Picked(NamedTuple):

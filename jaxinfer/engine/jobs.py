@@ -6,7 +6,7 @@ from collections.abc import Sequence as Many
 from dataclasses import replace
 from itertools import takewhile
 
-from jaxinfer.decoding.beams import BeamSearch
+from jaxinfer.decoding.beams import SEARCHES
 from jaxinfer.decoding.chooser import Chooser
 from jaxinfer.decoding.picks import Pick, Picked, Ranking
 from jaxinfer.engine.request import (
@@ -167,18 +167,20 @@ class Beams(Job):
     def enter(self) -> None:
         request, length = self.request, len(self.request.prompt)
         assert request.beams
-        self._search = BeamSearch(request.beams, length, request.max_tokens, request.stop_token_ids)
+        search = SEARCHES[request.beams.scoring]
+        self._search = search(request.beams, length, request.max_tokens, request.stop_token_ids)
         self._choosers: dict[Sequence, Chooser] = {self._queue(length - 1, None): request.chooser}
         self._rankings: dict[Sequence, Ranking] = {}
 
     def pick(self, sequence: Sequence, position: int) -> Pick:
-        return replace(self._choosers[sequence].pick(), draw=Draw(forced=0), ranked="after")
+        pick, edits_logprobs = self._choosers[sequence].pick(), self._search.edits_logprobs
+        return replace(pick, draw=Draw(forced=0), ranked="after", edits_logprobs=edits_logprobs)
 
     def _take(self, sequence: Sequence, position: int, picked: Picked) -> None:
         assert picked.ranking
         self._rankings[sequence] = picked.ranking
         if len(self._rankings) == len(self.sequences):
-            self._search.advance([self._rankings.pop(s).likeliest for s in self.sequences])
+            self._search.advance([self._rankings.pop(s) for s in self.sequences])
             self.generated += 1
             self._branch()
             if not self.sequences:

@@ -37,7 +37,8 @@ class Programs(Compiler[Plan]):
         wanted: list[Callable[[], Compiled]] = [partial(self.forward, b) for b in buckets]
         for rows in {bucket.picks for bucket in buckets}:
             wanted += [partial(self.draw, rows, greedy) for greedy in (False, True)]
-            wanted += [partial(program, rows) for program in (self.edit, self.mask, self.rank)]
+            shapers = self.normalize, self.edit, self.mask, self.rank
+            wanted += [partial(program, rows) for program in shapers]
         wanted += [self.reserve, self.copy_block, self.read_block, self.write_block]
         if self.plan.bank.slots:
             wanted += [self.empty_bank, self.write_adapter]
@@ -148,6 +149,12 @@ class Programs(Compiler[Plan]):
             )
 
         return self.get((plan.identity, *bucket), str(bucket), run, arguments, donate=(1,))
+
+    @kept
+    def normalize(self, rows: int) -> Compiled:
+        """(logits, chosen rows) -> logits"""
+        chosen = partial(shaping.pack_normalized, [], rows)
+        return self._on_logits("log-softmax", rows, shaping.normalize, chosen)
 
     @kept
     def edit(self, rows: int) -> Compiled:

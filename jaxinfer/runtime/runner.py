@@ -13,7 +13,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from jaxinfer.console import progress
-from jaxinfer.decoding.logits import pack_draws, pack_edits, pack_masks
+from jaxinfer.decoding.logits import pack_draws, pack_edits, pack_masks, pack_normalized
 from jaxinfer.decoding.picks import Keepable, Pick, Picked, Ranking
 from jaxinfer.layers.low_rank import LowRank
 from jaxinfer.machine import release_freed_memory
@@ -70,10 +70,9 @@ class _Launched(NamedTuple):
         ]
 
 
-def _ranking(row: int, chosen: Any, best: Any, ids: Any) -> Ranking:
-    return Ranking(
-        float(chosen[row]), list(zip(ids[row].tolist(), best[row].tolist(), strict=True))
-    )
+def _ranking(row: int, chosen: Any, best: Any, ids: Any, total: Any) -> Ranking:
+    likeliest = list(zip(ids[row].tolist(), best[row].tolist(), strict=True))
+    return Ranking(float(chosen[row]), likeliest, float(total[row]))
 
 
 def companions(
@@ -150,12 +149,20 @@ class Runner:
         known = [replace(chunk, tokens=self._read(chunk.tokens, sampled)) for chunk in chunks]
         return self.plan.look_up(known, bucket)
 
-    def choose(self, picks: Sequence[Pick]) -> _Launched:
-        programs, latest, first = self._programs, self._latest, self._mesh.first
-        logits, rows = latest.logits, latest.bucket.picks
+    def _edited(self, logits: Array, picks: Sequence[Pick]) -> Array:
+        programs, rows = self._programs, self._latest.bucket.picks
+        if any(pick.edits_logprobs for pick in picks):
+            logits = programs.normalize(rows)(logits, pack_normalized(picks, rows))
         if any(pick.edits is not None for pick in picks):
             for edits in pack_edits(picks, rows):
                 logits = programs.edit(rows)(logits, edits)
+        return logits
+
+    def choose(self, picks: Sequence[Pick]) -> _Launched:
+        programs, latest, first = self._programs, self._latest, self._mesh.first
+        logits, rows = latest.logits, latest.bucket.picks
+        if any(pick.edits is not None or pick.edits_logprobs for pick in picks):
+            logits = self._edited(logits, picks)
         if any(pick.mask is not None for pick in picks):
             logits = programs.mask(rows)(logits, pack_masks(picks, rows, logits.shape[1]))
         is_greedy = not any(pick.draw.temperature for pick in picks)

@@ -397,7 +397,7 @@ def test_its_settings_are_defaults_that_a_checkpoint_keeps(folder, tmp_path, cap
 @pytest.mark.parametrize(
     ("overlay", "message"),
     [
-        ({"search": {"num_beams": 99}}, "genai_config.json: generation.search.num_beams"),
+        ({"search": {"num_beams": 99}}, "genai_config.json: search.num_beams"),
         ({"search": {"max_length": 9999}}, "max_length exceeds model.context_length, 512"),
         ({"search": {"top_p": "high"}}, "search.top_p is not valid"),
         ({"engine": {"dynamic_batching": {"gpu_utilization_factor": 1e-9}}}, "too little for"),

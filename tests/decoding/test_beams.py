@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxinfer
+from jaxinfer.converters.onnx.genai import read_genai_config
 from tests.engine.test_loop import BLOCK_BYTES, wait_until_idle
 from tests.support.onnx_files import build_onnx
 from tests.support.oracle import random_ids
@@ -31,13 +32,21 @@ def test_the_sequences_that_onnxruntime_genai_publishes(data):
 
 
 @pytest.fixture(scope="module")
-def twins(tiny, llm, tmp_path_factory):
+def built(tiny, llm, tmp_path_factory):
     """With a common token as its end, so that beams finish at different lengths."""
-    genai = pytest.importorskip("onnxruntime_genai")
+    pytest.importorskip("onnxruntime_genai")
     folder = build_onnx(tiny, tmp_path_factory.mktemp("beams") / "onnx", "fp32")
     end = int(np.bincount(llm.logits(random_ids(200)).argmax(axis=1)).argmax())
     config = json.loads((path := folder / "genai_config.json").read_text())
     edit_json(path, model=config["model"] | {"eos_token_id": end, "pad_token_id": end})
+    return folder, end
+
+
+@pytest.fixture(scope="module")
+def twins(built):
+    import onnxruntime_genai as genai
+
+    folder, end = built
     with jaxinfer.load(folder, engine=EXACT) as ours:
         yield ours, genai.Model(str(folder)), end
 
@@ -75,6 +84,35 @@ def test_against_onnxruntime_genai(twins, search):
         ]
         lengths |= set(map(len, actual))
     assert len(lengths) > 1
+
+
+def test_the_files_search_applies_when_only_the_request_asks_for_it(twins, built):
+    ours, _, _ = twins
+    overlay = {"search": {"length_penalty": 3.0, "early_stopping": False, "top_k": 2}}
+    prompts, usual = [random_ids(9, seed=seed) for seed in range(4)], {"max_tokens": 24, "seed": 1}
+
+    def ask(llm, **options):
+        return [out.token_ids for out in llm.generate_batch(prompts, **usual, **options)]
+
+    with jaxinfer.load(built[0], model={"overlay": overlay}, engine=EXACT) as tuned:
+        stated = ask(ours, num_beams=3, length_penalty=3, early_stopping=False)
+        assert ask(tuned, num_beams=3) == stated != ask(ours, num_beams=3)
+        assert ask(tuned, temperature=2) == ask(ours, temperature=2, top_k=2)
+        assert ask(tuned, temperature=2) != ask(ours, temperature=2, top_k=0)
+
+
+def test_every_key_of_search_acts_or_is_harmless(twins, built):
+    import onnxruntime_genai as genai
+
+    search = genai.GeneratorParams(twins[1]).get_search_options()
+    search = {
+        key: int(x) if type(x) is float and x.is_integer() else x for key, x in search.items()
+    }
+    read = read_genai_config(built[0] / "genai_config.json", json.dumps({"search": search}))
+    idle = {key.removeprefix("search.") for key in read.without_effect if key.startswith("search.")}
+    # onnxruntime-genai itself does nothing with the last, and the first is for transducers.
+    assert idle <= {"blank_penalty", "batch_size", "past_present_share_buffer", "diversity_penalty"}
+    assert len(search) > 12
 
 
 @pytest.mark.parametrize("batching", ["continuous", "static"])

@@ -138,6 +138,6 @@ def test_the_real_bart_gives_transformers_summary():
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
-    ids = model.generate(**tokenizer(text, return_tensors="pt"), num_beams=1)[0]
+    ids = model.generate(**tokenizer(text, return_tensors="pt"))[0]
     with load(name) as llm:
         assert llm.generate(text).text == tokenizer.decode(ids, skip_special_tokens=True)
