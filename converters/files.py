@@ -6,9 +6,16 @@ from typing import Any
 
 from jaxinfer.errors import ModelError, OutOfReach
 
+MERGES = "merges.txt"
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 FOREIGN_SUFFIXES = (*_PICKLE_SUFFIXES, ".ninfer")  # those that `refuse_foreign` explains
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+def needs_merges(folder: Path) -> bool:
+    """Whether its tokenizer is a vocab.json, which is nothing without that file."""
+    has_other = any((folder / name).exists() for name in ("tokenizer.json", "source.spm"))
+    return (folder / "vocab.json").exists() and not has_other
 
 
 def first_bytes(path: Path) -> bytes:

@@ -14,7 +14,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import tqdm
 
-from jaxinfer.converters.files import FOREIGN_SUFFIXES
+from jaxinfer.converters.files import FOREIGN_SUFFIXES, MERGES, needs_merges
 from jaxinfer.converters.gguf.splits import part_names
 from jaxinfer.converters.safetensors.shards import INDEX, shard_names
 from jaxinfer.errors import ModelError, OutOfReach
@@ -34,6 +34,7 @@ SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
     "preprocessor_config.json",
     "video_preprocessor_config.json",
     "processor_config.json",
@@ -104,7 +105,10 @@ def fetch_model(name: str) -> Path:
 def fetch_small_files(name: str) -> Path:
     """The folder with the model's config and tokenizer, which may also be in the one above it."""
     is_nested = HubId.parse(name).folder.name
-    return _fetch(name, SMALL_FILES, SMALL_FILES if is_nested else [], bar=_NoBar)
+    folder = _fetch(name, SMALL_FILES, SMALL_FILES if is_nested else [], bar=_NoBar)
+    if any(needs_merges(home) for home in (folder, folder.parent)):
+        _fetch(name, [MERGES], [MERGES] if is_nested else [], bar=_NoBar)
+    return folder
 
 
 def list_files(name: str) -> list[PurePosixPath]:

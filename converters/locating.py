@@ -9,6 +9,7 @@ from jaxinfer.checkpoint.store import FORMAT_VERSION
 from jaxinfer.config.schema import Model
 from jaxinfer.config.values import is_hub_id
 from jaxinfer.converters import hub
+from jaxinfer.converters.files import MERGES, needs_merges
 from jaxinfer.converters.gguf.splits import part_names
 from jaxinfer.errors import ModelError
 from jaxinfer.storage import digest
@@ -91,11 +92,13 @@ def stamp(source: str) -> str:
         else:
             home = path if path.is_dir() else path.parent
             beside = sorted([*home.iterdir(), *home.glob("*-lora/adapter_*")])
+            beside += home.glob("additional_chat_templates/tool_use.jinja")
             if (home / "genai_config.json").exists():
                 beside += sorted(home.glob("*/*.onnx*"))
             if kind_of(path) == "ONNX" and not any(f.name.endswith("config.json") for f in beside):
                 beside += [home.parent / name for name in hub.SMALL_FILES]  # as Optimum lays it out
             files = [f for f in beside if f.suffix.lower() not in _NEVER_READ and f.name[0] != "."]
+            files += [home / MERGES] * needs_merges(home)
         found = ((file.name, file.stat()) for file in files if file.is_file())
         return digest([(name, status.st_size, status.st_mtime_ns) for name, status in found])
     except OSError as error:

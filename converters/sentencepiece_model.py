@@ -1,4 +1,4 @@
-"""A SentencePiece `tokenizer.model`, with what tokenizer_config.json adds to it."""
+"""A SentencePiece `tokenizer.model`, or Marian's pair of them."""
 
 import re
 from pathlib import Path
@@ -6,22 +6,21 @@ from typing import Any
 
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
-from tokenizers import (
-    AddedToken,
-    Regex,
-    Tokenizer,
-    decoders,
-    models,
-    normalizers,
-    pre_tokenizers,
-    processors,
-)
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from jaxinfer.converters.files import read_json, refuse_lfs_pointer
-from jaxinfer.converters.tokenizers import add_whole_tokens, sentencepiece_bpe
+from jaxinfer.converters.tokenizer_settings import TokenizerSettings
+from jaxinfer.converters.tokenizers import (
+    add_whole_tokens,
+    isolating,
+    normalize_first,
+    sentencepiece_bpe,
+    set_space_prefix,
+)
 from jaxinfer.errors import ModelError
 
-_FLAGS = ("lstrip", "rstrip", "single_word", "special")
+_SCHEMA: Any = sentencepiece_model_pb2
+_Piece = _SCHEMA.ModelProto.SentencePiece
 _NEVER = -1e3  # a score for pieces that only the target language has
 
 
@@ -31,8 +30,7 @@ def _open(path: Path) -> tuple[Any, Any]:
         processor = sentencepiece.SentencePieceProcessor(model_file=str(path))
     except (OSError, RuntimeError):
         raise ModelError(f"{path} is truncated or is not a SentencePiece model") from None
-    schema: Any = sentencepiece_model_pb2
-    return processor, schema.ModelProto.FromString(processor.serialized_model_proto())
+    return processor, _SCHEMA.ModelProto.FromString(processor.serialized_model_proto())
 
 
 def _cleaning(spec: Any) -> list[Any]:
@@ -44,46 +42,49 @@ def _cleaning(spec: Any) -> list[Any]:
     return steps
 
 
-def read_sentencepiece(path: Path, settings: dict[str, Any]) -> Tokenizer:
+def read_sentencepiece(
+    path: Path, settings: TokenizerSettings, *, adds_own_pieces: bool
+) -> tuple[Tokenizer, dict[str, str]]:
+    """With its special tokens by name. Its user-defined pieces are never cut or merged: either as
+    added tokens, after which a text begins anew, or in the midst of the text."""
     processor, proto = _open(path)
     trainer, spec = proto.trainer_spec, proto.normalizer_spec
     if trainer.model_type not in (trainer.BPE, trainer.UNIGRAM):
         raise ModelError(f"{path} is neither a BPE nor a unigram model")
 
     tokens, scores = [p.piece for p in proto.pieces], [p.score for p in proto.pieces]
+    for number, token in settings.listed_tokens().items():  # which may rename a spare piece
+        if 0 <= number < len(tokens) and processor.piece_to_id(token.content) == processor.unk_id():
+            tokens[number] = token.content
     prefix, unknown = spec.add_dummy_prefix, processor.unk_id()
     tokenizer = sentencepiece_bpe(tokens, scores, unknown, add_space_prefix=prefix)
     if trainer.model_type == trainer.UNIGRAM:
         pieces = list(zip(tokens, scores, strict=True))
         tokenizer.model = models.Unigram(pieces, unknown, trainer.byte_fallback)
+    normalize_first(tokenizer, _cleaning(spec))
 
-    steps = _cleaning(spec)
-    if prefix and settings.get("legacy") is False:  # then no space follows a special token
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    else:
-        steps.append(tokenizer.normalizer)
-    tokenizer.normalizer = normalizers.Sequence(steps)
-
-    whole = [p for p in proto.pieces if p.type in (p.UNKNOWN, p.CONTROL, p.USER_DEFINED)]
-    add_whole_tokens(tokenizer, {p.piece: p.type != p.USER_DEFINED for p in whole})
-    _add_listed_tokens(tokenizer, path.parent, settings)
-    bos, eos = processor.bos_id(), processor.eos_id()
-    before = [bos] if settings.get("add_bos_token", True) and bos >= 0 else []
-    after = [eos] if settings.get("add_eos_token") and eos >= 0 else []
-    tokenizer.post_processor = processors.TemplateProcessing(
-        [*(tokens[i] for i in before), "$A", *(tokens[i] for i in after)],
-        special_tokens=[(tokens[i], i) for i in {*before, *after}],
-    )
-    return tokenizer
+    types = dict(zip(tokens, (piece.type for piece in proto.pieces), strict=True))
+    controls = [t for t in tokens if types[t] in (_Piece.UNKNOWN, _Piece.CONTROL)]
+    own = sorted((t for t in tokens if types[t] == _Piece.USER_DEFINED), key=len, reverse=True)
+    add_whole_tokens(tokenizer, dict.fromkeys(controls, True))
+    if adds_own_pieces or not prefix:
+        add_whole_tokens(tokenizer, dict.fromkeys(own, False))
+    elif own and isinstance(tokenizer.model, models.BPE):
+        tokenizer.pre_tokenizer = isolating("|".join(map(re.escape, own)))
+        tokenizer.model.ignore_merges = True
+    if prefix and settings.get("legacy", bool) is False:  # then no space follows a special token
+        set_space_prefix(tokenizer, "first")
+    ids = {"bos_token": processor.bos_id(), "eos_token": processor.eos_id(), "unk_token": unknown}
+    return tokenizer, {name: tokens[number] for name, number in ids.items() if number >= 0}
 
 
-def read_marian(path: Path, settings: dict[str, Any]) -> Tokenizer:
+def read_marian(path: Path, settings: TokenizerSettings) -> Tokenizer:
     """The source's pieces cut a text, and vocab.json numbers those of both languages."""
     proto, ids = _open(path)[1], read_json(path.with_name("vocab.json"))
     scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == piece.NORMAL}
     tokens = sorted(ids, key=lambda token: ids[token] if isinstance(ids[token], int) else -1)
     is_shared = [ids[token] for token in tokens] == [*range(len(ids))] and "</s>" in ids
-    if settings.get("separate_vocabs") or not is_shared or "<unk>" not in ids:
+    if settings.get("separate_vocabs", bool) or not is_shared or "<unk>" not in ids:
         raise ModelError(f"{path.parent} needs one vocab.json for both of its languages")
     if proto.trainer_spec.model_type != proto.trainer_spec.UNIGRAM:
         raise ModelError(f"{path} is not a unigram model")
@@ -93,20 +94,4 @@ def read_marian(path: Path, settings: dict[str, Any]) -> Tokenizer:
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     whole = (token for token in tokens if re.fullmatch(r"</s>|<unk>|<pad>|>>.+<<", token))
     add_whole_tokens(tokenizer, dict.fromkeys(whole, True))
-    closing = [("</s>", ids["</s>"])]
-    tokenizer.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=closing)
     return tokenizer
-
-
-def _add_listed_tokens(tokenizer: Tokenizer, folder: Path, settings: dict[str, Any]) -> None:
-    older = read_json(folder / "added_tokens.json", optional=True)
-    try:
-        listed = {int(number): {"content": text} for text, number in older.items()}
-        listed |= {int(n): entry for n, entry in settings.get("added_tokens_decoder", {}).items()}
-        for number, entry in sorted(listed.items()):
-            flags = {flag: bool(entry.get(flag)) for flag in _FLAGS}
-            tokenizer.add_tokens([AddedToken(entry["content"], normalized=False, **flags)])
-            if tokenizer.token_to_id(entry["content"]) != number:
-                raise ValueError(f"{entry['content']!r} cannot have the id {number}")
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ModelError(f"the added tokens in {folder} are not valid: {error}") from None

@@ -7,10 +7,11 @@ from typing import Any
 import tokenizers
 
 from jaxinfer.checkpoint import GenerationDefaults
-from jaxinfer.converters.files import read_json, read_text
+from jaxinfer.converters.chat_templates import read_chat_template
+from jaxinfer.converters.files import read_json
 from jaxinfer.converters.generation_config import read_generation
-from jaxinfer.converters.sentencepiece_model import read_marian, read_sentencepiece
-from jaxinfer.errors import ModelError
+from jaxinfer.converters.tokenizer_files import read_tokenizer
+from jaxinfer.converters.tokenizer_settings import TokenizerSettings
 from jaxinfer.models import FAMILIES
 
 
@@ -25,22 +26,16 @@ class TextAssets:
 
 
 def read_text_files(folder: Path, config_json: dict[str, Any]) -> TextAssets:
-    settings = read_json(folder / "special_tokens_map.json", optional=True)
-    settings |= read_json(folder / "tokenizer_config.json", optional=True)
-    if (tokenizer := _tokenizer(folder, settings)) is None:
+    settings = TokenizerSettings(folder)
+    if (found := read_tokenizer(settings, config_json)) is None:
         return TextAssets(read_generation(folder, config_json, []))
-    special = {
-        key: text
-        for key, value in settings.items()
-        if key.endswith("_token")
-        and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
-    }
+    tokenizer, special = found
     eos = tokenizer.token_to_id(special.get("eos_token", ""))
     bos, closing = _framing_tokens(tokenizer)
     return TextAssets(
         read_generation(folder, config_json, [] if eos is None else [eos]),
         tokenizer.to_str(),
-        _chat_template(folder, settings),
+        read_chat_template(folder, settings.values),
         bos,
         special,
         closing,
@@ -59,32 +54,8 @@ def with_audio_files(folder: Path, config_json: dict[str, Any]) -> dict[str, Any
     return config_json | {"generation": generation, "processor": older | newer}
 
 
-def _tokenizer(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer | None:
-    if (path := folder / "tokenizer.json").exists():
-        text = read_text(path)
-        try:
-            return tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises no narrower type
-            raise ModelError(f"{path} is not valid: {error}") from None
-    if (path := folder / "source.spm").exists():
-        return read_marian(path, settings)
-    path = folder / "tokenizer.model"
-    return read_sentencepiece(path, settings) if path.exists() else None
-
-
 def _framing_tokens(tokenizer: tokenizers.Tokenizer) -> tuple[int | None, int | None]:
     """The tokens that the post-processor puts before and after a text, if any."""
     tokenizer.no_padding()
     plain, full = (tokenizer.encode("a", add_special_tokens=add).ids for add in (False, True))
     return full[0] if full[:1] != plain[:1] else None, full[-1] if full[-1:] != plain[-1:] else None
-
-
-def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
-        return read_text(path)
-    processors = read_json(folder / "chat_template.json", optional=True)
-    template = processors.get("chat_template") or settings.get("chat_template")
-    if isinstance(template, list):  # several, by name
-        named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
-        template = named.get("default")
-    return template if isinstance(template, str) else None

@@ -1,5 +1,6 @@
 """A GGUF's metadata, as a config.json would give it."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,8 @@ ROPE_TABLES = {
     "rope_factors_short.weight": "short_factor",
     "rope_factors_long.weight": "long_factor",
 }
+
+_MAX_HEAD = 2**16
 
 Get = Callable[..., Any]  # a key of the architecture, its type, and perhaps a default
 Config = dict[str, Any]
@@ -74,8 +77,21 @@ def _rope(header: Header, get: Get, head_dim: int) -> Config:
         if rope["rope_type"] not in ("default", "longrope"):
             raise ModelError(f"{header.path} scales RoPE in two ways, which is not supported")
         rope |= tables | {"rope_type": "tabulated" if "factors" in tables else "longrope"}
-        rope["attention_factor"] = get("rope.scaling.attn_factor", float, 1.0)
-    return rope
+        rope["attention_factor"] = 1.0
+    return _magnified(rope, get, head_dim)
+
+
+def _magnified(rope: Config, get: Get, head_dim: int) -> Config:
+    """`attn_factor` multiplies the magnitude of any RoPE. A plain one has none, but a table has."""
+    if (gain := get("rope.scaling.attn_factor", float, 1.0)) == 1:
+        return rope
+    factor = rope.get("factor", 1.0)
+    if rope["rope_type"] in ("default", "linear"):
+        pairs = min(get("rope.dimension_count", int, head_dim), _MAX_HEAD) // 2
+        factors = [factor if rope["rope_type"] == "linear" else 1.0] * pairs
+        return rope | {"rope_type": "tabulated", "factors": factors, "attention_factor": gain}
+    magnitude = rope["attention_factor"] or 1 + 0.1 * math.log(max(factor, 1))
+    return rope | {"attention_factor": gain * magnitude}
 
 
 def _experts(get: Get, config: Config) -> Config:
@@ -119,7 +135,8 @@ def _gemma3(get: Get, config: Config) -> Config:
         get("attention.sliding_window_pattern", int | list[bool], 6),
     )
     wide = config["hidden_size"] // max(config["num_attention_heads"], 1)
-    near = {"rope_theta": get("rope.freq_base_swa", float, 10_000.0)}
+    near = {"rope_type": "default", "rope_theta": get("rope.freq_base_swa", float, 10_000.0)}
+    near = _magnified(near, get, config["head_dim"])
     return {
         "rope_parameters": {"full_attention": config["rope_parameters"], "sliding_attention": near},
         "query_pre_attn_scalar": wide if is_27b else config["head_dim"],

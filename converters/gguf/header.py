@@ -22,6 +22,9 @@ from jaxinfer.errors import ModelError
 _SCALARS = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _MAX_ENTRIES, _MAX_ELEMENTS = 2**17, 2**22
+_TYPES = {kind.value: kind for kind in GGMLQuantizationType}
+_MAX_TYPES = 1024  # forks of llama.cpp number theirs in the hundreds
+_ANOTHER = "use another quantization of the model"
 _REQUIRED: Any = object()
 
 
@@ -78,6 +81,19 @@ def read_header(path: Path) -> Header:
                 raise ModelError(f"{path} is truncated or damaged: {error}") from None
 
 
+def _tensor_type(number: int, tensor: str) -> GGMLQuantizationType:
+    if number in _TYPES:
+        return _TYPES[number]
+    if number < max(_TYPES):
+        raise ModelError(f"{tensor} has the type {number}, which llama.cpp has retired: {_ANOTHER}")
+    if number < _MAX_TYPES:
+        raise ModelError(
+            f"{tensor} has the type {number}, which is newer than those that jaxinfer knows: "
+            f"upgrade it and the gguf package, or {_ANOTHER}"
+        )
+    raise ValueError(f"a tensor has the type {number}")
+
+
 class _Parser:
     def __init__(self, data: mmap.mmap) -> None:
         self._data, self._at = data, 4
@@ -87,7 +103,7 @@ class _Parser:
             raise ValueError(f"only little-endian GGUF versions 2 and 3 are read, not {version}")
         tensor_count, key_count = self._count(_MAX_ENTRIES), self._count(_MAX_ENTRIES)
         metadata = {self._string(): self._value(self._number("I")) for _ in range(key_count)}
-        entries = [self._tensor() for _ in range(tensor_count)]
+        entries = [self._tensor(path) for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
             raise ValueError("its alignment is not a positive number")
@@ -98,14 +114,14 @@ class _Parser:
             raise ValueError(f"it has {len(self._data)} bytes, but its tensors end at {needed}")
         return Header(path, metadata, tensors)
 
-    def _tensor(self) -> tuple[str, GGMLQuantizationType, tuple[int, ...], int]:
+    def _tensor(self, path: Path) -> tuple[str, GGMLQuantizationType, tuple[int, ...], int]:
         name, rank = self._string(), self._number("I")
         if not 1 <= rank <= 4:
             raise ValueError(f"{name} has {rank} dimensions")
         shape = tuple(reversed([self._number("Q") for _ in range(rank)]))
         if 0 in shape:
             raise ValueError(f"{name} is empty")
-        kind = GGMLQuantizationType(self._number("I"))
+        kind = _tensor_type(self._number("I"), f"{path}: {name}")
         if shape[-1] % GGML_QUANT_SIZES[kind][0]:
             raise ValueError(f"the rows of {name} are not whole {kind.name} blocks")
         return name, kind, shape, self._number("Q")

@@ -11,6 +11,7 @@ from jaxinfer.checkpoint import Bundle
 from jaxinfer.converters import towers
 from jaxinfer.converters.gguf.blocks import weight_of
 from jaxinfer.converters.gguf.header import Header, read_header
+from jaxinfer.converters.gguf.keys import require_neutral
 from jaxinfer.converters.weights import Weight
 from jaxinfer.errors import ModelError
 from jaxinfer.models import find_family
@@ -26,6 +27,8 @@ def with_projector(bundle: Bundle, model: Header, path: Path) -> Bundle:
     name = own or header.get("clip.projector_type", str)
     if not wanted or _KINDS.get(name) != wanted:
         raise ModelError(f"{path} is a {name} projector, which is not for {bundle.info.family}")
+    other = "gelu" if wanted == "qwen2.5" else "silu"
+    require_neutral(header, f"clip.use_{other}", [False], "another activation in the tower")
     sections = f"{model.get('general.architecture', str)}.rope.dimension_sections"
     fields = _fields(header) | {"mrope_section": model.get(sections, list[int], [])[:3] or None}
     config = towers.configure(wanted, fields, path)

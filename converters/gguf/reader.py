@@ -11,6 +11,7 @@ from jaxinfer.converters.gguf.blocks import is_reencoded, weight_of
 from jaxinfer.converters.gguf.config import ROPE_TABLES, read_config
 from jaxinfer.converters.gguf.head_order import unpair, untile
 from jaxinfer.converters.gguf.header import Header, Stored
+from jaxinfer.converters.gguf.keys import refuse_unsupported, require_model
 from jaxinfer.converters.gguf.projector import with_projector
 from jaxinfer.converters.gguf.splits import model_name, read_whole_header
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
@@ -27,9 +28,11 @@ _COPIES = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")
 
 def read_gguf(path: Path, projector: Path | None = None) -> Bundle:
     header = read_whole_header(path)
+    require_model(header)
     family = find_family(architecture := header.get("general.architecture", str))
     if family.gguf_names is None:
         raise ModelError(f"{path} is a {family.name} model, which is read only from other formats")
+    refuse_unsupported(header, architecture)
     config_json = read_config(header, architecture)
     config = family.configure(config_json)
     stored, predictor = _tensors_in(header, architecture, config_json["num_hidden_layers"])

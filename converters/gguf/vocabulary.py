@@ -1,55 +1,65 @@
 """A GGUF's vocabulary as a tokenizer.json, with its template and generation defaults."""
 
-import msgspec
-from gguf import TokenType
-from tokenizers import AddedToken, Tokenizer
+from typing import Any, Literal
 
-from jaxinfer.checkpoint import GenerationDefaults
+from gguf import TokenType
+from tokenizers import AddedToken, Tokenizer, normalizers
+
+from jaxinfer.converters.chat_templates import one_template
+from jaxinfer.converters.gguf.ends import end_tokens
+from jaxinfer.converters.gguf.generation import read_generation
 from jaxinfer.converters.gguf.header import Header
+from jaxinfer.converters.splitting import find_splitting
 from jaxinfer.converters.text_files import TextAssets
-from jaxinfer.converters.tokenizers import add_whole_tokens, byte_level, sentencepiece_bpe
+from jaxinfer.converters.tokenizers import (
+    add_whole_tokens,
+    merging_bpe,
+    normalize_first,
+    numbered,
+    sentencepiece_bpe,
+    set_space_prefix,
+)
 from jaxinfer.errors import ModelError
 
-# Many files name only one end token, so llama.cpp also knows these by their spelling.
-_END_TOKENS = {
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|end|>",
-    "<end_of_turn>",
-}
 _SPECIAL_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_SPECIAL_KEYS |= {"sep": "seperator", "mask": "mask"}  # as the format spells it
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file names none
+_NORMALIZERS: dict[str, list[Any]] = {
+    "nfc": [normalizers.NFC()],
+    "strip_accents": [normalizers.NFD(), normalizers.StripAccents()],
+    "lowercase": [normalizers.Lowercase()],
+}
 
 
 def read_vocabulary(header: Header) -> TextAssets:
     kind = header.get("tokenizer.ggml.model", str, "none")
     if kind in ("none", "no_vocab"):
-        return TextAssets(_generation(header, []))
+        return TextAssets(read_generation(header, []))
     tokens = header.get("tokenizer.ggml.tokens", list[str])
     types = header.get("tokenizer.ggml.token_type", list[int], [TokenType.NORMAL] * len(tokens))
     if len(types) != len(tokens):
         raise ModelError(f"{header.path} has {len(tokens)} tokens but {len(types)} token types")
 
     def token_id(name: str) -> int | None:
-        token = header.get(f"tokenizer.ggml.{name}_token_id", int, -1)
+        usual = _SENTENCEPIECE_IDS.get(name, -1) if kind == "llama" else -1
+        token = header.get(f"tokenizer.ggml.{name}_token_id", int, usual)
         return token if 0 <= token < len(tokens) else None
 
     tokenizer, adds_bos = _tokenizer(header, kind, tokens, token_id("unknown"))
+    _prepare_text(header, tokenizer)
     whole = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
-    added = {i: t != TokenType.USER_DEFINED for i, t in enumerate(types) if t in whole}
-    add_whole_tokens(tokenizer, {tokens[i]: is_control for i, is_control in added.items()})
+    added = {tokens[i]: i for i, t in enumerate(types) if t in whole}
+    add_whole_tokens(tokenizer, {t: types[i] != TokenType.USER_DEFINED for t, i in added.items()})
     if kind == "llama" and header.get("general.architecture", str, "") == "phi3":
         _swallow_following_space(tokenizer)
 
-    ends = [token_id(name) for name in ("eos", "eot", "eom")]
-    ends += [token for token in added if tokens[token] in _END_TOKENS]
+    ends = end_tokens(added, token_id, header.get("tokenizer.ggml.pre", str, ""))
     named = {f"{ours}_token": token_id(theirs) for ours, theirs in _SPECIAL_KEYS.items()}
+    templates = (header.get(f"tokenizer.chat_template{n}", str, None) for n in ("", ".tool_use"))
     return TextAssets(
-        _generation(header, [token for token in dict.fromkeys(ends) if token is not None]),
+        read_generation(header, ends),
         tokenizer.to_str(),
-        header.get("tokenizer.chat_template", str, None),
+        one_template(*templates),
         token_id("bos") if header.get("tokenizer.ggml.add_bos_token", bool, adds_bos) else None,
         {name: tokens[token] for name, token in named.items() if token is not None},
         token_id("eos") if header.get("tokenizer.ggml.add_eos_token", bool, False) else None,
@@ -64,10 +74,22 @@ def _tokenizer(
         scores = header.get("tokenizer.ggml.scores", list[float], [0.0] * len(tokens))
         prefix = header.get("tokenizer.ggml.add_space_prefix", bool, True)
         return sentencepiece_bpe(tokens, scores, unknown, add_space_prefix=prefix), True
-    if kind != "gpt2":
+    if kind not in ("gpt2", "gemma4"):
         raise ModelError(f"{header.path} has a {kind!r} tokenizer, which is not supported")
-    name = header.get("tokenizer.ggml.pre", str)
-    return byte_level(name, tokens, header.get("tokenizer.ggml.merges", list[str], []))
+    splitting = find_splitting(header.get("tokenizer.ggml.pre", str) if kind == "gpt2" else kind)
+    merges = header.get("tokenizer.ggml.merges", list[str], [])
+    stand_in = None if unknown is None else tokens[unknown]
+    return merging_bpe(numbered(tokens), merges, splitting, stand_in), splitting.adds_bos
+
+
+def _prepare_text(header: Header, tokenizer: Tokenizer) -> None:
+    """With the steps that the file has kept of the model's own tokenizer."""
+    schemes = Literal["always", "first", "never"]
+    scheme = header.get("tokenizer.ggml.metaspace.prepend_scheme", schemes, "always")
+    if scheme != "always" and "▁" in repr(tokenizer.decoder):
+        set_space_prefix(tokenizer, scheme)
+    asked = [n for n in _NORMALIZERS if header.get(f"tokenizer.ggml.normalizer.{n}", bool, False)]
+    normalize_first(tokenizer, [step for name in asked for step in _NORMALIZERS[name]])
 
 
 def _swallow_following_space(tokenizer: Tokenizer) -> None:
@@ -79,15 +101,3 @@ def _swallow_following_space(tokenizer: Tokenizer) -> None:
             if token.content not in ("<unk>", "<s>", "<|endoftext|>")
         ]
     )
-
-
-def _generation(header: Header, ends: list[int]) -> GenerationDefaults:
-    keys = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
-    keys |= {key: key for key in ("top_k", "top_p", "min_p")}
-    values = {ours: header.metadata.get(f"general.sampling.{k}") for ours, k in keys.items()}
-    try:
-        return msgspec.convert(values | {"eos_token_ids": ends}, GenerationDefaults)
-    except msgspec.ValidationError as error:
-        raise ModelError(
-            f"{header.path} has sampling settings that are not valid: {error}"
-        ) from None

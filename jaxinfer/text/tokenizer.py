@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import groupby
 
 import tokenizers
 
@@ -31,9 +32,33 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         try:
-            return self._inner.decode(list(ids), skip_special_tokens=skip_special_tokens)
+            if not self._misread or self._misread.isdisjoint(ids):
+                return self._inner.decode(list(ids), skip_special_tokens=skip_special_tokens)
+            shown = [i for i in ids if not (skip_special_tokens and self._is_special(i))]
+            return "".join(
+                "".join(self._added[i].content for i in run)
+                if is_misread
+                else self.decode(list(run))
+                for is_misread, run in groupby(shown, self._misread.__contains__)
+            )
         except (OverflowError, TypeError):
             raise RequestError("decode takes a list of token ids") from None
+
+    def _is_special(self, token: int) -> bool:
+        return token in self._added and self._added[token].special
+
+    @cached_property
+    def _misread(self) -> frozenset[int]:
+        """Added tokens such as "Zürich", whose ü the library would take for the byte that it spells
+        in other tokens. One that also comes of merging those bytes does stand for them."""
+        return frozenset(
+            number
+            for number, token in self._added.items()
+            if not token.content.isascii()
+            and self._is_byte_level
+            and (text := self._inner.decode([number], skip_special_tokens=False)) != token.content
+            and self.encode(text) != [number]
+        )
 
     def _text_anywhere(self, token: int) -> str:
         """If it is whole characters and no other token can change those, or else nothing."""

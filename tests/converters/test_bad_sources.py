@@ -15,7 +15,7 @@ import jaxinfer
 from jaxinfer.checkpoint import read_checkpoint
 from jaxinfer.config.schema import Model
 from jaxinfer.converters import conversion, convert
-from jaxinfer.errors import ModelError
+from jaxinfer.errors import OutOfReach
 from tests.support.tiny import edit_json
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 1\n"
@@ -113,6 +113,6 @@ def test_a_race_for_one_output_is_lost_only_to_another_model(
     with ThreadPoolExecutor() as threads:
         models = [Model(str(tiny)), Model(str(tiny), quantize=second)]
         runs = [threads.submit(convert, model, tmp_path / "out") for model in models]
-    assert [type(run.exception()) for run in runs if run.exception()] == [ModelError] * failures
+    assert [type(run.exception()) for run in runs if run.exception()] == [OutOfReach] * failures
     assert len(list(read_checkpoint(tmp_path / "out").read_tensors())) == 21
     assert list(tmp_path.iterdir()) == [tmp_path / "out"]

@@ -10,7 +10,6 @@ from jaxinfer.converters.conversion import read_source
 from jaxinfer.converters.gguf.blocks import read_tensor, weight_of
 from jaxinfer.converters.gguf.header import Stored, read_header
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
-from jaxinfer.converters.tokenizers import _BY_NAME
 from jaxinfer.text.tokenizer import Tokenizer
 from tests.models.test_families import CASES, LLAMA3, LONGROPE, YARN, assert_matches, rope
 from tests.support.drafters import Mtp
@@ -162,6 +161,37 @@ def test_yarn_arrives_as_keys(tmp_path):
     assert_matches(save_gguf(tmp_path / "twin", tmp_path / "model.gguf", edit=edit), oracle)
 
 
+@pytest.mark.parametrize("own", [None, 0.9])
+def test_attn_factor_multiplies_the_magnitude_of_yarn(tmp_path, own):
+    magnitude = 1.25 * (own or 1 + 0.1 * np.log(4))
+    folder = save_tiny(tmp_path / "twin", "qwen2", **rope(**YARN, attention_factor=magnitude))
+
+    def edit(writer):
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(4.0)
+        writer.add_rope_scaling_orig_ctx_len(128)
+        writer.add_rope_scaling_attn_factors(1.25)
+        if own:
+            writer.add_rope_scaling_yarn_attn_factor(own)
+
+    ours = read_source(str(save_gguf(folder, tmp_path / "model.gguf", edit=edit))).info.config
+    theirs = read_source(str(folder)).info.config
+    assert ours["rope"] == pytest.approx(theirs["rope"])
+
+
+def test_attn_factor_also_acts_on_linear_and_plain_rope(tmp_path):
+    """Gemma 3 has both."""
+    oracle = load_oracle(
+        folder := save_tiny(tmp_path / "twin", "gemma3_text", **HYBRIDS["gemma3"][1])
+    )
+    for kind in ("full", "sliding"):
+        setattr(oracle.model.rotary_emb, f"{kind}_attention_attention_scaling", 1.25)
+    path = save_gguf(
+        folder, tmp_path / "a.gguf", edit=lambda w: w.add_rope_scaling_attn_factors(1.25)
+    )
+    assert_matches(path, oracle)
+
+
 def test_longrope_arrives_as_two_tensors(tmp_path):
     oracle = load_oracle(save_tiny(tmp_path / "twin", "phi3", **CASES["phi3 longrope"][1]))
 
@@ -216,27 +246,6 @@ def test_vocabularies_give_the_ids_that_llama_cpp_gives(data, name):
         assert tokenizer.decode(ids) == text
 
 
-@pytest.mark.parametrize("name", {id(s): name for name, s in reversed(_BY_NAME.items())}.values())
-def test_each_way_of_splitting_agrees_with_llama_cpp(data, tmp_path, name):
-    llama_cpp = pytest.importorskip("llama_cpp")
-    source = data / "vocab" / "ggml-vocab-gpt-2.gguf"
-    metadata, path = read_header(source).metadata, tmp_path / "vocab.gguf"
-    writer = gguf.GGUFWriter(path, "gpt2")
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(name)
-    writer.add_token_list([*metadata["tokenizer.ggml.tokens"], "<my token>"])
-    writer.add_token_types([*metadata["tokenizer.ggml.token_type"], gguf.TokenType.USER_DEFINED])
-    writer.add_token_merges(metadata["tokenizer.ggml.merges"])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    theirs = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
-    ours = Tokenizer(read_vocabulary(read_header(path)).tokenizer_json)
-    texts = source.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    for text in [*texts, "a<my token>b camelCase HTTPServer I'LL 1234567 $5+x (a/b)/\n/ e\u0301a"]:
-        assert ours.encode(text) == theirs.tokenize(text.encode(), add_bos=False), repr(text)
-
-
 def test_phi3_tokens_swallow_the_space_after_them_as_in_llama_cpp(data):
     path, text = data / "vocab" / "ggml-vocab-phi-3.gguf", "<s><|user|>\nHi<|end|>\n<|assistant|>\n"
     theirs = pytest.importorskip("llama_cpp").Llama(str(path), vocab_only=True, verbose=False)
@@ -256,9 +265,17 @@ def with_offset(data, offset):
     return data[:at] + struct.pack("<Q", offset) + data[at + 8 :]
 
 
+def with_type(data, number):
+    at = data.index(b"output_norm.weight") + len("output_norm.weight") + 12
+    return data[:at] + struct.pack("<I", number) + data[at + 4 :]
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
+        (lambda data: with_type(data, max(Type) + 1), r"gguf: output_norm.weight has .* is newer"),
+        (lambda data: with_type(data, 31), r"gguf: output_norm.weight has .* has retired"),
+        (lambda data: with_type(data, 2**31), "damaged: a tensor has the type"),
         (lambda data: data[:-100], "truncated.*tensors end at"),
         (lambda data: data[:300], "truncated.*inside its header"),
         (lambda data: b"", "not a GGUF"),

@@ -25,7 +25,7 @@ from jaxinfer.sources import configure, open_model
 from tests.conftest import ROOT
 from tests.support.gguf_files import save_gguf, split_gguf
 from tests.support.onnx_files import build_onnx
-from tests.support.tiny import edit_json
+from tests.support.tiny import byte_tokenizer, edit_json
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 
@@ -177,6 +177,15 @@ def test_a_file_that_only_the_index_names_is_fetched_and_read(hub):
     assert (
         dict(opened("me/model").read_tensors())["norm.weight"].decode().tolist() == apart.tolist()
     )
+
+
+def test_merges_are_fetched_only_without_a_tokenizer_json(hub):
+    for revision in COMMITS:
+        byte_tokenizer().model.save(str(hub.root / revision))
+    assert opened("me/model").tokenizer_json and "merges.txt" not in hub.fetched
+    (hub.root / "v1" / "tokenizer.json").unlink()
+    edit_json(hub.root / "v1" / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    assert opened("me/model@v1").tokenizer_json and "merges.txt" in hub.fetched
 
 
 @pytest.fixture(scope="module")

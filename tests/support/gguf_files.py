@@ -93,7 +93,7 @@ def _add_vocabulary(writer, folder, config, pre):
 def llama_tool(name, *arguments):
     if not shutil.which(name):
         pytest.skip(f"{name} is not on PATH: `make llama-quantize` installs it")
-    subprocess.run([name, *arguments], check=True, capture_output=True)
+    return subprocess.run([name, *arguments], check=True, capture_output=True)
 
 
 def llama_quantize(source, target, kind, *flags):
