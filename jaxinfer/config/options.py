@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, structs
 
+from jaxinfer.config.json_schema import of_class
 from jaxinfer.config.keys import BadKey, find_key
 from jaxinfer.config.schema import (
     Beams,
@@ -40,9 +41,16 @@ def _biases(written: Any, _: Path) -> dict[int, float]:
     return msgspec.convert(written, dict[Count, _Bias], str_keys=True)
 
 
+def _alternatives(written: Any, _: Path) -> int | None:
+    """True asks for logprobs with no alternatives, and False for none at all."""
+    if isinstance(written, bool):
+        return 0 if written else None
+    return msgspec.convert(written, _Alternatives)
+
+
 def _schema(written: Any, _: Path) -> Any:
     """A pydantic model stands for its schema."""
-    described = getattr(written, "model_json_schema", lambda: written)()
+    described = of_class(written) if hasattr(written, "model_json_schema") else written
     return msgspec.convert(described, dict[str, Any] | str)
 
 
@@ -52,10 +60,11 @@ class Options(Sampling, frozen=True):
     max_tokens: Annotated[Count | None, DEFAULT] = None
     min_tokens: Annotated[Count | None, MODEL] = None
     logit_bias: Annotated[dict[int, float], Notation(_biases)] = {}
+    repeat_last_n: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
     n: Replies = 1
     logprobs: bool | _Alternatives | None = None
     top_logprobs: _Alternatives | None = None
-    prompt_logprobs: _Alternatives | None = None
+    prompt_logprobs: Annotated[int | None, Notation(_alternatives)] = None
 
     num_beams: Annotated[Beams | None, MODEL] = None
     num_return_sequences: Replies = 1

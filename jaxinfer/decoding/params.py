@@ -23,6 +23,7 @@ class SamplingParams:
     # For the token that would complete each sequence.
     sequence_bias: Mapping[tuple[int, ...], float] = field(default_factory=dict)
     token_penalties: Mapping[int, float] = field(default_factory=dict)  # beside that for repetition
+    repeat_last_n: int | None = None  # the three penalties count so many last tokens; -1 is all
 
     @property
     def edits_logits(self) -> bool:

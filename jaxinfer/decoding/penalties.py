@@ -1,5 +1,6 @@
 """The edits that a sequence's own history makes to its logits."""
 
+from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
 from copy import copy
 
@@ -21,6 +22,7 @@ class Penalties:
         self._length = 0  # of the reply
         self._recent: tuple[int, ...] = ()  # the start of the n-gram that the next token would end
         self._endings: dict[tuple[int, ...], frozenset[int]] = {}  # of each start seen
+        self._window, self._counts = deque[int](), Counter[int]()  # under `repeat_last_n`
         for token, bias in params.logit_bias.items():
             self._edit_of(token)["bias"] = bias
         for token, penalty in params.token_penalties.items():
@@ -30,7 +32,7 @@ class Penalties:
             self._biases.setdefault(tuple(before), {})[token] = bias
         self._reach = max(map(len, self._biases), default=0)
         self._tail = tuple(prompt[-self._reach :]) if self._reach else ()
-        if params.repetition_penalty != 1 or params.no_repeat_ngram_size:
+        if params.repetition_penalty != 1 or params.no_repeat_ngram_size or params.repeat_last_n:
             for token in prompt:
                 self._see(token)
 
@@ -40,7 +42,7 @@ class Penalties:
         if self._reach:
             self._tail = (*self._tail, token)[-self._reach :]
         presence, frequency = self._params.presence_penalty, self._params.frequency_penalty
-        if presence or frequency:
+        if (presence or frequency) and self._params.repeat_last_n is None:
             self._edit_of(token)["shift"] -= frequency + presence * (token not in self._replied)
             self._replied.add(token)
 
@@ -62,6 +64,7 @@ class Penalties:
         twin = copy(self)
         twin._slots, twin._edits = self._slots.copy(), self._edits.copy()
         twin._replied, twin._endings = self._replied.copy(), self._endings.copy()
+        twin._window, twin._counts = self._window.copy(), self._counts.copy()
         return twin
 
     def _passing_biases(self) -> Iterator[tuple[int, float]]:
@@ -72,13 +75,26 @@ class Penalties:
             yield from self._biases.get(self._tail[start:], {}).items()
 
     def _see(self, token: int) -> None:
-        if (penalty := self._params.repetition_penalty) != 1:
+        if (last_n := self._params.repeat_last_n) is not None:
+            self._window.append(token)
+            self._count(token, 1)
+            if len(self._window) == last_n + 1:
+                self._count(self._window.popleft(), -1)
+        elif (penalty := self._params.repetition_penalty) != 1:
             self._edit_of(token)["penalty"] = penalty * self._params.token_penalties.get(token, 1)
         if size := self._params.no_repeat_ngram_size:
             start = self._recent
             if is_whole := len(start) == size - 1:
                 self._endings[start] = self._endings.get(start, frozenset()) | {token}
             self._recent = (*start, token)[is_whole:]
+
+    def _count(self, token: int, change: int) -> None:
+        """As llama.cpp does, whose penalties make no difference between prompt and reply."""
+        self._counts[token] += change
+        params, count, edit = self._params, self._counts[token], self._edit_of(token)
+        own = params.token_penalties.get(token, 1)
+        edit["penalty"] = own * params.repetition_penalty if count else own
+        edit["shift"] = -count * params.frequency_penalty - bool(count) * params.presence_penalty
 
     def _edit_of(self, token: int) -> np.void:
         slot = self._slot(token)  # which may replace the array

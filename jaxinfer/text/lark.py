@@ -8,11 +8,22 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from jaxinfer.text.tools.definitions import Schema, Tool
+from jaxinfer.config.json_schema import Schema
+from jaxinfer.errors import RequestError
+from jaxinfer.text.schemas import TYPES, constants, has_controls, has_inexact_constant, restated
+from jaxinfer.text.tools.definitions import Tool
 
 # Free space between JSON's tokens would let a model fill its whole reply with it.
-JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_OPTIONS: dict[str, Any] = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+}
 ANYTHING = "/(?s:.*)/"
+
+_ANNOTATIONS = {"$schema", "$comment", "title", "description", "default", "examples"}
+_OF_ARRAYS = {"type", "items", "minItems", "maxItems"}
+_OF_OBJECTS = {"type", "properties", "required", "additionalProperties"}
 
 
 class Lark:
@@ -27,19 +38,67 @@ class Lark:
 
     def text(self, text: str) -> str:
         pieces = filter(None, self._splitter.split(text))
-        quoted = (f"<[{self._tokens[p]}]>" if p in self._tokens else _quoted(p) for p in pieces)
-        return " ".join(quoted) or '""'
+        spelt = (f"<[{self._tokens[p]}]>" if p in self._tokens else quoted(p) for p in pieces)
+        return " ".join(spelt) or '""'
 
-    def json(self, schema: Schema) -> str:
-        """A keyword that cannot be enforced is skipped, so that one odd tool spoils no other."""
-        options = JSON_OPTIONS | {"lenient": True, "coerce_one_of": True}
-        return self.rule("json", f"%json {json.dumps(schema | {'x-guidance': options})}")
+    def json(self, schema: Schema, *, is_strict: bool = False) -> str:
+        """Unless it `is_strict`, a keyword that cannot be enforced is skipped."""
+        if has_inexact_constant(schema) and (spelt := self._spelt_out(schema, is_strict)):
+            return self.rule("json", spelt)
+        options = JSON_OPTIONS | {"lenient": not is_strict}
+        if is_strict or not has_controls(schema):  # with \u, a key could pass for another
+            options["json_allowed_escapes"] = 'nrbtf\\"'
+        if is_strict and isinstance(own := schema.get("x-guidance"), dict):
+            options = own
+        whole = restated(schema, is_strict=is_strict) | {"x-guidance": options}
+        return self.rule("json", f"%json {json.dumps(whole)}")
+
+    def _spelt_out(self, schema: Schema, is_strict: bool) -> str | None:
+        """The way down to constants that `%json` cannot write, as rules of our own."""
+
+        def value(part: Any) -> str:
+            return self.json(
+                part if isinstance(part, dict) else {"allOf": [part]}, is_strict=is_strict
+            )
+
+        said = {key for key in schema if key not in _ANNOTATIONS}
+        match schema:
+            case _ if '"$ref"' in json.dumps(schema):
+                pass
+            case _ if said - {"type"} in ({"const"}, {"enum"}):
+                if allowed := constants(schema):
+                    return self.rule("CONSTANT", " | ".join(quoted(quoted(c)) for c in allowed))
+            case {"anyOf": list(ways)} if said == {"anyOf"}:
+                return " | ".join(map(value, ways))
+            case {"type": "array", "items": item} if said <= _OF_ARRAYS:
+                return f'"[" {listed(value(item), schema, ", ")} "]"'
+            case {"type": "object", "properties": dict(parts)} if said <= _OF_OBJECTS:
+                members = {k: f"{quoted(quoted(k) + ': ')} {value(v)}" for k, v in parts.items()}
+                needed = schema.get("required", [])
+                if isinstance(needed, list) and all(name in list(parts) for name in needed):
+                    return f'"{{" {self.members(members, schema, ", ")} "}}"'
+        if is_strict:
+            raise RequestError(
+                "a const or enum with a control character or a number of over 15 digits cannot be "
+                f"enforced with a $ref, or beside these keywords: {', '.join(sorted(said))[:200]}"
+            )
+        return None
+
+    def members(self, members: Mapping[str, str], schema: Schema, separator: str) -> str:
+        """In their order, and each optional unless the object's schema requires it."""
+        needed, comma = schema.get("required"), quoted(separator)
+        first = rest = '""'  # the members from here on, with none before them and with some
+        for key, member in reversed(list(members.items())):
+            is_optional = not (isinstance(needed, list) and key in needed)
+            first = self.rule("first", f"{member} {rest}" + f" | {first}" * is_optional)
+            rest = self.rule("rest", f"({comma} {member}){'?' * is_optional} {rest}")
+        return first
 
     def until(self, marker: str, text: str = ANYTHING) -> str:
         """Text up to the first `marker`, and the marker."""
         if marker in self._tokens:
             return f"{self.rule('TEXT', text)} {self.text(marker)}"
-        return self.rule("until", f"({text}) {_quoted(marker)}", "[lazy]")
+        return self.rule("until", f"({text}) {quoted(marker)}", "[lazy]")
 
     def string(self, schema: Schema, closing: str) -> str:
         """Bare, and then `closing`."""
@@ -49,7 +108,9 @@ class Lark:
         """A tool's arguments in their listed order, each between `opening` and `closing`."""
         arguments = []
         for name, schema in tool.parameters.items():
-            if tool.types(schema) == {"string"}:
+            if tool.is_strict and "string" in tool.types(schema):
+                value = self._string_or_json(tool, schema, closing)
+            elif tool.types(schema) == {"string"}:
                 value = self.string(schema, closing)
             elif "string" in tool.types(schema):
                 value = self.until(closing)
@@ -58,6 +119,18 @@ class Lark:
             optional = "" if name in tool.required else "?"
             arguments.append(f"({self.text(opening.format(name))} {value}){optional}")
         return " ".join(arguments)
+
+    def _string_or_json(self, tool: Tool, schema: Schema, closing: str) -> str:
+        """Each of a parameter's alternatives, of which the strings are bare."""
+        beside = {key: value for key, value in schema.items() if key not in ("anyOf", "oneOf")}
+        ways = []
+        for given in schema.get("anyOf") or schema.get("oneOf") or [{}]:
+            kinds = tool.types(way := beside | tool.resolved(given))
+            if "string" in kinds:
+                ways.append(self.string(way, closing))
+            if others := sorted((kinds or set(TYPES)) - {"string"}):
+                ways.append(f"{self.json(way | {'type': others})} {self.text(closing)}")
+        return f"({' | '.join(ways)})"
 
     def rule(self, kind: str, body: str, options: str = "") -> str:
         """A name in capitals makes a terminal."""
@@ -71,16 +144,26 @@ class Lark:
         self.rules.append(f"{name}: {body}")
 
 
-def _quoted(text: Any) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def listed(item: str, schema: Schema, separator: str) -> str:
+    """As many as the array's schema allows."""
+    least, most = (n if type(n := schema.get(k)) is int else None for k in ("minItems", "maxItems"))
+    if most == 0:
+        return '""'
+    more = f"{{{max(least or 0, 1) - 1},{'' if most is None else most - 1}}}"
+    return f"({item} ({quoted(separator)} {item}){more}){'' if least else '?'}"
+
+
+def quoted(text: Any) -> str:
+    """As JSON, which for a string is also Lark."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def _bare_string(schema: Schema) -> str:
     match schema:
         case {"enum": [_, *_] as values}:
-            return " | ".join(_quoted(str(value)) for value in values)
+            return " | ".join(quoted(v if isinstance(v, str) else quoted(v)) for v in values)
         case {"const": str(value)}:
-            return _quoted(value)
+            return quoted(value)
     least, most = (n if type(n := schema.get(k)) is int else "" for k in ("minLength", "maxLength"))
     sized = f"/(?s:.{{{least or 0},{most}}})/"
     if not isinstance(pattern := schema.get("pattern"), str):

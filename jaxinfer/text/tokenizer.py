@@ -107,14 +107,10 @@ def added_tokens(tokenizer: Tokenizer) -> dict[int, tokenizers.AddedToken]:
     return tokenizer._added
 
 
-def tokenizer_json(tokenizer: Tokenizer) -> str:
-    return tokenizer._inner.to_str()
-
-
 def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
     """Which may be a part of a character."""
     piece = tokenizer._inner.id_to_token(token) or ""
-    if token in tokenizer._added:
+    if (added := tokenizer._added.get(token)) and (added.special or tokenizer._is_byte_level):
         return piece.encode()
     if tokenizer._is_byte_level and _BYTE_OF.keys() >= set(piece):
         return bytes(map(_BYTE_OF.__getitem__, piece))

@@ -78,3 +78,17 @@ def test_a_mask_acts_on_its_own_row(vocabulary):
         list(range(vocabulary)),
         [1, 31, 32],
     ]
+
+
+@pytest.mark.parametrize("last_n", [0, 1, 40, -1])
+def test_repeat_last_n_bounds_all_three_penalties_as_in_llama_cpp(last_n):
+    penalties = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.25}
+    chooser = Chooser(SamplingParams(**penalties, repeat_last_n=last_n), PROMPT).fork()
+    for token in REPLY:
+        chooser.accept(token)
+    window = (PROMPT + REPLY)[::-1][: None if last_n < 0 else last_n]
+    edits = chooser.pick().edits
+    assert {e["token"]: (e["penalty"], e["shift"]) for e in edits if e["shift"]} == {
+        token: (1.5, -0.5 - 0.25 * window.count(token)) for token in window
+    }
+    assert (edits["penalty"][edits["shift"] == 0] == 1).all()

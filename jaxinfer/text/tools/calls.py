@@ -5,6 +5,7 @@ import json
 from contextlib import suppress
 from typing import Any, Protocol
 
+from jaxinfer.text.schemas import TYPES_OF
 from jaxinfer.text.tools.definitions import Tool
 from jaxinfer.text.tools.reader import Malformed, Reader, Reading, Sink
 
@@ -93,16 +94,12 @@ class TaggedArguments:
         self._calls.end()
 
 
-_TYPES = {bool: ["boolean"], int: ["integer", "number"], float: ["number"], str: ["string"]}
-_TYPES |= {list: ["array"], tuple: ["array"], dict: ["object"], type(None): ["null"]}
-
-
 def typed(text: str, types: set[str]) -> str:
     """As JSON. Models also write Python's spellings, since templates show them those."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
             value = parse(text.strip())
-            if "string" not in types or types.intersection(_TYPES[type(value)]):
+            if "string" not in types or types.intersection(TYPES_OF[type(value)]):
                 return dumped(value).encode().decode()
     return dumped(text)
 

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jaxinfer.config.json_schema import Schema
 from jaxinfer.errors import RequestError
 from jaxinfer.nesting import check_nesting
-
-Schema = dict[str, Any]
 
 _NAME = re.compile(r"[\w.:/-]{1,256}")
 _MOST_INDIRECTIONS = 8

@@ -3,16 +3,17 @@
 import json
 from typing import Any
 
+from jaxinfer.config.json_schema import Schema
 from jaxinfer.nesting import MAX_NESTING
-from jaxinfer.text.lark import Lark
+from jaxinfer.text.lark import Lark, listed
+from jaxinfer.text.schemas import TYPES
 from jaxinfer.text.tools.calls import dumped, pass_string, typed
-from jaxinfer.text.tools.definitions import Schema, Tool
+from jaxinfer.text.tools.definitions import Tool
 from jaxinfer.text.tools.reader import Malformed, Reader, Reading, Sink
 
 QUOTE = '<|"|>'
 _CLOSERS = {"{": "}", "[": "]"}
 _CHOICES = ("anyOf", "oneOf", "allOf")
-_TYPES = ["string", "number", "boolean", "null", "array", "object"]
 
 
 def pass_items(reader: Reader, add: Sink, opener: str, depth: int = 0) -> Reading[None]:
@@ -96,14 +97,14 @@ class Rules:
                 return " | ".join(self._of_type(kind, schema) for kind in kinds)
             case {"type": str(kind)}:
                 return self._of_type(kind, schema)
-        return " | ".join(self._of_type(kind, schema) for kind in _TYPES)
+        return " | ".join(self._of_type(kind, schema) for kind in TYPES)
 
     def _of_type(self, kind: Any, schema: Schema) -> str:
         lark = self._lark
         if kind == "string":
             return f"{lark.text(QUOTE)} {lark.string(schema, QUOTE)}"
         if kind == "array":
-            return f'"[" {_listed(self._value(schema.get("items")), schema)} "]"'
+            return f'"[" {listed(self._value(schema.get("items")), schema, ",")} "]"'
         if kind == "object":
             return f'"{{" {self._members(schema)} "}}"'
         limits = {key: n for key, n in schema.items() if type(n) in (int, float)}
@@ -111,18 +112,14 @@ class Rules:
 
     def _members(self, schema: Schema) -> str:
         """In the order of their keys, which is how the template shows them."""
-        lark, listed, needed = self._lark, schema.get("properties"), schema.get("required")
-        if not (isinstance(listed, dict) and listed):
+        lark, parts = self._lark, schema.get("properties")
+        if not (isinstance(parts, dict) and parts):
             if (others := schema.get("additionalProperties")) is False:
                 return '""'
-            return _listed(rf'/[\w.$-]+( [\w.$-]+)*/ ":" {self._value(others)}', {})
-        first = rest = '""'  # the members from here on, with none before them and with some
-        for key in sorted(listed, key=str.lower, reverse=True):
-            member = f"{lark.text(f'{key}:')} {self._value(listed[key])}"
-            is_optional = not (isinstance(needed, list) and key in needed)
-            first = lark.rule("first", f"{member} {rest}" + f" | {first}" * is_optional)
-            rest = lark.rule("rest", f'("," {member}){"?" * is_optional} {rest}')
-        return first
+            return listed(rf'/[\w.$-]+( [\w.$-]+)*/ ":" {self._value(others)}', {}, ",")
+        keys = sorted(parts, key=str.lower)
+        members = {key: f"{lark.text(f'{key}:')} {self._value(parts[key])}" for key in keys}
+        return lark.members(members, schema, ",")
 
 
 def _alternatives(schema: Schema) -> list[Any]:
@@ -141,11 +138,3 @@ def _merged(outer: Schema, inner: Schema) -> Schema:
         case list(needed), list(further):
             both["required"] = needed + further
     return both
-
-
-def _listed(item: str, schema: Schema) -> str:
-    least, most = (n if type(n := schema.get(k)) is int else None for k in ("minItems", "maxItems"))
-    if most == 0:
-        return '""'
-    more = f"{{{max(least or 0, 1) - 1},{'' if most is None else most - 1}}}"
-    return f'({item} ("," {item}){more}){"" if least else "?"}'
