@@ -50,8 +50,10 @@ class LLM:
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]:
         """Answers all prompts, in order. They are all checked before any runs."""
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-            raise RequestError("generate_batch takes a list of prompts")
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise RequestError(
+                f"generate_batch takes a list of prompts, not {type(prompts).__name__}"
+            )
         exchanges = [self._prepare(prompt, **options) for prompt in prompts]
         with progress("Generating", len(exchanges)) as advance:
             return blocking.complete(self._pipeline, exchanges, advance)

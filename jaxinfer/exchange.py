@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 from jaxinfer.checkpoint import GenerationDefaults
 from jaxinfer.config import Options
@@ -26,7 +26,7 @@ from jaxinfer.text.grammars import Grammars, Matcher
 from jaxinfer.text.guide import GrammarGuide, ReasoningGuide, wrap_up
 from jaxinfer.text.output import OutputParser
 from jaxinfer.text.reasoning import ReasoningSplitter
-from jaxinfer.text.tokenizer import Detokenizer, token_bytes
+from jaxinfer.text.tokenizer import Detokenizer, added_tokens, token_bytes
 from jaxinfer.text.tools.definitions import demanded, read_tools
 from jaxinfer.text.tools.parser import ToolParser
 
@@ -58,7 +58,8 @@ class Exchange:
         self._posed = ids, _, context = model.prompts.pose(self._prompt, options.max_tokens != 0)
         self.max_tokens = reply_limit(options, model.defaults, len(ids), context)
         own = () if options.ignore_eos else model.defaults.eos_token_ids
-        ends = (*options.stop_token_ids, *model.stop_token_ids, *own)
+        configured = () if options.constraint else model.stop_token_ids  # they would cut it short
+        ends = (*options.stop_token_ids, *configured, *own)
         self._ends = frozenset(token for token in ends if 0 <= token < model.vocabulary)
 
         self._matcher = self._grammar()
@@ -163,10 +164,23 @@ class Exchange:
             style = prompts.chat.require_style()
             tools = ToolParser(style, self._tools, only_one=not options.parallel_tool_calls)
             markers = (*markers, *style.markers)
-        detokenizer = Detokenizer(
-            prompts.require_tokenizer(),
-            () if self._prompt.starts_turn else self.prompt,
-            lambda spelling: options.raw_output or any(spelling in m for m in markers),
-        )
+        tokenizer, context = prompts.require_tokenizer(), self.prompt
+        if options.constraint:  # after a word, the first space that it asks for is not stripped
+            context = tokenizer.encode("a")
+        elif self._prompt.starts_turn:
+            context = []
+
+        def shows(spelling: str) -> bool:
+            return options.raw_output or any(spelling in marker for marker in markers)
+
+        detokenizer = Detokenizer(tokenizer, context, shows)
         stops = options.stop, options.reasoning_stop
-        return OutputParser(detokenizer, splitter, tools, *stops, self._sampling.min_tokens)
+        silent = {id: spelling for id, spelling in self._in_stops.items() if not shows(spelling)}
+        return OutputParser(detokenizer, splitter, tools, *stops, self._sampling.min_tokens, silent)
+
+    @cached_property
+    def _in_stops(self) -> dict[int, str]:
+        """The special tokens that a stop string spells."""
+        stops = "\0".join([*self.options.stop, *self.options.reasoning_stop])
+        added = added_tokens(self._model.prompts.require_tokenizer()) if stops else {}
+        return {id: t.content for id, t in added.items() if t.special and t.content in stops}

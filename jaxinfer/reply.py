@@ -30,6 +30,7 @@ class Reply:
         # Not the deltas themselves, which the garbage collector would walk again and again.
         self._text, self._reasoning = list[str](), list[str]()
         self._call_pieces, self._logprobs = list[ToolCall](), list[Logprob]()
+        self._text_logprobs: list[Logprob] = []
         self.prompt_logprobs: list[Logprob] = []  # whole before the first delta
 
     def feed(self, sink: Sink, event: Event) -> bool:
@@ -37,9 +38,12 @@ class Reply:
         match event:
             case Token():
                 self._tokens.append(token := event.id)
-                deltas = self._parser.add(token) if self._parser and token not in self._ends else []
+                logprob = None
                 if event.ranking:
                     logprob = self._logprob(token, event.ranking, self._options.alternatives or 0)
+                parser = None if token in self._ends else self._parser
+                deltas = parser.add(token, logprob) if parser else []
+                if logprob:
                     self._logprobs.append(logprob)
                     deltas[:1] = [replace(next(iter(deltas), Delta()), logprobs=[logprob])]
                 self._emit(sink, deltas)
@@ -63,6 +67,7 @@ class Reply:
             self._text.append(delta.text)
             self._reasoning.append(delta.reasoning)
             self._call_pieces += delta.tool_calls
+            self._text_logprobs += delta.text_logprobs
             sink(replace(delta, index=self._index) if self._index else delta)
 
     def _logprob(self, token: int, ranking: Ranking, alternatives: int) -> Logprob:
@@ -89,6 +94,7 @@ class Reply:
             prompt_logprobs=None if self._options.prompt_logprobs is None else self.prompt_logprobs,
             stop_string=stop_string,
             index=self._index,
+            text_logprobs=None if self._options.alternatives is None else self._text_logprobs,
         )
 
     def _calls(self) -> list[ToolCall]:

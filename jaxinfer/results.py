@@ -25,7 +25,11 @@ class Logprob:
 
     @property
     def token(self) -> str:
-        return self.bytes.decode(errors="replace")
+        """One that is no whole characters is spelt as OpenAI does, as in `bytes:\\xc3`."""
+        try:
+            return self.bytes.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes)
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Delta:
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     index: int = 0  # which of `n` replies it belongs to
+    text_logprobs: list[Logprob] = field(default_factory=list)  # its part of the completion's
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ class Completion:
     stop_string: str | None = None  # that ended it
     index: int = 0
     others: list["Completion"] = field(default_factory=list)  # the rest of `n` replies
+    text_logprobs: list[Logprob] | None = None  # those whose bytes, joined, are `text`
 
     @property
     def message(self) -> dict[str, Any]:

@@ -6,9 +6,10 @@ import msgspec
 from starlette.responses import Response
 
 from jaxinfer.errors import ModelError, RequestError
-from jaxinfer.serve.bodies import convert, refuse_unsupported
+from jaxinfer.serve.bodies import convert
 from jaxinfer.serve.call import Call
 from jaxinfer.serve.errors import Refused
+from jaxinfer.serve.fields import only, refuse_unsupported
 from jaxinfer.serve.wire import json_response
 
 
@@ -18,7 +19,7 @@ class _Body(msgspec.Struct):
 
 async def _name(call: Call) -> str:
     """A client never chooses a path."""
-    refuse_unsupported(fields := await call.read(), {"lora_path": []})
+    refuse_unsupported(fields := await call.read(), {"lora_path": only()})
     if (name := convert(fields, _Body).lora_name) not in call.service.settings.adapters:
         raise Refused(404, "model_not_found", f"{name!r:.200} is not in the config's [adapters]")
     return name

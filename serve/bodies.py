@@ -89,13 +89,6 @@ def convert(value: Any, kind: type[T], where: str = "", *, strict: bool = True) 
         raise RequestError(f"{where}: {message}" if where else message) from None
 
 
-def refuse_unsupported(fields: Fields, harmless: dict[str, list[Any]]) -> None:
-    """For each field that would change the answer, `harmless` has the values that do not."""
-    for name, values in harmless.items():
-        if name in fields and fields[name] not in values:
-            raise RequestError(f"{name} is not supported")
-
-
 def note_skipped(kinds: Collection[object]) -> None:
     """Of tools. Agents always send some that only their own vendor can run."""
     if kinds:

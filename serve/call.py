@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.datastructures import FormData, UploadFile
 from starlette.requests import ClientDisconnect, Request
@@ -25,6 +25,8 @@ from jaxinfer.serve.service import Service
 from jaxinfer.serve.wire import EventStream
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Call:
@@ -55,8 +57,13 @@ class Call:
         return form
 
     async def tokenize(self, prompt: Prompt, options: Fields) -> list[int]:
-        self._work.callback(self.service.admit())
-        return await asyncio.to_thread(self.service.pipeline.tokenize, prompt, self._fit(options))
+        return await self.aside(partial(self.service.pipeline.tokenize, prompt), options)
+
+    async def aside(self, work: Callable[[Fields], T], options: Fields) -> T:
+        """Runs work on a prompt in a thread, and holds a place in the queue meanwhile."""
+        with ExitStack() as held:
+            held.callback(self.service.admit())
+            return await asyncio.to_thread(work, self._fit(options))
 
     async def start(self, prompts: Sequence[Prompt], options: Fields) -> None:
         """Returns when the engine has begun, so that any refusal comes before a stream does."""

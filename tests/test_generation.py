@@ -12,6 +12,7 @@ import pytest
 from jsonschema import Draft202012Validator, validate
 from scipy.special import log_softmax, softmax
 from scipy.stats import chisquare
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import jaxinfer
 from tests.conftest import ROOT, SMOLLM
@@ -331,3 +332,36 @@ def test_the_example_notebook(smollm):
     nbclient.execute(notebook, timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert "The capital of France is Paris." in json.dumps(outputs)
+
+
+def test_a_special_token_can_be_a_stop_string_or_a_part_of_one(reciter):
+    (cue,) = reciter.tokenizer.encode("<|result|>")
+    asked = {"logit_bias": {cue: 100}, "repetition_penalty": 100, "max_tokens": 3}
+    for stop, text in [("<|result|>", ""), ("<|result|>It", ""), ("<|result|>No", "It is sunny.")]:
+        out = reciter.generate("hi", thinking=False, stop=stop, **asked)
+        assert (out.text, out.stop_string) == (text, None if text else stop)
+
+
+def test_prompt_logprobs_may_be_just_asked_for(llm):
+    on, off = (llm.generate([1, 2, 3], max_tokens=0, prompt_logprobs=b) for b in (True, False))
+    assert [(entry.token_id, entry.top) for entry in on.prompt_logprobs] == [(2, []), (3, [])]
+    assert off.prompt_logprobs is None
+
+
+def test_a_mapping_is_no_list_of_prompts(llm):
+    with pytest.raises(jaxinfer.Error, match="list of prompts, not dict"):
+        llm.generate_batch({"a": "a question"})
+
+
+def test_a_choice_keeps_its_first_space_under_sentencepiece(tiny_copy):
+    pieces = ["<unk>", "<s>", "</s>", "▁", "▁▁", *"aps", *(f"<0x{n:02X}>" for n in range(128))]
+    model = models.BPE({p: i for i, p in enumerate(pieces)}, [("▁", "▁")], byte_fallback=True)
+    inner = Tokenizer(model)
+    inner.pre_tokenizer = pre_tokenizers.Metaspace(split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    inner.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
+    inner.add_tokens(["▁▁"])
+    inner.save(str(tiny_copy / "tokenizer.json"))
+    with jaxinfer.load(tiny_copy, engine={"precision": "exact"}) as llm:
+        for text in ["    pass", "pass"]:
+            assert llm.generate("a", choice=[text]).text == text

@@ -41,6 +41,10 @@ class ChatFormat:
         """How the model writes tool calls, if that is a way that we can read."""
         return style_of(self._habits.sample_call) if self._habits.call_form else TAGGED_JSON
 
+    @property
+    def can_keep_reasoning(self) -> bool:
+        return any(name in self._template.source for name in _PRESERVING)
+
     def require_style(self) -> Style:
         if self.style is None:
             raise RequestError("tools: this model writes calls in a style that is not supported")
@@ -91,11 +95,7 @@ class ChatFormat:
             ours["reasoning_effort"] = options.reasoning_effort
         if (keeps := options.preserve_thinking) is not None:
             ours |= {name: keeps == value for name, value in _PRESERVING.items()}
-            if (
-                keeps
-                and self.tags
-                and not any(name in self._template.source for name in _PRESERVING)
-            ):
+            if keeps and self.tags and not self.can_keep_reasoning:
                 raise RequestError(
                     "preserve_thinking: this chat template cannot keep past reasoning"
                 )

@@ -57,7 +57,11 @@ def _read(message: Message, where: str, attached: list[Attachment]) -> dict[str,
         raise RequestError(f"{where} needs a role, one of {', '.join(_ROLES)}")
     turn = {key: value for key, value in message.items() if value not in (None, [])}
     role = "system" if turn["role"] == "developer" else turn["role"]
-    content = turn.get("content", "" if role in ("assistant", "tool") else None)
+    content = turn.get(
+        "content", turn.get("refusal", "") if role in ("assistant", "tool") else None
+    )
+    if role == "assistant" and "function_call" in turn:  # the form that came before tool_calls
+        turn.setdefault("tool_calls", [{"function": turn.pop("function_call")}])
     if isinstance(content, list):
         content = _joined(content, where, attached)
     if not isinstance(content, str):

@@ -1,12 +1,16 @@
 """From a reply's tokens to its reasoning, text and tool calls, up to any stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from jaxinfer.results import Delta, ToolCall
+from jaxinfer.results import Delta, Logprob, ToolCall
+from jaxinfer.text.alignment import TextAligner
 from jaxinfer.text.reasoning import ReasoningSplitter
 from jaxinfer.text.stops import StopScanner
 from jaxinfer.text.tokenizer import Detokenizer
 from jaxinfer.text.tools.parser import ToolParser
+
+_SURROGATES = range(0xD800, 0xE000)  # which no decoded text has
 
 
 class OutputParser:
@@ -18,9 +22,16 @@ class OutputParser:
         stops: Sequence[str] = (),
         reasoning_stops: Sequence[str] = (),
         min_tokens: int = 0,
+        silent: Mapping[int, str] | None = None,
     ) -> None:
+        """`silent` has the spellings of the tokens that give no text, but are in a stop string."""
         self._detokenizer, self._splitter, self._tools = detokenizer, splitter, tools
-        self._stops, self._reasoning_stops = StopScanner(stops), StopScanner(reasoning_stops)
+        silent = silent or {}
+        self._stand_ins = dict(zip(silent, map(chr, _SURROGATES), strict=False))
+        by_spelling = {silent[token]: letter for token, letter in self._stand_ins.items()}
+        self._stops = StopScanner(stops, by_spelling)
+        self._reasoning_stops = StopScanner(reasoning_stops, by_spelling)
+        self._aligner: TextAligner | None = None
         self._unstoppable = min_tokens  # how many more tokens no string stops
         self._is_reasoning = splitter is not None and splitter.state == "reasoning"
         self.reasoning_tokens = 0
@@ -30,15 +41,35 @@ class OutputParser:
     def is_over(self) -> bool:
         return bool(self.stop_string or (self._tools and self._tools.has_enough))
 
-    def add(self, token: int) -> list[Delta]:
-        was_reasoning = self._is_reasoning
-        deltas = self._parse(self._detokenizer.add(token), is_last=False)
+    def add(self, token: int, logprob: Logprob | None = None) -> list[Delta]:
+        was_reasoning, text = self._is_reasoning, self._detokenizer.add(token)
+        stand_in = self._stand_ins.get(token, "") if self._unstoppable <= 0 else ""
+        if stand_in and self._tools and self._tools.is_in_call:
+            stand_in = ""
+        deltas = self._parse(text + stand_in, is_last=False)
         self.reasoning_tokens += was_reasoning or self._is_reasoning
         self._unstoppable -= 1
-        return deltas
+        return self._aligned(deltas, logprob, text, is_last=self.is_over) if logprob else deltas
 
     def finish(self) -> list[Delta]:
-        return [] if self.is_over else self._parse(self._detokenizer.flush(), is_last=True)
+        if self.is_over:
+            return []
+        deltas = self._parse(text := self._detokenizer.flush(), is_last=True)
+        return self._aligned(deltas, None, text, is_last=True) if self._aligner else deltas
+
+    def _aligned(
+        self, deltas: list[Delta], logprob: Logprob | None, text: str, *, is_last: bool
+    ) -> list[Delta]:
+        """Each with the logprobs of the tokens that its text completes."""
+        aligner = self._aligner = self._aligner or TextAligner()
+        aligner.add(logprob, text)
+        deltas = [
+            replace(delta, text_logprobs=aligner.show(delta.text, is_cut=bool(delta.tool_calls)))
+            for delta in deltas
+        ]
+        held = len(self._stops.held) + sum(p.held for p in (self._splitter, self._tools) if p)
+        rest = aligner.drop(but=0 if is_last else held)
+        return [*deltas, Delta(text_logprobs=rest)] if rest else deltas
 
     def _parse(self, text: str, *, is_last: bool) -> list[Delta]:
         deltas = []

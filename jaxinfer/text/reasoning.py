@@ -33,6 +33,11 @@ class ReasoningSplitter:
         self._trimmed = ("reasoning", "answer") if trims_answer else ("reasoning",)
         self.state, self._held, self._after_tag = state, "", state in self._trimmed
 
+    @property
+    def held(self) -> int:
+        """How many of the last characters may yet turn out to be the answer."""
+        return len(self._held) if self.state == "undecided" else 0
+
     def add(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
         """The reasoning and the answer that are now certain. What may begin a tag is held back."""
         if self.state == "answer" and not self._after_tag:

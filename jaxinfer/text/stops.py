@@ -1,6 +1,6 @@
 """Finding strings in a text that arrives in pieces."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def undecided_from(text: str, markers: Iterable[str]) -> int:
@@ -21,26 +21,40 @@ def first_marker(text: str, markers: Iterable[str]) -> tuple[int, str] | None:
 
 
 class StopScanner:
-    """Passes text on up to the first stop string, holding back what may be the start of one."""
+    """Passes text on up to the first stop string, holding back what may be the start of one.
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held = stops, ""
-        self._initials = {stop[0] for stop in stops}
+    `silent` maps the spellings of tokens that give no text to characters that stand in for them.
+    """
+
+    def __init__(self, stops: Sequence[str], silent: Mapping[str, str]) -> None:
+        self._stops = {_standing_in(stop, silent): stop for stop in stops} | {s: s for s in stops}
+        self._initials = {stop[0] for stop in self._stops}
+        self._unseen = str.maketrans("", "", "".join(silent.values()))
+        self.held = ""
         self.found: str | None = None
 
     def add(self, text: str) -> str:
         if self.found:
             return ""
-        text = self._held + text
+        text = self.held + text
         if self._initials.isdisjoint(text):
-            return text
+            return self._seen(text)
         if match := first_marker(text, self._stops):
-            self._held, (at, self.found) = "", match
-            return text[:at]
+            self.held, self.found = "", self._stops[match[1]]
+            return self._seen(text[: match[0]])
         at = undecided_from(text, self._stops)
-        self._held = text[at:]
-        return text[:at]
+        self.held = text[at:]
+        return self._seen(text[:at])
 
     def flush(self) -> str:
-        text, self._held = self._held, ""
-        return text
+        text, self.held = self.held, ""
+        return self._seen(text)
+
+    def _seen(self, text: str) -> str:
+        return text.translate(self._unseen) if self._unseen else text
+
+
+def _standing_in(stop: str, silent: Mapping[str, str]) -> str:
+    for spelling in sorted(silent, key=len, reverse=True):
+        stop = stop.replace(spelling, silent[spelling])
+    return stop

@@ -1,5 +1,8 @@
 """An Anthropic conversation as our messages, and the options that shape its prompt."""
 
+import json
+from base64 import b64decode, b64encode
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -8,6 +11,7 @@ from jaxinfer.errors import RequestError
 from jaxinfer.serve.bodies import Fields, no_media, note_skipped
 
 _FUNCTION = (None, "custom")  # as a tool's type
+_SIGNATURE = "jaxinfer"  # clients hand it back with the thinking, and it is not checked
 _BILLING = "x-anthropic-billing-header"  # begins a line that Claude Code changes in each request
 
 
@@ -19,6 +23,7 @@ class _Turn(msgspec.Struct):
 class _Thinking(msgspec.Struct):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = None
+    display: str | None = None
 
 
 class _ToolChoice(msgspec.Struct):
@@ -35,17 +40,21 @@ class Conversation(msgspec.Struct):
     thinking: _Thinking | None = None
     output_config: Fields = {}
 
+    @property
+    def omits_thinking(self) -> bool:
+        return self.thinking is not None and self.thinking.display == "omitted"
+
     def read(self) -> tuple[list[Fields], Fields]:
         messages: list[Fields] = []
         if self.system:
             _add(messages, _Turn("system", self.system), "system")
         for index, turn in enumerate(self.messages):
             _add(messages, turn, f"messages[{index}]")
-        note_skipped([tool["type"] for tool in self.tools if tool.get("type") not in _FUNCTION])
+        note_skipped([tool.get("type") for tool in self.tools if not _is_callable(tool)])
         choice, thinking = self.tool_choice, self.thinking
         is_off = thinking is not None and thinking.type == "disabled"
         return messages, {
-            "tools": [_function(tool) for tool in self.tools if tool.get("type") in _FUNCTION],
+            "tools": [_function(tool) for tool in self.tools if _is_callable(tool)],
             "tool_choice": {"any": "required", "tool": {"name": choice.name}}.get(
                 choice.type, choice.type
             ),
@@ -55,6 +64,18 @@ class Conversation(msgspec.Struct):
             "reasoning_effort": None if is_off else self.output_config.get("effort"),
             "continue_final_message": bool(messages) and messages[-1]["role"] == "assistant",
         }
+
+
+def signature(hidden: str) -> str:
+    """It carries thinking that the client is not shown, to give that back in the next turn."""
+    return _SIGNATURE + b64encode(hidden.encode()).decode()
+
+
+def _hidden_in(signed: Any) -> str:
+    with suppress(ValueError):
+        if isinstance(signed, str) and signed.startswith(_SIGNATURE):
+            return b64decode(signed.removeprefix(_SIGNATURE)).decode()
+    return ""
 
 
 def _add(messages: list[Fields], turn: _Turn, where: str) -> None:
@@ -73,9 +94,9 @@ def _add(messages: list[Fields], turn: _Turn, where: str) -> None:
         match turn.role, block:
             case "system", {"text": str(text)} if text.startswith(_BILLING):
                 if rest := text.partition("\n")[2]:
-                    current()["content"].append({"type": "text", "text": rest})
+                    current()["content"].append(_text(rest))
             case "assistant", {"type": "thinking", "thinking": str(text)}:
-                current()["reasoning_content"] += text
+                current()["reasoning_content"] += text or _hidden_in(block.get("signature"))
             case "assistant", {"type": "redacted_thinking"}:
                 pass
             case "assistant", {
@@ -88,25 +109,49 @@ def _add(messages: list[Fields], turn: _Turn, where: str) -> None:
                     {"id": id, "function": {"name": name, "arguments": given}}
                 )
             case "user", {"type": "tool_result", "tool_use_id": str(id)}:
-                parts = [_part(part, where) for part in _blocks(block.get("content") or [])]
-                failed = [{"type": "text", "text": "The call failed."}] * bool(
-                    block.get("is_error")
-                )
+                parts = _parts(block.get("content") or [], where)
+                has_failed = block.get("is_error") or block.get("status") == "failed"
+                failed = [_text("The call failed.")] * bool(has_failed)
                 messages.append({"role": "tool", "tool_call_id": id, "content": failed + parts})
             case _:
-                current()["content"].append(_part(block, where))
+                current()["content"] += _parts([block], where)
+
+
+def _text(text: Any) -> Fields:
+    return {"type": "text", "text": text}
 
 
 def _blocks(content: Any) -> list[Any]:
-    return content if isinstance(content, list) else [{"type": "text", "text": content}]
+    return content if isinstance(content, list) else [_text(content)]
+
+
+def _parts(content: Any, where: str) -> list[Fields]:
+    """A document or a search result comes after what is said about it."""
+    parts = []
+    for block in _blocks(content):
+        match block:
+            case (
+                {"type": "search_result", "content": inner}
+                | {"source": {"type": "text", "data": str(inner)}}
+                | {"type": "document", "source": {"type": "content", "content": inner}}
+            ):
+                about = {name: block.get(name) for name in ("title", "source", "context")}
+                parts += [
+                    _text(f"{n.title()}: {v}") for n, v in about.items() if v and type(v) is str
+                ]
+                parts += _parts(inner, where)
+            case _:
+                parts.append(_part(block, where))
+    return parts
 
 
 def _part(block: Any, where: str) -> Fields:
     match block:
-        case {"type": "text", "text": str(text)} | {"source": {"type": "text", "data": str(text)}}:
-            return {"type": "text", "text": text}
-        case {"type": "tool_reference", "tool_name": str(name)}:
-            return {"type": "text", "text": name}
+        case {"type": "text", "text": str(text)} | {
+            "type": "tool_reference",
+            "tool_name": str(text),
+        }:
+            return _text(text)
         case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
             return {"type": "image", "url": f"data:;base64,{data}"}
         case {"type": "image", "source": {"type": "url", "url": str(url)}}:
@@ -117,6 +162,16 @@ def _part(block: Any, where: str) -> Fields:
     raise RequestError(f"a block of {where}, of type {kind!r:.60}, is not whole or not supported")
 
 
+def _is_callable(tool: Fields) -> bool:
+    """By the model itself, and not by code that only its vendor can run."""
+    callers = tool.get("allowed_callers")
+    is_indirect = isinstance(callers, list) and callers and "direct" not in callers
+    return tool.get("type") in _FUNCTION and not is_indirect
+
+
 def _function(tool: Fields) -> Fields:
     described = {key: tool.get(key) for key in ("name", "description", "strict")}
+    if examples := tool.get("input_examples"):  # templates show no other key
+        shown = f"Example inputs: {json.dumps(examples, ensure_ascii=False)}"
+        described["description"] = f"{described['description'] or ''}\n{shown}".lstrip()
     return described | {"parameters": tool.get("input_schema")}

@@ -9,13 +9,13 @@ from starlette.responses import Response
 
 from jaxinfer.errors import RequestError
 from jaxinfer.results import Completion, Delta, ToolCall, Usage
-from jaxinfer.serve.anthropic.conversation import Conversation
-from jaxinfer.serve.bodies import Fields, convert, refuse_unsupported
+from jaxinfer.serve.anthropic.conversation import Conversation, signature
+from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.call import Call
+from jaxinfer.serve.fields import MESSAGES, refuse_unsupported
 from jaxinfer.serve.openai.common import format_options
 from jaxinfer.serve.wire import json_response, new_id, typed_event
 
-_SIGNATURE = "jaxinfer"  # clients hand it back with the thinking, and it is not checked
 _SAME_NAMES = ["temperature", "top_k", "top_p", "min_p", "seed", "ignore_eos", "preserve_thinking"]
 _SAME_NAMES += ["cache_salt"]
 
@@ -29,7 +29,7 @@ class _Body(Conversation, kw_only=True):
 
 async def create(call: Call) -> Response:
     fields = await call.read()
-    refuse_unsupported(fields, {"mcp_servers": [[]], "container": []})
+    refuse_unsupported(fields, MESSAGES)
     body = convert(fields, _Body)
     messages, options = body.read()
     if (options["thinking_budget"] or 0) >= body.max_tokens > 0:
@@ -60,7 +60,9 @@ async def create(call: Call) -> Response:
         return call.stream(events, lambda failure: typed_event(failure.for_anthropic()))
     ((_, done),) = await call.complete()
     return json_response(
-        message | {"content": _content(done), "usage": _usage(done.usage)} | _ending(done, body)
+        message
+        | {"content": _content(done, body), "usage": _usage(done.usage)}
+        | _ending(done, body)
     )
 
 
@@ -69,8 +71,9 @@ async def count_tokens(call: Call) -> Response:
     return json_response({"input_tokens": len(ids)})
 
 
-def _content(done: Completion) -> list[Fields]:
-    thinking = [{"type": "thinking", "thinking": done.reasoning, "signature": _SIGNATURE}]
+def _content(done: Completion, body: _Body) -> list[Fields]:
+    shown, hidden = ("", done.reasoning) if body.omits_thinking else (done.reasoning, "")
+    thinking = [{"type": "thinking", "thinking": shown, "signature": signature(hidden)}]
     text = [{"type": "text", "text": done.text}]
     return (
         thinking * bool(done.reasoning) + text * bool(done.text) + list(map(_use, done.tool_calls))
@@ -105,7 +108,7 @@ def _usage(usage: Usage) -> Fields:
 
 async def _events(call: Call, body: _Body, message: Fields) -> AsyncIterator[Fields]:
     yield {"type": "message_start", "message": message}
-    blocks = _Blocks()
+    blocks = _Blocks(omits_thinking=body.omits_thinking)
     async for _, update in call.updates():
         for event in blocks.add(update) if isinstance(update, Delta) else blocks.close():
             yield event
@@ -121,14 +124,18 @@ async def _events(call: Call, body: _Body, message: Fields) -> AsyncIterator[Fie
 class _Blocks:
     """Opens and closes content blocks as the deltas change their kind."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, omits_thinking: bool) -> None:
         self._index, self._kind = -1, ""
+        self._omits_thinking, self._hidden = omits_thinking, ""
 
     def add(self, delta: Delta) -> Iterator[Fields]:
         if delta.reasoning:
             if self._kind != "thinking":
                 yield from self._open({"type": "thinking", "thinking": "", "signature": ""})
-            yield self._delta("thinking_delta", thinking=delta.reasoning)
+            if self._omits_thinking:
+                self._hidden += delta.reasoning
+            else:
+                yield self._delta("thinking_delta", thinking=delta.reasoning)
         if delta.text:
             if self._kind != "text":
                 yield from self._open({"type": "text", "text": ""})
@@ -141,7 +148,7 @@ class _Blocks:
 
     def close(self) -> Iterator[Fields]:
         if self._kind == "thinking":
-            yield self._delta("signature_delta", signature=_SIGNATURE)
+            yield self._delta("signature_delta", signature=signature(self._hidden))
         if self._kind:
             yield {"type": "content_block_stop", "index": self._index}
 

@@ -12,17 +12,14 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse, Response
 
 from jaxinfer.errors import RequestError
-from jaxinfer.serve.bodies import Fields, convert, parse_json, refuse_unsupported
+from jaxinfer.serve.bodies import Fields, convert, parse_json
 from jaxinfer.serve.call import Call
+from jaxinfer.serve.fields import AUDIO, refuse_unsupported
 from jaxinfer.serve.openai import common
 from jaxinfer.serve.wire import event, json_response
 from jaxinfer.speech.subtitles import SUBTITLES
 from jaxinfer.speech.transcript import Segment, Transcript, joined
 from jaxinfer.speech.whisper_window import compression_ratio
-
-_UNSUPPORTED = (
-    "include keywords languages known_speaker_names known_speaker_references vad top_p max_tokens"
-)
 
 
 class ServerVad(msgspec.Struct, forbid_unknown_fields=True):
@@ -75,7 +72,7 @@ async def translate(call: Call) -> Response:
 async def _answer(call: Call, task: str) -> Response:
     transcriber, parts = call.service.loaded.transcriber, await call.read_form()
     call.choose_model((fields := _fields(parts)).get("model"))
-    refuse_unsupported(fields, {name: [] for name in _UNSUPPORTED.split()})
+    refuse_unsupported(fields, AUDIO)
     form = convert(fields, _Form, strict=False)
     if not isinstance(file := parts.get("file"), UploadFile):
         raise RequestError("file is needed, and must be uploaded as a file")

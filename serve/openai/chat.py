@@ -9,8 +9,9 @@ from starlette.responses import Response
 
 from jaxinfer.errors import RequestError
 from jaxinfer.results import Completion, Delta, Logprob, ToolCall
-from jaxinfer.serve.bodies import Fields, convert, no_media, refuse_unsupported
+from jaxinfer.serve.bodies import Fields, convert, no_media
 from jaxinfer.serve.call import Call
+from jaxinfer.serve.fields import CHAT, only, refuse_unsupported
 from jaxinfer.serve.openai import common
 from jaxinfer.serve.wire import event, json_response, new_id
 
@@ -28,11 +29,10 @@ class _Conversation(msgspec.Struct):
 async def create(call: Call) -> Response:
     fields = await call.read()
     call.choose_model(fields.get("model"))
-    refuse_unsupported(
-        fields, {"echo": [False], "prompt_logprobs": [], "best_of": [fields.get("n", 1)]}
-    )
+    refuse_unsupported(fields, CHAT | {"best_of": only(fields.get("n", 1))})
     streaming, (messages, options) = convert(fields, common.Streaming), read_conversation(fields)
-    options |= {name: fields.get(name) for name in ("logprobs", "top_logprobs")}
+    options["logprobs"] = fields.get("logprobs")
+    options["top_logprobs"] = fields.get("top_logprobs", fields.get("n_probs"))
     await call.start([messages], options | common.read_options(fields))
 
     head = {"id": new_id("chatcmpl-"), "created": int(time.time()), "model": call.model}
@@ -53,7 +53,10 @@ def read_conversation(fields: Fields) -> tuple[list[Fields], Fields]:
         for part in message["content"] if isinstance(message.get("content"), list) else ():
             if isinstance(part, dict) and part.get("type") == "file":
                 raise no_media(f"a part of messages[{index}]")
-    match fields.get("thinking", fields.get("enable_thinking")):
+    budget = fields.get("reasoning_budget_tokens", fields.get("thinking_budget_tokens", -1))
+    if budget not in (-1, 0):  # llama.cpp's
+        options["thinking_budget"] = budget
+    match False if budget == 0 else fields.get("thinking", fields.get("enable_thinking")):
         case {"type": "enabled" | "disabled" as kind, **rest}:
             options["thinking"] = kind == "enabled"
             options["thinking_budget"] = rest.get("budget_tokens", options["thinking_budget"])
@@ -62,7 +65,7 @@ def read_conversation(fields: Fields) -> tuple[list[Fields], Fields]:
     if isinstance(reasoning := fields.get("reasoning"), dict):
         options["reasoning_effort"] = reasoning.get("effort", options["reasoning_effort"])
         options["thinking"] = reasoning.get("enabled", options["thinking"])
-    return body.messages, options
+    return common.with_purpose(body.messages, fields.get("response_format")), options
 
 
 def _choice(done: Completion) -> Fields:
@@ -70,7 +73,7 @@ def _choice(done: Completion) -> Fields:
     return {
         "index": done.index,
         "message": message,
-        "logprobs": None if done.logprobs is None else _logprobs(done.logprobs),
+        "logprobs": None if done.text_logprobs is None else _logprobs(done.text_logprobs),
         "finish_reason": done.finish_reason,
     }
 
@@ -86,7 +89,7 @@ async def _chunks(call: Call, head: Fields, streaming: common.Streaming) -> Asyn
         if isinstance(update, Completion):
             yield event(chunk(update.index, {}, finish_reason=update.finish_reason))
         else:
-            logprobs = _logprobs(update.logprobs) if update.logprobs else None
+            logprobs = _logprobs(update.text_logprobs) if update.text_logprobs else None
             yield event(chunk(update.index, _delta(update), logprobs=logprobs))
     if streaming.stream_options.include_usage:
         yield event(head | {"choices": []} | _totals(call))

@@ -7,7 +7,7 @@ import msgspec
 
 from jaxinfer.errors import RequestError
 from jaxinfer.results import Completion, Logprob
-from jaxinfer.serve.bodies import Fields, convert, refuse_unsupported
+from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.errors import Failure
 from jaxinfer.serve.wire import event
 
@@ -17,10 +17,12 @@ _SAME_NAMES = """
     max_tokens min_tokens temperature top_k top_p min_p seed presence_penalty frequency_penalty
     repetition_penalty no_repeat_ngram_size logit_bias n num_beams length_penalty early_stopping
     stop reasoning_stop stop_token_ids ignore_eos
-    num_return_sequences json_schema regex choice grammar cache_salt
+    num_return_sequences json_schema regex choice grammar cache_salt repeat_last_n
 """
 _OPTIONS = {name: name for name in _SAME_NAMES.split()} | {
     "max_completion_tokens": "max_tokens",
+    "n_predict": "max_tokens",
+    "n_cmpl": "n",
     "repeat_penalty": "repetition_penalty",
     "guided_json": "json_schema",
     "guided_regex": "regex",
@@ -29,18 +31,14 @@ _OPTIONS = {name: name for name in _SAME_NAMES.split()} | {
 }
 _STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
 
-_UNSUPPORTED: dict[str, list[Any]] = {
-    **{
-        name: []
-        for name in ["audio", "web_search_options", "truncate_prompt_tokens", "chat_template"]
-    },
-    **{name: [[]] for name in ["functions", "bad_words", "allowed_token_ids", "documents"]},
-    **{name: [False] for name in ["use_beam_search", "include_stop_str_in_output"]},
-    **{name: [0] for name in ["mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"]},
-    "function_call": ["auto", "none"],
-    "modalities": [["text"]],
-    "skip_special_tokens": [True],
-    "typical_p": [1],
+_SYSTEM = ("system", "developer")
+_ALIASES = {"temp": "temperature", "nucleus": "top_p"}
+_SAMPLERS = {  # llama.cpp's: the letter for each, and the options that turn it off
+    "top_k": ("k", {"top_k": 0}),
+    "top_p": ("p", {"top_p": 1}),
+    "min_p": ("m", {"min_p": 0}),
+    "temperature": ("t", {"temperature": 1}),
+    "penalties": ("e", {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}),
 }
 
 
@@ -55,10 +53,11 @@ class Streaming(msgspec.Struct):
 
 def read_options(fields: Fields) -> Fields:
     """Those for sampling, stopping and constraints. Unknown fields are ignored."""
-    refuse_unsupported(fields, _UNSUPPORTED)
     options = {option: fields[name] for name, option in _OPTIONS.items() if name in fields}
-    if options.get("max_tokens") == -1:
-        del options["max_tokens"]
+    for name in ("max_tokens", "seed"):
+        if options.get(name) == -1:  # llama.cpp's word for none
+            del options[name]
+    options |= _samplers_off(fields.get("samplers"))
     if isinstance(stops := options.get("stop"), str | list):
         options["stop"] = [
             stop for stop in (stops if isinstance(stops, list) else [stops]) if stop != ""
@@ -73,6 +72,31 @@ def read_options(fields: Fields) -> Fields:
         elif value:
             raise RequestError(f"structured_outputs.{name[:100]} is not supported")
     return options | format_options(fields.get("response_format"), "response_format")
+
+
+def _samplers_off(given: Any) -> Fields:
+    """Those that llama.cpp's `samplers` leaves out."""
+    if not given:
+        return {}
+    is_letters = isinstance(given, str) and ";" not in given
+    listed = given if isinstance(given, str) else ";".join(convert(given, list[str], "samplers"))
+    names = [_ALIASES.get(name, name) for name in listed.replace("-", "_").split(";")]
+    return {
+        option: value
+        for name, (letter, off) in _SAMPLERS.items()
+        if (letter not in listed if is_letters else name not in names)
+        for option, value in off.items()
+    }
+
+
+def with_purpose(messages: list[Fields], format: Any) -> list[Fields]:
+    """A format's `description` is for the model to read, after the first system messages."""
+    match format:
+        case {"json_schema": {"description": str(text)}} | {"description": str(text)} if text:
+            others = (i for i, m in enumerate(messages) if m.get("role") not in _SYSTEM)
+            at = next(others, len(messages))
+            return [*messages[:at], {"role": "system", "content": text}, *messages[at:]]
+    return messages
 
 
 def format_options(format: Any, where: str) -> Fields:

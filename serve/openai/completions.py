@@ -1,10 +1,9 @@
 """Completions: bare text in and out, with the prompt's logprobs that evaluation harnesses need."""
 
+import codecs
 import time
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from starlette.responses import Response
@@ -12,14 +11,16 @@ from starlette.responses import Response
 from jaxinfer.errors import RequestError
 from jaxinfer.exchange import Exchange
 from jaxinfer.results import Completion, Delta, Logprob
-from jaxinfer.serve.bodies import Fields, convert, refuse_unsupported
+from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.call import Call
+from jaxinfer.serve.fields import COMPLETIONS, only, refuse_unsupported
 from jaxinfer.serve.openai import common
 from jaxinfer.serve.wire import event, json_response, new_id
-from jaxinfer.text.tokenizer import Tokenizer, token_bytes
+from jaxinfer.text.tokenizer import Tokenizer, added_tokens, token_bytes
 
 MAX_REPLIES = 512  # prompts times `n`
 _DEFAULT_TOKENS = 16  # as OpenAI's
+_LLAMA_CPP = {"n_probs": "logprobs", "n_cmpl": "n"}
 
 
 class _Body(common.Streaming):
@@ -31,31 +32,47 @@ class _Body(common.Streaming):
     num_return_sequences: int = 1
 
 
-def _width(entry: Logprob) -> int:
-    """How many characters begin in the token."""
-    return sum(byte >> 6 != 0b10 for byte in entry.bytes)
+class _Echo(NamedTuple):
+    text: str
+    logprobs: list[Logprob]
 
 
-@dataclass
+class _Offsets:
+    """Gives each token the place of the character in which it begins."""
+
+    def __init__(self, start: int) -> None:
+        self._decoder, self.length = codecs.getincrementaldecoder("utf-8")("replace"), start
+
+    def add(self, spelling: bytes) -> int:
+        self.length += len(self._decoder.decode(spelling[:1]))
+        is_whole = bool(spelling) and not self._decoder.getstate()[0]
+        offset = self.length - is_whole
+        self.length += len(self._decoder.decode(spelling[1:]))
+        return max(offset, 0)
+
+
 class _Choice:
-    """Writes the pieces of one choice, and keeps count of the text for their offsets."""
+    """Writes the pieces of one choice, which begins with the echo."""
 
-    index: int
-    has_logprobs: bool
-    length: int = 0
+    def __init__(self, index: int, body: _Body, tokenizer: Tokenizer, echo: _Echo) -> None:
+        self._index, self._has_logprobs = index, body.logprobs is not None
+        self._added, self._echoed = added_tokens(tokenizer), len(echo.logprobs)
+        # A prompt's tokens may begin with more than its text does, such as BOS.
+        spelt = b"".join(entry.bytes for entry in echo.logprobs).decode(errors="replace")
+        self._offsets = _Offsets(min(0, len(echo.text) - len(spelt)))
 
-    @staticmethod
-    def echoing(index: int, body: _Body, text: str, logprobs: Sequence[Logprob]) -> "_Choice":
-        """A prompt's tokens may begin with more than its text does, such as BOS."""
-        return _Choice(
-            index, body.logprobs is not None, min(0, len(text) - sum(map(_width, logprobs)))
+    def _offset(self, entry: Logprob) -> int:
+        """A special token is in the text only if it is echoed."""
+        self._echoed -= 1
+        is_silent = (
+            self._echoed < 0 and (token := self._added.get(entry.token_id)) and token.special
         )
+        return self._offsets.add(b"" if is_silent else entry.bytes)
 
     def piece(self, text: str, logprobs: Sequence[Logprob], reason: str | None = None) -> Fields:
-        piece = {"index": self.index, "text": text, "logprobs": None, "finish_reason": reason}
-        if not self.has_logprobs:
+        piece = {"index": self._index, "text": text, "logprobs": None, "finish_reason": reason}
+        if not self._has_logprobs:
             return piece
-        *offsets, self.length = accumulate(map(_width, logprobs), initial=self.length)
         # The prompt's first token has no logprob, which is NaN here and null in JSON.
         tops = [
             {t.token: t.logprob for t in reversed([*e.top, e])} if e.logprob <= 0 else None
@@ -66,7 +83,7 @@ class _Choice:
                 "tokens": [entry.token for entry in logprobs],
                 "token_logprobs": [entry.logprob for entry in logprobs],
                 "top_logprobs": tops,
-                "text_offset": [max(offset, 0) for offset in offsets],
+                "text_offset": list(map(self._offset, logprobs)),
             }
         }
 
@@ -74,12 +91,16 @@ class _Choice:
 async def create(call: Call) -> Response:
     fields = await call.read()
     call.choose_model(fields.get("model"))
-    body = convert(fields, _Body)
-    refuse_unsupported(fields, {"suffix": [""], "best_of": [body.n], "add_special_tokens": [True]})
+    ours = {option: fields[name] for name, option in _LLAMA_CPP.items() if fields.get(name)}
+    body = convert(fields | ours, _Body)
+    refuse_unsupported(fields, COMPLETIONS | {"best_of": only(body.n)})
     prompts = _prompts(body)
     call.service.pipeline.prompts.require_tokenizer()
     options = {"chat": False, "logprobs": body.logprobs} | common.read_options(fields)
-    options.setdefault("max_tokens", call.service.settings.generation.max_tokens or _DEFAULT_TOKENS)
+    if fields.get("n_predict") != -1:
+        options.setdefault(
+            "max_tokens", call.service.settings.generation.max_tokens or _DEFAULT_TOKENS
+        )
     wanted = [
         n for n in (body.prompt_logprobs, body.logprobs if body.echo else None) if n is not None
     ]
@@ -91,8 +112,8 @@ async def create(call: Call) -> Response:
         return call.stream(_chunks(call, body, prompts, head), common.failure_event)
     choices = []
     for index, (nth, done) in enumerate(await call.complete()):
-        text, logprobs = _echo(call, body, prompts[nth], nth, done.index)
-        choice = _Choice.echoing(index, body, text, logprobs)
+        text, logprobs = echo = _echo(call, body, prompts[nth], nth, done.index)
+        choice = _Choice(index, body, call.service.pipeline.tokenizer, echo)
         piece = choice.piece(text + done.text, logprobs + (done.logprobs or []), done.finish_reason)
         choices.append(piece | _prompt_logprobs(body, done))
     return json_response(head | {"choices": choices, "usage": _usage(call)})
@@ -114,7 +135,7 @@ async def _chunks(
         index = nth * len(call.exchanges[nth].replies) + update.index
         if index not in choices:
             echo = _echo(call, body, prompts[nth], nth, update.index)
-            choices[index] = _Choice.echoing(index, body, *echo)
+            choices[index] = _Choice(index, body, call.service.pipeline.tokenizer, echo)
             if body.echo:
                 yield event(head | {"choices": [choices[index].piece(*echo)]})
         if isinstance(update, Delta):
@@ -129,14 +150,14 @@ async def _chunks(
     yield common.DONE
 
 
-def _echo(call: Call, body: _Body, prompt: Any, nth: int, reply: int) -> tuple[str, list[Logprob]]:
+def _echo(call: Call, body: _Body, prompt: Any, nth: int, reply: int) -> _Echo:
     if not body.echo:
-        return "", []
+        return _Echo("", [])
     tokenizer: Tokenizer = call.service.pipeline.prompts.require_tokenizer()
     exchange: Exchange = call.exchanges[nth]
     first = Logprob(exchange.prompt[0], token_bytes(tokenizer, exchange.prompt[0]), float("nan"))
     text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
-    return text, [first, *exchange.replies[reply].prompt_logprobs]
+    return _Echo(text, [first, *exchange.replies[reply].prompt_logprobs])
 
 
 def _prompt_logprobs(body: _Body, done: Completion) -> Fields:

@@ -8,7 +8,8 @@ import msgspec
 from jaxinfer.config.speech_options import HIGHEST_RATE, LOWEST_RATE, VAD_TUNING, SpeechOptions
 from jaxinfer.errors import RequestError
 from jaxinfer.media.audio import RATE, Resampler, Samples
-from jaxinfer.serve.bodies import Fields, convert, refuse_unsupported
+from jaxinfer.serve.bodies import Fields, convert
+from jaxinfer.serve.fields import only, refuse_unsupported
 from jaxinfer.serve.openai.audio import ServerVad
 from jaxinfer.serve.service import Service
 from jaxinfer.serve.wire import new_id
@@ -99,7 +100,7 @@ class Live:
         """Audio that came before it is transcribed as it began."""
         wanted, given = session.audio.input, dict(self._given)
         said = {name: x for name, x in (wanted.transcription or {}).items() if x is not None}
-        refuse_unsupported(said, {"keywords": [[]], "languages": [[]], "delay": []})
+        refuse_unsupported(said, {"keywords": only([]), "languages": only([]), "delay": only()})
         self._service.check_model(said.get("model"))
         given |= {name: said[name] for name in ("language", "prompt") if name in said}
         if wanted.format:

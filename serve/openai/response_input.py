@@ -152,6 +152,8 @@ def read_functions(tools: list[Fields]) -> dict[str, Fields]:
         is_space = tool.get("type") == "namespace" and isinstance(tool.get("tools"), list)
         for entry in tool["tools"] if is_space else [tool]:
             match entry:
+                case {"allowed_callers": [_, *_] as callers} if "direct" not in callers:
+                    skipped.add("programmatic")
                 case {"type": "function", "name": str()}:
                     function = entry | {"namespace": tool.get("name") if is_space else None}
                     functions[full_name(function)] = function

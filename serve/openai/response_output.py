@@ -30,10 +30,10 @@ class ResponseBuilder:
                     "rs", {"type": "reasoning", "summary": [], "content": []}, part
                 )
             yield self._extend("reasoning_text", delta.reasoning)
-        if delta.text or (delta.logprobs and self._is_open("message") and not delta.tool_calls):
+        if delta.text or (delta.text_logprobs and self._is_open("message")):
             if not self._is_open("message"):
                 yield from self._start_message()
-            logprobs = list(map(described, delta.logprobs))
+            logprobs = list(map(described, delta.text_logprobs))
             self._output[-1]["content"][0]["logprobs"] += logprobs
             yield self._extend("output_text", delta.text) | {"logprobs": logprobs}
         for call in delta.tool_calls:

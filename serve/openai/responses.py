@@ -2,28 +2,26 @@
 
 import time
 from collections.abc import AsyncIterator
-from typing import Annotated, Any, Literal, NamedTuple
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 from starlette.responses import Response
 
 from jaxinfer.errors import RequestError
 from jaxinfer.results import Delta
-from jaxinfer.serve.bodies import Fields, convert, refuse_unsupported
+from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.call import Call
 from jaxinfer.serve.errors import Failure
+from jaxinfer.serve.fields import RESPONSES, only, refuse_unsupported
 from jaxinfer.serve.openai import common
 from jaxinfer.serve.openai.response_input import as_messages, full_name, read_functions, read_items
 from jaxinfer.serve.openai.response_output import ResponseBuilder
 from jaxinfer.serve.openai.store import Record
+from jaxinfer.serve.openai.truncation import truncated
 from jaxinfer.serve.wire import json_response, new_id, typed_event
 
-_UNSUPPORTED: dict[str, list[Any]] = {
-    "background": [False],
-    "conversation": [],
-    "prompt": [],
-    "n": [1],
-}
 _ECHOED = """
     instructions previous_response_id max_output_tokens temperature top_p top_logprobs reasoning
     text metadata
@@ -41,6 +39,8 @@ class _Body(msgspec.Struct):
     text: Fields = {}
     include: list[str] = []
     metadata: dict[str, str] = {}
+    truncation: Literal["auto", "disabled"] = "disabled"
+    prompt_cache_options: Fields = {}
     store: bool | None = None
     stream: bool = False
 
@@ -57,15 +57,19 @@ class _Asked(NamedTuple):
     functions: dict[str, Fields]
     options: Fields
 
-    @property
-    def messages(self) -> list[Fields]:
-        instructions = [{"role": "system", "content": self.body.instructions}]
-        return instructions * bool(self.body.instructions) + as_messages(self.items)
+    async def messages(self, call: Call, options: Fields) -> list[Fields]:
+        body = self.body
+        instructions = [{"role": "system", "content": body.instructions}] * bool(body.instructions)
+        messages = instructions + as_messages(self.items)
+        messages = common.with_purpose(messages, body.text.get("format"))
+        if body.truncation == "disabled":
+            return messages
+        return await call.aside(partial(truncated, call.service.pipeline, messages), options)
 
 
 def _read(call: Call, fields: Fields) -> _Asked:
     call.choose_model(fields.get("model"))
-    refuse_unsupported(fields, _UNSUPPORTED)
+    refuse_unsupported(fields, RESPONSES)
     body, store = convert(fields, _Body), call.service.responses
     items, preserves = [], None
     if body.previous_response_id:
@@ -73,6 +77,10 @@ def _read(call: Call, fields: Fields) -> _Asked:
         items, preserves = previous.items + previous.response["output"], previous.preserve_thinking
     if not (items := items + read_items(body.input, store)):
         raise RequestError("input is needed")
+
+    if (context := body.reasoning.get("context")) in ("current_turn", "all_turns"):
+        is_able = call.service.pipeline.prompts.chat.can_keep_reasoning
+        preserves = False if context == "current_turn" else is_able or None
 
     functions, choice = read_functions(body.tools), body.tool_choice
     if isinstance(choice, dict) and isinstance(choice.get("name"), str):
@@ -97,6 +105,8 @@ async def create(call: Call) -> Response:
     body, options = asked.body, asked.options | common.read_options(fields)
     options |= common.format_options(body.text.get("format"), "text.format")
     options["max_tokens"] = fields.get("max_output_tokens", options.get("max_tokens"))
+    if prewarms := body.prompt_cache_options.get("prewarm"):
+        options["max_tokens"] = 0
     if "message.output_text.logprobs" in body.include or fields.get("top_logprobs"):
         options |= {"logprobs": True, "top_logprobs": fields.get("top_logprobs")}
 
@@ -113,12 +123,13 @@ async def create(call: Call) -> Response:
         "tools": body.tools,
         "tool_choice": body.tool_choice,
         "parallel_tool_calls": body.parallel_tool_calls,
+        "truncation": body.truncation,
         "store": store.is_on if body.store is None else body.store,
     }
     record = Record(response, asked.items, options["preserve_thinking"])
     if response["store"]:
         store.check(record)
-    await call.start([asked.messages], options | {"num_return_sequences": 1})
+    await call.start([await asked.messages(call, options)], options | {"num_return_sequences": 1})
 
     builder = ResponseBuilder(response, asked.functions)
 
@@ -126,6 +137,8 @@ async def create(call: Call) -> Response:
         for event in builder.begin():
             yield event
         async for _, update in call.updates():
+            if prewarms and not isinstance(update, Delta):
+                update = replace(update, finish_reason="stop")
             for event in (
                 builder.add(update) if isinstance(update, Delta) else builder.finish(update)
             ):
@@ -147,12 +160,12 @@ async def create(call: Call) -> Response:
 
 async def count_tokens(call: Call) -> Response:
     asked = _read(call, await call.read())
-    ids = await call.tokenize(asked.messages, asked.options)
+    ids = await call.tokenize(await asked.messages(call, asked.options), asked.options)
     return json_response({"object": "response.input_tokens", "input_tokens": len(ids)})
 
 
 async def retrieve(call: Call) -> Response:
-    refuse_unsupported(dict(call.request.query_params), {"stream": ["false"]})
+    refuse_unsupported(dict(call.request.query_params), {"stream": only("false")})
     return json_response(call.service.responses.get(call.request.path_params["id"]).response)
 
 

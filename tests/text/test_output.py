@@ -1,20 +1,24 @@
 """Scripted tokens in, deltas out."""
 
+from itertools import pairwise
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer as Inner
 from tokenizers import decoders, models
 
+from jaxinfer.results import Logprob
 from jaxinfer.text.output import OutputParser
 from jaxinfer.text.reasoning import KNOWN_TAGS, ReasoningSplitter
 from jaxinfer.text.tokenizer import _BYTE_OF, Detokenizer, Tokenizer, token_bytes
+from jaxinfer.text.tools.parser import ToolParser
+from jaxinfer.text.tools.styles import TAGGED_JSON
 
 LETTER = {byte: letter for letter, byte in _BYTE_OF.items()}
 
 
-def run(script, state=None, **stops):
-    """The reasoning and the text of each delta, and the stop string."""
+def tokens_of(script):
     script = [piece.encode() if isinstance(piece, str) else piece for piece in script]
     spellings = ["".join(map(LETTER.get, piece)) for piece in script]
     ids = {spelling: id for id, spelling in enumerate(dict.fromkeys(spellings))}
@@ -22,10 +26,16 @@ def run(script, state=None, **stops):
     inner.decoder = decoders.ByteLevel()
     tokenizer = Tokenizer(inner.to_str())
     assert [token_bytes(tokenizer, ids[spelling]) for spelling in spellings] == script
+    return tokenizer, [ids[spelling] for spelling in spellings]
+
+
+def run(script, state=None, **stops):
+    """The reasoning and the text of each delta, and the stop string."""
+    tokenizer, ids = tokens_of(script)
     splitter = state and ReasoningSplitter(KNOWN_TAGS[0], state)
     parser, deltas = OutputParser(Detokenizer(tokenizer), splitter, **stops), []
-    for spelling in spellings:
-        deltas += [] if parser.is_over else parser.add(ids[spelling])
+    for id in ids:
+        deltas += [] if parser.is_over else parser.add(id)
     deltas += parser.finish()
     return (
         [d.reasoning for d in deltas if d.reasoning],
@@ -75,3 +85,23 @@ def test_a_reply_ends_where_a_stop_string_is_first_complete(pieces, stops):
     text = "".join(pieces)
     ends = ((end, -len(s)) for end in range(len(text) + 1) for s in stops if text[:end].endswith(s))
     assert "".join(run(pieces, stops=stops)[1]) == text[: sum(min(ends, default=[len(text)]))]
+
+
+CALL = '<tool_call>{"name": "a", "arguments": {}}</tool_call>'
+PARTS = ["<think>", "</think>", CALL, "<tool_call>", "a", "t", "b!", " ", "\n", "é", "🦙", "<"]
+
+
+@given(st.lists(st.sampled_from(PARTS), min_size=1), st.sets(st.integers(1, 150), min_size=20))
+def test_the_texts_logprobs_spell_it_wherever_tokens_end(parts, cuts):
+    whole = "".join(parts).encode()
+    script = [whole[a:b] for a, b in pairwise([0, *sorted(cuts), None]) if whole[a:b]]
+    tokenizer, ids = tokens_of(script)
+    splitter = ReasoningSplitter(KNOWN_TAGS[0], "undecided")
+    tools = ToolParser(TAGGED_JSON, [], only_one=False)
+    parser, deltas = OutputParser(Detokenizer(tokenizer), splitter, tools, ["ab!"]), []
+    for id, piece in zip(ids, script, strict=True):
+        deltas += [] if parser.is_over else parser.add(id, Logprob(id, piece, 0))
+    deltas += parser.finish()
+    listed = [entry for delta in deltas for entry in delta.text_logprobs]
+    assert b"".join(entry.bytes for entry in listed).decode() == "".join(d.text for d in deltas)
+    assert all(entry.bytes in token_bytes(tokenizer, entry.token_id) for entry in listed)

@@ -24,6 +24,7 @@ class ToolParser:
         self._found: list[str | ToolCall] = []
         self._call: ToolCall | None = None
         self._space = ""  # held back, as it is dropped if it borders a call
+        self._may_be_text = False  # a call has opened, but has no name yet
         self._is_after_call = self._is_open = self._has_arguments = self.has_enough = False
 
     def feed(self, text: str, *, is_last: bool = False) -> list[str | ToolCall]:
@@ -39,6 +40,16 @@ class ToolParser:
         found, self._found = self._found, []
         return found
 
+    @property
+    def is_in_call(self) -> bool:
+        return self._is_open or (self._may_be_text and any(self._reader.taken))
+
+    @property
+    def held(self) -> int:
+        """How many of the last characters may yet turn out to be text."""
+        taken = self._reader.taken if self._may_be_text else ()
+        return len(self._space) + sum(map(len, taken)) + len(self._reader.text)
+
     def find(self, name: str) -> Tool | None:
         return self._tools.get(name)
 
@@ -48,6 +59,7 @@ class ToolParser:
         index = self._call.index + 1 if self._call else 0
         self._call = ToolCall(index, f"call_{uuid.uuid4().hex[:24]}", name, "")
         self._found.append(self._call)
+        self._may_be_text = False
         self._space, self._is_after_call, self._is_open, self._has_arguments = "", True, True, False
 
     def add(self, arguments: str) -> None:
@@ -68,7 +80,7 @@ class ToolParser:
             yield from self._read_calls()
 
     def _read_calls(self) -> Reading[None]:
-        before = self._call
+        before, self._may_be_text = self._call, True
         self._reader.taken[:] = [self._style.opener]
         try:
             yield from self._style.read(self._reader, self)
@@ -80,6 +92,7 @@ class ToolParser:
             elif self._is_open:  # the rest of it is lost
                 yield from self._reader.pass_until(lambda _: None, self._style.end)
                 self.add("" if self._has_arguments else "{}")
+        self._may_be_text = False
 
     def _text(self, text: str) -> None:
         text = text.lstrip() if self._is_after_call else self._space + text
