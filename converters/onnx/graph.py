@@ -25,6 +25,7 @@ class Node:
     inputs: list[str]  # names in the whole graph. One that is left out is empty
     outputs: list[str]
     results: tuple[str, ...] = ()  # of its bodies, if it is a loop or a choice
+    captured: Mapping[str, str] = field(default_factory=dict)  # by its bodies' names for them
 
     @property
     def op(self) -> str:
@@ -98,9 +99,19 @@ def _append(graph: Graph, stage: Stage, prefix: str) -> None:
         for node in body.node:
             bodies += (own := [a.g for a in node.attribute if a.HasField("g")])
             results = whole([value.name for each in own for value in each.output])
+            free = sorted({name for each in own for name in _free_names(each)})
+            captured = dict(zip(free, whole(free), strict=True))
             graph.nodes.append(
-                Node(node, opset, whole(node.input), whole(node.output), (*results,))
+                Node(node, opset, whole(node.input), whole(node.output), (*results,), captured)
             )
     graph.stored |= {prefix + name: tensor for name, tensor in stored.items()}
     for name in (value.name for value in model.graph.output):
         graph.outputs[stage.forwarded.get(name, name)] = whole([name])[0]
+
+
+def _free_names(body: onnx.GraphProto) -> set[str]:
+    """Those that it takes from the graphs around it."""
+    inner = [a.g for node in body.node for a in node.attribute if a.HasField("g")]
+    used = {name for node in body.node for name in node.input}.union(*map(_free_names, inner))
+    made = {name for node in body.node for name in node.output}
+    return used - made - {"", *(value.name for value in (*body.input, *body.initializer))}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, TensorProto
+from onnx import GraphProto, NodeProto, TensorProto
 from onnx.reference import ReferenceEvaluator
 
 from jaxinfer.converters.onnx.file import Stored
@@ -48,13 +48,18 @@ def _run(trace: Trace, node: Node, operands: list[Any]) -> list[Any]:
         return _choose(node, operands[0])
     if (result := _with_weight(trace, node, operands)) is not None:
         return [result]
+    return run_plain(trace, node, operands, {})
+
+
+def run_plain(
+    trace: Trace, node: Node, operands: list[Any], outer: Mapping[str, Values]
+) -> list[Any]:
+    """A standard node, in float32. `outer` is what its bodies capture."""
     if node.op == "Cast" and node.attributes["to"] in _FLOATS:
         return [trace.values(operands[0]).astype(np.float32)]
-    for attribute in node.proto.attribute:
-        if attribute.type == AttributeProto.TENSOR:
-            _inline(attribute.t)
+    _check_constants(node.proto)
     feeds = {n: trace.values(v) for n, v in zip(node.proto.input, operands, strict=True) if n}
-    results = ReferenceEvaluator(node.proto, opsets={"": node.opset}).run(None, feeds)
+    results = ReferenceEvaluator(node.proto, opsets={"": node.opset}).run(None, {**outer, **feeds})
     return [trace.values(np.asarray(result)) for result in results]
 
 
@@ -101,6 +106,14 @@ def _choose(node: Node, is_long: Values) -> list[Held]:
 
     short, long = (constants(node.attributes[f"{name}_branch"]) for name in ("else", "then"))
     return [Held(a, otherwise=Held(b)) for a, b in zip(short, long, strict=True)]
+
+
+def _check_constants(node: NodeProto) -> None:
+    for attribute in node.attribute:
+        for tensor in (attribute.t, *attribute.g.initializer):
+            _inline(tensor)
+        for inner in attribute.g.node:
+            _check_constants(inner)
 
 
 def _inline(tensor: TensorProto) -> TensorProto:

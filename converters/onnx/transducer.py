@@ -9,7 +9,10 @@ import numpy as np
 
 from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.onnx.assignment import assign, weights_of
+from jaxinfer.converters.onnx.dry_run import blank_inputs
 from jaxinfer.converters.onnx.file import Stored
+from jaxinfer.converters.onnx.flow import Flow, check_activations
+from jaxinfer.converters.onnx.genai import GENAI_CONFIG
 from jaxinfer.converters.onnx.graph import Graph, Node
 from jaxinfer.converters.onnx.hearing import Hearing
 from jaxinfer.converters.onnx.languages import prompt_fields
@@ -21,6 +24,8 @@ from jaxinfer.models.encoder_decoder import EPSILON
 
 _GATES = [0, 2, 3, 1]  # where ONNX has each of torch's
 _MATRICES = 11  # of a layer: 2 of an MLP, 5 of attention, 2 of its convolution, and 2 of an MLP
+_ACTIVATIONS = ["silu", "sigmoid", "silu", "silu"]  # likewise
+_PROBED = 300  # frames, which are more than a limited context has on one side
 
 
 def match_transducer(
@@ -57,7 +62,12 @@ def match_transducer(
         config_json["model_type"] = "nemotron_asr_streaming"
     family, config = family_and_config(config_json)
     model = family.network(config)
-    return family, config, weights_of(model, assign(model, trace)) | _others(notes, config)
+    weights = weights_of(model, assign(model, trace)) | _others(notes, config)
+    flow = Flow(graph, hearing.outputs)
+    joining = ["relu"] * (1 + (streams and hearing.language in graph.inputs))
+    check_activations(flow.activations(), ["relu"] * halvings + _ACTIVATIONS * layers + joining)
+    _check_masks(flow, graph, hearing)
+    return family, config, weights
 
 
 @dataclass
@@ -69,7 +79,6 @@ class _Notes:
     of_distances: list[int] = field(default_factory=list)  # which of the products
     query_biases: list[Weight] = field(default_factory=list)  # [heads, size], two for each layer
     kernels: list[tuple[int, ...]] = field(default_factory=list)  # the shapes of depthwise ones
-    activation: str = ""  # the latest
 
     def __call__(self, trace: Trace, node: Node, operands: list[Any]) -> bool:
         if node.op == "Shape" or self.live.isdisjoint(node.inputs):
@@ -79,8 +88,6 @@ class _Notes:
                 return False
             return True
         self.live.update(filter(None, node.outputs))
-        if node.op in ("Relu", "Sigmoid", "Tanh"):
-            self.activation = node.op
         match node.op, operands:
             case "Conv", [None, Held() as kernel, *bias] if kernel.stored.shape[1] == 1:
                 self._use_depthwise(trace, node, kernel, *bias)
@@ -142,11 +149,24 @@ def _check(graph: Graph, hearing: Hearing, notes: _Notes) -> None:
             f"each of {layers} layers needs a matrix and two biases for relative positions, "
             f"and it has {len(notes.of_distances)} and {len(notes.query_biases)} in all"
         )
-    if notes.activation != "Relu":
-        raise Unexpected("its joiner's activation is not ReLU")
     sizes = [size.dim_value for size in graph.inputs[hearing.mel].type.tensor_type.shape.dim]
     if any(sizes[1:]) and bins not in sizes:
         raise Unexpected(f"{hearing.mel} does not have {bins} mel bins")
+
+
+def _check_masks(flow: Flow, graph: Graph, hearing: Hearing) -> None:
+    """Each frame must see all that it is given with: a whole sound, or a chunk and its cache."""
+    stated = hearing.sizes["encoder_config"]
+    factor, cached = stated["subsampling_factor"], stated.get("sliding_window", 0)
+    chunk = stated["default_num_lookahead_tokens"] + 1 if cached else _PROBED
+    size = factor * chunk + (factor + 1) * bool(cached)
+    masks = flow.masks(blank_inputs(graph, size, max(size, cached)))
+    if len(masks) != stated["num_hidden_layers"]:
+        raise Unexpected(f"it has {len(masks)} attentions, and not one for each layer")
+    if limited := [layer for layer, mask in enumerate(masks) if not mask.all()]:
+        raise Unexpected(
+            f"the mask of layer {limited[0]} hides frames that {GENAI_CONFIG} has in its context"
+        )
 
 
 def _scales_input(graph: Graph, output: str, hidden: int) -> bool:

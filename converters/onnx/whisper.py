@@ -1,10 +1,13 @@
 """Whisper's weights, from the encoder and the decoder of onnxruntime-genai's builder."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.onnx.assignment import assign, weights_of
+from jaxinfer.converters.onnx.dry_run import blank_inputs
+from jaxinfer.converters.onnx.flow import Flow, check_activations, is_causal
 from jaxinfer.converters.onnx.graph import Graph, Node
 from jaxinfer.converters.onnx.hearing import Hearing
 from jaxinfer.converters.onnx.survey import survey
@@ -13,6 +16,8 @@ from jaxinfer.converters.text_files import with_audio_files
 from jaxinfer.converters.weights import Weight
 from jaxinfer.models import Family
 
+_PROBED = 64  # tokens
+
 
 def match_whisper(
     folder: Path, hearing: Hearing, graph: Graph
@@ -20,7 +25,8 @@ def match_whisper(
     survey(trace := Trace(), graph, hearing.outputs, _note)
     if len(trace.tables) != 3 or len(trace.products) < 9:
         raise Unexpected("its logits do not come from positions, embeddings, layers and a head")
-    _check_heads(graph, hearing.sizes)
+    flow = Flow(graph, hearing.outputs)
+    _check_attention(flow, graph, hearing.sizes)
     matrices, (positions, embeddings, _) = (
         [use.weight for use in uses] for uses in (trace.products, trace.tables)
     )
@@ -33,7 +39,10 @@ def match_whisper(
         ],  # by its q, k and v
         "decoder_ffn_dim": widths[-2],
         "tie_word_embeddings": embeddings.equals(matrices[-1]),  # the builder stores a copy
+        "activation_function": (activations := flow.activations() or ["none"])[-1],
     }
+    layers = hearing.sizes["encoder_layers"] + hearing.sizes["decoder_layers"]
+    check_activations(activations, ["gelu"] * 2 + activations[-1:] * layers)
     family, config = family_and_config(with_audio_files(folder, hearing.sizes | shown))
     model = family.network(config)
     return family, config, weights_of(model, assign(model, trace))
@@ -51,8 +60,20 @@ def _note(trace: Trace, node: Node, operands: list[Any]) -> bool:
     return True
 
 
-def _check_heads(graph: Graph, sizes: dict[str, Any]) -> None:
-    stated = sizes["encoder_attention_heads"], sizes["decoder_attention_heads"]
-    found = [node.attributes["num_heads"] for node in graph.nodes if "num_heads" in node.attributes]
-    if found and (found[0], found[-1]) != stated:
-        raise Unexpected(f"its graphs have {found[0]} and {found[-1]} heads, not {stated}")
+def _check_attention(flow: Flow, graph: Graph, sizes: dict[str, Any]) -> None:
+    """A layer of the decoder attends causally to its tokens, and then to all of the sound."""
+    kinds = [("encoder", False)] * sizes["encoder_layers"]
+    kinds += [("decoder", True), ("decoder", False)] * sizes["decoder_layers"]
+    if len(flow.attentions) != len(kinds):
+        raise Unexpected(f"it has {len(flow.attentions)} attentions, not {len(kinds)}")
+    masks = flow.masks(blank_inputs(graph, _PROBED, 1))
+    for node, mask, (stack, causal) in zip(flow.attentions, masks, kinds, strict=True):
+        heads = sizes[f"{stack}_attention_heads"]
+        if (found := node.attributes.get("num_heads", heads)) != heads:
+            raise Unexpected(f"{node} has {found} heads, not {heads}")
+        scale = (sizes["d_model"] // heads) ** -0.5
+        if not math.isclose(node.attributes.get("scale") or scale, scale, rel_tol=1e-3):
+            raise Unexpected(f"the scale of {node} is not {scale:.4g}")
+        node.require(do_rotary=0)
+        if not (is_causal(mask) if causal else mask.all()):
+            raise Unexpected(f"{node} {'is not causal' if causal else 'hides positions'}")

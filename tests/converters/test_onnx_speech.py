@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import helper, numpy_helper
 from tokenizers import Tokenizer
 
 import jaxinfer
@@ -254,7 +254,7 @@ def test_the_published_languages_have_the_ids_that_transformers_gives_them(tmp_p
         (TDT, {"type": "marian-ssru"}, "Marian with a recurrent decoder .* transformers has no"),
         (STREAMING, {"chunk_samples": 2000}, "chunk_samples must be a multiple of 1280"),
         (STREAMING, {"conv_context": 8}, "depthwise_conv"),
-        ("whisper", {"encoder": {"num_attention_heads": 4}}, "have 2 and 2 heads"),
+        ("whisper", {"encoder": {"num_attention_heads": 4}}, "has 2 heads, not 4"),
         ("whisper", {"encoder": {"num_hidden_layers": 1}}, "does not hold a whisper model"),
         ("whisper", {"decoder": {"num_hidden_layers": 3}}, "no output called present_key_cross_2"),
         ("whisper", {"context_length": 99}, r"embed_positions is \(99, 64\)"),
@@ -268,7 +268,9 @@ def test_a_config_that_does_not_fit_is_refused(twins, kind, model, message):
 @pytest.mark.parametrize(
     ("file", "op", "change", "message"),
     [
-        ("joiner", "Relu", "Tanh", "activation is not ReLU"),
+        ("joiner", "Relu", "Tanh", "activation number 12 is Tanh, not relu"),
+        ("encoder", "Relu", "Softplus", "activation number 1 is Softplus, not relu"),
+        ("encoder", "Sigmoid", "HardSigmoid", "activation number 4 is HardSigmoid, not silu"),
         ("encoder", "MatMul", "MatMulInteger", "only integer products"),
         ("encoder", "LayerNormalization", {"epsilon": 1e-3}, "epsilon of"),
         ("encoder", "Conv", {"strides": [1, 1]}, "strides"),
@@ -286,6 +288,71 @@ def test_a_graph_that_computes_something_else_is_refused(copy, file, op, change,
     edit_graph((folder := copy(TDT)) / f"{file}.onnx", edit)
     with pytest.raises(jaxinfer.Error, match=message):
         read(folder)
+
+
+@pytest.mark.parametrize("kind", [TDT, STREAMING])
+@pytest.mark.parametrize("how", ["Where", "Add"])
+def test_a_mask_may_hide_only_what_is_out_of_the_context(copy, kind, how):
+    """Frames see so far ahead, by a mask that is made from the shape of the scores."""
+
+    def masked(ahead, graph):
+        at, softmax = next(pair for pair in enumerate(graph.node) if pair[1].op_type == "Softmax")
+        scores, softmax.input[0] = softmax.input[0], "masked"
+        constants = {"ahead": np.array(ahead), "hidden": np.float32(-1e4), "zero": np.float32(0)}
+        graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in constants.items())
+        true = numpy_helper.from_array(np.array([True]))
+        nodes = [
+            helper.make_node("Shape", [scores], ["shape"]),
+            helper.make_node("ConstantOfShape", ["shape"], ["all"], value=true),
+            helper.make_node("Trilu", ["all", "ahead"], ["seen"], upper=0),
+            helper.make_node("Where", ["seen", "zero", "hidden"], ["bias"]),
+            helper.make_node(
+                how, [scores, "bias"] if how == "Add" else ["seen", scores, "hidden"], ["masked"]
+            ),
+        ]
+        for node in reversed(nodes):
+            graph.node.insert(at, node)
+
+    original = (path := (folder := copy(kind)) / "encoder.onnx").read_bytes()
+    edit_graph(path, functools.partial(masked, 5000 if kind == TDT else 8))
+    assert read(folder).info.family == kind
+    path.write_bytes(original)
+    edit_graph(path, functools.partial(masked, 256 if kind == TDT else 1))
+    with pytest.raises(jaxinfer.Error, match="the mask of layer 0 hides frames"):
+        read(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "op", "change", "message"),
+    [
+        ("encoder", "Attention", {"unidirectional": 1}, "hides positions"),
+        ("encoder", "Attention", {"scale": 1.0}, "the scale of"),
+        ("decoder", "MultiHeadAttention", {"unidirectional": 0}, "is not causal"),
+        ("encoder", "Gelu", {"approximate": "tanh"}, "number 1 is gelu_new, not gelu"),
+        ("decoder", "Gelu", {"approximate": "tanh"}, "number 5 is gelu_new, not gelu"),
+    ],
+)
+def test_a_whisper_that_computes_something_else_is_refused(copy, file, op, change, message):
+    def edit(graph):
+        node = next(node for node in graph.node if node.op_type == op)
+        for attribute in (a for a in node.attribute if a.name in change):
+            attribute.CopyFrom(helper.make_attribute(attribute.name, change[attribute.name]))
+
+    edit_graph((folder := copy("whisper")) / f"{file}.onnx", edit)
+    with pytest.raises(jaxinfer.Error, match=message):
+        read(folder)
+
+
+def test_whispers_activation_is_that_of_its_graphs(copy):
+    def edit(graph):
+        for node in (n for n in graph.node if n.op_type == "Gelu" and "mlp" in n.name):
+            node.op_type = "Relu"
+            node.ClearField("attribute")
+
+    folder = copy("whisper")
+    for file in ("encoder", "decoder"):
+        edit_graph(folder / f"{file}.onnx", edit)
+    assert read(folder).info.config["activation"] == "relu"
 
 
 def test_a_graph_that_the_config_does_not_name_is_refused(twins):

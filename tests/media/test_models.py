@@ -5,12 +5,16 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 
 import jaxinfer
+from jaxinfer.converters.conversion import read_source
 from jaxinfer.media import images
 from jaxinfer.runtime import encoder
 from jaxinfer.runtime.encoder import TowerPrograms
+from tests.support.onnx_files import build_with_mobius
+from tests.support.tiny import edit_json
 from tests.support.vision import (
     FAMILIES,
     encoded,
@@ -157,8 +161,11 @@ def exported(seeing, tmp_path_factory):
     def export(family):
         root, source = tmp_path_factory.mktemp("exported"), seeing[family]
         if family == "qwen2_5_vl":
-            source = save_seeing(root / "source", family, depth=8, fullatt_block_indexes=[7])
-        return source, save_genai_folder(source, root / "onnx")
+            source = save_seeing(root / "source", family, depth=3, fullatt_block_indexes=[1])
+        folder = save_genai_folder(source, root / "onnx")
+        if family == "qwen2_5_vl":  # its graph is for a frame of one window
+            shutil.copy(source / "config.json", folder)
+        return source, folder
 
     return export
 
@@ -177,6 +184,24 @@ def assert_twins(source, folder):
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5"])
 def test_an_onnxruntime_genai_folder(exported, family):
     assert_twins(*exported(family))
+
+
+@EXPORTS
+def test_the_layers_with_windows_are_known_from_the_files_or_refused(exported, tmp_path):
+    source, folder = copies(exported("qwen2_5_vl"), tmp_path)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").unlink()
+    assert "which layers have windows" in read_source(str(folder)).info.left_out["vision"]
+
+    stated = config.pop("vision_config")
+    edit_json(source / "config.json", vision_config=stated | {"window_size": 84})
+    tower = build_with_mobius(source, tmp_path / "mobius") / "vision_encoder" / "model.onnx"
+    onnx.save(onnx.load(tower), folder / "vision.onnx")
+    stale = stated | {"fullatt_block_indexes": [2]}
+    edit_json(folder / "config.json", **config, vision_config=stale)
+    shown = read_source(str(folder)).info.vision
+    assert (list(shown["fullatt_block_indexes"]), shown["window_size"]) == ([1], 84)
+    assert_twins(source, folder)
 
 
 @EXPORTS

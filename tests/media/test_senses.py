@@ -233,7 +233,8 @@ def assert_twins(source, folder):
 @EXPORTS
 @pytest.mark.parametrize("provider", ["cpu", "default"])
 def test_gemma_as_mobius_exports_it(tmp_path, provider):
-    source = save_gemma(tmp_path / "source", standardize=False)
+    hearing = {"attention_chunk_size": 6, "attention_context_left": 7, "attention_logit_cap": 3.0}
+    source = save_gemma(tmp_path / "source", standardize=False, hearing=hearing)
     assert_twins(source, export_gemma(source, tmp_path / "onnx", provider))
 
 

@@ -47,3 +47,10 @@ def edit_graph(path, change):
     model = onnx.load(path, load_external_data=False)
     change(model.graph)
     path.write_bytes(model.SerializeToString())
+
+
+def build_with_mobius(folder, out, provider="cpu"):
+    flags = ["build", "--config", folder, "--runtime", "ort-genai", "--ep", provider, out]
+    with mock.patch.object(sys, "argv", ["mobius", *map(str, flags)]):
+        runpy.run_module("mobius", run_name="__main__")
+    return out

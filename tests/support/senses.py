@@ -23,7 +23,7 @@ TEMPLATE = (
 )
 
 
-def save_gemma(folder, standardize=True, **text):
+def save_gemma(folder, standardize=True, hearing=None, **text):
     own = {"pad_token_id": 256, "tie_word_embeddings": True, "vocab_size_per_layer_input": 268}
     text = _TEXT | FLAGSHIPS["gemma4"][1] | own | text
     vision = _TOWER | {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 32}
@@ -33,7 +33,7 @@ def save_gemma(folder, standardize=True, **text):
     config = transformers.Gemma4Config(
         text_config=copy.deepcopy(text),
         vision_config=vision,
-        audio_config=audio | {"subsampling_conv_channels": [128, 8]},
+        audio_config=audio | {"subsampling_conv_channels": [128, 8]} | (hearing or {}),
         tie_word_embeddings=True,
         eoa_token_index=_IDS["eoa_token_id"],
         video_token_id=265,

@@ -2,9 +2,7 @@
 
 import copy
 import json
-import runpy
 import shutil
-import sys
 from functools import partial
 from unittest import mock
 
@@ -18,20 +16,29 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.optimizer import optimize_model
 from safetensors.numpy import load_file
 
-from tests.support.onnx_files import build_onnx
+from tests.support.onnx_files import build_onnx, build_with_mobius
 from tests.support.tiny import edit_json
 from tests.support.vision_files import Embedding
 
 
 def export_gemma(folder, out, provider):
-    """By mobius, which expects the configs of an earlier transformers."""
-    flags = ["build", "--config", folder, "--runtime", "ort-genai", "--ep", provider, out]
+    """By mobius, which expects the configs of an earlier transformers, and reads too few keys."""
+    from mobius.components._gemma4_audio import Gemma4Attention
+
+    audio, begin = (
+        json.loads((folder / "config.json").read_text())["audio_config"],
+        Gemma4Attention.__init__,
+    )
+
+    def configured(own, hidden, heads, *_):
+        begin(own, hidden, heads, audio["attention_context_left"], audio["attention_logit_cap"])
+
     earlier = {"allow_global_per_layer_attribute_access": True, "global_head_dim": 64}
     with (
         mock.patch.multiple(transformers.Gemma4TextConfig, create=True, **earlier),
-        mock.patch.object(sys, "argv", ["mobius", *map(str, flags)]),
+        mock.patch.object(Gemma4Attention, "__init__", configured),
     ):
-        runpy.run_module("mobius", run_name="__main__")
+        build_with_mobius(folder, out, provider)
     processor = out / "image_processor.json"
     processor.write_text(processor.read_text().replace("280", "70"))
     return out

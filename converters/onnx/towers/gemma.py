@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxinfer.converters.onnx.graph import Node
+from jaxinfer.converters.onnx.dry_run import DryRun, blank_inputs
+from jaxinfer.converters.onnx.flow import Flow
+from jaxinfer.converters.onnx.graph import Graph, Node
 from jaxinfer.converters.onnx.survey import PRODUCTS
 from jaxinfer.converters.onnx.towers.export import Export, Matched, matched
 from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Use
@@ -17,6 +19,7 @@ from jaxinfer.models.tower import Fields, Tower
 
 _LIMITS = "input_min", "input_max", "output_min", "output_max"
 _VISION_NORMS, _AUDIO_MATRICES = 7, 11  # of a layer
+_PROBED = 512  # mel frames
 
 
 @dataclass
@@ -121,9 +124,29 @@ def match_audio(export: Export) -> Matched:
     stated = (
         mel | lengths | export.sensing.fields | {"eoa_token_index": export.token_id("<audio|>")}
     )
-    tower = export.tower(stated | notes.fields | sizes)
+    tower = export.tower(stated | notes.fields | sizes | _attention(export.graphs[0]))
     names = ["layer0.scale", "layer1.scale"]
     names += [f"layers.{n}.self_attn.per_dim_scale" for n in range(layers)]
     return matched(
         tower, trace, dict(zip(names, notes.others, strict=False)) | notes.clips_of(tower)
     )
+
+
+def _attention(graph: Graph) -> Fields:
+    """How many frames one attends to, counting back from itself, and the cap of their scores."""
+    flow, inputs = Flow(graph, list(graph.outputs)[:1]), blank_inputs(graph, _PROBED, 1)
+    masks, run = flow.masks(inputs), DryRun(graph, inputs)
+    reach = int(masks[0].sum(axis=1).max())
+    for layer, mask in enumerate(masks):
+        back = np.subtract.outer(*map(np.arange, mask.shape))
+        if reach == len(mask) or not np.array_equal(mask, (back >= 0) & (back < reach)):
+            raise Unexpected(f"its layer {layer} does not attend to the latest {reach} frames")
+    divisions = (graph.makers[node.inputs[0]] for node in flow.nodes if node.op == "Tanh")
+    caps = [float(run(node.inputs[1]).max()) for node in divisions if node.op == "Div"]
+    if caps != caps[:1] * len(masks) or not caps:
+        raise Unexpected("its layers do not have one cap for their attention's scores")
+    return {
+        "attention_chunk_size": reach,
+        "attention_context_left": reach + 1,
+        "attention_logit_cap": caps[0],
+    }

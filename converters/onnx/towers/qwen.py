@@ -1,20 +1,25 @@
 """Qwen's vision towers."""
 
 from collections.abc import Iterator
+from math import isqrt
 from typing import Any
 
 import numpy as np
 
+from jaxinfer.converters.onnx.dry_run import blank_inputs
 from jaxinfer.converters.onnx.file import Stored
+from jaxinfer.converters.onnx.flow import Flow
 from jaxinfer.converters.onnx.genai import GENAI_CONFIG
 from jaxinfer.converters.onnx.graph import Graph, Node
 from jaxinfer.converters.onnx.towers.export import Export, Matched, matched
 from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected
 from jaxinfer.errors import ModelError
 from jaxinfer.models.qwen_vision_config import stated_fields
-from jaxinfer.models.tower import Fields
+from jaxinfer.models.tower import Fields, table
 
 _TOKENS = {"image": "<|image_pad|>", "video": "<|video_pad|>", "vision_start": "<|vision_start|>"}
+_PUBLISHED = 32, 1280  # the depth and the width of the tower that all sizes of Qwen2.5-VL have
+_SIDE = 32  # patches, of a frame with several windows
 
 
 def match(export: Export) -> Matched:
@@ -22,18 +27,57 @@ def match(export: Export) -> Matched:
         number = export.sensing.fields.get(f"{name}_token_id")
         if number and export.tokenizer and export.token_id(spelling) != number:
             raise ModelError(f"{GENAI_CONFIG} and the tokenizer differ on the id of {spelling}")
-    trace = export.survey(_rereads_table)
+    trace = export.survey(_gathers if export.kind.name == "qwen2.5" else _rereads_table)
     heads = {"num_heads": _heads(export.graphs, trace)}
     fields = heads | stated_fields(export.shown) | export.sensing.fields
     if fields["num_heads"] is None:
         raise Unexpected("it does not show its heads: put the model's config.json beside it")
-    tower = export.tower(fields | _processor_fields(export.operations()) | _sizes(trace))
-    return matched(tower, trace, {})
+    fields |= _processor_fields(export.operations()) | _sizes(trace)
+    return matched(export.tower(fields | _windows(export, fields)), trace, {})
+
+
+def _windows(export: Export, fields: Fields) -> Fields:
+    """Which layers see the whole frame, and the windows of the others."""
+    config = export.tower(fields).config
+    seen = _patches_seen(export.graphs[0], config.depth)
+    if not (windows := {count for count in seen if count}):
+        is_stated = table(export.shown, "vision_config")
+        is_published = (config.depth, config.hidden_size) == _PUBLISHED
+        if config.is_windowed and not (is_stated or is_published):
+            raise Unexpected(
+                "it does not show which layers have windows: put the model's config.json beside it"
+            )
+        return {}
+    side = isqrt(max(windows))
+    if not config.is_windowed or windows != {side**2}:
+        raise Unexpected(f"its layers attend within windows of {sorted(windows)} patches")
+    whole = [layer for layer, count in enumerate(seen) if not count]
+    return {"fullatt_block_indexes": whole, "window_size": side * config.patch_size}
+
+
+def _patches_seen(graph: Graph, depth: int) -> list[int | None]:
+    """By a patch, in each layer that hides some. Nothing if the graph's masks do not tell."""
+    grid, blank = np.array([[1, _SIDE, _SIDE]]), blank_inputs(graph, 1, 1)
+    grids = {name: grid for name, x in blank.items() if (x.shape, x.dtype) == (grid.shape, "int64")}
+    if not grids:  # it is for frames of one size, which may be a single window
+        return []
+    pixels = {name: np.zeros((_SIDE**2, *x.shape[1:]), np.float32) for name, x in blank.items()}
+    try:
+        masks = Flow(graph, list(graph.outputs)[:1]).masks(pixels | grids)
+    except Unexpected:
+        return []
+    counts = [None if mask.all() else int(mask.sum(axis=1).max()) for mask in masks]
+    return counts if len(counts) == depth else []
+
+
+def _gathers(trace: Trace, node: Node, operands: list[Any]) -> bool:
+    """Qwen2.5 has no table of positions, but an exporter may store one of RoPE's angles."""
+    return node.op.startswith("Gather")
 
 
 def _rereads_table(trace: Trace, node: Node, operands: list[Any]) -> bool:
     """That of positions may be read once for each corner."""
-    return node.op.startswith("Gather") and bool(trace.tables)
+    return _gathers(trace, node, operands) and bool(trace.tables)
 
 
 def _sizes(trace: Trace) -> dict[str, Any]:
