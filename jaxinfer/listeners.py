@@ -49,7 +49,8 @@ class WhisperListener(Listener):
             model = self.plan.model
             assert isinstance(model, Whisper)
             self.engine = engine = deployment.start()
-            self._start(WhisperRecognizer(engine, self.tokenizer, model.config, settings), bundle)
+            known = self.tokenizer, model.config, bundle.info.generation
+            self._start(WhisperRecognizer(engine, *known, settings), bundle)
 
 
 class AcousticListener(Listener):

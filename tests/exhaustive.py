@@ -57,6 +57,9 @@ EXHAUSTIVE = [
     r"test_random_settings_against_transformers\[.*many\]",
     # Real weights
     r"test_the_real_bart_gives_transformers_summary",
+    r"test_a_fine_tune_says_what_it_does_in_transformers\[(?!language).*",
+    r"test_no_word_spans_a_pause\[hiss\]",
+    r"test_text_that_runs_out_of_tokens_is_decoded_in_parts\[word\]",
     r"test_whisper_base\[exact\]",
     r"test_the_real_whisper_says_what_onnxruntime_genai_does\[fp32\]",
     r"test_a_real_parakeet_says_what_transformers_does.*",

@@ -6,6 +6,7 @@ Its graphs are joined into one, whose weights are taken by their order and their
 import json
 import math
 import re
+from functools import partial
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders
@@ -30,16 +31,16 @@ from jaxinfer.models.encoder_decoder import EPSILON
 
 def read_speech(folder: Folder, hearing: Hearing, graph: Graph) -> Bundle:
     is_whisper = (kind := hearing.sizes["model_type"]) == "whisper"
+    text = read_text_files(folder.path, {}) if is_whisper else _read_pieces(folder.path)
     try:
         _check_names(graph, hearing)
         _check_epsilons(graph)
-        match = match_whisper if is_whisper else match_transducer
+        match = partial(match_whisper, text=text) if is_whisper else match_transducer
         family, config, weights = match(folder.path, hearing, graph)
     except Unexpected as error:
         raise ModelError(
             f"{folder.path} does not hold a {kind} model as jaxinfer knows it: {error}"
         ) from None
-    text = read_text_files(folder.path, {}) if is_whisper else _read_pieces(folder.path)
     bundle = bundle_of(folder.name, family, config, weights, text, hearing.settings)
     if hearing.detector is None:
         return bundle

@@ -4,23 +4,32 @@ import math
 from pathlib import Path
 from typing import Any
 
+from jaxinfer.converters.files import read_json
 from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.onnx.assignment import assign, weights_of
 from jaxinfer.converters.onnx.dry_run import blank_inputs
 from jaxinfer.converters.onnx.flow import Flow, check_activations, is_causal
 from jaxinfer.converters.onnx.graph import Graph, Node
 from jaxinfer.converters.onnx.hearing import Hearing
+from jaxinfer.converters.onnx.sensing import processor_steps
 from jaxinfer.converters.onnx.survey import survey
 from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Use
-from jaxinfer.converters.text_files import with_audio_files
+from jaxinfer.converters.text_files import TextAssets, with_audio_files
 from jaxinfer.converters.weights import Weight
 from jaxinfer.models import Family
+from jaxinfer.models.tower import Fields
+from jaxinfer.text.tokenizer import Tokenizer, token_id
 
 _PROBED = 64  # tokens
+_NOT_SPEECH = r"""
+    ( (( ((( ) )) ))) [ [[ ] ]] { {{ } }} < << <<< > >> >>> 「 」 『 』 (' (" -( -[ -- ---
+    " # * + / \ : ; = @ ^ _ ` | ~ ♪♪ ♪♪♪
+"""
+_MUSIC = "♩ ♪ ♫ ♬ ♭ ♮ ♯"  # of which the first token is enough
 
 
 def match_whisper(
-    folder: Path, hearing: Hearing, graph: Graph
+    folder: Path, hearing: Hearing, graph: Graph, text: TextAssets
 ) -> tuple[Family, dict[str, Any], dict[str, Weight]]:
     survey(trace := Trace(), graph, hearing.outputs, _note)
     if len(trace.tables) != 3 or len(trace.products) < 9:
@@ -43,9 +52,36 @@ def match_whisper(
     }
     layers = hearing.sizes["encoder_layers"] + hearing.sizes["decoder_layers"]
     check_activations(activations, ["gelu"] * 2 + activations[-1:] * layers)
-    family, config = family_and_config(with_audio_files(folder, hearing.sizes | shown))
+    stated = with_audio_files(folder, hearing.sizes | shown | _usually_suppressed(text))
+    stated["processor"] |= _features(folder)
+    family, config = family_and_config(stated)
     model = family.network(config)
     return family, config, weights_of(model, assign(model, trace))
+
+
+def _usually_suppressed(text: TextAssets) -> Fields:
+    """As the published models list them, for a folder with no generation_config.json.
+
+    They are the tokens that mark what is not speech, and at the start a blank or the end.
+    """
+    if not text.tokenizer_json:
+        return {}
+    tokenizer = Tokenizer(text.tokenizer_json)
+
+    def spellings(marks: str) -> list[list[int]]:
+        return [tokenizer.encode(lead + mark) for mark in marks.split() for lead in ("", " ")]
+
+    whole = [ids for ids in spellings(_NOT_SPEECH) if len(ids) == 1]
+    begun = [*spellings(_MUSIC), tokenizer.encode(" -"), tokenizer.encode(" '")]
+    return {
+        "suppress_tokens": sorted({ids[0] for ids in whole + begun}),
+        "begin_suppress_tokens": [*tokenizer.encode(" "), token_id(tokenizer, "<|endoftext|>")],
+    }
+
+
+def _features(folder: Path) -> Fields:
+    steps = processor_steps(read_json(folder / "audio_processor_config.json", optional=True))
+    return steps.get("LogMelSpectrum", {}) | steps.get("STFTNorm", {})
 
 
 def _note(trace: Trace, node: Node, operands: list[Any]) -> bool:

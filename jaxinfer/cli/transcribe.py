@@ -22,7 +22,7 @@ def transcribe(
         Literal["text", "json", "srt", "vtt"], Option(case_sensitive=False, help="What to print.")
     ] = "text",
     language: Annotated[str | None, Option(help="A code such as en, or auto.")] = None,
-    translate: Annotated[bool, Option("--translate", help="Write it in English.")] = False,
+    translate: Annotated[bool | None, Option(help="Write it in English.")] = None,
     words: Annotated[bool, Option("--words", help="With json, time each word.")] = False,
     prompt: Annotated[str, Option(help="Text that came before, such as names to spell.")] = "",
     temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
@@ -40,7 +40,7 @@ def transcribe(
         "generation.search.num_beams": num_beams,
     }
     options = {
-        "task": "translate" if translate else "transcribe",
+        "task": {True: "translate", False: "transcribe", None: None}[translate],
         "timestamps": "word" if words else "none" if format == "text" else "segment",
         "prompt": prompt,
     }

@@ -135,7 +135,7 @@ class Vad(Section, frozen=True):
 
 
 class Speech(Section, frozen=True):
-    language: Language = "auto"
+    language: Annotated[Language | None, MODEL] = None
     blank_penalty: BlankPenalty = 0.0
     max_symbols_per_step: Annotated[Annotated[int, Meta(ge=1, le=100)] | None, MODEL] = None
     chunk: Annotated[int | None, MILLISECONDS, DEFAULT] = None

@@ -24,7 +24,7 @@ class SpeechOptions(Section, frozen=True):
     timestamps: Literal["none", "segment", "word"] = "none"
     prompt: Annotated[str, Meta(max_length=2**14)] = ""
     temperature: Annotated[float, Meta(ge=0, le=1e4)] | None = None
-    num_beams: Beams = 1
+    num_beams: Beams | None = None
     seed: Seed = None
     blank_penalty: BlankPenalty = 0.0
     sample_rate: Annotated[int, Meta(ge=LOWEST_RATE, le=HIGHEST_RATE)] | None = None
@@ -37,13 +37,16 @@ class SpeechOptions(Section, frozen=True):
 VAD_TUNING = ("threshold", "silence_duration_ms", "prefix_padding_ms")
 
 
-def read_speech_options(given: Mapping[str, Any], settings: Settings) -> SpeechOptions:
-    """None leaves an option as configured. Tuning the detector turns it on."""
+def read_speech_options(
+    given: Mapping[str, Any], settings: Settings, saved: SpeechOptions
+) -> SpeechOptions:
+    """None leaves an option as configured, or else as saved. Tuning the detector turns it on."""
     speech, generation = settings.speech, settings.generation
-    configured = SpeechOptions(
-        language=speech.language,
+    configured = structs.replace(
+        saved,
+        language=saved.language if speech.language is None else speech.language,
         temperature=generation.sampling.temperature,
-        num_beams=generation.search.num_beams or 1,
+        num_beams=generation.search.num_beams,
         seed=generation.sampling.seed,
         blank_penalty=speech.blank_penalty,
         vad=speech.vad.enabled,

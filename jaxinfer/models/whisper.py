@@ -1,7 +1,7 @@
 """Whisper: an encoder over a window of log-mel frames, with each norm before its branch."""
 
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import Array
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from jaxinfer.errors import ConfigError
+from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.layers.basic import ACTIVATIONS, Embedding, LayerNorm, Linear
 from jaxinfer.layers.convolutions import neighbours
 from jaxinfer.layers.step import Step
@@ -24,8 +24,27 @@ from jaxinfer.models.encoder_decoder import (
 )
 from jaxinfer.models.family import Family
 from jaxinfer.models.names import Names
+from jaxinfer.models.tower import table
 
 TIMESTAMPS = 1501  # its last tokens, which say 0 to 30 s
+
+# The only frames that are made, by the keys of transformers' feature extractor.
+_FEATURES = {
+    "sampling_rate": 16_000,
+    "n_fft": 400,
+    "hop_length": 160,
+    "padding_value": 0,
+    "padding_side": "right",
+}
+_OPTIONAL = (
+    "language",
+    "task",
+    "forced_decoder_ids",
+    "return_timestamps",
+    "no_speech_threshold",
+    "logprob_threshold",
+    "median_filter_width",
+)
 
 Index = Annotated[int, Meta(ge=0)]
 
@@ -37,6 +56,13 @@ class WhisperConfig(EncoderDecoderConfig, frozen=True):
     suppress_tokens: tuple[Index, ...]
     begin_suppress_tokens: tuple[Index, ...]
     max_initial_timestamp_index: Index
+    language: str | None = None
+    task: Literal["transcribe", "translate"] | None = None
+    forced_decoder_ids: tuple[tuple[int, Index | None], ...] = ()  # the older way to say those two
+    return_timestamps: bool = False
+    no_speech_threshold: float = 0.6  # this and the next are OpenAI's
+    logprob_threshold: float = -1.0
+    median_filter_width: Annotated[int, Meta(ge=1, le=99)] = 7
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,6 +71,8 @@ class WhisperConfig(EncoderDecoderConfig, frozen=True):
             raise ValueError("alignment_heads names a head that the decoder lacks")
         if self.vocab_size <= TIMESTAMPS or self.max_source_positions >= TIMESTAMPS:
             raise ValueError("its vocabulary lacks a timestamp for each position")
+        if not self.median_filter_width % 2:
+            raise ValueError("median_filter_width must be odd")
 
 
 class AudioEncoder(Encoder):
@@ -107,18 +135,27 @@ class Whisper(EncoderDecoder):
 def read_config(config: dict[str, Any]) -> dict[str, Any]:
     """Without alignment heads, those of the later half of the decoder serve, as for OpenAI."""
     said = config | {k: v for k, v in config.get("generation", {}).items() if v is not None}
+    processor = table(config, "processor")
+    for key, value in (processor | table(processor, "feature_extractor")).items():
+        if value is not None and value != _FEATURES.get(key, value):
+            raise ModelError(f"Whisper is not supported with {key} {value!r:.200} in its processor")
+    stated = {key: said[key] for key in _OPTIONAL if said.get(key) is not None}
     layers, heads = min(config["decoder_layers"], 1024), min(config["decoder_attention_heads"], 64)
     later = [(layer, head) for layer in range(layers // 2, layers) for head in range(heads)]
-    return common_fields(config) | {
-        "max_position_embeddings": config.get("max_target_positions", 448),
-        "max_source_positions": config.get("max_source_positions", 1500),
-        "num_mel_bins": config.get("num_mel_bins", 80),
-        "is_multilingual": said.get("is_multilingual", config["vocab_size"] != 51864),
-        "alignment_heads": said.get("alignment_heads") or later,
-        "suppress_tokens": said.get("suppress_tokens") or (),
-        "begin_suppress_tokens": said.get("begin_suppress_tokens") or (),
-        "max_initial_timestamp_index": said.get("max_initial_timestamp_index", 50),
-    }
+    return (
+        common_fields(config)
+        | stated
+        | {
+            "max_position_embeddings": config.get("max_target_positions", 448),
+            "max_source_positions": config.get("max_source_positions", 1500),
+            "num_mel_bins": config.get("num_mel_bins", 80),
+            "is_multilingual": said.get("is_multilingual", config["vocab_size"] != 51864),
+            "alignment_heads": said.get("alignment_heads") or later,
+            "suppress_tokens": said.get("suppress_tokens") or (),
+            "begin_suppress_tokens": said.get("begin_suppress_tokens") or (),
+            "max_initial_timestamp_index": said.get("max_initial_timestamp_index", 50),
+        }
+    )
 
 
 NAMES = Names(

@@ -22,6 +22,7 @@ from jaxinfer.text.tokenizer import Detokenizer, Tokenizer
 
 class AcousticRecognizer:
     has_fixed_cost = False
+    saved = SpeechOptions()
 
     def __init__(self, engine: AcousticEngine, tokenizer: Tokenizer) -> None:
         self.engine, self.tokenizer = engine, tokenizer
@@ -31,7 +32,7 @@ class AcousticRecognizer:
             ("translation", options.task == "translate"),
             ("prompt", options.prompt),
             ("temperature", options.temperature),
-            ("num_beams", options.num_beams > 1),
+            ("num_beams", (options.num_beams or 1) > 1),
         ]:
             if is_given:
                 raise RequestError(f"{name} is for Whisper, and this model only decodes greedily")

@@ -6,20 +6,18 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-_SMOOTHING = 7  # frames
 
-
-def first_frames(attention: NDArray[Any]) -> list[int]:
+def first_frames(attention: NDArray[Any], smoothing: int) -> list[int]:
     """From weights [tokens, heads, frames], the frame at which each token takes over."""
-    likeness = sum(_smoothed(attention[:, head]) for head in range(attention.shape[1]))
+    likeness = sum(_smoothed(attention[:, head], smoothing) for head in range(attention.shape[1]))
     return _warp(-np.asarray(likeness, np.float64))
 
 
-def _smoothed(weights: NDArray[Any]) -> NDArray[Any]:
+def _smoothed(weights: NDArray[Any], width: int) -> NDArray[Any]:
     scores = (weights - weights.mean(axis=0)) / np.maximum(weights.std(axis=0), 1e-30)
-    half = _SMOOTHING // 2
+    half = width // 2
     padded = np.pad(scores, [(0, 0), (half, half)], "reflect")
-    return np.partition(sliding_window_view(padded, _SMOOTHING, axis=1), half)[..., half]
+    return np.partition(sliding_window_view(padded, width, axis=1), half)[..., half]
 
 
 def _warp(costs: NDArray[Any]) -> list[int]:

@@ -23,6 +23,7 @@ class Recognition(Protocol):
 
 class Recognizer(Protocol):
     has_fixed_cost: bool  # whether a short utterance takes as long as a whole window
+    saved: SpeechOptions  # the model's own defaults
 
     def begin(self, options: SpeechOptions) -> Recognition:
         """Refuses the options that it cannot honour."""

@@ -84,7 +84,7 @@ class Transcriber:
             raise ConfigError(f"the settings do not suit {bundle.info.name}: {error}") from None
 
     def options(self, given: Mapping[str, Any]) -> SpeechOptions:
-        return read_speech_options(given, self._settings)
+        return read_speech_options(given, self._settings, self._recognizer.saved)
 
     def listen(self, options: SpeechOptions, *, is_live: bool) -> Listening:
         recognition = self._recognizer.begin(options)

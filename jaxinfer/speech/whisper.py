@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
+from jaxinfer.checkpoint import GenerationDefaults
 from jaxinfer.config import Settings, default_options
 from jaxinfer.config.speech_options import SpeechOptions
 from jaxinfer.engine.engine import Engine
 from jaxinfer.errors import RequestError
 from jaxinfer.media.audio import RATE, Samples
 from jaxinfer.models.whisper import WhisperConfig
-from jaxinfer.resolving import check_combination
+from jaxinfer.resolving import check_combination, with_model_defaults
 from jaxinfer.speech.mel import steady_frames, whisper_mel
 from jaxinfer.speech.pauses import FRAME, Pauses
 from jaxinfer.speech.recognizer import is_silent
@@ -39,7 +40,6 @@ _EDGE = 25  # frames at the end of a window, in which a word may be cut short
 _LONGEST_LEAD, _KEPT_LEAD = 75, 20  # frames before anything happens
 _SHORTEST = 40  # frames, of which it can be told that nothing happens, or which are cut in two
 _OVERLAP = 250  # frames at the end of a window without speech, where a sentence may have begun
-_NO_SPEECH, _UNSURE = 0.6, -1.0  # OpenAI's thresholds
 _SURELY_NO_SPEECH, _FEW = 0.9, 2  # the likelihood of so few tokens is mostly that of their end
 _SURE = 0.5  # of a language, so that it is kept for later windows
 
@@ -48,10 +48,16 @@ class WhisperRecognizer:
     has_fixed_cost = True
 
     def __init__(
-        self, engine: Engine, tokenizer: Tokenizer, config: WhisperConfig, settings: Settings
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        config: WhisperConfig,
+        generation: GenerationDefaults,
+        settings: Settings,
     ) -> None:
         self.engine, self.tokenizer = engine, tokenizer
         self.tokens, self.defaults = WhisperTokens(tokenizer, config), default_options(settings)
+        self.saved, self.generation = self.tokens.saved(), _for_whisper(generation)
         self.shares = settings.context_cache.prefix_reuse
 
     def begin(self, options: SpeechOptions) -> "_Recognition":
@@ -60,6 +66,18 @@ class WhisperRecognizer:
         if options.task == "translate" and not self.tokens.config.is_multilingual:
             raise RequestError("this model knows only English, so it cannot translate")
         return _Recognition(self, options)
+
+
+def _for_whisper(saved: GenerationDefaults) -> GenerationDefaults:
+    """As in transformers, only a request samples. The guide suppresses tokens, by its own rules."""
+    return structs.replace(
+        saved,
+        temperature=None,
+        banned_token_ids=(),
+        banned_first_token_ids=(),
+        forced_bos_token_id=None,
+        opening_token_ids=(),
+    )
 
 
 class _Span(NamedTuple):
@@ -88,7 +106,8 @@ class _Recognition:
         config = model.tokens.config
         self._language = model.tokens.language(options.language)
         own = {name: getattr(options, name) for name in ("temperature", "num_beams", "seed")}
-        self._decoding = structs.replace(model.defaults, **own)
+        asked, ends = structs.replace(model.defaults, **own), [model.tokens.end]
+        self._decoding = with_model_defaults(asked, model.generation, ends, is_guided=False)
         check_combination(self._decoding, config.vocab_size, is_guided=False)
         said = model.tokenizer.encode(f" {options.prompt.strip()}".rstrip())
         said = [n for n in said if n < model.tokens.end][1 - config.max_position_embeddings // 2 :]
@@ -123,7 +142,8 @@ class _Recognition:
             yield self._skip(idle)
             return
 
-        window, pauses = Window(self._model.engine, self._tokens, mel, self._salt), Pauses(samples)
+        window = Window(self._model.engine, self._tokens, self._model.generation, mel, self._salt)
+        pauses = Pauses(samples)
         heard, confidence, no_speech = window.probe()
         language = self._language or heard
         decoded = self._decode(window, language, is_last)
@@ -165,8 +185,8 @@ class _Recognition:
             opening = self._tokens.opening(language, self._options.task, is_timed=is_timed)
             return window.decode(self._prompt + opening, self._decoding, is_timed=is_timed)
 
-        is_plain = is_last and self._options.timestamps == "none"
-        if is_plain and (decoded := decode(is_timed=False)).is_whole:
+        wants_times = self._options.timestamps != "none" or self._tokens.config.return_timestamps
+        if is_last and not wants_times and (decoded := decode(is_timed=False)).is_whole:
             return decoded
         return decode(is_timed=True)
 
@@ -174,7 +194,11 @@ class _Recognition:
         is_brief = sum(token < self._tokens.end for token in decoded.tokens) <= _FEW
         if is_brief and no_speech > _SURELY_NO_SPEECH:
             return False
-        return no_speech <= _NO_SPEECH or decoded.avg_logprob >= _UNSURE
+        config = self._tokens.config
+        return (
+            no_speech <= config.no_speech_threshold
+            or decoded.avg_logprob >= config.logprob_threshold
+        )
 
     def _timed(self, window: Window, decoded: Decoded, frames: int) -> list[Timed]:
         if self._options.timestamps != "word":

@@ -7,9 +7,11 @@ from functools import lru_cache
 
 import numpy as np
 
+from jaxinfer.config.speech_options import SpeechOptions
 from jaxinfer.decoding.picks import Mask
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.models.whisper import TIMESTAMPS, WhisperConfig
+from jaxinfer.speech.languages import language_code
 from jaxinfer.text.tokenizer import Tokenizer, added_tokens
 
 
@@ -31,18 +33,34 @@ class WhisperTokens:
         codes = {code: n for code, n in named.items() if re.fullmatch("[a-z]{2,3}", code)}
         self.languages = codes if config.is_multilingual else {"en": self.start}
         self.mask = lru_cache(64)(self._mask)
+        is_named = config.is_multilingual and (config.language or config.task)
+        forced = () if is_named else config.forced_decoder_ids
+        self._forced = [n for _, n in forced if n is not None and n != self.untimed]
+        if any(token < self.end for token in self._forced):
+            raise ModelError("Whisper's forced_decoder_ids has text, which is not supported")
+
+    def saved(self) -> SpeechOptions:
+        """With the language and the task that a fine-tune has saved."""
+        config, forced = self.config, self._forced
+        if not config.is_multilingual:
+            return SpeechOptions()
+        language = next((code for code, n in self.languages.items() if n in forced), "auto")
+        translates = config.task == "translate" or self.tasks["translate"] in forced
+        return SpeechOptions(
+            language=config.language or language, task="translate" if translates else "transcribe"
+        )
 
     def language(self, given: str) -> str | None:
-        """A region, as in en-US, makes no difference. None leaves it to be detected."""
-        code = re.split("[-_]", given.strip().lower())[0]
-        if code in ("", "auto"):
+        """None leaves it to be detected."""
+        if (code := language_code(given)) in ("", "auto"):
             return None
         if code not in self.languages:
             raise RequestError(f"language: {given!r} is not one of {', '.join(self.languages)}")
         return code
 
     def opening(self, language: str, task: str, *, is_timed: bool) -> list[int]:
-        chosen = [self.languages[language], self.tasks[task]] * self.config.is_multilingual
+        is_multilingual = self.config.is_multilingual
+        chosen = [self.languages[language], self.tasks[task]] if is_multilingual else self._forced
         return [self.start, *chosen, *[self.untimed] * (not is_timed)]
 
     def _mask(self, text: range, times: range, banned: Iterable[int]) -> Mask:

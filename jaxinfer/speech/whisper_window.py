@@ -17,7 +17,7 @@ from jaxinfer.decoding.picks import Picked
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.request import Event, Failed, Finished, Request, Scored, Token
 from jaxinfer.engine.sourced import Sourced
-from jaxinfer.resolving import beam_params, sampling_params
+from jaxinfer.resolving import beam_params, sampling_params, with_model_biases
 from jaxinfer.speech.alignment import first_frames
 from jaxinfer.speech.whisper_tokens import WhisperGuide, WhisperTokens
 
@@ -42,6 +42,7 @@ class Decoded(NamedTuple):
 class Window:
     engine: Engine
     tokens: WhisperTokens
+    generation: GenerationDefaults
     mel: NDArray[Any]
     salt: str
 
@@ -76,15 +77,17 @@ class Window:
         )
         attention = np.stack([np.asarray(picked.kept)[:, :frames] for picked in picks[1:]])
         logprobs = (picked.ranking.chosen for picked in picks[:-1] if picked.ranking)
-        return list(zip(first_frames(attention), logprobs, strict=True))
+        frames_of = first_frames(attention, self.tokens.config.median_filter_width)
+        return list(zip(frames_of, logprobs, strict=True))
 
     def _decode(self, opening: list[int], options: Options, is_timed: bool) -> Decoded:
         ends, room = frozenset([self.tokens.end]), self.tokens.config.max_position_embeddings
-        sampling = sampling_params(options, GenerationDefaults(), len(opening))
+        sampling = sampling_params(options, self.generation, len(opening))
+        sampling = with_model_biases(sampling, self.generation, (), self.tokens.config.vocab_size)
         chooser = Chooser(sampling, opening, ends, WhisperGuide(self.tokens, is_timed=is_timed))
         most, beams = (
             min(options.max_tokens or room, room - len(opening)),
-            beam_params(options, ends),
+            beam_params(options, ends, self.generation),
         )
         *events, end = self._run(Request(opening, most, chooser, ends, beams, ranks_reply=True))
         assert isinstance(end, Finished)

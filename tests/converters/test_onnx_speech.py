@@ -82,6 +82,8 @@ def test_a_speech_folder_converts_to_its_twin(twins, kind):
     twin, bundle = map(read, twins(kind))
     if kind == PROMPTED:  # which of its 32 languages is the usual one is not in the folder
         twin.info.config["prompt"]["default"] = 0
+    if kind == "whisper":  # nor is it in the folder that this one suppresses nothing
+        bundle.info.config.update(suppress_tokens=(), begin_suppress_tokens=())
     assert (bundle.info.family, bundle.info.config) == (kind, twin.info.config)
     assert_same_tensors(bundle, twin)
     assert decoded(bundle, range(1, 33)) == decoded(twin, range(1, 33))
@@ -134,12 +136,22 @@ def test_the_real_whisper_says_what_onnxruntime_genai_does(data, tmp_path, preci
         text = model.transcribe(sound, language="en").text
     assert text == decoded(read(folder), ids)
     assert "ask not what your country" in text
+    ours, published = read(folder).info.config, read(real_whisper("tiny")).info.config
+    assert list(ours["suppress_tokens"]) == [n for n in published["suppress_tokens"] if n < 50257]
+    assert ours["begin_suppress_tokens"] == published["begin_suppress_tokens"]
 
 
 def test_whisper_reads_a_generation_config(copy):
     given = {"alignment_heads": [[0, 1]], "suppress_tokens": [3, 5], "begin_suppress_tokens": [7]}
     ((folder := copy("whisper")) / "generation_config.json").write_text(json.dumps(given))
     assert json.loads(json.dumps(read(folder).info.config)).items() >= given.items()
+
+
+def test_whisper_with_other_frames_is_refused(copy):
+    path = (folder := copy("whisper")) / "audio_processor_config.json"
+    path.write_text(path.read_text().replace('"hop_length": 160', '"hop_length": 80'))
+    with pytest.raises(jaxinfer.Error, match="hop_length 80"):
+        read(folder)
 
 
 def test_keys_become_the_config(twins):

@@ -12,12 +12,12 @@ from jaxinfer.converters.files import read_json
 from jaxinfer.converters.onnx.assignment import assign, weights_of
 from jaxinfer.converters.onnx.file import file_beside
 from jaxinfer.converters.onnx.graph import Graph, Stage, read_graph
-from jaxinfer.converters.onnx.sensing import Sensing
+from jaxinfer.converters.onnx.sensing import Sensing, processor_steps
 from jaxinfer.converters.onnx.survey import Special, survey
 from jaxinfer.converters.onnx.trace import Trace, Unexpected
 from jaxinfer.converters.weights import Weight
 from jaxinfer.layers.weights import declared_weights
-from jaxinfer.models.tower import Fields, Tower, TowerKind, table
+from jaxinfer.models.tower import Fields, Tower, TowerKind
 from jaxinfer.text.tokenizer import Tokenizer, token_id
 
 Matched = tuple[Tower, dict[str, Weight]]
@@ -43,12 +43,7 @@ class Export:
         return token_id(self.tokenizer, spelling) if self.tokenizer else None
 
     def operations(self) -> dict[str, Fields]:
-        """The attributes of each step of onnxruntime-extensions' processor, by its type."""
-        content = read_json(file_beside(self.config_path, self.sensing.processor))
-        steps = table(content, "processor").get("transforms")
-        steps = steps or table(content, "feature_extraction").get("sequence")
-        listed = (step for step in steps if isinstance(step, dict)) if type(steps) is list else ()
-        return {str((op := table(s, "operation")).get("type")): table(op, "attrs") for s in listed}
+        return processor_steps(read_json(file_beside(self.config_path, self.sensing.processor)))
 
     def survey(self, special: Special) -> Trace:
         trace = Trace()

@@ -58,7 +58,7 @@ def _windows(export: Export, fields: Fields) -> Fields:
 def _patches_seen(graph: Graph, depth: int) -> list[int | None]:
     """By a patch, in each layer that hides some. Nothing if the graph's masks do not tell."""
     grid, blank = np.array([[1, _SIDE, _SIDE]]), blank_inputs(graph, 1, 1)
-    grids = {name: grid for name, x in blank.items() if (x.shape, x.dtype) == (grid.shape, "int64")}
+    grids = {name: grid for name, x in blank.items() if x.shape == (1, 3) and x.dtype.kind == "i"}
     if not grids:  # it is for frames of one size, which may be a single window
         return []
     pixels = {name: np.zeros((_SIDE**2, *x.shape[1:]), np.float32) for name, x in blank.items()}
