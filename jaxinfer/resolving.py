@@ -73,7 +73,7 @@ def sampling_params(options: Options, model: GenerationDefaults, prompt: int) ->
         repetition_penalty=_first(
             options.repetition_penalty, model.repetition_penalty, default=1.0
         ),
-        repeat_last_n=options.repeat_last_n,
+        repeat_last_n=_first(options.repeat_last_n, default=model.repeat_last_n),
         no_repeat_ngram_size=max(
             0, _first(options.no_repeat_ngram_size, model.no_repeat_ngram_size, default=0)
         ),

@@ -34,7 +34,6 @@ def _sampling(header: Header) -> dict[str, Any]:
     temperature = get("temp", float, "temperature")
     if temperature is None and ((top_k or 0) > 0 or top_p not in (None, 1) or min_p):
         temperature = 1.0  # a filter can only mean sampling
-    penalizes = get("penalty_last_n", int, "penalties") != 0
     lacking = {
         "mirostat": header.get("general.sampling.mirostat", int, 0),
         "xtc_probability": (get("xtc_threshold", float, "xtc") or 0) <= 0.5
@@ -46,5 +45,6 @@ def _sampling(header: Header) -> dict[str, Any]:
         "top_k": top_k,
         "top_p": top_p,
         "min_p": min_p,
-        "repetition_penalty": get("penalty_repeat", float, "penalties") if penalizes else None,
+        "repetition_penalty": get("penalty_repeat", float, "penalties"),
+        "repeat_last_n": get("penalty_last_n", int, "penalties"),
     }

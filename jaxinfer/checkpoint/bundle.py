@@ -50,6 +50,7 @@ class GenerationDefaults(Struct, frozen=True, omit_defaults=True):
     early_stopping: EarlyStopping | None = None
     beam_scoring: BeamScoring = "onnxruntime-genai"
     renormalize_logits: bool = False
+    repeat_last_n: Annotated[int, Meta(ge=-1)] | None = None
     unsupported: tuple[str, ...] = ()  # the source's keys that ask for a way of decoding we lack
 
 

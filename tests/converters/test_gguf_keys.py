@@ -8,10 +8,12 @@ import pytest
 import tokenizers
 
 import jaxinfer
+from jaxinfer.config import Options
 from jaxinfer.converters.gguf import keys, projector, reader
 from jaxinfer.converters.gguf.config import _ARCHITECTURES, ROPE_TABLES, read_config
 from jaxinfer.converters.gguf.header import Header, read_header
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
+from jaxinfer.resolving import sampling_params
 from jaxinfer.text.tokenizer import Tokenizer
 from tests.support.gguf_files import save_gguf
 
@@ -178,6 +180,12 @@ def test_every_other_tensor_of_the_architecture_is_refused_by_name(header, read)
 def test_a_recommended_filter_means_sampling(read, given, expected):
     found = read({f"general.sampling.{key}": value for key, value in given.items()}).info.generation
     assert (found.temperature, found.top_k, found.top_p) == expected
+
+
+def test_the_reach_of_the_penalties_is_a_default(read):
+    model = read({"general.sampling.penalty_last_n": 8}).info.generation
+    assert sampling_params(Options(), model, 1).repeat_last_n == 8
+    assert sampling_params(Options(repeat_last_n=0), model, 1).repeat_last_n == 0
 
 
 def test_samplers_that_we_lack_are_kept_by_name_unless_they_are_off(read):
