@@ -65,3 +65,19 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ModelError(f"{path} does not hold a JSON object")
     return value
+
+
+def refuse_adapter(folder: Path, name: str | None = None) -> None:
+    """For a folder that has a PEFT adapter and no model."""
+    path = folder / "adapter_config.json"
+    if not path.exists() or any(map(_is_a_models, folder.glob("*.safetensors"))):
+        return
+    base = read_json(path).get("base_model_name_or_path") or "its base model"
+    raise ModelError(
+        f"{name or folder} is a PEFT adapter, not a model. Load {base} as the model, give this "
+        "folder a name under [adapters] or in load_adapter, and ask for that name as `adapter`"
+    )
+
+
+def _is_a_models(weights: Path) -> bool:
+    return not weights.name.startswith("adapter_")

@@ -14,7 +14,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import tqdm
 
-from jaxinfer.converters.files import FOREIGN_SUFFIXES, MERGES, needs_merges
+from jaxinfer.converters.files import FOREIGN_SUFFIXES, MERGES, needs_merges, refuse_adapter
 from jaxinfer.converters.gguf.splits import part_names
 from jaxinfer.converters.safetensors.shards import INDEX, shard_names
 from jaxinfer.errors import ModelError, OutOfReach
@@ -93,8 +93,9 @@ def fetch_model(name: str) -> Path:
     is_genai = (folder / "genai_config.json").exists()
     if not is_genai and any(_fetch_safetensors(name).glob("*.safetensors")):
         return folder
-    _fetch(name, ["*.onnx*", "*.data", "*.json"] if is_genai else ["model.onnx*"])
+    _fetch(name, ["*.onnx*", "*.data", "*.json"] if is_genai else ["model.onnx*", "adapter_*.json"])
     if not any(folder.glob("**/*.onnx" if is_genai else "*.onnx")):
+        refuse_adapter(folder, name)
         raise OutOfReach(
             f"{name} has no safetensors or ONNX model there: name a file or folder in it, "
             "as in owner/model:file.gguf or owner/model:onnx/model.onnx"

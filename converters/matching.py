@@ -16,9 +16,12 @@ from jaxinfer.layers.predictor import PREFIX
 from jaxinfer.layers.weights import Declared, declared_weights, modules
 from jaxinfer.models import Family, find_family
 from jaxinfer.models.names import Names
+from jaxinfer.models.tower import table
 from jaxinfer.quant import Floats
 
 log = logging.getLogger(__name__)
+
+_ROPE_KEYS = "rope_parameters", "rope_scaling", "rope_theta"
 
 
 def family_of(config_json: dict[str, Any]) -> Family:
@@ -28,8 +31,12 @@ def family_of(config_json: dict[str, Any]) -> Family:
 
 def family_and_config(config_json: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
     """Also where the sizes are nested in `text_config`."""
-    family, nested = family_of(config_json), config_json.get("text_config")
-    return family, family.configure(config_json | (nested if isinstance(nested, dict) else {}))
+    family, nested = family_of(config_json), table(config_json, "text_config")
+    outer = dict(config_json)
+    if any(nested.get(key) for key in _ROPE_KEYS):  # two layouts must not be mixed
+        outer = {key: value for key, value in outer.items() if key not in _ROPE_KEYS}
+    tied = {"tie_word_embeddings": True} if outer.get("tie_word_embeddings") else {}
+    return family, family.configure(outer | nested | tied)
 
 
 def text_name(name: str) -> str:

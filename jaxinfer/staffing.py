@@ -36,7 +36,9 @@ def schedulers_for(settings: Settings, plan: Plan) -> list[Scheduler]:
     is_slow = is_cpu and not settings.engine.prefill_chunk
     beside = min(tokens, rows + _CPU_TOKENS_BESIDE_REPLIES) if is_slow else tokens
     is_static = settings.engine.batching == "static"
-    limits = Limits(rows, tokens, beside, is_static, SCORED_TOKENS // lanes)
+    limits = Limits(
+        rows, tokens, beside, is_static, SCORED_TOKENS // lanes, plan.model.short_context
+    )
     places = host // (block_bytes * plan.ranks.count * settings.distributed.parallel.dp)
     pools = (PagePool(plan.blocks, plan.layout.groups) for _ in range(lanes))
     reuses = _reuses(settings, plan)

@@ -55,6 +55,7 @@ EXHAUSTIVE = [
     r"test_phi_with_int4_adapters_and_fused_attention",
     # Many seeds
     r"test_random_settings_against_transformers\[.*many\]",
+    r"test_random_configs_against_transformers\[(?!(llama|qwen2)-few).*",
     # Real weights
     r"test_the_real_bart_gives_transformers_summary",
     r"test_a_fine_tune_says_what_it_does_in_transformers\[(?!language).*",

@@ -108,11 +108,13 @@ class _Step:
 
     ops: "_Replay"
     count: int
-    max_context = 0
     adapters = None
     additions = ()
     ranks = ALONE
     through = Step.through
+
+    def is_long(self, tokens: int) -> Values:
+        return np.zeros(tokens, bool)
 
     def attend(
         self, kv: PagedKV, q: Any, k: Any, v: Any, scale: float, positioning: Positioning

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from jaxinfer.checkpoint import TABLES, Bundle
 from jaxinfer.converters import towers
-from jaxinfer.converters.files import read_json
+from jaxinfer.converters.files import read_json, refuse_adapter
 from jaxinfer.converters.matching import (
     family_and_config,
     family_of,
@@ -19,6 +19,7 @@ from jaxinfer.converters.matching import (
     text_name,
 )
 from jaxinfer.converters.peft import as_weights, read_own_adapter
+from jaxinfer.converters.safetensors.mlx import as_in_transformers
 from jaxinfer.converters.safetensors.shards import Stored, list_tensors
 from jaxinfer.converters.safetensors.weights import assemble
 from jaxinfer.converters.text_files import read_text_files, with_audio_files
@@ -33,10 +34,11 @@ _PREDICTOR = re.compile(r"(model\.)?mtp\.")
 
 def read_safetensors(source: Path) -> Bundle:
     folder = source if source.is_dir() else source.parent
+    refuse_adapter(folder)
     files = list_tensors(source)
     config_json = read_json(folder / "config.json")
     quantization = _quantization(folder, config_json)
-    names = family_of(config_json).safetensors_names
+    files, names = as_in_transformers(files, family_of(config_json))
     files = {names.usual(text_name(name)): tensor for name, tensor in files.items()}
     integers = {n: _integers(files.pop(n)) for n in list(files) if re.search(names.integers, n)}
     stated = with_audio_files(folder, config_json) | {"integers": integers}
@@ -97,7 +99,9 @@ def _without_copies(
         ):
             raise ModelError(f"{folder}: {copy} differs from {name}, which is not supported")
     if config.get("tie_word_embeddings") and head in stored:
-        if table in stored and stored[head].equals(stored[table]):
+        if table not in stored:  # safetensors' save_model keeps one name of a shared tensor
+            stored[table] = stored.pop(head)
+        elif stored[head].equals(stored[table]):
             del stored[head]
         else:
             config["tie_word_embeddings"] = False

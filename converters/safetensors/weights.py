@@ -6,8 +6,9 @@ Checkpoints mix formats, so each weight's is told from its own tensors rather th
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from jaxinfer.checkpoint import TensorInfo
@@ -31,7 +32,7 @@ _UNUSED = (
     ".q_scale",
     ".kv_scale",
 )
-_FP8_BLOCK = 128
+_FP8_GROUPS = 128, 32
 _SHARD = re.compile(r"(.+)\.shard_\d+\.weight")
 
 
@@ -83,24 +84,37 @@ def _fp8(codes: Stored, companions: Companions) -> Weight:
     if len(codes.shape) != 2 or scales.type not in FLOAT_TYPES:
         raise misfit(scales, codes)
     rows, columns = codes.shape
-    blocks = (-(-rows // _FP8_BLOCK), columns / _FP8_BLOCK)
+    height, width = _block(companions.config)
+    blocks = -(-rows // height), -(-columns // width)
     if math.prod(scales.shape) == 1 or scales.shape in [(rows,), (rows, 1)]:
-        group, rows_per_scale = None, rows // math.prod(scales.shape)
+        group, height, width = None, rows // math.prod(scales.shape), columns
     elif scales.shape in [blocks, (blocks[0], 1, blocks[1], 1)]:  # ModelOpt keeps the blocks' axes
-        group, rows_per_scale = _FP8_BLOCK, _FP8_BLOCK
+        groups = (size for size in _FP8_GROUPS if width % size == 0 and columns % size == 0)
+        group = next(groups, 1)
     else:
         raise misfit(scales, codes)
     format = Float8(group, declares_fp8_inputs(companions.config, codes.name.rpartition(".")[0]))
 
     def read() -> Tensor:
         (name, part), _ = format.parts(codes.shape).items()
-        values = scales.read().astype(np.float32).reshape(-1, part.shape[1])
-        parts = {name: values.repeat(rows_per_scale, axis=0)[:rows], "codes": codes.read()}
+        values = scales.read().astype(np.float32).reshape(-1, -(-columns // width))
+        by_group = values.repeat(width // (group or columns), axis=1)[:, : part.shape[1]]
+        parts = {name: by_group.repeat(height, axis=0)[:rows], "codes": codes.read()}
         if (parts["codes"] & 0x7F == 0x7F).any():  # the kernels would read these as 480
             raise ModelError(f"{codes.path}: {codes.name} holds NaN")
         return Tensor(format, codes.shape, parts)
 
-    return Weight(TensorInfo(format, codes.shape), read)
+    weight = Weight(TensorInfo(format, codes.shape), read)
+    return weight.mapped(np.asarray, codes.shape) if group == 1 else weight  # no kernel has it
+
+
+def _block(config: dict[str, Any]) -> tuple[int, int]:
+    """The rows and columns that share a scale. The last block of each may be smaller."""
+    size = Annotated[int, msgspec.Meta(ge=1)]
+    try:
+        return msgspec.convert(config.get("weight_block_size") or (128, 128), tuple[size, size])
+    except msgspec.ValidationError as error:
+        raise ModelError(f"weight_block_size is not valid: {error}") from None
 
 
 def _nvfp4(codes: Stored, companions: Companions) -> Weight:

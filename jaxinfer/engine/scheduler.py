@@ -28,6 +28,7 @@ class Limits:
     tokens_beside_replies: int  # a long step holds up every reply that is streaming
     is_static: bool = False  # nothing joins a batch until all of it has ended
     scored: int = SCORED_TOKENS  # rows of logits beyond one for each sequence
+    short_context: int | None = None  # the model's
 
 
 class Scheduler:
@@ -79,6 +80,10 @@ class Scheduler:
         """Plans a step. Only the latest may still be unread, and only if it had no drafts."""
         for sequence, _ in (latest := self._planned):
             self._settle(sequence)
+        if short := self.limits.short_context:
+            for sequence in (*self.running, *self.waiting):
+                if sequence.length > short and not sequence.is_long:
+                    self._lengthen(sequence)
         if not (planned := self._plan(drafts or {}, first_pick)) and not latest:
             self._unblock()
         return planned
@@ -140,6 +145,14 @@ class Scheduler:
                 self.contexts.keep(sequence)
             self.contexts.slide(sequence, keeps=self._reuses)
 
+    def _lengthen(self, sequence: Sequence) -> None:
+        """LongRoPE gives all of its tokens other keys now, so it starts over among the long."""
+        if sequence in self.running:
+            self.running.remove(sequence)
+            self._vacate(sequence, keeps=self._reuses)
+            self.waiting.appendleft(sequence)
+        sequence.is_long, sequence.digests = True, []
+
     def _admit(self) -> bool:
         first = next((sequence for sequence in self.waiting if sequence.is_ready), None)
         if first is None or len(self.running) >= self.limits.rows:
@@ -169,7 +182,7 @@ class Scheduler:
         """Whether another is about to end its prompt, and with it a page more of this one."""
         length = hit.length + self.contexts.page_tokens
         return length <= sequence.picked and any(
-            other.scope == sequence.scope
+            (other.scope, other.is_long) == (sequence.scope, sequence.is_long)
             and any(length <= at for at in other.checkpoints)
             and other.content(0, length) == sequence.content(0, length)
             for other, _ in self._planned
@@ -210,10 +223,12 @@ class Scheduler:
         sequence.cached, self._refused = 0, None
 
     def _affordable(self, sequence: Sequence, drafts: list[int]) -> list[int]:
-        """Takes their pages. None goes past the end of the reply, or preempts another."""
+        """Takes their pages. None preempts another, or goes past the reply or the short context."""
         if sequence.cached + 1 != sequence.length:
             return []
         drafts = drafts[: (sequence.final_length or 0) - sequence.length - 1]
+        if (short := self.limits.short_context) and not sequence.is_long:
+            drafts = drafts[: short - sequence.length]
         end = sequence.length + len(drafts)
         return drafts if self.pool.prepare(sequence.blocks, sequence.cached, end) else []
 
@@ -236,5 +251,6 @@ class Scheduler:
             len(drafts),
             known[end] if end < len(known) else 0,
             known[max(0, start - RECENT_TOKENS) : start],
+            sequence.is_long,
         )
         return sequence.scene.show(chunk)

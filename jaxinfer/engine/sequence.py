@@ -25,6 +25,7 @@ class Sequence:
 
     blocks: BlockTables = field(default_factory=list)
     cached: int = 0  # tokens whose keys are in the cache, or will be after the steps launched
+    is_long: bool = False  # whether those are the keys of a sequence past the short context
     reused: int | None = None  # how many were there when it first started
     unread: deque[int] = field(default_factory=deque)  # where in its step each new token will be
     digests: list[bytes] = field(default_factory=list)
@@ -64,6 +65,7 @@ class Sequence:
         digests = self.digests
         while (known := len(digests)) <= page:
             tokens = array("q", self.content(max(0, known - 1) * page_tokens, known * page_tokens))
-            data = b"page" + digests[-1] + tokens.tobytes() if known else b"root" + self.scope
+            root = b"long" if self.is_long else b"root"
+            data = b"page" + digests[-1] + tokens.tobytes() if known else root + self.scope
             digests.append(hashlib.sha256(data).digest())
         return digests[page]

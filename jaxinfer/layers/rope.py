@@ -9,6 +9,8 @@ from jax import Array
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
+from jaxinfer.layers.step import Step
+
 Frequencies = NDArray[Any]  # float32
 Factor = Annotated[float, Meta(gt=0)]
 
@@ -23,8 +25,14 @@ class _Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type"):
 
     rope_theta: Factor = 10_000.0
 
-    def for_context(self, tokens: int) -> "_Rope":
-        return self
+    @property
+    def short_context(self) -> int | None:
+        """The length past which a sequence has other angles at all of its positions."""
+        return None
+
+    def angles_in(self, step: Step, positions: Array, width: int) -> Angles:
+        """For the tokens of a step."""
+        return self.angles(positions, width)
 
     def angles(self, positions: Array, width: int) -> Angles:
         """Positions are [tokens], or [tokens, width / 2] if each frequency has its own."""
@@ -83,8 +91,7 @@ class Tabulated(_Rope, frozen=True, tag="tabulated"):
 
 
 class LongRope(_Rope, frozen=True, tag="longrope"):
-    """Two tables of divisors. A switch midway would spoil the cached keys, so the size of the
-    context that is served chooses one, as in llama.cpp."""
+    """Two tables of divisors. The length of a sequence chooses one for all of its tokens."""
 
     short_factor: tuple[Factor, ...]
     long_factor: tuple[Factor, ...]
@@ -92,13 +99,19 @@ class LongRope(_Rope, frozen=True, tag="longrope"):
     factor: Factor
     attention_factor: Factor | None = None
 
-    def for_context(self, tokens: int) -> Tabulated:
-        original = self.original_max_position_embeddings
-        return Tabulated(
-            self.long_factor if tokens > original else self.short_factor,
-            self.attention_factor or math.sqrt(1 + math.log(max(self.factor, 1), original)),
-            rope_theta=self.rope_theta,
+    @property
+    def short_context(self) -> int:
+        return self.original_max_position_embeddings
+
+    def angles_in(self, step: Step, positions: Array, width: int) -> Angles:
+        growth = math.log(max(self.factor, 1), self.short_context)
+        magnitude = self.attention_factor or math.sqrt(1 + growth)
+        short, long = (
+            Tabulated(factors, magnitude, rope_theta=self.rope_theta).angles(positions, width)
+            for factors in (self.short_factor, self.long_factor)
         )
+        is_long = step.is_long(len(positions))[:, None]
+        return Angles(*(jnp.where(is_long, *pair) for pair in zip(long, short, strict=True)))
 
 
 def _blend(frequencies: Frequencies, factor: float, kept: Frequencies) -> Frequencies:

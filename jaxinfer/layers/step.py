@@ -23,7 +23,6 @@ from jaxinfer.ops import (
     Positioning,
     StatePlace,
 )
-from jaxinfer.quant.kv import PAGE_TOKENS
 
 T = TypeVar("T")
 Layer = Callable[[Array], Array]
@@ -117,11 +116,11 @@ class Step(Pass):
     ids: Any = None  # [tokens], with -1 for those that stand for a picture or a sound
     looked_up: Any = None  # by layer, [tokens, width] from the model's tables on disk
     picks: Any = None  # the tokens that are to have logits, and how many of those are real
+    long_rows: Any = None  # [rows] whether each sequence is past the model's short context
 
-    @property
-    def max_context(self) -> int:
-        """The longest sequence that is served, in whole pages."""
-        return self.cache.pages[0].table.shape[-1] * PAGE_TOKENS
+    def is_long(self, tokens: int) -> Array:
+        """Whether each token's sequence is."""
+        return self.long_rows[self.cache.pages[0].rows_of(jnp.arange(tokens))] > 0
 
     def offsets(self, tokens: int) -> Array:
         """How many tokens of its own row come before each."""

@@ -17,12 +17,15 @@ def decoder_fields(
     heads = config["num_attention_heads"]
     context = config.get("max_position_embeddings", trained_context)
     rope = rope_parameters(config, context)
+    original = rope["original_max_position_embeddings"]
+    if rope["rope_type"] in ("yarn", "longrope"):
+        rope.setdefault("factor", context / original)
     if rope["rope_type"] == "yarn":  # Qwen's instructions add the factor and leave the length
-        context = max(context, int(rope["original_max_position_embeddings"] * rope["factor"]))
-    if rope["rope_type"] == "longrope":
-        rope.setdefault("factor", context / rope["original_max_position_embeddings"])
+        context = max(context, int(original * rope["factor"]))
     head_dim = config.get("head_dim") or config["hidden_size"] // heads
     share = rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
+    if rope["rope_type"] == "proportional":  # which spans a whole head, and leaves some of it still
+        rope["partial_rotary_factor"], share = share, 1
     if share != 1 and not partial_rotary:
         raise ValueError("partial_rotary_factor is not supported")
     return {
@@ -44,6 +47,8 @@ def decoder_fields(
 def rope_parameters(config: dict[str, Any], context: int) -> dict[str, Any]:
     """transformers 5 moved `rope_theta` and `rope_scaling` into `rope_parameters`."""
     given = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    if original := config.get("original_max_position_embeddings"):
+        given["original_max_position_embeddings"] = original
     return {
         "rope_type": given.get("type", "default"),
         "rope_theta": config.get("rope_theta") or 10_000.0,

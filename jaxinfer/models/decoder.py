@@ -89,6 +89,7 @@ class Stack(LanguageModel):
         self.config = config
         self.vocabulary = config.vocab_size
         self.trained_context = config.max_position_embeddings
+        self.short_context = config.rope.short_context
         self.layers = nnx.List([self.layer(i) for i in range(len(config.windows))])
         self.norm = RMSNorm(config.hidden, config.rms_norm_eps)
 
@@ -122,7 +123,7 @@ class Stack(LanguageModel):
         width = self.config.rotary_dim or self.config.head_dim
         axes = self.rope_axes[: width // 2]
         followed = positions[np.array(axes)].T if axes else positions[0]
-        return rope.for_context(step.max_context).angles(followed, width)
+        return rope.angles_in(step, followed, width)
 
     def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
         angles = self.angles(self.config.rope, positions, step)

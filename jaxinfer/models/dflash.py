@@ -167,4 +167,6 @@ NAMES: Names = Names(
     unused=r"^(embed_tokens|lm_head)\.",  # copies of the other model's
     joined={"_codebook": ("_codebook.weight",)},
 )
-FAMILY: Family = Family("dflash", DFlashConfig, DFlash, read_config, NAMES, NAMES)
+FAMILY: Family = Family(
+    "dflash", DFlashConfig, DFlash, read_config, NAMES, NAMES, fixed={"per_layer_config": {}}
+)

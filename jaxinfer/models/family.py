@@ -20,6 +20,7 @@ from jaxinfer.models.names import Names
 from jaxinfer.ops import Input
 
 REORDERED = "reordered"  # in any family's config, the linear maps whose columns are shuffled
+_FIXED = {"is_causal": True, "per_layer_config": {}}
 
 
 class Network(nnx.Module):
@@ -32,6 +33,7 @@ class LanguageModel(Network):
 
     vocabulary: int
     trained_context: int
+    short_context: int | None = None  # past which LongRoPE gives a whole sequence other angles
     rope_axes: tuple[int, ...] = ()  # with a vision tower, the axis that each frequency follows
     streams: int = 1  # residual ones, which are side by side in a layer's output
     ngrams: tuple[NGrams, ...] = ()
@@ -108,6 +110,9 @@ class Family:
     adapters: Mapping[str, str] = field(default_factory=dict)  # by sense, the name of its own
     hears: bool = False  # `read_config` is then also given its `generation` and `processor` files
     spare: Callable[[dict[str, Any]], str] | None = None  # `Names.unused`, as far as it varies
+    mlx_names: Names | None = None  # for an export whose convolutions show it to be MLX's
+    # Keys that transformers takes in any config, with the only values that this family can run.
+    fixed: Mapping[str, Any] = field(default_factory=lambda: _FIXED)
 
     def build(self, config: Mapping[str, Any]) -> LanguageModel:
         if not isinstance(model := self.network(config), LanguageModel):
@@ -125,6 +130,9 @@ class Family:
         return model
 
     def configure(self, config_json: dict[str, Any]) -> dict[str, Any]:
+        for key, value in self.fixed.items():
+            if config_json.get(key) not in (None, value):
+                raise ModelError(f"the {self.name} config's {key} is not supported")
         try:
             fields = self.read_config(config_json)
         except KeyError as missing:

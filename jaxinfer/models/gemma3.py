@@ -26,6 +26,11 @@ class Gemma3Config(DecoderConfig, frozen=True, kw_only=True):
     query_pre_attn_scalar: Positive
     final_logit_softcapping: Positive | None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.window_rope.short_context:
+            raise ValueError("longrope is not supported for sliding_attention")
+
 
 class Layer(nnx.Module):
     def __init__(self, c: Gemma3Config, attention: Attention, mlp: GatedMLP) -> None:
@@ -85,7 +90,8 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
     far["rope_scaling"] = (ropes.get("full_attention") or {}) | (config.get("rope_scaling") or {})
     near = {"rope_theta": config.get("rope_local_base_freq", 1e4)}
     near["rope_scaling"] = ropes.get("sliding_attention")
-    fields = decoder_fields(config | far | {"rope_parameters": None}, trained_context=131_072)
+    far |= dict.fromkeys(["rope_parameters", "original_max_position_embeddings"])
+    fields = decoder_fields(config | far, trained_context=131_072)
     pattern, layers = config.get("sliding_window_pattern", 6), range(len(fields["windows"]))
     kinds = ["sliding_attention" if (i + 1) % pattern else "full_attention" for i in layers]
     config["layer_types"] = config.get("layer_types") or kinds

@@ -158,7 +158,7 @@ class Gemma4(gemma3.Gemma3):
 
     def _bound(self, layers: range, own: list[Any], positions: Array, step: Step) -> list[Any]:
         c = self.config
-        far = c.rope.angles(positions[0], c.global_head_dim)
+        far = c.rope.angles_in(step, positions[0], c.global_head_dim)
         near = c.window_rope.angles(positions[0], c.head_dim)
         return [
             partial(self.layers[n], angles=near if c.windows[n] else far, step=step, own=own[n])
@@ -247,4 +247,5 @@ FAMILY: Family = Family(
     tower="gemma4 vision",
     audio_tower="gemma4 audio",
     spare=_spare,
+    fixed={"is_causal": True},
 )

@@ -219,5 +219,5 @@ KIND: TowerKind = TowerKind(
     fixed={"hidden_act": "silu", "attention_context_right": 0, "sampling_rate": 16_000}
     | {"frame_length": 320, "hop_length": 160, "fft_length": 512, "mel_floor": 1e-3}
     | {"min_frequency": 0, "max_frequency": 8000, "preemphasis": 0, "input_scale_factor": 1}
-    | {"per_bin_mean": None, "per_bin_stddev": None},
+    | {"per_bin_mean": None, "per_bin_stddev": None, "attention_invalid_logits_value": -1e9},
 )

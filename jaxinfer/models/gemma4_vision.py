@@ -22,6 +22,8 @@ from jaxinfer.layers.step import Pass, Step
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.names import Names
 from jaxinfer.models.tower import (
+    BICUBIC,
+    RESIZED_AND_RESCALED,
     Fields,
     Packed,
     Size,
@@ -171,7 +173,7 @@ def read_config(config: Fields, processors: Mapping[str, Fields]) -> Fields:
         | processors["image"]
         | own
         | {
-            "rope_theta": table(own, "rope_parameters").get("rope_theta"),
+            "rope_theta": (own | table(own, "rope_parameters")).get("rope_theta"),
             "out_hidden_size": text.get("hidden_size"),
             "use_bidirectional_attention": text.get("use_bidirectional_attention"),
         }
@@ -190,5 +192,7 @@ KIND: TowerKind = TowerKind(
         "hidden_activation": "gelu_pytorch_tanh",
         "do_normalize": False,
         "use_bidirectional_attention": None,
+        **RESIZED_AND_RESCALED,
+        **BICUBIC,
     },
 )

@@ -72,4 +72,12 @@ GGUF_NAMES: Names = llama.GGUF_NAMES.extended(
     | {"norm": "token_embd_norm"}
 )
 
-FAMILY: Family = Family("lfm2", LFM2Config, LFM2, read_config, SAFETENSORS_NAMES, GGUF_NAMES)
+FAMILY: Family = Family(
+    "lfm2",
+    LFM2Config,
+    LFM2,
+    read_config,
+    SAFETENSORS_NAMES,
+    GGUF_NAMES,
+    mlx_names=SAFETENSORS_NAMES,
+)

@@ -13,8 +13,7 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
     rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # LongRoPE's earlier names
         rope["rope_type"] = "longrope"
-    if original := config.get("original_max_position_embeddings"):
-        rope["original_max_position_embeddings"] = original
+    rope.setdefault("original_max_position_embeddings", 4096)
     config = {"rms_norm_eps": 1e-5} | config | {"rope_scaling": rope}
     return decoder_fields(config, trained_context=4096, partial_rotary=True) | {
         "windows": layer_windows(config, config.get("sliding_window") or None),

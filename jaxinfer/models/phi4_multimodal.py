@@ -5,6 +5,7 @@ from dataclasses import replace
 from jaxinfer.models import phi3
 from jaxinfer.models.family import Family
 
+_DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
 # From the names in Microsoft's own files to those of transformers.
 _RENAMED = {
     r"\.base_layer\.": ".",
@@ -23,6 +24,7 @@ _RENAMED = {
 FAMILY: Family = replace(
     phi3.FAMILY,
     name="phi4_multimodal",
+    read_config=lambda config: phi3.read_config(_DEFAULTS | config),
     safetensors_names=phi3.FAMILY.safetensors_names.extended(
         {}, renamed=_RENAMED, unused=r"\.lora_[AB]\.(vision|speech)\."
     ),

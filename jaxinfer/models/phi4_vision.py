@@ -19,7 +19,17 @@ from jaxinfer.layers.step import Pass
 from jaxinfer.layers.vision_block import Block
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.names import Names
-from jaxinfer.models.tower import Fields, Packed, Size, Small, Token, Tower, TowerKind, table
+from jaxinfer.models.tower import (
+    RESIZED_AND_RESCALED,
+    Fields,
+    Packed,
+    Size,
+    Small,
+    Token,
+    Tower,
+    TowerKind,
+    table,
+)
 
 
 class PhiVisionConfig(Struct, frozen=True):
@@ -36,8 +46,11 @@ class PhiVisionConfig(Struct, frozen=True):
     feature_layer: int = -2
     dynamic_hd: Small = 36  # the most crops
     image_token_id: Token = 200_010
+    crop_size: int | None = None
 
     def __post_init__(self) -> None:
+        if self.crop_size not in (None, self.image_size):
+            raise ValueError("crop_size differs from image_size")
         if self.image_size % (2 * self.patch_size) or self.hidden_size % self.num_attention_heads:
             raise ValueError("its patches or heads do not divide it evenly")
         if not 0 < self.depth <= self.num_hidden_layers:
@@ -142,6 +155,7 @@ KIND: TowerKind = TowerKind(
         }
     ),
     fixed={"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
-    | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+    | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "do_normalize": True}
+    | RESIZED_AND_RESCALED,
     spare=spare,
 )

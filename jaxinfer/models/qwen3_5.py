@@ -96,6 +96,15 @@ SAFETENSORS_NAMES: Names = qwen3_moe.SAFETENSORS_NAMES.extended(
     },
     values={r"(?<!linear_attn\.)norm\.weight$": lambda x: 1 + x, "A_log$": lambda x: -np.exp(x)},
 )
+# MLX has added the 1 to each norm.
+_MLX_NAMES = SAFETENSORS_NAMES.extended(
+    {
+        f"layers.{{}}.mlp.experts.{x}_proj": f"model.layers.{{}}.mlp.switch_mlp.{x}_proj"
+        for x in ("gate", "up", "down")
+    },
+    values={"A_log$": SAFETENSORS_NAMES.values["A_log$"]},
+    unused=r"^vision_tower\.",
+)
 GGUF_NAMES: Names = qwen3_moe.GGUF_NAMES.extended(
     {f"layers.{{}}.self_attn.{n}": f"blk.{{}}.{gguf}" for n, (_, gguf) in _LINEAR.items()}
     | {"layers.{}.post_attention_layernorm": "blk.{}.post_attention_norm"},
@@ -131,6 +140,7 @@ FAMILY: Family = Family(
     ),
     proposal_rows=131_072,
     tower="qwen3",
+    mlx_names=_MLX_NAMES,
 )
 EXPERT_FAMILY: Family = replace(
     FAMILY,

@@ -20,7 +20,8 @@ def read_mixture(config: dict[str, Any]) -> dict[str, Any]:
 def read_config(config: dict[str, Any]) -> dict[str, Any]:
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     # Unlike Qwen3's, its window is that of every layer.
-    fields = qwen3.read_config(config | {"head_dim": head_dim, "max_window_layers": 0})
+    own = {"head_dim": head_dim, "max_window_layers": 0, "layer_types": None}
+    fields = qwen3.read_config({"num_key_value_heads": 4} | config | own)
     spacing, dense = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
     layers = range(config["num_hidden_layers"])
     return fields | {

@@ -157,6 +157,7 @@ FAMILY: Family = replace(
         integers=r"\.ple_embedding\.(layer_multipliers|ngram_heads_)",
         tables=r"model\.layers\.(\d+)\.ple\.ple_embedding\.ngram_embedding(?:\.shard_(\d+))?\.weight",
     ),
+    mlx_names=None,
     gguf_names=None,
     gguf_predictor_names=None,
     aliases=("qwen4_exp_text",),

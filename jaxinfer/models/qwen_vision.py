@@ -19,7 +19,7 @@ from jaxinfer.layers.rope import Angles, Plain
 from jaxinfer.layers.step import Pass, Step
 from jaxinfer.layers.vision_block import Block, normed
 from jaxinfer.models.names import Names
-from jaxinfer.models.qwen_vision_config import DEFAULTS, VisionConfig, read_config
+from jaxinfer.models.qwen_vision_config import DEFAULTS, PROCESSING, VisionConfig, read_config
 from jaxinfer.models.tower import Packed, Tower, TowerKind
 
 
@@ -108,7 +108,8 @@ class QwenVision(Tower):
         x = self.patch_embed((patches.astype(jnp.float32) / 255 - mean) / spread, step)
         if self.pos_embed:
             x += self._interpolated(self.pos_embed, places, size, step)
-        halves = (Plain().angles(axis, c.hidden_size // c.num_heads // 2) for axis in places[:2])
+        rope = Plain(rope_theta=c.rope_theta)
+        halves = (rope.angles(axis, c.hidden_size // c.num_heads // 2) for axis in places[:2])
         angles, deep = Angles(*map(jnp.hstack, zip(*halves, strict=True))), []
         mergers = dict(zip(c.deepstack_visual_indexes, self.deepstack_merger_list, strict=True))
         for layer, block in enumerate(self.blocks):
@@ -156,7 +157,7 @@ KINDS = [
         r"(model\.)?visual\.",
         _NAMES[name],
         DEFAULTS[name],
-        {"hidden_act": activation},
+        {"hidden_act": activation} | PROCESSING,
     )
     for name, activation in [("qwen2.5", "silu"), ("qwen3", "gelu_pytorch_tanh")]
 ]

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from jaxinfer.models.tower import Fields, Size, Small, table
+from jaxinfer.layers.rope import Factor
+from jaxinfer.models.tower import BICUBIC, RESIZED_AND_RESCALED, Fields, Size, Small, table
 
 Pixels = tuple[Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1)]]  # the least and the most
 Colour = tuple[float, float, float]
@@ -31,6 +32,7 @@ class VisionConfig(Struct, frozen=True):
     window_size: Size = 112  # in pixels
     fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
     tokens_per_second: float = 2.0
+    rope_theta: Factor = 10_000.0
 
     def __post_init__(self) -> None:
         if self.hidden_size % (4 * self.num_heads) or self.hidden_size > 256 * self.num_heads:
@@ -94,6 +96,8 @@ _USUAL: dict[str, Fields] = {
     "qwen3_5": _EITHER | _QWEN3,
     "qwen4_exp": _EITHER | _QWEN3,
 }
+_ALIASES = {"num_attention_heads": "num_heads", "num_hidden_layers": "depth"}
+PROCESSING = RESIZED_AND_RESCALED | BICUBIC | {"do_normalize": True}
 
 
 def stated_fields(config_json: Fields) -> Fields:
@@ -104,12 +108,14 @@ def stated_fields(config_json: Fields) -> Fields:
     usual = (
         _USUAL.get(str(config_json.get("model_type")).removesuffix("_moe"), {}) if stated else {}
     )
+    stated = stated | {ours: stated[alias] for alias, ours in _ALIASES.items() if alias in stated}
+    stated |= table(stated, "rope_scaling") or table(stated, "rope_parameters")
     return usual | stated | {"mrope_section": rope.get("mrope_section")}
 
 
 def read_config(config: Fields, processors: Mapping[str, Fields]) -> Fields:
     image, video = processors["image"], processors["video"] or processors["image"]
-    colours = {key: image.get(key) for key in ("image_mean", "image_std")}
+    colours = {key: image.get(key) for key in ("image_mean", "image_std", *PROCESSING)}
     pixels = {"image_pixels": _pixels(image), "video_pixels": _pixels(video)}
     return stated_fields(config) | colours | pixels
 

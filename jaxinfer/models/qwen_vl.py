@@ -6,13 +6,22 @@ from typing import Any
 from jaxinfer.models import qwen2, qwen3
 from jaxinfer.models.family import Family
 
+_QWEN2_5_DEFAULTS = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_window_layers": 80}
+_QWEN2_5_DEFAULTS |= {"num_key_value_heads": 8}
+
 
 def _read_qwen2_5_config(config: dict[str, Any]) -> dict[str, Any]:
     """It calls its plain RoPE `mrope`."""
-    fields = qwen2.read_config(config)
+    fields = qwen2.read_config(_QWEN2_5_DEFAULTS | config)
     if fields["rope"]["rope_type"] == "mrope":
         fields["rope"]["rope_type"] = "default"
     return fields
+
+
+def _read_qwen3_config(config: dict[str, Any]) -> dict[str, Any]:
+    """It has no sliding windows."""
+    defaults = {"rope_theta": 5e5, "max_position_embeddings": 128_000}
+    return qwen3.read_config(defaults | config | {"use_sliding_window": False})
 
 
 QWEN2_5: Family = replace(
@@ -23,5 +32,9 @@ QWEN2_5: Family = replace(
     tower="qwen2.5",
 )
 QWEN3: Family = replace(
-    qwen3.FAMILY, name="qwen3_vl", aliases=("qwen3_vl_text", "qwen3vl"), tower="qwen3"
+    qwen3.FAMILY,
+    name="qwen3_vl",
+    read_config=_read_qwen3_config,
+    aliases=("qwen3_vl_text", "qwen3vl"),
+    tower="qwen3",
 )

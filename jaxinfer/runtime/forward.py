@@ -28,6 +28,7 @@ class Batch(NamedTuple):
     sources: Any  # [rows] their lengths
     tables: Any  # [rows, pages] with those of all groups side by side
     is_trial: Any  # [rows]
+    is_long: Any  # [rows]
     following: Any  # [rows]
     lanes: Any  # [rows]
     adapters: Any  # [tokens]
@@ -42,6 +43,7 @@ class BatchShape(NamedTuple):
     position_axes: int
     pages: tuple[int, ...]  # of each group
     has_source: bool = False  # whose pages then come last
+    has_long_rows: bool = False
 
     def pack(self, chunks: Sequence[Chunk], bucket: Bucket) -> NDArray[np.int32]:
         """The batch as one array, since each array costs a transfer."""
@@ -61,6 +63,8 @@ class BatchShape(NamedTuple):
         batch.is_trial[:rows] = [chunk.drafts > 0 for chunk in chunks]
         batch.following[:rows] = [chunk.following for chunk in chunks]
         batch.lanes[:rows], batch.lanes[rows:] = [chunk.lane for chunk in chunks], chunks[-1].lane
+        if self.has_long_rows:
+            batch.is_long[:rows] = [chunk.is_long for chunk in chunks]
         if self.has_source:
             batch.sources[:rows] = [chunk.source.length if chunk.source else 0 for chunk in chunks]
         picked = np.array([chunk.picks for chunk in chunks])
@@ -108,6 +112,7 @@ def _places(fixed: BatchShape, bucket: Bucket) -> list[tuple[slice, tuple[int, .
         (rows,),
         (rows,),
         (rows, sum(fixed.pages)),
+        (rows,),
         (rows,),
         (rows,),
         (rows,),

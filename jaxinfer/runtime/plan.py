@@ -141,13 +141,16 @@ class Plan:
             owned = Owned((batch.lanes < lane).sum(), (batch.lanes <= lane).sum())
         cache = Cache(layout, list(arenas), self.batch_shape.pages_of(batch), owned)
         picks = batch.picks, batch.pick_count
-        return Step(self.ops, batch.starts[-1], cache, ranks=ranks, picks=picks)
+        return Step(
+            self.ops, batch.starts[-1], cache, ranks=ranks, picks=picks, long_rows=batch.is_long
+        )
 
     @cached_property
     def batch_shape(self) -> BatchShape:
         pages = tuple(len(group.pages(0, self.max_context)) for group in self.layout.groups)
         source = (self.reading.pages,) if self.reading else ()
-        return BatchShape(self.model.position_axes, pages + source, has_source=bool(source))
+        axes, has_long_rows = self.model.position_axes, bool(self.model.short_context)
+        return BatchShape(axes, pages + source, bool(source), has_long_rows)
 
     @property
     def weight_bytes(self) -> int:

@@ -52,6 +52,7 @@ class Chunk:
     drafts: int = 0  # how many of its last tokens are guesses. It then leaves recurrent states be
     following: int = 0  # the token after it, if that is part of the prompt
     before: Sequence[int] = ()  # the last `RECENT_TOKENS` tokens before it
+    is_long: bool = False  # whether its sequence is past the model's short context
     lane: int = 0  # with `adp`, the group of ranks that has its cache. A step's are in order
     shown: tuple[Shown, ...] = ()
     positions: ndarray | None = None  # [axes, tokens] for RoPE, in a prompt with frames

@@ -1,7 +1,10 @@
+import shutil
+
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 from tokenizers.processors import TemplateProcessing
 
 import jaxinfer
@@ -10,7 +13,18 @@ from jaxinfer.config.schema import Model
 from jaxinfer.converters import convert
 from jaxinfer.converters.conversion import read_source
 from jaxinfer.converters.locating import stamp
-from tests.support.tiny import BOS, EOS, TEMPLATE, byte_tokenizer, edit_json, save_tiny
+from tests.models.test_families import assert_matches
+from tests.support.oracle import load_oracle
+from tests.support.tiny import (
+    BOS,
+    EOS,
+    FLAGSHIPS,
+    HYBRIDS,
+    TEMPLATE,
+    byte_tokenizer,
+    edit_json,
+    save_tiny,
+)
 
 
 def test_values_are_unchanged(tmp_path):
@@ -131,3 +145,77 @@ def test_a_graph_is_stamped_with_the_config_above_it(tiny_copy):
     before = stamp(str(graph))
     edit_json(tiny_copy / "config.json", rms_norm_eps=1.0)
     assert stamp(str(graph)) != before
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_tied_model_of_which_save_model_kept_only_the_head(tmp_path, family):
+    model = load_oracle(save_tiny(tmp_path, family, tie_word_embeddings=True))
+    expected = values_of(tmp_path)
+    save_model(model, tmp_path / "model.safetensors")
+    assert "lm_head.weight" in load_file(tmp_path / "model.safetensors")
+    np.testing.assert_equal(values_of(tmp_path), expected)
+
+
+def values_of(folder):
+    return {name: tensor.decode() for name, tensor in read_source(str(folder)).read_tensors()}
+
+
+def export_for_mlx(folder):
+    """With the changes that mlx-lm makes when it loads a model, and keeps when it saves one."""
+    tensors, exported = load_file(folder / "model.safetensors"), {}
+    shifted = "layernorm.weight", "model.norm.weight", "q_norm.weight", "k_norm.weight"
+    for name, tensor in tensors.items():
+        if "conv" in name and tensor.ndim == 3:
+            tensor = tensor.movedim(2, 1)
+        elif name.endswith(shifted) and any("linear_attn" in n for n in tensors):
+            tensor = tensor + 1
+        elif ".experts.0." in name:
+            tensor = torch.stack([tensors[name.replace("ts.0.", f"ts.{n}.")] for n in range(8)])
+        if ".experts." not in (name := name.replace("experts.0", "switch_mlp")):
+            exported[f"language_model.{name}"] = tensor.contiguous()
+    save_file(exported, folder / "model.safetensors", {"format": "mlx"})
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "lfm2"])
+def test_an_mlx_export_gives_the_same_weights(tmp_path, family):
+    expected = values_of(save_tiny(tmp_path, HYBRIDS[family][0], **HYBRIDS[family][1]))
+    export_for_mlx(tmp_path)
+    np.testing.assert_equal(values_of(tmp_path), expected)
+
+
+def test_an_mlx_export_whose_changes_are_unknown_is_refused(tmp_path):
+    export_for_mlx(save_tiny(tmp_path, FLAGSHIPS["qwen4_exp"][0], **FLAGSHIPS["qwen4_exp"][1]))
+    with pytest.raises(jaxinfer.Error, match=r"conv1d.weight is laid out for MLX"):
+        read_source(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("inner", "block"), [(320, (128, 128)), (200, (128, 128)), (320, (32, 96))]
+)
+def test_fp8_blocks_that_do_not_divide_a_matrix(tmp_path, inner, block):
+    plain = save_tiny(tmp_path / "plain", "llama", hidden_size=128, intermediate_size=inner)
+    packed = shutil.copytree(plain, tmp_path / "packed")
+    values, stored = (load_file(plain / "model.safetensors") for _ in range(2))
+    for name in (name for name in values if ".mlp." in name):
+        rows, columns = (
+            torch.arange(n) // b for n, b in zip(values[name].shape, block, strict=True)
+        )
+        scales = 0.01 + 0.01 * torch.rand(rows[-1] + 1, columns[-1] + 1)
+        codes = (values[name] / scales[rows][:, columns]).to(torch.float8_e4m3fn)
+        stored |= {name: codes, f"{name}_scale_inv": scales}
+        values[name] = codes.float() * scales[rows][:, columns]
+    save_file(values, plain / "model.safetensors", {"format": "pt"})
+    save_file(stored, packed / "model.safetensors")
+    stated = {"quant_method": "fp8", "weight_block_size": block}
+    edit_json(packed / "config.json", quantization_config=stated)
+    np.testing.assert_equal(values_of(packed), values_of(plain))
+    if (inner, block) == (320, (128, 128)):
+        assert_matches(packed, load_oracle(plain))
+
+
+def test_an_adapters_folder_says_what_it_is(tmp_path):
+    edit_json(tmp_path / "adapter_config.json", base_model_name_or_path="owner/base")
+    save_file({"lora_A.weight": torch.ones(1)}, tmp_path / "adapter_model.safetensors")
+    for source in (tmp_path, tmp_path / "adapter_model.safetensors"):
+        with pytest.raises(jaxinfer.Error, match=r"PEFT adapter.*Load owner/base.*load_adapter"):
+            jaxinfer.load(source)

@@ -111,8 +111,11 @@ def test_the_reference_path(tmp_path, hasty, case):
         {"rope_theta": 5000, "rope_scaling": YARN},
         {"rope_theta": 5000, "rope_scaling": {"type": "yarn", **dict(list(YARN.items())[1:])}},
         {"text_config": rope(**YARN)},
+        {"text_config": rope(**YARN), "rope_scaling": {"type": "linear", "factor": 2.0}},
+        rope(**YARN | {"original_max_position_embeddings": 32})
+        | {"original_max_position_embeddings": 128},
     ],
-    ids=["old", "older", "nested"],
+    ids=["old", "older", "nested", "nested over flat", "original context at the top"],
 )
 def test_every_config_layout_means_the_same(tmp_path, layout):
     oracle = load_oracle(save_tiny(tmp_path, "qwen2", **rope(**YARN)))
@@ -124,18 +127,6 @@ def test_every_config_layout_means_the_same(tmp_path, layout):
 def test_a_stored_head_that_differs_from_tied_embeddings_is_used(tiny_copy):
     edit_json(tiny_copy / "config.json", tie_word_embeddings=True)
     assert_matches(tiny_copy, load_oracle(tiny_copy))
-
-
-@pytest.mark.parametrize(("context", "reach"), [(64, 64), (512, 200)], ids=["short", "long"])
-def test_longrope_keeps_one_table_through_a_generation(tmp_path, context, reach):
-    family, config = CASES["phi3 longrope"]
-    oracle, prompt = load_oracle(save_tiny(tmp_path, family, **config)), random_ids(40)
-    with jaxinfer.load(tmp_path, engine={"precision": "exact", "max_context": context}) as llm:
-        reply = llm.generate(prompt, max_tokens=40, ignore_eos=True).token_ids
-    # transformers chooses by the length of its input, so padding makes it choose as we do.
-    uncached = oracle_logits(oracle, (prompt + reply + [0] * reach)[:reach])
-    assert reply == uncached[39 : 39 + len(reply)].argmax(axis=1).tolist()
-    assert len(reply) == min(context - 40, 40)
 
 
 @pytest.mark.parametrize("case", ["qwen3_5_moe", "gemma3"])

@@ -6,16 +6,18 @@ import numpy as np
 from jax import ShapeDtypeStruct
 from numpy.typing import NDArray
 
-from jaxinfer.quant import Affine, Floats, Format, Tensor
+from jaxinfer.quant import Affine, Float8, Floats, Format, Tensor
 from jaxinfer.quant.tensor import flat_shape, total_bytes
 
 ROW_PADDING = 64
 
 
 def held_format(format: Format, shape: tuple[int, ...]) -> Format:
-    """The kernels take bfloat16 in pairs, which a small convolution's rows may not make."""
+    """The kernels take bfloat16 in pairs, which a small convolution's rows may not make, and FP8
+    in groups of no other size than 128."""
     is_odd = len(shape) > 1 and format.name == "bfloat16" and shape[-1] % 2
-    return Floats("float32") if is_odd else format
+    is_fine = isinstance(format, Float8) and format.group not in (None, 128)
+    return Floats("float32") if is_odd or is_fine else format
 
 
 def kernel_format(format: Format) -> Format:
