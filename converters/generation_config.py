@@ -59,6 +59,8 @@ def read_generation(folder: Path, config_json: Fields, ends: list[int]) -> Gener
     saved = _given(read_json(folder / "generation_config.json", optional=True))
     stated = [n for keys in (config_json, text_config, saved) for n in _list(keys, "eos_token_id")]
     saved = saved or _given(text_config) | _given(config_json)  # where older models kept it all
+    if saved.get("force_bos_token_to_be_generated"):  # BART's oldest configs
+        saved |= _given({"forced_bos_token_id": saved.get("bos_token_id")})
     try:
         ends = list(dict.fromkeys(stated + ends))
         fields = {key: saved[key] for key in _SAME_NAME if key in saved}

@@ -66,6 +66,6 @@ def _plain(pick: Pick) -> Any:
 
 def picks_in(message: Choose) -> list[Pick]:
     return [
-        Pick(Draw(*draw), None if edits is None else edits.view(EDIT), *others)
-        for draw, edits, *others in message.picks
+        Pick(Draw(*draw), None if edits is None else edits.view(EDIT), mask, ranked, keeps, after)
+        for draw, edits, mask, ranked, keeps, after in message.picks
     ]

@@ -115,6 +115,14 @@ def test_a_revision_is_pinned(hub):
         opened("me/model@v2")
 
 
+def test_an_adapters_repository_says_what_it_is(hub):
+    shutil.rmtree(folder := hub.root / "main")
+    folder.mkdir()
+    edit_json(folder / "adapter_config.json", base_model_name_or_path="me/base")
+    with pytest.raises(jaxinfer.Error, match=r"me/model is a PEFT adapter.*Load me/base"):
+        opened("me/model")
+
+
 def test_a_private_model_needs_the_token(hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "wrong")
     with pytest.raises(jaxinfer.Error, match="needs a token: set HF_TOKEN"):

@@ -13,6 +13,7 @@ from jaxinfer.config.schema import Model
 from jaxinfer.converters import convert
 from jaxinfer.converters.conversion import read_source
 from jaxinfer.converters.locating import stamp
+from jaxinfer.converters.safetensors.shards import Stored, list_tensors
 from tests.models.test_families import assert_matches
 from tests.support.oracle import load_oracle
 from tests.support.tiny import (
@@ -25,6 +26,7 @@ from tests.support.tiny import (
     edit_json,
     save_tiny,
 )
+from tests.support.vision import save_seeing
 
 
 def test_values_are_unchanged(tmp_path):
@@ -158,6 +160,16 @@ def test_a_tied_model_of_which_save_model_kept_only_the_head(tmp_path, family):
 
 def values_of(folder):
     return {name: tensor.decode() for name, tensor in read_source(str(folder)).read_tensors()}
+
+
+@pytest.mark.parametrize("family", ["gpt2", *HYBRIDS, *FLAGSHIPS, "qwen3_vl", "qwen2_5_vl"])
+def test_every_tensor_that_transformers_saves_is_read(tmp_path, monkeypatch, family):
+    model_type, sizes = (HYBRIDS | FLAGSHIPS).get(family, (family, {}))
+    save_seeing(tmp_path, family) if "vl" in family else save_tiny(tmp_path, model_type, **sizes)
+    unread, read = set(list_tensors(tmp_path)), Stored.read
+    monkeypatch.setattr(Stored, "read", lambda stored: unread.discard(stored.name) or read(stored))
+    values_of(tmp_path)
+    assert not {name for name in unread if not (family == "glm5_next" and "visual." in name)}
 
 
 def export_for_mlx(folder):

@@ -51,6 +51,12 @@ def test_every_key_acts_or_is_refused_or_is_harmless(tmp_path):
     assert idle == set(" ".join(HARMLESS.values()).split())
 
 
+def test_a_config_of_barts_oldest_kind(tmp_path):
+    old = {"decoder_start_token_id": 2, "bos_token_id": 0, "force_bos_token_to_be_generated": True}
+    forced = transformers.GenerationConfig.from_model_config(dict(old)).forced_bos_token_id
+    assert read_generation(tmp_path, old, []).opening_token_ids == (2, forced)
+
+
 def random_settings(rng, reply, is_encoder_decoder):
     """They touch the tokens that the model would otherwise give."""
 

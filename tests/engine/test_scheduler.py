@@ -75,7 +75,7 @@ class Device:
         for number, (group, table) in enumerate(zip(self.groups, chunk.blocks, strict=True)):
 
             def value(length, page=None, number=number):
-                return sequence.owner.scope, number, page, context[:length]
+                return sequence.owner.scope, chunk.is_long, number, page, context[:length]
 
             if group.state_pages:
                 for page, block in enumerate(table):
@@ -129,6 +129,9 @@ class Driver:
         assert all(chunk.tokens for chunk in chunks)
         assert sum(len(chunk.tokens) for chunk in chunks) <= limits.tokens
         assert sum(chunk.picks for chunk in chunks) <= len(chunks) + SCORED_TOKENS
+        for sequence, chunk in planned:
+            lengths = (max(at + 1, len(sequence.owner.prompt)) for at in chunk.picked)
+            assert all(chunk.is_long == (n > (limits.short_context or LONGEST)) for n in lengths)
         tokens = self.device.run(planned, self.scheduler.pool.copies) if planned else []
         self.read()
         self.unread = planned, tokens
@@ -199,10 +202,11 @@ class Scheduling(RuleBasedStateMachine):
         budget=st.sampled_from([5, 16, 80]),
         is_static=st.booleans(),
         reuses=st.sampled_from([True, True, False]),
+        short_context=st.sampled_from([None, None, 20, 48]),
     )
-    def start(self, groups, spare, host, rows, budget, is_static, reuses):
+    def start(self, groups, spare, host, rows, budget, is_static, reuses, short_context):
         blocks = sum(group.most_pages(LONGEST, budget) for group in groups) + spare
-        limits = Limits(rows, budget, min(budget, 16), is_static)
+        limits = Limits(rows, budget, min(budget, 16), is_static, short_context=short_context)
         self.driver = Driver(scheduler_of(groups, blocks, limits, host, reuses))
 
     @rule(
