@@ -16,8 +16,6 @@ from jaxinfer.errors import ContextLengthError, RequestError
 
 T = TypeVar("T")
 
-_NO_DEFAULTS = GenerationDefaults()
-
 
 def with_model_defaults(
     options: Options, model: GenerationDefaults, ends: Collection[int], *, is_guided: bool
@@ -109,7 +107,7 @@ def with_model_biases(
 
 
 def beam_params(
-    options: Options, ends: Collection[int], model: GenerationDefaults = _NO_DEFAULTS
+    options: Options, ends: Collection[int], model: GenerationDefaults
 ) -> BeamParams | None:
     if (width := options.num_beams or 1) == 1:
         return None
