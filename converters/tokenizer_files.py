@@ -55,6 +55,8 @@ _CLASSES = {
 }
 # For these model types, transformers passes over the class that the files name.
 _OVERRULED = {"mistral", "phi3", "qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp"}
+# `fix_mistral_regex` is idle for all others, whose fine-tunes may have saved it all the same.
+_MISTRALS = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
 
 # What `clean_up_tokenization_spaces` replaces in a decoded text.
 _TIDIED = {f" {end}": end for end in ".?!,"} | {" ' ": "'"}
@@ -75,6 +77,8 @@ def read_tokenizer(
         n: token for n, token in kind.tokens.items() if tokenizer.token_to_id(token) is not None
     }
     _cut_as_set(tokenizer, settings, kind)
+    if settings.get("fix_mistral_regex", bool) and config_json.get("model_type") in _MISTRALS:
+        _mend_mistral(tokenizer)
     named = settings.named_tokens(usual)
     sizes = nested if isinstance(nested := config_json.get("text_config"), dict) else config_json
     _add_tokens(tokenizer, settings, named, sizes.get("vocab_size"))
@@ -145,12 +149,12 @@ def _cut_as_set(tokenizer: Tokenizer, settings: TokenizerSettings, kind: _Class)
     elif kind.splitting and prefixes is not None:
         for step in _byte_levels(tokenizer):
             step.add_prefix_space = prefixes
+
+
+def _mend_mistral(tokenizer: Tokenizer) -> None:
+    """Some were published with Llama 3's rule for splitting."""
     cuts = steps_of(tokenizer.pre_tokenizer)
-    if (
-        settings.get("fix_mistral_regex", bool)
-        and cuts
-        and isinstance(cuts[0], pre_tokenizers.Split)
-    ):
+    if cuts and isinstance(cuts[0], pre_tokenizers.Split):
         mended = map(isolating, find_splitting("tekken").patterns)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*mended, *cuts[1:]])
 

@@ -14,9 +14,11 @@ import transformers
 import jaxinfer
 from jaxinfer.converters.files import read_json
 from jaxinfer.converters.locating import stamp
+from jaxinfer.converters.splitting import find_splitting
 from jaxinfer.converters.text_files import read_text_files
 from jaxinfer.converters.tokenizer_files import _CLASSES
 from jaxinfer.converters.tokenizer_settings import TokenizerSettings
+from jaxinfer.converters.tokenizers import merging_bpe, numbered
 from jaxinfer.text.chat import ChatFormat
 from jaxinfer.text.template import ChatTemplate
 from jaxinfer.text.tokenizer import Detokenizer, Tokenizer, added_tokens
@@ -209,6 +211,19 @@ def test_a_setting_that_cannot_act_is_refused_by_name(vocabularies, tmp_path, ke
     settings = {key: True, "clean_up_tokenization_spaces": True}
     with pytest.raises(jaxinfer.Error, match=f"sets {key}, which"):
         read(arrange(vocabularies, tmp_path, "bytes.json", "gpt2", **settings))
+
+
+@pytest.mark.parametrize(("model_type", "tokens"), [("mistral", 2), ("llama", 1)])
+def test_only_a_mistral_takes_its_mended_splitting(tmp_path, model_type, tokens):
+    pieces = ["a", "B", "aB", *map(str, range(100_000))]  # transformers mends no smaller one
+    inner = merging_bpe(numbered(pieces), ["a B"], find_splitting("llama-bpe"))
+    inner.save(str(tmp_path / "tokenizer.json"))
+    edit_json(tmp_path / "config.json", model_type=model_type, transformers_version="4.57.3")
+    settings = {"fix_mistral_regex": True, "tokenizer_class": "PreTrainedTokenizerFast"}
+    edit_json(tmp_path / "tokenizer_config.json", **settings)
+    ids = Tokenizer(read(tmp_path).tokenizer_json).encode("aB")
+    assert ids == transformers.AutoTokenizer.from_pretrained(tmp_path).encode("aB")
+    assert len(ids) == tokens
 
 
 def test_two_bare_files_are_a_tokenizer(vocabularies, tmp_path):
