@@ -38,6 +38,8 @@ def end_tokens(
         return next(spelt, None) if (named := token_id(role)) is None else named
 
     known = {*_SPELLINGS.split(), *_ONLY_WITH.get(pre_tokenizer, [])}
+    if "</strong>" in added:  # Gemma 3's is HTML too, though llama.cpp stops at it
+        known.remove("</s>")
     ends = [*map(in_role, _ROLES), *(token for text, token in added.items() if text in known)]
     excepted = [
         added.get(spelling)

@@ -116,3 +116,11 @@ def test_the_end_tokens_are_those_of_llama_cpp(vocabularies, tmp_path, seed):
 def test_an_ordinary_token_is_no_end_however_it_is_spelt(tmp_path):
     path = save_vocabulary(tmp_path / "a.gguf", "gpt-2", ["a", "</s>", "aa"], ["a a"], ["<end>"])
     assert read_vocabulary(read_header(path)).generation.eos_token_ids == (3,)
+
+
+@pytest.mark.parametrize(("eos", "ends"), [(2, (2, 3)), (6, (6, 2, 3))])
+def test_a_tag_of_html_is_no_end_unless_the_file_names_it(tmp_path, eos, ends):
+    gemma = ["<eos>", "<end_of_turn>", "</strong>", "<s>", "</s>"]
+    path = tmp_path / "a.gguf"
+    save_vocabulary(path, "gpt-2", ["a", "aa"], ["a a"], gemma, eos_token_id=eos)
+    assert read_vocabulary(read_header(path)).generation.eos_token_ids == ends
