@@ -13,6 +13,8 @@ from jaxinfer.checkpoint import GenerationDefaults
 from jaxinfer.config.schema import MAX_BEAMS
 from jaxinfer.converters.files import read_json
 from jaxinfer.errors import ModelError
+from jaxinfer.models import FAMILIES
+from jaxinfer.models.encoder_decoder import EncoderDecoderConfig
 from jaxinfer.models.tower import Fields, table
 
 _SAME_NAME = (
@@ -65,7 +67,7 @@ def read_generation(folder: Path, config_json: Fields, ends: list[int]) -> Gener
         ends = list(dict.fromkeys(stated + ends))
         fields = {key: saved[key] for key in _SAME_NAME if key in saved}
         fields |= _sampling(saved) | _bans(saved, ends) | _lengths(saved)
-        if config_json.get("is_encoder_decoder", "decoder_start_token_id" in saved):
+        if _is_encoder_decoder(config_json, saved):
             fields |= _of_encoder_decoder(_given(config_json) | saved, saved)
         fields |= {
             "eos_token_ids": ends,
@@ -79,6 +81,13 @@ def read_generation(folder: Path, config_json: Fields, ends: list[int]) -> Gener
         return msgspec.convert(fields, GenerationDefaults, strict=False)
     except (msgspec.ValidationError, TypeError) as error:
         raise ModelError(f"{folder} has generation settings that are not valid: {error}") from None
+
+
+def _is_encoder_decoder(config_json: Fields, saved: Fields) -> bool:
+    """A decoder may have saved a `decoder_start_token_id` too, which is idle there."""
+    if family := FAMILIES.get(str(config_json.get("model_type"))):
+        return issubclass(family.config_type, EncoderDecoderConfig)
+    return bool(config_json.get("is_encoder_decoder", "decoder_start_token_id" in saved))
 
 
 def _sampling(saved: Fields) -> Fields:
@@ -98,13 +107,13 @@ def _bans(saved: Fields, ends: list[int]) -> Fields:
 
 
 def _lengths(saved: Fields) -> Fields:
-    """A token that is forced at the end only cuts the reply shorter."""
+    """They leave room for a token that is forced at the end."""
     is_cut = "forced_eos_token_id" in saved
     whole, new = saved.get("max_length", _DEFAULT_MAX_LENGTH), saved.get("max_new_tokens")
     return {
         "usual_length": None if whole == _DEFAULT_MAX_LENGTH else whole - is_cut,
         "max_new_tokens": new and new - is_cut,
-        "forces_eos": is_cut,
+        "forced_eos_token_id": min(_list(saved, "forced_eos_token_id"), default=None),
     }
 
 

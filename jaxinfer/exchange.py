@@ -17,6 +17,7 @@ from jaxinfer.reply import Reply, Sink
 from jaxinfer.resolving import (
     beam_params,
     check_combination,
+    forced_end,
     reply_limit,
     sampling_params,
     with_model_biases,
@@ -57,6 +58,7 @@ class Exchange:
         self.prompt = self._prompt.ids
         self._posed = ids, _, context = model.prompts.pose(self._prompt, options.max_tokens != 0)
         self.max_tokens = reply_limit(options, model.defaults, len(ids), context)
+        self._forced_end = forced_end(options, model.defaults, len(ids), self.max_tokens)
         own = () if options.ignore_eos else model.defaults.eos_token_ids
         configured = () if options.constraint else model.stop_token_ids  # they would cut it short
         ends = (*options.stop_token_ids, *configured, *own)
@@ -151,7 +153,8 @@ class Exchange:
             self._model.prompts.require_tokenizer()
         bytes_of = partial(token_bytes, tokenizer) if tokenizer else lambda _: b""
         parser = self._parser() if tokenizer else None
-        return Reply(index, len(self.prompt), self._ends, options, parser, bytes_of)
+        length = len(self.prompt)
+        return Reply(index, length, self._ends, self._forced_end, options, parser, bytes_of)
 
     def _parser(self) -> OutputParser:
         options, prompts = self.options, self._model.prompts

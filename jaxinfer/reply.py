@@ -20,13 +20,14 @@ class Reply:
         index: int,
         prompt_tokens: int,
         ends: Collection[int],
+        forced_end: int | None,  # follows the last token, if no other ends it
         options: Options,
         parser: OutputParser | None,
         bytes_of: Callable[[int], bytes],
     ) -> None:
         self._index, self._usage, self._ends = index, Usage(prompt_tokens, 0, 0, 0), ends
         self._options, self._parser, self._bytes_of = options, parser, bytes_of
-        self._tokens: list[int] = []
+        self._forced_end, self._tokens = forced_end, list[int]()
         # Not the deltas themselves, which the garbage collector would walk again and again.
         self._text, self._reasoning = list[str](), list[str]()
         self._call_pieces, self._logprobs = list[ToolCall](), list[Logprob]()
@@ -56,6 +57,10 @@ class Reply:
                     self._logprob(picked.token, picked.ranking, alternatives)
                 )
             case Finished():
+                if event.reason == "length" and (end := self._forced_end) is not None:
+                    certain = Ranking(0.0, [(end, 0.0)])
+                    is_ranked = self._options.alternatives is not None
+                    self.feed(sink, Token(end, certain if is_ranked else None))
                 self._emit(sink, self._parser.finish() if self._parser else [])
                 sink(self._completion(event))
             case Failed(error):

@@ -1,6 +1,7 @@
 """Settling what a request leaves to the model, and refusing options that cannot go together."""
 
 import secrets
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -53,6 +54,14 @@ def reply_limit(options: Options, model: GenerationDefaults, prompt: int, max_co
         )
     usual = model.usual_length if (model.usual_length or 0) > prompt else None
     return min(model.max_length or usual or max_context, max_context) - prompt
+
+
+def forced_end(options: Options, model: GenerationDefaults, prompt: int, limit: int) -> int | None:
+    """The token that closes a reply at its limit, if that is the model's own."""
+    is_own = options.max_tokens is None and limit == reply_limit(
+        options, model, prompt, sys.maxsize
+    )
+    return model.forced_eos_token_id if is_own else None
 
 
 def sampling_params(options: Options, model: GenerationDefaults, prompt: int) -> SamplingParams:
@@ -126,7 +135,7 @@ def beam_params(
         scoring,
         renormalizes=model.renormalize_logits,
         forced_tokens=len(model.opening_token_ids[1:]),
-        forces_end=model.forces_eos,
+        forces_end=model.forced_eos_token_id is not None,
     )
 
 

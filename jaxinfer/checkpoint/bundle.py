@@ -43,7 +43,7 @@ class GenerationDefaults(Struct, frozen=True, omit_defaults=True):
     max_new_tokens: Annotated[int, Meta(ge=0)] | None = None
     usual_length: int | None = None  # like `max_length`, but a longer prompt is still answered
     forced_bos_token_id: int | None = None  # after a prompt of one token
-    forces_eos: bool = False  # whether a beam that is cut short is scored as if it had ended
+    forced_eos_token_id: int | None = None  # after a reply that those lengths have cut short
     stop_strings: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
     num_beams: int = 1
     length_penalty: LengthPenalty = 1.0

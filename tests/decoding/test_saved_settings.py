@@ -10,7 +10,7 @@ import transformers
 
 import jaxinfer
 from jaxinfer.converters.generation_config import read_generation
-from tests.models.test_encoder_decoders import END, START, saved  # noqa: F401
+from tests.models.test_encoder_decoders import START, saved  # noqa: F401
 from tests.support.oracle import load_oracle, random_ids
 from tests.support.tiny import EOS, edit_json
 
@@ -55,6 +55,12 @@ def test_a_config_of_barts_oldest_kind(tmp_path):
     old = {"decoder_start_token_id": 2, "bos_token_id": 0, "force_bos_token_to_be_generated": True}
     forced = transformers.GenerationConfig.from_model_config(dict(old)).forced_bos_token_id
     assert read_generation(tmp_path, old, []).opening_token_ids == (2, forced)
+
+
+def test_a_decoder_that_has_saved_a_start_token_stays_a_decoder(tmp_path):
+    config = {"model_type": "llama", "max_new_tokens": 8, "min_new_tokens": 2}
+    with_start = read_generation(tmp_path, config | {"decoder_start_token_id": 1}, [])
+    assert with_start == read_generation(tmp_path, config, [])
 
 
 def random_settings(rng, reply, is_encoder_decoder):
@@ -110,8 +116,7 @@ def test_random_settings_against_transformers(family, seeds, tiny, saved, tmp_pa
         with jaxinfer.load(folder, engine=EXACT) as llm:
             out = llm.generate(prompt[0].tolist(), num_return_sequences=count)
         for reply, tokens in zip((out, *out.others), expected, strict=True):
-            is_forced = reply.finish_reason == "length" and "forced_eos_token_id" in settings
-            ours = reply.token_ids + [END] * is_forced
+            ours = reply.token_ids
             assert ours + [260] * (len(tokens) - len(ours)) == tokens, (seed, settings)
 
 
@@ -165,6 +170,16 @@ def test_stop_strings_a_forced_first_token_and_a_prompt_past_max_length(llm, tin
     with jaxinfer.load(tiny_copy, engine=EXACT) as other:
         assert other.generate([5]).token_ids[0] == 7 != llm.generate([5], max_tokens=1).token_ids[0]
         assert other.generate(random_ids(9), logit_bias={z: 100}).stop_string == "zz"
+
+
+def test_a_forced_end_closes_only_a_reply_of_the_models_own_length(llm, tiny_copy):
+    edit_json(tiny_copy / "generation_config.json", max_new_tokens=4, forced_eos_token_id=EOS)
+    plain = llm.generate([5], max_tokens=3)
+    with jaxinfer.load(tiny_copy, engine=EXACT) as other:
+        out = other.generate([5], logprobs=1)
+        assert out.token_ids == [x.token_id for x in out.logprobs] == [*plain.token_ids, EOS]
+        assert (out.text, out.finish_reason) == (plain.text, "length")
+        assert other.generate([5], max_tokens=3).token_ids == plain.token_ids
 
 
 def test_a_way_of_decoding_that_we_lack_is_refused_by_name(tiny_copy):
