@@ -37,6 +37,7 @@ class Hearing:
     settings: dict[str, Any]  # our config keys
     language: str | None = None  # the input that a multilingual transducer has
     detector: str | None = None  # a file
+    sampling: dict[str, Any] = field(default_factory=dict)  # of its `GenerationDefaults`
     without_effect: list[str] = field(default_factory=list)
 
 
@@ -102,29 +103,34 @@ def _whisper(model: Keys, search: Keys, encoder: _Part, decoder: _Part) -> Heari
             crossing[made.replace("%d", layer)] = taken.replace("%d", layer)
     encoded = encoder.outputs.take("encoder_hidden_states", str, "encoder_hidden_states")
     search.expect(max_length=context, min_length=0)
+    settings, sampling = _decoding(search)
     return Hearing(
         sizes,
         [(encoder.file, crossing), (decoder.file, {})],
         encoder.inputs.take("audio_features", str, "audio_features"),
         [encoded, decoder.outputs.take("logits", str, "logits")],
-        _decoding(search),
+        settings,
+        sampling=sampling,
     )
 
 
-def _decoding(search: Keys) -> dict[str, Any]:
-    """Whisper's, which gives one transcript."""
+def _decoding(search: Keys) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Whisper's, which gives one transcript: our config keys, and what a request samples with."""
     search.expect(num_return_sequences=1, repetition_penalty=1, no_repeat_ngram_size=0)
     settings = search_settings(search, "num_beams", "length_penalty", "early_stopping")
-    sampling = {
-        "temperature": search.take("temperature", float, 1.0),
+    temperature = search.take("temperature", Annotated[float, Meta(ge=0)], 1.0)
+    filters = {
         "top_k": search.take("top_k", Count, 50),
         "top_p": search.take("top_p", Probability) or 1.0,
     }
-    if not search.take("do_sample", bool) or sampling["top_k"] == 1:
-        sampling = {}
+    if filters["top_k"] == 1:  # the builder's word for greedy, which a temperature overrules
+        filters = {}
+    samples = search.take("do_sample", bool) and filters
+    sampling = {"temperature": temperature, **filters} if samples else {}
     sampling["repetition_penalty"] = search.take("repetition_penalty", float)
     sampling["no_repeat_ngram_size"] = search.take("no_repeat_ngram_size", Count)
-    return settings | _given({f"generation.sampling.{n}": value for n, value in sampling.items()})
+    settings |= _given({f"generation.sampling.{n}": value for n, value in sampling.items()})
+    return settings, {"sampling_temperature": temperature, **filters}
 
 
 def _transducer(model: Keys, encoder: _Part, decoder: _Part, joiner: _Part) -> Hearing:

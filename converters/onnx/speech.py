@@ -6,9 +6,11 @@ Its graphs are joined into one, whose weights are taken by their order and their
 import json
 import math
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from msgspec import structs
 from tokenizers import Tokenizer, decoders
 
 from jaxinfer.checkpoint import Bundle, GenerationDefaults
@@ -41,6 +43,7 @@ def read_speech(folder: Folder, hearing: Hearing, graph: Graph) -> Bundle:
         raise ModelError(
             f"{folder.path} does not hold a {kind} model as jaxinfer knows it: {error}"
         ) from None
+    text = replace(text, generation=structs.replace(text.generation, **hearing.sampling))
     bundle = bundle_of(folder.name, family, config, weights, text, hearing.settings)
     if hearing.detector is None:
         return bundle

@@ -10,9 +10,11 @@ from onnx import helper, numpy_helper
 from tokenizers import Tokenizer
 
 import jaxinfer
+from jaxinfer.config import Options
 from jaxinfer.converters.conversion import read_source
 from jaxinfer.converters.onnx.languages import prompt_fields
 from jaxinfer.converters.silero import packaged_file, read_silero
+from jaxinfer.resolving import sampling_params
 from jaxinfer.sources import configure
 from tests.support.onnx_files import build_onnx, edit_graph
 from tests.support.onnx_speech import export_transducer, fuse_attention, genai_tokens, pack_matrices
@@ -182,6 +184,15 @@ def test_keys_become_settings(twins):
     hot = {"do_sample": True, "temperature": 0.5, "top_k": 4, "repetition_penalty": 1.25}
     sampling = settings("whisper", search=hot).generation.sampling
     assert (sampling.temperature, sampling.top_k, sampling.repetition_penalty) == (0.5, 4, 1.25)
+
+
+@pytest.mark.parametrize(("top_k", "meant"), [(4, (4, 0.5)), (1, (0, 1))])
+def test_whispers_filters_apply_when_only_the_request_samples(twins, top_k, meant):
+    info = read(twins("whisper")[1], search={"top_k": top_k, "top_p": 0.5}).info
+    assert not any(key.startswith("generation.sampling") for key in info.settings)
+    assert sampling_params(Options(), info.generation, 1).temperature == 0
+    hot = sampling_params(Options(temperature=0.7), info.generation, 1)
+    assert (hot.top_k, hot.top_p) == meant
 
 
 @pytest.mark.parametrize(
