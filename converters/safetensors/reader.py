@@ -41,8 +41,8 @@ def read_safetensors(source: Path) -> Bundle:
     files, names = as_in_transformers(files, family_of(config_json))
     files = {names.usual(text_name(name)): tensor for name, tensor in files.items()}
     integers = {n: _integers(files.pop(n)) for n in list(files) if re.search(names.integers, n)}
-    stated = with_audio_files(folder, config_json) | {"integers": integers}
-    family, config = family_and_config(stated)
+    shown = {"integers": integers, "tensor_names": list(files)}
+    family, config = family_and_config(with_audio_files(folder, config_json) | shown)
     unused = f"{names.unused}|{family.spare(config)}" if family.spare else names.unused
     used = {name: tensor for name, tensor in files.items() if not re.search(unused, name)}
     predictor = {n.removeprefix("model."): used.pop(n) for n in list(used) if _PREDICTOR.match(n)}

@@ -29,6 +29,10 @@ _UNUSED_POSITIONS = 2  # at the start of BART's tables
 class BartConfig(EncoderDecoderConfig, frozen=True):
     scale_embedding: bool
     learns_positions: bool
+    stored_positions: tuple[bool, bool] = (
+        False,
+        False,
+    )  # by the encoder and the decoder of a Marian
 
 
 class Learned(nnx.Module):
@@ -50,12 +54,25 @@ class Sinusoids(nnx.Module):
         return x + jnp.asarray(table, jnp.float32)[positions]
 
 
+class Stored(nnx.Module):
+    """Sinusoids, unless training has changed them."""
+
+    def __init__(self, c: BartConfig) -> None:
+        self.table = Embedding(c.hidden, ("positions", c.max_position_embeddings))
+
+    def __call__(self, x: Array, positions: Array, step: Step) -> Array:
+        return x + self.table.lookup(positions, step)
+
+
 class Bart(EncoderDecoder):
     def __init__(self, c: BartConfig) -> None:
         super().__init__(c, norms_first=False)
         self.scale = c.hidden_size**0.5 if c.scale_embedding else 1.0
-        self.encoder, positions = Encoder(c, norms_first=False), (Sinusoids, Learned)
-        self.source_positions, self.positions = (positions[c.learns_positions](c) for _ in "ed")
+        self.encoder = Encoder(c, norms_first=False)
+        self.source_positions, self.positions = (
+            Learned(c) if c.learns_positions else Stored(c) if is_stored else Sinusoids(c)
+            for is_stored in c.stored_positions
+        )
         self.final_logits_bias = declare(("kernel", c.vocab_size))
 
     def source_buckets(self, context: int, growth: int) -> tuple[int, ...]:
@@ -91,6 +108,13 @@ def _fields(config: dict[str, Any], *, learns_positions: bool) -> dict[str, Any]
     }
 
 
+def _read_marian_config(config: dict[str, Any]) -> dict[str, Any]:
+    tables = [f"{side}coder.embed_positions.weight" for side in ("en", "de")]
+    names = {name.removeprefix("model.") for name in config.get("tensor_names", ())}
+    stored = [table in names for table in tables]
+    return _fields(config, learns_positions=False) | {"stored_positions": stored}
+
+
 NAMES = Names(
     block_names()
     | {
@@ -111,10 +135,4 @@ NAMES = Names(
 FAMILY: Family = Family(
     "bart", BartConfig, Bart, lambda c: _fields(c, learns_positions=True), NAMES
 )
-MARIAN: Family = Family(
-    "marian",
-    BartConfig,
-    Bart,
-    lambda c: _fields(c, learns_positions=False),
-    NAMES.extended({}, unused=r"\.embed_positions\."),
-)
+MARIAN: Family = Family("marian", BartConfig, Bart, _read_marian_config, NAMES)

@@ -3,9 +3,11 @@
 import functools
 import io
 import json
+import shutil
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import sentencepiece
 import torch
 import transformers
@@ -100,6 +102,19 @@ def test_beams_and_reuse_of_a_source(saved):
             llm.generate(random_ids(201))
         with pytest.raises(jaxinfer.Error, match="takes one text"):
             llm.generate([{"role": "user", "content": "a"}] * 2)
+
+
+def test_a_marians_stored_positions_are_used(saved, tmp_path):
+    source, plain = saved("marian")
+    folder = shutil.copytree(source, tmp_path / "model")
+    tensors = safetensors.numpy.load_file(path := folder / "model.safetensors")
+    table = np.random.default_rng(0).normal(size=(200, 64)).astype(np.float32)
+    tensors["model.decoder.embed_positions.weight"] = table
+    safetensors.numpy.save_file(tensors, path, {"format": "pt"})
+    expected = reply_of(transformers.AutoModelForSeq2SeqLM.from_pretrained(folder), SOURCES[1])
+    assert expected != reply_of(plain, SOURCES[1])
+    with load(folder) as llm:
+        assert llm.generate(SOURCES[1], **GREEDY).token_ids == expected
 
 
 def test_marians_tokenizer(saved, tmp_path, data):
