@@ -10,7 +10,8 @@ import pytest
 
 from jaxinfer.ops.cpu import CpuKernels, native, panels
 from tests.ops.test_matrices import assert_product
-from tests.support.matrices import FORMATS, arranged, random_matrix
+from tests.support import matrices
+from tests.support.matrices import arranged, random_matrix
 
 TOOLS = ["cmake", "aarch64-linux-gnu-g++", "qemu-aarch64"]
 pytestmark = pytest.mark.skipif(
@@ -18,6 +19,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 SHAPE, SETS = (70, 512), ["portable", "dotprod", "i8mm"]
+FORMATS = [format for format in matrices.FORMATS if panels.held_format(format, SHAPE) == format]
 NOISE = np.random.default_rng(0).standard_normal(40_000, np.float32)
 NOISE[512:1024] = 1  # the largest int8 sums
 FOUR_LANES = native.InstructionSet(0, "portable", 4)
