@@ -1,5 +1,6 @@
 """Each operation as a call into the native library."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,6 +35,8 @@ from jaxinfer.ops.reference import Reference
 from jaxinfer.ops.store import Joins, Shapes, Stages, Store
 from jaxinfer.quant import Float8, Floats, Tensor
 from jaxinfer.quant.kv import KV_FORMATS, PAGE_TOKENS
+
+log = logging.getLogger(__name__)
 
 _ALL = np.zeros((0, 0), np.int32)  # in place of chosen positions
 
@@ -80,6 +83,11 @@ class CpuKernels:
         return f"{self.isa.name} kernels on {self.threads} thread{'s' * (self.threads > 1)}"
 
     def store(self, shapes: Shapes, stages: Stages, joins: Joins = ()) -> Store:
+        fp8 = [its for its in shapes.values() if isinstance(its[0], Float8)]
+        if count := sum(panels.held_format(*its) != its[0] for its in fp8):
+            log.warning(
+                "%d FP8 matrices are held in float32, as their blocks are not 128 wide", count
+            )
         shapes = {name: (panels.held_format(*its), its[1]) for name, its in shapes.items()}
         for format, shape in (matrix for matrix in shapes.values() if len(matrix[1]) > 1):
             kernel = panels.kernel_format(format).name
