@@ -1,7 +1,8 @@
 """GBNF's rules in llguidance's Lark, with as many of them lexemes as can be.
 
 Lexemes are much faster, but each takes all the characters that it can, which a rule in GBNF does
-not. So a rule is a lexeme only if nothing that may follow it could also continue it.
+not. So a rule is no lexeme if what follows it could also continue it. But where that is true of
+most characters, as in `text+`, a rule could end anywhere, which overwhelms llguidance's parser.
 """
 
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from jaxinfer.text.gbnf import Characters, Group, Item, Name, Repeat, Tokens
 from jaxinfer.text.lark import quoted
 
 _WIDE = 128  # a set of characters is a mask, in which this bit stands for all beyond ASCII
+_MOST_CONTESTED = 16  # characters that both continue a rule and follow it: digits, but not letters
 
 
 class _Edges(NamedTuple):
@@ -72,7 +74,8 @@ class _Analysis:
         follows, stale = {"root": 0}, {"root"}
         while stale:
             name = stale.pop()
-            if name in regular and not self._edges[name].further & follows[name]:
+            contested = (self._edges[name].further & follows[name]).bit_count()
+            if name in regular and not 0 < contested <= _MOST_CONTESTED:
                 continue
             regular.discard(name)
             for used, after in self._followed(self._rules[name], follows[name]):

@@ -333,6 +333,12 @@ def test_gbnf_means_what_it_does_in_llama_cpp(grammar, pattern):
         assert allows(text, grammar=grammar) == bool(re.fullmatch(pattern, text)), text
 
 
+@pytest.mark.parametrize("text", ["[^<]+", '[a-z ]+ "."?'])
+def test_a_recursive_grammar_may_repeat_a_run_of_text(text):
+    grammar = f'root ::= "<a>" (text | root)* "</a>"\ntext ::= {text}'
+    assert allows(f"<a>{'some words ' * 300}<a>more</a></a>", grammar=grammar)
+
+
 @pytest.mark.parametrize(
     "grammar", ["a ::= b", 'root ::= ("a"', 'root ::= "a")', "root ::= *", r'root ::= "\q"', '"a"']
 )
