@@ -10,7 +10,17 @@ from llguidance import regex_to_lark
 
 from jaxinfer.config.json_schema import Schema
 from jaxinfer.errors import RequestError
-from jaxinfer.text.schemas import TYPES, constants, has_controls, has_inexact_constant, restated
+from jaxinfer.text.schemas import (
+    ANNOTATIONS,
+    TYPES,
+    constants,
+    has_controls,
+    has_inexact_constant,
+    inlined,
+    is_regular,
+    possible,
+    restated,
+)
 from jaxinfer.text.tools.definitions import Tool
 
 # Free space between JSON's tokens would let a model fill its whole reply with it.
@@ -21,7 +31,6 @@ JSON_OPTIONS: dict[str, Any] = {
 }
 ANYTHING = "/(?s:.*)/"
 
-_ANNOTATIONS = {"$schema", "$comment", "title", "description", "default", "examples"}
 _OF_ARRAYS = {"type", "items", "minItems", "maxItems"}
 _OF_OBJECTS = {"type", "properties", "required", "additionalProperties"}
 
@@ -61,7 +70,8 @@ class Lark:
                 part if isinstance(part, dict) else {"allOf": [part]}, is_strict=is_strict
             )
 
-        said = {key for key in schema if key not in _ANNOTATIONS}
+        schema = inlined(schema) if is_strict else schema
+        said = schema.keys() - ANNOTATIONS
         match schema:
             case _ if '"$ref"' in json.dumps(schema):
                 pass
@@ -69,7 +79,7 @@ class Lark:
                 if allowed := constants(schema):
                     return self.rule("CONSTANT", " | ".join(quoted(quoted(c)) for c in allowed))
             case {"anyOf": list(ways)} if said == {"anyOf"}:
-                return " | ".join(map(value, ways))
+                return " | ".join(map(value, possible(ways)))
             case {"type": "array", "items": item} if said <= _OF_ARRAYS:
                 return f'"[" {listed(value(item), schema, ", ")} "]"'
             case {"type": "object", "properties": dict(parts)} if said <= _OF_OBJECTS:
@@ -80,7 +90,7 @@ class Lark:
         if is_strict:
             raise RequestError(
                 "a const or enum with a control character or a number of over 15 digits cannot be "
-                f"enforced with a $ref, or beside these keywords: {', '.join(sorted(said))[:200]}"
+                f"enforced with its $ref, or beside these keywords: {', '.join(sorted(said))[:200]}"
             )
         return None
 
@@ -124,7 +134,7 @@ class Lark:
         """Each of a parameter's alternatives, of which the strings are bare."""
         beside = {key: value for key, value in schema.items() if key not in ("anyOf", "oneOf")}
         ways = []
-        for given in schema.get("anyOf") or schema.get("oneOf") or [{}]:
+        for given in possible(schema.get("anyOf") or schema.get("oneOf") or [{}]):
             kinds = tool.types(way := beside | tool.resolved(given))
             if "string" in kinds:
                 ways.append(self.string(way, closing))
@@ -166,8 +176,9 @@ def _bare_string(schema: Schema) -> str:
             return quoted(value)
     least, most = (n if type(n := schema.get(k)) is int else "" for k in ("minLength", "maxLength"))
     sized = f"/(?s:.{{{least or 0},{most}}})/"
-    if not isinstance(pattern := schema.get("pattern"), str):
+    if not is_regular(schema.get("pattern")):
         return sized
+    pattern = schema["pattern"]
     before, after = (
         "(?s:.*)" * (not pattern.startswith("^")),
         "(?s:.*)" * (not pattern.endswith("$")),

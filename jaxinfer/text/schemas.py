@@ -4,6 +4,7 @@ llguidance enforces a keyword or refuses it by name, but it holds numbers as dou
 the ends of ranges, and refuses some values that ask for nothing.
 """
 
+import json
 import math
 import re
 from decimal import ROUND_CEILING, Context, Decimal
@@ -11,15 +12,20 @@ from typing import Any
 
 from jaxinfer.config.json_schema import Schema, rewritten
 from jaxinfer.errors import RequestError
+from jaxinfer.nesting import check_nesting
 
 TYPES = ["string", "number", "boolean", "null", "array", "object"]
 TYPES_OF = {bool: ["boolean"], int: ["integer", "number"], float: ["number"], str: ["string"]}
 TYPES_OF |= {list: ["array"], tuple: ["array"], dict: ["object"], type(None): ["null"]}
+ANNOTATIONS = {"$schema", "$comment", "title", "description", "default", "examples"}
 
 _WIDEST = 9 * 10**18  # its integers have 64 bits
 _DIGITS = Context(15, ROUND_CEILING)  # of a fraction, as it misreads the last of more
 _NEAREST_ZERO = 1e-30
 _CONTROL = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
+_IRREGULAR = re.compile(r"(?<!\\)(\(\?<?[=!]|\\[1-9])")  # a lookaround or a backreference
+_MOST_INLINED, _MOST_INDIRECTIONS = 2**20, 8  # the first is in characters
+_UNDEFINED: Schema = {"not": {}}  # a branch that zod writes, and no value takes
 _NEUTRAL: dict[str, list[Any]] = {
     "uniqueItems": [False],
     "propertyNames": [True, {}, {"type": "string"}],
@@ -45,9 +51,42 @@ def restated(schema: Schema, *, is_strict: bool) -> Schema:
     def restate(part: Schema) -> Schema:
         part = {key: value for key, value in part.items() if not _is_idle(key, part)}
         part = _with_real_days(_with_bound(_with_bound(part, "minimum", 1), "maximum", -1))
-        return _with_plain_branches(_checked(part)) if is_strict else part
+        if isinstance(ways := part.get("anyOf"), list):  # in their places, which a $ref may count
+            part |= {"anyOf": [False if way == _UNDEFINED else way for way in ways]}
+        if is_strict:
+            return _with_plain_branches(_checked(part))
+        return {key: value for key, value in part.items() if key != "pattern" or is_regular(value)}
 
     return rewritten(schema, restate)
+
+
+def possible(ways: list[Any]) -> list[Any]:
+    return [way for way in ways if way != _UNDEFINED] or ways
+
+
+def is_regular(pattern: Any) -> bool:
+    return isinstance(pattern, str) and not _IRREGULAR.search(pattern)
+
+
+def inlined(schema: Schema) -> Schema:
+    """With each of its `$defs` where it is used, unless they recur or would grow too large."""
+    if not isinstance(defs := schema.get("$defs"), dict):
+        return schema
+    targets = {f"#/$defs/{name}": part for name, part in defs.items() if isinstance(part, dict)}
+    largest = max((len(json.dumps(part)) for part in targets.values()), default=0)
+
+    def inline(part: Schema) -> Schema:
+        is_bare = part.keys() - ANNOTATIONS == {"$ref"}
+        return targets.get(str(part["$ref"]), part) if is_bare else part
+
+    body = {key: value for key, value in schema.items() if key != "$defs"}
+    for _ in range(_MOST_INDIRECTIONS):
+        if not (count := json.dumps(body).count('"$ref"')):
+            return body
+        if count * largest > _MOST_INLINED:
+            break
+        check_nesting(body := rewritten(body, inline), "a schema with its $defs in place")
+    return schema
 
 
 def has_inexact_constant(schema: Schema) -> bool:

@@ -4,6 +4,7 @@ import json
 import random
 import re
 from decimal import Decimal
+from enum import Enum
 from functools import cache
 from itertools import combinations, product
 from typing import Literal
@@ -149,6 +150,7 @@ def test_a_reply_that_ends_validates(schema):
         {"type": "integer", "minimum": BIG, "maximum": BIG + 2},
         *({"const": value} for value in [*AWKWARD, BIG, 1e20]),
         record(["b"], a=array({"type": "integer", "enum": [BIG, 2**64, "x"]}, 1), b={"const": 1}),
+        record(a={"anyOf": [{"not": {}}, {"const": 1}]}, b={"$ref": "#/properties/a/anyOf/1"}),
         {"type": "string", "format": "password", "maxLength": 3},
         {"type": "array", "uniqueItems": False, "maxItems": 1, "items": {"type": "null"}},
         {"type": "array", "prefixItems": [{"const": 1}], "additionalItems": {}, "maxItems": 1},
@@ -270,6 +272,38 @@ def test_a_class_gives_its_own_fields_and_no_others():
     ]
     bad = ["{}", '{"x": 1}', '{"label": "b"}', good[1].replace("dog", "cat")]
     assert [text for text in good + bad if allows(text, json_schema=Label)] == good
+
+
+class Share(float, Enum):
+    THIRD = 1 / 3
+
+
+class Portion(BaseModel):
+    cat: Cat
+    share: Share = Share.THIRD
+
+
+def test_a_long_constant_may_be_among_the_definitions():
+    (text,) = replies(matcher_for(json_schema=Portion), 1)
+    assert Portion.model_validate_json(text) == Portion(cat=Cat())
+
+
+@each_style
+def test_zods_tools_are_served(style):
+    tokenizer, made = grammars(style, True)
+
+    def start(schema, strict):
+        tools = read_tools([{"name": "f", "parameters": schema, "strict": strict}])
+        return made.for_calls(style, tools, only_one=True)
+
+    email = {"type": "string", "pattern": r"^(?!\.)[a-z.]+@[a-z]+$"}
+    assert start(record(a=email), strict=False).mask().any()
+    optional = record(a={"anyOf": [{"not": {}}, {"type": "string", "enum": ["x"]}]})
+    texts = list(replies(start(optional, strict=True), 6, tokenizer, keeps_markers=True))
+    assert texts
+    for text in texts:
+        ((_, arguments),) = parse(style, [text])[1]
+        check(arguments, optional)
 
 
 @pytest.mark.parametrize("text", AWKWARD)

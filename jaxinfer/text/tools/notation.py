@@ -6,7 +6,7 @@ from typing import Any
 from jaxinfer.config.json_schema import Schema
 from jaxinfer.nesting import MAX_NESTING
 from jaxinfer.text.lark import Lark, listed
-from jaxinfer.text.schemas import TYPES
+from jaxinfer.text.schemas import TYPES, possible
 from jaxinfer.text.tools.calls import dumped, pass_string, typed
 from jaxinfer.text.tools.definitions import Tool
 from jaxinfer.text.tools.reader import Malformed, Reader, Reading, Sink
@@ -125,7 +125,7 @@ class Rules:
 def _alternatives(schema: Schema) -> list[Any]:
     match schema:
         case {"anyOf": [_, *_] as ways} | {"oneOf": [_, *_] as ways} | {"allOf": [_] as ways}:
-            return list(ways)
+            return possible(list(ways))
     return []
 
 
