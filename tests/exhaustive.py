@@ -5,7 +5,7 @@ EXHAUSTIVE = [
     # Compiling for an H100
     r"test_qwen3_8b.*",
     r"test_the_hybrids_in_nvfp4_at_their_whole_context\[Qwen3.5-27B\]",
-    r"test_a_round_of_speculation.*",
+    r"test_a_round_of_speculation\[dflash2\]",
     r"test_a_70b_llama_on_four_gpus\[None-80\]",
     r"test_a_vision_tower_at_its_largest_stays_within_its_budget\[qwen3_vl\]",
     r"test_every_packed_format_in_every_tiling\[(?!fp8\]|nvfp4|int4-g32x8|int6).*",

@@ -31,6 +31,8 @@ _OPTIONS = {name: name for name in _SAME_NAMES.split()} | {
 }
 _STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
 
+UNLIMITED = (-1, -2)  # llama.cpp's words for no limit, and for that of the context
+
 _SYSTEM = ("system", "developer")
 _ALIASES = {"temp": "temperature", "nucleus": "top_p"}
 _SAMPLERS = {  # llama.cpp's: the letter for each, and the options that turn it off
@@ -54,8 +56,8 @@ class Streaming(msgspec.Struct):
 def read_options(fields: Fields) -> Fields:
     """Those for sampling, stopping and constraints. Unknown fields are ignored."""
     options = {option: fields[name] for name, option in _OPTIONS.items() if name in fields}
-    for name in ("max_tokens", "seed"):
-        if options.get(name) == -1:  # llama.cpp's word for none
+    for name, nones in [("max_tokens", UNLIMITED), ("seed", [-1])]:
+        if options.get(name) in nones:
             del options[name]
     options |= _samplers_off(fields.get("samplers"))
     if isinstance(stops := options.get("stop"), str | list):

@@ -97,7 +97,7 @@ async def create(call: Call) -> Response:
     prompts = _prompts(body)
     call.service.pipeline.prompts.require_tokenizer()
     options = {"chat": False, "logprobs": body.logprobs} | common.read_options(fields)
-    if fields.get("n_predict") != -1:
+    if fields.get("n_predict") not in common.UNLIMITED:
         options.setdefault(
             "max_tokens", call.service.settings.generation.max_tokens or _DEFAULT_TOKENS
         )

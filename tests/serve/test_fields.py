@@ -166,7 +166,8 @@ def test_llama_cpps_defaults_are_accepted_and_its_limits_act(server):
     defaults |= {"typical_p": 1.0, "repeat_last_n": 64, "lora": [], "cache_prompt": True}
     defaults |= {"samplers": ["penalties", "dry", "top_k", "top_p", "min_p", "temperature"]}
     create = server.client().chat.completions.create
-    assert create(**HI, extra_body=defaults | {"n_predict": -1}).choices[0].message.content == HELLO
+    for unlimited in ({"n_predict": -1}, {"n_predict": -2}):
+        assert create(**HI, extra_body=defaults | unlimited).choices[0].message.content == HELLO
     assert create(**HI, extra_body={"n_predict": 3, "n_cmpl": 2}).usage.completion_tokens == 6
     (choice,) = create(**HI, extra_body={"thinking_budget_tokens": 2}).choices
     assert choice.message.reasoning_content == "Pondering it."
