@@ -127,6 +127,9 @@ def describe_target(name: str, count: int = 1) -> Device:
     text = known[name.lower()].read_text()
     figures = dict(re.findall(r'(\w+): "?([^"\n]+?)"?(?= \w+:| }|$)', text, re.MULTILINE))
     capability = re.findall(r"cuda_compute_capability { major: (\d+)", text)[0] + ".0"
+    # With no allocator to ask, XLA reports an error for arrays beyond 80% of the GPU's memory.
+    size = int(figures["device_memory_size"])
+    text = text.replace(str(size), str(size * 5 // 4))
     jax.config.update("jax_platforms", "cpu")  # or JAX would look for a real GPU
     try:
         topology = topologies.get_topology_desc(
@@ -137,6 +140,6 @@ def describe_target(name: str, count: int = 1) -> Device:
             f"compiling for {name} needs JAX's CUDA plugin: "
             "install jaxinfer's cuda13 or cuda12 extra"
         ) from None
-    memory = allocator.command_memory(int(figures["device_memory_size"]))
+    memory = allocator.command_memory(size)
     cores, peers = int(figures["core_count"]), tuple(topology.devices)
     return Device(peers[0], "gpu", figures["name"], memory, capability, cores, False, peers)
