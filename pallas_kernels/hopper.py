@@ -45,11 +45,6 @@ def store(target: Any, values: Array) -> None:
         target[...] = values
 
 
-def load_word(tile: Any) -> Array:
-    """A [64, LANES] tile in registers. A warp reads 128 adjacent bytes, so no banks conflict."""
-    return load(tile)
-
-
 def copy_words(source: Any, tiles: Any, barrier: Any) -> None:
     """In bounds and contiguous, this is one bulk copy rather than a tensor copy of 16-byte rows."""
     plgpu.copy_gmem_to_smem(source, tiles, barrier, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)

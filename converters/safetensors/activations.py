@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from jaxinfer.errors import ModelError
+from jaxinfer.models.tower import table
 
 # ModelOpt's algorithms with FP8 weights. The last is for weights alone.
 _MODELOPT = {"FP8": True, "FP8_PER_CHANNEL_PER_TOKEN": True, "FP8_PB_WO": False}
@@ -20,19 +21,20 @@ def declares_fp8_inputs(config: dict[str, Any], module: str) -> bool:
 
 
 def _modelopt_targets(config: dict[str, Any]) -> dict[str, bool]:
-    layers = _mapping(config.get("quantized_layers")) or {"Linear": config}
-    algorithms = {name: str(_mapping(its).get("quant_algo")) for name, its in layers.items()}
+    layers = table(config, "quantized_layers") or {"Linear": config}
+    algorithms = {name: str(table(layers, name).get("quant_algo")) for name in layers}
     return {name: _MODELOPT[its] for name, its in algorithms.items() if its in _MODELOPT}
 
 
 def _group_targets(config: dict[str, Any]) -> dict[str, bool]:
     """Of compressed-tensors. A group may be a preset's name and a list of its targets."""
     targets: dict[str, bool] = {}
-    for name, group in _mapping(config.get("config_groups")).items():
+    groups = table(config, "config_groups")
+    for name, group in groups.items():
         if isinstance(group, list) and name.upper().startswith("FP8"):
             targets |= dict.fromkeys(map(str, group), True)
-        elif _is_fp8(_mapping(group).get("weights")) and isinstance(group.get("targets"), list):
-            rounds = _is_fp8(group.get("input_activations"))
+        elif _is_fp8(table(groups, name), "weights") and isinstance(group.get("targets"), list):
+            rounds = _is_fp8(group, "input_activations")
             targets |= dict.fromkeys(map(str, group["targets"]), rounds)
     return targets
 
@@ -51,10 +53,6 @@ def _most_specific(targets: dict[str, bool], module: str) -> str:
     return "Linear"
 
 
-def _is_fp8(arguments: Any) -> bool:
-    stated = _mapping(arguments)
+def _is_fp8(group: dict[str, Any], part: str) -> bool:
+    stated = table(group, part)
     return stated.get("type") == "float" and stated.get("num_bits", 8) == 8
-
-
-def _mapping(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}

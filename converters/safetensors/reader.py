@@ -26,7 +26,7 @@ from jaxinfer.converters.text_files import read_text_files, with_audio_files
 from jaxinfer.converters.weights import Weight, bundle_of, joined
 from jaxinfer.errors import ModelError
 from jaxinfer.models.names import Names
-from jaxinfer.models.tower import ADAPTERS
+from jaxinfer.models.tower import ADAPTERS, table
 
 _METHODS = (None, "fp8", "modelopt", "modelopt_fp4", "compressed-tensors", "gptq", "awq")
 _PREDICTOR = re.compile(r"(model\.)?mtp\.")
@@ -90,8 +90,8 @@ def _without_copies(
     folder: Path, stored: dict[str, Weight], names: Names, config: dict[str, Any]
 ) -> dict[str, Weight]:
     """As in transformers, a stored head that differs from the embeddings is used."""
-    head, table = (names(f"{module}.weight") for module in ("lm_head", "embed_tokens"))
-    if table.removeprefix(names.prefix) in stored:  # saved from the model without its head
+    head, embedding = (names(f"{module}.weight") for module in ("lm_head", "embed_tokens"))
+    if embedding.removeprefix(names.prefix) in stored:  # saved from the model without its head
         stored = {n if n == head else names.prefix + n: weight for n, weight in stored.items()}
     for copy, name in names.copies.items():
         if (weight := stored.pop(copy, None)) and not weight.equals(
@@ -99,9 +99,9 @@ def _without_copies(
         ):
             raise ModelError(f"{folder}: {copy} differs from {name}, which is not supported")
     if config.get("tie_word_embeddings") and head in stored:
-        if table not in stored:  # safetensors' save_model keeps one name of a shared tensor
-            stored[table] = stored.pop(head)
-        elif stored[head].equals(stored[table]):
+        if embedding not in stored:  # safetensors' save_model keeps one name of a shared tensor
+            stored[embedding] = stored.pop(head)
+        elif stored[head].equals(stored[embedding]):
             del stored[head]
         else:
             config["tie_word_embeddings"] = False
@@ -114,8 +114,8 @@ def _quantization(folder: Path, config_json: dict[str, Any]) -> dict[str, Any]:
     if not config and (apart := read_json(folder / "quantize_config.json", optional=True)):
         config = {"quant_method": "gptq"} | apart
     if not config and (apart := read_json(folder / "hf_quant_config.json", optional=True)):
-        stated = apart.get("quantization")  # older releases of ModelOpt write it only there
-        config = {"quant_method": "modelopt"} | (stated if isinstance(stated, dict) else {})
+        # Older releases of ModelOpt write it only there.
+        config = {"quant_method": "modelopt"} | table(apart, "quantization")
     config = config if isinstance(config, dict) else {"quant_method": config}
     if (method := config.get("quant_method")) not in _METHODS:
         raise ModelError(f"{folder} is quantized with {method!r}, which is not supported")
