@@ -183,7 +183,7 @@ class PromptEncoder:
                 raise MediaError(message, "vision_disabled")
         assert self._placer
         numbered = bool(options.chat_template_kwargs.get("add_vision_id"))
-        spelt = self._placer.spell(text, attachments, numbered=numbered)
+        spelt = self._placer.spell(text, attachments, options.cache_salt, numbered=numbered)
         ids = self._with_one_bos(encode_marked(self.require_tokenizer(), spelt.text))
         return self._placer.expand(ids, spelt)
 

@@ -31,12 +31,14 @@ class Placer:
         }
         self._pads = [token_id(tokenizer, its[kind]) for kind, its in self._spellings.items()]
 
-    def spell(self, text: str, attachments: Sequence[Attachment], *, numbered: bool) -> Spelt:
+    def spell(
+        self, text: str, attachments: Sequence[Attachment], salt: str, *, numbered: bool
+    ) -> Spelt:
         """In a rendered conversation, whose template may have moved or dropped some."""
         pieces, frames, runs = ATTACHED.split(text), list[Frame](), list[Run]()
         shown = [attachments[int(number)] for number in pieces[1::2]]
         kinds = [attachment.kind for attachment in shown]
-        for index, prepared in enumerate(self._preparer.prepare(shown)):
+        for index, prepared in enumerate(self._preparer.prepare(shown, salt)):
             kind, presenter = kinds[index], self._preparer.presenters[kinds[index]]
             label = f"{_LABELS[kind]} {kinds[: index + 1].count(kind)}: " * numbered
             pieces[2 * index + 1] = label + prepared.text.format_map(self._spellings[kind])

@@ -40,6 +40,10 @@ _PRESENTERS: dict[str, type[Presenter]] = {
 }
 
 
+def _key(*parts: bytes) -> bytes:
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
+
+
 class Preparer:
     def __init__(self, towers: Sequence[tuple[Any, int]], settings: Media, room: int) -> None:
         """Takes each tower's config and the most tokens of its frames."""
@@ -51,35 +55,37 @@ class Preparer:
         self._threads = ThreadPoolExecutor(threads, "media")
         self._secret = secrets.token_bytes(16)  # so that nobody can search for keys that are alike
 
-    def prepare(self, attachments: Sequence[Attachment]) -> list[Prepared]:
+    def prepare(self, attachments: Sequence[Attachment], salt: str = "") -> list[Prepared]:
+        """The salt is in each frame's key, so no cache here or on a device is shared across it."""
         if len(attachments) > MAX_ATTACHMENTS:
             message = f"a prompt may have {MAX_ATTACHMENTS} images, videos and sounds"
             raise MediaError(message, "media_budget_exceeded")
-        return list(self._threads.map(partial(self._named, decoded=[]), attachments))
+        scope = _key(self._secret, salt.encode(errors="surrogatepass"))
+        return list(self._threads.map(partial(self._named, scope=scope, decoded=[]), attachments))
 
-    def _named(self, attachment: Attachment, decoded: list[int]) -> Prepared:
+    def _named(self, attachment: Attachment, scope: bytes, decoded: list[int]) -> Prepared:
         """`decoded` has the pixels of the prompt's videos so far."""
         try:
             with images.decoding(attachment.kind):
-                return self._prepare(attachment, decoded)
+                return self._prepare(attachment, scope, decoded)
         except MediaError as error:
             message, code = f"the {attachment.kind} in {attachment.where}: {error}", error.code
         raise MediaError(message, code)  # here, so that no traceback holds on to its pixels
 
-    def _prepare(self, attachment: Attachment, decoded: list[int]) -> Prepared:
+    def _prepare(self, attachment: Attachment, scope: bytes, decoded: list[int]) -> Prepared:
         kind, source, _ = attachment
         if kind == "image" and isinstance(source, Image.Image):
             images.check_size(source.height, source.width)
             with _LOADING:
                 source.load()
             image = images.as_shown(source)
-            key = self._key(repr(image.size).encode(), image.tobytes())
+            key = _key(scope, repr(image.size).encode(), image.tobytes())
             return self._memory.find(key) or self._image(key, image)
         if kind == "audio" and isinstance(source, np.ndarray):
-            key = self._key(repr((source.shape, source.dtype)).encode(), source.tobytes())
+            key = _key(scope, repr((source.shape, source.dtype)).encode(), source.tobytes())
             return self._memory.find(key) or self._audio(key, source)
         data = sources.read(source, self._hosts)
-        if found := self._memory.find(key := self._key(kind.encode(), data)):
+        if found := self._memory.find(key := _key(scope, kind.encode(), data)):
             return found
         with self._memory.passing(len(data)):
             if kind == "video":
@@ -87,9 +93,6 @@ class Preparer:
             if kind == "audio":
                 return self._audio(key, data)
             return self._image(key, images.open_image(data))
-
-    def _key(self, kind: bytes, data: bytes) -> bytes:
-        return hashlib.sha256(self._secret + hashlib.sha256(data).digest() + kind).digest()
 
     def _image(self, key: bytes, image: Image.Image) -> Prepared:
         with self._memory.passing(images.DECODING_BYTES * image.height * image.width):
@@ -120,7 +123,7 @@ class Preparer:
         return prepared
 
     def _kept(self, key: bytes, prepared: Prepared) -> Prepared:
-        frames = [f._replace(key=self._key(b"%d" % n, key)) for n, f in enumerate(prepared.frames)]
+        frames = [f._replace(key=_key(key, b"%d" % n)) for n, f in enumerate(prepared.frames)]
         prepared = prepared._replace(frames=frames)
         self._memory.keep(key, prepared, sum(frame.patches.nbytes for frame in frames))
         return prepared

@@ -17,7 +17,7 @@ _MEMORY_BOUND = 128  # tokens
 class Frame(NamedTuple):
     """What a tower encodes at once: a picture or a crop, a moment of a video, or some sound."""
 
-    key: bytes  # of its content
+    key: bytes  # of its content and its request's salt
     sense: str
     patches: ndarray
     sizes: tuple[int, ...]  # for the tower's `pack`

@@ -258,7 +258,8 @@ def test_only_the_same_picture_is_reused(seeing, monkeypatch, family):
         np.testing.assert_allclose(warm, cold, atol=1e-4)
         cached, done, _ = ask(other)
         assert (done, cached <= len("|user: |")) == (2, True)
-        assert ask(first, "Who?", cache_salt="elsewhere")[:2] == (0, 0)
+        assert ask(first, cache_salt="another tenant")[:2] == (0, 2)
+        assert ask(first, "Who?", cache_salt="another tenant")[1] == 0
 
 
 def test_frames_that_no_longer_fit_are_encoded_again_within_the_budget(seeing):

@@ -96,6 +96,7 @@ def test_beams_and_reuse_of_a_source(saved):
         assert (out.usage.prompt_tokens, out.usage.cached_tokens) == (150, 0)
         again = llm.generate(SOURCES[0], **GREEDY)
         assert (again.token_ids, again.usage.cached_tokens) == (reply_of(model, SOURCES[0]), 150)
+        assert llm.generate(SOURCES[0], cache_salt="tenant", **GREEDY).usage.cached_tokens == 0
         other = llm.generate(changed := [*SOURCES[0][:-1], 3], **GREEDY)
         assert (other.token_ids, other.usage.cached_tokens) == (reply_of(model, changed), 0)
         with pytest.raises(jaxinfer.Error, match="reads at most 200"):
