@@ -3,7 +3,6 @@
 Node 0's own process is no rank, so it never waits in a collective and can always report a loss.
 """
 
-import ipaddress
 import logging
 import os
 import secrets
@@ -34,12 +33,13 @@ def gather(settings: Settings, topology: Topology, *, compile_all: bool) -> tupl
     check_speculative(settings.speculative)
     is_open = any(node.worker == EXTERNAL for node in topology.nodes.values())
     key = os.environ.get("JAXINFER_CLUSTER_KEY", "") if is_open else secrets.token_hex(16)
+    if not key:
+        raise ConfigError(
+            "anyone could join as an external worker, and read prompts: "
+            "set JAXINFER_CLUSTER_KEY to the same secret here and for each worker"
+        )
     crew = Crew(settings.distributed, topology, key, facts.of_program(settings))
     try:
-        if not key and not ipaddress.ip_address(crew.host).is_loopback:
-            log.warning(
-                "Anyone who can reach %s may be a rank: set JAXINFER_CLUSTER_KEY", crew.host
-            )
         check_shape(
             bundle := open_model(settings.model), settings.model.expect, settings.model.card
         )

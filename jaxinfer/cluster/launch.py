@@ -23,21 +23,28 @@ _LOG_LINE = re.compile(r"\d\d:\d\d:\d\d (DEBUG|INFO|WARNING|ERROR|CRITICAL) (.*)
 _LEVELS = logging.getLevelNamesMapping()
 
 
-def command_for(node: Node, rank: int) -> list[str]:
+# A shell's `read` takes one line and no more, and its `export` is no process that others could see.
+_WITH_EXPORTS = 'IFS= read -r exports && eval "$exports" && exec "$@"'
+_NEWLINE = """'"${IFS#??}"'"""  # within quotes. A shell's IFS begins as a space, a tab and this
+
+
+def command_for(node: Node, rank: int) -> tuple[list[str], bytes]:
+    """With what its standard input must begin with. Anyone on a host can read command lines."""
     default = ["jaxinfer"] if node.ssh else [sys.executable, "-P", "-m", "jaxinfer"]
     command = [*([node.worker] if node.worker else default), "worker", "-", f"--rank={rank}"]
     if not node.ssh:
-        return command
-    variables = [f"{name}={value}" for name, value in node.environment.items()]
-    remote = shlex.join(["exec", "env", *variables, *command])  # a shell reads it there
-    return ["ssh", "-T", "-o", "BatchMode=yes", "--", node.ssh, remote]
+        return command, b""
+    remote = shlex.join(["exec", "sh", "-c", _WITH_EXPORTS, "sh", *command])  # for the login shell
+    variables = shlex.join(f"{name}={value}" for name, value in node.environment.items())
+    exports = "export " * bool(variables) + variables.replace("\n", _NEWLINE)
+    return ["ssh", "-T", "-o", "BatchMode=yes", "--", node.ssh, remote], f"{exports}\n".encode()
 
 
 class Process:
     """It ends when its standard input does, and so with us, however we end."""
 
     def __init__(self, node: Node, rank: int, orders: Orders, ended: Callable[[str], None]) -> None:
-        command, self._rank = command_for(node, rank), rank
+        (command, exports), self._rank = command_for(node, rank), rank
         try:
             self._process = subprocess.Popen(
                 command,
@@ -49,7 +56,7 @@ class Process:
             )
         except OSError as error:
             raise ConfigError(f"cannot start rank {rank}: {command[0]}: {error.strerror}") from None
-        given = msgspec.json.encode(orders) + b"\n"
+        given = exports + msgspec.json.encode(orders) + b"\n"
         threading.Thread(target=self._relay, args=(given, ended), daemon=True).start()
 
     def _relay(self, orders: bytes, ended: Callable[[str], None]) -> None:

@@ -89,7 +89,9 @@ def _fault(node: Node, asked: Distributed) -> str | None:
         return "is remote, so distributed.control_host must be an address at which it can reach us"
     if node.worker.startswith("-") or "=" in node.worker:
         return "has a worker that is no plain path"
-    if name := next((n for n in node.environment if not re.fullmatch(r"[A-Za-z_]\w*", n)), None):
+    if name := next(
+        (n for n in node.environment if not re.fullmatch(r"(?a)[A-Za-z_]\w*", n)), None
+    ):
         return f"has {name!r} in its environment, which is no variable's name"
     if "\0" in "".join([node.worker, node.artifact, *node.environment.values()]):
         return "has a NUL character"

@@ -1,6 +1,7 @@
 """Where ranks and requests go."""
 
 import shlex
+import shutil
 import subprocess
 
 import pytest
@@ -60,14 +61,20 @@ def test_the_environment_is_not_logged():
     assert "hunter2" not in lines
 
 
-def test_a_remote_shell_sees_values_as_they_are(tmp_path):
-    value, worker = "=a b; $(echo no) `echo no` 'q' \"\n", tmp_path / "my $worker"
-    worker.write_text('#!/bin/sh\nprintf "%s|" "$NAME" "$@"')
-    worker.chmod(0o700)
-    *ssh, remote = command_for(Node(1, "me@host", str(worker), environment={"NAME": value}), 3)
+@pytest.mark.parametrize("shell", ["sh", "bash"])
+def test_a_remote_worker_gets_its_variables_as_they_are_and_on_no_command_line(tmp_path, shell):
+    value, folder = "=hunter2 b; $(echo no) `echo no` 'q' \\ é \"\n\n", tmp_path / "my $folder"
+    folder.mkdir()
+    (tmp_path / "sh").symlink_to(shutil.which(shell))
+    (folder / "jaxinfer").write_text('#!/bin/sh\nprintf "%s|" "$NAME" "$@"; /bin/cat')
+    (folder / "jaxinfer").chmod(0o700)
+    node = Node(1, "me@host", environment={"NAME": value, "PATH": str(folder)})
+    (*ssh, remote), exports = command_for(node, 3)
     assert shlex.join(ssh).endswith("-- me@host")
-    said = subprocess.run(["sh", "-c", remote], capture_output=True, text=True).stdout
-    assert said == f"{value}|worker|-|--rank=3|"
+    assert "hunter2" not in remote
+    login = {"args": ["/bin/sh", "-c", remote], "env": {"PATH": str(tmp_path)}}
+    said = subprocess.check_output(**login, input=exports + b"orders\n").decode()
+    assert said == f"{value}|worker|-|--rank=3|orders\n"
 
 
 def test_a_request_follows_its_prefix_until_that_lane_is_full():

@@ -79,6 +79,7 @@ def test_two_processes_serve_smollm_until_the_one_behind_sshd_is_killed(
         whole = (smollm / "model.safetensors").stat().st_size / 2**20
         assert [0.5 <= float(size) / whole < 0.56 for size in held] == [True, True]
         assert b"SSH_CONNECTION" in Path(f"/proc/{worker_of(mark, 1)}/environ").read_bytes()
+        assert not any("MARK" in " ".join(words) for words in marked(mark).values())
 
         endless = {"stream": True, "extra_body": {"ignore_eos": True}}
         next(stream := create(model=smollm.name, messages=ASK, **endless))
@@ -143,6 +144,12 @@ def external(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("JAXINFER_CLUSTER_KEY", "made-up")
     lines = [f"distributed.control_port = {free_port()}", "distributed.connect_timeout = '300s'"]
     return write_config(tmp_path / "a.toml", tiny, [{"id": 0, "worker": "external"}], *lines)
+
+
+def test_no_external_worker_is_awaited_without_a_key(external, monkeypatch):
+    monkeypatch.delenv("JAXINFER_CLUSTER_KEY")
+    with pytest.raises(jaxinfer.Error, match="set JAXINFER_CLUSTER_KEY"):
+        jaxinfer.load(external)
 
 
 def test_a_worker_started_by_hand_works_and_ends_cleanly(external, llm):
@@ -218,7 +225,8 @@ def test_strangers_are_turned_away_and_another_version_is_refused(tiny):
         ("ls", "rank 0 on node 0 has exited with status 2: "),
     ],
 )
-def test_a_worker_that_never_comes(tiny, worker, message):
+def test_a_worker_that_never_comes(tiny, monkeypatch, worker, message):
+    monkeypatch.setenv("JAXINFER_CLUSTER_KEY", "made-up")
     asked = {"nodes": [{"id": 0, "worker": worker}], "control_port": free_port()}
     asked["connect_timeout"] = "200ms" if worker == "external" else "60s"
     with pytest.raises(jaxinfer.Error, match=message):
