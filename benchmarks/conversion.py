@@ -20,7 +20,7 @@ from jaxinfer.storage import folder_size
 _CONVERT = """
 import json, sys
 import orbax.checkpoint
-from jaxinfer.cli import app
+from jaxinfer.cli.app import app
 from jaxinfer.machine import peak_memory
 idle = peak_memory()
 app(["convert", *sys.argv[1:]], standalone_mode=False)

@@ -1,14 +1,19 @@
 """A JAX/XLA inference runtime, compiled ahead of time. The names below are the public API."""
 
+from importlib import import_module
 from pkgutil import extend_path
+from typing import TYPE_CHECKING
 
 # In a checkout, the native library and the subpackages kept at the top level are found elsewhere.
 __path__ = extend_path(__path__, __name__)
 
-from jaxinfer.api import LLM, generate, load
+from jaxinfer import forks
 from jaxinfer.errors import Error
-from jaxinfer.results import Completion, Delta, Logprob, Score, ToolCall
-from jaxinfer.speech.transcript import Segment, Transcript, Word
+
+if TYPE_CHECKING:
+    from jaxinfer.api import LLM, generate, load
+    from jaxinfer.results import Completion, Delta, Logprob, Score, ToolCall
+    from jaxinfer.speech.transcript import Segment, Transcript, Word
 
 __all__ = [
     "LLM",
@@ -24,3 +29,17 @@ __all__ = [
     "generate",
     "load",
 ]
+
+forks.watch()
+
+
+def __getattr__(name: str) -> object:
+    """JAX takes seconds to import, so that waits until one of the names is used."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    modules = (import_module(f"jaxinfer.{n}") for n in ("api", "results", "speech.transcript"))
+    return next(getattr(module, name) for module in modules if hasattr(module, name))
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -2,15 +2,15 @@
 
 import os
 import threading
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxinfer import blocking, scoring
+from jaxinfer import blocking, forks, interrupts, scoring, shortages
 from jaxinfer.config import Layer
 from jaxinfer.console import progress
 from jaxinfer.errors import RequestError
@@ -24,6 +24,16 @@ from jaxinfer.results import Completion, Delta, Score
 from jaxinfer.sources import configure
 from jaxinfer.speech.transcript import Transcript, joined
 from jaxinfer.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+
+@contextmanager
+def _call() -> Iterator[None]:
+    """Around all that a user calls, so that it neither hangs nor fails obscurely."""
+    forks.refuse_child()
+    with interrupts.insisting(), shortages.explained():
+        yield
 
 
 class LLM:
@@ -40,24 +50,28 @@ class LLM:
     def tokenizer(self) -> Tokenizer:
         return self._loaded.tokenizer
 
+    @_call()
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """Answers a string (one user turn), a list of messages or a list of token ids."""
         return blocking.complete(self._pipeline, [self._prepare(prompt, **options)])[0]
 
+    @_call()
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Delta, None, None]:
         """Like `generate`, piece by piece. Closing the iterator cancels the request."""
-        return self._deltas(self._prepare(prompt, **options))
+        return self._streamed(self._deltas(self._prepare(prompt, **options)))
 
+    @_call()
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]:
         """Answers all prompts, in order. They are all checked before any runs."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise RequestError(
                 f"generate_batch takes a list of prompts, not {type(prompts).__name__}"
             )
-        exchanges = [self._prepare(prompt, **options) for prompt in prompts]
+        exchanges = [self._prepare(prompt, **options) for prompt in interrupts.exempt(prompts)]
         with progress("Generating", len(exchanges)) as advance:
             return blocking.complete(self._pipeline, exchanges, advance)
 
+    @_call()
     def score(
         self,
         pairs: Iterable[tuple[Prompt, str | Sequence[int]]],
@@ -66,30 +80,35 @@ class LLM:
         adapter: str | None = None,
     ) -> list[Score]:
         """How likely each continuation is after its context. All pairs run in shared batches."""
-        return scoring.score(self._pipeline, pairs, chat=chat, adapter=adapter)
+        return scoring.score(self._pipeline, interrupts.exempt(pairs), chat=chat, adapter=adapter)
 
+    @_call()
     def logits(self, ids: Prompt, *, adapter: str | None = None) -> NDArray[np.float32]:
         """The logits after each token of ids or of messages, as [tokens, vocabulary]."""
         return scoring.logits(self._pipeline, ids, adapter)
 
+    @_call()
     def transcribe(self, audio: Any, **options: Any) -> Transcript:
         """Takes a path, a file's bytes, an open file, or an array of samples."""
         return joined(self._loaded.transcriber.of_whole(audio, options))
 
+    @_call()
     def transcribe_stream(self, chunks: Any, **options: Any) -> Generator[Transcript, None, None]:
         """Takes samples as they arrive, or all that `transcribe` does, and gives what is new."""
-        pieces = self._loaded.transcriber.of_chunks(chunks, options)
-        return (piece for piece in pieces if piece.text or piece.segments)
+        pieces = self._loaded.transcriber.of_chunks(interrupts.exempt(chunks), options)
+        return self._streamed(piece for piece in pieces if piece.text or piece.segments)
 
     @property
     def adapters(self) -> list[str]:
         """The names of those that are loaded."""
         return self._loaded.adapters
 
+    @_call()
     def load_adapter(self, name: str, folder: str | os.PathLike[str]) -> None:
         """Loads a PEFT LoRA folder, for requests with `adapter=name`."""
         self._pipeline.load_adapter(name, Path(folder).expanduser())
 
+    @_call()
     def unload_adapter(self, name: str) -> None:
         """Fails while a request uses it."""
         self._pipeline.engine.unload_adapter(name)
@@ -112,6 +131,13 @@ class LLM:
         with closing(blocking.updates(self._pipeline, [exchange])) as updates:
             yield from (update for _, update in updates if isinstance(update, Delta))
 
+    def _streamed(self, pieces: Generator[T, None, None]) -> Generator[T, None, None]:
+        """It holds this, so the model stays open even if nothing else does."""
+        step = _call()(next)
+        with closing(pieces):
+            while (piece := step(pieces, None)) is not None:
+                yield piece
+
     def close(self) -> None:
         """Frees the model's memory. Requests in progress fail."""
         self._loaded.close()
@@ -126,11 +152,13 @@ class LLM:
         return f"<LLM {self._loaded.description}>"
 
 
+@_call()
 def load(model: str | os.PathLike[str], /, **sections: Mapping[str, Any]) -> LLM:
     """Loads a hub id, `hub/id:file.gguf`, a folder, a `.gguf`, a checkpoint or a `.toml`.
 
     Each keyword is a section of the config file, as in `engine={"max_context": 2048}`.
     """
+    shortages.require_spare_files()
     config = configure(os.fspath(model), Layer("load()", sections), log_level="warning")
     return LLM(load_model(config.settings, compile_all=False))
 
@@ -139,6 +167,7 @@ _kept: dict[str, LLM] = {}
 _keeping = threading.Lock()
 
 
+@_call()
 def generate(model: str | os.PathLike[str], prompt: Prompt, **options: Any) -> Completion:
     """`load(model).generate(...)`, keeping the model loaded until another is named."""
     name = os.fspath(model)

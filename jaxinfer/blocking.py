@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxinfer.decoding.picks import Picked
 from jaxinfer.engine.request import Failed, Finished, Request, Scored
-from jaxinfer.errors import Error
+from jaxinfer.errors import EngineError, Error
 from jaxinfer.exchange import Exchange
 from jaxinfer.pipeline import Pipeline
 from jaxinfer.results import Completion, Delta
@@ -70,12 +70,18 @@ def _started(
 ) -> Iterator[queue.SimpleQueue[tuple[int, Any]]]:
     """What is `unwanted` never wakes the waiting thread, which would take a core from the model."""
     arrivals: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+    has_left = False
 
     def put(index: int, item: Any) -> None:
+        if has_left:  # an interrupt came after its start, and before its cancellation was known
+            raise EngineError("nobody waits for this request")
         if not isinstance(item, unwanted):
             arrivals.put((index, item))
 
     with ExitStack() as cancellations:
-        for index, start in enumerate(starters):
-            cancellations.callback(start(partial(put, index)))
-        yield arrivals
+        try:
+            for index, start in enumerate(starters):
+                cancellations.callback(start(partial(put, index)))
+            yield arrivals
+        finally:
+            has_left = True

@@ -33,6 +33,10 @@ class MediaError(RequestError):
         self.code = code
 
 
+class ResourceError(Error):
+    """The process has run out of memory, open files or threads."""
+
+
 class EngineError(Error):
     """A request failed while it ran."""
 

@@ -1,5 +1,6 @@
 """What every front needs of a model, whether it reads text or hears speech."""
 
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,8 +22,12 @@ class Loaded:
 
     @contextmanager
     def _starting(self, close: Callable[[], object]) -> Iterator[None]:
-        """`close` also runs if the start fails, when this is dropped, and at exit."""
-        self.close = weakref.finalize(self, close)
+        """`close` also runs if the start fails, when this is dropped, and at exit.
+
+        In a forked child it does not, as that would stop the parent's workers.
+        """
+        owner = os.getpid()
+        self.close = weakref.finalize(self, lambda: os.getpid() == owner and close())
         try:
             yield
         except BaseException:

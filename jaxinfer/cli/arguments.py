@@ -6,6 +6,7 @@ import typer
 
 from jaxinfer.config import Layer, Settings, flag_layer
 from jaxinfer.config.schema import Speculative
+from jaxinfer.shortages import require_spare_files
 from jaxinfer.sources import configure
 
 Model = Annotated[
@@ -48,5 +49,6 @@ def read_settings(
 
     Within a table, None restores a key's default.
     """
+    require_spare_files()
     named = Layer("flag", {key: value for key, value in (flags or {}).items() if value is not None})
     return configure(model, flag_layer(overrides or []), named, log_level=log_level).settings

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from jaxinfer import interrupts
 from jaxinfer.cli.arguments import Adapter, Card, Model, Overrides, Spec, read_settings, spec_flags
 from jaxinfer.cli.asking import cli_options
 from jaxinfer.cli.printing import print_reply, show
@@ -42,7 +43,11 @@ def chat(
     opening: list[Any] = [{"role": "system", "content": system}] * bool(system)
     pipeline.prepare([*opening, {"role": "user", "content": "Hi"}], options)  # to fail now, if ever
     _note(f"{pipeline.plan.bundle.info.name}\n{_HELP}")
+    with interrupts.raising():
+        _converse(pipeline, opening, options)
 
+
+def _converse(pipeline: Pipeline, opening: list[Any], options: dict[str, Any]) -> None:
     turns: list[dict[str, Any]] = []
     while (line := _read()) not in ("/exit", "/quit"):
         if line == "/clear":
@@ -72,7 +77,8 @@ def _exchange(pipeline: Pipeline, messages: list[Any], options: dict[str, Any]) 
     """The last message and its answer, or neither if there was none."""
     pieces: list[str] = []
     try:
-        done = print_reply(pipeline, pipeline.prepare(messages, options), pieces.append)
+        with interrupts.insisting():
+            done = print_reply(pipeline, pipeline.prepare(messages, options), pieces.append)
     except KeyboardInterrupt:
         _note("\n[stopped]\n\n")
         return [messages[-1], {"role": "assistant", "content": "".join(pieces)}] * any(pieces)

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from jaxinfer.cli.arguments import Model, Overrides, read_settings
+from jaxinfer.cli.printing import show
 from jaxinfer.errors import ConfigError
 from jaxinfer.loading import load_model
 from jaxinfer.speech.subtitles import SUBTITLES
@@ -47,7 +48,7 @@ def transcribe(
     loaded = load_model(read_settings(model, overrides, flags), compile_all=False)
     pieces = loaded.transcriber.of_whole(sys.stdin.buffer if file == "-" else file, options)
     for text in {"text": _text, "json": _json, **SUBTITLES}[format](pieces):
-        print(text, end="", flush=True)
+        show(text, sys.stdout)
 
 
 def _text(pieces: Iterable[Transcript]) -> Iterator[str]:

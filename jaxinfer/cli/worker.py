@@ -1,7 +1,6 @@
 """`jaxinfer worker`."""
 
 import os
-import signal
 import sys
 import threading
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Annotated
 import msgspec
 import typer
 
+from jaxinfer import interrupts
 from jaxinfer.cli.arguments import Overrides, read_settings
 from jaxinfer.cluster.messages import Orders
 from jaxinfer.cluster.topology import topology_of
@@ -36,7 +36,7 @@ def worker(
         own = {"model.path": topology.node_of(rank).artifact or None}
         settings = read_settings(config, overrides, own, log_level="info")
         orders = Orders(settings, os.environ.get("JAXINFER_CLUSTER_KEY", ""))
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a collective would never return to Python
+    interrupts.ending_at_once()  # a collective would never return to Python
     Worker(orders.settings, rank, orders.key).run()
 
 

@@ -32,6 +32,7 @@ from jaxinfer.ops.selection import Faults
 from jaxinfer.runtime.mesh import Mesh
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.runtime.steps import Launched
+from jaxinfer.shortages import shortage_in
 from jaxinfer.sources import open_model
 
 log = logging.getLogger(__name__)
@@ -164,7 +165,8 @@ class Worker:
             work()
         except Exception as error:
             log.debug("A rank has failed", exc_info=True)
-            leave(str(error) if isinstance(error, Error) else repr(error), self._link)
+            reason = shortage_in(error) or (str(error) if isinstance(error, Error) else repr(error))
+            leave(reason, self._link)
 
 
 def _chosen(launched: Launched) -> m.Chosen:

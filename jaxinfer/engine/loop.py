@@ -18,6 +18,7 @@ from jaxinfer.engine.sequence import Sequence
 from jaxinfer.engine.stepper import Stepper
 from jaxinfer.errors import EngineError, EngineStopped, Error
 from jaxinfer.runtime.steps import Launched, Steps
+from jaxinfer.shortages import shortage_in
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +42,12 @@ class Loop(Stepper[Steps]):
         super().__init__(steps)
 
     def add(self, job: Job) -> None:
-        self.open[job.scheduler].add(job)
-        self._post(partial(self._enter, job))
+        try:
+            self.open[job.scheduler].add(job)
+            self._post(partial(self._enter, job))
+        except BaseException:  # such as Ctrl-C
+            self.cancel(job)
+            raise
 
     def cancel(self, job: Job) -> None:
         job.is_over = True
@@ -163,8 +168,9 @@ class Loop(Stepper[Steps]):
         except Error as error:
             self._fail(job, error)
         except Exception as error:
-            log.exception("A request has failed")
-            self._fail(job, EngineError(f"the request has failed: {error!r}"))
+            shortage = shortage_in(error)
+            log.error("A request has failed: %s", shortage or repr(error), exc_info=not shortage)
+            self._fail(job, EngineError(f"the request has failed: {shortage or repr(error)}"))
         finally:
             if job.is_over:
                 self._drop(job)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar, cast
 
 from jaxinfer.errors import EngineStopped
+from jaxinfer.shortages import shortage_in
 
 log = logging.getLogger(__name__)
 
@@ -54,9 +55,9 @@ class Stepper(Generic[R]):
         try:
             self._step_until_stopped(cast(R, self._runner))
         except Exception as error:  # a failed step may have consumed a donated cache
-            if not isinstance(error, EngineStopped):
+            if not ((shortage := shortage_in(error)) or isinstance(error, EngineStopped)):
                 log.exception("The engine has stopped")
-            self.stopped = self.stopped or f"the engine has stopped: {error}"
+            self.stopped = self.stopped or f"the engine has stopped: {shortage or error}"
             traceback.clear_frames(error.__traceback__)
         self._runner = None  # the last hold on the device's memory
         with self._gate:

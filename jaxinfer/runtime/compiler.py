@@ -83,12 +83,13 @@ def kept(make: Callable[..., Compiled]) -> Callable[..., Compiled]:
 def side_by_side(programs: Sequence[Callable[[], Compiled]]) -> None:
     """Compiles or loads them on several threads, which XLA does without holding the GIL."""
     threads = min(machine.usable_cores(), machine.total_memory() // _THREAD_BYTES, _MOST_THREADS)
-    with (
-        progress("Compiling", len(programs)) as advance,
-        ThreadPoolExecutor(max(1, threads), "compiler") as pool,
-    ):
-        for _ in pool.map(operator.call, programs):
-            advance(1)
+    pool = ThreadPoolExecutor(max(1, threads), "compiler")
+    try:
+        with progress("Compiling", len(programs)) as advance:
+            for _ in pool.map(operator.call, programs):
+                advance(1)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for XLA
 
 
 class Compiler(Generic[P]):

@@ -1,3 +1,4 @@
+import gc
 import io
 import json
 import sys
@@ -38,6 +39,14 @@ def test_each_format(command, model, tmp_path, monkeypatch):
     out = json.loads(command("transcribe", model, "-", "--format=json", "--words")[1])
     words = [jaxinfer.Word(**word) for segment in out["segments"] for word in segment["words"]]
     assert (out["text"], words) == (expected.text, expected.words)
+
+
+def test_a_stream_keeps_its_model_open(model):
+    with jaxinfer.load(model) as llm:
+        expected = llm.transcribe(sound := babble(3)).text
+    pieces = jaxinfer.load(model).transcribe_stream(sound)
+    gc.collect()
+    assert "".join(piece.text for piece in pieces) == expected != ""
 
 
 def test_a_cue_keeps_its_text_as_text():
