@@ -53,12 +53,12 @@ class LLM:
     @_call()
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """Answers a string (one user turn), a list of messages or a list of token ids."""
-        return blocking.complete(self._pipeline, [self._prepare(prompt, **options)])[0]
+        return blocking.complete(self._pipeline, self._prepare([prompt], **options))[0]
 
     @_call()
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Delta, None, None]:
         """Like `generate`, piece by piece. Closing the iterator cancels the request."""
-        return self._streamed(self._deltas(self._prepare(prompt, **options)))
+        return self._streamed(self._deltas(*self._prepare([prompt], **options)))
 
     @_call()
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]:
@@ -67,7 +67,7 @@ class LLM:
             raise RequestError(
                 f"generate_batch takes a list of prompts, not {type(prompts).__name__}"
             )
-        exchanges = [self._prepare(prompt, **options) for prompt in interrupts.exempt(prompts)]
+        exchanges = self._prepare(interrupts.exempt(prompts), **options)
         with progress("Generating", len(exchanges)) as advance:
             return blocking.complete(self._pipeline, exchanges, advance)
 
@@ -115,17 +115,18 @@ class LLM:
 
     def _prepare(
         self,
-        prompt: Prompt,
+        prompts: Iterable[Prompt],
         /,
         images: Any = None,
         videos: Any = None,
         audios: Any = None,
         **options: Any,
-    ) -> Exchange:
+    ) -> list[Exchange]:
         given = images, videos, audios
         if any(its is not None for its in given) and options.get("chat") is False:
             raise RequestError("images, videos and audios need a conversation, not bare text")
-        return self._pipeline.prepare(attached(prompt, *given), options)
+        prepared = self._pipeline.prepare_options(options)
+        return [Exchange(prepared, attached(prompt, *given)) for prompt in prompts]
 
     def _deltas(self, exchange: Exchange) -> Generator[Delta, None, None]:
         with closing(blocking.updates(self._pipeline, [exchange])) as updates:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 from jaxinfer.checkpoint import GenerationDefaults
@@ -17,12 +17,16 @@ from jaxinfer.reply import Reply, Sink
 from jaxinfer.resolving import (
     beam_params,
     check_combination,
+    check_token_ids,
     forced_end,
+    logit_biases,
     reply_limit,
     sampling_params,
-    with_model_biases,
+    with_biases,
     with_model_defaults,
 )
+from jaxinfer.results import Logprob
+from jaxinfer.text.constraints import Answer, Calls, Constraint
 from jaxinfer.text.grammars import Grammars, Matcher
 from jaxinfer.text.guide import GrammarGuide, ReasoningGuide, wrap_up
 from jaxinfer.text.output import OutputParser
@@ -48,12 +52,49 @@ class Served:
     checkpoints: Callable[[Sequence[int]], list[int]]  # of a prompt
 
 
+class PreparedOptions:
+    """What a request's options give whatever the prompt, made once for all of its prompts."""
+
+    def __init__(self, model: Served, options: Options) -> None:
+        self.model, self.options = model, options
+        self.tools = read_tools(options.tools)
+        check_token_ids(options, model.vocabulary)
+        self.biases = logit_biases(options, model.defaults, model.vocabulary)
+        self.matcher: Matcher | None = None
+        if constraint := self._constraint():
+            model.prompts.require_tokenizer()
+            assert model.grammars
+            self.matcher = model.grammars.compile(constraint)
+
+    @cached_property
+    def in_stops(self) -> dict[int, str]:
+        """The special tokens that a stop string spells."""
+        stops = "\0".join([*self.options.stop, *self.options.reasoning_stop])
+        added = added_tokens(self.model.prompts.require_tokenizer()) if stops else {}
+        return {id: t.content for id, t in added.items() if t.special and t.content in stops}
+
+    def _constraint(self) -> Constraint | None:
+        options, field = self.options, self.options.constraint
+        answer = Answer(field, getattr(options, field)) if field else None
+        required = demanded(options.tool_choice, self.tools)
+        offered = self.tools if options.tool_choice != "none" else []
+        if not (answer or required or any(tool.is_strict for tool in offered)):
+            return None
+        if not offered:
+            return Constraint(answer)
+        style, only_one = self.model.prompts.chat.require_style(), not options.parallel_tool_calls
+        if required:
+            only_one |= options.tool_choice != "required"
+            return Constraint(calls=Calls(style, required, only_one, are_required=True))
+        return Constraint(answer, Calls(style, offered, only_one, are_required=False))
+
+
 class Exchange:
     """Making one checks and prepares everything, so that a bad request starts no work."""
 
-    def __init__(self, model: Served, prompt: Prompt, options: Options) -> None:
-        self._model, self.options = model, options
-        self._tools = read_tools(options.tools)
+    def __init__(self, prepared: PreparedOptions, prompt: Prompt) -> None:
+        self._model, self.options = model, options = prepared.model, prepared.options
+        self._prepared, self._tools, self._matcher = prepared, prepared.tools, prepared.matcher
         self._prompt = model.prompts.encode(prompt, options, self._tools)
         self.prompt = self._prompt.ids
         self._posed = ids, _, context = model.prompts.pose(self._prompt, options.max_tokens != 0)
@@ -64,19 +105,22 @@ class Exchange:
         ends = (*options.stop_token_ids, *configured, *own)
         self._ends = frozenset(token for token in ends if 0 <= token < model.vocabulary)
 
-        self._matcher = self._grammar()
         is_guided, defaults = self._matcher is not None, model.defaults
         options = self.options = with_model_defaults(
             options, defaults, self._ends, is_guided=is_guided
         )
         self._budget = self._thinking_budget()
-        check_combination(options, model.vocabulary, is_guided=is_guided)
+        check_combination(options, is_guided=is_guided)
         sampling = sampling_params(options, defaults, len(ids))
-        self._sampling = with_model_biases(sampling, defaults, self.prompt, model.vocabulary)
+        self._sampling = with_biases(
+            sampling, prepared.biases, defaults, self.prompt, model.vocabulary
+        )
+        self._chooser = Chooser(self._sampling, ids, self._ends)
         self._beams = beam_params(options, self._ends, defaults) if self.max_tokens else None
         self._adapter = self._prompt.adapter_for(options.adapter, model.adapters)
         self._checkpoints = model.checkpoints(self.prompt)
         count = max(options.n, options.num_return_sequences)
+        self._scored: list[Logprob] = []
         self.replies = [self._reply(index) for index in range(count)]
         self._requests = [self._request(index) for index in range(1 if self._beams else count)]
 
@@ -90,11 +134,11 @@ class Exchange:
             return cancellations.pop_all().close
 
     def _request(self, index: int) -> Request:
-        sampling = replace(self._sampling, seed=(self._sampling.seed + index * _SEED_STEP) % 2**64)
+        seed = (self._sampling.seed + index * _SEED_STEP) % 2**64
         return Request(
             self._posed.ids,
             self.max_tokens,
-            Chooser(sampling, self._posed.ids, self._ends, self._guide()),
+            self._chooser.for_reply(seed, self._guide()),
             self._ends,
             self._beams,
             ranks_reply=self.options.alternatives is not None,
@@ -104,24 +148,6 @@ class Exchange:
             checkpoints=self._checkpoints,
             scene=self._posed.scene,
         )
-
-    def _grammar(self) -> Matcher | None:
-        options, field = self.options, self.options.constraint
-        required = demanded(options.tool_choice, self._tools)
-        offered = self._tools if options.tool_choice != "none" else []
-        if not (field or required or any(tool.is_strict for tool in offered)):
-            return None
-        self._model.prompts.require_tokenizer()
-        grammars = self._model.grammars
-        assert grammars
-        if not offered:
-            assert field
-            return grammars.for_constraint(field, options)
-        style = self._model.prompts.chat.require_style()
-        if required:
-            only_one = options.tool_choice != "required" or not options.parallel_tool_calls
-            return grammars.for_calls(style, required, only_one=only_one)
-        return grammars.for_text_or_calls(style, offered, field, options)
 
     def _thinking_budget(self) -> int | None:
         options, prompts = self.options, self._model.prompts
@@ -154,7 +180,9 @@ class Exchange:
         bytes_of = partial(token_bytes, tokenizer) if tokenizer else lambda _: b""
         parser = self._parser() if tokenizer else None
         length = len(self.prompt)
-        return Reply(index, length, self._ends, self._forced_end, options, parser, bytes_of)
+        return Reply(
+            index, length, self._ends, self._forced_end, options, parser, bytes_of, self._scored
+        )
 
     def _parser(self) -> OutputParser:
         options, prompts = self.options, self._model.prompts
@@ -178,12 +206,7 @@ class Exchange:
 
         detokenizer = Detokenizer(tokenizer, context, shows)
         stops = options.stop, options.reasoning_stop
-        silent = {id: spelling for id, spelling in self._in_stops.items() if not shows(spelling)}
+        silent = {
+            id: spelling for id, spelling in self._prepared.in_stops.items() if not shows(spelling)
+        }
         return OutputParser(detokenizer, splitter, tools, *stops, self._sampling.min_tokens, silent)
-
-    @cached_property
-    def _in_stops(self) -> dict[int, str]:
-        """The special tokens that a stop string spells."""
-        stops = "\0".join([*self.options.stop, *self.options.reasoning_stop])
-        added = added_tokens(self._model.prompts.require_tokenizer()) if stops else {}
-        return {id: t.content for id, t in added.items() if t.special and t.content in stops}

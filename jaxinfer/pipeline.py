@@ -1,6 +1,7 @@
 """The one road from a prompt to the engine, which Python, the CLI and the server all take."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from jaxinfer.deployment import Deployment
 from jaxinfer.engine.checkpoints import checkpoints
 from jaxinfer.engine.engine import Engine
 from jaxinfer.errors import ConfigError, ModelError, RequestError
-from jaxinfer.exchange import Exchange, Served
+from jaxinfer.exchange import Exchange, PreparedOptions, Served
 from jaxinfer.loaded import Loaded
 from jaxinfer.media.preparing import Preparer
 from jaxinfer.models import find_family
@@ -20,6 +21,7 @@ from jaxinfer.runtime.bank import own_adapter
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.source_prompts import SourceEncoder
 from jaxinfer.text.grammars import Grammars
+from jaxinfer.text.template import RENDERERS
 from jaxinfer.text.tokenizer import Tokenizer, token_id
 from jaxinfer.text.tools.definitions import read_tools
 
@@ -32,16 +34,21 @@ class Pipeline(Loaded):
         self.settings, self.plan = settings, deployment.plan
         self.name, self.description = self.plan.bundle.info.name, self.plan.describe()
         self.max_concurrency = self.plan.buckets.max_rows
-        with self._starting(deployment.close):
-            self._start(deployment)
+        (held := ExitStack()).callback(deployment.close)
+        with self._starting(held.close):
+            self._start(deployment, held)
 
-    def _start(self, deployment: Deployment) -> None:
+    def _start(self, deployment: Deployment, held: ExitStack) -> None:
         settings, plan = self.settings, self.plan
         vocabulary, model = plan.model.vocabulary, plan.bundle.info.generation
         prompts, stops = prompts_and_stops(settings, plan)
         self.prompts, self._defaults = prompts, default_options(settings)
         tokenizer = prompts.tokenizer
         grammars = Grammars(tokenizer, vocabulary, model.eos_token_ids) if tokenizer else None
+        if grammars:
+            held.callback(grammars.close)
+        if plan.bundle.chat_template:
+            RENDERERS.start()
 
         self.engine = deployment.start()
         interval = settings.context_cache.checkpoint_interval
@@ -74,7 +81,11 @@ class Pipeline(Loaded):
         self.engine.load_adapter(name, weights, towers)
 
     def prepare(self, prompt: Prompt, given: Mapping[str, Any]) -> Exchange:
-        return Exchange(self._served, prompt, read_options(given, self._defaults))
+        return Exchange(self.prepare_options(given), prompt)
+
+    def prepare_options(self, given: Mapping[str, Any]) -> PreparedOptions:
+        """For several prompts, each of which then makes an `Exchange` of them."""
+        return PreparedOptions(self._served, read_options(given, self._defaults))
 
     def encode(self, prompt: Prompt, given: Mapping[str, Any]) -> Encoded:
         """What such a request would begin with, even if it would not fit."""

@@ -24,6 +24,7 @@ class Reply:
         options: Options,
         parser: OutputParser | None,
         bytes_of: Callable[[int], bytes],
+        prompt_logprobs: list[Logprob],  # which all of a prompt's replies share, and fill
     ) -> None:
         self._index, self._usage, self._ends = index, Usage(prompt_tokens, 0, 0, 0), ends
         self._options, self._parser, self._bytes_of = options, parser, bytes_of
@@ -32,7 +33,8 @@ class Reply:
         self._text, self._reasoning = list[str](), list[str]()
         self._call_pieces, self._logprobs = list[ToolCall](), list[Logprob]()
         self._text_logprobs: list[Logprob] = []
-        self.prompt_logprobs: list[Logprob] = []  # whole before the first delta
+        self.prompt_logprobs = prompt_logprobs  # whole before the first delta
+        self._scored = 0
 
     def feed(self, sink: Sink, event: Event) -> bool:
         """True once the text says that the reply should end."""
@@ -52,10 +54,11 @@ class Reply:
                 self._usage = replace(self._usage, cached_tokens=cached)
                 sink(event)
             case Scored(picked) if picked.ranking:
-                alternatives = self._options.prompt_logprobs or 0
-                self.prompt_logprobs.append(
-                    self._logprob(picked.token, picked.ranking, alternatives)
-                )
+                if (at := self._scored) == len(self.prompt_logprobs):
+                    alternatives = self._options.prompt_logprobs or 0
+                    scored = self._logprob(picked.token, picked.ranking, alternatives)
+                    self.prompt_logprobs[at : at + 1] = [scored]  # another replica may be as far
+                self._scored += 1
             case Finished():
                 if event.reason == "length" and (end := self._forced_end) is not None:
                     certain = Ranking(0.0, [(end, 0.0)])
@@ -96,7 +99,9 @@ class Reply:
             reasoning="".join(self._reasoning),
             tool_calls=calls,
             logprobs=None if self._options.alternatives is None else self._logprobs,
-            prompt_logprobs=None if self._options.prompt_logprobs is None else self.prompt_logprobs,
+            prompt_logprobs=None
+            if self._options.prompt_logprobs is None
+            else [*self.prompt_logprobs],
             stop_string=stop_string,
             index=self._index,
             text_logprobs=None if self._options.alternatives is None else self._text_logprobs,

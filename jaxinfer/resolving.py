@@ -11,7 +11,7 @@ from msgspec import structs
 from jaxinfer.checkpoint import GenerationDefaults
 from jaxinfer.config import Options
 from jaxinfer.config.schema import MAX_BEAMS
-from jaxinfer.decoding.params import BeamParams, SamplingParams
+from jaxinfer.decoding.params import BeamParams, Biases, SamplingParams
 from jaxinfer.decoding.picks import BANNED, MAX_RANKED
 from jaxinfer.errors import ContextLengthError, RequestError
 
@@ -85,17 +85,25 @@ def sampling_params(options: Options, model: GenerationDefaults, prompt: int) ->
             0, _first(options.no_repeat_ngram_size, model.no_repeat_ngram_size, default=0)
         ),
         min_tokens=_first(options.min_tokens, default=max(0, least)),
-        logit_bias=options.logit_bias,
     )
 
 
-def with_model_biases(
-    params: SamplingParams, model: GenerationDefaults, prompt: Sequence[int], vocabulary: int
+def logit_biases(options: Options, model: GenerationDefaults, vocabulary: int) -> Biases:
+    banned = (token for token in model.banned_token_ids if 0 <= token < vocabulary)
+    return Biases(dict.fromkeys(banned, BANNED) | options.logit_bias)
+
+
+def with_biases(
+    params: SamplingParams,
+    biases: Biases,
+    model: GenerationDefaults,
+    prompt: Sequence[int],
+    vocabulary: int,
 ) -> SamplingParams:
     """`prompt` is an encoder-decoder's source. A request's bias replaces the model's."""
 
     def is_left(token: int) -> bool:
-        return 0 <= token < vocabulary and token not in params.logit_bias
+        return 0 <= token < vocabulary and token not in biases
 
     def banned(tokens: Iterable[int]) -> dict[int, float]:
         return dict.fromkeys(filter(is_left, tokens), BANNED)
@@ -105,12 +113,12 @@ def with_model_biases(
         first = tuple(token for token in range(vocabulary) if token != forced)
     size, favour = model.encoder_no_repeat_ngram_size, model.encoder_repetition_penalty
     ngrams = zip(*(prompt[start:] for start in range(min(size, len(prompt) + 1))), strict=False)
-    biases = dict(model.sequence_bias) | dict.fromkeys([*model.banned_sequences, *ngrams], BANNED)
+    others = dict(model.sequence_bias) | dict.fromkeys([*model.banned_sequences, *ngrams], BANNED)
     return replace(
         params,
-        logit_bias=banned(model.banned_token_ids) | dict(params.logit_bias),
+        logit_bias=biases,
         first_bias=banned(first),
-        sequence_bias={tokens: bias for tokens, bias in biases.items() if is_left(tokens[-1])},
+        sequence_bias={tokens: bias for tokens, bias in others.items() if is_left(tokens[-1])},
         token_penalties={} if favour == 1 else dict.fromkeys(prompt, 1 / favour),
     )
 
@@ -139,10 +147,13 @@ def beam_params(
     )
 
 
-def check_combination(options: Options, vocabulary: int, *, is_guided: bool) -> None:
+def check_token_ids(options: Options, vocabulary: int) -> None:
     for name in ("logit_bias", "stop_token_ids"):
         if (token := max(getattr(options, name), default=0)) >= vocabulary:
             raise RequestError(f"{name}: {token} is not a token id below {vocabulary}")
+
+
+def check_combination(options: Options, *, is_guided: bool) -> None:
     if options.max_tokens is not None and (options.min_tokens or 0) > options.max_tokens:
         raise RequestError("min_tokens cannot exceed max_tokens")
     if is_guided:

@@ -71,8 +71,9 @@ class Call:
         self._work.callback(self.service.admit())
         self._cleanup.callback(asyncio.create_task(self._watch_client()).cancel)
         adapter = None if self.model == self.service.model_id else self.model
-        prepare = partial(pipeline.prepare, given=self._fit(options) | {"adapter": adapter})
+        given = self._fit(options) | {"adapter": adapter}
         async with self.service.pending():
+            prepare = partial(Exchange, await asyncio.to_thread(pipeline.prepare_options, given))
             for prompt in prompts:
                 self.exchanges.append(await asyncio.to_thread(prepare, prompt))
                 if self._has_left:

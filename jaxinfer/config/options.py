@@ -23,6 +23,7 @@ from jaxinfer.config.values import DEFAULT, MODEL, VERBATIM, Count, Notation, Po
 from jaxinfer.errors import RequestError
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_TOOLS = 64, 1024, 512
+MAX_BIASES = 2**20
 
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
@@ -37,6 +38,8 @@ def _stops(written: Any, _: Path) -> tuple[str, ...]:
 def _biases(written: Any, _: Path) -> dict[int, float]:
     """JSON's keys are strings, and NumPy's are not `int`."""
     if isinstance(written, Mapping):
+        if len(written) > MAX_BIASES:
+            raise RequestError(f"logit_bias has more than {MAX_BIASES} tokens")
         written = {str(token): bias for token, bias in written.items()}
     return msgspec.convert(written, dict[Count, _Bias], str_keys=True)
 

@@ -47,20 +47,31 @@ class Chooser:
     ) -> None:
         self._params, self._guide = params, guide
         self._penalties = Penalties(params, prompt, ends) if params.edits_logits else None
-        self._position = len(prompt)
+        self._position, self._seed = len(prompt), params.seed
+        self._is_borrowed = False  # its penalties, which are then copied at their first use
+
+    def for_reply(self, seed: int, guide: Guide | None) -> "Chooser":
+        """Another for the same prompt, which takes no memory until it runs. This one must not."""
+        twin = copy(self)
+        twin._seed, twin._guide, twin._is_borrowed = seed, guide, True
+        return twin
+
+    def close(self) -> None:
+        """Frees its memory, once the reply has ended."""
+        self._penalties = self._guide = None
 
     def pick(self) -> Pick:
         allowed, params = self._guide.allowed() if self._guide else None, self._params
         if isinstance(allowed, int):
             return Pick(Draw(forced=allowed))
-        noise = uniforms(params.seed, self._position) if params.temperature else ()
+        noise = uniforms(self._seed, self._position) if params.temperature else ()
         draw = Draw(params.temperature, params.top_k, params.top_p, params.min_p, *noise)
-        return Pick(draw, self._penalties.edits() if self._penalties else None, allowed)
+        return Pick(draw, self._own_penalties().edits() if self._penalties else None, allowed)
 
     def accept(self, token: int) -> None:
         self._position += 1
         if self._penalties:
-            self._penalties.accept(token)
+            self._own_penalties().accept(token)
         if self._guide:
             self._guide.accept(token)
 
@@ -81,3 +92,9 @@ class Chooser:
                 twin.accept(draft)
                 picks.append(twin.pick())
         return picks
+
+    def _own_penalties(self) -> Penalties:
+        assert self._penalties
+        if self._is_borrowed:
+            self._penalties, self._is_borrowed = self._penalties.fork(), False
+        return self._penalties

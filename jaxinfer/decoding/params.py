@@ -2,8 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
 
 from jaxinfer.config.schema import BeamScoring, EarlyStopping
+from jaxinfer.decoding.picks import EDIT
+
+
+class Biases(dict[int, float]):
+    """By token. They may cover the vocabulary, so all of a request's replies share them."""
+
+    @cached_property
+    def edits(self) -> NDArray[np.void]:
+        """In the order of their tokens."""
+        return np.array([(token, self[token], 1, 0) for token in sorted(self)], EDIT)
 
 
 @dataclass(frozen=True)
@@ -18,7 +32,7 @@ class SamplingParams:
     repetition_penalty: float = 1.0  # this and the next count the prompt's too
     no_repeat_ngram_size: int = 0
     min_tokens: int = 0  # of the reply, before a token may end it
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logit_bias: Biases = field(default_factory=Biases)
     first_bias: Mapping[int, float] = field(default_factory=dict)  # for the reply's first token
     # For the token that would complete each sequence.
     sequence_bias: Mapping[tuple[int, ...], float] = field(default_factory=dict)

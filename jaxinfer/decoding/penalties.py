@@ -1,6 +1,6 @@
 """The edits that a sequence's own history makes to its logits."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from copy import copy
 
@@ -17,14 +17,14 @@ class Penalties:
     ) -> None:
         self._params, self._ends = params, ends
         self._slots: dict[int, int] = {}  # of each token in `_edits`
-        self._edits = np.zeros(64, EDIT)
+        self._edits = np.zeros(64, EDIT)  # which replace the shared biases of their tokens
+        self._shared = params.logit_bias.edits
         self._replied: set[int] = set()
         self._length = 0  # of the reply
         self._recent: tuple[int, ...] = ()  # the start of the n-gram that the next token would end
-        self._endings: dict[tuple[int, ...], frozenset[int]] = {}  # of each start seen
+        self._prompt_endings = defaultdict[tuple[int, ...], set[int]](set)  # of each start seen
+        self._endings: dict[tuple[int, ...], frozenset[int]] = {}  # those that the reply has added
         self._window, self._counts = deque[int](), Counter[int]()  # under `repeat_last_n`
-        for token, bias in params.logit_bias.items():
-            self._edit_of(token)["bias"] = bias
         for token, penalty in params.token_penalties.items():
             self._edit_of(token)["penalty"] = penalty
         self._biases: dict[tuple[int, ...], dict[int, float]] = {}  # by the tokens before
@@ -34,10 +34,12 @@ class Penalties:
         self._tail = tuple(prompt[-self._reach :]) if self._reach else ()
         if params.repetition_penalty != 1 or params.no_repeat_ngram_size or params.repeat_last_n:
             for token in prompt:
-                self._see(token)
+                if (start := self._see(token)) is not None:
+                    self._prompt_endings[start].add(token)
 
     def accept(self, token: int) -> None:
-        self._see(token)
+        if (start := self._see(token)) is not None:
+            self._endings[start] = self._endings.get(start, frozenset()) | {token}
         self._length += 1
         if self._reach:
             self._tail = (*self._tail, token)[-self._reach :]
@@ -47,17 +49,21 @@ class Penalties:
             self._replied.add(token)
 
     def edits(self) -> NDArray[np.void] | None:
-        banned = list(self._endings.get(self._recent, ()))
+        banned = [*self._prompt_endings.get(self._recent, ()), *self._endings.get(self._recent, ())]
         if self._length < self._params.min_tokens:
             banned += self._ends
         slots = [self._slot(token) for token in banned]
         biases = [(self._slot(token), bias) for token, bias in self._passing_biases()]
+        shared = self._shared
         if not self._slots:
-            return None
+            return shared if len(shared) else None
         edits = self._edits[: len(self._slots)].copy()
         for slot, bias in biases:
             edits["bias"][slot] += bias
         edits["shift"][slots] = BANNED
+        if len(shared):
+            is_replaced = np.isin(shared["token"], edits["token"])
+            return np.concatenate([shared.compress(~is_replaced), edits])
         return edits
 
     def fork(self) -> "Penalties":
@@ -74,7 +80,8 @@ class Penalties:
         for start in range(len(self._tail) + 1) if self._biases else ():
             yield from self._biases.get(self._tail[start:], {}).items()
 
-    def _see(self, token: int) -> None:
+    def _see(self, token: int) -> tuple[int, ...] | None:
+        """Gives the start of the n-gram that it ends, if there is one."""
         if (last_n := self._params.repeat_last_n) is not None:
             self._window.append(token)
             self._count(token, 1)
@@ -82,11 +89,11 @@ class Penalties:
                 self._count(self._window.popleft(), -1)
         elif (penalty := self._params.repetition_penalty) != 1:
             self._edit_of(token)["penalty"] = penalty * self._params.token_penalties.get(token, 1)
-        if size := self._params.no_repeat_ngram_size:
-            start = self._recent
-            if is_whole := len(start) == size - 1:
-                self._endings[start] = self._endings.get(start, frozenset()) | {token}
-            self._recent = (*start, token)[is_whole:]
+        if not (size := self._params.no_repeat_ngram_size):
+            return None
+        is_whole = len(start := self._recent) == size - 1
+        self._recent = (*start, token)[is_whole:]
+        return start if is_whole else None
 
     def _count(self, token: int, change: int) -> None:
         """As llama.cpp does, whose penalties make no difference between prompt and reply."""
@@ -105,5 +112,5 @@ class Penalties:
             slot = self._slots[token] = len(self._slots)
             if slot == len(self._edits):
                 self._edits = np.resize(self._edits, 2 * slot)
-            self._edits[slot] = token, 0, 1, 0
+            self._edits[slot] = token, self._params.logit_bias.get(token, 0), 1, 0
         return self._slots[token]

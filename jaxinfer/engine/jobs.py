@@ -77,6 +77,7 @@ class Job:
 
     def leave(self) -> None:
         self.is_over = True
+        self.request.chooser.close()
         while self.sequences:
             self.scheduler.remove(self.sequences.pop())
 

@@ -108,7 +108,7 @@ class _Recognition:
         own = {name: getattr(options, name) for name in ("temperature", "num_beams", "seed")}
         asked, ends = structs.replace(model.defaults, **own), [model.tokens.end]
         self._decoding = with_model_defaults(asked, model.generation, ends, is_guided=False)
-        check_combination(self._decoding, config.vocab_size, is_guided=False)
+        check_combination(self._decoding, is_guided=False)
         said = model.tokenizer.encode(f" {options.prompt.strip()}".rstrip())
         said = [n for n in said if n < model.tokens.end][1 - config.max_position_embeddings // 2 :]
         self._prompt = [model.tokens.previous, *said] if said else []

@@ -17,7 +17,7 @@ from jaxinfer.decoding.picks import Picked
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.request import Event, Failed, Finished, Request, Scored, Token
 from jaxinfer.engine.sourced import Sourced
-from jaxinfer.resolving import beam_params, sampling_params, with_model_biases
+from jaxinfer.resolving import beam_params, logit_biases, sampling_params, with_biases
 from jaxinfer.speech.alignment import first_frames
 from jaxinfer.speech.whisper_tokens import WhisperGuide, WhisperTokens
 
@@ -83,7 +83,8 @@ class Window:
     def _decode(self, opening: list[int], options: Options, is_timed: bool) -> Decoded:
         ends, room = frozenset([self.tokens.end]), self.tokens.config.max_position_embeddings
         sampling = sampling_params(options, self.generation, len(opening))
-        sampling = with_model_biases(sampling, self.generation, (), self.tokens.config.vocab_size)
+        biases = logit_biases(options, self.generation, size := self.tokens.config.vocab_size)
+        sampling = with_biases(sampling, biases, self.generation, (), size)
         chooser = Chooser(sampling, opening, ends, WhisperGuide(self.tokens, is_timed=is_timed))
         most, beams = (
             min(options.max_tokens or room, room - len(opening)),

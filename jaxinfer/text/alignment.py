@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import replace
 
 from jaxinfer.results import Logprob
+from jaxinfer.text.stops import Held
 
 
 class TextAligner:
@@ -15,7 +16,7 @@ class TextAligner:
     def __init__(self) -> None:
         self._undecoded: list[Logprob] = []  # tokens that have given no text yet
         self._unsettled: deque[Logprob] = deque()  # each with its share of `_text` as its bytes
-        self._text, self._shown = "", b""  # the second is of the first unsettled token
+        self._text, self._shown = Held(), b""  # the second is of the first unsettled token
 
     def add(self, logprob: Logprob | None, text: str) -> None:
         """`text` is what the detokenizer gave for the token, or at the end for none."""
@@ -29,11 +30,11 @@ class TextAligner:
             shares.appendleft(replace(token, bytes=rest[start:]))
             rest = rest[:start]
         self._unsettled += shares
-        self._text += text
+        self._text.add(text)
 
     def show(self, text: str, *, is_cut: bool = False) -> list[Logprob]:
         """Drops what comes before `text`. If it `is_cut`, no more of its last token follows."""
-        listed = self._settle(max(0, self._text.find(text)), is_shown=False)
+        listed = self._settle(max(0, str(self._text).find(text)), is_shown=False)
         listed += self._settle(len(text), is_shown=True)
         return listed + self._list_first() if is_cut else listed
 
@@ -42,7 +43,10 @@ class TextAligner:
         return self._settle(max(0, len(self._text) - but), is_shown=False)
 
     def _settle(self, characters: int, *, is_shown: bool) -> list[Logprob]:
-        size, self._text = len(self._text[:characters].encode()), self._text[characters:]
+        if not characters:
+            return []
+        text = self._text.take()
+        size, self._text = len(text[:characters].encode()), Held(text[characters:])
         listed = []
         while size and self._unsettled:
             token = self._unsettled[0]

@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxinfer.config import Options
 from jaxinfer.errors import RequestError
+from jaxinfer.nesting import check_nesting
 from jaxinfer.text.controls import MARK, MARK_IN_JSON, Defuser, is_markup
 from jaxinfer.text.habits import Habits
 from jaxinfer.text.messages import REASONING_FIELDS, trim_parts
@@ -99,6 +100,7 @@ class ChatFormat:
                 raise RequestError(
                     "preserve_thinking: this chat template cannot keep past reasoning"
                 )
+        check_nesting(options.chat_template_kwargs, "chat_template_kwargs")
         for name, value in options.chat_template_kwargs.items():
             if name in _OURS or ours.get(name, value) != value:
                 raise RequestError(f"chat_template_kwargs.{name} conflicts with the request")

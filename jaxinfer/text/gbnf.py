@@ -32,7 +32,7 @@ class Name:
 
 @dataclass(frozen=True)
 class Characters:
-    ranges: list[tuple[int, int]]
+    ranges: tuple[tuple[int, int], ...]
     is_negated: bool = False
 
 
@@ -48,16 +48,24 @@ class Repeat:
     most: int | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Group:
     ways: list[list["Item"]]
 
 
-Item = str | Name | Characters | Tokens | Repeat | Group
+@dataclass(frozen=True, eq=False)
+class Lexeme:
+    """A place where lexemes.py has found that an item may be read whole."""
+
+    item: Repeat | Group
 
 
-def read_rules(grammar: str, tokenizer: Tokenizer) -> dict[str, Group]:
-    rules: dict[str, Group] = {}
+Item = str | Name | Characters | Tokens | Repeat | Group | Lexeme
+Rules = dict[str, Group]
+
+
+def read_rules(grammar: str, tokenizer: Tokenizer) -> Rules:
+    rules: Rules = {}
     opened: list[Group] = []
     needed = ["root"]
     for piece in _PIECE.finditer(grammar):
@@ -73,7 +81,7 @@ def read_rules(grammar: str, tokenizer: Tokenizer) -> dict[str, Group]:
         raise _invalid("a bracket is not closed")
     if missing := next((name for name in needed if name not in rules), None):
         raise _invalid(f"the rule {missing[:100]} is not defined")
-    return rules
+    return {name: _with_loop(name, body) for name, body in rules.items()}
 
 
 def _add(opened: list[Group], kind: str, text: str, tokenizer: Tokenizer) -> bool:
@@ -88,14 +96,14 @@ def _add(opened: list[Group], kind: str, text: str, tokenizer: Tokenizer) -> boo
         case "set", _:
             found = _RANGE.finditer(text.removeprefix("^"))
             ranges = [(_code(ends[1]), _code(ends[2] or ends[1])) for ends in found]
-            items.append(Characters(ranges, text.startswith("^")))
+            items.append(Characters(tuple(ranges), text.startswith("^")))
         case "token", _:
             items.append(_tokens(text, tokenizer))
         case "count", _ if items and _repeats(items[-1]) < 3:
             counts = [n.strip() for n in _COUNTS.get(text, text[1:-1]).split(",")]
             items[-1] = Repeat(items[-1], int(counts[0]), int(counts[-1]) if counts[-1] else None)
         case "mark", ".":
-            items.append(Characters([(0, _LAST)]))
+            items.append(Characters(((0, _LAST),)))
         case "mark", "|":
             opened[-1].ways.append([])
         case "mark", "(" if len(opened) < MAX_NESTING:
@@ -106,6 +114,31 @@ def _add(opened: list[Group], kind: str, text: str, tokenizer: Tokenizer) -> boo
         case _:
             return False
     return True
+
+
+def _with_loop(name: str, body: Group) -> Group:
+    """`a ::= x a | y` is `x* y`, whose cost to the parser does not grow with each `x`."""
+    again, done = _by_ending(body, Name(name))
+    return Group([[Repeat(Group(again), 0, None), Group(done)]]) if again and done else body
+
+
+def _by_ending(item: Item, last: Name) -> tuple[list[list[Item]], list[list[Item]]]:
+    """Its ways that end with `last`, without that, and its other ways."""
+    match item:
+        case Name() if item == last:
+            return [[]], []
+        case Repeat(inner, 0, 1):
+            return _by_ending(Group([[inner], []]), last)
+        case Group(ways):
+            again, done = [], []
+            for way in ways:
+                some, others = _by_ending(way[-1] if way else "", last)
+                if some:
+                    again.append([*way[:-1], Group(some)])
+                if others:
+                    done.append([*way[:-1], Group(others)] if some else way)
+            return again, done
+    return [], [[item]]
 
 
 def _repeats(item: Item) -> int:

@@ -86,7 +86,7 @@ class ReasoningGuide:
 
     def fork(self) -> "ReasoningGuide":
         twin = copy(self)
-        twin._splitter, twin._decoder = copy(self._splitter), copy(self._decoder)
+        twin._splitter, twin._decoder = self._splitter.fork(), copy(self._decoder)
         twin._forced, twin._matcher = self._forced.copy(), self._matcher and self._matcher.copy()
         return twin
 

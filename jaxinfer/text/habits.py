@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from jaxinfer.errors import RequestError
+from jaxinfer.text.sandbox import Overrun
 from jaxinfer.text.template import ChatTemplate
 
 _SYSTEM = {"role": "system", "content": "PROBE-SYSTEM"}
@@ -89,5 +90,7 @@ class Habits:
     def _render(self, messages: list[Any], **variables: Any) -> str:
         try:
             return self._template.render(messages, **variables)
+        except Overrun:
+            raise
         except RequestError:
             return ""

@@ -1,8 +1,9 @@
 """Dividing a reply into its reasoning and its answer, while it arrives."""
 
+from copy import copy
 from typing import Literal, NamedTuple
 
-from jaxinfer.text.stops import undecided_from
+from jaxinfer.text.stops import Held, undecided_from
 
 State = Literal["undecided", "reasoning", "answer"]
 
@@ -32,17 +33,26 @@ class ReasoningSplitter:
         self._opening, self._closing = tags
         self._trimmed = ("reasoning", "answer") if trims_answer else ("reasoning",)
         self.state, self._held, self._after_tag = state, "", state in self._trimmed
+        self._space = Held()  # that follows a `_held` of nothing but space
+
+    def fork(self) -> "ReasoningSplitter":
+        twin = copy(self)
+        twin._space = Held(str(self._space))
+        return twin
 
     @property
     def held(self) -> int:
         """How many of the last characters may yet turn out to be the answer."""
-        return len(self._held) if self.state == "undecided" else 0
+        return len(self._held) + len(self._space) if self.state == "undecided" else 0
 
     def add(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
         """The reasoning and the answer that are now certain. What may begin a tag is held back."""
         if self.state == "answer" and not self._after_tag:
             return "", text
-        self._held += text
+        if not (is_last or text.strip() or self._held.strip()) and self._closing.strip():
+            self._space.add(text)
+            return "", ""
+        self._held += self._space.take() + text
         if self.state == "undecided":
             start = self._held.lstrip()
             if start.startswith(self._opening):

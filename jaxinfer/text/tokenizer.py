@@ -1,5 +1,6 @@
 """Encoding text, and decoding tokens whole or as they arrive."""
 
+import codecs
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -15,6 +16,8 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 _BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}
 
+_MOST_HELD, _LONGEST_CHARACTER = 16, 4  # tokens
+
 
 class Tokenizer:
     def __init__(self, tokenizer_json: str) -> None:
@@ -24,7 +27,10 @@ class Tokenizer:
             raise ModelError(f"tokenizer.json is not valid: {error}") from None
         self._inner.no_truncation()
         self._inner.no_padding()
-        self._texts: dict[int, str] = {}
+        self._json, self._texts = tokenizer_json, dict[int, str]()
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return Tokenizer, (self._json,)
 
     def encode(self, text: str) -> list[int]:
         """Adds no BOS or other special token."""
@@ -158,21 +164,40 @@ class Detokenizer:
             return text
         if (added := self._tokenizer._added.get(token)) and added.special:
             return self.flush() + added.content if self._shows(added.content) else ""
+        if self._tokenizer._inner.id_to_token(token) is None:  # a row that only pads the model
+            return ""
         self._window.append(token)
-        return "" if (whole := self._decode()).endswith("\ufffd") else self._release(whole)
+        whole, held = self._decode(), len(self._window) - self._settled
+        if not whole.endswith("\ufffd") or (held >= _MOST_HELD and not self._is_cut_short()):
+            return self._release(whole)
+        return self._release_all_but_last(whole) if held >= 2 * _MOST_HELD else ""
 
     def flush(self) -> str:
         return self._release(self._decode())
 
+    def _is_cut_short(self) -> bool:
+        """Whether the last U+FFFD stands for bytes that more could make a character."""
+        last = b"".join(token_bytes(self._tokenizer, t) for t in self._window[-_LONGEST_CHARACTER:])
+        return codecs.utf_8_decode(last, "replace", False)[1] < len(last)
+
     def _release(self, whole: str) -> str:
-        if whole.startswith(self._shown):
-            text = whole[len(self._shown) :]
-        else:  # a character cut short has spoilt the byte tokens before it too
-            text = self._tokenizer.decode(self._window[self._settled :], skip_special_tokens=True)
-        if text:
+        if text := self._unshown(whole):
             del self._window[: self._settled]
             self._mark()
         return text
+
+    def _release_all_but_last(self, whole: str) -> str:
+        """For a run of tokens that each end within a character. The last stays unsettled."""
+        text = self._unshown(whole)[:-1]
+        del self._window[:-_LONGEST_CHARACTER]
+        self._settled, self._shown = len(self._window) - 1, self._decode()[:-1]
+        return text
+
+    def _unshown(self, whole: str) -> str:
+        if whole.startswith(self._shown):
+            return whole[len(self._shown) :]
+        # A character cut short has spoilt the byte tokens before it too.
+        return self._tokenizer.decode(self._window[self._settled :], skip_special_tokens=True)
 
     def _mark(self) -> None:
         self._settled, self._shown = len(self._window), self._decode()

@@ -18,6 +18,8 @@ class Vocabulary:
     is_tokenizer_wrapper, bos_token_id = True, None
 
     def __init__(self, tokenizer: Tokenizer, size: int, ends: Sequence[int]) -> None:
+        if not ends:
+            raise RequestError("a constraint needs a model with an end-of-sequence token")
         self._tokenizer, self.eos_token_id = tokenizer, ends[0]
         added = added_tokens(tokenizer)
         spelt = [token_bytes(tokenizer, id) for id in range(max(size, max(added, default=0) + 1))]

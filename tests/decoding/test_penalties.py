@@ -8,7 +8,7 @@ import transformers
 
 from jaxinfer.decoding import logits as shaping
 from jaxinfer.decoding.chooser import Chooser
-from jaxinfer.decoding.params import SamplingParams
+from jaxinfer.decoding.params import Biases, SamplingParams
 from jaxinfer.decoding.picks import BANNED, Pick
 from jaxinfer.ops.draws import Draw
 
@@ -20,10 +20,12 @@ LOGITS = RANDOM.standard_normal(VOCABULARY, np.float32)
 SETTINGS = [
     SamplingParams(repetition_penalty=1.3),
     SamplingParams(presence_penalty=0.7, frequency_penalty=-0.2),
-    SamplingParams(logit_bias={2: 4.0, 899: -100.0}),
+    SamplingParams(logit_bias=Biases({2: 4.0, 899: -100.0})),
     SamplingParams(min_tokens=7),
     *(SamplingParams(no_repeat_ngram_size=size) for size in (1, 2, 3)),
-    SamplingParams(0, 0, 1, 0, 0, 0.5, 0.5, 0.8, 3, 12, {1: -2.0, 2: 3.0}),
+    SamplingParams(
+        0, 0, 1, 0, 0, 0.5, 0.5, 0.8, 3, 12, Biases({1: -2.0, 2: 3.0, 101: 1.0, 850: 1.0})
+    ),
 ]
 
 

@@ -19,12 +19,13 @@ from tokenizers import normalizers
 
 from jaxinfer.config import Options, read_options
 from jaxinfer.errors import RequestError
+from jaxinfer.text.constraints import Answer, Constraint
 from jaxinfer.text.grammars import Grammars
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tools.definitions import read_tools
 from tests.support.schemas import SCHEMAS, array, record
 from tests.support.tiny import byte_tokenizer
-from tests.text.test_tools import EOS, accepts, each_style, grammars, parse
+from tests.text.test_tools import EOS, accepts, calls_of, each_style, grammars, parse
 
 AWKWARD = ["", "x</s>", "a<br>b", "<|im_start|>", "e\u0301", " a", '"\\\n\x7f', "🦉", "a"]
 BIG = 2**53 + 1
@@ -42,7 +43,8 @@ def vocabulary():
 
 def matcher_for(**constraint):
     options = read_options(constraint, Options())
-    return vocabulary()[1].for_constraint(options.constraint, options)
+    answer = Answer(options.constraint, getattr(options, options.constraint))
+    return vocabulary()[1].compile(Constraint(answer))
 
 
 def allows(text, **constraint):
@@ -294,7 +296,7 @@ def test_zods_tools_are_served(style):
 
     def start(schema, strict):
         tools = read_tools([{"name": "f", "parameters": schema, "strict": strict}])
-        return made.for_calls(style, tools, only_one=True)
+        return made.compile(calls_of(style, tools, only_one=True))
 
     email = {"type": "string", "pattern": r"^(?!\.)[a-z.]+@[a-z]+$"}
     assert start(record(a=email), strict=False).mask().any()
@@ -317,7 +319,7 @@ def test_a_strict_tools_calls_validate_or_it_is_refused(style):
 
     def start(schema, strict=True):
         tools = read_tools([{"name": "f", "parameters": schema, "strict": strict}])
-        return made.for_calls(style, tools, only_one=True)
+        return made.compile(calls_of(style, tools, only_one=True))
 
     odd = record(a={"type": "array", "uniqueItems": True})
     assert start(odd, strict=False).mask().any()

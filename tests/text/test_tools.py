@@ -1,6 +1,7 @@
 """Each family's calls, as its own chat template writes them."""
 
 import json
+from functools import cache
 
 import numpy as np
 import pytest
@@ -8,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import validate
 
-from jaxinfer.config import Options
 from jaxinfer.results import ToolCall
+from jaxinfer.text.constraints import Calls, Constraint
 from jaxinfer.text.grammars import Grammars
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tools import styles
@@ -81,11 +82,20 @@ def parse(style, pieces, only_one=False):
     return "".join(part for part in found if isinstance(part, str)), list(calls.values())
 
 
-def grammars(style, as_tokens):
+@cache
+def marked_grammars(markers):
     inner = byte_tokenizer()
-    inner.add_special_tokens(list(style.markers) * as_tokens)
+    inner.add_special_tokens(list(markers))
     tokenizer = Tokenizer(inner.to_str())
     return tokenizer, Grammars(tokenizer, inner.get_vocab_size(), [EOS])
+
+
+def grammars(style, as_tokens):
+    return marked_grammars(style.markers * as_tokens)
+
+
+def calls_of(style, tools, only_one, are_required=True):
+    return Constraint(calls=Calls(style, tools, only_one, are_required))
 
 
 def accepts(matcher, ids):
@@ -122,14 +132,14 @@ def test_what_the_template_writes_is_read_back_and_fits_the_grammar(data, name):
         written = tokenizer.encode(
             text.rstrip().replace("True", "true").replace("[']', 1]", '["]", 1]')
         )
-        assert accepts(made.for_calls(style, TOOLS, only_one=False), written)
+        assert accepts(made.compile(calls_of(style, TOOLS, only_one=False)), written)
 
 
 @each_style
 @pytest.mark.parametrize("as_tokens", [False, True])
 def test_whatever_the_grammar_allows_is_a_valid_call(style, as_tokens):
     tokenizer, made = grammars(style, as_tokens)
-    start, random = made.for_calls(style, TOOLS, only_one=False), np.random.default_rng(0)
+    start, random = made.compile(calls_of(style, TOOLS, only_one=False)), np.random.default_rng(0)
     for _ in range(12):
         matcher, ids = start.copy(), []
         while EOS not in ids:
@@ -151,7 +161,7 @@ def test_unusual_schemas_compile(style):
         "any": {},
     }
     tools = read_tools([{"name": "a", "parameters": {"properties": odd}}, {"name": "b"}])
-    assert grammars(style, False)[1].for_calls(style, tools, only_one=True).mask().any()
+    assert grammars(style, False)[1].compile(calls_of(style, tools, only_one=True)).mask().any()
 
 
 def test_gemmas_alternatives_keep_what_is_said_beside_them():
@@ -163,7 +173,9 @@ def test_gemmas_alternatives_keep_what_is_said_beside_them():
         tools = read_tools([{"name": "f", "parameters": schema}])
         for text, is_good in [("{a:1}", True), ("{x:b:2}", True), ("{}", False), ("{a:[]}", False)]:
             ids = tokenizer.encode(f"<|tool_call>call:f{form % text}<tool_call|>")
-            assert accepts(made.for_calls(style, tools, only_one=True), ids) == is_good, text
+            assert accepts(made.compile(calls_of(style, tools, only_one=True)), ids) == is_good, (
+                text
+            )
     said = '<|tool_call>call:f{x:b:2,x:c:<|"|>d:e<|"|>}<tool_call|>'
     assert '{"x:b": 2, "x:c": "d:e"}' in str(parse(style, said))
 
@@ -174,7 +186,9 @@ def test_gemmas_grammar_follows_a_schema_that_refers_to_itself():
     tree = {"type": "object", "properties": {"of": children, "leaf": leaf}}
     schema = {"properties": {"tree": {"$ref": "#/$defs/tree"}}, "$defs": {"tree": tree}}
     tokenizer, made = grammars(style := styles.Gemma(), True)
-    start = made.for_calls(style, read_tools([{"name": "f", "parameters": schema}]), only_one=True)
+    start = made.compile(
+        calls_of(style, read_tools([{"name": "f", "parameters": schema}]), only_one=True)
+    )
     good = ['{leaf:1,of:[{of:[{}]},{leaf:<|"|>a"<|"|>}]}', "{leaf:null}"]
     for text in [*good, "{of:[]}", "{leaf:1.5}", "{,of:[{}]}", "{other:1}"]:
         ids = tokenizer.encode(f"<|tool_call>call:f{{tree:{text}}}<tool_call|>")
@@ -184,7 +198,7 @@ def test_gemmas_grammar_follows_a_schema_that_refers_to_itself():
 @pytest.mark.parametrize("as_tokens", [False, True])
 def test_a_strict_tool_leaves_text_free_and_binds_calls(as_tokens):
     tokenizer, made = grammars(style := styles.TaggedJson(), as_tokens)
-    start = made.for_text_or_calls(style, TOOLS, None, Options())
+    start = made.compile(calls_of(style, TOOLS, False, are_required=False))
     call = 'Hm <b\n<tool_call>\n{"name": "f", "arguments": {"flag": %s}}\n</tool_call>'
     texts = ["Just <tool text", call % "true", call % "3"]
     assert [accepts(start.copy(), tokenizer.encode(text)) for text in texts] == [True, True, False]

@@ -82,7 +82,7 @@ class TaggedArguments:
 
     def read(self, reader: Reader, key: str, *closers: str) -> Reading[None]:
         key, tool, add = key.strip(), self._tool, self._calls.add
-        types = tool.types(tool.parameters.get(key)) if tool else set()
+        types = tool.types(tool.properties.get(key)) if tool else set()
         add(f"{self._opening}{dumped(key)}: ")
         self._opening = ", "
         if types != {"string"}:

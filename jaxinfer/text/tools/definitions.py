@@ -3,14 +3,15 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from jaxinfer.config.json_schema import Schema
 from jaxinfer.errors import RequestError
-from jaxinfer.nesting import check_nesting
+from jaxinfer.nesting import MAX_NESTING, check_nesting
 
 _NAME = re.compile(r"[\w.:/-]{1,256}")
-_MOST_INDIRECTIONS = 8
+_MOST_INDIRECTIONS, _LONGEST_REFERENCE = 8, 4096
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Tool:
     def is_strict(self) -> bool:
         return bool(self.definition["function"].get("strict"))
 
-    @property
+    @cached_property
     def schema(self) -> Schema:
         """Of the arguments, which are just the listed ones unless the schema says otherwise."""
         given = self.definition["function"].get("parameters") or {}
@@ -35,13 +36,13 @@ class Tool:
     @property
     def parameters(self) -> dict[str, Schema]:
         """Each with the definitions that it may refer to."""
-        schema = self.schema
-        shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-        listed = self.resolved(schema).get("properties")
-        return {
-            name: self.resolved(value) | shared
-            for name, value in (listed if isinstance(listed, dict) else {}).items()
-        }
+        shared = {key: self.schema[key] for key in ("$defs", "definitions") if key in self.schema}
+        return {name: self.resolved(value) | shared for name, value in self.properties.items()}
+
+    @property
+    def properties(self) -> dict[str, Any]:
+        listed = self.resolved(self.schema).get("properties")
+        return listed if isinstance(listed, dict) else {}
 
     @property
     def required(self) -> list[Any]:
@@ -50,27 +51,37 @@ class Tool:
 
     def resolved(self, schema: Any) -> Schema:
         for _ in range(_MOST_INDIRECTIONS):
-            if not isinstance(schema, dict) or not str(schema.get("$ref")).startswith("#/"):
-                break
-            path, schema = schema["$ref"].split("/")[1:], self.schema
-            for key in path:
-                schema = schema.get(key) if isinstance(schema, dict) else None
+            match schema:
+                case {"$ref": str(reference)} if reference.startswith("#/"):
+                    schema = self._target(reference)
+                case _:
+                    break
         return schema if isinstance(schema, dict) else {}
 
-    def types(self, schema: Any, depth: int = 0) -> set[str]:
+    def _target(self, reference: str) -> Any:
+        part: Any = self.schema
+        for key in reference[:_LONGEST_REFERENCE].split("/", MAX_NESTING)[1:]:
+            part = part.get(key) if isinstance(part, dict) else None
+        return part
+
+    def types(self, schema: Any) -> set[str]:
         """The JSON types that a parameter may have. Empty if its schema does not say."""
-        match self.resolved(schema):
-            case {"type": str(name)}:
-                return {name}
-            case {"type": list(names)}:
-                return set(map(str, names))
-            case {"anyOf": list(ways)} | {"oneOf": list(ways)} | {"allOf": list(ways)} if depth < 2:
-                return {name for way in ways for name in self.types(way, depth + 1)}
-            case {"enum": list(values)} if all(isinstance(value, str) for value in values):
-                return {"string"}
-            case {"const": str()}:
-                return {"string"}
-        return set()
+        found, level = set[str](), [schema]
+        for _ in range(3):  # of alternatives within alternatives, each of which is read once
+            distinct, level = {id(way): way for way in map(self.resolved, level)}, []
+            for way in distinct.values():
+                match way:
+                    case {"type": str(name)}:
+                        found.add(name)
+                    case {"type": list(names)}:
+                        found.update(map(str, names))
+                    case {"anyOf": list(ways)} | {"oneOf": list(ways)} | {"allOf": list(ways)}:
+                        level += ways
+                    case {"enum": list(values)} if all(isinstance(value, str) for value in values):
+                        found.add("string")
+                    case {"const": str()}:
+                        found.add("string")
+        return found
 
 
 def read_tools(given: Sequence[dict[str, Any]]) -> list[Tool]:

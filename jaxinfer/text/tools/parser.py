@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxinfer.results import ToolCall
+from jaxinfer.text.stops import Held
 from jaxinfer.text.tools.definitions import Tool
 from jaxinfer.text.tools.reader import Malformed, Reader, Reading
 from jaxinfer.text.tools.styles import Style
+
+_MOST_REREAD = 16  # of the openers that a broken call has swallowed, the last ones
 
 
 class _Enough(Exception):
@@ -23,7 +26,7 @@ class ToolParser:
         self._reader, self._parsing = Reader(), self._parse()
         self._found: list[str | ToolCall] = []
         self._call: ToolCall | None = None
-        self._space = ""  # held back, as it is dropped if it borders a call
+        self._space = Held()  # as it is dropped if it borders a call
         self._may_be_text = False  # a call has opened, but has no name yet
         self._is_after_call = self._is_open = self._has_arguments = self.has_enough = False
 
@@ -36,19 +39,21 @@ class ToolParser:
         except _Enough:
             self.has_enough = True
         if is_last and self._space and not self._is_after_call:
-            self._found.append(self._space)
+            self._found.append(self._space.take())
         found, self._found = self._found, []
         return found
 
     @property
     def is_in_call(self) -> bool:
-        return self._is_open or (self._may_be_text and any(self._reader.taken))
+        if self._may_be_text:
+            return bool(self._style.opener or str(self._reader.taken).strip())
+        return self._is_open
 
     @property
     def held(self) -> int:
         """How many of the last characters may yet turn out to be text."""
         taken = self._reader.taken if self._may_be_text else ()
-        return len(self._space) + sum(map(len, taken)) + len(self._reader.text)
+        return len(self._space) + len(taken) + len(self._reader.text)
 
     def find(self, name: str) -> Tool | None:
         return self._tools.get(name)
@@ -60,7 +65,12 @@ class ToolParser:
         self._call = ToolCall(index, f"call_{uuid.uuid4().hex[:24]}", name, "")
         self._found.append(self._call)
         self._may_be_text = False
-        self._space, self._is_after_call, self._is_open, self._has_arguments = "", True, True, False
+        self._space, self._is_after_call, self._is_open, self._has_arguments = (
+            Held(),
+            True,
+            True,
+            False,
+        )
 
     def add(self, arguments: str) -> None:
         if arguments and self._call:
@@ -81,22 +91,25 @@ class ToolParser:
 
     def _read_calls(self) -> Reading[None]:
         before, self._may_be_text = self._call, True
-        self._reader.taken[:] = [self._style.opener]
+        self._reader.taken = Held(opener := self._style.opener)
         try:
             yield from self._style.read(self._reader, self)
         except Malformed:
             if self._call is before:  # it is read again as text, as it may hold a real call
-                opener, *rest = self._reader.taken
-                self._text(opener)
-                self._reader.text = "".join(rest) + self._reader.text
+                taken = self._reader.taken.take()
+                at = len(opener)
+                if opener and taken.count(opener) > _MOST_REREAD:
+                    at = len(taken.rsplit(opener, _MOST_REREAD)[0])
+                self._text(taken[:at])
+                self._reader.text = taken[at:] + self._reader.text
             elif self._is_open:  # the rest of it is lost
                 yield from self._reader.pass_until(lambda _: None, self._style.end)
                 self.add("" if self._has_arguments else "{}")
         self._may_be_text = False
 
     def _text(self, text: str) -> None:
-        text = text.lstrip() if self._is_after_call else self._space + text
-        self._space = text[len(certain := text.rstrip()) :]
-        if certain:
-            self._found.append(certain)
+        text = text.lstrip() if self._is_after_call else text
+        if certain := text.rstrip():
+            self._found.append(self._space.take() + certain)
             self._is_after_call = False
+        self._space.add(text[len(certain) :])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from jaxinfer.text.stops import first_marker, undecided_from
+from jaxinfer.text.stops import Held, first_marker, undecided_from
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -17,14 +17,15 @@ class Malformed(Exception):
 class Reader:
     def __init__(self) -> None:
         self.text, self.has_ended = "", False
-        self.taken: list[str] = []  # since someone last cleared it
+        self.taken = Held()  # since someone last cleared it
 
     def peek(self) -> Reading[str]:
         """Skips space, and gives the next character, or "" at the end."""
-        while not (rest := self.text.lstrip()) and not self.has_ended:
+        while True:
+            self._take(len(self.text) - len(self.text.lstrip()))
+            if self.text or self.has_ended:
+                return self.text[:1]
             yield
-        self._take(len(self.text) - len(rest))
-        return rest[:1]
 
     def accept(self, *options: str) -> Reading[str | None]:
         """Takes the option that comes next after any space, if one does."""
@@ -97,5 +98,5 @@ class Reader:
 
     def _take(self, count: int) -> str:
         piece, self.text = self.text[:count], self.text[count:]
-        self.taken.append(piece)
+        self.taken.add(piece)
         return piece

@@ -1,0 +1,128 @@
+"""Constraints and tool calls as llguidance's grammars. This runs in a sandbox."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import llguidance
+
+from jaxinfer.config.json_schema import Schema
+from jaxinfer.errors import RequestError
+from jaxinfer.nesting import check_nesting
+from jaxinfer.text.gbnf import read_rules
+from jaxinfer.text.gbnf_to_lark import to_lark
+from jaxinfer.text.lark import ANYTHING, Lark, quoted
+from jaxinfer.text.schemas import counts_keys
+from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.tools.definitions import Tool
+from jaxinfer.text.tools.styles import Style
+
+MAX_GRAMMAR_BYTES = 2**20
+
+_LARK = re.compile(r"^[ \t]*(%llguidance\b|start\s*:(?!:=))", re.MULTILINE)
+
+
+class Answer(NamedTuple):
+    field: str  # json_schema, regex, choice or grammar
+    given: Any
+
+
+class Calls(NamedTuple):
+    style: Style
+    tools: Sequence[Tool]
+    only_one: bool
+    are_required: bool
+
+
+class Constraint(NamedTuple):
+    """A reply is the answer or the calls. Unless those are required, no answer means any text."""
+
+    answer: Answer | None = None
+    calls: Calls | None = None
+
+    @property
+    def field(self) -> str:
+        return self.answer.field if self.answer else "tools"
+
+    @property
+    def strict_tools(self) -> list[Tool]:
+        return [tool for tool in self.calls.tools if tool.is_strict] if self.calls else []
+
+    @property
+    def counts_keys(self) -> bool:
+        schemas = [tool.schema for tool in self.strict_tools]
+        if self.answer and self.field == "json_schema":
+            schemas.append(self.answer.given)
+        return any(counts_keys(_schema(schema)) for schema in schemas)
+
+
+def grammar_of(constraint: Constraint, tokenizer: Tokenizer, controls: dict[str, int]) -> str:
+    """`controls` are the added tokens that no quoted string matches."""
+    answer, calls = constraint
+    grammars = [{"name": "answer", "lark_grammar": _answer(*answer, tokenizer)}] if answer else []
+    if calls:
+        lark = Lark({m: controls[m] for m in calls.style.markers if m in controls})
+        opener, run = calls.style.opener, _calls(lark, calls)
+        if answer or calls.are_required:
+            start = f"{'@answer | ' * bool(answer)}{lark.text(opener)}"
+        else:
+            start = f"{ANYTHING} | {lark.until(opener)}" if opener else "/[^{](?s:.*)/ |"
+        grammars.insert(0, {"lark_grammar": _whole(lark, f"{start} {run}")})
+    return json.dumps({"grammars": grammars})
+
+
+def strict_grammar(tool: Tool) -> str:
+    """Of its arguments. A call's grammar skips what it cannot enforce, and this refuses it."""
+    lark = Lark({})
+    return _whole(lark, lark.json(tool.schema, is_strict=True))
+
+
+def check_size(text: str, field: str) -> str:
+    if len(text) > MAX_GRAMMAR_BYTES:
+        raise RequestError(f"{field} is larger than {MAX_GRAMMAR_BYTES} bytes")
+    return text
+
+
+def _dumped(value: Any, field: str) -> str:
+    try:
+        return check_size(json.dumps(value, allow_nan=False), field)
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"{field} is not JSON: {error}") from None
+
+
+def _calls(lark: Lark, calls: Calls) -> str:
+    style = calls.style
+    for tool in calls.tools:
+        _dumped(tool.schema, "tools")
+    lark.define("call", " | ".join([style.rule(lark, tool) for tool in calls.tools]))
+    check_size("".join(lark.rules), "tools")
+    more = "" if calls.only_one else f"({lark.text(style.separator)} call)*"
+    return f"{lark.text(style.lead)} call {more} {lark.text(style.closer)}"
+
+
+def _whole(lark: Lark, start: str) -> str:
+    return "\n".join([f"start: {start}", *lark.rules])
+
+
+def _answer(field: str, given: Any, tokenizer: Tokenizer) -> str:
+    if field == "json_schema":
+        lark = Lark({})
+        return _whole(lark, lark.json(_schema(given), is_strict=True))
+    if field == "regex":
+        return f"start: /{llguidance.regex_to_lark(given, 'd')}/" if given else 'start: ""'
+    if field == "choice":
+        return f"start: CHOICE\nCHOICE: {check_size(' | '.join(map(quoted, given)), field)}"
+    text = given.removeprefix("\ufeff")
+    return text if _LARK.search(text) else to_lark(read_rules(text, tokenizer))
+
+
+def _schema(given: str | Schema) -> Schema:
+    try:
+        schema = json.loads(given) if isinstance(given, str) else given
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"json_schema is not JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise RequestError("json_schema must be a JSON object")
+    check_nesting(schema, "json_schema")
+    return json.loads(_dumped(schema, "json_schema"))
