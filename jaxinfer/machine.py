@@ -8,11 +8,16 @@ import platform
 import resource
 import socket
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from jaxinfer.errors import ConfigError
 
 _CGROUP = Path("/sys/fs/cgroup")
+_DEFERRED = 5000  # lesser collections. It is finite, in case such spans overlap without end
+
+_deferrals: list[int] = []  # the first is the usual threshold
 
 
 def _read(path: Path) -> str:
@@ -69,6 +74,20 @@ def collect_garbage_after(objects: int) -> None:
     """
     if 0 < gc.get_threshold()[0] < objects:
         gc.set_threshold(objects)
+
+
+@contextmanager
+def no_full_collections() -> Iterator[None]:
+    """For one thread, while millions of objects live that are in no cycle.
+
+    Each full collection would walk them all, and stop every thread for up to a second.
+    """
+    _deferrals.append(gc.get_threshold()[2])
+    gc.set_threshold(*gc.get_threshold()[:2], _DEFERRED)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*gc.get_threshold()[:2], _deferrals.pop())
 
 
 def identity() -> str:

@@ -17,7 +17,7 @@ from jaxinfer.serve import adapters, info
 from jaxinfer.serve.anthropic import messages
 from jaxinfer.serve.call import Endpoint, Handler
 from jaxinfer.serve.errors import Failure
-from jaxinfer.serve.middleware import RequestIds, RequireKey
+from jaxinfer.serve.middleware import RequestIds, RequireHost, RequireKey
 from jaxinfer.serve.openai import audio, chat, completions, realtime, responses
 from jaxinfer.serve.service import Service
 from jaxinfer.serve.stats import log_throughput
@@ -50,7 +50,7 @@ async def _no_route(request: Request, error: Exception) -> Response:
     return Failure.of(error).response(request.scope["path"])
 
 
-def create_app(service: Service) -> Starlette:
+def create_app(service: Service, *, on_loopback: bool) -> Starlette:
     server, interval = service.settings.server, service.settings.logging.stats_interval / 1000
 
     @asynccontextmanager
@@ -62,6 +62,8 @@ def create_app(service: Service) -> Starlette:
         stats.cancel()
 
     middleware = [Middleware(RequestIds)]
+    if server.allowed_hosts or (on_loopback and not server.api_key):
+        middleware.append(Middleware(RequireHost, service=service))
     if server.cors:
         middleware.append(
             Middleware(

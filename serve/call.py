@@ -1,32 +1,33 @@
 """One HTTP request, from its body to the end of its answer. Each protocol is written on this."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
-from starlette.datastructures import FormData, UploadFile
+from starlette.datastructures import FormData
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from jaxinfer.engine.request import Started
-from jaxinfer.errors import Error
+from jaxinfer.errors import Error, RequestError
 from jaxinfer.exchange import Exchange
+from jaxinfer.machine import no_full_collections
 from jaxinfer.prompts import Prompt
 from jaxinfer.reply import Update
 from jaxinfer.results import Completion, Delta
-from jaxinfer.serve.bodies import Fields, check_origin, read_form, read_json
-from jaxinfer.serve.errors import Failure
+from jaxinfer.serve.bodies import Fields
+from jaxinfer.serve.errors import Failure, reported
 from jaxinfer.serve.service import Service
 from jaxinfer.serve.wire import EventStream
 
-log = logging.getLogger(__name__)
-
 T = TypeVar("T")
+
+_BRIEF = 2000  # tokens and logprobs, which take a few milliseconds to write out
+_MANY_LOGPROBS = 20_000
 
 
 class Call:
@@ -39,22 +40,18 @@ class Call:
         self.began, self.first_delta = time.perf_counter(), 0.0
         self._updates = asyncio.Queue[tuple[int, Update | ClientDisconnect]]()
         self._work = cleanup.enter_context(ExitStack())  # closed once the engine's part is over
-        self._replies, self._has_left = 0, False
+        self._replies, self._logprobs, self._has_left = 0, 0, False
+        self._is_over = False
         self.model, self.cached_tokens = service.model_id, 0
 
     def choose_model(self, name: object) -> None:
         self.model = self.service.check_model(name)
 
     async def read(self) -> Fields:
-        return await read_json(self.request, self.service.settings.server.max_request_size)
+        return await self.service.bodies.json(self.request, self._cleanup)
 
     async def read_form(self) -> FormData:
-        check_origin(self.request.headers, self.service.settings.server)
-        form = await read_form(self.request, self.service.settings.server.max_request_size)
-        for _, part in form.multi_items():
-            if isinstance(part, UploadFile):
-                self._cleanup.callback(part.file.close)
-        return form
+        return await self.service.bodies.form(self.request, self._cleanup)
 
     async def tokenize(self, prompt: Prompt, options: Fields) -> list[int]:
         return await self.aside(partial(self.service.pipeline.tokenize, prompt), options)
@@ -69,15 +66,15 @@ class Call:
         """Returns when the engine has begun, so that any refusal comes before a stream does."""
         pipeline, loop = self.service.pipeline, asyncio.get_running_loop()
         self._work.callback(self.service.admit())
-        self._cleanup.callback(asyncio.create_task(self._watch_client()).cancel)
+        self._watch_client()
         adapter = None if self.model == self.service.model_id else self.model
         given = self._fit(options) | {"adapter": adapter}
         async with self.service.pending():
             prepare = partial(Exchange, await asyncio.to_thread(pipeline.prepare_options, given))
             for prompt in prompts:
                 self.exchanges.append(await asyncio.to_thread(prepare, prompt))
-                if self._has_left:
-                    raise ClientDisconnect
+                self.check_client()
+                self._expect_logprobs(self.exchanges[-1])
             self._replies = sum(len(exchange.replies) for exchange in self.exchanges)
             for index, exchange in enumerate(self.exchanges):
                 sink = partial(loop.call_soon_threadsafe, partial(self._receive, index))
@@ -89,9 +86,18 @@ class Call:
 
     async def start_hearing(self) -> None:
         """Returns when it is this request's turn to transcribe. It has that until it ends."""
-        await self.service.take_turn(self._cleanup)
+        turn = asyncio.create_task(self.service.take_turn(self._cleanup))
+        self._cleanup.callback(turn.cancel)
+        await asyncio.wait([turn, self._watch_client()], return_when=asyncio.FIRST_COMPLETED)
+        if turn.done():
+            turn.result()
+        self.check_client()
         self.heard = 0.0
         self.note("request_start")
+
+    def check_client(self) -> None:
+        if self._has_left:
+            raise ClientDisconnect
 
     async def updates(self) -> AsyncIterator[tuple[int, Delta | Completion]]:
         """Each with the index of its prompt. What a slow client has not read waits here as text."""
@@ -106,6 +112,13 @@ class Call:
         done = [(i, update) async for i, update in self.updates() if isinstance(update, Completion)]
         return sorted(done, key=lambda entry: (entry[0], entry[1].index))
 
+    async def compose(self, write: Callable[[], T]) -> T:
+        """For work that grows with the prompts and logprobs. If it is long, a thread does it."""
+        echoes = sum(len(exchange.prompt) * len(exchange.replies) for exchange in self.exchanges)
+        if echoes + self._logprobs < _BRIEF:
+            return write()
+        return await asyncio.get_running_loop().run_in_executor(self.service.composers, write)
+
     def stream(
         self, events: AsyncIterator[bytes], on_failure: Callable[[Failure], bytes]
     ) -> Response:
@@ -119,9 +132,7 @@ class Call:
         return EventStream(guarded())
 
     def fail(self, error: Exception) -> Failure:
-        self.failure = Failure.of(error)
-        if not isinstance(error, Error | ClientDisconnect):
-            log.error("%s has failed", self.request.scope["request_id"], exc_info=error)
+        self.failure = reported(error, self.request.scope["request_id"])
         self._work.close()
         return self.failure
 
@@ -130,6 +141,34 @@ class Call:
         self.service.journal.write(
             event, id=scope["request_id"], route=scope["route"].path, **facts
         )
+
+    def end(self) -> None:
+        """Frees its replies now. They would otherwise wait for a full collection, and slow it."""
+        self._is_over, self._updates = True, type(self._updates)()
+        self.exchanges, self.completions = [], []
+
+    def _expect_logprobs(self, exchange: Exchange) -> None:
+        """Refuses now what is certain to be too many. The replies' are counted as they come."""
+        options, replies = exchange.options, len(exchange.replies)
+        if options.prompt_logprobs is not None:
+            self._count_logprobs(replies * len(exchange.prompt) * (1 + options.prompt_logprobs))
+        coming = 0
+        if options.alternatives is not None and options.ignore_eos:
+            coming = (
+                len(self.exchanges) * replies * exchange.max_tokens * (1 + options.alternatives)
+            )
+        if refusal := self._too_many(self._logprobs + coming):
+            raise refusal
+
+    def _count_logprobs(self, more: int) -> None:
+        if self._logprobs < _MANY_LOGPROBS <= self._logprobs + more:
+            self._cleanup.enter_context(no_full_collections())
+        self._logprobs += more
+
+    def _too_many(self, logprobs: int) -> Error | None:
+        if logprobs <= (most := self.service.settings.server.max_request_logprobs):
+            return None
+        return RequestError(f"it has more logprobs than server.max_request_logprobs, {most}")
 
     def _fit(self, options: Fields) -> Fields:
         """Agents ask every model to think, and one that cannot should still answer them."""
@@ -143,21 +182,35 @@ class Call:
         return options
 
     def _receive(self, index: int, update: Update) -> None:
+        if self._is_over:  # the engine had it on its way
+            return
         self._updates.put_nowait((index, update))
         if isinstance(update, Delta):
             self.first_delta = self.first_delta or time.perf_counter()
+            self._count_logprobs(sum(1 + len(logprob.top) for logprob in update.logprobs))
+            if refusal := self._too_many(self._logprobs):
+                self._updates.put_nowait((index, refusal))
+                self._work.close()
         elif isinstance(update, Completion):
             self.completions.append(update)
             if len(self.completions) == self._replies:
                 self._work.close()
 
     async def _next(self) -> tuple[int, Started | Delta | Completion]:
+        if not self._updates.empty():  # or a backlog would keep the loop to itself
+            await asyncio.sleep(0)
+        self.check_client()
         index, update = await self._updates.get()
         if isinstance(update, Exception):
             raise update
         return index, update
 
-    async def _watch_client(self) -> None:
+    def _watch_client(self) -> asyncio.Task[None]:
+        """Once its body has been read. The task ends when it leaves."""
+        self._cleanup.callback((watching := asyncio.create_task(self._await_leaving())).cancel)
+        return watching
+
+    async def _await_leaving(self) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":
             pass
         self._has_left = True
@@ -178,12 +231,13 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with ExitStack() as cleanup:
             call = Call(self._service, Request(scope, receive), cleanup)
+            cleanup.callback(call.end)
             try:
                 response = await self._handler(call)
             except Exception as error:
                 response = call.fail(error).response(scope["path"])
             await response(scope, receive, send)
-        self._account(call, response.status_code)
+            self._account(call, response.status_code)
 
     def _account(self, call: Call, status: int) -> None:
         metrics, seconds = self._service.metrics, time.perf_counter() - call.began

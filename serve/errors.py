@@ -1,5 +1,6 @@
 """Errors as HTTP answers, in the shape of the protocol that was spoken."""
 
+import logging
 from typing import Any, NamedTuple
 
 from starlette.exceptions import HTTPException
@@ -7,7 +8,10 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from jaxinfer.errors import ContextLengthError, EngineStopped, Error, MediaError, RequestError
+from jaxinfer.serve import open_files
 from jaxinfer.serve.wire import json_response
+
+log = logging.getLogger(__name__)
 
 _ANTHROPIC_STATUSES = {"server_overloaded": 529, "request_queue_timeout": 504}
 _ANTHROPIC_TYPES = {
@@ -48,6 +52,8 @@ class Failure(NamedTuple):
                 return Failure(error.status_code, None, error.detail)
             case EngineStopped():
                 return Failure(503, "engine_stopped", message)
+            case OSError() if open_files.is_shortage(error):
+                return Failure(429, "server_overloaded", "the server is out of open files")
         return Failure(500, None, message if isinstance(error, Error) else "an internal error")
 
     def for_openai(self) -> dict[str, Any]:
@@ -69,3 +75,12 @@ class Failure(NamedTuple):
     @property
     def _anthropic_status(self) -> int:
         return _ANTHROPIC_STATUSES.get(self.code or "", self.status)
+
+
+def reported(error: Exception, request_id: str) -> Failure:
+    """Logs what is neither the client's doing nor in the log already."""
+    if open_files.is_shortage(error):
+        open_files.note_shortage()
+    elif not isinstance(error, Error | ClientDisconnect):
+        log.error("%s has failed", request_id, exc_info=error)
+    return Failure.of(error)

@@ -1,6 +1,5 @@
 """The routes that generate nothing: health, metrics, models, tokens and the chat page."""
 
-import asyncio
 import base64
 import hashlib
 import re
@@ -84,7 +83,7 @@ async def tokenize(call: Call) -> Response:
         ids = await call.tokenize(body.prompt, {"chat": False})
     else:
         pipeline.prompts.check_size(body.prompt)
-        ids = await asyncio.to_thread(pipeline.prompts.require_tokenizer().encode, body.prompt)
+        ids = await call.aside(lambda _: pipeline.tokenizer.encode(body.prompt), {})
     return json_response(
         {"count": len(ids), "max_model_len": pipeline.plan.max_context, "tokens": ids}
     )
@@ -96,7 +95,7 @@ async def detokenize(call: Call) -> Response:
     if not isinstance(fields.get("tokens"), list):
         raise RequestError("tokens must be a list of token ids")
     ids = await call.tokenize(convert(fields, _Tokens).tokens, {})
-    return json_response({"prompt": pipeline.prompts.require_tokenizer().decode(ids)})
+    return json_response({"prompt": await call.aside(lambda _: pipeline.tokenizer.decode(ids), {})})
 
 
 @cache

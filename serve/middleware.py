@@ -1,7 +1,9 @@
-"""What every request passes through: its id, and the check of the API key."""
+"""What every request passes through: its id, and the checks of its host and the API key."""
 
 import hmac
+import ipaddress
 import re
+from fnmatch import fnmatchcase
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -12,6 +14,8 @@ from jaxinfer.serve.wire import new_id
 
 _OPEN_PATHS = ("/", "/health")  # the chat page is static, and asks for the key itself
 _KEY_PROTOCOL = "openai-insecure-api-key."
+# No web page can have these names. With the last two, a container reaches its host's loopback.
+_LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")
 
 
 class RequestIds:
@@ -35,6 +39,34 @@ class RequestIds:
         await self._app({**scope, "request_id": id}, receive, send_with_id)
 
 
+class RequireHost:
+    """Against DNS rebinding, by which a web page has its own name lead to this machine."""
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._service, server = app, service, service.settings.server
+        self._names = [_host_name(n) for n in (*_LOCAL_NAMES, server.host, *server.allowed_hosts)]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        hosts = [] if scope["type"] == "lifespan" else Headers(scope=scope).getlist("host")
+        if (name := next((n for n in map(_host_name, hosts) if not self._admits(n)), None)) is None:
+            return await self._app(scope, receive, send)
+        refusal = Failure(403, "host_not_allowed", f"server.allowed_hosts lacks {name!r:.200}")
+        self._service.count_refusal(refusal, scope["request_id"])
+        await refusal.response(scope["path"])(scope, receive, send)
+
+    def _admits(self, name: str) -> bool:
+        """An address involves no DNS."""
+        try:
+            ipaddress.ip_address(name.strip("[]"))
+        except ValueError:
+            return any(fnmatchcase(name, allowed) for allowed in self._names)
+        return True
+
+
+def _host_name(host: str) -> str:
+    return re.sub(r"\.?(:\d*)?$", "", host.lower())
+
+
 class RequireKey:
     """The key is a Bearer token, in `x-api-key`, or in a WebSocket's subprotocol, as OpenAI's."""
 
@@ -45,10 +77,7 @@ class RequireKey:
         if scope["type"] == "lifespan" or scope["path"] in _OPEN_PATHS or self._admits(scope):
             return await self._app(scope, receive, send)
         refusal = Failure(401, "invalid_api_key", "the API key is missing or wrong")
-        self._service.metrics.count_request("", 401)
-        self._service.journal.write(
-            "request_rejected", id=scope["request_id"], status=401, code=refusal.code
-        )
+        self._service.count_refusal(refusal, scope["request_id"])
         await refusal.response(scope["path"])(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:

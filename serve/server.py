@@ -4,7 +4,10 @@ import asyncio
 import gc
 import ipaddress
 import logging
+import time
+from functools import partial
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
@@ -16,7 +19,9 @@ from jaxinfer.loading import load_model
 from jaxinfer.machine import host_and_port, listen
 from jaxinfer.pipeline import Pipeline
 from jaxinfer.prompts import Prompt
+from jaxinfer.serve import open_files
 from jaxinfer.serve.app import create_app
+from jaxinfer.serve.connections import HttpConnection, SocketConnection, Watched
 from jaxinfer.serve.journal import Journal
 from jaxinfer.serve.service import Service
 from jaxinfer.text.tokenizer import warm_up
@@ -29,18 +34,31 @@ _DRAIN_SECONDS = 30
 class _Server(uvicorn.Server):
     """A signal lets running requests finish. A second one, or the deadline, fails them."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, *, on_loopback: bool) -> None:
+        http: Any = partial(HttpConnection, service)
+        ws: Any = partial(SocketConnection, service)
         config = uvicorn.Config(
-            create_app(service),
-            log_level="warning",
+            create_app(service, on_loopback=on_loopback),
+            log_level="error",  # a client could fill the log with its warnings of bad requests
             access_log=False,
-            ws="websockets-sansio",
+            http=http,
+            ws=ws,
             ws_max_size=service.settings.server.max_request_size,
             ws_ping_timeout=None,  # a pong may wait behind audio that is still being transcribed
             ws_per_message_deflate=False,
         )
         super().__init__(config)
         self._loaded = service.loaded
+
+    async def on_tick(self, counter: int) -> bool:
+        """uvicorn calls it ten times a second."""
+        if counter % 5 == 0:
+            open_files.probe()
+            now = time.monotonic()
+            for connection in list(self.server_state.connections):
+                if isinstance(connection, Watched):
+                    connection.check(now)
+        return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if not self.should_exit:
@@ -65,7 +83,8 @@ def serve(settings: Settings) -> None:
     """Listens before the model loads, so that a busy port is reported at once. Clients wait."""
     with listen(settings.server.host, settings.server.port) as listener:
         host = listener.getsockname()[0]
-        if not settings.server.api_key and not ipaddress.ip_address(host).is_loopback:
+        on_loopback = ipaddress.ip_address(host).is_loopback
+        if not settings.server.api_key and not on_loopback:
             log.warning("Anyone who can reach %s may use the model: set server.api_key", host)
         journal = Journal(settings.logging.request_jsonl)
         journal.write("startup_config", settings=shown_values(settings))
@@ -80,7 +99,7 @@ def serve(settings: Settings) -> None:
             gc.collect()
             gc.freeze()  # walking all that has loaded would stall every stream for 100 ms
             log.info("Ready at %s/v1", url)
-            _Server(service).run([listener])
+            _Server(service, on_loopback=on_loopback).run([listener])
         finally:
             loaded.close()
 

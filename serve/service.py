@@ -1,19 +1,26 @@
 """What all of a server's requests share."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 
 from jaxinfer.errors import ConfigError
 from jaxinfer.loaded import Loaded
 from jaxinfer.loading import for_text
 from jaxinfer.pipeline import Pipeline
-from jaxinfer.serve.errors import Refused
+from jaxinfer.serve import open_files
+from jaxinfer.serve.allowance import Allowance
+from jaxinfer.serve.bodies import BodyReader
+from jaxinfer.serve.errors import Failure, Refused
 from jaxinfer.serve.journal import Journal
 from jaxinfer.serve.metrics import Metrics
 from jaxinfer.serve.openai.store import ResponseStore
-from jaxinfer.serve.turns import Turns
+from jaxinfer.serve.speech_threads import SpeechThreads
+
+_SPARE_CONNECTIONS = 4096  # beyond those that have a place
 
 
 class Service:
@@ -24,9 +31,22 @@ class Service:
         self.model_id = self.settings.server.model_id or loaded.name
         self.started = int(time.time())
         self.metrics = Metrics(loaded.engine)
-        self._running = loaded.max_concurrency * self.settings.distributed.parallel.dp
-        self.turns = Turns(self._running)
-        self.responses = ResponseStore(self.settings.server.responses)
+        server, running = self.settings.server, loaded.max_concurrency
+        running *= self.settings.distributed.parallel.dp
+        self.places = running + self.settings.engine.max_pending_requests
+        self.most_connections = open_files.make_room(self.places + _SPARE_CONNECTIONS)
+        self.read_timeout = server.read_timeout / 1000 or math.inf
+        self.idle_timeout = server.idle_timeout / 1000 or math.inf
+        self._turns = asyncio.Semaphore(running)
+        # Live audio must not wait for a long file to end.
+        self.file_threads, self.live_threads = SpeechThreads(running), SpeechThreads(running)
+        self.sessions = Allowance(
+            self.places, f"{self.places} sessions are open, which is the most"
+        )
+        self.responses = ResponseStore(server.responses)
+        self.bodies = BodyReader(server, self.places)
+        # Apart from the threads that prepare prompts, which must not wait for a long answer.
+        self.composers = ThreadPoolExecutor(self.places, "jaxinfer-answers")
         self._outstanding: set[object] = set()
         if self.model_id in self.settings.adapters:
             raise ConfigError(f"the adapter {self.model_id!r} has the model's own name")
@@ -50,7 +70,7 @@ class Service:
     def admit(self) -> Callable[[], None]:
         """Takes a place among the running and waiting. Gives a function that returns it."""
         engine, ticket = self.settings.engine, object()
-        if len(self._outstanding) >= self._running + engine.max_pending_requests:
+        if len(self._outstanding) >= self.places:
             message = (
                 f"the queue is full: engine.max_pending_requests is {engine.max_pending_requests}"
             )
@@ -62,7 +82,13 @@ class Service:
         """For a transcription."""
         held.callback(self.admit())
         async with self.pending():
-            held.callback(await self.turns.take())
+            await self._turns.acquire()
+            held.callback(self._turns.release)
+
+    def count_refusal(self, failure: Failure, id: str | None = None) -> None:
+        """Of a request that has reached no route."""
+        self.metrics.count_request("", failure.status)
+        self.journal.write("request_rejected", id=id, status=failure.status, code=failure.code)
 
     @asynccontextmanager
     async def pending(self) -> AsyncIterator[None]:

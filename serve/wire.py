@@ -17,6 +17,11 @@ def new_id(prefix: str) -> str:
     return prefix + uuid.uuid4().hex
 
 
+def encoded(content: Any) -> msgspec.Raw:
+    """A part of an answer. Encoding cannot be interrupted, so a long one is made of these."""
+    return msgspec.Raw(msgspec.json.encode(content))
+
+
 def json_response(content: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 

@@ -185,8 +185,13 @@ class Server(Section, frozen=True):
     port: Port = 8080
     api_key: Annotated[str, SECRET] = ""
     model_id: str = ""
+    allowed_hosts: tuple[Text, ...] = ()
     cors: bool = False
     max_request_size: Size = 32 * 2**20
+    request_memory: Size = 2**30
+    max_request_logprobs: Positive = 3_000_000
+    read_timeout: Milliseconds = 30_000
+    idle_timeout: Milliseconds = 300_000
     responses: Responses = Responses()
 
 

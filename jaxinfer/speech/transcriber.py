@@ -41,8 +41,12 @@ class Listening:
     def through(self, blocks: Iterable[Samples]) -> Generator[Transcript, None, None]:
         """There is a piece for each block, so that a caller can stop during a long silence."""
         for block in blocks:
-            yield from [*filter(None, self.feed(block))] or [self._placed(Transcript())]
-        yield from [*filter(None, self.flush())] or [self._placed(Transcript())]
+            yield from self._at_least_one(self.feed(block))
+        yield from self._at_least_one(self.flush())
+
+    def _at_least_one(self, pieces: Iterator[Transcript | None]) -> Iterator[Transcript]:
+        yield next(rest := filter(None, pieces), None) or self._placed(Transcript())
+        yield from rest
 
     def _hear(self, passed: Iterable[Samples | None]) -> Iterator[Transcript | None]:
         for samples in passed:

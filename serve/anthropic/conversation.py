@@ -50,6 +50,9 @@ class Conversation(msgspec.Struct):
             _add(messages, _Turn("system", self.system), "system")
         for index, turn in enumerate(self.messages):
             _add(messages, turn, f"messages[{index}]")
+        for message in messages:
+            if message["role"] != "tool":
+                message["reasoning_content"] = "".join(message["reasoning_content"])
         note_skipped([tool.get("type") for tool in self.tools if not _is_callable(tool)])
         choice, thinking = self.tool_choice, self.thinking
         is_off = thinking is not None and thinking.type == "disabled"
@@ -84,7 +87,7 @@ def _add(messages: list[Fields], turn: _Turn, where: str) -> None:
     def current() -> Fields:
         if not messages or messages[-1]["role"] != turn.role:
             messages.append(
-                {"role": turn.role, "content": [], "reasoning_content": "", "tool_calls": []}
+                {"role": turn.role, "content": [], "reasoning_content": [], "tool_calls": []}
             )
         return messages[-1]
 
@@ -96,7 +99,7 @@ def _add(messages: list[Fields], turn: _Turn, where: str) -> None:
                 if rest := text.partition("\n")[2]:
                     current()["content"].append(_text(rest))
             case "assistant", {"type": "thinking", "thinking": str(text)}:
-                current()["reasoning_content"] += text or _hidden_in(block.get("signature"))
+                current()["reasoning_content"].append(text or _hidden_in(block.get("signature")))
             case "assistant", {"type": "redacted_thinking"}:
                 pass
             case "assistant", {

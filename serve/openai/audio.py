@@ -1,5 +1,6 @@
 """Transcriptions and translations of an uploaded file."""
 
+import asyncio
 import math
 import time
 from collections import defaultdict
@@ -8,18 +9,20 @@ from typing import Any, Literal
 
 import msgspec
 from starlette.datastructures import FormData, UploadFile
-from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse, Response
 
-from jaxinfer.errors import RequestError
-from jaxinfer.serve.bodies import Fields, convert, parse_json
+from jaxinfer.errors import MediaError, RequestError
+from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.call import Call
 from jaxinfer.serve.fields import AUDIO, refuse_unsupported
+from jaxinfer.serve.json_limits import parse_json
 from jaxinfer.serve.openai import common
 from jaxinfer.serve.wire import event, json_response
 from jaxinfer.speech.subtitles import SUBTITLES
 from jaxinfer.speech.transcript import Segment, Transcript, joined
 from jaxinfer.speech.whisper_window import compression_ratio
+
+_DAY, _LEAST_BYTES = 24 * 3600, 400  # for a second, which is half of what Opus needs
 
 
 class ServerVad(msgspec.Struct, forbid_unknown_fields=True):
@@ -81,12 +84,15 @@ async def _answer(call: Call, task: str) -> Response:
     if form.stream and form.is_timed:
         raise RequestError("stream needs the response_format json or text")
     sound = transcriber.of_whole(file.file, form.options | {"task": task})
+    longest = max(_DAY, call.service.settings.server.max_request_size // _LEAST_BYTES)
     await call.start_hearing()
 
     async def heard() -> AsyncIterator[Transcript]:
-        async for piece in call.service.turns.each(sound):
-            if await call.request.is_disconnected():
-                raise ClientDisconnect
+        async for piece in call.service.file_threads.each(sound):
+            call.check_client()
+            if piece.duration > longest:  # silence packs into almost nothing
+                message = f"the audio is longer than {longest / 3600:.0f} hours"
+                raise MediaError(message, "media_budget_exceeded")
             call.heard = piece.duration
             if piece.text:
                 call.first_delta = call.first_delta or time.perf_counter()
@@ -94,7 +100,7 @@ async def _answer(call: Call, task: str) -> Response:
 
     if form.stream:  # a file that is no audio is refused before the stream begins
         return call.stream(_events(await anext(rest := heard()), rest), common.failure_event)
-    return _response(form, task, [piece async for piece in heard()])
+    return await asyncio.to_thread(_response, form, task, [piece async for piece in heard()])
 
 
 def _fields(parts: FormData) -> Fields:

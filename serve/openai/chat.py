@@ -39,7 +39,8 @@ async def create(call: Call) -> Response:
     if streaming.stream:
         chunks = _chunks(call, head | {"object": "chat.completion.chunk"}, streaming)
         return call.stream(chunks, common.failure_event)
-    choices = [_choice(done) for _, done in await call.complete()]
+    replies = await call.complete()
+    choices = await call.compose(lambda: [_choice(done) for _, done in replies])
     return json_response(head | {"object": "chat.completion", "choices": choices} | _totals(call))
 
 

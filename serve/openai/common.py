@@ -9,7 +9,7 @@ from jaxinfer.errors import RequestError
 from jaxinfer.results import Completion, Logprob
 from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.errors import Failure
-from jaxinfer.serve.wire import event
+from jaxinfer.serve.wire import encoded, event
 
 DONE = b"data: [DONE]\n\n"
 
@@ -35,6 +35,7 @@ UNLIMITED = (-1, -2)  # llama.cpp's words for no limit, and for that of the cont
 
 _SYSTEM = ("system", "developer")
 _ALIASES = {"temp": "temperature", "nucleus": "top_p"}
+_LONGEST_SAMPLERS = 4096
 _SAMPLERS = {  # llama.cpp's: the letter for each, and the options that turn it off
     "top_k": ("k", {"top_k": 0}),
     "top_p": ("p", {"top_p": 1}),
@@ -82,6 +83,8 @@ def _samplers_off(given: Any) -> Fields:
         return {}
     is_letters = isinstance(given, str) and ";" not in given
     listed = given if isinstance(given, str) else ";".join(convert(given, list[str], "samplers"))
+    if len(listed) > _LONGEST_SAMPLERS:
+        raise RequestError(f"samplers has more than {_LONGEST_SAMPLERS} characters")
     names = [_ALIASES.get(name, name) for name in listed.replace("-", "_").split(";")]
     return {
         option: value
@@ -125,11 +128,11 @@ def usage(prompt_tokens: int, replies: Sequence[Completion]) -> Fields:
     }
 
 
-def described(logprob: Logprob) -> Fields:
+def described(logprob: Logprob) -> msgspec.Raw:
     def plain(entry: Logprob) -> Fields:
         return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.bytes)}
 
-    return plain(logprob) | {"top_logprobs": list(map(plain, logprob.top))}
+    return encoded(plain(logprob) | {"top_logprobs": list(map(plain, logprob.top))})
 
 
 def failure_event(failure: Failure) -> bytes:

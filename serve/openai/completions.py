@@ -3,6 +3,7 @@
 import codecs
 import time
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,7 +16,7 @@ from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.call import Call
 from jaxinfer.serve.fields import COMPLETIONS, only, refuse_unsupported
 from jaxinfer.serve.openai import common
-from jaxinfer.serve.wire import event, json_response, new_id
+from jaxinfer.serve.wire import encoded, event, json_response, new_id
 from jaxinfer.text.tokenizer import Tokenizer, added_tokens, token_bytes
 
 MAX_REPLIES = 512  # prompts times `n`
@@ -75,7 +76,7 @@ class _Choice:
             return piece
         # The prompt's first token has no logprob, which is NaN here and null in JSON.
         tops = [
-            {t.token: t.logprob for t in reversed([*e.top, e])} if e.logprob <= 0 else None
+            encoded({t.token: t.logprob for t in reversed([*e.top, e])}) if e.logprob <= 0 else None
             for e in logprobs
         ]
         return piece | {
@@ -110,12 +111,15 @@ async def create(call: Call) -> Response:
     head["model"] = call.model
     if body.stream:
         return call.stream(_chunks(call, body, prompts, head), common.failure_event)
-    choices = []
-    for index, (nth, done) in enumerate(await call.complete()):
+
+    def whole(index: int, nth: int, done: Completion) -> msgspec.Raw:
         text, logprobs = echo = _echo(call, body, prompts[nth], nth, done.index)
         choice = _Choice(index, body, call.service.pipeline.tokenizer, echo)
         piece = choice.piece(text + done.text, logprobs + (done.logprobs or []), done.finish_reason)
-        choices.append(piece | _prompt_logprobs(body, done))
+        return encoded(piece | _prompt_logprobs(body, done))
+
+    replies = await call.complete()
+    choices = await call.compose(lambda: [whole(i, *reply) for i, reply in enumerate(replies)])
     return json_response(head | {"choices": choices, "usage": _usage(call)})
 
 
@@ -131,19 +135,23 @@ async def _chunks(
     call: Call, body: _Body, prompts: list[Any], head: Fields
 ) -> AsyncIterator[bytes]:
     choices: dict[int, _Choice] = {}
+
+    def begin(index: int, nth: int, reply: int) -> Fields:
+        echo = _echo(call, body, prompts[nth], nth, reply)
+        choices[index] = _Choice(index, body, call.service.pipeline.tokenizer, echo)
+        return choices[index].piece(*echo)
+
     async for nth, update in call.updates():
         index = nth * len(call.exchanges[nth].replies) + update.index
         if index not in choices:
-            echo = _echo(call, body, prompts[nth], nth, update.index)
-            choices[index] = _Choice(index, body, call.service.pipeline.tokenizer, echo)
+            echoed = await call.compose(partial(begin, index, nth, update.index))
             if body.echo:
-                yield event(head | {"choices": [choices[index].piece(*echo)]})
+                yield event(head | {"choices": [echoed]})
         if isinstance(update, Delta):
             piece = choices[index].piece(update.text, update.logprobs)
         else:
-            piece = choices[index].piece("", [], update.finish_reason) | _prompt_logprobs(
-                body, update
-            )
+            piece = choices[index].piece("", [], update.finish_reason)
+            piece |= await call.compose(partial(_prompt_logprobs, body, update))
         yield event(head | {"choices": [piece]})
     if body.stream_options.include_usage:
         yield event(head | {"choices": [], "usage": _usage(call)})
@@ -164,11 +172,14 @@ def _prompt_logprobs(body: _Body, done: Completion) -> Fields:
     """vLLM's form: by token id."""
     if body.prompt_logprobs is None:
         return {}
-    places = [
-        {e.token_id: {"logprob": e.logprob, "decoded_token": e.token} for e in [entry, *entry.top]}
-        for entry in done.prompt_logprobs or ()
-    ]
-    return {"prompt_logprobs": [None, *places]}
+
+    def place(entry: Logprob) -> msgspec.Raw:
+        ranked = [entry, *entry.top]
+        return encoded(
+            {e.token_id: {"logprob": e.logprob, "decoded_token": e.token} for e in ranked}
+        )
+
+    return {"prompt_logprobs": [None, *map(place, done.prompt_logprobs or ())]}
 
 
 def _usage(call: Call) -> Fields:

@@ -1,7 +1,6 @@
-"""The WebSocket for live audio. While it is open, it counts as a running request."""
+"""The WebSocket for live audio. It uses the model only while it has audio to transcribe."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -12,15 +11,14 @@ from starlette.types import Message
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 
 from jaxinfer.errors import Error
-from jaxinfer.serve.bodies import Fields, check_origin, parse_json
-from jaxinfer.serve.errors import Failure, Refused
+from jaxinfer.serve.bodies import Fields, check_origin
+from jaxinfer.serve.errors import Failure, Refused, reported
+from jaxinfer.serve.json_limits import parse_json
 from jaxinfer.serve.openai.live import Live
 from jaxinfer.serve.service import Service
 from jaxinfer.serve.wire import new_id
 
-log = logging.getLogger(__name__)
-
-IDLE_SECONDS = 300
+_LONGEST_ID = 512  # as OpenAI's
 
 
 async def serve(service: Service, socket: WebSocket) -> None:
@@ -30,16 +28,15 @@ async def serve(service: Service, socket: WebSocket) -> None:
         with ExitStack() as held:
             check_origin(socket.headers, service.settings.server)
             service.check_model(socket.query_params.get("model"))
+            service.sessions.hold(socket, 1)
+            held.callback(service.sessions.release, socket)
             live = Live(service)
-            await service.take_turn(held)
             await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
             note("request_start")
             with suppress(WebSocketDisconnect):
                 await _converse(service, socket, live)
     except Exception as error:
-        failure = Failure.of(error)
-        if not isinstance(error, Error):
-            log.error("%s has failed", socket.scope["request_id"], exc_info=error)
+        failure = reported(error, socket.scope["request_id"])
         status, is_open = failure.status, socket.application_state != WebSocketState.CONNECTING
         note("request_error" if is_open else "request_rejected", status=status, code=failure.code)
         await (_hang_up(socket, failure) if is_open else _refuse(socket, failure))
@@ -55,12 +52,13 @@ async def _converse(service: Service, socket: WebSocket, live: Live) -> None:
     await _send(socket, live.describe("session.created"))
     while True:
         try:
-            message = await asyncio.wait_for(socket.receive(), IDLE_SECONDS)
+            message = await asyncio.wait_for(socket.receive(), service.idle_timeout)
         except TimeoutError:
-            raise Refused(408, "session_idle", f"nothing has come for {IDLE_SECONDS} s") from None
+            why = f"nothing has come for {service.idle_timeout:g} s, which is server.idle_timeout"
+            raise Refused(408, "session_idle", why) from None
         if message["type"] == "websocket.disconnect":
             return
-        async for event in service.turns.each(_answers(live, message)):
+        async for event in service.live_threads.each(_answers(live, message)):
             await _send(socket, event)
 
 
@@ -79,7 +77,7 @@ def _answers(live: Live, message: Message) -> Iterator[Fields]:
 
 
 def _error(failure: Failure, cause: object = None) -> Fields:
-    id = cause if isinstance(cause, str) else None
+    id = cause[:_LONGEST_ID] if isinstance(cause, str) else None
     return {"type": "error", "error": failure.for_openai()["error"] | {"event_id": id}}
 
 

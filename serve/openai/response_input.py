@@ -1,22 +1,35 @@
 """The items and tools of a Responses request, as messages and functions."""
 
 import json
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any
+
+import msgspec
 
 from jaxinfer.errors import RequestError
 from jaxinfer.serve.bodies import Fields, no_media, note_skipped
 from jaxinfer.serve.openai.store import ResponseStore
 from jaxinfer.serve.wire import new_id
 
+_LONGEST_NAMESPACE = 256  # as each of its functions repeats it
 
-def read_items(given: str | list[Fields], store: ResponseStore) -> list[Fields]:
-    """In full, as `input_items` lists them."""
+
+def read_items(given: str | list[Fields], store: ResponseStore, limit: int) -> list[Fields]:
+    """In full, as `input_items` lists them. Those that they refer to may have `limit` bytes."""
+    size = 0
+
+    def stored(id: str) -> Fields:
+        nonlocal size
+        if (size := size + len(item := store.find_output(id))) > limit:
+            raise RequestError("the items that input refers to exceed server.max_request_size")
+        return msgspec.json.decode(item)
+
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    return [_item(item, store, f"input[{index}]") for index, item in enumerate(items)]
+    return [_item(item, stored, f"input[{index}]") for index, item in enumerate(items)]
 
 
-def _item(item: Fields, store: ResponseStore, where: str) -> Fields:
+def _item(item: Fields, stored: Callable[[str], Fields], where: str) -> Fields:
     known = {
         "id": item["id"] if isinstance(item.get("id"), str) else new_id("item_"),
         "status": "completed",
@@ -54,7 +67,7 @@ def _item(item: Fields, store: ResponseStore, where: str) -> Fields:
             parts = [{"type": "reasoning_text", "text": text} for text in texts]
             return known | {"type": "reasoning", "summary": [], "content": parts}
         case {"type": "item_reference", "id": str(id)}:
-            return store.find_output(id)
+            return stored(id)
     raise RequestError(f"{where}, of type {item.get('type')!r:.60}, is not whole or not supported")
 
 
@@ -150,6 +163,8 @@ def read_functions(tools: list[Fields]) -> dict[str, Fields]:
     functions, skipped = {}, set()
     for index, tool in enumerate(tools):
         is_space = tool.get("type") == "namespace" and isinstance(tool.get("tools"), list)
+        if is_space and len(str(tool.get("name"))) > _LONGEST_NAMESPACE:
+            raise RequestError(f"tools[{index}].name has over {_LONGEST_NAMESPACE} characters")
         for entry in tool["tools"] if is_space else [tool]:
             match entry:
                 case {"allowed_callers": [_, *_] as callers} if "direct" not in callers:

@@ -10,11 +10,13 @@ import msgspec
 from starlette.responses import Response
 
 from jaxinfer.errors import RequestError
+from jaxinfer.pipeline import Pipeline
 from jaxinfer.results import Delta
 from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.call import Call
 from jaxinfer.serve.errors import Failure
 from jaxinfer.serve.fields import RESPONSES, only, refuse_unsupported
+from jaxinfer.serve.json_limits import check_values
 from jaxinfer.serve.openai import common
 from jaxinfer.serve.openai.response_input import as_messages, full_name, read_functions, read_items
 from jaxinfer.serve.openai.response_output import ResponseBuilder
@@ -58,13 +60,15 @@ class _Asked(NamedTuple):
     options: Fields
 
     async def messages(self, call: Call, options: Fields) -> list[Fields]:
+        return await call.aside(partial(self._messages, call.service.pipeline), options)
+
+    def _messages(self, pipeline: Pipeline, options: Fields) -> list[Fields]:
+        check_values(self.items, "the conversation")  # stored items come on top of the body's
         body = self.body
         instructions = [{"role": "system", "content": body.instructions}] * bool(body.instructions)
         messages = instructions + as_messages(self.items)
         messages = common.with_purpose(messages, body.text.get("format"))
-        if body.truncation == "disabled":
-            return messages
-        return await call.aside(partial(truncated, call.service.pipeline, messages), options)
+        return truncated(pipeline, messages, options) if body.truncation == "auto" else messages
 
 
 def _read(call: Call, fields: Fields) -> _Asked:
@@ -74,8 +78,9 @@ def _read(call: Call, fields: Fields) -> _Asked:
     items, preserves = [], None
     if body.previous_response_id:
         previous = store.get(body.previous_response_id)
-        items, preserves = previous.items + previous.response["output"], previous.preserve_thinking
-    if not (items := items + read_items(body.input, store)):
+        items, preserves = previous.conversation(), previous.preserve_thinking
+    items += read_items(body.input, store, call.service.settings.server.max_request_size)
+    if not items:
         raise RequestError("input is needed")
 
     if (context := body.reasoning.get("context")) in ("current_turn", "all_turns"):
@@ -111,7 +116,7 @@ async def create(call: Call) -> Response:
         options |= {"logprobs": True, "top_logprobs": fields.get("top_logprobs")}
 
     response = {name: fields.get(name) for name in _ECHOED.split()} | {
-        "id": new_id("resp_"),
+        "id": (id := new_id("resp_")),
         "object": "response",
         "created_at": int(time.time()),
         "model": call.model,
@@ -126,9 +131,9 @@ async def create(call: Call) -> Response:
         "truncation": body.truncation,
         "store": store.is_on if body.store is None else body.store,
     }
-    record = Record(response, asked.items, options["preserve_thinking"])
+    record = partial(Record.of, response, asked.items, options["preserve_thinking"])
     if response["store"]:
-        store.check(record)
+        store.check(record())
     await call.start([await asked.messages(call, options)], options | {"num_return_sequences": 1})
 
     builder = ResponseBuilder(response, asked.functions)
@@ -144,7 +149,7 @@ async def create(call: Call) -> Response:
             ):
                 yield event
         if response["store"]:
-            store.put(record)
+            store.put(id, record())
         yield builder.ending()
 
     def on_failure(failure: Failure) -> bytes:
@@ -178,10 +183,8 @@ async def input_items(call: Call) -> Response:
     query: Fields = dict(call.request.query_params)
     if str(limit := query.get("limit")).isdecimal():
         query["limit"] = int(str(limit)[:9])
-    page, items = (
-        convert(query, _Page),
-        call.service.responses.get(call.request.path_params["id"]).items,
-    )
+    page, record = convert(query, _Page), call.service.responses.get(call.request.path_params["id"])
+    items = msgspec.json.decode(record.inputs)
     items = items if page.order == "asc" else items[::-1]
     if page.after:
         if page.after not in (ids := [item["id"] for item in items]):

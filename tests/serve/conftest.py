@@ -1,5 +1,6 @@
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -45,9 +46,19 @@ class Server:
             _strict_response_validation=True,
         )
 
+    def connect(self, data=b""):
+        client = socket.create_connection(("127.0.0.1", int(self.url.rpartition(":")[2])), 60)
+        client.sendall(data)
+        return client
+
+    def memory(self, kind):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return 1024 * int(re.search(rf"{kind}:\s*(\d+)", status)[1])
+
     def metric(self, name):
         text = httpx.get(f"{self.url}/metrics", headers={"x-api-key": KEY}).text
-        return float(re.search(rf"^jaxinfer_{re.escape(name)} (.*)", text, re.MULTILINE)[1])
+        found = re.search(rf"^jaxinfer_{re.escape(name)} (.*)", text, re.MULTILINE)
+        return 0 if not found and name.startswith("requests_total") else float(found[1])
 
     def wait_until(self, name, value, within=0):
         deadline = time.monotonic() + 120
@@ -61,11 +72,11 @@ def refused(kind, code):
 
 
 @contextmanager
-def serving(model, log, *settings, **environment):
+def serving(model, log, *settings, through=(), **environment):
     flags = [f"--set={s}" for s in ["server.port=0", "logging.stats_interval=200ms", *settings]]
     with log.open("w") as file:
         process = subprocess.Popen(
-            [sys.executable, "-m", "jaxinfer.serve", model, *flags],
+            [*through, sys.executable, "-m", "jaxinfer.serve", model, *flags],
             stderr=file,
             env=os.environ | {"JAX_LOG_COMPILES": "1"} | environment,
         )

@@ -33,7 +33,7 @@ def never_reading(server, body):
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         client.connect(("127.0.0.1", int(server.url.rpartition(":")[2])))
         text = json.dumps(body)
-        head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\nx-api-key: {KEY}\r\n"
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\nx-api-key: {KEY}\r\n"
         client.sendall(f"{head}content-length: {len(text)}\r\n\r\n{text}".encode())
         yield
 
@@ -159,7 +159,7 @@ def test_request_ids_the_journal_and_metrics(guarded):
 def test_a_dead_engine_fails_its_requests_and_health_at_once(scripted, monkeypatch):
     service = Service(Pipeline(read_settings(scripted, []), compile_all=False), Journal(None))
     monkeypatch.setattr(Runner, "forward", lambda *_: 1 / 0)
-    with TestClient(create_app(service)) as client:
+    with TestClient(create_app(service, on_loopback=False)) as client:
         assert client.get("/health").status_code == 200
         assert "engine_stopped" in client.post("/v1/chat/completions", json=FOREVER).text
         assert client.post("/v1/chat/completions", json=FOREVER).status_code == 503

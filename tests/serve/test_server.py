@@ -177,7 +177,7 @@ def test_a_signal_drains_and_a_second_one_fails_what_still_runs(quickstart):
     """Last of the tests on this server."""
     chunks = quickstart.client().chat.completions.create(**FRANCE, **ENDLESS, stream=True)
     stalled = socket.create_connection(("127.0.0.1", int(quickstart.url.rpartition(":")[2])))
-    stalled.sendall(b"POST /tokenize HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\n{")
+    stalled.sendall(b"POST /tokenize HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n{")
     assert len(list(itertools.islice(chunks, 5))) == 5
     quickstart.process.send_signal(signal.SIGTERM)
     quickstart.wait_for("Stopping")

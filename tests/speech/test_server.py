@@ -2,16 +2,17 @@
 
 import base64
 import json
+import time
 
 import httpx
 import numpy as np
 import openai
 import pytest
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosedError, InvalidStatus
 from websockets.sync.client import connect
 
 import jaxinfer
-from tests.serve.conftest import KEY, refused, serving
+from tests.serve.conftest import KEY, serving
 from tests.speech.conftest import JFK
 from tests.support.speech import RATE, babble, real_whisper, recorded, save_conformer, spoken_words
 
@@ -21,9 +22,9 @@ WORDS = spoken_words(JFK)
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """With a key, and room for one request to run and none to wait."""
+    """With a key, and room for one request to run and one to wait."""
     settings = ["server.model_id=m", "server.max_request_size=1MiB"]
-    settings += ["engine.max_concurrency=1", "engine.max_pending_requests=0"]
+    settings += ["engine.max_concurrency=1", "engine.max_pending_requests=1"]
     log = tmp_path_factory.mktemp("log") / "log"
     with serving(real_whisper("tiny"), log, *settings, JAXINFER_API_KEY=KEY) as started:
         ready = len(log.read_text())
@@ -122,8 +123,9 @@ def test_live_audio_in_utterances(server, ask, jfk):
     client.websocket_base_url = f"{server.url.replace('http', 'ws')}/v1"
     with client.realtime.connect(extra_query={"intent": "transcription"}) as live:
         assert live.recv().session.audio.input.turn_detection is None
-        with refused(openai.RateLimitError, "server_overloaded"):
-            ask()
+        assert spoken_words(ask().text) == WORDS  # a socket that waits holds no place
+        with client.realtime.connect(), pytest.raises(InvalidStatus, match="429"):
+            client.realtime.connect().enter()
         vad = {"type": "server_vad", "silence_duration_ms": 1500}
         vad["create_response"] = False
         heard = {"turn_detection": vad, "transcription": {"model": "m", "language": "en"}}
@@ -164,6 +166,7 @@ def test_the_socket_is_guarded(server):
         wrong = {"type": "transcription", "audio": {"input": {"transcription": {"language": "xx"}}}}
         for event, message in [
             ("[", "not a JSON object"),
+            ({"type": [[]] * 50_001}, "more than 50000 lists"),
             ({"type": "response.create", "event_id": "e"}, "not supported"),
             ({"type": "input_audio_buffer.append", "audio": "*"}, "audio: Invalid base64"),
             ({"type": "session.update", "session": {"type": "realtime"}}, "session: Invalid"),
@@ -173,12 +176,35 @@ def test_the_socket_is_guarded(server):
             assert message in json.loads(socket.recv())["error"]["message"]
 
 
+def uploading(server, file):
+    url, key = f"{server.url}/v1/audio/transcriptions", {"x-api-key": KEY}
+    request = httpx.Request("POST", url, files={"file": file}, headers=key)
+    head = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items())
+    return server.connect(
+        f"POST {request.url.path} HTTP/1.1\r\n{head}\r\n".encode() + request.read()
+    )
+
+
+def test_clients_that_leave_free_their_places_and_stop_their_work(server, ask, jfk):
+    left = 'requests_total{route="/v1/audio/transcriptions",status="499"}'
+    steps, before = server.metric("steps_total"), server.metric("audio_seconds_total")
+    with uploading(server, recorded(np.tile(jfk, 40), "mp3", "libmp3lame", rate=8000)):
+        while server.metric("steps_total") == steps:
+            time.sleep(0.02)
+        for count in range(1, 5):  # each takes the one place in the queue, or it would get 429
+            uploading(server, recorded(jfk[:RATE])).close()
+            server.wait_until(left, count)
+    server.wait_until(left, 5)
+    assert server.metric("audio_seconds_total") - before < 220  # of 440
+    assert spoken_words(ask().text) == WORDS
+
+
 def test_a_streaming_transducer_answers_before_its_audio_ends(tmp_path):
     folder = save_conformer(tmp_path / "model", "nemotron_asr_streaming")
     pcm = pcm_of(babble(3))
     with jaxinfer.load(folder) as llm:
         expected = llm.transcribe(np.frombuffer(pcm, "<i2")).text
-    with serving(folder, tmp_path / "log") as server:
+    with serving(folder, tmp_path / "log", "server.idle_timeout=2s") as server:
         assert httpx.get(f"{server.url}/health").json() == {"status": "ok"}
         with connect(f"{server.url.replace('http', 'ws')}/v1/realtime", proxy=None) as socket:
             heard = {"input": {"format": {"type": "audio/pcm", "rate": RATE}}}
@@ -190,5 +216,11 @@ def test_a_streaming_transducer_answers_before_its_audio_ends(tmp_path):
             socket.send(pcm[2 * RATE :])
             socket.send(json.dumps({"type": "input_audio_buffer.commit"}))
             last = next(event for event in map(json.loads, socket) if "transcript" in event)
+            assert json.loads(socket.recv(60))["error"]["code"] == "session_idle"
+        with connect(f"{server.url.replace('http', 'ws')}/v1/realtime", proxy=None) as socket:
+            socket.recv(60)
+            socket.socket.sendall(b"\x02\x80mask" + b"\x00\x80mask" * 2**16)  # empty fragments
+            with pytest.raises(ConnectionClosedError, match="65536 fragments"):
+                socket.recv(60)
         assert server.metric("prefill_tokens_total") == 39  # frames
     assert (last["transcript"], last["usage"]["seconds"]) == (expected, 3)
