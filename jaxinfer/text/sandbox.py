@@ -24,7 +24,8 @@ from jaxinfer.text import sandbox_server
 
 _PATIENCE = 0.05  # seconds between looks at whether the work is still wanted
 _CANCELLED = ContextVar[threading.Event | None]("cancelled", default=None)
-_MOST_IDLE, _WAS_CANCELLED = 8, "the request has been cancelled"
+_MOST_IDLE = 8
+_WAS_CANCELLED, _WAS_CLOSED = "the request has been cancelled", "the model has been closed"
 _ALONE = {"TOKENIZERS_PARALLELISM": "false"}  # as what forks must have no threads
 
 
@@ -59,7 +60,7 @@ class Sandboxes:
         self.memory, self._setup = memory, (host, arguments)
         self._idle = deque[Connection](maxlen=_MOST_IDLE)
         self._server: _Server | None = None
-        self._lock, self._is_closed = threading.Lock(), False
+        self._lock, self.is_closed = threading.Lock(), False
 
     def start(self) -> None:
         """Ahead of the first use, and without waiting for it."""
@@ -76,13 +77,13 @@ class Sandboxes:
             return Sandbox(self, server.fork(), self._idle.append)
 
     def close(self) -> None:
-        self._is_closed = True
+        self.is_closed = True
         if self._server:
             self._server.stop()
 
     def _running(self) -> "_Server":
-        if self._is_closed:
-            raise EngineStopped("the model has been closed")
+        if self.is_closed:
+            raise EngineStopped(_WAS_CLOSED)
         if self._server is None or not self._server.is_ours():
             self._idle = deque(maxlen=_MOST_IDLE)
             self._server = _Server(self.memory, self._setup)
@@ -114,6 +115,8 @@ class Sandbox:
                     raise refusal
                 case "passed", limit:
                     self._end(Overrun, f"{subject} {self._excess(limit, seconds)}")
+                case _ if self._owner.is_closed:
+                    self._end(EngineStopped, _WAS_CLOSED)
                 case _, reason:
                     self._end(EngineError, f"{subject} has failed: {reason}")
         assert self._failure

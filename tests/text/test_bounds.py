@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer as Inner
 from tokenizers import decoders, models
 
-from jaxinfer.errors import EngineError, RequestError
+from jaxinfer.errors import EngineError, EngineStopped, RequestError
 from jaxinfer.exchange import Exchange
 from jaxinfer.results import Logprob
 from jaxinfer.text import grammars
@@ -105,8 +105,10 @@ def test_a_sandbox_that_is_killed_fails_only_its_request():
     with pytest.raises(EngineError, match="its process"):
         matcher.mask()
     made._sandboxes._server._process.wait()
-    assert made.compile(constraint).mask().any()
+    (matcher := made.compile(constraint)).accept(tokenizer.encode("a")[0])
     made.close()
+    with pytest.raises(EngineStopped):
+        matcher.mask()
     assert not server.is_running()
     assert made._sandboxes._server._process.poll() is not None
 
