@@ -2,17 +2,24 @@
 
 from functools import reduce
 
+from jaxinfer.errors import RequestError
 from jaxinfer.text.gbnf import Characters, Group, Item, Lexeme, Name, Repeat, Rules, Tokens
 from jaxinfer.text.lark import Lark, quoted
 from jaxinfer.text.lexemes import regular_rules, with_lexemes
+
+MAX_RECURSIVE_RULES = 10_000
 
 Symbols = list[str]
 
 
 def to_lark(rules: Rules) -> str:
+    if len(rules) - len(regular := regular_rules(rules)) > MAX_RECURSIVE_RULES:
+        raise RequestError(
+            f"grammar has more than {MAX_RECURSIVE_RULES} rules that lead to recursion"
+        )
     writer = _Writer(rules)
-    for name, body in with_lexemes(rules, regular_rules(rules)).items():
-        writer.lark.define(writer.names[name], _joined(writer.extended([], body)))
+    for name, body in with_lexemes(rules, regular).items():
+        writer.lark.define(writer.names[name], writer.choice([], body))
     return writer.whole()
 
 
@@ -29,6 +36,11 @@ class _Writer:
             self.lark.define(self._terminals[item], self._expression(item))
         return "\n".join([f"start: {self.names['root']}", *self.lark.rules])
 
+    def choice(self, before: Symbols, item: Item) -> str:
+        """The body of a rule for `before` and then the item."""
+        ways = item.ways if isinstance(item, Group) else [[item]]
+        return " | ".join(_joined(reduce(self.extended, way, [*before])) for way in ways)
+
     def extended(self, before: Symbols, item: Item) -> Symbols:
         """`before`, which it may change, and then the item.
 
@@ -39,19 +51,18 @@ class _Writer:
         match item:
             case Group([way]):
                 return reduce(self.extended, way, before)
-            case Group(ways):
+            case Group():
                 head = [lark.rule("head", _joined(before))] if before[1:] else before
-                each = (_joined(reduce(self.extended, way, [*head])) for way in ways)
-                return [lark.rule("choice", " | ".join(each))]
+                return [lark.rule("choice", self.choice(head, item))]
             case Repeat(inner, 0, 1):
                 return self.extended(before, Group([[inner], []]))
             case Repeat(inner, 0 | 1 as least, None):
                 again = lark.reserve("again")
                 loop = lark.rule("loop", f"{_joined(before)} | {again}")
-                lark.define(again, _joined(self.extended([loop], inner)))
+                lark.define(again, self.choice([loop], inner))
                 return [again if least else loop]
             case Repeat(inner):
-                before.append(_counted(lark.rule("part", _joined(self.extended([], inner))), item))
+                before.append(_counted(lark.rule("part", self.choice([], inner)), item))
             case Lexeme(inner):
                 before.append(self._terminal(inner))
             case Name(name):

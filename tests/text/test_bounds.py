@@ -168,6 +168,8 @@ def work(function):
 def test_translating_gbnf_is_linear():
     small, large = (work(lambda n=n: to_lark(read_rules(ring(n), None))) for n in (200, 2000))
     assert large < 12 * small
+    with pytest.raises(RequestError, match="more than 10000 rules"):
+        to_lark(read_rules(ring(10_000), None))
 
 
 @pytest.mark.parametrize(
