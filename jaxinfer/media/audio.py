@@ -28,7 +28,7 @@ Samples = NDArray[np.float32]
 _CONTAINERS = "wav,w64,flac,mp3,mov,matroska,ogg,aac,aiff,caf,au,amr,asf,avi,mpeg,mpegts"
 _FORMATS = "WAV, FLAC, MP3, M4A, MP4, WebM, Ogg, AAC or AIFF"
 _BLOCK_SECONDS = 5
-_MOST_CHANNELS = 64
+_MOST_CHANNELS, _MOST_PIXELS = 64, 2**24
 _SHORTEST_GAP, _MOST_GAPS = 0.1, 3600  # seconds
 _LOUDEST = 1e3
 _MIRRORED, _HALF_LIFE = -0.5, 2  # a correlation, and the seconds in which a sample's say halves
@@ -162,7 +162,8 @@ class _Nameless:
 
 
 def _open(source: _Nameless) -> Any:
-    options = {"format_whitelist": _CONTAINERS}
+    # Opening decodes a frame of each stream, and so would unpack a cover of any size.
+    options = {"format_whitelist": _CONTAINERS, "max_pixels": str(_MOST_PIXELS)}
     try:
         return av.open(source, "r", options=options, metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError, TypeError):

@@ -1,8 +1,10 @@
 """An image as a viewer would show it, in 8-bit RGB."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -12,6 +14,8 @@ from jaxinfer.errors import Error, MediaError
 MAX_PIXELS = 2**26
 DECODING_BYTES = 12  # for each pixel: the image, and two copies of it on the way to RGB
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_MOST_SCANS = 100  # of a JPEG. Encoders write about ten, and each is a pass over all the pixels
+_SCAN = re.compile(rb"\xff\xda\x00(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
 
 
 @contextmanager
@@ -43,6 +47,8 @@ def open_image(data: bytes) -> Image.Image:
     """Checks what can be checked without decoding it. Of an animation it is the first frame."""
     image = Image.open(io.BytesIO(data), formats=_FORMATS)
     check_size(image.height, image.width)
+    if image.format in ("JPEG", "MPO") and any(islice(_SCAN.finditer(data), _MOST_SCANS, None)):
+        raise MediaError(f"it has more than {_MOST_SCANS} scans", "media_budget_exceeded")
     image.verify()
     return Image.open(io.BytesIO(data), formats=_FORMATS)
 

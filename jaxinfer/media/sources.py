@@ -4,20 +4,23 @@ Only a path object is opened, and never a string. So nothing that came as JSON c
 """
 
 import base64
-import binascii
 import http.client
 import os
+import socket
+import threading
 import time
-from collections.abc import Collection
-from contextlib import closing
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
 
 from jaxinfer.config.values import format_bytes
 from jaxinfer.errors import MediaError
 
 MAX_FILE_BYTES, MAX_FETCHED_BYTES = 2**30, 64 * 2**20
 _SECONDS, _REDIRECTS = 30, 5
+_URL_SAFE, _SPACE = bytes.maketrans(b"-_", b"+/"), b" \t\r\n"
+_ESCAPES = ("%2B", "%2F", "%3D", "%0A", "%0D", "%2b", "%2f", "%3d", "%0a", "%0d", "%20")
 _CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
     "http": http.client.HTTPConnection,
     "https": http.client.HTTPSConnection,
@@ -56,12 +59,16 @@ def _check_size(size: int, most: int) -> None:
 
 
 def _decode(url: str) -> bytes:
+    """Strictly, as a sound that has lost some characters would still play, as noise."""
     head, _, body = url.partition(",")
     if not head.lower().endswith(";base64"):
         raise MediaError("its data: URL is not in base64")
     try:
-        return base64.b64decode(body + "==")
-    except (binascii.Error, ValueError):
+        for escape in _ESCAPES if "%" in body else ():
+            body = body.replace(escape, unquote(escape))
+        text = body.encode().translate(_URL_SAFE, _SPACE).rstrip(b"=")
+        return base64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
+    except ValueError:
         raise MediaError("its base64 is not valid") from None
 
 
@@ -69,13 +76,16 @@ def _fetch(url: str, hosts: Collection[str]) -> bytes:
     deadline = time.monotonic() + _SECONDS
     try:
         for _ in range(1 + _REDIRECTS):
-            with closing(_request(url, hosts)) as connection, connection.getresponse() as response:
+            with (
+                closing(_request(url, hosts)) as connection,
+                _until(deadline, connection.sock),
+                connection.getresponse() as response,
+            ):
                 if response.status == 200:
-                    return _body(response, deadline)
+                    return _body(response)
                 if response.status // 100 != 3 or not (onward := response.getheader("location")):
                     raise MediaError(f"its URL answers with status {response.status}")
                 url = urljoin(url, onward)
-            _check_time(deadline)
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise MediaError(f"its URL cannot be fetched: {error!s:.200}") from None
     raise MediaError(f"its URL redirects more than {_REDIRECTS} times")
@@ -97,16 +107,29 @@ def _request(url: str, hosts: Collection[str]) -> http.client.HTTPConnection:
     return connection
 
 
-def _body(response: http.client.HTTPResponse, deadline: float) -> bytes:
+def _body(response: http.client.HTTPResponse) -> bytes:
     _check_size(response.length or 0, MAX_FETCHED_BYTES)
     data = bytearray()
     while more := response.read1(2**20):
         data += more
         _check_size(len(data), MAX_FETCHED_BYTES)
-        _check_time(deadline)
+    if response.length:
+        raise MediaError(f"its download has ended {response.length} bytes early")
     return bytes(data)
 
 
-def _check_time(deadline: float) -> None:
-    if time.monotonic() > deadline:
-        raise MediaError(f"its URL takes more than {_SECONDS} s to fetch")
+@contextmanager
+def _until(deadline: float, connection: socket.socket) -> Iterator[None]:
+    """A socket's own timeout starts anew with each byte, also within the headers."""
+
+    def cut() -> None:
+        with suppress(OSError):
+            socket.socket.shutdown(connection, socket.SHUT_RDWR)  # below TLS, which is in use
+
+    (timer := threading.Timer(deadline - time.monotonic(), cut)).start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        if time.monotonic() >= deadline:
+            raise MediaError(f"its URL takes more than {_SECONDS} s to fetch") from None
