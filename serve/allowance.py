@@ -17,5 +17,8 @@ class Allowance:
             raise Refused(429, "server_overloaded", self._refusal)
         self._taken, self._shares[owner] = others + amount, amount
 
+    def add(self, owner: object, amount: int) -> None:
+        self.hold(owner, self._shares.get(owner, 0) + amount)
+
     def release(self, owner: object) -> None:
         self._taken -= self._shares.pop(owner, 0)

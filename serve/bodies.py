@@ -70,6 +70,11 @@ class BodyReader:
                 held.callback(part.file.close)
         return form
 
+    def extend(self, held: ExitStack, size: int) -> None:
+        """For what a JSON body brings in by naming it."""
+        if size >= SMALL:
+            self.memory.add(held, size)
+
     async def _pieces(
         self, request: Request, hold: Callable[[int], None]
     ) -> AsyncGenerator[bytes, None]:

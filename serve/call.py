@@ -50,6 +50,9 @@ class Call:
     async def read(self) -> Fields:
         return await self.service.bodies.json(self.request, self._cleanup)
 
+    def extend_body(self, size: int) -> None:
+        self.service.bodies.extend(self._cleanup, size)
+
     async def read_form(self) -> FormData:
         return await self.service.bodies.form(self.request, self._cleanup)
 

@@ -5,26 +5,15 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
-import msgspec
-
 from jaxinfer.errors import RequestError
 from jaxinfer.serve.bodies import Fields, no_media, note_skipped
-from jaxinfer.serve.openai.store import ResponseStore
 from jaxinfer.serve.wire import new_id
 
 _LONGEST_NAMESPACE = 256  # as each of its functions repeats it
 
 
-def read_items(given: str | list[Fields], store: ResponseStore, limit: int) -> list[Fields]:
-    """In full, as `input_items` lists them. Those that they refer to may have `limit` bytes."""
-    size = 0
-
-    def stored(id: str) -> Fields:
-        nonlocal size
-        if (size := size + len(item := store.find_output(id))) > limit:
-            raise RequestError("the items that input refers to exceed server.max_request_size")
-        return msgspec.json.decode(item)
-
+def read_items(given: str | list[Fields], stored: Callable[[str], Fields]) -> list[Fields]:
+    """In full, as `input_items` lists them."""
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     return [_item(item, stored, f"input[{index}]") for index, item in enumerate(items)]
 

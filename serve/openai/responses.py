@@ -4,7 +4,7 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from starlette.responses import Response
@@ -71,17 +71,31 @@ class _Asked(NamedTuple):
         return truncated(pipeline, messages, options) if body.truncation == "auto" else messages
 
 
+def _conversation(call: Call, body: _Body) -> tuple[list[Fields], Any]:
+    """Its items, and the `preserve_thinking` of the response before it."""
+    store, items, preserves, referred = call.service.responses, [], None, 0
+
+    def stored(id: str) -> Fields:
+        nonlocal referred
+        referred += len(item := store.find_output(id))
+        if referred > call.service.settings.server.max_request_size:
+            raise RequestError("the items that input refers to exceed server.max_request_size")
+        return msgspec.json.decode(item)
+
+    if body.previous_response_id:
+        call.extend_body((previous := store.get(body.previous_response_id)).size)
+        items, preserves = previous.conversation(), previous.preserve_thinking
+    if not (items := items + read_items(body.input, stored)):
+        raise RequestError("input is needed")
+    call.extend_body(referred)
+    return items, preserves
+
+
 def _read(call: Call, fields: Fields) -> _Asked:
     call.choose_model(fields.get("model"))
     refuse_unsupported(fields, RESPONSES)
-    body, store = convert(fields, _Body), call.service.responses
-    items, preserves = [], None
-    if body.previous_response_id:
-        previous = store.get(body.previous_response_id)
-        items, preserves = previous.conversation(), previous.preserve_thinking
-    items += read_items(body.input, store, call.service.settings.server.max_request_size)
-    if not items:
-        raise RequestError("input is needed")
+    body = convert(fields, _Body)
+    items, preserves = _conversation(call, body)
 
     if (context := body.reasoning.get("context")) in ("current_turn", "all_turns"):
         is_able = call.service.pipeline.prompts.chat.can_keep_reasoning

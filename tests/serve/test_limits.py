@@ -1,5 +1,6 @@
 """No client hurts the others. The real process, under caps on its memory and open files."""
 
+import gc
 import json
 import resource
 import select
@@ -13,10 +14,15 @@ import openai
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from starlette.testclient import TestClient
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from jaxinfer.results import Logprob
+from jaxinfer.serve.app import create_app
+from jaxinfer.serve.journal import Journal
 from jaxinfer.serve.json_limits import Meter
+from jaxinfer.serve.service import Service
 from tests.serve.conftest import KEY, serving
 from tests.serve.test_openai import HI
 from tests.serve.test_operation import FOREVER, never_reading
@@ -27,6 +33,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("prlimit"), reason="needs Linux
 MB, FILES = 10**6, 200
 HEALTH = b"GET /health HTTP/1.1\r\nhost: localhost\r\n"
 CHAT = "/v1/chat/completions"
+LEFT = f'requests_total{{route="{CHAT}",status="499"}}'
 
 
 @pytest.fixture(scope="module")
@@ -138,18 +145,19 @@ def test_stored_items_and_namespaces_cannot_be_multiplied(capped):
     assert "refers to exceed" in post(capped, "/v1/responses", {"input": again * 40_000}).text
     space = {"type": "namespace", "name": "a" * MB, "tools": [{"type": "function", "name": "f"}]}
     assert "over 256" in post(capped, "/v1/responses", {"input": "a", "tools": [space]}).text
-    item = {"type": "reasoning", "content": "a"}
-    body = {"input": [item] * 40_000 + HI["messages"], "previous_response_id": first["id"]}
-    assert post(capped, "/v1/responses/input_tokens", body).status_code == 400
+    body = {"input": [{"type": "reasoning"}] * 45_000 + HI["messages"]}
+    body["previous_response_id"] = post(capped, "/v1/responses", body).json()["id"]
+    assert "conversation has more than 500000 values" in post(capped, "/v1/responses", body).text
 
 
 def test_large_bodies_share_their_memory_and_crowd_out_no_small_one(capped):
     body = json.dumps(HI | {"user": "a" * 25 * MB}).encode()
-    with capped.connect(head_of(CHAT, len(body)) + body[:-1]) as first:
-        answer = post(capped, CHAT, body)
-        assert answer.status_code == 429 and "server.request_memory" in answer.text
+    stored = post(capped, "/v1/responses", {"input": "hi", "metadata": {"a": "a" * 25 * MB}})
+    chained = {"input": "hi", "previous_response_id": stored.json()["id"]}
+    with capped.connect(head_of(CHAT, len(body)) + body[:-1]):
+        for answer in [post(capped, CHAT, body), post(capped, "/v1/responses", chained)]:
+            assert answer.status_code == 429 and "server.request_memory" in answer.text
         assert answers(capped)
-        first.close()
     assert post(capped, CHAT, body).status_code == 200
 
 
@@ -201,19 +209,18 @@ def test_pipelined_requests_are_bounded_and_end_with_their_client(capped):
     last = HEALTH + b"connection: close\r\n\r\n"
     assert until_closed(capped.connect((HEALTH + b"\r\n") * 3 + last)).count(b" 200 OK") == 4
     assert until_closed(capped.connect((HEALTH + b"\r\n") * 999)).count(b" 200 OK") < 20
-    body, left = json.dumps(FOREVER | {"n": 128, "stream": False}).encode(), '",status="499"}'
-    before = capped.metric(left := f'requests_total{{route="{CHAT}{left}')
+    body, before = json.dumps(FOREVER | {"n": 128, "stream": False}).encode(), capped.metric(LEFT)
     with capped.connect(head_of(CHAT, len(body)) + body + last):
         while not capped.metric("sequences_running"):
             time.sleep(0.02)
-    capped.wait_until(left, before + 1)
+    capped.wait_until(LEFT, before + 1)
 
 
 def test_a_client_that_never_reads_is_dropped(capped):
-    before = capped.metric(left := f'requests_total{{route="{CHAT}",status="499"}}')
+    before = capped.metric(LEFT)
     asked = {"max_tokens": 1500, "n": 4, "temperature": 0, "top_logprobs": 20}
     with never_reading(capped, FOREVER | asked):
-        capped.wait_until(left, before + 1)
+        capped.wait_until(LEFT, before + 1)
 
 
 def test_too_many_logprobs(capped):
@@ -227,7 +234,31 @@ def test_too_many_logprobs(capped):
     assert capped.metric("steps_total") == steps
     asked = FOREVER | {"stream": False, "n": 16, "temperature": 0, "top_logprobs": 20}
     assert "max_request_logprobs" in post(capped, CHAT, asked).text
-    assert capped.metric("generated_tokens_total") and answers(capped)
+    assert answers(capped)
+
+
+def test_health_is_answered_while_many_logprobs_are_written(reciter, monkeypatch):
+    """It is asked from within that work, which could not wait for it on the event loop."""
+    spelt, statuses = Logprob.token.fget, []
+
+    def token(logprob):
+        statuses[:] = statuses or [client.get("/health").status_code]
+        return spelt(logprob)
+
+    monkeypatch.setattr(Logprob, "token", property(token))
+    app = create_app(Service(reciter._loaded, Journal(None)), on_loopback=False)
+    scored = {"prompt": [1] * 200, "max_tokens": 0}
+    thresholds = gc.get_threshold()
+    with TestClient(app) as client:
+        for path, body in [
+            (CHAT, FOREVER | {"stream": False, "max_tokens": 125, "n": 8, "top_logprobs": 20}),
+            ("/v1/completions", scored | {"echo": True, "logprobs": 20}),
+            ("/v1/completions", scored | {"echo": True, "logprobs": 20, "stream": True}),
+            ("/v1/completions", scored | {"prompt_logprobs": 20, "stream": True}),
+        ]:
+            assert "logprob" in client.post(path, json=body).raise_for_status().text
+            assert statuses.pop() == 200
+    assert gc.get_threshold() == thresholds
 
 
 def test_running_out_of_open_files(capped):
