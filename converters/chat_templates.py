@@ -4,14 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.converters.files import read_json, read_text
+from jaxinfer.converters.watching import is_there
 
 _HAS_TOOLS = "tools or messages | selectattr('tool_calls') | list"
 
 
 def read_chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
     files = folder / "chat_template.jinja", folder / "additional_chat_templates" / "tool_use.jinja"
-    if any(path.exists() for path in files):
-        return one_template(*(read_text(path) if path.exists() else None for path in files))
+    if any(map(is_there, files)):
+        return one_template(*(read_text(path) if is_there(path) else None for path in files))
     processors = read_json(folder / "chat_template.json", optional=True)
     given = processors.get("chat_template") or settings.get("chat_template")
     if isinstance(given, list):

@@ -1,11 +1,16 @@
 """Picks a source's reader, and writes the checkpoint."""
 
 import logging
+import os
 import shutil
+import stat
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from jaxinfer.checkpoint import Bundle, Origin, is_checkpoint, read_checkpoint, write_checkpoint
 from jaxinfer.config.schema import Model
@@ -14,11 +19,12 @@ from jaxinfer.console import progress
 from jaxinfer.converters import hub
 from jaxinfer.converters.files import read_json
 from jaxinfer.converters.gguf.reader import read_gguf
-from jaxinfer.converters.locating import kind_of, locate, origin_of, projector_of
+from jaxinfer.converters.locating import kind_of, locate, origin_of, projector_of, source_files
 from jaxinfer.converters.onnx.genai import GENAI_CONFIG, read_genai_config
 from jaxinfer.converters.quantizing import quantized
 from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.converters.safetensors.reader import read_safetensors
+from jaxinfer.converters.watching import Watch, blaming_changes, note
 from jaxinfer.errors import ModelError, OutOfReach
 
 log = logging.getLogger(__name__)
@@ -29,25 +35,51 @@ def convert(model: Model, out: Path) -> None:
     save(partial(read_model, model), origin_of(model), out)
 
 
-def save(read: Callable[[], Bundle], origin: Origin, out: Path) -> None:
-    source = origin.source
+def save(
+    read: Callable[[], Bundle],
+    origin: Origin,
+    out: Path,
+    seal: Callable[[Path, Watch], None] = lambda *_: None,
+) -> None:
+    """Of one model or not at all. `seal` may add to the folder, knowing what was read."""
+    source, recorded = origin.source, replace(origin, source=_as_text(origin.source))
+
+    def finish(partial: Path) -> None:
+        seal(partial, watch)
+        watch.require_unchanged()
+
     try:
-        if out.exists() and (not out.is_dir() or any(out.iterdir())):
-            raise ModelError(f"{out} already exists")
-        if out.resolve() == Path.cwd():
-            raise ModelError("a checkpoint cannot replace the working folder: name a new one")
-        bundle = read().with_info(origin=origin)
-        _require_room(bundle, out)
-        log.info("Converting %s to %s", source, out)
-        with progress(f"Converting {bundle.info.name}", len(bundle.tensors)) as advance:
-            write_checkpoint(bundle, out, advance)
+        _require_vacant(out)
+        with blaming_changes() as watch:
+            note(*source_files(source))
+            bundle = read()
+            bundle = bundle.with_info(name=_as_text(bundle.info.name), origin=recorded)
+            _require_room(bundle, out)
+            log.info("Converting %s to %s", source, out)
+            with progress(f"Converting {bundle.info.name}", len(bundle.tensors)) as advance:
+                write_checkpoint(bundle, out, advance, finish)
     except OSError as error:
-        if not _is_from(out, origin):  # else another process has just written the same
+        if not _is_from(out, recorded):  # else another process has just written the same
             raise OutOfReach(f"cannot convert {source} to {out}: {error}") from None
 
 
+def _as_text(name: str) -> str:
+    """A file's name need not be UTF-8."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def _require_vacant(out: Path) -> None:
+    with suppress(FileNotFoundError):
+        if not stat.S_ISDIR(out.stat().st_mode) or any(out.iterdir()):
+            raise ModelError(f"{out} already exists")
+        if out.samefile("."):
+            raise ModelError("a checkpoint cannot replace the working folder: name a new one")
+
+
 def _is_from(folder: Path, origin: Origin) -> bool:
-    return is_checkpoint(folder) and read_checkpoint(folder).info.origin == origin
+    with suppress(OSError):
+        return is_checkpoint(folder) and read_checkpoint(folder).info.origin == origin
+    return False
 
 
 def _require_room(bundle: Bundle, out: Path) -> None:
@@ -59,6 +91,7 @@ def _require_room(bundle: Bundle, out: Path) -> None:
         )
 
 
+@hub.one_revision()
 def read_model(model: Model) -> Bundle:
     if model.random_weights:
         return _read_random(model.path, model.quantize)
@@ -71,6 +104,7 @@ def read_source(source: str, overlay: str | None = None, projector: str | None =
     return bundle.with_info(name=source) if is_hub_id(source) else bundle
 
 
+@hub.one_revision()
 def source_settings(model: Model) -> dict[str, Any]:
     """The config keys that a source asks for, found without its weights."""
     path = Path(model.path)

@@ -1,9 +1,13 @@
 """Reading the small files beside a model's weights, and knowing those that are no weights."""
 
 import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+from jaxinfer.converters.watching import is_there, note
 from jaxinfer.errors import ModelError, OutOfReach
 
 MERGES = "merges.txt"
@@ -18,7 +22,32 @@ def needs_merges(folder: Path) -> bool:
     return (folder / "vocab.json").exists() and not has_other
 
 
+class FileBytes:
+    """A file's bytes by slices. A memory map would raise SIGBUS if the file were cut short."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._size = file, os.fstat(file.fileno()).st_size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, span: slice) -> bytes:
+        start, stop, _ = span.indices(self._size)
+        self._file.seek(start)
+        if len(data := self._file.read(size := max(stop - start, 0))) < size:
+            raise ValueError("it was cut short")
+        return data
+
+
+@contextmanager
+def bytes_of(path: Path) -> Iterator[FileBytes]:
+    note(path)
+    with path.open("rb") as file:
+        yield FileBytes(file)
+
+
 def first_bytes(path: Path) -> bytes:
+    note(path)
     try:
         with path.open("rb") as file:
             return file.read(64)
@@ -56,7 +85,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
+    if optional and not is_there(path):
         return {}
     try:
         value = json.loads(read_text(path))

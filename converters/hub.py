@@ -4,20 +4,30 @@ That library finds the user's token, and honours HF_HUB_OFFLINE.
 """
 
 import glob
+import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from huggingface_hub.utils import tqdm
 
 from jaxinfer.converters.files import FOREIGN_SUFFIXES, MERGES, needs_merges, refuse_adapter
 from jaxinfer.converters.gguf.splits import part_names
 from jaxinfer.converters.safetensors.shards import INDEX, shard_names
+from jaxinfer.converters.watching import trust
 from jaxinfer.errors import ModelError, OutOfReach
+from jaxinfer.storage import write_whole
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 SMALL_FILES = [
     "config.json",
@@ -41,6 +51,11 @@ SMALL_FILES = [
 ]
 _SAFETENSORS = ["model*.safetensors", "gptq_model*.safetensors", INDEX, "*-lora/adapter_*"]
 _SINGLE_FILES = (".gguf", *FOREIGN_SUFFIXES)
+_WAITS = 0.5, 2, 6  # seconds before each further try
+_PASSING_STATUSES = 408, 429, 500, 502, 503, 504
+_BROKEN_OFF = "ReadError", "RemoteProtocolError"  # in whichever HTTP client it uses
+
+_commits = ContextVar[dict[tuple[str, str], str] | None]("commits", default=None)
 
 
 class HubId(NamedTuple):
@@ -73,6 +88,18 @@ class _NoBar(tqdm):
         super().__init__(*arguments, **options | {"disable": True})
 
 
+@contextmanager
+def one_revision() -> Iterator[None]:
+    """Within it, a branch stays at the commit where it was first found."""
+    known = _commits.get()
+    token = _commits.set({} if known is None else known)
+    try:
+        yield
+    finally:
+        _commits.reset(token)
+
+
+@one_revision()
 def fetch_model(name: str) -> Path:
     """Where the file or folder is once it, and only what it needs, has been downloaded."""
     hub_id = HubId.parse(name)
@@ -103,6 +130,7 @@ def fetch_model(name: str) -> Path:
     return folder
 
 
+@one_revision()
 def fetch_small_files(name: str) -> Path:
     """The folder with the model's config and tokenizer, which may also be in the one above it."""
     is_nested = HubId.parse(name).folder.name
@@ -114,17 +142,13 @@ def fetch_small_files(name: str) -> Path:
 
 def list_files(name: str) -> list[PurePosixPath]:
     """All of the model's repository."""
-    repository, revision, _ = HubId.parse(name)
-    with _explained(name):
-        return [*map(PurePosixPath, huggingface_hub.list_repo_files(repository, revision=revision))]
+    return [*map(PurePosixPath, _ask(name, huggingface_hub.list_repo_files))]
 
 
 def fetch_file(name: str, file: str) -> Path:
     """A file of the model's folder."""
-    repository, revision, _ = hub_id = HubId.parse(name)
-    with _explained(name):
-        path = str(hub_id.folder / file)
-        return Path(huggingface_hub.hf_hub_download(repository, path, revision=revision))
+    path = str(HubId.parse(name).folder / file)
+    return Path(_ask(name, partial(huggingface_hub.hf_hub_download, filename=path)))
 
 
 def _fetch_safetensors(name: str) -> Path:
@@ -138,25 +162,74 @@ def _fetch_safetensors(name: str) -> Path:
 
 
 def _fetch(name: str, patterns: list[str], above: list[str] | None = None, bar: Any = None) -> Path:
-    repository, revision, _ = hub_id = HubId.parse(name)
-    folder = PurePosixPath(glob.escape(str(hub_id.folder)))
+    within = HubId.parse(name).folder
+    folder = PurePosixPath(glob.escape(str(within)))
     wanted = [folder / p for p in patterns] + [folder.parent / p for p in above or []]
-    with _explained(name):
-        root = huggingface_hub.snapshot_download(
-            repository, revision=revision, allow_patterns=list(map(str, wanted)), tqdm_class=bar
-        )
-    return Path(root) / hub_id.folder
+    options = {"allow_patterns": list(map(str, wanted)), "tqdm_class": bar}
+    return Path(_ask(name, partial(huggingface_hub.snapshot_download, **options))) / within
 
 
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _ask(name: str, request: Callable[..., T]) -> T:
+    """`request` takes a repository and a revision."""
+    repository, revision, _ = HubId.parse(name)
+    commits, key = _commits.get(), (repository, revision or "main")
+    commits = {} if commits is None else commits
+    trust(home := _home(repository))
+    trust(home.resolve())
     try:
-        yield
+        if key not in commits:
+            commits[key] = _commit_of(*key)
+        return _patiently(partial(request, repository, revision=commits[key]))
     except Exception as error:  # those of the hub library, its HTTP client and the file system
         raise OutOfReach(
             f"{name} is not a local path, and the Hugging Face Hub did not provide it: "
             + _reason(error)
         ) from None
+
+
+def _home(repository: str) -> Path:
+    folder = f"models--{repository.replace('/', '--')}"
+    return Path(constants.HF_HUB_CACHE).expanduser().absolute() / folder
+
+
+def _commit_of(repository: str, revision: str) -> str:
+    """If the hub cannot say, it is the last that it gave, which the library's cache keeps."""
+    if re.fullmatch("[0-9a-f]{40}", revision):
+        return revision
+    ref = _home(repository) / "refs" / revision
+    try:
+        found = _patiently(partial(huggingface_hub.model_info, repository, revision=revision))
+    except errors.RevisionNotFoundError:
+        raise
+    except Exception:
+        if not ref.is_file():
+            raise
+        return ref.read_text().strip()
+    with suppress(OSError):  # the cache may be one that others fill
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(ref, str(found.sha).encode())
+    return str(found.sha)
+
+
+def _patiently(request: Callable[[], T]) -> T:
+    for wait in _WAITS:
+        try:
+            return request()
+        except Exception as error:
+            if not _may_pass(error):
+                raise
+            log.info("Asking the Hugging Face Hub again in %g s: %s", wait, _reason(error))
+        time.sleep(wait)
+    return request()
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    """A machine with no network is not kept waiting."""
+    if error is None:
+        return False
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    is_passing = status in _PASSING_STATUSES or type(error).__name__ in _BROKEN_OFF
+    return is_passing or _may_pass(error.__cause__)
 
 
 def _reason(error: Exception) -> str:

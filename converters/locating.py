@@ -1,17 +1,20 @@
 """Where a source is, what kind it is, and whether it has changed."""
 
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
 from jaxinfer.checkpoint import Origin, is_checkpoint
-from jaxinfer.checkpoint.store import FORMAT_VERSION
+from jaxinfer.checkpoint.manifest import FORMAT_VERSION, TEXT_FILES
 from jaxinfer.config.schema import Model
 from jaxinfer.config.values import is_hub_id
 from jaxinfer.converters import hub
-from jaxinfer.converters.files import MERGES, needs_merges
 from jaxinfer.converters.gguf.splits import part_names
-from jaxinfer.errors import ModelError
+from jaxinfer.converters.safetensors.shards import INDEX
+from jaxinfer.converters.watching import note
+from jaxinfer.errors import ModelError, OutOfReach
 from jaxinfer.storage import digest
 
 Kind = Literal["checkpoint", "safetensors", "ONNX", "GGUF"]
@@ -19,15 +22,14 @@ Kind = Literal["checkpoint", "safetensors", "ONNX", "GGUF"]
 # Raise this when the same files come to give another checkpoint: those in caches are made again.
 CONVERTER_VERSION = 1
 
-# Editing one of these beside a model must not cost another conversion.
-_NEVER_READ = (".toml", ".yaml", ".yml", ".md", ".txt", ".log", ".jsonl", ".py", ".ipynb", ".sh")
+_USUAL_WEIGHTS = ("model.safetensors", INDEX)
+USUAL_GRAPHS = ("model.onnx", "decoder_model.onnx")  # as Optimum names them
+_NOT_STAMPED = (".toml", ".yaml", ".yml", ".md", ".txt", ".log", ".jsonl", ".py", ".ipynb", ".sh")
 
 
 def locate(source: str) -> Path:
-    path = hub.fetch_model(source) if is_hub_id(source) else Path(source)
-    if not path.exists():
-        raise ModelError(f"there is no model at {path}")
-    return path
+    note(*source_files(source))
+    return hub.fetch_model(source) if is_hub_id(source) else Path(source)
 
 
 def kind_of(path: Path) -> Kind:
@@ -44,7 +46,7 @@ def kind_of(path: Path) -> Kind:
     return "safetensors" if path.suffix.lower() == ".safetensors" else "GGUF"
 
 
-def origin_of(model: Model) -> Origin:
+def origin_of(model: Model, stamp: Callable[[str], str] = lambda _: "") -> Origin:
     source = model.path if is_hub_id(model.path) else str(Path(model.path).absolute())
     options = digest(FORMAT_VERSION, model.quantize, model.overlay, model.random_weights)
     if projector := projector_of(model, listing=False):
@@ -80,26 +82,57 @@ def _best(model: Model, names: list[str]) -> str:
     return min(found, key=lambda name: "f16" not in name.lower())
 
 
+def source_files(source: str) -> list[Path]:
+    """Those that a reader looks for by name, there or not. They lead it to any others.
+
+    A hub id has none, as it is taken to stay as it was.
+    """
+    if is_hub_id(source):
+        return []
+    with _opening(source) as path:
+        if is_checkpoint(path):
+            return [path / name for name in TEXT_FILES]
+        if path.is_file() and path.suffix.lower() not in (".json", ".onnx", ".safetensors"):
+            return [path.with_name(name) for name in part_names(path.name)]
+        home = path if path.is_dir() else path.parent
+        is_onnx = path.suffix.lower() == ".onnx" or (path == home and kind_of(path) == "ONNX")
+        files = [home / name for name in hub.SMALL_FILES]
+        if is_onnx and not any((home / f"{n}config.json").exists() for n in ("", "genai_")):
+            files += [home.parent / name for name in hub.SMALL_FILES]  # as Optimum lays it out
+        if path != home:
+            return [*files, path]
+        if (home / "genai_config.json").exists():
+            return files
+        usual = [home / name for name in (USUAL_GRAPHS if is_onnx else _USUAL_WEIGHTS)]
+        loose = (p for p in home.iterdir() if p.suffix.lower() in (".onnx", ".safetensors"))
+        return files + (usual if any(map(Path.exists, usual)) else sorted(loose))
+
+
 def stamp(source: str) -> str:
-    """Changes when a local source's files do. A hub id is taken to stay as it was."""
+    """How converter 0 told a source's files apart, and so whether its conversion is of these."""
     if is_hub_id(source):
         return ""
-    path = Path(source)
-    try:
-        path.stat()
+    with _opening(source) as path:
         if path.is_file() and kind_of(path) == "GGUF":
-            files = [path.with_name(name) for name in part_names(path.name)]
+            files = source_files(source)
         else:
             home = path if path.is_dir() else path.parent
             beside = sorted([*home.iterdir(), *home.glob("*-lora/adapter_*")])
-            beside += home.glob("additional_chat_templates/tool_use.jinja")
             if (home / "genai_config.json").exists():
                 beside += sorted(home.glob("*/*.onnx*"))
             if kind_of(path) == "ONNX" and not any(f.name.endswith("config.json") for f in beside):
-                beside += [home.parent / name for name in hub.SMALL_FILES]  # as Optimum lays it out
-            files = [f for f in beside if f.suffix.lower() not in _NEVER_READ and f.name[0] != "."]
-            files += [home / MERGES] * needs_merges(home)
+                beside += [home.parent / name for name in hub.SMALL_FILES]
+            files = [f for f in beside if f.suffix.lower() not in _NOT_STAMPED and f.name[0] != "."]
         found = ((file.name, file.stat()) for file in files if file.is_file())
         return digest([(name, status.st_size, status.st_mtime_ns) for name, status in found])
+
+
+@contextmanager
+def _opening(source: str) -> Iterator[Path]:
+    try:
+        (path := Path(source).absolute()).stat()
+        yield path
     except OSError as error:
-        raise ModelError(f"cannot open the model {source}: {error.strerror}") from None
+        is_gone = isinstance(error, FileNotFoundError | NotADirectoryError)
+        kind = ModelError if is_gone else OutOfReach
+        raise kind(f"cannot open the model {source}: {error.strerror}") from None

@@ -13,6 +13,7 @@ from jaxinfer.converters.lora_config import LoraConfig, read_lora_config
 from jaxinfer.converters.matching import text_name, their_names
 from jaxinfer.converters.safetensors.companions import FLOAT_TYPES
 from jaxinfer.converters.safetensors.shards import Stored, list_tensors
+from jaxinfer.converters.watching import is_there, unchanging
 from jaxinfer.converters.weights import Weight
 from jaxinfer.errors import ModelError
 from jaxinfer.layers.low_rank import HALVES, LowRank, adaptable
@@ -37,10 +38,12 @@ class Lora(NamedTuple):
     towers: dict[str, str]  # by sense, a tensor that changes that tower, and is not applied
 
 
+@unchanging()
 def highest_rank(folder: Path) -> int:
     return max(halves["A"].shape[0] for halves in _paired(folder, _open(folder)[1]).values())
 
 
+@unchanging()
 def read_adapter(folder: Path, info: ModelInfo) -> Lora:
     return _read(folder, *_open(folder), info)
 
@@ -55,7 +58,7 @@ def read_own_adapter(
         if not isinstance(alpha := table(config_json, key).get("lora_alpha"), int | float):
             raise ModelError(f"{folder}: config.json lacks {key}.lora_alpha")
         adapter = _read(folder, LoraConfig(alpha), own, info)
-    elif beside.exists():
+    elif is_there(beside / "adapter_config.json") or beside.exists():
         adapter = read_adapter(beside, info)
     elif key in config_json and not config_json[key]:
         return {}
@@ -133,7 +136,7 @@ def as_weights(adapter: Mapping[str, LowRank]) -> dict[str, Weight]:
 
 def _open(folder: Path) -> tuple[LoraConfig, dict[str, Stored]]:
     """With the tensors that PEFT would use."""
-    if not (path := folder / "adapter_config.json").is_file():
+    if not is_there(path := folder / "adapter_config.json"):
         raise ModelError(f"{folder} is no PEFT adapter's folder: it lacks adapter_config.json")
     config, weights = read_lora_config(path), folder / "adapter_model.safetensors"
 
@@ -141,7 +144,7 @@ def _open(folder: Path) -> tuple[LoraConfig, dict[str, Stored]]:
         match = _TENSOR.fullmatch(name)
         return not _HARMLESS.search(name) and (not match or config.targets(match[1]))
 
-    tensors = list_tensors(weights if weights.exists() else folder)
+    tensors = list_tensors(weights if is_there(weights) else folder)
     return config, {name: tensor for name, tensor in tensors.items() if is_used(name)}
 
 

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.checkpoint import Bundle, ModelInfo
 from jaxinfer.converters.safetensors.shards import list_tensors
+from jaxinfer.converters.watching import unchanging
 from jaxinfer.converters.weights import Weight, bare_bundle
 from jaxinfer.errors import ModelError
 from jaxinfer.layers.weights import declared_weights
@@ -38,6 +39,7 @@ def packaged_file() -> Path | None:
     return Path(spec.origin).parent / "data" / "silero_vad.onnx" if spec and spec.origin else None
 
 
+@unchanging()
 def read_silero(path: Path) -> Bundle:
     if not path.is_file():
         raise ModelError(f"there is no voice activity detector at {path}")

@@ -16,6 +16,7 @@ from jaxinfer.converters.sentencepiece_model import read_marian, read_sentencepi
 from jaxinfer.converters.splitting import find_splitting
 from jaxinfer.converters.tokenizer_settings import TokenizerSettings
 from jaxinfer.converters.tokenizers import isolating, merging_bpe, set_space_prefix, steps_of
+from jaxinfer.converters.watching import is_there
 from jaxinfer.errors import ModelError
 
 
@@ -103,17 +104,17 @@ def _vocabulary(
 ) -> tuple[Tokenizer, dict[str, str]] | None:
     """Before the settings act, and with the special tokens that its own file names."""
     folder = settings.folder
-    if (path := folder / "tokenizer.json").exists():
+    if is_there(path := folder / "tokenizer.json"):
         text = read_text(path)
         try:
             return Tokenizer.from_str(text), {}
         except Exception as error:  # the library raises no narrower type
             raise ModelError(f"{path} is not valid: {error}") from None
-    if (path := folder / "source.spm").exists():
+    if is_there(path := folder / "source.spm"):
         return read_marian(path, settings), {"eos_token": "</s>"}
-    if (path := folder / "tokenizer.model").exists():
+    if is_there(path := folder / "tokenizer.model"):
         return read_sentencepiece(path, settings, adds_own_pieces=kind is not _OTHER)
-    if needs_merges(folder) and (folder / MERGES).exists():
+    if needs_merges(folder) and is_there(folder / MERGES):
         return _from_merges(folder, kind), {}
     return None
 

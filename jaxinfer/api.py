@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from jaxinfer import blocking, forks, interrupts, scoring, shortages
 from jaxinfer.config import Layer
 from jaxinfer.console import progress
+from jaxinfer.converters.watching import Watch, watching
 from jaxinfer.errors import RequestError
 from jaxinfer.exchange import Exchange
 from jaxinfer.loaded import Loaded
@@ -164,18 +165,19 @@ def load(model: str | os.PathLike[str], /, **sections: Mapping[str, Any]) -> LLM
     return LLM(load_model(config.settings, compile_all=False))
 
 
-_kept: dict[str, LLM] = {}
+_kept: dict[str, tuple[LLM, Watch]] = {}
 _keeping = threading.Lock()
 
 
 @_call()
 def generate(model: str | os.PathLike[str], prompt: Prompt, **options: Any) -> Completion:
-    """`load(model).generate(...)`, keeping the model loaded until another is named."""
+    """`load(model).generate(...)`, keeping the model until it changes or another is named."""
     name = os.fspath(model)
     key = os.path.realpath(name) if os.access(name, os.F_OK) else name
     with _keeping:
-        if key not in _kept or _kept[key]._loaded.stopped:
+        if key not in _kept or _kept[key][0]._loaded.stopped or _kept[key][1].changed():
             _kept.clear()  # it is freed as soon as no other thread is using it
-            _kept[key] = load(name)
-        llm = _kept[key]
+            with watching() as files:
+                _kept[key] = load(name), files
+        llm, _ = _kept[key]
     return llm.generate(prompt, **options)

@@ -1,18 +1,21 @@
-"""What the cache folder holds, and removing it."""
+"""What the cache folder holds, and removing it.
+
+The cache may be a folder that the user also uses, so only what shows that we wrote it counts.
+"""
 
 import os
-import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from jaxinfer.checkpoint import Origin, is_checkpoint, read_checkpoint
-from jaxinfer.checkpoint.store import NewerFormat
-from jaxinfer.converters.locating import CONVERTER_VERSION, stamp
-from jaxinfer.errors import ConfigError, ModelError
-from jaxinfer.storage import cache_folder, discard, folder_size
+from jaxinfer.checkpoint.checksums import Checksums
+from jaxinfer.conversions import conversions_named
+from jaxinfer.converters.locating import CONVERTER_VERSION
+from jaxinfer.errors import ConfigError
+from jaxinfer.runtime.executables import is_executable
+from jaxinfer.storage import cache_root, discard, folder_size, sweep
 
 
 @dataclass(frozen=True)
@@ -22,66 +25,60 @@ class Cached:
     idle_days: float
     source: str = ""
     flaw: str = ""  # why no start would use it again
-    origin: Origin | None = None
-
-    @property
-    def is_older(self) -> bool:
-        return self.origin is not None and self.origin.converter < CONVERTER_VERSION
+    is_older: bool = False
 
     def remove(self) -> None:
         try:
-            discard(self.path) if self.path.is_dir() else self.path.unlink(missing_ok=True)
+            discard(self.path)
         except OSError as error:
             raise ConfigError(f"cannot remove {self.path}: {error.strerror}") from None
 
 
 def conversions() -> list[Cached]:
-    found = [
-        Cached(path, folder_size(path), _days_since(status.st_mtime), *_examine(path))
-        for path, status in _entries("models", r"[^.].*-[0-9a-f]{16}")
-        if is_checkpoint(path)
-    ]
-    ours = [c.origin for c in found if c.origin and c.origin.converter == CONVERTER_VERSION]
-    return [
-        replace(entry, flaw="it has been converted again")
-        if entry.origin and any(origin.supersedes(entry.origin) for origin in ours)
-        else entry
-        for entry in found
-    ]
+    found, entries = list(conversions_named("*")), []
+    ours = [c.origin for c in found if c.origin.converter == CONVERTER_VERSION]
+    for conversion in found:
+        folder, origin = conversion.folder, conversion.origin
+        with suppress(FileNotFoundError):
+            used = (status := folder.stat()).st_mtime
+            is_superseded = any(newer.supersedes(origin) for newer in ours)
+            flaw = "it has been converted again" if is_superseded else conversion.flaw()
+            _keep_times(folder, status)
+            facts = origin.source, flaw, origin.converter < CONVERTER_VERSION
+            entries.append(Cached(folder, folder_size(folder), _days_since(used), *facts))
+    return entries
 
 
 def executables() -> list[Cached]:
-    return [
-        Cached(path, status.st_size, _days_since(max(status.st_atime, status.st_mtime)))
-        for path, status in _entries("executables", "[0-9a-f]{32}")
-        if path.is_file()
-    ]
+    return list(_files("executables", is_executable))
 
 
-def _entries(name: str, pattern: str) -> Iterator[tuple[Path, os.stat_result]]:
-    """Only those named as we name ours: the cache may be a folder that the user also uses."""
-    for path in sorted(cache_folder(name).iterdir()):
+def checksums() -> list[Cached]:
+    """Of checkpoints that lack their own."""
+    return list(_files("checksums", Checksums.load))
+
+
+def sweep_leftovers() -> None:
+    for name in ("models", "executables", "checksums"):
         with suppress(FileNotFoundError):
-            if re.fullmatch(pattern, path.name):
-                yield path, path.stat()
+            sweep(cache_root() / name)
+
+
+def _files(name: str, is_ours: Callable[[Path], object]) -> Iterator[Cached]:
+    for path in sorted((cache_root() / name).glob("[0-9a-f]" * 32)):
+        with suppress(OSError):
+            status = path.stat()
+            if path.is_file() and is_ours(path):
+                _keep_times(path, status)
+                used = max(status.st_atime, status.st_mtime)
+                yield Cached(path, status.st_size, _days_since(used))
+
+
+def _keep_times(path: Path, status: os.stat_result) -> None:
+    """Examining an entry is no use of it."""
+    with suppress(OSError):
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def _days_since(moment: float) -> float:
     return max(time.time() - moment, 0) / 86_400
-
-
-def _examine(folder: Path) -> tuple[str, str, Origin | None]:
-    """Its source, flaw and origin."""
-    try:
-        info = read_checkpoint(folder).info
-    except NewerFormat:
-        return "", "", None
-    except ModelError:
-        return "", "it is damaged", None
-    if info.origin is None:
-        return info.name, "it is from an earlier version", None
-    try:
-        is_current = stamp(info.origin.source) == info.origin.stamp
-    except ModelError:
-        return info.origin.source, "its source is gone", info.origin
-    return info.origin.source, "" if is_current else "its source has changed", info.origin

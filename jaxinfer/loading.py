@@ -4,6 +4,7 @@ import logging
 
 from jaxinfer.assembly import acoustic_plan_for, is_acoustic
 from jaxinfer.config import Settings
+from jaxinfer.conversions import despite_damage
 from jaxinfer.drafting import check_speculative
 from jaxinfer.errors import RequestError
 from jaxinfer.listeners import AcousticListener, WhisperListener
@@ -15,6 +16,7 @@ from jaxinfer.sources import open_model
 log = logging.getLogger(__name__)
 
 
+@despite_damage
 def load_model(settings: Settings, *, compile_all: bool) -> Loaded:
     check_speculative(settings.speculative)  # before any download
     bundle = open_model(settings.model)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.config import Settings, default_options, read_options
+from jaxinfer.conversions import despite_damage
 from jaxinfer.converters.peft import read_adapter
 from jaxinfer.deployment import Deployment
 from jaxinfer.engine.checkpoints import checkpoints
@@ -29,6 +30,7 @@ from jaxinfer.text.tools.definitions import read_tools
 class Pipeline(Loaded):
     engine: Engine
 
+    @despite_damage
     def __init__(self, settings: Settings, *, compile_all: bool) -> None:
         deployment = Deployment(settings, compile_all=compile_all)
         self.settings, self.plan = settings, deployment.plan

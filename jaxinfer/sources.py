@@ -1,10 +1,8 @@
 """From what a user calls a model to its settings and its weights."""
 
-import glob
 import logging
 import os
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,17 +10,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from jaxinfer import allocator, converters
-from jaxinfer.checkpoint import Bundle, Origin, is_checkpoint, read_checkpoint
-from jaxinfer.config import Config, Layer, file_layer, read_config
+from jaxinfer import allocator, conversions, converters
+from jaxinfer.checkpoint import Bundle, is_checkpoint
+from jaxinfer.config import Config, Layer, Settings, file_layer, read_config
 from jaxinfer.config.card import card_layer
+from jaxinfer.config.keys import flatten
 from jaxinfer.config.schema import Model
 from jaxinfer.console import start_logging
-from jaxinfer.converters.conversion import save
-from jaxinfer.converters.locating import origin_of
+from jaxinfer.converters.locating import origin_of, stamp
 from jaxinfer.converters.proposal_head import proposal_head
-from jaxinfer.errors import ConfigError, Error, ModelError, OutOfReach
-from jaxinfer.storage import cache_folder, digest
+from jaxinfer.converters.watching import note
+from jaxinfer.errors import ConfigError, Error, OutOfReach
+from jaxinfer.storage import digest
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +33,14 @@ def configure(model: str | Path, *overrides: Layer, log_level: str) -> Config:
     """Reads the settings, from `model` itself if it is a TOML file, and starts the log."""
     allocator.configure()  # before Orbax starts JAX, as it does to open or convert a model
     if str(model).lower().endswith(".toml"):
-        base = file_layer(Path(model).expanduser())
+        note(path := Path(model).expanduser())
+        base = file_layer(path)
     else:
         base = Layer("argument", {"model.path": model})
     source = read_config(base, *overrides).settings.model
     if not source.path:
         raise ConfigError("model.path is not set")
+    _note_files(base)
     card = [card_layer(source.card)] if source.card else []
     key = os.environ.get("JAXINFER_API_KEY", "").strip()
     environment = Layer("JAXINFER_API_KEY", {"server.api_key": key} if key else {})
@@ -48,6 +49,13 @@ def configure(model: str | Path, *overrides: Layer, log_level: str) -> Config:
     for line in config.describe():
         log.info("%s", line)
     return config
+
+
+def _note_files(layer: Layer) -> None:
+    """Those that it names, such as a template, a card or a grammar."""
+    texts = (value for value in flatten(Settings, layer.values).values() if isinstance(value, str))
+    paths = (layer.folder / os.path.expanduser(text) for text in texts)  # noqa: PTH111 (it never raises)
+    note(*filter(os.path.isfile, paths))
 
 
 def _own_layer(model: Model) -> Layer:
@@ -60,13 +68,13 @@ def _own_settings(model: Model) -> dict[str, Any]:
     if model.random_weights:
         return {}
     with suppress(Error):  # opening the model will explain
-        if (folder := _cached(origin_of(model))).exists():
-            return read_checkpoint(folder).info.settings
+        if bundle := conversions.cached(origin_of(model)):
+            return bundle.info.settings
     try:
         return converters.source_settings(model)
     except OutOfReach:
-        if folder_before := _earlier(origin_of(model)):
-            return read_checkpoint(folder_before).info.settings
+        if bundle := _earlier(model):
+            return bundle.info.settings
         raise
 
 
@@ -75,7 +83,17 @@ def open_model(settings: Model) -> Bundle:
     is_ready = is_checkpoint(Path(settings.path)) and not settings.quantize
     if settings.random_weights or is_ready:
         return converters.read_model(settings)
-    return _converted(partial(converters.read_model, settings), origin_of(settings))
+    try:
+        return conversions.converted(partial(converters.read_model, settings), origin_of(settings))
+    except OutOfReach as error:  # an earlier conversion does not stand in for a refused source
+        if not (bundle := _earlier(settings)):
+            raise
+        log.warning("Using an older jaxinfer's conversion, which lacks later fixes: %s", error)
+        return bundle
+
+
+def _earlier(model: Model) -> Bundle | None:
+    return conversions.earlier(origin_of(model), origin_of(model, stamp))
 
 
 def open_proposal_head(settings: Model, bundle: Bundle, rows: int | None) -> Bundle:
@@ -84,46 +102,6 @@ def open_proposal_head(settings: Model, bundle: Bundle, rows: int | None) -> Bun
     if settings.random_weights or not bundle.is_converted:
         return head
     origin = origin_of(settings)
-    if bundle.info.origin:  # a head is as old as the weights that it is cut from
-        origin = replace(origin, converter=bundle.info.origin.converter)
-    return _converted(lambda: head, replace(origin, options=digest(origin.options, "head", rows)))
-
-
-def _converted(read: Callable[[], Bundle], origin: Origin) -> Bundle:
-    if not (folder := _cached(origin)).exists():
-        folder = _convert(read, origin, folder)
-    with suppress(OSError):
-        os.utime(folder)  # for pruning by age
-    return read_checkpoint(folder)
-
-
-def _convert(read: Callable[[], Bundle], origin: Origin, folder: Path) -> Path:
-    """An earlier conversion stands in for a source that is out of reach, not for a refused one."""
-    try:
-        save(read, origin, folder)
-    except ModelError as error:
-        if folder.exists():  # another process has just converted it
-            return folder
-        if not (isinstance(error, OutOfReach) and (earlier := _earlier(origin))):
-            raise
-        log.warning("Using an older jaxinfer's conversion, which lacks later fixes: %s", error)
-        return earlier
-    return folder
-
-
-def _earlier(origin: Origin) -> Path | None:
-    """The last conversion that an older converter made of the same files."""
-    found = {}
-    for folder in cache_folder("models").glob(f"{glob.escape(_name(origin))}-*"):
-        with suppress(ModelError):
-            if (theirs := read_checkpoint(folder).info.origin) and origin.supersedes(theirs):
-                found[theirs.converter] = folder
-    return found[max(found)] if found else None
-
-
-def _cached(origin: Origin) -> Path:
-    return cache_folder("models") / f"{_name(origin)}-{digest(origin)[:16]}"
-
-
-def _name(origin: Origin) -> str:
-    return Path(origin.source).name[:80].replace(":", "-").lstrip(".")
+    origin = replace(origin, options=digest(origin.options, "head", rows))
+    head = head.with_info(config=(cut_from := {"cut_from": bundle.checksum}))
+    return conversions.converted(lambda: head, origin, lambda kept: kept.info.config == cut_from)

@@ -4,9 +4,10 @@ import fcntl
 import hashlib
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from jaxinfer.errors import ConfigError
@@ -14,10 +15,14 @@ from jaxinfer.errors import ConfigError
 _PARTIAL = ".jaxinfer-partial-"
 
 
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxinfer"
+    return Path(os.environ.get("JAXINFER_CACHE") or default).expanduser().absolute()
+
+
 def cache_folder(name: str) -> Path:
     """A subfolder of the cache, made on first use and private to the user."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxinfer"
-    folder = Path(os.environ.get("JAXINFER_CACHE") or default).expanduser().absolute() / name
+    folder = cache_root() / name
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
@@ -39,15 +44,20 @@ def folder_size(folder: Path) -> int:
 
 @contextmanager
 def published(target: Path) -> Iterator[Path]:
-    """Yields a hidden folder to fill, which becomes `target` if the block ends without an error."""
+    """Yields a hidden folder to fill, which becomes `target` if the block ends without an error.
+
+    If that is an empty folder already, its owner and permissions hold from the start.
+    """
+    target = Path(os.path.realpath(target))
     target.parent.mkdir(parents=True, exist_ok=True)
     with _locked(target.parent):  # or another writer could sweep ours before we have locked it
         _sweep(target.parent)
-        partial = target.parent / f"{_PARTIAL}{uuid.uuid4().hex}"
-        partial.mkdir()
+        (partial := _hidden_beside(target)).mkdir()
         claim = os.open(partial, os.O_RDONLY)
         _try_lock(claim, wait=True)
     try:
+        if target.is_dir():
+            _copy_access(target, partial)
         yield partial
         for path in partial.rglob("*"):  # a power cut must not publish empty files either
             with _opened(path) as descriptor:
@@ -58,10 +68,50 @@ def published(target: Path) -> Iterator[Path]:
         os.close(claim)
 
 
-def discard(folder: Path) -> None:
-    """Removes a folder so that no reader finds half of it."""
-    folder.rename(hidden := folder.parent / f"{_PARTIAL}{uuid.uuid4().hex}")
-    shutil.rmtree(hidden, ignore_errors=True)
+def _copy_access(folder: Path, to: Path) -> None:
+    shutil.copystat(folder, to)  # with any access control list
+    status = folder.stat()
+    with suppress(OSError):  # only root can give a folder away
+        os.chown(to, status.st_uid, -1)
+    if to.stat().st_gid != status.st_gid:
+        try:
+            os.chown(to, -1, status.st_gid)
+        except OSError:  # then what that group may do must not pass to another
+            to.chmod(status.st_mode & ~stat.S_IRWXG)
+
+
+def write_whole(path: Path, *pieces: bytes | memoryview, mode: int = 0o666) -> None:
+    """Creates or replaces a file so that no reader finds half of it."""
+    partial = _hidden_beside(path)
+    try:
+        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            _try_lock(file.fileno(), wait=True)
+            file.writelines(pieces)
+            file.flush()
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def exclusively(name: str) -> Iterator[None]:
+    """Waits for any other user of the cache who is doing the work of that name.
+
+    It only saves doing it twice, so a cache that cannot be written goes without.
+    """
+    with ExitStack() as held:
+        with suppress(OSError, ConfigError):
+            path = cache_folder("locks") / digest(name)
+            _try_lock(held.enter_context(path.open("ab")).fileno(), wait=True)
+            held.callback(path.unlink, missing_ok=True)
+        yield
+
+
+def discard(path: Path) -> None:
+    """Removes it so that no reader finds half of it."""
+    with suppress(FileNotFoundError):
+        path.rename(hidden := _hidden_beside(path))
+        _remove(hidden)
 
 
 def sweep(folder: Path) -> None:
@@ -70,11 +120,22 @@ def sweep(folder: Path) -> None:
 
 
 def _sweep(folder: Path) -> None:
-    """Removes what killed writers left. A live writer holds a lock on its folder."""
-    for partial in folder.glob(f"{_PARTIAL}*"):
+    """Removes what killed writers left. A live writer holds a lock on what it writes."""
+    for partial in folder.glob(_PARTIAL + "[0-9a-f]" * 32):
         with suppress(OSError), _opened(partial) as descriptor:
             if _try_lock(descriptor, wait=False):
-                shutil.rmtree(partial)
+                _remove(partial)
+
+
+def _hidden_beside(path: Path) -> Path:
+    return path.parent / f"{_PARTIAL}{uuid.uuid4().hex}"
+
+
+def _remove(path: Path) -> None:
+    if path.is_symlink() or path.is_file():
+        path.unlink()
+    else:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _try_lock(descriptor: int, *, wait: bool) -> bool:

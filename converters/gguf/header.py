@@ -5,18 +5,18 @@ seconds, and it believes any count that a damaged file gives.
 """
 
 import math
-import mmap
+import os
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
-from jaxinfer.converters.files import refuse_foreign
+from jaxinfer.converters.files import first_bytes, refuse_foreign
 from jaxinfer.errors import ModelError
 
 _SCALARS = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))
@@ -70,15 +70,14 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
+    if not first_bytes(path).startswith(b"GGUF"):
+        refuse_foreign(path)
+        raise ModelError(f"{path} is not a GGUF, ONNX or safetensors file")
     with path.open("rb") as file:
-        if file.read(4) != b"GGUF":
-            refuse_foreign(path)
-            raise ModelError(f"{path} is not a GGUF, ONNX or safetensors file")
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            try:
-                return _Parser(data).header(path)
-            except ValueError as error:
-                raise ModelError(f"{path} is truncated or damaged: {error}") from None
+        try:
+            return _Parser(file).header(path)
+        except ValueError as error:
+            raise ModelError(f"{path} is truncated or damaged: {error}") from None
 
 
 def _tensor_type(number: int, tensor: str) -> GGMLQuantizationType:
@@ -95,8 +94,8 @@ def _tensor_type(number: int, tensor: str) -> GGMLQuantizationType:
 
 
 class _Parser:
-    def __init__(self, data: mmap.mmap) -> None:
-        self._data, self._at = data, 4
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._size, self._at = file, os.fstat(file.fileno()).st_size, file.seek(4)
 
     def header(self, path: Path) -> Header:
         if (version := self._number("I")) not in (2, 3):
@@ -110,8 +109,8 @@ class _Parser:
         start = self._at + -self._at % alignment
         tensors = {name: Stored(path, name, t, shape, start + at) for name, t, shape, at in entries}
         ends = (tensor.offset + tensor.rows * tensor.row_bytes for tensor in tensors.values())
-        if (needed := max(ends, default=0)) > len(self._data):
-            raise ValueError(f"it has {len(self._data)} bytes, but its tensors end at {needed}")
+        if (needed := max(ends, default=0)) > self._size:
+            raise ValueError(f"it has {self._size} bytes, but its tensors end at {needed}")
         return Header(path, metadata, tensors)
 
     def _tensor(self, path: Path) -> tuple[str, GGMLQuantizationType, tuple[int, ...], int]:
@@ -154,7 +153,7 @@ class _Parser:
         return struct.unpack(f"<{code}", self._take(struct.calcsize(code)))[0]
 
     def _take(self, size: int) -> bytes:
-        start, self._at = self._at, self._at + size
-        if self._at > len(self._data):
+        self._at += size
+        if self._at > self._size or len(data := self._file.read(size)) < size:
             raise ValueError("it ends inside its header")
-        return self._data[start : self._at]
+        return data

@@ -1,6 +1,5 @@
 """LoRA branches in a decoder's graph, and the `.onnx_adapter` files that replace their weights."""
 
-import mmap
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
-from jaxinfer.converters.files import refuse_lfs_pointer
+from jaxinfer.converters.files import bytes_of, refuse_lfs_pointer
 from jaxinfer.converters.onnx.assignment import Site
 from jaxinfer.converters.onnx.file import Stored
 from jaxinfer.converters.onnx.graph import Graph, Node
@@ -35,7 +34,7 @@ def read_adapter_file(path: Path) -> Tensors:
     refuse_lfs_pointer(path)
 
     def number(at: int, kind: str = "I") -> int:
-        return struct.unpack_from(f"<{kind}", data, at)[0]
+        return struct.unpack(f"<{kind}", data[at : at + struct.calcsize(kind)])[0]
 
     def place(table: int, index: int) -> int:
         return table + number(table - number(table, "i") + 4 + 2 * index, "H")
@@ -56,7 +55,7 @@ def read_adapter_file(path: Path) -> Tensors:
         return stored
 
     try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        with bytes_of(path) as data:
             if data[4:8] != b"TORT":
                 raise ValueError("it lacks the mark of one")
             return {(t := tensor(at + number(at))).proto.name: t for at in vector(number(0), 3, 4)}

@@ -4,7 +4,7 @@
 """
 
 import math
-import mmap
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,8 @@ from huggingface_hub import constants
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from jaxinfer.converters.files import refuse_foreign, refuse_lfs_pointer
+from jaxinfer.converters.files import FileBytes, bytes_of, refuse_foreign, refuse_lfs_pointer
+from jaxinfer.converters.watching import note
 from jaxinfer.errors import ModelError
 
 _TO_RAW_DATA = (7, 5, 9)  # the field numbers of ModelProto.graph.initializer.raw_data
@@ -57,7 +58,7 @@ def read_file(path: Path) -> tuple[onnx.ModelProto, dict[str, Stored]]:
     """The model, and its initializers."""
     refuse_lfs_pointer(path)
     try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        with bytes_of(path) as data:
             cuts: list[range] = []
             model = onnx.load_from_string(_without(data, range(len(data)), _TO_RAW_DATA, cuts))
         if not model.graph.node:
@@ -92,17 +93,22 @@ def _located(tensor: TensorProto, path: Path, inline: Iterator[range]) -> Stored
 
 def file_beside(path: Path, name: str) -> Path:
     """The file that `path` names, which must be in its folder."""
-    file, hub = path.parent / name, Path(constants.HF_HUB_CACHE).resolve()
-    folder = path.parent.resolve()
+    file = path.parent / name
+    hub, folder, parent, real = (
+        Path(os.path.realpath(each))  # which, unlike `resolve`, takes a loop of links
+        for each in (constants.HF_HUB_CACHE, path.parent, file.parent, file)
+    )
     home = hub if folder.is_relative_to(hub) else folder  # a downloaded file is a link to a blob
-    if not (file.parent.resolve().is_relative_to(folder) and file.resolve().is_relative_to(home)):
+    if not (parent.is_relative_to(folder) and real.is_relative_to(home)):
         raise ModelError(f"{path} refers to {name}, which is outside its folder")
+    note(file)
     if not file.is_file():
-        raise ModelError(f"{path} refers to {name}, which is missing")
+        flaw = "a broken link" if file.is_symlink() else "missing"
+        raise ModelError(f"{path} refers to {name}, which is {flaw}")
     return file
 
 
-def _without(data: mmap.mmap, message: range, fields: tuple[int, ...], cuts: list[range]) -> bytes:
+def _without(data: FileBytes, message: range, fields: tuple[int, ...], cuts: list[range]) -> bytes:
     """A protobuf message with one nested field emptied. `cuts` gets where its contents are."""
     kept, at = bytearray(), message.start
     while at < message.stop:
@@ -126,7 +132,7 @@ def _without(data: mmap.mmap, message: range, fields: tuple[int, ...], cuts: lis
     return bytes(kept)
 
 
-def _varint(data: mmap.mmap, at: int) -> tuple[int, int]:
+def _varint(data: FileBytes, at: int) -> tuple[int, int]:
     value = 0
     for index, byte in enumerate(data[at : at + 10]):
         value |= (byte & 127) << 7 * index

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from jaxinfer.converters.locating import USUAL_GRAPHS
 from jaxinfer.converters.onnx.file import file_beside
 from jaxinfer.converters.onnx.genai import GENAI_CONFIG, GenAI, read_genai_config
 from jaxinfer.converters.onnx.graph import Stage
 from jaxinfer.converters.onnx.hearing import Hearing
 from jaxinfer.errors import ModelError
-
-_OPTIMUM_NAMES = ("model.onnx", "decoder_model.onnx")
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ def open_folder(path: Path, overlay: str | None) -> Folder:
     graphs = (
         [path] if is_graph else sorted(p for p in home.iterdir() if p.suffix.lower() == ".onnx")
     )
-    chosen = [graph for graph in graphs if graph.name in _OPTIMUM_NAMES][:1] or graphs
+    chosen = [graph for graph in graphs if graph.name in USUAL_GRAPHS][:1] or graphs
     if len(chosen) != 1:
         raise ModelError(f"{home} has several graphs: name one, such as {graphs[0]}")
     for folder in (home, home.parent):

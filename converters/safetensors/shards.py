@@ -1,26 +1,37 @@
 """The tensors of a folder's safetensors files."""
 
-import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import jax.numpy as jnp
+import msgspec
 import numpy as np
-import safetensors
 from numpy.typing import NDArray
 
 from jaxinfer.converters.files import (
     FOREIGN_SUFFIXES,
+    FileBytes,
+    bytes_of,
     read_json,
     refuse_foreign,
     refuse_lfs_pointer,
 )
+from jaxinfer.converters.watching import is_there
 from jaxinfer.errors import ModelError
 
 INDEX = "model.safetensors.index.json"
 _DTYPES: dict[str, Any] = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
 _DTYPES |= {"U8": np.uint8, "F8_E4M3": np.uint8, "I8": np.int8, "I32": np.int32, "I64": np.int64}
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_Size = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[_Size, ...]
+    data_offsets: tuple[_Size, _Size]
 
 
 @dataclass(frozen=True)
@@ -60,7 +71,7 @@ def list_tensors(source: Path) -> dict[str, Stored]:
 
 def shard_names(folder: Path) -> list[str]:
     """Those that the folder's index lists, if it has one."""
-    if not (index := folder / INDEX).exists():
+    if not is_there(index := folder / INDEX):
         return []
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict):
@@ -94,19 +105,33 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _tensors_in(path: Path) -> list[Stored]:
+    """The library's own reader maps the file, and so dies of SIGBUS if that is cut short."""
     refuse_lfs_pointer(path)
     try:
-        with safetensors.safe_open(path, "numpy"):  # checks the header against the file's size
-            pass
-    except safetensors.SafetensorError as error:
+        with bytes_of(path) as data:
+            return _listed(path, data)
+    except (ValueError, RecursionError) as error:
         refuse_foreign(path)
         raise ModelError(f"{path} is truncated or is not a safetensors file: {error}") from None
-    with path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(size))
+
+
+def _listed(path: Path, data: FileBytes) -> list[Stored]:
+    start = end = 8 + int.from_bytes(data[:8], "little")
+    if start > min(len(data), _MAX_HEADER_BYTES):
+        raise ValueError(f"it has {len(data)} bytes, and its header would take {start}")
+    header = msgspec.json.decode(data[8:start], type=dict[str, msgspec.Raw])
     header.pop("__metadata__", None)
-    spans = {name: entry["data_offsets"] for name, entry in header.items()}
-    return [
-        Stored(path, name, header[name]["dtype"], tuple(header[name]["shape"]), 8 + size + a, b - a)
-        for name, (a, b) in spans.items()
-    ]
+    tensors = []
+    for name, written in header.items():
+        entry = msgspec.json.decode(written, type=_Entry)
+        first, last = entry.data_offsets
+        tensors.append(Stored(path, name, entry.dtype, entry.shape, start + first, last - first))
+    for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.size)):
+        is_known = tensor.type in _DTYPES
+        size = math.prod(tensor.shape) * tensor.dtype.itemsize if is_known else abs(tensor.size)
+        if (tensor.offset, tensor.size) != (end, size):
+            raise ValueError(f"{tensor.name} does not fill its place")
+        end += size
+    if end != len(data):
+        raise ValueError(f"it has {len(data)} bytes, but its tensors end at {end}")
+    return tensors

@@ -8,7 +8,9 @@ from jaxinfer.checkpoint.bundle import (
     Origin,
     TensorInfo,
 )
-from jaxinfer.checkpoint.store import checksum, is_checkpoint, read_checkpoint, write_checkpoint
+from jaxinfer.checkpoint.manifest import is_checkpoint
+from jaxinfer.checkpoint.reader import checksum, read_checkpoint
+from jaxinfer.checkpoint.writer import write_checkpoint
 
 __all__ = [
     "TABLES",

@@ -1,59 +1,65 @@
 """Writing and reading Orbax trees of `{tensor: {part: array}}`."""
 
 import errno
-import json
 import logging
 import os
+import re
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import jax
+import msgspec
 
 Tree = dict[str, dict[str, Any]]
 
 _CHUNK_BYTES = 2**18  # the least that a rank can read of an array
 
 
+class _Metadata(msgspec.Struct):
+    use_zarr3: bool = False
+
+
 def save_tree(path: Path, tree: Tree) -> None:
-    import orbax.checkpoint as ocp  # slow to import, and not every command needs it
+    import orbax.checkpoint as ocp  # slow to import, and only a conversion needs it
 
     chunked = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree)
-    with _failing_quietly():
-        _checkpointer().save(path, args=ocp.args.PyTreeSave(tree, save_args=chunked))
+    checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+    path.parent.mkdir(exist_ok=True)
+    with _plainly_named(path.parent) as home, _failing_quietly():
+        checkpointer.save(home / path.name, args=ocp.args.PyTreeSave(tree, save_args=chunked))
 
 
-def restore_tree(path: Path) -> Tree:
-    return _checkpointer().restore(path)
-
-
-def open_array(path: Path, tensor: str, part: str) -> Any:
-    """Left on disk. Indexing it and then calling `np.asarray` reads just those chunks.
+@contextmanager
+def open_tree(path: Path) -> Iterator[Callable[[str], Any]]:
+    """Opens arrays by `{tensor}.{part}`. Indexing one and calling `np.asarray` reads those chunks.
 
     Orbax itself can restore only even cuts, and would wait for every other process to do so.
     """
     import tensorstore
 
-    driver, store = _store(path, path.stat().st_ino)
-    return tensorstore.open({"driver": driver}, kvstore=store / f"{tensor}.{part}/").result()
+    metadata = msgspec.json.decode((path / "_METADATA").read_bytes(), type=_Metadata)
+    driver = {"driver": "zarr3" if metadata.use_zarr3 else "zarr"}
+    if not (path / "manifest.ocdbt").exists():  # under brackets, Orbax leaves it unmerged
+        path /= "ocdbt.process_0"
+    with _plainly_named(path) as home:
+        spec = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{home}/"}}
+        store = tensorstore.KvStore.open(spec).result()
+        yield lambda key: tensorstore.open(driver, kvstore=store / f"{key}/").result()
 
 
-@lru_cache(maxsize=4)
-def _store(path: Path, inode: int) -> tuple[str, Any]:
-    import tensorstore
-
-    is_zarr3 = json.loads((path / "_METADATA").read_bytes()).get("use_zarr3")
-    spec = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{path}/"}}
-    return "zarr3" if is_zarr3 else "zarr", tensorstore.KvStore.open(spec).result()
-
-
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp
-
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+@contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """Orbax takes brackets for a pattern, and tensorstore refuses or rewrites some other names."""
+    if re.fullmatch(r"(/\.?[\w-]+(\.[^\W_][\w-]*)*)+", str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        (link := Path(scratch) / "folder").symlink_to(folder.absolute())
+        yield link
 
 
 @contextmanager

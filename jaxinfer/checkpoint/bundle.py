@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain
 from typing import Annotated, Any, TypeVar
 
@@ -14,6 +14,8 @@ from jaxinfer.quant.pieces import Piece, take
 from jaxinfer.quant.tensor import total_bytes
 
 T = TypeVar("T")
+Stream = Callable[[], Iterator[tuple[str, Tensor]]]
+Cutter = Callable[[str, Piece], Tensor]
 _Phrase = Annotated[tuple[int, ...], Meta(min_length=1)]
 
 TABLES = "tables."  # then `{layer}.{shard}`: the tensors that stay on disk, to be read by row
@@ -56,13 +58,13 @@ class GenerationDefaults(Struct, frozen=True, omit_defaults=True):
 
 class Origin(Struct, frozen=True):
     source: str  # a hub id or an absolute path
-    stamp: str  # of its files
+    stamp: str  # of its files' sizes and times, which only converter 0 went by
     options: str  # a digest of all else that shapes a conversion
     converter: int = 0  # its version
 
     def supersedes(self, other: "Origin") -> bool:
-        """Whether a later converter has read the same files in the same way."""
-        is_same = structs.replace(other, converter=self.converter) == self
+        """Whether a later converter has read the same source in the same way."""
+        is_same = (self.source, self.options) == (other.source, other.options)
         return is_same and self.converter > other.converter
 
 
@@ -90,14 +92,24 @@ class TensorInfo(Struct, frozen=True):
         return total_bytes(self.format.parts(self.shape).values())
 
 
+def read_each(tensors: Mapping[str, TensorInfo], cutter: Cutter) -> Iterator[tuple[str, Tensor]]:
+    """The largest first, as their passing copies then come while the reader holds the least."""
+    sizes = {name: info.bytes for name, info in tensors.items() if not name.startswith(TABLES)}
+    half = max(sizes.values(), default=0) / 2
+    for name in sorted(sizes, key=lambda name: sizes[name] <= half):
+        yield name, cutter(name, Piece())
+    for name in (name for name in tensors if name not in sizes):  # which a cutter leaves on disk
+        yield name, take(cutter(name, Piece()), Piece())
+
+
 @dataclass(frozen=True)
 class Bundle:
     info: ModelInfo
     tensors: dict[str, TensorInfo]
-    read_tensors: Callable[[], Iterator[tuple[str, Tensor]]]  # holding few at a time
+    read_tensors: Stream  # holding few at a time
     tokenizer_json: str | None = None
     chat_template: str | None = None
-    cutter: Callable[[str, Piece], Tensor] | None = None  # if its source can go straight to one
+    cutter: Cutter | None = None  # if its source can go straight to one
     checksum: str | None = None
 
     @property
@@ -124,11 +136,10 @@ class Bundle:
             return replace(tensor, format=formats[name]) if name in formats else tensor
 
         changed = {n: TensorInfo(format, self.tensors[n].shape) for n, format in formats.items()}
-        return replace(
-            self,
-            tensors=self.tensors | changed,
-            read_tensors=lambda: ((name, relabel(name, t)) for name, t in self.read_tensors()),
-            cutter=lambda name, piece: relabel(name, self.read_piece(name, piece)),
+        return self._derived(
+            self.tensors | changed,
+            lambda: ((name, relabel(name, t)) for name, t in self.read_tensors()),
+            lambda name, piece: relabel(name, self.read_piece(name, piece)),
         )
 
     def renamed(self, prefix: str, new: str | None) -> "Bundle":
@@ -142,11 +153,10 @@ class Bundle:
                     yield new + name.removeprefix(prefix), value
 
         former = dict(rename((name, name) for name in self.tensors))
-        return replace(
-            self,
-            tensors=dict(rename(self.tensors.items())),
-            read_tensors=lambda: rename(self.read_tensors()),
-            cutter=lambda name, piece: self.read_piece(former[name], piece),
+        return self._derived(
+            dict(rename(self.tensors.items())),
+            lambda: rename(self.read_tensors()),
+            lambda name, piece: self.read_piece(former[name], piece),
         )
 
     def without(self, *prefixes: str) -> "Bundle":
@@ -166,9 +176,15 @@ class Bundle:
     def joined(self, other: "Bundle", prefix: str) -> "Bundle":
         """With the other's tensors too, under that prefix."""
         other = other.renamed("", prefix)
-        return replace(
-            self,
-            tensors=self.tensors | other.tensors,
-            read_tensors=lambda: chain(self.read_tensors(), other.read_tensors()),
-            cutter=lambda n, piece: (other if n in other.tensors else self).read_piece(n, piece),
+        return self._derived(
+            self.tensors | other.tensors,
+            lambda: chain(self.read_tensors(), other.read_tensors()),
+            lambda n, piece: (other if n in other.tensors else self).read_piece(n, piece),
         )
+
+    def _derived(self, tensors: dict[str, TensorInfo], stream: Stream, cutter: Cutter) -> "Bundle":
+        """If its source can go straight to a tensor, those that are left out are never read."""
+        if not self.cutter:
+            return replace(self, tensors=tensors, read_tensors=stream)
+        each = partial(read_each, tensors, cutter)
+        return replace(self, tensors=tensors, read_tensors=each, cutter=cutter)

@@ -17,9 +17,23 @@ def save_mapped(path: Path, array: NDArray[Any]) -> None:
         file.write(np.ascontiguousarray(array).view(np.uint8).data)
 
 
-def open_mapped(path: Path, like: Any) -> NDArray[Any]:
-    """`like` has the shape and type."""
-    with path.open("rb") as file:
-        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    data.madvise(mmap.MADV_RANDOM)
-    return np.frombuffer(data, np.uint8).view(like.dtype).reshape(like.shape)
+class Mapped:
+    """It takes up its file from `offset` on. Indexing it by rows gives a copy of them."""
+
+    def __init__(self, path: Path, shape: tuple[int, ...], dtype: Any, offset: int = 0) -> None:
+        self.shape, self.dtype = shape, np.dtype(dtype)
+        self._path, self._offset = path, offset
+        with path.open("rb") as file:
+            self._data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._data.madvise(mmap.MADV_RANDOM)
+        self._values = np.frombuffer(self._data, np.uint8)[offset:].view(dtype).reshape(shape)
+
+    def __getitem__(self, rows: NDArray[Any]) -> NDArray[Any]:
+        if self._data.size() < len(self._data):  # touching what is gone would raise SIGBUS
+            raise ValueError(f"{self._path.name} is truncated")
+        return self._values[rows]
+
+    def read(self) -> NDArray[Any]:
+        """All of it, which the map would fetch a page at a time."""
+        data = np.fromfile(self._path, np.uint8, offset=self._offset)
+        return data.view(self.dtype).reshape(self.shape)

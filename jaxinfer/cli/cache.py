@@ -7,7 +7,7 @@ import typer
 from jaxinfer import housekeeping
 from jaxinfer.config.values import format_bytes
 from jaxinfer.errors import ConfigError
-from jaxinfer.storage import cache_folder, sweep
+from jaxinfer.storage import cache_root
 
 app = typer.Typer(help="List or prune converted models and executables.", rich_markup_mode=None)
 
@@ -22,7 +22,7 @@ def _list_by_default(context: typer.Context) -> None:
 def list_entries() -> None:
     """Show what is cached."""
     models, programs = housekeeping.conversions(), housekeeping.executables()
-    print(cache_folder("models").parent)
+    print(cache_root())
     print(f"{_total(models, 'conversion')}, {_total(programs, 'executable')}")
     for entry in models:
         older = " (by an older jaxinfer: the next start converts it again)" * entry.is_older
@@ -55,9 +55,10 @@ def prune(
     else:
         models = [entry for entry in models if entry.flaw]
     programs = [p for p in housekeeping.executables() if executables or p.idle_days >= days]
+    checksums = [entry for entry in housekeeping.checksums() if entry.idle_days >= days]
     if not dry_run:
-        sweep(cache_folder("models"))
-        for entry in models + programs:
+        housekeeping.sweep_leftovers()
+        for entry in models + programs + checksums:
             entry.remove()
     verb = "Would remove" if dry_run else "Removed"
     print(f"{verb} {_total(models, 'conversion')}, {_total(programs, 'executable')}")

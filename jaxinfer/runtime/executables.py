@@ -4,9 +4,10 @@ import hashlib
 import logging
 import os
 import pickle
-import tempfile
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from typing import BinaryIO
 
 import jax
 from jax.experimental import serialize_executable
@@ -14,13 +15,28 @@ from jax.stages import Compiled
 
 from jaxinfer.device import Device
 from jaxinfer.fingerprint import fingerprint
-from jaxinfer.storage import cache_folder, digest
+from jaxinfer.storage import cache_folder, digest, write_whole
 
 log = logging.getLogger(__name__)
 
 
 def _is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+
+
+def _payload(file: BinaryIO) -> bytes | None:
+    checksum, payload = file.read(32), file.read()
+    return payload if hashlib.sha256(payload).digest() == checksum else None
+
+
+def is_executable(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _payload(file) is not None
+
+
+@cache  # once, not for each program
+def _warn_unsaved(folder: Path, reason: str | None) -> None:
+    log.warning("The next start will compile again, as %s cannot be written: %s", folder, reason)
 
 
 class ExecutableCache:
@@ -43,9 +59,8 @@ class ExecutableCache:
             with path.open("rb") as file:
                 if not (_is_private(os.fstat(file.fileno())) and _is_private(path.parent.stat())):
                     raise ValueError("another user could have written it")
-                checksum, payload = file.read(32), file.read()
-            if hashlib.sha256(payload).digest() != checksum:
-                raise ValueError("it is damaged")
+                if (payload := _payload(file)) is None:
+                    raise ValueError("it is damaged")
             code, inputs, outputs = pickle.loads(payload)
             return serialize_executable.deserialize_and_load(
                 code, inputs, outputs, self._devices[0].client, self._devices
@@ -59,10 +74,6 @@ class ExecutableCache:
     def _store(self, path: Path, program: Compiled) -> None:
         payload = pickle.dumps(serialize_executable.serialize(program))
         try:
-            with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
-                partial = Path(scratch) / path.name
-                partial.touch(0o600)
-                partial.write_bytes(hashlib.sha256(payload).digest() + payload)
-                partial.replace(path)
+            write_whole(path, hashlib.sha256(payload).digest(), payload, mode=0o600)
         except OSError as error:
-            log.warning("The next start will compile again, as %s failed to save: %s", path, error)
+            _warn_unsaved(self._folder, error.strerror)

@@ -22,7 +22,7 @@ from jaxinfer.models.family import REORDERED
 from jaxinfer.models.tower import Sense
 from jaxinfer.ops import Backend
 from jaxinfer.quant import Floats, Format, Tensor
-from jaxinfer.quant.pieces import divisible
+from jaxinfer.quant.pieces import Piece, divisible, take
 from jaxinfer.runtime.plan import DRAFTER, Drafting, Plan, make_plan
 from jaxinfer.runtime.towers import build_tower
 
@@ -226,5 +226,7 @@ def _uneven(bundle: Bundle, gains: Mapping[str, float]) -> Bundle:
         return Tensor.of_floats(tensor.decode() * factors.astype(np.float32) * gains.get(name, 1))
 
     return replace(
-        bundle, read_tensors=lambda: ((n, varied(n, t)) for n, t in bundle.read_tensors())
+        bundle,
+        read_tensors=lambda: ((n, varied(n, t)) for n, t in bundle.read_tensors()),
+        cutter=lambda name, piece: take(varied(name, bundle.read_piece(name, Piece())), piece),
     )

@@ -1,4 +1,6 @@
+import shutil
 import signal
+import stat
 import subprocess
 import sys
 
@@ -8,9 +10,11 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxinfer
-from jaxinfer.checkpoint import is_checkpoint
+from jaxinfer.checkpoint import is_checkpoint, write_checkpoint
 from jaxinfer.config.schema import Model
 from jaxinfer.converters import convert
+from jaxinfer.converters.conversion import read_source
+from jaxinfer.sources import open_model
 from tests.support.tiny import edit_json
 
 KILLED_HALFWAY = """
@@ -56,6 +60,30 @@ def test_an_existing_output_is_left_alone(tiny, tmp_path):
     with pytest.raises(jaxinfer.Error, match="already exists"):
         convert(Model(str(tiny)), tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize("name", ["models [new]", "a\\b*?", "x.__lock", "\udcff", "模" * 85])
+def test_any_folder_name_works(tiny, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("JAXINFER_CACHE", str(tmp_path / name / "cache"))
+    source, out = shutil.copytree(tiny, tmp_path / name / name), tmp_path / name / "out"
+    convert(Model(str(source)), out)
+    expected = load_file(tiny / "model.safetensors")["model.norm.weight"]
+    for model in (source, out):
+        found = dict(open_model(Model(str(model))).read_tensors())["norm.weight"]
+        np.testing.assert_array_equal(found.decode(), expected)
+    tree = ocp.PyTreeCheckpointer().restore(out.rename(tmp_path / "plain") / "weights" / "0")
+    np.testing.assert_array_equal(tree["norm.weight"]["values"], expected)
+
+
+def test_a_private_folder_stays_private_throughout(tiny, tmp_path):
+    def look(_):
+        modes.update(stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir())
+
+    modes = set()
+    (tmp_path / "out").mkdir(0o700)
+    write_checkpoint(read_source(str(tiny)), tmp_path / "out", look)
+    look(None)
+    assert modes == {0o700} and is_checkpoint(tmp_path / "out")
 
 
 def test_truncated_weights_are_reported(checkpoint):

@@ -5,7 +5,9 @@ import shutil
 import pytest
 
 import jaxinfer
+from jaxinfer.config.schema import Model
 from jaxinfer.converters.gguf.header import Stored
+from jaxinfer.sources import open_model
 from tests.support.gguf_files import Type, save_gguf
 from tests.support.oracle import load_oracle
 from tests.support.tiny import edit_json
@@ -84,9 +86,19 @@ def test_pruning_leaves_what_the_user_keeps_in_the_cache_folder(run, tiny, tmp_p
     assert run("convert", tiny, models / "kept")[0] == 0
     notes.parent.mkdir(exist_ok=True)
     notes.write_text("mine")
-    assert run("cache", "prune", "--all")[0] == 0
-    assert sorted(path.name for path in models.iterdir()) == ["kept", "my-finetune"]
-    assert notes.exists()
+    notes.with_name("0" * 32).write_text("mine too")
+    shutil.copytree(models / "kept", models / f"tiny-{'0' * 16}")
+    (models / f"run-{'1' * 16}" / "weights" / "0").mkdir(parents=True)
+    (models / ".jaxinfer-partial-mine").mkdir()
+    mine = sorted((tmp_path / "cache").glob("*/*"))
+    open_model(Model(str(tiny)))
+    (ours,) = set(models.iterdir()) - set(mine)
+    shutil.copytree(ours, copy := models / f"backup{ours.name}")
+    (ours / "manifest.json").write_text("{")
+    assert "stale: it is damaged" in run("cache")[1]
+    assert "Removed 1 conversion " in run("cache", "prune")[1]
+    assert "Removed 0 conversions (0 B), 0 executables" in run("cache", "prune", "--all")[1]
+    assert sorted((tmp_path / "cache").glob("*/*")) == sorted([*mine, copy])
 
 
 def test_inspect_notices_a_missing_shard_and_a_stop_that_is_no_token(run, tiny, tmp_path):

@@ -1,5 +1,6 @@
 """Whatever is wrong, the error names it and nothing is left behind."""
 
+import json
 import pickle
 import resource
 import shutil
@@ -9,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import safetensors
 import torch
 
 import jaxinfer
@@ -116,3 +118,41 @@ def test_a_race_for_one_output_is_lost_only_to_another_model(
     assert [type(run.exception()) for run in runs if run.exception()] == [OutOfReach] * failures
     assert len(list(read_checkpoint(tmp_path / "out").read_tensors())) == 21
     assert list(tmp_path.iterdir()) == [tmp_path / "out"]
+
+
+@pytest.mark.parametrize(
+    "file",
+    ["", "model.safetensors", "config.json", "generation_config.json", "chat_template.jinja"],
+)
+def test_a_loop_of_links_is_named(tiny_copy, tmp_path, file):
+    loop = tiny_copy / (file or "loop")
+    loop.unlink(missing_ok=True)
+    loop.symlink_to(loop.name)
+    assert_refused(tiny_copy if file else loop, tmp_path, f"{loop.name}: Too many levels")
+
+
+@pytest.mark.parametrize("out", ["loop", "loop/out"])
+def test_a_loop_of_links_as_the_output(tiny, tmp_path, out):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(jaxinfer.Error, match="Too many levels"):
+        convert(Model(str(tiny)), tmp_path / out)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"dtype": "F32", "shape": [3], "data_offsets": [0, 8]},
+        {"dtype": "F32", "shape": [1], "data_offsets": [4, 8]},
+        {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]},
+        {"dtype": "F32", "shape": [4], "data_offsets": [0, 16]},
+        {"dtype": "F32", "shape": [-1, -2], "data_offsets": [0, 8]},
+        {"dtype": "F64", "shape": [1], "data_offsets": [8, 0]},
+        {"dtype": "F32", "shape": [2]},
+    ],
+)
+def test_a_header_that_the_safetensors_library_refuses(tiny_copy, tmp_path, entry):
+    header, path = json.dumps({"x": entry}).encode(), tiny_copy / "model.safetensors"
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
+    with pytest.raises(safetensors.SafetensorError):
+        safetensors.safe_open(path, "numpy")
+    assert_refused(tiny_copy, tmp_path, "is truncated or is not a safetensors file")

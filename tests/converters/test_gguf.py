@@ -221,7 +221,7 @@ def test_the_eos_flag_closes_bare_text(tiny, llm, tmp_path):
     path = save_gguf(tiny, tmp_path / "model.gguf", edit=lambda w: w.add_add_eos_token(True))
     with jaxinfer.load(path, engine={"precision": "exact"}) as closing:
         out = closing.generate("hi", chat=False, max_tokens=4)
-    expected = llm.generate([*llm.tokenizer.encode("hi"), EOS], max_tokens=4)
+    expected = llm.generate([*llm.tokenizer.encode("hi"), EOS], max_tokens=4, cache_salt="gguf")
     assert (out.token_ids, out.usage) == (expected.token_ids, expected.usage)
 
 

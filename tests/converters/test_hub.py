@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -17,9 +18,10 @@ from huggingface_hub import constants, hf_api
 from safetensors.numpy import load_file, save_file
 
 import jaxinfer
-from jaxinfer import housekeeping
+from jaxinfer import conversions, housekeeping
 from jaxinfer.checkpoint import read_checkpoint
 from jaxinfer.config.schema import Model
+from jaxinfer.converters import hub as hub_module
 from jaxinfer.converters.locating import CONVERTER_VERSION, projector_of
 from jaxinfer.sources import configure, open_model
 from tests.conftest import ROOT
@@ -37,6 +39,10 @@ class Hub(BaseHTTPRequestHandler):
         parts = unquote(urlsplit(self.path).path).removeprefix("/api/models").split("/")[3:]
         action, revision, *file = parts or ["revision", "main"]
         name = next((n for n, commit in COMMITS.items() if revision in (n, commit)), None)
+        if status := self.server.interfere(self.command, action, "/".join(file)):
+            return self.answer(status)
+        if revision == "main":
+            name = self.server.main
         if self.headers["Authorization"] != "Bearer made-up":
             return self.answer(401, headers={"X-Error-Code": "RepoNotFound"})
         if name is None:
@@ -80,6 +86,7 @@ class Hub(BaseHTTPRequestHandler):
 def serving(tiny, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.root, server.fetched = tmp_path / "hub", set()
+        server.main, server.interfere = "main", lambda *_: None
         for revision in COMMITS:
             shutil.copytree(tiny, server.root / revision)
         url = f"http://127.0.0.1:{server.server_port}"
@@ -113,6 +120,55 @@ def test_a_revision_is_pinned(hub):
         assert opened(name).info.config["max_position_embeddings"] == context
     with pytest.raises(jaxinfer.Error, match="no such revision"):
         opened("me/model@v2")
+
+
+@pytest.mark.parametrize("name", ["me/model", "me/model:one.gguf"])
+def test_a_503_is_tried_again_at_each_kind_of_request(hub, tiny, monkeypatch, name):
+    def refuse_once(method, action, file):
+        if action in ("revision", "tree") or file.endswith((".safetensors", ".gguf")):
+            is_first = (method, action) not in refused
+            refused.add((method, action))
+            return 503 * is_first
+
+    save_gguf(tiny, hub.root / "main" / "one.gguf")
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    refused, hub.interfere = set(), refuse_once
+    assert len(opened(name).tensors) == 21
+    assert refused >= {("GET", "revision"), ("GET", "resolve")}
+
+
+def test_a_503_does_not_bring_back_an_earlier_download(hub, tmp_path, monkeypatch):
+    opened("me/model")
+    shutil.rmtree(tmp_path / "cache")
+    edit_json(hub.root / "v1" / "config.json", max_position_embeddings=100)
+    monkeypatch.setattr(hub_module, "_WAITS", [0])
+    statuses = iter([503])
+    hub.main, hub.interfere = "v1", lambda *_: next(statuses, None)
+    assert open_model(Model("me/model")).info.config["max_position_embeddings"] == 100
+
+
+def test_a_hub_that_stays_down_is_an_error(hub, monkeypatch):
+    monkeypatch.setattr(hub_module, "_WAITS", [0, 0])
+    hub.interfere = lambda *_: 503
+    with pytest.raises(jaxinfer.Error, match=r"did not provide it: .*503"):
+        opened("me/model")
+
+
+@pytest.mark.parametrize("name", ["me/model", "me/model:one.gguf"])
+def test_a_branch_that_moves_during_a_download_gives_one_revision(hub, tiny, name):
+    def move(method, action, file):
+        if action == "resolve":
+            hub.main = "v1"
+
+    edit_json(hub.root / "v1" / "config.json", max_position_embeddings=100)
+    tensors = load_file(tiny / "model.safetensors")
+    save_file({n: 0 * t for n, t in tensors.items()}, hub.root / "v1" / "model.safetensors")
+    for revision in COMMITS:
+        save_gguf(hub.root / revision, hub.root / revision / "one.gguf")
+    hub.interfere = move
+    bundle = open_model(Model(name))
+    assert (hub.main, bundle.info.config["max_position_embeddings"]) == ("v1", 512)
+    assert all(tensor.decode().any() for _, tensor in bundle.read_tensors())
 
 
 def test_an_adapters_repository_says_what_it_is(hub):
@@ -256,6 +312,18 @@ def test_an_older_conversion_stands_in_while_its_source_is_out_of_reach(
         assert "Using an older jaxinfer's conversion" in caplog.text
     if weights.exists():
         assert opened("me/model").info.origin.converter == CONVERTER_VERSION
+
+
+def test_an_older_conversion_of_a_local_source_stands_in_only_for_the_same_files(
+    older, tiny, monkeypatch
+):
+    full = shutil.disk_usage(tiny)._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
+    assert opened(tiny).info.origin.converter == 0
+    monkeypatch.setattr(conversions, "stamp", lambda _: "of other files")
+    with pytest.raises(jaxinfer.Error, match="its disk has 0 B free"):
+        opened(tiny)
+    assert not older[str(tiny)].exists()
 
 
 def test_an_older_conversion_does_not_stand_in_for_a_source_that_is_refused(older, hub):

@@ -12,7 +12,6 @@ from jaxinfer.checkpoint import read_checkpoint
 from jaxinfer.config.schema import Model
 from jaxinfer.converters import convert
 from jaxinfer.converters.conversion import read_source
-from jaxinfer.converters.locating import stamp
 from jaxinfer.converters.safetensors.shards import Stored, list_tensors
 from tests.models.test_families import assert_matches
 from tests.support.oracle import load_oracle
@@ -123,14 +122,6 @@ def test_a_named_file_is_the_one_that_is_read(tiny_copy):
         jaxinfer.load(tiny_copy)
 
 
-def test_notes_beside_a_model_cost_no_conversion(tiny_copy):
-    before = stamp(str(tiny_copy))
-    (tiny_copy / "serve.toml").write_text("")
-    assert stamp(str(tiny_copy)) == before
-    edit_json(tiny_copy / "config.json", rms_norm_eps=1.0)
-    assert stamp(str(tiny_copy)) != before
-
-
 def test_a_closing_token_ends_bare_text(tiny_copy, llm):
     tokenizer = byte_tokenizer()
     tokenizer.post_processor = TemplateProcessing("$A </s>", special_tokens=[("</s>", EOS)])
@@ -139,14 +130,6 @@ def test_a_closing_token_ends_bare_text(tiny_copy, llm):
     with jaxinfer.load(tiny_copy, engine={"precision": "exact"}) as closed:
         out = closed.generate("hi", chat=False, max_tokens=4)
     assert (out.token_ids, out.usage) == (expected.token_ids, expected.usage)
-
-
-def test_a_graph_is_stamped_with_the_config_above_it(tiny_copy):
-    (graph := tiny_copy / "onnx" / "model.onnx").parent.mkdir()
-    graph.write_bytes(b"")
-    before = stamp(str(graph))
-    edit_json(tiny_copy / "config.json", rms_norm_eps=1.0)
-    assert stamp(str(graph)) != before
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

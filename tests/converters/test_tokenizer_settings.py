@@ -13,12 +13,12 @@ import transformers
 
 import jaxinfer
 from jaxinfer.converters.files import read_json
-from jaxinfer.converters.locating import stamp
 from jaxinfer.converters.splitting import find_splitting
 from jaxinfer.converters.text_files import read_text_files
 from jaxinfer.converters.tokenizer_files import _CLASSES
 from jaxinfer.converters.tokenizer_settings import TokenizerSettings
 from jaxinfer.converters.tokenizers import merging_bpe, numbered
+from jaxinfer.converters.watching import watching
 from jaxinfer.text.chat import ChatFormat
 from jaxinfer.text.template import ChatTemplate
 from jaxinfer.text.tokenizer import Detokenizer, Tokenizer, added_tokens
@@ -229,9 +229,10 @@ def test_only_a_mistral_takes_its_mended_splitting(tmp_path, model_type, tokens)
 def test_two_bare_files_are_a_tokenizer(vocabularies, tmp_path):
     (arrange(vocabularies, tmp_path, "bytes", "gpt2") / "tokenizer_config.json").unlink()
     assert_agrees(tmp_path, ["the model<|endoftext|> Hello é"])
-    before = stamp(str(tmp_path))
+    with watching() as watch:
+        read(tmp_path)
     (tmp_path / "merges.txt").write_text("#version: 0.2\n")
-    assert stamp(str(tmp_path)) != before
+    assert watch.changed() == tmp_path / "merges.txt"
     edit_json(tmp_path / "config.json", model_type="llama")
     with pytest.raises(jaxinfer.Error, match="set tokenizer_class"):
         read(tmp_path)

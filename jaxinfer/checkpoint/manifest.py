@@ -1,0 +1,52 @@
+"""What a checkpoint folder holds, and where. docs/models.md describes the format."""
+
+import re
+from pathlib import Path
+
+import msgspec
+
+from jaxinfer.checkpoint.bundle import TABLES, ModelInfo, TensorInfo
+
+FORMAT_VERSION = 1
+WITH_TABLES = 2  # the version of a checkpoint that has those, which the first has no place for
+MANIFEST, TOKENIZER, TEMPLATE = "manifest.json", "tokenizer.json", "chat_template.jinja"
+TEXT_FILES, CHECKSUMS = (MANIFEST, TOKENIZER, TEMPLATE), "checksums"
+
+
+class Version(msgspec.Struct):
+    jaxinfer_format: int
+
+
+class Shard(msgspec.Struct):
+    tensors: list[str]
+    bytes: int  # of its files, which shows an interrupted copy before anything is read
+
+
+class Manifest(Version):
+    model: ModelInfo
+    tensors: dict[str, TensorInfo]
+    shards: list[Shard]  # in weights/0, weights/1, ...
+    checksum: str | None = None  # of the values, by which ranks know that they have one model
+
+    def __post_init__(self) -> None:
+        held = sorted(name for name in self.tensors if not name.startswith(TABLES))
+        if sorted(name for shard in self.shards for name in shard.tensors) != held:
+            raise ValueError("its shards do not hold its tensors")
+
+
+def is_checkpoint(folder: Path) -> bool:
+    try:
+        msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Version)
+    except (OSError, ValueError):
+        return shard_folder(folder, 0).is_dir()  # damaged, which reading it will explain
+    return True
+
+
+def shard_folder(folder: Path, index: int) -> Path:
+    return folder / "weights" / str(index)
+
+
+def table_file(folder: Path, name: str, part: str) -> Path:
+    if not re.fullmatch(r"\d+\.\d+", numbers := name.removeprefix(TABLES)):
+        raise ValueError(f"{name} names no shard of a table")
+    return folder / "tables" / f"{numbers}.{part}"
