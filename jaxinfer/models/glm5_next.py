@@ -122,10 +122,10 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
                 "value_dim": config["v_head_dim"],
             },
             "index": {
-                "heads": config["index_n_heads"],
+                "heads": config.get("index_n_heads", 32),
                 "dim": config["index_head_dim"],
                 "block": config.get("index_kpool", 16),
-                "budget": config["index_topk"],
+                "budget": config.get("index_topk", 2048),
             },
         }
     )

@@ -11,7 +11,7 @@ from jaxinfer.models.names import Names
 def read_mixture(config: dict[str, Any]) -> dict[str, Any]:
     return {
         "experts": config.get("num_local_experts") or config["num_experts"],
-        "chosen": config["num_experts_per_tok"],
+        "chosen": config.get("num_experts_per_tok", 8),
         "size": config["moe_intermediate_size"],
         "normalize": config.get("norm_topk_prob", False),
     }

@@ -101,6 +101,7 @@ class FlashNext(qwen3_5.Qwen35):
 
 _DEFAULTS = {"hc_count": 4, "hc_lowrank": 320, "ple_conv_kernel_size": 4, "ngram_size": 3}
 _DEFAULTS |= {"heads_per_ngram": 8, "ngram_vocab_size_base": 20_000_000, "partial_rotary_factor": 1}
+_DEFAULTS |= {"num_experts_per_tok": 10}
 
 
 def read_config(config: dict[str, Any]) -> dict[str, Any]:

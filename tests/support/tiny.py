@@ -148,3 +148,15 @@ def with_vision_tower(text_folder, folder):
 def edit_json(path, *removed, **changed):
     content = json.loads(path.read_text()) if path.exists() else {}
     path.write_text(json.dumps({k: v for k, v in content.items() if k not in removed} | changed))
+
+
+ABSENT = object()
+
+
+def drawn(rng, choices):
+    """A value for each key, unless it draws ABSENT. A tuple of keys draws all their values."""
+    fields = {}
+    for keys, options in choices.items():
+        values = rng.choice(options)
+        fields |= zip(keys, values, strict=True) if isinstance(keys, tuple) else {keys: values}
+    return {key: value for key, value in fields.items() if value is not ABSENT}
