@@ -15,6 +15,7 @@ from jaxinfer.converters.weights import Weight, joined
 from jaxinfer.errors import ModelError
 from jaxinfer.models import TOWERS, Family
 from jaxinfer.models.names import Names
+from jaxinfer.models.processors import other_than
 from jaxinfer.models.tower import Fields, TowerKind, table
 
 log = logging.getLogger(__name__)
@@ -25,15 +26,17 @@ def kinds_of(family: Family) -> list[TowerKind]:
 
 
 def configure(name: str, fields: Fields, source: Path) -> Any:
-    kind, given = TOWERS[name], {key: value for key, value in fields.items() if value is not None}
-    unsupported = f"{source}: the {kind.sense} tower is not supported"
-    for key, value in kind.fixed.items():
-        if given.get(key, value) != value:
-            raise ModelError(f"{unsupported} with {key} {given[key]!r:.200}")
+    require_fixed(kind := TOWERS[name], fields, source)
+    given = {key: value for key, value in fields.items() if value is not None}
     try:
         return msgspec.convert({**kind.defaults, **given, "kind": name}, kind.config_type)
     except msgspec.ValidationError as error:
-        raise ModelError(f"{unsupported}: {error}") from None
+        raise ModelError(f"{source}: the {kind.sense} tower is not supported: {error}") from None
+
+
+def require_fixed(kind: TowerKind, fields: Fields, source: Path) -> None:
+    if other := other_than(kind.fixed, fields):
+        raise ModelError(f"{source}: the {kind.sense} tower is not supported with {other}")
 
 
 def processors(folder: Path | None) -> dict[str, Fields]:
@@ -44,7 +47,7 @@ def processors(folder: Path | None) -> dict[str, Fields]:
     )
     return {
         "image": table(every, "image_processor") or image,
-        "video": table(every, "video_processor") or video,
+        "video": table(every, "video_processor") or video or image,
         "audio": table(every, "feature_extractor") or table(every, "audio_processor") or image,
     }
 

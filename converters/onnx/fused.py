@@ -75,7 +75,10 @@ def _quick_gelu(trace: Trace, node: Node, x: Values) -> list[Any]:
 def _rotate(trace: Trace, x: Values, positions: Values, cos: Held, sin: Held) -> Values:
     """x is [tokens, heads, dim]."""
     trace.rotations.add((cos, sin))
-    c, s = (trace.values(table)[positions, None] for table in (cos, sin))
+    return _turned(x, *(trace.values(table)[positions, None] for table in (cos, sin)))
+
+
+def _turned(x: Values, c: Values, s: Values) -> Values:
     a, b, rest = np.split(x, [c.shape[-1], 2 * c.shape[-1]], axis=-1)
     return np.concatenate([a * c - b * s, b * c + a * s, rest], axis=-1)
 
@@ -85,6 +88,23 @@ def _rotary(trace: Trace, node: Node, x: Values, positions: Values, *tables: Hel
     heads = node.attributes.get("num_heads") or x.shape[2] // (2 * tables[0].stored.shape[1])
     by_head = x[0].reshape(x.shape[1], heads, -1)
     return [_rotate(trace, by_head, positions.ravel(), *tables).reshape(x.shape)]
+
+
+def _standard_rotary(trace: Trace, node: Node, x: Values, *operands: Any) -> list[Any]:
+    """ONNX's own, given each token's rows of the graph's one pair of tables."""
+    cos, sin, positions = padded(operands, 3)
+    if positions is not None:
+        return _rotary(trace, node, x, positions, cos, sin)
+    node.require(interleaved=0)
+    if len(tables := list(trace.gathered)) != 2:
+        raise Unexpected("its angles do not come from one pair of tables")
+    trace.rotations.add((tables[0], tables[1]))
+    by_head = x[0].reshape(x.shape[1], node.attributes["num_heads"], -1)
+    return [_turned(by_head, cos[0, :, None], sin[0, :, None]).reshape(x.shape)]
+
+
+def _either_rotary(trace: Trace, node: Node, *operands: Any) -> list[Any]:
+    return (_rotary if node.proto.domain else _standard_rotary)(trace, node, *operands)
 
 
 def _rotary_on_axes(trace: Trace, node: Node, x: Values, *operands: Any) -> list[Any]:
@@ -160,7 +180,7 @@ FUSED: dict[str, Callable[..., list[Any]]] = {
     "EmbedLayerNormalization": _embed_norm,
     "FastGelu": _fast_gelu,
     "QuickGelu": _quick_gelu,
-    "RotaryEmbedding": _rotary,
+    "RotaryEmbedding": _either_rotary,
     "MRotaryEmbedding": _rotary_on_axes,
     "Attention": _packed_attention,
     "MultiHeadAttention": _multi_head_attention,

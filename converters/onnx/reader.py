@@ -20,6 +20,7 @@ from jaxinfer.converters.onnx.graph import Graph, read_graph
 from jaxinfer.converters.onnx.hearing import Hearing
 from jaxinfer.converters.onnx.inferring import configure
 from jaxinfer.converters.onnx.rehearsal import rehearse
+from jaxinfer.converters.onnx.rope import rope_axes
 from jaxinfer.converters.onnx.speech import read_speech
 from jaxinfer.converters.onnx.towers import with_tower
 from jaxinfer.converters.onnx.trace import Unexpected, Values
@@ -81,6 +82,7 @@ def _read_decoder(folder: Folder, genai: GenAI | None, graph: Graph) -> Bundle:
         return bundle_of(folder.name, family, config, weights, text)
     bundle = bundle_of(folder.name, family, config, weights, _with_ids(text, genai), genai.settings)
     rope = {"rope_parameters": {"mrope_section": shown.get("mrope_section")}}
+    rope["mrope_axes"] = shown.get("mrope_axes", ())
     for sense, sensing in senses.items():
         try:
             bundle = with_tower(bundle, folder.path, sense, sensing, rope | config_json)
@@ -116,6 +118,8 @@ def _follow(graph: Graph, config_json: dict[str, Any], genai: GenAI | None) -> _
     model = family.build(config)
     sites = assign(model, trace)
     verify(model, sites, trace, ids, positions)
+    if axes := rope_axes(graph, interface.position_ids):
+        trace.shown |= {"mrope_axes": axes, "mrope_section": [axes.count(n) for n in range(3)]}
     return _Decoder(family, config, weights_of(model, sites), sites, trace.shown)
 
 

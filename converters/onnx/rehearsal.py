@@ -14,10 +14,10 @@ from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Values
 
 # What norms, masks, attention and activations are made of. Any other node is refused.
 _PLAIN = """
-    Add And Cast Concat Constant ConstantOfShape Cos CumSum Div Equal Expand Flatten Gather Gelu
-    Greater GreaterOrEqual Identity IsNaN Less LessOrEqual LpNormalization MatMul Mul Neg NonZero
-    Not Or Pow Range Reciprocal ReduceMax ReduceMean ReduceSum Reshape ScatterND Shape Sigmoid Sin
-    Slice Softmax Split Sqrt Squeeze Sub Tanh Tile Transpose Trilu Unsqueeze Where
+    Add And Cast Clip Concat Constant ConstantOfShape Cos CumSum Div Equal Expand Flatten Gather
+    Gelu Greater GreaterOrEqual Identity IsNaN Less LessOrEqual LpNormalization MatMul Mul Neg
+    NonZero Not Or Pow Range Reciprocal ReduceMax ReduceMean ReduceSum Reshape ScatterND Shape
+    Sigmoid Sin Slice Softmax Split Sqrt Squeeze Sub Tanh Tile Transpose Trilu Unsqueeze Where
 """
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
@@ -78,6 +78,7 @@ def _with_weight(trace: Trace, node: Node, operands: list[Any]) -> Any:
         case "Gather", [Held(rank=2, is_float=True) as table, np.ndarray() as ids]:
             if attributes.get("axis", 0) == 0 and not trace.norms:
                 return trace.look_up(table.weight(), table, ids)
+            trace.gathered[table] = None
         case "MatMul", [np.ndarray() as x, Held(rank=2) as matrix]:
             return trace.multiply(x, matrix.transposed().weight(), matrix.transposed())
         case "Gemm", [np.ndarray() as x, Held(rank=2) as matrix, *bias]:

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxinfer.converters.onnx.dry_run import DryRun
+from jaxinfer.converters.onnx.graph import Graph
 from jaxinfer.converters.onnx.trace import Held, Rotation, Unexpected, Values
 
 _UNSTEADY = "its RoPE tables do not turn at a steady rate"
@@ -44,6 +46,16 @@ def proportional_rope(cos: Held, sin: Held) -> dict[str, Any]:
         raise Unexpected("its RoPE tables are scaled")
     share = int(turning) / half
     return {"rope_type": "proportional", "rope_theta": theta, "partial_rotary_factor": share}
+
+
+def rope_axes(graph: Graph, positions: str) -> tuple[int, ...]:
+    """Which of three positions each frequency follows, if plain nodes pick the angles."""
+    rotations = (n for n in graph.nodes if n.op == "RotaryEmbedding" and len(n.inputs) == 3)
+    node, given = next(rotations, None), graph.inputs.get(positions)
+    if not (node and given and len(given.type.tensor_type.shape.dim) == 3):
+        return ()
+    moved = np.eye(3, dtype=np.int64)[:, None]  # each token along one axis
+    return tuple(DryRun(graph, {positions: moved})(node.inputs[2])[0].argmax(axis=0).tolist())
 
 
 def _base(frequencies: Values) -> float:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxinfer.converters.onnx.keys import REQUIRED, Keys
-from jaxinfer.models.tower import Fields, Sense, table
+from jaxinfer.models.tower import Sense
 
 _SECTIONS: dict[Sense, tuple[str, str]] = {
     "vision": ("vision", "processor_config.json"),
@@ -47,11 +47,3 @@ def _sensing(model: Keys, sense: Sense, own: Keys, processor: str) -> Sensing:
         own.take("adapter_filename", str),
         {name: value for name, value in fields.items() if value},
     )
-
-
-def processor_steps(content: Fields) -> dict[str, Fields]:
-    """The attributes of each step of onnxruntime-extensions' processor, by its type."""
-    steps = table(content, "processor").get("transforms")
-    steps = steps or table(content, "feature_extraction").get("sequence")
-    listed = (step for step in steps if isinstance(step, dict)) if type(steps) is list else ()
-    return {str((op := table(s, "operation")).get("type")): table(op, "attrs") for s in listed}

@@ -89,6 +89,7 @@ class Trace:
     epsilons: list[float] = field(default_factory=list)
     mixers: list[Mixer] = field(default_factory=list)
     rotations: set[Rotation] = field(default_factory=set)  # since the last attention
+    gathered: dict[Held, None] = field(default_factory=dict)  # other tables, by their first use
     shown: dict[str, Any] = field(default_factory=dict)  # keys of a config.json
 
     has_halves: bool = False  # some constant was rounded to 16 bits

@@ -4,14 +4,13 @@ import math
 from pathlib import Path
 from typing import Any
 
-from jaxinfer.converters.files import read_json
 from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.onnx.assignment import assign, weights_of
 from jaxinfer.converters.onnx.dry_run import blank_inputs
 from jaxinfer.converters.onnx.flow import Flow, check_activations, is_causal
 from jaxinfer.converters.onnx.graph import Graph, Node
 from jaxinfer.converters.onnx.hearing import Hearing
-from jaxinfer.converters.onnx.sensing import processor_steps
+from jaxinfer.converters.onnx.processors import read_processor
 from jaxinfer.converters.onnx.survey import survey
 from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Use
 from jaxinfer.converters.text_files import TextAssets, with_audio_files
@@ -53,7 +52,8 @@ def match_whisper(
     layers = hearing.sizes["encoder_layers"] + hearing.sizes["decoder_layers"]
     check_activations(activations, ["gelu"] * 2 + activations[-1:] * layers)
     stated = with_audio_files(folder, hearing.sizes | shown | _usually_suppressed(text))
-    stated["processor"] |= _features(folder)
+    if (processor := folder / "audio_processor_config.json").exists():
+        stated["processor"] |= read_processor(processor, "whisper")
     family, config = family_and_config(stated)
     model = family.network(config)
     return family, config, weights_of(model, assign(model, trace))
@@ -77,11 +77,6 @@ def _usually_suppressed(text: TextAssets) -> Fields:
         "suppress_tokens": sorted({ids[0] for ids in whole + begun}),
         "begin_suppress_tokens": [*tokenizer.encode(" "), token_id(tokenizer, "<|endoftext|>")],
     }
-
-
-def _features(folder: Path) -> Fields:
-    steps = processor_steps(read_json(folder / "audio_processor_config.json", optional=True))
-    return steps.get("LogMelSpectrum", {}) | steps.get("STFTNorm", {})
 
 
 def _note(trace: Trace, node: Node, operands: list[Any]) -> bool:

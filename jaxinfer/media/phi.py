@@ -13,6 +13,7 @@ from jaxinfer.media.filterbanks import HOP, filtered, spectra
 from jaxinfer.media.presenting import Prepared, Presenter, Run
 from jaxinfer.models.phi4_audio import MEL_BINS, MOST_TOKENS, TOKEN_FRAMES, PhiAudioConfig
 from jaxinfer.models.phi4_vision import PhiVisionConfig
+from jaxinfer.models.processors import normalized
 from jaxinfer.runtime.work import Frame
 
 _WINDOW = 400
@@ -39,7 +40,7 @@ class PhiPictures(Presenter):
             for whole, own in zip(sheet.size, image.size, strict=True)
         ]
         sheet.paste(image.resize((shown[0], shown[1]), Image.Resampling.BILINEAR))
-        pixels = np.asarray(sheet, np.float32) * np.float32(2 / 255) - 1
+        pixels = normalized(np.asarray(sheet), np.array(c.image_mean), np.array(c.image_std))
         columns, rows = (-(-n // c.patch_size) for n in shown)
 
         frames = [self._frame(_shrunk(_shrunk(pixels, size, 0), size, 1), c.side, c.side)]

@@ -8,6 +8,7 @@ from itertools import islice
 import numpy as np
 from PIL import Image
 
+from jaxinfer.errors import MediaError
 from jaxinfer.media.images import DECODING_BYTES
 from jaxinfer.media.memory import Memory
 from jaxinfer.media.presenting import Prepared, Presenter, Run
@@ -15,7 +16,6 @@ from jaxinfer.media.videos import Video
 from jaxinfer.models.qwen_vision_config import VisionConfig
 from jaxinfer.runtime.work import Frame
 
-_FRAMES_A_SECOND, _FEWEST_FRAMES, _MOST_FRAMES = 2, 4, 768
 _STAMP_TOKENS, _FRAME_TOKENS = 16, 32  # around a frame of video, and the fewest worth showing of it
 
 Grid = tuple[int, int]  # rows and columns of tokens
@@ -32,25 +32,29 @@ class QwenPictures(Presenter):
 
     def image(self, image: Image.Image) -> Prepared:
         c = self.config
-        grid = _grid(c, image.height, image.width, c.image_pixels, self.most_tokens)
+        height, width = c.image_size or (image.height, image.width)
+        pixels = (1, math.inf) if c.image_size else c.image_pixels
+        grid = _grid(c, height, width, pixels, self.most_tokens)
         return Prepared([_frame(c, [image], grid)], "{start}{image}{end}", [_run(grid, [0], [0])])
 
     def video(self, video: Video, memory: Memory[Prepared]) -> Prepared:
         c, together = self.config, self.config.temporal_patch_size
+        if c.video_refusal:
+            raise MediaError(f"the model's video processor is not supported with {c.video_refusal}")
         most = together * max(2, self.room // (_STAMP_TOKENS + _FRAME_TOKENS))
         numbers = _sampled(c, video.count, video.rate, most)
-        spacing = together * video.count / (len(numbers) * video.rate)
+        spacing = together * video.count / ((count := len(numbers)) * video.rate)
         numbers += numbers[-1:] * (-len(numbers) % together)
         groups = [numbers[at : at + together] for at in range(0, len(numbers), together)]
         tokens = max(1, min(self.most_tokens, self.room // len(groups) - _STAMP_TOKENS))
-        grid, frames = _video_grid(c, video.height, video.width, len(numbers), tokens), []
+        grid, frames = _video_grid(c, video.height, video.width, count, tokens), []
         memory.check(len(groups) * math.prod(grid) * c.token_patches * c.patch_values)
         decoding = memory.passing(together * DECODING_BYTES * video.height * video.width)
         with decoding, closing(video.frames(numbers)) as pictures:
             for index in range(len(groups)):
                 shown = list(islice(pictures, together))
                 if not index:  # it may have been turned upright
-                    grid = _video_grid(c, *shown[0].size[::-1], len(numbers), tokens)
+                    grid = _video_grid(c, *shown[0].size[::-1], count, tokens)
                 frames.append(_frame(c, shown, grid))
                 memory.count(frames[-1].patches)
 
@@ -71,23 +75,31 @@ def _run(grid: Grid, frames: Sequence[int], times: Sequence[int]) -> Run:
 
 
 def _video_grid(c: VisionConfig, height: int, width: int, frames: int, most_tokens: int) -> Grid:
-    """For so many frames, a multiple of those in a patch."""
-    least, most = (pixels / (frames if c.kind == "qwen3" else 1) for pixels in c.video_pixels)
-    if c.kind == "qwen3" and (scale := c.token_side / min(height, width)) > 1:
+    """Qwen2.5's range of pixels is that of a frame, and Qwen3's that of all together."""
+    (least, most), together = c.video_pixels, c.temporal_patch_size
+    cap, floor = c.max_video_tokens * c.token_side**2, int(1.05 * least)
+    if c.kind == "qwen2.5":
+        if c.cap_pixels_per_frame:
+            most = max(min(most, int(0.9 * cap) * together // frames), floor)
+        return _grid(c, height, width, (least, most), most_tokens)
+    if c.cap_pixels_per_frame:
+        most = frames * max(min(cap, most // frames), floor)
+    if (scale := c.token_side / min(height, width)) > 1:
         height, width = int(height * scale), int(width * scale)
-    return _grid(c, height, width, (least, most), most_tokens)
+    frames += -frames % together
+    return _grid(c, height, width, (least / frames, most / frames), most_tokens)
 
 
 def _grid(c: VisionConfig, height: int, width: int, pixels: Sequence[float], limit: int) -> Grid:
     """The nearest in whole tokens, unless it is too large or too small."""
     side = c.token_side
-    least, most = pixels[0], min(pixels[1], limit * side**2)
+    least, most = (min(bound, limit * side**2) for bound in pixels)
     grid = [round(size / side) for size in (height, width)]
     if (area := grid[0] * grid[1] * side**2) > most:
         factor = math.sqrt(height * width / most)
         grid = [math.floor(size / factor / side) for size in (height, width)]
     elif area < least:
-        factor = math.sqrt(min(least, most) / (height * width))
+        factor = math.sqrt(least / (height * width))
         grid = [math.ceil(size * factor / side) for size in (height, width)]
     rows, columns = (max(1, min(size, limit)) for size in grid)
     return min(rows, limit // columns), columns
@@ -95,12 +107,14 @@ def _grid(c: VisionConfig, height: int, width: int, pixels: Sequence[float], lim
 
 def _sampled(c: VisionConfig, count: int, rate: float, most: int) -> list[int]:
     """Which frames of a video are shown."""
-    wanted = min(
-        max(int(count / rate * _FRAMES_A_SECOND), _FEWEST_FRAMES), _MOST_FRAMES, count, most
-    )
+    together = c.temporal_patch_size
+    wanted = min(max(int(count / rate * c.fps), c.min_frames), c.max_frames, count)
     if c.kind == "qwen3":
+        wanted = min(c.num_frames or wanted, most)
         return np.linspace(0, count - 1, wanted).round().astype(int).tolist()
-    wanted = max(1, wanted - wanted % c.temporal_patch_size)
+    if c.num_frames:
+        wanted = min(round(c.num_frames / together) * together, count)
+    wanted = max(1, min(wanted, most) // together * together)
     return [n * count // wanted for n in range(wanted)]
 
 

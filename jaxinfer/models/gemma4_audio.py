@@ -218,6 +218,7 @@ KIND: TowerKind = TowerKind(
     Names({f"layer{n}.scale": f"layer{n}.norm.weight" for n in (0, 1)}),
     fixed={"hidden_act": "silu", "attention_context_right": 0, "sampling_rate": 16_000}
     | {"frame_length": 320, "hop_length": 160, "fft_length": 512, "mel_floor": 1e-3}
+    | {"frame_length_ms": 20, "hop_length_ms": 10, "fft_overdrive": False, "padding_side": "right"}
     | {"min_frequency": 0, "max_frequency": 8000, "preemphasis": 0, "input_scale_factor": 1}
     | {"per_bin_mean": None, "per_bin_stddev": None, "attention_invalid_logits_value": -1e9},
 )

@@ -21,9 +21,16 @@ from jaxinfer.layers.rope import Angles, Factor, Plain
 from jaxinfer.layers.step import Pass, Step
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.names import Names
-from jaxinfer.models.tower import (
+from jaxinfer.models.processors import (
     BICUBIC,
-    RESIZED_AND_RESCALED,
+    UNCHANGED,
+    Colour,
+    Spread,
+    colours,
+    normalized,
+    stated,
+)
+from jaxinfer.models.tower import (
     Fields,
     Packed,
     Size,
@@ -55,6 +62,8 @@ class GemmaVisionConfig(Struct, frozen=True):
     use_clipped_linears: bool = False
     standardize: bool = False
     max_soft_tokens: Size = 280
+    image_mean: Colour = UNCHANGED["image_mean"]
+    image_std: Spread = UNCHANGED["image_std"]
     boi_token_id: Token = 255_999
     image_token_id: Token = 258_880
     eoi_token_id: Token = 258_882
@@ -153,7 +162,8 @@ class GemmaVision(Tower):
     def __call__(self, inputs: Sequence[Array], step: Pass, layout: Any) -> Array:
         c, (patches, places, count) = self.config, inputs
         step = Looking.over(len(patches), replace(step, count=count), layout)
-        x = self.input_proj(patches.astype(jnp.float32) * (2 / 255) - 1, step)
+        mean, spread = (np.tile(x, c.patch_size**2) for x in (c.image_mean, c.image_std))
+        x = self.input_proj(2 * normalized(patches, mean, spread) - 1, step)
         for axis, at in enumerate(places.T):
             x += self.positions.lookup(axis * c.position_embedding_size + at, step)
         angles = [Plain(rope_theta=c.rope_theta).angles(at, c.head_dim // 2) for at in places.T]
@@ -168,9 +178,11 @@ class GemmaVision(Tower):
 
 def read_config(config: Fields, processors: Mapping[str, Fields]) -> Fields:
     own, text = table(config, "vision_config"), table(config, "text_config")
+    image = processors["image"]
     return (
         config
-        | processors["image"]
+        | stated(image, "do_resize", "resample", "max_soft_tokens", "pooling_kernel_size")
+        | colours(image, UNCHANGED | {"do_normalize": False})
         | own
         | {
             "rope_theta": (own | table(own, "rope_parameters")).get("rope_theta"),
@@ -190,9 +202,8 @@ KIND: TowerKind = TowerKind(
     Names({"positions.weight": "position_embedding_table"}),
     fixed={
         "hidden_activation": "gelu_pytorch_tanh",
-        "do_normalize": False,
         "use_bidirectional_attention": None,
-        **RESIZED_AND_RESCALED,
+        "do_resize": True,
         **BICUBIC,
     },
 )

@@ -125,7 +125,7 @@ class Parakeet(Network):
 
 def _encoder(config: dict[str, Any]) -> dict[str, Any]:
     given, processor = config.get("encoder_config") or {}, config.get("processor", {})
-    extractor = processor.get("feature_extractor") or processor
+    extractor = processor.get("feature_extractor") or processor.get("audio_processor") or processor
     fixed = {"hidden_act": "silu", "subsampler_hidden_act": "relu", "sampling_rate": 16_000}
     fixed |= {"subsampling_conv_kernel_size": 3, "subsampling_conv_stride": 2}
     fixed["mel_filters_dtype"] = "float32"
@@ -155,10 +155,10 @@ def read_transducer(config: dict[str, Any], durations: Any = ()) -> dict[str, An
 
 
 def read_streaming(config: dict[str, Any]) -> dict[str, Any]:
-    given = config.get("encoder_config") or {}
-    lookahead = config.get("processor", {}).get("default_num_lookahead_tokens")
-    if lookahead is None:
-        lookahead = given.get("default_num_lookahead_tokens", 13)
+    given, processor = config.get("encoder_config") or {}, config.get("processor", {})
+    if (lookahead := processor.get("default_num_lookahead_tokens")) is None:
+        usual = [given.get("default_num_lookahead_tokens", 13)]
+        lookahead = (processor.get("supported_num_lookahead_tokens") or usual)[0]
     context = {"left_context": given.get("sliding_window", 71) - 1, "lookahead": lookahead}
     return read_transducer(config) | context
 

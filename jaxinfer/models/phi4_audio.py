@@ -241,5 +241,7 @@ KIND: TowerKind = TowerKind(
     fixed=dict.fromkeys(["activation", "conv_activation", "conv_glu_type"], "swish")
     | {"nemo_activation": "relu", "chunk_size": -1, "bias_symmetric": False, "downsample_rate": 1}
     | {"time_reduction": TOKEN_FRAMES, "input_size": MEL_BINS, "sampling_rate": 16_000}
-    | {"hop_length": 160, "win_length": 400, "n_fft": 512, "preemphasis": 0.97},
+    | {"hop_length": 160, "win_length": 400, "n_fft": 512, "preemphasis": 0.97}
+    | {"feature_size": MEL_BINS, "mel_min_frequency": 0, "mel_max_frequency": 7690}
+    | {"audio_compression_rate": TOKEN_FRAMES, "audio_downsample_rate": 1, "audio_feat_stride": 1},
 )

@@ -19,8 +19,8 @@ from jaxinfer.layers.step import Pass
 from jaxinfer.layers.vision_block import Block
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.names import Names
+from jaxinfer.models.processors import BICUBIC, HALVES, Colour, Spread, colours, stated
 from jaxinfer.models.tower import (
-    RESIZED_AND_RESCALED,
     Fields,
     Packed,
     Size,
@@ -46,11 +46,16 @@ class PhiVisionConfig(Struct, frozen=True):
     feature_layer: int = -2
     dynamic_hd: Small = 36  # the most crops
     image_token_id: Token = 200_010
+    image_mean: Colour = HALVES["image_mean"]
+    image_std: Spread = HALVES["image_std"]
     crop_size: int | None = None
+    size: int | None = None  # of the processor's crops
 
     def __post_init__(self) -> None:
         if self.crop_size not in (None, self.image_size):
             raise ValueError("crop_size differs from image_size")
+        if self.size not in (None, self.image_size):
+            raise ValueError("the processor's size differs from image_size")
         if self.image_size % (2 * self.patch_size) or self.hidden_size % self.num_attention_heads:
             raise ValueError("its patches or heads do not divide it evenly")
         if not 0 < self.depth <= self.num_hidden_layers:
@@ -126,11 +131,22 @@ class PhiVision(Tower):
 
 
 def read_config(config: Fields, processors: Mapping[str, Fields]) -> Fields:
+    image = processors["image"]
     return (
-        processors["image"]
+        stated(image, "dynamic_hd", "resample")
+        | {"size": _side(image.get("size"))}
+        | colours(image, HALVES)
         | table(config, "vision_config")
         | {"out_hidden_size": config.get("hidden_size")}
     )
+
+
+def _side(size: Any) -> Any:
+    """Of a square, in any of the forms that transformers takes."""
+    match size:
+        case {"height": height, "width": width} | [height, width] if height == width:
+            return height
+    return size
 
 
 def spare(c: PhiVisionConfig) -> str:
@@ -154,8 +170,6 @@ KIND: TowerKind = TowerKind(
             "layers.{}.mlp.down_proj": "layers.{}.mlp.fc2",
         }
     ),
-    fixed={"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
-    | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "do_normalize": True}
-    | RESIZED_AND_RESCALED,
+    fixed={"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6} | BICUBIC,
     spare=spare,
 )

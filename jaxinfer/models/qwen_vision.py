@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ from jaxinfer.layers.rope import Angles, Plain
 from jaxinfer.layers.step import Pass, Step
 from jaxinfer.layers.vision_block import Block, normed
 from jaxinfer.models.names import Names
+from jaxinfer.models.processors import normalized
 from jaxinfer.models.qwen_vision_config import DEFAULTS, PROCESSING, VisionConfig, read_config
 from jaxinfer.models.tower import Packed, Tower, TowerKind
 
@@ -67,7 +69,11 @@ class QwenVision(Tower):
         deep = [Merger(c, norms_together=True) for _ in c.deepstack_visual_indexes]
         self.deepstack_merger_list = nnx.List(deep)
         self.outputs = 1 + len(deep)
-        self.most_tokens = max(c.image_pixels[1], c.video_pixels[1]) // c.token_side**2
+        least, most = (
+            max(x) // c.token_side**2 for x in zip(c.image_pixels, c.video_pixels, strict=True)
+        )
+        # Enlarging rounds up each side, and one may be 200 times the other.
+        self.most_tokens = max(most, least + 15 * math.isqrt(least + 1) + 1)
 
     @property
     def kv(self) -> PagedKV:
@@ -102,10 +108,8 @@ class QwenVision(Tower):
         c, (patches, places, size) = self.config, inputs
         step = Looking.over(len(patches), replace(step, count=size.prod()), layout)
         step = replace(step, windows=places[2])
-        mean, spread = (
-            np.array(x, np.float32).repeat(c.patch_values // 3) for x in (c.image_mean, c.image_std)
-        )
-        x = self.patch_embed((patches.astype(jnp.float32) / 255 - mean) / spread, step)
+        mean, spread = (np.repeat(x, c.patch_values // 3) for x in (c.image_mean, c.image_std))
+        x = self.patch_embed(normalized(patches, mean, spread), step)
         if self.pos_embed:
             x += self._interpolated(self.pos_embed, places, size, step)
         rope = Plain(rope_theta=c.rope_theta)
@@ -153,7 +157,7 @@ KINDS = [
         "vision",
         VisionConfig,
         QwenVision,
-        read_config,
+        partial(read_config, name),
         r"(model\.)?visual\.",
         _NAMES[name],
         DEFAULTS[name],

@@ -18,9 +18,6 @@ Sense = Literal["vision", "audio"]  # also the key of `[model]`, and the prefix 
 SENSES: tuple[Sense, ...] = ("vision", "audio")
 PREFIXES = tuple(f"{sense}." for sense in SENSES)
 ADAPTERS = "adapters."  # before a sense, for the tensors of the adapter that goes with it
-# What an image processor does unless it is told otherwise, and ours always do.
-RESIZED_AND_RESCALED = {"do_resize": True, "do_rescale": True, "rescale_factor": 1 / 255}
-BICUBIC = {"resample": 3}
 
 Fields = dict[str, Any]
 Size = Annotated[int, Meta(ge=1, le=2**16)]

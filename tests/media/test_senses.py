@@ -241,6 +241,14 @@ def test_gemma_as_mobius_exports_it(tmp_path, provider):
 @EXPORTS
 def test_phi_as_a_genai_folder(folders, tmp_path):
     assert_twins(folders["phi"], folder := export_phi(folders["phi"], tmp_path / "onnx", "fp32"))
+    # Tracing has fixed the length of the speech graph's mask, so only its config.json tells.
+    (folder / "config.json").rename(kept := tmp_path / "config.json")
+    assert (
+        "Put the model's config.json beside it" in read_source(str(folder)).info.left_out["audio"]
+    )
+    stated = json.loads(kept.read_text())
+    edit_json(folder / "config.json", audio_config=stated["audio_config"] | {"chunk_size": 4})
+    assert "chunk_size 4" in read_source(str(folder)).info.left_out["audio"]
     (file := folder / "speech.onnx_adapter").write_bytes(file.read_bytes()[:-900])
     with pytest.raises(jaxinfer.Error, match="is not an adapter of ONNX Runtime"):
         load(folder)

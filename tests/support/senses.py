@@ -23,7 +23,7 @@ TEMPLATE = (
 )
 
 
-def save_gemma(folder, standardize=True, hearing=None, **text):
+def save_gemma(folder, standardize=True, hearing=None, seeing=None, **text):
     own = {"pad_token_id": 256, "tie_word_embeddings": True, "vocab_size_per_layer_input": 268}
     text = _TEXT | FLAGSHIPS["gemma4"][1] | own | text
     vision = _TOWER | {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 32}
@@ -32,7 +32,7 @@ def save_gemma(folder, standardize=True, hearing=None, **text):
     audio = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 8, "output_proj_dims": 96}
     config = transformers.Gemma4Config(
         text_config=copy.deepcopy(text),
-        vision_config=vision,
+        vision_config=vision | (seeing or {}),
         audio_config=audio | {"subsampling_conv_channels": [128, 8]} | (hearing or {}),
         tie_word_embeddings=True,
         eoa_token_index=_IDS["eoa_token_id"],
@@ -46,13 +46,13 @@ def save_gemma(folder, standardize=True, hearing=None, **text):
     return _saved(model, folder, {"patch_size": 4, "max_soft_tokens": 70})
 
 
-def save_phi(folder):
+def save_phi(folder, hearing=None, seeing=None):
     vision = _TOWER | {"num_hidden_layers": 3, "image_size": 64, "crop_size": 64, "patch_size": 2}
     audio = _TOWER | {"num_blocks": 2, "nemo_conv_channels": 32, "bias_max_distance": 20}
     audio |= {"ext_pw_out_channel": 64, "depthwise_separable_out_channel": 64}
     config = transformers.Phi4MultimodalConfig(
-        vision_config=vision | {"image_token_id": _IDS["image_token_id"]},
-        audio_config=audio | {"audio_token_id": _IDS["audio_token_id"]},
+        vision_config=vision | {"image_token_id": _IDS["image_token_id"]} | (seeing or {}),
+        audio_config=audio | {"audio_token_id": _IDS["audio_token_id"]} | (hearing or {}),
         **_TEXT,
     )
     model = _randomized(transformers.Phi4MultimodalForCausalLM, config)

@@ -82,19 +82,22 @@ class _Speech(_Vision):
 
 class _Packed(torch.autograd.Function):
     @staticmethod
-    def forward(_, x, matrix, bias):
+    def forward(_, x, matrix, bias, mask):
         return x + 0
 
     @staticmethod
     def symbolic(graph, *operands):
-        return graph.op("com.microsoft::Attention", *operands, num_heads_i=2)
+        (absent := graph.op("prim::Constant")).setType(torch.OptionalType.ofTensor())
+        *own, mask = operands
+        return graph.op("com.microsoft::Attention", *own, absent, absent, mask, num_heads_i=2)
 
 
 def _fuse_attention(towers):
     """Into the nodes that ONNX Runtime's optimizer makes of the exports of an earlier torch."""
 
-    def packed(own, hidden_states, **_):
-        return own.out_proj(_Packed.apply(hidden_states, own.matrix, own.bias)), None
+    def packed(own, hidden_states, attention_mask, **_):
+        mixed = _Packed.apply(hidden_states, own.matrix, own.bias, attention_mask)
+        return own.out_proj(mixed), None
 
     def apart(own, x, mask):
         given = [x @ getattr(own, f"{name}_proj").weight.T for name in "qkv"]

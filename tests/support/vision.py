@@ -106,7 +106,10 @@ def film(
 
 
 def processed(jobs):
-    """What transformers' processor makes of each job, which is what `processor.run` takes."""
+    """What transformers' processor makes of each job, which is what `processor.run` takes.
+
+    For a job of a folder alone, the keys that it knows.
+    """
     command = [sys.executable, Path(__file__).with_name("processor.py")]
     done = subprocess.run(command, input=pickle.dumps(jobs), capture_output=True)
     assert done.returncode == 0, done.stderr.decode()

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxinfer.converters.onnx.dry_run import DryRun, blank_inputs
-from jaxinfer.converters.onnx.flow import Flow
+from jaxinfer.converters.onnx.dry_run import blank_inputs
 from jaxinfer.converters.onnx.graph import Graph, Node
 from jaxinfer.converters.onnx.survey import PRODUCTS
 from jaxinfer.converters.onnx.towers.export import Export, Matched, matched
-from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Use
+from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Use, Values
 from jaxinfer.converters.weights import Weight
 from jaxinfer.layers.basic import Linear
 from jaxinfer.layers.weights import modules
@@ -19,6 +18,7 @@ from jaxinfer.models.tower import Fields, Tower
 
 _LIMITS = "input_min", "input_max", "output_min", "output_max"
 _VISION_NORMS, _AUDIO_MATRICES = 7, 11  # of a layer
+_AUDIO_ACTIVATIONS = ["silu", "Tanh", "sigmoid", "silu", "silu"]  # likewise. The second is its cap
 _PROBED = 512  # mel frames
 
 
@@ -94,15 +94,30 @@ def match_vision(export: Export) -> Matched:
         "out_hidden_size": last[0],
     }
     ids = {"boi_token_id": export.token_id("<|image>"), "eoi_token_id": export.token_id("<image|>")}
-    stated = export.operations().get("Gemma4ImageTransform", {}) | export.sensing.fields
-    tower = export.tower(stated | ids | notes.fields | sizes)
+    tower = export.tower(export.sensing.fields | ids | notes.fields | sizes)
     turns = tower.config.rope_theta ** -(np.arange(dim // 4) / (dim // 4))
     if (
         not notes.angles
         or abs(trace.values(notes.angles)[9, : dim // 4] - np.cos(9 * turns)).max() > 0.01
     ):
         raise Unexpected(f"its RoPE's theta is not {tower.config.rope_theta}")
+    layers = tower.config.num_hidden_layers
+    export.check_activations(["gelu"] * layers)
+    export.check_masks(*_padded_picture(export.graphs[0], tower), layers)
     return matched(tower, trace, notes.clips_of(tower))
+
+
+def _padded_picture(graph: Graph, tower: Any) -> tuple[dict[str, Values], Values]:
+    """Inputs for a square that leaves some patches over, and which are its own."""
+    c = tower.config
+    inputs = blank_inputs(graph, c.max_soft_tokens * tower.patches, 1)
+    if not (name := next((name for name, x in inputs.items() if x.shape[2:] == (2,)), None)):
+        raise Unexpected("it takes no positions of patches")
+    blank = inputs[name]
+    side = isqrt(blank.shape[1] // tower.patches - 1) * c.pooling_kernel_size
+    places = np.full(blank.shape, -1, blank.dtype)
+    places[:, : side**2] = np.indices((side, side))[::-1].reshape(2, -1).T
+    return inputs | {name: places}, places[0, :, 0] >= 0
 
 
 def match_audio(export: Export) -> Matched:
@@ -117,14 +132,9 @@ def match_audio(export: Export) -> Matched:
         "out_hidden_size": last[0],
         "output_proj_dims": last[1],
     }
-    mel = export.operations().get("Gemma4LogMel", {})
-    lengths = {
-        f"{n}_length": 16 * mel[key] for n in ("frame", "hop") if (key := f"{n}_length_ms") in mel
-    }
-    stated = (
-        mel | lengths | export.sensing.fields | {"eoa_token_index": export.token_id("<audio|>")}
-    )
-    tower = export.tower(stated | notes.fields | sizes | _attention(export.graphs[0]))
+    stated = export.sensing.fields | {"eoa_token_index": export.token_id("<audio|>")}
+    tower = export.tower(stated | notes.fields | sizes | _attention(export))
+    export.check_activations(["relu"] * 2 + _AUDIO_ACTIVATIONS * layers)
     names = ["layer0.scale", "layer1.scale"]
     names += [f"layers.{n}.self_attn.per_dim_scale" for n in range(layers)]
     return matched(
@@ -132,10 +142,10 @@ def match_audio(export: Export) -> Matched:
     )
 
 
-def _attention(graph: Graph) -> Fields:
+def _attention(export: Export) -> Fields:
     """How many frames one attends to, counting back from itself, and the cap of their scores."""
-    flow, inputs = Flow(graph, list(graph.outputs)[:1]), blank_inputs(graph, _PROBED, 1)
-    masks, run = flow.masks(inputs), DryRun(graph, inputs)
+    graph, flow = export.graphs[0], export.flows[0]
+    masks, run = flow.masks(inputs := blank_inputs(graph, _PROBED, 1)), flow.run(inputs)
     reach = int(masks[0].sum(axis=1).max())
     for layer, mask in enumerate(masks):
         back = np.subtract.outer(*map(np.arange, mask.shape))

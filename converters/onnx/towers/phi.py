@@ -4,11 +4,16 @@ from dataclasses import dataclass, field
 from math import isqrt, prod
 from typing import Any
 
-from jaxinfer.converters.onnx.graph import Node
+import numpy as np
+
+from jaxinfer.converters.onnx.dry_run import blank_inputs
+from jaxinfer.converters.onnx.graph import Graph, Node
 from jaxinfer.converters.onnx.survey import PRODUCTS
 from jaxinfer.converters.onnx.towers.export import Export, Matched, matched
-from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Use
+from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Use, Values
 from jaxinfer.converters.weights import Weight
+from jaxinfer.models.phi4_audio import MEL_BINS, MOST_TOKENS, TOKEN_FRAMES
+from jaxinfer.models.phi4_vision import PhiVisionConfig
 from jaxinfer.models.tower import table
 
 _PUBLISHED_HEADS = {1152: 16}  # of the vision tower, by its width
@@ -72,8 +77,10 @@ def match_vision(export: Export) -> Matched:
         "intermediate_size": down[1],
         "out_hidden_size": last[0],
     }
-    crops = export.operations().get("Phi4VisionDynamicPreprocess", {})
-    tower = export.tower(crops | export.sensing.fields | sizes)
+    tower = export.tower(export.sensing.fields | sizes)
+    layers = tower.config.depth
+    export.check_activations(["gelu"] * (layers + 1))
+    export.check_masks(*_padded_crop(export.graphs[0], tower.config), layers)
     ends = {
         f"{'global' if held.rank == 3 else 'sub'}_img_feature_extensor": Weight.of(
             trace.values(held).reshape(-1, hidden)[0]  # an exporter may have repeated it
@@ -82,6 +89,24 @@ def match_vision(export: Export) -> Matched:
         if held.stored.shape[-1] == hidden
     }
     return matched(tower, trace, ends)
+
+
+def _padded_crop(graph: Graph, c: PhiVisionConfig) -> tuple[dict[str, Values], Values]:
+    """Inputs for crops whose last row and column of patches are padding, and which are not."""
+    pixels, *others = (inputs := blank_inputs(graph, 1, c.image_size))
+    is_real = np.pad(np.ones((c.side - 1, c.side - 1), bool), (0, 1))
+    crops = inputs[pixels].shape[:-3]
+    inputs[pixels] = np.zeros((*crops, 3, c.image_size, c.image_size), np.float32)
+    for name in (name for name in others if inputs[name].ndim > 2):
+        inputs[name] = np.tile(is_real, (*crops, 1, 1)).astype(inputs[name].dtype)
+    return inputs, is_real.ravel()
+
+
+def _longest_sound(graph: Graph) -> tuple[dict[str, Values], Values]:
+    """Inputs for as many tokens as attend to each other, none of which is padding."""
+    mel, *_ = (inputs := blank_inputs(graph, MOST_TOKENS * TOKEN_FRAMES, 1))
+    inputs[mel] = np.zeros((*inputs[mel].shape[:-1], MEL_BINS), np.float32)
+    return inputs, np.ones(-(-inputs[mel].shape[-2] // TOKEN_FRAMES), bool)
 
 
 def match_audio(export: Export) -> Matched:
@@ -103,9 +128,10 @@ def match_audio(export: Export) -> Matched:
         "num_attention_heads": distances.shape[1],
         "out_hidden_size": last[0],
     }
-    steps = export.operations().get("Phi4AudioEmbed", {})
-    mel = {name.removeprefix("stft_normal/"): value for name, value in steps.items()}
     others = {f"encoders.{n // 2}.conv.b{n % 2 + 1}": x.weight() for n, x in enumerate(gates)}
     others |= {"global_mean": mean.weight(), "global_invstd": scale.weight()}
-    tower = export.tower(mel | export.sensing.fields | sizes)
+    tower = export.tower(export.sensing.fields | sizes)
+    layers = tower.config.num_blocks
+    export.check_activations(["relu"] * 3 + ["silu"] * 4 * layers + ["gelu"] * 2)
+    export.check_masks(*_longest_sound(export.graphs[0]), layers)
     return matched(tower, trace, others | {"bias_values": distances})
