@@ -133,7 +133,8 @@ def converted(
     def seal(partial: Path, watch: Watch) -> None:
         Provenance.of(partial, origin, watch.states).save(partial)
 
-    with exclusively((folder := _folder(origin)).name):
+    folder = _folder(origin)
+    with exclusively(f"making {folder.name}"):
         if (bundle := cached(origin, reread=True)) and fits(bundle):
             return bundle
         _make_room(origin)

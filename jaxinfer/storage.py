@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import logging
 import os
 import shutil
 import stat
@@ -11,6 +12,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from jaxinfer.errors import ConfigError
+
+log = logging.getLogger(__name__)
 
 _PARTIAL = ".jaxinfer-partial-"
 
@@ -94,15 +97,20 @@ def write_whole(path: Path, *pieces: bytes | memoryview, mode: int = 0o666) -> N
 
 
 @contextmanager
-def exclusively(name: str) -> Iterator[None]:
-    """Waits for any other user of the cache who is doing the work of that name.
+def exclusively(work: str) -> Iterator[None]:
+    """Waits for any other user of the cache who is doing that work.
 
     It only saves doing it twice, so a cache that cannot be written goes without.
     """
     with ExitStack() as held:
         with suppress(OSError, ConfigError):
-            path = cache_folder("locks") / digest(name)
-            _try_lock(held.enter_context(path.open("ab")).fileno(), wait=True)
+            path = cache_folder("locks") / digest(work)
+            file = held.enter_context(path.open("ab"))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                log.warning("Waiting for another process, which is %s", work)
+                fcntl.flock(file, fcntl.LOCK_EX)
             held.callback(path.unlink, missing_ok=True)
         yield
 

@@ -109,7 +109,7 @@ class _Reader:
         if own and own.index.checksum == self.manifest.checksum:
             return own
         path = cache_root() / "checksums" / digest(self._written)
-        with exclusively(path.name):  # or each rank would read all of it
+        with exclusively(f"checking {self._folder}"):  # or each rank would read all of it
             if self.manifest.checksum and (kept := Checksums.load(path)):
                 return kept
             found = self._read_all()

@@ -22,6 +22,8 @@ from tests.support.adapters import save_adapter
 from tests.support.gguf_files import save_gguf
 from tests.support.onnx_files import build_onnx
 from tests.support.tiny import edit_json, save_tiny
+from tests.support.vision import save_seeing
+from tests.support.vision_files import save_gguf_pair
 
 # For each kind, what MODEL names within its folder, and a file that it reads.
 SOURCES = {
@@ -156,6 +158,17 @@ def test_only_other_content_costs_a_conversion(source, tmp_path, monkeypatch):
         assert essence(open_model(model)) == first
     (rename_over if file.suffix == ".json" else overwrite)(file)
     assert essence(open_model(model)) != first and kept(model) == [folder]
+
+
+def test_an_mmproj_is_part_of_its_source(tmp_path, monkeypatch):
+    save_gguf_pair(save_seeing(tmp_path / "seeing", "qwen3_vl"), tmp_path)
+    (path,) = set(tmp_path.glob("*.gguf")) - {file := tmp_path / "mmproj-F32.gguf"}
+    first = open_model(model := Model(str(path), vision=True)).checksum
+    overwrite(file)
+    assert open_model(model).checksum != first and len(kept(model)) == 1
+    before_first_call(monkeypatch, conversion, "write_checkpoint", lambda: rename_over(file))
+    with pytest.raises(jaxinfer.Error, match=f"{file} changed while"):
+        conversion.convert(model, tmp_path / "out")
 
 
 def test_a_file_that_appears_is_noticed(tiny_copy):
