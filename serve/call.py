@@ -148,6 +148,8 @@ class Call:
     def end(self) -> None:
         """Frees its replies now. They would otherwise wait for a full collection, and slow it."""
         self._is_over, self._updates = True, type(self._updates)()
+        if self._logprobs >= _MANY_LOGPROBS:
+            self.service.composers.submit(_free_logprobs, self.completions)
         self.exchanges, self.completions = [], []
 
     def _expect_logprobs(self, exchange: Exchange) -> None:
@@ -220,6 +222,14 @@ class Call:
         if self._replies:  # else its place is held until the thread that prepares it is free
             self._work.close()
         self._updates.put_nowait((0, ClientDisconnect()))
+
+
+def _free_logprobs(completions: list[Completion]) -> None:
+    """One by one, as no other thread can run while a whole list is freed."""
+    for done in completions:
+        for logprobs in (done.logprobs, done.text_logprobs, done.prompt_logprobs):
+            while logprobs:
+                logprobs.pop()
 
 
 Handler = Callable[[Call], Awaitable[Response]]
