@@ -70,6 +70,7 @@ def test_every_setting_is_accounted_for(reported):
     ("route", "body"), [("chat/completions", HI), ("completions", {"prompt": "a"})]
 )
 def test_a_client_may_send_its_defaults(server, reported, route, body):
-    reply = httpx.post(f"{server.url}/v1/{route}", json=reported[0] | body | {"n_predict": 2})
+    asked = reported[0] | body | {"n_predict": 2, "stream": False, "ignore_eos": True}
+    reply = httpx.post(f"{server.url}/v1/{route}", json=asked)
     assert reply.is_success, reply.text
     assert reply.json()["usage"]["completion_tokens"] == 2
