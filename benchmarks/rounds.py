@@ -8,17 +8,17 @@ from jaxinfer.assembly import plan_for
 from jaxinfer.config import Settings
 from jaxinfer.decoding.picks import Pick
 from jaxinfer.ops.draws import Draw
-from jaxinfer.runtime.runner import Runner
 from jaxinfer.runtime.work import Chunk, sampled_token
+from jaxinfer.spec_decode.runner import SpeculativeRunner
 
 CONTEXT = 100
 
 
 def time_rounds(settings: Settings, repeat: int) -> dict[str, float]:
     """Medians of interleaved runs. A round is all of drafting, verifying and accepting."""
-    runner, numbers = Runner(plan := plan_for(settings), compile_all=False, timed=False), count()
-    drafts, end = plan.drafting.tokens, CONTEXT + 1 + plan.drafting.tokens
-    blocks = [list(islice(numbers, len(group.pages(0, end)))) for group in plan.layout.groups]
+    runner, numbers = SpeculativeRunner(plan := plan_for(settings)).load(), count()
+    drafts, end = plan.speculation.tokens, CONTEXT + 1 + plan.speculation.tokens
+    blocks = [list(islice(numbers, len(group.pages(0, end)))) for group in plan.kv.layout.groups]
 
     def seconds(chunk: Chunk) -> float:
         began = time.perf_counter()
@@ -30,7 +30,7 @@ def time_rounds(settings: Settings, repeat: int) -> dict[str, float]:
         return time.perf_counter() - began
 
     first = plan.buckets.max_picks
-    guesses = [sampled_token(first + n) if plan.drafting.drafter else n for n in range(drafts)]
+    guesses = [sampled_token(first + n) if plan.speculation.networks else n for n in range(drafts)]
     step = Chunk([sampled_token(0)], CONTEXT, blocks, picks=1)
     trial = Chunk([sampled_token(0), *guesses], CONTEXT, blocks, 1 + drafts, drafts=drafts)
     seconds(Chunk(range(CONTEXT), 0, blocks, picks=1))

@@ -11,18 +11,19 @@ from jaxinfer.config import Settings
 from jaxinfer.config.schema import MAX_ADAPTER_RANK, Engine
 from jaxinfer.converters.peft import highest_rank
 from jaxinfer.device import Device, find_device
-from jaxinfer.drafting import check_reach, check_speculative, with_drafter
 from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.models import dflash, find_family, parakeet
 from jaxinfer.models.encoder_decoder import EncoderDecoderConfig
 from jaxinfer.models.tower import SENSES
 from jaxinfer.ops.selection import Faults, select_backend
 from jaxinfer.quant import Floats
-from jaxinfer.runtime.acoustic_plan import AcousticPlan, make_acoustic_plan
-from jaxinfer.runtime.plan import Plan, make_plan
+from jaxinfer.runtime.encoders.conformer_plan import AcousticPlan, make_acoustic_plan
+from jaxinfer.runtime.plan import Plan
+from jaxinfer.runtime.planner import make_plan
 from jaxinfer.self_check.faults import find_faults, kernels_to_check
 from jaxinfer.self_check.miniature import Subject
 from jaxinfer.sources import open_model
+from jaxinfer.spec_decode.selection import check_reach, check_speculative, with_drafter
 from jaxinfer.suitability import check_shape, check_suits
 
 _ADAPTER_RANK = 16
@@ -70,7 +71,7 @@ def acoustic_plan_for(
     check_suits(settings, _kind_of(bundle), bundle.info.name)
     device = device or find_device(settings.engine.device)
     plan = make_acoustic_plan(bundle, settings, device)
-    ops, tensors = plan.standalone.ops, plan.standalone.bundle.tensors.values()
+    ops, tensors = plan.placement.ops, plan.placement.bundle.tensors.values()
     packed = {tensor.format for tensor in tensors if not isinstance(tensor.format, Floats)}
     if not packed or "matmul" not in kernels_to_check(ops, device):  # it uses no other
         return plan

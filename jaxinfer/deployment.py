@@ -15,9 +15,10 @@ from jaxinfer.device import Device, find_replicas, provide_devices
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.lanes import Lanes
 from jaxinfer.engine.loop import Loop
-from jaxinfer.runtime.runner import Runner
 from jaxinfer.runtime.steps import Steps
-from jaxinfer.staffing import proposer_for, router_for, schedulers_for
+from jaxinfer.spec_decode.runner import runner_for
+from jaxinfer.spec_decode.speculator import speculator_for
+from jaxinfer.staffing import router_for, schedulers_for
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class Deployment:
         lanes = [Lanes(schedulers_for(settings, plan)) for _ in self._topology.replicas]
         machine.collect_garbage_after(_ROW_OBJECTS * plan.buckets.max_rows * len(lanes))
         pairs = zip(self._replicas(), lanes, strict=True)
-        loops = [Loop(steps, its_lanes, proposer_for(plan)) for steps, its_lanes in pairs]
+        loops = [Loop(steps, its_lanes, speculator_for(plan)) for steps, its_lanes in pairs]
         engine = Engine(loops, router_for(settings, plan), plan.bank.slots)
         self._closing.callback(engine.close)
         if crew := self._crew:
@@ -74,5 +75,6 @@ class Deployment:
     def _replicas(self) -> Sequence[Steps]:
         if self._crew:
             return [Remote(self._crew, ranks) for ranks in self._topology.replicas]
-        how = {"compile_all": self._compile_all, "timed": self._settings.observability.gpu_timing}
-        return [Runner(replace(self.plan, device=device), **how) for device in self._devices]
+        timed = self._settings.observability.gpu_timing
+        runners = (runner_for(replace(self.plan, device=its), timed=timed) for its in self._devices)
+        return [runner.load(compile_all=self._compile_all) for runner in runners]

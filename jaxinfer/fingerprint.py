@@ -15,7 +15,7 @@ from jaxinfer import machine, pallas_kernels
 from jaxinfer.device import Device
 from jaxinfer.storage import digest
 
-_TRACED = ["decoding", "drafters", "layers", "models", "ops", "quant", "runtime"]
+_TRACED = ["decoding", "spec_decode", "layers", "models", "ops", "quant", "runtime"]
 
 
 def fingerprint(device: Device) -> str:

@@ -7,8 +7,8 @@ from jaxinfer.engine.acoustic import AcousticEngine
 from jaxinfer.errors import ModelError
 from jaxinfer.loaded import Loaded
 from jaxinfer.models.whisper import Whisper
-from jaxinfer.runtime.acoustic_plan import AcousticPlan
-from jaxinfer.runtime.acoustic_runner import AcousticRunner
+from jaxinfer.runtime.encoders.conformer import AcousticRunner
+from jaxinfer.runtime.encoders.conformer_plan import AcousticPlan
 from jaxinfer.speech.acoustic import AcousticRecognizer
 from jaxinfer.speech.recognizer import Recognizer
 from jaxinfer.speech.transcriber import Transcriber
@@ -58,7 +58,10 @@ class AcousticListener(Listener):
         self, settings: Settings, bundle: Bundle, plan: AcousticPlan, *, compile_all: bool
     ) -> None:
         super().__init__(settings, bundle)
-        self.engine = engine = AcousticEngine(AcousticRunner(plan, compile_all=compile_all))
+        runner = AcousticRunner(plan)
+        if compile_all:
+            runner.prepare()
+        self.engine = engine = AcousticEngine(runner.load())
         self.description, self.max_concurrency = plan.describe(), plan.max_rows
         with self._starting(engine.close):
             self._start(AcousticRecognizer(engine, self.tokenizer), bundle)

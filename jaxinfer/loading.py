@@ -5,13 +5,13 @@ import logging
 from jaxinfer.assembly import acoustic_plan_for, is_acoustic
 from jaxinfer.config import Settings
 from jaxinfer.conversions import despite_damage
-from jaxinfer.drafting import check_speculative
 from jaxinfer.errors import RequestError
 from jaxinfer.listeners import AcousticListener, WhisperListener
 from jaxinfer.loaded import Loaded
 from jaxinfer.models import find_family
 from jaxinfer.pipeline import Pipeline
 from jaxinfer.sources import open_model
+from jaxinfer.spec_decode.selection import check_speculative
 
 log = logging.getLogger(__name__)
 

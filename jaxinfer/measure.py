@@ -86,7 +86,7 @@ def measure_loaded(pipeline: Pipeline, work: Workload, load_s: float) -> Result:
         decode_tokens_per_s=decode,
         decode_gb_per_s=decode / work.requests * bytes_a_step(plan, context) / 1e9,
         weight_bytes=plan.weight_bytes,
-        kv_bytes=blocks * plan.layout.block_bytes,
+        kv_bytes=blocks * plan.kv.layout.block_bytes,
         peak_memory_bytes=peak or machine.peak_memory(),
     )
 
@@ -112,12 +112,12 @@ def without_reuse(settings: Settings) -> Settings:
 
 def _blocks_needed(plan: Plan, work: Workload) -> int:
     prefill, decode = work.prompt_tokens + 2, work.depth + work.tokens
-    layout = plan.layout
+    layout = plan.kv.layout
     blocks = max(layout.blocks_for(prefill), work.requests * layout.blocks_for(decode))
     for key, needed, given in [
         ("max_context", max(prefill, decode), plan.max_context),
         ("max_concurrency", work.requests, plan.buckets.max_rows),
-        ("context_capacity", blocks * layout.block_bytes, plan.pool_bytes),
+        ("context_capacity", blocks * layout.block_bytes, plan.kv.bytes),
     ]:
         if needed > given:
             raise ConfigError(f"this benchmark needs engine.{key} of {needed}, not {given}")
@@ -157,6 +157,6 @@ def decode_rate(times: list[list[float]]) -> float:
 
 def bytes_a_step(plan: Plan, context: float) -> float:
     """The weights that a token reads, the KV of `context` tokens, and a recurrent state."""
-    layout = plan.layout
+    layout = plan.kv.layout
     tokens = sum(min(context, g.window or context) for g in layout.groups if not g.state_pages)
     return plan.active_bytes + (tokens / PAGE_TOKENS + layout.state_blocks) * layout.block_bytes

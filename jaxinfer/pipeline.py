@@ -57,7 +57,7 @@ class Pipeline(Loaded):
         kept = partial(checkpoints, turn_ends=prompts.turn_ends, interval=interval)
         sizes = vocabulary, plan.max_context
         self._served = Served(prompts, grammars, model, stops, *sizes, self.engine.adapters, kept)
-        for sense, its in plan.adapters.items():
+        for sense, its in plan.encoders.adapters.items():
             self.engine.load_adapter(OWN_ADAPTERS[sense], own_adapter(its), {})
         for name, folder in settings.adapters.items():
             self.load_adapter(name, folder)
@@ -108,12 +108,12 @@ def _prompts(settings: Settings, plan: Plan) -> PromptEncoder:
     bundle, context = plan.bundle, plan.max_context
     if find_family(bundle.info.family).hears:
         raise ModelError(f"{bundle.info.name} only transcribes audio: use jaxinfer transcribe")
-    if plan.reading:
-        return SourceEncoder(bundle, settings.model, plan.reading.model, context)
-    towers = [(its.tower.config, its.buckets[-1]) for its in plan.towers.values()]
+    if plan.encoders.source:
+        return SourceEncoder(bundle, settings.model, plan.encoders.source.network, context)
+    towers = [(its.network.config, its.longest) for its in plan.encoders.towers.values()]
     preparer = Preparer(towers, settings.media, max(1, context * 3 // 4)) if towers else None
     sizes = plan.model.vocabulary, context
-    return PromptEncoder(bundle, settings.model, *sizes, preparer, plan.adapters.keys())
+    return PromptEncoder(bundle, settings.model, *sizes, preparer, plan.encoders.adapters.keys())
 
 
 def _stop_tokens(settings: Settings, prompts: PromptEncoder) -> tuple[int, ...]:

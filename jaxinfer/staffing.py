@@ -1,11 +1,10 @@
-"""From settings and a plan to the schedulers, router and proposer that serve it."""
+"""From settings and a plan to the schedulers and the router that serve it."""
 
 from jaxinfer import machine
 from jaxinfer.config import Settings
 from jaxinfer.engine.contexts import ContextCache
 from jaxinfer.engine.costs import Costs, with_presets
 from jaxinfer.engine.pool import PagePool
-from jaxinfer.engine.proposer import Drafted, Lookup, Proposer
 from jaxinfer.engine.routing import Router
 from jaxinfer.engine.scheduler import Limits, Scheduler
 from jaxinfer.errors import ConfigError
@@ -15,13 +14,12 @@ from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.work import SCORED_TOKENS
 
 _CPU_TOKENS_BESIDE_REPLIES = 64  # enough to be bound by arithmetic, so prefill loses little
-_CPU_TOKEN_COST, _GPU_TOKEN_COST = 0.15, 0.01  # of one more token in a step, as a share of it
 _HOST_BYTES = 8 * 2**30
 
 
 def schedulers_for(settings: Settings, plan: Plan) -> list[Scheduler]:
     """For each lane of a replica."""
-    cache, device, block_bytes = settings.context_cache, plan.device, plan.layout.block_bytes
+    cache, device, block_bytes = settings.context_cache, plan.device, plan.kv.layout.block_bytes
     lanes, is_cpu = plan.ranks.adp, device.platform == "cpu"
     tokens, rows = plan.buckets.max_tokens // lanes, plan.buckets.max_rows // lanes
     costs = Costs.guess(is_cpu, plan.active_bytes, block_bytes, tokens)
@@ -40,7 +38,7 @@ def schedulers_for(settings: Settings, plan: Plan) -> list[Scheduler]:
         rows, tokens, beside, is_static, SCORED_TOKENS // lanes, plan.model.short_context
     )
     places = host // (block_bytes * plan.ranks.count * settings.distributed.parallel.dp)
-    pools = (PagePool(plan.blocks, plan.layout.groups) for _ in range(lanes))
+    pools = (PagePool(plan.kv.blocks, plan.kv.layout.groups) for _ in range(lanes))
     reuses = _reuses(settings, plan)
     return [Scheduler(p, ContextCache(p, places, costs), limits, reuses=reuses) for p in pools]
 
@@ -51,12 +49,6 @@ def _reuses(settings: Settings, plan: Plan) -> bool:
 
 
 def router_for(settings: Settings, plan: Plan) -> Router:
-    lanes, pages = plan.ranks.adp, plan.pool_tokens // PAGE_TOKENS
+    lanes, pages = plan.ranks.adp, plan.kv.tokens // PAGE_TOKENS
     kept = pages if _reuses(settings, plan) else 0
     return Router(lanes * settings.distributed.parallel.dp, plan.buckets.max_rows // lanes, kept)
-
-
-def proposer_for(plan: Plan) -> Proposer:
-    source = Drafted(plan.buckets.max_picks) if plan.drafting.drafter else Lookup()
-    cost = _CPU_TOKEN_COST if plan.device.platform == "cpu" else _GPU_TOKEN_COST
-    return Proposer(source, plan.drafting.tokens, cost)

@@ -167,7 +167,7 @@ def test_a_forked_child_runs_a_model_unless_jax_had_started(tiny):
         (RuntimeError("can't start new thread"), "cannot start a thread"),
     ],
 )
-@pytest.mark.parametrize("during", ["__init__", "forward"])
+@pytest.mark.parametrize("during", ["load", "forward"])
 def test_a_shortage_is_one_message(command, tiny, monkeypatch, caplog, fault, message, during):
     def fail(*_, **__):
         raise fault
@@ -179,7 +179,7 @@ def test_a_shortage_is_one_message(command, tiny, monkeypatch, caplog, fault, me
 
 
 def test_xlas_own_report_of_a_shortage_is_known(tiny, monkeypatch):
-    monkeypatch.setattr(Runner, "__init__", lambda *_, **__: jax.numpy.ones(2**50).sum().item())
+    monkeypatch.setattr(Runner, "load", lambda *_, **__: jax.numpy.ones(2**50).sum().item())
     try:
         jaxinfer.load(tiny)
     except jaxinfer.Error as error:

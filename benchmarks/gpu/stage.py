@@ -24,20 +24,17 @@ from jaxinfer.measure import Workload, measure_loaded, measure_throughput, token
 from jaxinfer.ops import Attending, Needs, select_backend
 from jaxinfer.pipeline import Pipeline
 from jaxinfer.quant.kv import KV_FORMATS
-from jaxinfer.runtime.programs import Programs
-from jaxinfer.runtime.runner import companions
 from jaxinfer.self_check.miniature import Subject
 from jaxinfer.self_check.process import Verdict, run_apart
 from jaxinfer.self_check.trial import try_kernels
+from jaxinfer.spec_decode.runner import runner_for
 
 _SAMPLING = SamplingParams(temperature=0.6, top_k=20, top_p=0.95)  # as Qwen3's authors advise
 
 
 def _compile(settings: Settings, sizes: Sizes) -> dict[str, Any]:
     """Into the cache, from which the timed stage loads."""
-    programs = Programs(plan := plan_for(settings))
-    for compiler in filter(None, (programs, *companions(programs))):
-        compiler.prepare()
+    runner_for(plan := plan_for(settings)).prepare()
     return {"buckets": [str(bucket) for bucket in plan.buckets.every()]}
 
 

@@ -13,7 +13,8 @@ from benchmarks.gpu.weights import with_tiled_weights
 from jaxinfer import assembly
 from jaxinfer.config import Layer, Settings, read_config
 from jaxinfer.device import find_device
-from jaxinfer.runtime.plan import Plan, make_plan
+from jaxinfer.runtime.plan import Plan
+from jaxinfer.runtime.planner import make_plan
 from jaxinfer.runtime.work import Bucket, Buckets, Chunk
 
 Wanted = Callable[[Buckets], list[Bucket]]  # the last must hold whatever the others do not

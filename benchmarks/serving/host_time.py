@@ -59,7 +59,7 @@ class StandIn:
         return lambda arenas, *_: arenas
 
     def forward(self, bucket: Bucket) -> Callable[..., Any]:
-        return lambda held, arenas, *_: (arenas, None, None, [], None)
+        return lambda held, arenas, *_: (arenas, None, None, None)
 
     def draw(self, rows: int, greedy: bool) -> Callable[..., Drawn]:
         def draw(logits: None, draws: NDArray[np.float32]) -> Drawn:

@@ -12,11 +12,10 @@ from jaxinfer.cluster.topology import topology_of
 from jaxinfer.config.values import format_bytes
 from jaxinfer.deployment import Deployment, devices_for, needs_workers
 from jaxinfer.device import Device, describe_target
-from jaxinfer.runtime.acoustic_runner import AcousticPrograms
+from jaxinfer.runtime.encoders.conformer import AcousticRunner
 from jaxinfer.runtime.plan import Plan
-from jaxinfer.runtime.programs import Programs
-from jaxinfer.runtime.runner import companions
 from jaxinfer.sources import open_model
+from jaxinfer.spec_decode.runner import runner_for
 
 
 def compile(
@@ -37,7 +36,7 @@ def compile(
     devices = [describe_target(target, topology.ranks.count)] if target else devices_for(topology)
     bundle, began = open_model(settings.model), time.perf_counter()
     if is_acoustic(bundle):
-        AcousticPrograms(acoustic := acoustic_plan_for(settings, bundle, devices[0])).prepare()
+        AcousticRunner(acoustic := acoustic_plan_for(settings, bundle, devices[0])).prepare()
         print(acoustic.describe())
     else:
         _compile_buckets(plan_for(settings, bundle, devices[0]), devices)
@@ -46,13 +45,12 @@ def compile(
 
 def _compile_buckets(plan: Plan, devices: list[Device]) -> None:
     for device in devices:
-        programs = Programs(replace(plan, device=device))
-        for compiler in filter(None, (programs, *companions(programs))):
-            compiler.prepare()
+        (runner := runner_for(replace(plan, device=device))).prepare()
+    programs = runner.programs
     print(plan.describe())
     for bucket in plan.buckets.generating():
         print(f"  {bucket!s:<14} {format_bytes(programs.workspace_bytes(bucket)):>10} of workspace")
     print(
         f"{format_bytes(plan.device.memory)} of memory has room for "
-        f"{plan.fitting_tokens} tokens of KV"
+        f"{plan.kv.fitting_tokens} tokens of KV"
     )

@@ -39,7 +39,7 @@ def perplexity(
     if against or against_set:
         settings.append(read_settings(against or model, alone + (against_set or [])))
     pipelines = [Pipeline(each, compile_all=False) for each in settings]
-    if any(pipeline.plan.reading for pipeline in pipelines):
+    if any(pipeline.plan.encoders.source for pipeline in pipelines):
         raise RequestError("an encoder-decoder has no perplexity on one text")
     llm, *others = map(LLM, pipelines)
 

@@ -19,10 +19,10 @@ from jaxinfer.cluster.messages import Checked, Join, Joined, Load, Loaded, Opene
 from jaxinfer.cluster.topology import EXTERNAL, Topology
 from jaxinfer.config.schema import Logging, Model, Node, Settings
 from jaxinfer.device import Device
-from jaxinfer.drafting import check_speculative, with_drafter
 from jaxinfer.errors import ConfigError, EngineStopped
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.sources import open_model
+from jaxinfer.spec_decode.selection import check_speculative, with_drafter
 from jaxinfer.suitability import check_shape
 
 log = logging.getLogger(__name__)
@@ -112,7 +112,9 @@ def _load(crew: Crew, topology: Topology, settings: Settings, compile_all: bool)
     loaded = [crew.expect(rank, Loaded) for rank in ranks]
     _check_alike(crew.name, [each.facts for each in loaded], loaded[0].facts, "rank 0")
     plan = plan_for(settings, device=Device.elsewhere(least), agree=lambda _: faults)
-    return replace(plan, blocks=loaded[0].blocks, max_context=loaded[0].max_context)
+    return replace(
+        plan, kv=replace(plan.kv, blocks=loaded[0].blocks), max_context=loaded[0].max_context
+    )
 
 
 def _check_alike(

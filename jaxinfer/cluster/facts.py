@@ -6,10 +6,10 @@ from importlib.metadata import version
 from jaxinfer.checkpoint import checksum
 from jaxinfer.config.loading import shown_values
 from jaxinfer.config.schema import Settings
-from jaxinfer.drafting import companion_source
 from jaxinfer.fingerprint import source_digest
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.sources import open_model
+from jaxinfer.spec_decode.selection import companion_source
 from jaxinfer.storage import digest
 
 _SHAPING: tuple[str, ...] = ("engine.", "speculative.", "distributed.parallel.", "vision.")
@@ -43,7 +43,7 @@ def of_plan(plan: Plan) -> dict[str, str]:
     """Other arithmetic could take one rank to another token than the rest."""
     device = "a CPU" if plan.device.platform == "cpu" else plan.device.name
     kernels = plan.ops.describe().partition(" on ")[0]
-    return {"device": device, "kernels": kernels, "pool": f"{plan.blocks} blocks"}
+    return {"device": device, "kernels": kernels, "pool": f"{plan.kv.blocks} blocks"}
 
 
 def difference(theirs: Mapping[str, str], ours: Mapping[str, str], other: str) -> str | None:

@@ -1,6 +1,5 @@
 """A replica in other processes, as the engine sees it."""
 
-from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,20 +16,21 @@ _LIMIT = 600, "has not ended a step in ten minutes"  # as when ranks can no long
 
 
 class Remote:
-    """It provides `Steps`. Results come in order, so it is also the `Launched` of each step."""
+    """It provides `DraftingSteps`. Results come in order, so it is also each `Launched`."""
 
     def __init__(self, crew: Crew, ranks: range) -> None:
         self._crew, self._ranks = crew, ranks
-        self._early: deque[Chosen] = deque()
+        self._chunks: Sequence[Chunk] = ()  # of the latest pass
 
-    def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> list[list[int]]:
+    def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> None:
         self._crew.tell(self._ranks, Forward(list(chunks), list(copies)))
-        if not has_unknown_drafts(chunks):
-            return [list(chunk.drafted) for chunk in chunks]
-        while isinstance(message := self._crew.receive(self._ranks[0], *_LIMIT), Chosen):
-            self._early.append(message)
-        assert isinstance(message, Drafted)
-        return message.drafts
+        self._chunks = chunks
+
+    def drafts(self) -> list[list[int]]:
+        """The step before must have been read."""
+        if not has_unknown_drafts(self._chunks):
+            return [list(chunk.drafted) for chunk in self._chunks]
+        return self._crew.expect(self._ranks[0], Drafted, *_LIMIT).drafts
 
     def choose(self, picks: Sequence[Pick]) -> "Remote":
         self._crew.tell(self._ranks, Choose(list(map(_plain, picks))))
@@ -38,18 +38,14 @@ class Remote:
 
     @property
     def is_done(self) -> bool:
-        return bool(self._early) or self._crew.has_mail(self._ranks[0])
+        return self._crew.has_mail(self._ranks[0])
 
     def results(self) -> list[Picked]:
-        chosen = (
-            self._early.popleft()
-            if self._early
-            else self._crew.expect(self._ranks[0], Chosen, *_LIMIT)
-        )
+        chosen = self._crew.expect(self._ranks[0], Chosen, *_LIMIT)
         return [Picked(*picked) for picked in chosen.picked]
 
-    def commit(self, accepted: Sequence[int]) -> None:
-        self._crew.tell(self._ranks, Commit(list(accepted)))
+    def commit(self, counts: Sequence[int]) -> None:
+        self._crew.tell(self._ranks, Commit(list(counts)))
 
     def write_adapter(self, slot: int, adapter: Mapping[str, LowRank]) -> None:
         self._crew.tell(self._ranks, WriteAdapter(slot, dict(adapter)))

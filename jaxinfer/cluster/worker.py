@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import NoReturn, TypeVar, cast
 
 import jax
 from msgspec import structs
@@ -26,7 +26,6 @@ from jaxinfer.cluster.remote import has_unknown_drafts, picks_in
 from jaxinfer.cluster.topology import topology_of
 from jaxinfer.config.schema import Distributed, Settings
 from jaxinfer.device import Device
-from jaxinfer.drafting import with_drafter
 from jaxinfer.errors import ConfigError, Error
 from jaxinfer.ops.selection import Faults
 from jaxinfer.runtime.mesh import Mesh
@@ -34,6 +33,8 @@ from jaxinfer.runtime.runner import Runner
 from jaxinfer.runtime.steps import Launched
 from jaxinfer.shortages import shortage_in
 from jaxinfer.sources import open_model
+from jaxinfer.spec_decode.runner import SpeculativeRunner, runner_for
+from jaxinfer.spec_decode.selection import with_drafter
 
 log = logging.getLogger(__name__)
 
@@ -113,8 +114,8 @@ class Worker:
         settings = structs.replace(self._settings, engine=engine, adapters={})
         plan = plan_for(settings, device=replace(device, memory=load.memory), agree=self._agree)
         timed = settings.observability.gpu_timing and not self._rank
-        runner = Runner(plan, compile_all=load.compile_all, timed=timed)
-        self._link.send(m.Loaded(facts.of_plan(plan), plan.blocks, plan.max_context))
+        runner = runner_for(plan, timed=timed).load(compile_all=load.compile_all)
+        self._link.send(m.Loaded(facts.of_plan(plan), plan.kv.blocks, plan.max_context))
         log.info("%s", plan.describe())
         return runner
 
@@ -125,15 +126,16 @@ class Worker:
     def _obey(self, runner: Runner, message: m.Message) -> None:
         match message:
             case m.Forward(chunks, copies):
-                drafts = runner.forward(chunks, copies)
+                runner.forward(chunks, copies)
                 if has_unknown_drafts(chunks) and not self._rank:
+                    drafts = cast(SpeculativeRunner, runner).drafts()
                     self._reports.put(lambda: m.Drafted(drafts))
             case m.Choose():
                 launched = runner.choose(picks_in(message))
                 if not self._rank:
                     self._reports.put(partial(_chosen, launched))
             case m.Commit(accepted):
-                runner.commit(accepted)
+                cast(SpeculativeRunner, runner).commit(accepted)
             case m.WriteAdapter(slot, weights):
                 runner.write_adapter(slot, weights)
 

@@ -8,8 +8,8 @@ from functools import partial
 from jaxinfer.engine.figures import Counters, Usage
 from jaxinfer.engine.stepper import Stepper
 from jaxinfer.errors import EngineError, EngineStopped
-from jaxinfer.runtime.acoustic_runner import AcousticRunner, Carried, Row
-from jaxinfer.runtime.transducers import Emitted
+from jaxinfer.runtime.encoders.conformer import AcousticRunner, Carried, Row
+from jaxinfer.runtime.encoders.transducers import Emitted
 
 
 @dataclass(eq=False)
@@ -22,7 +22,7 @@ class _Job:
 
 class AcousticEngine(Stepper[AcousticRunner]):
     def __init__(self, runner: AcousticRunner) -> None:
-        self.plan, self._counters = runner.plan, Counters()
+        self.plan, self._counters = runner.encoder, Counters()
         self._running: list[_Job] = []
         self._waiting: list[_Job] = []
         super().__init__(runner)

@@ -119,20 +119,6 @@ class Generation(Job):
         going_on = takewhile(lambda token: token not in self.request.stop_token_ids, drafts)
         return list(map(self._ranked, self.request.chooser.picks_along(list(going_on))))
 
-    def verify(self, sequence: Sequence, drafts: Many[int], results: Many[Picked]) -> None:
-        """Takes the results of `picks_along`, for as long as each is the draft in its place."""
-        self.drafted += len(drafts)
-        before = self.accepted
-        for n, picked in enumerate(results):
-            if n:
-                sequence.confirm()
-            is_guessed = n < len(drafts) and picked.token == drafts[n]
-            self.accepted += is_guessed
-            self.take(sequence, len(sequence.tokens) - 1, picked)
-            if self.is_over or not is_guessed:
-                break
-        sequence.pace.record(len(drafts), self.accepted - before)
-
     def _ranked(self, pick: Pick) -> Pick:
         return replace(pick, ranked="before") if self.request.ranks_reply else pick
 

@@ -17,10 +17,10 @@ class Lanes:
         for scheduler in self.schedulers:
             yield from scheduler.replying
 
-    def schedule(self, drafts: Mapping[Sequence, list[int]]) -> Planned:
+    def schedule(self, lookahead: Mapping[Sequence, list[int]]) -> Planned:
         planned: Planned = []
         for lane, scheduler in enumerate(self.schedulers):
-            own = {s: its for s, its in drafts.items() if s.owner.scheduler is scheduler}
+            own = {s: its for s, its in lookahead.items() if s.owner.scheduler is scheduler}
             more = scheduler.schedule(own, sum(chunk.picks for _, chunk in planned))
             planned += [(s, replace(chunk, lane=lane)) for s, chunk in more] if lane else more
         return planned

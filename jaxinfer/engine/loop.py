@@ -4,21 +4,21 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
-from jaxinfer.decoding.picks import UNUSED, Pick, Picked
+from jaxinfer.decoding.picks import UNUSED
 from jaxinfer.engine.figures import Counters
 from jaxinfer.engine.jobs import Job
 from jaxinfer.engine.lanes import Lanes
-from jaxinfer.engine.proposer import Proposer
 from jaxinfer.engine.request import Failed
 from jaxinfer.engine.scheduler import Planned
-from jaxinfer.engine.sequence import Sequence
 from jaxinfer.engine.stepper import Stepper
 from jaxinfer.errors import EngineError, EngineStopped, Error
 from jaxinfer.runtime.steps import Launched, Steps
 from jaxinfer.shortages import shortage_in
+from jaxinfer.spec_decode.speculator import Reader, Speculator
 
 log = logging.getLogger(__name__)
 
@@ -28,18 +28,22 @@ Ts = TypeVarTuple("Ts")
 
 class _Running(NamedTuple):
     planned: Planned
-    picks: list[Pick]  # for each row of logits. A chunk with drafts may leave its last ones unused
-    drafts: list[list[int]]
+    readers: list[Reader]  # for each chunk
     step: Launched
 
 
 class Loop(Stepper[Steps]):
-    def __init__(self, steps: Steps, lanes: Lanes, proposer: Proposer) -> None:
-        self.lanes, self._proposer = lanes, proposer
-        self.counters = Counters()
+    def __init__(self, steps: Steps, lanes: Lanes, speculator: Speculator) -> None:
+        self.lanes, self._speculator = lanes, speculator
+        self._counters = Counters()
         self.open = {scheduler: set[Job]() for scheduler in lanes.schedulers}  # also in the inbox
         self._jobs: set[Job] = set()
         super().__init__(steps)
+
+    @property
+    def counters(self) -> Counters:
+        its = self._speculator
+        return replace(self._counters, drafted_tokens=its.drafted, accepted_tokens=its.accepted)
 
     def add(self, job: Job) -> None:
         try:
@@ -74,31 +78,22 @@ class Loop(Stepper[Steps]):
             self._fail(job, EngineStopped(self.stopped))
 
     def _step_until_stopped(self, steps: Steps) -> None:
-        """Starts each forward pass before reading the step before it, so the device never waits.
-
-        Drafts are the exception, as they depend on the tokens before them.
-        """
+        """Starts each forward pass before reading the step before it, so the device never waits."""
         running: _Running | None = None
-        lanes, proposer = self.lanes, self._proposer
+        lanes, speculator = self.lanes, self._speculator
         while True:
-            if running and (running.step.is_done or proposer.is_eager(lanes.replying())):
-                self._deliver(running)
+            if running and (running.step.is_done or speculator.awaits(lanes.replying())):
+                self._deliver(steps, running)
                 running = None
             self._read_inbox(wait=not self._jobs and running is None)
             if self.stopped:
                 break
-            if planned := lanes.schedule(proposer.propose(lanes.replying())):
+            if planned := lanes.schedule(speculator.propose(lanes.replying())):
                 self._begin(planned)
-                drafts = steps.forward([chunk for _, chunk in planned], lanes.take_copies())
-                if running:
-                    self._deliver(running)
-                running = self._choose(steps, planned, drafts)
-                if any(drafts):
-                    steps.commit(self._deliver(running))
-                    running = None
-            elif running:
-                self._deliver(running)
-                running = None
+                steps.forward([chunk for _, chunk in planned], lanes.take_copies())
+            if running:
+                self._deliver(steps, running)
+            running = self._choose(steps, planned) if planned else None
         if running:
             running.step.results()  # the process may be about to exit under it
 
@@ -112,54 +107,34 @@ class Loop(Stepper[Steps]):
         self.open[job.scheduler].discard(job)
 
     def _begin(self, planned: Planned) -> None:
-        self.counters.steps += 1
-        self.counters.rows += len(planned)
+        self._counters.steps += 1
+        self._counters.rows += len(planned)
         for sequence, chunk in planned:
             job = sequence.owner
             if (unread := len(job.request.prompt) - chunk.position) > 0:
                 before = job.reused
                 self._try(job, job.start, sequence)
-                self.counters.cached_tokens += job.reused - before
-                self.counters.prefill_tokens += min(unread, len(chunk.tokens)) + chunk.encoded
+                self._counters.cached_tokens += job.reused - before
+                self._counters.prefill_tokens += min(unread, len(chunk.tokens)) + chunk.encoded
 
-    def _choose(self, steps: Steps, planned: Planned, drafts: list[list[int]]) -> _Running:
-        picks: list[Pick] = []
-        for (sequence, chunk), drafted in zip(planned, drafts, strict=True):
-            job = sequence.owner
-            if drafted:
-                own = self._try(job, job.picks_along, drafted) or []
-                picks += own + [UNUSED] * (chunk.picks - len(own))
-            else:
-                for position in chunk.picked:
-                    picks.append(self._try(job, job.pick, sequence, position) or UNUSED)
-        return _Running(planned, picks, drafts, steps.choose(picks))
+    def _choose(self, steps: Steps, planned: Planned) -> _Running:
+        readers = self._speculator.readers(steps, planned)
+        wanted = [
+            self._try(sequence.owner, reader.pick, sequence, position)
+            for (sequence, chunk), reader in zip(planned, readers, strict=True)
+            for position in chunk.picked
+        ]
+        return _Running(planned, readers, steps.choose([pick or UNUSED for pick in wanted]))
 
-    def _deliver(self, running: _Running) -> list[int]:
-        """Gives how many drafts of each chunk have become part of its sequence."""
-        planned, picks, drafts, step = running
-        results, first, confirmed = step.results(), 0, []
-        for (sequence, chunk), drafted in zip(planned, drafts, strict=True):
+    def _deliver(self, steps: Steps, running: _Running) -> None:
+        planned, readers, step = running
+        results = iter(step.results())
+        for (sequence, chunk), reader in zip(planned, readers, strict=True):
             job, generated = sequence.owner, sequence.owner.generated
-            if drafted:
-                rows = range(first, first + chunk.picks)
-                drawn = [results[row] for row in rows if picks[row] is not UNUSED]
-                confirmed.append(self._verify(sequence, drafted, drawn))
-            else:
-                sequence.pace.record(0, 0)
-                confirmed.append(0)
-                for row, position in enumerate(chunk.picked, first):
-                    self._try(job, job.take, sequence, position, results[row])
-            first += chunk.picks
-            self.counters.generated_tokens += job.generated - generated
-        return confirmed
-
-    def _verify(self, sequence: Sequence, drafts: list[int], results: list[Picked]) -> int:
-        job = sequence.owner
-        drafted, accepted, confirmed = job.drafted, job.accepted, sequence.confirmed
-        self._try(job, job.verify, sequence, drafts, results)
-        self.counters.drafted_tokens += job.drafted - drafted
-        self.counters.accepted_tokens += job.accepted - accepted
-        return sequence.confirmed - confirmed
+            for position in chunk.picked:
+                self._try(job, reader.take, sequence, position, next(results))
+            self._counters.generated_tokens += job.generated - generated
+        self._speculator.settle(steps, planned)
 
     def _try(self, job: Job, work: Callable[[*Ts], T], *arguments: *Ts) -> T | None:
         """Does something for a job that has not ended. An error fails that job alone."""

@@ -2,7 +2,7 @@
 
 The oldest sequence goes first, and the youngest pauses when the pages run out. A step is planned
 while the one before it still runs, so a sequence's newest token may be known only to the device.
-Drafts ride on the end of a chunk. They become part of their sequence only as each is confirmed.
+Lookahead tokens get pages too, but become part of their sequence only as each is confirmed.
 """
 
 import secrets
@@ -75,20 +75,20 @@ class Scheduler:
         return [s for s in drew if s.length < (s.final_length or 0)]
 
     def schedule(
-        self, drafts: Mapping[Sequence, list[int]] | None = None, first_pick: int = 0
+        self, lookahead: Mapping[Sequence, list[int]] | None = None, first_pick: int = 0
     ) -> Planned:
-        """Plans a step. Only the latest may still be unread, and only if it had no drafts."""
+        """Plans a step. Only the latest may still be unread, and only if it had no lookahead."""
         for sequence, _ in (latest := self._planned):
             self._settle(sequence)
         if short := self.limits.short_context:
             for sequence in (*self.running, *self.waiting):
                 if sequence.length > short and not sequence.is_long:
                     self._lengthen(sequence)
-        if not (planned := self._plan(drafts or {}, first_pick)) and not latest:
+        if not (planned := self._plan(lookahead or {}, first_pick)) and not latest:
             self._unblock()
         return planned
 
-    def _plan(self, drafts: Mapping[Sequence, list[int]], first_pick: int) -> Planned:
+    def _plan(self, lookahead: Mapping[Sequence, list[int]], first_pick: int) -> Planned:
         limits = self.limits
         planned: Planned = []
         self._planned = planned
@@ -97,7 +97,7 @@ class Scheduler:
                 pass
         is_replying = any(s.cached + 1 == s.length and s.cached for s in self.running)
         budget = limits.tokens_beside_replies if is_replying else limits.tokens
-        budget = min(budget, limits.tokens - sum(map(len, drafts.values())))
+        budget = min(budget, limits.tokens - sum(map(len, lookahead.values())))
         index = picks = 0
         while budget and len(planned) < limits.rows:
             if index == len(self.running) and (limits.is_static or not self._admit()):
@@ -117,9 +117,9 @@ class Scheduler:
                     end = min([end, *sequence.checkpoints[:1]])
             if not self._make_room(sequence, end):
                 break
-            guesses = drafts.get(sequence, [])
-            guesses = guesses and self._affordable(sequence, guesses[: most_picks - 1])
-            chunk = self._advance(sequence, end, first_pick + picks, guesses)
+            ahead = lookahead.get(sequence, [])
+            ahead = ahead and self._affordable(sequence, ahead[: most_picks - 1])
+            chunk = self._advance(sequence, end, first_pick + picks, ahead)
             planned.append((sequence, chunk))
             picks += chunk.picks
             if is_partway:
@@ -222,23 +222,23 @@ class Scheduler:
             table.clear()
         sequence.cached, self._refused = 0, None
 
-    def _affordable(self, sequence: Sequence, drafts: list[int]) -> list[int]:
+    def _affordable(self, sequence: Sequence, lookahead: list[int]) -> list[int]:
         """Takes their pages. None preempts another, or goes past the reply or the short context."""
         if sequence.cached + 1 != sequence.length:
             return []
-        drafts = drafts[: (sequence.final_length or 0) - sequence.length - 1]
+        lookahead = lookahead[: (sequence.final_length or 0) - sequence.length - 1]
         if (short := self.limits.short_context) and not sequence.is_long:
-            drafts = drafts[: short - sequence.length]
-        end = sequence.length + len(drafts)
-        return drafts if self.pool.prepare(sequence.blocks, sequence.cached, end) else []
+            lookahead = lookahead[: short - sequence.length]
+        end = sequence.length + len(lookahead)
+        return lookahead if self.pool.prepare(sequence.blocks, sequence.cached, end) else []
 
     def _advance(
-        self, sequence: Sequence, end: int, earlier_picks: int, drafts: list[int]
+        self, sequence: Sequence, end: int, earlier_picks: int, lookahead: list[int]
     ) -> Chunk:
         known, start, unread = sequence.tokens, sequence.cached, sequence.unread
         picks = max(0, end - sequence.picked)
         sequence.cached, sequence.picked = end, sequence.picked + picks
-        tokens = [sampled_token(sequence.drawn_at), *drafts] if drafts else known[start:end]
+        tokens = [sampled_token(sequence.drawn_at), *lookahead] if lookahead else known[start:end]
         if sequence.final_length and end == len(known) + len(unread):
             tokens += map(sampled_token, unread)
             unread.append(earlier_picks + picks - 1)
@@ -246,9 +246,9 @@ class Scheduler:
             tokens,
             start,
             list(map(list.copy, sequence.blocks)),
-            picks + len(drafts),
+            picks + len(lookahead),
             sequence.adapter,
-            len(drafts),
+            len(lookahead),
             known[end] if end < len(known) else 0,
             known[max(0, start - RECENT_TOKENS) : start],
             sequence.is_long,

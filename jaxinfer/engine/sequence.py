@@ -6,7 +6,6 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxinfer.decoding.pace import Pace
 from jaxinfer.engine.pool import BlockTables
 from jaxinfer.engine.scene import TEXT, Scene
 
@@ -30,8 +29,6 @@ class Sequence:
     unread: deque[int] = field(default_factory=deque)  # where in its step each new token will be
     digests: list[bytes] = field(default_factory=list)
     drawn_at: int = -1  # where in its step the newest token was, once it has read one
-    confirmed: int = 0  # drafts, in all
-    pace: Pace = field(default_factory=Pace)
 
     @property
     def length(self) -> int:
@@ -40,6 +37,10 @@ class Sequence:
     @property
     def is_ready(self) -> bool:
         return self.picked < self.length
+
+    @property
+    def is_read(self) -> bool:
+        return not self.unread
 
     @property
     def has_drawn(self) -> bool:
@@ -51,10 +52,9 @@ class Sequence:
         self.tokens.append(token)
 
     def confirm(self) -> None:
-        """The newest token was also the next draft, so the same step has run it and drawn again."""
+        """The newest token was also the next lookahead, so its step has run it and drawn again."""
         self.cached, self.picked = self.cached + 1, self.picked + 1
         self.unread.append(self.drawn_at + 1)
-        self.confirmed += 1
 
     def content(self, start: int, end: int) -> list[int]:
         """Its tokens, as far as they decide what may be reused."""

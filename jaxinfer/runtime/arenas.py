@@ -16,7 +16,7 @@ _LEAVING_BYTES = 256 * 2**20  # that may wait on the device, in half of the defa
 class Arenas:
     def __init__(self, programs: Programs) -> None:
         self._programs, self._plan = programs, programs.plan
-        self._block_bytes = self._plan.layout.block_bytes
+        self._block_bytes = self._plan.kv.layout.block_bytes
         if self._plan.device.platform != "cpu":
             programs.read_block()  # while there is room: XLA may tune it on a copy of every arena
             programs.write_block()
@@ -28,9 +28,9 @@ class Arenas:
         """In order, and without waiting for the step that is running."""
         self._land()
         for source, target, lane in copies:
-            if target >= self._plan.blocks:
+            if target >= self._plan.kv.blocks:
                 self._host[lane, target] = self._save(self._in_lane(lane, source), lane)
-            elif source >= self._plan.blocks:
+            elif source >= self._plan.kv.blocks:
                 self._restore(self._in_lane(lane, target), self._host.pop((lane, source)))
             else:
                 pair = self._in_lane(lane, source), self._in_lane(lane, target)
@@ -38,7 +38,7 @@ class Arenas:
 
     def _in_lane(self, lane: int, block: int) -> Any:
         """A block for each lane. The others use their spare one."""
-        blocks = np.full(self._plan.ranks.adp, self._plan.blocks, np.int32)
+        blocks = np.full(self._plan.ranks.adp, self._plan.kv.blocks, np.int32)
         blocks[lane] = block
         return blocks
 

@@ -7,16 +7,14 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from jax.stages import Compiled
 
 from jaxinfer import machine
 from jaxinfer.console import progress
-from jaxinfer.device import Device
-from jaxinfer.layers.ranks import Ranks
 from jaxinfer.runtime.executables import ExecutableCache
-from jaxinfer.runtime.mesh import Mesh
+from jaxinfer.runtime.network_plan import NetworkPlan
 
 log = logging.getLogger(__name__)
 
@@ -24,26 +22,10 @@ _MOST_THREADS = 8  # programs are traced one at a time, so more would only wait
 _THREAD_BYTES = 4 * 2**30  # of the host's memory, for each program that XLA is compiling
 
 
-class Target(Protocol):
-    """What compiling needs to know of a plan."""
-
-    @property
-    def device(self) -> Device: ...
-    @property
-    def ranks(self) -> Ranks: ...
-    @property
-    def mesh(self) -> Mesh: ...
-    @property
-    def cuda_graph(self) -> bool: ...
-    @property
-    def common_key(self) -> object:
-        """What shapes every one of its programs."""
+P = TypeVar("P", bound=NetworkPlan)
 
 
-P = TypeVar("P", bound=Target)
-
-
-def compiler_options(plan: Target) -> dict[str, Any]:
+def compiler_options(plan: NetworkPlan) -> dict[str, Any]:
     if plan.device.platform == "cpu":
         # The kernels have their own threads, which XLA's would only compete with.
         return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}

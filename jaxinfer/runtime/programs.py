@@ -16,8 +16,7 @@ from jaxinfer.layers.weights import bind
 from jaxinfer.ops import Adapters
 from jaxinfer.runtime.compiler import Compiler, kept, side_by_side
 from jaxinfer.runtime.forward import forward, resolve
-from jaxinfer.runtime.plan import DRAFTER, Plan
-from jaxinfer.runtime.speculation import Observed, trials
+from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.work import Bucket
 
 
@@ -52,7 +51,9 @@ class Programs(Compiler[Plan]):
     def reserve(self) -> Compiled:
         """() -> arenas"""
         ops = self.plan.ops
-        return self.get("reserve", "the KV pool", lambda: ops.reserve(self.plan.arenas), lambda: ())
+        return self.get(
+            "reserve", "the KV pool", lambda: ops.reserve(self.plan.kv.arenas), lambda: ()
+        )
 
     @kept
     def copy_block(self) -> Compiled:
@@ -63,7 +64,7 @@ class Programs(Compiler[Plan]):
             pages = lax.optimization_barrier(_read(arenas, self._own(source)))
             return _write(arenas, self._own(target), pages)
 
-        arguments = self.plan.arenas, self._blocks, self._blocks
+        arguments = self.plan.kv.arenas, self._blocks, self._blocks
         return self.get("copy", "copying a page", copy, lambda: arguments, donate=(0,))
 
     @kept
@@ -74,7 +75,7 @@ class Programs(Compiler[Plan]):
             pages = iter(_read(arenas, self._own(blocks)))
             return [jnp.concatenate(list(islice(pages, x.shape[0]))) for x in self.block_pages]
 
-        return self.get("read", "reading a page", read, lambda: (self.plan.arenas, self._blocks))
+        return self.get("read", "reading a page", read, lambda: (self.plan.kv.arenas, self._blocks))
 
     @kept
     def write_block(self) -> Compiled:
@@ -84,7 +85,7 @@ class Programs(Compiler[Plan]):
             pages = [page for its in joined for page in jnp.split(its, len(its))]
             return _write(arenas, self._own(blocks), pages)
 
-        arguments = self.plan.arenas, self._blocks, self.block_pages
+        arguments = self.plan.kv.arenas, self._blocks, self.block_pages
         return self.get("write", "writing a page", write, lambda: arguments, donate=(0,))
 
     @cached_property
@@ -92,7 +93,7 @@ class Programs(Compiler[Plan]):
         """A block's page of each arena. Those alike are one array, as each costs a transfer."""
         return [
             ShapeDtypeStruct((len(list(alike)), *page.shape[1:]), page.dtype)
-            for page, alike in groupby(self.plan.layout.arenas(1))
+            for page, alike in groupby(self.plan.kv.layout.arenas(1))
         ]
 
     @property
@@ -119,31 +120,26 @@ class Programs(Compiler[Plan]):
     @kept
     def forward(self, bucket: Bucket) -> Compiled:
         """((weights, adapter bank, staged frames, rows of tables), donated arenas, packed batch,
-        sampled tokens) -> (arenas, logits, attention to the source, trials, what a drafter saw)
+        sampled tokens) -> (arenas, logits, attention to the source, what speculation observed)
         """
         plan = self.plan
 
         def run(held: Any, arenas: list[Array], packed: Array, sampled: Array) -> Any:
             (stored, bank, staged, found), batch = held, plan.batch_shape.unpack(packed, bucket)
-            weights, step = plan.weights.open(stored), plan.step(plan.layout, arenas, batch)
+            weights, step = plan.weights.open(stored), plan.step(plan.kv.layout, arenas, batch)
             adapters = None if bank is None else Adapters(bank, batch.adapters, plan.bank.rank)
             model, ids = bind(plan.model, weights), resolve(batch.tokens, sampled)
             own = replace(step, adapters=adapters, looked_up=found)
             logits, outputs = forward(model, ids, staged, batch, own)
-            observed = None
-            if drafter := plan.drafting.drafter:
-                observed = Observed(
-                    ids, bind(drafter, weights, DRAFTER).observe(model, outputs, step)
-                )
-            tried = trials(model, batch, step) if bucket.verifies else []
+            observed = plan.speculation.observe(weights, model, ids, outputs, bucket, batch, step)
             attention = model.watch(batch.picks, batch.pick_count, step) if bucket.scores else None
-            return step.cache.arenas, logits, attention, tried, observed
+            return step.cache.arenas, logits, attention, observed
 
         def arguments() -> tuple[Any, ...]:
             packed = plan.batch_shape.pack([], bucket)
             return (
                 (plan.weights.arrays, plan.bank.array, plan.staged, plan.look_up([], bucket)),
-                self.plan.arenas,
+                self.plan.kv.arenas,
                 packed,
                 self.plan.sampled,
             )

@@ -2,31 +2,27 @@
 
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from jaxinfer.console import progress
 from jaxinfer.decoding.logits import pack_draws, pack_edits, pack_masks, pack_normalized
 from jaxinfer.decoding.picks import Keepable, Pick, Picked, Ranking
 from jaxinfer.layers.low_rank import LowRank
-from jaxinfer.machine import release_freed_memory
-from jaxinfer.quant import Tensor
 from jaxinfer.runtime.arenas import Arenas
 from jaxinfer.runtime.bank import share_of
-from jaxinfer.runtime.encoder import Encoder, TowerPrograms
+from jaxinfer.runtime.compiler import Compiler
+from jaxinfer.runtime.encoders.cache import EncoderCache
+from jaxinfer.runtime.encoders.sources import SourceRunner
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
-from jaxinfer.runtime.source_programs import SourcePrograms
-from jaxinfer.runtime.speculation import Observed, Trials
-from jaxinfer.runtime.speculative_programs import SpeculativePrograms
-from jaxinfer.runtime.speculator import Speculator
+from jaxinfer.runtime.steps import Launched
 from jaxinfer.runtime.timing import StepTimer
 from jaxinfer.runtime.work import Bucket, Chunk, Copy
 
@@ -37,8 +33,7 @@ class _Forwarded(NamedTuple):
     bucket: Bucket
     chunks: Sequence[Chunk]
     batch: NDArray[np.int32]
-    trials: Trials
-    observed: Observed | None
+    observed: Any  # by the plan's speculation
     ended: Callable[[], None] | None
 
 
@@ -75,69 +70,67 @@ def _ranking(row: int, chosen: Any, best: Any, ids: Any, total: Any) -> Ranking:
     return Ranking(float(chosen[row]), likeliest, float(total[row]))
 
 
-def companions(
-    programs: Programs,
-) -> tuple[SpeculativePrograms, TowerPrograms | None, SourcePrograms | None]:
-    """The other programs of its plan."""
-    plan = programs.plan
-    towers = TowerPrograms(plan) if plan.towers else None
-    return SpeculativePrograms(programs), towers, SourcePrograms(plan) if plan.reading else None
-
-
 class Runner:
-    """It provides `Steps`."""
+    """It provides `Steps`, once it is loaded."""
 
     _latest: _Forwarded
 
-    def __init__(self, plan: Plan, *, compile_all: bool, timed: bool) -> None:
-        """Without `compile_all`, each program is compiled when a step first needs it."""
-        self.plan, self._mesh = plan, plan.mesh
-        self._programs = programs = Programs(plan)
-        speculative, towers, self._sources = others = companions(programs)
-        if compile_all:
-            for compiler in filter(None, (programs, *others)):
-                compiler.prepare()
-        self._batch_shape = plan.batch_shape
+    def __init__(self, plan: Plan, *, timed: bool = False) -> None:
+        self.plan, self._mesh, self._batch_shape = plan, plan.mesh, plan.batch_shape
+        self.programs, source = Programs(plan), plan.encoders.source
+        self.encoder_cache = EncoderCache(plan) if plan.encoders.towers else None
+        self.source = SourceRunner(plan, source, plan.kv) if source else None
         self._timer = StepTimer() if timed else None
         if self._timer:
             weakref.finalize(self, self._timer.report)
-        here = self._mesh.here.items()
-        filled = (plan.weights.fill(_read_weights(plan, rank), device) for rank, device in here)
-        self._weights = list(map(self._mesh.join, zip(*filled, strict=True)))
-        release_freed_memory()
-        self._bank = programs.empty_bank()() if plan.bank.slots else None
-        self._arenas = Arenas(programs)
-        self._speculator = Speculator(speculative, self._weights, self._arenas)
-        self._encoder = Encoder(towers, self._weights) if towers else None
-        self._sampled = self._mesh.join([np.zeros(plan.sampled.shape, np.int32) for _ in here])
 
     @property
-    def programs(self) -> Programs:
-        return self._programs
+    def compilers(self) -> list[Compiler[Any]]:
+        compilers: list[Compiler[Any]] = [self.programs]
+        if cache := self.encoder_cache:
+            compilers += [*cache.towers.values(), cache.programs]
+        return [*compilers, self.source] if self.source else compilers
+
+    def prepare(self) -> None:
+        """Readies every program. Otherwise each is compiled when a step first needs it."""
+        for compiler in self.compilers:
+            compiler.prepare()
+
+    def load(self, *, compile_all: bool = False) -> Self:
+        if compile_all:  # first, while the memory is free
+            self.prepare()
+        plan, mesh = self.plan, self._mesh
+        self._weights = plan.load_weights()
+        self._bank = self.programs.empty_bank()() if plan.bank.slots else None
+        self._arenas = Arenas(self.programs)
+        if self.encoder_cache:
+            self.encoder_cache.reserve()
+        self._sampled = mesh.join([np.zeros(plan.sampled.shape, np.int32) for _ in mesh.here])
+        return self
 
     def write_adapter(self, slot: int, adapter: Mapping[str, LowRank]) -> None:
-        plan, write = self.plan, self._programs.write_adapter()
+        plan, write = self.plan, self.programs.write_adapter()
         shares = (share_of(adapter, plan.sharding.maps, n % plan.ranks.tp) for n in self._mesh.here)
         values = self._mesh.join([plan.bank.pack(plan.model, share)[None] for share in shares])
         (self._bank,) = write([self._bank], np.int32(slot), [values])
 
-    def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> list[list[int]]:
-        bucket, timer = self.plan.buckets.choose(chunks), self._timer
-        forward, batch = self._programs.forward(bucket), self._batch_shape.pack(chunks, bucket)
+    def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> None:
+        self._arenas.copy(copies)
+        self._launch(chunks)
+
+    def _launch(self, chunks: Sequence[Chunk]) -> None:
+        bucket, timer, cache = self.plan.buckets.choose(chunks), self._timer, self.encoder_cache
+        forward, batch = self.programs.forward(bucket), self._batch_shape.pack(chunks, bucket)
         ended = partial(timer.step_ended, bucket, time.perf_counter()) if timer else None
-        staged = self._encoder.stage(chunks) if self._encoder else None
-        arenas = self._arenas
-        arenas.copy(copies)
+        weights, arenas, sampled = self._weights, self._arenas, self._sampled
+        staged = cache.stage(weights, chunks) if cache else None
         for chunk in (chunk for chunk in chunks if chunk.encoded):
-            assert self._sources
-            arenas.arrays = self._sources.read(self._weights, arenas.arrays, chunk)
-        sampled = self._speculator.draft(chunks, self._sampled)
-        held = self._weights, self._bank, staged, self._look_up(chunks, sampled, bucket)
-        arenas.arrays, *outputs = forward(held, arenas.arrays, batch, sampled)
-        logits, attention, trials, observed = outputs
+            assert self.source
+            arenas.arrays = self.source.encode(weights, arenas.arrays, chunk)
+        held = weights, self._bank, staged, self._look_up(chunks, sampled, bucket)
+        arenas.arrays, logits, attention, observed = forward(held, arenas.arrays, batch, sampled)
         kept = [replace(chunk, shown=()) if chunk.shown else chunk for chunk in chunks]
-        self._latest = _Forwarded(logits, attention, bucket, kept, batch, trials, observed, ended)
-        return [self._read(chunk.drafted, sampled) if chunk.drafts else [] for chunk in chunks]
+        self._latest = _Forwarded(logits, attention, bucket, kept, batch, observed, ended)
 
     def _read(self, tokens: Sequence[int], sampled: Array) -> list[int]:
         """Waits for the device if that has any of them."""
@@ -150,7 +143,7 @@ class Runner:
         return self.plan.look_up(known, bucket)
 
     def _edited(self, logits: Array, picks: Sequence[Pick]) -> Array:
-        programs, rows = self._programs, self._latest.bucket.picks
+        programs, rows = self.programs, self._latest.bucket.picks
         if any(pick.edits_logprobs for pick in picks):
             logits = programs.normalize(rows)(logits, pack_normalized(picks, rows))
         if any(pick.edits is not None for pick in picks):
@@ -158,8 +151,8 @@ class Runner:
                 logits = programs.edit(rows)(logits, edits)
         return logits
 
-    def choose(self, picks: Sequence[Pick]) -> _Launched:
-        programs, latest, first = self._programs, self._latest, self._mesh.first
+    def choose(self, picks: Sequence[Pick]) -> Launched:
+        programs, latest, first = self.programs, self._latest, self._mesh.first
         logits, rows = latest.logits, latest.bucket.picks
         if any(pick.edits is not None or pick.edits_logprobs for pick in picks):
             logits = self._edited(logits, picks)
@@ -175,21 +168,9 @@ class Runner:
             when: list(map(first, programs.rank(rows)(ranked[when], self._sampled)))
             for when in sorted({pick.ranked for pick in picks if pick.ranked})
         }
-        self._speculator.follow(latest.bucket, latest.batch, latest.observed, self._sampled)
         kept = {pick.keeps: first(getattr(latest, pick.keeps)) for pick in picks if pick.keeps}
         return _Launched(picks, tokens, rankings, kept, latest.ended)
-
-    def commit(self, accepted: Sequence[int]) -> None:
-        latest = self._latest
-        self._speculator.commit(latest.bucket, latest.chunks, latest.trials, accepted)
 
     def wait(self) -> None:
         """For all that has been launched."""
         jax.block_until_ready((self._arenas.arrays, self._sampled))
-
-
-def _read_weights(plan: Plan, rank: int) -> Iterator[tuple[str, Tensor]]:
-    with progress("Loading", len(plan.sharding.declared)) as advance:
-        for named in plan.sharding.read(rank):
-            yield named
-            advance(1)

@@ -1,88 +1,50 @@
-"""What speculation adds to a step on the device.
+"""All that the runtime knows of speculative decoding, which `spec_decode` provides."""
 
-    draft, for each pass -> the forward pass -> draw -> follow -> commit
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
-The forward pass verifies a row's drafts as a trial, which writes their KV but no recurrent state.
-KV past the accepted tokens is simply written again. `commit` takes the states through those tokens.
-
-`sampled` holds the tokens that the latest step drew, and after them the drafts. `carried` has the
-hidden state that each came from, for a drafter that goes on from it.
-"""
-
-from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
-
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxinfer.drafters.drafter import Drafter, Proposal, Seen
-from jaxinfer.layers.recurrent import Recurrent
+from jaxinfer.layers.cache import Kept
 from jaxinfer.layers.step import Step
-from jaxinfer.layers.weights import modules
 from jaxinfer.models import LanguageModel
-from jaxinfer.runtime.forward import Batch, resolve
-
-Trials = list[list[Array]]  # for each recurrent module, its inputs at the picked tokens
-
-
-class Observed(NamedTuple):
-    """By a drafter, in its target's forward pass."""
-
-    ids: Array
-    features: Array
+from jaxinfer.runtime.forward import Batch
+from jaxinfer.runtime.work import Bucket
 
 
-def recurrent(network: nnx.Module) -> list[Recurrent]:
-    return [module for _, module in modules(network) if isinstance(module, Recurrent)]
+@dataclass(frozen=True)
+class Speculation:
+    """As it stands, it is none."""
+
+    tokens: int = 0  # the most that a request drafts in a step
+
+    @property
+    def networks(self) -> dict[str, nnx.Module]:
+        """That run beside the model, by the prefix of their tensors' names."""
+        return {}
+
+    @property
+    def identity(self) -> object:
+        return None
+
+    def caches(self) -> list[Kept]:
+        """Of those networks, which share the model's pool."""
+        return []
+
+    def observe(
+        self,
+        weights: Mapping[str, Any],
+        model: LanguageModel,
+        ids: Array,
+        outputs: list[Array],
+        bucket: Bucket,
+        batch: Batch,
+        step: Step,
+    ) -> Any:
+        """Traced after the forward pass: what it needs of that."""
+        return None
 
 
-def trials(network: nnx.Module, batch: Batch, step: Step) -> Trials:
-    """Once the network has run."""
-    return [[x[batch.picks] for x in step.cache.inputs[m.cache]] for m in recurrent(network)]
-
-
-def commit(network: nnx.Module, tried: Trials, batch: Batch, step: Step) -> None:
-    """In place of tokens, the batch says which picks were accepted."""
-    for module, inputs in zip(recurrent(network), tried, strict=True):
-        advance = partial(module.advance, [x[batch.tokens] for x in inputs], step)
-        step.on_stage(step.ranks.stage_of(module.cache.layer), advance)
-
-
-def follow(
-    drafter: Drafter,
-    target: LanguageModel,
-    observed: Observed,
-    sampled: Array,
-    batch: Batch,
-    step: Step,
-) -> Array:
-    """Gives `carried`."""
-    (ids, features), picks, rows = observed, len(batch.picks), jnp.diff(batch.starts)
-    ends = jnp.where(rows > 0, batch.starts[1:] - 1, len(ids))
-    picked = jnp.where(jnp.arange(picks) < batch.pick_count, batch.picks, len(ids))
-    following = jnp.roll(ids, -1).at[ends].set(batch.following, mode="drop")
-    following = following.at[picked].set(jnp.maximum(sampled[:picks], 0), mode="drop")
-    drafter.follow(target, Seen(ids, following, batch.positions, features), step)
-    return jnp.pad(features[batch.picks, : drafter.carried], ((0, len(sampled) - picks), (0, 0)))
-
-
-def draft(
-    drafter: Drafter,
-    target: LanguageModel,
-    drawn: tuple[Array, Array],
-    places: Array,
-    batch: Batch,
-    step: Step,
-) -> tuple[tuple[Array, Array], Array]:
-    """Puts each pick's draft at its place in `sampled` and `carried`. Also gives the logits."""
-    sampled, carried = drawn
-    ids, given = resolve(batch.tokens, sampled), carried[jnp.maximum(-1 - batch.tokens, 0)]
-    hidden = drafter(target, ids, given, batch.positions, step)[batch.picks]
-    offsets, step = step.offsets(len(ids))[batch.picks], replace(step, count=batch.pick_count)
-    logits = (drafter.head or drafter.full_head(target))(drafter.head_input(hidden, step), step)
-    tokens = drafter.choose(Proposal(hidden, logits, offsets, ids[batch.picks - offsets]), step)
-    tokens = step.ranks.agreed(tokens.clip(0, target.vocabulary - 1))
-    sampled = sampled.at[places].set(tokens, mode="drop")
-    return (sampled, carried.at[places].set(hidden[:, : drafter.carried], mode="drop")), logits
+NO_SPECULATION = Speculation()

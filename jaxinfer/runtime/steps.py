@@ -25,13 +25,10 @@ class Steps(Protocol):
     and masks while that pass runs.
     """
 
-    def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> list[list[int]]:
-        """Gives each chunk's drafts. It waits for a drafter, but not for the pass."""
+    def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> None:
+        """It does not wait for the pass."""
 
     def choose(self, picks: Sequence[Pick]) -> Launched:
         """From the logits of the latest pass."""
-
-    def commit(self, accepted: Sequence[int]) -> None:
-        """Must follow a step with drafts, to say how many of each chunk's were accepted."""
 
     def write_adapter(self, slot: int, adapter: Mapping[str, LowRank]) -> None: ...

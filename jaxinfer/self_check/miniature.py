@@ -14,7 +14,6 @@ from jaxinfer.config.schema import Engine
 from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.random_weights import with_random_values
 from jaxinfer.device import Device
-from jaxinfer.drafters.drafter import Drafter
 from jaxinfer.layers.weights import declared_weights, modules
 from jaxinfer.models import find_family
 from jaxinfer.models.encoder_decoder import EncoderDecoder
@@ -23,8 +22,11 @@ from jaxinfer.models.tower import Sense
 from jaxinfer.ops import Backend
 from jaxinfer.quant import Floats, Format, Tensor
 from jaxinfer.quant.pieces import Piece, divisible, take
-from jaxinfer.runtime.plan import DRAFTER, Drafting, Plan, make_plan
-from jaxinfer.runtime.towers import build_tower
+from jaxinfer.runtime.encoders.towers import build_tower
+from jaxinfer.runtime.plan import Plan
+from jaxinfer.runtime.planner import make_plan
+from jaxinfer.spec_decode.drafters.drafter import Drafter
+from jaxinfer.spec_decode.drafting import DRAFTER, Drafting, drafting_of
 
 Config = dict[str, Any]
 
@@ -67,12 +69,14 @@ class Subject:
 
     @staticmethod
     def of(plan: Plan, engine: Engine, budgets: Mapping[Sense, int]) -> "Subject":
-        whole, (tokens, drafter, companion) = plan.bundle.info, plan.drafting
+        whole, drafting = plan.bundle.info, drafting_of(plan.speculation)
         towers = {sense: getattr(whole, sense) for sense in budgets}
         info = ModelInfo("the miniature", whole.family, whole.config, **towers)
         engine = Engine(kv_dtype=engine.kv_dtype, cuda_graph=engine.cuda_graph)
-        kind = type(drafter) if drafter else None
-        return Subject(info, plan.bundle.tensors, engine, budgets, tokens, kind, companion)
+        kind = type(drafting.drafter) if drafting.drafter else None
+        return Subject(
+            info, plan.bundle.tensors, engine, budgets, drafting.tokens, kind, drafting.companion
+        )
 
     @staticmethod
     def of_formats(formats: Collection[Format]) -> "Subject":
@@ -100,15 +104,14 @@ class Subject:
             activations="auto" if fp8_inputs else "16-bit",
         )
         # A plan's estimate of its workspace is generous. The allocator keeps to the real limit.
-        roomy, drafting = replace(device, memory=2**40), Drafting(self.draft_tokens, drafter)
-        drafting = drafting._replace(companion=self.companion)
+        roomy = replace(device, memory=2**40)
+        drafting = Drafting(self.draft_tokens, drafter, self.companion)
         plan = make_plan(
             bundle, engine, roomy, drafting, budgets=self.budgets, select=lambda *_: ops
         )
-        spans = (group.pages(0, n) for group in plan.layout.groups for n in LENGTHS)
-        return replace(
-            plan, blocks=sum(map(len, spans)) + (plan.reading.pages if plan.reading else 0)
-        )
+        spans = (group.pages(0, n) for group in plan.kv.layout.groups for n in LENGTHS)
+        blocks = sum(map(len, spans)) + (its.pages if (its := plan.encoders.source) else 0)
+        return replace(plan, kv=replace(plan.kv, blocks=blocks))
 
     def _fitting(self) -> _Parts:
         """Halves one size after another, until the weights fit or all are at their least."""

@@ -36,6 +36,7 @@ from jaxinfer.runtime.runner import Runner
 from jaxinfer.runtime.work import Bucket, Chunk, Frame, Shown, Source
 from jaxinfer.self_check.miniature import LENGTHS, ROWS, STEP_TOKENS, Subject
 from jaxinfer.self_check.process import Phase
+from jaxinfer.spec_decode.runner import SpeculativeRunner, runner_for
 
 Logits = dict[Bucket, NDArray[np.float32]]  # of all the picks of each
 
@@ -75,7 +76,7 @@ def try_kernels(
 def limit_for(plan: Plan, *, fp8_inputs: bool) -> float:
     if fp8_inputs:
         return _FP8_LIMIT
-    return _QUANTIZED_KV_LIMIT if isinstance(plan.layout.format, QuantizedKV) else _LIMIT
+    return _QUANTIZED_KV_LIMIT if isinstance(plan.kv.layout.format, QuantizedKV) else _LIMIT
 
 
 def chooses(plan: Plan) -> bool:
@@ -98,7 +99,7 @@ def excess(
 
 
 def _loaded(plan: Plan, steps: Sequence[list[Chunk]]) -> Runner:
-    runner = Runner(plan, compile_all=False, timed=False)
+    runner = runner_for(plan).load()
     buckets = {plan.buckets.choose(chunks) for chunks in steps}
     side_by_side([partial(runner.programs.forward, bucket) for bucket in buckets])
     return runner
@@ -112,7 +113,7 @@ def _logits(runner: Runner, steps: Sequence[list[Chunk]]) -> Logits:
         found[runner.plan.buckets.choose(chunks)] += [
             p.kept for p in runner.choose(picks).results()
         ]
-        if any(chunk.drafts for chunk in chunks):
+        if isinstance(runner, SpeculativeRunner) and any(chunk.drafts for chunk in chunks):
             runner.commit([1] * len(chunks))
     runner.wait()
     return {bucket: np.stack(rows) for bucket, rows in found.items()}
@@ -123,8 +124,10 @@ def _steps(plan: Plan) -> Iterator[list[Chunk]]:
 
     All tokens are given, so a drafter only has to run. Its mistakes could cost nothing but speed.
     """
-    random, drafts = np.random.default_rng(0), plan.drafting.tokens
-    context = plan.reading.model.longest_target if plan.reading else plan.max_context
+    random, drafts = np.random.default_rng(0), plan.speculation.tokens
+    context = (
+        plan.encoders.source.network.longest_target if plan.encoders.source else plan.max_context
+    )
     total = min(STEP_TOKENS, (context - drafts) // 2) - 3
     lengths, (tables, source) = [0] * ROWS, _tables(plan)
 
@@ -148,21 +151,24 @@ def _steps(plan: Plan) -> Iterator[list[Chunk]]:
 
 def _tables(plan: Plan) -> tuple[list[list[list[int]]], Source | None]:
     """Each row's scattered blocks. With an encoder, all rows read one source."""
-    random, groups = np.random.default_rng(0), plan.layout.groups
-    numbers = iter(random.permutation(plan.blocks).tolist())
+    random, groups = np.random.default_rng(0), plan.kv.layout.groups
+    numbers = iter(random.permutation(plan.kv.blocks).tolist())
     lengths = (min(length, plan.max_context) for length in LENGTHS)
     tables = [[list(islice(numbers, len(g.pages(0, n)))) for g in groups] for n in lengths]
-    if not (reading := plan.reading):
+    if not (reading := plan.encoders.source):
         return tables, None
-    empty, pages = reading.model.empty_source(reading.buckets[0]), [*islice(numbers, reading.pages)]
+    empty, pages = (
+        reading.network.empty_source(reading.lengths[0]),
+        [*islice(numbers, reading.pages)],
+    )
     values = random.uniform(0, 100 if empty.dtype.kind == "i" else 1, empty.shape)
-    return [[*its, pages] for its in tables], Source(reading.buckets[0], values.astype(empty.dtype))
+    return [[*its, pages] for its in tables], Source(reading.lengths[0], values.astype(empty.dtype))
 
 
 def _frames(plan: Plan) -> list[Frame]:
     """Of noise, for each tower."""
     random, frames = np.random.default_rng(0), []
-    towers = [(its.tower.config, its.buckets[-1]) for its in plan.towers.values()]
+    towers = [(its.network.config, its.longest) for its in plan.encoders.towers.values()]
     presenters = Preparer(towers, Media(), 2**16).presenters
     if presenter := presenters.get("image"):
         pixels = random.integers(256, size=(224, 288, 3), dtype=np.uint8)

@@ -10,8 +10,8 @@ from jaxinfer.engine.acoustic import AcousticEngine
 from jaxinfer.errors import RequestError
 from jaxinfer.media.audio import RATE, Samples
 from jaxinfer.models.conformer import Stretch
-from jaxinfer.runtime.acoustic_runner import Carried, Row
-from jaxinfer.runtime.transducers import Asked
+from jaxinfer.runtime.encoders.conformer import Carried, Row
+from jaxinfer.runtime.encoders.transducers import Asked
 from jaxinfer.speech.mel import nemo_mel, nemo_samples, normalized
 from jaxinfer.speech.recognizer import is_silent
 from jaxinfer.speech.sentences import Sentences

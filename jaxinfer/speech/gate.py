@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from jaxinfer.config.speech_options import SpeechOptions
 from jaxinfer.media.audio import RATE, Samples
 from jaxinfer.models.silero import CONTEXT, WINDOW
-from jaxinfer.runtime.detector import Detector
+from jaxinfer.runtime.encoders.vad import Detector
 from jaxinfer.speech.tape import Tape
 
 

@@ -13,7 +13,7 @@ from jaxinfer.device import find_device
 from jaxinfer.errors import ConfigError, RequestError
 from jaxinfer.media.audio import RATE, Samples, is_file, read_audio, resampled
 from jaxinfer.models import silero
-from jaxinfer.runtime.detector import Detector
+from jaxinfer.runtime.encoders.vad import Detector
 from jaxinfer.speech.gate import Gate
 from jaxinfer.speech.recognizer import Recognition, Recognizer
 from jaxinfer.speech.transcript import Transcript, retimed

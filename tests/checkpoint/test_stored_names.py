@@ -13,9 +13,9 @@ import pytest
 from msgspec import inspect
 
 from jaxinfer.checkpoint import TABLES, store
-from jaxinfer.drafters.drafter import ProposalHead
 from jaxinfer.layers.weights import declared_weights
 from jaxinfer.models import TOWERS, find_family, silero, tower
+from jaxinfer.spec_decode.drafters.drafter import ProposalHead
 
 STORED = json.loads((Path(__file__).parent / "released" / "names.json").read_text())
 

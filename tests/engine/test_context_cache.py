@@ -41,7 +41,7 @@ def cramped(model, **cache):
     """With room for little more than one request of 320 tokens."""
     engine = ENGINE | {"max_context": 320}
     with jaxinfer.load(model, engine=engine) as llm:
-        layout = llm._pipeline.plan.layout
+        layout = llm._pipeline.plan.kv.layout
     engine["context_capacity"] = (layout.blocks_for(320) + 1) * layout.block_bytes
     return jaxinfer.load(model, engine=engine, context_cache=cache)
 
@@ -104,7 +104,7 @@ def test_paused_requests_resume_with_the_same_result(model, host):
     # With seed 20, two blocks of Flash Next tie to within the rounding of float32.
     prompts = [random_ids(n, seed=max(n, 21)) for n in (20, 30, 40)]
     with jaxinfer.load(model, engine=ENGINE | {"max_context": 320}) as llm:
-        layout = llm._pipeline.plan.layout
+        layout = llm._pipeline.plan.kv.layout
     # Two can start, and they cannot both finish.
     blocks = max(layout.blocks_for(320), 2 * layout.blocks_for(64))
     engine = ENGINE | {"max_context": 320, "context_capacity": blocks * layout.block_bytes}

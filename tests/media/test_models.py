@@ -11,8 +11,8 @@ import pytest
 import jaxinfer
 from jaxinfer.converters.conversion import read_source
 from jaxinfer.media import images
-from jaxinfer.runtime import encoder
-from jaxinfer.runtime.encoder import TowerPrograms
+from jaxinfer.runtime.encoders import cache
+from jaxinfer.runtime.encoders.towers import TowerRunner
 from tests.support.onnx_files import build_with_mobius
 from tests.support.tiny import edit_json
 from tests.support.vision import (
@@ -92,7 +92,7 @@ def expected(seeing, inputs):
 def pixel_values(llm, messages):
     prompt, config = (
         llm._pipeline.encode(messages, {}),
-        llm._pipeline.plan.towers["vision"].tower.config,
+        llm._pipeline.plan.encoders.towers["vision"].network.config,
     )
     values = np.concatenate([frame.patches for frame in prompt.scene.frames]) / 255
     by_colour = values.reshape(len(values), 3, -1).swapaxes(1, 2)
@@ -240,7 +240,7 @@ def test_a_genai_qwen3_vl_has_no_deepstack(exported, tmp_path):
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
 def test_only_the_same_picture_is_reused(seeing, monkeypatch, family):
     work = []
-    for owner, name in [(encoder, "_Encoded"), (images, "open_image")]:
+    for owner, name in [(cache, "_Encoded"), (images, "open_image")]:
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given, real=real: work.append(1) or real(*given))
     first, other = picture(250, 280), picture(250, 280)
@@ -266,12 +266,12 @@ def test_frames_that_no_longer_fit_are_encoded_again_within_the_budget(seeing):
     pictures = [picture(224, 224, seed=n) for n in range(4)]
     with load(seeing["qwen3_vl"], {"max_context": 512}, vision={"memory_budget": "6MiB"}) as llm:
         plan = llm._pipeline.plan
-        assert plan.towers["vision"].buckets == (64,)
-        program = TowerPrograms(plan).encode("vision", 64)
+        assert plan.encoders.towers["vision"].lengths == (64,)
+        program = TowerRunner(plan, plan.encoders.towers["vision"]).program(1, 64)
         assert program.memory_analysis().temp_size_in_bytes < 4 * 2**20
         assert llm.generate("", images=IMAGES[0], max_tokens=1).usage.prompt_tokens < 64 + 24
-        kept = llm._pipeline.engine._loops[0]._runner._encoder._recent
-        object.__setattr__(plan.towers["vision"], "kept_bytes", 2**17)
+        kept = llm._pipeline.engine._loops[0]._runner.encoder_cache._recent
+        object.__setattr__(plan.encoders.towers["vision"], "kept_bytes", 2**17)
         replies = [llm.generate("", images=p, **GREEDY).token_ids for p in pictures]
         assert len(kept) == 2
         assert (

@@ -93,7 +93,7 @@ def test_flash_next_sees(tmp_path, hasty):
 
 def test_glms_cache_is_the_latent_and_an_index(tmp_path):
     with jaxinfer.load(save(tmp_path, "glm5_next")) as llm:
-        assert llm._pipeline.plan.layout.block_bytes == 2 * 2 * (64 * 64 + 64 // 4 * 32)
+        assert llm._pipeline.plan.kv.layout.block_bytes == 2 * 2 * (64 * 64 + 64 // 4 * 32)
 
 
 def test_gemmas_published_layout(tmp_path):

@@ -12,7 +12,7 @@ from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.device import find_device
 from jaxinfer.quant import Float8
 from jaxinfer.quant.float8 import round_inputs
-from jaxinfer.runtime.plan import make_plan
+from jaxinfer.runtime.planner import make_plan
 from tests.conftest import SMOLLM
 from tests.support.backends import Rounding
 from tests.support.oracle import kl_divergence, load_oracle, oracle_logits

@@ -20,14 +20,14 @@ from jaxinfer.ops import Attending, Pages, Positioning
 from jaxinfer.ops.pallas.words import codec_for
 from jaxinfer.quant import Affine, Floats, Tensor
 from jaxinfer.quant.kv import KV_FORMATS
-from jaxinfer.runtime.acoustic_plan import make_acoustic_plan
-from jaxinfer.runtime.acoustic_runner import AcousticPrograms
-from jaxinfer.runtime.encoder import TowerPrograms
-from jaxinfer.runtime.plan import make_plan
+from jaxinfer.runtime.encoders.conformer import AcousticRunner
+from jaxinfer.runtime.encoders.conformer_plan import make_acoustic_plan
+from jaxinfer.runtime.encoders.towers import TowerRunner
+from jaxinfer.runtime.planner import make_plan
 from jaxinfer.runtime.programs import Programs
-from jaxinfer.runtime.source_programs import SourcePrograms
-from jaxinfer.runtime.speculative_programs import SpeculativePrograms
+from jaxinfer.runtime.runner import Runner
 from jaxinfer.runtime.work import Bucket
+from jaxinfer.spec_decode.programs import SpeculativePrograms
 from tests.conftest import ROOT
 from tests.support.h100 import compile_for_h100
 from tests.support.matrices import FORMATS
@@ -102,10 +102,10 @@ def test_qwen3_8b(h100, packing, kv_dtype):
     ]:
         bundle = random_bundle("Qwen3-8B", QWEN3_8B | {"num_hidden_layers": layers}, packing)
         plan = make_plan(bundle, settings, h100)
-        program, arena = forward(plan, bucket), plan.layout.arenas(plan.blocks)[0]
+        program, arena = forward(plan, bucket), plan.kv.layout.arenas(plan.kv.blocks)[0]
         memory, activations = program.memory_analysis(), bucket.tokens * 12288 * 4 * 6
         assert program.as_text().count("mosaic_gpu") >= layers
-        assert memory.alias_size_in_bytes == plan.pool_bytes
+        assert memory.alias_size_in_bytes == plan.kv.bytes
         assert memory.temp_size_in_bytes < 8 * 2**20 + activations < arena.size * 2
         if bucket.tokens < 2048:
             large = [size for size in made_by_kernels(program) if size >= smallest_weight]
@@ -117,14 +117,14 @@ def test_the_hybrids_in_nvfp4_at_their_whole_context(h100, name):
     settings = Engine(max_context=262_144, kv_dtype="fp8", kernels="pallas")
     plan = make_plan(random_bundle(name, shape(name), "nvfp4"), settings, h100)
     assert plan.ops.describe().endswith("delta rule")
-    assert plan.pool_tokens > 4 * plan.max_context
+    assert plan.kv.tokens > 4 * plan.max_context
     # One layer of each kind has every kernel, and compiles sooner.
     two = {"num_hidden_layers": 2, "full_attention_interval": 2}
     period = random_bundle(name, shape(name) | two, "nvfp4")
-    room, plan = h100.memory - plan.weight_bytes - plan.room, make_plan(period, settings, h100)
+    room, plan = h100.memory - plan.weight_bytes - plan.kv.room, make_plan(period, settings, h100)
     for bucket in (Bucket(1, 1, 1), Bucket(2048, 8, 8)):
         memory = forward(plan, bucket).memory_analysis()
-        assert memory.alias_size_in_bytes == plan.pool_bytes
+        assert memory.alias_size_in_bytes == plan.kv.bytes
         assert memory.temp_size_in_bytes < 2**20 * (16 + bucket.tokens / 2)  # no arena is copied
         assert memory.temp_size_in_bytes < room
 
@@ -153,7 +153,7 @@ def test_a_70b_llama_on_four_gpus(h100, packing, layers):
             ("all-gather", bucket.picks * 128_256): 1,  # the logits
         }
         assert set(re.findall(r"= (\w+)\S+ all-reduce", program.as_text())) == {"bf16"}
-        assert memory.alias_size_in_bytes == plan.pool_bytes
+        assert memory.alias_size_in_bytes == plan.kv.bytes
         assert memory.temp_size_in_bytes < 2**20 * (16 + bucket.tokens / 2)
 
 
@@ -162,7 +162,7 @@ def test_stages_lanes_and_whole_experts_on_four_gpus(h100):
     bundle, ranks = random_bundle("35B", config, "nvfp4"), Ranks(tp=2, ep=2, adp=2, pp=2)
     plan = make_plan(bundle, Engine(kernels="pallas"), describe_target("h100", 4), ranks=ranks)
     memory = forward(plan, Bucket(4, 4, 4)).memory_analysis()
-    assert memory.alias_size_in_bytes > plan.pool_bytes > 2**26
+    assert memory.alias_size_in_bytes > plan.kv.bytes > 2**26
     assert memory.temp_size_in_bytes < 2**25  # no arena or weight is copied
 
 
@@ -176,7 +176,7 @@ def planned(example, model, tmp_path, *flags, **changes):
 
 def test_flash_next_on_one_gpu_with_experts_on_the_host(h100, tmp_path):
     plan = planned("flash-next.toml", "Qwen3.8-Flash-Next", tmp_path)
-    assert plan.pool_tokens >= plan.max_context == 262_144
+    assert plan.kv.tokens >= plan.max_context == 262_144
     assert plan.host_bytes > 16 * 2**30
     # Two layers have every kernel, and compile sooner.
     two = {"num_hidden_layers": 2, "full_attention_interval": 2, "ple_layer_ids": [1]}
@@ -190,11 +190,11 @@ def test_flash_next_on_one_gpu_with_experts_on_the_host(h100, tmp_path):
 
 def test_glm_on_four_gpus(h100, tmp_path):
     plan = planned("glm-flash.toml", "GLM-5.3-Flash", tmp_path)
-    assert plan.pool_tokens >= plan.max_context == 262_144
+    assert plan.kv.tokens >= plan.max_context == 262_144
     assert not plan.host_bytes
     plan = planned("glm-flash.toml", "GLM-5.3-Flash", tmp_path, num_hidden_layers=4)
     memory = forward(plan, Bucket(4, 4, 4)).memory_analysis()
-    assert memory.alias_size_in_bytes >= plan.pool_bytes
+    assert memory.alias_size_in_bytes >= plan.kv.bytes
     assert memory.temp_size_in_bytes < 2**28  # no arena or weight is copied
 
 
@@ -207,7 +207,8 @@ def test_a_vision_tower_at_its_largest_stays_within_its_budget(h100, family):
         tower |= {"hidden_size": 1280, "intermediate_size": 3420}
     config = QWEN3_8B | {"model_type": family, "num_hidden_layers": 1, "vision_config": tower}
     plan = make_plan(random_bundle(family, config), Engine(), h100, budgets={"vision": 2**30})
-    program = TowerPrograms(plan).encode("vision", most := plan.towers["vision"].buckets[-1])
+    its = plan.encoders.towers["vision"]
+    program = TowerRunner(plan, its).program(1, most := its.longest)
     assert most >= 1024
     assert "mosaic_gpu" in program.as_text()
     assert program.memory_analysis().temp_size_in_bytes < 0.7 * 2**30
@@ -224,8 +225,8 @@ def test_a_model_that_sees_and_hears(h100, family):
     budgets = dict.fromkeys(["vision", "audio"], 2**30)
     plan = make_plan(random_bundle(family, config), Engine(), h100, budgets=budgets)
     assert "mosaic_gpu" in forward(plan, Bucket(1, 1, 1)).as_text()
-    for sense, its in plan.towers.items():
-        program = TowerPrograms(plan).encode(sense, its.buckets[-1])
+    for its in plan.encoders.towers.values():
+        program = TowerRunner(plan, its).program(1, its.longest)
         assert program.memory_analysis().temp_size_in_bytes < 0.7 * 2**30
 
 
@@ -234,18 +235,18 @@ def test_whisper_large_writes_its_source_in_place(h100):
     config = {f"{side}coder_{name}": n for side in ("en", "de") for name, n in stack.items()}
     config |= {"model_type": "whisper", "d_model": 1280, "num_mel_bins": 128, "vocab_size": 51866}
     plan = make_plan(random_bundle("large", config), Engine(context_capacity=2**32), h100)
-    encode = aligned(lambda: SourcePrograms(plan).encode(plan.reading.buckets[-1]))
+    encode = aligned(lambda: Runner(plan).source.program(1, plan.encoders.source.longest))
     for program in (encode, forward(plan, Bucket(1, 1, 1))):
         assert "mosaic_gpu" in program.as_text()
-        assert program.memory_analysis().alias_size_in_bytes == plan.pool_bytes
-        assert program.memory_analysis().temp_size_in_bytes < min(2**29, plan.pool_bytes)
+        assert program.memory_analysis().alias_size_in_bytes == plan.kv.bytes
+        assert program.memory_analysis().temp_size_in_bytes < min(2**29, plan.kv.bytes)
 
 
 def test_a_transducer_decodes_within_its_program():
     config = {"model_type": "parakeet_tdt", "encoder_config": {"num_hidden_layers": 1}}
     config |= {"vocab_size": 8193, "blank_token_id": 8192}
     plan = make_acoustic_plan(random_bundle("tdt", config), Settings(), describe_target("h100"))
-    program = AcousticPrograms(plan).step(3, plan.lengths[-1])
+    program = AcousticRunner(plan).program(3, plan.lengths[-1])
     assert plan.rows_of(plan.lengths[-1]) == [1, 3]
     assert program.memory_analysis().temp_size_in_bytes < 2**30
     assert " while(" in program.as_text()
@@ -272,7 +273,7 @@ def test_a_round_of_speculation(h100, tmp_path, backend):
 
     def whole_round():
         around = SpeculativePrograms(programs := Programs(plan))
-        drafting = around.draft(plan.draft_buckets[0])
+        drafting = around.draft(around.draft_buckets[0])
         return programs.forward(bucket), drafting, around.follow(bucket), around.commit(bucket)
 
     for program in aligned(whole_round):

@@ -15,7 +15,7 @@ from jaxinfer.config.schema import Engine
 from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.device import describe_target
 from jaxinfer.quant import NVFP4, Float8, Tensor
-from jaxinfer.runtime.plan import make_plan
+from jaxinfer.runtime.planner import make_plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.work import Bucket, Chunk
 from tests.conftest import ROOT

@@ -12,7 +12,7 @@ from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.device import Device, find_device
 from jaxinfer.errors import ConfigError
 from jaxinfer.layers.ranks import Ranks
-from jaxinfer.runtime.plan import make_plan
+from jaxinfer.runtime.planner import make_plan
 from tests.conftest import ROOT
 
 MIB, GIB = 2**20, 2**30
@@ -102,16 +102,16 @@ def plan(shape, device=H100, ranks=None, layers=None, **settings):
 def test_an_h100_runs_256_requests_and_gives_them_its_memory():
     planned = plan("qwen3-8b")
     assert planned.buckets.max_rows == 256
-    assert planned.pool_bytes > 50 * GIB
+    assert planned.kv.bytes > 50 * GIB
     head = 151_936 * 4096 * 2
-    assert planned.room - planned.pool_bytes >= head  # for XLA to tune on a copy of it
+    assert planned.kv.room - planned.kv.bytes >= head  # for XLA to tune on a copy of it
 
 
 def test_fewer_run_when_their_states_would_not_fit():
     planned = plan("qwen3.5-27b")
-    each = planned.layout.blocks_for(1024)
-    assert planned.layout.state_blocks > each / 2
-    assert planned.buckets.max_rows == planned.blocks // each // 8 * 8 < 100
+    each = planned.kv.layout.blocks_for(1024)
+    assert planned.kv.layout.state_blocks > each / 2
+    assert planned.buckets.max_rows == planned.kv.blocks // each // 8 * 8 < 100
 
 
 @pytest.mark.parametrize(
@@ -131,6 +131,6 @@ def test_what_else_decides_the_concurrency(given, rows):
 
 def test_in_a_users_own_program_a_small_model_leaves_room_for_another():
     shared = replace(H100, is_shared=True)
-    assert plan("qwen3-8b", layers=2).pool_tokens == 256 * 8192
-    assert plan("qwen3-8b", shared, layers=2).pool_tokens == 256 * 2048
-    assert plan("qwen3-8b", shared, layers=2, max_concurrency=256).pool_tokens == 256 * 8192
+    assert plan("qwen3-8b", layers=2).kv.tokens == 256 * 8192
+    assert plan("qwen3-8b", shared, layers=2).kv.tokens == 256 * 2048
+    assert plan("qwen3-8b", shared, layers=2, max_concurrency=256).kv.tokens == 256 * 8192

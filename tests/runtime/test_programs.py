@@ -12,7 +12,7 @@ from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.device import Device, find_device
 from jaxinfer.quant import Affine, Floats
 from jaxinfer.runtime.arenas import Arenas
-from jaxinfer.runtime.plan import make_plan
+from jaxinfer.runtime.planner import make_plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.work import Bucket, Copy
 from tests.support.oracle import random_ids
@@ -52,7 +52,7 @@ def plan(format=None, memory=16 * 2**30, **settings):
 def test_temporaries_hold_neither_the_pool_nor_a_widened_weight(kernels, format, bucket):
     plans = [plan(format, kernels=kernels, context_capacity=size * MIB) for size in (64, 1024)]
     small, large = (Programs(p).forward(bucket).memory_analysis() for p in plans)
-    assert large.alias_size_in_bytes == plans[1].pool_bytes > 1000 * MIB
+    assert large.alias_size_in_bytes == plans[1].kv.bytes > 1000 * MIB
     assert large.temp_size_in_bytes == small.temp_size_in_bytes
     one_wide_weight = 32768 * 2048 * 4
     assert large.temp_size_in_bytes < one_wide_weight / (16 if kernels == "cpu" else 3)
@@ -76,7 +76,7 @@ def test_a_page_is_copied_in_place(kernels):
 def test_a_block_of_many_arenas_goes_to_the_host_and_back_as_one_array():
     programs = Programs(plan(kernels="reference", context_capacity=2 * PAGE_BYTES))
     random = np.random.default_rng(0)
-    before = [random.integers(2**16, size=a.shape, dtype=a.dtype) for a in programs.plan.arenas]
+    before = [random.integers(2**16, size=a.shape, dtype=a.dtype) for a in programs.plan.kv.arenas]
     assert len(before) == 3
     assert len(programs.block_pages) == 1
     arenas = Arenas(programs)
@@ -88,12 +88,12 @@ def test_a_block_of_many_arenas_goes_to_the_host_and_back_as_one_array():
 
 
 def test_an_automatic_pool_is_capped_by_what_requests_can_use():
-    assert plan(max_concurrency=3, max_context=100).pool_bytes == 3 * 2 * PAGE_BYTES
+    assert plan(max_concurrency=3, max_context=100).kv.bytes == 3 * 2 * PAGE_BYTES
 
 
 def test_headroom_comes_out_of_an_automatic_pool():
     none, some = (plan(max_concurrency=512, memory_headroom=n * MIB) for n in (0, 2048))
-    assert none.pool_bytes - some.pool_bytes == pytest.approx(1024 * MIB, abs=PAGE_BYTES)
+    assert none.kv.bytes - some.kv.bytes == pytest.approx(1024 * MIB, abs=PAGE_BYTES)
 
 
 def test_a_small_pool_lowers_a_default_context_aloud_and_refuses_a_chosen_one(caplog):

@@ -40,7 +40,7 @@ def subject_of(config, folder=None, **values):
     values = model | {key.replace("__", "."): value for key, value in values.items()}
     settings = read_config(Layer("test", values | {"engine.kernels": "reference"})).settings
     plan = plan_for(settings, device=replace(find_device(0), memory=2**42))
-    return Subject.of(plan, settings.engine, dict.fromkeys(plan.towers, 2**30))
+    return Subject.of(plan, settings.engine, dict.fromkeys(plan.encoders.towers, 2**30))
 
 
 def tried(subject, fault):
@@ -74,7 +74,7 @@ def test_a_miniature_of_a_large_model_has_each_kind_of_layer_and_fits(name, valu
     assert kinds(plan.bundle.tensors.items()) == kinds(subject.tensors.items())
     assert len(plan.model.layers) == layers
     assert plan.weight_bytes < 1.01 * WEIGHT_BYTES
-    assert plan.weight_bytes + plan.pool_bytes < 0.6 * process.POOL_BYTES
+    assert plan.weight_bytes + plan.kv.bytes < 0.6 * process.POOL_BYTES
 
 
 def test_a_miniature_keeps_a_layer_for_each_format(tmp_path):
@@ -173,7 +173,7 @@ def test_sound_kernels_pass_with_a_drafter_of_its_own(tmp_path, backend):
     asked = {"speculative__backend": backend, "speculative__model": str(path)}
     subject = subject_of(DENSE, tmp_path, **asked)
     plan = subject.plan(find_device(0), Reference())
-    assert sum(name.endswith(".mlp") for name, _ in modules(plan.drafting.drafter)) == 1
+    assert sum(name.endswith(".mlp") for name, _ in modules(plan.speculation.drafter)) == 1
     assert tried(subject, "") == Outcome(Verdict.PASSED)
 
 

@@ -4,11 +4,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from jaxinfer.decoding.pace import Pace
-from jaxinfer.engine.proposer import Lookup
 from jaxinfer.engine.scheduler import Scheduler
-from jaxinfer.runtime.speculative_programs import SpeculativePrograms
-from jaxinfer.runtime.speculator import Speculator
+from jaxinfer.spec_decode.programs import SpeculativePrograms
+from jaxinfer.spec_decode.proposers import Acceptance, NgramProposer
+from jaxinfer.spec_decode.runner import SpeculativeRunner
 
 
 class Round(NamedTuple):
@@ -36,7 +35,11 @@ class Coach:
 @pytest.fixture
 def coach(monkeypatch):
     coach, logits = Coach(), {}
-    schedule, program, draft = Scheduler.schedule, SpeculativePrograms.draft, Speculator.draft
+    schedule, program, draft = (
+        Scheduler.schedule,
+        SpeculativePrograms.draft,
+        SpeculativeRunner._draft,
+    )
 
     def noting_steps(self, *given):
         coach.steps.append(schedule(self, *given))
@@ -63,8 +66,10 @@ def coach(monkeypatch):
 
     monkeypatch.setattr(Scheduler, "schedule", noting_steps)
     monkeypatch.setattr(SpeculativePrograms, "draft", noting_logits)
-    monkeypatch.setattr(Speculator, "draft", correcting)
-    monkeypatch.setattr(Lookup, "drafts", lambda _, s, count, __: coach.drafts(s.tokens, count))
-    monkeypatch.setattr(Lookup, "is_promising", lambda *_: True)
-    monkeypatch.setattr(Pace, "count", lambda _, most, __: most)
+    monkeypatch.setattr(SpeculativeRunner, "_draft", correcting)
+    monkeypatch.setattr(
+        NgramProposer, "drafts", lambda _, s, count, __: coach.drafts(s.tokens, count)
+    )
+    monkeypatch.setattr(NgramProposer, "is_promising", lambda *_: True)
+    monkeypatch.setattr(Acceptance, "count", lambda _, most, __: most)
     return coach

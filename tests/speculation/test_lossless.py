@@ -9,7 +9,7 @@ from scipy.special import softmax
 from scipy.stats import chisquare
 
 import jaxinfer
-from jaxinfer.engine.proposer import Lookup
+from jaxinfer.spec_decode.proposers import NgramProposer
 from tests.support.oracle import load_oracle, oracle_logits, random_ids
 from tests.support.scripted import TOOLS
 from tests.support.tiny import HYBRIDS, save_tiny
@@ -118,8 +118,8 @@ def test_samples_follow_the_distribution_of_the_model(coach, tiny):
 
 
 def test_drafts_that_keep_failing_are_soon_given_up(tiny, monkeypatch):
-    monkeypatch.setattr(Lookup, "drafts", lambda _, __, count, ___: [260] * count)
-    monkeypatch.setattr(Lookup, "is_promising", lambda *_: True)
+    monkeypatch.setattr(NgramProposer, "drafts", lambda _, __, count, ___: [260] * count)
+    monkeypatch.setattr(NgramProposer, "is_promising", lambda *_: True)
     with jaxinfer.load(tiny, engine=ENGINE, speculative=NGRAM) as llm:
         out = llm.generate([1], max_tokens=400, ignore_eos=True, logit_bias={260: -100})
     assert out.timings.accepted_tokens == 0

@@ -1,10 +1,11 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxinfer.decoding.lookup import LONGEST, SHORTEST, Context
-from jaxinfer.engine.proposer import Drafted, Proposer
 from jaxinfer.engine.sequence import Sequence
 from jaxinfer.runtime.work import STEP_DRAFTS
+from jaxinfer.spec_decode.ngram import LONGEST, SHORTEST, Context
+from jaxinfer.spec_decode.proposers import DrafterProposer
+from jaxinfer.spec_decode.speculator import DraftingSpeculator
 
 
 def context_of(tokens):
@@ -29,7 +30,8 @@ def test_a_lookup_continues_the_latest_of_the_longest_matches(tokens):
 
 def counts(rows, token_cost):
     sequences = [Sequence(None, [1], 0, 99) for _ in range(rows)]
-    return [len(d) for d in Proposer(Drafted(0), 4, token_cost).propose(sequences).values()]
+    speculator = DraftingSpeculator(DrafterProposer(0), 4, token_cost)
+    return [len(drafts) for drafts in speculator.propose(sequences).values()]
 
 
 def test_a_larger_batch_gets_fewer_drafts():

@@ -9,7 +9,7 @@ from jaxinfer.config.speech_options import SpeechOptions
 from jaxinfer.converters.silero import packaged_file, read_silero
 from jaxinfer.device import find_device
 from jaxinfer.errors import ModelError
-from jaxinfer.runtime.detector import Detector
+from jaxinfer.runtime.encoders.vad import Detector
 from jaxinfer.speech.gate import Gate
 from tests.support.speech import RATE
 

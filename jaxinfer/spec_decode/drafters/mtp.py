@@ -5,12 +5,12 @@ from itertools import pairwise
 
 from jax import Array
 
-from jaxinfer.drafters.drafter import Drafter, Pass, Seen
 from jaxinfer.layers.predictor import Predictor
 from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.step import Step
 from jaxinfer.models import LanguageModel
 from jaxinfer.models.decoder import Stack
+from jaxinfer.spec_decode.drafters.drafter import Drafter, Pass, Seen
 
 
 class MTP(Drafter):

@@ -1,18 +1,22 @@
-"""The plan for a tower: the sizes of frame that it is compiled for, within its budget."""
+"""A vision or audio tower: the sizes of frame that fit its budget, and encoding one."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import jax.numpy as jnp
 import msgspec
 import numpy as np
-from jax import ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct
 
 from jaxinfer.checkpoint import ModelInfo
 from jaxinfer.config.values import format_bytes
 from jaxinfer.errors import ConfigError, ModelError
-from jaxinfer.layers.cache import CacheLayout
 from jaxinfer.layers.looking import Looking
+from jaxinfer.layers.step import Pass
 from jaxinfer.models import TOWERS
 from jaxinfer.models.tower import Sense, Tower
+from jaxinfer.runtime.encoders.runner import EncoderPlan, EncoderRunner
+from jaxinfer.runtime.network_plan import NetworkPlan
 
 _FEWEST_TOKENS = 64  # of a bucket
 _FAMILIES = {"vision": "Qwen2.5-VL, Qwen3-VL, Qwen3.5 to 3.8, Gemma 4", "audio": "Gemma 4"}
@@ -33,16 +37,20 @@ def build_tower(info: ModelInfo, sense: Sense) -> Tower:
     return kind.model_type(msgspec.convert(config, kind.config_type))
 
 
-@dataclass(frozen=True)
-class TowerPlan:
-    tower: Tower
-    layout: CacheLayout | None  # of the keys and values of one layer
-    buckets: tuple[int, ...]  # in tokens
+@dataclass(frozen=True, kw_only=True)
+class TowerPlan(EncoderPlan[Tower]):
     kept_bytes: int  # for the outputs of recent frames
 
     @staticmethod
     def within(
-        budget: int, tower: Tower, step_tokens: int, context: int, *, is_cpu: bool, is_exact: bool
+        budget: int,
+        sense: Sense,
+        tower: Tower,
+        step_tokens: int,
+        context: int,
+        *,
+        is_cpu: bool,
+        is_exact: bool,
     ) -> "TowerPlan":
         """A quarter of the budget keeps outputs, and the rest is for encoding one frame."""
         layout, attention = None, 0
@@ -58,11 +66,33 @@ class TowerPlan:
             raise ConfigError(f"vision.memory_budget must be more than {least} for this model")
         first, growth = _rounded(tower.least_tokens), 4 if is_cpu else 2
         sizes = {min(first * growth**power, fitting, wanted) for power in range(16)}
-        return TowerPlan(tower, layout, tuple(sorted(sizes)), budget // 4)
+        return TowerPlan(
+            network=tower,
+            lengths=tuple(sorted(sizes)),
+            prefix=f"{sense}.",
+            layout=layout,
+            kept_bytes=budget // 4,
+        )
 
     def outputs(self, tokens: int) -> ShapeDtypeStruct:
-        shape = tokens, self.tower.outputs, self.tower.config.out_hidden_size
+        shape = tokens, self.network.outputs, self.network.config.out_hidden_size
         return ShapeDtypeStruct(shape, np.float32)
+
+
+class TowerRunner(EncoderRunner[NetworkPlan, TowerPlan]):
+    """Its input is what the tower's `pack` gave."""
+
+    def __init__(self, plan: NetworkPlan, encoder: TowerPlan) -> None:
+        super().__init__(plan, encoder)
+        self.name = f"the {encoder.prefix.removesuffix('.')} tower"
+
+    def trace(self, network: Tower, length: int, *inputs: Any) -> Array:
+        step = Pass(self.plan.ops, jnp.int32(0), ranks=self.plan.ranks)
+        outputs = network(inputs, step, self.encoder.layout)
+        return jnp.pad(outputs, [(0, length - len(outputs)), (0, 0), (0, 0)])
+
+    def blank_inputs(self, rows: int, length: int) -> tuple[Any, ...]:
+        return tuple(self.encoder.network.blank(length))
 
 
 def _rounded(tokens: int) -> int:

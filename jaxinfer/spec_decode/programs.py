@@ -1,24 +1,24 @@
-"""The executables for `speculation`, each compiled or loaded on first use."""
+"""The executables for `drafting`, each compiled or loaded on first use."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.stages import Compiled
 
-from jaxinfer.drafters.drafter import Drafter
 from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import bind
 from jaxinfer.models import LanguageModel
-from jaxinfer.runtime import speculation
 from jaxinfer.runtime.compiler import Compiler, kept, side_by_side
 from jaxinfer.runtime.forward import Batch
-from jaxinfer.runtime.plan import DRAFTER, Plan
+from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
-from jaxinfer.runtime.speculation import Observed, Trials
 from jaxinfer.runtime.work import Bucket
+from jaxinfer.spec_decode import drafting
+from jaxinfer.spec_decode.drafters.drafter import Drafter
+from jaxinfer.spec_decode.drafting import DRAFTER, Features, Trials, drafting_of
 
 
 def accepted(bucket: Bucket) -> Bucket:
@@ -29,16 +29,23 @@ def accepted(bucket: Bucket) -> Bucket:
 class SpeculativePrograms(Compiler[Plan]):
     def __init__(self, programs: Programs) -> None:
         super().__init__(programs.plan)
-        self._programs = programs
+        self._programs, self.drafter = programs, drafting_of(programs.plan.speculation).drafter
+
+    @cached_property
+    def draft_buckets(self) -> list[Bucket]:
+        if not self.drafter:
+            return []
+        blocks = self.plan.buckets.verifying()
+        return blocks if self.drafter.runs_blocks else self.plan.buckets.decoding()[: len(blocks)]
 
     def prepare(self, buckets: Sequence[Bucket] | None = None) -> None:
         """Readies what drafts, and what runs around those buckets, or else around all."""
         plan = self.plan
         buckets = plan.buckets.every() if buckets is None else buckets
-        wanted = [partial(self.draft, bucket) for bucket in plan.draft_buckets]
-        if plan.drafting.drafter:
+        wanted = [partial(self.draft, bucket) for bucket in self.draft_buckets]
+        if self.drafter:
             wanted += [partial(self.follow, bucket) for bucket in buckets]
-        if plan.layout.state_blocks:
+        if plan.kv.layout.state_blocks:
             wanted += [partial(self.commit, bucket) for bucket in buckets if bucket.verifies]
         side_by_side(wanted)
 
@@ -50,11 +57,11 @@ class SpeculativePrograms(Compiler[Plan]):
 
         def run(stored: Any, arenas: list[Array], packed: Array, drawn: Any, places: Array) -> Any:
             drafter, target, batch, step = self._open(stored, arenas, packed, bucket)
-            drawn, logits = speculation.draft(drafter, target, drawn, places, batch, step)
+            drawn, logits = drafting.draft(drafter, target, drawn, places, batch, step)
             return step.cache.arenas, drawn, logits
 
         def more() -> tuple[Any, ...]:
-            sampled, drafter = self.plan.sampled, self.plan.drafting.drafter
+            sampled, drafter = self.plan.sampled, self.drafter
             assert drafter
             carried = ShapeDtypeStruct((*sampled.shape, drafter.carried), np.float32)
             return (sampled, carried), np.zeros(bucket.picks, np.int32)
@@ -68,15 +75,15 @@ class SpeculativePrograms(Compiler[Plan]):
         """
 
         def run(
-            stored: Any, arenas: list[Array], packed: Array, seen: Observed, sampled: Any
+            stored: Any, arenas: list[Array], packed: Array, seen: Features, sampled: Any
         ) -> Any:
             drafter, target, batch, step = self._open(stored, arenas, packed, bucket)
-            carried = speculation.follow(drafter, target, seen, sampled, batch, step)
-            tried = speculation.trials(drafter, batch, step) if bucket.verifies else []
+            carried = drafting.follow(drafter, target, seen, sampled, batch, step)
+            tried = drafting.trials(drafter, batch, step) if bucket.verifies else []
             return step.cache.arenas, carried, tried
 
         def more() -> tuple[Any, ...]:
-            return self.results_of(self._programs.forward(bucket))[4], self.plan.sampled
+            return self.results_of(self._programs.forward(bucket))[3].seen, self.plan.sampled
 
         return self._as_guest(f"the drafter's part of {bucket}", bucket, run, more)
 
@@ -87,19 +94,19 @@ class SpeculativePrograms(Compiler[Plan]):
 
         def run(stored: Any, arenas: list[Array], packed: Array, own: Trials, its: Trials) -> Any:
             batch = plan.batch_shape.unpack(packed, shape)
-            step = plan.step(plan.layout, arenas, batch)
-            speculation.commit(bind(plan.model, plan.weights.open(stored)), own, batch, step)
+            step = plan.step(plan.kv.layout, arenas, batch)
+            drafting.commit(bind(plan.model, plan.weights.open(stored)), own, batch, step)
             if not its:
                 return step.cache.arenas
-            drafter, _, _, guest = self._open(stored, arenas[plan.guest_arenas], packed, shape)
-            speculation.commit(drafter, its, batch, guest)
-            step.cache.arenas[plan.guest_arenas] = guest.cache.arenas
+            drafter, _, _, guest = self._open(stored, arenas[plan.kv.guest_arenas], packed, shape)
+            drafting.commit(drafter, its, batch, guest)
+            step.cache.arenas[plan.kv.guest_arenas] = guest.cache.arenas
             return step.cache.arenas
 
         def arguments() -> tuple[Any, ...]:
-            own = self.results_of(self._programs.forward(bucket))[3]
-            its = self.results_of(self.follow(bucket))[2] if plan.drafting.drafter else []
-            return plan.weights.arrays, plan.arenas, plan.batch_shape.pack([], shape), own, its
+            own = self.results_of(self._programs.forward(bucket))[3].trials
+            its = self.results_of(self.follow(bucket))[2] if self.drafter else []
+            return plan.weights.arrays, plan.kv.arenas, plan.batch_shape.pack([], shape), own, its
 
         key = "commit", plan.identity, *shape
         return self.get(key, f"accepting drafts in {bucket}", run, arguments, donate=(1,))
@@ -108,17 +115,17 @@ class SpeculativePrograms(Compiler[Plan]):
         self, stored: Any, arenas: list[Array], packed: Array, bucket: Bucket
     ) -> tuple[Drafter, LanguageModel, Batch, Step]:
         plan, weights = self.plan, self.plan.weights.open(stored)
-        assert plan.drafting.drafter
-        assert plan.layout.guest
+        assert self.drafter
+        assert plan.kv.layout.guest
         batch = plan.batch_shape.unpack(packed, bucket)
-        networks = bind(plan.drafting.drafter, weights, DRAFTER), bind(plan.model, weights)
-        return *networks, batch, plan.step(plan.layout.guest, arenas, batch)
+        networks = bind(self.drafter, weights, DRAFTER), bind(plan.model, weights)
+        return *networks, batch, plan.step(plan.kv.layout.guest, arenas, batch)
 
     def _as_guest(self, name: str, bucket: Bucket, run: Any, more: Any) -> Compiled:
         plan = self.plan
 
         def arguments() -> tuple[Any, ...]:
             packed = plan.batch_shape.pack([], bucket)
-            return plan.weights.arrays, plan.arenas[plan.guest_arenas], packed, *more()
+            return plan.weights.arrays, plan.kv.arenas[plan.kv.guest_arenas], packed, *more()
 
         return self.get((name, plan.identity, *bucket), name, run, arguments, donate=(1,))

@@ -7,16 +7,18 @@ from jaxinfer.checkpoint import Bundle
 from jaxinfer.config import Settings
 from jaxinfer.config.schema import MAX_DRAFT_TOKENS, Model, Speculative
 from jaxinfer.converters import read_model
-from jaxinfer.drafters.block import Block
-from jaxinfer.drafters.drafter import Drafter, ProposalHead
-from jaxinfer.drafters.mtp import MTP
-from jaxinfer.drafters.smaller import Smaller
 from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.layers import predictor
 from jaxinfer.models import LanguageModel, find_family, tower
 from jaxinfer.models.dflash import DFlash
-from jaxinfer.runtime.plan import DRAFTER, Drafting, Plan
+from jaxinfer.runtime.plan import Plan
+from jaxinfer.runtime.speculation import NO_SPECULATION, Speculation
 from jaxinfer.sources import open_model, open_proposal_head
+from jaxinfer.spec_decode.drafters.block import Block
+from jaxinfer.spec_decode.drafters.drafter import Drafter, ProposalHead
+from jaxinfer.spec_decode.drafters.mtp import MTP
+from jaxinfer.spec_decode.drafters.smaller import Smaller
+from jaxinfer.spec_decode.drafting import DRAFTER, Drafting, drafting_of
 from jaxinfer.suitability import shape_of
 
 _NETWORK = f"{DRAFTER}network."
@@ -48,12 +50,12 @@ def check_speculative(settings: Speculative) -> None:
         raise ConfigError('speculative.proposal_rows needs speculative.proposal_head = "optimized"')
 
 
-def with_drafter(bundle: Bundle, settings: Settings) -> tuple[Bundle, Drafting]:
+def with_drafter(bundle: Bundle, settings: Settings) -> tuple[Bundle, Speculation]:
     """The bundle gains the drafter's tensors."""
     asked = settings.speculative
     tokens = asked.draft_tokens or _DEFAULT_TOKENS.get(asked.backend, 0)
     if asked.backend in ("none", "ngram"):
-        return bundle, Drafting(tokens)
+        return bundle, Drafting(tokens) if tokens else NO_SPECULATION
     with_head, companion = (settings.model, bundle), None
     if asked.backend == "mtp":
         drafter, joined = _own_drafter(bundle), bundle.renamed(predictor.PREFIX, _NETWORK)
@@ -87,7 +89,7 @@ def companion_source(settings: Settings) -> Model:
 
 
 def check_reach(plan: Plan) -> None:
-    drafter = plan.drafting.drafter
+    drafter = drafting_of(plan.speculation).drafter
     if (
         isinstance(drafter, Smaller)
         and (most := drafter.network.trained_context) < plan.max_context

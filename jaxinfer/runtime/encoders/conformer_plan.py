@@ -14,11 +14,11 @@ from jaxinfer.models import find_family, silero
 from jaxinfer.models.parakeet import Parakeet, ParakeetConfig
 from jaxinfer.ops import Needs, select_backend
 from jaxinfer.ops.selection import NO_FAULTS, Faults
-from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.runtime.activations import with_activations
+from jaxinfer.runtime.encoders.runner import EncoderPlan
 from jaxinfer.runtime.memory import FEW_REQUESTS
-from jaxinfer.runtime.plan import step_tokens
-from jaxinfer.runtime.standalone import Standalone
+from jaxinfer.runtime.network_plan import NetworkPlan
+from jaxinfer.runtime.planner import step_tokens
 from jaxinfer.runtime.work import fourfold
 
 _CHUNK_MS, _CONTEXT_MS = 40_000, 4000
@@ -27,11 +27,11 @@ _STREAMED_FRAMES = 128  # in one pass, when that much audio is waiting
 _FEWEST_FRAMES = 32
 
 
-@dataclass(frozen=True)
-class AcousticPlan:
+@dataclass(frozen=True, kw_only=True)
+class AcousticPlan(EncoderPlan[Parakeet]):
     """Its sizes are in the encoder's frames."""
 
-    standalone: Standalone[Parakeet]
+    placement: NetworkPlan
     chunk: int
     left: int
     right: int
@@ -41,27 +41,14 @@ class AcousticPlan:
 
     @property
     def config(self) -> ParakeetConfig:
-        return self.standalone.network.config
+        return self.network.config
 
     @property
     def kept(self) -> int:
         """Of earlier passes. Only a streaming encoder keeps any."""
         return self.left // self.chunk * self.chunk * self.config.streams
 
-    @property
-    def lengths(self) -> list[int]:
-        """What a row is padded to."""
-        if self.config.streams:
-            return sorted({self.chunk, max(1, _STREAMED_FRAMES // self.chunk) * self.chunk})
-        most = self.left + self.chunk + self.right
-        sizes = [-(-most // 2**power) for power in (3, 2, 1)]
-        return [size for size in sizes if size >= _FEWEST_FRAMES] + [most]
-
-    def length_for(self, frames: int) -> int:
-        return next(length for length in self.lengths if length >= frames)
-
     def rows_of(self, length: int) -> list[int]:
-        """With the length, each is a bucket."""
         return fourfold(max(1, min(self.max_rows, self.max_frames // length)))
 
     @property
@@ -69,10 +56,10 @@ class AcousticPlan:
         return self.config.subsampling_factor * self.config.features.hop_length
 
     def describe(self) -> str:
-        own = self.standalone
+        own = self.placement
         return (
             f"{own.bundle.info.name} on {own.device.name}, {own.ops.describe()}: "
-            f"{format_bytes(total_bytes(own.weights.arrays))} of weights, "
+            f"{format_bytes(own.weight_bytes)} of weights, "
             f"in chunks of {self.chunk * self.frame_samples / RATE:g} s"
         )
 
@@ -86,8 +73,8 @@ def make_acoustic_plan(
     bundle = with_activations(bundle, declared_weights(network), engine)
     needs = Needs({tensor.format for tensor in bundle.tensors.values() if tensor.shape[1:]})
     ops, c = select_backend(engine, device, needs, faults), network.config
-    standalone = Standalone(bundle, network, device, ops, engine.cuda_graph)
-    if (size := total_bytes(standalone.weights.arrays)) > device.memory:
+    placement = NetworkPlan.on_one_device(bundle, network, device, ops, engine.cuda_graph)
+    if (size := placement.weight_bytes) > device.memory:
         raise ConfigError(
             f"{device.name} has too little memory for {format_bytes(size)} of weights"
         )
@@ -95,8 +82,25 @@ def make_acoustic_plan(
     if most and not c.predictor:
         raise ConfigError("speech.max_symbols_per_step is for transducers, and this is a CTC model")
     symbols = most or (c.predictor.max_symbols_per_step if c.predictor else 1)
-    limits = engine.max_concurrency or FEW_REQUESTS, step_tokens(engine, device)
-    return AcousticPlan(standalone, *_windows(c, settings.speech), symbols, *limits)
+    chunk, left, right = _windows(c, settings.speech)
+    return AcousticPlan(
+        network=network,
+        lengths=_lengths(c, chunk, left + right),
+        placement=placement,
+        chunk=chunk,
+        left=left,
+        right=right,
+        max_symbols=symbols,
+        max_rows=engine.max_concurrency or FEW_REQUESTS,
+        max_frames=step_tokens(engine, device),
+    )
+
+
+def _lengths(c: ParakeetConfig, chunk: int, context: int) -> tuple[int, ...]:
+    if c.streams:
+        return tuple(sorted({chunk, max(1, _STREAMED_FRAMES // chunk) * chunk}))
+    sizes = [-(-(chunk + context) // 2**power) for power in (3, 2, 1)]
+    return (*(size for size in sizes if size >= _FEWEST_FRAMES), chunk + context)
 
 
 def _windows(c: ParakeetConfig, speech: Speech) -> tuple[int, int, int]:

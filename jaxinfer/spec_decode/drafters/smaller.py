@@ -6,11 +6,11 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.drafters.drafter import Drafter, Pass, Seen
 from jaxinfer.layers.basic import Head
 from jaxinfer.layers.cache import State
 from jaxinfer.layers.step import Step
 from jaxinfer.models import LanguageModel
+from jaxinfer.spec_decode.drafters.drafter import Drafter, Pass, Seen
 
 
 class Smaller(Drafter):

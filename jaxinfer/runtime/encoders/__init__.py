@@ -1,0 +1,1 @@
+"""Networks that read a whole input in one pass: towers, sources, conformers and the VAD."""

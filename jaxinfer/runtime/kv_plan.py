@@ -1,0 +1,36 @@
+"""The layout and the size of one rank's KV cache."""
+
+from dataclasses import dataclass
+
+from jax import ShapeDtypeStruct
+
+from jaxinfer.layers.cache import CacheLayout
+
+
+@dataclass(frozen=True, kw_only=True)
+class KVCachePlan:
+    layout: CacheLayout
+    blocks: int
+    room: int  # the most bytes that the pool could have
+    spare_blocks: int = 0  # with several lanes, one to copy while another lane copies
+
+    @property
+    def arenas(self) -> list[ShapeDtypeStruct]:
+        return self.layout.arenas(self.blocks + self.spare_blocks)
+
+    @property
+    def guest_arenas(self) -> slice:
+        count = len(self.layout.guest.arenas(1)) if self.layout.guest else 0
+        return slice(len(self.arenas) - count, None)
+
+    @property
+    def bytes(self) -> int:
+        return self.blocks * self.layout.block_bytes
+
+    @property
+    def tokens(self) -> int:
+        return self.layout.tokens_in(self.blocks)
+
+    @property
+    def fitting_tokens(self) -> int:
+        return self.layout.tokens_in(self.room // self.layout.block_bytes)

@@ -1,0 +1,198 @@
+"""From a model and its settings to a plan that fits the device."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from flax import nnx
+
+from jaxinfer.checkpoint import TABLES, Bundle
+from jaxinfer.config.schema import Engine
+from jaxinfer.device import Device
+from jaxinfer.errors import ConfigError
+from jaxinfer.layers import predictor
+from jaxinfer.layers.basic import joins
+from jaxinfer.layers.cache import CacheLayout, Kept, PagedKV
+from jaxinfer.layers.experts import Experts
+from jaxinfer.layers.ranks import ALONE, Ranks
+from jaxinfer.layers.recurrent import DeltaRule
+from jaxinfer.layers.streams import BalancedResidual
+from jaxinfer.layers.weights import declared_weights, modules
+from jaxinfer.models import LanguageModel, find_family, silero
+from jaxinfer.models.tower import ADAPTERS, PREFIXES, Sense
+from jaxinfer.ops import Attending, Backend, Needs, select_backend
+from jaxinfer.ops.store import Shapes
+from jaxinfer.quant.kv import KV_FORMATS
+from jaxinfer.runtime.activations import with_activations
+from jaxinfer.runtime.bank import Bank
+from jaxinfer.runtime.encoders.sources import SourcePlan
+from jaxinfer.runtime.encoders.towers import TowerPlan, build_tower
+from jaxinfer.runtime.kv_plan import KVCachePlan
+from jaxinfer.runtime.memory import Budget, most_requests, workspace
+from jaxinfer.runtime.network_plan import check_tensors
+from jaxinfer.runtime.plan import Encoders, Plan
+from jaxinfer.runtime.sharding import Sharding
+from jaxinfer.runtime.speculation import NO_SPECULATION, Speculation
+from jaxinfer.runtime.tables import Table
+from jaxinfer.runtime.work import STEP_DRAFTS, Buckets
+
+_DEFAULT_CONTEXT = 8192
+_NO_TOWERS: Mapping[Sense, int] = {}
+
+
+def step_tokens(settings: Engine, device: Device) -> int:
+    return settings.prefill_chunk or (512 if device.platform == "cpu" else 2048)
+
+
+def make_plan(
+    bundle: Bundle,
+    settings: Engine,
+    device: Device,
+    speculation: Speculation = NO_SPECULATION,
+    ranks: Ranks = ALONE,
+    budgets: Mapping[Sense, int] = _NO_TOWERS,
+    select: Callable[[Engine, Device, Needs], Backend] = select_backend,
+) -> Plan:
+    """A tower without one of the `budgets` is left out."""
+    model = find_family(bundle.info.family).build(bundle.info.config)
+    tables = [Table(its, bundle) for its in model.ngrams]
+    towers = {sense: build_tower(bundle.info, sense) for sense in budgets}
+    adapters = {s: its for s in budgets if (its := bundle.within(f"{ADAPTERS}{s}.")).tensors}
+    networks: dict[str, nnx.Module] = {"": model} | speculation.networks
+    for sense, tower in towers.items():
+        networks[f"{sense}."], model.rope_axes = tower, model.rope_axes or tower.rope_axes
+    is_cpu, is_exact = device.platform == "cpu", settings.precision == "exact"
+    ranks = replace(ranks, exchanged="float32" if is_cpu or is_exact else "bfloat16")
+    bundle = _tensors_of(networks, bundle, settings)
+    sharding = Sharding(bundle, ranks := _checked(ranks, model, bundle.info.name))
+    sharding.divide(networks)
+
+    context, lanes = _context(settings, model, bundle.info.name), ranks.adp
+    buckets = _buckets(settings, device, lanes, context, speculation.tokens)
+    how = {"is_cpu": is_cpu, "is_exact": is_exact}
+    encoders = Encoders(
+        towers={
+            sense: TowerPlan.within(budgets[sense], sense, its, buckets.max_tokens, context, **how)
+            for sense, its in towers.items()
+        },
+        adapters=adapters,
+        source=SourcePlan.of(model, context, **how),
+    )
+    layout = _layout(sharding, model, speculation.caches(), settings, buckets.max_tokens // lanes)
+    parts = [part for its in (model, *speculation.networks.values()) for _, part in modules(its)]
+    layouts = [*filter(None, (layout, layout.guest)), *encoders.layouts]
+    ops = select(settings, device, _needs(parts, sharding.shapes, layouts))
+    if ops.stacks_arenas:
+        layout, encoders = layout.stacked(), encoders.stacked()
+    weights = ops.store(sharding.shapes, sharding.stages, joins(networks))
+    bank = _bank(settings, model, list(adapters.values()))
+
+    widest = max(buckets.max_tokens, encoders.source.longest if encoders.source else 0)
+
+    def workspace_for(rows: int) -> int:
+        return workspace(
+            parts, sharding, replace(buckets, max_tokens=widest, max_rows=rows * lanes)
+        )
+
+    budget = Budget(settings, device, layout, context, bank.bytes + sum(budgets.values()))
+    rows = budget.concurrency(weights, buckets.max_rows // lanes, lanes, workspace_for)
+    budget.fixed += workspace_for(rows)
+    weights = budget.place(weights, model, sharding)
+    room, blocks = budget.room(weights), budget.blocks(weights, rows)
+    return Plan(
+        sharding=sharding,
+        device=device,
+        ops=ops,
+        weights=weights,
+        cuda_graph=settings.cuda_graph,
+        model=model,
+        kv=KVCachePlan(layout=layout, blocks=blocks, room=room, spare_blocks=int(lanes > 1)),
+        buckets=replace(buckets, max_rows=rows * lanes),
+        max_context=budget.fitting_context(blocks),
+        bank=bank,
+        speculation=speculation,
+        encoders=encoders,
+        tables=tables,
+    )
+
+
+def _tensors_of(networks: Mapping[str, nnx.Module], bundle: Bundle, settings: Engine) -> Bundle:
+    unasked = (prefix for prefix in PREFIXES if prefix not in networks)
+    bundle = bundle.without(predictor.PREFIX, silero.PREFIX, TABLES, ADAPTERS, *unasked)
+    declared = {n: w for at, its in networks.items() for n, w in declared_weights(its, at).items()}
+    check_tensors(bundle, declared)
+    return with_activations(bundle, declared, settings)
+
+
+def _context(settings: Engine, model: LanguageModel, name: str) -> int:
+    context = settings.max_context or min(model.trained_context, _DEFAULT_CONTEXT)
+    if context > model.trained_context:
+        raise ConfigError(
+            f"engine.max_context is {context}, but {name} was trained for "
+            f"{model.trained_context} tokens"
+        )
+    return context
+
+
+def _buckets(settings: Engine, device: Device, lanes: int, context: int, drafts: int) -> Buckets:
+    """For the most requests that are wanted. Memory may allow fewer."""
+    chunk = step_tokens(settings, device)
+    rows = -(-most_requests(settings, device, chunk) // lanes)  # of a lane, as is the pool
+    tokens = max(min(chunk // lanes, context * rows), rows + min(rows * drafts, STEP_DRAFTS))
+    return Buckets(tokens * lanes, rows * lanes, drafts, device.platform != "cpu")
+
+
+def _bank(settings: Engine, model: LanguageModel, own: list[Bundle]) -> Bank:
+    own_ranks = (tensor.shape[0] for its in own for tensor in its.tensors.values())
+    rank = max([settings.max_adapter_rank or 0, *own_ranks])
+    return Bank.install(model, (settings.max_adapters or 0) + len(own), rank)
+
+
+def _checked(ranks: Ranks, model: LanguageModel, name: str) -> Ranks:
+    mixtures = [m.mixture.experts for _, m in modules(model) if isinstance(m, Experts)]
+    for key, given, most, what in [
+        ("pp", ranks.pp, len(model.layers), "layers"),
+        ("ep", ranks.ep, max(mixtures, default=0), "experts"),
+    ]:
+        if given > max(1, most):
+            raise ConfigError(
+                f"distributed.parallel.{key} is {given}, but {name} has {most} {what}"
+            )
+    ranks = replace(ranks, layers=len(model.layers))
+    model.check(ranks)
+    return ranks
+
+
+def _layout(
+    sharding: Sharding, model: LanguageModel, guests: list[Kept], settings: Engine, tokens: int
+) -> CacheLayout:
+    kv_dtype = settings.kv_dtype or ("float32" if settings.precision == "exact" else "bf16")
+    format, caches = KV_FORMATS[kv_dtype], model.caches()
+    for name, owned in [(sharding.bundle.info.name, caches), ("the drafter", guests)]:
+        for kv in owned:
+            if isinstance(kv, PagedKV) and not format.supports(kv.head_dim):
+                raise ConfigError(
+                    f'engine.kv_dtype = "{kv_dtype}" needs a head size that is a power of two and '
+                    f"at least 32, and {name} has {kv.head_dim}"
+                )
+    layout = CacheLayout.of(caches, format, tokens, sharding.ranks)
+    return layout.hosting(guests) if guests else layout
+
+
+def _needs(parts: list[nnx.Module], shapes: Shapes, layouts: list[CacheLayout]) -> Needs:
+    kept = [(cache, its) for its in layouts for cache in its.places]
+    nets = [part for part in parts if isinstance(part, DeltaRule)]
+    return Needs(
+        {format for format, shape in shapes.values() if len(shape) == 2},
+        {
+            (
+                kv.head_dim,
+                Attending(its.format, kv.head_dim**-0.5, its.window(kv), causal=kv.causal),
+            )
+            for kv, its in kept
+            if isinstance(kv, PagedKV) and not kv.sparse
+        },
+        {format for format, shape in shapes.values() if len(shape) == 3},
+        {(n.heads, n.cache.page_floats(its.page)) for n in nets for c, its in kept if c is n.cache},
+        {part.streams for part in parts if isinstance(part, BalancedResidual)},
+        samples=True,
+    )

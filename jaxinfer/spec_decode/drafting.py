@@ -1,0 +1,135 @@
+"""What speculation adds to a step on the device.
+
+    draft, for each pass -> the forward pass -> draw -> follow -> commit
+
+The forward pass verifies a row's drafts as a trial, which writes their KV but no recurrent state.
+KV past the accepted tokens is simply written again. `commit` takes the states through those tokens.
+
+`sampled` holds the tokens that the latest step drew, and after them the drafts. `carried` has the
+hidden state that each came from, for a drafter that goes on from it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jaxinfer.layers.cache import Kept
+from jaxinfer.layers.recurrent import Recurrent
+from jaxinfer.layers.step import Step
+from jaxinfer.layers.weights import bind, modules
+from jaxinfer.models import LanguageModel
+from jaxinfer.runtime.forward import Batch, resolve
+from jaxinfer.runtime.speculation import Speculation
+from jaxinfer.runtime.work import Bucket
+from jaxinfer.spec_decode.drafters.drafter import Drafter, Proposal, Seen
+
+DRAFTER = "drafter."  # before the names of its tensors
+
+Trials = list[list[Array]]  # for each recurrent module, its inputs at the picked tokens
+
+
+class Features(NamedTuple):
+    """What a drafter takes from its target's forward pass."""
+
+    ids: Array
+    features: Array
+
+
+class Observed(NamedTuple):
+    trials: Trials
+    seen: Features | None
+
+
+@dataclass(frozen=True)
+class Drafting(Speculation):
+    drafter: Drafter | None = None  # without one, the host supplies the drafts
+    companion: tuple[str, dict[str, Any]] | None = None  # the family and config of another model
+
+    @property
+    def networks(self) -> dict[str, nnx.Module]:
+        return {DRAFTER: self.drafter} if self.drafter else {}
+
+    @property
+    def identity(self) -> object:
+        return "drafting", self.companion
+
+    def caches(self) -> list[Kept]:
+        return self.drafter.caches() if self.drafter else []
+
+    def observe(
+        self,
+        weights: Mapping[str, Any],
+        model: LanguageModel,
+        ids: Array,
+        outputs: list[Array],
+        bucket: Bucket,
+        batch: Batch,
+        step: Step,
+    ) -> Observed:
+        seen = None
+        if self.drafter:
+            seen = Features(ids, bind(self.drafter, weights, DRAFTER).observe(model, outputs, step))
+        return Observed(trials(model, batch, step) if bucket.verifies else [], seen)
+
+
+def drafting_of(speculation: Speculation) -> Drafting:
+    return speculation if isinstance(speculation, Drafting) else Drafting()
+
+
+def recurrent(network: nnx.Module) -> list[Recurrent]:
+    return [module for _, module in modules(network) if isinstance(module, Recurrent)]
+
+
+def trials(network: nnx.Module, batch: Batch, step: Step) -> Trials:
+    """Once the network has run."""
+    return [[x[batch.picks] for x in step.cache.inputs[m.cache]] for m in recurrent(network)]
+
+
+def commit(network: nnx.Module, tried: Trials, batch: Batch, step: Step) -> None:
+    """In place of tokens, the batch says which picks were accepted."""
+    for module, inputs in zip(recurrent(network), tried, strict=True):
+        advance = partial(module.advance, [x[batch.tokens] for x in inputs], step)
+        step.on_stage(step.ranks.stage_of(module.cache.layer), advance)
+
+
+def follow(
+    drafter: Drafter,
+    target: LanguageModel,
+    observed: Features,
+    sampled: Array,
+    batch: Batch,
+    step: Step,
+) -> Array:
+    """Gives `carried`."""
+    (ids, features), picks, rows = observed, len(batch.picks), jnp.diff(batch.starts)
+    ends = jnp.where(rows > 0, batch.starts[1:] - 1, len(ids))
+    picked = jnp.where(jnp.arange(picks) < batch.pick_count, batch.picks, len(ids))
+    following = jnp.roll(ids, -1).at[ends].set(batch.following, mode="drop")
+    following = following.at[picked].set(jnp.maximum(sampled[:picks], 0), mode="drop")
+    drafter.follow(target, Seen(ids, following, batch.positions, features), step)
+    return jnp.pad(features[batch.picks, : drafter.carried], ((0, len(sampled) - picks), (0, 0)))
+
+
+def draft(
+    drafter: Drafter,
+    target: LanguageModel,
+    drawn: tuple[Array, Array],
+    places: Array,
+    batch: Batch,
+    step: Step,
+) -> tuple[tuple[Array, Array], Array]:
+    """Puts each pick's draft at its place in `sampled` and `carried`. Also gives the logits."""
+    sampled, carried = drawn
+    ids, given = resolve(batch.tokens, sampled), carried[jnp.maximum(-1 - batch.tokens, 0)]
+    hidden = drafter(target, ids, given, batch.positions, step)[batch.picks]
+    offsets, step = step.offsets(len(ids))[batch.picks], replace(step, count=batch.pick_count)
+    logits = (drafter.head or drafter.full_head(target))(drafter.head_input(hidden, step), step)
+    tokens = drafter.choose(Proposal(hidden, logits, offsets, ids[batch.picks - offsets]), step)
+    tokens = step.ranks.agreed(tokens.clip(0, target.vocabulary - 1))
+    sampled = sampled.at[places].set(tokens, mode="drop")
+    return (sampled, carried.at[places].set(hidden[:, : drafter.carried], mode="drop")), logits

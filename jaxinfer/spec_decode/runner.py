@@ -1,0 +1,89 @@
+"""A runner that drafts before each forward pass, and follows it afterwards."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, zip_longest
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxinfer.decoding.picks import Pick
+from jaxinfer.runtime.compiler import Compiler
+from jaxinfer.runtime.plan import Plan
+from jaxinfer.runtime.runner import Runner
+from jaxinfer.runtime.steps import Launched
+from jaxinfer.runtime.work import Chunk, Copy
+from jaxinfer.spec_decode.drafting import Trials
+from jaxinfer.spec_decode.programs import SpeculativePrograms, accepted
+
+
+def runner_for(plan: Plan, *, timed: bool = False) -> Runner:
+    return (SpeculativeRunner if plan.speculation.tokens else Runner)(plan, timed=timed)
+
+
+class SpeculativeRunner(Runner):
+    """It provides `DraftingSteps`."""
+
+    _with_drafts: Array  # what `_sampled` was in the latest forward pass
+
+    def __init__(self, plan: Plan, *, timed: bool = False) -> None:
+        super().__init__(plan, timed=timed)
+        self.speculative = SpeculativePrograms(self.programs)
+        self._drafter, self._guest = self.speculative.drafter, plan.kv.guest_arenas
+        self._carried: Array | None = None
+        self._trials: Trials = []  # the drafter's own, of the latest step
+
+    @property
+    def compilers(self) -> list[Compiler[Any]]:
+        return [*super().compilers, self.speculative]
+
+    def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> None:
+        self._arenas.copy(copies)
+        self._sampled = self._with_drafts = self._draft(chunks, self._sampled)
+        self._launch(chunks)
+
+    def drafts(self) -> list[list[int]]:
+        chunks = self._latest.chunks
+        return [self._read(c.drafted, self._with_drafts) if c.drafts else [] for c in chunks]
+
+    def choose(self, picks: Sequence[Pick]) -> Launched:
+        launched, latest = super().choose(picks), self._latest
+        if self._drafter:
+            arenas, follow = self._arenas.arrays, self.speculative.follow(latest.bucket)
+            given = arenas[self._guest], latest.batch, latest.observed.seen, self._sampled
+            arenas[self._guest], self._carried, self._trials = follow(self._weights, *given)
+        return launched
+
+    def commit(self, counts: Sequence[int]) -> None:
+        if not self.plan.kv.layout.state_blocks:
+            return
+        bucket, chunks = self._latest.bucket, self._latest.chunks
+        firsts = accumulate((chunk.picks for chunk in chunks), initial=0)
+        kept = [
+            Chunk(range(first, first + 1 + count), chunk.position, chunk.blocks, lane=chunk.lane)
+            for chunk, count, first in zip(chunks, counts, firsts, strict=False)
+            if chunk.drafts
+        ]
+        arenas, batch = self._arenas, self.plan.batch_shape.pack(kept, accepted(bucket))
+        given = arenas.arrays, batch, self._latest.observed.trials, self._trials
+        arenas.arrays = self.speculative.commit(bucket)(self._weights, *given)
+
+    def _draft(self, chunks: Sequence[Chunk], sampled: Array) -> Array:
+        """Gives `sampled` with the chunks' drafts in it."""
+        if not (drafter := self._drafter):
+            return sampled
+        drawn, arenas, shape = (sampled, self._carried), self._arenas.arrays, self.plan.batch_shape
+        chunks = [chunk for chunk in chunks if chunk.drafts]
+        for passes in zip_longest(*(drafter.passes(chunk.tokens) for chunk in chunks)):
+            parts = [
+                replace(c, tokens=p.tokens, position=c.position + p.offset, picks=len(p.drafts))
+                for c, p in zip(chunks, passes, strict=True)
+                if p
+            ]
+            bucket = next(b for b in self.speculative.draft_buckets if len(parts) <= b.rows)
+            wanted = [-1 - token for p in passes if p for token in p.drafts]
+            places = np.array(wanted + [len(sampled)] * (bucket.picks - len(wanted)), np.int32)
+            given = arenas[self._guest], shape.pack(parts, bucket), drawn, places
+            arenas[self._guest], drawn, _ = self.speculative.draft(bucket)(self._weights, *given)
+        return drawn[0]
