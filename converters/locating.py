@@ -20,7 +20,7 @@ from jaxinfer.storage import digest
 Kind = Literal["checkpoint", "safetensors", "ONNX", "GGUF"]
 
 # Raise this when the same files come to give another checkpoint: those in caches are made again.
-CONVERTER_VERSION = 1
+CONVERTER_VERSION = 2
 
 _USUAL_WEIGHTS = ("model.safetensors", INDEX)
 USUAL_GRAPHS = ("model.onnx", "decoder_model.onnx")  # as Optimum names them

@@ -12,7 +12,7 @@ from jaxinfer.checkpoint import Bundle
 from jaxinfer.converters.files import read_json
 from jaxinfer.converters.matching import match_module
 from jaxinfer.converters.weights import Weight, joined
-from jaxinfer.errors import ModelError
+from jaxinfer.errors import ModelError, OutOfReach
 from jaxinfer.models import TOWERS, Family
 from jaxinfer.models.names import Names
 from jaxinfer.models.processors import other_than
@@ -75,5 +75,7 @@ def with_tower(bundle: Bundle, config: Any, weights: Mapping[str, Weight]) -> Bu
 
 def without_tower(bundle: Bundle, sense: str, error: ModelError) -> Bundle:
     """The text model runs without. Whoever asks for the tower later is told why it is not there."""
+    if isinstance(error, OutOfReach):  # it may pass, and a conversion is kept
+        raise error
     log.warning("The %s tower is left out: %s", sense, error)
     return bundle.with_info(left_out=bundle.info.left_out | {sense: str(error)})

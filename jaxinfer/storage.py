@@ -53,12 +53,12 @@ def published(target: Path) -> Iterator[Path]:
     """
     target = Path(os.path.realpath(target))
     target.parent.mkdir(parents=True, exist_ok=True)
-    with _locked(target.parent):  # or another writer could sweep ours before we have locked it
-        _sweep(target.parent)
-        (partial := _hidden_beside(target)).mkdir()
-        claim = os.open(partial, os.O_RDONLY)
-        _try_lock(claim, wait=True)
-    try:
+    with ExitStack() as cleanup:
+        cleanup.callback(shutil.rmtree, partial := _hidden_beside(target), ignore_errors=True)
+        with _locked(target.parent):  # or another writer could sweep ours before we have locked it
+            _sweep(target.parent)
+            partial.mkdir()
+            _try_lock(cleanup.enter_context(_opened(partial)), wait=True)
         if target.is_dir():
             _copy_access(target, partial)
         yield partial
@@ -66,9 +66,6 @@ def published(target: Path) -> Iterator[Path]:
             with _opened(path) as descriptor:
                 os.fsync(descriptor)
         partial.rename(target)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-        os.close(claim)
 
 
 def _copy_access(folder: Path, to: Path) -> None:

@@ -56,7 +56,9 @@ class Call:
     async def read_form(self) -> FormData:
         return await self.service.bodies.form(self.request, self._cleanup)
 
-    async def tokenize(self, prompt: Prompt, options: Fields) -> list[int]:
+    async def tokenize(self, prompt: Prompt, options: Fields, salt: Any = None) -> list[int]:
+        """Pictures are decoded for it, and kept under the salt."""
+        options = options | {"cache_salt": salt}
         return await self.aside(partial(self.service.pipeline.tokenize, prompt), options)
 
     async def aside(self, work: Callable[[Fields], T], options: Fields) -> T:

@@ -78,7 +78,7 @@ async def tokenize(call: Call) -> Response:
     fields, pipeline = await call.read(), call.service.pipeline
     call.service.check_model(fields.get("model"))
     if "messages" in fields:
-        ids = await call.tokenize(*read_conversation(fields))
+        ids = await call.tokenize(*read_conversation(fields), fields.get("cache_salt"))
     elif (body := convert(fields, _Text)).add_special_tokens:
         ids = await call.tokenize(body.prompt, {"chat": False})
     else:

@@ -46,7 +46,7 @@ main(arguments)
     [
         (signal.SIGINT, "import numpy"),
         (signal.SIGINT, "import jaxlib._jax"),
-        (signal.SIGINT, "_METADATA"),
+        (signal.SIGINT, ".jaxinfer-partial-"),
         (signal.SIGTERM, "_METADATA"),
     ],
 )

@@ -26,6 +26,7 @@ MAX_STOPS, MAX_STOP_LENGTH, MAX_TOOLS = 64, 1024, 512
 MAX_BIASES = 2**20
 
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
+CacheSalt = Annotated[Annotated[str, Meta(max_length=4096)], VERBATIM]
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
 _Alternatives = Annotated[int, Meta(ge=0, le=20)]
 
@@ -81,7 +82,7 @@ class Options(Sampling, frozen=True):
     reasoning_stop: Annotated[tuple[str, ...], Notation(_stops), VERBATIM] = ()
 
     adapter: str | None = None
-    cache_salt: Annotated[Annotated[str, Meta(max_length=4096)], VERBATIM] = ""
+    cache_salt: CacheSalt = ""
 
     chat: bool = True
     chat_template_kwargs: dict[str, Any] = {}

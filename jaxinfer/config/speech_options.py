@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, structs
 
-from jaxinfer.config.options import read_given
+from jaxinfer.config.options import CacheSalt, read_given
 from jaxinfer.config.schema import Beams, BlankPenalty, Language, Pause, Section, Settings
 from jaxinfer.config.values import Probability, Seed
 from jaxinfer.errors import RequestError
@@ -28,6 +28,7 @@ class SpeechOptions(Section, frozen=True):
     seed: Seed = None
     blank_penalty: BlankPenalty = 0.0
     sample_rate: Annotated[int, Meta(ge=LOWEST_RATE, le=HIGHEST_RATE)] | None = None
+    cache_salt: CacheSalt = ""
     vad: bool = False
     threshold: Probability = 0.5
     silence_duration_ms: Pause = 500

@@ -112,7 +112,7 @@ class _Recognition:
         said = model.tokenizer.encode(f" {options.prompt.strip()}".rstrip())
         said = [n for n in said if n < model.tokens.end][1 - config.max_position_embeddings // 2 :]
         self._prompt = [model.tokens.previous, *said] if said else []
-        self._salt = "" if model.shares else secrets.token_hex(16)
+        self._salt = options.cache_salt if model.shares else secrets.token_hex(16)
         self._tape, self._size = Tape(), config.max_source_positions * FRAME
 
     def feed(self, samples: Samples) -> Iterator[Transcript]:

@@ -67,7 +67,8 @@ async def create(call: Call) -> Response:
 
 
 async def count_tokens(call: Call) -> Response:
-    ids = await call.tokenize(*convert(await call.read(), Conversation).read())
+    fields = await call.read()
+    ids = await call.tokenize(*convert(fields, Conversation).read(), fields.get("cache_salt"))
     return json_response({"input_tokens": len(ids)})
 
 

@@ -48,6 +48,7 @@ class _Form(msgspec.Struct):
     seed: int | None = None
     num_beams: int | None = None
     blank_penalty: float | None = None
+    cache_salt: str | None = None
 
     @property
     def is_timed(self) -> bool:
@@ -56,7 +57,7 @@ class _Form(msgspec.Struct):
     @property
     def options(self) -> Fields:
         names = "language", "prompt", "temperature", "seed", "num_beams", "blank_penalty"
-        options = {name: getattr(self, name) for name in names}
+        options = {name: getattr(self, name) for name in (*names, "cache_salt")}
         if self.is_timed:
             options["timestamps"] = max(self.timestamp_granularities, default="segment")
         return options | (

@@ -32,6 +32,12 @@ _OPTIONS = {name: name for name in _SAME_NAMES.split()} | {
 _STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
 
 UNLIMITED = (-1, -2)  # llama.cpp's words for no limit, and for that of the context
+_UNSET: dict[str, Any] = {
+    "max_tokens": UNLIMITED,
+    "seed": [-1],
+    "grammar": [""],
+    "logit_bias": [[]],
+}
 
 _SYSTEM = ("system", "developer")
 _ALIASES = {"temp": "temperature", "nucleus": "top_p"}
@@ -57,7 +63,7 @@ class Streaming(msgspec.Struct):
 def read_options(fields: Fields) -> Fields:
     """Those for sampling, stopping and constraints. Unknown fields are ignored."""
     options = {option: fields[name] for name, option in _OPTIONS.items() if name in fields}
-    for name, nones in [("max_tokens", UNLIMITED), ("seed", [-1])]:
+    for name, nones in _UNSET.items():
         if options.get(name) in nones:
             del options[name]
     options |= _samplers_off(fields.get("samplers"))

@@ -54,7 +54,8 @@ class Live:
 
     def __init__(self, service: Service) -> None:
         self._service, self._transcriber = service, service.loaded.transcriber
-        self._id, self._given = new_id("sess_"), Fields(sample_rate=_Format().rate)
+        self._id = new_id("sess_")
+        self._given = Fields(sample_rate=_Format().rate, cache_salt=self._id)
         self._previous: str | None = None
         self.heard = 0.0  # seconds
         self._restart(self._transcriber.options(self._given))

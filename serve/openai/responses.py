@@ -104,8 +104,9 @@ def _read(call: Call, fields: Fields) -> _Asked:
     functions, choice = read_functions(body.tools), body.tool_choice
     if isinstance(choice, dict) and isinstance(choice.get("name"), str):
         choice = {"name": full_name(choice)}
+    same = ("chat_template_kwargs", "thinking_budget", "cache_salt")
     described = ("description", "parameters", "strict")
-    options = {name: fields.get(name) for name in ("chat_template_kwargs", "thinking_budget")} | {
+    options = {name: fields.get(name) for name in same} | {
         "tools": [
             {"name": n} | {key: f.get(key) for key in described} for n, f in functions.items()
         ],
@@ -179,7 +180,8 @@ async def create(call: Call) -> Response:
 
 async def count_tokens(call: Call) -> Response:
     asked = _read(call, await call.read())
-    ids = await call.tokenize(await asked.messages(call, asked.options), asked.options)
+    messages = await asked.messages(call, asked.options)
+    ids = await call.tokenize(messages, asked.options, asked.options["cache_salt"])
     return json_response({"object": "response.input_tokens", "input_tokens": len(ids)})
 
 

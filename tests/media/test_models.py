@@ -9,10 +9,13 @@ import onnx
 import pytest
 
 import jaxinfer
+from jaxinfer.config.schema import Model
 from jaxinfer.converters.conversion import read_source
+from jaxinfer.errors import OutOfReach
 from jaxinfer.media import images
 from jaxinfer.runtime.encoders import cache
 from jaxinfer.runtime.encoders.towers import TowerRunner
+from jaxinfer.sources import open_model
 from tests.support.onnx_files import build_with_mobius
 from tests.support.tiny import edit_json
 from tests.support.vision import (
@@ -302,3 +305,16 @@ def test_the_command_line(seeing, command, tmp_path):
     for status, _, said in (by_flag, by_file):
         assert (status, said.splitlines()[-1]) == (0, " ".join(map(str, reply)))
     assert "there is no file at" in command(*run, "--prompt=Hi", "--image=absent.png")[2]
+
+
+def test_a_tower_that_cannot_be_read_just_now_is_not_cached_as_left_out(
+    seeing, tmp_path, monkeypatch
+):
+    def unreadable(folder):
+        raise OutOfReach(f"cannot read {folder}: Input/output error")
+
+    folder = shutil.copytree(seeing["qwen3_vl"], tmp_path / "model")
+    with monkeypatch.context() as patch, pytest.raises(jaxinfer.Error, match="Input/output"):
+        patch.setattr("jaxinfer.converters.towers.processors", unreadable)
+        open_model(Model(str(folder)))
+    assert open_model(Model(str(folder))).info.vision

@@ -101,6 +101,15 @@ def test_an_image_in_a_tools_result(server, seeing):
     assert (out.content[0].text, messages.count_tokens(**given).input_tokens) == wanted
 
 
+@pytest.mark.parametrize(
+    "route", ["tokenize", "v1/messages/count_tokens", "v1/responses/input_tokens"]
+)
+def test_counting_tokens_takes_the_salt_too(server, route):
+    messages = [{"role": "user", "content": "Hi"}]
+    body = {"model": "m", "messages": messages, "input": messages, "cache_salt": "x" * 5000}
+    assert "cache_salt" in httpx.post(f"{server.url}/{route}", json=body).text
+
+
 def test_any_size_and_a_video(server):
     files = [encoded(picture(*size)) for size in [(1, 1), (3, 500), (700, 90), (2000, 1500)]]
     parts = [image(f"data:;base64,{base64.b64encode(data).decode()}") for data in files]

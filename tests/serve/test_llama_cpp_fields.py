@@ -71,6 +71,6 @@ def test_every_setting_is_accounted_for(reported):
 )
 def test_a_client_may_send_its_defaults(server, reported, route, body):
     asked = reported[0] | body | {"n_predict": 2, "stream": False, "ignore_eos": True}
-    reply = httpx.post(f"{server.url}/v1/{route}", json=asked)
+    reply = httpx.post(f"{server.url}/v1/{route}", json=asked | {"grammar": "", "logit_bias": []})
     assert reply.is_success, reply.text
     assert reply.json()["usage"]["completion_tokens"] == 2

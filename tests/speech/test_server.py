@@ -57,6 +57,15 @@ def test_each_format(ask, server):
     assert server.client(KEY).models.retrieve("m").input_modalities == ["audio"]
 
 
+def test_a_salt_keeps_a_sound_from_other_tenants(ask, server):
+    def computed(salt):
+        before = server.metric("prefill_tokens_total")
+        ask(extra_body={"cache_salt": salt})
+        return server.metric("prefill_tokens_total") - before
+
+    assert [computed(salt) > 1500 for salt in "aab"] == [True, False, True]
+
+
 def test_a_stream_of_text(ask, jfk):
     *deltas, done = ask(file=recorded(np.tile(jfk, 4), "mp3", "libmp3lame"), stream=True)
     assert len(deltas) > 1 and "".join(event.delta for event in deltas) == done.text
