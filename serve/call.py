@@ -1,8 +1,10 @@
 """One HTTP request, from its body to the end of its answer. Each protocol is written on this."""
 
 import asyncio
+import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
@@ -23,6 +25,7 @@ from jaxinfer.serve.bodies import Fields
 from jaxinfer.serve.errors import Failure, reported
 from jaxinfer.serve.service import Service
 from jaxinfer.serve.wire import EventStream
+from jaxinfer.text.sandbox import cancelled_by
 
 T = TypeVar("T")
 
@@ -41,7 +44,8 @@ class Call:
         self._updates = asyncio.Queue[tuple[int, Update | ClientDisconnect]]()
         self._work = cleanup.enter_context(ExitStack())  # closed once the engine's part is over
         self._replies, self._logprobs, self._has_left = 0, 0, False
-        self._is_over = False
+        self._is_over, self._unwanted = False, threading.Event()
+        self._watching: asyncio.Task[None] | None = None
         self.model, self.cached_tokens = service.model_id, 0
 
     def choose_model(self, name: object) -> None:
@@ -65,20 +69,22 @@ class Call:
         """Runs work on a prompt in a thread, and holds a place in the queue meanwhile."""
         with ExitStack() as held:
             held.callback(self.service.admit())
-            return await asyncio.to_thread(work, self._fit(options))
+            return await self._in_thread(partial(work, self._fit(options)))
 
     async def start(self, prompts: Sequence[Prompt], options: Fields) -> None:
         """Returns when the engine has begun, so that any refusal comes before a stream does."""
         pipeline, loop = self.service.pipeline, asyncio.get_running_loop()
         self._work.callback(self.service.admit())
-        self._watch_client()
         adapter = None if self.model == self.service.model_id else self.model
         given = self._fit(options) | {"adapter": adapter}
         async with self.service.pending():
-            prepare = partial(Exchange, await asyncio.to_thread(pipeline.prepare_options, given))
+            own = ThreadPoolExecutor(1)  # as a slow grammar must hold no thread that prompts need
+            try:
+                prepared = await self._in_thread(partial(pipeline.prepare_options, given), own)
+            finally:
+                own.shutdown(wait=False)
             for prompt in prompts:
-                self.exchanges.append(await asyncio.to_thread(prepare, prompt))
-                self.check_client()
+                self.exchanges.append(await self._in_thread(partial(Exchange, prepared, prompt)))
                 self._expect_logprobs(self.exchanges[-1])
             self._replies = sum(len(exchange.replies) for exchange in self.exchanges)
             for index, exchange in enumerate(self.exchanges):
@@ -153,6 +159,20 @@ class Call:
         if self._logprobs >= _MANY_LOGPROBS:
             self.service.composers.submit(_free_logprobs, self.completions)
         self.exchanges, self.completions = [], []
+        self._unwanted.set()
+
+    async def _in_thread(self, work: Callable[[], T], threads: Executor | None = None) -> T:
+        """Its grammar or template stops as soon as the client leaves, or the call ends."""
+
+        def run() -> T:
+            with cancelled_by(self._unwanted):
+                return work()
+
+        self._watch_client()
+        try:
+            return await asyncio.get_running_loop().run_in_executor(threads, run)
+        finally:
+            self.check_client()
 
     def _expect_logprobs(self, exchange: Exchange) -> None:
         """Refuses now what is certain to be too many. The replies' are counted as they come."""
@@ -214,13 +234,16 @@ class Call:
 
     def _watch_client(self) -> asyncio.Task[None]:
         """Once its body has been read. The task ends when it leaves."""
-        self._cleanup.callback((watching := asyncio.create_task(self._await_leaving())).cancel)
-        return watching
+        if self._watching is None:
+            self._watching = asyncio.create_task(self._await_leaving())
+            self._cleanup.callback(self._watching.cancel)
+        return self._watching
 
     async def _await_leaving(self) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":
             pass
         self._has_left = True
+        self._unwanted.set()
         if self._replies:  # else its place is held until the thread that prepares it is free
             self._work.close()
         self._updates.put_nowait((0, ClientDisconnect()))
