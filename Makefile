@@ -43,12 +43,15 @@ test-pallas: $(PALLAS_VENV)/.ready
 test-install:
 	scripts/check-install $(PALLAS_PYTHON) "git+file://$(CURDIR)"
 
-# mypy cannot follow the mapping of top-level folders into the package, so it reads a staged copy.
+# mypy and import-linter cannot follow the mapping of top-level folders into the package, so they read a staged copy.
+# -S hides the editable install from the second.
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	scripts/stage build/stage
 	cp -R benchmarks build/stage/
+	cd build/stage && PYTHONPATH=$$(echo $(abspath $(VENV))/lib/*/site-packages) \
+		$(abspath $(BIN))/python -S $(abspath $(BIN))/lint-imports ../../pyproject.toml --no-cache
 	cd build/stage && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml \
 		--cache-dir ../../.mypy_cache -p jaxinfer -p benchmarks
 

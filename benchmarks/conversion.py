@@ -14,14 +14,14 @@ from pathlib import Path
 from jaxinfer.config.values import format_bytes
 from jaxinfer.converters.contents import read_contents
 from jaxinfer.converters.locating import locate
-from jaxinfer.storage import folder_size
+from jaxinfer.platform.storage import folder_size
 
 # In a process of its own, with the memory that imports alone take, and then the peak.
 _CONVERT = """
 import json, sys
 import orbax.checkpoint
 from jaxinfer.cli.app import app
-from jaxinfer.machine import peak_memory
+from jaxinfer.platform.machine import peak_memory
 idle = peak_memory()
 app(["convert", *sys.argv[1:]], standalone_mode=False)
 print(json.dumps([idle, peak_memory()]))

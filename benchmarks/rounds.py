@@ -4,11 +4,11 @@ import statistics
 import time
 from itertools import count, islice
 
-from jaxinfer.assembly import plan_for
 from jaxinfer.config import Settings
-from jaxinfer.decoding.picks import Pick
+from jaxinfer.loader.planning import plan_for
 from jaxinfer.ops.draws import Draw
-from jaxinfer.runtime.work import Chunk, sampled_token
+from jaxinfer.runtime.chunks import Chunk, sampled_token
+from jaxinfer.sampling.metadata import Pick
 from jaxinfer.spec_decode.runner import SpeculativeRunner
 
 CONTEXT = 100

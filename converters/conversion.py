@@ -15,7 +15,6 @@ from msgspec.structs import replace
 from jaxinfer.checkpoint import Bundle, Origin, is_checkpoint, read_checkpoint, write_checkpoint
 from jaxinfer.config.schema import Model
 from jaxinfer.config.values import format_bytes, is_hub_id
-from jaxinfer.console import progress
 from jaxinfer.converters import hub
 from jaxinfer.converters.files import read_json
 from jaxinfer.converters.gguf.reader import read_gguf
@@ -26,6 +25,7 @@ from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.converters.safetensors.reader import read_safetensors
 from jaxinfer.converters.watching import Watch, blaming_changes, note
 from jaxinfer.errors import ModelError, OutOfReach
+from jaxinfer.platform.console import progress
 
 log = logging.getLogger(__name__)
 

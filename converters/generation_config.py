@@ -14,7 +14,6 @@ from jaxinfer.config.schema import MAX_BEAMS
 from jaxinfer.converters.files import read_json
 from jaxinfer.errors import ModelError
 from jaxinfer.models import FAMILIES
-from jaxinfer.models.encoder_decoder import EncoderDecoderConfig
 from jaxinfer.models.tower import Fields, table
 
 _SAME_NAME = (
@@ -86,7 +85,7 @@ def read_generation(folder: Path, config_json: Fields, ends: list[int]) -> Gener
 def _is_encoder_decoder(config_json: Fields, saved: Fields) -> bool:
     """A decoder may have saved a `decoder_start_token_id` too, which is idle there."""
     if family := FAMILIES.get(str(config_json.get("model_type"))):
-        return issubclass(family.config_type, EncoderDecoderConfig)
+        return family.task.is_seq2seq
     return bool(config_json.get("is_encoder_decoder", "decoder_start_token_id" in saved))
 
 

@@ -23,7 +23,7 @@ from jaxinfer.converters.gguf.splits import part_names
 from jaxinfer.converters.safetensors.shards import INDEX, shard_names
 from jaxinfer.converters.watching import trust
 from jaxinfer.errors import ModelError, OutOfReach
-from jaxinfer.storage import write_whole
+from jaxinfer.platform.storage import write_whole
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from jaxinfer.converters.gguf.splits import part_names
 from jaxinfer.converters.safetensors.shards import INDEX
 from jaxinfer.converters.watching import note
 from jaxinfer.errors import ModelError, OutOfReach
-from jaxinfer.storage import digest
+from jaxinfer.platform.storage import digest
 
 Kind = Literal["checkpoint", "safetensors", "ONNX", "GGUF"]
 

@@ -43,9 +43,9 @@ def read_text_files(folder: Path, config_json: dict[str, Any]) -> TextAssets:
 
 
 def with_audio_files(folder: Path, config_json: dict[str, Any]) -> dict[str, Any]:
-    """As the family takes it, if that is one that `hears`."""
+    """As the family takes it, if that is for speech."""
     family = FAMILIES.get(str(config_json.get("model_type")))
-    if not (family and family.hears):
+    if not (family and family.task.is_speech):
         return config_json
     generation, older, newer = (
         read_json(folder / f"{name}_config.json", optional=True)

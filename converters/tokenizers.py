@@ -100,6 +100,14 @@ def _metaspace_decoder(*, strips: bool) -> decoders.Decoder:
     return decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * strips)
 
 
+def parsed(tokenizer_json: str) -> Tokenizer:
+    """One that a converter has made, to look tokens up in."""
+    tokenizer = Tokenizer.from_str(tokenizer_json)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 def _bpe(vocabulary: Vocabulary, pairs: Any, **options: Any) -> Tokenizer:
     try:
         return Tokenizer(models.BPE(dict(vocabulary), pairs, **options))

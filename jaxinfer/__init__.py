@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 # In a checkout, the native library and the subpackages kept at the top level are found elsewhere.
 __path__ = extend_path(__path__, __name__)
 
-from jaxinfer import forks
 from jaxinfer.errors import Error
+from jaxinfer.platform import forks
 
 if TYPE_CHECKING:
     from jaxinfer.api import LLM, generate, load

@@ -10,19 +10,19 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxinfer import blocking, forks, interrupts, scoring, shortages
 from jaxinfer.config import Layer
-from jaxinfer.console import progress
 from jaxinfer.converters.watching import Watch, watching
 from jaxinfer.errors import RequestError
-from jaxinfer.exchange import Exchange
-from jaxinfer.loaded import Loaded
-from jaxinfer.loading import for_text, load_model
-from jaxinfer.media.attaching import attached
-from jaxinfer.pipeline import Pipeline
-from jaxinfer.prompts import Prompt
+from jaxinfer.frontend import blocking, scoring
+from jaxinfer.frontend.processor import Pipeline
+from jaxinfer.frontend.prompts import Prompt
+from jaxinfer.frontend.request_state import Exchange
+from jaxinfer.loader.models import LoadedModel, for_text, load_model
+from jaxinfer.loader.sources import configure
+from jaxinfer.multimodal.attachments import attached
+from jaxinfer.platform import forks, interrupts, shortages
+from jaxinfer.platform.console import progress
 from jaxinfer.results import Completion, Delta, Score
-from jaxinfer.sources import configure
 from jaxinfer.speech.transcript import Transcript, joined
 from jaxinfer.text.tokenizer import Tokenizer
 
@@ -40,7 +40,7 @@ def _call() -> Iterator[None]:
 class LLM:
     """A loaded model, from `load`. Calls from several threads share batches."""
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: LoadedModel) -> None:
         self._loaded = loaded
 
     @property

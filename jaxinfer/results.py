@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from jaxinfer.engine.request import Timings
-
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
@@ -50,6 +48,17 @@ class Usage:
     cached_tokens: int
     completion_tokens: int
     reasoning_tokens: int = 0  # among the completion's
+
+
+@dataclass(frozen=True)
+class Timings:
+    """The first three are seconds, and follow one another from submission to the last token."""
+
+    queue: float
+    prefill: float
+    decode: float
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from starlette.types import Receive, Scope, Send
 
 from jaxinfer.engine.request import Started
 from jaxinfer.errors import Error, RequestError
-from jaxinfer.exchange import Exchange
-from jaxinfer.machine import no_full_collections
-from jaxinfer.prompts import Prompt
-from jaxinfer.reply import Update
+from jaxinfer.frontend.prompts import Prompt
+from jaxinfer.frontend.reply import Update
+from jaxinfer.frontend.request_state import Exchange
+from jaxinfer.platform.machine import no_full_collections
 from jaxinfer.results import Completion, Delta
 from jaxinfer.serve.bodies import Fields
 from jaxinfer.serve.errors import Failure, reported

@@ -13,8 +13,7 @@ import prometheus_client
 from starlette.responses import HTMLResponse, Response
 
 from jaxinfer.errors import RequestError
-from jaxinfer.loaded import Loaded
-from jaxinfer.pipeline import Pipeline
+from jaxinfer.loader.models import LoadedModel, TextModel
 from jaxinfer.serve.bodies import convert
 from jaxinfer.serve.call import Call
 from jaxinfer.serve.openai.chat import read_conversation
@@ -47,8 +46,8 @@ def _card(service: Service, id: str) -> dict[str, Any]:
     } | _abilities(service.loaded)
 
 
-def _abilities(loaded: Loaded) -> dict[str, Any]:
-    if not isinstance(loaded, Pipeline):
+def _abilities(loaded: LoadedModel) -> dict[str, Any]:
+    if not isinstance(loaded, TextModel):
         return {"input_modalities": ["audio"]}
     modalities = ["text", *loaded.prompts.media]
     return {"max_model_len": loaded.plan.max_context, "input_modalities": modalities}

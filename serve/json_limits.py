@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
+from jaxinfer.config.nesting import MAX_NESTING, check_nesting
 from jaxinfer.errors import RequestError
-from jaxinfer.nesting import MAX_NESTING, check_nesting
 
 Fields = dict[str, Any]
 

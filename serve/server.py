@@ -14,11 +14,10 @@ import uvicorn
 from jaxinfer.config import Settings
 from jaxinfer.config.loading import shown_values
 from jaxinfer.errors import RequestError
-from jaxinfer.loaded import Loaded
-from jaxinfer.loading import load_model
-from jaxinfer.machine import host_and_port, listen
-from jaxinfer.pipeline import Pipeline
-from jaxinfer.prompts import Prompt
+from jaxinfer.frontend.processor import Pipeline
+from jaxinfer.frontend.prompts import Prompt
+from jaxinfer.loader.models import LoadedModel, TextModel, load_model
+from jaxinfer.platform.machine import host_and_port, listen
 from jaxinfer.serve import open_files
 from jaxinfer.serve.app import create_app
 from jaxinfer.serve.connections import HttpConnection, SocketConnection, Watched
@@ -90,7 +89,7 @@ def serve(settings: Settings) -> None:
         journal.write("startup_config", settings=shown_values(settings))
         loaded = load_model(settings, compile_all=True)
         try:
-            if isinstance(loaded, Pipeline):
+            if isinstance(loaded, TextModel):
                 _prepare_text(loaded)
             else:
                 _prepare_speech(loaded)
@@ -104,7 +103,7 @@ def serve(settings: Settings) -> None:
             loaded.close()
 
 
-def _prepare_speech(loaded: Loaded) -> None:
+def _prepare_speech(loaded: LoadedModel) -> None:
     warm_up(loaded.tokenizer)
     try:
         loaded.transcriber.detector()

@@ -8,9 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 
 from jaxinfer.errors import ConfigError
-from jaxinfer.loaded import Loaded
-from jaxinfer.loading import for_text
-from jaxinfer.pipeline import Pipeline
+from jaxinfer.frontend.processor import Pipeline
+from jaxinfer.loader.models import LoadedModel, for_text
 from jaxinfer.serve import open_files
 from jaxinfer.serve.allowance import Allowance
 from jaxinfer.serve.bodies import BodyReader
@@ -26,7 +25,7 @@ _SPARE_CONNECTIONS = 4096  # beyond those that have a place
 class Service:
     """Only the event loop's thread uses it."""
 
-    def __init__(self, loaded: Loaded, journal: Journal) -> None:
+    def __init__(self, loaded: LoadedModel, journal: Journal) -> None:
         self.loaded, self.journal, self.settings = loaded, journal, loaded.settings
         self.model_id = self.settings.server.model_id or loaded.name
         self.started = int(time.time())

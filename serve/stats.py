@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 
-from jaxinfer.engine.figures import Watched
+from jaxinfer.engine.stats import Watched
 from jaxinfer.serve.journal import Journal
 
 log = logging.getLogger(__name__)

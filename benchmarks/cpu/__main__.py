@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from benchmarks.cpu import models
 from benchmarks.cpu.worker import Figures, Work, Worker, ratio_by_round
-from jaxinfer.machine import cpu_name, usable_cores
+from jaxinfer.platform.machine import cpu_name, usable_cores
 
 
 class Model(NamedTuple):

@@ -6,20 +6,20 @@ import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from jaxinfer.bench.measure import decode_rate, token_times
 from jaxinfer.cli.arguments import read_settings
-from jaxinfer.measure import decode_rate, token_times
-from jaxinfer.pipeline import Pipeline
+from jaxinfer.loader.models import TextModel
 
 VARIANTS = [(16, 8), (64, 8), (256, 8), (64, 2), (64, 32)]  # experts, and how many are chosen
 ROUNDS = 9
 
 
-def start(folder: Path, experts: int, chosen: int) -> Pipeline:
+def start(folder: Path, experts: int, chosen: int) -> TextModel:
     config = json.loads(Path("configs/shapes/small-experts.json").read_text())
     path = folder / f"{chosen}-of-{experts}.json"
     path.write_text(json.dumps(config | {"num_experts": experts, "num_experts_per_tok": chosen}))
     flags = ["model.random_weights=true", "model.quantize=int4", "engine.max_context=512"]
-    return Pipeline(read_settings(str(path), flags), compile_all=False)
+    return TextModel(read_settings(str(path), flags), compile_all=False)
 
 
 def main() -> None:

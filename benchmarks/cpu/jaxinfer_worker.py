@@ -4,10 +4,11 @@ import sys
 from functools import partial
 
 from benchmarks.cpu.worker import Figures, Work, answer
-from jaxinfer import machine
+from jaxinfer.bench.measure import bytes_a_step, decode_rate, token_times, without_reuse
 from jaxinfer.cli.arguments import read_settings
-from jaxinfer.measure import bytes_a_step, decode_rate, token_times, without_reuse
-from jaxinfer.pipeline import Pipeline
+from jaxinfer.frontend.processor import Pipeline
+from jaxinfer.loader.models import TextModel
+from jaxinfer.platform import machine
 
 
 def measure(pipeline: Pipeline, work: Work) -> Figures:
@@ -24,7 +25,7 @@ def measure(pipeline: Pipeline, work: Work) -> Figures:
 
 def main(path: str, threads: str) -> None:
     settings = without_reuse(read_settings(path, [f"engine.threads={threads}"]))
-    pipeline = Pipeline(settings, compile_all=True)
+    pipeline = TextModel(settings, compile_all=True)
     answer(f"jaxinfer, {pipeline.plan.ops.describe()}", partial(measure, pipeline))
 
 

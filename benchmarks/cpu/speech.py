@@ -11,8 +11,8 @@ import numpy as np
 
 from benchmarks.cpu import models
 from benchmarks.cpu.worker import Worker, ratio_by_round
-from jaxinfer.machine import cpu_name, usable_cores
-from jaxinfer.media.audio import RATE, read_audio
+from jaxinfer.multimodal.audio import RATE, read_audio
+from jaxinfer.platform.machine import cpu_name, usable_cores
 
 
 def repeated(recording: Path, minutes: int, folder: str) -> tuple[str, float]:

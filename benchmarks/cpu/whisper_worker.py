@@ -5,10 +5,11 @@ import time
 from functools import partial
 
 from benchmarks.cpu.worker import Figures, serve
-from jaxinfer import LLM, machine
+from jaxinfer import LLM
+from jaxinfer.bench.measure import without_reuse
 from jaxinfer.cli.arguments import read_settings
-from jaxinfer.loading import load_model
-from jaxinfer.measure import without_reuse
+from jaxinfer.loader.models import load_model
+from jaxinfer.platform import machine
 
 _SETTINGS = {"float32": "engine.precision=exact", "int8": "model.quantize=int8"}
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from benchmarks.gpu.sizes import TINY_MODELS
 from benchmarks.gpu.subjects import planning, settings_of, values_for
 from jaxinfer.api import LLM
-from jaxinfer.pipeline import Pipeline
+from jaxinfer.loader.models import TextModel
 
 _PROMPTS, _TOKENS, _TOP_K = (150, 70, 5, 33), 12, 5
 _SAMPLED = {"temperature": 1.0, "top_k": _TOP_K, "top_p": 0.95, "seed": 1}
@@ -27,7 +27,7 @@ def try_model(name: str, folder: Path) -> dict[str, Any]:
 
     replies = {}
     with planning(tiled=False):
-        pipeline = Pipeline(settings_of(values), compile_all=True)
+        pipeline = TextModel(settings_of(values), compile_all=True)
     with LLM(pipeline) as llm:
         for how, sampling in [("greedy", {"temperature": 0.0}), ("sampled", _SAMPLED)]:
             options: dict[str, Any] = {"max_tokens": _TOKENS, "logprobs": True, **sampling}
@@ -37,7 +37,7 @@ def try_model(name: str, folder: Path) -> dict[str, Any]:
     values["engine"] |= {"kernels": "reference", "precision": "exact", "activations": "auto"}
     kernels, errors = pipeline.plan.ops.describe(), {}
     with planning(lambda buckets: buckets.every()[-1:], tiled=False):
-        pipeline = Pipeline(settings_of(values), compile_all=False)
+        pipeline = TextModel(settings_of(values), compile_all=False)
     with LLM(pipeline) as llm:
         for (how, way), outs in replies.items():
             each = [

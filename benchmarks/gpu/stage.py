@@ -16,14 +16,14 @@ from benchmarks.gpu import engine, kernels, timeline
 from benchmarks.gpu.sizes import Sizes, sizes_for
 from benchmarks.gpu.subjects import on_gpu, planning, settings_for, settings_of
 from benchmarks.rounds import time_rounds
-from jaxinfer.assembly import plan_for
+from jaxinfer.bench.measure import Workload, measure_loaded, measure_throughput, token_times
 from jaxinfer.config import Settings
-from jaxinfer.decoding.params import SamplingParams
-from jaxinfer.device import find_device
-from jaxinfer.measure import Workload, measure_loaded, measure_throughput, token_times
+from jaxinfer.loader.models import TextModel
+from jaxinfer.loader.planning import plan_for
 from jaxinfer.ops import Attending, Needs, select_backend
-from jaxinfer.pipeline import Pipeline
+from jaxinfer.platform.device import find_device
 from jaxinfer.quant.kv import KV_FORMATS
+from jaxinfer.sampling.params import SamplingParams
 from jaxinfer.self_check.miniature import Subject
 from jaxinfer.self_check.process import Verdict, run_apart
 from jaxinfer.self_check.trial import try_kernels
@@ -49,7 +49,7 @@ def _self_check(settings: Settings, sizes: Sizes) -> dict[str, Any]:
 
 
 def _throughput(settings: Settings, sizes: Sizes) -> dict[str, Any]:
-    with closing(Pipeline(settings, compile_all=True)) as pipeline:
+    with closing(TextModel(settings, compile_all=True)) as pipeline:
         tokens = sizes.request_tokens
         figures = measure_throughput(pipeline, tokens, tokens, sizes.requests, _SAMPLING)
         return asdict(figures) | {"kernels": pipeline.plan.ops.describe()}
@@ -58,7 +58,7 @@ def _throughput(settings: Settings, sizes: Sizes) -> dict[str, Any]:
 def _model(settings: Settings, sizes: Sizes) -> dict[str, Any]:
     """The profiler comes after the timing, as it turns CUDA graphs off."""
     work, began = Workload(sizes.prompt, sizes.decoded, 1, 1, repeat=3), time.perf_counter()
-    with closing(Pipeline(settings, compile_all=True)) as pipeline:
+    with closing(TextModel(settings, compile_all=True)) as pipeline:
         figures = asdict(measure_loaded(pipeline, work, time.perf_counter() - began))
         phases = [("decode", 1, 32), ("prefill", sizes.prompt, 1)]
         for name, prompt, steps in phases if "--profile" in sys.argv else []:

@@ -10,12 +10,11 @@ from unittest import mock
 
 from benchmarks.gpu.sizes import DRAFTERS, HYBRIDS, Sizes
 from benchmarks.gpu.weights import with_tiled_weights
-from jaxinfer import assembly
 from jaxinfer.config import Layer, Settings, read_config
-from jaxinfer.device import find_device
+from jaxinfer.platform.device import find_device
+from jaxinfer.runtime.chunks import Bucket, Buckets, Chunk
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.planner import make_plan
-from jaxinfer.runtime.work import Bucket, Buckets, Chunk
 
 Wanted = Callable[[Buckets], list[Bucket]]  # the last must hold whatever the others do not
 
@@ -72,7 +71,7 @@ def planning(wanted: Wanted = timed_buckets, *, tiled: bool = True) -> Iterator[
         plan = replace(plan, buckets=_only(plan.buckets, wanted(plan.buckets)))
         return with_tiled_weights(plan) if tiled else plan
 
-    with mock.patch.multiple(assembly, make_plan=make, find_faults=lambda *_: {}):
+    with mock.patch.multiple("jaxinfer.loader.planning", make_plan=make, find_faults=lambda *_: {}):
         yield
 
 

@@ -20,12 +20,13 @@ from unittest.mock import patch
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxinfer import blocking
 from jaxinfer.config import Layer
-from jaxinfer.pipeline import Pipeline
+from jaxinfer.frontend import blocking
+from jaxinfer.frontend.processor import Pipeline
+from jaxinfer.loader.models import TextModel
+from jaxinfer.loader.sources import configure
+from jaxinfer.runtime.chunks import Bucket
 from jaxinfer.runtime.programs import Programs
-from jaxinfer.runtime.work import Bucket
-from jaxinfer.sources import configure
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, REPLY_TOKENS = 800, 400
@@ -92,7 +93,7 @@ def measure(counts: Sequence[int], rounds: int) -> None:
     names = "reserve", "copy_block", "forward", "draw"
     with (
         patch.multiple(Programs, **{name: getattr(device, name) for name in names}),
-        closing(Pipeline(settings, compile_all=False)) as pipeline,
+        closing(TextModel(settings, compile_all=False)) as pipeline,
     ):
         pages = sorted(Path(__file__).parents[2].glob("docs/*.md"))
         english = "".join(page.read_text() for page in pages).replace("<", "")  # no special token

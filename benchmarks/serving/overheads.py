@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import jaxinfer
 from benchmarks.serving.server import serving
-from jaxinfer.traffic import Traffic, send_traffic
+from jaxinfer.bench.traffic import Traffic, send_traffic
 
 _RECORD = {
     "type": "object",

@@ -14,8 +14,8 @@ from jaxinfer.converters.weights import Weight
 from jaxinfer.layers.basic import Embedding, Linear
 from jaxinfer.layers.cache import PagedKV, State
 from jaxinfer.layers.experts import Stack
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.ranks import ALONE
-from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import bind, declared_weights, modules
 from jaxinfer.models import LanguageModel
 from jaxinfer.ops import Input, Pages, Positioning, StatePlace, side_by_side

@@ -10,8 +10,8 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from jaxinfer.converters.onnx.graph import Graph, Node
-from jaxinfer.converters.onnx.rehearsal import run_plain
 from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Values
+from jaxinfer.converters.onnx.validation import run_plain
 
 _KEEPING_SHAPE = ("Normalization", "Gelu", "MultiHeadAttention", "Relu", "Sigmoid", "Softmax")
 _BROADCASTING = ("Add", "Clip", "Div", "Mul", "Sub", "Where")

@@ -17,7 +17,7 @@ from jaxinfer.converters.onnx.keys import (
     search_settings,
     session_settings,
 )
-from jaxinfer.converters.onnx.sensing import Sensing, read_senses
+from jaxinfer.converters.onnx.multimodal import Sensing, read_senses
 from jaxinfer.errors import ModelError
 from jaxinfer.models.tower import Sense
 

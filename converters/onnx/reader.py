@@ -19,19 +19,19 @@ from jaxinfer.converters.onnx.genai import GENAI_CONFIG, GenAI, Interface
 from jaxinfer.converters.onnx.graph import Graph, read_graph
 from jaxinfer.converters.onnx.hearing import Hearing
 from jaxinfer.converters.onnx.inferring import configure
-from jaxinfer.converters.onnx.rehearsal import rehearse
 from jaxinfer.converters.onnx.rope import rope_axes
 from jaxinfer.converters.onnx.speech import read_speech
 from jaxinfer.converters.onnx.towers import with_tower
 from jaxinfer.converters.onnx.trace import Unexpected, Values
+from jaxinfer.converters.onnx.validation import rehearse
 from jaxinfer.converters.peft import as_weights
 from jaxinfer.converters.text_files import TextAssets, read_text_files
+from jaxinfer.converters.tokenizers import parsed
 from jaxinfer.converters.towers import without_tower
 from jaxinfer.converters.weights import Weight, bundle_of, joined
 from jaxinfer.errors import ModelError
 from jaxinfer.models import Family, find_family
 from jaxinfer.models.tower import ADAPTERS
-from jaxinfer.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -173,6 +173,10 @@ def _with_ids(text: TextAssets, genai: GenAI) -> TextAssets:
     text = replace(text, generation=genai.generation)
     if not text.tokenizer_json:
         return text
-    tokenizer = Tokenizer(text.tokenizer_json)
-    spelt = {name: tokenizer.decode([i]) for name, i in genai.special_ids.items() if 0 <= i < 2**31}
+    added = (tokenizer := parsed(text.tokenizer_json)).get_added_tokens_decoder()
+    spelt = {
+        name: added[i].content if i in added else tokenizer.decode([i])
+        for name, i in genai.special_ids.items()
+        if 0 <= i < 2**31
+    }
     return replace(text, special_tokens=spelt | text.special_tokens)

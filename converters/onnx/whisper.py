@@ -14,10 +14,10 @@ from jaxinfer.converters.onnx.processors import read_processor
 from jaxinfer.converters.onnx.survey import survey
 from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Use
 from jaxinfer.converters.text_files import TextAssets, with_audio_files
+from jaxinfer.converters.tokenizers import parsed
 from jaxinfer.converters.weights import Weight
 from jaxinfer.models import Family
 from jaxinfer.models.tower import Fields
-from jaxinfer.text.tokenizer import Tokenizer, token_id
 
 _PROBED = 64  # tokens
 _NOT_SPEECH = r"""
@@ -66,16 +66,19 @@ def _usually_suppressed(text: TextAssets) -> Fields:
     """
     if not text.tokenizer_json:
         return {}
-    tokenizer = Tokenizer(text.tokenizer_json)
+    tokenizer = parsed(text.tokenizer_json)
+
+    def encode(spelling: str) -> list[int]:
+        return tokenizer.encode(spelling, add_special_tokens=False).ids
 
     def spellings(marks: str) -> list[list[int]]:
-        return [tokenizer.encode(lead + mark) for mark in marks.split() for lead in ("", " ")]
+        return [encode(lead + mark) for mark in marks.split() for lead in ("", " ")]
 
     whole = [ids for ids in spellings(_NOT_SPEECH) if len(ids) == 1]
-    begun = [*spellings(_MUSIC), tokenizer.encode(" -"), tokenizer.encode(" '")]
+    begun = [*spellings(_MUSIC), encode(" -"), encode(" '")]
     return {
         "suppress_tokens": sorted({ids[0] for ids in whole + begun}),
-        "begin_suppress_tokens": [*tokenizer.encode(" "), token_id(tokenizer, "<|endoftext|>")],
+        "begin_suppress_tokens": [*encode(" "), tokenizer.token_to_id("<|endoftext|>")],
     }
 
 

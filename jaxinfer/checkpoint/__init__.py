@@ -7,6 +7,7 @@ from jaxinfer.checkpoint.bundle import (
     ModelInfo,
     Origin,
     TensorInfo,
+    shape_of,
 )
 from jaxinfer.checkpoint.manifest import is_checkpoint
 from jaxinfer.checkpoint.reader import checksum, read_checkpoint
@@ -22,5 +23,6 @@ __all__ = [
     "checksum",
     "is_checkpoint",
     "read_checkpoint",
+    "shape_of",
     "write_checkpoint",
 ]

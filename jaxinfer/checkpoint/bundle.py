@@ -188,3 +188,19 @@ class Bundle:
             return replace(self, tensors=tensors, read_tensors=stream)
         each = partial(read_each, tensors, cutter)
         return replace(self, tensors=tensors, read_tensors=each, cutter=cutter)
+
+
+def shape_of(bundle: Bundle) -> dict[str, Any]:
+    """By the keys of `[model.expect]`."""
+    config = bundle.info.config
+    return {
+        "architecture": bundle.info.family,
+        "num_layers": config.get("num_hidden_layers") or len(config["windows"]),
+        "hidden_size": config["hidden_size"],
+        "feed_forward_length": config["intermediate_size"],
+        "num_attention_heads": config["num_attention_heads"],
+        "num_kv_heads": config.get("num_key_value_heads", config["num_attention_heads"]),
+        "rope_freq_base": config.get("rope", {}).get("rope_theta"),
+        "vocab_size": config["vocab_size"],
+        "trained_context_length": config.get("max_position_embeddings"),
+    }

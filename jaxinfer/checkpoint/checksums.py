@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxinfer.checkpoint.mapped import Mapped
+from jaxinfer.platform.storage import digest, write_whole
 from jaxinfer.quant.tensor import in_slabs
-from jaxinfer.storage import digest, write_whole
 
 _CRC = np.dtype("<u4")
 _PREAMBLE = struct.Struct("<QI")  # the size and the CRC of the index, which the rows' CRCs follow

@@ -19,9 +19,9 @@ from jaxinfer.checkpoint.bundle import TABLES, Bundle, read_each
 from jaxinfer.checkpoint.checksums import CheckedChunks, Checksums, Tally, crc_of
 from jaxinfer.checkpoint.mapped import Mapped
 from jaxinfer.errors import ConfigError, ModelError, OutOfReach
+from jaxinfer.platform.storage import cache_folder, cache_root, digest, exclusively, folder_size
 from jaxinfer.quant import Tensor
 from jaxinfer.quant.pieces import Piece, take
-from jaxinfer.storage import cache_folder, cache_root, digest, exclusively, folder_size
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from jaxinfer.checkpoint.arrays import Tree, open_tree, save_tree
 from jaxinfer.checkpoint.bundle import TABLES, Bundle
 from jaxinfer.checkpoint.checksums import Tally
 from jaxinfer.checkpoint.mapped import save_mapped
-from jaxinfer.machine import release_freed_memory
+from jaxinfer.platform.machine import release_freed_memory
+from jaxinfer.platform.storage import folder_size, published
 from jaxinfer.quant import Tensor
 from jaxinfer.quant.tensor import total_bytes
-from jaxinfer.storage import folder_size, published
 
 # Orbax writes a tree at a time, so a shard is what has to fit in memory at once.
 _SHARD_BYTES = 64 * 2**20

@@ -4,9 +4,9 @@ import io
 import sys
 from collections.abc import Sequence
 
-from jaxinfer import interrupts
 from jaxinfer.errors import EngineError, Error
-from jaxinfer.shortages import explained
+from jaxinfer.platform import interrupts
+from jaxinfer.platform.shortages import explained
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -14,8 +14,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="replace")
     try:
         with explained(), interrupts.ending_at_once():  # seconds, with nothing yet to clean up
-            from jaxinfer import allocator
             from jaxinfer.cli.app import app
+            from jaxinfer.platform import allocator
 
             with interrupts.ending_the_process():
                 allocator.own_process()

@@ -6,8 +6,8 @@ import typer
 
 from jaxinfer.config import Layer, Settings, flag_layer
 from jaxinfer.config.schema import Speculative
-from jaxinfer.shortages import require_spare_files
-from jaxinfer.sources import configure
+from jaxinfer.loader.sources import configure
+from jaxinfer.platform.shortages import require_spare_files
 
 Model = Annotated[
     str,

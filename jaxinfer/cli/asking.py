@@ -6,8 +6,8 @@ from typing import Any
 
 from jaxinfer.config.schema import Cli, Constraint, Settings
 from jaxinfer.errors import ConfigError
-from jaxinfer.media.attaching import attached
-from jaxinfer.prompts import Prompt
+from jaxinfer.frontend.prompts import Prompt
+from jaxinfer.multimodal.attachments import attached
 
 _MAX_FILE_BYTES = 64 * 2**20
 _FIELDS = {

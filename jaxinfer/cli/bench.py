@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
+from jaxinfer.bench.measure import Workload, measure
+from jaxinfer.bench.traffic import Report, Traffic, send_traffic
 from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
 from jaxinfer.config.values import format_bytes
 from jaxinfer.errors import ConfigError
-from jaxinfer.measure import Workload, measure
-from jaxinfer.traffic import Report, Traffic, send_traffic
 
 
 def bench(

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from jaxinfer import housekeeping
 from jaxinfer.config.values import format_bytes
 from jaxinfer.errors import ConfigError
-from jaxinfer.storage import cache_root
+from jaxinfer.loader import cache_folder
+from jaxinfer.platform.storage import cache_root
 
 app = typer.Typer(help="List or prune converted models and executables.", rich_markup_mode=None)
 
@@ -21,7 +21,7 @@ def _list_by_default(context: typer.Context) -> None:
 @app.command("list")
 def list_entries() -> None:
     """Show what is cached."""
-    models, programs = housekeeping.conversions(), housekeeping.executables()
+    models, programs = cache_folder.conversions(), cache_folder.executables()
     print(cache_root())
     print(f"{_total(models, 'conversion')}, {_total(programs, 'executable')}")
     for entry in models:
@@ -46,7 +46,7 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
     """Remove what is named. With nothing named, remove the stale conversions."""
-    models, wanted = housekeeping.conversions(), set(names or [])
+    models, wanted = cache_folder.conversions(), set(names or [])
     if unknown := wanted - {name for entry in models for name in (entry.path.name, entry.source)}:
         raise ConfigError(f"{min(unknown)} is not in the cache: see `jaxinfer cache list`")
     days = 0 if everything else float("inf") if older_than is None else older_than
@@ -54,10 +54,10 @@ def prune(
         models = [m for m in models if m.idle_days >= days or wanted & {m.path.name, m.source}]
     else:
         models = [entry for entry in models if entry.flaw]
-    programs = [p for p in housekeeping.executables() if executables or p.idle_days >= days]
-    checksums = [entry for entry in housekeeping.checksums() if entry.idle_days >= days]
+    programs = [p for p in cache_folder.executables() if executables or p.idle_days >= days]
+    checksums = [entry for entry in cache_folder.checksums() if entry.idle_days >= days]
     if not dry_run:
-        housekeeping.sweep_leftovers()
+        cache_folder.sweep_leftovers()
         for entry in models + programs + checksums:
             entry.remove()
     verb = "Would remove" if dry_run else "Removed"
@@ -66,6 +66,6 @@ def prune(
         print(f"  {entry.path.name}")
 
 
-def _total(entries: list[housekeeping.Cached], noun: str) -> str:
+def _total(entries: list[cache_folder.Cached], noun: str) -> str:
     size = format_bytes(sum(entry.bytes for entry in entries))
     return f"{len(entries)} {noun}{'s' * (len(entries) != 1)} ({size})"

@@ -6,12 +6,13 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from jaxinfer import interrupts
 from jaxinfer.cli.arguments import Adapter, Card, Model, Overrides, Spec, read_settings, spec_flags
 from jaxinfer.cli.asking import cli_options
 from jaxinfer.cli.printing import print_reply, show
 from jaxinfer.errors import ContextLengthError, RequestError
-from jaxinfer.pipeline import Pipeline
+from jaxinfer.frontend.processor import Pipeline
+from jaxinfer.loader.models import TextModel
+from jaxinfer.platform import interrupts
 
 _HELP = """\
 /clear starts again, /retry asks the last question again, and /exit or Ctrl-D leaves.
@@ -39,7 +40,7 @@ def chat(
     flags |= {"model.card": card, "adapters": {adapter: adapter} if adapter else None}
     settings = read_settings(model, overrides, flags | spec_flags(spec))
     options = cli_options(settings) | {"num_return_sequences": 1, "adapter": adapter}
-    pipeline = Pipeline(settings, compile_all=False)
+    pipeline = TextModel(settings, compile_all=False)
     opening: list[Any] = [{"role": "system", "content": system}] * bool(system)
     pipeline.prepare([*opening, {"role": "user", "content": "Hi"}], options)  # to fail now, if ever
     _note(f"{pipeline.plan.bundle.info.name}\n{_HELP}")

@@ -6,15 +6,17 @@ from typing import Annotated
 
 import typer
 
-from jaxinfer.assembly import acoustic_plan_for, is_acoustic, plan_for
 from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
-from jaxinfer.cluster.topology import topology_of
 from jaxinfer.config.values import format_bytes
-from jaxinfer.deployment import Deployment, devices_for, needs_workers
-from jaxinfer.device import Device, describe_target
+from jaxinfer.distributed.topology import topology_of
+from jaxinfer.loader.deployment import Deployment, devices_for, needs_workers
+from jaxinfer.loader.planning import acoustic_plan_for, plan_for
+from jaxinfer.loader.sources import open_model
+from jaxinfer.loader.validation import task_of
+from jaxinfer.models import Task
+from jaxinfer.platform.device import Device, describe_target
 from jaxinfer.runtime.encoders.conformer import AcousticRunner
 from jaxinfer.runtime.plan import Plan
-from jaxinfer.sources import open_model
 from jaxinfer.spec_decode.runner import runner_for
 
 
@@ -35,7 +37,7 @@ def compile(
         return
     devices = [describe_target(target, topology.ranks.count)] if target else devices_for(topology)
     bundle, began = open_model(settings.model), time.perf_counter()
-    if is_acoustic(bundle):
+    if task_of(bundle) is Task.SPEECH_TRANSDUCE:
         AcousticRunner(acoustic := acoustic_plan_for(settings, bundle, devices[0])).prepare()
         print(acoustic.describe())
     else:

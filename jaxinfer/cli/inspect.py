@@ -8,18 +8,14 @@ import msgspec
 import typer
 
 from jaxinfer import converters
-from jaxinfer.assembly import acoustic_plan_for, is_acoustic, plan_for
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.checkpoint import Bundle, shape_of
 from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
 from jaxinfer.config import Settings
 from jaxinfer.config.values import format_bytes
 from jaxinfer.converters.contents import Entry, read_contents
 from jaxinfer.converters.locating import locate
 from jaxinfer.errors import Error
-from jaxinfer.listeners import speech_tokenizer
-from jaxinfer.models import find_family
-from jaxinfer.pipeline import prompts_and_stops
-from jaxinfer.suitability import shape_of
+from jaxinfer.loader.models import model_type
 
 
 def inspect(
@@ -57,19 +53,9 @@ def _verdict(settings: Settings) -> dict[str, Any]:
     try:
         bundle = converters.read_model(settings.model)
         facts |= _described(bundle)
-        return facts | {"runs": True, "verdict": _planned(settings, bundle)}
+        return facts | {"runs": True, "verdict": model_type(bundle).describe(settings, bundle)}
     except Error as error:
         return facts | {"runs": False, "verdict": str(error)}
-
-
-def _planned(settings: Settings, bundle: Bundle) -> str:
-    if not find_family(bundle.info.family).hears:
-        prompts_and_stops(settings, plan := plan_for(settings, bundle))
-        return plan.describe()
-    speech_tokenizer(bundle)
-    if is_acoustic(bundle):
-        return acoustic_plan_for(settings, bundle).describe()
-    return plan_for(settings, bundle).describe()
 
 
 def _described(bundle: Bundle) -> dict[str, Any]:

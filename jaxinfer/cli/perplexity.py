@@ -7,11 +7,10 @@ from typing import Annotated
 
 import typer
 
-from jaxinfer.api import LLM
+from jaxinfer.bench.perplexity import score_windows
 from jaxinfer.cli.arguments import Model, Overrides, read_settings
 from jaxinfer.errors import RequestError
-from jaxinfer.perplexity import score_windows
-from jaxinfer.pipeline import Pipeline
+from jaxinfer.loader.models import TextModel
 
 
 def perplexity(
@@ -38,19 +37,19 @@ def perplexity(
     settings = [read_settings(model, alone + (overrides or []))]
     if against or against_set:
         settings.append(read_settings(against or model, alone + (against_set or [])))
-    pipelines = [Pipeline(each, compile_all=False) for each in settings]
-    if any(pipeline.plan.encoders.source for pipeline in pipelines):
+    pipelines = [TextModel(each, compile_all=False) for each in settings]
+    if any(pipeline.plan.task.is_seq2seq for pipeline in pipelines):
         raise RequestError("an encoder-decoder has no perplexity on one text")
-    llm, *others = map(LLM, pipelines)
+    ours, *others = pipelines
 
-    ids = llm.tokenizer.encode(content)
+    ids = ours.tokenizer.encode(content)
     if others and others[0].tokenizer.encode(content) != ids:
         raise RequestError("the two models tokenize the text differently")
-    bos = pipelines[0].prompts.bos_token_id
+    bos = ours.prompts.bos_token_id
     windows = _windows(ids, bos, tokens, min(window, *(p.plan.max_context for p in pipelines)))
     if not windows:
         raise RequestError(f"{text} is too short to predict a token of")
-    scores = score_windows(llm, others[0] if others else None, windows)
+    scores = score_windows(ours, others[0] if others else None, windows)
 
     figures = {"tokens": scores.tokens, "perplexity": scores.perplexity}
     figures |= asdict(scores.comparison) if scores.comparison else {}

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import TextIO
 
-from jaxinfer import blocking
-from jaxinfer.exchange import Exchange
-from jaxinfer.pipeline import Pipeline
+from jaxinfer.frontend import blocking
+from jaxinfer.frontend.processor import Pipeline
+from jaxinfer.frontend.request_state import Exchange
 from jaxinfer.results import Completion
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from jaxinfer import blocking
 from jaxinfer.cli.arguments import Adapter, Card, Model, Overrides, Spec, read_settings, spec_flags
 from jaxinfer.cli.asking import cli_options, cli_prompt
 from jaxinfer.cli.printing import print_reply
 from jaxinfer.errors import ConfigError
-from jaxinfer.media.attaching import attached
-from jaxinfer.pipeline import Pipeline
+from jaxinfer.frontend import blocking
+from jaxinfer.loader.models import TextModel
+from jaxinfer.multimodal.attachments import attached
 
 
 def run(
@@ -98,7 +98,7 @@ def run(
     question = attached(question, image, video, audio)
     options = cli_options(settings) | {"chat": chat, "tools": tools, "adapter": adapter}
 
-    pipeline = Pipeline(settings, compile_all=False)
+    pipeline = TextModel(settings, compile_all=False)
     exchange = pipeline.prepare(question, options)
     if len(exchange.replies) == 1:
         replies = [print_reply(pipeline, exchange)]

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from jaxinfer.cli.arguments import Model, Overrides, read_settings
 from jaxinfer.cli.printing import show
 from jaxinfer.errors import ConfigError
-from jaxinfer.loading import load_model
+from jaxinfer.loader.models import load_model
 from jaxinfer.speech.subtitles import SUBTITLES
 from jaxinfer.speech.transcript import Transcript, joined
 

@@ -9,14 +9,15 @@ from typing import Annotated
 import msgspec
 import typer
 
-from jaxinfer import interrupts
 from jaxinfer.cli.arguments import Overrides, read_settings
-from jaxinfer.cluster.messages import Orders
-from jaxinfer.cluster.topology import topology_of
-from jaxinfer.cluster.worker import Worker, leave
 from jaxinfer.config import file_layer, flag_layer, read_config
-from jaxinfer.console import start_logging
+from jaxinfer.distributed.messages import Orders
+from jaxinfer.distributed.topology import topology_of
+from jaxinfer.distributed.worker import Worker, leave
 from jaxinfer.errors import ConfigError
+from jaxinfer.loader.planning import LOADER
+from jaxinfer.platform import interrupts
+from jaxinfer.platform.console import start_logging
 
 
 def worker(
@@ -37,7 +38,7 @@ def worker(
         settings = read_settings(config, overrides, own, log_level="info")
         orders = Orders(settings, os.environ.get("JAXINFER_CLUSTER_KEY", ""))
     interrupts.ending_at_once()  # a collective would never return to Python
-    Worker(orders.settings, rank, orders.key).run()
+    Worker(orders.settings, rank, orders.key, LOADER).run()
 
 
 def _read_orders() -> Orders:

@@ -6,12 +6,12 @@ from dataclasses import astuple, replace
 from functools import partial
 
 from jaxinfer.engine.adapters import Slots
-from jaxinfer.engine.figures import Counters, Usage
 from jaxinfer.engine.jobs import Beams, Generation
 from jaxinfer.engine.loop import Loop
 from jaxinfer.engine.request import Listener, Request
 from jaxinfer.engine.routing import Router
 from jaxinfer.engine.scheduler import Scheduler
+from jaxinfer.engine.stats import Counters, Usage
 from jaxinfer.errors import RequestError
 from jaxinfer.layers.low_rank import LowRank
 

@@ -6,9 +6,6 @@ from collections.abc import Sequence as Many
 from dataclasses import replace
 from itertools import takewhile
 
-from jaxinfer.decoding.beams import SEARCHES
-from jaxinfer.decoding.chooser import Chooser
-from jaxinfer.decoding.picks import Pick, Picked, Ranking
 from jaxinfer.engine.request import (
     Event,
     Finished,
@@ -17,13 +14,16 @@ from jaxinfer.engine.request import (
     Request,
     Scored,
     Started,
-    Timings,
     Token,
 )
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.engine.sequence import Sequence
 from jaxinfer.errors import EngineError
 from jaxinfer.ops.draws import NOT_FINITE, Draw
+from jaxinfer.results import Timings
+from jaxinfer.sampling.beams import SEARCHES
+from jaxinfer.sampling.metadata import Pick, Picked, Ranking
+from jaxinfer.sampling.sampler import Chooser
 
 
 class Job:

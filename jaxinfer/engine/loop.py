@@ -8,16 +8,16 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
-from jaxinfer.decoding.picks import UNUSED
-from jaxinfer.engine.figures import Counters
+from jaxinfer.engine.attention_groups import Lanes
 from jaxinfer.engine.jobs import Job
-from jaxinfer.engine.lanes import Lanes
 from jaxinfer.engine.request import Failed
 from jaxinfer.engine.scheduler import Planned
-from jaxinfer.engine.stepper import Stepper
+from jaxinfer.engine.stats import Counters
+from jaxinfer.engine.thread import Stepper
 from jaxinfer.errors import EngineError, EngineStopped, Error
-from jaxinfer.runtime.steps import Launched, Steps
-from jaxinfer.shortages import shortage_in
+from jaxinfer.platform.shortages import shortage_in
+from jaxinfer.runtime.executor import Launched, Steps
+from jaxinfer.sampling.metadata import UNUSED
 from jaxinfer.spec_decode.speculator import Reader, Speculator
 
 log = logging.getLogger(__name__)

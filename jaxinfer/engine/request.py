@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from jaxinfer.decoding.chooser import Chooser
-from jaxinfer.decoding.params import BeamParams, SamplingParams
-from jaxinfer.decoding.picks import Keepable, Picked, Ranking
 from jaxinfer.engine.adapters import Adapter
-from jaxinfer.engine.scene import TEXT, Scene
+from jaxinfer.engine.encoder_inputs import TEXT, Scene
 from jaxinfer.errors import Error
+from jaxinfer.results import Timings
+from jaxinfer.sampling.metadata import Keepable, Picked, Ranking
+from jaxinfer.sampling.params import BeamParams, SamplingParams
+from jaxinfer.sampling.sampler import Chooser
 
 FinishReason = Literal["stop", "length"]
 
@@ -36,17 +37,6 @@ class Request:
         """All besides its tokens that decides which contexts it may share."""
         adapter = self.adapter.identity if self.adapter else bytes(16)
         return adapter + self.cache_salt.encode(errors="surrogatepass")
-
-
-@dataclass(frozen=True)
-class Timings:
-    """The first three are seconds, and follow one another from submission to the last token."""
-
-    queue: float
-    prefill: float
-    decode: float
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0  # of those
 
 
 @dataclass(frozen=True)

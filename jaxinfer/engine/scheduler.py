@@ -11,10 +11,10 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from jaxinfer.engine.contexts import ContextCache, Hit
-from jaxinfer.engine.pool import PagePool
+from jaxinfer.engine.kv_cache.block_pool import PagePool
+from jaxinfer.engine.kv_cache.prefix_cache import ContextCache, Hit
 from jaxinfer.engine.sequence import Sequence
-from jaxinfer.runtime.work import GONE, RECENT_TOKENS, SCORED_TOKENS, Chunk, sampled_token
+from jaxinfer.runtime.chunks import GONE, RECENT_TOKENS, SCORED_TOKENS, Chunk, sampled_token
 
 Planned = list[tuple[Sequence, Chunk]]
 

@@ -6,8 +6,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxinfer.engine.pool import BlockTables
-from jaxinfer.engine.scene import TEXT, Scene
+from jaxinfer.engine.encoder_inputs import TEXT, Scene
+from jaxinfer.engine.kv_cache.block_pool import BlockTables
 
 
 @dataclass(eq=False)

@@ -6,9 +6,9 @@ from jax import Array
 
 from jaxinfer.layers.basic import Axis, Joining, Linear, RMSNorm, project
 from jaxinfer.layers.cache import PagedKV
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.shares import Divider, Division, share_heads
-from jaxinfer.layers.step import Step
 from jaxinfer.ops import Input, Positioning, rotate_start
 
 

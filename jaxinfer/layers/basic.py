@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxinfer.layers.forward_context import Pass
 from jaxinfer.layers.shares import Divider, Division, Shares
-from jaxinfer.layers.step import Pass
 from jaxinfer.layers.weights import declare, modules
 from jaxinfer.ops import SWIGLU, Gated, Gating, Input, Normed
 

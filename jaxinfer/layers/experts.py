@@ -9,8 +9,8 @@ from jax import Array
 from msgspec import Meta, Struct
 
 from jaxinfer.layers.basic import Axis, GatedMLP, Linear, project
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.shares import Divider, Division, Shares
-from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import declare
 from jaxinfer.ops import SWIGLU, Gating, Input, host_experts
 

@@ -12,8 +12,8 @@ from msgspec import Meta, Struct
 from jaxinfer.layers.attention import rotate
 from jaxinfer.layers.basic import Axis, LayerNorm, Linear, RMSNorm, project
 from jaxinfer.layers.cache import BlockIndex
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.rope import Angles
-from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import declare
 from jaxinfer.ops import Input, Pages, StatePlace, block_index
 from jaxinfer.quant.kv import PAGE_TOKENS

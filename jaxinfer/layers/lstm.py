@@ -6,7 +6,7 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.basic import Linear
-from jaxinfer.layers.step import Pass
+from jaxinfer.layers.forward_context import Pass
 
 
 class LSTM(nnx.Module):

@@ -15,8 +15,8 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from jaxinfer.layers.basic import Axis, Linear, project
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.recurrent import DilatedConvolution
-from jaxinfer.layers.step import Step
 from jaxinfer.layers.streams import StreamNorm, apart
 
 Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]

@@ -8,8 +8,8 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.basic import Axis, Linear, RMSNorm
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.rope import Angles
-from jaxinfer.layers.step import Step
 from jaxinfer.layers.streams import GatedMix, StreamNorm
 from jaxinfer.ops import Input
 

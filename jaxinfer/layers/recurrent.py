@@ -11,9 +11,9 @@ from jax import Array
 
 from jaxinfer.layers.basic import Axis, Joining, Linear, RMSNorm
 from jaxinfer.layers.cache import State
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.shares import Divider, Division, Shares, share_heads
-from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import declare
 from jaxinfer.ops import Activation, DeltaHeads, Gated, Input
 

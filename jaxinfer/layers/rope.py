@@ -9,7 +9,7 @@ from jax import Array
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from jaxinfer.layers.step import Step
+from jaxinfer.layers.forward_context import Step
 
 Frequencies = NDArray[Any]  # float32
 Factor = Annotated[float, Meta(gt=0)]

@@ -12,10 +12,10 @@ from jaxinfer.layers.attention import GatedAttention
 from jaxinfer.layers.basic import Axis, Linear, RMSNorm
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.experts import Stack
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.indexers import GatedIndexer, Index, MeanIndexer
 from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.shares import Divider, Division, share_heads
-from jaxinfer.layers.step import Step
 from jaxinfer.ops import Input, side_by_side
 
 Size = Annotated[int, Meta(ge=1, le=2**14)]

@@ -13,7 +13,7 @@ from jax import Array
 from msgspec import Meta
 
 from jaxinfer.layers.basic import Axis, Linear, project, unit_rms
-from jaxinfer.layers.step import Pass
+from jaxinfer.layers.forward_context import Pass
 from jaxinfer.layers.weights import declare
 
 Streams = Annotated[int, Meta(ge=2, le=8)]

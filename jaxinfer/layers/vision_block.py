@@ -6,8 +6,8 @@ from jax import Array
 from jaxinfer.layers.attention import Attention
 from jaxinfer.layers.basic import MLP, Axis, GatedMLP, LayerNorm, RMSNorm
 from jaxinfer.layers.cache import PagedKV
+from jaxinfer.layers.forward_context import Pass, Step
 from jaxinfer.layers.rope import Angles
-from jaxinfer.layers.step import Pass, Step
 
 
 def normed(norm: RMSNorm | LayerNorm, x: Array, step: Pass) -> Array:

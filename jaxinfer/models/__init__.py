@@ -27,7 +27,7 @@ from jaxinfer.models import (
     qwen_vl,
     whisper,
 )
-from jaxinfer.models.family import Family, LanguageModel
+from jaxinfer.models.family import Family, LanguageModel, Task
 
 _ALL = [m.FAMILY for m in [llama, mistral, phi3, phi4_multimodal, qwen2, qwen3, qwen3_moe, qwen3_5]]
 _ALL += [qwen3_5.EXPERT_FAMILY, qwen4_exp.FAMILY, qwen_vl.QWEN2_5, qwen_vl.QWEN3]
@@ -47,4 +47,4 @@ def find_family(name: object) -> Family:
     )
 
 
-__all__ = ["FAMILIES", "TOWERS", "Family", "LanguageModel", "find_family"]
+__all__ = ["FAMILIES", "TOWERS", "Family", "LanguageModel", "Task", "find_family"]

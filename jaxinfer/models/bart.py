@@ -9,7 +9,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from jaxinfer.layers.basic import Embedding, LayerNorm
-from jaxinfer.layers.step import Step
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.encoder_decoder import (
     EPSILON,
@@ -19,7 +19,7 @@ from jaxinfer.models.encoder_decoder import (
     block_names,
     common_fields,
 )
-from jaxinfer.models.family import Family
+from jaxinfer.models.family import Family, Task
 from jaxinfer.models.names import Names
 from jaxinfer.quant.kv import PAGE_TOKENS
 
@@ -133,6 +133,6 @@ NAMES = Names(
 )
 
 FAMILY: Family = Family(
-    "bart", BartConfig, Bart, lambda c: _fields(c, learns_positions=True), NAMES
+    "bart", BartConfig, Bart, lambda c: _fields(c, learns_positions=True), NAMES, task=Task.SEQ2SEQ
 )
-MARIAN: Family = Family("marian", BartConfig, Bart, _read_marian_config, NAMES)
+MARIAN: Family = Family("marian", BartConfig, Bart, _read_marian_config, NAMES, task=Task.SEQ2SEQ)

@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 
 from jaxinfer.layers.basic import MLP, Axis, LayerNorm, Linear, project
 from jaxinfer.layers.convolutions import Depthwise
-from jaxinfer.layers.step import Pass
+from jaxinfer.layers.forward_context import Pass
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.decoder import Size
 from jaxinfer.models.encoder_decoder import EPSILON, Layers

@@ -12,8 +12,8 @@ from jaxinfer.layers.attention import Attention
 from jaxinfer.layers.basic import Axis, Embedding, GatedMLP, Head, RMSNorm
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.experts import Mixture, MixtureOfExperts
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.rope import Angles, Rope
-from jaxinfer.layers.step import Step
 from jaxinfer.models.family import LanguageModel
 from jaxinfer.ops import Input
 

@@ -14,13 +14,13 @@ from msgspec import Meta, Struct
 
 from jaxinfer.layers.basic import Axis, Embedding, GatedMLP, Linear, RMSNorm
 from jaxinfer.layers.cache import PagedKV
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.rope import Angles
-from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import declare
 from jaxinfer.models import qwen3
 from jaxinfer.models.config_json import layer_windows
 from jaxinfer.models.decoder import DecoderConfig, DecoderLayer, Size, Stack
-from jaxinfer.models.family import Family
+from jaxinfer.models.family import Family, Task
 from jaxinfer.models.names import Names
 
 Index = Annotated[int, Meta(ge=0)]
@@ -168,5 +168,12 @@ NAMES: Names = Names(
     joined={"_codebook": ("_codebook.weight",)},
 )
 FAMILY: Family = Family(
-    "dflash", DFlashConfig, DFlash, read_config, NAMES, NAMES, fixed={"per_layer_config": {}}
+    "dflash",
+    DFlashConfig,
+    DFlash,
+    read_config,
+    NAMES,
+    NAMES,
+    task=Task.DRAFT,
+    fixed={"per_layer_config": {}},
 )

@@ -13,8 +13,8 @@ from jaxinfer.errors import ConfigError
 from jaxinfer.layers.attention import Attention, CrossAttention
 from jaxinfer.layers.basic import MLP, Axis, Embedding, Head, LayerNorm
 from jaxinfer.layers.cache import Kept, PagedKV
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.ranks import Ranks
-from jaxinfer.layers.step import Step
 from jaxinfer.models.decoder import Size
 from jaxinfer.models.family import LanguageModel
 from jaxinfer.quant.kv import PAGE_TOKENS

@@ -9,8 +9,8 @@ from jax import Array
 
 from jaxinfer.layers.attention import Attention
 from jaxinfer.layers.basic import GatedMLP, RMSNorm
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.rope import Angles, Rope
-from jaxinfer.layers.step import Step
 from jaxinfer.models import llama
 from jaxinfer.models.config_json import decoder_fields, layer_windows, rope_parameters
 from jaxinfer.models.decoder import Decoder, DecoderConfig, Positive

@@ -15,9 +15,9 @@ from jaxinfer.layers.attention import Attention, rotate
 from jaxinfer.layers.basic import Embedding, GatedMLP, Linear, RMSNorm, unit_rms
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.experts import Experts, Mixture
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.ranks import Ranks
 from jaxinfer.layers.rope import Angles
-from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import declare
 from jaxinfer.models import gemma3, qwen3_moe
 from jaxinfer.models.decoder import HeadDim, Size

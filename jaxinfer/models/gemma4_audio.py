@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from jaxinfer.layers.basic import Linear, RMSNorm, unit_rms
 from jaxinfer.layers.clipped import Clipped
 from jaxinfer.layers.convolutions import Depthwise
+from jaxinfer.layers.forward_context import Pass
 from jaxinfer.layers.rope import Factor
-from jaxinfer.layers.step import Pass
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.names import Names
 from jaxinfer.models.tower import (

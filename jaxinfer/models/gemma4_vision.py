@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from jaxinfer.layers.basic import Embedding, Linear, RMSNorm, unit_rms
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.clipped import Clipped
-from jaxinfer.layers.looking import Looking
+from jaxinfer.layers.encoder_context import Looking
+from jaxinfer.layers.forward_context import Pass, Step
 from jaxinfer.layers.rope import Angles, Factor, Plain
-from jaxinfer.layers.step import Pass, Step
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.names import Names
 from jaxinfer.models.processors import (

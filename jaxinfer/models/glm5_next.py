@@ -12,10 +12,10 @@ from msgspec import Meta
 
 from jaxinfer.layers.basic import GatedMLP
 from jaxinfer.layers.experts import BalancedMixture
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.indexers import Index
 from jaxinfer.layers.recurrent import ChannelDeltaNet
 from jaxinfer.layers.sparse import Latent, LatentAttention
-from jaxinfer.layers.step import Step
 from jaxinfer.layers.streams import BalancedResidual, Streams, apart
 from jaxinfer.models import qwen3_moe
 from jaxinfer.models.config_json import attending_layers, decoder_fields

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from jaxinfer.layers.attention import Attention
 from jaxinfer.layers.basic import MLP, Embedding, Head, LayerNorm
 from jaxinfer.layers.cache import PagedKV
-from jaxinfer.layers.step import Step
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.models import llama
 from jaxinfer.models.decoder import Size
 from jaxinfer.models.family import Family, LanguageModel

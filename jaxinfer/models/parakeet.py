@@ -11,12 +11,12 @@ from jax import Array
 from msgspec import Meta, Struct
 
 from jaxinfer.layers.basic import ACTIVATIONS, Embedding, Linear
+from jaxinfer.layers.forward_context import Pass
 from jaxinfer.layers.lstm import LSTM
-from jaxinfer.layers.step import Pass
 from jaxinfer.models.conformer import Conformer, ConformerConfig, Frames
 from jaxinfer.models.decoder import Size
 from jaxinfer.models.encoder_decoder import Activation
-from jaxinfer.models.family import Family, Network
+from jaxinfer.models.family import Family, Network, Task
 from jaxinfer.models.names import Names
 
 Samples = Annotated[int, Meta(ge=2, le=8192)]
@@ -202,5 +202,6 @@ _KINDS: dict[str, tuple[Callable[[dict[str, Any]], dict[str, Any]], Names]] = {
     "nemotron3_5_asr": (read_prompted, STREAMING_NAMES),
 }
 FAMILIES: list[Family] = [
-    Family(name, ParakeetConfig, Parakeet, *reading, hears=True) for name, reading in _KINDS.items()
+    Family(name, ParakeetConfig, Parakeet, *reading, task=Task.SPEECH_TRANSDUCE)
+    for name, reading in _KINDS.items()
 ]

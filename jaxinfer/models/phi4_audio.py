@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.layers.basic import Axis, LayerNorm, Linear, project
 from jaxinfer.layers.convolutions import Depthwise
-from jaxinfer.layers.step import Pass
+from jaxinfer.layers.forward_context import Pass
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.names import Names
 from jaxinfer.models.tower import (

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from jaxinfer.layers.basic import Embedding, Linear
 from jaxinfer.layers.cache import PagedKV
-from jaxinfer.layers.looking import Looking
-from jaxinfer.layers.step import Pass
+from jaxinfer.layers.encoder_context import Looking
+from jaxinfer.layers.forward_context import Pass
 from jaxinfer.layers.vision_block import Block
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.names import Names

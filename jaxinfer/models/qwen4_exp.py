@@ -9,13 +9,13 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.experts import MixtureOfExperts
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.indexers import Index, MeanIndexer
 from jaxinfer.layers.ngrams import NGramGate, NGrams
 from jaxinfer.layers.predictor import Predictor, StreamPredictor
 from jaxinfer.layers.recurrent import GatedDeltaNet
 from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.sparse import IndexedAttention
-from jaxinfer.layers.step import Step
 from jaxinfer.layers.streams import GatedMix, GatedResidual, Streams
 from jaxinfer.models import qwen3_5
 from jaxinfer.models.decoder import Size, Taps

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from jaxinfer.layers.basic import Axis, Embedding, LayerNorm, Linear, RMSNorm
 from jaxinfer.layers.cache import PagedKV
-from jaxinfer.layers.looking import Looking
+from jaxinfer.layers.encoder_context import Looking
+from jaxinfer.layers.forward_context import Pass, Step
 from jaxinfer.layers.rope import Angles, Plain
-from jaxinfer.layers.step import Pass, Step
 from jaxinfer.layers.vision_block import Block, normed
 from jaxinfer.models.names import Names
 from jaxinfer.models.processors import normalized

@@ -10,8 +10,8 @@ from jax import Array, lax
 
 from jaxinfer.layers.basic import Linear
 from jaxinfer.layers.convolutions import neighbours
+from jaxinfer.layers.forward_context import Pass
 from jaxinfer.layers.lstm import LSTM
-from jaxinfer.layers.step import Pass
 
 PREFIX = "vad."  # before the names of its tensors, in the checkpoint of a model that came with it
 WINDOW, CONTEXT, STATE = 512, 64, (2, 128)  # the first two in samples

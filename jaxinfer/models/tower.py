@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from jaxinfer.layers.cache import PagedKV
-from jaxinfer.layers.step import Pass
+from jaxinfer.layers.forward_context import Pass
 from jaxinfer.models.names import Names
 
 Sense = Literal["vision", "audio"]  # also the key of `[model]`, and the prefix of its tensors

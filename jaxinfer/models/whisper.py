@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.layers.basic import ACTIVATIONS, Embedding, LayerNorm, Linear
 from jaxinfer.layers.convolutions import neighbours
-from jaxinfer.layers.step import Step
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.models.encoder_decoder import (
     EPSILON,
     Encoder,
@@ -22,7 +22,7 @@ from jaxinfer.models.encoder_decoder import (
     block_names,
     common_fields,
 )
-from jaxinfer.models.family import Family
+from jaxinfer.models.family import Family, Task
 from jaxinfer.models.names import Names
 from jaxinfer.models.tower import table
 
@@ -170,4 +170,6 @@ NAMES = Names(
     zeros=("k_proj.bias",),
 )
 
-FAMILY: Family = Family("whisper", WhisperConfig, Whisper, read_config, NAMES, hears=True)
+FAMILY: Family = Family(
+    "whisper", WhisperConfig, Whisper, read_config, NAMES, task=Task.SPEECH_SEQ2SEQ
+)

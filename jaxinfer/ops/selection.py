@@ -6,12 +6,12 @@ from collections.abc import Mapping
 import jax
 
 from jaxinfer.config.schema import Engine
-from jaxinfer.device import Device
 from jaxinfer.errors import ConfigError
-from jaxinfer.machine import usable_cores
 from jaxinfer.ops.backend import Backend, Needs
 from jaxinfer.ops.cpu import CpuKernels, native
 from jaxinfer.ops.reference import Reference
+from jaxinfer.platform.device import Device
+from jaxinfer.platform.machine import usable_cores
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from numpy.typing import NDArray
 
-from jaxinfer.device import PINNED, sharding_on
+from jaxinfer.platform.device import PINNED, sharding_on
 from jaxinfer.quant import Format, Tensor
 from jaxinfer.quant.tensor import total_bytes
 

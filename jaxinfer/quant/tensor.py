@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxinfer.machine import usable_cores
+from jaxinfer.platform.machine import usable_cores
 from jaxinfer.quant.affine import Affine
 from jaxinfer.quant.float8 import Float8
 from jaxinfer.quant.floats import Floats

@@ -11,8 +11,8 @@ from typing import Any, Generic, TypeVar
 
 from jax.stages import Compiled
 
-from jaxinfer import machine
-from jaxinfer.console import progress
+from jaxinfer.platform import machine
+from jaxinfer.platform.console import progress
 from jaxinfer.runtime.executables import ExecutableCache
 from jaxinfer.runtime.network_plan import NetworkPlan
 

@@ -13,9 +13,9 @@ import jax
 from jax.experimental import serialize_executable
 from jax.stages import Compiled
 
-from jaxinfer.device import Device
-from jaxinfer.fingerprint import fingerprint
-from jaxinfer.storage import cache_folder, digest, write_whole
+from jaxinfer.platform.device import Device
+from jaxinfer.platform.fingerprint import fingerprint
+from jaxinfer.platform.storage import cache_folder, digest, write_whole
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from jaxinfer.layers.step import Step
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.models import LanguageModel
 from jaxinfer.ops import Pages
-from jaxinfer.runtime.work import Bucket, Chunk
+from jaxinfer.runtime.chunks import Bucket, Chunk
 
 
 class Batch(NamedTuple):

@@ -9,19 +9,19 @@ from flax import nnx
 
 from jaxinfer.config.schema import Engine
 from jaxinfer.config.values import format_bytes
-from jaxinfer.device import Device
 from jaxinfer.errors import ConfigError
 from jaxinfer.layers.cache import CacheLayout
 from jaxinfer.layers.experts import Experts
 from jaxinfer.layers.indexers import Indexer
 from jaxinfer.layers.recurrent import Convolution
 from jaxinfer.layers.weights import declared_weights, modules
-from jaxinfer.machine import total_memory
 from jaxinfer.models import LanguageModel, tower
 from jaxinfer.ops.store import OnHost, SeparateArrays, Store, device_bytes
+from jaxinfer.platform.device import Device
+from jaxinfer.platform.machine import total_memory
 from jaxinfer.quant.tensor import total_bytes
+from jaxinfer.runtime.chunks import Buckets
 from jaxinfer.runtime.sharding import Sharding
-from jaxinfer.runtime.work import Buckets
 
 log = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from jax.extend.mlir import ir
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Lowered
 
-from jaxinfer.device import PINNED, Device
 from jaxinfer.layers.ranks import AXES, Ranks
 from jaxinfer.ops.store import OnHost
+from jaxinfer.platform.device import PINNED, Device
 
 # While it lowers a kernel, Mosaic keeps in a global whether one GPU thread runs the code at hand.
 _lowering = threading.Lock()

@@ -8,14 +8,14 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.checkpoint import Bundle
-from jaxinfer.console import progress
-from jaxinfer.device import Device
 from jaxinfer.errors import ModelError
 from jaxinfer.layers.ranks import ALONE, Ranks
 from jaxinfer.layers.weights import Declared, declared_weights
-from jaxinfer.machine import release_freed_memory
 from jaxinfer.ops import Backend
 from jaxinfer.ops.store import Store, device_bytes
+from jaxinfer.platform.console import progress
+from jaxinfer.platform.device import Device
+from jaxinfer.platform.machine import release_freed_memory
 from jaxinfer.quant import Tensor
 from jaxinfer.runtime.mesh import Mesh
 from jaxinfer.runtime.sharding import Sharding

@@ -13,21 +13,21 @@ from jaxinfer.config.values import format_bytes
 from jaxinfer.layers.basic import Embedding
 from jaxinfer.layers.cache import CacheLayout
 from jaxinfer.layers.experts import Experts
-from jaxinfer.layers.step import Cache, Owned, Step
+from jaxinfer.layers.forward_context import Cache, Owned, Step
 from jaxinfer.layers.weights import declared_weights, modules
-from jaxinfer.models import LanguageModel
+from jaxinfer.models import LanguageModel, Task, find_family
 from jaxinfer.models.tower import Sense
 from jaxinfer.ops.store import OnHost
 from jaxinfer.quant.tensor import total_bytes
-from jaxinfer.runtime.bank import Bank
+from jaxinfer.runtime.chunks import STEP_DRAFTS, Bucket, Buckets, Chunk
 from jaxinfer.runtime.encoders.sources import SourcePlan
 from jaxinfer.runtime.encoders.towers import TowerPlan
 from jaxinfer.runtime.forward import Batch, BatchShape
 from jaxinfer.runtime.kv_plan import KVCachePlan
+from jaxinfer.runtime.lora_pool import Bank
 from jaxinfer.runtime.network_plan import NetworkPlan
 from jaxinfer.runtime.speculation import Speculation
 from jaxinfer.runtime.tables import Table
-from jaxinfer.runtime.work import STEP_DRAFTS, Bucket, Buckets, Chunk
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +59,10 @@ class Plan(NetworkPlan):
     speculation: Speculation
     encoders: Encoders
     tables: list[Table]
+
+    @property
+    def task(self) -> Task:
+        return find_family(self.bundle.info.family).task
 
     @cached_property
     def identity(self) -> str:

@@ -7,7 +7,6 @@ from flax import nnx
 
 from jaxinfer.checkpoint import TABLES, Bundle
 from jaxinfer.config.schema import Engine
-from jaxinfer.device import Device
 from jaxinfer.errors import ConfigError
 from jaxinfer.layers import predictor
 from jaxinfer.layers.basic import joins
@@ -21,19 +20,20 @@ from jaxinfer.models import LanguageModel, find_family, silero
 from jaxinfer.models.tower import ADAPTERS, PREFIXES, Sense
 from jaxinfer.ops import Attending, Backend, Needs, select_backend
 from jaxinfer.ops.store import Shapes
+from jaxinfer.platform.device import Device
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.runtime.activations import with_activations
-from jaxinfer.runtime.bank import Bank
+from jaxinfer.runtime.chunks import STEP_DRAFTS, Buckets
 from jaxinfer.runtime.encoders.sources import SourcePlan
 from jaxinfer.runtime.encoders.towers import TowerPlan, build_tower
 from jaxinfer.runtime.kv_plan import KVCachePlan
+from jaxinfer.runtime.lora_pool import Bank
 from jaxinfer.runtime.memory import Budget, most_requests, workspace
 from jaxinfer.runtime.network_plan import check_tensors
 from jaxinfer.runtime.plan import Encoders, Plan
 from jaxinfer.runtime.sharding import Sharding
 from jaxinfer.runtime.speculation import NO_SPECULATION, Speculation
 from jaxinfer.runtime.tables import Table
-from jaxinfer.runtime.work import STEP_DRAFTS, Buckets
 
 _DEFAULT_CONTEXT = 8192
 _NO_TOWERS: Mapping[Sense, int] = {}

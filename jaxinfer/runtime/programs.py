@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.stages import Compiled
 
-from jaxinfer.decoding import logits as shaping
 from jaxinfer.layers.weights import bind
 from jaxinfer.ops import Adapters
+from jaxinfer.runtime.chunks import Bucket
 from jaxinfer.runtime.compiler import Compiler, kept, side_by_side
 from jaxinfer.runtime.forward import forward, resolve
 from jaxinfer.runtime.plan import Plan
-from jaxinfer.runtime.work import Bucket
+from jaxinfer.sampling import logits as shaping
 
 
 def _read(arrays: list[Array], index: Array) -> list[Array]:

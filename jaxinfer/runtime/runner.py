@@ -12,19 +12,19 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from jaxinfer.decoding.logits import pack_draws, pack_edits, pack_masks, pack_normalized
-from jaxinfer.decoding.picks import Keepable, Pick, Picked, Ranking
 from jaxinfer.layers.low_rank import LowRank
-from jaxinfer.runtime.arenas import Arenas
-from jaxinfer.runtime.bank import share_of
+from jaxinfer.runtime.chunks import Bucket, Chunk, Copy
 from jaxinfer.runtime.compiler import Compiler
 from jaxinfer.runtime.encoders.cache import EncoderCache
 from jaxinfer.runtime.encoders.sources import SourceRunner
+from jaxinfer.runtime.executor import Launched
+from jaxinfer.runtime.kv_cache import Arenas
+from jaxinfer.runtime.lora_pool import share_of
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
-from jaxinfer.runtime.steps import Launched
 from jaxinfer.runtime.timing import StepTimer
-from jaxinfer.runtime.work import Bucket, Chunk, Copy
+from jaxinfer.sampling.logits import pack_draws, pack_edits, pack_masks, pack_normalized
+from jaxinfer.sampling.metadata import Keepable, Pick, Picked, Ranking
 
 
 class _Forwarded(NamedTuple):

@@ -8,10 +8,10 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.cache import Kept
-from jaxinfer.layers.step import Step
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.models import LanguageModel
+from jaxinfer.runtime.chunks import Bucket
 from jaxinfer.runtime.forward import Batch
-from jaxinfer.runtime.work import Bucket
 
 
 @dataclass(frozen=True)

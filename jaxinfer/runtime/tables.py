@@ -13,7 +13,7 @@ from jaxinfer.errors import ModelError
 from jaxinfer.layers.ngrams import NGrams
 from jaxinfer.quant import Tensor
 from jaxinfer.quant.pieces import Piece
-from jaxinfer.runtime.work import Chunk
+from jaxinfer.runtime.chunks import Chunk
 
 _READERS = 32  # threads, which only wait for the disk
 _FEW_ROWS = 64  # are read sooner than threads could be woken

@@ -9,7 +9,7 @@ import statistics
 import time
 from collections import defaultdict
 
-from jaxinfer.runtime.work import Bucket
+from jaxinfer.runtime.chunks import Bucket
 
 log = logging.getLogger(__name__)
 log.setLevel(logging.INFO)  # asking for timing is asking to see it

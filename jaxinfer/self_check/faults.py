@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from jaxinfer.device import Device
-from jaxinfer.fingerprint import fingerprint
+from jaxinfer.platform.device import Device
+from jaxinfer.platform.fingerprint import fingerprint
+from jaxinfer.platform.storage import cache_folder, digest
 from jaxinfer.self_check.miniature import Subject
 from jaxinfer.self_check.process import Verdict, run_apart, run_here
 from jaxinfer.self_check.trial import try_kernels
-from jaxinfer.storage import cache_folder, digest
 
 log = logging.getLogger(__name__)
 

@@ -13,13 +13,12 @@ from jaxinfer.checkpoint import TABLES, Bundle, ModelInfo, TensorInfo
 from jaxinfer.config.schema import Engine
 from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.random_weights import with_random_values
-from jaxinfer.device import Device
 from jaxinfer.layers.weights import declared_weights, modules
 from jaxinfer.models import find_family
-from jaxinfer.models.encoder_decoder import EncoderDecoder
 from jaxinfer.models.family import REORDERED
 from jaxinfer.models.tower import Sense
 from jaxinfer.ops import Backend
+from jaxinfer.platform.device import Device
 from jaxinfer.quant import Floats, Format, Tensor
 from jaxinfer.quant.pieces import Piece, divisible, take
 from jaxinfer.runtime.encoders.towers import build_tower
@@ -94,8 +93,8 @@ class Subject:
     def plan(self, device: Device, ops: Backend, *, fp8_inputs: bool = False) -> Plan:
         """For one rank, with a pool for one long request and `ROWS` short ones."""
         bundle, drafter = self._fitting()
-        model = find_family(bundle.info.family).build(bundle.info.config)
-        is_short = isinstance(model, EncoderDecoder) or model.trained_context < CONTEXT
+        model = (family := find_family(bundle.info.family)).build(bundle.info.config)
+        is_short = family.task.is_seq2seq or model.trained_context < CONTEXT
         engine = structs.replace(
             self.engine,
             max_concurrency=ROWS,

@@ -21,7 +21,7 @@ from typing import IO, NamedTuple
 
 import jax
 
-from jaxinfer.device import Device, Kind, find_device
+from jaxinfer.platform.device import Device, Kind, find_device
 
 
 class Phase(StrEnum):

@@ -15,25 +15,26 @@ from PIL import Image
 
 from jaxinfer.config.schema import Media
 from jaxinfer.config.speech_options import RATE
-from jaxinfer.decoding.chooser import Chooser
-from jaxinfer.decoding.logits import pack_draws
-from jaxinfer.decoding.params import SamplingParams
-from jaxinfer.decoding.picks import Pick
-from jaxinfer.device import Device
 from jaxinfer.layers.experts import Experts
 from jaxinfer.layers.indexers import Indexer
 from jaxinfer.layers.weights import modules
-from jaxinfer.media.preparing import Preparer
+from jaxinfer.multimodal.inputs import Frame
+from jaxinfer.multimodal.media_loader import Preparer
 from jaxinfer.ops import Backend
 from jaxinfer.ops.draws import Draw
 from jaxinfer.ops.reference import Reference
+from jaxinfer.platform.device import Device
 from jaxinfer.quant import Float8
 from jaxinfer.quant.kv import QuantizedKV
+from jaxinfer.runtime.chunks import Bucket, Chunk, Shown, Source
 from jaxinfer.runtime.compiler import side_by_side
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
-from jaxinfer.runtime.work import Bucket, Chunk, Frame, Shown, Source
+from jaxinfer.sampling.logits import pack_draws
+from jaxinfer.sampling.metadata import Pick
+from jaxinfer.sampling.params import SamplingParams
+from jaxinfer.sampling.sampler import Chooser
 from jaxinfer.self_check.miniature import LENGTHS, ROWS, STEP_TOKENS, Subject
 from jaxinfer.self_check.process import Phase
 from jaxinfer.spec_decode.runner import SpeculativeRunner, runner_for

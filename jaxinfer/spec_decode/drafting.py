@@ -19,13 +19,13 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.cache import Kept
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.recurrent import Recurrent
-from jaxinfer.layers.step import Step
 from jaxinfer.layers.weights import bind, modules
 from jaxinfer.models import LanguageModel
+from jaxinfer.runtime.chunks import Bucket
 from jaxinfer.runtime.forward import Batch, resolve
 from jaxinfer.runtime.speculation import Speculation
-from jaxinfer.runtime.work import Bucket
 from jaxinfer.spec_decode.drafters.drafter import Drafter, Proposal, Seen
 
 DRAFTER = "drafter."  # before the names of its tensors

@@ -8,14 +8,14 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.stages import Compiled
 
-from jaxinfer.layers.step import Step
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.weights import bind
 from jaxinfer.models import LanguageModel
+from jaxinfer.runtime.chunks import Bucket
 from jaxinfer.runtime.compiler import Compiler, kept, side_by_side
 from jaxinfer.runtime.forward import Batch
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
-from jaxinfer.runtime.work import Bucket
 from jaxinfer.spec_decode import drafting
 from jaxinfer.spec_decode.drafters.drafter import Drafter
 from jaxinfer.spec_decode.drafting import DRAFTER, Features, Trials, drafting_of

@@ -3,7 +3,7 @@
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from jaxinfer.runtime.work import sampled_token
+from jaxinfer.runtime.chunks import sampled_token
 from jaxinfer.spec_decode.ngram import Context
 
 _PRIOR_HITS, _PRIOR_MISSES = 1.5, 0.5

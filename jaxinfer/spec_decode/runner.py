@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxinfer.decoding.picks import Pick
+from jaxinfer.runtime.chunks import Chunk, Copy
 from jaxinfer.runtime.compiler import Compiler
+from jaxinfer.runtime.executor import Launched
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.runner import Runner
-from jaxinfer.runtime.steps import Launched
-from jaxinfer.runtime.work import Chunk, Copy
+from jaxinfer.sampling.metadata import Pick
 from jaxinfer.spec_decode.drafting import Trials
 from jaxinfer.spec_decode.programs import SpeculativePrograms, accepted
 

@@ -1,9 +1,12 @@
 """From `[speculative]` to a drafter that suits the model, and to its weights."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.checkpoint import Bundle, shape_of
 from jaxinfer.config import Settings
 from jaxinfer.config.schema import MAX_DRAFT_TOKENS, Model, Speculative
 from jaxinfer.converters import read_model
@@ -13,13 +16,11 @@ from jaxinfer.models import LanguageModel, find_family, tower
 from jaxinfer.models.dflash import DFlash
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.speculation import NO_SPECULATION, Speculation
-from jaxinfer.sources import open_model, open_proposal_head
 from jaxinfer.spec_decode.drafters.block import Block
 from jaxinfer.spec_decode.drafters.drafter import Drafter, ProposalHead
 from jaxinfer.spec_decode.drafters.mtp import MTP
 from jaxinfer.spec_decode.drafters.smaller import Smaller
 from jaxinfer.spec_decode.drafting import DRAFTER, Drafting, drafting_of
-from jaxinfer.suitability import shape_of
 
 _NETWORK = f"{DRAFTER}network."
 _DEFAULT_TOKENS = {"ngram": 7, "draft": 4, "mtp": 3}  # DFlash takes the block it was trained for
@@ -29,6 +30,13 @@ _COMPANIONS = {
     "dflash": "a DFlash checkpoint that was trained for this model",
     "dflash2": "a DFlash2 checkpoint that was trained for this model",
 }
+
+
+class Opener(NamedTuple):
+    """Each converts into the cache, once."""
+
+    model: Callable[[Model], Bundle]
+    proposal_head: Callable[[Model, Bundle, int | None], Bundle]
 
 
 def check_speculative(settings: Speculative) -> None:
@@ -50,7 +58,7 @@ def check_speculative(settings: Speculative) -> None:
         raise ConfigError('speculative.proposal_rows needs speculative.proposal_head = "optimized"')
 
 
-def with_drafter(bundle: Bundle, settings: Settings) -> tuple[Bundle, Speculation]:
+def with_drafter(bundle: Bundle, settings: Settings, opener: Opener) -> tuple[Bundle, Speculation]:
     """The bundle gains the drafter's tensors."""
     asked = settings.speculative
     tokens = asked.draft_tokens or _DEFAULT_TOKENS.get(asked.backend, 0)
@@ -61,7 +69,7 @@ def with_drafter(bundle: Bundle, settings: Settings) -> tuple[Bundle, Speculatio
         drafter, joined = _own_drafter(bundle), bundle.renamed(predictor.PREFIX, _NETWORK)
     else:
         source = companion_source(settings)
-        whole = open_model(source) if bundle.is_converted else read_model(source)
+        whole = opener.model(source) if bundle.is_converted else read_model(source)
         companion = whole.without(predictor.PREFIX, tower.ADAPTERS, *tower.PREFIXES)
         drafter, joined = (
             _companion_drafter(companion, bundle, asked),
@@ -73,7 +81,7 @@ def with_drafter(bundle: Bundle, settings: Settings) -> tuple[Bundle, Speculatio
             with_head = source, companion
     if asked.proposal_head == "optimized":
         rows = asked.proposal_rows or find_family(with_head[1].info.family).proposal_rows
-        head = open_proposal_head(*with_head, rows)
+        head = opener.proposal_head(*with_head, rows)
         rows, columns = head.tensors["weight"].shape
         drafter.head = ProposalHead(("hidden", columns), rows)
         joined = joined.joined(head, f"{DRAFTER}head.")

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, cast
 from weakref import WeakKeyDictionary
 
-from jaxinfer.decoding.picks import Pick, Picked
+from jaxinfer.runtime.chunks import STEP_DRAFTS, Chunk
+from jaxinfer.runtime.executor import Steps
 from jaxinfer.runtime.plan import Plan
-from jaxinfer.runtime.steps import Steps
-from jaxinfer.runtime.work import STEP_DRAFTS, Chunk
+from jaxinfer.sampling.metadata import Pick, Picked
 from jaxinfer.spec_decode.proposers import Acceptance, DrafterProposer, NgramProposer, Proposer
 
 _CPU_TOKEN_COST, _GPU_TOKEN_COST = 0.15, 0.01  # of one more token in a step, as a share of it

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from jaxinfer.media.audio import RATE, Samples
 from jaxinfer.models.parakeet import Features
-from jaxinfer.speech.tape import Tape
+from jaxinfer.multimodal.audio import RATE, Samples
+from jaxinfer.speech.audio_buffer import Tape
 
 WHISPER_HOP, _WHISPER_FFT = 160, 400
 _LINEAR_MELS, _LOG_STEP = 15, np.log(6.4) / 27  # Slaney's scale is linear up to 1 kHz

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxinfer.media.audio import RATE, Samples
+from jaxinfer.multimodal.audio import RATE, Samples
 from jaxinfer.speech.mel import WHISPER_HOP
 
 FRAME = 2 * WHISPER_HOP  # the samples of one timestamp's step

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from jaxinfer.config.speech_options import SpeechOptions
-from jaxinfer.media.audio import Samples
+from jaxinfer.multimodal.audio import Samples
 from jaxinfer.speech.transcript import Transcript
 
 _FAINTEST = 1e-4  # 80 dB below full scale

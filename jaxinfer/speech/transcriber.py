@@ -9,14 +9,14 @@ from jaxinfer.checkpoint import Bundle
 from jaxinfer.config import Settings
 from jaxinfer.config.speech_options import SpeechOptions, read_speech_options
 from jaxinfer.converters.silero import packaged_file, read_silero
-from jaxinfer.device import find_device
 from jaxinfer.errors import ConfigError, RequestError
-from jaxinfer.media.audio import RATE, Samples, is_file, read_audio, resampled
 from jaxinfer.models import silero
+from jaxinfer.multimodal.audio import RATE, Samples, is_file, read_audio, resampled
+from jaxinfer.platform.device import find_device
 from jaxinfer.runtime.encoders.vad import Detector
-from jaxinfer.speech.gate import Gate
 from jaxinfer.speech.recognizer import Recognition, Recognizer
 from jaxinfer.speech.transcript import Transcript, retimed
+from jaxinfer.speech.vad import Gate
 
 _BRIDGED = 1.0  # seconds. A time near a join may fall on its wrong side, and be this far off
 

@@ -14,13 +14,13 @@ from jaxinfer.config import Settings, default_options
 from jaxinfer.config.speech_options import SpeechOptions
 from jaxinfer.engine.engine import Engine
 from jaxinfer.errors import RequestError
-from jaxinfer.media.audio import RATE, Samples
+from jaxinfer.frontend.params import check_combination, with_model_defaults
 from jaxinfer.models.whisper import WhisperConfig
-from jaxinfer.resolving import check_combination, with_model_defaults
+from jaxinfer.multimodal.audio import RATE, Samples
+from jaxinfer.speech.audio_buffer import Tape
 from jaxinfer.speech.mel import steady_frames, whisper_mel
 from jaxinfer.speech.pauses import FRAME, Pauses
 from jaxinfer.speech.recognizer import is_silent
-from jaxinfer.speech.tape import Tape
 from jaxinfer.speech.transcript import (
     Segment,
     Timed,

@@ -8,9 +8,9 @@ from functools import lru_cache
 import numpy as np
 
 from jaxinfer.config.speech_options import SpeechOptions
-from jaxinfer.decoding.picks import Mask
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.models.whisper import TIMESTAMPS, WhisperConfig
+from jaxinfer.sampling.metadata import Mask
 from jaxinfer.speech.languages import language_code
 from jaxinfer.text.tokenizer import Tokenizer, added_tokens
 

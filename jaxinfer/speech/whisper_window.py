@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from jaxinfer.checkpoint import GenerationDefaults
 from jaxinfer.config import Options
-from jaxinfer.decoding.chooser import Chooser
-from jaxinfer.decoding.picks import Picked
+from jaxinfer.engine.encoder_inputs import Sourced
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.request import Event, Failed, Finished, Request, Scored, Token
-from jaxinfer.engine.sourced import Sourced
-from jaxinfer.resolving import beam_params, logit_biases, sampling_params, with_biases
+from jaxinfer.frontend.params import beam_params, logit_biases, sampling_params, with_biases
+from jaxinfer.sampling.metadata import Picked
+from jaxinfer.sampling.sampler import Chooser
 from jaxinfer.speech.alignment import first_frames
 from jaxinfer.speech.whisper_tokens import WhisperGuide, WhisperTokens
 

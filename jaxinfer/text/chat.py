@@ -8,13 +8,13 @@ from itertools import groupby
 from typing import Any
 
 from jaxinfer.config import Options
+from jaxinfer.config.nesting import check_nesting
 from jaxinfer.errors import RequestError
-from jaxinfer.nesting import check_nesting
 from jaxinfer.text.controls import MARK, MARK_IN_JSON, Defuser, is_markup
-from jaxinfer.text.habits import Habits
 from jaxinfer.text.messages import REASONING_FIELDS, trim_parts
 from jaxinfer.text.reasoning import Tags
 from jaxinfer.text.template import ChatTemplate
+from jaxinfer.text.template_capabilities import Habits
 from jaxinfer.text.tokenizer import Tokenizer, added_tokens
 from jaxinfer.text.tools.definitions import Tool
 from jaxinfer.text.tools.styles import TAGGED_JSON, Style, style_of

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import llguidance
 
 from jaxinfer.config.json_schema import Schema
+from jaxinfer.config.nesting import check_nesting
 from jaxinfer.errors import RequestError
-from jaxinfer.nesting import check_nesting
 from jaxinfer.text.gbnf import read_rules
 from jaxinfer.text.gbnf_to_lark import to_lark
 from jaxinfer.text.lark import ANYTHING, Lark, quoted

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from jaxinfer.config.nesting import MAX_NESTING
 from jaxinfer.errors import RequestError
-from jaxinfer.nesting import MAX_NESTING
 from jaxinfer.text.tokenizer import Tokenizer, token_id
 
 _CHARACTER = r"""\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\[-trn\\"\[\]]|[^\\]"""

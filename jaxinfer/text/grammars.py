@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxinfer.decoding.picks import Mask
-from jaxinfer.nesting import check_nesting
+from jaxinfer.config.nesting import check_nesting
+from jaxinfer.sampling.metadata import Mask
 from jaxinfer.text.constraints import Constraint, check_size
 from jaxinfer.text.matching import START, Change, Matchers
 from jaxinfer.text.sandbox import Overrun, Sandbox, Sandboxes, wait_for

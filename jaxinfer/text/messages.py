@@ -6,8 +6,8 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jaxinfer.config.nesting import check_nesting
 from jaxinfer.errors import RequestError
-from jaxinfer.nesting import check_nesting
 
 Message = Mapping[str, Any]
 

@@ -11,8 +11,8 @@ from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any
 
 from jaxinfer.config.json_schema import Schema, rewritten
+from jaxinfer.config.nesting import check_nesting
 from jaxinfer.errors import RequestError
-from jaxinfer.nesting import check_nesting
 
 TYPES = ["string", "number", "boolean", "null", "array", "object"]
 TYPES_OF = {bool: ["boolean"], int: ["integer", "number"], float: ["number"], str: ["string"]}

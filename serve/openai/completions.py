@@ -10,7 +10,7 @@ import msgspec
 from starlette.responses import Response
 
 from jaxinfer.errors import RequestError
-from jaxinfer.exchange import Exchange
+from jaxinfer.frontend.request_state import Exchange
 from jaxinfer.results import Completion, Delta, Logprob
 from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.call import Call

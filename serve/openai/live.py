@@ -7,7 +7,7 @@ import msgspec
 
 from jaxinfer.config.speech_options import HIGHEST_RATE, LOWEST_RATE, VAD_TUNING, SpeechOptions
 from jaxinfer.errors import RequestError
-from jaxinfer.media.audio import RATE, Resampler, Samples
+from jaxinfer.multimodal.audio import RATE, Resampler, Samples
 from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.fields import only, refuse_unsupported
 from jaxinfer.serve.openai.audio import ServerVad

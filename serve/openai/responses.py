@@ -10,7 +10,7 @@ import msgspec
 from starlette.responses import Response
 
 from jaxinfer.errors import RequestError
-from jaxinfer.pipeline import Pipeline
+from jaxinfer.frontend.processor import Pipeline
 from jaxinfer.results import Delta
 from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.call import Call

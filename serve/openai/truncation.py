@@ -3,7 +3,7 @@
 from bisect import bisect_left
 
 from jaxinfer.errors import ContextLengthError
-from jaxinfer.pipeline import Pipeline
+from jaxinfer.frontend.processor import Pipeline
 from jaxinfer.serve.bodies import Fields
 
 

@@ -69,6 +69,6 @@ def test_the_first_stage_notices_a_wrong_kernel(tmp_path, monkeypatch):
             return super().recall(q, arena, pages, how._replace(window=64))
 
     backends = iter([Wrong(), Reference()])
-    monkeypatch.setattr("jaxinfer.assembly.select_backend", lambda *_, **__: next(backends))
+    monkeypatch.setattr("jaxinfer.loader.planning.select_backend", lambda *_, **__: next(backends))
     with pytest.raises(AssertionError, match="differs from the reference"):
         engine.try_model("experts", tmp_path)

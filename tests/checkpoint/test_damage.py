@@ -11,14 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxinfer
-from jaxinfer import housekeeping
 from jaxinfer.checkpoint import ModelInfo, read_checkpoint, reader, write_checkpoint
 from jaxinfer.config.schema import Model
 from jaxinfer.converters import convert
 from jaxinfer.converters.weights import Weight, bare_bundle
 from jaxinfer.errors import OutOfReach
+from jaxinfer.loader import cache_folder
+from jaxinfer.loader.sources import open_model
 from jaxinfer.quant.pieces import Piece
-from jaxinfer.sources import open_model
 from tests.checkpoint.test_released import IDS, RELEASED
 
 EXACT = {"precision": "exact"}
@@ -61,7 +61,7 @@ def copy(whole, tmp_path):
 @pytest.fixture
 def conversion(tiny_copy):
     open_model(Model(str(tiny_copy)))
-    return next(c.path for c in housekeeping.conversions() if c.source == str(tiny_copy))
+    return next(c.path for c in cache_folder.conversions() if c.source == str(tiny_copy))
 
 
 def indices(size):

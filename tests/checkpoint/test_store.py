@@ -14,7 +14,7 @@ from jaxinfer.checkpoint import is_checkpoint, write_checkpoint
 from jaxinfer.config.schema import Model
 from jaxinfer.converters import convert
 from jaxinfer.converters.conversion import read_source
-from jaxinfer.sources import open_model
+from jaxinfer.loader.sources import open_model
 from tests.support.tiny import edit_json
 
 KILLED_HALFWAY = """

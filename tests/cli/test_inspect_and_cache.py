@@ -7,7 +7,7 @@ import pytest
 import jaxinfer
 from jaxinfer.config.schema import Model
 from jaxinfer.converters.gguf.header import Stored
-from jaxinfer.sources import open_model
+from jaxinfer.loader.sources import open_model
 from tests.support.gguf_files import Type, save_gguf
 from tests.support.oracle import load_oracle
 from tests.support.tiny import edit_json

@@ -93,7 +93,8 @@ def test_a_write_that_fails_midway_leaves_nothing(tiny, tmp_path):
 
 def test_two_processes_convert_one_model_into_the_cache(tiny_copy, cache):
     script = (
-        "import sys; from jaxinfer.sources import Model, open_model; print(flush=True); input();"
+        "import sys; from jaxinfer.loader.sources import Model, open_model;"
+        "print(flush=True); input();"
         "print(len(list(open_model(Model(sys.argv[1])).read_tensors())))"
     )
     source = tiny_copy.rename(tiny_copy.with_name("contested"))

@@ -10,14 +10,15 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxinfer
-from jaxinfer import api, conversions, housekeeping, provenance
+from jaxinfer import api
 from jaxinfer.config.schema import Model
 from jaxinfer.converters import conversion, peft
 from jaxinfer.converters.gguf import header
 from jaxinfer.converters.onnx import file as onnx_file
 from jaxinfer.converters.safetensors import shards
+from jaxinfer.loader import cache_folder, conversions, provenance
+from jaxinfer.loader.sources import open_model, open_proposal_head
 from jaxinfer.quant.pieces import Piece
-from jaxinfer.sources import open_model, open_proposal_head
 from tests.support.adapters import save_adapter
 from tests.support.gguf_files import save_gguf
 from tests.support.onnx_files import build_onnx
@@ -95,7 +96,7 @@ def before_first_call(monkeypatch, owner, name, act):
 
 
 def kept(model):
-    return [c.path for c in housekeeping.conversions() if c.source == model.path]
+    return [c.path for c in cache_folder.conversions() if c.source == model.path]
 
 
 def essence(bundle):

@@ -13,7 +13,7 @@ from jaxinfer.converters.gguf import keys, projector, reader
 from jaxinfer.converters.gguf.config import _ARCHITECTURES, ROPE_TABLES, read_config
 from jaxinfer.converters.gguf.header import Header, read_header
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
-from jaxinfer.resolving import sampling_params
+from jaxinfer.frontend.params import sampling_params
 from jaxinfer.text.tokenizer import Tokenizer
 from tests.support.gguf_files import save_gguf
 

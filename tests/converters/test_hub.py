@@ -18,12 +18,12 @@ from huggingface_hub import constants, hf_api
 from safetensors.numpy import load_file, save_file
 
 import jaxinfer
-from jaxinfer import conversions, housekeeping
 from jaxinfer.checkpoint import read_checkpoint
 from jaxinfer.config.schema import Model
 from jaxinfer.converters import hub as hub_module
 from jaxinfer.converters.locating import CONVERTER_VERSION, projector_of
-from jaxinfer.sources import configure, open_model
+from jaxinfer.loader import cache_folder, conversions
+from jaxinfer.loader.sources import configure, open_model
 from tests.conftest import ROOT
 from tests.support.gguf_files import save_gguf, split_gguf
 from tests.support.onnx_files import build_onnx
@@ -262,7 +262,7 @@ def left_by_4fb9084(tiny, tmp_path_factory):
     subprocess.run(["tar", "x"], input=archive.stdout, cwd=home, check=True)
     subprocess.run([home / "scripts" / "stage", home / "stage"], check=True)
     script = (
-        "import sys; from jaxinfer.sources import Model, open_model;"
+        "import sys; from jaxinfer.loader.sources import Model, open_model;"
         "[open_model(Model(name)) for name in sys.argv[1:]]"
     )
     with pytest.MonkeyPatch.context() as patch, serving(tiny, home, patch):
@@ -276,7 +276,7 @@ def left_by_4fb9084(tiny, tmp_path_factory):
 @pytest.fixture
 def older(left_by_4fb9084, hub, tmp_path):
     shutil.copytree(left_by_4fb9084, tmp_path / "cache")
-    return {entry.source: entry.path for entry in housekeeping.conversions()}
+    return {entry.source: entry.path for entry in cache_folder.conversions()}
 
 
 def test_older_conversions_are_made_again_once_and_then_pruned(older, hub, tiny, command):

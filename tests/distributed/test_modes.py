@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 import jaxinfer
-from jaxinfer.assembly import plan_for
 from jaxinfer.cli.arguments import read_settings
-from jaxinfer.cluster.topology import topology_of
-from jaxinfer.deployment import devices_for
+from jaxinfer.distributed.topology import topology_of
+from jaxinfer.loader.deployment import devices_for
+from jaxinfer.loader.models import TextModel
+from jaxinfer.loader.planning import plan_for
+from jaxinfer.runtime.chunks import Bucket
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
-from jaxinfer.runtime.work import Bucket
 from tests.support import drafters
 from tests.support.adapters import save_adapter
 from tests.support.gguf_files import Type, llama_quantize, save_gguf
@@ -131,7 +132,7 @@ def settings_of(model, how, parallel, **engine):
 
 
 def pipeline(*given):
-    return jaxinfer.pipeline.Pipeline(settings_of(*given), compile_all=False)
+    return TextModel(settings_of(*given), compile_all=False)
 
 
 @pytest.mark.parametrize(

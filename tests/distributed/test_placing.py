@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 
-from jaxinfer.cluster.launch import command_for
-from jaxinfer.cluster.topology import topology_of
 from jaxinfer.config import Layer, read_config
 from jaxinfer.config.schema import Node
+from jaxinfer.distributed.launch import command_for
+from jaxinfer.distributed.topology import topology_of
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.routing import Router
 from jaxinfer.errors import ConfigError

@@ -18,8 +18,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxinfer
-from jaxinfer.cluster import crew, link
-from jaxinfer.cluster.messages import Fault, Hello
+from jaxinfer.distributed import link, worker_group
+from jaxinfer.distributed.messages import Fault, Hello
 from tests.distributed.test_modes import ENGINE, GREEDY, IDS, PROMPTS, greedy, save
 from tests.serve.conftest import serving
 from tests.support.adapters import save_adapter
@@ -104,7 +104,7 @@ def test_killing_node_0_leaves_no_process(tiny, tmp_path):
 
 
 def test_replicas_do_all_that_one_process_does_until_one_falls_silent(tmp_path, monkeypatch):
-    monkeypatch.setattr(crew, "SILENCE_SECONDS", 10)
+    monkeypatch.setattr(worker_group, "SILENCE_SECONDS", 10)
     oracle = load_oracle(model := save(tmp_path / "model", "qwen2"))
     peft, mark = save_adapter(model, tmp_path / "lora"), f"{tmp_path} mark"
     nodes = [{"id": 0, "environment": {"MARK": mark}}]
@@ -161,13 +161,13 @@ def test_a_worker_started_by_hand_works_and_ends_cleanly(external, llm):
 
 FAILING_ON_RANK_1 = """
 import sys
-from jaxinfer import assembly
+from jaxinfer.loader import planning
 from jaxinfer.cli import main
 from jaxinfer.ops.reference import Reference
 
-select = assembly.select_backend
-assembly.select_backend = lambda *given, faults: Reference() if faults else select(*given)
-assembly.find_faults = lambda *_: {"matmul": "it hung"} if "--rank=1" in sys.argv else {}
+select = planning.select_backend
+planning.select_backend = lambda *given, faults: Reference() if faults else select(*given)
+planning.find_faults = lambda *_: {"matmul": "it hung"} if "--rank=1" in sys.argv else {}
 main(sys.argv[1:])
 """
 
@@ -198,8 +198,8 @@ def test_a_worker_with_another_config_or_checkpoint_is_refused(external, tiny_co
 
 def test_strangers_are_turned_away_and_another_version_is_refused(tiny):
     settings = jaxinfer.config.Settings()
-    topology = jaxinfer.cluster.topology.topology_of(settings)
-    workers = crew.Crew(settings.distributed, topology, "key", {"jaxinfer version": "2"})
+    topology = jaxinfer.distributed.topology.topology_of(settings)
+    workers = worker_group.Crew(settings.distributed, topology, "key", {"jaxinfer version": "2"})
 
     def answer(frame):
         with socket.create_connection((workers.host, workers.port)) as connection:

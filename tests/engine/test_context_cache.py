@@ -8,7 +8,7 @@ import torch
 from scipy.special import log_softmax
 
 import jaxinfer
-from jaxinfer.engine.checkpoints import checkpoints
+from jaxinfer.engine.kv_cache.snapshots import checkpoints
 from tests.support.oracle import load_oracle, oracle_logits, random_ids
 from tests.support.tiny import EOS, FLAGSHIPS, HYBRIDS, save_tiny
 

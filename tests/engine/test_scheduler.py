@@ -7,13 +7,13 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from jaxinfer.engine.contexts import ContextCache
-from jaxinfer.engine.costs import Costs
-from jaxinfer.engine.pool import PagePool
+from jaxinfer.engine.kv_cache.block_pool import PagePool
+from jaxinfer.engine.kv_cache.costs import Costs
+from jaxinfer.engine.kv_cache.prefix_cache import ContextCache
 from jaxinfer.engine.scheduler import Limits, Scheduler
 from jaxinfer.engine.sequence import Sequence
 from jaxinfer.layers.cache import Group
-from jaxinfer.runtime.work import GONE, SCORED_TOKENS
+from jaxinfer.runtime.chunks import GONE, SCORED_TOKENS
 
 PAGE, LONGEST, STOP = 8, 96, 0
 FULL, WINDOW, STATE = Group(None, 0, PAGE), Group(11, 0, PAGE), Group(None, 3, PAGE)

@@ -9,7 +9,7 @@ import torch
 import jaxinfer
 from jaxinfer.config.schema import Engine
 from jaxinfer.converters.random_weights import random_bundle
-from jaxinfer.device import find_device
+from jaxinfer.platform.device import find_device
 from jaxinfer.quant import Float8
 from jaxinfer.quant.float8 import round_inputs
 from jaxinfer.runtime.planner import make_plan
@@ -20,7 +20,7 @@ from tests.support.oracle import kl_divergence, load_oracle, oracle_logits
 
 @pytest.fixture
 def rounding(monkeypatch):
-    monkeypatch.setattr("jaxinfer.assembly.select_backend", lambda *_, **__: Rounding())
+    monkeypatch.setattr("jaxinfer.loader.planning.select_backend", lambda *_, **__: Rounding())
 
 
 def test_inputs_are_rounded_as_torch_rounds_them():

@@ -14,7 +14,7 @@ from jaxinfer.checkpoint import read_checkpoint
 from jaxinfer.config.schema import Model
 from jaxinfer.converters import convert
 from jaxinfer.models import llama
-from jaxinfer.storage import discard, folder_size
+from jaxinfer.platform.storage import discard, folder_size
 from tests.support.gguf_files import Type, llama_cpp_logits, llama_quantize, save_gguf
 from tests.support.onnx_files import build_onnx, onnxruntime_logits
 from tests.support.oracle import kl_divergence, load_oracle, oracle_greedy, oracle_logits

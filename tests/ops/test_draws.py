@@ -6,10 +6,10 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import chisquare
 
-from jaxinfer.decoding.chooser import uniforms
 from jaxinfer.ops.draws import NOT_FINITE, Draw
 from jaxinfer.ops.reference import Reference
 from jaxinfer.ops.reference_draws import kept_weights
+from jaxinfer.sampling.sampler import uniforms
 
 SETTINGS = [
     Draw(temperature, top_k, top_p, min_p)

@@ -3,13 +3,13 @@ import os
 import jax
 import pytest
 
-from jaxinfer import machine
 from jaxinfer.config.schema import Engine
-from jaxinfer.device import Device
 from jaxinfer.errors import ConfigError
 from jaxinfer.ops import Needs, select_backend
 from jaxinfer.ops.cpu import CpuKernels, native
 from jaxinfer.ops.reference import Reference
+from jaxinfer.platform import machine
+from jaxinfer.platform.device import Device
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="they pretend other devices")
 

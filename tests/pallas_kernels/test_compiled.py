@@ -8,25 +8,25 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from jaxinfer.assembly import plan_for
 from jaxinfer.cli import main
 from jaxinfer.config import file_layer, flag_layer, read_config
 from jaxinfer.config.schema import Engine, Model, Settings, Speculative
 from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.random_weights import random_bundle
-from jaxinfer.device import describe_target
 from jaxinfer.layers.ranks import Ranks
+from jaxinfer.loader.planning import plan_for
 from jaxinfer.ops import Attending, Pages, Positioning
 from jaxinfer.ops.pallas.words import codec_for
+from jaxinfer.platform.device import describe_target
 from jaxinfer.quant import Affine, Floats, Tensor
 from jaxinfer.quant.kv import KV_FORMATS
+from jaxinfer.runtime.chunks import Bucket
 from jaxinfer.runtime.encoders.conformer import AcousticRunner
 from jaxinfer.runtime.encoders.conformer_plan import make_acoustic_plan
 from jaxinfer.runtime.encoders.towers import TowerRunner
 from jaxinfer.runtime.planner import make_plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
-from jaxinfer.runtime.work import Bucket
 from jaxinfer.spec_decode.programs import SpeculativePrograms
 from tests.conftest import ROOT
 from tests.support.h100 import compile_for_h100

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import jaxinfer
-from jaxinfer.device import find_device
 from jaxinfer.ops import Attending, Pages
+from jaxinfer.platform.device import find_device
 from jaxinfer.quant import NVFP4, Affine, Float8, Tensor
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.runtime.executables import ExecutableCache
@@ -45,7 +45,9 @@ def hopper(monkeypatch):
     small = {"platform": "gpu", "compute_capability": "9.0", "multiprocessors": 1}
     device = dataclasses.replace(find_device(0), **small)
     monkeypatch.setattr(ExecutableCache, "_store", lambda *_: None)  # callbacks do not serialize
-    monkeypatch.setattr("jaxinfer.assembly.find_faults", lambda *_: {})  # it has its own tests
+    monkeypatch.setattr(
+        "jaxinfer.loader.planning.find_faults", lambda *_: {}
+    )  # it has its own tests
     jax.clear_caches()
     with interpreting():
         yield device
@@ -62,7 +64,7 @@ def test_a_tiny_model_generates_through_the_kernels(hopper, tmp_path, monkeypatc
         expected = [out.token_ids for out in llm.generate_batch(prompts, max_tokens=4)]
         logits = llm.logits(prompts[0])
 
-    monkeypatch.setattr("jaxinfer.device.find_device", lambda *_: hopper)
+    monkeypatch.setattr("jaxinfer.platform.device.find_device", lambda *_: hopper)
     with load(engine=engine | {"kernels": "pallas"}) as llm:
         assert "Pallas matmul and attention" in repr(llm)
         assert [out.token_ids for out in llm.generate_batch(prompts, max_tokens=4)] == expected

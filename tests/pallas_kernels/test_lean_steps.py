@@ -13,11 +13,11 @@ import pytest
 
 from jaxinfer.config.schema import Engine
 from jaxinfer.converters.random_weights import random_bundle
-from jaxinfer.device import describe_target
+from jaxinfer.platform.device import describe_target
 from jaxinfer.quant import NVFP4, Float8, Tensor
+from jaxinfer.runtime.chunks import Bucket, Chunk
 from jaxinfer.runtime.planner import make_plan
 from jaxinfer.runtime.programs import Programs
-from jaxinfer.runtime.work import Bucket, Chunk
 from tests.conftest import ROOT
 from tests.support.h100 import compile_for_h100
 from tests.support.thunks import dumped, needs_cuda_plugin

@@ -7,11 +7,11 @@ from functools import partial
 import pytest
 
 import jaxinfer
-from jaxinfer.assembly import plan_for
 from jaxinfer.config import Layer, read_config
 from jaxinfer.config.schema import Engine
-from jaxinfer.device import find_device
+from jaxinfer.loader.planning import plan_for
 from jaxinfer.ops import Attending, DeltaHeads, Needs, select_backend
+from jaxinfer.platform.device import find_device
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.self_check import faults, process
 from tests.support.interpreter import interpreted, needs_interpreter

@@ -8,7 +8,7 @@ from benchmarks.gpu.sizes import TINY_MODELS
 from benchmarks.gpu.weights import Tiled
 from jaxinfer.config.schema import Engine
 from jaxinfer.converters.random_weights import random_bundle
-from jaxinfer.device import find_device
+from jaxinfer.platform.device import find_device
 from jaxinfer.runtime.planner import make_plan
 from tests.support.interpreter import needs_interpreter
 

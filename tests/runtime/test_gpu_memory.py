@@ -6,12 +6,12 @@ from dataclasses import replace
 import jax
 import pytest
 
-from jaxinfer import allocator
 from jaxinfer.config.schema import Engine
 from jaxinfer.converters.random_weights import random_bundle
-from jaxinfer.device import Device, find_device
 from jaxinfer.errors import ConfigError
 from jaxinfer.layers.ranks import Ranks
+from jaxinfer.platform import allocator
+from jaxinfer.platform.device import Device, find_device
 from jaxinfer.runtime.planner import make_plan
 from tests.conftest import ROOT
 

@@ -9,12 +9,12 @@ import jaxinfer
 from jaxinfer.checkpoint import Bundle, TensorInfo
 from jaxinfer.config.schema import Engine
 from jaxinfer.converters.random_weights import random_bundle
-from jaxinfer.device import Device, find_device
+from jaxinfer.platform.device import Device, find_device
 from jaxinfer.quant import Affine, Floats
-from jaxinfer.runtime.arenas import Arenas
+from jaxinfer.runtime.chunks import Bucket, Copy
+from jaxinfer.runtime.kv_cache import Arenas
 from jaxinfer.runtime.planner import make_plan
 from jaxinfer.runtime.programs import Programs
-from jaxinfer.runtime.work import Bucket, Copy
 from tests.support.oracle import random_ids
 
 MIB = 2**20

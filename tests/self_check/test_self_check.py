@@ -9,13 +9,13 @@ from functools import partial
 import numpy as np
 import pytest
 
-from jaxinfer.assembly import plan_for
 from jaxinfer.checkpoint import TensorInfo
 from jaxinfer.config import Layer, read_config
 from jaxinfer.converters.random_weights import with_random_values
-from jaxinfer.device import find_device
 from jaxinfer.layers.weights import modules
+from jaxinfer.loader.planning import plan_for
 from jaxinfer.ops.reference import Reference
+from jaxinfer.platform.device import find_device
 from jaxinfer.quant import NVFP4, Affine, Float8
 from jaxinfer.self_check import faults, process
 from jaxinfer.self_check.miniature import WEIGHT_BYTES, Subject

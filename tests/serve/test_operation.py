@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
 from jaxinfer.cli.arguments import read_settings
-from jaxinfer.pipeline import Pipeline
+from jaxinfer.loader.models import TextModel
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.serve import wire
 from jaxinfer.serve.app import create_app
@@ -157,7 +157,7 @@ def test_request_ids_the_journal_and_metrics(guarded):
 
 
 def test_a_dead_engine_fails_its_requests_and_health_at_once(scripted, monkeypatch):
-    service = Service(Pipeline(read_settings(scripted, []), compile_all=False), Journal(None))
+    service = Service(TextModel(read_settings(scripted, []), compile_all=False), Journal(None))
     monkeypatch.setattr(Runner, "forward", lambda *_: 1 / 0)
     with TestClient(create_app(service, on_loopback=False)) as client:
         assert client.get("/health").status_code == 200

@@ -7,10 +7,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxinfer.config.speech_options import SpeechOptions
 from jaxinfer.converters.silero import packaged_file, read_silero
-from jaxinfer.device import find_device
 from jaxinfer.errors import ModelError
+from jaxinfer.platform.device import find_device
 from jaxinfer.runtime.encoders.vad import Detector
-from jaxinfer.speech.gate import Gate
+from jaxinfer.speech.vad import Gate
 from tests.support.speech import RATE
 
 

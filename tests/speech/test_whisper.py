@@ -13,7 +13,7 @@ import transformers
 from msgspec import structs
 
 import jaxinfer
-from jaxinfer.media.audio import read_audio
+from jaxinfer.multimodal.audio import read_audio
 from jaxinfer.speech.mel import steady_frames, whisper_mel
 from tests.speech.conftest import JFK
 from tests.support.speech import RATE, babble, real_whisper, recorded, spoken_words

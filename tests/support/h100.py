@@ -7,8 +7,8 @@ from unittest import mock
 
 import jax
 
-from jaxinfer.device import describe_target
 from jaxinfer.layers.ranks import ALONE
+from jaxinfer.platform.device import describe_target
 from jaxinfer.runtime import compiler
 from tests.support.thunks import dumped
 

@@ -15,17 +15,17 @@ from tokenizers import Tokenizer as Inner
 from tokenizers import decoders, models
 
 from jaxinfer.errors import EngineError, EngineStopped, RequestError
-from jaxinfer.exchange import Exchange
+from jaxinfer.frontend.request_state import Exchange
 from jaxinfer.results import Logprob
 from jaxinfer.text import grammars
 from jaxinfer.text.constraints import Answer, Constraint
 from jaxinfer.text.gbnf import read_rules
 from jaxinfer.text.gbnf_to_lark import to_lark
-from jaxinfer.text.habits import Habits
 from jaxinfer.text.output import OutputParser
 from jaxinfer.text.reasoning import KNOWN_TAGS, ReasoningSplitter
 from jaxinfer.text.sandbox import cancelled_by
 from jaxinfer.text.template import ChatTemplate
+from jaxinfer.text.template_capabilities import Habits
 from jaxinfer.text.tokenizer import _BYTE_OF, Detokenizer, Tokenizer
 from jaxinfer.text.tools import styles
 from jaxinfer.text.tools.parser import ToolParser

@@ -11,7 +11,7 @@ from jaxinfer.checkpoint import Bundle
 from jaxinfer.converters import towers
 from jaxinfer.converters.onnx.file import file_beside
 from jaxinfer.converters.onnx.genai import GENAI_CONFIG
-from jaxinfer.converters.onnx.sensing import Sensing
+from jaxinfer.converters.onnx.multimodal import Sensing
 from jaxinfer.converters.onnx.towers import gemma, phi, qwen
 from jaxinfer.converters.onnx.towers.export import Export, Matched
 from jaxinfer.converters.onnx.trace import Unexpected

@@ -7,20 +7,22 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from jaxinfer.converters import towers
 from jaxinfer.converters.onnx.assignment import assign, weights_of
 from jaxinfer.converters.onnx.dry_run import Unknown, float_inputs
 from jaxinfer.converters.onnx.file import file_beside
 from jaxinfer.converters.onnx.flow import Flow, check_activations
 from jaxinfer.converters.onnx.graph import Graph, Stage, read_graph
+from jaxinfer.converters.onnx.multimodal import Sensing
 from jaxinfer.converters.onnx.processors import read_processor
-from jaxinfer.converters.onnx.sensing import Sensing
 from jaxinfer.converters.onnx.survey import Special, survey
 from jaxinfer.converters.onnx.trace import Trace, Unexpected, Values
+from jaxinfer.converters.tokenizers import parsed
 from jaxinfer.converters.weights import Weight
 from jaxinfer.layers.weights import declared_weights
 from jaxinfer.models.tower import Fields, Tower, TowerKind
-from jaxinfer.text.tokenizer import Tokenizer, token_id
 
 Matched = tuple[Tower, dict[str, Weight]]
 
@@ -39,10 +41,10 @@ class Export:
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        return Tokenizer(self.tokenizer_json) if self.tokenizer_json else None
+        return parsed(self.tokenizer_json) if self.tokenizer_json else None
 
     def token_id(self, spelling: str) -> int | None:
-        return token_id(self.tokenizer, spelling) if self.tokenizer else None
+        return self.tokenizer.token_to_id(spelling) if self.tokenizer else None
 
     @cached_property
     def processor(self) -> Fields:

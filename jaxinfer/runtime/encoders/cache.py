@@ -11,11 +11,12 @@ from jax import Array, ShapeDtypeStruct
 from jax.stages import Compiled
 from numpy.typing import NDArray
 
+from jaxinfer.multimodal.inputs import Frame
 from jaxinfer.quant.tensor import total_bytes
+from jaxinfer.runtime.chunks import Chunk
 from jaxinfer.runtime.compiler import Compiler, kept, side_by_side
 from jaxinfer.runtime.encoders.towers import TowerRunner
 from jaxinfer.runtime.plan import Plan
-from jaxinfer.runtime.work import Chunk, Frame
 
 
 class StagingPrograms(Compiler[Plan]):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.layers.step import Pass
+from jaxinfer.layers.forward_context import Pass
 from jaxinfer.models.conformer import Stretch, up_to_the_last
 from jaxinfer.models.parakeet import Parakeet
 from jaxinfer.runtime.encoders.conformer_plan import AcousticPlan

@@ -7,19 +7,19 @@ from jaxinfer.config import Settings
 from jaxinfer.config.schema import Speech
 from jaxinfer.config.speech_options import RATE
 from jaxinfer.config.values import format_bytes
-from jaxinfer.device import Device
 from jaxinfer.errors import ConfigError
 from jaxinfer.layers.weights import declared_weights
 from jaxinfer.models import find_family, silero
 from jaxinfer.models.parakeet import Parakeet, ParakeetConfig
 from jaxinfer.ops import Needs, select_backend
 from jaxinfer.ops.selection import NO_FAULTS, Faults
+from jaxinfer.platform.device import Device
 from jaxinfer.runtime.activations import with_activations
+from jaxinfer.runtime.chunks import fourfold
 from jaxinfer.runtime.encoders.runner import EncoderPlan
 from jaxinfer.runtime.memory import FEW_REQUESTS
 from jaxinfer.runtime.network_plan import NetworkPlan
 from jaxinfer.runtime.planner import step_tokens
-from jaxinfer.runtime.work import fourfold
 
 _CHUNK_MS, _CONTEXT_MS = 40_000, 4000
 _MOST_FRAMES = 2048  # of a window

@@ -7,16 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer.layers.looking import Looking
-from jaxinfer.layers.step import Cache, Pass, Step
+from jaxinfer.layers.encoder_context import Looking
+from jaxinfer.layers.forward_context import Cache, Pass, Step
 from jaxinfer.models import LanguageModel
 from jaxinfer.models.encoder_decoder import EncoderDecoder
 from jaxinfer.ops import Pages
 from jaxinfer.quant.kv import PAGE_TOKENS
+from jaxinfer.runtime.chunks import Chunk
 from jaxinfer.runtime.encoders.runner import EncoderPlan, EncoderRunner
 from jaxinfer.runtime.kv_plan import KVCachePlan
 from jaxinfer.runtime.network_plan import NetworkPlan
-from jaxinfer.runtime.work import Chunk
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,8 +11,8 @@ from jax import Array, ShapeDtypeStruct
 from jaxinfer.checkpoint import ModelInfo
 from jaxinfer.config.values import format_bytes
 from jaxinfer.errors import ConfigError, ModelError
-from jaxinfer.layers.looking import Looking
-from jaxinfer.layers.step import Pass
+from jaxinfer.layers.encoder_context import Looking
+from jaxinfer.layers.forward_context import Pass
 from jaxinfer.models import TOWERS
 from jaxinfer.models.tower import Sense, Tower
 from jaxinfer.runtime.encoders.runner import EncoderPlan, EncoderRunner

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer.layers.step import Pass
+from jaxinfer.layers.forward_context import Pass
 from jaxinfer.models.parakeet import Predictor
 
 

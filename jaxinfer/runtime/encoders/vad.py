@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxinfer.checkpoint import Bundle
-from jaxinfer.device import Device
-from jaxinfer.layers.step import Pass
+from jaxinfer.layers.forward_context import Pass
 from jaxinfer.models.silero import CONTEXT, STATE, WINDOW, Silero
 from jaxinfer.ops.reference import Reference
+from jaxinfer.platform.device import Device
 from jaxinfer.runtime.encoders.runner import EncoderPlan, EncoderRunner
 from jaxinfer.runtime.network_plan import NetworkPlan
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer.config.schema import MAX_DRAFT_TOKENS
-from jaxinfer.layers.step import Step
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.models import LanguageModel
 from jaxinfer.models.dflash import DFlash
 from jaxinfer.spec_decode.drafters.drafter import Drafter, Pass, Proposal, Seen

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxinfer.layers.basic import Axis, Head
 from jaxinfer.layers.cache import Kept
-from jaxinfer.layers.step import Step
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.weights import declare, modules
 from jaxinfer.models import LanguageModel
 from jaxinfer.ops.draws import Draw

@@ -5,9 +5,9 @@ from itertools import pairwise
 
 from jax import Array
 
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.layers.predictor import Predictor
 from jaxinfer.layers.rope import Angles
-from jaxinfer.layers.step import Step
 from jaxinfer.models import LanguageModel
 from jaxinfer.models.decoder import Stack
 from jaxinfer.spec_decode.drafters.drafter import Drafter, Pass, Seen

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxinfer.layers.basic import Head
 from jaxinfer.layers.cache import State
-from jaxinfer.layers.step import Step
+from jaxinfer.layers.forward_context import Step
 from jaxinfer.models import LanguageModel
 from jaxinfer.spec_decode.drafters.drafter import Drafter, Pass, Seen
 

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from jaxinfer.config.json_schema import Schema
+from jaxinfer.config.nesting import MAX_NESTING, check_nesting
 from jaxinfer.errors import RequestError
-from jaxinfer.nesting import MAX_NESTING, check_nesting
 
 _NAME = re.compile(r"[\w.:/-]{1,256}")
 _MOST_INDIRECTIONS, _LONGEST_REFERENCE = 8, 4096

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from jaxinfer.config.json_schema import Schema
-from jaxinfer.nesting import MAX_NESTING
+from jaxinfer.config.nesting import MAX_NESTING
 from jaxinfer.text.lark import Lark, listed
 from jaxinfer.text.schemas import TYPES, possible
 from jaxinfer.text.tools.calls import dumped, pass_string, typed

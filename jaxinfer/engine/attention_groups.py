@@ -1,0 +1,34 @@
+"""Planning one step with several schedulers. With `adp`, each has the pool of a group of ranks."""
+
+from collections.abc import Iterator, Mapping
+from collections.abc import Sequence as Many
+from dataclasses import replace
+
+from jaxinfer.engine.scheduler import Planned, Scheduler
+from jaxinfer.engine.sequence import Sequence
+from jaxinfer.runtime.chunks import Copy
+
+
+class Lanes:
+    def __init__(self, schedulers: Many[Scheduler]) -> None:
+        self.schedulers = schedulers
+
+    def replying(self) -> Iterator[Sequence]:
+        for scheduler in self.schedulers:
+            yield from scheduler.replying
+
+    def schedule(self, lookahead: Mapping[Sequence, list[int]]) -> Planned:
+        planned: Planned = []
+        for lane, scheduler in enumerate(self.schedulers):
+            own = {s: its for s, its in lookahead.items() if s.owner.scheduler is scheduler}
+            more = scheduler.schedule(own, sum(chunk.picks for _, chunk in planned))
+            planned += [(s, replace(chunk, lane=lane)) for s, chunk in more] if lane else more
+        return planned
+
+    def take_copies(self) -> list[Copy]:
+        """Those that must come before the step."""
+        copies = []
+        for lane, scheduler in enumerate(self.schedulers):
+            copies += [copy._replace(lane=lane) for copy in scheduler.pool.copies]
+            scheduler.pool.copies.clear()
+        return copies

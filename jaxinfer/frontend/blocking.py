@@ -1,0 +1,87 @@
+"""Running requests from a thread that waits for them. Leaving early cancels what still runs."""
+
+import queue
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from jaxinfer.engine.request import Failed, Finished, Request, Scored
+from jaxinfer.errors import EngineError, Error
+from jaxinfer.frontend.processor import Pipeline
+from jaxinfer.frontend.request_state import Exchange
+from jaxinfer.results import Completion, Delta
+from jaxinfer.sampling.metadata import Picked
+
+Starter = Callable[[Callable[[Any], None]], Callable[[], None]]
+
+
+def updates(
+    pipeline: Pipeline, exchanges: Sequence[Exchange], unwanted: type | tuple[type, ...] = ()
+) -> Generator[tuple[int, Delta | Completion], None, None]:
+    """Each with the index of its exchange."""
+    remaining = sum(len(exchange.replies) for exchange in exchanges)
+    starters = (partial(exchange.start, pipeline.engine) for exchange in exchanges)
+    with _started(starters, unwanted) as arrivals:
+        while remaining:
+            index, update = arrivals.get()
+            if isinstance(update, Error):
+                raise update
+            if isinstance(update, Delta | Completion):
+                remaining -= isinstance(update, Completion)
+                yield index, update
+
+
+def complete(
+    pipeline: Pipeline,
+    exchanges: Sequence[Exchange],
+    on_done: Callable[[int], None] = lambda _: None,
+) -> list[Completion]:
+    done: list[list[Completion]] = [[] for _ in exchanges]
+    with closing(updates(pipeline, exchanges, unwanted=Delta)) as arrivals:
+        for index, update in arrivals:
+            if isinstance(update, Completion):
+                done[index].append(update)
+                on_done(len(done[index]) == len(exchanges[index].replies))
+    ordered = (sorted(replies, key=lambda reply: reply.index) for replies in done)
+    return [replace(first, others=others) for first, *others in ordered]
+
+
+def scored(
+    pipeline: Pipeline, requests: Sequence[Request]
+) -> Generator[tuple[int, Picked], None, None]:
+    """What the model makes of each prompt, with the index of its request."""
+    remaining = len(requests)
+    with _started(partial(pipeline.engine.submit, request) for request in requests) as arrivals:
+        while remaining:
+            match arrivals.get():
+                case index, Scored(picked):
+                    yield index, picked
+                case _, Failed(error):
+                    raise error
+                case _, Finished():
+                    remaining -= 1
+
+
+@contextmanager
+def _started(
+    starters: Iterable[Starter], unwanted: type | tuple[type, ...] = ()
+) -> Iterator[queue.SimpleQueue[tuple[int, Any]]]:
+    """What is `unwanted` never wakes the waiting thread, which would take a core from the model."""
+    arrivals: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+    has_left = False
+
+    def put(index: int, item: Any) -> None:
+        if has_left:  # an interrupt came after its start, and before its cancellation was known
+            raise EngineError("nobody waits for this request")
+        if not isinstance(item, unwanted):
+            arrivals.put((index, item))
+
+    with ExitStack() as cancellations:
+        try:
+            for index, start in enumerate(starters):
+                cancellations.callback(start(partial(put, index)))
+            yield arrivals
+        finally:
+            has_left = True

@@ -1,0 +1,222 @@
+"""From any form of prompt to token ids that the model can take."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxinfer.checkpoint import Bundle
+from jaxinfer.config import Options
+from jaxinfer.config.schema import Model
+from jaxinfer.engine.adapters import Adapter, Slots
+from jaxinfer.engine.encoder_inputs import TEXT, Framed, Scene
+from jaxinfer.errors import ConfigError, ContextLengthError, MediaError, RequestError
+from jaxinfer.multimodal.media_loader import Preparer
+from jaxinfer.multimodal.placeholders import Placer
+from jaxinfer.text.chat import ChatFormat
+from jaxinfer.text.messages import Attachment, Message, read_messages
+from jaxinfer.text.reasoning import KNOWN_TAGS, State, Tags
+from jaxinfer.text.template import ChatTemplate
+from jaxinfer.text.tokenizer import Tokenizer, certainly_exceeds, encode_marked, token_id
+from jaxinfer.text.tools.definitions import Tool
+
+OWN_ADAPTERS = {"vision": "vision", "audio": "speech"}  # by sense. The first that applies is used
+
+Prompt = str | Sequence[Message] | Sequence[int]
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    starts_turn: bool = False  # otherwise the reply continues a text
+    reasoning: State | None = None  # where the reply begins, if it is to be divided
+    scene: Scene = TEXT
+    adapter: str | None = None  # the model's own, for its pictures or sounds
+
+    def adapter_for(self, asked: str | None, slots: Slots) -> Adapter | None:
+        """A request's choice replaces the model's own."""
+        if (name := self.adapter if asked is None else asked) is None:
+            return None
+        (adapter := slots.get(name)).check_serves({frame.sense for frame in self.scene.frames})
+        return adapter
+
+
+class Posed(NamedTuple):
+    """A prompt as the engine takes it."""
+
+    ids: list[int]
+    scene: Scene
+    context: int  # the most tokens of those and a reply
+
+
+class PromptEncoder:
+    def __init__(
+        self,
+        bundle: Bundle,
+        settings: Model,
+        vocabulary: int,
+        max_context: int,
+        preparer: Preparer | None = None,
+        adapted: Collection[str] = (),
+    ) -> None:
+        self._info, self._vocabulary, self._max_context = bundle.info, vocabulary, max_context
+        self.tokenizer = Tokenizer(bundle.tokenizer_json) if bundle.tokenizer_json else None
+        self._template_source, self._given_tags = bundle.chat_template, settings.reasoning_tags
+        self._placer = Placer(preparer, self.tokenizer) if preparer and self.tokenizer else None
+        self._adapted = adapted
+        self.bos_token_id = self._bos(settings.add_bos)
+        if template_file := settings.chat_template:
+            try:
+                self._template_source = template_file.read_text("utf-8-sig")
+            except (OSError, UnicodeDecodeError) as error:
+                raise ConfigError(f"cannot read model.chat_template: {error}") from None
+            _ = self.chat  # the user's own template must fail now, not at the first request
+
+    def _bos(self, is_wanted: bool | None) -> int | None:
+        """The token that is put before a text."""
+        if not is_wanted or self._info.bos_token_id is not None:
+            return None if is_wanted is False else self._info.bos_token_id
+        spelling = self._info.special_tokens.get("bos_token")
+        if not spelling or (bos := token_id(self.require_tokenizer(), spelling)) is None:
+            raise ConfigError(f"model.add_bos is set, but {self._info.name} has no BOS token")
+        return bos
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(f"{self._info.name} has no tokenizer, so it takes only token ids")
+        return self.tokenizer
+
+    @property
+    def media(self) -> Collection[str]:
+        """The kinds of attachment that it takes."""
+        return self._placer.kinds if self._placer else ()
+
+    @cached_property
+    def turn_ends(self) -> frozenset[int]:
+        """The tokens with which a template may end a turn."""
+        spelling = self._info.special_tokens.get("eos_token")
+        named = token_id(self.tokenizer, spelling) if self.tokenizer and spelling else None
+        return frozenset(
+            [*self._info.generation.eos_token_ids, *([] if named is None else [named])]
+        )
+
+    @cached_property
+    def tags(self) -> Tags | None:
+        """Of the model's reasoning, if it reasons."""
+        if self._given_tags:
+            return None if self._given_tags == "none" else Tags(*self._given_tags)
+        source = self._template_source or ""
+        return next((tags for tags in KNOWN_TAGS if any(tag in source for tag in tags)), None)
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        tokenizer = self.require_tokenizer()
+        if self._template_source is None:
+            raise RequestError(
+                f"{self._info.name} has no chat template: "
+                "set model.chat_template, or send bare text with chat=False (--no-chat)"
+            )
+        template = ChatTemplate(self._template_source, self._info.special_tokens)
+        return ChatFormat(template, tokenizer, self.tags)
+
+    def encode(self, prompt: Prompt, options: Options, tools: Sequence[Tool] = ()) -> Encoded:
+        """It may be too long for the context, though not by so much that encoding is slow."""
+        given: Any = prompt
+        if isinstance(given, str) and options.chat:
+            given = [{"role": "user", "content": given}]
+        if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
+            return self._encode_conversation(given, options, tools)
+        return Encoded(self._encode_plain(given, options))
+
+    def _encode_plain(self, prompt: Any, options: Options) -> list[int]:
+        given = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+        if not isinstance(given, str | list | tuple):
+            raise RequestError("a prompt is a string, a list of messages or a list of token ids")
+        for name in ("tools", "continue_final_message", "chat_template_kwargs"):
+            if getattr(options, name):
+                raise RequestError(f"{name} needs a conversation, not bare text or token ids")
+        return self._encode_bare(given) if isinstance(given, str) else self._ids(given)
+
+    def pose(self, encoded: Encoded, reply_tokens: int) -> Posed:
+        """Checks that it fits, with so many tokens more."""
+        self.check_length(encoded.ids, reply_tokens)
+        return Posed(encoded.ids, encoded.scene, self._max_context)
+
+    def check_length(self, ids: Sequence[int], reply_tokens: int) -> None:
+        if not ids:
+            raise RequestError("the prompt is empty")
+        if len(ids) + reply_tokens > self._max_context:
+            raise self._too_long(f"{len(ids)} tokens")
+
+    def check_size(self, text: str) -> None:
+        if certainly_exceeds(self.require_tokenizer(), len(text), self._max_context):
+            raise self._too_long(f"{len(text)} characters")
+
+    def _encode_conversation(
+        self, messages: Any, options: Options, tools: Sequence[Tool]
+    ) -> Encoded:
+        if len(messages) > self._max_context:
+            raise self._too_long(f"{len(messages)} messages")
+        turns, attachments = read_messages(messages)
+        self.check_size("".join(turn["content"] for turn in turns))
+        self.check_size(text := self.chat.render(turns, tools, options))
+        ids, scene = self._encode_with(text, attachments, options)
+        senses = {frame.sense for frame in scene.frames}.intersection(self._adapted)
+        adapter = next((name for sense, name in OWN_ADAPTERS.items() if sense in senses), None)
+        if options.continue_final_message:
+            begun, tags = turns[-1]["content"], self.tags
+            is_open = tags and begun.lstrip().startswith(tags.opening) and tags.closing not in begun
+            return Encoded(ids, False, "reasoning" if is_open else None, scene, adapter)
+        return Encoded(ids, True, self.tags and self.tags.state_after(text), scene, adapter)
+
+    def _encode_with(
+        self, text: str, attachments: Sequence[Attachment], options: Options
+    ) -> tuple[list[int], Scene]:
+        if not attachments:
+            return self._with_one_bos(encode_marked(self.require_tokenizer(), text)), TEXT
+        for attachment in attachments:
+            if attachment.kind not in self.media:
+                message = (
+                    f"a part of {attachment.where} is not text, and {self._lack(attachment.kind)}"
+                )
+                raise MediaError(message, "vision_disabled")
+        assert self._placer
+        numbered = bool(options.chat_template_kwargs.get("add_vision_id"))
+        spelt = self._placer.spell(text, attachments, options.cache_salt, numbered=numbered)
+        ids = self._with_one_bos(encode_marked(self.require_tokenizer(), spelt.text))
+        ids, inputs = self._placer.expand(ids, spelt)
+        return ids, Framed(inputs) if inputs else TEXT
+
+    def _lack(self, kind: str) -> str:
+        sense = "audio" if kind == "audio" else "vision"
+        if not (self._info.vision or self._info.audio):
+            return "this model reads only text"
+        is_on = kind == "video" and "image" in self.media
+        has_tower = getattr(self._info, sense)
+        return f"model.{sense} is off" if has_tower and not is_on else f"this model takes no {kind}"
+
+    def _encode_bare(self, text: str) -> list[int]:
+        self.check_size(text)
+        ids, closing = self.require_tokenizer().encode(text), self._info.closing_token_id
+        return self._with_one_bos(
+            ids if closing is None or ids[-1:] == [closing] else [*ids, closing]
+        )
+
+    def _with_one_bos(self, ids: list[int]) -> list[int]:
+        bos = self.bos_token_id
+        return self._ids(ids if bos is None or ids[:1] == [bos] else [bos, *ids])
+
+    def _ids(self, ids: Sequence[Any]) -> list[int]:
+        if len(ids) > 16 * self._max_context:
+            raise self._too_long(f"{len(ids)} tokens")
+        for token in ids:
+            if not isinstance(token, Integral) or not 0 <= int(token) < self._vocabulary:
+                raise RequestError(f"{token!r:.60} is not a token id below {self._vocabulary}")
+        return [int(token) for token in ids]
+
+    def _too_long(self, size: str) -> ContextLengthError:
+        return ContextLengthError(
+            f"the prompt has {size}, but engine.max_context allows {self._max_context} tokens "
+            "for a prompt and its reply together"
+        )

@@ -1,0 +1,46 @@
+"""An encoder-decoder's prompt is its source. The decoder begins with tokens of its own."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from jaxinfer.checkpoint import Bundle
+from jaxinfer.config import Options
+from jaxinfer.config.schema import Model
+from jaxinfer.engine.encoder_inputs import Sourced
+from jaxinfer.errors import ContextLengthError, RequestError
+from jaxinfer.frontend.prompts import Encoded, Posed, Prompt, PromptEncoder
+from jaxinfer.models.encoder_decoder import EncoderDecoder
+from jaxinfer.text.messages import read_messages
+from jaxinfer.text.tools.definitions import Tool
+
+
+class SourceEncoder(PromptEncoder):
+    def __init__(
+        self, bundle: Bundle, settings: Model, model: EncoderDecoder, max_context: int
+    ) -> None:
+        super().__init__(bundle, settings, model.vocabulary, max_context)
+        self._model = model
+
+    def encode(self, prompt: Prompt, options: Options, tools: Sequence[Tool] = ()) -> Encoded:
+        if options.prompt_logprobs is not None:
+            raise RequestError(f"{self._info.name} does not predict its prompt, so has no logprobs")
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            turns, attachments = read_messages(prompt)
+            if attachments or [turn["role"] for turn in turns] != ["user"]:
+                raise RequestError(f"{self._info.name} takes one text, and no conversation")
+            prompt = turns[0]["content"]
+        return Encoded(self._encode_plain(prompt, options), starts_turn=True)
+
+    def pose(self, encoded: Encoded, reply_tokens: int) -> Posed:
+        self.check_length(ids := encoded.ids, reply_tokens)
+        if len(ids) > (most := self._model.longest_source):
+            raise ContextLengthError(
+                f"the prompt has {len(ids)} tokens, but {self._info.name} reads at most {most}"
+            )
+        scene = Sourced(np.array(ids, np.int32), ids)
+        opening = self._ids(self._info.generation.opening_token_ids or [0])
+        context = min(self._model.longest_target, self._max_context - len(scene.lead))
+        if len(opening) + reply_tokens > context:
+            raise self._too_long(f"{len(ids)} tokens, which take {len(scene.lead)} in whole pages")
+        return Posed(opening, scene, context)

@@ -1,0 +1,98 @@
+"""From settings to a plan."""
+
+from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from jaxinfer.checkpoint import Bundle
+from jaxinfer.config import Settings
+from jaxinfer.config.schema import MAX_ADAPTER_RANK, Engine
+from jaxinfer.converters.peft import highest_rank
+from jaxinfer.distributed.compatibility import Loader
+from jaxinfer.distributed.topology import topology_of
+from jaxinfer.errors import ConfigError
+from jaxinfer.loader.sources import open_model, open_proposal_head
+from jaxinfer.loader.validation import check_shape, check_suits
+from jaxinfer.models.tower import SENSES
+from jaxinfer.ops.selection import Faults, select_backend
+from jaxinfer.platform.device import Device, find_device
+from jaxinfer.quant import Floats
+from jaxinfer.runtime.encoders.conformer_plan import AcousticPlan, make_acoustic_plan
+from jaxinfer.runtime.plan import Plan
+from jaxinfer.runtime.planner import make_plan
+from jaxinfer.self_check.faults import find_faults, kernels_to_check
+from jaxinfer.self_check.miniature import Subject
+from jaxinfer.spec_decode.selection import (
+    Opener,
+    check_reach,
+    check_speculative,
+    companion_source,
+    with_drafter,
+)
+
+_ADAPTER_RANK = 16
+_OPENER = Opener(open_model, open_proposal_head)
+
+
+def plan_for(
+    settings: Settings,
+    bundle: Bundle | None = None,
+    device: Device | None = None,
+    agree: Callable[[Faults], Faults] = dict,
+) -> Plan:
+    """With the kernels that pass their check. `agree` adds the faults that other ranks found."""
+    check_speculative(settings.speculative)
+    engine, device = with_adapters(settings), device or find_device(settings.engine.device)
+    bundle = bundle or open_model(settings.model)
+    check_suits(settings, bundle)
+    headroom = max(engine.memory_headroom, int((1 - engine.memory_share) * device.memory))
+    engine, ranks = replace(engine, memory_headroom=headroom), topology_of(settings).ranks
+    budgets = {s: settings.vision.memory_budget for s in SENSES if getattr(settings.model, s)}
+
+    def without(faults: Faults) -> Plan:
+        whole, drafting = with_drafter(bundle, settings, _OPENER)  # anew, as a plan shards it
+        select = partial(select_backend, faults=faults)
+        return make_plan(whole, engine, device, drafting, ranks, budgets, select)
+
+    check_reach(plan := without({}))
+    names = kernels_to_check(plan.ops, device)
+    faults = agree(find_faults(Subject.of(plan, engine, budgets), plan.ops, names, device))
+    return without(faults) if faults else plan
+
+
+def open_checkpoints(settings: Settings) -> dict[str, Bundle]:
+    """The model's and its drafter's, converted if need be."""
+    check_speculative(settings.speculative)
+    check_shape(bundle := open_model(settings.model), settings.model.expect, settings.model.card)
+    with_drafter(bundle, settings, _OPENER)
+    companion = companion_source(settings)
+    others = {"drafter's checkpoint": open_model(companion)} if companion.path else {}
+    return {"checkpoint": bundle} | others
+
+
+LOADER = Loader(open_checkpoints, plan_for)
+
+
+def acoustic_plan_for(
+    settings: Settings, bundle: Bundle, device: Device | None = None
+) -> AcousticPlan:
+    check_suits(settings, bundle)
+    device = device or find_device(settings.engine.device)
+    plan = make_acoustic_plan(bundle, settings, device)
+    ops, tensors = plan.placement.ops, plan.placement.bundle.tensors.values()
+    packed = {tensor.format for tensor in tensors if not isinstance(tensor.format, Floats)}
+    if not packed or "matmul" not in kernels_to_check(ops, device):  # it uses no other
+        return plan
+    faults = find_faults(Subject.of_formats(packed), ops, ["matmul"], device)
+    return make_acoustic_plan(bundle, settings, device, faults) if faults else plan
+
+
+def with_adapters(settings: Settings) -> Engine:
+    """What is automatic becomes just enough for the adapters that are configured."""
+    engine, count = settings.engine, len(settings.adapters)
+    if count > (slots := count if engine.max_adapters is None else engine.max_adapters):
+        raise ConfigError(f"[adapters] has {count}, but engine.max_adapters is {slots}")
+    highest = max([_ADAPTER_RANK, *map(highest_rank, settings.adapters.values())])
+    rank = engine.max_adapter_rank or min(highest, MAX_ADAPTER_RANK)
+    return replace(engine, max_adapters=slots, max_adapter_rank=rank)

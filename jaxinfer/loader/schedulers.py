@@ -1,0 +1,53 @@
+"""From settings and a plan to the schedulers and the router that serve it."""
+
+from jaxinfer.config import Settings
+from jaxinfer.engine.kv_cache.block_pool import PagePool
+from jaxinfer.engine.kv_cache.costs import Costs, with_presets
+from jaxinfer.engine.kv_cache.prefix_cache import ContextCache
+from jaxinfer.engine.routing import Router
+from jaxinfer.engine.scheduler import Limits, Scheduler
+from jaxinfer.errors import ConfigError
+from jaxinfer.platform import machine
+from jaxinfer.quant.kv import PAGE_TOKENS
+from jaxinfer.runtime.chunks import SCORED_TOKENS
+from jaxinfer.runtime.plan import Plan
+
+_CPU_TOKENS_BESIDE_REPLIES = 64  # enough to be bound by arithmetic, so prefill loses little
+_HOST_BYTES = 8 * 2**30
+
+
+def schedulers_for(settings: Settings, plan: Plan) -> list[Scheduler]:
+    """For each lane of a replica."""
+    cache, device, block_bytes = settings.context_cache, plan.device, plan.kv.layout.block_bytes
+    lanes, is_cpu = plan.ranks.adp, device.platform == "cpu"
+    tokens, rows = plan.buckets.max_tokens // lanes, plan.buckets.max_rows // lanes
+    costs = Costs.guess(is_cpu, plan.active_bytes, block_bytes, tokens)
+    if presets := cache.cost_presets:
+        costs = with_presets(costs, presets, device.name, device.platform, plan.bundle.info.name)
+    host = cache.host_capacity
+    if host is None:  # a CPU's pool is in the same memory, and is the better place for it
+        host = 0 if is_cpu else min(_HOST_BYTES, machine.total_memory() // 4)
+    elif host > machine.total_memory():
+        raise ConfigError("context_cache.host_capacity exceeds this machine's memory")
+
+    is_slow = is_cpu and not settings.engine.prefill_chunk
+    beside = min(tokens, rows + _CPU_TOKENS_BESIDE_REPLIES) if is_slow else tokens
+    is_static = settings.engine.batching == "static"
+    limits = Limits(
+        rows, tokens, beside, is_static, SCORED_TOKENS // lanes, plan.model.short_context
+    )
+    places = host // (block_bytes * plan.ranks.count * settings.distributed.parallel.dp)
+    pools = (PagePool(plan.kv.blocks, plan.kv.layout.groups) for _ in range(lanes))
+    reuses = _reuses(settings, plan)
+    return [Scheduler(p, ContextCache(p, places, costs), limits, reuses=reuses) for p in pools]
+
+
+def _reuses(settings: Settings, plan: Plan) -> bool:
+    """Whisper's requests for one window always share it. A salt keeps other sounds from that."""
+    return settings.context_cache.prefix_reuse or plan.task.is_speech
+
+
+def router_for(settings: Settings, plan: Plan) -> Router:
+    lanes, pages = plan.ranks.adp, plan.kv.tokens // PAGE_TOKENS
+    kept = pages if _reuses(settings, plan) else 0
+    return Router(lanes * settings.distributed.parallel.dp, plan.buckets.max_rows // lanes, kept)

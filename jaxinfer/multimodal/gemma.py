@@ -1,0 +1,73 @@
+"""How Gemma 4 wants pictures and sounds."""
+
+import math
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+from PIL import Image
+
+from jaxinfer.errors import MediaError
+from jaxinfer.models.gemma4_audio import MOST_TOKENS, GemmaAudioConfig
+from jaxinfer.models.gemma4_vision import GemmaVisionConfig
+from jaxinfer.multimodal.filterbanks import HOP, filtered, spectra
+from jaxinfer.multimodal.inputs import Frame
+from jaxinfer.multimodal.processor import Prepared, Presenter, Run
+
+_WINDOW, _TOKEN_FRAMES = 320, 4
+
+
+class GemmaPictures(Presenter):
+    config: GemmaVisionConfig
+    kinds = ("image",)
+
+    @property
+    def tokens(self) -> dict[str, int]:
+        c = self.config
+        return {"start": c.boi_token_id, "image": c.image_token_id, "end": c.eoi_token_id}
+
+    def image(self, image: Image.Image) -> Prepared:
+        """It is made as large as the tokens allow, whatever its own size."""
+        c, most = self.config, min(self.config.max_soft_tokens, self.most_tokens)
+        (width, height), side, pooled = image.size, c.patch_size, c.pooling_kernel_size
+        factor = math.sqrt(most * (side * pooled) ** 2 / (height * width))
+        rows, columns = (math.floor(factor * n / (side * pooled)) for n in (height, width))
+        if not rows * columns:
+            rows, columns = (max(1, min(n, most)) for n in (height // width, width // height))
+        size = columns * side * pooled, rows * side * pooled
+        pixels = np.asarray(image.resize(size, Image.Resampling.BICUBIC))
+        patches = pixels.reshape(rows, pooled, side, columns, pooled, side * 3)
+        patches = patches.transpose(0, 3, 1, 4, 2, 5).reshape(-1, 3 * side**2)
+        frame = Frame(b"", "vision", patches, (rows, columns), rows * columns)
+        return Prepared([frame], "{start}{image}{end}", [Run.plain(0, np.arange(frame.tokens))])
+
+
+class GemmaSounds(Presenter):
+    config: GemmaAudioConfig
+    kinds = ("audio",)
+
+    @property
+    def tokens(self) -> dict[str, int]:
+        c = self.config
+        return {"start": c.boa_token_id, "audio": c.audio_token_id, "end": c.eoa_token_index}
+
+    @property
+    def most_samples(self) -> int:
+        return self.room * _TOKEN_FRAMES * HOP
+
+    def audio(self, samples: NDArray[np.float32]) -> Prepared:
+        """One that is longer than the model takes becomes several of equal length."""
+        if len(samples) < _WINDOW:
+            raise MediaError("it is shorter than 20 ms")
+        clips = np.array_split(samples, -(-len(samples) // (MOST_TOKENS * _TOKEN_FRAMES * HOP)))
+        mels = map(self._mel, clips)
+        frames = [Frame(b"", "audio", mel, (), -(-len(mel) // _TOKEN_FRAMES)) for mel in mels]
+        runs = [Run.plain(n, np.arange(frame.tokens)) for n, frame in enumerate(frames)]
+        return Prepared(frames, "{start}{audio}{end}" * len(frames), runs)
+
+    def _mel(self, samples: NDArray[np.float32]) -> NDArray[np.float32]:
+        frames = sliding_window_view(np.pad(samples[:-1], (_WINDOW // 2, 0)), _WINDOW)[::HOP]
+        magnitudes = spectra(frames * np.hanning(_WINDOW + 1)[:-1])
+        return np.log(
+            filtered(magnitudes, self.config.mel_bins, 8000, straight_in_mels=False) + 1e-3
+        )

@@ -1,0 +1,25 @@
+"""What a prompt's pictures and sounds have become by the time that the engine takes it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from numpy import ndarray
+
+
+class Frame(NamedTuple):
+    """What a tower encodes at once: a picture or a crop, a moment of a video, or some sound."""
+
+    key: bytes  # of its content and its request's salt
+    sense: str
+    patches: ndarray
+    sizes: tuple[int, ...]  # for the tower's `pack`
+    tokens: int
+
+
+class MultiModalInputs(NamedTuple):
+    """The arrays have an entry for each token of the prompt."""
+
+    frames: Sequence[Frame]
+    owners: ndarray  # the number of its frame, or -1
+    parts: ndarray  # which of that frame's tokens it is
+    positions: ndarray  # [axes, tokens]

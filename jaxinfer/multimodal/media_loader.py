@@ -1,0 +1,129 @@
+"""Turning a prompt's attachments into frames, on a pool of threads."""
+
+import hashlib
+import secrets
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from jaxinfer.config.schema import Media
+from jaxinfer.errors import MediaError
+from jaxinfer.multimodal import images, sources
+from jaxinfer.multimodal.audio import RATE, read_audio
+from jaxinfer.multimodal.cache import Memory
+from jaxinfer.multimodal.gemma import GemmaPictures, GemmaSounds
+from jaxinfer.multimodal.phi import PhiPictures, PhiSounds
+from jaxinfer.multimodal.processor import Prepared, Presenter
+from jaxinfer.multimodal.qwen import QwenPictures
+from jaxinfer.multimodal.videos import Video
+from jaxinfer.platform.machine import usable_cores
+from jaxinfer.text.messages import Attachment
+
+MAX_ATTACHMENTS = 256
+MAX_DECODED_PIXELS = 2**37  # of a prompt's videos. It is 36 minutes of 1080p, at 30 frames a second
+_LOADING = threading.Lock()  # a caller's image reads its file on first use, and may be given twice
+
+
+_PRESENTERS: dict[str, type[Presenter]] = {
+    "qwen2.5": QwenPictures,
+    "qwen3": QwenPictures,
+    "gemma4 vision": GemmaPictures,
+    "gemma4 audio": GemmaSounds,
+    "phi4 vision": PhiPictures,
+    "phi4 audio": PhiSounds,
+}
+
+
+def _key(*parts: bytes) -> bytes:
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
+
+
+class Preparer:
+    def __init__(self, towers: Sequence[tuple[Any, int]], settings: Media, room: int) -> None:
+        """Takes each tower's config and the most tokens of its frames."""
+        each = (_PRESENTERS[config.kind](config, most, room) for config, most in towers)
+        self.presenters = {kind: presenter for presenter in each for kind in presenter.kinds}
+        self._hosts = settings.allowed_hosts
+        self._memory = Memory[Prepared](settings.cache_capacity, settings.live_capacity)
+        threads = settings.preprocess_threads or min(16, usable_cores())
+        self._threads = ThreadPoolExecutor(threads, "media")
+        self._secret = secrets.token_bytes(16)  # so that nobody can search for keys that are alike
+
+    def prepare(self, attachments: Sequence[Attachment], salt: str = "") -> list[Prepared]:
+        """The salt is in each frame's key, so no cache here or on a device is shared across it."""
+        if len(attachments) > MAX_ATTACHMENTS:
+            message = f"a prompt may have {MAX_ATTACHMENTS} images, videos and sounds"
+            raise MediaError(message, "media_budget_exceeded")
+        scope = _key(self._secret, salt.encode(errors="surrogatepass"))
+        return list(self._threads.map(partial(self._named, scope=scope, decoded=[]), attachments))
+
+    def _named(self, attachment: Attachment, scope: bytes, decoded: list[int]) -> Prepared:
+        """`decoded` has the pixels of the prompt's videos so far."""
+        try:
+            with images.decoding(attachment.kind):
+                return self._prepare(attachment, scope, decoded)
+        except MediaError as error:
+            message, code = f"the {attachment.kind} in {attachment.where}: {error}", error.code
+        raise MediaError(message, code)  # here, so that no traceback holds on to its pixels
+
+    def _prepare(self, attachment: Attachment, scope: bytes, decoded: list[int]) -> Prepared:
+        kind, source, _ = attachment
+        if kind == "image" and isinstance(source, Image.Image):
+            images.check_size(source.height, source.width)
+            with _LOADING:
+                source.load()
+            image = images.as_shown(source)
+            key = _key(scope, repr(image.size).encode(), image.tobytes())
+            return self._memory.find(key) or self._image(key, image)
+        if kind == "audio" and isinstance(source, np.ndarray):
+            key = _key(scope, repr((source.shape, source.dtype)).encode(), source.tobytes())
+            return self._memory.find(key) or self._audio(key, source)
+        data = sources.read(source, self._hosts)
+        if found := self._memory.find(key := _key(scope, kind.encode(), data)):
+            return found
+        with self._memory.passing(len(data)):
+            if kind == "video":
+                return self._video(key, data, decoded)
+            if kind == "audio":
+                return self._audio(key, data)
+            return self._image(key, images.open_image(data))
+
+    def _image(self, key: bytes, image: Image.Image) -> Prepared:
+        with self._memory.passing(images.DECODING_BYTES * image.height * image.width):
+            return self._kept(
+                key, self._counted(self.presenters["image"].image(images.as_shown(image)))
+            )
+
+    def _video(self, key: bytes, data: bytes, decoded: list[int]) -> Prepared:
+        decoded.append((video := Video(data)).pixels)
+        if sum(decoded) > MAX_DECODED_PIXELS:
+            raise MediaError("it is too long to decode", "media_budget_exceeded")
+        return self._kept(key, self.presenters["video"].video(video, self._memory))
+
+    def _audio(self, key: bytes, source: Any) -> Prepared:
+        presenter, blocks, length = self.presenters["audio"], [np.zeros(0, np.float32)], 0
+        with closing(read_audio(source, None)) as decoded:
+            for block in decoded:
+                blocks.append(block)
+                if (length := length + len(block)) > presenter.most_samples:
+                    most = f"{presenter.most_samples / RATE:.0f} s"
+                    message = f"it is longer than the {most} that engine.max_context has room for"
+                    raise MediaError(message, "media_budget_exceeded")
+        return self._kept(key, self._counted(presenter.audio(np.concatenate(blocks))))
+
+    def _counted(self, prepared: Prepared) -> Prepared:
+        for frame in prepared.frames:
+            self._memory.count(frame.patches)
+        return prepared
+
+    def _kept(self, key: bytes, prepared: Prepared) -> Prepared:
+        frames = [f._replace(key=_key(key, b"%d" % n)) for n, f in enumerate(prepared.frames)]
+        prepared = prepared._replace(frames=frames)
+        self._memory.keep(key, prepared, sum(frame.patches.nbytes for frame in frames))
+        return prepared

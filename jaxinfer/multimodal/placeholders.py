@@ -1,0 +1,75 @@
+"""Putting frames into a prompt: first as text with a pad for each run of them, and then in full."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxinfer.errors import ModelError, RequestError
+from jaxinfer.multimodal.inputs import Frame, MultiModalInputs
+from jaxinfer.multimodal.media_loader import Preparer
+from jaxinfer.multimodal.processor import Run
+from jaxinfer.text.messages import ATTACHED, Attachment
+from jaxinfer.text.tokenizer import Tokenizer, added_tokens, token_id
+
+_LABELS = {"image": "Picture", "video": "Video", "audio": "Audio"}
+
+
+class Spelt(NamedTuple):
+    text: str
+    frames: list[Frame]
+    runs: list[Run]
+
+
+class Placer:
+    def __init__(self, preparer: Preparer, tokenizer: Tokenizer) -> None:
+        self._preparer, self.kinds = preparer, preparer.presenters.keys()
+        self._spellings = {
+            kind: {name: _spelling(tokenizer, token) for name, token in presenter.tokens.items()}
+            for kind, presenter in preparer.presenters.items()
+        }
+        self._pads = [token_id(tokenizer, its[kind]) for kind, its in self._spellings.items()]
+
+    def spell(
+        self, text: str, attachments: Sequence[Attachment], salt: str, *, numbered: bool
+    ) -> Spelt:
+        """In a rendered conversation, whose template may have moved or dropped some."""
+        pieces, frames, runs = ATTACHED.split(text), list[Frame](), list[Run]()
+        shown = [attachments[int(number)] for number in pieces[1::2]]
+        kinds = [attachment.kind for attachment in shown]
+        for index, prepared in enumerate(self._preparer.prepare(shown, salt)):
+            kind, presenter = kinds[index], self._preparer.presenters[kinds[index]]
+            label = f"{_LABELS[kind]} {kinds[: index + 1].count(kind)}: " * numbered
+            pieces[2 * index + 1] = label + prepared.text.format_map(self._spellings[kind])
+            runs += [run._replace(frames=run.frames + len(frames)) for run in prepared.runs]
+            frames += [presenter.among(frame, kinds) for frame in prepared.frames]
+        return Spelt("".join(pieces), frames, runs)
+
+    def expand(self, ids: Sequence[int], spelt: Spelt) -> tuple[list[int], MultiModalInputs | None]:
+        """The text after a run goes on from the highest position in it."""
+        pads, runs = [at for at, token in enumerate(ids) if token in self._pads], spelt.runs
+        if len(pads) != len(runs):
+            raise RequestError("the prompt has a token for a picture or sound, but none is there")
+        if not runs:
+            return list(ids), None
+        counts, spans = np.ones((2, len(ids)), np.int32)
+        counts[pads] = [len(run.parts) for run in runs]
+        spans[pads] = [run.positions.max() + 1 for run in runs]
+        origins = (np.cumsum(spans, dtype=np.int32) - spans).repeat(counts)
+        positions = np.tile(origins, (len(runs[0].positions), 1))
+        owners, parts = np.full((2, len(origins)), -1, np.int32)
+        for run, end in zip(runs, np.cumsum(counts)[pads], strict=True):
+            span = slice(end - len(run.parts), end)
+            owners[span], parts[span] = run.frames, run.parts
+            positions[:, span] += run.positions
+        return np.repeat(ids, counts).tolist(), MultiModalInputs(
+            spelt.frames, owners, parts, positions
+        )
+
+
+def _spelling(tokenizer: Tokenizer, token: str | int) -> str:
+    if isinstance(token, int) and (added := added_tokens(tokenizer).get(token)):
+        return added.content
+    if isinstance(token, str) and token_id(tokenizer, token) is not None:
+        return token
+    raise ModelError(f"the tokenizer lacks the token {token}, which pictures or sounds need")

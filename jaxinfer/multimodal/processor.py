@@ -1,0 +1,61 @@
+"""How a kind of model wants pictures or sounds cut into frames, and set in its prompt."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from jaxinfer.multimodal.cache import Memory
+from jaxinfer.multimodal.inputs import Frame
+from jaxinfer.multimodal.videos import Video
+
+
+class Run(NamedTuple):
+    """The tokens that one pad of the text stands for."""
+
+    frames: NDArray[Any]  # the number of each one's frame
+    parts: NDArray[Any]  # which of that frame's tokens it is
+    positions: NDArray[Any]  # [axes, tokens] from the run's first
+
+    @staticmethod
+    def plain(frames: Any, parts: NDArray[Any]) -> "Run":
+        return Run(np.broadcast_to(frames, parts.shape), parts, np.arange(len(parts))[None])
+
+
+class Prepared(NamedTuple):
+    frames: list[Frame]
+    text: str  # with a presenter's `tokens` by their names, in braces
+    runs: list[Run]
+
+
+class Presenter:
+    kinds: tuple[str, ...]  # of attachment, for each of which it has a method
+
+    def __init__(self, config: Any, most_tokens: int, room: int) -> None:
+        """A frame has up to `most_tokens`, and an attachment may take up to `room`."""
+        self.config, self.most_tokens, self.room = config, min(most_tokens, room), room
+
+    @property
+    def tokens(self) -> Mapping[str, str | int]:
+        """Spellings or ids, by name. Those that are named as a kind are pads."""
+        raise NotImplementedError
+
+    def image(self, image: Image.Image) -> Prepared:
+        """Here and below, the frames are given their keys afterwards."""
+        raise NotImplementedError
+
+    def video(self, video: Video, memory: Memory[Prepared]) -> Prepared:
+        raise NotImplementedError
+
+    def audio(self, samples: NDArray[np.float32]) -> Prepared:
+        raise NotImplementedError
+
+    @property
+    def most_samples(self) -> int:
+        raise NotImplementedError
+
+    def among(self, frame: Frame, kinds: Collection[str]) -> Frame:
+        """In a prompt that has those kinds of attachment."""
+        return frame

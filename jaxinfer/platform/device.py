@@ -1,0 +1,145 @@
+"""The device that programs are compiled for: one that is here, or one that is only described."""
+
+import logging
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental import topologies
+
+from jaxinfer.errors import ConfigError
+from jaxinfer.platform import allocator, machine
+
+log = logging.getLogger(__name__)
+
+PINNED = "pinned_host"  # the kind of memory on the host that a GPU can read
+
+_TARGETS = Path(__file__).with_name("targets")
+_PATIENCE = "--xla_cpu_collective_call_terminate_timeout_seconds"
+_EXTRAS = "jaxinfer's cuda13 extra, or cuda12 for a driver before 580 or a GPU before Turing"
+
+
+class Kind(NamedTuple):
+    """All that a plan's sizes depend on."""
+
+    platform: str
+    name: str
+    memory: int
+    compute_capability: str
+    multiprocessors: int
+
+
+@dataclass(frozen=True)
+class Device:
+    handle: Any  # JAX's own
+    platform: str
+    name: str
+    memory: int  # that a plan may use. Of a CPU, in total, and not what happens to be free
+    compute_capability: str = ""
+    multiprocessors: int = 0
+    is_present: bool = True
+    peers: tuple[Any, ...] = ()  # the handles of all ranks of its replica
+    is_shared: bool = False  # a GPU that the user's own program may want for more than this model
+
+    @staticmethod
+    def elsewhere(kind: Kind) -> "Device":
+        return Device(None, *kind, is_present=False)
+
+    @property
+    def kind(self) -> Kind:
+        return Kind(*(getattr(self, name) for name in Kind._fields))
+
+    @property
+    def ranks_here(self) -> int:
+        """Those of its replica that this process has."""
+        return sum(peer.process_index == self.handle.process_index for peer in self.peers) or 1
+
+    @property
+    def sharding(self) -> jax.sharding.Sharding:
+        return sharding_on(self.handle)
+
+
+def sharding_on(handle: Any, memory: str | None = None) -> jax.sharding.Sharding:
+    make = getattr(jax.sharding, "make_single_device_sharding", None)  # since jax 0.11
+    return (make or jax.sharding.SingleDeviceSharding)(handle, memory_kind=memory)
+
+
+def provide_devices(count: int) -> bool:
+    """A CPU is as many devices as JAX is asked for before it starts. False if it is too few."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if _PATIENCE not in flags:  # XLA would abort the process after a stage has waited for 40 s
+        os.environ["XLA_FLAGS"] = f"{flags} {_PATIENCE}=86400".strip()
+    if jax.config.values["jax_num_cpu_devices"] < count and "platform_device_count" not in flags:
+        with suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", count)
+    return len(devices := _local_devices()) >= count or devices[0].platform != "cpu"
+
+
+def find_replicas(indices: Sequence[Sequence[int]]) -> list[Device]:
+    """From the devices of each one's ranks. All are taken to be as small as the smallest."""
+    found = [[find_device(n, sum(map(len, indices))) for n in ranks] for ranks in indices]
+    if len(names := {device.name for ranks in found for device in ranks}) > 1:
+        raise ConfigError(f"all ranks need one kind of device, not {' and '.join(sorted(names))}")
+    memory = min(device.memory for ranks in found for device in ranks)
+    return [replace(its[0], memory=memory, peers=tuple(d.handle for d in its)) for its in found]
+
+
+def _local_devices() -> list[Any]:
+    allocator.configure()
+    try:
+        return jax.local_devices()
+    except RuntimeError as error:
+        raise ConfigError(f"JAX found no device: {error}") from None
+
+
+def find_device(index: int, neighbours: int = 1) -> Device:
+    """On a CPU, so many ranks share the memory."""
+    if index >= len(devices := _local_devices()):
+        asking = "engine.device is" if neighbours == 1 else "[distributed] needs device"
+        raise ConfigError(f"{asking} {index}, but the last device is {len(devices) - 1}")
+    handle = devices[index]
+    if handle.platform == "cpu":
+        if shutil.which("nvidia-smi") and not jax.config.values["jax_platforms"]:
+            log.warning("Running on the CPU. For an NVIDIA GPU, install %s.", _EXTRAS)
+        return Device(handle, "cpu", machine.cpu_name(), machine.total_memory() // neighbours)
+    return Device(
+        handle,
+        handle.platform,
+        handle.device_kind,
+        allocator.available_memory(handle),
+        getattr(handle, "compute_capability", ""),
+        getattr(handle, "core_count", 0),
+        is_shared=not allocator.is_owner(),
+    )
+
+
+def describe_target(name: str, count: int = 1) -> Device:
+    """So many GPUs in one machine, as a command has them. They can be compiled for, but not run."""
+    known = {path.stem: path for path in _TARGETS.glob("*.txtpb")}
+    if name.lower() not in known:
+        raise ConfigError(f"the target {name!r} is unknown; jaxinfer knows {', '.join(known)}")
+    text = known[name.lower()].read_text()
+    figures = dict(re.findall(r'(\w+): "?([^"\n]+?)"?(?= \w+:| }|$)', text, re.MULTILINE))
+    capability = re.findall(r"cuda_compute_capability { major: (\d+)", text)[0] + ".0"
+    # With no allocator to ask, XLA reports an error for arrays beyond 80% of the GPU's memory.
+    size = int(figures["device_memory_size"])
+    text = text.replace(str(size), str(size * 5 // 4))
+    jax.config.update("jax_platforms", "cpu")  # or JAX would look for a real GPU
+    try:
+        topology = topologies.get_topology_desc(
+            platform="cuda", topology=f"1x1x{count}", target_config=text
+        )
+    except (RuntimeError, NotImplementedError, KeyError):
+        raise ConfigError(
+            f"compiling for {name} needs JAX's CUDA plugin: "
+            "install jaxinfer's cuda13 or cuda12 extra"
+        ) from None
+    memory = allocator.command_memory(size)
+    cores, peers = int(figures["core_count"]), tuple(topology.devices)
+    return Device(peers[0], "gpu", figures["name"], memory, capability, cores, False, peers)

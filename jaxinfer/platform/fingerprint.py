@@ -1,0 +1,47 @@
+"""Everything outside a model's own plan that can change what is compiled."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Iterable
+from functools import cache
+from importlib import resources
+from pathlib import Path
+
+import flax
+import jax
+import jaxlib
+
+import jaxinfer
+from jaxinfer.platform import machine
+from jaxinfer.platform.device import Device
+from jaxinfer.platform.storage import digest
+
+_BESIDE = ("converters", "pallas_kernels", "serve")  # the package, in a checkout
+
+
+def fingerprint(device: Device) -> str:
+    software = (sys.version_info[:2], jax.__version__, jaxlib.__version__, flax.__version__)
+    flags = (os.environ.get("XLA_FLAGS"), jax.config.values["jax_enable_x64"])
+    handles = device.handle, *(device.peers or [device.handle])
+    target = (device.handle.client.platform_version, device.name, [handle.id for handle in handles])
+    return digest(
+        source_digest(), _library_digest(), software, flags, target, machine.cpu_features()
+    )
+
+
+@cache
+def source_digest() -> str:
+    """Of all the Python that could be traced, wherever it moves. It is the same on any machine."""
+    root, kernels = Path(jaxinfer.__file__).parent, resources.files("jaxinfer.pallas_kernels")
+    own = (path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in _BESIDE)
+    return _digest_of([*sorted(own), *sorted(Path(str(kernels)).glob("*.py"))])
+
+
+@cache
+def _library_digest() -> str:
+    return _digest_of(path for at in jaxinfer.__path__ for path in Path(at).glob("*.ffi.so"))
+
+
+def _digest_of(paths: Iterable[Path]) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

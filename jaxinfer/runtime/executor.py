@@ -1,0 +1,34 @@
+"""What the engine asks of a copy of the model, whether that runs here or in other processes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from jaxinfer.layers.low_rank import LowRank
+from jaxinfer.runtime.chunks import Chunk, Copy
+from jaxinfer.sampling.metadata import Pick, Picked
+
+
+class Launched(Protocol):
+    """A step that may still be running."""
+
+    @property
+    def is_done(self) -> bool: ...
+
+    def results(self) -> list[Picked]:
+        """Waits for it. Steps are read in order, and each once."""
+
+
+class Steps(Protocol):
+    """A step is launched in two parts.
+
+    Its forward pass needs nothing that the step before it chose, so the host works out penalties
+    and masks while that pass runs.
+    """
+
+    def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> None:
+        """It does not wait for the pass."""
+
+    def choose(self, picks: Sequence[Pick]) -> Launched:
+        """From the logits of the latest pass."""
+
+    def write_adapter(self, slot: int, adapter: Mapping[str, LowRank]) -> None: ...

@@ -1,0 +1,76 @@
+"""What the device does to logits [rows, vocabulary] around a draw, and the arrays that say how."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.typing import NDArray
+
+from jaxinfer.sampling.metadata import EDIT, MAX_RANKED, UNUSED, Pick
+
+_EDITS_A_ROW = 256  # on average, in one call. More take more calls
+
+
+def pack_draws(picks: Sequence[Pick], rows: int) -> NDArray[np.float32]:
+    draws = [pick.draw for pick in picks] + [UNUSED.draw] * (rows - len(picks))
+    return np.fromiter(chain.from_iterable(draws), np.float32).reshape(rows, -1)
+
+
+def no_edits(rows: int) -> NDArray[np.int32]:
+    """Each line is a row and the four words of an edit. Rows past the last are ignored."""
+    return np.full((rows * _EDITS_A_ROW, 1 + EDIT.itemsize // 4), rows, np.int32)
+
+
+def pack_edits(picks: Sequence[Pick], rows: int) -> Iterator[NDArray[np.int32]]:
+    edited = {row: pick.edits for row, pick in enumerate(picks) if pick.edits is not None}
+    owners = np.repeat(list(edited), [len(edits) for edits in edited.values()])
+    words = np.concatenate([edits.view(np.int32) for edits in edited.values()]).reshape(-1, 4)
+    for start in range(0, len(owners), rows * _EDITS_A_ROW):
+        table = no_edits(rows)
+        some = slice(start, start + len(table))
+        count = len(owners[some])
+        table[:count, 0], table[:count, 1:] = owners[some], words[some]
+        yield table
+
+
+def edit(logits: Array, table: Array) -> Array:
+    bias, penalty, shift = table[:, 2:].view(jnp.float32).T
+    places = logits.at[table[:, 0], table[:, 1]]
+    values = places.get(mode="clip") + bias
+    return places.set(
+        jnp.where(values < 0, values * penalty, values / penalty) + shift, mode="drop"
+    )
+
+
+def pack_normalized(picks: Sequence[Pick], rows: int) -> NDArray[np.bool_]:
+    return np.array([pick.edits_logprobs for pick in picks] + [False] * (rows - len(picks)))
+
+
+def normalize(logits: Array, chosen: Array) -> Array:
+    """The chosen rows become log-probabilities."""
+    return jnp.where(chosen[:, None], jax.nn.log_softmax(logits), logits)
+
+
+def pack_masks(picks: Sequence[Pick], rows: int, vocabulary: int) -> NDArray[np.uint32]:
+    masks = np.full((rows, -(-vocabulary // 32)), 2**32 - 1, np.uint32)
+    for row, pick in enumerate(picks):
+        if pick.mask is not None:
+            masks[row] = pick.mask
+    return masks
+
+
+def mask(logits: Array, masks: Array) -> Array:
+    bits = masks[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+    return jnp.where(bits.reshape(len(masks), -1)[:, : logits.shape[1]] == 1, logits, -jnp.inf)
+
+
+def rank(logits: Array, tokens: Array) -> tuple[Any, ...]:
+    """For each row, the fields of a `Ranking`, with the likeliest as logprobs and then as ids."""
+    total = jax.nn.logsumexp(logits, axis=1)
+    best, ids = lax.top_k(logits, min(MAX_RANKED, logits.shape[1]))
+    rows = jnp.arange(len(logits))
+    return logits[rows, tokens[rows]] - total, best - total[:, None], ids, total

@@ -1,0 +1,100 @@
+"""All that the host knows about how one sequence's next token is chosen."""
+
+import hashlib
+import struct
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from copy import copy
+from itertools import takewhile
+from typing import Protocol
+
+from jaxinfer.errors import RequestError
+from jaxinfer.ops.draws import Draw
+from jaxinfer.sampling.metadata import Mask, Pick
+from jaxinfer.sampling.params import SamplingParams
+from jaxinfer.sampling.penalties import Penalties
+
+_HASH = hashlib.blake2b(digest_size=8)
+_COUNTER, _WORDS = struct.Struct("<QQ"), struct.Struct("<II")
+
+
+class Guide(Protocol):
+    """Steers a reply, as a grammar or a thinking budget does."""
+
+    def allowed(self) -> int | Mask | None:
+        """The one token that must come next, or those that may, or None for any."""
+
+    def accept(self, token: int) -> None: ...
+
+    def fork(self) -> "Guide": ...
+
+
+def uniforms(seed: int, position: int) -> tuple[float, float]:
+    """Two numbers in [0, 1) that depend on nothing else, and so not on the batch."""
+    noise = _HASH.copy()  # which is quicker than making one
+    noise.update(_COUNTER.pack(seed, position))
+    first, second = _WORDS.unpack(noise.digest())
+    return (first >> 8) / 2**24, (second >> 8) / 2**24
+
+
+class Chooser:
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt: Sequence[int] = (),
+        ends: Collection[int] = (),
+        guide: Guide | None = None,
+    ) -> None:
+        self._params, self._guide = params, guide
+        self._penalties = Penalties(params, prompt, ends) if params.edits_logits else None
+        self._position, self._seed = len(prompt), params.seed
+        self._is_borrowed = False  # its penalties, which are then copied at their first use
+
+    def for_reply(self, seed: int, guide: Guide | None) -> "Chooser":
+        """Another for the same prompt, which takes no memory until it runs. This one must not."""
+        twin = copy(self)
+        twin._seed, twin._guide, twin._is_borrowed = seed, guide, True
+        return twin
+
+    def close(self) -> None:
+        """Frees its memory, once the reply has ended."""
+        self._penalties = self._guide = None
+
+    def pick(self) -> Pick:
+        allowed, params = self._guide.allowed() if self._guide else None, self._params
+        if isinstance(allowed, int):
+            return Pick(Draw(forced=allowed))
+        noise = uniforms(self._seed, self._position) if params.temperature else ()
+        draw = Draw(params.temperature, params.top_k, params.top_p, params.min_p, *noise)
+        return Pick(draw, self._own_penalties().edits() if self._penalties else None, allowed)
+
+    def accept(self, token: int) -> None:
+        self._position += 1
+        if self._penalties:
+            self._own_penalties().accept(token)
+        if self._guide:
+            self._guide.accept(token)
+
+    def fork(self) -> "Chooser":
+        twin = copy(self)
+        twin._penalties = self._penalties and self._penalties.fork()
+        twin._guide = self._guide and self._guide.fork()
+        return twin
+
+    def picks_along(self, drafts: Sequence[int]) -> list[Pick]:
+        """The next pick, and then one after each draft for as long as they could be chosen.
+
+        Each is the very pick that would be made without drafts, so speculation changes no token.
+        """
+        picks, twin = [self.pick()], self.fork()
+        with suppress(RequestError):  # a grammar's. It is raised again if the reply gets there
+            for draft in takewhile(lambda token: picks[-1].allows(token), drafts):
+                twin.accept(draft)
+                picks.append(twin.pick())
+        return picks
+
+    def _own_penalties(self) -> Penalties:
+        assert self._penalties
+        if self._is_borrowed:
+            self._penalties, self._is_borrowed = self._penalties.fork(), False
+        return self._penalties
