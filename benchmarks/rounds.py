@@ -8,7 +8,7 @@ from jaxinfer.config import Settings
 from jaxinfer.loader.planning import plan_for
 from jaxinfer.ops.draws import Draw
 from jaxinfer.runtime.chunks import Chunk, sampled_token
-from jaxinfer.sampling.metadata import Pick
+from jaxinfer.sampling.metadata import SamplingMetadata
 from jaxinfer.spec_decode.runner import SpeculativeRunner
 
 CONTEXT = 100
@@ -23,17 +23,17 @@ def time_rounds(settings: Settings, repeat: int) -> dict[str, float]:
     def seconds(chunk: Chunk) -> float:
         began = time.perf_counter()
         runner.forward([chunk], [])
-        runner.choose([Pick(Draw())] * chunk.picks).results()
+        runner.sample([SamplingMetadata(Draw())] * chunk.num_logits).results()
         if chunk.drafts:
             runner.commit([chunk.drafts])
         runner.wait()
         return time.perf_counter() - began
 
-    first = plan.buckets.max_picks
+    first = plan.buckets.max_logits
     guesses = [sampled_token(first + n) if plan.speculation.networks else n for n in range(drafts)]
-    step = Chunk([sampled_token(0)], CONTEXT, blocks, picks=1)
+    step = Chunk([sampled_token(0)], CONTEXT, blocks, num_logits=1)
     trial = Chunk([sampled_token(0), *guesses], CONTEXT, blocks, 1 + drafts, drafts=drafts)
-    seconds(Chunk(range(CONTEXT), 0, blocks, picks=1))
+    seconds(Chunk(range(CONTEXT), 0, blocks, num_logits=1))
     pairs = [(seconds(step), seconds(trial)) for _ in range(1 + repeat)][1:]  # the first compiles
     return {
         "drafts": drafts,

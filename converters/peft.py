@@ -124,7 +124,7 @@ def _fitted(
 
 
 def as_weights(adapter: Mapping[str, LowRank]) -> dict[str, Weight]:
-    """For a checkpoint. `bank.own_adapter` reads them back."""
+    """For a checkpoint. `lora_pool.own_adapter` reads them back."""
 
     def narrowed(values: Any) -> Weight:
         short = values.astype(jnp.bfloat16)

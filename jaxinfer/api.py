@@ -14,9 +14,9 @@ from jaxinfer.config import Layer
 from jaxinfer.converters.watching import Watch, watching
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend import blocking, scoring
-from jaxinfer.frontend.processor import Pipeline
+from jaxinfer.frontend.processor import Processor
 from jaxinfer.frontend.prompts import Prompt
-from jaxinfer.frontend.request_state import Exchange
+from jaxinfer.frontend.request_state import RequestState
 from jaxinfer.loader.models import LoadedModel, for_text, load_model
 from jaxinfer.loader.sources import configure
 from jaxinfer.multimodal.attachments import attached
@@ -44,7 +44,7 @@ class LLM:
         self._loaded = loaded
 
     @property
-    def _pipeline(self) -> Pipeline:
+    def _processor(self) -> Processor:
         return for_text(self._loaded)
 
     @property
@@ -54,7 +54,7 @@ class LLM:
     @_call()
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """Answers a string (one user turn), a list of messages or a list of token ids."""
-        return blocking.complete(self._pipeline, self._prepare([prompt], **options))[0]
+        return blocking.complete(self._processor, self._prepare([prompt], **options))[0]
 
     @_call()
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Delta, None, None]:
@@ -68,9 +68,9 @@ class LLM:
             raise RequestError(
                 f"generate_batch takes a list of prompts, not {type(prompts).__name__}"
             )
-        exchanges = self._prepare(interrupts.exempt(prompts), **options)
-        with progress("Generating", len(exchanges)) as advance:
-            return blocking.complete(self._pipeline, exchanges, advance)
+        request_states = self._prepare(interrupts.exempt(prompts), **options)
+        with progress("Generating", len(request_states)) as advance:
+            return blocking.complete(self._processor, request_states, advance)
 
     @_call()
     def score(
@@ -81,12 +81,12 @@ class LLM:
         adapter: str | None = None,
     ) -> list[Score]:
         """How likely each continuation is after its context. All pairs run in shared batches."""
-        return scoring.score(self._pipeline, interrupts.exempt(pairs), chat=chat, adapter=adapter)
+        return scoring.score(self._processor, interrupts.exempt(pairs), chat=chat, adapter=adapter)
 
     @_call()
     def logits(self, ids: Prompt, *, adapter: str | None = None) -> NDArray[np.float32]:
         """The logits after each token of ids or of messages, as [tokens, vocabulary]."""
-        return scoring.logits(self._pipeline, ids, adapter)
+        return scoring.logits(self._processor, ids, adapter)
 
     @_call()
     def transcribe(self, audio: Any, **options: Any) -> Transcript:
@@ -107,12 +107,12 @@ class LLM:
     @_call()
     def load_adapter(self, name: str, folder: str | os.PathLike[str]) -> None:
         """Loads a PEFT LoRA folder, for requests with `adapter=name`."""
-        self._pipeline.load_adapter(name, Path(folder).expanduser())
+        self._processor.load_adapter(name, Path(folder).expanduser())
 
     @_call()
     def unload_adapter(self, name: str) -> None:
         """Fails while a request uses it."""
-        self._pipeline.engine.unload_adapter(name)
+        self._processor.engine.unload_adapter(name)
 
     def _prepare(
         self,
@@ -122,15 +122,15 @@ class LLM:
         videos: Any = None,
         audios: Any = None,
         **options: Any,
-    ) -> list[Exchange]:
+    ) -> list[RequestState]:
         given = images, videos, audios
         if any(its is not None for its in given) and options.get("chat") is False:
             raise RequestError("images, videos and audios need a conversation, not bare text")
-        prepared = self._pipeline.prepare_options(options)
-        return [Exchange(prepared, attached(prompt, *given)) for prompt in prompts]
+        prepared = self._processor.prepare_options(options)
+        return [RequestState(prepared, attached(prompt, *given)) for prompt in prompts]
 
-    def _deltas(self, exchange: Exchange) -> Generator[Delta, None, None]:
-        with closing(blocking.updates(self._pipeline, [exchange])) as updates:
+    def _deltas(self, request_state: RequestState) -> Generator[Delta, None, None]:
+        with closing(blocking.updates(self._processor, [request_state])) as updates:
             yield from (update for _, update in updates if isinstance(update, Delta))
 
     def _streamed(self, pieces: Generator[T, None, None]) -> Generator[T, None, None]:

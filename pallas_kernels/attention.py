@@ -51,7 +51,7 @@ class PagedAttention:
     causal: bool
 
     def __call__(
-        self, queries: Array, splits: Array, table: Array, arena: Array
+        self, queries: Array, splits: Array, table: Array, kv_cache: Array
     ) -> tuple[Array, Array]:
         """Each split's result [splits, head groups, HEIGHT, dim], and its softmax's total in
         powers of two [splits, head groups, HEIGHT].
@@ -61,10 +61,10 @@ class PagedAttention:
         """
         (groups, _, dim), dtype = queries.shape, queries.dtype
         if self.codecs:
-            stages = plgpu.SMEM((self.stages, *arena.shape[2:]), jnp.uint16)
+            stages = plgpu.SMEM((self.stages, *kv_cache.shape[2:]), jnp.uint16)
             pages = [stages, operand((PAGE, dim), dtype)]
         else:
-            arena = arena.reshape(*arena.shape[:2], 2 * PAGE, dim).view(dtype)
+            kv_cache = kv_cache.reshape(*kv_cache.shape[:2], 2 * PAGE, dim).view(dtype)
             pages = [operand((self.stages, 2 * PAGE, dim), dtype)]
         blocks = (splits.shape[1], groups)
         return plgpu.kernel(
@@ -82,10 +82,10 @@ class PagedAttention:
             grid_names=("split", "heads"),
             compiler_params=hopper.COMPILER_PARAMS,
             kernel_name="paged_attention",
-        )(queries, splits, table, arena)
+        )(queries, splits, table, kv_cache)
 
     def _run_block(self, *refs: Any) -> None:
-        queries, splits, table, arena, mixed, log_totals, q, ready, stages, *wide = refs
+        queries, splits, table, kv_cache, mixed, log_totals, q, ready, stages, *wide = refs
         split, heads = lax.axis_index("split"), lax.axis_index("heads")
 
         def mine() -> Split:
@@ -93,10 +93,16 @@ class PagedAttention:
             return Split(*(splits[field, split] for field in range(len(splits))))
 
         _, token, _, position, seen, page, count = mine()
-        first, kv_head = position * self.group, lax.div(heads, queries.shape[0] // arena.shape[1])
+        first, kv_head = (
+            position * self.group,
+            lax.div(heads, queries.shape[0] // kv_cache.shape[1]),
+        )
 
         def fetch(n: Any) -> None:
-            slot, source = lax.rem(n, self.stages), arena.at[table[mine().row, page + n], kv_head]
+            slot, source = (
+                lax.rem(n, self.stages),
+                kv_cache.at[table[mine().row, page + n], kv_head],
+            )
             copy = hopper.copy_words if self.codecs else plgpu.copy_gmem_to_smem
             copy(source, stages.at[slot], ready.at[slot])
 

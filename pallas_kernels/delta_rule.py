@@ -48,7 +48,7 @@ class Sizes(NamedTuple):
 class States(NamedTuple):
     """The batch's own arrays, so that no launch has to prepare them."""
 
-    arena: Any  # [blocks, tiles, STRIP, LANES]
+    kv_cache: Any  # [blocks, tiles, STRIP, LANES]
     table: Array  # [rows, pages] the block that holds each page
     first_page: Array  # [1] of this layer's state
     starts: Array  # [rows + 1] of each row's tokens
@@ -180,7 +180,10 @@ class _Kernel:
         shape: tuple[int, ...],
         scratch: Sequence[Any] = (),
     ) -> tuple[Array, Array]:
-        arena, parts = jax.new_ref(states.arena), self.sizes.value_dim // (self.strips * STRIP)
+        kv_cache, parts = (
+            jax.new_ref(states.kv_cache),
+            self.sizes.value_dim // (self.strips * STRIP),
+        )
         out = plgpu.kernel(
             self._run,
             out_type=ShapeDtypeStruct(shape, jnp.float32),
@@ -189,8 +192,8 @@ class _Kernel:
             grid_names=("row", "head", "part"),
             compiler_params=REDUCING_PARAMS,
             kernel_name=self.name,
-        )(states._replace(arena=arena), runs, *operands)
-        return out, jax.freeze(arena)
+        )(states._replace(kv_cache=kv_cache), runs, *operands)
+        return out, jax.freeze(kv_cache)
 
     def _run(self, states: Any, runs: Any, *refs: Any) -> None:
         row, head, part = map(lax.axis_index, ("row", "head", "part"))
@@ -212,12 +215,15 @@ class _Kernel:
                     _store_bits(strip, bits[n * STRIP : (n + 1) * STRIP])
 
     def _locate(self, states: Any, row: Array, strip: Array) -> _Tiles:
-        shifts = range(0, 32, 8 * states.arena.dtype.itemsize)
+        shifts = range(0, 32, 8 * states.kv_cache.dtype.itemsize)
         width, each = self.sizes.key_dim // LANES, self.sizes.page_strips
         page = states.table[row, states.first_page[0] + lax.div(strip, each)]
         first = lax.rem(strip, each) * len(shifts) * width
         return [
-            {shift: states.arena.at[page, first + n * width + i] for n, shift in enumerate(shifts)}
+            {
+                shift: states.kv_cache.at[page, first + n * width + i]
+                for n, shift in enumerate(shifts)
+            }
             for i in range(width)
         ]
 

@@ -53,14 +53,14 @@ class StoreKV:
     epsilon: float
     quantizers: tuple[Quantizer, Quantizer] | None  # unless the arena holds bfloat16
 
-    def __call__(self, given: Given, arena: Array) -> tuple[Array, Array]:
+    def __call__(self, given: Given, kv_cache: Array) -> tuple[Array, Array]:
         """The queries as `PagedAttention` takes them, and the arena."""
-        (tokens, width), (_, kv_heads, planes, _, words) = given.heads.shape, arena.shape
+        (tokens, width), (_, kv_heads, planes, _, words) = given.heads.shape, kv_cache.shape
         query_heads = (width // self.dim - 2 * kv_heads) // self.spacing
         blocks = pl.cdiv(tokens, TOKENS)
         shape = (query_heads // self.group, (blocks + 1) * TOKENS, self.group, self.dim)
         heads = jnp.pad(given.heads, ((0, hopper.tiled_rows(tokens) - tokens), (0, 0)))
-        pages = jax.new_ref(arena)
+        pages = jax.new_ref(kv_cache)
         queries = plgpu.kernel(
             self._run_block,
             out_type=ShapeDtypeStruct(shape, jnp.float16 if self.quantizers else jnp.bfloat16),
@@ -68,7 +68,7 @@ class StoreKV:
                 plgpu.SMEM((TOKENS, self.dim), given.heads.dtype),
                 plgpu.Barrier(),
                 # A copy must begin at a multiple of 128 bytes.
-                plgpu.SMEM((TOKENS, planes + -planes % max(1, 64 // words), words), arena.dtype),
+                plgpu.SMEM((TOKENS, planes + -planes % max(1, 64 // words), words), kv_cache.dtype),
                 hopper.operand((SIDE, SIDE), jnp.bfloat16),
             ],
             grid=(kv_heads + query_heads, blocks),
@@ -78,11 +78,11 @@ class StoreKV:
         )(given._replace(heads=heads), pages)
         return queries.reshape(len(queries), -1, self.dim), jax.freeze(pages)
 
-    def _run_block(self, given: Given, arena: Any, queries: Any, *scratch: Any) -> None:
+    def _run_block(self, given: Given, kv_cache: Any, queries: Any, *scratch: Any) -> None:
         stage, ready, records, matrix = scratch
         head, first = lax.axis_index("head"), lax.axis_index("tokens") * TOKENS
         count, tokens = jnp.minimum(given.count[0] - first, TOKENS), pl.ds(first, TOKENS)
-        kv_heads, keys = arena.shape[1], queries.shape[0] * self.group * self.spacing
+        kv_heads, keys = kv_cache.shape[1], queries.shape[0] * self.group * self.spacing
 
         def read(head: Array, which: int | None = None) -> Pieces:
             """Queries (0) and keys (1) come normed and turned."""
@@ -118,8 +118,8 @@ class StoreKV:
             @pl.loop(0, count)
             def _(token: Array) -> None:
                 block, place = (given.slots[n, first + token] for n in range(2))
-                record = records.at[token, : arena.shape[2]]
-                plgpu.copy_smem_to_gmem(record, arena.at[block, head, :, place])
+                record = records.at[token, : kv_cache.shape[2]]
+                plgpu.copy_smem_to_gmem(record, kv_cache.at[block, head, :, place])
 
             plgpu.wait_smem_to_gmem(0)
 

@@ -29,7 +29,7 @@ async def load(call: Call) -> Response:
     name, service = await _name(call), call.service
     try:
         await asyncio.to_thread(
-            service.pipeline.load_adapter, name, service.settings.adapters[name]
+            service.processor.load_adapter, name, service.settings.adapters[name]
         )
     except ModelError as error:
         raise RequestError(str(error)) from None
@@ -37,5 +37,5 @@ async def load(call: Call) -> Response:
 
 
 async def unload(call: Call) -> Response:
-    await asyncio.to_thread(call.service.pipeline.engine.unload_adapter, name := await _name(call))
+    await asyncio.to_thread(call.service.processor.engine.unload_adapter, name := await _name(call))
     return json_response({"lora_name": name, "loaded": False})

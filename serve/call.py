@@ -18,7 +18,7 @@ from jaxinfer.engine.request import Started
 from jaxinfer.errors import Error, RequestError
 from jaxinfer.frontend.prompts import Prompt
 from jaxinfer.frontend.reply import Update
-from jaxinfer.frontend.request_state import Exchange
+from jaxinfer.frontend.request_state import RequestState
 from jaxinfer.platform.machine import no_full_collections
 from jaxinfer.results import Completion, Delta
 from jaxinfer.serve.bodies import Fields
@@ -36,7 +36,7 @@ _MANY_LOGPROBS = 20_000
 class Call:
     def __init__(self, service: Service, request: Request, cleanup: ExitStack) -> None:
         self.service, self.request, self._cleanup = service, request, cleanup
-        self.exchanges: list[Exchange] = []
+        self.request_states: list[RequestState] = []
         self.completions: list[Completion] = []  # as they end
         self.heard: float | None = None  # seconds of audio
         self.failure: Failure | None = None
@@ -63,7 +63,7 @@ class Call:
     async def tokenize(self, prompt: Prompt, options: Fields, salt: Any = None) -> list[int]:
         """Pictures are decoded for it, and kept under the salt."""
         options = options | {"cache_salt": salt}
-        return await self.aside(partial(self.service.pipeline.tokenize, prompt), options)
+        return await self.aside(partial(self.service.processor.tokenize, prompt), options)
 
     async def aside(self, work: Callable[[Fields], T], options: Fields) -> T:
         """Runs work on a prompt in a thread, and holds a place in the queue meanwhile."""
@@ -73,25 +73,27 @@ class Call:
 
     async def start(self, prompts: Sequence[Prompt], options: Fields) -> None:
         """Returns when the engine has begun, so that any refusal comes before a stream does."""
-        pipeline, loop = self.service.pipeline, asyncio.get_running_loop()
+        processor, loop = self.service.processor, asyncio.get_running_loop()
         self._work.callback(self.service.admit())
         adapter = None if self.model == self.service.model_id else self.model
         given = self._fit(options) | {"adapter": adapter}
         async with self.service.pending():
             own = ThreadPoolExecutor(1)  # as a slow grammar must hold no thread that prompts need
             try:
-                prepared = await self._in_thread(partial(pipeline.prepare_options, given), own)
+                prepared = await self._in_thread(partial(processor.prepare_options, given), own)
             finally:
                 own.shutdown(wait=False)
             for prompt in prompts:
-                self.exchanges.append(await self._in_thread(partial(Exchange, prepared, prompt)))
-                self._expect_logprobs(self.exchanges[-1])
-            self._replies = sum(len(exchange.replies) for exchange in self.exchanges)
-            for index, exchange in enumerate(self.exchanges):
+                self.request_states.append(
+                    await self._in_thread(partial(RequestState, prepared, prompt))
+                )
+                self._expect_logprobs(self.request_states[-1])
+            self._replies = sum(len(request_state.replies) for request_state in self.request_states)
+            for index, request_state in enumerate(self.request_states):
                 sink = partial(loop.call_soon_threadsafe, partial(self._receive, index))
-                self._work.callback(exchange.start(pipeline.engine, sink))
+                self._work.callback(request_state.start(processor.engine, sink))
             _, started = await self._next()
-        tokens = sum(len(exchange.prompt) for exchange in self.exchanges)
+        tokens = sum(len(request_state.prompt) for request_state in self.request_states)
         self.cached_tokens = started.cached_tokens if isinstance(started, Started) else 0
         self.note("request_start", prompt_tokens=tokens, cached_tokens=self.cached_tokens)
 
@@ -125,7 +127,10 @@ class Call:
 
     async def compose(self, write: Callable[[], T]) -> T:
         """For work that grows with the prompts and logprobs. If it is long, a thread does it."""
-        echoes = sum(len(exchange.prompt) * len(exchange.replies) for exchange in self.exchanges)
+        echoes = sum(
+            len(request_state.prompt) * len(request_state.replies)
+            for request_state in self.request_states
+        )
         if echoes + self._logprobs < _BRIEF:
             return write()
         return await asyncio.get_running_loop().run_in_executor(self.service.composers, write)
@@ -158,7 +163,7 @@ class Call:
         self._is_over, self._updates = True, type(self._updates)()
         if self._logprobs >= _MANY_LOGPROBS:
             self.service.composers.submit(_free_logprobs, self.completions)
-        self.exchanges, self.completions = [], []
+        self.request_states, self.completions = [], []
         self._unwanted.set()
 
     async def _in_thread(self, work: Callable[[], T], threads: Executor | None = None) -> T:
@@ -174,15 +179,20 @@ class Call:
         finally:
             self.check_client()
 
-    def _expect_logprobs(self, exchange: Exchange) -> None:
+    def _expect_logprobs(self, request_state: RequestState) -> None:
         """Refuses now what is certain to be too many. The replies' are counted as they come."""
-        options, replies = exchange.options, len(exchange.replies)
+        options, replies = request_state.options, len(request_state.replies)
         if options.prompt_logprobs is not None:
-            self._count_logprobs(replies * len(exchange.prompt) * (1 + options.prompt_logprobs))
+            self._count_logprobs(
+                replies * len(request_state.prompt) * (1 + options.prompt_logprobs)
+            )
         coming = 0
         if options.alternatives is not None and options.ignore_eos:
             coming = (
-                len(self.exchanges) * replies * exchange.max_tokens * (1 + options.alternatives)
+                len(self.request_states)
+                * replies
+                * request_state.max_tokens
+                * (1 + options.alternatives)
             )
         if refusal := self._too_many(self._logprobs + coming):
             raise refusal
@@ -199,7 +209,7 @@ class Call:
 
     def _fit(self, options: Fields) -> Fields:
         """Agents ask every model to think, and one that cannot should still answer them."""
-        if self.service.pipeline.prompts.tags:
+        if self.service.processor.prompts.tags:
             return options
         options = options | {"thinking": None, "reasoning_effort": None}
         if isinstance(variables := options.get("chat_template_kwargs"), dict):

@@ -74,27 +74,29 @@ class _Tokens(msgspec.Struct):
 
 
 async def tokenize(call: Call) -> Response:
-    fields, pipeline = await call.read(), call.service.pipeline
+    fields, processor = await call.read(), call.service.processor
     call.service.check_model(fields.get("model"))
     if "messages" in fields:
         ids = await call.tokenize(*read_conversation(fields), fields.get("cache_salt"))
     elif (body := convert(fields, _Text)).add_special_tokens:
         ids = await call.tokenize(body.prompt, {"chat": False})
     else:
-        pipeline.prompts.check_size(body.prompt)
-        ids = await call.aside(lambda _: pipeline.tokenizer.encode(body.prompt), {})
+        processor.prompts.check_size(body.prompt)
+        ids = await call.aside(lambda _: processor.tokenizer.encode(body.prompt), {})
     return json_response(
-        {"count": len(ids), "max_model_len": pipeline.plan.max_context, "tokens": ids}
+        {"count": len(ids), "max_model_len": processor.plan.max_context, "tokens": ids}
     )
 
 
 async def detokenize(call: Call) -> Response:
-    fields, pipeline = await call.read(), call.service.pipeline
+    fields, processor = await call.read(), call.service.processor
     call.service.check_model(fields.get("model"))
     if not isinstance(fields.get("tokens"), list):
         raise RequestError("tokens must be a list of token ids")
     ids = await call.tokenize(convert(fields, _Tokens).tokens, {})
-    return json_response({"prompt": await call.aside(lambda _: pipeline.tokenizer.decode(ids), {})})
+    return json_response(
+        {"prompt": await call.aside(lambda _: processor.tokenizer.decode(ids), {})}
+    )
 
 
 @cache

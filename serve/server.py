@@ -14,7 +14,7 @@ import uvicorn
 from jaxinfer.config import Settings
 from jaxinfer.config.loading import shown_values
 from jaxinfer.errors import RequestError
-from jaxinfer.frontend.processor import Pipeline
+from jaxinfer.frontend.processor import Processor
 from jaxinfer.frontend.prompts import Prompt
 from jaxinfer.loader.models import LoadedModel, TextModel, load_model
 from jaxinfer.platform.machine import host_and_port, listen
@@ -111,16 +111,16 @@ def _prepare_speech(loaded: LoadedModel) -> None:
         log.info("Requests cannot ask for voice detection: %s", error)
 
 
-def _prepare_text(pipeline: Pipeline) -> None:
+def _prepare_text(processor: Processor) -> None:
     """Builds what a first request otherwise would, while holding up every other stream."""
-    tokenizer = pipeline.prompts.require_tokenizer()
+    tokenizer = processor.prompts.require_tokenizer()
     warm_up(tokenizer)
-    _try(pipeline, "", {}, "Only /v1/completions")
-    _try(pipeline, [0], {"regex": "a"}, "No constraint")
+    _try(processor, "", {}, "Only /v1/completions")
+    _try(processor, [0], {"regex": "a"}, "No constraint")
 
 
-def _try(pipeline: Pipeline, prompt: Prompt, options: dict[str, object], lack: str) -> None:
+def _try(processor: Processor, prompt: Prompt, options: dict[str, object], lack: str) -> None:
     try:
-        pipeline.prepare(prompt, {"num_beams": 1, "ignore_eos": False, "max_tokens": 1} | options)
+        processor.prepare(prompt, {"num_beams": 1, "ignore_eos": False, "max_tokens": 1} | options)
     except RequestError as error:
         log.warning("%s will work: %s", lack, error)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 
 from jaxinfer.errors import ConfigError
-from jaxinfer.frontend.processor import Pipeline
+from jaxinfer.frontend.processor import Processor
 from jaxinfer.loader.models import LoadedModel, for_text
 from jaxinfer.serve import open_files
 from jaxinfer.serve.allowance import Allowance
@@ -51,7 +51,7 @@ class Service:
             raise ConfigError(f"the adapter {self.model_id!r} has the model's own name")
 
     @property
-    def pipeline(self) -> Pipeline:
+    def processor(self) -> Processor:
         return for_text(self.loaded)
 
     @property

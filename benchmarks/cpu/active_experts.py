@@ -24,12 +24,15 @@ def start(folder: Path, experts: int, chosen: int) -> TextModel:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        pipelines = [stack.enter_context(closing(start(Path(folder), *v))) for v in VARIANTS]
-        rounds = [[decode_rate(token_times(p, 1, 65, 1)) for p in pipelines] for _ in range(ROUNDS)]
+        processors = [stack.enter_context(closing(start(Path(folder), *v))) for v in VARIANTS]
+        rounds = [
+            [decode_rate(token_times(p, 1, 65, 1)) for p in processors] for _ in range(ROUNDS)
+        ]
     print("| Experts | Chosen | All weights, MB | Active, MB | Step, ms |\n" + "|---" * 5 + "|")
-    for variant, pipeline, *rates in zip(VARIANTS, pipelines, *rounds, strict=True):
+    for variant, processor, *rates in zip(VARIANTS, processors, *rounds, strict=True):
         sizes = (
-            f"{size / 1e6:.0f}" for size in (pipeline.plan.weight_bytes, pipeline.plan.active_bytes)
+            f"{size / 1e6:.0f}"
+            for size in (processor.plan.weight_bytes, processor.plan.active_bytes)
         )
         cells = *map(str, variant), *sizes, f"{1e3 / statistics.median(rates):.1f}"
         print(f"| {' | '.join(cells)} |")

@@ -18,7 +18,7 @@ from jaxinfer.platform.machine import cpu_name, usable_cores
 def repeated(recording: Path, minutes: int, folder: str) -> tuple[str, float]:
     """A WAV file of at least so many minutes, and its seconds.
 
-    Each repeat has its own faint noise, or else the context cache would find whole windows again.
+    Each repeat has its own faint noise, or else the prefix cache would find whole windows again.
     """
     samples = np.concatenate(list(read_audio(recording, None)))
     times = max(1, -(-minutes * 60 * RATE // len(samples)))

@@ -27,18 +27,18 @@ def try_model(name: str, folder: Path) -> dict[str, Any]:
 
     replies = {}
     with planning(tiled=False):
-        pipeline = TextModel(settings_of(values), compile_all=True)
-    with LLM(pipeline) as llm:
+        processor = TextModel(settings_of(values), compile_all=True)
+    with LLM(processor) as llm:
         for how, sampling in [("greedy", {"temperature": 0.0}), ("sampled", _SAMPLED)]:
             options: dict[str, Any] = {"max_tokens": _TOKENS, "logprobs": True, **sampling}
             replies[how, "alone"] = [llm.generate(prompt, **options) for prompt in prompts[:2]]
             replies[how, "batched"] = llm.generate_batch(prompts, **options)
 
     values["engine"] |= {"kernels": "reference", "precision": "exact", "activations": "auto"}
-    kernels, errors = pipeline.plan.ops.describe(), {}
+    kernels, errors = processor.plan.ops.describe(), {}
     with planning(lambda buckets: buckets.every()[-1:], tiled=False):
-        pipeline = TextModel(settings_of(values), compile_all=False)
-    with LLM(pipeline) as llm:
+        processor = TextModel(settings_of(values), compile_all=False)
+    with LLM(processor) as llm:
         for (how, way), outs in replies.items():
             each = [
                 _errors(out, llm.logits(prompt + out.token_ids)[len(prompt) - 1 : -1], how)

@@ -53,23 +53,27 @@ def attention_bytes_per_s(ops: Backend, sizes: Sizes, rows: int, kv_dtype: str =
     )
     block, key = how.format.block(kv_heads, dim), jax.random.key(0)
     shape = (blocks, *block.shape)
-    arenas = [jax.random.bits(key, shape, block.dtype) & 0xB7B7 for _ in range(_COPIES)]  # finite
+    kv_caches = [
+        jax.random.bits(key, shape, block.dtype) & 0xB7B7 for _ in range(_COPIES)
+    ]  # finite
     table = np.random.default_rng(0).permutation(blocks).reshape(rows, -1)
     pages = Pages(jnp.arange(rows + 1), jnp.full(rows, sizes.attention_tokens), jnp.asarray(table))
 
-    def step(q: Any, arenas: list[Any], pages: Pages) -> tuple[Any, list[Any]]:
-        for i, arena in enumerate(arenas):
-            mixed, arenas[i] = ops.attend(q, q[:, :kv_heads], q[:, :kv_heads], arena, pages, how)
+    def step(q: Any, kv_caches: list[Any], pages: Pages) -> tuple[Any, list[Any]]:
+        for i, kv_cache in enumerate(kv_caches):
+            mixed, kv_caches[i] = ops.attend(
+                q, q[:, :kv_heads], q[:, :kv_heads], kv_cache, pages, how
+            )
             q = ops.evaluate(mixed, pages.starts[-1]).reshape(q.shape)
-        return q, arenas
+        return q, kv_caches
 
     compiled, q = jax.jit(step, donate_argnums=1), jax.random.normal(key, (rows, heads, dim))
 
     def call() -> Any:
-        out, arenas[:] = compiled(q, arenas, pages)
+        out, kv_caches[:] = compiled(q, kv_caches, pages)
         return out
 
-    return total_bytes(arenas) / _seconds(call)
+    return total_bytes(kv_caches) / _seconds(call)
 
 
 def product_rates(ops: Reference, sizes: Sizes, format: Format, tokens: int) -> tuple[float, float]:

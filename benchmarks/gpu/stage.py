@@ -49,20 +49,20 @@ def _self_check(settings: Settings, sizes: Sizes) -> dict[str, Any]:
 
 
 def _throughput(settings: Settings, sizes: Sizes) -> dict[str, Any]:
-    with closing(TextModel(settings, compile_all=True)) as pipeline:
+    with closing(TextModel(settings, compile_all=True)) as processor:
         tokens = sizes.request_tokens
-        figures = measure_throughput(pipeline, tokens, tokens, sizes.requests, _SAMPLING)
-        return asdict(figures) | {"kernels": pipeline.plan.ops.describe()}
+        figures = measure_throughput(processor, tokens, tokens, sizes.requests, _SAMPLING)
+        return asdict(figures) | {"kernels": processor.plan.ops.describe()}
 
 
 def _model(settings: Settings, sizes: Sizes) -> dict[str, Any]:
     """The profiler comes after the timing, as it turns CUDA graphs off."""
     work, began = Workload(sizes.prompt, sizes.decoded, 1, 1, repeat=3), time.perf_counter()
-    with closing(TextModel(settings, compile_all=True)) as pipeline:
-        figures = asdict(measure_loaded(pipeline, work, time.perf_counter() - began))
+    with closing(TextModel(settings, compile_all=True)) as processor:
+        figures = asdict(measure_loaded(processor, work, time.perf_counter() - began))
         phases = [("decode", 1, 32), ("prefill", sizes.prompt, 1)]
         for name, prompt, steps in phases if "--profile" in sys.argv else []:
-            launches = timeline.record(partial(token_times, pipeline, prompt, steps, 1))
+            launches = timeline.record(partial(token_times, processor, prompt, steps, 1))
             print(f"The kernels of {name}:\n{timeline.summary(launches, steps)}")
     return figures
 

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.config import Layer
 from jaxinfer.frontend import blocking
-from jaxinfer.frontend.processor import Pipeline
+from jaxinfer.frontend.processor import Processor
 from jaxinfer.loader.models import TextModel
 from jaxinfer.loader.sources import configure
 from jaxinfer.runtime.chunks import Bucket
@@ -57,10 +57,10 @@ class StandIn:
         return list
 
     def copy_block(self) -> Callable[..., Any]:
-        return lambda arenas, *_: arenas
+        return lambda kv_caches, *_: kv_caches
 
     def forward(self, bucket: Bucket) -> Callable[..., Any]:
-        return lambda held, arenas, *_: (arenas, None, None, None)
+        return lambda held, kv_caches, *_: (kv_caches, None, None, None)
 
     def draw(self, rows: int, greedy: bool) -> Callable[..., Drawn]:
         def draw(logits: None, draws: NDArray[np.float32]) -> Drawn:
@@ -70,16 +70,16 @@ class StandIn:
         return draw
 
 
-def step_seconds(pipeline: Pipeline, device: StandIn, requests: int) -> list[float]:
+def step_seconds(processor: Processor, device: StandIn, requests: int) -> list[float]:
     """Of the steps in which all of them decode."""
     starts = np.random.default_rng().integers(len(device.text) - PROMPT_TOKENS, size=requests)
     prompts = (
-        pipeline.tokenizer.decode(device.text[at : at + PROMPT_TOKENS].tolist()) for at in starts
+        processor.tokenizer.decode(device.text[at : at + PROMPT_TOKENS].tolist()) for at in starts
     )
     options = OPTIONS | {"max_tokens": REPLY_TOKENS}
-    exchanges = [pipeline.prepare(prompt, options) for prompt in prompts]
+    request_states = [processor.prepare(prompt, options) for prompt in prompts]
     device.launches.clear()
-    for _ in blocking.updates(pipeline, exchanges):
+    for _ in blocking.updates(processor, request_states):
         pass
     times = [moment for moment, rows in device.launches if rows == requests]
     return [end - start for start, end in pairwise(times[2:])]
@@ -93,15 +93,15 @@ def measure(counts: Sequence[int], rounds: int) -> None:
     names = "reserve", "copy_block", "forward", "draw"
     with (
         patch.multiple(Programs, **{name: getattr(device, name) for name in names}),
-        closing(TextModel(settings, compile_all=False)) as pipeline,
+        closing(TextModel(settings, compile_all=False)) as processor,
     ):
         pages = sorted(Path(__file__).parents[2].glob("docs/*.md"))
         english = "".join(page.read_text() for page in pages).replace("<", "")  # no special token
-        device.text = np.array(pipeline.tokenizer.encode(english), np.int32)
+        device.text = np.array(processor.tokenizer.encode(english), np.int32)
         print("requests   mean ms  median ms  longest ms")
         for requests in counts:
             steps = [
-                1e3 * s for _ in range(rounds) for s in step_seconds(pipeline, device, requests)
+                1e3 * s for _ in range(rounds) for s in step_seconds(processor, device, requests)
             ]
             mean, median = statistics.mean(steps), statistics.median(steps)
             print(f"{requests:8} {mean:9.3f} {median:10.3f} {max(steps):11.1f}")

@@ -14,7 +14,7 @@ from jaxinfer.converters.weights import Weight
 from jaxinfer.layers.basic import Embedding, Linear
 from jaxinfer.layers.cache import PagedKV, State
 from jaxinfer.layers.experts import Stack
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.ranks import ALONE
 from jaxinfer.layers.weights import bind, declared_weights, modules
 from jaxinfer.models import LanguageModel
@@ -97,7 +97,7 @@ def verify(
         name: weight.read().decode() if len(weight.shape) == 1 else sites[name.rpartition(".")[0]]
         for name, weight in weights_of(model, sites).items()
     }
-    model, step = bind(model, bound), cast(Step, _Step(_Replay(trace=trace), len(ids)))
+    model, step = bind(model, bound), cast(ForwardContext, _Step(_Replay(trace=trace), len(ids)))
     given: Any = ids, positions[None]
     model.logits(model(model.embed(given[0], step), given[1], step)[-1], step)
 
@@ -111,7 +111,7 @@ class _Step:
     adapters = None
     additions = ()
     ranks = ALONE
-    through = Step.through
+    through = ForwardContext.through
 
     def is_long(self, tokens: int) -> Values:
         return np.zeros(tokens, bool)
@@ -126,8 +126,8 @@ class _Step:
 
     def recur(self, state: State, inputs: Any, operation: Callable[..., Any], *fixed: Any) -> Any:
         pages = Pages(*map(jnp.array, ([0, self.count], [self.count], [[0]])))
-        arena, place = jnp.zeros((1, state.floats)), StatePlace(0, state.floats)
-        return operation(*inputs, *fixed, arena, pages, place)[0]
+        kv_cache, place = jnp.zeros((1, state.floats)), StatePlace(0, state.floats)
+        return operation(*inputs, *fixed, kv_cache, pages, place)[0]
 
 
 @dataclass(frozen=True)

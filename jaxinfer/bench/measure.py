@@ -13,14 +13,14 @@ from jaxinfer.config import Settings
 from jaxinfer.config.keys import replace
 from jaxinfer.engine.request import Event, Failed, Finished, Request, Token
 from jaxinfer.errors import ConfigError
-from jaxinfer.frontend.processor import Pipeline
+from jaxinfer.frontend.processor import Processor
 from jaxinfer.frontend.prompts import Encoded
 from jaxinfer.loader.models import TextModel
 from jaxinfer.platform import machine
 from jaxinfer.quant.kv import PAGE_TOKENS
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.sampling.params import SamplingParams
-from jaxinfer.sampling.sampler import Chooser
+from jaxinfer.sampling.sampler import Sampler
 
 _GREEDY = SamplingParams()
 
@@ -58,20 +58,20 @@ class Throughput:
 
 def measure(settings: Settings, work: Workload) -> Result:
     began = time.perf_counter()
-    with closing(TextModel(without_reuse(settings), compile_all=False)) as pipeline:
-        return measure_loaded(pipeline, work, time.perf_counter() - began)
+    with closing(TextModel(without_reuse(settings), compile_all=False)) as processor:
+        return measure_loaded(processor, work, time.perf_counter() - began)
 
 
-def measure_loaded(pipeline: Pipeline, work: Workload, load_s: float) -> Result:
-    plan = pipeline.plan
+def measure_loaded(processor: Processor, work: Workload, load_s: float) -> Result:
+    plan = processor.plan
     blocks = _blocks_needed(plan, work)
-    token_times(pipeline, work.prompt_tokens, 2, 1)  # compiles, if this start is cold
+    token_times(processor, work.prompt_tokens, 2, 1)  # compiles, if this start is cold
     first_token = statistics.median(
-        token_times(pipeline, work.prompt_tokens, 1, 1)[0][0] for _ in range(work.repeat)
+        token_times(processor, work.prompt_tokens, 1, 1)[0][0] for _ in range(work.repeat)
     )
-    token_times(pipeline, min(work.depth, 8), 4, work.requests)
+    token_times(processor, min(work.depth, 8), 4, work.requests)
     decode = statistics.median(
-        decode_rate(token_times(pipeline, work.depth, work.tokens, work.requests))
+        decode_rate(token_times(processor, work.depth, work.tokens, work.requests))
         for _ in range(work.repeat)
     )
     context = work.requests * (work.depth + work.tokens / 2)
@@ -93,15 +93,15 @@ def measure_loaded(pipeline: Pipeline, work: Workload, load_s: float) -> Result:
 
 
 def measure_throughput(
-    pipeline: Pipeline, prompt: int, tokens: int, requests: int, sampling: SamplingParams
+    processor: Processor, prompt: int, tokens: int, requests: int, sampling: SamplingParams
 ) -> Throughput:
     """Of requests that come all at once. Each decode bucket and a full prefill run once before."""
-    plan = pipeline.plan
+    plan = processor.plan
     _blocks_needed(plan, Workload(prompt, tokens, prompt, requests, 1))
     for bucket in plan.buckets.decoding():
-        token_times(pipeline, min(prompt, 8), min(tokens, 4), bucket.rows, sampling)
-    token_times(pipeline, prompt, 1, -(-plan.buckets.max_tokens // prompt), sampling)
-    times = np.array(token_times(pipeline, prompt, tokens, requests, sampling))
+        token_times(processor, min(prompt, 8), min(tokens, 4), bucket.rows, sampling)
+    token_times(processor, prompt, 1, -(-plan.buckets.max_tokens // prompt), sampling)
+    times = np.array(token_times(processor, prompt, tokens, requests, sampling))
     median, p99 = np.percentile(np.diff(times), [50, 99]).tolist()
     return Throughput(float(times.size / times.max()), median, p99)
 
@@ -126,10 +126,16 @@ def _blocks_needed(plan: Plan, work: Workload) -> int:
 
 
 def token_times(
-    pipeline: Pipeline, prompt: int, tokens: int, requests: int, sampling: SamplingParams = _GREEDY
+    processor: Processor,
+    prompt: int,
+    tokens: int,
+    requests: int,
+    sampling: SamplingParams = _GREEDY,
 ) -> list[list[float]]:
     """When each token of each request arrived, in seconds from their submission."""
-    ids = np.random.default_rng(0).integers(pipeline.plan.model.vocabulary, size=(requests, prompt))
+    ids = np.random.default_rng(0).integers(
+        processor.plan.model.vocabulary, size=(requests, prompt)
+    )
     times: list[list[float]] = [[] for _ in ids]
     ended: queue.SimpleQueue[Finished | Failed] = queue.SimpleQueue()
     began = time.perf_counter()
@@ -141,9 +147,11 @@ def token_times(
             elif isinstance(event, Finished | Failed):
                 ended.put(event)
 
-        posed = pipeline.prompts.pose(Encoded(row), tokens)
-        chooser = Chooser(dataclasses.replace(sampling, seed=seed), posed.ids)
-        pipeline.engine.submit(Request(posed.ids, tokens, chooser, scene=posed.scene), listener)
+        posed = processor.prompts.pose(Encoded(row), tokens)
+        sampler = Sampler(dataclasses.replace(sampling, seed=seed), posed.ids)
+        processor.engine.submit(
+            Request(posed.ids, tokens, sampler, encoder_inputs=posed.encoder_inputs), listener
+        )
     for _ in ids:
         if isinstance(end := ended.get(), Failed):
             raise end.error

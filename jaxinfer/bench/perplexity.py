@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend import scoring
-from jaxinfer.frontend.processor import Pipeline
+from jaxinfer.frontend.processor import Processor
 from jaxinfer.platform.console import progress
 
 _ROWS_AT_ONCE = 32  # of logits in float64
@@ -31,7 +31,7 @@ class Scores:
 
 
 def score_windows(
-    model: Pipeline, baseline: Pipeline | None, windows: Sequence[Sequence[int]]
+    model: Processor, baseline: Processor | None, windows: Sequence[Sequence[int]]
 ) -> Scores:
     """Each window starts from an empty context, and all its tokens but the first are predicted."""
     models, figures = [model, baseline] if baseline else [model], []

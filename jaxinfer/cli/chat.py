@@ -10,7 +10,7 @@ from jaxinfer.cli.arguments import Adapter, Card, Model, Overrides, Spec, read_s
 from jaxinfer.cli.asking import cli_options
 from jaxinfer.cli.printing import print_reply, show
 from jaxinfer.errors import ContextLengthError, RequestError
-from jaxinfer.frontend.processor import Pipeline
+from jaxinfer.frontend.processor import Processor
 from jaxinfer.loader.models import TextModel
 from jaxinfer.platform import interrupts
 
@@ -40,26 +40,28 @@ def chat(
     flags |= {"model.card": card, "adapters": {adapter: adapter} if adapter else None}
     settings = read_settings(model, overrides, flags | spec_flags(spec))
     options = cli_options(settings) | {"num_return_sequences": 1, "adapter": adapter}
-    pipeline = TextModel(settings, compile_all=False)
+    processor = TextModel(settings, compile_all=False)
     opening: list[Any] = [{"role": "system", "content": system}] * bool(system)
-    pipeline.prepare([*opening, {"role": "user", "content": "Hi"}], options)  # to fail now, if ever
-    _note(f"{pipeline.plan.bundle.info.name}\n{_HELP}")
+    processor.prepare(
+        [*opening, {"role": "user", "content": "Hi"}], options
+    )  # to fail now, if ever
+    _note(f"{processor.plan.bundle.info.name}\n{_HELP}")
     with interrupts.raising():
-        _converse(pipeline, opening, options)
+        _converse(processor, opening, options)
 
 
-def _converse(pipeline: Pipeline, opening: list[Any], options: dict[str, Any]) -> None:
+def _converse(processor: Processor, opening: list[Any], options: dict[str, Any]) -> None:
     turns: list[dict[str, Any]] = []
     while (line := _read()) not in ("/exit", "/quit"):
         if line == "/clear":
             turns = []
         elif line == "/retry" and turns:
-            turns = turns[:-2] + (_exchange(pipeline, opening + turns[:-1], options) or turns[-2:])
+            turns = turns[:-2] + (_exchange(processor, opening + turns[:-1], options) or turns[-2:])
         elif line.startswith("/") and line[1:].isalpha():
             _note(_HELP)
         elif line:
             turns += _exchange(
-                pipeline, [*opening, *turns, {"role": "user", "content": line}], options
+                processor, [*opening, *turns, {"role": "user", "content": line}], options
             )
 
 
@@ -74,12 +76,12 @@ def _read() -> str:
     return "\n".join([*lines, line]).strip()
 
 
-def _exchange(pipeline: Pipeline, messages: list[Any], options: dict[str, Any]) -> list[Any]:
+def _exchange(processor: Processor, messages: list[Any], options: dict[str, Any]) -> list[Any]:
     """The last message and its answer, or neither if there was none."""
     pieces: list[str] = []
     try:
         with interrupts.insisting():
-            done = print_reply(pipeline, pipeline.prepare(messages, options), pieces.append)
+            done = print_reply(processor, processor.prepare(messages, options), pieces.append)
     except KeyboardInterrupt:
         _note("\n[stopped]\n\n")
         return [messages[-1], {"role": "assistant", "content": "".join(pieces)}] * any(pieces)

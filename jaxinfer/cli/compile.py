@@ -10,12 +10,12 @@ from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
 from jaxinfer.config.values import format_bytes
 from jaxinfer.distributed.topology import topology_of
 from jaxinfer.loader.deployment import Deployment, devices_for, needs_workers
-from jaxinfer.loader.planning import acoustic_plan_for, plan_for
+from jaxinfer.loader.planning import conformer_plan_for, plan_for
 from jaxinfer.loader.sources import open_model
 from jaxinfer.loader.validation import task_of
 from jaxinfer.models import Task
 from jaxinfer.platform.device import Device, describe_target
-from jaxinfer.runtime.encoders.conformer import AcousticRunner
+from jaxinfer.runtime.encoders.conformer import ConformerRunner
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.spec_decode.runner import runner_for
 
@@ -38,7 +38,7 @@ def compile(
     devices = [describe_target(target, topology.ranks.count)] if target else devices_for(topology)
     bundle, began = open_model(settings.model), time.perf_counter()
     if task_of(bundle) is Task.SPEECH_TRANSDUCE:
-        AcousticRunner(acoustic := acoustic_plan_for(settings, bundle, devices[0])).prepare()
+        ConformerRunner(acoustic := conformer_plan_for(settings, bundle, devices[0])).prepare()
         print(acoustic.describe())
     else:
         _compile_buckets(plan_for(settings, bundle, devices[0]), devices)

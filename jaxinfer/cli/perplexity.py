@@ -37,16 +37,16 @@ def perplexity(
     settings = [read_settings(model, alone + (overrides or []))]
     if against or against_set:
         settings.append(read_settings(against or model, alone + (against_set or [])))
-    pipelines = [TextModel(each, compile_all=False) for each in settings]
-    if any(pipeline.plan.task.is_seq2seq for pipeline in pipelines):
+    processors = [TextModel(each, compile_all=False) for each in settings]
+    if any(processor.plan.task.is_seq2seq for processor in processors):
         raise RequestError("an encoder-decoder has no perplexity on one text")
-    ours, *others = pipelines
+    ours, *others = processors
 
     ids = ours.tokenizer.encode(content)
     if others and others[0].tokenizer.encode(content) != ids:
         raise RequestError("the two models tokenize the text differently")
     bos = ours.prompts.bos_token_id
-    windows = _windows(ids, bos, tokens, min(window, *(p.plan.max_context for p in pipelines)))
+    windows = _windows(ids, bos, tokens, min(window, *(p.plan.max_context for p in processors)))
     if not windows:
         raise RequestError(f"{text} is too short to predict a token of")
     scores = score_windows(ours, others[0] if others else None, windows)

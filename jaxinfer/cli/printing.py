@@ -7,8 +7,8 @@ from contextlib import closing
 from typing import TextIO
 
 from jaxinfer.frontend import blocking
-from jaxinfer.frontend.processor import Pipeline
-from jaxinfer.frontend.request_state import Exchange
+from jaxinfer.frontend.processor import Processor
+from jaxinfer.frontend.request_state import RequestState
 from jaxinfer.results import Completion
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -23,10 +23,12 @@ def show(text: str, file: TextIO, *, dim: bool = False) -> None:
 
 
 def print_reply(
-    pipeline: Pipeline, exchange: Exchange, on_text: Callable[[str], None] = lambda _: None
+    processor: Processor,
+    request_state: RequestState,
+    on_text: Callable[[str], None] = lambda _: None,
 ) -> Completion:
     is_reasoning = False
-    with closing(blocking.updates(pipeline, [exchange])) as updates:
+    with closing(blocking.updates(processor, [request_state])) as updates:
         for _, update in updates:
             if isinstance(update, Completion):
                 show("\n" * is_reasoning, sys.stderr)

@@ -98,12 +98,12 @@ def run(
     question = attached(question, image, video, audio)
     options = cli_options(settings) | {"chat": chat, "tools": tools, "adapter": adapter}
 
-    pipeline = TextModel(settings, compile_all=False)
-    exchange = pipeline.prepare(question, options)
-    if len(exchange.replies) == 1:
-        replies = [print_reply(pipeline, exchange)]
+    processor = TextModel(settings, compile_all=False)
+    request_state = processor.prepare(question, options)
+    if len(request_state.replies) == 1:
+        replies = [print_reply(processor, request_state)]
     else:
-        (first,) = blocking.complete(pipeline, [exchange])
+        (first,) = blocking.complete(processor, [request_state])
         replies = [first, *first.others]
         print(*(reply.text for reply in replies), sep="\n")
     for reply in replies:

@@ -17,7 +17,7 @@ from jaxinfer.distributed import compatibility
 from jaxinfer.distributed.compatibility import Loader
 from jaxinfer.distributed.messages import Checked, Join, Joined, Load, Loaded, Opened, Orders
 from jaxinfer.distributed.topology import EXTERNAL, Topology
-from jaxinfer.distributed.worker_group import Crew
+from jaxinfer.distributed.worker_group import WorkerGroup
 from jaxinfer.errors import ConfigError, EngineStopped
 from jaxinfer.platform.device import Device
 from jaxinfer.runtime.plan import Plan
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def gather(
     settings: Settings, topology: Topology, loader: Loader, *, compile_all: bool
-) -> tuple[Crew, Plan]:
+) -> tuple[WorkerGroup, Plan]:
     """The plan is for scheduling by: it has the workers' sizes, and no device."""
     is_open = any(node.worker == EXTERNAL for node in topology.nodes.values())
     key = os.environ.get("JAXINFER_CLUSTER_KEY", "") if is_open else secrets.token_hex(16)
@@ -36,33 +36,35 @@ def gather(
             "anyone could join as an external worker, and read prompts: "
             "set JAXINFER_CLUSTER_KEY to the same secret here and for each worker"
         )
-    crew = Crew(settings.distributed, topology, key, compatibility.of_program(settings))
+    workers = WorkerGroup(settings.distributed, topology, key, compatibility.of_program(settings))
     try:
         # This converts once, for all workers on this machine.
         checkpoints = compatibility.of_checkpoints(loader.open(settings))
-        log.info("Waiting for %d ranks at %s:%d", len(topology.places), crew.host, crew.port)
+        log.info("Waiting for %d ranks at %s:%d", len(topology.places), workers.host, workers.port)
         for rank in range(len(topology.places)):
             if topology.node_of(rank).worker != EXTERNAL:
-                crew.start(rank, Orders(_settings_for(settings, topology, rank, crew), key))
-        crew.await_all()
-        _join(crew, topology, checkpoints)
-        return crew, _load(crew, topology, settings, loader, compile_all)
+                workers.start(rank, Orders(_settings_for(settings, topology, rank, workers), key))
+        workers.await_all()
+        _join(workers, topology, checkpoints)
+        return workers, _load(workers, topology, settings, loader, compile_all)
     except BaseException as error:
-        crew.abandon(str(error) or "node 0 was interrupted")
+        workers.abandon(str(error) or "node 0 was interrupted")
         if isinstance(error, EngineStopped):
             raise ConfigError(str(error)) from None
         raise
 
 
-def _settings_for(settings: Settings, topology: Topology, rank: int, crew: Crew) -> Settings:
+def _settings_for(
+    settings: Settings, topology: Topology, rank: int, workers: WorkerGroup
+) -> Settings:
     """No more than a worker needs, and so no secret."""
     model, node = settings.model, topology.node_of(rank)
     nodes = [topology.node_of(place.rank) for place in topology.places]
     distributed = structs.replace(
         settings.distributed,
         coordinator_node=node.id,
-        control_host=settings.distributed.control_host or crew.host,
-        control_port=crew.port,
+        control_host=settings.distributed.control_host or workers.host,
+        control_port=workers.port,
         nodes=tuple({n.id: Node(n.id) for n in nodes}.values()),
         ranks=tuple(topology.places),
     )
@@ -85,29 +87,31 @@ def _settings_for(settings: Settings, topology: Topology, rank: int, crew: Crew)
     )
 
 
-def _join(crew: Crew, topology: Topology, checkpoints: Mapping[str, str]) -> None:
+def _join(workers: WorkerGroup, topology: Topology, checkpoints: Mapping[str, str]) -> None:
     """Each replica is a JAX cluster of its own."""
-    opened = [crew.expect(rank, Opened) for rank in range(len(topology.places))]
-    _check_alike(crew.name, [each.facts for each in opened], checkpoints, "node 0")
+    opened = [workers.expect(rank, Opened) for rank in range(len(topology.places))]
+    _check_alike(workers.name, [each.facts for each in opened], checkpoints, "node 0")
     machines = Counter(each.host for each in opened)
     for replica in topology.replicas:
         for rank in replica:
-            crew.tell([rank], Join(opened[replica[0]].address, machines[opened[rank].host]))
+            workers.tell([rank], Join(opened[replica[0]].address, machines[opened[rank].host]))
 
 
 def _load(
-    crew: Crew, topology: Topology, settings: Settings, loader: Loader, compile_all: bool
+    workers: WorkerGroup, topology: Topology, settings: Settings, loader: Loader, compile_all: bool
 ) -> Plan:
     ranks = range(len(topology.places))
     engine = settings.engine
-    kinds = (joined.device for joined in crew.from_all(Joined, "reach the other ranks"))
+    kinds = (joined.device for joined in workers.from_all(Joined, "reach the other ranks"))
     least = min(kinds, key=lambda kind: kind.memory)
-    crew.tell(ranks, Load(least.memory, engine.max_adapters, engine.max_adapter_rank, compile_all))
-    found = (crew.expect(rank, Checked).faults.items() for rank in ranks)
+    workers.tell(
+        ranks, Load(least.memory, engine.max_adapters, engine.max_adapter_rank, compile_all)
+    )
+    found = (workers.expect(rank, Checked).faults.items() for rank in ranks)
     faults = {name: reason for its in found for name, reason in its}
-    crew.tell(ranks, Checked(faults))
-    loaded = [crew.expect(rank, Loaded) for rank in ranks]
-    _check_alike(crew.name, [each.facts for each in loaded], loaded[0].facts, "rank 0")
+    workers.tell(ranks, Checked(faults))
+    loaded = [workers.expect(rank, Loaded) for rank in ranks]
+    _check_alike(workers.name, [each.facts for each in loaded], loaded[0].facts, "rank 0")
     plan = loader.plan(settings, device=Device.elsewhere(least), agree=lambda _: faults)
     return replace(
         plan, kv=replace(plan.kv, blocks=loaded[0].blocks), max_context=loaded[0].max_context

@@ -8,7 +8,7 @@ from numpy import ndarray
 from jaxinfer.config.schema import Settings
 from jaxinfer.platform.device import Kind
 from jaxinfer.runtime.chunks import Chunk, Copy
-from jaxinfer.sampling.metadata import Ranking
+from jaxinfer.sampling.metadata import TopLogprobs
 
 
 class Orders(Struct):
@@ -79,14 +79,14 @@ class Drafted(Message):
     drafts: list[list[int]]
 
 
-class Choose(Message):
-    picks: list[tuple[list[float], ndarray | None, ndarray | None, Any, Any, bool]]
+class Sample(Message):
+    metadata: list[tuple[list[float], ndarray | None, ndarray | None, Any, Any, bool]]
 
 
-class Chosen(Message):
+class Sampled(Message):
     """From the first rank, too."""
 
-    picked: list[tuple[int, Ranking | None, ndarray | None]]
+    output: list[tuple[int, TopLogprobs | None, ndarray | None]]
 
 
 class Commit(Message):

@@ -5,63 +5,65 @@ from typing import Any
 
 import numpy as np
 
-from jaxinfer.distributed.messages import Choose, Chosen, Commit, Drafted, Forward, WriteAdapter
-from jaxinfer.distributed.worker_group import Crew
+from jaxinfer.distributed.messages import Commit, Drafted, Forward, Sample, Sampled, WriteAdapter
+from jaxinfer.distributed.worker_group import WorkerGroup
 from jaxinfer.layers.low_rank import LowRank
 from jaxinfer.ops.draws import Draw
 from jaxinfer.runtime.chunks import Chunk, Copy
-from jaxinfer.sampling.metadata import EDIT, Pick, Picked
+from jaxinfer.sampling.metadata import EDIT, SamplerOutput, SamplingMetadata
 
 _LIMIT = 600, "has not ended a step in ten minutes"  # as when ranks can no longer reach each other
 
 
 class Remote:
-    """It provides `DraftingSteps`. Results come in order, so it is also each `Launched`."""
+    """It provides `DraftingExecutor`. Results come in order, so it is also each `Launched`."""
 
-    def __init__(self, crew: Crew, ranks: range) -> None:
-        self._crew, self._ranks = crew, ranks
+    def __init__(self, workers: WorkerGroup, ranks: range) -> None:
+        self._workers, self._ranks = workers, ranks
         self._chunks: Sequence[Chunk] = ()  # of the latest pass
 
     def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> None:
-        self._crew.tell(self._ranks, Forward(list(chunks), list(copies)))
+        self._workers.tell(self._ranks, Forward(list(chunks), list(copies)))
         self._chunks = chunks
 
     def drafts(self) -> list[list[int]]:
         """The step before must have been read."""
         if not has_unknown_drafts(self._chunks):
             return [list(chunk.drafted) for chunk in self._chunks]
-        return self._crew.expect(self._ranks[0], Drafted, *_LIMIT).drafts
+        return self._workers.expect(self._ranks[0], Drafted, *_LIMIT).drafts
 
-    def choose(self, picks: Sequence[Pick]) -> "Remote":
-        self._crew.tell(self._ranks, Choose(list(map(_plain, picks))))
+    def sample(self, metadata: Sequence[SamplingMetadata]) -> "Remote":
+        self._workers.tell(self._ranks, Sample(list(map(_plain, metadata))))
         return self
 
     @property
     def is_done(self) -> bool:
-        return self._crew.has_mail(self._ranks[0])
+        return self._workers.has_mail(self._ranks[0])
 
-    def results(self) -> list[Picked]:
-        chosen = self._crew.expect(self._ranks[0], Chosen, *_LIMIT)
-        return [Picked(*picked) for picked in chosen.picked]
+    def results(self) -> list[SamplerOutput]:
+        chosen = self._workers.expect(self._ranks[0], Sampled, *_LIMIT)
+        return [SamplerOutput(*output) for output in chosen.output]
 
     def commit(self, counts: Sequence[int]) -> None:
-        self._crew.tell(self._ranks, Commit(list(counts)))
+        self._workers.tell(self._ranks, Commit(list(counts)))
 
     def write_adapter(self, slot: int, adapter: Mapping[str, LowRank]) -> None:
-        self._crew.tell(self._ranks, WriteAdapter(slot, dict(adapter)))
+        self._workers.tell(self._ranks, WriteAdapter(slot, dict(adapter)))
 
 
 def has_unknown_drafts(chunks: Sequence[Chunk]) -> bool:
     return any(token < 0 for chunk in chunks for token in chunk.drafted)
 
 
-def _plain(pick: Pick) -> Any:
-    edits = None if pick.edits is None else pick.edits.view(np.int32)
-    return pick.draw, edits, pick.mask, pick.ranked, pick.keeps, pick.edits_logprobs
+def _plain(meta: SamplingMetadata) -> Any:
+    edits = None if meta.edits is None else meta.edits.view(np.int32)
+    return meta.draw, edits, meta.mask, meta.ranked, meta.keeps, meta.edits_logprobs
 
 
-def picks_in(message: Choose) -> list[Pick]:
+def metadata_in(message: Sample) -> list[SamplingMetadata]:
     return [
-        Pick(Draw(*draw), None if edits is None else edits.view(EDIT), mask, ranked, keeps, after)
-        for draw, edits, mask, ranked, keeps, after in message.picks
+        SamplingMetadata(
+            Draw(*draw), None if edits is None else edits.view(EDIT), mask, ranked, keeps, after
+        )
+        for draw, edits, mask, ranked, keeps, after in message.metadata
     ]

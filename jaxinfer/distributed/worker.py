@@ -22,7 +22,7 @@ from jaxinfer.distributed import compatibility, jax_cluster
 from jaxinfer.distributed import messages as m
 from jaxinfer.distributed.compatibility import Loader
 from jaxinfer.distributed.link import HEARTBEAT_SECONDS, Broken, Link
-from jaxinfer.distributed.remote import has_unknown_drafts, picks_in
+from jaxinfer.distributed.remote import has_unknown_drafts, metadata_in
 from jaxinfer.distributed.topology import topology_of
 from jaxinfer.errors import ConfigError, Error
 from jaxinfer.ops.selection import Faults
@@ -130,10 +130,10 @@ class Worker:
                 if has_unknown_drafts(chunks) and not self._rank:
                     drafts = cast(SpeculativeRunner, runner).drafts()
                     self._reports.put(lambda: m.Drafted(drafts))
-            case m.Choose():
-                launched = runner.choose(picks_in(message))
+            case m.Sample():
+                launched = runner.sample(metadata_in(message))
                 if not self._rank:
-                    self._reports.put(partial(_chosen, launched))
+                    self._reports.put(partial(_sampled, launched))
             case m.Commit(accepted):
                 cast(SpeculativeRunner, runner).commit(accepted)
             case m.WriteAdapter(slot, weights):
@@ -171,8 +171,8 @@ class Worker:
             leave(reason, self._link)
 
 
-def _chosen(launched: Launched) -> m.Chosen:
-    return m.Chosen(list(launched.results()))
+def _sampled(launched: Launched) -> m.Sampled:
+    return m.Sampled(list(launched.results()))
 
 
 def _connect(settings: Distributed) -> socket.socket:

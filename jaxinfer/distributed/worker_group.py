@@ -28,7 +28,7 @@ _HELLO_BYTES = 2**16
 _EXIT_SECONDS = 0.25
 
 
-class Crew:
+class WorkerGroup:
     """Losing one worker ends them all, as the others may be waiting for it in a collective."""
 
     def __init__(
@@ -45,7 +45,7 @@ class Crew:
         self._lock, self._ending = threading.Lock(), threading.Lock()
         self._telling = threading.Lock()  # all ranks must stop after the same step
         self.ended: str | None = None  # why, once it has
-        threading.Thread(target=self._accept, name="crew", daemon=True).start()
+        threading.Thread(target=self._accept, name="workers", daemon=True).start()
 
     def start(self, rank: int, orders: Orders) -> None:
         node = self._topology.node_of(rank)

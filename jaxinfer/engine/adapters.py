@@ -1,4 +1,4 @@
-"""Which adapter is in each slot of the bank."""
+"""Which adapter is in each slot of the LoRA pool."""
 
 import secrets
 from collections.abc import Collection, Mapping

@@ -9,7 +9,7 @@ from jaxinfer.engine.sequence import Sequence
 from jaxinfer.runtime.chunks import Copy
 
 
-class Lanes:
+class AttentionGroups:
     def __init__(self, schedulers: Many[Scheduler]) -> None:
         self.schedulers = schedulers
 
@@ -19,16 +19,20 @@ class Lanes:
 
     def schedule(self, lookahead: Mapping[Sequence, list[int]]) -> Planned:
         planned: Planned = []
-        for lane, scheduler in enumerate(self.schedulers):
+        for adp_group, scheduler in enumerate(self.schedulers):
             own = {s: its for s, its in lookahead.items() if s.owner.scheduler is scheduler}
-            more = scheduler.schedule(own, sum(chunk.picks for _, chunk in planned))
-            planned += [(s, replace(chunk, lane=lane)) for s, chunk in more] if lane else more
+            more = scheduler.schedule(own, sum(chunk.num_logits for _, chunk in planned))
+            planned += (
+                [(s, replace(chunk, adp_group=adp_group)) for s, chunk in more]
+                if adp_group
+                else more
+            )
         return planned
 
     def take_copies(self) -> list[Copy]:
         """Those that must come before the step."""
         copies = []
-        for lane, scheduler in enumerate(self.schedulers):
-            copies += [copy._replace(lane=lane) for copy in scheduler.pool.copies]
+        for adp_group, scheduler in enumerate(self.schedulers):
+            copies += [copy._replace(adp_group=adp_group) for copy in scheduler.pool.copies]
             scheduler.pool.copies.clear()
         return copies

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.multimodal.inputs import Frame, MultiModalInputs
 from jaxinfer.quant.kv import PAGE_TOKENS
-from jaxinfer.runtime.chunks import Chunk, Shown, Source
+from jaxinfer.runtime.chunks import Chunk, PlaceholderRange, Source
 
 
 def _mark_of(digest: bytes) -> int:
@@ -18,7 +18,7 @@ def _mark_of(digest: bytes) -> int:
     return 2**62 | int.from_bytes(digest[:8]) >> 2
 
 
-class Scene:
+class EncoderInputs:
     """That of plain text."""
 
     lead: Sequence[int] = ()  # tokens that go before the prompt, and only take up pages
@@ -36,7 +36,7 @@ class Scene:
         return chunk
 
 
-class Framed(Scene):
+class FrameInputs(EncoderInputs):
     def __init__(self, inputs: MultiModalInputs) -> None:
         frames, owners, parts, positions = inputs
         self.frames, self._owners, self._parts, self._positions = frames, owners, parts, positions
@@ -58,11 +58,11 @@ class Framed(Scene):
         positions[:, : len(owners)] = self._positions[:, span]
         for number in np.unique(owners[owners >= 0]):
             at = np.flatnonzero(owners == number).astype(np.int32)
-            shown.append(Shown(self.frames[number], self._parts[span][at], at))
+            shown.append(PlaceholderRange(self.frames[number], self._parts[span][at], at))
         return replace(chunk, positions=positions, shown=tuple(shown))
 
 
-class Sourced(Scene):
+class SourceInputs(EncoderInputs):
     """An encoder-decoder's source, as the first pages of its sequence.
 
     They hold the keys and values for cross-attention. So beams share them, the prefix cache keeps
@@ -95,4 +95,4 @@ class Sourced(Scene):
         )
 
 
-TEXT = Scene()
+TEXT = EncoderInputs()

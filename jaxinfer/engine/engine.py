@@ -1,4 +1,4 @@
-"""What the fronts see of a model: one engine, however many replicas and lanes it has."""
+"""What the fronts see of a model: one engine, however many replicas and adp groups it has."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ from jaxinfer.layers.low_rank import LowRank
 
 
 def _usage(scheduler: Scheduler) -> Usage:
-    pool, host = scheduler.pool, scheduler.contexts.shelves
+    pool, host = scheduler.pool, scheduler.prefix_cache.tiers
     queues = len(scheduler.running), len(scheduler.waiting)
     blocks = pool.size, pool.size - pool.available, pool.available - pool.free
     away = host.host_size, host.host_used, host.restored
@@ -29,8 +29,10 @@ class Engine:
 
     def __init__(self, loops: Sequence[Loop], router: Router, adapter_slots: int) -> None:
         self._loops, self._router, self.adapters = loops, router, Slots(adapter_slots)
-        self._lanes = [(loop, scheduler) for loop in loops for scheduler in loop.lanes.schedulers]
-        self.schedulers = [scheduler for _, scheduler in self._lanes]
+        self._adp_groups = [
+            (loop, scheduler) for loop in loops for scheduler in loop.adp_groups.schedulers
+        ]
+        self.schedulers = [scheduler for _, scheduler in self._adp_groups]
         self._admitting, self._loading = threading.Lock(), threading.Lock()
 
     @property
@@ -56,8 +58,8 @@ class Engine:
                 self.stop(reason)
             if (adapter := request.adapter) and adapter not in self.adapters.loaded.values():
                 raise RequestError(f"the adapter {adapter.name!r} has been unloaded")
-            loads = [len(loop.open[scheduler]) for loop, scheduler in self._lanes]
-            loop, scheduler = self._lanes[self._router.choose(request, loads)]
+            loads = [len(loop.open[scheduler]) for loop, scheduler in self._adp_groups]
+            loop, scheduler = self._adp_groups[self._router.choose(request, loads)]
             loop.add(job := (Beams if request.beams else Generation)(request, listeners, scheduler))
         return partial(loop.cancel, job)
 
@@ -67,13 +69,15 @@ class Engine:
         with self._loading:
             adapter = replace(self.adapters.vacancy(name), towers=towers)
             for loop in self._loops:
-                loop.call(lambda steps: steps.write_adapter(adapter.slot, weights))
+                loop.call(lambda executor: executor.write_adapter(adapter.slot, weights))
             self.adapters.add(adapter)
 
     def unload_adapter(self, name: str) -> None:
         with self._loading, self._admitting:
             adapter = self.adapters.get(name)
-            jobs = (job for loop, scheduler in self._lanes for job in list(loop.open[scheduler]))
+            jobs = (
+                job for loop, scheduler in self._adp_groups for job in list(loop.open[scheduler])
+            )
             if any(job.request.adapter == adapter and not job.is_over for job in jobs):
                 raise RequestError(f"the adapter {name!r} is in use by a request")
             self.adapters.remove(adapter)

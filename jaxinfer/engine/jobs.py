@@ -22,8 +22,8 @@ from jaxinfer.errors import EngineError
 from jaxinfer.ops.draws import NOT_FINITE, Draw
 from jaxinfer.results import Timings
 from jaxinfer.sampling.beams import SEARCHES
-from jaxinfer.sampling.metadata import Pick, Picked, Ranking
-from jaxinfer.sampling.sampler import Chooser
+from jaxinfer.sampling.metadata import SamplerOutput, SamplingMetadata, TopLogprobs
+from jaxinfer.sampling.sampler import Sampler
 
 
 class Job:
@@ -33,30 +33,30 @@ class Job:
         self.request, self.listeners, self.scheduler = request, listeners, scheduler
         self.sequences: list[Sequence] = []
         self.is_over = False  # any thread may set this, and no listener hears more
-        self.generated = self.reused = self.drafted = self.accepted = 0
+        self.generated = self.num_cached_tokens = self.drafted = self.accepted = 0
         self._submitted, self._started, self._first_output = time.perf_counter(), 0.0, 0.0
 
     def enter(self) -> None:
         """Gives the scheduler its first sequence."""
         raise NotImplementedError
 
-    def pick(self, sequence: Sequence, position: int) -> Pick:
+    def metadata(self, sequence: Sequence, position: int) -> SamplingMetadata:
         raise NotImplementedError
 
-    def _take(self, sequence: Sequence, position: int, picked: Picked) -> None:
+    def _take(self, sequence: Sequence, position: int, output: SamplerOutput) -> None:
         raise NotImplementedError
 
-    def _queue(self, first_pick: int, final_length: int | None) -> Sequence:
-        request, lead = self.request, self.request.scene.lead
+    def _queue(self, first_logits: int, final_length: int | None) -> Sequence:
+        request, lead = self.request, self.request.encoder_inputs.lead
         sequence = Sequence(
             self,
             tokens=[*lead, *request.prompt],
-            picked=len(lead) + first_pick,
+            next_logits=len(lead) + first_logits,
             final_length=final_length and len(lead) + final_length,
             scope=request.scope,
-            checkpoints=[len(lead)] if lead else [*request.checkpoints],
+            snapshots=[len(lead)] if lead else [*request.snapshots],
             adapter=request.adapter.slot if request.adapter else -1,
-            scene=request.scene,
+            encoder_inputs=request.encoder_inputs,
         )
         self.sequences = [sequence]
         self.scheduler.add(sequence)
@@ -65,19 +65,21 @@ class Job:
     def start(self, sequence: Sequence) -> None:
         if not self._started:
             self._started = time.perf_counter()
-            self.reused = sequence.scene.reusable(sequence.reused or 0)
-            self.tell_all(Started(self.reused))
+            self.num_cached_tokens = sequence.encoder_inputs.reusable(
+                sequence.num_cached_tokens or 0
+            )
+            self.tell_all(Started(self.num_cached_tokens))
 
-    def take(self, sequence: Sequence, position: int, picked: Picked) -> None:
-        if picked.token == NOT_FINITE or (picked.ranking and math.isnan(picked.ranking.chosen)):
+    def take(self, sequence: Sequence, position: int, output: SamplerOutput) -> None:
+        if output.token == NOT_FINITE or (output.ranking and math.isnan(output.ranking.chosen)):
             raise EngineError("the model gave logits that are not finite")
         if position + 1 == len(self.request.prompt):
             self._first_output = time.perf_counter()
-        self._take(sequence, position, picked)
+        self._take(sequence, position, output)
 
     def leave(self) -> None:
         self.is_over = True
-        self.request.chooser.close()
+        self.request.sampler.close()
         while self.sequences:
             self.scheduler.remove(self.sequences.pop())
 
@@ -105,33 +107,33 @@ class Generation(Job):
         first = length - 1 if request.scores_from is None else request.scores_from
         self._queue(first, length + max(1, request.max_tokens))
 
-    def pick(self, sequence: Sequence, position: int) -> Pick:
+    def metadata(self, sequence: Sequence, position: int) -> SamplingMetadata:
         request = self.request
         is_known = position + 1 < len(request.prompt)
         if is_known and request.keeps != "logits":
             following = Draw(forced=request.prompt[position + 1])
-            return Pick(following, ranked="before", keeps=request.keeps)
+            return SamplingMetadata(following, ranked="before", keeps=request.keeps)
         if request.keeps:
-            return Pick(Draw(forced=0), keeps=request.keeps)
-        return self._ranked(request.chooser.pick())
+            return SamplingMetadata(Draw(forced=0), keeps=request.keeps)
+        return self._ranked(request.sampler.metadata())
 
-    def picks_along(self, drafts: Many[int]) -> list[Pick]:
+    def metadata_along(self, drafts: Many[int]) -> list[SamplingMetadata]:
         going_on = takewhile(lambda token: token not in self.request.stop_token_ids, drafts)
-        return list(map(self._ranked, self.request.chooser.picks_along(list(going_on))))
+        return list(map(self._ranked, self.request.sampler.metadata_along(list(going_on))))
 
-    def _ranked(self, pick: Pick) -> Pick:
-        return replace(pick, ranked="before") if self.request.ranks_reply else pick
+    def _ranked(self, meta: SamplingMetadata) -> SamplingMetadata:
+        return replace(meta, ranked="before") if self.request.ranks_reply else meta
 
-    def _take(self, sequence: Sequence, position: int, picked: Picked) -> None:
+    def _take(self, sequence: Sequence, position: int, output: SamplerOutput) -> None:
         request, (listener,) = self.request, self.listeners
         is_known = position + 1 < len(request.prompt)
         if is_known or request.keeps:
-            self._tell(listener, Scored(picked))
+            self._tell(listener, Scored(output))
         if is_known:
             return
         if not request.max_tokens:
             return self._finish("length")
-        token, ranking, _ = picked
+        token, ranking, _ = output
         sequence.read(token)
         self.generated += 1
         if ranking:
@@ -141,7 +143,7 @@ class Generation(Job):
         elif self.generated == request.max_tokens:
             self._finish("length")
         else:
-            request.chooser.accept(token)
+            request.sampler.accept(token)
 
     def _finish(self, reason: FinishReason) -> None:
         self.tell_all(self._finished(reason, self._logprob))
@@ -156,16 +158,16 @@ class Beams(Job):
         assert request.beams
         search = SEARCHES[request.beams.scoring]
         self._search = search(request.beams, length, request.max_tokens, request.stop_token_ids)
-        self._choosers: dict[Sequence, Chooser] = {self._queue(length - 1, None): request.chooser}
-        self._rankings: dict[Sequence, Ranking] = {}
+        self._samplers: dict[Sequence, Sampler] = {self._queue(length - 1, None): request.sampler}
+        self._rankings: dict[Sequence, TopLogprobs] = {}
 
-    def pick(self, sequence: Sequence, position: int) -> Pick:
-        pick, edits_logprobs = self._choosers[sequence].pick(), self._search.edits_logprobs
-        return replace(pick, draw=Draw(forced=0), ranked="after", edits_logprobs=edits_logprobs)
+    def metadata(self, sequence: Sequence, position: int) -> SamplingMetadata:
+        meta, edits_logprobs = self._samplers[sequence].metadata(), self._search.edits_logprobs
+        return replace(meta, draw=Draw(forced=0), ranked="after", edits_logprobs=edits_logprobs)
 
-    def _take(self, sequence: Sequence, position: int, picked: Picked) -> None:
-        assert picked.ranking
-        self._rankings[sequence] = picked.ranking
+    def _take(self, sequence: Sequence, position: int, output: SamplerOutput) -> None:
+        assert output.ranking
+        self._rankings[sequence] = output.ranking
         if len(self._rankings) == len(self.sequences):
             self._search.advance([self._rankings.pop(s) for s in self.sequences])
             self.generated += 1
@@ -174,14 +176,14 @@ class Beams(Job):
                 self._report()
 
     def _branch(self) -> None:
-        parents, choosers = self.sequences, self._choosers
-        self.sequences, self._choosers = [], {}
+        parents, samplers = self.sequences, self._samplers
+        self.sequences, self._samplers = [], {}
         for beam in self._search.beams:
             child = self.scheduler.fork(parents[beam.parent])
             child.tokens.append(beam.tokens[-1])
             self.sequences.append(child)
-            self._choosers[child] = choosers[parents[beam.parent]].fork()
-            self._choosers[child].accept(beam.tokens[-1])
+            self._samplers[child] = samplers[parents[beam.parent]].fork()
+            self._samplers[child].accept(beam.tokens[-1])
         for parent in parents:
             self.scheduler.remove(parent)
 

@@ -8,15 +8,15 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
-from jaxinfer.engine.attention_groups import Lanes
+from jaxinfer.engine.attention_groups import AttentionGroups
 from jaxinfer.engine.jobs import Job
 from jaxinfer.engine.request import Failed
 from jaxinfer.engine.scheduler import Planned
 from jaxinfer.engine.stats import Counters
-from jaxinfer.engine.thread import Stepper
+from jaxinfer.engine.thread import EngineThread
 from jaxinfer.errors import EngineError, EngineStopped, Error
 from jaxinfer.platform.shortages import shortage_in
-from jaxinfer.runtime.executor import Launched, Steps
+from jaxinfer.runtime.executor import Executor, Launched
 from jaxinfer.sampling.metadata import UNUSED
 from jaxinfer.spec_decode.speculator import Reader, Speculator
 
@@ -32,13 +32,17 @@ class _Running(NamedTuple):
     step: Launched
 
 
-class Loop(Stepper[Steps]):
-    def __init__(self, steps: Steps, lanes: Lanes, speculator: Speculator) -> None:
-        self.lanes, self._speculator = lanes, speculator
+class Loop(EngineThread[Executor]):
+    def __init__(
+        self, executor: Executor, adp_groups: AttentionGroups, speculator: Speculator
+    ) -> None:
+        self.adp_groups, self._speculator = adp_groups, speculator
         self._counters = Counters()
-        self.open = {scheduler: set[Job]() for scheduler in lanes.schedulers}  # also in the inbox
+        self.open = {
+            scheduler: set[Job]() for scheduler in adp_groups.schedulers
+        }  # also in the inbox
         self._jobs: set[Job] = set()
-        super().__init__(steps)
+        super().__init__(executor)
 
     @property
     def counters(self) -> Counters:
@@ -57,7 +61,7 @@ class Loop(Stepper[Steps]):
         job.is_over = True
         self._inbox.put(partial(self._drop, job))
 
-    def call(self, work: Callable[[Steps], None]) -> None:
+    def call(self, work: Callable[[Executor], None]) -> None:
         """Between two steps. Waits for it."""
         outcome = Future[None]()
 
@@ -77,23 +81,23 @@ class Loop(Stepper[Steps]):
         for job in list(self._jobs):
             self._fail(job, EngineStopped(self.stopped))
 
-    def _step_until_stopped(self, steps: Steps) -> None:
+    def _step_until_stopped(self, executor: Executor) -> None:
         """Starts each forward pass before reading the step before it, so the device never waits."""
         running: _Running | None = None
-        lanes, speculator = self.lanes, self._speculator
+        adp_groups, speculator = self.adp_groups, self._speculator
         while True:
-            if running and (running.step.is_done or speculator.awaits(lanes.replying())):
-                self._deliver(steps, running)
+            if running and (running.step.is_done or speculator.awaits(adp_groups.replying())):
+                self._deliver(executor, running)
                 running = None
             self._read_inbox(wait=not self._jobs and running is None)
             if self.stopped:
                 break
-            if planned := lanes.schedule(speculator.propose(lanes.replying())):
+            if planned := adp_groups.schedule(speculator.propose(adp_groups.replying())):
                 self._begin(planned)
-                steps.forward([chunk for _, chunk in planned], lanes.take_copies())
+                executor.forward([chunk for _, chunk in planned], adp_groups.take_copies())
             if running:
-                self._deliver(steps, running)
-            running = self._choose(steps, planned) if planned else None
+                self._deliver(executor, running)
+            running = self._sample(executor, planned) if planned else None
         if running:
             running.step.results()  # the process may be about to exit under it
 
@@ -112,29 +116,29 @@ class Loop(Stepper[Steps]):
         for sequence, chunk in planned:
             job = sequence.owner
             if (unread := len(job.request.prompt) - chunk.position) > 0:
-                before = job.reused
+                before = job.num_cached_tokens
                 self._try(job, job.start, sequence)
-                self._counters.cached_tokens += job.reused - before
+                self._counters.cached_tokens += job.num_cached_tokens - before
                 self._counters.prefill_tokens += min(unread, len(chunk.tokens)) + chunk.encoded
 
-    def _choose(self, steps: Steps, planned: Planned) -> _Running:
-        readers = self._speculator.readers(steps, planned)
+    def _sample(self, executor: Executor, planned: Planned) -> _Running:
+        readers = self._speculator.readers(executor, planned)
         wanted = [
-            self._try(sequence.owner, reader.pick, sequence, position)
+            self._try(sequence.owner, reader.metadata, sequence, position)
             for (sequence, chunk), reader in zip(planned, readers, strict=True)
-            for position in chunk.picked
+            for position in chunk.logits_positions
         ]
-        return _Running(planned, readers, steps.choose([pick or UNUSED for pick in wanted]))
+        return _Running(planned, readers, executor.sample([meta or UNUSED for meta in wanted]))
 
-    def _deliver(self, steps: Steps, running: _Running) -> None:
+    def _deliver(self, executor: Executor, running: _Running) -> None:
         planned, readers, step = running
         results = iter(step.results())
         for (sequence, chunk), reader in zip(planned, readers, strict=True):
             job, generated = sequence.owner, sequence.owner.generated
-            for position in chunk.picked:
+            for position in chunk.logits_positions:
                 self._try(job, reader.take, sequence, position, next(results))
             self._counters.generated_tokens += job.generated - generated
-        self._speculator.settle(steps, planned)
+        self._speculator.settle(executor, planned)
 
     def _try(self, job: Job, work: Callable[[*Ts], T], *arguments: *Ts) -> T | None:
         """Does something for a job that has not ended. An error fails that job alone."""

@@ -5,23 +5,23 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from jaxinfer.engine.adapters import Adapter
-from jaxinfer.engine.encoder_inputs import TEXT, Scene
+from jaxinfer.engine.encoder_inputs import TEXT, EncoderInputs
 from jaxinfer.errors import Error
 from jaxinfer.results import Timings
-from jaxinfer.sampling.metadata import Keepable, Picked, Ranking
+from jaxinfer.sampling.metadata import Keepable, SamplerOutput, TopLogprobs
 from jaxinfer.sampling.params import BeamParams, SamplingParams
-from jaxinfer.sampling.sampler import Chooser
+from jaxinfer.sampling.sampler import Sampler
 
 FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
 class Request:
-    """Submitted once only, as its chooser follows the reply."""
+    """Submitted once only, as its sampler follows the reply."""
 
     prompt: Sequence[int]
     max_tokens: int  # 0 only reads the prompt
-    chooser: Chooser = field(default_factory=lambda: Chooser(SamplingParams()))
+    sampler: Sampler = field(default_factory=lambda: Sampler(SamplingParams()))
     stop_token_ids: frozenset[int] = frozenset()
     beams: BeamParams | None = None
     ranks_reply: bool = False
@@ -29,8 +29,8 @@ class Request:
     keeps: Keepable | None = None  # in those events. The last position then has one too
     adapter: Adapter | None = None
     cache_salt: str = ""
-    checkpoints: Sequence[int] = ()  # sorted lengths at which its context is kept for others
-    scene: Scene = TEXT
+    snapshots: Sequence[int] = ()  # sorted lengths at which its context is kept for others
+    encoder_inputs: EncoderInputs = TEXT
 
     @property
     def scope(self) -> bytes:
@@ -50,13 +50,13 @@ class Started:
 class Scored:
     """How the model rates the prompt's next token."""
 
-    picked: Picked
+    output: SamplerOutput
 
 
 @dataclass(slots=True)
 class Token:
     id: int
-    ranking: Ranking | None = None
+    ranking: TopLogprobs | None = None
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from jaxinfer.engine.kv_cache.block_pool import PagePool
-from jaxinfer.engine.kv_cache.prefix_cache import ContextCache, Hit
+from jaxinfer.engine.kv_cache.block_pool import BlockPool
+from jaxinfer.engine.kv_cache.prefix_cache import Hit, PrefixCache
 from jaxinfer.engine.sequence import Sequence
 from jaxinfer.runtime.chunks import GONE, RECENT_TOKENS, SCORED_TOKENS, Chunk, sampled_token
 
@@ -33,10 +33,10 @@ class Limits:
 
 class Scheduler:
     def __init__(
-        self, pool: PagePool, contexts: ContextCache, limits: Limits, *, reuses: bool
+        self, pool: BlockPool, prefix_cache: PrefixCache, limits: Limits, *, reuses: bool
     ) -> None:
         """Unless it `reuses` prefixes, only a paused sequence's context is kept, and for itself."""
-        self.pool, self.contexts, self.limits, self._reuses = pool, contexts, limits, reuses
+        self.pool, self.prefix_cache, self.limits, self._reuses = pool, prefix_cache, limits, reuses
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
@@ -46,7 +46,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         sequence.blocks = self.pool.empty_tables()
         if not self._reuses:
-            sequence.scope, sequence.checkpoints = secrets.token_bytes(16), []
+            sequence.scope, sequence.snapshots = secrets.token_bytes(16), []
         self.waiting.append(sequence)
 
     def fork(self, parent: Sequence) -> Sequence:
@@ -71,11 +71,15 @@ class Scheduler:
     @property
     def replying(self) -> list[Sequence]:
         """Those that drew a token in the latest step, and will draw more."""
-        drew = (s for s, chunk in self._planned if chunk.picks and s.cached and s.has_drawn)
+        drew = (
+            s
+            for s, chunk in self._planned
+            if chunk.num_logits and s.num_computed_tokens and s.has_drawn
+        )
         return [s for s in drew if s.length < (s.final_length or 0)]
 
     def schedule(
-        self, lookahead: Mapping[Sequence, list[int]] | None = None, first_pick: int = 0
+        self, lookahead: Mapping[Sequence, list[int]] | None = None, first_row: int = 0
     ) -> Planned:
         """Plans a step. Only the latest may still be unread, and only if it had no lookahead."""
         for sequence, _ in (latest := self._planned):
@@ -84,44 +88,50 @@ class Scheduler:
             for sequence in (*self.running, *self.waiting):
                 if sequence.length > short and not sequence.is_long:
                     self._lengthen(sequence)
-        if not (planned := self._plan(lookahead or {}, first_pick)) and not latest:
+        if not (planned := self._plan(lookahead or {}, first_row)) and not latest:
             self._unblock()
         return planned
 
-    def _plan(self, lookahead: Mapping[Sequence, list[int]], first_pick: int) -> Planned:
+    def _plan(self, lookahead: Mapping[Sequence, list[int]], first_row: int) -> Planned:
         limits = self.limits
         planned: Planned = []
         self._planned = planned
         if limits.is_static and not self.running:
             while self._admit():
                 pass
-        is_replying = any(s.cached + 1 == s.length and s.cached for s in self.running)
+        is_replying = any(
+            s.num_computed_tokens + 1 == s.length and s.num_computed_tokens for s in self.running
+        )
         budget = limits.tokens_beside_replies if is_replying else limits.tokens
         budget = min(budget, limits.tokens - sum(map(len, lookahead.values())))
-        index = picks = 0
+        index = num_logits = 0
         while budget and len(planned) < limits.rows:
             if index == len(self.running) and (limits.is_static or not self._admit()):
                 break
             sequence, index = self.running[index], index + 1
-            if (length := sequence.length) <= sequence.picked:
+            if (length := sequence.length) <= sequence.next_logits:
                 continue
-            most_picks = 1 + limits.scored + len(planned) - picks
+            most_logits = 1 + limits.scored + len(planned) - num_logits
             end, is_partway = length, False
-            if sequence.cached + 1 == length and sequence.cached:  # a decode, which always fits
+            if (
+                sequence.num_computed_tokens + 1 == length and sequence.num_computed_tokens
+            ):  # a decode, which always fits
                 budget -= 1
             else:
-                start = max(sequence.cached, len(sequence.scene.lead))  # a source is encoded whole
-                end = min(length, start + budget, sequence.picked + most_picks)
+                start = max(
+                    sequence.num_computed_tokens, len(sequence.encoder_inputs.lead)
+                )  # a source is encoded whole
+                end = min(length, start + budget, sequence.next_logits + most_logits)
                 budget, is_partway = budget - (end - start), end < len(sequence.tokens)
-                if self.contexts.is_recurrent:  # a state can be kept only between steps
-                    end = min([end, *sequence.checkpoints[:1]])
+                if self.prefix_cache.is_recurrent:  # a state can be kept only between steps
+                    end = min([end, *sequence.snapshots[:1]])
             if not self._make_room(sequence, end):
                 break
             ahead = lookahead.get(sequence, [])
-            ahead = ahead and self._affordable(sequence, ahead[: most_picks - 1])
-            chunk = self._advance(sequence, end, first_pick + picks, ahead)
+            ahead = ahead and self._affordable(sequence, ahead[: most_logits - 1])
+            chunk = self._advance(sequence, end, first_row + num_logits, ahead)
             planned.append((sequence, chunk))
-            picks += chunk.picks
+            num_logits += chunk.num_logits
             if is_partway:
                 break  # so only the youngest is ever far from the end of its prompt
         for sequence, _ in planned:
@@ -133,17 +143,17 @@ class Scheduler:
         """For when nothing runs or can: beams then wait for a twin that has been paused."""
         if not (twin := next((sequence for sequence in self.waiting if sequence.is_ready), None)):
             return
-        while not self._fits(twin, hit := self.contexts.find(twin)):
+        while not self._fits(twin, hit := self.prefix_cache.find(twin)):
             self._preempt()
         self._start(twin, hit)
 
     def _settle(self, sequence: Sequence) -> None:
         """Once its latest chunk has been launched."""
-        if sequence.cached:
-            if passed := bisect_right(sequence.checkpoints, sequence.cached):
-                sequence.checkpoints = sequence.checkpoints[passed:]
-                self.contexts.keep(sequence)
-            self.contexts.slide(sequence, keeps=self._reuses)
+        if sequence.num_computed_tokens:
+            if passed := bisect_right(sequence.snapshots, sequence.num_computed_tokens):
+                sequence.snapshots = sequence.snapshots[passed:]
+                self.prefix_cache.keep(sequence)
+            self.prefix_cache.slide(sequence, keeps=self._reuses)
 
     def _lengthen(self, sequence: Sequence) -> None:
         """LongRoPE gives all of its tokens other keys now, so it starts over among the long."""
@@ -159,7 +169,7 @@ class Scheduler:
             return False
         if self._refused and self._refused[0] is first and self.pool.available <= self._refused[1]:
             return False
-        hit = self.contexts.find(first)
+        hit = self.prefix_cache.find(first)
         if self._gains_by_waiting(first, hit):
             return False
         if not self._fits(first, hit):
@@ -169,9 +179,9 @@ class Scheduler:
         return True
 
     def _fits(self, sequence: Sequence, hit: Hit) -> bool:
-        partway = (other for other in self.running if other.cached + 1 < other.length)
+        partway = (other for other in self.running if other.num_computed_tokens + 1 < other.length)
         owed = sum(max(0, self._lacking(other)) for other in partway)
-        return owed + self._lacking(sequence) - self.contexts.in_use(hit) <= self.pool.available
+        return owed + self._lacking(sequence) - self.prefix_cache.in_use(hit) <= self.pool.available
 
     def _lacking(self, sequence: Sequence) -> int:
         """The blocks that it has yet to take before it can draw a token."""
@@ -180,10 +190,10 @@ class Scheduler:
 
     def _gains_by_waiting(self, sequence: Sequence, hit: Hit) -> bool:
         """Whether another is about to end its prompt, and with it a page more of this one."""
-        length = hit.length + self.contexts.page_tokens
-        return length <= sequence.picked and any(
+        length = hit.length + self.prefix_cache.page_tokens
+        return length <= sequence.next_logits and any(
             (other.scope, other.is_long) == (sequence.scope, sequence.is_long)
-            and any(length <= at for at in other.checkpoints)
+            and any(length <= at for at in other.snapshots)
             and other.content(0, length) == sequence.content(0, length)
             for other, _ in self._planned
         )
@@ -192,16 +202,16 @@ class Scheduler:
         self.waiting.remove(sequence)
         self.running.append(sequence)
         self._refused = None
-        self.contexts.resume(sequence, hit)
-        sequence.checkpoints = [at for at in sequence.checkpoints if at > hit.length]
-        if sequence.reused is None:
-            sequence.reused = hit.length
-            if hit.shared >= hit.length + self.contexts.page_tokens:
-                insort(sequence.checkpoints, hit.shared)  # where two part, a third may too
+        self.prefix_cache.resume(sequence, hit)
+        sequence.snapshots = [at for at in sequence.snapshots if at > hit.length]
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = hit.length
+            if hit.shared >= hit.length + self.prefix_cache.page_tokens:
+                insort(sequence.snapshots, hit.shared)  # where two part, a third may too
 
     def _make_room(self, sequence: Sequence, end: int) -> bool:
         """Takes pages, and preempts the youngest for them. False if that was `sequence` itself."""
-        while not self.pool.prepare(sequence.blocks, sequence.cached, end):
+        while not self.pool.prepare(sequence.blocks, sequence.num_computed_tokens, end):
             if self._preempt() is sequence:
                 return False
         return True
@@ -216,41 +226,45 @@ class Scheduler:
 
     def _vacate(self, sequence: Sequence, *, keeps: bool) -> None:
         if keeps:
-            self.contexts.keep(sequence)
+            self.prefix_cache.keep(sequence)
         for table in sequence.blocks:
             self.pool.release(table)
             table.clear()
-        sequence.cached, self._refused = 0, None
+        sequence.num_computed_tokens, self._refused = 0, None
 
     def _affordable(self, sequence: Sequence, lookahead: list[int]) -> list[int]:
         """Takes their pages. None preempts another, or goes past the reply or the short context."""
-        if sequence.cached + 1 != sequence.length:
+        if sequence.num_computed_tokens + 1 != sequence.length:
             return []
         lookahead = lookahead[: (sequence.final_length or 0) - sequence.length - 1]
         if (short := self.limits.short_context) and not sequence.is_long:
             lookahead = lookahead[: short - sequence.length]
         end = sequence.length + len(lookahead)
-        return lookahead if self.pool.prepare(sequence.blocks, sequence.cached, end) else []
+        return (
+            lookahead
+            if self.pool.prepare(sequence.blocks, sequence.num_computed_tokens, end)
+            else []
+        )
 
     def _advance(
-        self, sequence: Sequence, end: int, earlier_picks: int, lookahead: list[int]
+        self, sequence: Sequence, end: int, earlier_rows: int, lookahead: list[int]
     ) -> Chunk:
-        known, start, unread = sequence.tokens, sequence.cached, sequence.unread
-        picks = max(0, end - sequence.picked)
-        sequence.cached, sequence.picked = end, sequence.picked + picks
+        known, start, unread = sequence.tokens, sequence.num_computed_tokens, sequence.unread
+        num_logits = max(0, end - sequence.next_logits)
+        sequence.num_computed_tokens, sequence.next_logits = end, sequence.next_logits + num_logits
         tokens = [sampled_token(sequence.drawn_at), *lookahead] if lookahead else known[start:end]
         if sequence.final_length and end == len(known) + len(unread):
             tokens += map(sampled_token, unread)
-            unread.append(earlier_picks + picks - 1)
+            unread.append(earlier_rows + num_logits - 1)
         chunk = Chunk(
             tokens,
             start,
             list(map(list.copy, sequence.blocks)),
-            picks + len(lookahead),
+            num_logits + len(lookahead),
             sequence.adapter,
             len(lookahead),
             known[end] if end < len(known) else 0,
             known[max(0, start - RECENT_TOKENS) : start],
             sequence.is_long,
         )
-        return sequence.scene.show(chunk)
+        return sequence.encoder_inputs.show(chunk)

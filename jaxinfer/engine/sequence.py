@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxinfer.engine.encoder_inputs import TEXT, Scene
+from jaxinfer.engine.encoder_inputs import TEXT, EncoderInputs
 from jaxinfer.engine.kv_cache.block_pool import BlockTables
 
 
@@ -14,18 +14,20 @@ from jaxinfer.engine.kv_cache.block_pool import BlockTables
 class Sequence:
     owner: Any
     tokens: list[int]  # the prompt, and what has been read back since
-    picked: int  # the first position whose logits are wanted and have not been asked for
+    next_logits: int  # the first position whose logits are wanted and have not been asked for
     # It draws tokens until it is this long. With None, it waits to be given each next token.
     final_length: int | None
     scope: bytes = b""  # it shares contexts only with sequences of the same
-    checkpoints: list[int] = field(default_factory=list)  # sorted lengths that others may want
+    snapshots: list[int] = field(default_factory=list)  # sorted lengths that others may want
     adapter: int = -1
-    scene: Scene = TEXT
+    encoder_inputs: EncoderInputs = TEXT
 
     blocks: BlockTables = field(default_factory=list)
-    cached: int = 0  # tokens whose keys are in the cache, or will be after the steps launched
+    num_computed_tokens: int = (
+        0  # tokens whose keys are in the cache, or will be after the steps launched
+    )
     is_long: bool = False  # whether those are the keys of a sequence past the short context
-    reused: int | None = None  # how many were there when it first started
+    num_cached_tokens: int | None = None  # how many were there when it first started
     unread: deque[int] = field(default_factory=deque)  # where in its step each new token will be
     digests: list[bytes] = field(default_factory=list)
     drawn_at: int = -1  # where in its step the newest token was, once it has read one
@@ -36,7 +38,7 @@ class Sequence:
 
     @property
     def is_ready(self) -> bool:
-        return self.picked < self.length
+        return self.next_logits < self.length
 
     @property
     def is_read(self) -> bool:
@@ -53,12 +55,15 @@ class Sequence:
 
     def confirm(self) -> None:
         """The newest token was also the next lookahead, so its step has run it and drawn again."""
-        self.cached, self.picked = self.cached + 1, self.picked + 1
+        self.num_computed_tokens, self.next_logits = (
+            self.num_computed_tokens + 1,
+            self.next_logits + 1,
+        )
         self.unread.append(self.drawn_at + 1)
 
     def content(self, start: int, end: int) -> list[int]:
         """Its tokens, as far as they decide what may be reused."""
-        return self.scene.marked(self.tokens, start, end)
+        return self.encoder_inputs.marked(self.tokens, start, end)
 
     def history(self, page: int, page_tokens: int) -> bytes:
         """A digest of its scope and its tokens before that page."""

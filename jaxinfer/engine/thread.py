@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 R = TypeVar("R")
 
 
-class Stepper(Generic[R]):
+class EngineThread(Generic[R]):
     """Any thread may use its public methods. All else happens on its own, which starts here."""
 
     def __init__(self, runner: R) -> None:

@@ -9,20 +9,22 @@ from typing import Any
 
 from jaxinfer.engine.request import Failed, Finished, Request, Scored
 from jaxinfer.errors import EngineError, Error
-from jaxinfer.frontend.processor import Pipeline
-from jaxinfer.frontend.request_state import Exchange
+from jaxinfer.frontend.processor import Processor
+from jaxinfer.frontend.request_state import RequestState
 from jaxinfer.results import Completion, Delta
-from jaxinfer.sampling.metadata import Picked
+from jaxinfer.sampling.metadata import SamplerOutput
 
 Starter = Callable[[Callable[[Any], None]], Callable[[], None]]
 
 
 def updates(
-    pipeline: Pipeline, exchanges: Sequence[Exchange], unwanted: type | tuple[type, ...] = ()
+    processor: Processor,
+    request_states: Sequence[RequestState],
+    unwanted: type | tuple[type, ...] = (),
 ) -> Generator[tuple[int, Delta | Completion], None, None]:
-    """Each with the index of its exchange."""
-    remaining = sum(len(exchange.replies) for exchange in exchanges)
-    starters = (partial(exchange.start, pipeline.engine) for exchange in exchanges)
+    """Each with the index of its request."""
+    remaining = sum(len(request_state.replies) for request_state in request_states)
+    starters = (partial(request_state.start, processor.engine) for request_state in request_states)
     with _started(starters, unwanted) as arrivals:
         while remaining:
             index, update = arrivals.get()
@@ -34,30 +36,30 @@ def updates(
 
 
 def complete(
-    pipeline: Pipeline,
-    exchanges: Sequence[Exchange],
+    processor: Processor,
+    request_states: Sequence[RequestState],
     on_done: Callable[[int], None] = lambda _: None,
 ) -> list[Completion]:
-    done: list[list[Completion]] = [[] for _ in exchanges]
-    with closing(updates(pipeline, exchanges, unwanted=Delta)) as arrivals:
+    done: list[list[Completion]] = [[] for _ in request_states]
+    with closing(updates(processor, request_states, unwanted=Delta)) as arrivals:
         for index, update in arrivals:
             if isinstance(update, Completion):
                 done[index].append(update)
-                on_done(len(done[index]) == len(exchanges[index].replies))
+                on_done(len(done[index]) == len(request_states[index].replies))
     ordered = (sorted(replies, key=lambda reply: reply.index) for replies in done)
     return [replace(first, others=others) for first, *others in ordered]
 
 
 def scored(
-    pipeline: Pipeline, requests: Sequence[Request]
-) -> Generator[tuple[int, Picked], None, None]:
+    processor: Processor, requests: Sequence[Request]
+) -> Generator[tuple[int, SamplerOutput], None, None]:
     """What the model makes of each prompt, with the index of its request."""
     remaining = len(requests)
-    with _started(partial(pipeline.engine.submit, request) for request in requests) as arrivals:
+    with _started(partial(processor.engine.submit, request) for request in requests) as arrivals:
         while remaining:
             match arrivals.get():
-                case index, Scored(picked):
-                    yield index, picked
+                case index, Scored(output):
+                    yield index, output
                 case _, Failed(error):
                     raise error
                 case _, Finished():

@@ -9,12 +9,12 @@ from typing import Any
 from jaxinfer.config import Settings, default_options, read_options
 from jaxinfer.converters.peft import read_adapter
 from jaxinfer.engine.engine import Engine
-from jaxinfer.engine.kv_cache.snapshots import checkpoints
+from jaxinfer.engine.kv_cache.snapshots import snapshots
 from jaxinfer.errors import ConfigError, ModelError, RequestError
 from jaxinfer.frontend.prompts import OWN_ADAPTERS, Encoded, Prompt, PromptEncoder
-from jaxinfer.frontend.request_state import Exchange, PreparedOptions, Served
+from jaxinfer.frontend.request_state import PreparedOptions, RequestState, Served
 from jaxinfer.frontend.source_prompts import SourceEncoder
-from jaxinfer.multimodal.media_loader import Preparer
+from jaxinfer.multimodal.media_loader import MediaLoader
 from jaxinfer.runtime.lora_pool import own_adapter
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.text.grammars import Grammars
@@ -23,7 +23,7 @@ from jaxinfer.text.tokenizer import Tokenizer, token_id
 from jaxinfer.text.tools.definitions import read_tools
 
 
-class Pipeline:
+class Processor:
     def __init__(
         self, settings: Settings, plan: Plan, start: Callable[[], Engine], held: ExitStack
     ) -> None:
@@ -41,7 +41,7 @@ class Pipeline:
 
         self.engine = start()
         interval = settings.context_cache.checkpoint_interval
-        kept = partial(checkpoints, turn_ends=prompts.turn_ends, interval=interval)
+        kept = partial(snapshots, turn_ends=prompts.turn_ends, interval=interval)
         sizes = vocabulary, plan.max_context
         self._served = Served(prompts, grammars, model, stops, *sizes, self.engine.adapters, kept)
         for sense, its in plan.encoders.adapters.items():
@@ -63,17 +63,19 @@ class Pipeline:
         self.engine.adapters.vacancy(name)
         plan = self.plan
         weights, towers = read_adapter(folder, plan.bundle.info)
-        if (rank := max((len(down) for down, _ in weights.values()), default=0)) > plan.bank.rank:
+        if (
+            rank := max((len(down) for down, _ in weights.values()), default=0)
+        ) > plan.lora_pool.rank:
             raise ModelError(
-                f"{folder} has rank {rank}, but engine.max_adapter_rank is {plan.bank.rank}"
+                f"{folder} has rank {rank}, but engine.max_adapter_rank is {plan.lora_pool.rank}"
             )
         self.engine.load_adapter(name, weights, towers)
 
-    def prepare(self, prompt: Prompt, given: Mapping[str, Any]) -> Exchange:
-        return Exchange(self.prepare_options(given), prompt)
+    def prepare(self, prompt: Prompt, given: Mapping[str, Any]) -> RequestState:
+        return RequestState(self.prepare_options(given), prompt)
 
     def prepare_options(self, given: Mapping[str, Any]) -> PreparedOptions:
-        """For several prompts, each of which then makes an `Exchange` of them."""
+        """For several prompts, each of which then makes an `RequestState` of them."""
         return PreparedOptions(self._served, read_options(given, self._defaults))
 
     def encode(self, prompt: Prompt, given: Mapping[str, Any]) -> Encoded:
@@ -96,9 +98,11 @@ def _prompts(settings: Settings, plan: Plan) -> PromptEncoder:
     if plan.encoders.source:
         return SourceEncoder(bundle, settings.model, plan.encoders.source.network, context)
     towers = [(its.network.config, its.longest) for its in plan.encoders.towers.values()]
-    preparer = Preparer(towers, settings.media, max(1, context * 3 // 4)) if towers else None
+    media_loader = MediaLoader(towers, settings.media, max(1, context * 3 // 4)) if towers else None
     sizes = plan.model.vocabulary, context
-    return PromptEncoder(bundle, settings.model, *sizes, preparer, plan.encoders.adapters.keys())
+    return PromptEncoder(
+        bundle, settings.model, *sizes, media_loader, plan.encoders.adapters.keys()
+    )
 
 
 def _stop_tokens(settings: Settings, prompts: PromptEncoder) -> tuple[int, ...]:

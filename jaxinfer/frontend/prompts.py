@@ -11,10 +11,10 @@ from jaxinfer.checkpoint import Bundle
 from jaxinfer.config import Options
 from jaxinfer.config.schema import Model
 from jaxinfer.engine.adapters import Adapter, Slots
-from jaxinfer.engine.encoder_inputs import TEXT, Framed, Scene
+from jaxinfer.engine.encoder_inputs import TEXT, EncoderInputs, FrameInputs
 from jaxinfer.errors import ConfigError, ContextLengthError, MediaError, RequestError
-from jaxinfer.multimodal.media_loader import Preparer
-from jaxinfer.multimodal.placeholders import Placer
+from jaxinfer.multimodal.media_loader import MediaLoader
+from jaxinfer.multimodal.placeholders import Placeholders
 from jaxinfer.text.chat import ChatFormat
 from jaxinfer.text.messages import Attachment, Message, read_messages
 from jaxinfer.text.reasoning import KNOWN_TAGS, State, Tags
@@ -31,14 +31,16 @@ class Encoded(NamedTuple):
     ids: list[int]
     starts_turn: bool = False  # otherwise the reply continues a text
     reasoning: State | None = None  # where the reply begins, if it is to be divided
-    scene: Scene = TEXT
+    encoder_inputs: EncoderInputs = TEXT
     adapter: str | None = None  # the model's own, for its pictures or sounds
 
     def adapter_for(self, asked: str | None, slots: Slots) -> Adapter | None:
         """A request's choice replaces the model's own."""
         if (name := self.adapter if asked is None else asked) is None:
             return None
-        (adapter := slots.get(name)).check_serves({frame.sense for frame in self.scene.frames})
+        (adapter := slots.get(name)).check_serves(
+            {frame.sense for frame in self.encoder_inputs.frames}
+        )
         return adapter
 
 
@@ -46,7 +48,7 @@ class Posed(NamedTuple):
     """A prompt as the engine takes it."""
 
     ids: list[int]
-    scene: Scene
+    encoder_inputs: EncoderInputs
     context: int  # the most tokens of those and a reply
 
 
@@ -57,13 +59,15 @@ class PromptEncoder:
         settings: Model,
         vocabulary: int,
         max_context: int,
-        preparer: Preparer | None = None,
+        media_loader: MediaLoader | None = None,
         adapted: Collection[str] = (),
     ) -> None:
         self._info, self._vocabulary, self._max_context = bundle.info, vocabulary, max_context
         self.tokenizer = Tokenizer(bundle.tokenizer_json) if bundle.tokenizer_json else None
         self._template_source, self._given_tags = bundle.chat_template, settings.reasoning_tags
-        self._placer = Placer(preparer, self.tokenizer) if preparer and self.tokenizer else None
+        self._placeholders = (
+            Placeholders(media_loader, self.tokenizer) if media_loader and self.tokenizer else None
+        )
         self._adapted = adapted
         self.bos_token_id = self._bos(settings.add_bos)
         if template_file := settings.chat_template:
@@ -90,7 +94,7 @@ class PromptEncoder:
     @property
     def media(self) -> Collection[str]:
         """The kinds of attachment that it takes."""
-        return self._placer.kinds if self._placer else ()
+        return self._placeholders.kinds if self._placeholders else ()
 
     @cached_property
     def turn_ends(self) -> frozenset[int]:
@@ -141,7 +145,7 @@ class PromptEncoder:
     def pose(self, encoded: Encoded, reply_tokens: int) -> Posed:
         """Checks that it fits, with so many tokens more."""
         self.check_length(encoded.ids, reply_tokens)
-        return Posed(encoded.ids, encoded.scene, self._max_context)
+        return Posed(encoded.ids, encoded.encoder_inputs, self._max_context)
 
     def check_length(self, ids: Sequence[int], reply_tokens: int) -> None:
         if not ids:
@@ -161,18 +165,20 @@ class PromptEncoder:
         turns, attachments = read_messages(messages)
         self.check_size("".join(turn["content"] for turn in turns))
         self.check_size(text := self.chat.render(turns, tools, options))
-        ids, scene = self._encode_with(text, attachments, options)
-        senses = {frame.sense for frame in scene.frames}.intersection(self._adapted)
+        ids, encoder_inputs = self._encode_with(text, attachments, options)
+        senses = {frame.sense for frame in encoder_inputs.frames}.intersection(self._adapted)
         adapter = next((name for sense, name in OWN_ADAPTERS.items() if sense in senses), None)
         if options.continue_final_message:
             begun, tags = turns[-1]["content"], self.tags
             is_open = tags and begun.lstrip().startswith(tags.opening) and tags.closing not in begun
-            return Encoded(ids, False, "reasoning" if is_open else None, scene, adapter)
-        return Encoded(ids, True, self.tags and self.tags.state_after(text), scene, adapter)
+            return Encoded(ids, False, "reasoning" if is_open else None, encoder_inputs, adapter)
+        return Encoded(
+            ids, True, self.tags and self.tags.state_after(text), encoder_inputs, adapter
+        )
 
     def _encode_with(
         self, text: str, attachments: Sequence[Attachment], options: Options
-    ) -> tuple[list[int], Scene]:
+    ) -> tuple[list[int], EncoderInputs]:
         if not attachments:
             return self._with_one_bos(encode_marked(self.require_tokenizer(), text)), TEXT
         for attachment in attachments:
@@ -181,12 +187,12 @@ class PromptEncoder:
                     f"a part of {attachment.where} is not text, and {self._lack(attachment.kind)}"
                 )
                 raise MediaError(message, "vision_disabled")
-        assert self._placer
+        assert self._placeholders
         numbered = bool(options.chat_template_kwargs.get("add_vision_id"))
-        spelt = self._placer.spell(text, attachments, options.cache_salt, numbered=numbered)
+        spelt = self._placeholders.spell(text, attachments, options.cache_salt, numbered=numbered)
         ids = self._with_one_bos(encode_marked(self.require_tokenizer(), spelt.text))
-        ids, inputs = self._placer.expand(ids, spelt)
-        return ids, Framed(inputs) if inputs else TEXT
+        ids, inputs = self._placeholders.expand(ids, spelt)
+        return ids, FrameInputs(inputs) if inputs else TEXT
 
     def _lack(self, kind: str) -> str:
         sense = "audio" if kind == "audio" else "vision"

@@ -7,7 +7,7 @@ from jaxinfer.config import Options
 from jaxinfer.engine.request import Event, Failed, Finished, Scored, Started, Token
 from jaxinfer.errors import Error
 from jaxinfer.results import Completion, Delta, Logprob, ToolCall, Usage
-from jaxinfer.sampling.metadata import Ranking
+from jaxinfer.sampling.metadata import TopLogprobs
 from jaxinfer.text.output import OutputParser
 
 Update = Started | Delta | Completion | Error  # a reply's last is a Completion or an Error
@@ -53,15 +53,15 @@ class Reply:
             case Started(cached):
                 self._usage = replace(self._usage, cached_tokens=cached)
                 sink(event)
-            case Scored(picked) if picked.ranking:
+            case Scored(output) if output.ranking:
                 if (at := self._scored) == len(self.prompt_logprobs):
                     alternatives = self._options.prompt_logprobs or 0
-                    scored = self._logprob(picked.token, picked.ranking, alternatives)
+                    scored = self._logprob(output.token, output.ranking, alternatives)
                     self.prompt_logprobs[at : at + 1] = [scored]  # another replica may be as far
                 self._scored += 1
             case Finished():
                 if event.reason == "length" and (end := self._forced_end) is not None:
-                    certain = Ranking(0.0, [(end, 0.0)])
+                    certain = TopLogprobs(0.0, [(end, 0.0)])
                     is_ranked = self._options.alternatives is not None
                     self.feed(sink, Token(end, certain if is_ranked else None))
                 self._emit(sink, self._parser.finish() if self._parser else [])
@@ -78,7 +78,7 @@ class Reply:
             self._text_logprobs += delta.text_logprobs
             sink(replace(delta, index=self._index) if self._index else delta)
 
-    def _logprob(self, token: int, ranking: Ranking, alternatives: int) -> Logprob:
+    def _logprob(self, token: int, ranking: TopLogprobs, alternatives: int) -> Logprob:
         top = [Logprob(id, self._bytes_of(id), p) for id, p in ranking.likeliest[:alternatives]]
         return Logprob(token, self._bytes_of(token), ranking.chosen, top)
 

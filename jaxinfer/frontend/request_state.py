@@ -25,10 +25,10 @@ from jaxinfer.frontend.params import (
 from jaxinfer.frontend.prompts import Prompt, PromptEncoder
 from jaxinfer.frontend.reply import Reply, Sink
 from jaxinfer.results import Logprob
-from jaxinfer.sampling.sampler import Chooser, Guide
+from jaxinfer.sampling.sampler import LogitsProcessor, Sampler
 from jaxinfer.text.constraints import Answer, Calls, Constraint
 from jaxinfer.text.grammars import Grammars, Matcher
-from jaxinfer.text.logits_processors import GrammarGuide, ReasoningGuide, wrap_up
+from jaxinfer.text.logits_processors import GrammarProcessor, ReasoningProcessor, wrap_up
 from jaxinfer.text.output import OutputParser
 from jaxinfer.text.reasoning import ReasoningSplitter
 from jaxinfer.text.tokenizer import Detokenizer, added_tokens, token_bytes
@@ -40,7 +40,7 @@ _SEED_STEP = 0x9E3779B97F4A7C15  # between replies, so that nearby seeds share n
 
 @dataclass(frozen=True)
 class Served:
-    """What an exchange needs to know of the model."""
+    """What a request needs to know of the model."""
 
     prompts: PromptEncoder
     grammars: Grammars | None
@@ -49,7 +49,7 @@ class Served:
     vocabulary: int
     max_context: int
     adapters: Slots
-    checkpoints: Callable[[Sequence[int]], list[int]]  # of a prompt
+    snapshots: Callable[[Sequence[int]], list[int]]  # of a prompt
 
 
 class PreparedOptions:
@@ -89,7 +89,7 @@ class PreparedOptions:
         return Constraint(answer, Calls(style, offered, only_one, are_required=False))
 
 
-class Exchange:
+class RequestState:
     """Making one checks and prepares everything, so that a bad request starts no work."""
 
     def __init__(self, prepared: PreparedOptions, prompt: Prompt) -> None:
@@ -115,10 +115,10 @@ class Exchange:
         self._sampling = with_biases(
             sampling, prepared.biases, defaults, self.prompt, model.vocabulary
         )
-        self._chooser = Chooser(self._sampling, ids, self._ends)
+        self._chooser = Sampler(self._sampling, ids, self._ends)
         self._beams = beam_params(options, self._ends, defaults) if self.max_tokens else None
         self._adapter = self._prompt.adapter_for(options.adapter, model.adapters)
-        self._checkpoints = model.checkpoints(self.prompt)
+        self._snapshots = model.snapshots(self.prompt)
         count = max(options.n, options.num_return_sequences)
         self._scored: list[Logprob] = []
         self.replies = [self._reply(index) for index in range(count)]
@@ -145,8 +145,8 @@ class Exchange:
             scores_from=None if self.options.prompt_logprobs is None else 0,
             adapter=self._adapter,
             cache_salt=self.options.cache_salt,
-            checkpoints=self._checkpoints,
-            scene=self._posed.scene,
+            snapshots=self._snapshots,
+            encoder_inputs=self._posed.encoder_inputs,
         )
 
     def _thinking_budget(self) -> int | None:
@@ -164,14 +164,16 @@ class Exchange:
             return max(0, min(budget, self.max_tokens - len(ending) - 1))
         return budget
 
-    def _guide(self) -> Guide | None:
+    def _guide(self) -> LogitsProcessor | None:
         matcher, prompts = self._matcher and self._matcher.copy(), self._model.prompts
         if matcher is None and self._budget is None:
             return None
         if (state := self._prompt.reasoning) and prompts.tags:
             tokenizer = prompts.require_tokenizer()
-            return ReasoningGuide(tokenizer, prompts.tags, state, self._budget, matcher, self._ends)
-        return GrammarGuide(matcher) if matcher else None
+            return ReasoningProcessor(
+                tokenizer, prompts.tags, state, self._budget, matcher, self._ends
+            )
+        return GrammarProcessor(matcher) if matcher else None
 
     def _reply(self, index: int) -> Reply:
         options, tokenizer = self.options, self._model.prompts.tokenizer

@@ -7,7 +7,7 @@ import numpy as np
 from jaxinfer.checkpoint import Bundle
 from jaxinfer.config import Options
 from jaxinfer.config.schema import Model
-from jaxinfer.engine.encoder_inputs import Sourced
+from jaxinfer.engine.encoder_inputs import SourceInputs
 from jaxinfer.errors import ContextLengthError, RequestError
 from jaxinfer.frontend.prompts import Encoded, Posed, Prompt, PromptEncoder
 from jaxinfer.models.encoder_decoder import EncoderDecoder
@@ -38,9 +38,11 @@ class SourceEncoder(PromptEncoder):
             raise ContextLengthError(
                 f"the prompt has {len(ids)} tokens, but {self._info.name} reads at most {most}"
             )
-        scene = Sourced(np.array(ids, np.int32), ids)
+        encoder_inputs = SourceInputs(np.array(ids, np.int32), ids)
         opening = self._ids(self._info.generation.opening_token_ids or [0])
-        context = min(self._model.longest_target, self._max_context - len(scene.lead))
+        context = min(self._model.longest_target, self._max_context - len(encoder_inputs.lead))
         if len(opening) + reply_tokens > context:
-            raise self._too_long(f"{len(ids)} tokens, which take {len(scene.lead)} in whole pages")
-        return Posed(opening, scene, context)
+            raise self._too_long(
+                f"{len(ids)} tokens, which take {len(encoder_inputs.lead)} in whole pages"
+            )
+        return Posed(opening, encoder_inputs, context)

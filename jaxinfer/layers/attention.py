@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxinfer.layers.basic import Axis, Joining, Linear, RMSNorm, project
 from jaxinfer.layers.cache import PagedKV
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.shares import Divider, Division, share_heads
 from jaxinfer.ops import Input, Positioning, rotate_start
@@ -38,24 +38,26 @@ class Attention(Joining):
             RMSNorm(("head_dim", dim), qk_norm_epsilon) if qk_norm_epsilon else None for _ in "qk"
         )
 
-    def divide(self, divider: Divider) -> Division:
+    def shard(self, divider: Divider) -> Division:
         heads, kv_heads = share_heads(
-            divider.ranks.tp, divider.lanes, self.heads, self.cache.kv_heads
+            divider.ranks.tp, divider.adp_groups, self.heads, self.cache.kv_heads
         )
         self.heads, self.cache = heads.size, replace(self.cache, kv_heads=kv_heads.size)
         return {"heads": heads, "kv_heads": kv_heads}
 
-    def __call__(self, x: Input, angles: Angles | None, step: Step) -> Array:
+    def __call__(self, x: Input, angles: Angles | None, step: ForwardContext) -> Array:
         return self.o_proj(self._mix(x, self.project(x, step), angles, step), step)
 
-    def remember(self, x: Input, angles: Angles | None, step: Step) -> None:
+    def store_kv(self, x: Input, angles: Angles | None, step: ForwardContext) -> None:
         """Keeps the keys and values of x, for later queries."""
         projected = project(x, step, self.k_proj, self.v_proj)
         k, v = (x.reshape(len(x), -1, self.cache.head_dim) for x in projected)
         k = self.k_norm(k, step) if self.k_norm else k
         step.store(self.cache, k if angles is None else rotate([k], angles, step)[0], v)
 
-    def _mix(self, x: Input, qkv: list[Array], angles: Angles | None, step: Step) -> Input:
+    def _mix(
+        self, x: Input, qkv: list[Array], angles: Angles | None, step: ForwardContext
+    ) -> Input:
         return step.attend(self.cache, *self._by_head(*qkv), self.scale, self._positioning(angles))
 
     def _by_head(self, q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
@@ -74,14 +76,16 @@ class GatedAttention(Attention):
 
 
 class CrossAttention(Attention):
-    """Over what it has been given to `remember`."""
+    """Over what it has been given to `store_kv`."""
 
     joined = "k_proj", "v_proj"
 
-    def __call__(self, x: Input, angles: Angles | None, step: Step) -> Array:
+    def __call__(self, x: Input, angles: Angles | None, step: ForwardContext) -> Array:
         q = self.q_proj(x, step).reshape(-1, self.heads, self.cache.head_dim)
-        return self.o_proj(step.recall(self.cache, q, self.scale).reshape(len(q), -1), step)
+        return self.o_proj(
+            step.paged_attention(self.cache, q, self.scale).reshape(len(q), -1), step
+        )
 
 
-def rotate(xs: list[Array], angles: Angles, step: Step) -> list[Array]:
+def rotate(xs: list[Array], angles: Angles, step: ForwardContext) -> list[Array]:
     return rotate_start(step.ops, xs, angles, step.count)

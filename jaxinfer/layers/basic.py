@@ -29,7 +29,7 @@ class Linear(nnx.Module):
         self.weight = declare(outputs, inputs)
         self.bias = declare(outputs) if bias else None
         self.inputs, self.outputs = inputs, outputs
-        self.adapter_offset: int | None = None  # in a slot of the bank
+        self.adapter_offset: int | None = None  # in a slot of the LoRA pool
         self.order: nnx.Param[Array] | None = nnx.data(None)
 
     def reorder(self, columns: int) -> None:
@@ -100,7 +100,7 @@ class Head(Linear):
         super().__init__(inputs, outputs)
         self.rows = outputs[1]
 
-    def divide(self, divider: Divider) -> Division:
+    def shard(self, divider: Divider) -> Division:
         return {self.outputs[0]: Shares.even(self.rows, divider.ranks.tp)}
 
     def __call__(self, x: Input, step: Pass) -> Array:
@@ -116,7 +116,7 @@ class Embedding(Head):
             return step.ops.embed(table, ids, step.count)
         is_own = ids // held == ranks.group(ranks.tp)
         found = step.ops.embed(table, ids % held, step.count)
-        return ranks.total(jnp.where(is_own[:, None], found, 0))
+        return ranks.all_reduce(jnp.where(is_own[:, None], found, 0))
 
 
 class RMSNorm(nnx.Module):
@@ -155,7 +155,7 @@ class MLP(nnx.Module):
         self.up_proj = Linear(hidden, inner, bias=bias)
         self.down_proj = Linear(inner, hidden, bias=bias)
 
-    def divide(self, divider: Divider) -> Division:
+    def shard(self, divider: Divider) -> Division:
         return {"mlp": divider.columns(self.down_proj, divider.ranks.tp)}
 
     def __call__(self, x: Array, step: Pass) -> Array:
@@ -173,7 +173,7 @@ class GatedMLP(Joining):
         self.up_proj = Linear(hidden, inner, bias=bias)
         self.down_proj = Linear(inner, hidden, bias=bias)
 
-    def divide(self, divider: Divider) -> Division:
+    def shard(self, divider: Divider) -> Division:
         return {"mlp": divider.columns(self.down_proj, divider.ranks.tp)}
 
     def __call__(self, x: Input, step: Pass) -> Array:

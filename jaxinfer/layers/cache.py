@@ -1,16 +1,16 @@
-"""What layers keep between steps, and how that is laid out in arenas of equal blocks.
+"""What layers keep between steps, and how that is laid out in KV arrays of equal blocks.
 
-Layers that declare the same KV form a group, with one block table for each sequence. An arena
+Layers that declare the same KV form a group, with one block table for each sequence. A KV array
 serves one layer of every group. All recurrent states make up one more group, of a fixed number of
-pages. Block `b` of all arenas together is the unit of allocation: it holds one page of one group,
-so all groups draw on a single pool. Layers with smaller pages than others share an arena's.
+pages. Block `b` of all KV arrays together is the unit of allocation: it holds a page of one group,
+so all groups draw on a single pool. Layers with smaller pages than others share a KV array's.
 
-The index of a sparse layer has a small arena to itself, an annex. Its keys go by the table of the
+The index of a sparse layer has a small array to itself, an annex. Its keys go by the table of the
 KV, and its ring by that of the states.
 
-Each stage of the ranks puts its own layers in its arenas, by the same block tables.
+Each stage of the ranks puts its own layers in its KV arrays, by the same block tables.
 
-A drafter is a guest: it has arenas of its own, and uses the block tables of its target.
+A drafter is a guest: it has KV arrays of its own, and uses the block tables of its target.
 """
 
 import math
@@ -116,10 +116,10 @@ class Group(NamedTuple):
 
 class Place(NamedTuple):
     group: int
-    arena: int  # or annex, for an index and its ring
+    kv_cache: int  # or annex, for an index and its ring
     first_page: int = 0  # of a state
-    view: tuple[int, ...] = ()  # the shape of its pages, if the arena's have another
-    part: int = 0  # which of those in one of the arena's
+    view: tuple[int, ...] = ()  # the shape of its pages, if the KV array's have another
+    part: int = 0  # which of those in one of the KV array's
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class CacheLayout:
     groups: tuple[Group, ...]
     places: dict[Kept, Place]
     step_tokens: int  # the most that one step adds to a sequence
-    is_stacked: bool = False  # the arenas are one array, of [blocks, arenas, ...]
+    is_stacked: bool = False  # the KV arrays are one array, of [blocks, KV arrays, ...]
     guest: "CacheLayout | None" = None
 
     @staticmethod
@@ -149,9 +149,12 @@ class CacheLayout:
             seen = Counter[tuple[int | None, int]]()
             for kv in its:
                 kind = kv.window, parts[kv]
-                (nth, arena), part = divmod(seen[kind] // parts[kv], size), seen[kind] % parts[kv]
+                (nth, kv_cache), part = (
+                    divmod(seen[kind] // parts[kv], size),
+                    seen[kind] % parts[kv],
+                )
                 group = numbers.setdefault((*kind, nth), len(numbers))
-                places[kv], seen[kind] = Place(group, arena, 0, views[kv], part), seen[kind] + 1
+                places[kv], seen[kind] = Place(group, kv_cache, 0, views[kv], part), seen[kind] + 1
 
         groups, most = [Group(window) for window, *_ in numbers], 0
         for stage in stages:
@@ -165,8 +168,8 @@ class CacheLayout:
         page, views = _common_page(caches, self.format)
         groups = [group for group in self.groups if not group.state_pages]
         places, pages = _place_others(caches, self.format, page, len(views), groups)
-        for arena, (kv, view) in enumerate(views.items()):
-            places[kv] = Place(_widest(groups), arena, view=view)
+        for kv_cache, (kv, view) in enumerate(views.items()):
+            places[kv] = Place(_widest(groups), kv_cache, view=view)
         pages = max(pages, self.state_blocks)
         host = replace(self, groups=(*groups, *[Group(state_pages=pages)] * bool(pages)))
         return replace(host, guest=replace(host, page=page, places=places))
@@ -174,26 +177,26 @@ class CacheLayout:
     def stacked(self) -> "CacheLayout":
         return replace(self, is_stacked=True, guest=self.guest and self.guest.stacked())
 
-    def arenas(self, blocks: int) -> list[ShapeDtypeStruct]:
+    def kv_caches(self, blocks: int) -> list[ShapeDtypeStruct]:
         """Its own, its annexes, and then its guest's."""
         page, count = self.page, self._count
         pages = [ShapeDtypeStruct((count, *page.shape), page.dtype)]
         pages = pages if self.is_stacked else [page] * count
-        indexes = {p.arena: c for c, p in self.places.items() if isinstance(c, BlockIndex)}
+        indexes = {p.kv_cache: c for c, p in self.places.items() if isinstance(c, BlockIndex)}
         pages += [indexes[annex].block(self.format) for annex in sorted(indexes)]
         own = [ShapeDtypeStruct((blocks, *page.shape), page.dtype) for page in pages]
-        return own + (self.guest.arenas(blocks) if self.guest else [])
+        return own + (self.guest.kv_caches(blocks) if self.guest else [])
 
     @cached_property
     def _count(self) -> int:
-        return 1 + max(p.arena for c, p in self.places.items() if isinstance(c, PagedKV | State))
+        return 1 + max(p.kv_cache for c, p in self.places.items() if isinstance(c, PagedKV | State))
 
     def locate(self, kept: Kept) -> tuple[int, int]:
-        """Which of `arenas` it is in, and its slot there if they are stacked."""
-        arena = self.places[kept].arena
+        """Which of `kv_caches` it is in, and its slot there if they are stacked."""
+        kv_cache = self.places[kept].kv_cache
         if isinstance(kept, BlockIndex | Ring):
-            return (1 if self.is_stacked else self._count) + arena, 0
-        return (0, arena) if self.is_stacked else (arena, 0)
+            return (1 if self.is_stacked else self._count) + kv_cache, 0
+        return (0, kv_cache) if self.is_stacked else (kv_cache, 0)
 
     def window(self, kv: PagedKV) -> int | None:
         """A guest sees no further back than its host keeps pages."""
@@ -202,7 +205,7 @@ class CacheLayout:
 
     @property
     def block_bytes(self) -> int:
-        return total_bytes(self.arenas(1))
+        return total_bytes(self.kv_caches(1))
 
     @property
     def state_blocks(self) -> int:
@@ -242,15 +245,15 @@ def _place_others(
     caches: Sequence[Kept],
     format: KVFormat,
     page: ShapeDtypeStruct,
-    arenas: int,
+    kv_caches: int,
     paged: list[Group],
 ) -> tuple[dict[Kept, Place], int]:
-    """States go evenly over the arenas. Also gives the pages of their group, which comes last."""
-    places, filled, group = dict[Kept, Place](), [0] * arenas, len(paged)
+    """States go evenly over the arrays. Also gives the pages of their group, which comes last."""
+    places, filled, group = dict[Kept, Place](), [0] * kv_caches, len(paged)
     for state in sorted((c for c in caches if isinstance(c, State)), key=lambda s: -s.floats):
-        arena = filled.index(min(filled))
-        places[state] = Place(group, arena, filled[arena])
-        filled[arena] += -(-state.floats // state.page_floats(page))
+        kv_cache = filled.index(min(filled))
+        places[state] = Place(group, kv_cache, filled[kv_cache])
+        filled[kv_cache] += -(-state.floats // state.page_floats(page))
     for annex, index in enumerate(c for c in caches if isinstance(c, BlockIndex)):
         places |= {index: Place(_widest(paged), annex), index.ring: Place(group, annex)}
         filled.append(-(-index.ring.entries * index.width // index.page_floats(format)))

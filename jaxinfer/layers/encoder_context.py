@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.layers.cache import CacheLayout, PagedKV
-from jaxinfer.layers.forward_context import Cache, Pass, Step
+from jaxinfer.layers.forward_context import Cache, ForwardContext, Pass
 from jaxinfer.ops import AS_GIVEN, Input, Pages, Positioning, side_by_side
 from jaxinfer.quant.kv import KV_FORMATS, PAGE_TOKENS
 
@@ -16,8 +16,8 @@ _GPU_HEADS = (64, 128, 256)  # the sizes that its attention kernel takes
 
 
 @dataclass(frozen=True)
-class Looking(Step):
-    """All layers use one passing arena, so that the kernels for paged attention serve."""
+class EncoderContext(ForwardContext):
+    """All layers use one passing KV array, so that the kernels for paged attention serve."""
 
     windows: Any = None  # of each patch. Those of one window are neighbours
     keys: Array | None = None  # if only so many patches, from the first, are attended to
@@ -29,12 +29,12 @@ class Looking(Step):
         return CacheLayout.of([held], KV_FORMATS["float32" if is_exact else "bf16"], 0)
 
     @staticmethod
-    def over(patches: int, step: Pass, layout: CacheLayout) -> "Looking":
+    def over(patches: int, step: Pass, layout: CacheLayout) -> "EncoderContext":
         table, count = jnp.arange(-(-patches // PAGE_TOKENS), dtype=jnp.int32), step.count
-        arenas = [jnp.zeros(like.shape, like.dtype) for like in layout.arenas(len(table))]
+        kv_caches = [jnp.zeros(like.shape, like.dtype) for like in layout.kv_caches(len(table))]
         pages = Pages(jnp.stack([0 * count, count]), count[None], table[None])
         alike = replace(step.ranks, pp=1)
-        return Looking(step.ops, count, Cache(layout, arenas, [pages]), ranks=alike)
+        return EncoderContext(step.ops, count, Cache(layout, kv_caches, [pages]), ranks=alike)
 
     def attend(
         self,
@@ -60,7 +60,7 @@ class Looking(Step):
         self.cache.pages = [fewer._replace(starts=jnp.minimum(pages.starts, keys))]
         self.store(held, k, v)
         self.cache.pages = [pages]
-        mixed = self.cache.read_source(held, self.ops.recall, q, fewer, scale)
+        mixed = self.cache.read_source(held, self.ops.paged_attention, q, fewer, scale)
         return side_by_side(mixed[..., : kv.head_dim], gates)
 
     def _within_windows(self, q: Array, k: Array, v: Array, scale: float, most: int) -> Array:

@@ -9,7 +9,7 @@ from jax import Array
 from msgspec import Meta, Struct
 
 from jaxinfer.layers.basic import Axis, GatedMLP, Linear, project
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.shares import Divider, Division, Shares
 from jaxinfer.layers.weights import declare
 from jaxinfer.ops import SWIGLU, Gating, Input, host_experts
@@ -42,7 +42,7 @@ class Experts(nnx.Module):
         self.mixture, self.count, self.gating = mixture, count, gating
         self.is_on_host = False
 
-    def divide(self, divider: Divider) -> Division:
+    def shard(self, divider: Divider) -> Division:
         groups = divider.ranks.ep
         each = divider.ranks.tp // groups
         experts = Shares.even(self.count, groups)
@@ -50,7 +50,7 @@ class Experts(nnx.Module):
         inner = divider.columns(self.down_proj, each).in_each_of(groups)
         return {"experts": Shares(experts.total, experts.held.repeat(each, axis=0)), "mlp": inner}
 
-    def __call__(self, x: Input, ids: Array, shares: Array, step: Step) -> Array:
+    def __call__(self, x: Input, ids: Array, shares: Array, step: ForwardContext) -> Array:
         stacks = [s.weight.get_value() for s in (self.gate_proj, self.up_proj, self.down_proj)]
         if (groups := step.ranks.ep) > 1:
             is_own = ids // self.count == step.ranks.group(groups)
@@ -69,7 +69,7 @@ class MixtureOfExperts(nnx.Module):
         self.shared_expert = GatedMLP(hidden, shared) if mixture.shared_size else None
         self.shared_expert_gate = Linear(hidden, ("gates", 1)) if mixture.shared_size else None
 
-    def __call__(self, x: Input, step: Step) -> Array:
+    def __call__(self, x: Input, step: ForwardContext) -> Array:
         mixture, shared = self.mixture, self.shared_expert
         maps = [self.shared_expert_gate, shared.gate_proj, shared.up_proj] if shared else []
         scores, *others = project(x, step, self.router, *filter(None, maps))
@@ -91,7 +91,7 @@ class BalancedMixture(nnx.Module):
         self.experts = Experts(mixture, hidden, gating)
         self.shared_expert = GatedMLP(hidden, ("mlp", mixture.shared_size), gating=gating)
 
-    def __call__(self, given: Input, step: Step) -> Array:
+    def __call__(self, given: Input, step: ForwardContext) -> Array:
         x, mixture = step.ops.evaluate(given, step.count), self.mixture
         scores = jax.nn.sigmoid(self.router(x, step))
         ids, _ = step.ops.route(scores + self.bias.get_value(), mixture.chosen, True, step.count)

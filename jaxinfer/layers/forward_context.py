@@ -36,65 +36,70 @@ class Owned(NamedTuple):
     end_row: Array
 
     def run(
-        self, update: Update, inputs: Sequence[Array], arena: Array, pages: Pages, slot: int
+        self, update: Update, inputs: Sequence[Array], kv_cache: Array, pages: Pages, slot: int
     ) -> tuple[Array, Array]:
         """On those rows alone. The result is zero for the tokens of others."""
         start, end = pages.starts[self.first_row], pages.starts[self.end_row]
         starts = pages.starts.clip(start, end) - start
         own = pages._replace(starts=starts, lengths=pages.lengths * (jnp.diff(starts) > 0))
-        out, arena = update([jnp.roll(x, -start, axis=0) for x in inputs], arena, own, slot)
+        out, kv_cache = update([jnp.roll(x, -start, axis=0) for x in inputs], kv_cache, own, slot)
         tokens = jnp.expand_dims(jnp.arange(len(out)), range(1, out.ndim))
-        return jnp.where((start <= tokens) & (tokens < end), jnp.roll(out, start, axis=0), 0), arena
+        return jnp.where(
+            (start <= tokens) & (tokens < end), jnp.roll(out, start, axis=0), 0
+        ), kv_cache
 
 
 @dataclass
 class Cache:
-    """The arenas while a step is traced. Each layer replaces its own with the updated one."""
+    """The KV arrays while a step is traced. Each layer replaces its own with the updated one."""
 
     layout: CacheLayout
-    arenas: list[Array]
+    kv_caches: list[Array]
     pages: list[Pages]  # for each group, and last for the source, if the model reads one
     owned: Owned | None = None
     inputs: dict[State, Sequence[Array]] = field(default_factory=dict)  # that advanced each state
     queries: dict[PagedKV, Array] = field(default_factory=dict)  # that each layer put to the source
 
     def update(self, kept: Kept, inputs: Sequence[Array], update: Update) -> Array:
-        """`update(inputs, arena, pages, slot)` gives a result and the arena."""
+        """`update(inputs, KV array, pages, slot)` gives a result and the KV array."""
         place, (number, slot) = self.layout.places[kept], self.layout.locate(kept)
-        arena, pages = self.arenas[number], self.pages[place.group]
+        kv_cache, pages = self.kv_caches[number], self.pages[place.group]
         if place.view:
             parts = self.layout.page.size // math.prod(place.view)
             if self.layout.is_stacked:
-                arena, slot = arena.reshape(len(arena), -1, *place.view), slot * parts + place.part
+                kv_cache, slot = (
+                    kv_cache.reshape(len(kv_cache), -1, *place.view),
+                    slot * parts + place.part,
+                )
             else:
-                arena = arena.reshape(-1, *place.view)
+                kv_cache = kv_cache.reshape(-1, *place.view)
                 pages = pages._replace(table=pages.table * parts + place.part)
         run = partial(self.owned.run, update) if self.owned else update
-        out, arena = run(inputs, arena, pages, slot)
-        self.arenas[number] = arena.reshape(self.arenas[number].shape)
+        out, kv_cache = run(inputs, kv_cache, pages, slot)
+        self.kv_caches[number] = kv_cache.reshape(self.kv_caches[number].shape)
         return out
 
     def read_source(
         self, kv: PagedKV, operation: Callable[..., Array], q: Array, pages: Pages, scale: float
     ) -> Array:
-        arena, slot = self.layout.locate(kv)
+        kv_cache, slot = self.layout.locate(kv)
         how = Attending(self.layout.format, scale, slot=slot, causal=False)
-        return operation(q, self.arenas[arena], pages, how)
+        return operation(q, self.kv_caches[kv_cache], pages, how)
 
     def only_if(self, condition: Array, work: Callable[[], T]) -> T:
         """Where the condition is false, the cache stays as it is and the result is zeros."""
 
-        def run(arenas: list[Array]) -> tuple[list[Array], Any]:
-            self.arenas, self.inputs = list(arenas), {}
+        def run(kv_caches: list[Array]) -> tuple[list[Array], Any]:
+            self.kv_caches, self.inputs = list(kv_caches), {}
             result = work()
-            return self.arenas, (result, list(self.inputs.values()))
+            return self.kv_caches, (result, list(self.inputs.values()))
 
-        def skip(arenas: list[Array]) -> tuple[list[Array], Any]:
-            return arenas, jax.tree.map(jnp.zeros_like, shapes)
+        def skip(kv_caches: list[Array]) -> tuple[list[Array], Any]:
+            return kv_caches, jax.tree.map(jnp.zeros_like, shapes)
 
-        arenas, earlier = self.arenas, self.inputs
-        _, shapes = jax.eval_shape(run, arenas)
-        self.arenas, (result, inputs) = lax.cond(condition, run, skip, arenas)
+        kv_caches, earlier = self.kv_caches, self.inputs
+        _, shapes = jax.eval_shape(run, kv_caches)
+        self.kv_caches, (result, inputs) = lax.cond(condition, run, skip, kv_caches)
         self.inputs = earlier | dict(zip(self.inputs, inputs, strict=True))
         return result
 
@@ -110,12 +115,12 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Step(Pass):
+class ForwardContext(Pass):
     cache: Cache
     additions: Sequence[Array] = ()  # to the outputs of the first layers, from a vision tower
     ids: Any = None  # [tokens], with -1 for those that stand for a picture or a sound
     looked_up: Any = None  # by layer, [tokens, width] from the model's tables on disk
-    picks: Any = None  # the tokens that are to have logits, and how many of those are real
+    logits_indices: Any = None  # the tokens that are to have logits, and how many of those are real
     long_rows: Any = None  # [rows] whether each sequence is past the model's short context
 
     def is_long(self, tokens: int) -> Array:
@@ -127,18 +132,20 @@ class Step(Pass):
         pages, each = self.cache.pages[0], jnp.arange(tokens)
         return each - pages.starts[pages.rows_of(each)]
 
-    def at_picks(self, tokens: int) -> tuple[Array, "Step"]:
+    def at_logits(self, tokens: int) -> tuple[Array, "ForwardContext"]:
         """Those tokens, and a step of them alone, which may only read the cache.
 
         They are the last of their rows. Padding is past the last token.
         """
-        picks, count = self.picks
-        picks = jnp.where(jnp.arange(len(picks)) < count, picks, tokens)
-        starts = (picks < self.cache.pages[0].starts[:, None]).sum(axis=1)
+        logits_indices, count = self.logits_indices
+        logits_indices = jnp.where(jnp.arange(len(logits_indices)) < count, logits_indices, tokens)
+        starts = (logits_indices < self.cache.pages[0].starts[:, None]).sum(axis=1)
         pages = [each._replace(starts=starts) for each in self.cache.pages]
-        cache = replace(self.cache, arenas=list(self.cache.arenas), pages=pages)
-        adapters = self.adapters and self.adapters._replace(slots=self.adapters.slots[picks])
-        return picks, replace(self, count=count, cache=cache, adapters=adapters)
+        cache = replace(self.cache, kv_caches=list(self.cache.kv_caches), pages=pages)
+        adapters = self.adapters and self.adapters._replace(
+            slots=self.adapters.slots[logits_indices]
+        )
+        return logits_indices, replace(self, count=count, cache=cache, adapters=adapters)
 
     def through(self, layers: Sequence[Layer], x: Array) -> list[Array]:
         """Each layer's output. Of those, only the ones that are used go to other stages."""
@@ -170,31 +177,31 @@ class Step(Pass):
         """Adds k and v to that cache, and attends over it. Gives the heads side by side."""
 
         def run(q: Array, k: Array, v: Array, *others: Any) -> tuple[Input, Array]:
-            *angles, arena, pages, how = others
-            mixed, arena = self.ops.attend(
-                q, k, v, arena, pages, how, positioning._replace(angles=angles)
+            *angles, kv_cache, pages, how = others
+            mixed, kv_cache = self.ops.attend(
+                q, k, v, kv_cache, pages, how, positioning._replace(angles=angles)
             )
-            return self.ops.evaluate(mixed, self.count) if self.cache.owned else mixed, arena
+            return self.ops.evaluate(mixed, self.count) if self.cache.owned else mixed, kv_cache
 
         return self._on_kv(kv, (q, k, v, *positioning.angles), scale, run)
 
     def store(self, kv: PagedKV, k: Array, v: Array) -> None:
         """Only adds k and v."""
-        self._on_kv(kv, (k, v), 1.0, lambda k, *others: (k, self.ops.remember(k, *others)))
+        self._on_kv(kv, (k, v), 1.0, lambda k, *others: (k, self.ops.store_kv(k, *others)))
 
     def attend_stored(self, kv: PagedKV, q: Array, scale: float) -> Array:
         """Over a cache that has this step's tokens already."""
 
-        def read(q: Array, arena: Array, pages: Pages, how: Attending) -> tuple[Array, Array]:
-            return self.ops.recall(q, arena, pages, how), arena
+        def read(q: Array, kv_cache: Array, pages: Pages, how: Attending) -> tuple[Array, Array]:
+            return self.ops.paged_attention(q, kv_cache, pages, how), kv_cache
 
         return self._on_kv(kv, [q], scale, read)
 
     def attend_chosen(self, kv: PagedKV, q: Array, positions: Array, scale: float) -> Array:
         """The same, but only at those positions."""
 
-        def read(q: Array, positions: Array, arena: Array, pages: Pages, how: Attending) -> Any:
-            return self.ops.recall_chosen(q, positions, arena, pages, how, kv.head_dim), arena
+        def read(q: Array, positions: Array, kv_cache: Array, pages: Pages, how: Attending) -> Any:
+            return self.ops.recall_chosen(q, positions, kv_cache, pages, how, kv.head_dim), kv_cache
 
         return self._on_kv(kv, (q, positions), scale, read)
 
@@ -204,35 +211,39 @@ class Step(Pass):
         layout = self.cache.layout
         how = Attending(layout.format, scale, layout.window(kv), causal=kv.causal, sparse=kv.sparse)
 
-        def update(inputs: Sequence[Array], arena: Array, pages: Pages, slot: int) -> Any:
-            return operation(*inputs, arena, pages, how._replace(slot=slot))
+        def update(inputs: Sequence[Array], kv_cache: Array, pages: Pages, slot: int) -> Any:
+            return operation(*inputs, kv_cache, pages, how._replace(slot=slot))
 
         return self.cache.update(kv, inputs, update)
 
-    def recall(self, kv: PagedKV, q: Array, scale: float) -> Array:
+    def paged_attention(self, kv: PagedKV, q: Array, scale: float) -> Array:
         """Attends over each row's source, whose keys and values are in pages of that cache."""
         self.cache.queries[kv] = q
-        return self.cache.read_source(kv, self.ops.recall, q, self.cache.pages[-1], scale)
+        return self.cache.read_source(kv, self.ops.paged_attention, q, self.cache.pages[-1], scale)
 
-    def recalled(self, kv: PagedKV, picks: Array, count: Array, scale: float) -> Array:
-        """The weights [picks, heads, source] with which those tokens did so."""
-        pages, q = self.cache.pages[-1], self.cache.queries[kv][picks]
-        is_earlier = (picks < pages.starts[:, None]) & (jnp.arange(len(picks)) < count)
+    def attention_weights(
+        self, kv: PagedKV, logits_indices: Array, count: Array, scale: float
+    ) -> Array:
+        """The weights [indices, heads, source] with which those tokens did so."""
+        pages, q = self.cache.pages[-1], self.cache.queries[kv][logits_indices]
+        is_earlier = (logits_indices < pages.starts[:, None]) & (
+            jnp.arange(len(logits_indices)) < count
+        )
         pages = pages._replace(starts=is_earlier.sum(axis=1))
         scores = self.cache.read_source(kv, self.ops.score, q, pages, scale)
-        lengths = pages.lengths[pages.rows_of(jnp.arange(len(picks)))]
+        lengths = pages.lengths[pages.rows_of(jnp.arange(len(logits_indices)))]
         return jax.nn.softmax(scores, where=jnp.arange(scores.shape[2]) < lengths[:, None, None])
 
     def recur(
         self, state: State, inputs: Sequence[Array], operation: Callable[..., Any], *fixed: Any
     ) -> Array:
-        """Runs `operation(*inputs, *fixed, arena, pages, place)`. The inputs are by token."""
+        """Runs `operation(*inputs, *fixed, KV array, pages, place)`. The inputs are by token."""
         self.cache.inputs[state] = inputs
         layout = self.cache.layout
         place = partial(StatePlace, layout.places[state].first_page, state.page_floats(layout.page))
 
-        def update(inputs: Sequence[Array], arena: Array, pages: Pages, slot: int) -> Any:
-            return operation(*inputs, *fixed, arena, pages, place(slot))
+        def update(inputs: Sequence[Array], kv_cache: Array, pages: Pages, slot: int) -> Any:
+            return operation(*inputs, *fixed, kv_cache, pages, place(slot))
 
         return self.cache.update(state, inputs, update)
 

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from jaxinfer.layers.attention import rotate
 from jaxinfer.layers.basic import Axis, LayerNorm, Linear, RMSNorm, project
 from jaxinfer.layers.cache import BlockIndex
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.weights import declare
 from jaxinfer.ops import Input, Pages, StatePlace, block_index
@@ -36,23 +36,25 @@ class Indexer(nnx.Module):
     def __init__(self, layer: int, index: Index, width: int) -> None:
         self.index, self.cache = index, BlockIndex(layer, index.block, index.dim, width)
 
-    def _blocks(self, x: Array, step: Step) -> Array:
+    def _blocks(self, x: Array, step: ForwardContext) -> Array:
         """For each token, x over the block that would end with it: [tokens, block, width]."""
         cache = self.cache
         place = StatePlace(0, cache.page_floats(step.cache.layout.format))
 
-        def update(inputs: Sequence[Array], arena: Array, pages: Pages, slot: int) -> _Updated:
-            return block_index.recent(*inputs, arena, pages, place, cache.size, cache.ring.entries)
+        def update(inputs: Sequence[Array], kv_cache: Array, pages: Pages, slot: int) -> _Updated:
+            return block_index.recent(
+                *inputs, kv_cache, pages, place, cache.size, cache.ring.entries
+            )
 
         return step.cache.update(cache.ring, [x], update)
 
-    def _choose(self, q: Array, weights: Array, keys: Array, step: Step) -> Array:
+    def _choose(self, q: Array, weights: Array, keys: Array, step: ForwardContext) -> Array:
         """Keeps the keys of complete blocks, and gives the positions for `attend_chosen`."""
 
-        def update(inputs: Sequence[Array], arena: Array, pages: Pages, slot: int) -> _Updated:
+        def update(inputs: Sequence[Array], kv_cache: Array, pages: Pages, slot: int) -> _Updated:
             q, weights, keys = inputs
-            arena = block_index.store(keys, arena, pages)
-            return block_index.choose(q, weights, arena, pages, self.index.budget), arena
+            kv_cache = block_index.store(keys, kv_cache, pages)
+            return block_index.choose(q, weights, kv_cache, pages, self.index.budget), kv_cache
 
         return step.cache.update(self.cache, [q, weights, keys], update)
 
@@ -65,7 +67,7 @@ class MeanIndexer(Indexer):
         self.index_qk_proj = Linear(hidden, ("index", (index.heads + 1) * index.dim))
         self.q_layernorm, self.k_layernorm = (RMSNorm(("index", index.dim), epsilon) for _ in "qk")
 
-    def __call__(self, x: Input, angles: Angles, step: Step) -> Array:
+    def __call__(self, x: Input, angles: Angles, step: ForwardContext) -> Array:
         heads, dim = self.index.heads, self.index.dim
         qk = self.index_qk_proj(x, step).reshape(-1, heads + 1, dim)
         (q,) = rotate([self.q_layernorm(qk[:, :-1], step)], angles, step)
@@ -87,7 +89,7 @@ class GatedIndexer(Indexer):
         self.gate_bias = declare(("kernel", index.block * index.dim))
         self.weights_proj = Linear(hidden, ("gates", index.heads))
 
-    def __call__(self, x: Input, queries: Input, step: Step) -> Array:
+    def __call__(self, x: Input, queries: Input, step: ForwardContext) -> Array:
         k, gates, weights = project(x, step, self.wk, self.gate, self.weights_proj)
         k, gates = jnp.split(self._blocks(jnp.hstack([self.k_norm(k), gates]), step), 2, axis=2)
         gates += jnp.asarray(self.gate_bias.get_value()).reshape(gates.shape[1:])

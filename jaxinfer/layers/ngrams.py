@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from jaxinfer.layers.basic import Axis, Linear, project
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.recurrent import DilatedConvolution
 from jaxinfer.layers.streams import StreamNorm, apart
 
@@ -71,7 +71,7 @@ class NGramGate(nnx.Module):
         )
         self.conv1d = DilatedConvolution(self.layer, wide, taps, len(ngrams.multipliers))
 
-    def __call__(self, x: Array, step: Step) -> Array:
+    def __call__(self, x: Array, step: ForwardContext) -> Array:
         key, value = project(step.looked_up[self.layer], step, self.key_proj, self.value_proj)
         match = apart(self.norm_key(key) * self.norm_query(x), self.streams).sum(axis=2)
         match /= value.shape[1] ** 0.5

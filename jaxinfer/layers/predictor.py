@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.basic import Axis, Linear, RMSNorm
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.streams import GatedMix, StreamNorm
 from jaxinfer.ops import Input
@@ -23,20 +23,22 @@ class Predictor(nnx.Module):
     layers: nnx.List[Any]
     width: int  # of a state
 
-    def state_of(self, output: Array, normed: Input, step: Step) -> Array:
+    def state_of(self, output: Array, normed: Input, step: ForwardContext) -> Array:
         """From the model's last layer, or else from the input of its head."""
         raise NotImplementedError
 
-    def head_input(self, state: Array, step: Step) -> Array:
+    def head_input(self, state: Array, step: ForwardContext) -> Array:
         return state
 
-    def __call__(self, embedded: Array, state: Array, angles: Angles, step: Step) -> Array:
+    def __call__(
+        self, embedded: Array, state: Array, angles: Angles, step: ForwardContext
+    ) -> Array:
         return self.layers[0](self._joined(embedded, state, step), angles, step)
 
-    def remember(self, embedded: Array, state: Array, angles: Angles, step: Step) -> None:
-        self.layers[0].remember(self._joined(embedded, state, step), angles, step)
+    def store_kv(self, embedded: Array, state: Array, angles: Angles, step: ForwardContext) -> None:
+        self.layers[0].store_kv(self._joined(embedded, state, step), angles, step)
 
-    def _joined(self, embedded: Array, state: Array, step: Step) -> Array:
+    def _joined(self, embedded: Array, state: Array, step: ForwardContext) -> Array:
         raise NotImplementedError
 
 
@@ -49,13 +51,15 @@ class JoiningPredictor(Predictor):
         self.layers = nnx.List([layer])
         self.norm = RMSNorm(hidden, epsilon)
 
-    def state_of(self, output: Array, normed: Input, step: Step) -> Array:
+    def state_of(self, output: Array, normed: Input, step: ForwardContext) -> Array:
         return step.ops.evaluate(normed, step.count)
 
-    def __call__(self, embedded: Array, state: Array, angles: Angles, step: Step) -> Array:
+    def __call__(
+        self, embedded: Array, state: Array, angles: Angles, step: ForwardContext
+    ) -> Array:
         return self.norm(super().__call__(embedded, state, angles, step), step)
 
-    def _joined(self, embedded: Array, state: Array, step: Step) -> Array:
+    def _joined(self, embedded: Array, state: Array, step: ForwardContext) -> Array:
         halves = self.pre_fc_norm_embedding(embedded, step), self.pre_fc_norm_hidden(state, step)
         return self.fc(jnp.concatenate(halves, axis=1), step)
 
@@ -71,13 +75,13 @@ class StreamPredictor(Predictor):
         self.layers = nnx.List([layer])
         self.hyper_connection_mixer = mix
 
-    def state_of(self, output: Array, normed: Input, step: Step) -> Array:
+    def state_of(self, output: Array, normed: Input, step: ForwardContext) -> Array:
         return output
 
-    def head_input(self, state: Array, step: Step) -> Array:
+    def head_input(self, state: Array, step: ForwardContext) -> Array:
         return self.hyper_connection_mixer.read(state, step)[0]
 
-    def _joined(self, embedded: Array, state: Array, step: Step) -> Array:
+    def _joined(self, embedded: Array, state: Array, step: ForwardContext) -> Array:
         token = self.fc_embedding(self.pre_fc_norm_embedding.of(embedded), step)
         streams = self.pre_fc_norm_hidden(state).reshape(-1, token.shape[1])
         streams = self.fc_hidden(streams, replace(step, count=step.count * self.streams))

@@ -33,7 +33,7 @@ class Ranks:
         """Which this rank is in, if its stage is cut into so many."""
         return lax.axis_index(SHARES) // (self.tp // groups) if groups > 1 else 0
 
-    def total(self, x: Array) -> Array:
+    def all_reduce(self, x: Array) -> Array:
         """Over the ranks of a stage, as are the next two."""
         return lax.psum(x.astype(self.exchanged), SHARES).astype(x.dtype) if self.tp > 1 else x
 

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxinfer.layers.basic import Axis, Joining, Linear, RMSNorm
 from jaxinfer.layers.cache import State
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.shares import Divider, Division, Shares, share_heads
 from jaxinfer.layers.weights import declare
@@ -21,7 +21,7 @@ from jaxinfer.ops import Activation, DeltaHeads, Gated, Input
 class Recurrent(nnx.Module):
     cache: State
 
-    def advance(self, inputs: Sequence[Array], step: Step) -> Array:
+    def advance(self, inputs: Sequence[Array], step: ForwardContext) -> Array:
         """All of the layer that touches its state, and so is run again for accepted drafts."""
         raise NotImplementedError
 
@@ -36,15 +36,15 @@ class Convolution(Recurrent):
         self.cache = State(layer, "convolution", (taps - 1) * channels[1])
 
     def narrow(self, channels: Shares) -> Division:
-        """For the `divide` of the module that it is part of."""
+        """For the `shard` of the module that it is part of."""
         self.channels = channels.size
         self.cache = replace(self.cache, floats=(self.taps - 1) * channels.size)
         return {"channels": channels, "taps": Shares.end_to_end([channels] * self.taps)}
 
-    def __call__(self, x: Array, step: Step) -> Array:
+    def __call__(self, x: Array, step: ForwardContext) -> Array:
         return self.advance([x], step)
 
-    def advance(self, inputs: Sequence[Array], step: Step) -> Array:
+    def advance(self, inputs: Sequence[Array], step: ForwardContext) -> Array:
         weights = self.weight.get_value(), None if self.bias is None else self.bias.get_value()
         return step.recur(self.cache, inputs, step.ops.convolve, *weights, self.silu, self.channels)
 
@@ -57,10 +57,10 @@ class DilatedConvolution(Recurrent):
         self.taps, self.spacing = taps, spacing
         self.cache = State(layer, "dilated convolution", (taps - 1) * spacing * channels[1])
 
-    def __call__(self, x: Array, step: Step) -> Array:
+    def __call__(self, x: Array, step: ForwardContext) -> Array:
         return self.advance([x], step)
 
-    def advance(self, inputs: Sequence[Array], step: Step) -> Array:
+    def advance(self, inputs: Sequence[Array], step: ForwardContext) -> Array:
         taps = jnp.asarray(self.weight.get_value()).reshape(self.taps, -1)
         weight = jax.lax.pad(taps, 0.0, [(0, 0, self.spacing - 1), (0, 0, 0)]).ravel()
         return step.recur(self.cache, inputs, step.ops.convolve, weight, None, True, taps.shape[1])
@@ -75,12 +75,14 @@ class ShortConvolution(nnx.Module):
         self.conv = Convolution(layer, channels, taps, bias=bias, silu=False)
         self.out_proj = Linear(channels, hidden, bias=bias)
 
-    def divide(self, divider: Divider) -> Division:
-        lanes = divider.lanes
-        channels = divider.columns(self.out_proj, divider.ranks.tp // lanes).in_each_of(lanes)
+    def shard(self, divider: Divider) -> Division:
+        adp_groups = divider.adp_groups
+        channels = divider.columns(self.out_proj, divider.ranks.tp // adp_groups).in_each_of(
+            adp_groups
+        )
         return self.conv.narrow(channels) | {"gated_channels": Shares.end_to_end([channels] * 3)}
 
-    def __call__(self, x: Input, angles: Angles, step: Step) -> Array:
+    def __call__(self, x: Input, angles: Angles, step: ForwardContext) -> Array:
         before, after, x = jnp.split(self.in_proj(x, step), 3, axis=1)
         return self.out_proj(after * self.conv(before * x, step), step)
 
@@ -104,16 +106,16 @@ class DeltaRule(Recurrent):
         self.heads = heads
         self.cache = State(layer, "matrices", heads.values * heads.head_floats, heads.head_floats)
 
-    def divide(self, divider: Divider) -> Division:
+    def shard(self, divider: Divider) -> Division:
         values, keys = share_heads(
-            divider.ranks.tp, divider.lanes, self.heads.values, self.heads.keys
+            divider.ranks.tp, divider.adp_groups, self.heads.values, self.heads.keys
         )
         self.heads = heads = self.heads._replace(keys=keys.size, values=values.size)
         self.cache = replace(self.cache, floats=heads.values * heads.head_floats)
         qkv = Shares.end_to_end([*[keys.times(heads.key_dim)] * 2, values.times(heads.value_dim)])
         return self.conv1d.narrow(qkv) | {"gates": values, "heads": values}
 
-    def mix(self, qkv: Array, log_decay: Array, beta: Array, step: Step) -> Array:
+    def mix(self, qkv: Array, log_decay: Array, beta: Array, step: ForwardContext) -> Array:
         """The convolution, through which the gates only pass, the rule, and each head's norm."""
         joined = self.conv1d(jnp.hstack([qkv, log_decay.reshape(len(qkv), -1), beta]), step)
         qkv, decays, beta = jnp.split(
@@ -121,7 +123,7 @@ class DeltaRule(Recurrent):
         )
         return self.advance([qkv, decays.reshape(log_decay.shape), beta], step)
 
-    def advance(self, inputs: Sequence[Array], step: Step) -> Array:
+    def advance(self, inputs: Sequence[Array], step: ForwardContext) -> Array:
         weight, epsilon = self.head_norm().weight.get_value(), self.head_norm().epsilon
         rule = partial(step.ops.delta_rule, norm=weight, epsilon=epsilon)
         return step.recur(self.cache, inputs, rule, self.heads)
@@ -152,7 +154,7 @@ class GatedDeltaNet(DeltaRule, Joining):
         self.norm = RMSNorm(("head_dim", heads.value_dim), epsilon)
         self.out_proj = Linear(values, hidden)
 
-    def __call__(self, x: Input, angles: Angles, step: Step) -> Array:
+    def __call__(self, x: Input, angles: Angles, step: ForwardContext) -> Array:
         qkv, z, a, b = self.project(x, step)
         mixed = self.mix(qkv, self.decay(a), jax.nn.sigmoid(b), step)
         return self.out_proj(Gated(z, mixed.reshape(z.shape), self.gate), step)
@@ -186,7 +188,7 @@ class ChannelDeltaNet(DeltaRule, Joining):
         self.o_norm = RMSNorm(narrow, epsilon)
         self.o_proj = Linear(wide, hidden)
 
-    def __call__(self, x: Input, angles: None, step: Step) -> Array:
+    def __call__(self, x: Input, angles: None, step: ForwardContext) -> Array:
         *qkv, b, f, g = self.project(x, step)
         mixed = self.mix(jnp.hstack(qkv), self._log_decay(f, step), jax.nn.sigmoid(b), step)
         gate = self.g_b_proj(g, step)
@@ -195,7 +197,7 @@ class ChannelDeltaNet(DeltaRule, Joining):
     def head_norm(self) -> RMSNorm:
         return self.o_norm
 
-    def _log_decay(self, f: Array, step: Step) -> Array:
+    def _log_decay(self, f: Array, step: ForwardContext) -> Array:
         f = (self.f_b_proj(f, step) + self.bias.get_value()).reshape(len(f), self.heads.values, -1)
         rate = jnp.asarray(self.rate.get_value())[:, None]
         return self.floor * jax.nn.sigmoid(rate * f) if self.floor else -rate * jax.nn.softplus(f)

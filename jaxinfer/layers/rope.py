@@ -9,7 +9,7 @@ from jax import Array
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 
 Frequencies = NDArray[Any]  # float32
 Factor = Annotated[float, Meta(gt=0)]
@@ -30,7 +30,7 @@ class _Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type"):
         """The length past which a sequence has other angles at all of its positions."""
         return None
 
-    def angles_in(self, step: Step, positions: Array, width: int) -> Angles:
+    def angles_in(self, step: ForwardContext, positions: Array, width: int) -> Angles:
         """For the tokens of a step."""
         return self.angles(positions, width)
 
@@ -103,7 +103,7 @@ class LongRope(_Rope, frozen=True, tag="longrope"):
     def short_context(self) -> int:
         return self.original_max_position_embeddings
 
-    def angles_in(self, step: Step, positions: Array, width: int) -> Angles:
+    def angles_in(self, step: ForwardContext, positions: Array, width: int) -> Angles:
         growth = math.log(max(self.factor, 1), self.short_context)
         magnitude = self.attention_factor or math.sqrt(1 + growth)
         short, long = (

@@ -56,25 +56,25 @@ def _shifted(held: NDArray[Any], by: int) -> NDArray[Any]:
     return np.where(held < 0, PADDING, held + by)
 
 
-def share_heads(ranks: int, lanes: int, heads: int, keys: int) -> tuple[Shares, Shares]:
+def share_heads(ranks: int, adp_groups: int, heads: int, keys: int) -> tuple[Shares, Shares]:
     """Neighbouring heads have a head of keys in common, and a rank needs it whole.
 
     If there are fewer of those than ranks, several ranks have the same one.
     """
-    count, group = ranks // lanes, heads // keys
+    count, group = ranks // adp_groups, heads // keys
     copies = max(1, count // keys)
     taken = Shares.even(keys * copies, count).held
     key_heads = np.where(taken < 0, PADDING, taken // copies)
     within = Shares.even(group, copies).held[np.arange(count) % copies]
     shares = Shares(heads, nested(key_heads, within, group)), Shares(keys, key_heads)
-    return shares[0].in_each_of(lanes), shares[1].in_each_of(lanes)
+    return shares[0].in_each_of(adp_groups), shares[1].in_each_of(adp_groups)
 
 
 class Divider(Protocol):
-    """A module's `divide` takes one, shrinks the module, and gives its shares by axis name."""
+    """A module's `shard` takes one, shrinks the module, and gives its shares by axis name."""
 
     ranks: Ranks
-    lanes: int  # groups of them that each have all heads
+    adp_groups: int  # groups of them that each have all heads
 
     def columns(self, matrix: Any, count: int) -> Shares:
         """The inputs of a module with a `weight`, among so many ranks, as it is best cut."""

@@ -12,7 +12,7 @@ from jaxinfer.layers.attention import GatedAttention
 from jaxinfer.layers.basic import Axis, Linear, RMSNorm
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.experts import Stack
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.indexers import GatedIndexer, Index, MeanIndexer
 from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.shares import Divider, Division, share_heads
@@ -25,12 +25,14 @@ class IndexedAttention(GatedAttention):
     def index_with(self, indexer: MeanIndexer) -> None:
         self.indexer, self.cache = indexer, replace(self.cache, sparse=True)
 
-    def remember(self, x: Input, angles: Angles | None, step: Step) -> None:
+    def store_kv(self, x: Input, angles: Angles | None, step: ForwardContext) -> None:
         assert angles
-        super().remember(x, angles, step)
+        super().store_kv(x, angles, step)
         self.indexer(x, angles, step)
 
-    def _mix(self, x: Input, qkv: list[Array], angles: Angles | None, step: Step) -> Input:
+    def _mix(
+        self, x: Input, qkv: list[Array], angles: Angles | None, step: ForwardContext
+    ) -> Input:
         assert angles
         q, k, v = self._by_head(*qkv)
         q, k, gates = self._positioning(angles)(step.ops, q, k, step.count)
@@ -69,12 +71,12 @@ class LatentAttention(nnx.Module):
         self.o_proj = Linear(("heads", heads * sizes.value_dim), hidden, bias=bias)
         self.indexer = GatedIndexer(layer, hidden, queries, index)
 
-    def divide(self, divider: Divider) -> Division:
-        heads, _ = share_heads(divider.ranks.tp, divider.lanes, self.heads, 1)
+    def shard(self, divider: Divider) -> Division:
+        heads, _ = share_heads(divider.ranks.tp, divider.adp_groups, self.heads, 1)
         self.heads = heads.size
         return {"heads": heads, "experts": heads}
 
-    def __call__(self, x: Input, angles: None, step: Step) -> Array:
+    def __call__(self, x: Input, angles: None, step: ForwardContext) -> Array:
         queries = self.q_a_layernorm.of(self.q_a_proj(x, step))
         latent = self.kv_a_layernorm(self.kv_a_proj_with_mqa(x, step), step)
         step.store(self.cache, *jnp.split(latent[:, None], 2, axis=2))

@@ -63,7 +63,10 @@ class GatedResidual(GatedMix):
 
     def __call__(self, x: Array, branch: Branch, step: Pass) -> Array:
         mixed, gates = self.read(x, step, self.block_inject_weight)
-        shares, result = 2 * jax.nn.sigmoid(gates / self.streams), step.ranks.total(branch(mixed))
+        shares, result = (
+            2 * jax.nn.sigmoid(gates / self.streams),
+            step.ranks.all_reduce(branch(mixed)),
+        )
         return x + (shares[:, :, None] * result[:, None]).reshape(x.shape)
 
 
@@ -85,6 +88,6 @@ class BalancedResidual(nnx.Module):
         reading, writing = jnp.split(jax.nn.sigmoid(gates[:, : 2 * n, None]), 2, axis=1)
         flows = jax.nn.softmax(apart(gates[:, 2 * n :], n)) + self.floor
         flows = step.ops.balance(flows, self.rounds, self.floor)
-        result = step.ranks.total(branch(((reading + self.floor) * each).sum(axis=1)))
+        result = step.ranks.all_reduce(branch(((reading + self.floor) * each).sum(axis=1)))
         moved = sum(flows[:, i, :, None] * each[:, i, None] for i in range(n))
         return (2 * writing * result[:, None] + moved).reshape(x.shape)

@@ -6,7 +6,7 @@ from jax import Array
 from jaxinfer.layers.attention import Attention
 from jaxinfer.layers.basic import MLP, Axis, GatedMLP, LayerNorm, RMSNorm
 from jaxinfer.layers.cache import PagedKV
-from jaxinfer.layers.forward_context import Pass, Step
+from jaxinfer.layers.forward_context import ForwardContext, Pass
 from jaxinfer.layers.rope import Angles
 
 
@@ -26,6 +26,6 @@ class Block(nnx.Module):
         self.norm2 = norm(hidden, 1e-6)
         self.mlp = GatedMLP(hidden, inner, bias=True) if is_gated else MLP(hidden, inner)
 
-    def __call__(self, x: Array, angles: Angles | None, step: Step) -> Array:
-        x = x + step.ranks.total(self.attn(normed(self.norm1, x, step), angles, step))
-        return x + step.ranks.total(self.mlp(normed(self.norm2, x, step), step))
+    def __call__(self, x: Array, angles: Angles | None, step: ForwardContext) -> Array:
+        x = x + step.ranks.all_reduce(self.attn(normed(self.norm1, x, step), angles, step))
+        return x + step.ranks.all_reduce(self.mlp(normed(self.norm2, x, step), step))

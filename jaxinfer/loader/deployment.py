@@ -11,14 +11,14 @@ from jaxinfer.config import Settings
 from jaxinfer.distributed.coordinator import gather
 from jaxinfer.distributed.remote import Remote
 from jaxinfer.distributed.topology import Topology, topology_of
-from jaxinfer.engine.attention_groups import Lanes
+from jaxinfer.engine.attention_groups import AttentionGroups
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.loop import Loop
 from jaxinfer.loader.planning import LOADER, plan_for, with_adapters
 from jaxinfer.loader.schedulers import router_for, schedulers_for
 from jaxinfer.platform import machine
 from jaxinfer.platform.device import Device, find_replicas, provide_devices
-from jaxinfer.runtime.executor import Steps
+from jaxinfer.runtime.executor import Executor
 from jaxinfer.spec_decode.runner import runner_for
 from jaxinfer.spec_decode.speculator import speculator_for
 
@@ -44,13 +44,13 @@ class Deployment:
     def __init__(self, settings: Settings, *, compile_all: bool) -> None:
         self._settings, self._compile_all = settings, compile_all
         self._topology = topology = topology_of(settings)
-        self._closing, self._crew = ExitStack(), None
+        self._closing, self._workers = ExitStack(), None
         self.close: Callable[[], None] = self._closing.close
         if needs_workers(topology):
             if settings.adapters:  # which only this node can read
                 settings = structs.replace(settings, engine=with_adapters(settings))
-            self._crew, self.plan = gather(settings, topology, LOADER, compile_all=compile_all)
-            self._closing.callback(self._crew.close)
+            self._workers, self.plan = gather(settings, topology, LOADER, compile_all=compile_all)
+            self._closing.callback(self._workers.close)
         else:
             self._devices = devices_for(topology)
             self.plan = plan_for(settings, device=self._devices[0])
@@ -58,27 +58,31 @@ class Deployment:
 
     def start(self) -> Engine:
         settings, plan = self._settings, self.plan
-        lanes = [Lanes(schedulers_for(settings, plan)) for _ in self._topology.replicas]
-        machine.collect_garbage_after(_ROW_OBJECTS * plan.buckets.max_rows * len(lanes))
-        pairs = zip(self._replicas(), lanes, strict=True)
-        loops = [Loop(steps, its_lanes, speculator_for(plan)) for steps, its_lanes in pairs]
-        engine = Engine(loops, router_for(settings, plan), plan.bank.slots)
+        adp_groups = [
+            AttentionGroups(schedulers_for(settings, plan)) for _ in self._topology.replicas
+        ]
+        machine.collect_garbage_after(_ROW_OBJECTS * plan.buckets.max_rows * len(adp_groups))
+        pairs = zip(self._replicas(), adp_groups, strict=True)
+        loops = [Loop(executor, its_groups, speculator_for(plan)) for executor, its_groups in pairs]
+        engine = Engine(loops, router_for(settings, plan), plan.lora_pool.slots)
         self._closing.callback(engine.close)
-        if crew := self._crew:
+        if workers := self._workers:
 
             def stop(reason: str) -> None:
                 log.error("The engine has stopped: %s", reason)
                 engine.stop(f"the engine has stopped: {reason}")
 
-            self._closing.callback(crew.close)  # first, as the engine may be waiting for a worker
-            crew.on_loss = stop
-            if crew.ended:
-                stop(crew.ended)
+            self._closing.callback(
+                workers.close
+            )  # first, as the engine may be waiting for a worker
+            workers.on_loss = stop
+            if workers.ended:
+                stop(workers.ended)
         return engine
 
-    def _replicas(self) -> Sequence[Steps]:
-        if self._crew:
-            return [Remote(self._crew, ranks) for ranks in self._topology.replicas]
+    def _replicas(self) -> Sequence[Executor]:
+        if self._workers:
+            return [Remote(self._workers, ranks) for ranks in self._topology.replicas]
         timed = self._settings.observability.gpu_timing
         runners = (runner_for(replace(self.plan, device=its), timed=timed) for its in self._devices)
         return [runner.load(compile_all=self._compile_all) for runner in runners]

@@ -11,18 +11,18 @@ from jaxinfer.config import Settings
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.stats import Watched
 from jaxinfer.errors import ModelError, RequestError
-from jaxinfer.frontend.processor import Pipeline, prompts_and_stops
+from jaxinfer.frontend.processor import Processor, prompts_and_stops
 from jaxinfer.loader.conversions import despite_damage
 from jaxinfer.loader.deployment import Deployment
-from jaxinfer.loader.planning import acoustic_plan_for, plan_for
+from jaxinfer.loader.planning import conformer_plan_for, plan_for
 from jaxinfer.loader.sources import open_model
 from jaxinfer.loader.validation import task_of
 from jaxinfer.models import Task
 from jaxinfer.models.whisper import Whisper
-from jaxinfer.runtime.encoders.conformer import AcousticRunner
+from jaxinfer.runtime.encoders.conformer import ConformerRunner
 from jaxinfer.spec_decode.selection import check_speculative
-from jaxinfer.speech.conformer import AcousticRecognizer
-from jaxinfer.speech.conformer_engine import AcousticEngine
+from jaxinfer.speech.conformer import ConformerRecognizer
+from jaxinfer.speech.conformer_engine import ConformerEngine
 from jaxinfer.speech.transcriber import Transcriber
 from jaxinfer.speech.whisper import WhisperRecognizer
 from jaxinfer.text.tokenizer import Tokenizer
@@ -78,7 +78,7 @@ class LoadedModel:
         raise RequestError(f"{self.name} is not a speech model, so it cannot transcribe")
 
 
-class TextModel(Pipeline, LoadedModel):
+class TextModel(Processor, LoadedModel):
     engine: Engine
 
     @despite_damage
@@ -138,21 +138,21 @@ class WhisperModel(SpeechModel):
 
 class ConformerModel(SpeechModel):
     def __init__(self, settings: Settings, *, compile_all: bool) -> None:
-        plan = acoustic_plan_for(settings, bundle := self._open(settings))
+        plan = conformer_plan_for(settings, bundle := self._open(settings))
         self.description, self.max_concurrency = plan.describe(), plan.max_rows
         log.info("%s", self.description)
-        runner = AcousticRunner(plan)
+        runner = ConformerRunner(plan)
         if compile_all:
             runner.prepare()
-        self.engine = engine = AcousticEngine(runner.load())
+        self.engine = engine = ConformerEngine(runner.load())
         with self._starting(engine.close):
-            recognizer = AcousticRecognizer(engine, self.tokenizer)
+            recognizer = ConformerRecognizer(engine, self.tokenizer)
             self._transcriber = Transcriber(recognizer, bundle, settings)
 
     @staticmethod
     def describe(settings: Settings, bundle: Bundle) -> str:
         _speech_tokenizer(bundle)
-        return acoustic_plan_for(settings, bundle).describe()
+        return conformer_plan_for(settings, bundle).describe()
 
 
 _BY_TASK: dict[Task, type[LoadedModel]] = {

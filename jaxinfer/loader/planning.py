@@ -18,7 +18,7 @@ from jaxinfer.models.tower import SENSES
 from jaxinfer.ops.selection import Faults, select_backend
 from jaxinfer.platform.device import Device, find_device
 from jaxinfer.quant import Floats
-from jaxinfer.runtime.encoders.conformer_plan import AcousticPlan, make_acoustic_plan
+from jaxinfer.runtime.encoders.conformer_plan import ConformerPlan, make_conformer_plan
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.planner import make_plan
 from jaxinfer.self_check.faults import find_faults, kernels_to_check
@@ -74,18 +74,18 @@ def open_checkpoints(settings: Settings) -> dict[str, Bundle]:
 LOADER = Loader(open_checkpoints, plan_for)
 
 
-def acoustic_plan_for(
+def conformer_plan_for(
     settings: Settings, bundle: Bundle, device: Device | None = None
-) -> AcousticPlan:
+) -> ConformerPlan:
     check_suits(settings, bundle)
     device = device or find_device(settings.engine.device)
-    plan = make_acoustic_plan(bundle, settings, device)
+    plan = make_conformer_plan(bundle, settings, device)
     ops, tensors = plan.placement.ops, plan.placement.bundle.tensors.values()
     packed = {tensor.format for tensor in tensors if not isinstance(tensor.format, Floats)}
     if not packed or "matmul" not in kernels_to_check(ops, device):  # it uses no other
         return plan
     faults = find_faults(Subject.of_formats(packed), ops, ["matmul"], device)
-    return make_acoustic_plan(bundle, settings, device, faults) if faults else plan
+    return make_conformer_plan(bundle, settings, device, faults) if faults else plan
 
 
 def with_adapters(settings: Settings) -> Engine:

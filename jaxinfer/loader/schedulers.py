@@ -1,9 +1,9 @@
 """From settings and a plan to the schedulers and the router that serve it."""
 
 from jaxinfer.config import Settings
-from jaxinfer.engine.kv_cache.block_pool import PagePool
+from jaxinfer.engine.kv_cache.block_pool import BlockPool
 from jaxinfer.engine.kv_cache.costs import Costs, with_presets
-from jaxinfer.engine.kv_cache.prefix_cache import ContextCache
+from jaxinfer.engine.kv_cache.prefix_cache import PrefixCache
 from jaxinfer.engine.routing import Router
 from jaxinfer.engine.scheduler import Limits, Scheduler
 from jaxinfer.errors import ConfigError
@@ -17,10 +17,10 @@ _HOST_BYTES = 8 * 2**30
 
 
 def schedulers_for(settings: Settings, plan: Plan) -> list[Scheduler]:
-    """For each lane of a replica."""
+    """For each adp group of a replica."""
     cache, device, block_bytes = settings.context_cache, plan.device, plan.kv.layout.block_bytes
-    lanes, is_cpu = plan.ranks.adp, device.platform == "cpu"
-    tokens, rows = plan.buckets.max_tokens // lanes, plan.buckets.max_rows // lanes
+    adp_groups, is_cpu = plan.ranks.adp, device.platform == "cpu"
+    tokens, rows = plan.buckets.max_tokens // adp_groups, plan.buckets.max_rows // adp_groups
     costs = Costs.guess(is_cpu, plan.active_bytes, block_bytes, tokens)
     if presets := cache.cost_presets:
         costs = with_presets(costs, presets, device.name, device.platform, plan.bundle.info.name)
@@ -34,12 +34,12 @@ def schedulers_for(settings: Settings, plan: Plan) -> list[Scheduler]:
     beside = min(tokens, rows + _CPU_TOKENS_BESIDE_REPLIES) if is_slow else tokens
     is_static = settings.engine.batching == "static"
     limits = Limits(
-        rows, tokens, beside, is_static, SCORED_TOKENS // lanes, plan.model.short_context
+        rows, tokens, beside, is_static, SCORED_TOKENS // adp_groups, plan.model.short_context
     )
     places = host // (block_bytes * plan.ranks.count * settings.distributed.parallel.dp)
-    pools = (PagePool(plan.kv.blocks, plan.kv.layout.groups) for _ in range(lanes))
+    pools = (BlockPool(plan.kv.blocks, plan.kv.layout.groups) for _ in range(adp_groups))
     reuses = _reuses(settings, plan)
-    return [Scheduler(p, ContextCache(p, places, costs), limits, reuses=reuses) for p in pools]
+    return [Scheduler(p, PrefixCache(p, places, costs), limits, reuses=reuses) for p in pools]
 
 
 def _reuses(settings: Settings, plan: Plan) -> bool:
@@ -48,6 +48,8 @@ def _reuses(settings: Settings, plan: Plan) -> bool:
 
 
 def router_for(settings: Settings, plan: Plan) -> Router:
-    lanes, pages = plan.ranks.adp, plan.kv.tokens // PAGE_TOKENS
+    adp_groups, pages = plan.ranks.adp, plan.kv.tokens // PAGE_TOKENS
     kept = pages if _reuses(settings, plan) else 0
-    return Router(lanes * settings.distributed.parallel.dp, plan.buckets.max_rows // lanes, kept)
+    return Router(
+        adp_groups * settings.distributed.parallel.dp, plan.buckets.max_rows // adp_groups, kept
+    )

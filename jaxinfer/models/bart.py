@@ -9,7 +9,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from jaxinfer.layers.basic import Embedding, LayerNorm
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.encoder_decoder import (
     EPSILON,
@@ -40,7 +40,7 @@ class Learned(nnx.Module):
         rows = "positions", c.max_position_embeddings + _UNUSED_POSITIONS
         self.table, self.norm = Embedding(c.hidden, rows), LayerNorm(c.hidden, EPSILON)
 
-    def __call__(self, x: Array, positions: Array, step: Step) -> Array:
+    def __call__(self, x: Array, positions: Array, step: ForwardContext) -> Array:
         return self.norm(x + self.table.lookup(positions + _UNUSED_POSITIONS, step))
 
 
@@ -48,7 +48,7 @@ class Sinusoids(nnx.Module):
     def __init__(self, c: BartConfig) -> None:
         self.rows, self.width = c.max_position_embeddings, c.hidden_size
 
-    def __call__(self, x: Array, positions: Array, step: Step) -> Array:
+    def __call__(self, x: Array, positions: Array, step: ForwardContext) -> Array:
         angles = np.arange(self.rows)[:, None] / 1e4 ** (np.arange(0, self.width, 2) / self.width)
         table = np.hstack([np.sin(angles), np.cos(angles)])[:, : self.width]
         return x + jnp.asarray(table, jnp.float32)[positions]
@@ -60,7 +60,7 @@ class Stored(nnx.Module):
     def __init__(self, c: BartConfig) -> None:
         self.table = Embedding(c.hidden, ("positions", c.max_position_embeddings))
 
-    def __call__(self, x: Array, positions: Array, step: Step) -> Array:
+    def __call__(self, x: Array, positions: Array, step: ForwardContext) -> Array:
         return x + self.table.lookup(positions, step)
 
 
@@ -82,17 +82,17 @@ class Bart(EncoderDecoder):
     def empty_source(self, tokens: int) -> NDArray[Any]:
         return np.zeros(tokens, np.int32)
 
-    def embed(self, ids: Array, step: Step) -> Array:
+    def embed(self, ids: Array, step: ForwardContext) -> Array:
         return self.scale * super().embed(ids, step)
 
-    def encode(self, values: Array, step: Step) -> Array:
+    def encode(self, values: Array, step: ForwardContext) -> Array:
         x = self.source_positions(self.embed(values, step), jnp.arange(len(values)), step)
         return self.encoder.through(x, step)
 
-    def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
+    def __call__(self, x: Array, positions: Array, step: ForwardContext) -> list[Array]:
         return self.through(self.positions(x, positions[0], step), step)
 
-    def logits(self, hidden: Array, step: Step) -> Array:
+    def logits(self, hidden: Array, step: ForwardContext) -> Array:
         return self.head(hidden, step) + self.final_logits_bias.get_value()
 
 

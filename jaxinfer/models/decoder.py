@@ -12,7 +12,7 @@ from jaxinfer.layers.attention import Attention
 from jaxinfer.layers.basic import Axis, Embedding, GatedMLP, Head, RMSNorm
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.experts import Mixture, MixtureOfExperts
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles, Rope
 from jaxinfer.models.family import LanguageModel
 from jaxinfer.ops import Input
@@ -73,13 +73,13 @@ class DecoderLayer(nnx.Module):
         self.post_attention_layernorm = RMSNorm(config.hidden, config.rms_norm_eps)
         self.mlp = mlp
 
-    def __call__(self, x: Array, angles: Angles, step: Step) -> Array:
-        mixed = step.ranks.total(self.self_attn(self.input_layernorm.of(x), angles, step))
-        fed = step.ranks.total(self.mlp(self.post_attention_layernorm.of(x, plus=mixed), step))
+    def __call__(self, x: Array, angles: Angles, step: ForwardContext) -> Array:
+        mixed = step.ranks.all_reduce(self.self_attn(self.input_layernorm.of(x), angles, step))
+        fed = step.ranks.all_reduce(self.mlp(self.post_attention_layernorm.of(x, plus=mixed), step))
         return x + mixed + fed
 
-    def remember(self, x: Array, angles: Angles, step: Step) -> None:
-        self.self_attn.remember(self.input_layernorm.of(x), angles, step)
+    def store_kv(self, x: Array, angles: Angles, step: ForwardContext) -> None:
+        self.self_attn.store_kv(self.input_layernorm.of(x), angles, step)
 
 
 class Stack(LanguageModel):
@@ -119,17 +119,17 @@ class Stack(LanguageModel):
         c = self.config
         return PagedKV(layer, c.num_key_value_heads, c.head_dim, c.windows[layer])
 
-    def angles(self, rope: Rope, positions: Array, step: Step) -> Angles:
+    def angles(self, rope: Rope, positions: Array, step: ForwardContext) -> Angles:
         width = self.config.rotary_dim or self.config.head_dim
         axes = self.rope_axes[: width // 2]
         followed = positions[np.array(axes)].T if axes else positions[0]
         return rope.angles_in(step, followed, width)
 
-    def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
+    def __call__(self, x: Array, positions: Array, step: ForwardContext) -> list[Array]:
         angles = self.angles(self.config.rope, positions, step)
         return step.through([partial(layer, angles=angles, step=step) for layer in self.layers], x)
 
-    def normed(self, hidden: Array, step: Step) -> Input:
+    def normed(self, hidden: Array, step: ForwardContext) -> Input:
         return self.norm.of(hidden)
 
 

@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 
 from jaxinfer.layers.basic import Axis, Embedding, GatedMLP, Linear, RMSNorm
 from jaxinfer.layers.cache import PagedKV
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.weights import declare
 from jaxinfer.models import qwen3
@@ -61,14 +61,14 @@ class DynamicConvolution(nnx.Module):
         self.base_kernel = declare(("kernel", 2 * self.taps * hidden[1]))
         self.kernel_projection = Linear(hidden, ("gates", 2 * self.taps * hidden[1] // self.group))
 
-    def kernels(self, x: Array, step: Step) -> Array:
+    def kernels(self, x: Array, step: ForwardContext) -> Array:
         """[2, tokens, taps, hidden]"""
         changes = self.kernel_projection(x, step).reshape(len(x), 2, self.taps, -1)
         base = jnp.asarray(self.base_kernel.get_value()).reshape(2, self.taps, -1)
         return (base + changes.repeat(self.group, axis=-1)).swapaxes(0, 1)
 
 
-def _convolve(x: Array, kernel: Array, step: Step) -> Array:
+def _convolve(x: Array, kernel: Array, step: ForwardContext) -> Array:
     offsets, taps = step.offsets(len(x))[:, None], range(kernel.shape[1])
     earlier = jnp.stack([jnp.where(offsets >= t, jnp.roll(x, t, axis=0), 0) for t in taps], axis=1)
     return (kernel * earlier).sum(axis=1)
@@ -80,14 +80,14 @@ class ConvolvingLayer(DecoderLayer):
         self.attention_conv = DynamicConvolution(config.hidden, second)
         self.mlp_conv = DynamicConvolution(config.hidden, second)
 
-    def __call__(self, x: Array, angles: Angles, step: Step) -> Array:
+    def __call__(self, x: Array, angles: Angles, step: ForwardContext) -> Array:
         mixer = partial(self.self_attn, angles=angles)
         for norm, convolution, branch in [
             (self.input_layernorm, self.attention_conv, mixer),
             (self.post_attention_layernorm, self.mlp_conv, self.mlp),
         ]:
             before, after = convolution.kernels(normed := norm(x, step), step)
-            changed = step.ranks.total(branch(_convolve(normed, before, step), step=step))
+            changed = step.ranks.all_reduce(branch(_convolve(normed, before, step), step=step))
             x = x + _convolve(changed, after, step)
         return x
 
@@ -101,7 +101,9 @@ class Selector(nnx.Module):
         self.predecessor_codebook = Embedding(rank, ("vocabulary", vocabulary))
         self.successor_codebook = Embedding(rank, ("vocabulary", vocabulary))
 
-    def __call__(self, hidden: Array, previous: Array, candidates: Array, step: Step) -> Array:
+    def __call__(
+        self, hidden: Array, previous: Array, candidates: Array, step: ForwardContext
+    ) -> Array:
         """From ids [tokens, candidates] to a score for each pair of a previous and a next one."""
         each = replace(step, count=step.count * candidates.shape[1])
         before, after = (
@@ -133,10 +135,10 @@ class DFlash(Stack):
     def kv(self, layer: int) -> PagedKV:
         return replace(super().kv(layer), causal=self.config.causal[layer])
 
-    def remember(self, context: Array, positions: Array, step: Step) -> None:
+    def store_kv(self, context: Array, positions: Array, step: ForwardContext) -> None:
         angles = self.angles(self.config.rope, positions, step)
         for layer in self.layers:
-            layer.self_attn.remember(context, angles, step)
+            layer.self_attn.store_kv(context, angles, step)
 
 
 def read_config(config: dict[str, Any]) -> dict[str, Any]:

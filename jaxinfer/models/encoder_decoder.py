@@ -13,7 +13,7 @@ from jaxinfer.errors import ConfigError
 from jaxinfer.layers.attention import Attention, CrossAttention
 from jaxinfer.layers.basic import MLP, Axis, Embedding, Head, LayerNorm
 from jaxinfer.layers.cache import Kept, PagedKV
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.ranks import Ranks
 from jaxinfer.models.decoder import Size
 from jaxinfer.models.family import LanguageModel
@@ -79,11 +79,11 @@ class Block(nnx.Module):
         self.final_layer_norm = LayerNorm(c.hidden, EPSILON)
         self.mlp = MLP(c.hidden, ("mlp", inner), activation=c.activation)
 
-    def __call__(self, x: Array, step: Step) -> Array:
+    def __call__(self, x: Array, step: ForwardContext) -> Array:
         def add(x: Array, norm: LayerNorm, branch: Callable[[Array], Array]) -> Array:
             if self.norms_first:
-                return x + step.ranks.total(branch(norm(x)))
-            return norm(x + step.ranks.total(branch(x)))
+                return x + step.ranks.all_reduce(branch(norm(x)))
+            return norm(x + step.ranks.all_reduce(branch(x)))
 
         x = add(x, self.self_attn_layer_norm, lambda x: self.self_attn(x, None, step))
         if (cross := self.encoder_attn) and self.encoder_attn_layer_norm:
@@ -98,7 +98,7 @@ class Encoder(nnx.Module):
         blocks = (Block(c, kv, c.encoder_ffn_dim, norms_first) for _ in range(c.encoder_layers))
         self.layers = nnx.List(list(blocks))
 
-    def through(self, x: Array, step: Step) -> Array:
+    def through(self, x: Array, step: ForwardContext) -> Array:
         return step.through([partial(layer, step=step) for layer in self.layers], x)[-1]
 
 
@@ -134,14 +134,14 @@ class EncoderDecoder(LanguageModel):
         """Zeros, in the shape that `encode` takes for so many outputs."""
         raise NotImplementedError
 
-    def encode(self, values: Array, step: Step) -> Array:
+    def encode(self, values: Array, step: ForwardContext) -> Array:
         raise NotImplementedError
 
-    def remember(self, encoded: Array, step: Step) -> None:
+    def store_kv(self, encoded: Array, step: ForwardContext) -> None:
         for layer in self.layers:
-            layer.encoder_attn.remember(encoded, None, step)
+            layer.encoder_attn.store_kv(encoded, None, step)
 
-    def through(self, x: Array, step: Step) -> list[Array]:
+    def through(self, x: Array, step: ForwardContext) -> list[Array]:
         return step.through([partial(layer, step=step) for layer in self.layers], x)
 
 

@@ -12,7 +12,7 @@ from jax import Array
 from jaxinfer.errors import ModelError
 from jaxinfer.layers.basic import Embedding, Head, Linear
 from jaxinfer.layers.cache import Kept
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.ngrams import NGrams
 from jaxinfer.layers.predictor import PREFIX, Predictor
 from jaxinfer.layers.ranks import Ranks
@@ -89,21 +89,21 @@ class LanguageModel(Network):
         """What its modules keep between steps. Several may share one."""
         return [*dict.fromkeys(m.cache for _, m in modules(self) if hasattr(m, "cache"))]
 
-    def embed(self, ids: Array, step: Step) -> Array:
+    def embed(self, ids: Array, step: ForwardContext) -> Array:
         return self.embed_tokens.lookup(ids, step)
 
-    def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
+    def __call__(self, x: Array, positions: Array, step: ForwardContext) -> list[Array]:
         """From embeddings [tokens, hidden] at positions [axes, tokens] to each layer's output."""
         raise NotImplementedError
 
-    def normed(self, hidden: Array, step: Step) -> Input:
+    def normed(self, hidden: Array, step: ForwardContext) -> Input:
         """The last layer's output, as the head takes it."""
         raise NotImplementedError
 
-    def logits(self, hidden: Array, step: Step) -> Array:
+    def logits(self, hidden: Array, step: ForwardContext) -> Array:
         return self.head(self.normed(hidden, step), step)
 
-    def watch(self, picks: Array, count: Array, step: Step) -> Array | None:
+    def watch(self, indices: Array, count: Array, step: ForwardContext) -> Array | None:
         """Once it has run, where in their source those tokens looked, if that tells anything."""
         return None
 

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxinfer.layers.attention import Attention
 from jaxinfer.layers.basic import GatedMLP, RMSNorm
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles, Rope
 from jaxinfer.models import llama
 from jaxinfer.models.config_json import decoder_fields, layer_windows, rope_parameters
@@ -41,13 +41,13 @@ class Layer(nnx.Module):
         self.mlp = mlp
         self.post_feedforward_layernorm = RMSNorm(c.hidden, c.rms_norm_eps)
 
-    def __call__(self, x: Array, angles: Angles, step: Step) -> Array:
-        mixed = step.ranks.total(self.self_attn(self.input_layernorm.of(x), angles, step))
+    def __call__(self, x: Array, angles: Angles, step: ForwardContext) -> Array:
+        mixed = step.ranks.all_reduce(self.self_attn(self.input_layernorm.of(x), angles, step))
         x = x + self.post_attention_layernorm(mixed, step)
         return x + self.post_feedforward_layernorm(self.feed_forward(x, step), step)
 
-    def feed_forward(self, x: Array, step: Step) -> Array:
-        return step.ranks.total(self.mlp(self.pre_feedforward_layernorm.of(x), step))
+    def feed_forward(self, x: Array, step: ForwardContext) -> Array:
+        return step.ranks.all_reduce(self.mlp(self.pre_feedforward_layernorm.of(x), step))
 
 
 class Gemma3(Decoder):
@@ -58,17 +58,17 @@ class Gemma3(Decoder):
         attention = self.attention(layer, Attention, c.query_pre_attn_scalar**-0.5)
         return Layer(c, attention, GatedMLP(c.hidden, ("mlp", c.intermediate_size), gating=GEGLU))
 
-    def embed(self, ids: Array, step: Step) -> Array:
+    def embed(self, ids: Array, step: ForwardContext) -> Array:
         return super().embed(ids, step) * self.config.hidden_size**0.5
 
-    def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
+    def __call__(self, x: Array, positions: Array, step: ForwardContext) -> list[Array]:
         c = self.config
         far, near = (self.angles(rope, positions, step) for rope in (c.rope, c.window_rope))
         pairs = zip(self.layers, c.windows, strict=True)
         layers = [partial(f, angles=near if window else far, step=step) for f, window in pairs]
         return step.through(layers, x)
 
-    def logits(self, hidden: Array, step: Step) -> Array:
+    def logits(self, hidden: Array, step: ForwardContext) -> Array:
         logits, cap = super().logits(hidden, step), self.config.final_logit_softcapping
         return cap * jnp.tanh(logits / cap) if cap else logits
 

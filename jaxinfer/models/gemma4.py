@@ -15,7 +15,7 @@ from jaxinfer.layers.attention import Attention, rotate
 from jaxinfer.layers.basic import Embedding, GatedMLP, Linear, RMSNorm, unit_rms
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.experts import Experts, Mixture
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.ranks import Ranks
 from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.weights import declare
@@ -53,7 +53,7 @@ class GemmaAttention(Attention):
     """Values are normed too. Without `v_proj` they are the keys as projected, and without
     `k_proj` both are those of an earlier layer."""
 
-    def __call__(self, x: Input, angles: Angles | None, step: Step) -> Array:
+    def __call__(self, x: Input, angles: Angles | None, step: ForwardContext) -> Array:
         assert angles
         assert self.q_norm
         q, *kv = (a.reshape(len(a), -1, self.cache.head_dim) for a in self.project(x, step))
@@ -71,7 +71,7 @@ class Router(nnx.Module):
         self.proj = Linear(c.hidden, ("gates", mixture.experts))
         self.scale, self.per_expert_scale = declare(c.hidden), declare(self.proj.outputs)
 
-    def __call__(self, x: Array, step: Step) -> tuple[Array, Array]:
+    def __call__(self, x: Array, step: ForwardContext) -> tuple[Array, Array]:
         scores = self.proj(Normed(x, self.scale.get_value(), self.epsilon), step)
         ids, shares = step.ops.route(scores * x.shape[1] ** -0.5, self.chosen, True, step.count)
         return ids, shares * jnp.asarray(self.per_expert_scale.get_value())[ids]
@@ -92,19 +92,21 @@ class Layer(gemma3.Layer):
             self.per_layer_projection = Linear(("features", width), c.hidden)
             self.post_per_layer_input_norm = norm()
 
-    def __call__(self, x: Array, angles: Angles, step: Step, own: Array | None = None) -> Array:
+    def __call__(
+        self, x: Array, angles: Angles, step: ForwardContext, own: Array | None = None
+    ) -> Array:
         x = super().__call__(x, angles, step)
         if own is not None:
             gated = GEGLU(self.per_layer_input_gate(x, step), own)
             x += self.post_per_layer_input_norm(self.per_layer_projection(gated, step), step)
         return x * self.layer_scalar.get_value()
 
-    def feed_forward(self, x: Array, step: Step) -> Array:
+    def feed_forward(self, x: Array, step: ForwardContext) -> Array:
         dense = super().feed_forward(x, step)
         if not self.has_experts:
             return dense
         given = self.pre_feedforward_layernorm_2(x, step)
-        routed = step.ranks.total(self.experts(given, *self.router(x, step), step))
+        routed = step.ranks.all_reduce(self.experts(given, *self.router(x, step), step))
         dense = self.post_feedforward_layernorm_1(dense, step)
         return dense + self.post_feedforward_layernorm_2(routed, step)
 
@@ -144,19 +146,21 @@ class Gemma4(gemma3.Gemma3):
         if ranks.pp > 1 and self.config.num_kv_shared_layers:
             raise ConfigError("distributed.parallel.pp must be 1, as this model's layers share KV")
 
-    def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
+    def __call__(self, x: Array, positions: Array, step: ForwardContext) -> list[Array]:
         """The layers that keep nothing need only run for the tokens that are to have logits."""
         first, own = self.config.first_shared, self._own_inputs(x, step)
         outputs = step.through(self._bound(range(first), own, positions, step), x)
         if first == len(self.layers):
             return outputs
-        picks, few = step.at_picks(len(x))
-        own, positions = jax.tree.map(lambda each: each[picks], own), positions[:, picks]
+        indices, few = step.at_logits(len(x))
+        own, positions = jax.tree.map(lambda each: each[indices], own), positions[:, indices]
         rest = self._bound(range(first, len(self.layers)), own, positions, few)
-        later = few.through(rest, outputs[-1][picks])
-        return outputs + [outputs[-1].at[picks].set(output, mode="drop") for output in later]
+        later = few.through(rest, outputs[-1][indices])
+        return outputs + [outputs[-1].at[indices].set(output, mode="drop") for output in later]
 
-    def _bound(self, layers: range, own: list[Any], positions: Array, step: Step) -> list[Any]:
+    def _bound(
+        self, layers: range, own: list[Any], positions: Array, step: ForwardContext
+    ) -> list[Any]:
         c = self.config
         far = c.rope.angles_in(step, positions[0], c.global_head_dim)
         near = c.window_rope.angles(positions[0], c.head_dim)
@@ -165,7 +169,7 @@ class Gemma4(gemma3.Gemma3):
             for n in layers
         ]
 
-    def _own_inputs(self, x: Array, step: Step) -> list[Any]:
+    def _own_inputs(self, x: Array, step: ForwardContext) -> list[Any]:
         """For each layer. A picture or sound counts as padding in the table."""
         c, width = self.config, self.config.hidden_size_per_layer_input
         if not width:

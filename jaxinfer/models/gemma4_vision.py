@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from jaxinfer.layers.basic import Embedding, Linear, RMSNorm, unit_rms
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.clipped import Clipped
-from jaxinfer.layers.encoder_context import Looking
-from jaxinfer.layers.forward_context import Pass, Step
+from jaxinfer.layers.encoder_context import EncoderContext
+from jaxinfer.layers.forward_context import ForwardContext, Pass
 from jaxinfer.layers.rope import Angles, Factor, Plain
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.names import Names
@@ -89,7 +89,7 @@ class Attention(nnx.Module):
         self.q_norm, self.k_norm = (RMSNorm(("head_dim", c.head_dim), c.rms_norm_eps) for _ in "qk")
         self.o_proj = Clipped(queries, hidden, clips)
 
-    def __call__(self, x: Array, angles: Sequence[Angles], step: Step) -> Array:
+    def __call__(self, x: Array, angles: Sequence[Angles], step: ForwardContext) -> Array:
         """Each half of a head turns by one axis."""
         maps = self.q_proj, self.k_proj, self.v_proj
         q, k, v = (each(x, step).reshape(len(x), -1, self.kv.head_dim) for each in maps)
@@ -118,7 +118,7 @@ class Layer(nnx.Module):
         self.mlp = MLP(c.hidden_size, c.intermediate_size, c.use_clipped_linears)
         self.post_feedforward_layernorm = norm()
 
-    def __call__(self, x: Array, angles: Sequence[Angles], step: Step) -> Array:
+    def __call__(self, x: Array, angles: Sequence[Angles], step: ForwardContext) -> Array:
         mixed = self.self_attn(self.input_layernorm(x, step), angles, step)
         x += self.post_attention_layernorm(mixed, step)
         changed = self.mlp(self.pre_feedforward_layernorm(x, step), step)
@@ -161,7 +161,7 @@ class GemmaVision(Tower):
 
     def __call__(self, inputs: Sequence[Array], step: Pass, layout: Any) -> Array:
         c, (patches, places, count) = self.config, inputs
-        step = Looking.over(len(patches), replace(step, count=count), layout)
+        step = EncoderContext.over(len(patches), replace(step, count=count), layout)
         mean, spread = (np.tile(x, c.patch_size**2) for x in (c.image_mean, c.image_std))
         x = self.input_proj(2 * normalized(patches, mean, spread) - 1, step)
         for axis, at in enumerate(places.T):

@@ -12,7 +12,7 @@ from msgspec import Meta
 
 from jaxinfer.layers.basic import GatedMLP
 from jaxinfer.layers.experts import BalancedMixture
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.indexers import Index
 from jaxinfer.layers.recurrent import ChannelDeltaNet
 from jaxinfer.layers.sparse import Latent, LatentAttention
@@ -46,7 +46,7 @@ class Layer(DecoderLayer):
         sizes = c.hidden, c.hc_mult, c.rms_norm_eps, c.hc_sinkhorn_iters, c.hc_eps
         self.attn_hc, self.ffn_hc = BalancedResidual(*sizes), BalancedResidual(*sizes)
 
-    def __call__(self, x: Array, angles: object, step: Step) -> Array:
+    def __call__(self, x: Array, angles: object, step: ForwardContext) -> Array:
         x = self.attn_hc(x, lambda x: self.self_attn(self.input_layernorm.of(x), None, step), step)
         return self.ffn_hc(x, lambda x: self.mlp(self.post_attention_layernorm.of(x), step), step)
 
@@ -74,11 +74,11 @@ class GLM(Decoder):
         taps, floor = c.linear_conv_kernel_dim, c.linear_lower_bound
         return ChannelDeltaNet(layer, c.hidden, heads, taps, epsilon, floor)
 
-    def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
+    def __call__(self, x: Array, positions: Array, step: ForwardContext) -> list[Array]:
         layers = [partial(layer, angles=None, step=step) for layer in self.layers]
         return step.through(layers, jnp.tile(x, (1, self.streams)))
 
-    def normed(self, hidden: Array, step: Step) -> Input:
+    def normed(self, hidden: Array, step: ForwardContext) -> Input:
         return self.norm.of(apart(hidden, self.streams).mean(axis=1))
 
 

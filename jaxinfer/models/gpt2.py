@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from jaxinfer.layers.attention import Attention
 from jaxinfer.layers.basic import MLP, Embedding, Head, LayerNorm
 from jaxinfer.layers.cache import PagedKV
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.models import llama
 from jaxinfer.models.decoder import Size
 from jaxinfer.models.family import Family, LanguageModel
@@ -43,9 +43,9 @@ class Block(nnx.Module):
         self.post_attention_layernorm = LayerNorm(hidden, config.layer_norm_epsilon)
         self.mlp = MLP(hidden, ("mlp", config.intermediate_size))
 
-    def __call__(self, x: Array, step: Step) -> Array:
-        x = x + step.ranks.total(self.self_attn(self.input_layernorm(x), None, step))
-        return x + step.ranks.total(self.mlp(self.post_attention_layernorm(x), step))
+    def __call__(self, x: Array, step: ForwardContext) -> Array:
+        x = x + step.ranks.all_reduce(self.self_attn(self.input_layernorm(x), None, step))
+        return x + step.ranks.all_reduce(self.mlp(self.post_attention_layernorm(x), step))
 
 
 class GPT2(LanguageModel):
@@ -59,11 +59,11 @@ class GPT2(LanguageModel):
         self.norm = LayerNorm(hidden, config.layer_norm_epsilon)
         self.lm_head = None if config.tie_word_embeddings else Head(hidden, vocabulary)
 
-    def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
+    def __call__(self, x: Array, positions: Array, step: ForwardContext) -> list[Array]:
         x = x + self.embed_positions.lookup(positions[0], step)
         return step.through([partial(layer, step=step) for layer in self.layers], x)
 
-    def normed(self, hidden: Array, step: Step) -> Array:
+    def normed(self, hidden: Array, step: ForwardContext) -> Array:
         return self.norm(hidden)
 
 

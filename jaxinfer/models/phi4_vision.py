@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.layers.basic import Embedding, Linear
 from jaxinfer.layers.cache import PagedKV
-from jaxinfer.layers.encoder_context import Looking
+from jaxinfer.layers.encoder_context import EncoderContext
 from jaxinfer.layers.forward_context import Pass
 from jaxinfer.layers.vision_block import Block
 from jaxinfer.layers.weights import declare
@@ -118,7 +118,9 @@ class PhiVision(Tower):
 
     def __call__(self, inputs: Sequence[Array], step: Pass, layout: Any) -> Array:
         (patches, positions, order, real), half = inputs, self.config.side // 2
-        step = Looking.over(len(patches), replace(step, count=jnp.int32(len(patches))), layout)
+        step = EncoderContext.over(
+            len(patches), replace(step, count=jnp.int32(len(patches))), layout
+        )
         x = self.patch_embedding(patches, step) + self.position_embedding.lookup(positions, step)
         for layer in self.layers:
             x = layer(x, None, replace(step, keys=real))

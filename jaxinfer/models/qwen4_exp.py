@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.experts import MixtureOfExperts
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.indexers import Index, MeanIndexer
 from jaxinfer.layers.ngrams import NGramGate, NGrams
 from jaxinfer.layers.predictor import Predictor, StreamPredictor
@@ -50,13 +50,13 @@ class Layer(nnx.Module):
             GatedResidual(c.hidden, c.streams, c.stream_rank, c.rms_norm_eps) for _ in range(2)
         )
 
-    def __call__(self, x: Array, angles: Angles, step: Step) -> Array:
+    def __call__(self, x: Array, angles: Angles, step: ForwardContext) -> Array:
         x = x + self.ple(x, step) if self.ple else x
         x = self.attn_hyper_connection(x, lambda x: self.self_attn(x, angles, step), step)
         return self.mlp_hyper_connection(x, lambda x: self.mlp(x, step), step)
 
-    def remember(self, x: Array, angles: Angles, step: Step) -> None:
-        self.self_attn.remember(self.attn_hyper_connection.read(x, step)[0], angles, step)
+    def store_kv(self, x: Array, angles: Angles, step: ForwardContext) -> None:
+        self.self_attn.store_kv(self.attn_hyper_connection.read(x, step)[0], angles, step)
 
 
 class FlashNext(qwen3_5.Qwen35):
@@ -88,10 +88,10 @@ class FlashNext(qwen3_5.Qwen35):
         layer = self.layer(c.attends.index(True))
         return StreamPredictor(c.hidden, c.rms_norm_eps, layer, self._mix())
 
-    def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
+    def __call__(self, x: Array, positions: Array, step: ForwardContext) -> list[Array]:
         return super().__call__(jnp.tile(x, (1, self.streams)), positions, step)
 
-    def normed(self, hidden: Array, step: Step) -> Array:
+    def normed(self, hidden: Array, step: ForwardContext) -> Array:
         return self.hyper_connection_mixer.read(hidden, step)[0]
 
     def _mix(self) -> GatedMix:

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from jaxinfer.layers.basic import Axis, Embedding, LayerNorm, Linear, RMSNorm
 from jaxinfer.layers.cache import PagedKV
-from jaxinfer.layers.encoder_context import Looking
-from jaxinfer.layers.forward_context import Pass, Step
+from jaxinfer.layers.encoder_context import EncoderContext
+from jaxinfer.layers.forward_context import ForwardContext, Pass
 from jaxinfer.layers.rope import Angles, Plain
 from jaxinfer.layers.vision_block import Block, normed
 from jaxinfer.models.names import Names
@@ -48,7 +48,7 @@ class Merger(nnx.Module):
         self.linear_fc2 = Linear(joined, ("hidden", c.out_hidden_size), bias=True)
         self.norms_together = norms_together
 
-    def __call__(self, x: Array, step: Step) -> Array:
+    def __call__(self, x: Array, step: ForwardContext) -> Array:
         shape = len(x) // self.patches, -1
         x = normed(self.norm, x.reshape(shape) if self.norms_together else x, step).reshape(shape)
         step = replace(step, count=step.count // self.patches)
@@ -106,7 +106,7 @@ class QwenVision(Tower):
 
     def __call__(self, inputs: Sequence[Array], step: Pass, layout: Any) -> Array:
         c, (patches, places, size) = self.config, inputs
-        step = Looking.over(len(patches), replace(step, count=size.prod()), layout)
+        step = EncoderContext.over(len(patches), replace(step, count=size.prod()), layout)
         step = replace(step, windows=places[2])
         mean, spread = (np.repeat(x, c.patch_values // 3) for x in (c.image_mean, c.image_std))
         x = self.patch_embed(normalized(patches, mean, spread), step)
@@ -121,7 +121,9 @@ class QwenVision(Tower):
             deep += [mergers[layer](x, step)] if layer in mergers else []
         return jnp.stack([self.merger(x, step), *deep], axis=1)
 
-    def _interpolated(self, table: Embedding, places: Array, size: Array, step: Step) -> Array:
+    def _interpolated(
+        self, table: Embedding, places: Array, size: Array, step: ForwardContext
+    ) -> Array:
         """The learned square of positions, stretched over the frame."""
         side = math.isqrt(self.config.num_position_embeddings)
         at = places[:2].astype(jnp.float32) * (side - 1) / jnp.maximum(size - 1, 1)[:, None]

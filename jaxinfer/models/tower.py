@@ -41,7 +41,7 @@ class Tower(nnx.Module):
 
     @property
     def kv(self) -> PagedKV | None:
-        """Of one layer, if it attends through `Looking`."""
+        """Of one layer, if it attends through `EncoderContext`."""
         return None
 
     @property
@@ -61,7 +61,7 @@ class Tower(nnx.Module):
         raise NotImplementedError
 
     def __call__(self, inputs: Sequence[Array], step: Pass, layout: Any) -> Array:
-        """[at most that many tokens, outputs, hidden]. `layout` is for `Looking`."""
+        """[at most that many tokens, outputs, hidden]. `layout` is for `EncoderContext`."""
         raise NotImplementedError
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.layers.basic import ACTIVATIONS, Embedding, LayerNorm, Linear
 from jaxinfer.layers.convolutions import neighbours
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.models.encoder_decoder import (
     EPSILON,
     Encoder,
@@ -83,7 +83,7 @@ class AudioEncoder(Encoder):
         super().__init__(c, norms_first=True)
         self.layer_norm = LayerNorm(c.hidden, EPSILON)
 
-    def __call__(self, mel: Array, step: Step) -> Array:
+    def __call__(self, mel: Array, step: ForwardContext) -> Array:
         gelu = ACTIVATIONS["gelu"]
         x = gelu(self.conv1(neighbours(mel, 3), replace(step, count=2 * step.count)))
         x = gelu(self.conv2(neighbours(x, 3, stride=2), step))
@@ -106,22 +106,22 @@ class Whisper(EncoderDecoder):
     def empty_source(self, tokens: int) -> NDArray[Any]:
         return np.zeros((2 * tokens, self.config.num_mel_bins), np.float32)
 
-    def encode(self, values: Array, step: Step) -> Array:
+    def encode(self, values: Array, step: ForwardContext) -> Array:
         assert isinstance(self.encoder, AudioEncoder)
         return self.encoder(values, step)
 
-    def __call__(self, x: Array, positions: Array, step: Step) -> list[Array]:
+    def __call__(self, x: Array, positions: Array, step: ForwardContext) -> list[Array]:
         return self.through(x + self.embed_positions.lookup(positions[0], step), step)
 
-    def normed(self, hidden: Array, step: Step) -> Array:
+    def normed(self, hidden: Array, step: ForwardContext) -> Array:
         return self.norm(hidden)
 
-    def watch(self, picks: Array, count: Array, step: Step) -> Array:
-        """[picks, alignment heads, source]"""
+    def watch(self, indices: Array, count: Array, step: ForwardContext) -> Array:
+        """[indices, alignment heads, source]"""
         weights = {}
         for layer in sorted({layer for layer, _ in self.config.alignment_heads}):
             cross = self.layers[layer].encoder_attn
-            own = step.recalled(cross.cache, picks, count, cross.scale)
+            own = step.attention_weights(cross.cache, indices, count, cross.scale)
             weights[layer] = step.ranks.side_by_side(own)
         return jnp.stack([weights[n][:, head] for n, head in self.config.alignment_heads], axis=1)
 

@@ -12,12 +12,12 @@ from jaxinfer.models.gemma4_audio import MOST_TOKENS, GemmaAudioConfig
 from jaxinfer.models.gemma4_vision import GemmaVisionConfig
 from jaxinfer.multimodal.filterbanks import HOP, filtered, spectra
 from jaxinfer.multimodal.inputs import Frame
-from jaxinfer.multimodal.processor import Prepared, Presenter, Run
+from jaxinfer.multimodal.processor import MediaProcessor, Prepared, Run
 
 _WINDOW, _TOKEN_FRAMES = 320, 4
 
 
-class GemmaPictures(Presenter):
+class GemmaPictures(MediaProcessor):
     config: GemmaVisionConfig
     kinds = ("image",)
 
@@ -42,7 +42,7 @@ class GemmaPictures(Presenter):
         return Prepared([frame], "{start}{image}{end}", [Run.plain(0, np.arange(frame.tokens))])
 
 
-class GemmaSounds(Presenter):
+class GemmaSounds(MediaProcessor):
     config: GemmaAudioConfig
     kinds = ("audio",)
 

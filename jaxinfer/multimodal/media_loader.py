@@ -19,7 +19,7 @@ from jaxinfer.multimodal.audio import RATE, read_audio
 from jaxinfer.multimodal.cache import Memory
 from jaxinfer.multimodal.gemma import GemmaPictures, GemmaSounds
 from jaxinfer.multimodal.phi import PhiPictures, PhiSounds
-from jaxinfer.multimodal.processor import Prepared, Presenter
+from jaxinfer.multimodal.processor import MediaProcessor, Prepared
 from jaxinfer.multimodal.qwen import QwenPictures
 from jaxinfer.multimodal.videos import Video
 from jaxinfer.platform.machine import usable_cores
@@ -30,7 +30,7 @@ MAX_DECODED_PIXELS = 2**37  # of a prompt's videos. It is 36 minutes of 1080p, a
 _LOADING = threading.Lock()  # a caller's image reads its file on first use, and may be given twice
 
 
-_PRESENTERS: dict[str, type[Presenter]] = {
+_PROCESSORS: dict[str, type[MediaProcessor]] = {
     "qwen2.5": QwenPictures,
     "qwen3": QwenPictures,
     "gemma4 vision": GemmaPictures,
@@ -44,11 +44,13 @@ def _key(*parts: bytes) -> bytes:
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
 
 
-class Preparer:
+class MediaLoader:
     def __init__(self, towers: Sequence[tuple[Any, int]], settings: Media, room: int) -> None:
         """Takes each tower's config and the most tokens of its frames."""
-        each = (_PRESENTERS[config.kind](config, most, room) for config, most in towers)
-        self.presenters = {kind: presenter for presenter in each for kind in presenter.kinds}
+        each = (_PROCESSORS[config.kind](config, most, room) for config, most in towers)
+        self.processors = {
+            kind: media_processor for media_processor in each for kind in media_processor.kinds
+        }
         self._hosts = settings.allowed_hosts
         self._memory = Memory[Prepared](settings.cache_capacity, settings.live_capacity)
         threads = settings.preprocess_threads or min(16, usable_cores())
@@ -97,25 +99,25 @@ class Preparer:
     def _image(self, key: bytes, image: Image.Image) -> Prepared:
         with self._memory.passing(images.DECODING_BYTES * image.height * image.width):
             return self._kept(
-                key, self._counted(self.presenters["image"].image(images.as_shown(image)))
+                key, self._counted(self.processors["image"].image(images.as_shown(image)))
             )
 
     def _video(self, key: bytes, data: bytes, decoded: list[int]) -> Prepared:
         decoded.append((video := Video(data)).pixels)
         if sum(decoded) > MAX_DECODED_PIXELS:
             raise MediaError("it is too long to decode", "media_budget_exceeded")
-        return self._kept(key, self.presenters["video"].video(video, self._memory))
+        return self._kept(key, self.processors["video"].video(video, self._memory))
 
     def _audio(self, key: bytes, source: Any) -> Prepared:
-        presenter, blocks, length = self.presenters["audio"], [np.zeros(0, np.float32)], 0
+        media_processor, blocks, length = self.processors["audio"], [np.zeros(0, np.float32)], 0
         with closing(read_audio(source, None)) as decoded:
             for block in decoded:
                 blocks.append(block)
-                if (length := length + len(block)) > presenter.most_samples:
-                    most = f"{presenter.most_samples / RATE:.0f} s"
+                if (length := length + len(block)) > media_processor.most_samples:
+                    most = f"{media_processor.most_samples / RATE:.0f} s"
                     message = f"it is longer than the {most} that engine.max_context has room for"
                     raise MediaError(message, "media_budget_exceeded")
-        return self._kept(key, self._counted(presenter.audio(np.concatenate(blocks))))
+        return self._kept(key, self._counted(media_processor.audio(np.concatenate(blocks))))
 
     def _counted(self, prepared: Prepared) -> Prepared:
         for frame in prepared.frames:

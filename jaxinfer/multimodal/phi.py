@@ -14,12 +14,12 @@ from jaxinfer.models.phi4_vision import PhiVisionConfig
 from jaxinfer.models.processors import normalized
 from jaxinfer.multimodal.filterbanks import HOP, filtered, spectra
 from jaxinfer.multimodal.inputs import Frame
-from jaxinfer.multimodal.processor import Prepared, Presenter, Run
+from jaxinfer.multimodal.processor import MediaProcessor, Prepared, Run
 
 _WINDOW = 400
 
 
-class PhiPictures(Presenter):
+class PhiPictures(MediaProcessor):
     """The picture is shown in square crops, row by row across all of them, and then as one."""
 
     config: PhiVisionConfig
@@ -91,7 +91,7 @@ def _with_ends(grid: NDArray[Any], end: int) -> NDArray[Any]:
     return np.hstack([grid, np.broadcast_to([0, end], (len(grid), 1, 2))]).reshape(-1, 2)
 
 
-class PhiSounds(Presenter):
+class PhiSounds(MediaProcessor):
     config: PhiAudioConfig
     kinds = ("audio",)
 

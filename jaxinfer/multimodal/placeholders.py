@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.multimodal.inputs import Frame, MultiModalInputs
-from jaxinfer.multimodal.media_loader import Preparer
+from jaxinfer.multimodal.media_loader import MediaLoader
 from jaxinfer.multimodal.processor import Run
 from jaxinfer.text.messages import ATTACHED, Attachment
 from jaxinfer.text.tokenizer import Tokenizer, added_tokens, token_id
@@ -21,12 +21,14 @@ class Spelt(NamedTuple):
     runs: list[Run]
 
 
-class Placer:
-    def __init__(self, preparer: Preparer, tokenizer: Tokenizer) -> None:
-        self._preparer, self.kinds = preparer, preparer.presenters.keys()
+class Placeholders:
+    def __init__(self, media_loader: MediaLoader, tokenizer: Tokenizer) -> None:
+        self._media_loader, self.kinds = media_loader, media_loader.processors.keys()
         self._spellings = {
-            kind: {name: _spelling(tokenizer, token) for name, token in presenter.tokens.items()}
-            for kind, presenter in preparer.presenters.items()
+            kind: {
+                name: _spelling(tokenizer, token) for name, token in media_processor.tokens.items()
+            }
+            for kind, media_processor in media_loader.processors.items()
         }
         self._pads = [token_id(tokenizer, its[kind]) for kind, its in self._spellings.items()]
 
@@ -37,12 +39,12 @@ class Placer:
         pieces, frames, runs = ATTACHED.split(text), list[Frame](), list[Run]()
         shown = [attachments[int(number)] for number in pieces[1::2]]
         kinds = [attachment.kind for attachment in shown]
-        for index, prepared in enumerate(self._preparer.prepare(shown, salt)):
-            kind, presenter = kinds[index], self._preparer.presenters[kinds[index]]
+        for index, prepared in enumerate(self._media_loader.prepare(shown, salt)):
+            kind, media_processor = kinds[index], self._media_loader.processors[kinds[index]]
             label = f"{_LABELS[kind]} {kinds[: index + 1].count(kind)}: " * numbered
             pieces[2 * index + 1] = label + prepared.text.format_map(self._spellings[kind])
             runs += [run._replace(frames=run.frames + len(frames)) for run in prepared.runs]
-            frames += [presenter.among(frame, kinds) for frame in prepared.frames]
+            frames += [media_processor.among(frame, kinds) for frame in prepared.frames]
         return Spelt("".join(pieces), frames, runs)
 
     def expand(self, ids: Sequence[int], spelt: Spelt) -> tuple[list[int], MultiModalInputs | None]:

@@ -26,11 +26,11 @@ class Run(NamedTuple):
 
 class Prepared(NamedTuple):
     frames: list[Frame]
-    text: str  # with a presenter's `tokens` by their names, in braces
+    text: str  # with a processor's `tokens` by their names, in braces
     runs: list[Run]
 
 
-class Presenter:
+class MediaProcessor:
     kinds: tuple[str, ...]  # of attachment, for each of which it has a method
 
     def __init__(self, config: Any, most_tokens: int, room: int) -> None:

@@ -13,7 +13,7 @@ from jaxinfer.models.qwen_vision_config import VisionConfig
 from jaxinfer.multimodal.cache import Memory
 from jaxinfer.multimodal.images import DECODING_BYTES
 from jaxinfer.multimodal.inputs import Frame
-from jaxinfer.multimodal.processor import Prepared, Presenter, Run
+from jaxinfer.multimodal.processor import MediaProcessor, Prepared, Run
 from jaxinfer.multimodal.videos import Video
 
 _STAMP_TOKENS, _FRAME_TOKENS = 16, 32  # around a frame of video, and the fewest worth showing of it
@@ -21,7 +21,7 @@ _STAMP_TOKENS, _FRAME_TOKENS = 16, 32  # around a frame of video, and the fewest
 Grid = tuple[int, int]  # rows and columns of tokens
 
 
-class QwenPictures(Presenter):
+class QwenPictures(MediaProcessor):
     config: VisionConfig
     kinds = ("image", "video")
 

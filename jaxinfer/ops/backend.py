@@ -22,7 +22,7 @@ class Pages(NamedTuple):
 
     starts: Array  # [rows + 1] row i owns tokens starts[i] up to starts[i + 1]
     lengths: Array  # [rows] context lengths, those tokens included
-    table: Array  # [rows, pages] the block of the arena that holds each page
+    table: Array  # [rows, pages] the block of the KV array that holds each page
     is_trial: Array | None = None  # [rows] int32. Such a row leaves recurrent states as they were
 
     def rows_of(self, tokens: Array) -> Array:
@@ -50,7 +50,7 @@ class Attending(NamedTuple):
     scale: float
     window: int | None = None  # a query sees this many tokens, itself included
     soft_cap: float | None = None  # scores become cap * tanh(score / cap)
-    slot: int = 0  # which of the stacked arenas
+    slot: int = 0  # which of the stacked KV arrays
     causal: bool = True  # otherwise a query also sees the tokens of its row that follow it
     sparse: bool = False  # whether `recall_chosen` is what reads it
 
@@ -60,7 +60,7 @@ class StatePlace(NamedTuple):
 
     first_page: int
     page_floats: int
-    slot: int = 0  # which of the stacked arenas
+    slot: int = 0  # which of the stacked KV arrays
 
 
 class DeltaHeads(NamedTuple):
@@ -76,10 +76,10 @@ class DeltaHeads(NamedTuple):
 
 
 class Adapters(NamedTuple):
-    """Low-rank additions to linear maps. For each map, a slot of the bank has the rank that it
+    """Low-rank additions to linear maps. For each map, a slot of the LoRA pool has the rank that it
     uses, then [rank, inputs], then [rank, outputs], with zeros past what it uses."""
 
-    bank: Array  # [slots, floats]
+    pool: Array  # [slots, floats]
     slots: Array  # [tokens], -1 for none
     rank: int
 
@@ -191,15 +191,15 @@ class Backend(Protocol):
     """`repr` must cover all that changes the compiled code, as it keys the executable cache."""
 
     @property
-    def stacks_arenas(self) -> bool:
-        """Whether `attend` takes all arenas as one array, which is cheaper to hand to a program."""
+    def stacks_kv_caches(self) -> bool:
+        """Whether `attend` takes all KV arrays as one, which is cheaper to hand to a program."""
 
     def describe(self) -> str: ...
 
     def store(self, shapes: Shapes, stages: Stages, joins: Joins = ()) -> Store:
         """A place for weights of those formats and shapes."""
 
-    def reserve(self, arenas: Sequence[ShapeDtypeStruct]) -> list[Array]:
+    def reserve(self, kv_caches: Sequence[ShapeDtypeStruct]) -> list[Array]:
         """Arrays with unspecified contents."""
 
     def embed(self, table: Tensor, ids: Array, count: Array) -> Array:
@@ -254,26 +254,26 @@ class Backend(Protocol):
         q: Array,
         k: Array,
         v: Array,
-        arena: Array,
+        kv_cache: Array,
         pages: Pages,
         how: Attending,
         positioning: Positioning = AS_GIVEN,
     ) -> tuple[Input, Array]:
-        """Stores k and v, and attends over each row's pages. Gives the result and arena.
+        """Stores k and v, and attends over each row's pages. Gives the result and KV array.
 
         q is [tokens, heads, dim], k and v are [tokens, kv_heads, dim], and the result is
         [tokens, heads * dim]. Slots that were never written may hold anything. If the heads of q
         are twice as wide as those of k, their second halves are sigmoid gates for the result.
         """
 
-    def remember(self, k: Array, v: Array, arena: Array, pages: Pages, how: Attending) -> Array:
+    def store_kv(self, k: Array, v: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
         """The first half of `attend`."""
 
-    def recall(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
+    def paged_attention(self, q: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
         """The second half. Unless it is causal, a row may have more queries than keys."""
 
     def recall_chosen(
-        self, q: Array, positions: Array, arena: Array, pages: Pages, how: Attending, dim: int
+        self, q: Array, positions: Array, kv_cache: Array, pages: Pages, how: Attending, dim: int
     ) -> Array:
         """Each token attends to the `positions` [tokens, most] that it names, up to the first -1.
 
@@ -281,7 +281,7 @@ class Backend(Protocol):
         value are the halves of one vector, which serves as both.
         """
 
-    def score(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
+    def score(self, q: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
         """[tokens, heads, the slots of a table's row], unspecified past each row's length."""
 
     def convolve(
@@ -291,11 +291,11 @@ class Backend(Protocol):
         bias: Array | None,
         silu: bool,
         channels: int,
-        arena: Array,
+        kv_cache: Array,
         pages: Pages,
         place: StatePlace,
     ) -> tuple[Array, Array]:
-        """Each channel of x, causally, by a flat [taps, channels]. Gives the result and arena.
+        """Each channel of x, causally, by a flat [taps, channels]. Gives the result and KV array.
 
         Further columns of x pass through, so that one launch on a GPU can make them all.
         """
@@ -306,13 +306,13 @@ class Backend(Protocol):
         log_decay: Array,
         beta: Array,
         heads: DeltaHeads,
-        arena: Array,
+        kv_cache: Array,
         pages: Pages,
         place: StatePlace,
         norm: Array | None = None,
         epsilon: float = 0.0,
     ) -> tuple[Array, Array]:
-        """Gives [tokens, value heads, value_dim] and the arena. For each token and value head:
+        """Gives [tokens, value heads, value_dim] and the KV array. For each token and value head:
 
             S *= exp(log_decay);  S += outer(k, beta * (v - k @ S));  out = q @ S
 

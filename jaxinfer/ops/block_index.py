@@ -1,7 +1,7 @@
 """Choosing which blocks of its context a token attends to. It is plain JAX on every back end.
 
 A block is a few neighbouring tokens, and has one key for the index once it is complete. A page of
-the arena is [blocks, dim]. What the unfinished block's key will be made of waits in a ring.
+the KV array is [blocks, dim]. What the unfinished block's key will be made of waits in a ring.
 """
 
 from functools import partial
@@ -22,14 +22,14 @@ _LEAST_SPAN, _MOST_SPAN = 256, 4096  # blocks
 
 @partial(jax.jit, static_argnames=("size", "entries", "place"))
 def recent(
-    x: Array, arena: Array, pages: Pages, place: StatePlace, size: int, entries: int
+    x: Array, kv_cache: Array, pages: Pages, place: StatePlace, size: int, entries: int
 ) -> tuple[Array, Array]:
-    """For each token, x at the `size` positions that end with its own. Also gives the arena.
+    """For each token, x at the `size` positions that end with its own. Also gives the KV array.
 
     The ring is addressed by position, so a rejected draft is simply written over.
     """
     (tokens, width), pages = x.shape, pages._replace(is_trial=None)
-    rings = state_pages.read(arena, pages, place, entries * width).reshape(-1, entries, width)
+    rings = state_pages.read(kv_cache, pages, place, entries * width).reshape(-1, entries, width)
     known = jnp.concatenate([x, rings.reshape(-1, width)])
 
     def at(rows: Array, positions: Array) -> Array:
@@ -41,31 +41,31 @@ def recent(
     rings = at(jnp.arange(len(rings))[:, None], last - (last - jnp.arange(entries)) % entries)
     rows, positions = pages.positions(tokens)
     found = at(rows[:, None], positions[:, None] + jnp.arange(1 - size, 1))
-    return found, state_pages.write(arena, pages, place, rings.reshape(len(rings), -1))
+    return found, state_pages.write(kv_cache, pages, place, rings.reshape(len(rings), -1))
 
 
 @jax.jit
-def store(keys: Array, arena: Array, pages: Pages) -> Array:
+def store(keys: Array, kv_cache: Array, pages: Pages) -> Array:
     """The key of each token that ends a block."""
-    (_, each, dim), (rows, positions) = arena.shape, pages.positions(len(keys))
+    (_, each, dim), (rows, positions) = kv_cache.shape, pages.positions(len(keys))
     size = PAGE_TOKENS // each
     ends = (positions % size == size - 1) & (jnp.arange(len(keys)) < pages.starts[-1])
     lines = pages.table[rows, positions // PAGE_TOKENS] * each + positions // size % each
-    lines = jnp.where(ends, lines, len(arena) * each)
-    bits = keys.astype(_floats(arena)).view(arena.dtype)
-    return arena.reshape(-1, dim).at[lines].set(bits, mode="drop").reshape(arena.shape)
+    lines = jnp.where(ends, lines, len(kv_cache) * each)
+    bits = keys.astype(_floats(kv_cache)).view(kv_cache.dtype)
+    return kv_cache.reshape(-1, dim).at[lines].set(bits, mode="drop").reshape(kv_cache.shape)
 
 
 @partial(jax.jit, static_argnames="budget")
-def choose(q: Array, weights: Array, arena: Array, pages: Pages, budget: int) -> Array:
+def choose(q: Array, weights: Array, kv_cache: Array, pages: Pages, budget: int) -> Array:
     """The positions of each token's best blocks, `budget` at most, then those after its last block,
     and then -1s. A block's score is the weighted sum of `relu(q @ key)` over the heads of q.
     """
-    size, (_, positions) = PAGE_TOKENS // arena.shape[1], pages.positions(len(q))
+    size, (_, positions) = PAGE_TOKENS // kv_cache.shape[1], pages.positions(len(q))
     complete, seen = (positions[:, None] + 1) // size, positions[:, None] + 1
     most = min(budget, pages.table.shape[1] * PAGE_TOKENS) // size
     slots = jnp.arange((most + 1) * size - 1)
-    best = _best_blocks(q, weights, complete[:, 0], arena, pages, most)
+    best = _best_blocks(q, weights, complete[:, 0], kv_cache, pages, most)
     chosen = jnp.pad(best.repeat(size, axis=1), ((0, 0), (0, size - 1))) * size + slots % size
     tail = slots + jnp.maximum(complete - most, 0) * size
     return jnp.where(
@@ -74,20 +74,20 @@ def choose(q: Array, weights: Array, arena: Array, pages: Pages, budget: int) ->
 
 
 def _best_blocks(
-    q: Array, weights: Array, complete: Array, arena: Array, pages: Pages, most: int
+    q: Array, weights: Array, complete: Array, kv_cache: Array, pages: Pages, most: int
 ) -> Array:
     """All tiles walk their contexts together, unless none has more blocks than are wanted."""
-    (tokens, heads, dim), each = q.shape, arena.shape[1]
+    (tokens, heads, dim), each = q.shape, kv_cache.shape[1]
     height = 1 if tokens <= len(pages.lengths) else min(tokens, _TILE_TOKENS)
     tiles = TokenTiles.cut(pages.starts, tokens, height)
     q, weights, complete = map(tiles.gather, (q, weights, complete))
     span = min(max(_LEAST_SPAN, _SCORES_AT_ONCE // (complete.size * heads)), _MOST_SPAN)
     span_pages = min(-(-span // each), pages.table.shape[1])
-    span, exact = span_pages * each, "highest" if _floats(arena) == "float32" else None
+    span, exact = span_pages * each, "highest" if _floats(kv_cache) == "float32" else None
 
     def add_span(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
         blocks = pages.table[tiles.run[:, None], index * span_pages + jnp.arange(span_pages)]
-        keys = arena[blocks].view(_floats(arena)).astype(q.dtype).reshape(len(q), span, dim)
+        keys = kv_cache[blocks].view(_floats(kv_cache)).astype(q.dtype).reshape(len(q), span, dim)
         matches = jax.nn.relu(jnp.einsum("nthd,nsd->nths", q, keys, precision=exact))
         scores, ids = (matches * weights[..., None]).sum(axis=2), index * span + jnp.arange(span)
         scores = jnp.where(ids < complete[..., None], jnp.nan_to_num(scores), -jnp.inf)
@@ -103,5 +103,5 @@ def _best_blocks(
     return tiles.join(jnp.where(complete[..., None] > most, best, first[1]))
 
 
-def _floats(arena: Array) -> str:
-    return "float32" if arena.dtype.itemsize == 4 else "bfloat16"
+def _floats(kv_cache: Array) -> str:
+    return "float32" if kv_cache.dtype.itemsize == 4 else "bfloat16"

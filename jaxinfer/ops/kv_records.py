@@ -97,23 +97,28 @@ def rotate_back(format: KVFormat, mixed_values: Array) -> Array:
 
 
 def slots(pages: Pages, tokens: int) -> tuple[Array, Array]:
-    """Each token's block of the arena, and its place in that page."""
+    """Each token's block of the KV array, and its place in that page."""
     row, position = pages.positions(tokens)
     return pages.table[row, position // PAGE_TOKENS], position % PAGE_TOKENS
 
 
 @partial(jax.jit, static_argnames="format")
-def store(k: Array, v: Array, arena: Array, pages: Pages, format: KVFormat) -> Array:
+def store(k: Array, v: Array, kv_cache: Array, pages: Pages, format: KVFormat) -> Array:
     block, place = slots(pages, len(k))
     block = jnp.where(
-        jnp.arange(len(k)) < pages.starts[-1], block, len(arena)
+        jnp.arange(len(k)) < pages.starts[-1], block, len(kv_cache)
     )  # padding is dropped
 
-    # As whole rows of a flat view. Any other scatter makes XLA:CPU transpose the arena.
-    per_block, width = arena.shape[1] * arena.shape[2], arena.shape[-1]
+    # As whole rows of a flat view. Any other scatter makes XLA:CPU transpose the KV array.
+    per_block, width = kv_cache.shape[1] * kv_cache.shape[2], kv_cache.shape[-1]
     plane = block[:, None] * per_block + jnp.arange(per_block)
     line = plane * PAGE_TOKENS + place[:, None]
-    records = encode(format, k, v).view(arena.dtype)
-    spare = (0, arena.shape[2] - records.shape[2])  # planes
+    records = encode(format, k, v).view(kv_cache.dtype)
+    spare = (0, kv_cache.shape[2] - records.shape[2])  # planes
     records = jnp.pad(records, ((0, 0), (0, 0), spare, (0, 0))).reshape(-1, width)
-    return arena.reshape(-1, width).at[line.ravel()].set(records, mode="drop").reshape(arena.shape)
+    return (
+        kv_cache.reshape(-1, width)
+        .at[line.ravel()]
+        .set(records, mode="drop")
+        .reshape(kv_cache.shape)
+    )

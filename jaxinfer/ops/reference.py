@@ -44,7 +44,7 @@ _times = partial(jnp.einsum, "ti,oi->to", precision="highest", preferred_element
 @dataclass(frozen=True)
 class Reference:
     operands: str = "float32"  # what the inputs of products are rounded to; sums are float32
-    stacks_arenas = False
+    stacks_kv_caches = False
 
     def describe(self) -> str:
         return f"plain XLA, {self.operands} products"
@@ -72,8 +72,8 @@ class Reference:
         # XLA:CPU widens a whole 16-bit float array before it slices it, but not an integer one.
         return np.uint16 if dtype.itemsize == 2 else dtype
 
-    def reserve(self, arenas: Sequence[ShapeDtypeStruct]) -> list[Array]:
-        return [jnp.zeros(arena.shape, arena.dtype) for arena in arenas]
+    def reserve(self, kv_caches: Sequence[ShapeDtypeStruct]) -> list[Array]:
+        return [jnp.zeros(kv_cache.shape, kv_cache.dtype) for kv_cache in kv_caches]
 
     def embed(self, table: Tensor, ids: Array, count: Array) -> Array:
         rows = table.take_rows(ids)
@@ -107,9 +107,9 @@ class Reference:
 
     def adapt(self, x: Array, out: Array, adapters: Adapters, offset: int, count: Array) -> Array:
         """Through all adapters at once, of which a mask keeps each token's own."""
-        bank, slots, rank = adapters
+        pool, slots, rank = adapters
         edges = offset + 1 + rank * np.cumsum([0, x.shape[1], out.shape[1]])
-        down, up = (bank[:, a:b].reshape(len(bank) * rank, -1) for a, b in pairwise(edges))
+        down, up = (pool[:, a:b].reshape(len(pool) * rank, -1) for a, b in pairwise(edges))
         is_own = slots[:, None] == np.arange(len(down)) // rank
         times = partial(jnp.matmul, precision="highest" if self.operands == "float32" else None)
         return out + times(jnp.where(is_own, times(x, down.T), 0), up)
@@ -174,28 +174,28 @@ class Reference:
         q: Array,
         k: Array,
         v: Array,
-        arena: Array,
+        kv_cache: Array,
         pages: Pages,
         how: Attending,
         positioning: Positioning = AS_GIVEN,
     ) -> tuple[Input, Array]:
         q, k, gates = positioning(self, q, k, pages.starts[-1])
-        arena = self.remember(k, v, arena, pages, how)
-        return side_by_side(self.recall(q, arena, pages, how), gates), arena
+        kv_cache = self.store_kv(k, v, kv_cache, pages, how)
+        return side_by_side(self.paged_attention(q, kv_cache, pages, how), gates), kv_cache
 
-    def remember(self, k: Array, v: Array, arena: Array, pages: Pages, how: Attending) -> Array:
-        return kv_records.store(k, v, arena, pages, how.format)
+    def store_kv(self, k: Array, v: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
+        return kv_records.store(k, v, kv_cache, pages, how.format)
 
-    def recall(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
-        return attend_pages(q, arena, pages, how, self.operands)
+    def paged_attention(self, q: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
+        return attend_pages(q, kv_cache, pages, how, self.operands)
 
     def recall_chosen(
-        self, q: Array, positions: Array, arena: Array, pages: Pages, how: Attending, dim: int
+        self, q: Array, positions: Array, kv_cache: Array, pages: Pages, how: Attending, dim: int
     ) -> Array:
-        return attend_chosen(q, positions, arena, pages, how, dim, self.operands)
+        return attend_chosen(q, positions, kv_cache, pages, how, dim, self.operands)
 
-    def score(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
-        return score_pages(q, arena, pages, how)
+    def score(self, q: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
+        return score_pages(q, kv_cache, pages, how)
 
     def convolve(
         self,
@@ -204,11 +204,13 @@ class Reference:
         bias: Array | None,
         silu: bool,
         channels: int,
-        arena: Array,
+        kv_cache: Array,
         pages: Pages,
         place: StatePlace,
     ) -> tuple[Array, Array]:
-        return reference_recurrence.convolve(x, weight, bias, silu, channels, arena, pages, place)
+        return reference_recurrence.convolve(
+            x, weight, bias, silu, channels, kv_cache, pages, place
+        )
 
     def delta_rule(
         self,
@@ -216,15 +218,17 @@ class Reference:
         log_decay: Array,
         beta: Array,
         heads: DeltaHeads,
-        arena: Array,
+        kv_cache: Array,
         pages: Pages,
         place: StatePlace,
         norm: Array | None = None,
         epsilon: float = 0.0,
     ) -> tuple[Array, Array]:
-        given = qkv, log_decay, beta, heads, arena, pages, place
-        out, arena = reference_recurrence.delta_rule(*given)
-        return out if norm is None else self.rms_norm(out, norm, epsilon, pages.starts[-1]), arena
+        given = qkv, log_decay, beta, heads, kv_cache, pages, place
+        out, kv_cache = reference_recurrence.delta_rule(*given)
+        return out if norm is None else self.rms_norm(
+            out, norm, epsilon, pages.starts[-1]
+        ), kv_cache
 
     def draw(self, logits: Array, draws: Array, *, greedy: bool) -> Array:
         return draw_tokens(logits, draws, greedy=greedy)

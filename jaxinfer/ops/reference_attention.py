@@ -26,11 +26,11 @@ def _einsum(subscripts: str, a: Array, b: Array) -> Array:
 
 
 @partial(jax.jit, static_argnames=("how", "operands"))
-def attend_pages(q: Array, arena: Array, pages: Pages, how: Attending, operands: str) -> Array:
+def attend_pages(q: Array, kv_cache: Array, pages: Pages, how: Attending, operands: str) -> Array:
     """All tiles walk their contexts together."""
     q = kv_records.rotate_queries(how.format, q).astype(operands)
     most = min(_TILE_QUERIES, q.size // q.shape[-1])
-    tiles = QueryTiles.cut(q, pages, arena.shape[1], most, causal=how.causal)
+    tiles = QueryTiles.cut(q, pages, kv_cache.shape[1], most, causal=how.causal)
     count, kv_heads, height, dim = tiles.queries.shape
     position = (tiles.first[:, None] + jnp.arange(height)) // tiles.group
     span, window = _PAGES_AT_ONCE * PAGE_TOKENS, how.window or 2**30
@@ -39,7 +39,7 @@ def attend_pages(q: Array, arena: Array, pages: Pages, how: Attending, operands:
         blocks = pages.table[
             tiles.row[:, None], index * _PAGES_AT_ONCE + jnp.arange(_PAGES_AT_ONCE)
         ]
-        records = arena[blocks].transpose(0, 2, 1, 4, 3, 5)
+        records = kv_cache[blocks].transpose(0, 2, 1, 4, 3, 5)
         records = records.reshape(count, kv_heads, span, *records.shape[-2:])
         key_position = index * span + jnp.arange(span)
         is_held = (key_position < tiles.seen[:, None]) & (key_position > position[:, :1] - window)
@@ -59,10 +59,16 @@ def attend_pages(q: Array, arena: Array, pages: Pages, how: Attending, operands:
 
 @partial(jax.jit, static_argnames=("how", "dim", "operands"))
 def attend_chosen(
-    q: Array, positions: Array, arena: Array, pages: Pages, how: Attending, dim: int, operands: str
+    q: Array,
+    positions: Array,
+    kv_cache: Array,
+    pages: Pages,
+    how: Attending,
+    dim: int,
+    operands: str,
 ) -> Array:
     """Each token gathers its own records."""
-    (tokens, heads, width), (_, kv_heads, planes, *_), format = q.shape, arena.shape, how.format
+    (tokens, heads, width), (_, kv_heads, planes, *_), format = q.shape, kv_cache.shape, how.format
     into, back = (partial(f, format) for f in (kv_records.rotate_queries, kv_records.rotate_back))
     is_latent = width > dim
 
@@ -80,7 +86,7 @@ def attend_chosen(
         held = jnp.where(named < 0, positions[:, :1], named)  # an unwritten slot may hold NaN
         blocks = pages.table[pages.rows_of(each)[:, None], held // PAGE_TOKENS]
         first = blocks * within.size * PAGE_TOKENS + held % PAGE_TOKENS
-        records = arena.reshape(-1, arena.shape[-1])[first[:, None, :, None] + within]
+        records = kv_cache.reshape(-1, kv_cache.shape[-1])[first[:, None, :, None] + within]
         keys, values = (x.astype(operands) for x in kv_records.decode(format, records, dim))
         if is_latent:
             keys = values = jnp.concatenate([keys, values], axis=-1)
@@ -114,14 +120,14 @@ def _softmax_sums(q: Array, spans: Array, read: Callable[[Array], tuple[Array, A
     return sums / total
 
 
-def score_pages(q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
+def score_pages(q: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
     """A row at a time, as the keys of all together could be as large as the pool."""
-    (tokens, heads, dim), kv_heads = q.shape, arena.shape[1]
+    (tokens, heads, dim), kv_heads = q.shape, kv_cache.shape[1]
     q = kv_records.rotate_queries(how.format, q).reshape(tokens, kv_heads, -1, dim) * how.scale
     owners = pages.rows_of(jnp.arange(tokens))[:, None, None]
 
     def add_row(row: Array, scores: Array) -> Array:
-        records = arena[pages.table[row]].transpose(1, 0, 3, 2, 4)
+        records = kv_cache[pages.table[row]].transpose(1, 0, 3, 2, 4)
         keys = kv_records.decode(how.format, records, dim)[0].astype(q.dtype)
         own = _einsum("thgd,hpsd->thgps", q, keys).reshape(scores.shape)
         return jnp.where(owners == row, own, scores)

@@ -27,7 +27,7 @@ def convolve(
     bias: Array | None,
     silu: bool,
     channels: int,
-    arena: Array,
+    kv_cache: Array,
     pages: Pages,
     place: StatePlace,
 ) -> tuple[Array, Array]:
@@ -37,11 +37,11 @@ def convolve(
     rows, positions = pages.positions(tokens)
     offsets = jnp.arange(tokens) - pages.starts[rows]
     for back, tap in enumerate(reversed(earlier), 1):
-        stored = ring.read(arena, rows, positions - back)
+        stored = ring.read(kv_cache, rows, positions - back)
         out += tap * jnp.where(offsets[:, None] >= back, jnp.roll(x, back, axis=0), stored)
     out = out if bias is None else out + bias
     out = lax.optimization_barrier(jnp.hstack([jax.nn.silu(out) if silu else out, rest]))
-    return out, ring.write(arena, x, after=out)
+    return out, ring.write(kv_cache, x, after=out)
 
 
 def split_heads(qkv: Array, heads: DeltaHeads) -> tuple[Array, Array, Array]:
@@ -128,7 +128,7 @@ def delta_rule(
     log_decay: Array,
     beta: Array,
     heads: DeltaHeads,
-    arena: Array,
+    kv_cache: Array,
     pages: Pages,
     place: StatePlace,
 ) -> tuple[Array, Array]:
@@ -144,8 +144,8 @@ def delta_rule(
         state = chunk.kept[..., None] * state + _einsum("htk,htv->hkv", chunk.keys, changes)
         return states.at[tiles.run[tile]].set(state), out
 
-    states = state_pages.read(arena, pages, place, heads.values * heads.head_floats)
+    states = state_pages.read(kv_cache, pages, place, heads.values * heads.head_floats)
     states = states.reshape(rows, heads.values, heads.key_dim, heads.value_dim)
     states, out = lax.fori_loop(0, tiles.starts[-1], advance, (states, chunks.values))
-    arena = state_pages.write(arena, pages, place, states.reshape(rows, -1))
-    return tiles.join(out.swapaxes(1, 2)), arena
+    kv_cache = state_pages.write(kv_cache, pages, place, states.reshape(rows, -1))
+    return tiles.join(out.swapaxes(1, 2)), kv_cache

@@ -1,4 +1,4 @@
-"""How plain JAX reads and writes the recurrent states that lie in an arena's pages."""
+"""How plain JAX reads and writes the recurrent states that lie in a KV array's pages."""
 
 import math
 from dataclasses import dataclass
@@ -15,24 +15,24 @@ def _blocks(pages: Pages, place: StatePlace, floats: int) -> Array:
     return pages.table[:, place.first_page : place.first_page - (-floats // place.page_floats)]
 
 
-def read(arena: Array, pages: Pages, place: StatePlace, floats: int) -> Array:
+def read(kv_cache: Array, pages: Pages, place: StatePlace, floats: int) -> Array:
     """[rows, floats], with zeros for a row that begins at position 0."""
     blocks = _blocks(pages, place, floats)
-    # The barrier keeps XLA from reading and writing in one loop, which copies the arena.
-    words = lax.optimization_barrier(arena[blocks]).reshape(*blocks.shape, -1)
+    # The barrier keeps XLA from reading and writing in one loop, which copies the KV array.
+    words = lax.optimization_barrier(kv_cache[blocks]).reshape(*blocks.shape, -1)
     states = words.view(jnp.float32)[..., : place.page_floats].reshape(len(blocks), -1)
     return jnp.where(pages.is_fresh[:, None], 0, states[:, :floats])
 
 
-def write(arena: Array, pages: Pages, place: StatePlace, states: Array) -> Array:
+def write(kv_cache: Array, pages: Pages, place: StatePlace, states: Array) -> Array:
     """Trials, and rows without tokens, write nothing."""
     blocks = _blocks(pages, place, states.shape[1])
     writes = (jnp.diff(pages.starts) > 0) & (pages.trials == 0)
-    blocks = jnp.where(writes[:, None], blocks, len(arena)).ravel()
+    blocks = jnp.where(writes[:, None], blocks, len(kv_cache)).ravel()
     states = jnp.pad(states, ((0, 0), (0, -states.shape[1] % place.page_floats)))
-    words = states.reshape(len(blocks), place.page_floats).view(arena.dtype)
-    words = jnp.pad(words, ((0, 0), (0, arena[0].size - words.shape[1])))
-    return arena.at[blocks].set(words.reshape(-1, *arena.shape[1:]), mode="drop")
+    words = states.reshape(len(blocks), place.page_floats).view(kv_cache.dtype)
+    words = jnp.pad(words, ((0, 0), (0, kv_cache[0].size - words.shape[1])))
+    return kv_cache.at[blocks].set(words.reshape(-1, *kv_cache.shape[1:]), mode="drop")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Ring:
     """A state that holds a row's latest vectors, each at its position modulo `entries`.
 
     Only the entries that change are touched, so XLA fuses a read into its user and writes in
-    place. Floats lie in pieces that no page or entry splits, each as planes of the arena's words.
+    place. Floats lie in pieces that no page or entry splits, each as planes of the array's words.
     """
 
     pages: Pages
@@ -48,44 +48,46 @@ class Ring:
     entries: int
     width: int
 
-    def read(self, arena: Array, rows: Array, positions: Array) -> Array:
+    def read(self, kv_cache: Array, rows: Array, positions: Array) -> Array:
         """[len(rows), width], with zeros before position 0."""
-        planes, places = self._locate(arena, rows, positions)
+        planes, places = self._locate(kv_cache, rows, positions)
         bits = sum(
             planes[places[..., n]].astype(jnp.uint32) << shift
-            for n, shift in enumerate(_shifts(arena))
+            for n, shift in enumerate(_shifts(kv_cache))
         )
         floats = lax.bitcast_convert_type(bits, jnp.float32).reshape(len(rows), -1)
         return jnp.where(positions[:, None] >= 0, floats, 0)
 
-    def write(self, arena: Array, x: Array, after: Array) -> Array:
+    def write(self, kv_cache: Array, x: Array, after: Array) -> Array:
         """The last vectors that each row has in x. Trials write nothing.
 
-        `after` is what was made of the reads. Unless the write depends on it, XLA copies the arena.
+        `after` is what was made of the reads. Unless the write depends on it, XLA copies it all.
         """
         pages = self.pages
         rows, back = jnp.divmod(jnp.arange(len(pages.lengths) * self.entries), self.entries)
         tokens = pages.starts[rows + 1] - 1 - back
-        planes, places = self._locate(arena, rows, pages.lengths[rows] - 1 - back)
+        planes, places = self._locate(kv_cache, rows, pages.lengths[rows] - 1 - back)
         writes = (tokens >= pages.starts[rows]) & (pages.trials[rows] == 0)
         nowhere = len(planes) + jnp.arange(places.size).reshape(places.shape) + (after[0, 0] > 0)
         places = jnp.where(writes[:, None, None], places, nowhere)
         bits = x[tokens].view(jnp.uint32).reshape(*places.shape[:2], 1, -1)
-        words = (bits >> _shifts(arena)[:, None]).astype(arena.dtype)
-        return planes.at[places].set(words, mode="drop", unique_indices=True).reshape(arena.shape)
+        words = (bits >> _shifts(kv_cache)[:, None]).astype(kv_cache.dtype)
+        return (
+            planes.at[places].set(words, mode="drop", unique_indices=True).reshape(kv_cache.shape)
+        )
 
-    def _locate(self, arena: Array, rows: Array, positions: Array) -> tuple[Array, Array]:
-        """The arena as [planes, piece], and which hold those entries: [rows, pieces, words]."""
-        words = len(_shifts(arena))
-        room = math.prod(arena.shape[1:]) // words
+    def _locate(self, kv_cache: Array, rows: Array, positions: Array) -> tuple[Array, Array]:
+        """The KV array as [planes, piece], and which hold those entries: [rows, pieces, words]."""
+        words = len(_shifts(kv_cache))
+        room = math.prod(kv_cache.shape[1:]) // words
         piece = math.gcd(self.width, self.place.page_floats, room)
         floats = (positions % self.entries * self.width)[:, None] + jnp.arange(0, self.width, piece)
         page, within = jnp.divmod(floats, self.place.page_floats)
         blocks = self.pages.table[rows[:, None], self.place.first_page + page]
         pieces = blocks * (room // piece) + within // piece
-        return arena.reshape(-1, piece), pieces[..., None] * words + jnp.arange(words)
+        return kv_cache.reshape(-1, piece), pieces[..., None] * words + jnp.arange(words)
 
 
-def _shifts(arena: Array) -> NDArray[np.uint32]:
+def _shifts(kv_cache: Array) -> NDArray[np.uint32]:
     """Of each word of a float."""
-    return np.arange(0, 32, 8 * arena.dtype.itemsize, dtype=np.uint32)
+    return np.arange(0, 32, 8 * kv_cache.dtype.itemsize, dtype=np.uint32)

@@ -82,7 +82,7 @@ class FloatKV:
         return True
 
     def block(self, kv_heads: int, head_dim: int) -> ShapeDtypeStruct:
-        """Unsigned integers, as XLA:CPU widens a whole bfloat16 arena to update one row of it."""
+        """Unsigned integers, as XLA:CPU widens a whole bfloat16 array to update one row of it."""
         storage = jnp.dtype(f"uint{8 * jnp.dtype(self.dtype).itemsize}")
         return ShapeDtypeStruct((kv_heads, 2, PAGE_TOKENS, head_dim), storage)
 

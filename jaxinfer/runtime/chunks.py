@@ -16,7 +16,7 @@ GONE = -1  # in a block table, a page that has fallen out of the window
 _MEMORY_BOUND = 128  # tokens
 
 
-class Shown(NamedTuple):
+class PlaceholderRange(NamedTuple):
     """Some of a frame's tokens, in a chunk."""
 
     frame: Frame
@@ -29,7 +29,7 @@ class Source(NamedTuple):
 
     length: int
     values: ndarray | None = None  # for the encoder, unless its work is in those pages already
-    is_watched: bool = False  # whether the picks may keep their attention to it
+    is_watched: bool = False  # whether results may keep their attention to it
 
 
 @dataclass(slots=True)  # not frozen, which takes several times as long to make
@@ -39,14 +39,14 @@ class Chunk:
     tokens: Sequence[int]  # some may be `sampled_token(n)`
     position: int  # of the first token
     blocks: Sequence[Sequence[int]]  # the sequence's block table for each cache group
-    picks: int = 0  # how many of its last tokens need logits
+    num_logits: int = 0  # how many of its last tokens need logits
     adapter: int = -1  # its slot
     drafts: int = 0  # how many of its last tokens are guesses. It then leaves recurrent states be
     following: int = 0  # the token after it, if that is part of the prompt
     before: Sequence[int] = ()  # the last `RECENT_TOKENS` tokens before it
     is_long: bool = False  # whether its sequence is past the model's short context
-    lane: int = 0  # with `adp`, the group of ranks that has its cache. A step's are in order
-    shown: tuple[Shown, ...] = ()
+    adp_group: int = 0  # with `adp`, the group of ranks that has its cache. A step's are in order
+    shown: tuple[PlaceholderRange, ...] = ()
     positions: ndarray | None = None  # [axes, tokens] for RoPE, in a prompt with frames
     shift: int = 0  # of those otherwise, as a frame takes fewer positions than tokens
     source: Source | None = None
@@ -65,8 +65,8 @@ class Chunk:
         return self.tokens[len(self.tokens) - self.drafts :]
 
     @property
-    def picked(self) -> range:
-        return range((end := self.end) - self.picks, end)
+    def logits_positions(self) -> range:
+        return range((end := self.end) - self.num_logits, end)
 
 
 class Copy(NamedTuple):
@@ -74,7 +74,7 @@ class Copy(NamedTuple):
 
     source: int
     target: int
-    lane: int = 0
+    adp_group: int = 0
 
 
 def sampled_token(index: int) -> int:
@@ -85,23 +85,27 @@ def sampled_token(index: int) -> int:
 class Bucket(NamedTuple):
     tokens: int
     rows: int  # sequences
-    picks: int  # tokens whose logits are computed
+    num_logits: int  # tokens whose logits are computed
     verifies: bool = False  # whether its chunks may have drafts
 
     def __str__(self) -> str:
-        if self.tokens == self.picks:
+        if self.tokens == self.num_logits:
             return f"{'verify' if self.verifies else 'decode'} x{self.rows}"
-        return "score" if self.picks > self.rows and not self.verifies else f"prefill {self.tokens}"
+        return (
+            "score"
+            if self.num_logits > self.rows and not self.verifies
+            else f"prefill {self.tokens}"
+        )
 
     @property
     def scores(self) -> bool:
-        return self.picks >= self.rows + SCORED_TOKENS
+        return self.num_logits >= self.rows + SCORED_TOKENS
 
     def holds(self, chunks: Sequence[Chunk]) -> bool:
         return (
             len(chunks) <= self.rows
             and sum(len(chunk.tokens) for chunk in chunks) <= self.tokens
-            and sum(chunk.picks for chunk in chunks) <= self.picks
+            and sum(chunk.num_logits for chunk in chunks) <= self.num_logits
             and (self.verifies or not any(chunk.drafts for chunk in chunks))
             and (self.scores or not any(c.source and c.source.is_watched for c in chunks))
         )
@@ -131,7 +135,7 @@ class Buckets:
     computes_padding: bool = False
 
     @property
-    def max_picks(self) -> int:
+    def max_logits(self) -> int:
         return self.max_rows + SCORED_TOKENS
 
     def drafts(self, rows: int) -> int:
@@ -160,7 +164,7 @@ class Buckets:
         return sorted(dict.fromkeys(small + mixed), key=lambda bucket: bucket.tokens)
 
     def every(self) -> list[Bucket]:
-        scoring = Bucket(self.max_tokens, self.max_rows, self.max_picks, self.draft_tokens > 0)
+        scoring = Bucket(self.max_tokens, self.max_rows, self.max_logits, self.draft_tokens > 0)
         return list(dict.fromkeys([*self.generating(), scoring]))
 
     def choose(self, chunks: Sequence[Chunk]) -> Bucket:

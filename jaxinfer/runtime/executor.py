@@ -5,7 +5,7 @@ from typing import Protocol
 
 from jaxinfer.layers.low_rank import LowRank
 from jaxinfer.runtime.chunks import Chunk, Copy
-from jaxinfer.sampling.metadata import Pick, Picked
+from jaxinfer.sampling.metadata import SamplerOutput, SamplingMetadata
 
 
 class Launched(Protocol):
@@ -14,11 +14,11 @@ class Launched(Protocol):
     @property
     def is_done(self) -> bool: ...
 
-    def results(self) -> list[Picked]:
+    def results(self) -> list[SamplerOutput]:
         """Waits for it. Steps are read in order, and each once."""
 
 
-class Steps(Protocol):
+class Executor(Protocol):
     """A step is launched in two parts.
 
     Its forward pass needs nothing that the step before it chose, so the host works out penalties
@@ -28,7 +28,7 @@ class Steps(Protocol):
     def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> None:
         """It does not wait for the pass."""
 
-    def choose(self, picks: Sequence[Pick]) -> Launched:
+    def sample(self, metadata: Sequence[SamplingMetadata]) -> Launched:
         """From the logits of the latest pass."""
 
     def write_adapter(self, slot: int, adapter: Mapping[str, LowRank]) -> None: ...

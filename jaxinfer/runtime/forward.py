@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.models import LanguageModel
 from jaxinfer.ops import Pages
 from jaxinfer.runtime.chunks import Bucket, Chunk
@@ -30,11 +30,11 @@ class Batch(NamedTuple):
     is_trial: Any  # [rows]
     is_long: Any  # [rows]
     following: Any  # [rows]
-    lanes: Any  # [rows]
+    adp_groups: Any  # [rows]
     adapters: Any  # [tokens]
     is_seen: Any  # [tokens] whether it stands for part of a frame
-    picks: Any  # [picks] the tokens whose logits are computed
-    pick_count: Any  # []
+    logits_indices: Any  # [logits] the tokens whose logits are computed
+    num_logits: Any  # []
 
 
 class BatchShape(NamedTuple):
@@ -62,14 +62,17 @@ class BatchShape(NamedTuple):
         batch.lengths[:rows] = firsts + counts
         batch.is_trial[:rows] = [chunk.drafts > 0 for chunk in chunks]
         batch.following[:rows] = [chunk.following for chunk in chunks]
-        batch.lanes[:rows], batch.lanes[rows:] = [chunk.lane for chunk in chunks], chunks[-1].lane
+        batch.adp_groups[:rows], batch.adp_groups[rows:] = (
+            [chunk.adp_group for chunk in chunks],
+            chunks[-1].adp_group,
+        )
         if self.has_long_rows:
             batch.is_long[:rows] = [chunk.is_long for chunk in chunks]
         if self.has_source:
             batch.sources[:rows] = [chunk.source.length if chunk.source else 0 for chunk in chunks]
-        picked = np.array([chunk.picks for chunk in chunks])
-        picks = _ranges(ends - picked, picked)
-        batch.picks[: len(picks)], batch.pick_count[...] = picks, len(picks)
+        wanted = np.array([chunk.num_logits for chunk in chunks])
+        indices = _ranges(ends - wanted, wanted)
+        batch.logits_indices[: len(indices)], batch.num_logits[...] = indices, len(indices)
         self._place_tables(chunks, batch.tables)
         for row, chunk in enumerate(chunks):
             if chunk.positions is not None:
@@ -104,7 +107,7 @@ def _ranges(starts: NDArray[Any], counts: NDArray[Any]) -> NDArray[Any]:
 
 @cache
 def _places(fixed: BatchShape, bucket: Bucket) -> list[tuple[slice, tuple[int, ...]]]:
-    tokens, rows, picks, _ = bucket
+    tokens, rows, logits, _ = bucket
     shapes = Batch(
         (tokens,),
         (fixed.position_axes, tokens),
@@ -118,7 +121,7 @@ def _places(fixed: BatchShape, bucket: Bucket) -> list[tuple[slice, tuple[int, .
         (rows,),
         (tokens,),
         (tokens,),
-        (picks,),
+        (logits,),
         (),
     )
     edges = pairwise(accumulate(map(math.prod, shapes), initial=0))
@@ -131,9 +134,9 @@ def resolve(tokens: Array, sampled: Array) -> Array:
 
 
 def forward(
-    model: LanguageModel, ids: Array, staged: Array | None, batch: Batch, step: Step
+    model: LanguageModel, ids: Array, staged: Array | None, batch: Batch, step: ForwardContext
 ) -> tuple[Array, list[Array]]:
-    """Updates the step's cache. Gives logits [picks, vocabulary], and each layer's output.
+    """Updates the step's cache. Gives logits [rows, vocabulary], and each layer's output.
 
     `staged` has the towers' outputs by token.
     """
@@ -143,5 +146,5 @@ def forward(
         seen, *deep = (jnp.where(is_seen, out, 0) for out in staged[: len(ids)].swapaxes(0, 1))
         x, step = jnp.where(is_seen, seen, x), replace(step, additions=deep)
     outputs = model(x, batch.positions, step)
-    picked = replace(step, count=batch.pick_count, adapters=None)
-    return model.logits(outputs[-1][batch.picks], picked), outputs
+    head = replace(step, count=batch.num_logits, adapters=None)
+    return model.logits(outputs[-1][batch.logits_indices], head), outputs

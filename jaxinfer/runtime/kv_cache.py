@@ -1,4 +1,4 @@
-"""The cache's blocks: in arenas on the device, and one by one on the host."""
+"""The cache's blocks: in KV arrays on the device, and one by one on the host."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,42 +13,48 @@ Pages = dict[int, list[Any]]  # of one block: by rank, its `Programs.block_pages
 _LEAVING_BYTES = 256 * 2**20  # that may wait on the device, in half of the default headroom
 
 
-class Arenas:
+class KVCache:
     def __init__(self, programs: Programs) -> None:
         self._programs, self._plan = programs, programs.plan
         self._block_bytes = self._plan.kv.layout.block_bytes
         if self._plan.device.platform != "cpu":
-            programs.read_block()  # while there is room: XLA may tune it on a copy of every arena
+            programs.read_block()  # while there is room: XLA may tune it on a copy of the KV cache
             programs.write_block()
         self.arrays = programs.reserve()()
-        self._host: dict[tuple[int, int], Pages] = {}  # by lane and place
+        self._host: dict[tuple[int, int], Pages] = {}  # by adp group and place
         self._leaving: list[Pages] = []  # which may still be on their way
 
     def copy(self, copies: Sequence[Copy]) -> None:
         """In order, and without waiting for the step that is running."""
         self._land()
-        for source, target, lane in copies:
+        for source, target, adp_group in copies:
             if target >= self._plan.kv.blocks:
-                self._host[lane, target] = self._save(self._in_lane(lane, source), lane)
+                self._host[adp_group, target] = self._save(
+                    self._in_adp_group(adp_group, source), adp_group
+                )
             elif source >= self._plan.kv.blocks:
-                self._restore(self._in_lane(lane, target), self._host.pop((lane, source)))
+                self._restore(
+                    self._in_adp_group(adp_group, target), self._host.pop((adp_group, source))
+                )
             else:
-                pair = self._in_lane(lane, source), self._in_lane(lane, target)
+                pair = self._in_adp_group(adp_group, source), self._in_adp_group(adp_group, target)
                 self.arrays = self._programs.copy_block()(self.arrays, *pair)
 
-    def _in_lane(self, lane: int, block: int) -> Any:
-        """A block for each lane. The others use their spare one."""
+    def _in_adp_group(self, adp_group: int, block: int) -> Any:
+        """A block for each adp group. The others use their spare one."""
         blocks = np.full(self._plan.ranks.adp, self._plan.kv.blocks, np.int32)
-        blocks[lane] = block
+        blocks[adp_group] = block
         return blocks
 
-    def _save(self, blocks: Any, lane: int) -> Pages:
+    def _save(self, blocks: Any, adp_group: int) -> Pages:
         if (len(self._leaving) + 1) * self._block_bytes > _LEAVING_BYTES:
             self._land()
         mesh, ranks = self._plan.mesh, self._plan.ranks
         read = map(mesh.split, self._programs.read_block()(self.arrays, blocks))
         by_rank = zip(mesh.here, zip(*read, strict=True), strict=True)
-        pages = {n: list(its) for n, its in by_rank if n % ranks.tp * ranks.adp // ranks.tp == lane}
+        pages = {
+            n: list(its) for n, its in by_rank if n % ranks.tp * ranks.adp // ranks.tp == adp_group
+        }
         for page in (page for its in pages.values() for page in its):
             page.copy_to_host_async()
         self._leaving.append(pages)

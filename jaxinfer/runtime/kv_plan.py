@@ -12,16 +12,16 @@ class KVCachePlan:
     layout: CacheLayout
     blocks: int
     room: int  # the most bytes that the pool could have
-    spare_blocks: int = 0  # with several lanes, one to copy while another lane copies
+    spare_blocks: int = 0  # with several adp groups, one to copy while another adp group copies
 
     @property
-    def arenas(self) -> list[ShapeDtypeStruct]:
-        return self.layout.arenas(self.blocks + self.spare_blocks)
+    def kv_caches(self) -> list[ShapeDtypeStruct]:
+        return self.layout.kv_caches(self.blocks + self.spare_blocks)
 
     @property
-    def guest_arenas(self) -> slice:
-        count = len(self.layout.guest.arenas(1)) if self.layout.guest else 0
-        return slice(len(self.arenas) - count, None)
+    def guest_caches(self) -> slice:
+        count = len(self.layout.guest.kv_caches(1)) if self.layout.guest else 0
+        return slice(len(self.kv_caches) - count, None)
 
     @property
     def bytes(self) -> int:

@@ -34,7 +34,7 @@ def share_of(
 
 
 @dataclass(frozen=True)
-class Bank:
+class LoRAPool:
     """`Adapters` in ops/backend.py has the layout."""
 
     slots: int
@@ -42,13 +42,13 @@ class Bank:
     floats: int  # of a slot
 
     @staticmethod
-    def install(model: LanguageModel, slots: int, rank: int) -> "Bank":
+    def install(model: LanguageModel, slots: int, rank: int) -> "LoRAPool":
         """Tells each linear map where its part of a slot is."""
         floats = 0
         for linear in adaptable(model).values() if slots else ():
             linear.adapter_offset = floats
             floats += 1 + rank * (linear.inputs[1] + linear.outputs[1])
-        return Bank(slots, rank, floats)
+        return LoRAPool(slots, rank, floats)
 
     @property
     def array(self) -> ShapeDtypeStruct | None:

@@ -56,7 +56,7 @@ def workspace(parts: list[nnx.Module], sharding: Sharding, buckets: Buckets) -> 
     each_pick = 6 * vocabulary + 2 * sum(channels) * bool(buckets.draft_tokens)
     each_row = 4 * _RECURRENT_CHUNK * max(channels, default=0)
     indexing = _INDEX_BYTES * any(isinstance(part, Indexer) for part in parts)
-    floats = 6 * buckets.max_tokens * widest + buckets.max_picks * each_pick
+    floats = 6 * buckets.max_tokens * widest + buckets.max_logits * each_pick
     return 4 * (floats + buckets.max_rows * each_row) + indexing
 
 
@@ -68,8 +68,10 @@ class Budget:
     context: int
     fixed: int  # all but weights and the pool
 
-    def concurrency(self, weights: Store, rows: int, lanes: int, each: Callable[[int], int]) -> int:
-        """How many of a lane's `rows` to plan for. `each` gives the workspace for so many."""
+    def concurrency(
+        self, weights: Store, rows: int, adp_groups: int, each: Callable[[int], int]
+    ) -> int:
+        """How many of an adp group's `rows` to plan for. `each` gives the workspace for so many."""
         if self.settings.max_concurrency:
             return rows
         request = (
@@ -81,7 +83,7 @@ class Budget:
             pool = self.settings.context_capacity or self._beside_tuning(room, weights)
             return rows * request <= pool <= room
 
-        fewest = -(-FEW_REQUESTS // lanes)
+        fewest = -(-FEW_REQUESTS // adp_groups)
         return next(filter(fits, range(rows, fewest, -fewest)), fewest)
 
     def place(self, weights: Store, model: LanguageModel, sharding: Sharding) -> Store:
@@ -162,14 +164,14 @@ class Budget:
         return min((share // _ROUNDING * _ROUNDING or share) // layout.block_bytes, usable)
 
     def _kept_blocks(self, tokens: int) -> int:
-        """All that a request of that length can use, and leave in the context cache."""
+        """All that a request of that length can use, and leave in the prefix cache."""
         pages = sum(len(group.pages(0, tokens)) for group in self.layout.groups)
         return pages + _SPARE_STATES * self.layout.state_blocks
 
     def _beside_tuning(self, room: int, weights: Store) -> int:
         """XLA tunes a program on copies of its operands, and may do so after the pool is made."""
         largest_weight = max(total_bytes([x]) for x in weights.arrays if not isinstance(x, OnHost))
-        largest_page = max(total_bytes([page]) for page in self.layout.arenas(1))
+        largest_page = max(total_bytes([page]) for page in self.layout.kv_caches(1))
         block = self.layout.block_bytes
         return min(room - largest_weight, room * block // (block + largest_page))
 

@@ -36,7 +36,7 @@ class NetworkPlan:
         bundle: Bundle, network: nnx.Module, device: Device, ops: Backend, cuda_graph: bool = True
     ) -> "NetworkPlan":
         check_tensors(bundle, declared_weights(network))
-        (sharding := Sharding(bundle, ALONE)).divide({"": network})
+        (sharding := Sharding(bundle, ALONE)).shard({"": network})
         weights = ops.store(sharding.shapes, {})
         return NetworkPlan(
             sharding=sharding, device=device, ops=ops, weights=weights, cuda_graph=cuda_graph

@@ -13,7 +13,7 @@ from jaxinfer.config.values import format_bytes
 from jaxinfer.layers.basic import Embedding
 from jaxinfer.layers.cache import CacheLayout
 from jaxinfer.layers.experts import Experts
-from jaxinfer.layers.forward_context import Cache, Owned, Step
+from jaxinfer.layers.forward_context import Cache, ForwardContext, Owned
 from jaxinfer.layers.weights import declared_weights, modules
 from jaxinfer.models import LanguageModel, Task, find_family
 from jaxinfer.models.tower import Sense
@@ -24,7 +24,7 @@ from jaxinfer.runtime.encoders.sources import SourcePlan
 from jaxinfer.runtime.encoders.towers import TowerPlan
 from jaxinfer.runtime.forward import Batch, BatchShape
 from jaxinfer.runtime.kv_plan import KVCachePlan
-from jaxinfer.runtime.lora_pool import Bank
+from jaxinfer.runtime.lora_pool import LoRAPool
 from jaxinfer.runtime.network_plan import NetworkPlan
 from jaxinfer.runtime.speculation import Speculation
 from jaxinfer.runtime.tables import Table
@@ -55,7 +55,7 @@ class Plan(NetworkPlan):
     kv: KVCachePlan
     buckets: Buckets
     max_context: int
-    bank: Bank
+    lora_pool: LoRAPool
     speculation: Speculation
     encoders: Encoders
     tables: list[Table]
@@ -68,18 +68,18 @@ class Plan(NetworkPlan):
     def identity(self) -> str:
         towers = [its.network.config for its in self.encoders.towers.values()]
         guests = self.speculation.identity, towers, self.staged
-        sizes = self.kv.layout, self.batch_shape, self.bank, self.host_bytes
+        sizes = self.kv.layout, self.batch_shape, self.lora_pool, self.host_bytes
         return repr((super().identity, guests, sizes))
 
     @property
     def common_key(self) -> object:
-        return self.ops, self.kv.arenas, self.sampled
+        return self.ops, self.kv.kv_caches, self.sampled
 
     @property
     def sampled(self) -> ShapeDtypeStruct:
         """The tokens that stay on the device: a step's draws, and then a drafter's."""
         drafts = STEP_DRAFTS * bool(self.speculation.networks)
-        return ShapeDtypeStruct((self.buckets.max_picks + drafts,), np.int32)
+        return ShapeDtypeStruct((self.buckets.max_logits + drafts,), np.int32)
 
     @property
     def staged(self) -> ShapeDtypeStruct | None:
@@ -91,15 +91,22 @@ class Plan(NetworkPlan):
         """By layer, the rows of its tables for those tokens."""
         return {table.ngrams.layer: table.read(chunks, bucket.tokens) for table in self.tables}
 
-    def step(self, layout: CacheLayout, arenas: list[Array], batch: Batch) -> Step:
+    def step(self, layout: CacheLayout, kv_caches: list[Array], batch: Batch) -> ForwardContext:
         ranks, owned = self.ranks if layout is self.kv.layout else replace(self.ranks, pp=1), None
         if ranks.adp > 1:
-            lane = ranks.group(ranks.adp)
-            owned = Owned((batch.lanes < lane).sum(), (batch.lanes <= lane).sum())
-        cache = Cache(layout, list(arenas), self.batch_shape.pages_of(batch), owned)
-        picks = batch.picks, batch.pick_count
-        return Step(
-            self.ops, batch.starts[-1], cache, ranks=ranks, picks=picks, long_rows=batch.is_long
+            adp_group = ranks.group(ranks.adp)
+            owned = Owned(
+                (batch.adp_groups < adp_group).sum(), (batch.adp_groups <= adp_group).sum()
+            )
+        cache = Cache(layout, list(kv_caches), self.batch_shape.pages_of(batch), owned)
+        logits_indices = batch.logits_indices, batch.num_logits
+        return ForwardContext(
+            self.ops,
+            batch.starts[-1],
+            cache,
+            ranks=ranks,
+            logits_indices=logits_indices,
+            long_rows=batch.is_long,
         )
 
     @cached_property

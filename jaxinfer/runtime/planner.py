@@ -27,7 +27,7 @@ from jaxinfer.runtime.chunks import STEP_DRAFTS, Buckets
 from jaxinfer.runtime.encoders.sources import SourcePlan
 from jaxinfer.runtime.encoders.towers import TowerPlan, build_tower
 from jaxinfer.runtime.kv_plan import KVCachePlan
-from jaxinfer.runtime.lora_pool import Bank
+from jaxinfer.runtime.lora_pool import LoRAPool
 from jaxinfer.runtime.memory import Budget, most_requests, workspace
 from jaxinfer.runtime.network_plan import check_tensors
 from jaxinfer.runtime.plan import Encoders, Plan
@@ -64,10 +64,10 @@ def make_plan(
     ranks = replace(ranks, exchanged="float32" if is_cpu or is_exact else "bfloat16")
     bundle = _tensors_of(networks, bundle, settings)
     sharding = Sharding(bundle, ranks := _checked(ranks, model, bundle.info.name))
-    sharding.divide(networks)
+    sharding.shard(networks)
 
-    context, lanes = _context(settings, model, bundle.info.name), ranks.adp
-    buckets = _buckets(settings, device, lanes, context, speculation.tokens)
+    context, adp_groups = _context(settings, model, bundle.info.name), ranks.adp
+    buckets = _buckets(settings, device, adp_groups, context, speculation.tokens)
     how = {"is_cpu": is_cpu, "is_exact": is_exact}
     encoders = Encoders(
         towers={
@@ -77,24 +77,26 @@ def make_plan(
         adapters=adapters,
         source=SourcePlan.of(model, context, **how),
     )
-    layout = _layout(sharding, model, speculation.caches(), settings, buckets.max_tokens // lanes)
+    layout = _layout(
+        sharding, model, speculation.caches(), settings, buckets.max_tokens // adp_groups
+    )
     parts = [part for its in (model, *speculation.networks.values()) for _, part in modules(its)]
     layouts = [*filter(None, (layout, layout.guest)), *encoders.layouts]
     ops = select(settings, device, _needs(parts, sharding.shapes, layouts))
-    if ops.stacks_arenas:
+    if ops.stacks_kv_caches:
         layout, encoders = layout.stacked(), encoders.stacked()
     weights = ops.store(sharding.shapes, sharding.stages, joins(networks))
-    bank = _bank(settings, model, list(adapters.values()))
+    lora_pool = _lora_pool(settings, model, list(adapters.values()))
 
     widest = max(buckets.max_tokens, encoders.source.longest if encoders.source else 0)
 
     def workspace_for(rows: int) -> int:
         return workspace(
-            parts, sharding, replace(buckets, max_tokens=widest, max_rows=rows * lanes)
+            parts, sharding, replace(buckets, max_tokens=widest, max_rows=rows * adp_groups)
         )
 
-    budget = Budget(settings, device, layout, context, bank.bytes + sum(budgets.values()))
-    rows = budget.concurrency(weights, buckets.max_rows // lanes, lanes, workspace_for)
+    budget = Budget(settings, device, layout, context, lora_pool.bytes + sum(budgets.values()))
+    rows = budget.concurrency(weights, buckets.max_rows // adp_groups, adp_groups, workspace_for)
     budget.fixed += workspace_for(rows)
     weights = budget.place(weights, model, sharding)
     room, blocks = budget.room(weights), budget.blocks(weights, rows)
@@ -105,10 +107,10 @@ def make_plan(
         weights=weights,
         cuda_graph=settings.cuda_graph,
         model=model,
-        kv=KVCachePlan(layout=layout, blocks=blocks, room=room, spare_blocks=int(lanes > 1)),
-        buckets=replace(buckets, max_rows=rows * lanes),
+        kv=KVCachePlan(layout=layout, blocks=blocks, room=room, spare_blocks=int(adp_groups > 1)),
+        buckets=replace(buckets, max_rows=rows * adp_groups),
         max_context=budget.fitting_context(blocks),
-        bank=bank,
+        lora_pool=lora_pool,
         speculation=speculation,
         encoders=encoders,
         tables=tables,
@@ -133,18 +135,22 @@ def _context(settings: Engine, model: LanguageModel, name: str) -> int:
     return context
 
 
-def _buckets(settings: Engine, device: Device, lanes: int, context: int, drafts: int) -> Buckets:
+def _buckets(
+    settings: Engine, device: Device, adp_groups: int, context: int, drafts: int
+) -> Buckets:
     """For the most requests that are wanted. Memory may allow fewer."""
     chunk = step_tokens(settings, device)
-    rows = -(-most_requests(settings, device, chunk) // lanes)  # of a lane, as is the pool
-    tokens = max(min(chunk // lanes, context * rows), rows + min(rows * drafts, STEP_DRAFTS))
-    return Buckets(tokens * lanes, rows * lanes, drafts, device.platform != "cpu")
+    rows = -(
+        -most_requests(settings, device, chunk) // adp_groups
+    )  # of an adp group, as is the pool
+    tokens = max(min(chunk // adp_groups, context * rows), rows + min(rows * drafts, STEP_DRAFTS))
+    return Buckets(tokens * adp_groups, rows * adp_groups, drafts, device.platform != "cpu")
 
 
-def _bank(settings: Engine, model: LanguageModel, own: list[Bundle]) -> Bank:
+def _lora_pool(settings: Engine, model: LanguageModel, own: list[Bundle]) -> LoRAPool:
     own_ranks = (tensor.shape[0] for its in own for tensor in its.tensors.values())
     rank = max([settings.max_adapter_rank or 0, *own_ranks])
-    return Bank.install(model, (settings.max_adapters or 0) + len(own), rank)
+    return LoRAPool.install(model, (settings.max_adapters or 0) + len(own), rank)
 
 
 def _checked(ranks: Ranks, model: LanguageModel, name: str) -> Ranks:

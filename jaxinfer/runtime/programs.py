@@ -34,13 +34,13 @@ class Programs(Compiler[Plan]):
         """Readies those buckets, or else all, with what samples from them and tends the pool."""
         buckets = self.plan.buckets.every() if buckets is None else buckets
         wanted: list[Callable[[], Compiled]] = [partial(self.forward, b) for b in buckets]
-        for rows in {bucket.picks for bucket in buckets}:
+        for rows in {bucket.num_logits for bucket in buckets}:
             wanted += [partial(self.draw, rows, greedy) for greedy in (False, True)]
             shapers = self.normalize, self.edit, self.mask, self.rank
             wanted += [partial(program, rows) for program in shapers]
         wanted += [self.reserve, self.copy_block, self.read_block, self.write_block]
-        if self.plan.bank.slots:
-            wanted += [self.empty_bank, self.write_adapter]
+        if self.plan.lora_pool.slots:
+            wanted += [self.empty_lora_pool, self.write_adapter]
         side_by_side(wanted)
 
     def workspace_bytes(self, bucket: Bucket) -> int:
@@ -49,51 +49,53 @@ class Programs(Compiler[Plan]):
 
     @kept
     def reserve(self) -> Compiled:
-        """() -> arenas"""
+        """() -> KV arrays"""
         ops = self.plan.ops
         return self.get(
-            "reserve", "the KV pool", lambda: ops.reserve(self.plan.kv.arenas), lambda: ()
+            "reserve", "the KV pool", lambda: ops.reserve(self.plan.kv.kv_caches), lambda: ()
         )
 
     @kept
     def copy_block(self) -> Compiled:
-        """(donated arenas, from, to) -> arenas. Here and below, each lane is given a block."""
+        """(donated KV arrays, from, to) -> KV arrays. Each adp group is given a block."""
 
-        def copy(arenas: list[Array], source: Array, target: Array) -> list[Array]:
-            # The barrier keeps XLA from reading and writing in one loop, which copies the arena.
-            pages = lax.optimization_barrier(_read(arenas, self._own(source)))
-            return _write(arenas, self._own(target), pages)
+        def copy(kv_caches: list[Array], source: Array, target: Array) -> list[Array]:
+            # The barrier keeps XLA from reading and writing in one loop, which copies the KV array.
+            pages = lax.optimization_barrier(_read(kv_caches, self._own(source)))
+            return _write(kv_caches, self._own(target), pages)
 
-        arguments = self.plan.kv.arenas, self._blocks, self._blocks
+        arguments = self.plan.kv.kv_caches, self._blocks, self._blocks
         return self.get("copy", "copying a page", copy, lambda: arguments, donate=(0,))
 
     @kept
     def read_block(self) -> Compiled:
-        """(arenas, block) -> `block_pages`"""
+        """(KV arrays, block) -> `block_pages`"""
 
-        def read(arenas: list[Array], blocks: Array) -> list[Array]:
-            pages = iter(_read(arenas, self._own(blocks)))
+        def read(kv_caches: list[Array], blocks: Array) -> list[Array]:
+            pages = iter(_read(kv_caches, self._own(blocks)))
             return [jnp.concatenate(list(islice(pages, x.shape[0]))) for x in self.block_pages]
 
-        return self.get("read", "reading a page", read, lambda: (self.plan.kv.arenas, self._blocks))
+        return self.get(
+            "read", "reading a page", read, lambda: (self.plan.kv.kv_caches, self._blocks)
+        )
 
     @kept
     def write_block(self) -> Compiled:
-        """(donated arenas, block, `block_pages`) -> arenas"""
+        """(donated KV arrays, block, `block_pages`) -> KV arrays"""
 
-        def write(arenas: list[Array], blocks: Array, joined: list[Array]) -> list[Array]:
+        def write(kv_caches: list[Array], blocks: Array, joined: list[Array]) -> list[Array]:
             pages = [page for its in joined for page in jnp.split(its, len(its))]
-            return _write(arenas, self._own(blocks), pages)
+            return _write(kv_caches, self._own(blocks), pages)
 
-        arguments = self.plan.kv.arenas, self._blocks, self.block_pages
+        arguments = self.plan.kv.kv_caches, self._blocks, self.block_pages
         return self.get("write", "writing a page", write, lambda: arguments, donate=(0,))
 
     @cached_property
     def block_pages(self) -> list[ShapeDtypeStruct]:
-        """A block's page of each arena. Those alike are one array, as each costs a transfer."""
+        """A block's page of each KV array. Those alike are one array, as each costs a transfer."""
         return [
             ShapeDtypeStruct((len(list(alike)), *page.shape[1:]), page.dtype)
-            for page, alike in groupby(self.plan.kv.layout.arenas(1))
+            for page, alike in groupby(self.plan.kv.layout.kv_caches(1))
         ]
 
     @property
@@ -104,42 +106,55 @@ class Programs(Compiler[Plan]):
         return blocks[self.plan.ranks.group(len(blocks))]
 
     @kept
-    def empty_bank(self) -> Compiled:
-        """() -> adapter bank"""
-        bank = self.plan.bank
-        zeros = partial(jnp.zeros, (bank.slots, bank.floats))
-        return self.get(("bank", bank), "the adapter bank", zeros, lambda: ())
+    def empty_lora_pool(self) -> Compiled:
+        """() -> LoRA pool"""
+        lora_pool = self.plan.lora_pool
+        zeros = partial(jnp.zeros, (lora_pool.slots, lora_pool.floats))
+        return self.get(("LoRA", lora_pool), "the LoRA pool", zeros, lambda: ())
 
     @kept
     def write_adapter(self) -> Compiled:
-        """(donated [adapter bank], slot, [values]) -> [adapter bank]"""
-        bank = self.plan.bank
-        arguments = [bank.array], np.int32(0), [ShapeDtypeStruct((1, bank.floats), np.float32)]
-        return self.get(("adapter", bank), "adapters", _write, lambda: arguments, donate=(0,))
+        """(donated [LoRA pool], slot, [values]) -> [LoRA pool]"""
+        lora_pool = self.plan.lora_pool
+        arguments = (
+            [lora_pool.array],
+            np.int32(0),
+            [ShapeDtypeStruct((1, lora_pool.floats), np.float32)],
+        )
+        return self.get(("adapter", lora_pool), "adapters", _write, lambda: arguments, donate=(0,))
 
     @kept
     def forward(self, bucket: Bucket) -> Compiled:
-        """((weights, adapter bank, staged frames, rows of tables), donated arenas, packed batch,
-        sampled tokens) -> (arenas, logits, attention to the source, what speculation observed)
+        """((weights, LoRA pool, staged frames, rows of tables), donated KV arrays, packed batch,
+        sampled tokens) -> (KV arrays, logits, attention to the source, what speculation observed)
         """
         plan = self.plan
 
-        def run(held: Any, arenas: list[Array], packed: Array, sampled: Array) -> Any:
-            (stored, bank, staged, found), batch = held, plan.batch_shape.unpack(packed, bucket)
-            weights, step = plan.weights.open(stored), plan.step(plan.kv.layout, arenas, batch)
-            adapters = None if bank is None else Adapters(bank, batch.adapters, plan.bank.rank)
+        def run(held: Any, kv_caches: list[Array], packed: Array, sampled: Array) -> Any:
+            (stored, lora_pool, staged, found), batch = (
+                held,
+                plan.batch_shape.unpack(packed, bucket),
+            )
+            weights, step = plan.weights.open(stored), plan.step(plan.kv.layout, kv_caches, batch)
+            adapters = (
+                None
+                if lora_pool is None
+                else Adapters(lora_pool, batch.adapters, plan.lora_pool.rank)
+            )
             model, ids = bind(plan.model, weights), resolve(batch.tokens, sampled)
             own = replace(step, adapters=adapters, looked_up=found)
             logits, outputs = forward(model, ids, staged, batch, own)
             observed = plan.speculation.observe(weights, model, ids, outputs, bucket, batch, step)
-            attention = model.watch(batch.picks, batch.pick_count, step) if bucket.scores else None
-            return step.cache.arenas, logits, attention, observed
+            attention = (
+                model.watch(batch.logits_indices, batch.num_logits, step) if bucket.scores else None
+            )
+            return step.cache.kv_caches, logits, attention, observed
 
         def arguments() -> tuple[Any, ...]:
             packed = plan.batch_shape.pack([], bucket)
             return (
-                (plan.weights.arrays, plan.bank.array, plan.staged, plan.look_up([], bucket)),
-                self.plan.kv.arenas,
+                (plan.weights.arrays, plan.lora_pool.array, plan.staged, plan.look_up([], bucket)),
+                self.plan.kv.kv_caches,
                 packed,
                 self.plan.sampled,
             )

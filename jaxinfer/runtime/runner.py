@@ -18,17 +18,17 @@ from jaxinfer.runtime.compiler import Compiler
 from jaxinfer.runtime.encoders.cache import EncoderCache
 from jaxinfer.runtime.encoders.sources import SourceRunner
 from jaxinfer.runtime.executor import Launched
-from jaxinfer.runtime.kv_cache import Arenas
+from jaxinfer.runtime.kv_cache import KVCache
 from jaxinfer.runtime.lora_pool import share_of
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.timing import StepTimer
 from jaxinfer.sampling.logits import pack_draws, pack_edits, pack_masks, pack_normalized
-from jaxinfer.sampling.metadata import Keepable, Pick, Picked, Ranking
+from jaxinfer.sampling.metadata import Keepable, SamplerOutput, SamplingMetadata, TopLogprobs
 
 
 class _Forwarded(NamedTuple):
-    logits: Array  # a row for each pick, in order, and then padding
+    logits: Array  # a row for each draw, in order, and then padding
     attention: Array | None
     bucket: Bucket
     chunks: Sequence[Chunk]
@@ -38,7 +38,7 @@ class _Forwarded(NamedTuple):
 
 
 class _Launched(NamedTuple):
-    picks: Sequence[Pick]
+    metadata: Sequence[SamplingMetadata]
     tokens: Any
     rankings: Mapping[Any, list[Array]]  # by when they were ranked
     kept: Mapping[Keepable, Array]
@@ -48,30 +48,30 @@ class _Launched(NamedTuple):
     def is_done(self) -> bool:
         return self.tokens.is_ready()
 
-    def results(self) -> list[Picked]:
+    def results(self) -> list[SamplerOutput]:
         tokens = np.asarray(self.tokens).tolist()
         rankings = {when: list(map(np.asarray, ranks)) for when, ranks in self.rankings.items()}
         if self.ended:
             self.ended()
         if not rankings and not self.kept:
-            return list(map(Picked, tokens[: len(self.picks)]))
+            return list(map(SamplerOutput, tokens[: len(self.metadata)]))
         return [
-            Picked(
+            SamplerOutput(
                 tokens[row],
-                _ranking(row, *rankings[pick.ranked]) if pick.ranked else None,
-                np.asarray(self.kept[pick.keeps])[row].copy() if pick.keeps else None,
+                _ranking(row, *rankings[meta.ranked]) if meta.ranked else None,
+                np.asarray(self.kept[meta.keeps])[row].copy() if meta.keeps else None,
             )
-            for row, pick in enumerate(self.picks)
+            for row, meta in enumerate(self.metadata)
         ]
 
 
-def _ranking(row: int, chosen: Any, best: Any, ids: Any, total: Any) -> Ranking:
+def _ranking(row: int, chosen: Any, best: Any, ids: Any, total: Any) -> TopLogprobs:
     likeliest = list(zip(ids[row].tolist(), best[row].tolist(), strict=True))
-    return Ranking(float(chosen[row]), likeliest, float(total[row]))
+    return TopLogprobs(float(chosen[row]), likeliest, float(total[row]))
 
 
 class Runner:
-    """It provides `Steps`, once it is loaded."""
+    """It provides `Executor`, once it is loaded."""
 
     _latest: _Forwarded
 
@@ -101,8 +101,8 @@ class Runner:
             self.prepare()
         plan, mesh = self.plan, self._mesh
         self._weights = plan.load_weights()
-        self._bank = self.programs.empty_bank()() if plan.bank.slots else None
-        self._arenas = Arenas(self.programs)
+        self._lora_pool = self.programs.empty_lora_pool()() if plan.lora_pool.slots else None
+        self._kv_cache = KVCache(self.programs)
         if self.encoder_cache:
             self.encoder_cache.reserve()
         self._sampled = mesh.join([np.zeros(plan.sampled.shape, np.int32) for _ in mesh.here])
@@ -111,24 +111,26 @@ class Runner:
     def write_adapter(self, slot: int, adapter: Mapping[str, LowRank]) -> None:
         plan, write = self.plan, self.programs.write_adapter()
         shares = (share_of(adapter, plan.sharding.maps, n % plan.ranks.tp) for n in self._mesh.here)
-        values = self._mesh.join([plan.bank.pack(plan.model, share)[None] for share in shares])
-        (self._bank,) = write([self._bank], np.int32(slot), [values])
+        values = self._mesh.join([plan.lora_pool.pack(plan.model, share)[None] for share in shares])
+        (self._lora_pool,) = write([self._lora_pool], np.int32(slot), [values])
 
     def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> None:
-        self._arenas.copy(copies)
+        self._kv_cache.copy(copies)
         self._launch(chunks)
 
     def _launch(self, chunks: Sequence[Chunk]) -> None:
         bucket, timer, cache = self.plan.buckets.choose(chunks), self._timer, self.encoder_cache
         forward, batch = self.programs.forward(bucket), self._batch_shape.pack(chunks, bucket)
         ended = partial(timer.step_ended, bucket, time.perf_counter()) if timer else None
-        weights, arenas, sampled = self._weights, self._arenas, self._sampled
+        weights, kv_caches, sampled = self._weights, self._kv_cache, self._sampled
         staged = cache.stage(weights, chunks) if cache else None
         for chunk in (chunk for chunk in chunks if chunk.encoded):
             assert self.source
-            arenas.arrays = self.source.encode(weights, arenas.arrays, chunk)
-        held = weights, self._bank, staged, self._look_up(chunks, sampled, bucket)
-        arenas.arrays, logits, attention, observed = forward(held, arenas.arrays, batch, sampled)
+            kv_caches.arrays = self.source.encode(weights, kv_caches.arrays, chunk)
+        held = weights, self._lora_pool, staged, self._look_up(chunks, sampled, bucket)
+        kv_caches.arrays, logits, attention, observed = forward(
+            held, kv_caches.arrays, batch, sampled
+        )
         kept = [replace(chunk, shown=()) if chunk.shown else chunk for chunk in chunks]
         self._latest = _Forwarded(logits, attention, bucket, kept, batch, observed, ended)
 
@@ -142,35 +144,35 @@ class Runner:
         known = [replace(chunk, tokens=self._read(chunk.tokens, sampled)) for chunk in chunks]
         return self.plan.look_up(known, bucket)
 
-    def _edited(self, logits: Array, picks: Sequence[Pick]) -> Array:
-        programs, rows = self.programs, self._latest.bucket.picks
-        if any(pick.edits_logprobs for pick in picks):
-            logits = programs.normalize(rows)(logits, pack_normalized(picks, rows))
-        if any(pick.edits is not None for pick in picks):
-            for edits in pack_edits(picks, rows):
+    def _edited(self, logits: Array, metadata: Sequence[SamplingMetadata]) -> Array:
+        programs, rows = self.programs, self._latest.bucket.num_logits
+        if any(meta.edits_logprobs for meta in metadata):
+            logits = programs.normalize(rows)(logits, pack_normalized(metadata, rows))
+        if any(meta.edits is not None for meta in metadata):
+            for edits in pack_edits(metadata, rows):
                 logits = programs.edit(rows)(logits, edits)
         return logits
 
-    def choose(self, picks: Sequence[Pick]) -> Launched:
+    def sample(self, metadata: Sequence[SamplingMetadata]) -> Launched:
         programs, latest, first = self.programs, self._latest, self._mesh.first
-        logits, rows = latest.logits, latest.bucket.picks
-        if any(pick.edits is not None or pick.edits_logprobs for pick in picks):
-            logits = self._edited(logits, picks)
-        if any(pick.mask is not None for pick in picks):
-            logits = programs.mask(rows)(logits, pack_masks(picks, rows, logits.shape[1]))
-        is_greedy = not any(pick.draw.temperature for pick in picks)
-        self._sampled = programs.draw(rows, is_greedy)(logits, pack_draws(picks, rows))
+        logits, rows = latest.logits, latest.bucket.num_logits
+        if any(meta.edits is not None or meta.edits_logprobs for meta in metadata):
+            logits = self._edited(logits, metadata)
+        if any(meta.mask is not None for meta in metadata):
+            logits = programs.mask(rows)(logits, pack_masks(metadata, rows, logits.shape[1]))
+        is_greedy = not any(meta.draw.temperature for meta in metadata)
+        self._sampled = programs.draw(rows, is_greedy)(logits, pack_draws(metadata, rows))
         tokens = first(self._sampled)
         if self.plan.device.platform != "cpu":
             tokens.copy_to_host_async()
         ranked = {"before": latest.logits, "after": logits}
         rankings = {
             when: list(map(first, programs.rank(rows)(ranked[when], self._sampled)))
-            for when in sorted({pick.ranked for pick in picks if pick.ranked})
+            for when in sorted({meta.ranked for meta in metadata if meta.ranked})
         }
-        kept = {pick.keeps: first(getattr(latest, pick.keeps)) for pick in picks if pick.keeps}
-        return _Launched(picks, tokens, rankings, kept, latest.ended)
+        kept = {meta.keeps: first(getattr(latest, meta.keeps)) for meta in metadata if meta.keeps}
+        return _Launched(metadata, tokens, rankings, kept, latest.ended)
 
     def wait(self) -> None:
         """For all that has been launched."""
-        jax.block_until_ready((self._arenas.arrays, self._sampled))
+        jax.block_until_ready((self._kv_cache.arrays, self._sampled))

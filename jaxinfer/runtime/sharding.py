@@ -28,7 +28,7 @@ class Sharding:
 
     bundle: Bundle
     ranks: Ranks
-    lanes: int = 1  # of the network being divided
+    adp_groups: int = 1  # of the network being divided
     declared: dict[str, Declared] = field(default_factory=dict)  # as a rank has them
     stages: dict[str, int] = field(default_factory=dict)  # of those that not every stage has
     maps: dict[str, Piece] = field(default_factory=dict)  # the outputs and inputs of each
@@ -36,15 +36,15 @@ class Sharding:
     _orders: dict[str, NDArray[Any]] = field(default_factory=dict)
     _names: dict[int, str] = field(default_factory=dict)
 
-    def divide(self, networks: Mapping[str, nnx.Module]) -> None:
+    def shard(self, networks: Mapping[str, nnx.Module]) -> None:
         """Shrinks them in place. They are given by the prefix of their weights' names."""
         for prefix, network in networks.items() if self.ranks.tp > 1 else ():
             named = dict(modules(network, prefix))
-            self.lanes = 1 if prefix in tower.PREFIXES else self.ranks.adp
+            self.adp_groups = 1 if prefix in tower.PREFIXES else self.ranks.adp
             self._names = {id(module): name for name, module in named.items()}
             for name, module in named.items():
-                if hasattr(module, "divide"):
-                    division = module.divide(self)
+                if hasattr(module, "shard"):
+                    division = module.shard(self)
                     for part_name, part in [(name, module), *modules(module, f"{name}.")]:
                         self._cut(part_name, part, division)
         for prefix, network in networks.items():

@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.cache import Kept
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.models import LanguageModel
 from jaxinfer.runtime.chunks import Bucket
 from jaxinfer.runtime.forward import Batch
@@ -41,7 +41,7 @@ class Speculation:
         outputs: list[Array],
         bucket: Bucket,
         batch: Batch,
-        step: Step,
+        step: ForwardContext,
     ) -> Any:
         """Traced after the forward pass: what it needs of that."""
         return None

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from jaxinfer.sampling.metadata import BANNED, Ranking
+from jaxinfer.sampling.metadata import BANNED, TopLogprobs
 from jaxinfer.sampling.params import BeamParams
 
 
@@ -26,7 +26,7 @@ class BeamSearch:
         self.beams = [Beam((), 0.0)]  # empty once the search is over
         self._finished: list[tuple[float, Beam]] = []  # the best first
 
-    def advance(self, rankings: Sequence[Ranking]) -> None:
+    def advance(self, rankings: Sequence[TopLogprobs]) -> None:
         """Takes each beam's best next tokens."""
         width, length = self._params.width, len(self.beams[0].tokens) + 1
         candidates = [
@@ -66,7 +66,7 @@ class BeamSearch:
     def _per_token(self, logprob: float, tokens: int) -> float:
         return logprob / tokens**self._params.length_penalty
 
-    def _likeliest(self, ranking: Ranking) -> list[tuple[int, float]]:
+    def _likeliest(self, ranking: TopLogprobs) -> list[tuple[int, float]]:
         return ranking.likeliest
 
     def _score(self, beam: Beam, length: int) -> float:
@@ -95,7 +95,7 @@ class TransformersSearch(BeamSearch):
 
     edits_logprobs = True
 
-    def _likeliest(self, ranking: Ranking) -> list[tuple[int, float]]:
+    def _likeliest(self, ranking: TopLogprobs) -> list[tuple[int, float]]:
         if self._params.renormalizes:
             return ranking.likeliest
         return [(token, logprob + ranking.log_total) for token, logprob in ranking.likeliest]

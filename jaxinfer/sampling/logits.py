@@ -10,13 +10,13 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import NDArray
 
-from jaxinfer.sampling.metadata import EDIT, MAX_RANKED, UNUSED, Pick
+from jaxinfer.sampling.metadata import EDIT, MAX_RANKED, UNUSED, SamplingMetadata
 
 _EDITS_A_ROW = 256  # on average, in one call. More take more calls
 
 
-def pack_draws(picks: Sequence[Pick], rows: int) -> NDArray[np.float32]:
-    draws = [pick.draw for pick in picks] + [UNUSED.draw] * (rows - len(picks))
+def pack_draws(metadata: Sequence[SamplingMetadata], rows: int) -> NDArray[np.float32]:
+    draws = [meta.draw for meta in metadata] + [UNUSED.draw] * (rows - len(metadata))
     return np.fromiter(chain.from_iterable(draws), np.float32).reshape(rows, -1)
 
 
@@ -25,8 +25,8 @@ def no_edits(rows: int) -> NDArray[np.int32]:
     return np.full((rows * _EDITS_A_ROW, 1 + EDIT.itemsize // 4), rows, np.int32)
 
 
-def pack_edits(picks: Sequence[Pick], rows: int) -> Iterator[NDArray[np.int32]]:
-    edited = {row: pick.edits for row, pick in enumerate(picks) if pick.edits is not None}
+def pack_edits(metadata: Sequence[SamplingMetadata], rows: int) -> Iterator[NDArray[np.int32]]:
+    edited = {row: meta.edits for row, meta in enumerate(metadata) if meta.edits is not None}
     owners = np.repeat(list(edited), [len(edits) for edits in edited.values()])
     words = np.concatenate([edits.view(np.int32) for edits in edited.values()]).reshape(-1, 4)
     for start in range(0, len(owners), rows * _EDITS_A_ROW):
@@ -46,8 +46,8 @@ def edit(logits: Array, table: Array) -> Array:
     )
 
 
-def pack_normalized(picks: Sequence[Pick], rows: int) -> NDArray[np.bool_]:
-    return np.array([pick.edits_logprobs for pick in picks] + [False] * (rows - len(picks)))
+def pack_normalized(metadata: Sequence[SamplingMetadata], rows: int) -> NDArray[np.bool_]:
+    return np.array([meta.edits_logprobs for meta in metadata] + [False] * (rows - len(metadata)))
 
 
 def normalize(logits: Array, chosen: Array) -> Array:
@@ -55,11 +55,13 @@ def normalize(logits: Array, chosen: Array) -> Array:
     return jnp.where(chosen[:, None], jax.nn.log_softmax(logits), logits)
 
 
-def pack_masks(picks: Sequence[Pick], rows: int, vocabulary: int) -> NDArray[np.uint32]:
+def pack_masks(
+    metadata: Sequence[SamplingMetadata], rows: int, vocabulary: int
+) -> NDArray[np.uint32]:
     masks = np.full((rows, -(-vocabulary // 32)), 2**32 - 1, np.uint32)
-    for row, pick in enumerate(picks):
-        if pick.mask is not None:
-            masks[row] = pick.mask
+    for row, meta in enumerate(metadata):
+        if meta.mask is not None:
+            masks[row] = meta.mask
     return masks
 
 
@@ -69,7 +71,7 @@ def mask(logits: Array, masks: Array) -> Array:
 
 
 def rank(logits: Array, tokens: Array) -> tuple[Any, ...]:
-    """For each row, the fields of a `Ranking`, with the likeliest as logprobs and then as ids."""
+    """For each row, a `TopLogprobs`, with the likeliest as logprobs and then as ids."""
     total = jax.nn.logsumexp(logits, axis=1)
     best, ids = lax.top_k(logits, min(MAX_RANKED, logits.shape[1]))
     rows = jnp.arange(len(logits))

@@ -19,7 +19,7 @@ Keepable = Literal["logits", "attention"]  # the second is to a watched source
 
 
 @dataclass(slots=True)
-class Pick:
+class SamplingMetadata:
     draw: Draw
     edits: NDArray[np.void] | None = None  # at most one for a token
     mask: Mask | None = None
@@ -33,10 +33,10 @@ class Pick:
         return self.mask is None or bool(self.mask[token // 32] >> token % 32 & 1)
 
 
-UNUSED = Pick(Draw(forced=0))
+UNUSED = SamplingMetadata(Draw(forced=0))
 
 
-class Ranking(NamedTuple):
+class TopLogprobs(NamedTuple):
     """Log-probabilities."""
 
     chosen: float
@@ -44,7 +44,7 @@ class Ranking(NamedTuple):
     log_total: float = 0.0  # what was subtracted from the logits to give them
 
 
-class Picked(NamedTuple):
+class SamplerOutput(NamedTuple):
     token: int
-    ranking: Ranking | None = None
+    ranking: TopLogprobs | None = None
     kept: NDArray[np.float32] | None = None

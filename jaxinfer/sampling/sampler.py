@@ -10,7 +10,7 @@ from typing import Protocol
 
 from jaxinfer.errors import RequestError
 from jaxinfer.ops.draws import Draw
-from jaxinfer.sampling.metadata import Mask, Pick
+from jaxinfer.sampling.metadata import Mask, SamplingMetadata
 from jaxinfer.sampling.params import SamplingParams
 from jaxinfer.sampling.penalties import Penalties
 
@@ -18,7 +18,7 @@ _HASH = hashlib.blake2b(digest_size=8)
 _COUNTER, _WORDS = struct.Struct("<QQ"), struct.Struct("<II")
 
 
-class Guide(Protocol):
+class LogitsProcessor(Protocol):
     """Steers a reply, as a grammar or a thinking budget does."""
 
     def allowed(self) -> int | Mask | None:
@@ -26,7 +26,7 @@ class Guide(Protocol):
 
     def accept(self, token: int) -> None: ...
 
-    def fork(self) -> "Guide": ...
+    def fork(self) -> "LogitsProcessor": ...
 
 
 def uniforms(seed: int, position: int) -> tuple[float, float]:
@@ -37,20 +37,20 @@ def uniforms(seed: int, position: int) -> tuple[float, float]:
     return (first >> 8) / 2**24, (second >> 8) / 2**24
 
 
-class Chooser:
+class Sampler:
     def __init__(
         self,
         params: SamplingParams,
         prompt: Sequence[int] = (),
         ends: Collection[int] = (),
-        guide: Guide | None = None,
+        guide: LogitsProcessor | None = None,
     ) -> None:
         self._params, self._guide = params, guide
         self._penalties = Penalties(params, prompt, ends) if params.edits_logits else None
         self._position, self._seed = len(prompt), params.seed
         self._is_borrowed = False  # its penalties, which are then copied at their first use
 
-    def for_reply(self, seed: int, guide: Guide | None) -> "Chooser":
+    def for_reply(self, seed: int, guide: LogitsProcessor | None) -> "Sampler":
         """Another for the same prompt, which takes no memory until it runs. This one must not."""
         twin = copy(self)
         twin._seed, twin._guide, twin._is_borrowed = seed, guide, True
@@ -60,13 +60,15 @@ class Chooser:
         """Frees its memory, once the reply has ended."""
         self._penalties = self._guide = None
 
-    def pick(self) -> Pick:
+    def metadata(self) -> SamplingMetadata:
         allowed, params = self._guide.allowed() if self._guide else None, self._params
         if isinstance(allowed, int):
-            return Pick(Draw(forced=allowed))
+            return SamplingMetadata(Draw(forced=allowed))
         noise = uniforms(self._seed, self._position) if params.temperature else ()
         draw = Draw(params.temperature, params.top_k, params.top_p, params.min_p, *noise)
-        return Pick(draw, self._own_penalties().edits() if self._penalties else None, allowed)
+        return SamplingMetadata(
+            draw, self._own_penalties().edits() if self._penalties else None, allowed
+        )
 
     def accept(self, token: int) -> None:
         self._position += 1
@@ -75,23 +77,23 @@ class Chooser:
         if self._guide:
             self._guide.accept(token)
 
-    def fork(self) -> "Chooser":
+    def fork(self) -> "Sampler":
         twin = copy(self)
         twin._penalties = self._penalties and self._penalties.fork()
         twin._guide = self._guide and self._guide.fork()
         return twin
 
-    def picks_along(self, drafts: Sequence[int]) -> list[Pick]:
-        """The next pick, and then one after each draft for as long as they could be chosen.
+    def metadata_along(self, drafts: Sequence[int]) -> list[SamplingMetadata]:
+        """For the next token, and then after each draft for as long as they could be chosen.
 
-        Each is the very pick that would be made without drafts, so speculation changes no token.
+        Each is just what would be made without drafts, so speculation changes no token.
         """
-        picks, twin = [self.pick()], self.fork()
+        metadata, twin = [self.metadata()], self.fork()
         with suppress(RequestError):  # a grammar's. It is raised again if the reply gets there
-            for draft in takewhile(lambda token: picks[-1].allows(token), drafts):
+            for draft in takewhile(lambda token: metadata[-1].allows(token), drafts):
                 twin.accept(draft)
-                picks.append(twin.pick())
-        return picks
+                metadata.append(twin.metadata())
+        return metadata
 
     def _own_penalties(self) -> Penalties:
         assert self._penalties

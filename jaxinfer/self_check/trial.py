@@ -19,27 +19,27 @@ from jaxinfer.layers.experts import Experts
 from jaxinfer.layers.indexers import Indexer
 from jaxinfer.layers.weights import modules
 from jaxinfer.multimodal.inputs import Frame
-from jaxinfer.multimodal.media_loader import Preparer
+from jaxinfer.multimodal.media_loader import MediaLoader
 from jaxinfer.ops import Backend
 from jaxinfer.ops.draws import Draw
 from jaxinfer.ops.reference import Reference
 from jaxinfer.platform.device import Device
 from jaxinfer.quant import Float8
 from jaxinfer.quant.kv import QuantizedKV
-from jaxinfer.runtime.chunks import Bucket, Chunk, Shown, Source
+from jaxinfer.runtime.chunks import Bucket, Chunk, PlaceholderRange, Source
 from jaxinfer.runtime.compiler import side_by_side
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.sampling.logits import pack_draws
-from jaxinfer.sampling.metadata import Pick
+from jaxinfer.sampling.metadata import SamplingMetadata
 from jaxinfer.sampling.params import SamplingParams
-from jaxinfer.sampling.sampler import Chooser
+from jaxinfer.sampling.sampler import Sampler
 from jaxinfer.self_check.miniature import LENGTHS, ROWS, STEP_TOKENS, Subject
 from jaxinfer.self_check.process import Phase
 from jaxinfer.spec_decode.runner import SpeculativeRunner, runner_for
 
-Logits = dict[Bucket, NDArray[np.float32]]  # of all the picks of each
+Logits = dict[Bucket, NDArray[np.float32]]  # of all the rows of each
 
 # Of the length of a token's logits. docs/gpu.md says what rounding alone gives.
 _LIMIT, _QUANTIZED_KV_LIMIT, _FP8_LIMIT = 0.04, 0.08, 0.25
@@ -110,9 +110,11 @@ def _logits(runner: Runner, steps: Sequence[list[Chunk]]) -> Logits:
     found = defaultdict[Bucket, list[Any]](list)
     for chunks in steps:
         runner.forward(chunks, [])
-        picks = [Pick(Draw(), keeps="logits")] * sum(chunk.picks for chunk in chunks)
+        metadata = [SamplingMetadata(Draw(), keeps="logits")] * sum(
+            chunk.num_logits for chunk in chunks
+        )
         found[runner.plan.buckets.choose(chunks)] += [
-            p.kept for p in runner.choose(picks).results()
+            p.kept for p in runner.sample(metadata).results()
         ]
         if isinstance(runner, SpeculativeRunner) and any(chunk.drafts for chunk in chunks):
             runner.commit([1] * len(chunks))
@@ -170,18 +172,20 @@ def _frames(plan: Plan) -> list[Frame]:
     """Of noise, for each tower."""
     random, frames = np.random.default_rng(0), []
     towers = [(its.network.config, its.longest) for its in plan.encoders.towers.values()]
-    presenters = Preparer(towers, Media(), 2**16).presenters
-    if presenter := presenters.get("image"):
+    processors = MediaLoader(towers, Media(), 2**16).processors
+    if media_processor := processors.get("image"):
         pixels = random.integers(256, size=(224, 288, 3), dtype=np.uint8)
-        frames.append(presenter.image(Image.fromarray(pixels)).frames[0])
-    if presenter := presenters.get("audio"):
-        frames.append(presenter.audio(random.uniform(-1, 1, 2 * RATE).astype("f")).frames[0])
+        frames.append(media_processor.image(Image.fromarray(pixels)).frames[0])
+    if media_processor := processors.get("audio"):
+        frames.append(media_processor.audio(random.uniform(-1, 1, 2 * RATE).astype("f")).frames[0])
     return [frame._replace(key=frame.sense.encode()) for frame in frames]
 
 
 def _showing(chunk: Chunk, frame: Frame, part: int) -> Chunk:
     """With a part of the frame as the token that has logits."""
-    shown = Shown(frame, np.array([part % frame.tokens]), np.array([len(chunk.tokens) - 1]))
+    shown = PlaceholderRange(
+        frame, np.array([part % frame.tokens]), np.array([len(chunk.tokens) - 1])
+    )
     return replace(chunk, shown=(shown,))
 
 
@@ -202,8 +206,8 @@ def _try_sampling(plan: Plan, vocabulary: int) -> str | None:
     ]:
         draw, drawn = programs.draw(ROWS, not params.temperature), []
         for _ in range(_DRAWS // ROWS if params.temperature else 1):
-            picks = [Chooser(replace(params, seed=next(seeds))).pick() for _ in range(ROWS)]
-            drawn.append(np.asarray(draw(logits, pack_draws(picks, ROWS)))[:ROWS, None])
+            metadata = [Sampler(replace(params, seed=next(seeds))).metadata() for _ in range(ROWS)]
+            drawn.append(np.asarray(draw(logits, pack_draws(metadata, ROWS)))[:ROWS, None])
         hits = np.stack(drawn) == likeliest[:, :allowed]
         wanted = _SHARES[:allowed] / _SHARES[:allowed].sum()
         if not hits.any(axis=2).all() or abs(hits.mean((0, 1)) - wanted).max() > _SHARE_TOLERANCE:

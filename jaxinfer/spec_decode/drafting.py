@@ -19,7 +19,7 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.cache import Kept
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.recurrent import Recurrent
 from jaxinfer.layers.weights import bind, modules
 from jaxinfer.models import LanguageModel
@@ -30,7 +30,7 @@ from jaxinfer.spec_decode.drafters.drafter import Drafter, Proposal, Seen
 
 DRAFTER = "drafter."  # before the names of its tensors
 
-Trials = list[list[Array]]  # for each recurrent module, its inputs at the picked tokens
+Trials = list[list[Array]]  # for each recurrent module, its inputs at the tokens with logits
 
 
 class Features(NamedTuple):
@@ -69,7 +69,7 @@ class Drafting(Speculation):
         outputs: list[Array],
         bucket: Bucket,
         batch: Batch,
-        step: Step,
+        step: ForwardContext,
     ) -> Observed:
         seen = None
         if self.drafter:
@@ -85,13 +85,15 @@ def recurrent(network: nnx.Module) -> list[Recurrent]:
     return [module for _, module in modules(network) if isinstance(module, Recurrent)]
 
 
-def trials(network: nnx.Module, batch: Batch, step: Step) -> Trials:
+def trials(network: nnx.Module, batch: Batch, step: ForwardContext) -> Trials:
     """Once the network has run."""
-    return [[x[batch.picks] for x in step.cache.inputs[m.cache]] for m in recurrent(network)]
+    return [
+        [x[batch.logits_indices] for x in step.cache.inputs[m.cache]] for m in recurrent(network)
+    ]
 
 
-def commit(network: nnx.Module, tried: Trials, batch: Batch, step: Step) -> None:
-    """In place of tokens, the batch says which picks were accepted."""
+def commit(network: nnx.Module, tried: Trials, batch: Batch, step: ForwardContext) -> None:
+    """In place of tokens, the batch says which rows were accepted."""
     for module, inputs in zip(recurrent(network), tried, strict=True):
         advance = partial(module.advance, [x[batch.tokens] for x in inputs], step)
         step.on_stage(step.ranks.stage_of(module.cache.layer), advance)
@@ -103,16 +105,18 @@ def follow(
     observed: Features,
     sampled: Array,
     batch: Batch,
-    step: Step,
+    step: ForwardContext,
 ) -> Array:
     """Gives `carried`."""
-    (ids, features), picks, rows = observed, len(batch.picks), jnp.diff(batch.starts)
+    (ids, features), count, rows = observed, len(batch.logits_indices), jnp.diff(batch.starts)
     ends = jnp.where(rows > 0, batch.starts[1:] - 1, len(ids))
-    picked = jnp.where(jnp.arange(picks) < batch.pick_count, batch.picks, len(ids))
+    drawn_at = jnp.where(jnp.arange(count) < batch.num_logits, batch.logits_indices, len(ids))
     following = jnp.roll(ids, -1).at[ends].set(batch.following, mode="drop")
-    following = following.at[picked].set(jnp.maximum(sampled[:picks], 0), mode="drop")
+    following = following.at[drawn_at].set(jnp.maximum(sampled[:count], 0), mode="drop")
     drafter.follow(target, Seen(ids, following, batch.positions, features), step)
-    return jnp.pad(features[batch.picks, : drafter.carried], ((0, len(sampled) - picks), (0, 0)))
+    return jnp.pad(
+        features[batch.logits_indices, : drafter.carried], ((0, len(sampled) - count), (0, 0))
+    )
 
 
 def draft(
@@ -121,15 +125,18 @@ def draft(
     drawn: tuple[Array, Array],
     places: Array,
     batch: Batch,
-    step: Step,
+    step: ForwardContext,
 ) -> tuple[tuple[Array, Array], Array]:
-    """Puts each pick's draft at its place in `sampled` and `carried`. Also gives the logits."""
+    """Puts each row's draft at its place in `sampled` and `carried`. Also gives the logits."""
     sampled, carried = drawn
     ids, given = resolve(batch.tokens, sampled), carried[jnp.maximum(-1 - batch.tokens, 0)]
-    hidden = drafter(target, ids, given, batch.positions, step)[batch.picks]
-    offsets, step = step.offsets(len(ids))[batch.picks], replace(step, count=batch.pick_count)
+    hidden = drafter(target, ids, given, batch.positions, step)[batch.logits_indices]
+    offsets = step.offsets(len(ids))[batch.logits_indices]
+    step = replace(step, count=batch.num_logits)
     logits = (drafter.head or drafter.full_head(target))(drafter.head_input(hidden, step), step)
-    tokens = drafter.choose(Proposal(hidden, logits, offsets, ids[batch.picks - offsets]), step)
+    tokens = drafter.choose(
+        Proposal(hidden, logits, offsets, ids[batch.logits_indices - offsets]), step
+    )
     tokens = step.ranks.agreed(tokens.clip(0, target.vocabulary - 1))
     sampled = sampled.at[places].set(tokens, mode="drop")
     return (sampled, carried.at[places].set(hidden[:, : drafter.carried], mode="drop")), logits

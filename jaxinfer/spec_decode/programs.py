@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.stages import Compiled
 
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.weights import bind
 from jaxinfer.models import LanguageModel
 from jaxinfer.runtime.chunks import Bucket
@@ -23,7 +23,7 @@ from jaxinfer.spec_decode.drafting import DRAFTER, Features, Trials, drafting_of
 
 def accepted(bucket: Bucket) -> Bucket:
     """For what is kept of a step's trials."""
-    return bucket._replace(tokens=bucket.picks)
+    return bucket._replace(tokens=bucket.num_logits)
 
 
 class SpeculativePrograms(Compiler[Plan]):
@@ -51,36 +51,38 @@ class SpeculativePrograms(Compiler[Plan]):
 
     @kept
     def draft(self, bucket: Bucket) -> Compiled:
-        """(weights, donated guest arenas, packed batch, (sampled, carried), places)
-        -> (guest arenas, (sampled, carried), logits)
+        """(weights, donated guest KV arrays, packed batch, (sampled, carried), places)
+        -> (guest KV arrays, (sampled, carried), logits)
         """
 
-        def run(stored: Any, arenas: list[Array], packed: Array, drawn: Any, places: Array) -> Any:
-            drafter, target, batch, step = self._open(stored, arenas, packed, bucket)
+        def run(
+            stored: Any, kv_caches: list[Array], packed: Array, drawn: Any, places: Array
+        ) -> Any:
+            drafter, target, batch, step = self._open(stored, kv_caches, packed, bucket)
             drawn, logits = drafting.draft(drafter, target, drawn, places, batch, step)
-            return step.cache.arenas, drawn, logits
+            return step.cache.kv_caches, drawn, logits
 
         def more() -> tuple[Any, ...]:
             sampled, drafter = self.plan.sampled, self.drafter
             assert drafter
             carried = ShapeDtypeStruct((*sampled.shape, drafter.carried), np.float32)
-            return (sampled, carried), np.zeros(bucket.picks, np.int32)
+            return (sampled, carried), np.zeros(bucket.num_logits, np.int32)
 
         return self._as_guest(f"drafts for {bucket}", bucket, run, more)
 
     @kept
     def follow(self, bucket: Bucket) -> Compiled:
-        """(weights, donated guest arenas, packed batch, observed, sampled)
-        -> (guest arenas, carried, the drafter's trials)
+        """(weights, donated guest KV arrays, packed batch, observed, sampled)
+        -> (guest KV arrays, carried, the drafter's trials)
         """
 
         def run(
-            stored: Any, arenas: list[Array], packed: Array, seen: Features, sampled: Any
+            stored: Any, kv_caches: list[Array], packed: Array, seen: Features, sampled: Any
         ) -> Any:
-            drafter, target, batch, step = self._open(stored, arenas, packed, bucket)
+            drafter, target, batch, step = self._open(stored, kv_caches, packed, bucket)
             carried = drafting.follow(drafter, target, seen, sampled, batch, step)
             tried = drafting.trials(drafter, batch, step) if bucket.verifies else []
-            return step.cache.arenas, carried, tried
+            return step.cache.kv_caches, carried, tried
 
         def more() -> tuple[Any, ...]:
             return self.results_of(self._programs.forward(bucket))[3].seen, self.plan.sampled
@@ -89,43 +91,53 @@ class SpeculativePrograms(Compiler[Plan]):
 
     @kept
     def commit(self, bucket: Bucket) -> Compiled:
-        """(weights, donated arenas, packed batch, trials, the drafter's trials) -> arenas"""
+        """(weights, donated KV arrays, packed batch, trials, the drafter's trials) -> KV arrays"""
         plan, shape = self.plan, accepted(bucket)
 
-        def run(stored: Any, arenas: list[Array], packed: Array, own: Trials, its: Trials) -> Any:
+        def run(
+            stored: Any, kv_caches: list[Array], packed: Array, own: Trials, its: Trials
+        ) -> Any:
             batch = plan.batch_shape.unpack(packed, shape)
-            step = plan.step(plan.kv.layout, arenas, batch)
+            step = plan.step(plan.kv.layout, kv_caches, batch)
             drafting.commit(bind(plan.model, plan.weights.open(stored)), own, batch, step)
             if not its:
-                return step.cache.arenas
-            drafter, _, _, guest = self._open(stored, arenas[plan.kv.guest_arenas], packed, shape)
+                return step.cache.kv_caches
+            drafter, _, _, guest = self._open(
+                stored, kv_caches[plan.kv.guest_caches], packed, shape
+            )
             drafting.commit(drafter, its, batch, guest)
-            step.cache.arenas[plan.kv.guest_arenas] = guest.cache.arenas
-            return step.cache.arenas
+            step.cache.kv_caches[plan.kv.guest_caches] = guest.cache.kv_caches
+            return step.cache.kv_caches
 
         def arguments() -> tuple[Any, ...]:
             own = self.results_of(self._programs.forward(bucket))[3].trials
             its = self.results_of(self.follow(bucket))[2] if self.drafter else []
-            return plan.weights.arrays, plan.kv.arenas, plan.batch_shape.pack([], shape), own, its
+            return (
+                plan.weights.arrays,
+                plan.kv.kv_caches,
+                plan.batch_shape.pack([], shape),
+                own,
+                its,
+            )
 
         key = "commit", plan.identity, *shape
         return self.get(key, f"accepting drafts in {bucket}", run, arguments, donate=(1,))
 
     def _open(
-        self, stored: Any, arenas: list[Array], packed: Array, bucket: Bucket
-    ) -> tuple[Drafter, LanguageModel, Batch, Step]:
+        self, stored: Any, kv_caches: list[Array], packed: Array, bucket: Bucket
+    ) -> tuple[Drafter, LanguageModel, Batch, ForwardContext]:
         plan, weights = self.plan, self.plan.weights.open(stored)
         assert self.drafter
         assert plan.kv.layout.guest
         batch = plan.batch_shape.unpack(packed, bucket)
         networks = bind(self.drafter, weights, DRAFTER), bind(plan.model, weights)
-        return *networks, batch, plan.step(plan.kv.layout.guest, arenas, batch)
+        return *networks, batch, plan.step(plan.kv.layout.guest, kv_caches, batch)
 
     def _as_guest(self, name: str, bucket: Bucket, run: Any, more: Any) -> Compiled:
         plan = self.plan
 
         def arguments() -> tuple[Any, ...]:
             packed = plan.batch_shape.pack([], bucket)
-            return plan.weights.arrays, plan.kv.arenas[plan.kv.guest_arenas], packed, *more()
+            return plan.weights.arrays, plan.kv.kv_caches[plan.kv.guest_caches], packed, *more()
 
         return self.get((name, plan.identity, *bucket), name, run, arguments, donate=(1,))

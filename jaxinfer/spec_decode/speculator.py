@@ -5,15 +5,15 @@ from typing import Any, Protocol, cast
 from weakref import WeakKeyDictionary
 
 from jaxinfer.runtime.chunks import STEP_DRAFTS, Chunk
-from jaxinfer.runtime.executor import Steps
+from jaxinfer.runtime.executor import Executor
 from jaxinfer.runtime.plan import Plan
-from jaxinfer.sampling.metadata import Pick, Picked
+from jaxinfer.sampling.metadata import SamplerOutput, SamplingMetadata
 from jaxinfer.spec_decode.proposers import Acceptance, DrafterProposer, NgramProposer, Proposer
 
 _CPU_TOKEN_COST, _GPU_TOKEN_COST = 0.15, 0.01  # of one more token in a step, as a share of it
 
 
-class DraftingSteps(Steps, Protocol):
+class DraftingExecutor(Executor, Protocol):
     def drafts(self) -> list[list[int]]:
         """Of each chunk in the latest pass. It waits for a drafter, but not for the pass."""
 
@@ -24,15 +24,15 @@ class DraftingSteps(Steps, Protocol):
 class Reader(Protocol):
     """Says what it wants of each row of a chunk's logits, and is then given that."""
 
-    def pick(self, sequence: Any, position: int) -> Pick | None: ...
-    def take(self, sequence: Any, position: int, picked: Picked) -> None: ...
+    def metadata(self, sequence: Any, position: int) -> SamplingMetadata | None: ...
+    def take(self, sequence: Any, position: int, output: SamplerOutput) -> None: ...
 
 
 class Job(Reader, Protocol):
     drafted: int
     accepted: int
 
-    def picks_along(self, drafts: Sequence[int]) -> list[Pick]:
+    def metadata_along(self, drafts: Sequence[int]) -> list[SamplingMetadata]:
         """For the next token, and for those after each draft as far as it could be accepted."""
 
 
@@ -65,11 +65,11 @@ class Speculator:
         """Tokens to run after each sequence's newest."""
         return {}
 
-    def readers(self, steps: Steps, planned: Planned) -> list[Reader]:
+    def readers(self, executor: Executor, planned: Planned) -> list[Reader]:
         """For each chunk, once its forward pass is launched."""
         return [sequence.owner for sequence, _ in planned]
 
-    def settle(self, steps: Steps, planned: Planned) -> None:
+    def settle(self, executor: Executor, planned: Planned) -> None:
         """Once the readers have had their results."""
 
 
@@ -77,7 +77,7 @@ def speculator_for(plan: Plan) -> Speculator:
     if not (most := plan.speculation.tokens):
         return Speculator()
     has_drafter = bool(plan.speculation.networks)
-    proposer = DrafterProposer(plan.buckets.max_picks) if has_drafter else NgramProposer()
+    proposer = DrafterProposer(plan.buckets.max_logits) if has_drafter else NgramProposer()
     cost = _CPU_TOKEN_COST if plan.device.platform == "cpu" else _GPU_TOKEN_COST
     return DraftingSpeculator(proposer, most, cost)
 
@@ -100,15 +100,15 @@ class DraftingSpeculator(Speculator):
                 proposed[sequence], earlier = drafts, earlier + len(drafts)
         return proposed
 
-    def readers(self, steps: Steps, planned: Planned) -> list[Reader]:
+    def readers(self, executor: Executor, planned: Planned) -> list[Reader]:
         if any(chunk.drafts for _, chunk in planned):
-            each = zip(planned, cast(DraftingSteps, steps).drafts(), strict=True)
+            each = zip(planned, cast(DraftingExecutor, executor).drafts(), strict=True)
             self._verifiers = {
                 s: _Verifier(s.owner, c.position, its) for (s, c), its in each if its
             }
         return [self._verifiers.get(sequence, sequence.owner) for sequence, _ in planned]
 
-    def settle(self, steps: Steps, planned: Planned) -> None:
+    def settle(self, executor: Executor, planned: Planned) -> None:
         verifiers, self._verifiers, counts = self._verifiers, {}, []
         for sequence, _ in planned:
             its = verifiers.get(sequence)
@@ -117,7 +117,7 @@ class DraftingSpeculator(Speculator):
             self.drafted, self.accepted = self.drafted + drafted, self.accepted + accepted
             counts.append(confirmed)
         if verifiers:
-            cast(DraftingSteps, steps).commit(counts)
+            cast(DraftingExecutor, executor).commit(counts)
 
     def _record(self, sequence: Replying) -> Acceptance:
         return self._records.setdefault(sequence, Acceptance())
@@ -137,26 +137,26 @@ class _Verifier:
 
     def __init__(self, job: Job, first: int, drafts: list[int]) -> None:
         self._job, self._first, self._drafts = job, first, drafts
-        self._picks: list[Pick] = []
+        self._metadata: list[SamplingMetadata] = []
         self._taken = self._accepted = 0
 
-    def pick(self, sequence: Replying, position: int) -> Pick | None:
+    def metadata(self, sequence: Replying, position: int) -> SamplingMetadata | None:
         if not (n := position - self._first):
-            self._picks = self._job.picks_along(self._drafts)
-        return self._picks[n] if n < len(self._picks) else None
+            self._metadata = self._job.metadata_along(self._drafts)
+        return self._metadata[n] if n < len(self._metadata) else None
 
-    def take(self, sequence: Replying, position: int, picked: Picked) -> None:
+    def take(self, sequence: Replying, position: int, output: SamplerOutput) -> None:
         job, drafts = self._job, self._drafts
-        if (n := position - self._first) > self._accepted or n >= len(self._picks):
+        if (n := position - self._first) > self._accepted or n >= len(self._metadata):
             return
         if n:
             sequence.confirm()
         else:
             job.drafted += len(drafts)
-        is_guessed = n < len(drafts) and picked.token == drafts[n]
+        is_guessed = n < len(drafts) and output.token == drafts[n]
         self._taken, self._accepted = n + 1, self._accepted + is_guessed
         job.accepted += is_guessed
-        job.take(sequence, len(sequence.tokens) - 1, picked)
+        job.take(sequence, len(sequence.tokens) - 1, output)
 
     def tally(self) -> tuple[int, int, int]:
         """The drafts that were tried, those that were right, and those that the cache keeps."""

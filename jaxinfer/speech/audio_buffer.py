@@ -5,7 +5,7 @@ import numpy as np
 from jaxinfer.multimodal.audio import Samples
 
 
-class Tape:
+class AudioBuffer:
     """Samples go by their numbers in the whole sound."""
 
     def __init__(self) -> None:

@@ -11,8 +11,8 @@ from jaxinfer.models.conformer import Stretch
 from jaxinfer.multimodal.audio import RATE, Samples
 from jaxinfer.runtime.encoders.conformer import Carried, Row
 from jaxinfer.runtime.encoders.transducers import Asked
-from jaxinfer.speech.audio_buffer import Tape
-from jaxinfer.speech.conformer_engine import AcousticEngine
+from jaxinfer.speech.audio_buffer import AudioBuffer
+from jaxinfer.speech.conformer_engine import ConformerEngine
 from jaxinfer.speech.mel import nemo_mel, nemo_samples, normalized
 from jaxinfer.speech.recognizer import is_silent
 from jaxinfer.speech.sentences import Sentences
@@ -20,11 +20,11 @@ from jaxinfer.speech.transcript import Timed, Transcript
 from jaxinfer.text.tokenizer import Detokenizer, Tokenizer
 
 
-class AcousticRecognizer:
+class ConformerRecognizer:
     has_fixed_cost = False
     saved = SpeechOptions()
 
-    def __init__(self, engine: AcousticEngine, tokenizer: Tokenizer) -> None:
+    def __init__(self, engine: ConformerEngine, tokenizer: Tokenizer) -> None:
         self.engine, self.tokenizer = engine, tokenizer
 
     def begin(self, options: SpeechOptions) -> "_Recognition":
@@ -51,7 +51,7 @@ class AcousticRecognizer:
 
 
 class _Recognition:
-    def __init__(self, model: AcousticRecognizer, options: SpeechOptions, language: int) -> None:
+    def __init__(self, model: ConformerRecognizer, options: SpeechOptions, language: int) -> None:
         self._engine, self._plan = model.engine, model.engine.plan
         self._config = self._plan.config
         self._options, self._language = options, language
@@ -61,13 +61,13 @@ class _Recognition:
         self._restart()
 
     def _restart(self) -> None:
-        self._tape, self._done, self._has_sound = Tape(), 0, False
+        self._audio, self._done, self._has_sound = AudioBuffer(), 0, False
         self._carried: Carried | None = None
 
     def feed(self, samples: Samples) -> Iterator[Transcript]:
-        self._tape.append(samples)
+        self._audio.append(samples)
         plan, features = self._plan, self._config.features
-        whole = (self._tape.end - features.n_fft // 2) // features.hop_length + 1  # mel frames
+        whole = (self._audio.end - features.n_fft // 2) // features.hop_length + 1  # mel frames
         if self._config.streams:
             ready = -(-whole // self._config.subsampling_factor)
         else:  # a last chunk may take the place of the context after it
@@ -78,7 +78,7 @@ class _Recognition:
 
     def flush(self) -> Iterator[Transcript]:
         plan, c = self._plan, self._config
-        whole = self._tape.end // c.features.hop_length
+        whole = self._audio.end // c.features.hop_length
         while (rest := c.halved(whole, c.halvings) * bool(whole) - self._done) > 0:
             if c.streams:
                 yield self._transcribe(min(rest, plan.lengths[-1]), whole)
@@ -86,7 +86,7 @@ class _Recognition:
                 yield self._transcribe(
                     plan.chunk if rest > plan.chunk + plan.right else rest, whole
                 )
-        self._origin += self._tape.end
+        self._origin += self._audio.end
         self._restart()
         yield Transcript(self._detokenizer.flush(), self._sentences.end())
 
@@ -103,16 +103,16 @@ class _Recognition:
             within = c.mel_span(0, stretch.length)
             span = range(heard.start + within.start, heard.start + within.stop)
         mel = np.zeros((len(span), c.num_mel_bins), np.float32)
-        own = nemo_mel(self._tape, heard, c.features, c.num_mel_bins)
+        own = nemo_mel(self._audio, heard, c.features, c.num_mel_bins)
         mel[heard.start - span.start :][: len(own)] = (
             own if c.streams else normalized(own, c.features)
         )
         samples = nemo_samples(heard, c.features)
-        sound = self._tape.read(max(0, samples.start), min(samples.stop, self._tape.end))
+        sound = self._audio.read(max(0, samples.start), min(samples.stop, self._audio.end))
 
         self._done += count
         needed = c.mel_span(self._done - plan.left * (not c.streams), 1)
-        self._tape.forget_before(nemo_samples(needed, c.features).start)
+        self._audio.forget_before(nemo_samples(needed, c.features).start)
         if not c.streams and is_silent(sound):
             return Transcript(segments=self._sentences.end())
         self._has_sound = self._has_sound or not is_silent(sound)  # later silence may bring tokens
@@ -122,7 +122,7 @@ class _Recognition:
         out, self._carried = self._engine.hear(row, self._carried)
 
         def seconds(frame: int) -> float:
-            return (self._origin + min(frame * plan.frame_samples, self._tape.end)) / RATE
+            return (self._origin + min(frame * plan.frame_samples, self._audio.end)) / RATE
 
         tokens = [
             Timed(id, self._detokenizer.add(id), seconds(offset + at), seconds(offset + at + n), p)

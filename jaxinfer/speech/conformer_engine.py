@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from jaxinfer.engine.stats import Counters, Usage
-from jaxinfer.engine.thread import Stepper
+from jaxinfer.engine.thread import EngineThread
 from jaxinfer.errors import EngineError, EngineStopped
-from jaxinfer.runtime.encoders.conformer import AcousticRunner, Carried, Row
+from jaxinfer.runtime.encoders.conformer import Carried, ConformerRunner, Row
 from jaxinfer.runtime.encoders.transducers import Emitted
 
 
@@ -20,8 +20,8 @@ class _Job:
     outcome: Future[tuple[Emitted, Carried]] = field(default_factory=Future)
 
 
-class AcousticEngine(Stepper[AcousticRunner]):
-    def __init__(self, runner: AcousticRunner) -> None:
+class ConformerEngine(EngineThread[ConformerRunner]):
+    def __init__(self, runner: ConformerRunner) -> None:
         self.plan, self._counters = runner.encoder, Counters()
         self._running: list[_Job] = []
         self._waiting: list[_Job] = []
@@ -49,13 +49,13 @@ class AcousticEngine(Stepper[AcousticRunner]):
         self.stop("the model has been closed")
         self.join()
 
-    def _step_until_stopped(self, runner: AcousticRunner) -> None:
+    def _step_until_stopped(self, runner: ConformerRunner) -> None:
         while not self.stopped:
             self._read_inbox(wait=not self._waiting)
             if self._waiting and not self.stopped:
                 self._step(runner)
 
-    def _step(self, runner: AcousticRunner) -> None:
+    def _step(self, runner: ConformerRunner) -> None:
         """The oldest goes first, and takes along others of its length, so none starves."""
         length, counters = self._waiting[0].length, self._counters
         alike = [job for job in self._waiting if job.length == length]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.models.parakeet import Features
 from jaxinfer.multimodal.audio import RATE, Samples
-from jaxinfer.speech.audio_buffer import Tape
+from jaxinfer.speech.audio_buffer import AudioBuffer
 
 WHISPER_HOP, _WHISPER_FFT = 160, 400
 _LINEAR_MELS, _LOG_STEP = 15, np.log(6.4) / 27  # Slaney's scale is linear up to 1 kHz
@@ -60,11 +60,11 @@ def nemo_samples(frames: range, features: Features) -> range:
     return range(first - 1, first + (len(frames) - 1) * features.hop_length + features.n_fft)
 
 
-def nemo_mel(tape: Tape, frames: range, features: Features, bins: int) -> Samples:
+def nemo_mel(audio: AudioBuffer, frames: range, features: Features, bins: int) -> Samples:
     span = nemo_samples(frames, features)
-    samples = tape.read(span.start, span.stop)
+    samples = audio.read(span.start, span.stop)
     emphasized = samples[1:] - np.float32(features.preemphasis) * samples[:-1]
-    emphasized[max(0, tape.end - span[1]) :] = 0
+    emphasized[max(0, audio.end - span[1]) :] = 0
     spare = features.n_fft - features.win_length
     hann = np.pad(np.hanning(features.win_length), (spare // 2, spare - spare // 2))
     return np.log(_energies(emphasized, hann, features.hop_length, bins) + features.log_eps)

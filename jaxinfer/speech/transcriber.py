@@ -13,29 +13,31 @@ from jaxinfer.errors import ConfigError, RequestError
 from jaxinfer.models import silero
 from jaxinfer.multimodal.audio import RATE, Samples, is_file, read_audio, resampled
 from jaxinfer.platform.device import find_device
-from jaxinfer.runtime.encoders.vad import Detector
+from jaxinfer.runtime.encoders.vad import VoiceActivityDetector
 from jaxinfer.speech.recognizer import Recognition, Recognizer
 from jaxinfer.speech.transcript import Transcript, retimed
-from jaxinfer.speech.vad import Gate
+from jaxinfer.speech.vad import VoiceActivityFilter
 
 _BRIDGED = 1.0  # seconds. A time near a join may fall on its wrong side, and be this far off
 
 
-class Listening:
+class TranscriptionStream:
     """One sound, as it arrives. It gives what is new, and None where an utterance has ended."""
 
-    def __init__(self, recognition: Recognition, gate: Gate | None, bridged: float) -> None:
+    def __init__(
+        self, recognition: Recognition, vad: VoiceActivityFilter | None, bridged: float
+    ) -> None:
         """The gate's utterances are heard as one if it left out under `bridged` seconds between."""
-        self._recognition, self._gate, self._bridged = recognition, gate, bridged
+        self._recognition, self._vad, self._bridged = recognition, vad, bridged
         self._samples, self._has_text, self._is_paused = 0, False, False
         self._language: str | None = None
 
     def feed(self, samples: Samples) -> Iterator[Transcript | None]:
         self._samples += len(samples)
-        yield from self._hear(self._gate.feed(samples) if self._gate else [samples])
+        yield from self._hear(self._vad.feed(samples) if self._vad else [samples])
 
     def flush(self) -> Iterator[Transcript | None]:
-        yield from self._hear(self._gate.flush() if self._gate else [])
+        yield from self._hear(self._vad.flush() if self._vad else [])
         yield from map(self._placed, self._recognition.flush())
 
     def through(self, blocks: Iterable[Samples]) -> Generator[Transcript, None, None]:
@@ -51,7 +53,7 @@ class Listening:
     def _hear(self, passed: Iterable[Samples | None]) -> Iterator[Transcript | None]:
         for samples in passed:
             if samples is not None:
-                if self._gate and self._is_paused and self._gate.skipped >= self._bridged:
+                if self._vad and self._is_paused and self._vad.skipped >= self._bridged:
                     yield from map(self._placed, self._recognition.flush())
                 self._is_paused = False
                 yield from map(self._placed, self._recognition.feed(samples))
@@ -71,7 +73,7 @@ class Listening:
         return Transcript(text, segments, self._language, self._samples / RATE)
 
     def _time(self, seconds: float, is_end: bool) -> float:
-        return round(self._gate.time(seconds, is_end) if self._gate else seconds, 3)
+        return round(self._vad.time(seconds, is_end) if self._vad else seconds, 3)
 
 
 class Transcriber:
@@ -80,7 +82,7 @@ class Transcriber:
     def __init__(self, recognizer: Recognizer, bundle: Bundle, settings: Settings) -> None:
         """`bundle` may have a detector of its own."""
         self._recognizer, self._settings, self._bundle = recognizer, settings, bundle
-        self._detector: Detector | None = None
+        self._detector: VoiceActivityDetector | None = None
         self._loading = threading.Lock()
         try:
             self.listen(self.options({}), is_live=False)
@@ -90,12 +92,14 @@ class Transcriber:
     def options(self, given: Mapping[str, Any]) -> SpeechOptions:
         return read_speech_options(given, self._settings, self._recognizer.saved)
 
-    def listen(self, options: SpeechOptions, *, is_live: bool) -> Listening:
+    def listen(self, options: SpeechOptions, *, is_live: bool) -> TranscriptionStream:
         recognition = self._recognizer.begin(options)
-        gate = Gate(self.detector(), options) if options.vad else None
+        vad = VoiceActivityFilter(self.detector(), options) if options.vad else None
         if is_live or not self._recognizer.has_fixed_cost:
-            return Listening(recognition, gate, 0)
-        return Listening(recognition, gate, math.inf if options.timestamps == "none" else _BRIDGED)
+            return TranscriptionStream(recognition, vad, 0)
+        return TranscriptionStream(
+            recognition, vad, math.inf if options.timestamps == "none" else _BRIDGED
+        )
 
     def of_whole(self, audio: Any, given: Mapping[str, Any]) -> Generator[Transcript, None, None]:
         options = self.options(given)
@@ -108,11 +112,11 @@ class Transcriber:
         options = self.options(given)
         return self.listen(options, is_live=True).through(resampled(chunks, options.sample_rate))
 
-    def detector(self) -> Detector:
+    def detector(self) -> VoiceActivityDetector:
         with self._loading:
             if self._detector is None:
                 device = find_device(self._settings.engine.device)
-                self._detector = Detector(self._detector_weights(), device)
+                self._detector = VoiceActivityDetector(self._detector_weights(), device)
             return self._detector
 
     def _detector_weights(self) -> Bundle:

@@ -8,30 +8,30 @@ from numpy.lib.stride_tricks import sliding_window_view
 from jaxinfer.config.speech_options import SpeechOptions
 from jaxinfer.models.silero import CONTEXT, WINDOW
 from jaxinfer.multimodal.audio import RATE, Samples
-from jaxinfer.runtime.encoders.vad import Detector
-from jaxinfer.speech.audio_buffer import Tape
+from jaxinfer.runtime.encoders.vad import VoiceActivityDetector
+from jaxinfer.speech.audio_buffer import AudioBuffer
 
 
-class Gate:
+class VoiceActivityFilter:
     """It gives samples, and None where an utterance has ended."""
 
-    def __init__(self, detector: Detector, options: SpeechOptions) -> None:
+    def __init__(self, detector: VoiceActivityDetector, options: SpeechOptions) -> None:
         self._detector, self._state, self._threshold = detector, detector.fresh, options.threshold
         self._before = options.prefix_padding_ms * RATE // 1000
         self._after = options.silence_duration_ms * RATE // 1000
-        self._tape, self._judged = Tape(), 0
+        self._audio, self._judged = AudioBuffer(), 0
         self._next = 0  # the first sample that has been neither given nor passed over
         self._closes: int | None = None  # where the utterance ends, unless more speech comes
         self._given = 0
         self._joins, self._dropped = [0], [0]  # in the samples given, and how many were not so far
 
     def feed(self, samples: Samples) -> Iterator[Samples | None]:
-        self._tape.append(samples)
-        yield from self._judge((self._tape.end - self._judged) // WINDOW)
+        self._audio.append(samples)
+        yield from self._judge((self._audio.end - self._judged) // WINDOW)
 
     def flush(self) -> Iterator[Samples | None]:
-        yield from self._judge(int(self._judged < self._tape.end))
-        self._judged, self._closes = self._tape.end, None
+        yield from self._judge(int(self._judged < self._audio.end))
+        self._judged, self._closes = self._audio.end, None
 
     @property
     def skipped(self) -> float:
@@ -46,7 +46,7 @@ class Gate:
     def _judge(self, count: int) -> Iterator[Samples | None]:
         if not count:
             return
-        samples = self._tape.read(self._judged - CONTEXT, self._judged + count * WINDOW)
+        samples = self._audio.read(self._judged - CONTEXT, self._judged + count * WINDOW)
         windows = sliding_window_view(samples, CONTEXT + WINDOW)[::WINDOW]
         chances, self._state = self._detector.probabilities(windows, self._state)
         for chance in chances:
@@ -63,9 +63,9 @@ class Gate:
                 yield None
         if self._closes is not None:
             yield self._give(self._judged)
-        self._tape.forget_before(self._judged - max(self._before, CONTEXT))
+        self._audio.forget_before(self._judged - max(self._before, CONTEXT))
 
     def _give(self, end: int) -> Samples:
-        samples = self._tape.read(self._next, min(end, self._tape.end))
+        samples = self._audio.read(self._next, min(end, self._audio.end))
         self._next, self._given = self._next + len(samples), self._given + len(samples)
         return samples

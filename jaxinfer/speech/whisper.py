@@ -17,7 +17,7 @@ from jaxinfer.errors import RequestError
 from jaxinfer.frontend.params import check_combination, with_model_defaults
 from jaxinfer.models.whisper import WhisperConfig
 from jaxinfer.multimodal.audio import RATE, Samples
-from jaxinfer.speech.audio_buffer import Tape
+from jaxinfer.speech.audio_buffer import AudioBuffer
 from jaxinfer.speech.mel import steady_frames, whisper_mel
 from jaxinfer.speech.pauses import FRAME, Pauses
 from jaxinfer.speech.recognizer import is_silent
@@ -113,25 +113,25 @@ class _Recognition:
         said = [n for n in said if n < model.tokens.end][1 - config.max_position_embeddings // 2 :]
         self._prompt = [model.tokens.previous, *said] if said else []
         self._salt = options.cache_salt if model.shares else secrets.token_hex(16)
-        self._tape, self._size = Tape(), config.max_source_positions * FRAME
+        self._audio, self._size = AudioBuffer(), config.max_source_positions * FRAME
 
     def feed(self, samples: Samples) -> Iterator[Transcript]:
-        tape = self._tape
-        tape.append(samples)
-        while tape.end - tape.start > self._size:
-            yield from self._transcribe_window(tape.start + self._size, is_last=False)
+        audio = self._audio
+        audio.append(samples)
+        while audio.end - audio.start > self._size:
+            yield from self._transcribe_window(audio.start + self._size, is_last=False)
 
     def flush(self) -> Iterator[Transcript]:
-        return self._transcribe_until(self._tape.end)
+        return self._transcribe_until(self._audio.end)
 
     def _transcribe_until(self, end: int) -> Iterator[Transcript]:
-        while self._tape.start < end:
+        while self._audio.start < end:
             yield from self._transcribe_window(end, is_last=True)
 
     def _transcribe_window(self, end: int, *, is_last: bool) -> Iterator[Transcript]:
         """Whisper's times may be half a second off, so each cut moves to a pause."""
-        tape, origin = self._tape, self._tape.start
-        samples = tape.read(origin, end)
+        audio, origin = self._audio, self._audio.start
+        samples = audio.read(origin, end)
         frames = -(-len(samples) // FRAME)
         whole = frames if is_last else max(frames - _EDGE, frames // 2, 1)
         if is_silent(samples):
@@ -159,7 +159,7 @@ class _Recognition:
                 yield from self._transcribe_until(origin + pauses.near_middle() * FRAME)
                 return
             log.warning("The text from %.1f s on is cut short, for lack of tokens", origin / RATE)
-        tape.forget_before(end := min(end, origin + (done or whole) * FRAME))
+        audio.forget_before(end := min(end, origin + (done or whole) * FRAME))
 
         if confidence >= _SURE:
             self._language = language
@@ -171,7 +171,7 @@ class _Recognition:
         yield Transcript(text, placed, language)
 
     def _skip(self, frames: int) -> Transcript:
-        self._tape.forget_before(self._tape.start + frames * FRAME)
+        self._audio.forget_before(self._audio.start + frames * FRAME)
         return Transcript(language=self._language)
 
     def _mel(self, samples: Samples) -> Samples:

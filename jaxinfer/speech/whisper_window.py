@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from jaxinfer.checkpoint import GenerationDefaults
 from jaxinfer.config import Options
-from jaxinfer.engine.encoder_inputs import Sourced
+from jaxinfer.engine.encoder_inputs import SourceInputs
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.request import Event, Failed, Finished, Request, Scored, Token
 from jaxinfer.frontend.params import beam_params, logit_biases, sampling_params, with_biases
-from jaxinfer.sampling.metadata import Picked
-from jaxinfer.sampling.sampler import Chooser
+from jaxinfer.sampling.metadata import SamplerOutput
+from jaxinfer.sampling.sampler import Sampler
 from jaxinfer.speech.alignment import first_frames
 from jaxinfer.speech.whisper_tokens import WhisperGuide, WhisperTokens
 
@@ -49,8 +49,8 @@ class Window:
     def probe(self) -> tuple[str, float, float]:
         """Its likeliest language, the probability of that, and of its having no speech."""
         tokens = self.tokens
-        (picked,) = self._scored([tokens.start], 0, "logits")
-        logits = np.asarray(picked.kept, np.float64)
+        (output,) = self._scored([tokens.start], 0, "logits")
+        logits = np.asarray(output.kept, np.float64)
         language = max(tokens.languages, key=lambda code: logits[tokens.languages[code]])
         chances = np.exp(logits - np.logaddexp.reduce(logits))
         return (
@@ -72,11 +72,11 @@ class Window:
 
     def align(self, decoded: Decoded, frames: int) -> list[tuple[int, float]]:
         """The frame at which each token ends, and its log-probability."""
-        picks = self._scored(
+        outputs = self._scored(
             decoded.opening + decoded.tokens, len(decoded.opening) - 1, "attention"
         )
-        attention = np.stack([np.asarray(picked.kept)[:, :frames] for picked in picks[1:]])
-        logprobs = (picked.ranking.chosen for picked in picks[:-1] if picked.ranking)
+        attention = np.stack([np.asarray(output.kept)[:, :frames] for output in outputs[1:]])
+        logprobs = (output.ranking.chosen for output in outputs[:-1] if output.ranking)
         frames_of = first_frames(attention, self.tokens.config.median_filter_width)
         return list(zip(frames_of, logprobs, strict=True))
 
@@ -85,21 +85,21 @@ class Window:
         sampling = sampling_params(options, self.generation, len(opening))
         biases = logit_biases(options, self.generation, size := self.tokens.config.vocab_size)
         sampling = with_biases(sampling, biases, self.generation, (), size)
-        chooser = Chooser(sampling, opening, ends, WhisperGuide(self.tokens, is_timed=is_timed))
+        sampler = Sampler(sampling, opening, ends, WhisperGuide(self.tokens, is_timed=is_timed))
         most, beams = (
             min(options.max_tokens or room, room - len(opening)),
             beam_params(options, ends, self.generation),
         )
-        *events, end = self._run(Request(opening, most, chooser, ends, beams, ranks_reply=True))
+        *events, end = self._run(Request(opening, most, sampler, ends, beams, ranks_reply=True))
         assert isinstance(end, Finished)
         ids = [event.id for event in events if isinstance(event, Token)]
         spoken = [token for token in ids if token not in ends]
         logprob = end.logprob / len(ids)
         return Decoded(opening, spoken, logprob, sampling.temperature, end.reason == "stop")
 
-    def _scored(self, prompt: Sequence[int], first: int, keeps: Any) -> list[Picked]:
+    def _scored(self, prompt: Sequence[int], first: int, keeps: Any) -> list[SamplerOutput]:
         events = self._run(Request(prompt, 0, scores_from=first, keeps=keeps))
-        return [event.picked for event in events if isinstance(event, Scored)]
+        return [event.output for event in events if isinstance(event, Scored)]
 
     def _run(self, request: Request) -> list[Event]:
         """Only the last event wakes this thread, which would take a core from the model."""
@@ -111,8 +111,10 @@ class Window:
                 ended.set()
 
         places = [0] * self.tokens.config.max_source_positions
-        scene = Sourced(self.mel, places, watched=request.keeps == "attention")
-        cancel = self.engine.submit(replace(request, scene=scene, cache_salt=self.salt), listen)
+        encoder_inputs = SourceInputs(self.mel, places, watched=request.keeps == "attention")
+        cancel = self.engine.submit(
+            replace(request, encoder_inputs=encoder_inputs, cache_salt=self.salt), listen
+        )
         try:
             ended.wait()
         finally:

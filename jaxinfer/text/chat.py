@@ -14,7 +14,7 @@ from jaxinfer.text.controls import MARK, MARK_IN_JSON, Defuser, is_markup
 from jaxinfer.text.messages import REASONING_FIELDS, trim_parts
 from jaxinfer.text.reasoning import Tags
 from jaxinfer.text.template import ChatTemplate
-from jaxinfer.text.template_capabilities import Habits
+from jaxinfer.text.template_capabilities import TemplateCapabilities
 from jaxinfer.text.tokenizer import Tokenizer, added_tokens
 from jaxinfer.text.tools.definitions import Tool
 from jaxinfer.text.tools.styles import TAGGED_JSON, Style, style_of
@@ -30,7 +30,7 @@ _END = "\ufdd2"  # of a message that is to be continued
 class ChatFormat:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, tags: Tags | None) -> None:
         self.tags = tags
-        self._template, self._habits = template, Habits(template)
+        self._template, self._capabilities = template, TemplateCapabilities(template)
         self._controls = [
             token.content
             for token in added_tokens(tokenizer).values()
@@ -40,7 +40,11 @@ class ChatFormat:
     @cached_property
     def style(self) -> Style | None:
         """How the model writes tool calls, if that is a way that we can read."""
-        return style_of(self._habits.sample_call) if self._habits.call_form else TAGGED_JSON
+        return (
+            style_of(self._capabilities.sample_call)
+            if self._capabilities.call_form
+            else TAGGED_JSON
+        )
 
     @property
     def can_keep_reasoning(self) -> bool:
@@ -57,7 +61,7 @@ class ChatFormat:
         turns = [
             (self._own if t["role"] in ("system", "assistant") else self._any)(t) for t in turns
         ]
-        if self._habits.trims_parts:
+        if self._capabilities.trims_parts:
             turns = [turn | {"content": trim_parts(turn["content"])} for turn in turns]
         if options.preserve_thinking is False:
             turns = self._without_past_reasoning(turns)
@@ -117,10 +121,10 @@ class ChatFormat:
 
     def _with_instructions(self, turns: Sequence[Turn], tools: list[Any]) -> Sequence[Turn]:
         style = self.require_style()
-        if self._habits.shows_tools and self._habits.call_form:
+        if self._capabilities.shows_tools and self._capabilities.call_form:
             return turns
         text = f"To call a function, write:\n{style.example}"
-        if not self._habits.shows_tools:
+        if not self._capabilities.shows_tools:
             listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
             text = f"These functions are available:\n{listed}\n\n{text}"
         if turns[0]["role"] == "system":
@@ -128,26 +132,26 @@ class ChatFormat:
         return [{"role": "system", "content": text}, *turns]
 
     def _fit_calls(self, turn: Turn) -> Turn:
-        if "tool_call_id" in turn and self._habits.needs_short_ids:
+        if "tool_call_id" in turn and self._capabilities.needs_short_ids:
             turn = turn | {"tool_call_id": _short(turn["tool_call_id"])}
         if "tool_calls" not in turn:
             return turn
-        if self._habits.call_form is None:
+        if self._capabilities.call_form is None:
             calls = (
                 json.dumps(call["function"], ensure_ascii=False) for call in turn["tool_calls"]
             )
             texts = [turn["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
             return {"role": "assistant", "content": "\n".join(filter(None, texts))}
-        if self._habits.needs_short_ids:
+        if self._capabilities.needs_short_ids:
             turn = turn | {
                 "tool_calls": [c | {"id": _short(c.get("id"))} for c in turn["tool_calls"]]
             }
-        return self._habits.call_form.apply(turn)
+        return self._capabilities.call_form.apply(turn)
 
     def _fit_results(self, turns: Sequence[Turn]) -> list[Turn]:
         fitted: list[Turn] = []
         for role, run in groupby(turns, lambda turn: turn["role"]):
-            if role == "tool" and not self._habits.shows_results:
+            if role == "tool" and not self._capabilities.shows_results:
                 texts = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run)
                 fitted.append({"role": "user", "content": "\n".join(texts)})
             else:
@@ -157,12 +161,12 @@ class ChatFormat:
     def _fit_system(self, turns: list[Turn]) -> list[Turn]:
         systems = [turn for turn in turns if turn["role"] == "system"]
         others = [turn for turn in turns if turn["role"] != "system"]
-        if systems and not self._habits.shows_system:
+        if systems and not self._capabilities.shows_system:
             opening = others[:1] if others and others[0]["role"] == "user" else []
             return [_joined("user", systems + opening), *others[len(opening) :]]
         if (
             any(turn["role"] == "system" for turn in turns[1:])
-            and not self._habits.shows_later_system
+            and not self._capabilities.shows_later_system
         ):
             return [_joined("system", systems), *others]
         return turns

@@ -18,7 +18,7 @@ def wrap_up(tokenizer: Tokenizer, tags: Tags, matcher: Matcher | None) -> list[i
     return tokenizer.encode(f"\n{tags.closing}" + ("" if matcher else "\n\n"))
 
 
-class GrammarGuide:
+class GrammarProcessor:
     def __init__(self, matcher: Matcher) -> None:
         self._matcher = matcher
 
@@ -28,11 +28,11 @@ class GrammarGuide:
     def accept(self, token: int) -> None:
         self._matcher.accept(token)
 
-    def fork(self) -> "GrammarGuide":
-        return GrammarGuide(self._matcher.copy())
+    def fork(self) -> "GrammarProcessor":
+        return GrammarProcessor(self._matcher.copy())
 
 
-class ReasoningGuide:
+class ReasoningProcessor:
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -84,7 +84,7 @@ class ReasoningGuide:
             self._splitter.add(text)
         self._end_if_due()
 
-    def fork(self) -> "ReasoningGuide":
+    def fork(self) -> "ReasoningProcessor":
         twin = copy(self)
         twin._splitter, twin._decoder = self._splitter.fork(), copy(self._decoder)
         twin._forced, twin._matcher = self._forced.copy(), self._matcher and self._matcher.copy()

@@ -34,7 +34,7 @@ class CallForm:
         return message | {"content": message["content"] or self.no_content, "tool_calls": calls}
 
 
-class Habits:
+class TemplateCapabilities:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
 

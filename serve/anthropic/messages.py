@@ -53,7 +53,7 @@ async def create(call: Call) -> Response:
         "content": [],
         "stop_reason": None,
         "stop_sequence": None,
-        "usage": _usage(Usage(len(call.exchanges[0].prompt), call.cached_tokens, 0, 0)),
+        "usage": _usage(Usage(len(call.request_states[0].prompt), call.cached_tokens, 0, 0)),
     }
     if body.stream:
         events = (typed_event(event) async for event in _events(call, body, message))

@@ -84,7 +84,7 @@ async def _chunks(call: Call, head: Fields, streaming: common.Streaming) -> Asyn
         choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
         return head | {"choices": [choice | more]}
 
-    for index in range(len(call.exchanges[0].replies)):
+    for index in range(len(call.request_states[0].replies)):
         yield event(chunk(index, {"role": "assistant", "content": ""}))
     async for _, update in call.updates():
         if isinstance(update, Completion):
@@ -116,7 +116,7 @@ def _logprobs(logprobs: Sequence[Logprob]) -> Fields:
 
 def _totals(call: Call) -> Fields:
     """The timings have llama.cpp's names."""
-    prompt, first = len(call.exchanges[0].prompt), call.completions[0]
+    prompt, first = len(call.request_states[0].prompt), call.completions[0]
     tokens, timings = first.usage.completion_tokens, first.timings
     return {
         "usage": common.usage(prompt, call.completions),

@@ -10,7 +10,7 @@ import msgspec
 from starlette.responses import Response
 
 from jaxinfer.errors import RequestError
-from jaxinfer.frontend.request_state import Exchange
+from jaxinfer.frontend.request_state import RequestState
 from jaxinfer.results import Completion, Delta, Logprob
 from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.call import Call
@@ -96,7 +96,7 @@ async def create(call: Call) -> Response:
     body = convert(fields | ours, _Body)
     refuse_unsupported(fields, COMPLETIONS | {"best_of": only(body.n)})
     prompts = _prompts(body)
-    call.service.pipeline.prompts.require_tokenizer()
+    call.service.processor.prompts.require_tokenizer()
     options = {"chat": False, "logprobs": body.logprobs} | common.read_options(fields)
     if fields.get("n_predict") not in common.UNLIMITED:
         options.setdefault(
@@ -114,7 +114,7 @@ async def create(call: Call) -> Response:
 
     def whole(index: int, nth: int, done: Completion) -> msgspec.Raw:
         text, logprobs = echo = _echo(call, body, prompts[nth], nth, done.index)
-        choice = _Choice(index, body, call.service.pipeline.tokenizer, echo)
+        choice = _Choice(index, body, call.service.processor.tokenizer, echo)
         piece = choice.piece(text + done.text, logprobs + (done.logprobs or []), done.finish_reason)
         return encoded(piece | _prompt_logprobs(body, done))
 
@@ -138,11 +138,11 @@ async def _chunks(
 
     def begin(index: int, nth: int, reply: int) -> Fields:
         echo = _echo(call, body, prompts[nth], nth, reply)
-        choices[index] = _Choice(index, body, call.service.pipeline.tokenizer, echo)
+        choices[index] = _Choice(index, body, call.service.processor.tokenizer, echo)
         return choices[index].piece(*echo)
 
     async for nth, update in call.updates():
-        index = nth * len(call.exchanges[nth].replies) + update.index
+        index = nth * len(call.request_states[nth].replies) + update.index
         if index not in choices:
             echoed = await call.compose(partial(begin, index, nth, update.index))
             if body.echo:
@@ -161,11 +161,13 @@ async def _chunks(
 def _echo(call: Call, body: _Body, prompt: Any, nth: int, reply: int) -> _Echo:
     if not body.echo:
         return _Echo("", [])
-    tokenizer: Tokenizer = call.service.pipeline.prompts.require_tokenizer()
-    exchange: Exchange = call.exchanges[nth]
-    first = Logprob(exchange.prompt[0], token_bytes(tokenizer, exchange.prompt[0]), float("nan"))
+    tokenizer: Tokenizer = call.service.processor.prompts.require_tokenizer()
+    request_state: RequestState = call.request_states[nth]
+    first = Logprob(
+        request_state.prompt[0], token_bytes(tokenizer, request_state.prompt[0]), float("nan")
+    )
     text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
-    return _Echo(text, [first, *exchange.replies[reply].prompt_logprobs])
+    return _Echo(text, [first, *request_state.replies[reply].prompt_logprobs])
 
 
 def _prompt_logprobs(body: _Body, done: Completion) -> Fields:
@@ -183,4 +185,6 @@ def _prompt_logprobs(body: _Body, done: Completion) -> Fields:
 
 
 def _usage(call: Call) -> Fields:
-    return common.usage(sum(len(exchange.prompt) for exchange in call.exchanges), call.completions)
+    return common.usage(
+        sum(len(request_state.prompt) for request_state in call.request_states), call.completions
+    )

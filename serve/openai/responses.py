@@ -10,7 +10,7 @@ import msgspec
 from starlette.responses import Response
 
 from jaxinfer.errors import RequestError
-from jaxinfer.frontend.processor import Pipeline
+from jaxinfer.frontend.processor import Processor
 from jaxinfer.results import Delta
 from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.call import Call
@@ -60,15 +60,15 @@ class _Asked(NamedTuple):
     options: Fields
 
     async def messages(self, call: Call, options: Fields) -> list[Fields]:
-        return await call.aside(partial(self._messages, call.service.pipeline), options)
+        return await call.aside(partial(self._messages, call.service.processor), options)
 
-    def _messages(self, pipeline: Pipeline, options: Fields) -> list[Fields]:
+    def _messages(self, processor: Processor, options: Fields) -> list[Fields]:
         check_values(self.items, "the conversation")  # stored items come on top of the body's
         body = self.body
         instructions = [{"role": "system", "content": body.instructions}] * bool(body.instructions)
         messages = instructions + as_messages(self.items)
         messages = common.with_purpose(messages, body.text.get("format"))
-        return truncated(pipeline, messages, options) if body.truncation == "auto" else messages
+        return truncated(processor, messages, options) if body.truncation == "auto" else messages
 
 
 def _conversation(call: Call, body: _Body) -> tuple[list[Fields], Any]:
@@ -98,7 +98,7 @@ def _read(call: Call, fields: Fields) -> _Asked:
     items, preserves = _conversation(call, body)
 
     if (context := body.reasoning.get("context")) in ("current_turn", "all_turns"):
-        is_able = call.service.pipeline.prompts.chat.can_keep_reasoning
+        is_able = call.service.processor.prompts.chat.can_keep_reasoning
         preserves = False if context == "current_turn" else is_able or None
 
     functions, choice = read_functions(body.tools), body.tool_choice

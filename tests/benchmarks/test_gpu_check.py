@@ -65,8 +65,8 @@ def test_the_kernels_tests_come_next_if_a_tiny_model_fails(tmp_path, monkeypatch
 
 def test_the_first_stage_notices_a_wrong_kernel(tmp_path, monkeypatch):
     class Wrong(Reference):
-        def recall(self, q, arena, pages, how):
-            return super().recall(q, arena, pages, how._replace(window=64))
+        def paged_attention(self, q, kv_cache, pages, how):
+            return super().paged_attention(q, kv_cache, pages, how._replace(window=64))
 
     backends = iter([Wrong(), Reference()])
     monkeypatch.setattr("jaxinfer.loader.planning.select_backend", lambda *_, **__: next(backends))

@@ -12,7 +12,8 @@ import msgspec
 import pytest
 from msgspec import inspect
 
-from jaxinfer.checkpoint import TABLES, store
+from jaxinfer.checkpoint import TABLES
+from jaxinfer.checkpoint.manifest import Manifest
 from jaxinfer.layers.weights import declared_weights
 from jaxinfer.models import TOWERS, find_family, silero, tower
 from jaxinfer.spec_decode.drafters.drafter import ProposalHead
@@ -56,7 +57,7 @@ def test_a_network_takes_its_stored_config_and_tensors(stored):
 
 
 def test_all_else_that_is_stored():
-    assert not lost_keys(STORED["manifest"], store._Manifest)
+    assert not lost_keys(STORED["manifest"], Manifest)
     assert sorted(declared_weights(silero.Silero(), silero.PREFIX)) == STORED["silero"]
     assert sorted(declared_weights(ProposalHead(("hidden", 64), 8))) == STORED["proposal head"]
     assert [TABLES, tower.ADAPTERS, *tower.PREFIXES] == STORED["prefixes"]

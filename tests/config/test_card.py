@@ -69,11 +69,11 @@ def test_a_template_that_opens_the_reasoning(model, tmp_path, closing):
     (template := tmp_path / "template.jinja").write_text("{{ messages[0].content }}<think>\n\n")
     card = write_card(tmp_path, tags=["<think>", closing], stops=["eos_token", "!"])
     with jaxinfer.load(model, model={"card": card, "chat_template": template}) as llm:
-        exchange, encode = llm._pipeline.prepare("hi", {}), llm.tokenizer.encode
-    assert exchange._requests[0].stop_token_ids == {EOS, *encode("!")}
+        request_state, encode = llm._processor.prepare("hi", {}), llm.tokenizer.encode
+    assert request_state._requests[0].stop_token_ids == {EOS, *encode("!")}
     updates = []
     for event in [*map(Token, encode(f"a🦙{closing}\n\nb!")), Finished("stop", Timings(0, 0, 0))]:
-        exchange.replies[0].feed(updates.append, event)
+        request_state.replies[0].feed(updates.append, event)
     *deltas, done = updates
     assert [(d.reasoning, d.text) for d in deltas] == [("a", ""), ("🦙", ""), ("", "b")]
     assert (done.reasoning, done.text) == ("a🦙", "b")

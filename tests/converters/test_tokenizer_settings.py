@@ -297,5 +297,5 @@ def test_tools_get_the_template_for_tools(vocabularies, data, tmp_path, as_files
         )
     assert (
         "<tool_call>"
-        in ChatFormat(ours, Tokenizer(assets.tokenizer_json), None)._habits.sample_call
+        in ChatFormat(ours, Tokenizer(assets.tokenizer_json), None)._capabilities.sample_call
     )

@@ -94,7 +94,7 @@ def test_logits_replies_and_the_next_turn(tmp_path, name, parallel, engine):
             assert [out.token_ids for out in outs] == greedy(oracle, prompts)
             prompts = [[*p, *out.token_ids, 3] for p, out in zip(prompts, outs, strict=True)]
         assert [out.usage.cached_tokens for out in outs[::2]] == [81, 101]
-        assert all(s.pool.free < s.pool.size for s in llm._pipeline.engine.schedulers)
+        assert all(s.pool.free < s.pool.size for s in llm._processor.engine.schedulers)
 
 
 WIDE = {"hidden_size": 256, "intermediate_size": 768, "head_dim": 64, "num_hidden_layers": 2}
@@ -119,11 +119,11 @@ def test_packed_weights(tmp_path, name, changes, packing, parallel):
     elif packing == "Q4_K_M":
         wide = save_gguf(model, tmp_path / "wide.gguf")
         model, how = llama_quantize(wide, tmp_path / "a.gguf", packing), {}
-    with jaxinfer.api.LLM(pipeline(model, how, {})) as one:
-        expected, whole = one.logits(IDS), one._pipeline.plan.weight_bytes
-    with jaxinfer.api.LLM(pipeline(model, how, parallel)) as llm:
+    with jaxinfer.api.LLM(processor(model, how, {})) as one:
+        expected, whole = one.logits(IDS), one._processor.plan.weight_bytes
+    with jaxinfer.api.LLM(processor(model, how, parallel)) as llm:
         np.testing.assert_allclose(llm.logits(IDS), expected, rtol=0, atol=1e-3)
-        assert llm._pipeline.plan.weight_bytes < 0.7 * whole
+        assert llm._processor.plan.weight_bytes < 0.7 * whole
 
 
 def settings_of(model, how, parallel, **engine):
@@ -131,7 +131,7 @@ def settings_of(model, how, parallel, **engine):
     return read_settings(str(model), [], flags)
 
 
-def pipeline(*given):
+def processor(*given):
     return TextModel(settings_of(*given), compile_all=False)
 
 
@@ -161,7 +161,7 @@ def test_speculation_drafts_as_on_one_device(tmp_path, monkeypatch, name, backen
     def run(parallel):
         drafts.clear()
         with spread(model, parallel, speculative=asked) as llm:
-            outs = [llm.generate(prompt, **GREEDY) for prompt in PROMPTS[:2]]  # in two lanes
+            outs = [llm.generate(prompt, **GREEDY) for prompt in PROMPTS[:2]]  # in two adp groups
         return [out.token_ids for out in outs], [each for (each,) in drafts if each]
 
     monkeypatch.setattr(Runner, "forward", noting)
@@ -186,7 +186,7 @@ def test_lanes_pause_to_the_host_and_fork_beams_without_touching_each_other(tmp_
         for _ in range(2):
             outs = llm.generate_batch(prompts, **GREEDY)
             assert [out.token_ids for out in outs] == greedy(oracle, prompts)
-        assert all(s.contexts.shelves.restored for s in llm._pipeline.engine.schedulers)
+        assert all(s.contexts.tiers.restored for s in llm._processor.engine.schedulers)
         beams = llm.generate_batch(PROMPTS[:2], max_tokens=5, num_beams=3)
     assert [out.token_ids for out in beams] == [
         oracle_greedy(oracle, prompt, 5, num_beams=3) for prompt in PROMPTS[:2]

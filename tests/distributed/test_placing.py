@@ -80,11 +80,11 @@ def test_a_remote_worker_gets_its_variables_as_they_are_and_on_no_command_line(t
 def test_a_request_follows_its_prefix_until_that_lane_is_full():
     router, first, other = Router(2, rows=4, pages=100), [1] * 2000, [2] * 2000
 
-    def lane(prompt, loads, salt=""):
+    def adp_group(prompt, loads, salt=""):
         return router.choose(Request(prompt, 1, cache_salt=salt), loads)
 
-    assert [lane(first, [0, 0]), lane(other, [0, 0])] == [0, 1]
-    assert [lane([*first, 7], [3, 0]), lane([*other, 7], [0, 3])] == [0, 1]
-    assert lane(first, [1, 0], salt="another tenant") == 1
-    assert lane(first[:70], [2, 0]) == 1
-    assert lane(other, [3, 4]) == 0
+    assert [adp_group(first, [0, 0]), adp_group(other, [0, 0])] == [0, 1]
+    assert [adp_group([*first, 7], [3, 0]), adp_group([*other, 7], [0, 3])] == [0, 1]
+    assert adp_group(first, [1, 0], salt="another tenant") == 1
+    assert adp_group(first[:70], [2, 0]) == 1
+    assert adp_group(other, [3, 4]) == 0

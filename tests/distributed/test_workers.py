@@ -118,7 +118,7 @@ def test_replicas_do_all_that_one_process_does_until_one_falls_silent(tmp_path, 
         outs = llm.generate_batch(PROMPTS, logprobs=2, **GREEDY)
         assert [out.token_ids for out in outs] == greedy(oracle, PROMPTS)
         assert all(out.timings.accepted_tokens and out.logprobs[0].top for out in outs)
-        assert all(scheduler.pool.free < 16 for scheduler in llm._pipeline.engine.schedulers)
+        assert all(scheduler.pool.free < 16 for scheduler in llm._processor.engine.schedulers)
         np.testing.assert_allclose(llm.logits(IDS, adapter="a"), oracle_logits(peft, IDS), 0, 1e-3)
         biased = llm.generate([1], regex="[ab]{5}", logit_bias={llm.tokenizer.encode("b")[0]: 99})
         assert biased.text == "bbbbb"
@@ -199,7 +199,9 @@ def test_a_worker_with_another_config_or_checkpoint_is_refused(external, tiny_co
 def test_strangers_are_turned_away_and_another_version_is_refused(tiny):
     settings = jaxinfer.config.Settings()
     topology = jaxinfer.distributed.topology.topology_of(settings)
-    workers = worker_group.Crew(settings.distributed, topology, "key", {"jaxinfer version": "2"})
+    workers = worker_group.WorkerGroup(
+        settings.distributed, topology, "key", {"jaxinfer version": "2"}
+    )
 
     def answer(frame):
         with socket.create_connection((workers.host, workers.port)) as connection:

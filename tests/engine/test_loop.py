@@ -20,7 +20,7 @@ BLOCK_BYTES = 2 * 2 * 2 * 64 * 16 * 4  # layers, K and V, heads, tokens, head si
 
 
 def wait_until_idle(llm):
-    scheduler, deadline = llm._pipeline.engine.schedulers[0], time.monotonic() + 30
+    scheduler, deadline = llm._processor.engine.schedulers[0], time.monotonic() + 30
     while scheduler.pool.available < scheduler.pool.size or scheduler.waiting:
         assert time.monotonic() < deadline, "pages were not returned"
         time.sleep(0.01)
@@ -32,7 +32,7 @@ def test_batching_chunking_and_preemption_change_no_token(tiny, llm, options):
     tight = {"precision": "exact", "prefill_chunk": 128, "context_capacity": 8 * BLOCK_BYTES}
     with jaxinfer.load(tiny, engine=tight) as crowded:
         assert [out.token_ids for out in crowded.generate_batch(PROMPTS, **options)] == alone
-        engine = crowded._pipeline.engine
+        engine = crowded._processor.engine
         assert engine.usage.preemptions > 0
         assert engine.counters.rows > 2 * engine.counters.steps
         wait_until_idle(crowded)
@@ -52,7 +52,7 @@ def test_threads_may_generate_and_score_at_once(llm):
 
 
 def test_a_cancelled_request_stops_and_returns_its_pages(llm):
-    engine, events = llm._pipeline.engine, []
+    engine, events = llm._processor.engine, []
 
     def listener(event):
         events.append(event)
@@ -83,7 +83,7 @@ def test_a_request_whose_logits_are_nan_fails_alone(tiny_copy, llm):
 
 
 def test_a_listener_that_raises_loses_only_its_own_request(llm):
-    llm._pipeline.engine.submit(Request([1], max_tokens=400), lambda event: 1 / 0)
+    llm._processor.engine.submit(Request([1], max_tokens=400), lambda event: 1 / 0)
     assert len(llm.generate([3], **GREEDY).token_ids) == 70
     wait_until_idle(llm)
 

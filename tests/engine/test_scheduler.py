@@ -1,4 +1,4 @@
-"""The scheduler, pool and context cache, against a simulated device that checks all it reads."""
+"""The scheduler, pool and prefix cache, against a simulated device that checks all it reads."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -7,9 +7,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from jaxinfer.engine.kv_cache.block_pool import PagePool
+from jaxinfer.engine.kv_cache.block_pool import BlockPool
 from jaxinfer.engine.kv_cache.costs import Costs
-from jaxinfer.engine.kv_cache.prefix_cache import ContextCache
+from jaxinfer.engine.kv_cache.prefix_cache import PrefixCache
 from jaxinfer.engine.scheduler import Limits, Scheduler
 from jaxinfer.engine.sequence import Sequence
 from jaxinfer.layers.cache import Group
@@ -22,8 +22,8 @@ COSTS = Costs.guess(True, 1e9, 1, 16)
 
 
 def scheduler_of(groups, blocks, limits, host=0, reuses=True, costs=COSTS):
-    pool = PagePool(blocks, groups)
-    return Scheduler(pool, ContextCache(pool, host, costs), limits, reuses=reuses)
+    pool = BlockPool(blocks, groups)
+    return Scheduler(pool, PrefixCache(pool, host, costs), limits, reuses=reuses)
 
 
 class Request(NamedTuple):
@@ -57,10 +57,12 @@ class Device:
             self.blocks[target] = dict(self.blocks[source])
         copies.clear()
         written = Counter()
-        contexts = [self.advance(sequence, chunk, written) for sequence, chunk in planned]
+        prefix_cache = [self.advance(sequence, chunk, written) for sequence, chunk in planned]
         assert max(written.values()) == 1
-        pairs = zip(contexts, planned, strict=True)
-        self.sampled = [next_token(seen[: at + 1]) for seen, (_, c) in pairs for at in c.picked]
+        pairs = zip(prefix_cache, planned, strict=True)
+        self.sampled = [
+            next_token(seen[: at + 1]) for seen, (_, c) in pairs for at in c.logits_positions
+        ]
         return self.sampled
 
     def goes_on(self, sequence, text):
@@ -100,12 +102,12 @@ class Driver:
         self.scheduler, self.device = scheduler, Device(scheduler.pool.groups)
         self.live, self.unread, self.texts = {}, ([], []), [[]]
 
-    def add(self, prompt, max_tokens, kind="plain", scope=b"", checkpoints=()):
+    def add(self, prompt, max_tokens, kind="plain", scope=b"", snapshots=()):
         length, stop = len(prompt), frozenset([STOP] * (kind == "stopping"))
         request = Request(prompt, min(max_tokens, LONGEST - length), stop, scope)
         first = (length - 1) * (kind != "scored")
         final_length = None if kind == "forking" else length + request.max_tokens
-        kept = sorted({at for at in checkpoints if at < length})
+        kept = sorted({at for at in snapshots if at < length})
         self.scheduler.add(s := Sequence(request, list(prompt), first, final_length, scope, kept))
         self.live[s] = first  # the next position to be picked
         return s
@@ -128,9 +130,9 @@ class Driver:
         assert len(chunks) <= limits.rows
         assert all(chunk.tokens for chunk in chunks)
         assert sum(len(chunk.tokens) for chunk in chunks) <= limits.tokens
-        assert sum(chunk.picks for chunk in chunks) <= len(chunks) + SCORED_TOKENS
+        assert sum(chunk.num_logits for chunk in chunks) <= len(chunks) + SCORED_TOKENS
         for sequence, chunk in planned:
-            lengths = (max(at + 1, len(sequence.owner.prompt)) for at in chunk.picked)
+            lengths = (max(at + 1, len(sequence.owner.prompt)) for at in chunk.logits_positions)
             assert all(chunk.is_long == (n > (limits.short_context or LONGEST)) for n in lengths)
         tokens = self.device.run(planned, self.scheduler.pool.copies) if planned else []
         self.read()
@@ -142,7 +144,7 @@ class Driver:
         (planned, tokens), self.unread = self.unread, ([], [])
         tokens = iter(tokens)
         for sequence, chunk in planned:
-            for position, token in list(zip(chunk.picked, tokens, strict=False)):
+            for position, token in list(zip(chunk.logits_positions, tokens, strict=False)):
                 if sequence not in self.live:
                     break
                 if chunk.drafts and position > chunk.position:
@@ -216,14 +218,14 @@ class Scheduling(RuleBasedStateMachine):
         max_tokens=st.sampled_from([1, 2, 30, LONGEST]),
         kind=st.sampled_from(["plain", "stopping", "scored", "forking"]),
         scope=st.sampled_from([b"", b"", b"other"]),
-        checkpoints=st.sampled_from([(), (5, 16), (8, 43, 44)]),
+        snapshots=st.sampled_from([(), (5, 16), (8, 43, 44)]),
     )
-    def submit(self, earlier, shared, added, max_tokens, kind, scope, checkpoints):
+    def submit(self, earlier, shared, added, max_tokens, kind, scope, snapshots):
         texts = self.driver.texts
         prompt = texts[earlier % len(texts)][:shared] + [100 + len(texts)] * added
         texts.append(prompt := prompt[: LONGEST - 1] or [1])
         self.driver.add(
-            prompt, min(max_tokens, 20 if kind == "forking" else LONGEST), kind, scope, checkpoints
+            prompt, min(max_tokens, 20 if kind == "forking" else LONGEST), kind, scope, snapshots
         )
 
     @precondition(lambda self: self.driver.live)
@@ -253,14 +255,14 @@ class Scheduling(RuleBasedStateMachine):
 
     @invariant()
     def nothing_leaks(self):
-        pool, shelves = self.driver.scheduler.pool, self.driver.scheduler.contexts.shelves
+        pool, tiers = self.driver.scheduler.pool, self.driver.scheduler.prefix_cache.tiers
         used = {block for s in self.driver.live for table in s.blocks for block in table} - {GONE}
-        kept = {block for blocks in shelves.device.values() for block in blocks}
+        kept = {block for blocks in tiers.device.values() for block in blocks}
         assert (pool.available, pool.free) == (pool.size - len(used), pool.size - len(used | kept))
-        away = [place - pool.size for places in shelves.host.values() for place in places]
-        assert len(away) == len(set(away)) == shelves.host_used
-        assert all(0 <= place < shelves.host_size for place in away)
-        assert sum(map(len, shelves._sorted.values())) == len(shelves.device) + len(shelves.host)
+        away = [place - pool.size for places in tiers.host.values() for place in places]
+        assert len(away) == len(set(away)) == tiers.host_used
+        assert all(0 <= place < tiers.host_size for place in away)
+        assert sum(map(len, tiers._sorted.values())) == len(tiers.device) + len(tiers.host)
 
     def teardown(self):
         if self.driver:
@@ -280,18 +282,18 @@ def test_kv_is_reused_to_the_token_and_a_state_only_where_it_was_kept():
     first, parting = list(range(100, 150)), [*range(100, 137), 7, 7]
     for groups, expected in [([FULL], 37), ([WINDOW, FULL], 37), ([FULL, STATE], 20)]:
         driver = driver_of(groups)
-        whole = driver.ask(first, 5, checkpoints=[20]).tokens
-        assert driver.ask(parting, 1).reused == expected
-        assert driver.ask([*parting[:37], 8], 1).reused == 37
-        assert driver.ask([*whole, 9], 1).reused == 54
-        assert driver.ask([*whole, 9], 1, scope=b"other").reused == 0
+        whole = driver.ask(first, 5, snapshots=[20]).tokens
+        assert driver.ask(parting, 1).num_cached_tokens == expected
+        assert driver.ask([*parting[:37], 8], 1).num_cached_tokens == 37
+        assert driver.ask([*whole, 9], 1).num_cached_tokens == 54
+        assert driver.ask([*whole, 9], 1, scope=b"other").num_cached_tokens == 0
 
 
 def test_the_least_recently_used_context_goes_first_and_from_its_end():
     driver, (a, b, c) = driver_of([FULL], blocks=12), ([n] * 40 for n in (1, 2, 3))
     for prompt in (a, b, a, c):
         driver.ask(prompt, 1)
-    assert [driver.ask(prompt, 1).reused for prompt in (a, b)] == [39, 8]
+    assert [driver.ask(prompt, 1).num_cached_tokens for prompt in (a, b)] == [39, 8]
 
 
 def test_a_window_holds_few_pages_however_long_the_sequence():
@@ -304,9 +306,9 @@ def test_a_window_holds_few_pages_however_long_the_sequence():
 def test_requests_that_arrive_together_compute_their_prompt_once():
     for groups in ([FULL], [FULL, STATE]):
         driver = driver_of(groups)
-        sequences = [driver.add([1] * 41, 3, checkpoints=[40]) for _ in range(3)]
+        sequences = [driver.add([1] * 41, 3, snapshots=[40]) for _ in range(3)]
         driver.finish()
-        assert [sequence.reused for sequence in sequences] == [0, 40, 40]
+        assert [sequence.num_cached_tokens for sequence in sequences] == [0, 40, 40]
 
 
 def test_the_host_is_used_only_if_that_is_quicker():
@@ -314,13 +316,13 @@ def test_the_host_is_used_only_if_that_is_quicker():
         driver = driver_of([FULL], 6, host=50, costs=Costs.guess(True, 1e9, block_bytes, 16))
         for prompt in ([1] * 41, [2] * 47):
             driver.ask(prompt, 1)
-        assert driver.ask([1] * 41, 1).reused == expected
+        assert driver.ask([1] * 41, 1).num_cached_tokens == expected
 
 
 def test_a_state_that_every_request_uses_is_never_the_one_to_go():
     driver = driver_of([FULL, STATE], blocks=30)
-    asked = [driver.ask([1] * 24 + [n] * 9, 2, checkpoints=[24]) for n in range(2, 30)]
-    assert {sequence.reused for sequence in asked[1:]} == {24}
+    asked = [driver.ask([1] * 24 + [n] * 9, 2, snapshots=[24]) for n in range(2, 30)]
+    assert {sequence.num_cached_tokens for sequence in asked[1:]} == {24}
 
 
 def test_the_last_window_goes_to_the_host_though_one_page_is_quicker_to_compute():
@@ -331,13 +333,13 @@ def test_the_last_window_goes_to_the_host_though_one_page_is_quicker_to_compute(
     driver = driver_of(groups, 40, host=500, costs=costs)
     for prompt in ([1] * 89, [2] * 89, [3] * 89, [4] * 89):
         driver.ask(prompt, 1)
-    assert {key.spot.kind for key in driver.scheduler.contexts.shelves.host} == {FULL, WINDOW}
+    assert {key.spot.kind for key in driver.scheduler.prefix_cache.tiers.host} == {FULL, WINDOW}
 
 
 def test_prompts_that_stop_at_checkpoints_still_share_steps():
     scheduler = scheduler_of([FULL, STATE], 100, Limits(4, 80, 80))
     for n in range(4):
-        scheduler.add(Sequence(None, [n] * 20, 19, 21, checkpoints=[16]))
+        scheduler.add(Sequence(None, [n] * 20, 19, 21, snapshots=[16]))
     sizes = [[len(chunk.tokens) for _, chunk in scheduler.schedule()] for _ in range(2)]
     assert sizes == [[16] * 4, [4] * 4]
 
@@ -351,7 +353,7 @@ def chunk_sizes(limits, *requests):
         planned = scheduler.schedule()
         sizes.append([len(chunk.tokens) for _, chunk in planned])
         for sequence, chunk in planned:
-            if chunk.picks:
+            if chunk.num_logits:
                 sequence.read(7)
     return sizes
 

@@ -82,11 +82,11 @@ def llm(tiny):
 def test_one_batch_mixes_them_and_the_cache_never_does(llm, adapters):
     for name in "ab":
         llm.load_adapter(name, adapters[name][0])
-    engine, gate, outs = llm._pipeline.engine, threading.Event(), queue.SimpleQueue()
+    engine, gate, outs = llm._processor.engine, threading.Event(), queue.SimpleQueue()
     engine._loops[0]._post(gate.wait)
     for name in adapters:
-        exchange = llm._pipeline.prepare(IDS, GREEDY | {"adapter": name})
-        exchange.start(engine, lambda update, name=name: outs.put((name, update)))
+        request_state = llm._processor.prepare(IDS, GREEDY | {"adapter": name})
+        request_state.start(engine, lambda update, name=name: outs.put((name, update)))
     gate.set()
     done = {}
     while len(done) < 3:
@@ -119,10 +119,10 @@ def test_mistakes_with_names(llm, adapters):
         with pytest.raises(jaxinfer.Error, match=message):
             llm.load_adapter(name, adapters["a"][0])
 
-    engine, gate = llm._pipeline.engine, threading.Event()
+    engine, gate = llm._processor.engine, threading.Event()
     engine._loops[0]._post(gate.wait)
-    late = llm._pipeline.prepare(IDS, {"adapter": "b"})
-    llm._pipeline.prepare(IDS, {"adapter": "a"}).start(engine, lambda _: None)
+    late = llm._processor.prepare(IDS, {"adapter": "b"})
+    llm._processor.prepare(IDS, {"adapter": "a"}).start(engine, lambda _: None)
     with pytest.raises(jaxinfer.Error, match="in use"):
         llm.unload_adapter("a")
     gate.set()

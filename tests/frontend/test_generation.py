@@ -116,9 +116,9 @@ def test_score(llm, oracle):
     pairs = [
         (random_ids(a, seed=a), random_ids(b, seed=b)) for a, b in [(1, 1), (200, 150), (9, 70)] * 4
     ]
-    steps = llm._pipeline.engine.counters.steps
+    steps = llm._processor.engine.counters.steps
     scores = llm.score([*pairs, (PROMPT, greedy)])
-    assert llm._pipeline.engine.counters.steps - steps < 21  # 25 if they shared no steps
+    assert llm._processor.engine.counters.steps - steps < 21  # 25 if they shared no steps
     for (context, more), score in zip(pairs, scores, strict=False):
         rows = log_softmax(oracle_logits(oracle, context + more), axis=1)[len(context) - 1 : -1]
         assert score.token_logprobs == pytest.approx(rows[np.arange(len(more)), more], abs=1e-3)
@@ -301,14 +301,14 @@ DEEP = json.loads('{"a":' * 70 + "1" + "}" * 70)
 )
 def test_a_bad_option_is_refused_before_any_work(reciter, llm, options, message):
     model = reciter if "tools" in options else llm
-    steps = model._pipeline.engine.counters.steps
+    steps = model._processor.engine.counters.steps
     with pytest.raises(jaxinfer.Error, match=message):
         model.generate_batch(["hi"], **options)
-    assert model._pipeline.engine.counters.steps == steps
+    assert model._processor.engine.counters.steps == steps
 
 
 def test_an_interrupt_leaves_the_model_usable(reciter):
-    engine, main = reciter._pipeline.engine, threading.main_thread().ident
+    engine, main = reciter._processor.engine, threading.main_thread().ident
     before = engine.counters.generated_tokens
 
     def interrupt():

@@ -136,7 +136,7 @@ def test_marians_tokenizer(saved, tmp_path, data):
     theirs = transformers.MarianTokenizer.from_pretrained(tmp_path)
     with load(tmp_path) as llm:
         for text in [*filter(None, lines[:60]), ">>de<< We  know’t, é"]:
-            assert llm._pipeline.tokenize(text, {}) == theirs(text).input_ids
+            assert llm._processor.tokenize(text, {}) == theirs(text).input_ids
         target = theirs(text_target=lines[1][::-1]).input_ids[:-1]
         assert llm.tokenizer.decode(target) == theirs.decode(target)
 

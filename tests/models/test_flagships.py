@@ -51,7 +51,7 @@ def test_tables_go_through_a_checkpoint_and_stay_on_disk(tmp_path, command):
     with jaxinfer.load(out, engine=EXACT) as llm:
         expected = oracle_logits(load_oracle(source), ids)
         np.testing.assert_allclose(llm.logits(ids), expected, rtol=0, atol=1e-3)
-        assert not any("tables" in name for name in llm._pipeline.plan.sharding.declared)
+        assert not any("tables" in name for name in llm._processor.plan.sharding.declared)
     assert json.loads((out / "manifest.json").read_text())["jaxinfer_format"] == 2
     _, second, _, _ = sorted((out / "tables").iterdir())
     second.write_bytes(second.read_bytes()[:-8])
@@ -93,7 +93,7 @@ def test_flash_next_sees(tmp_path, hasty):
 
 def test_glms_cache_is_the_latent_and_an_index(tmp_path):
     with jaxinfer.load(save(tmp_path, "glm5_next")) as llm:
-        assert llm._pipeline.plan.kv.layout.block_bytes == 2 * 2 * (64 * 64 + 64 // 4 * 32)
+        assert llm._processor.plan.kv.layout.block_bytes == 2 * 2 * (64 * 64 + 64 // 4 * 32)
 
 
 def test_gemmas_published_layout(tmp_path):

@@ -94,10 +94,10 @@ def expected(seeing, inputs):
 
 def pixel_values(llm, messages):
     prompt, config = (
-        llm._pipeline.encode(messages, {}),
-        llm._pipeline.plan.encoders.towers["vision"].network.config,
+        llm._processor.encode(messages, {}),
+        llm._processor.plan.encoders.towers["vision"].network.config,
     )
-    values = np.concatenate([frame.patches for frame in prompt.scene.frames]) / 255
+    values = np.concatenate([frame.patches for frame in prompt.encoder_inputs.frames]) / 255
     by_colour = values.reshape(len(values), 3, -1).swapaxes(1, 2)
     normalized = (by_colour - config.image_mean) / config.image_std
     return prompt.ids, normalized.swapaxes(1, 2).reshape(values.shape)
@@ -268,12 +268,12 @@ def test_only_the_same_picture_is_reused(seeing, monkeypatch, family):
 def test_frames_that_no_longer_fit_are_encoded_again_within_the_budget(seeing):
     pictures = [picture(224, 224, seed=n) for n in range(4)]
     with load(seeing["qwen3_vl"], {"max_context": 512}, vision={"memory_budget": "6MiB"}) as llm:
-        plan = llm._pipeline.plan
+        plan = llm._processor.plan
         assert plan.encoders.towers["vision"].lengths == (64,)
         program = TowerRunner(plan, plan.encoders.towers["vision"]).program(1, 64)
         assert program.memory_analysis().temp_size_in_bytes < 4 * 2**20
         assert llm.generate("", images=IMAGES[0], max_tokens=1).usage.prompt_tokens < 64 + 24
-        kept = llm._pipeline.engine._loops[0]._runner.encoder_cache._recent
+        kept = llm._processor.engine._loops[0]._runner.encoder_cache._recent
         object.__setattr__(plan.encoders.towers["vision"], "kept_bytes", 2**17)
         replies = [llm.generate("", images=p, **GREEDY).token_ids for p in pictures]
         assert len(kept) == 2
@@ -286,7 +286,7 @@ def test_frames_that_no_longer_fit_are_encoded_again_within_the_budget(seeing):
 
 def test_without_vision_the_tower_is_not_loaded(seeing, tiny):
     with jaxinfer.load(seeing["qwen3_5"]) as llm:
-        assert not any("vision" in name for name in llm._pipeline.plan.bundle.tensors)
+        assert not any("vision" in name for name in llm._processor.plan.bundle.tensors)
         with pytest.raises(jaxinfer.Error, match=r"model.vision is off"):
             llm.generate("What is it?", images=IMAGES[0])
     with pytest.raises(jaxinfer.Error, match="has no vision tower"):

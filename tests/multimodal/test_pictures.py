@@ -15,7 +15,7 @@ from PIL import Image, ImageFile, ImageOps
 from jaxinfer.config.schema import Media
 from jaxinfer.converters.towers import configure
 from jaxinfer.errors import MediaError
-from jaxinfer.multimodal.media_loader import Preparer
+from jaxinfer.multimodal.media_loader import MediaLoader
 from jaxinfer.text.messages import Attachment
 from tests.support.vision import encoded, film, picture
 
@@ -25,12 +25,12 @@ PHOTO = picture(64, 96)
 GREY, LEVELS = PHOTO.convert("L"), np.asarray(PHOTO.convert("L"))
 
 
-def preparer(**settings):
-    return Preparer([(CONFIG, 1000)], Media(**settings), room=4000)
+def media_loader(**settings):
+    return MediaLoader([(CONFIG, 1000)], Media(**settings), room=4000)
 
 
 def prepare(source, kind="image", using=None):
-    return (using or preparer()).prepare([Attachment(kind, source, "messages[0]")])[0]
+    return (using or media_loader()).prepare([Attachment(kind, source, "messages[0]")])[0]
 
 
 def seconds(prepared):
@@ -103,7 +103,7 @@ def test_wide_pixels_are_made_square():
 
 def test_an_image_that_is_not_yet_read_can_be_given_twice():
     image = Image.open(io.BytesIO(encoded(picture(1500, 1500), "JPEG")))
-    first, second = preparer(preprocess_threads=2).prepare([Attachment("image", image, "")] * 2)
+    first, second = media_loader(preprocess_threads=2).prepare([Attachment("image", image, "")] * 2)
     np.testing.assert_array_equal(first.frames[0].patches, second.frames[0].patches)
 
 
@@ -145,7 +145,7 @@ def png_claiming(width, height):
 def test_a_bad_image_is_refused_undecoded(monkeypatch, data, message):
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("it was decoded"))
     with pytest.raises(MediaError, match=rf"the image in messages\[0\]: .*{message}"):
-        prepare(data, using=preparer(live_capacity=2**28))
+        prepare(data, using=media_loader(live_capacity=2**28))
 
 
 def test_a_bad_video_is_refused_undecoded(monkeypatch, tmp_path):
@@ -159,14 +159,14 @@ def test_a_bad_video_is_refused_undecoded(monkeypatch, tmp_path):
         with pytest.raises(MediaError, match="damaged, or no video"):
             prepare(data, "video")
     with pytest.raises(MediaError, match=r"more than media.live_capacity"):
-        prepare(whole, "video", preparer(live_capacity=50_000))
+        prepare(whole, "video", media_loader(live_capacity=50_000))
     monkeypatch.setattr("jaxinfer.multimodal.videos.MAX_FRAMES", 8)
     with pytest.raises(MediaError, match="too long"):
         prepare(whole, "video")
 
 
 def test_live_bytes_are_those_of_the_cache_and_of_requests():
-    each, using = 64 * 96 * 6, preparer(live_capacity=250_000, preprocess_threads=1)
+    each, using = 64 * 96 * 6, media_loader(live_capacity=250_000, preprocess_threads=1)
     held = [prepare(encoded(picture(64, 96, n)), using=using) for n in range(4)]
     assert held[0].frames[0].patches.nbytes == each
     with pytest.raises(MediaError, match="taken up by the pictures of current requests"):
@@ -175,13 +175,13 @@ def test_live_bytes_are_those_of_the_cache_and_of_requests():
     for seed in range(20):
         latest = prepare(encoded(picture(64, 96, seed)), using=using)
     assert prepare(encoded(picture(64, 96, 19)), using=using) is latest
-    uncached = preparer(cache_capacity=0)
+    uncached = media_loader(cache_capacity=0)
     assert prepare(PHOTO, using=uncached) is not prepare(PHOTO, using=uncached)
 
 
 def test_pictures_wait_their_turn_for_memory():
     large = [Attachment("image", encoded(picture(900, 900, n), "JPEG"), "") for n in range(6)]
-    using = Preparer([(CONFIG, 9)], Media(live_capacity=12 * 10**6, preprocess_threads=6), 9)
+    using = MediaLoader([(CONFIG, 9)], Media(live_capacity=12 * 10**6, preprocess_threads=6), 9)
     assert len(using.prepare(large)) == 6
 
 
@@ -224,10 +224,10 @@ def hosts():
 
 
 def test_urls_are_fetched_only_from_allowed_hosts(hosts):
-    (allowed, other), using = hosts, preparer(allowed_hosts=(hosts[0].name,))
+    (allowed, other), using = hosts, media_loader(allowed_hosts=(hosts[0].name,))
     assert prepare(f"http://{allowed.name}/?to=/a.png", using=using).frames[0].tokens == 6
     for url, by in [
-        (f"http://{allowed.name}/a.png", preparer()),
+        (f"http://{allowed.name}/a.png", media_loader()),
         (f"http://{other.name}/a.png", using),
         (f"http://{allowed.name}@{other.name}/a.png", using),
         (f"http://{allowed.name}/?to=http://{other.name}/a.png", using),

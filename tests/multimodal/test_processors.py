@@ -186,10 +186,10 @@ def test_a_random_tower_against_transformers(cases, family, seed):
     senses = {"vision": True, "audio": not family.startswith("qwen")}
     engine = {"precision": "exact", "max_context": 4096, "max_concurrency": 1}
     with jaxinfer.load(folder, model=senses, engine=engine) as llm:
-        assert llm._pipeline.encode(messages, {}).ids == inputs["input_ids"][0].tolist()
+        assert llm._processor.encode(messages, {}).ids == inputs["input_ids"][0].tolist()
         if "pixel_values_videos" in inputs:  # torchvision's resizing rounds otherwise than Pillow's
             ours = pixel_values(llm, messages)[1][len(inputs["pixel_values"]) :].astype(np.float32)
-            level = 1 / 255 / min(llm._pipeline.plan.towers["vision"].tower.config.image_std)
+            level = 1 / 255 / min(llm._processor.plan.towers["vision"].tower.config.image_std)
             np.testing.assert_allclose(ours, inputs["pixel_values_videos"], 0, 2.01 * level)
             inputs = inputs | {"pixel_values_videos": ours}
         logits = llm.logits(messages)
@@ -204,10 +204,10 @@ def test_qwens_images_get_transformers_sizes_in_any_range_of_pixels(seeing):
         own = drawn(rng, QWEN_SIZES | {"min_pixels": [ABSENT, 30_000, 60_000]}) | {"do_pad": False}
         fields = kind.read_config(config, {"image": own, "video": own})
         sizes = towers.configure(kind.name, fields, "")
-        presenter = QwenPictures(sizes, kind.model_type(sizes).most_tokens, 10**6)
+        media_processor = QwenPictures(sizes, kind.model_type(sizes).most_tokens, 10**6)
         image = picture(rng.choice([3, 50, 400]), rng.randint(20, 500))
         expected = transformers.Qwen2VLImageProcessorPil(**copy.deepcopy(own))([image])
-        (frame,) = presenter.image(image).frames
+        (frame,) = media_processor.image(image).frames
         assert [2 * n for n in frame.sizes] == list(expected["image_grid_thw"][0][1:]), own
 
 
@@ -278,6 +278,6 @@ def test_a_video_processor_that_differs_refuses_only_videos(tmp_path):
     folder = save_seeing(tmp_path, "qwen3_vl")
     edit_json(folder / "video_preprocessor_config.json", image_mean=[0.1, 0.1, 0.1])
     with jaxinfer.load(folder, model={"vision": True}) as llm:
-        assert llm._pipeline.encode(asked([picture(64, 64)], []), {}).scene.frames
+        assert llm._processor.encode(asked([picture(64, 64)], []), {}).encoder_inputs.frames
         with pytest.raises(jaxinfer.Error, match=r"video processor .* image_mean \(0.1, 0.1"):
             llm.generate("", videos=film([picture(64, 64)] * 4))

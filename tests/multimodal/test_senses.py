@@ -103,9 +103,9 @@ def test_phi_hears_a_long_sound_in_parts_and_resizes_as_it_was_trained(folders, 
     with load(folders["phi"]) as llm:
         np.testing.assert_allclose(llm.logits(asked([], [LONG])), logits, rtol=0, atol=1e-3)
         for n, image in enumerate(RESIZED):
-            prompt, wanted = llm._pipeline.encode(asked([image], []), {}), inputs["phi", n]
+            prompt, wanted = llm._processor.encode(asked([image], []), {}), inputs["phi", n]
             assert prompt.ids == wanted["input_ids"][0].tolist()
-            ours = np.stack([frame.patches for frame in prompt.scene.frames])
+            ours = np.stack([frame.patches for frame in prompt.encoder_inputs.frames])
             ours = ours.reshape(-1, 32, 32, 3, 2, 2).transpose(0, 3, 1, 4, 2, 5)
             theirs = wanted["image_pixel_values"][0].reshape(ours.shape)
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=2 * 2 / 255)
@@ -189,9 +189,9 @@ def test_phi_sees_without_its_adapter_only_if_its_config_says_so(folders, tmp_pa
 
 def test_what_gemma_cannot_take_is_named(folders):
     with jaxinfer.load(folders["gemma"], model={"audio": True}, engine=ENGINE) as llm:
-        assert not any("vision" in name for name in llm._pipeline.plan.bundle.tensors)
-        prompt = llm._pipeline.encode(asked([], [LONG]), {})
-        assert [frame.tokens for frame in prompt.scene.frames] == [525, 525]
+        assert not any("vision" in name for name in llm._processor.plan.bundle.tensors)
+        prompt = llm._processor.encode(asked([], [LONG]), {})
+        assert [frame.tokens for frame in prompt.encoder_inputs.frames] == [525, 525]
         for given, message in [
             ({"images": WIDE}, "model.vision is off"),
             ({"audios": SOUND[:100]}, "shorter than 20 ms"),
@@ -259,12 +259,12 @@ def test_phi_with_int4_adapters_and_fused_attention(folders, tmp_path):
     folder = export_phi(folders["phi"], tmp_path / "onnx", "int4", is_fused=True)
     wanted = adapted_logits(folder, "vision", ids := list(range(40, 60)))
     with load(folders["phi"]) as twin:
-        towers = dict(twin._pipeline.plan.bundle.within("vision.").read_tensors())
-        towers |= dict(twin._pipeline.plan.bundle.within("audio.").read_tensors())
+        towers = dict(twin._processor.plan.bundle.within("vision.").read_tensors())
+        towers |= dict(twin._processor.plan.bundle.within("audio.").read_tensors())
     with load(folder) as llm:
         np.testing.assert_allclose(llm.logits(ids, adapter="vision"), wanted, rtol=0, atol=1e-3)
         assert np.abs(llm.logits(ids) - wanted).max() > 0.1
         for sense in ("vision.", "audio."):
-            for name, tensor in llm._pipeline.plan.bundle.within(sense).read_tensors():
+            for name, tensor in llm._processor.plan.bundle.within(sense).read_tensors():
                 np.testing.assert_array_equal(tensor.decode(), towers.pop(name).decode(), name)
     assert not towers

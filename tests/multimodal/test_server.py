@@ -134,9 +134,9 @@ def test_the_page_attaches_an_image(server):
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         expect.set_options(timeout=60_000)
         page.goto(server.url)
-        with page.expect_file_chooser() as chooser:
+        with page.expect_file_chooser() as sampler:
             page.get_by_role("button", name="Attach", exact=True).click()
-        chooser.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": PNG})
+        sampler.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": PNG})
         page.get_by_label("Message").fill("Hi")
         with page.expect_request("**/chat/completions") as request:
             page.get_by_label("Message").press("Enter")

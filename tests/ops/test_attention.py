@@ -53,9 +53,9 @@ def attention(q, k, v, how):
 
 
 def attending(ops, how, positioning=AS_GIVEN):
-    def attend(q, k, v, arena, pages):
-        mixed, arena = ops.attend(q, k, v, arena, pages, how, positioning)
-        return ops.evaluate(mixed, pages.starts[-1]).reshape(*q.shape[:2], -1), arena
+    def attend(q, k, v, kv_cache, pages):
+        mixed, kv_cache = ops.attend(q, k, v, kv_cache, pages, how, positioning)
+        return ops.evaluate(mixed, pages.starts[-1]).reshape(*q.shape[:2], -1), kv_cache
 
     return jax.jit(attend)
 
@@ -79,7 +79,7 @@ def test_attend(ops, case):
     how = Attending(KV_FORMATS[name], 1.7 * dim**-0.5, window, soft_cap, causal=all(causal))
     pages = -(-longest // PAGE_TOKENS) + 1
     table = random.permutation(rows * pages).reshape(rows, pages).astype(np.int32)
-    arena = poisoned_arena(how.format, rows * pages, kv_heads, dim)
+    kv_cache = poisoned_arena(how.format, rows * pages, kv_heads, dim)
     attend = attending(ops, how)
     tolerance = 4e-2 if getattr(ops, "operands", None) == "bfloat16" else 2e-5
 
@@ -91,7 +91,7 @@ def test_attend(ops, case):
         padding = ((0, bucket - starts[-1]), (0, 0), (0, 0))
         new = ([a[row, span] for row, span in enumerate(spans)] for a in (q, k, v))
         flat = [np.pad(np.vstack(a), padding, constant_values=np.nan) for a in new]
-        out, arena = attend(*flat, arena, Pages(starts, lengths, table))
+        out, kv_cache = attend(*flat, kv_cache, Pages(starts, lengths, table))
         for row in np.flatnonzero(counts):
             context = (row, slice(lengths[row]))
             expected = attention(q[row, spans[row]], k[context], v[context], how)
@@ -141,11 +141,12 @@ def test_a_remembered_source_is_recalled_and_scored(ops, name, counts):
     q = random.standard_normal((sum(counts), 2, 64), "f")
     how = Attending(KV_FORMATS[name], 0.2, causal=False)
     table, keys = np.int32([[4, 0, 0], [3, 1, 2]]), np.int32([0, 5, 135])
-    arena = poisoned_arena(how.format, 5, 2, 64)
-    arena = jax.jit(partial(ops.remember, how=how))(k, v, arena, Pages(keys, lengths, table))
+    kv_cache = poisoned_arena(how.format, 5, 2, 64)
+    kv_cache = jax.jit(partial(ops.store_kv, how=how))(k, v, kv_cache, Pages(keys, lengths, table))
     pages = Pages(np.cumsum([0, *counts], dtype=np.int32), lengths, table)
     out, scores = (
-        np.asarray(jax.jit(partial(op, how=how))(q, arena, pages)) for op in (ops.recall, ops.score)
+        np.asarray(jax.jit(partial(op, how=how))(q, kv_cache, pages))
+        for op in (ops.paged_attention, ops.score)
     )
     tolerance = 4e-2 if getattr(ops, "operands", None) == "bfloat16" else 2e-5
     for row, length in enumerate(lengths):
@@ -162,15 +163,15 @@ def test_a_result_depends_on_neither_the_threads_nor_the_batch(ops):
     q, k, v = np.random.default_rng(0).standard_normal((3, 700, 1, 64), np.float32)
     how, table = Attending(KV_FORMATS["bf16"], 0.2, 500), np.arange(11, dtype=np.int32)[None]
 
-    def last(threads, count, arena):
+    def last(threads, count, kv_cache):
         pages = Pages(np.int32([0, count]), np.int32([700]), table)
         attend = attending(replace(ops, threads=threads), how)
-        out, arena = attend(q[-count:], k[-count:], v[-count:], arena, pages)
-        return np.asarray(out)[-1], arena
+        out, kv_cache = attend(q[-count:], k[-count:], v[-count:], kv_cache, pages)
+        return np.asarray(out)[-1], kv_cache
 
-    in_prefill, arena = last(2, 700, poisoned_arena(how.format, 11, 1, 64))
+    in_prefill, kv_cache = last(2, 700, poisoned_arena(how.format, 11, 1, 64))
     for threads in (1, 64):
-        np.testing.assert_array_equal(last(threads, 1, arena)[0], in_prefill)
+        np.testing.assert_array_equal(last(threads, 1, kv_cache)[0], in_prefill)
 
 
 def read_cpu_page(page, name, dim):

@@ -24,8 +24,8 @@ def run(operation, scenario, inputs, floats, page_floats, words=np.uint16):
     """
     tries = scenario is TRIED
     rows, pages = len(scenario[0]), 1 - (-floats // page_floats)
-    arena = np.full((rows * pages + 1, *PAGE), 0xFFFF, np.uint16).view(words)
-    table = np.random.default_rng(0).permutation(len(arena))[1:].reshape(rows, -1).astype("i")
+    kv_cache = np.full((rows * pages + 1, *PAGE), 0xFFFF, np.uint16).view(words)
+    table = np.random.default_rng(0).permutation(len(kv_cache))[1:].reshape(rows, -1).astype("i")
     step = jax.jit(partial(operation, place=StatePlace(1, page_floats)))
     longest = max(map(sum, scenario)) + 4
     lengths, results = np.zeros(rows, np.int32), [[] for _ in range(rows)]
@@ -37,17 +37,17 @@ def run(operation, scenario, inputs, floats, page_floats, words=np.uint16):
             np.concatenate([*x, np.full((padding, *x[0].shape[1:]), np.nan, "f")]) for x in taken
         ]
         where = Pages(starts, lengths + np.int32(counts), table, np.full(rows, is_trial, "i"))
-        out, after = step(*given, arena=arena, pages=where)
+        out, after = step(*given, kv_cache=kv_cache, pages=where)
         if is_trial:
-            np.testing.assert_array_equal(after, arena)
+            np.testing.assert_array_equal(after, kv_cache)
             tried = np.asarray(out)[: starts[-1]]
             continue
         if tries:
             np.testing.assert_array_equal(tried, np.asarray(out)[: starts[-1]])
-        arena, lengths = after, where.lengths
+        kv_cache, lengths = after, where.lengths
         for row, part in enumerate(np.split(np.asarray(out), starts[1:])[:-1]):
             results[row] += list(part)
-    unused = np.asarray(arena)[np.setdiff1d(range(len(arena)), table[:, 1:])]
+    unused = np.asarray(kv_cache)[np.setdiff1d(range(len(kv_cache)), table[:, 1:])]
     assert (unused.view(np.uint16) == 0xFFFF).all()
     return results
 

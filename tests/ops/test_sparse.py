@@ -34,18 +34,18 @@ def test_recall_chosen(ops, name, kv_heads, is_latent):
     k, v = kv.representable(name, *random.standard_normal((2, 2, 150, kv_heads, 64), "f"))
     q = random.standard_normal((2, 150, 6, 128 if is_latent else 64), "f")
     keys, values = [np.concatenate([k, v], axis=-1)] * 2 if is_latent else (k, v)
-    arena = poisoned_arena(how.format, TABLE.size, kv_heads, 64)
+    kv_cache = poisoned_arena(how.format, TABLE.size, kv_heads, 64)
 
     @jax.jit
-    def run(q, k, v, positions, arena, pages):
-        arena = ops.remember(k, v, arena, pages, how)
-        return ops.recall_chosen(q, positions, arena, pages, how, 64), arena
+    def run(q, k, v, positions, kv_cache, pages):
+        kv_cache = ops.store_kv(k, v, kv_cache, pages, how)
+        return ops.recall_chosen(q, positions, kv_cache, pages, how, 64), kv_cache
 
     for pages, places, given in steps([[140, 3], [1, 1], [0, 70]], q, k, v):
         positions = np.full((len(given[0]), 75), -1, np.int32)
         for token, (_, at) in enumerate(places):
             positions[token, : at + 1] = random.permutation(at + 1)[:75]
-        out, arena = run(*given, positions, arena, pages)
+        out, kv_cache = run(*given, positions, kv_cache, pages)
         for token, (row, at) in enumerate(places):
             seen = row, positions[token, : at + 1]
             its_keys, its_values = (x[seen].repeat(6 // kv_heads, axis=1) for x in (keys, values))
@@ -60,16 +60,16 @@ def test_the_best_blocks_and_the_tail_are_chosen(monkeypatch):
     random = np.random.default_rng(0)
     q, x = (random.standard_normal((2, 700, *shape), "f") for shape in [(16, 8), (8,)])
     weights = random.standard_normal((2, 700, 16), "f")
-    rings, arena = np.full((2, TABLE.size, 16, 8), 2**32 - 1, np.uint32)
+    rings, kv_cache = np.full((2, TABLE.size, 16, 8), 2**32 - 1, np.uint32)
 
     @jax.jit
-    def run(q, weights, x, rings, arena, pages):
+    def run(q, weights, x, rings, kv_cache, pages):
         blocks, rings = block_index.recent(x, rings, pages, StatePlace(0, 128), 4, 19)
-        arena = block_index.store(blocks.sum(axis=1), arena, pages)
-        return block_index.choose(q, weights, arena, pages, 24), rings, arena
+        kv_cache = block_index.store(blocks.sum(axis=1), kv_cache, pages)
+        return block_index.choose(q, weights, kv_cache, pages, 24), rings, kv_cache
 
     for pages, places, given in steps([[601, 2], [1, 1], [1, 0], [1, 1], [6, 70]], q, weights, x):
-        chosen, rings, arena = run(*given, rings, arena, pages)
+        chosen, rings, kv_cache = run(*given, rings, kv_cache, pages)
         for token, (row, at) in enumerate(places):
             keys = x[row, : (at + 1) // 4 * 4].reshape(-1, 4, 8).sum(axis=1)
             best = np.argsort(-weights[row, at] @ np.maximum(q[row, at] @ keys.T, 0))[:6]

@@ -21,8 +21,8 @@ from jaxinfer.platform.device import describe_target
 from jaxinfer.quant import Affine, Floats, Tensor
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.runtime.chunks import Bucket
-from jaxinfer.runtime.encoders.conformer import AcousticRunner
-from jaxinfer.runtime.encoders.conformer_plan import make_acoustic_plan
+from jaxinfer.runtime.encoders.conformer import ConformerRunner
+from jaxinfer.runtime.encoders.conformer_plan import make_conformer_plan
 from jaxinfer.runtime.encoders.towers import TowerRunner
 from jaxinfer.runtime.planner import make_plan
 from jaxinfer.runtime.programs import Programs
@@ -102,14 +102,16 @@ def test_qwen3_8b(h100, packing, kv_dtype):
     ]:
         bundle = random_bundle("Qwen3-8B", QWEN3_8B | {"num_hidden_layers": layers}, packing)
         plan = make_plan(bundle, settings, h100)
-        program, arena = forward(plan, bucket), plan.kv.layout.arenas(plan.kv.blocks)[0]
+        program, kv_cache = forward(plan, bucket), plan.kv.layout.kv_caches(plan.kv.blocks)[0]
         memory, activations = program.memory_analysis(), bucket.tokens * 12288 * 4 * 6
         assert program.as_text().count("mosaic_gpu") >= layers
         assert memory.alias_size_in_bytes == plan.kv.bytes
-        assert memory.temp_size_in_bytes < 8 * 2**20 + activations < arena.size * 2
+        assert memory.temp_size_in_bytes < 8 * 2**20 + activations < kv_cache.size * 2
         if bucket.tokens < 2048:
             large = [size for size in made_by_kernels(program) if size >= smallest_weight]
-            assert large == [arena.size] * layers  # each layer's update of its arena, in place
+            assert (
+                large == [kv_cache.size] * layers
+            )  # each layer's update of its KV array, in place
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5-27B", "Qwen3.6-35B-A3B"])
@@ -125,11 +127,11 @@ def test_the_hybrids_in_nvfp4_at_their_whole_context(h100, name):
     for bucket in (Bucket(1, 1, 1), Bucket(2048, 8, 8)):
         memory = forward(plan, bucket).memory_analysis()
         assert memory.alias_size_in_bytes == plan.kv.bytes
-        assert memory.temp_size_in_bytes < 2**20 * (16 + bucket.tokens / 2)  # no arena is copied
+        assert memory.temp_size_in_bytes < 2**20 * (16 + bucket.tokens / 2)  # no KV array is copied
         assert memory.temp_size_in_bytes < room
 
 
-def exchanges(program):
+def request_states(program):
     """The kind of each collective, and the size of its result."""
     kinds = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
     text = program.as_text()  # which may have computations that nothing calls
@@ -148,9 +150,9 @@ def test_a_70b_llama_on_four_gpus(h100, packing, layers):
     assert plan.weight_bytes < 0.251 * sum(tensor.bytes for tensor in bundle.tensors.values())
     for bucket in [Bucket(1, 1, 1), Bucket(2048, 8, 8)][: 1 + (layers < 80)]:
         memory = (program := forward(plan, bucket)).memory_analysis()
-        assert exchanges(program) == {
+        assert request_states(program) == {
             ("all-reduce", bucket.tokens * 8192): 2 * layers + 1,  # and one for the embeddings
-            ("all-gather", bucket.picks * 128_256): 1,  # the logits
+            ("all-gather", bucket.num_logits * 128_256): 1,  # the logits
         }
         assert set(re.findall(r"= (\w+)\S+ all-reduce", program.as_text())) == {"bf16"}
         assert memory.alias_size_in_bytes == plan.kv.bytes
@@ -163,7 +165,7 @@ def test_stages_lanes_and_whole_experts_on_four_gpus(h100):
     plan = make_plan(bundle, Engine(kernels="pallas"), describe_target("h100", 4), ranks=ranks)
     memory = forward(plan, Bucket(4, 4, 4)).memory_analysis()
     assert memory.alias_size_in_bytes > plan.kv.bytes > 2**26
-    assert memory.temp_size_in_bytes < 2**25  # no arena or weight is copied
+    assert memory.temp_size_in_bytes < 2**25  # no KV array or weight is copied
 
 
 def planned(example, model, tmp_path, *flags, **changes):
@@ -195,7 +197,7 @@ def test_glm_on_four_gpus(h100, tmp_path):
     plan = planned("glm-flash.toml", "GLM-5.3-Flash", tmp_path, num_hidden_layers=4)
     memory = forward(plan, Bucket(4, 4, 4)).memory_analysis()
     assert memory.alias_size_in_bytes >= plan.kv.bytes
-    assert memory.temp_size_in_bytes < 2**28  # no arena or weight is copied
+    assert memory.temp_size_in_bytes < 2**28  # no KV array or weight is copied
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
@@ -245,8 +247,8 @@ def test_whisper_large_writes_its_source_in_place(h100):
 def test_a_transducer_decodes_within_its_program():
     config = {"model_type": "parakeet_tdt", "encoder_config": {"num_hidden_layers": 1}}
     config |= {"vocab_size": 8193, "blank_token_id": 8192}
-    plan = make_acoustic_plan(random_bundle("tdt", config), Settings(), describe_target("h100"))
-    program = AcousticRunner(plan).program(3, plan.lengths[-1])
+    plan = make_conformer_plan(random_bundle("tdt", config), Settings(), describe_target("h100"))
+    program = ConformerRunner(plan).program(3, plan.lengths[-1])
     assert plan.rows_of(plan.lengths[-1]) == [1, 3]
     assert program.memory_analysis().temp_size_in_bytes < 2**30
     assert " while(" in program.as_text()
@@ -279,7 +281,7 @@ def test_a_round_of_speculation(h100, tmp_path, backend):
     for program in aligned(whole_round):
         memory = program.memory_analysis()
         assert memory.alias_size_in_bytes > 2**30
-        assert memory.temp_size_in_bytes < 2**26  # no arena or weight is copied
+        assert memory.temp_size_in_bytes < 2**26  # no KV array or weight is copied
 
 
 @pytest.mark.parametrize("format", [Floats("bfloat16"), Affine(6, 16, 16)], ids=lambda f: f.name)
@@ -314,14 +316,14 @@ def test_every_kv_type_and_head_size(h100, name, dim):
     q, k = np.zeros((128, 6, dim), np.float32), np.zeros((128, 2, dim), np.float32)
     pages = Pages(np.zeros(3, np.int32), np.zeros(2, np.int32), np.zeros((2, 8), np.int32))
 
-    def attend(q, k, v, arena, pages):
+    def attend(q, k, v, kv_cache, pages):
         ops, how = PallasKernels(), Attending(KV_FORMATS[name], 0.1, 100, 30.0)
         positioning = Positioning([q[0, 0]] * 2, 1e-6, [q[:, 0, : dim // 2]] * 2)
-        mixed, arena = ops.attend(q, k, v, arena, pages, how, positioning)
-        return ops.evaluate(mixed, pages.starts[-1]), arena
+        mixed, kv_cache = ops.attend(q, k, v, kv_cache, pages, how, positioning)
+        return ops.evaluate(mixed, pages.starts[-1]), kv_cache
 
-    arena = np.zeros((16, *block.shape), block.dtype)
-    assert "mosaic_gpu" in compile_for_h100(attend, q, k, k, arena, pages).as_text()
+    kv_cache = np.zeros((16, *block.shape), block.dtype)
+    assert "mosaic_gpu" in compile_for_h100(attend, q, k, k, kv_cache, pages).as_text()
 
 
 @pytest.mark.parametrize("bucket", [Bucket(20, 4, 20), Bucket(100, 100, 100)], ids=str)

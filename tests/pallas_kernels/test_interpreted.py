@@ -110,9 +110,9 @@ def leads(hopper, monkeypatch):
 def test_attention_copies_two_pages_ahead(leads):
     seen = leads([min(page + 3, 7) for page in range(7) for _ in "kv"])
     ops, how = PallasKernels(tuning=Tuning(1, blocks_each=1)), Attending(KV_FORMATS["bf16"], 1.0)
-    x, arena = np.zeros((1, 1, 64), "f"), np.zeros((7, 1, 2, 64, 64), np.uint16)
+    x, kv_cache = np.zeros((1, 1, 64), "f"), np.zeros((7, 1, 2, 64, 64), np.uint16)
     pages = Pages(np.int32([0, 1]), np.int32([7 * 64]), np.arange(7, dtype=np.int32)[None])
-    jax.block_until_ready(jax.jit(partial(ops.recall, how=how))(x, arena, pages))
+    jax.block_until_ready(jax.jit(partial(ops.paged_attention, how=how))(x, kv_cache, pages))
     assert seen == [True] * 14
 
 

@@ -26,15 +26,15 @@ def test_the_mixer(capfd, tokens, rows, most):
 
     ops = PallasKernels()
 
-    def mix(arena, qkv, a, b, taps, norm, pages):
+    def mix(kv_cache, qkv, a, b, taps, norm, pages):
         x, place = (
             jnp.hstack([qkv, -jax.nn.softplus(a), jax.nn.sigmoid(b)]),
             StatePlace(0, PAGE_FLOATS),
         )
-        x, arena = ops.convolve(x, taps, None, True, CHANNELS, arena, pages, place)
+        x, kv_cache = ops.convolve(x, taps, None, True, CHANNELS, kv_cache, pages, place)
         inputs = jnp.split(x, [CHANNELS, CHANNELS + HEADS.values], axis=1)
         return ops.delta_rule(
-            *inputs, HEADS, arena, pages, place._replace(first_page=1), norm, 1e-6
+            *inputs, HEADS, kv_cache, pages, place._replace(first_page=1), norm, 1e-6
         )
 
     inputs = [ShapeDtypeStruct((tokens, n), "f") for n in (CHANNELS, HEADS.values, HEADS.values)]
@@ -45,4 +45,4 @@ def test_the_mixer(capfd, tokens, rows, most):
     assert "kWhile" not in dump.kinds
     assert dump.program.memory_analysis().temp_size_in_bytes < 2**18 * (
         1 + tokens
-    )  # no arena's copy
+    )  # no KV array's copy

@@ -119,7 +119,7 @@ def test_a_request_that_was_interrupted_as_it_was_submitted_does_not_run_on(reci
         real(*given)
         raise KeyboardInterrupt
 
-    engine = reciter._pipeline.engine
+    engine = reciter._processor.engine
     before = engine.counters.generated_tokens
     monkeypatch.setattr(Engine, "submit", submit)
     with pytest.raises(KeyboardInterrupt):

@@ -12,7 +12,7 @@ from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.platform.device import Device, find_device
 from jaxinfer.quant import Affine, Floats
 from jaxinfer.runtime.chunks import Bucket, Copy
-from jaxinfer.runtime.kv_cache import Arenas
+from jaxinfer.runtime.kv_cache import KVCache
 from jaxinfer.runtime.planner import make_plan
 from jaxinfer.runtime.programs import Programs
 from tests.support.oracle import random_ids
@@ -76,14 +76,16 @@ def test_a_page_is_copied_in_place(kernels):
 def test_a_block_of_many_arenas_goes_to_the_host_and_back_as_one_array():
     programs = Programs(plan(kernels="reference", context_capacity=2 * PAGE_BYTES))
     random = np.random.default_rng(0)
-    before = [random.integers(2**16, size=a.shape, dtype=a.dtype) for a in programs.plan.kv.arenas]
+    before = [
+        random.integers(2**16, size=a.shape, dtype=a.dtype) for a in programs.plan.kv.kv_caches
+    ]
     assert len(before) == 3
     assert len(programs.block_pages) == 1
-    arenas = Arenas(programs)
-    arenas.arrays = [jax.numpy.array(values) for values in before]
-    arenas.copy([Copy(0, 2), Copy(1, 0)])
-    arenas.copy([Copy(2, 1)])
-    for after, values in zip(arenas.arrays, before, strict=True):
+    kv_caches = KVCache(programs)
+    kv_caches.arrays = [jax.numpy.array(values) for values in before]
+    kv_caches.copy([Copy(0, 2), Copy(1, 0)])
+    kv_caches.copy([Copy(2, 1)])
+    for after, values in zip(kv_caches.arrays, before, strict=True):
         np.testing.assert_array_equal(after, values[::-1])
 
 
@@ -140,7 +142,7 @@ def test_chosen_buckets_are_prepared_with_their_sampling_and_each_program_once(
 ):
     monkeypatch.setenv("JAXINFER_CACHE", str(tmp_path))
     with jaxinfer.load(tiny, logging={"level": "info"}) as llm:
-        plan = llm._pipeline.plan
+        plan = llm._processor.plan
         decode, prefill = plan.buckets.decoding()[0], plan.buckets.generating()[-1]
         Programs(plan).prepare([decode, decode, prefill])
         assert caplog.text.count(f"Compiled {decode} ") == 1

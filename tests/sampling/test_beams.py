@@ -121,13 +121,13 @@ def test_beams_share_pages_and_survive_a_pool_that_holds_one(tiny, llm, batching
         random_ids(250),
         {"num_beams": 6, "n": 6, "max_tokens": 12, "ignore_eos": True},
     )
-    before = llm._pipeline.engine.counters.prefill_tokens
+    before = llm._processor.engine.counters.prefill_tokens
     expected = replies(llm, prompt, **options, no_repeat_ngram_size=2, cache_salt=batching)
-    assert llm._pipeline.engine.counters.prefill_tokens - before == len(prompt)
+    assert llm._processor.engine.counters.prefill_tokens - before == len(prompt)
     assert all(len(set(pairwise(row))) == len(row) - 1 for row in expected)
     tight = {"context_capacity": 8 * BLOCK_BYTES, "max_concurrency": 2, "batching": batching}
     with jaxinfer.load(tiny, engine=EXACT | tight) as crowded:
         for out in crowded.generate_batch([prompt] * 2, **options, no_repeat_ngram_size=2):
             assert [reply.token_ids for reply in (out, *out.others)] == expected
-        assert crowded._pipeline.engine.usage.preemptions > 0
+        assert crowded._processor.engine.usage.preemptions > 0
         wait_until_idle(crowded)

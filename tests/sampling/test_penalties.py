@@ -8,9 +8,9 @@ import transformers
 
 from jaxinfer.ops.draws import Draw
 from jaxinfer.sampling import logits as shaping
-from jaxinfer.sampling.metadata import BANNED, Pick
+from jaxinfer.sampling.metadata import BANNED, SamplingMetadata
 from jaxinfer.sampling.params import Biases, SamplingParams
-from jaxinfer.sampling.sampler import Chooser
+from jaxinfer.sampling.sampler import Sampler
 
 VOCABULARY, ENDS = 900, [3, 5]
 RANDOM = np.random.default_rng(0)
@@ -45,37 +45,39 @@ def expected(params, reply):
     return scores - counts * params.frequency_penalty - (counts > 0) * params.presence_penalty
 
 
-def edited(picks):
-    logits = np.tile(LOGITS, (len(picks), 1))
-    for table in shaping.pack_edits(picks, len(picks)):
+def edited(metadata):
+    logits = np.tile(LOGITS, (len(metadata), 1))
+    for table in shaping.pack_edits(metadata, len(metadata)):
         logits = jax.jit(shaping.edit)(logits, table)
     return np.where(np.asarray(logits) < BANNED / 2, -np.inf, logits)
 
 
 def test_every_setting_in_one_batch_at_every_step():
-    choosers = [Chooser(params, PROMPT, ENDS) for params in SETTINGS]
+    samplers = [Sampler(params, PROMPT, ENDS) for params in SETTINGS]
     for length, token in enumerate(REPLY):
         for row, params in zip(
-            edited([chooser.pick() for chooser in choosers]), SETTINGS, strict=True
+            edited([sampler.metadata() for sampler in samplers]), SETTINGS, strict=True
         ):
             np.testing.assert_allclose(row, expected(params, REPLY[:length]), atol=2e-6)
-        for chooser in choosers:
-            chooser.accept(token)
+        for sampler in samplers:
+            sampler.accept(token)
 
 
 def test_a_fork_keeps_a_history_of_its_own():
-    one = Chooser(SETTINGS[-1], PROMPT, ENDS)
+    one = Sampler(SETTINGS[-1], PROMPT, ENDS)
     other = one.fork()
     for a, b in zip(REPLY, REPLY[::-1], strict=True):
         one.accept(a), other.accept(b)
-    for row, reply in zip(edited([one.pick(), other.pick()]), [REPLY, REPLY[::-1]], strict=True):
+    for row, reply in zip(
+        edited([one.metadata(), other.metadata()]), [REPLY, REPLY[::-1]], strict=True
+    ):
         np.testing.assert_allclose(row, expected(SETTINGS[-1], reply), atol=2e-6)
 
 
 @pytest.mark.parametrize("vocabulary", [33, 64])
 def test_a_mask_acts_on_its_own_row(vocabulary):
-    picks = [Pick(Draw()), Pick(Draw(), mask=np.uint32([0x80000002, 1]))]
-    masked = shaping.mask(np.zeros((2, vocabulary)), shaping.pack_masks(picks, 2, vocabulary))
+    metadata = [SamplingMetadata(Draw()), SamplingMetadata(Draw(), mask=np.uint32([0x80000002, 1]))]
+    masked = shaping.mask(np.zeros((2, vocabulary)), shaping.pack_masks(metadata, 2, vocabulary))
     assert [np.flatnonzero(row == 0).tolist() for row in masked] == [
         list(range(vocabulary)),
         [1, 31, 32],
@@ -85,11 +87,11 @@ def test_a_mask_acts_on_its_own_row(vocabulary):
 @pytest.mark.parametrize("last_n", [0, 1, 40, -1])
 def test_repeat_last_n_bounds_all_three_penalties_as_in_llama_cpp(last_n):
     penalties = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.25}
-    chooser = Chooser(SamplingParams(**penalties, repeat_last_n=last_n), PROMPT).fork()
+    sampler = Sampler(SamplingParams(**penalties, repeat_last_n=last_n), PROMPT).fork()
     for token in REPLY:
-        chooser.accept(token)
+        sampler.accept(token)
     window = (PROMPT + REPLY)[::-1][: None if last_n < 0 else last_n]
-    edits = chooser.pick().edits
+    edits = sampler.metadata().edits
     assert {e["token"]: (e["penalty"], e["shift"]) for e in edits if e["shift"]} == {
         token: (1.5, -0.5 - 0.25 * window.count(token)) for token in window
     }

@@ -109,7 +109,7 @@ def test_mtp_weights_go_through_a_checkpoint_and_are_loaded_only_if_used(tmp_pat
         jaxinfer.load(tmp_path / "out") as plain,
         jaxinfer.load(tmp_path / "out", speculative={"backend": "mtp"}) as drafting,
     ):
-        tensors = [llm._pipeline.plan.bundle.tensors for llm in (plain, drafting)]
+        tensors = [llm._processor.plan.bundle.tensors for llm in (plain, drafting)]
     assert not any("fc" in name for name in tensors[0])
     assert tensors[1]["drafter.network.fc.weight"].format.name.startswith("int8")
 

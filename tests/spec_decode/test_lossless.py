@@ -39,7 +39,7 @@ def facts(out):
 
 def assert_same(coach, plain, drafting, requests):
     """All are asked at once."""
-    prompts = [plain._pipeline.tokenize(prompt, options) for prompt, options in requests]
+    prompts = [plain._processor.tokenize(prompt, options) for prompt, options in requests]
     expected = [plain.generate(prompt, **options) for prompt, options in requests]
     coach.texts = [ids + out.token_ids for ids, out in zip(prompts, expected, strict=True)]
     with ThreadPoolExecutor(len(requests)) as threads:

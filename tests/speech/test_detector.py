@@ -9,14 +9,14 @@ from jaxinfer.config.speech_options import SpeechOptions
 from jaxinfer.converters.silero import packaged_file, read_silero
 from jaxinfer.errors import ModelError
 from jaxinfer.platform.device import find_device
-from jaxinfer.runtime.encoders.vad import Detector
-from jaxinfer.speech.vad import Gate
+from jaxinfer.runtime.encoders.vad import VoiceActivityDetector
+from jaxinfer.speech.vad import VoiceActivityFilter
 from tests.support.speech import RATE
 
 
 @pytest.fixture(scope="module")
 def detector():
-    return Detector(read_silero(packaged_file()), find_device(0))
+    return VoiceActivityDetector(read_silero(packaged_file()), find_device(0))
 
 
 def windows_of(sound):
@@ -50,11 +50,11 @@ def test_the_gate_passes_speech_with_its_margins(detector, jfk, threshold, silen
         is_kept[max(0, start - 16 * padding) : start + 512 + 16 * silence] = True
     assert 0.5 < is_kept.mean() < 1
     tuning = {"silence_duration_ms": silence, "prefix_padding_ms": padding}
-    gate = Gate(detector, SpeechOptions(threshold=threshold, **tuning))
-    given = [x for chunk in np.array_split(jfk, 37) for x in gate.feed(chunk)] + [*gate.flush()]
+    vad = VoiceActivityFilter(detector, SpeechOptions(threshold=threshold, **tuning))
+    given = [x for chunk in np.array_split(jfk, 37) for x in vad.feed(chunk)] + [*vad.flush()]
     np.testing.assert_array_equal(np.concatenate([x for x in given if x is not None]), jfk[is_kept])
     places = np.flatnonzero(is_kept)[::1000]
-    times = [gate.time(1000 * n / RATE, False) for n in range(len(places))]
+    times = [vad.time(1000 * n / RATE, False) for n in range(len(places))]
     np.testing.assert_allclose(times, places / RATE)
 
 

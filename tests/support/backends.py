@@ -50,10 +50,10 @@ class Faulty(Rounding):
             products = [product[:, ::-1] for product in products]
         return [product * (1.1 if self._has("scale") else 1) for product in products]
 
-    def recall(self, q, arena, pages, how):
+    def paged_attention(self, q, kv_cache, pages, how):
         if self._has("tower", "attention") and not how.causal:
             how = how._replace(causal=True)
-        return super().recall(q, arena, pages, how)
+        return super().paged_attention(q, kv_cache, pages, how)
 
     def draw(self, logits, draws, *, greedy):
         return super().draw(logits, draws, greedy=greedy or self._has("greedy", "sampling"))

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer as Inner
 from tokenizers import decoders, models
 
 from jaxinfer.errors import EngineError, EngineStopped, RequestError
-from jaxinfer.frontend.request_state import Exchange
+from jaxinfer.frontend.request_state import RequestState
 from jaxinfer.results import Logprob
 from jaxinfer.text import grammars
 from jaxinfer.text.constraints import Answer, Constraint
@@ -25,7 +25,7 @@ from jaxinfer.text.output import OutputParser
 from jaxinfer.text.reasoning import KNOWN_TAGS, ReasoningSplitter
 from jaxinfer.text.sandbox import cancelled_by
 from jaxinfer.text.template import ChatTemplate
-from jaxinfer.text.template_capabilities import Habits
+from jaxinfer.text.template_capabilities import TemplateCapabilities
 from jaxinfer.text.tokenizer import _BYTE_OF, Detokenizer, Tokenizer
 from jaxinfer.text.tools import styles
 from jaxinfer.text.tools.parser import ToolParser
@@ -129,22 +129,22 @@ def test_a_template_is_stopped(source, reason):
 
 def test_a_probe_does_not_hide_that_a_template_was_stopped():
     with pytest.raises(RequestError, match="memory"):
-        _ = Habits(ChatTemplate("{{ messages[0].role * 10**10 }}", {})).shows_system
+        _ = TemplateCapabilities(ChatTemplate("{{ messages[0].role * 10**10 }}", {})).shows_system
 
 
 def test_prompts_and_replies_share_what_the_options_give(llm):
     choices = [f"{i:05}" for i in range(20_000)]
     options = {"json_schema": {"enum": choices}, "logit_bias": dict.fromkeys(range(250), 1)}
     options |= {"no_repeat_ngram_size": 64, "max_tokens": 9, "seed": 0}
-    prompt, prepared = list(range(250)), llm._pipeline.prepare_options(options | {"n": 128})
+    prompt, prepared = list(range(250)), llm._processor.prepare_options(options | {"n": 128})
     tracemalloc.start()
-    exchanges = [Exchange(prepared, prompt) for _ in range(4)]
+    request_states = [RequestState(prepared, prompt) for _ in range(4)]
     size, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert size < 6000 * sum(len(exchange.replies) for exchange in exchanges)
+    assert size < 6000 * sum(len(request_state.replies) for request_state in request_states)
     replies = llm.generate_batch([[1], [2], [3]], **options)
     assert all(json.loads(reply.text) in choices for reply in replies)
-    assert len(sandboxes_of(llm._pipeline._served.grammars)) <= 8 + 2
+    assert len(sandboxes_of(llm._processor._served.grammars)) <= 8 + 2
 
 
 def work(function):

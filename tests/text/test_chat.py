@@ -40,7 +40,7 @@ TALK = [
 each_template = pytest.mark.parametrize("name", NAMES)
 
 
-def exchange(arguments, id, content=""):
+def request_state(arguments, id, content=""):
     call = {"id": id, "type": "function", "function": {"name": "f", "arguments": arguments}}
     return [
         {"role": "user", "content": "ask"},
@@ -83,13 +83,13 @@ def test_as_in_transformers(name):
 
 @pytest.mark.parametrize("name", [n for n in NAMES if n not in LACKS_TOOLS])
 def test_tools_as_in_transformers(name):
-    messages = exchange({"n": 1}, "abcdefghi")
+    messages = request_state({"n": 1}, "abcdefghi")
     assert ours(source(name), messages, TOOLS) == theirs(source(name), messages, tools=TOOLS)
 
 
 @each_template
 def test_a_tool_exchange_as_clients_send_it_reaches_every_model(name):
-    text = ours(source(name), exchange('{"n": 4711}', "call_0123456789abcdef", None), TOOLS)
+    text = ours(source(name), request_state('{"n": 4711}', "call_0123456789abcdef", None), TOOLS)
     assert all(text.count(part) == 1 for part in ("4711", "OUTCOME"))
     assert "é < ü" in text
     assert not any(wrong in text for wrong in ('\\"n\\"', "None", "null"))

@@ -9,7 +9,7 @@ from jaxinfer.runtime.chunks import GONE, Copy
 BlockTables = list[list[int]]  # of one sequence: for each cache group, the block of each page
 
 
-class PagePool:
+class BlockPool:
     def __init__(self, blocks: int, groups: Sequence[Group]) -> None:
         self.size, self.groups = blocks, groups
         self.copies: list[Copy] = []  # to make in this order, before the next step

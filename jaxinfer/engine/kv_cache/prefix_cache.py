@@ -1,4 +1,4 @@
-"""The context cache: how much of a sequence has been computed before, and keeping it for the next.
+"""The prefix cache: how much of a sequence has been computed before, and keeping it for the next.
 
 KV can be cut back to any length, if a window's pages reach that far back. A recurrent state
 cannot, so it serves only at the very length at which it was kept.
@@ -6,9 +6,9 @@ cannot, so it serves only at the very length at which it was kept.
 
 from typing import NamedTuple
 
-from jaxinfer.engine.kv_cache.block_pool import PagePool
+from jaxinfer.engine.kv_cache.block_pool import BlockPool
 from jaxinfer.engine.kv_cache.costs import Costs
-from jaxinfer.engine.kv_cache.tiers import Key, Shelves, Spot
+from jaxinfer.engine.kv_cache.tiers import CacheTiers, Key, Spot
 from jaxinfer.engine.sequence import Sequence
 from jaxinfer.layers.cache import Group
 from jaxinfer.runtime.chunks import GONE
@@ -20,10 +20,10 @@ class Hit(NamedTuple):
     shared: int = 0  # the length that the KV alone would allow
 
 
-class ContextCache:
-    def __init__(self, pool: PagePool, host_blocks: int, costs: Costs) -> None:
+class PrefixCache:
+    def __init__(self, pool: BlockPool, host_blocks: int, costs: Costs) -> None:
         self._pool, self._costs = pool, costs
-        self.shelves = Shelves(pool, host_blocks, costs)
+        self.tiers = CacheTiers(pool, host_blocks, costs)
         self.page_tokens = pool.groups[0].page_tokens
         self._paged: dict[Group, list[int]] = {}  # the groups of each kind
         for index, kind in enumerate(pool.groups):
@@ -38,23 +38,23 @@ class ContextCache:
 
     def find(self, sequence: Sequence) -> Hit:
         """The quickest way to its first wanted logits."""
-        limit = min(sequence.picked, len(sequence.tokens))
+        limit = min(sequence.next_logits, len(sequence.tokens))
         hits = [longest := self._longest(sequence, limit, with_host=True)]
-        if any(key in self.shelves.host for key in longest.keys):
+        if any(key in self.tiers.host for key in longest.keys):
             hits.append(self._longest(sequence, limit, with_host=False))
         best = min([*hits, Hit()], key=lambda hit: self._cost(hit, limit))
         return best._replace(shared=longest.shared)
 
     def in_use(self, hit: Hit) -> int:
         """How many of its blocks cost nothing, as other sequences hold them and it only reads."""
-        read = (self.shelves.device.get(k, ()) for k in hit.keys if not self._is_copied(k, hit))
+        read = (self.tiers.device.get(k, ()) for k in hit.keys if not self._is_copied(k, hit))
         return sum(self._pool.is_used(block) for blocks in read for block in blocks)
 
     def resume(self, sequence: Sequence, hit: Hit) -> None:
-        sequence.cached, tables = hit.length, sequence.blocks
+        sequence.num_computed_tokens, tables = hit.length, sequence.blocks
         for group in (group for groups in self._paged.values() for group in groups):
             tables[group] += [GONE] * -(-hit.length // self.page_tokens)
-        for key, blocks in zip(hit.keys, self.shelves.fetch(hit.keys), strict=True):
+        for key, blocks in zip(hit.keys, self.tiers.fetch(hit.keys), strict=True):
             if key.spot.kind.state_pages:
                 tables[-1] += blocks
                 continue
@@ -63,26 +63,26 @@ class ContextCache:
 
     def keep(self, sequence: Sequence) -> None:
         """All that it holds, so that its end is forgotten first. Its steps must be launched."""
-        known = min(sequence.cached, len(sequence.tokens))
+        known = min(sequence.num_computed_tokens, len(sequence.tokens))
         last = (known - 1) // self.page_tokens
-        if self._state and 0 < known == sequence.cached:
+        if self._state and 0 < known == sequence.num_computed_tokens:
             key = self._key(sequence, self._state, last, known)
-            self.shelves.put(key, list(sequence.blocks[-1]))
+            self.tiers.put(key, list(sequence.blocks[-1]))
         for page in range(last, -1, -1):
             for kind, groups in self._paged.items():
                 if GONE not in (blocks := [sequence.blocks[group][page] for group in groups]):
-                    self.shelves.put(self._key(sequence, kind, page, known), blocks)
+                    self.tiers.put(self._key(sequence, kind, page, known), blocks)
 
     def slide(self, sequence: Sequence, *, keeps: bool) -> None:
         """Gives back the pages that have fallen out of its windows."""
         for kind, groups in self._windowed:
             tables = [sequence.blocks[group] for group in groups]
-            page = kind.pages(sequence.cached, sequence.cached).start - 1
+            page = kind.pages(sequence.num_computed_tokens, sequence.num_computed_tokens).start - 1
             while 0 <= page < len(tables[0]) and tables[0][page] != GONE:
                 blocks = [table[page] for table in tables]
                 if keeps:
                     key = self._key(sequence, kind, page, len(sequence.tokens))
-                    self.shelves.put(key, blocks, is_spare=True)
+                    self.tiers.put(key, blocks, is_spare=True)
                 self._pool.release(blocks)
                 for table in tables:
                     table[page] = GONE
@@ -95,7 +95,7 @@ class ContextCache:
 
     def _longest(self, sequence: Sequence, limit: int, *, with_host: bool) -> Hit:
         def has(key: Key) -> bool:
-            return key in self.shelves.device or (with_host and key in self.shelves.host)
+            return key in self.tiers.device or (with_host and key in self.tiers.host)
 
         found: dict[tuple[Group, int], Key] = {}
         unbroken = dict.fromkeys(self._paged, 0)  # the page from which each kind has had all
@@ -107,7 +107,7 @@ class ContextCache:
         for page in range(-(-limit // self.page_tokens)):
             start, counts = page * self.page_tokens, {}
             for kind in self._paged:
-                count, found[kind, page] = self.shelves.nearest(
+                count, found[kind, page] = self.tiers.nearest(
                     *self._key(sequence, kind, page, limit)
                 )
                 counts[kind] = count * has(found[kind, page])
@@ -116,7 +116,7 @@ class ContextCache:
                 shared = reach
                 if self._state is None:
                     length = reach
-                elif self.shelves.has_any(self._key(sequence, self._state, page, reach).spot):
+                elif self.tiers.has_any(self._key(sequence, self._state, page, reach).spot):
                     keys = (
                         self._key(sequence, self._state, page, n) for n in range(reach, start, -1)
                     )
@@ -134,7 +134,7 @@ class ContextCache:
         return key.spot.kind == self._state or key.spot.page == hit.length // self.page_tokens
 
     def _cost(self, hit: Hit, limit: int) -> float:
-        costs, device, host = self._costs, self.shelves.device, self.shelves.host
+        costs, device, host = self._costs, self.tiers.device, self.tiers.host
         away = sum(len(host.get(key, ())) for key in hit.keys)
         copied = sum(len(device.get(k) or host[k]) for k in hit.keys if self._is_copied(k, hit))
         moves = costs.moving(costs.transfers.h2d, away) + costs.moving(costs.transfers.d2d, copied)

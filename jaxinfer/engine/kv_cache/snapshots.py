@@ -7,7 +7,7 @@ from jaxinfer.quant.kv import PAGE_TOKENS
 _OPENING_TOKENS = 32  # the most that a template puts between the last turn and the reply
 
 
-def checkpoints(prompt: Sequence[int], turn_ends: Collection[int], interval: int) -> list[int]:
+def snapshots(prompt: Sequence[int], turn_ends: Collection[int], interval: int) -> list[int]:
     """After the first turn, before the last, and before the reply. Less than a page is not kept."""
     turns = [at for at, token in enumerate(prompt[:-1], 1) if token in turn_ends]
     is_near = bool(turns) and turns[-1] + _OPENING_TOKENS >= len(prompt)

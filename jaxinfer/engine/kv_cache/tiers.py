@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxinfer.engine.kv_cache.block_pool import PagePool
+from jaxinfer.engine.kv_cache.block_pool import BlockPool
 from jaxinfer.engine.kv_cache.costs import Costs
 from jaxinfer.layers.cache import Group
 from jaxinfer.runtime.chunks import Copy
@@ -33,8 +33,8 @@ def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((i for i, (x, y) in pairs if x != y), min(len(a), len(b)))
 
 
-class Shelves:
-    def __init__(self, pool: PagePool, host_blocks: int, costs: Costs) -> None:
+class CacheTiers:
+    def __init__(self, pool: BlockPool, host_blocks: int, costs: Costs) -> None:
         self._pool, self._costs, self.host_size = pool, costs, host_blocks
         pool.reclaim = self._reclaim
         # Both from the least recently used.

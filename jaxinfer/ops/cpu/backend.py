@@ -77,7 +77,7 @@ class CpuKernels:
     isa: native.InstructionSet
     threads: int
     exact: bool  # otherwise activations are rounded to int8 for products with integer weights
-    stacks_arenas = True
+    stacks_kv_caches = True
 
     def describe(self) -> str:
         return f"{self.isa.name} kernels on {self.threads} thread{'s' * (self.threads > 1)}"
@@ -98,8 +98,8 @@ class CpuKernels:
                 )
         return Slab(shapes, stages, self.isa.lanes)
 
-    def reserve(self, arenas: Sequence[ShapeDtypeStruct]) -> list[Array]:
-        return list(jax.ffi.ffi_call("jaxinfer_reserve", arenas)())
+    def reserve(self, kv_caches: Sequence[ShapeDtypeStruct]) -> list[Array]:
+        return list(jax.ffi.ffi_call("jaxinfer_reserve", kv_caches)())
 
     def embed(self, table: Tensor, ids: Array, count: Array) -> Array:
         rows, columns = table.shape
@@ -163,7 +163,7 @@ class CpuKernels:
         return self._call(
             "adapt",
             _floats(*out.shape),
-            [count, x, out, adapters.bank, adapters.slots],
+            [count, x, out, adapters.pool, adapters.slots],
             aliases={2: 0},
             offset=np.int64(offset),
             rank=np.int32(adapters.rank),
@@ -219,56 +219,56 @@ class CpuKernels:
         q: Array,
         k: Array,
         v: Array,
-        arena: Array,
+        kv_cache: Array,
         pages: Pages,
         how: Attending,
         positioning: Positioning = AS_GIVEN,
     ) -> tuple[Input, Array]:
         q, k, gates = positioning(self, q, k, pages.starts[-1])
-        out, arena = self._store_and_read(q, k, v, arena, pages, how)
-        return side_by_side(out, gates), arena
+        out, kv_cache = self._store_and_read(q, k, v, kv_cache, pages, how)
+        return side_by_side(out, gates), kv_cache
 
-    def remember(self, k: Array, v: Array, arena: Array, pages: Pages, how: Attending) -> Array:
-        return self._store_and_read(k[:0], k, v, arena, pages, how)[1]
+    def store_kv(self, k: Array, v: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
+        return self._store_and_read(k[:0], k, v, kv_cache, pages, how)[1]
 
     def _store_and_read(
-        self, q: Array, k: Array, v: Array, arena: Array, pages: Pages, how: Attending
+        self, q: Array, k: Array, v: Array, kv_cache: Array, pages: Pages, how: Attending
     ) -> list[Array]:
-        stored = ShapeDtypeStruct(arena.shape, arena.dtype)
-        return self._attend([q, k, v, arena, _ALL], [_floats(*q.shape), stored], pages, how)
+        stored = ShapeDtypeStruct(kv_cache.shape, kv_cache.dtype)
+        return self._attend([q, k, v, kv_cache, _ALL], [_floats(*q.shape), stored], pages, how)
 
-    def recall(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
-        return self._read(q, arena, q.shape[2], pages, how, scores=False)
+    def paged_attention(self, q: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
+        return self._read(q, kv_cache, q.shape[2], pages, how, scores=False)
 
     def recall_chosen(
-        self, q: Array, positions: Array, arena: Array, pages: Pages, how: Attending, dim: int
+        self, q: Array, positions: Array, kv_cache: Array, pages: Pages, how: Attending, dim: int
     ) -> Array:
-        none = np.zeros((0, arena.shape[-4], dim), np.float32)
+        none = np.zeros((0, kv_cache.shape[-4], dim), np.float32)
         results = [_floats(*q.shape), _floats(0)]
-        return self._attend([q, none, none, arena, positions], results, pages, how)[0]
+        return self._attend([q, none, none, kv_cache, positions], results, pages, how)[0]
 
-    def score(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
-        return self._read(q, arena, pages.table.shape[1] * PAGE_TOKENS, pages, how, scores=True)
+    def score(self, q: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
+        return self._read(q, kv_cache, pages.table.shape[1] * PAGE_TOKENS, pages, how, scores=True)
 
     def _read(
-        self, q: Array, arena: Array, width: int, pages: Pages, how: Attending, *, scores: bool
+        self, q: Array, kv_cache: Array, width: int, pages: Pages, how: Attending, *, scores: bool
     ) -> Array:
-        none = np.zeros((0, arena.shape[-4], q.shape[2]), np.float32)
+        none = np.zeros((0, kv_cache.shape[-4], q.shape[2]), np.float32)
         results = [_floats(*q.shape[:2], width), _floats(0)]
-        return self._attend([q, none, none, arena, _ALL], results, pages, how, scores)[0]
+        return self._attend([q, none, none, kv_cache, _ALL], results, pages, how, scores)[0]
 
     def _attend(
         self, operands: list[Any], results: Any, pages: Pages, how: Attending, scores: bool = False
     ) -> list[Array]:
-        """With no queries it only stores, and with no keys it leaves the arena alone."""
-        k, arena = operands[1], operands[3]
+        """With no queries it only stores, and with no keys it leaves the KV array alone."""
+        k, kv_cache = operands[1], operands[3]
         return self._call(
             "attend",
             results,
             [pages.starts, pages.lengths, pages.table, *operands],
             aliases={6: 1} if len(k) else {},
             format=np.int32(list(KV_FORMATS).index(how.format.name)),
-            page_bytes=np.int64(math.prod(arena.shape[-3:]) * arena.dtype.itemsize),
+            page_bytes=np.int64(math.prod(kv_cache.shape[-3:]) * kv_cache.dtype.itemsize),
             slot=np.int32(how.slot),
             scale=np.float32(how.scale),
             window=np.int32(how.window or 0),
@@ -285,7 +285,7 @@ class CpuKernels:
         bias: Array | None,
         silu: bool,
         channels: int,
-        arena: Array,
+        kv_cache: Array,
         pages: Pages,
         place: StatePlace,
     ) -> tuple[Array, Array]:
@@ -293,8 +293,10 @@ class CpuKernels:
         taps = (weight.like if isinstance(weight, Region) else weight).size // channels
         how = {"offsets": offsets, "taps": np.int32(taps), "silu": silu}
         x, rest = jnp.split(x, [channels], axis=1)
-        out, arena = self._recur("convolve", x.shape, [x, *arrays], arena, pages, place, **how)
-        return jnp.hstack([out, rest]), arena
+        out, kv_cache = self._recur(
+            "convolve", x.shape, [x, *arrays], kv_cache, pages, place, **how
+        )
+        return jnp.hstack([out, rest]), kv_cache
 
     def delta_rule(
         self,
@@ -302,7 +304,7 @@ class CpuKernels:
         log_decay: Array,
         beta: Array,
         heads: DeltaHeads,
-        arena: Array,
+        kv_cache: Array,
         pages: Pages,
         place: StatePlace,
         norm: Array | None = None,
@@ -310,29 +312,33 @@ class CpuKernels:
     ) -> tuple[Array, Array]:
         shape, operands = (len(qkv), heads.values, heads.value_dim), [qkv, log_decay, beta]
         sizes = np.array(heads, np.int64)
-        out, arena = self._recur("delta_rule", shape, operands, arena, pages, place, heads=sizes)
-        return out if norm is None else self.rms_norm(out, norm, epsilon, pages.starts[-1]), arena
+        out, kv_cache = self._recur(
+            "delta_rule", shape, operands, kv_cache, pages, place, heads=sizes
+        )
+        return out if norm is None else self.rms_norm(
+            out, norm, epsilon, pages.starts[-1]
+        ), kv_cache
 
     def _recur(
         self,
         kernel: str,
         shape: tuple[int, ...],
         operands: Sequence[Array],
-        arena: Array,
+        kv_cache: Array,
         pages: Pages,
         place: StatePlace,
         **attributes: Any,
     ) -> tuple[Array, Array]:
-        offset = place.slot * math.prod(arena.shape[2:]) * arena.dtype.itemsize
-        out, arena = self._call(
+        offset = place.slot * math.prod(kv_cache.shape[2:]) * kv_cache.dtype.itemsize
+        out, kv_cache = self._call(
             kernel,
-            [_floats(*shape), ShapeDtypeStruct(arena.shape, arena.dtype)],
-            [pages.starts, pages.lengths, pages.table, pages.trials, arena, *operands],
+            [_floats(*shape), ShapeDtypeStruct(kv_cache.shape, kv_cache.dtype)],
+            [pages.starts, pages.lengths, pages.table, pages.trials, kv_cache, *operands],
             aliases={4: 1},
             place=np.array([place.first_page, offset, place.page_floats], np.int64),
             **attributes,
         )
-        return out, arena
+        return out, kv_cache
 
     def draw(self, logits: Array, draws: Array, *, greedy: bool) -> Array:
         return self._call("draw", ShapeDtypeStruct((len(draws),), np.int32), [logits, draws])

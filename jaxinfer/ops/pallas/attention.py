@@ -35,7 +35,7 @@ def attend(
     norms: list[Array],
     epsilon: float,
     angles: list[Array],
-    arena: Array,
+    kv_cache: Array,
     pages: Pages,
     how: Attending,
     tuning: Tuning,
@@ -48,26 +48,28 @@ def attend(
         norms,
         [jnp.pad(table, ((0, -tokens % store_kv.TOKENS), (0, 0))) for table in angles],
     )
-    group = _group(heads, arena)
-    queries, arena = store_kv.StoreKV(
+    group = _group(heads, kv_cache)
+    queries, kv_cache = store_kv.StoreKV(
         dim, group, width // dim, epsilon, _quantizers(how.format, dim)
-    )(given, arena)
-    mixed = _read(queries, tokens, group, arena, pages, how, tuning)
-    return replace(mixed, gates=given.heads if width > dim else None), arena
+    )(given, kv_cache)
+    mixed = _read(queries, tokens, group, kv_cache, pages, how, tuning)
+    return replace(mixed, gates=given.heads if width > dim else None), kv_cache
 
 
 @partial(jax.jit, static_argnames=("how", "tuning"))
-def recall(q: Array, arena: Array, pages: Pages, how: Attending, tuning: Tuning) -> Unmerged:
-    (tokens, heads, dim), group = q.shape, _group(q.shape[1], arena)
+def paged_attention(
+    q: Array, kv_cache: Array, pages: Pages, how: Attending, tuning: Tuning
+) -> Unmerged:
+    (tokens, heads, dim), group = q.shape, _group(q.shape[1], kv_cache)
     q = kv_records.rotate_queries(how.format, q).reshape(tokens, -1, group, dim).swapaxes(0, 1)
     q = jnp.pad(q.reshape(heads // group, -1, dim), ((0, 0), (0, HEIGHT), (0, 0)))
     queries = q.astype(jnp.float16 if isinstance(how.format, QuantizedKV) else jnp.bfloat16)
-    return _read(queries, tokens, group, arena, pages, how, tuning)
+    return _read(queries, tokens, group, kv_cache, pages, how, tuning)
 
 
-def _group(heads: int, arena: Array) -> int:
+def _group(heads: int, kv_cache: Array) -> int:
     """The query heads of a KV head, or an equal share of them that fits a tile."""
-    return max(n for n in range(1, HEIGHT + 1) if heads // arena.shape[1] % n == 0)
+    return max(n for n in range(1, HEIGHT + 1) if heads // kv_cache.shape[1] % n == 0)
 
 
 def _quantizers(format: KVFormat, dim: int) -> Any:
@@ -84,7 +86,7 @@ def _read(
     queries: Array,
     tokens: int,
     group: int,
-    arena: Array,
+    kv_cache: Array,
     pages: Pages,
     how: Attending,
     tuning: Tuning,
@@ -101,5 +103,5 @@ def _read(
         tuning.attention_stages,
         how.causal,
     )
-    mixed, log_totals = kernel(queries, splits.work, pages.table, arena)
+    mixed, log_totals = kernel(queries, splits.work, pages.table, kv_cache)
     return Unmerged(mixed, log_totals, splits.places, pages.starts[-1], group)

@@ -91,14 +91,14 @@ class PallasKernels(Reference):
         log_decay: Array,
         beta: Array,
         heads: DeltaHeads,
-        arena: Array,
+        kv_cache: Array,
         pages: Pages,
         place: StatePlace,
         norm: Array | None = None,
         epsilon: float = 0.0,
     ) -> tuple[Array, Array]:
         run = recurrence.delta_rule if "delta rule" in self.kernels else super().delta_rule
-        return run(qkv, log_decay, beta, heads, arena, pages, place, norm, epsilon)
+        return run(qkv, log_decay, beta, heads, kv_cache, pages, place, norm, epsilon)
 
     def balance(self, matrices: Array, rounds: int, floor: float) -> Array:
         return (balance if "balance" in self.kernels else super().balance)(matrices, rounds, floor)
@@ -116,17 +116,17 @@ class PallasKernels(Reference):
         q: Array,
         k: Array,
         v: Array,
-        arena: Array,
+        kv_cache: Array,
         pages: Pages,
         how: Attending,
         positioning: Positioning = AS_GIVEN,
     ) -> tuple[Input, Array]:
         if not self._attends(k) or not attention.can_fuse(q, k, positioning):
-            return super().attend(q, k, v, arena, pages, how, positioning)
-        return attention.attend([q, k, v], *positioning, arena, pages, how, self.tuning)
+            return super().attend(q, k, v, kv_cache, pages, how, positioning)
+        return attention.attend([q, k, v], *positioning, kv_cache, pages, how, self.tuning)
 
-    def recall(self, q: Array, arena: Array, pages: Pages, how: Attending) -> Array:
+    def paged_attention(self, q: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
         if not self._attends(q):
-            return super().recall(q, arena, pages, how)
-        mixed = attention.recall(q, arena, pages, how, self.tuning)
+            return super().paged_attention(q, kv_cache, pages, how)
+        mixed = attention.paged_attention(q, kv_cache, pages, how, self.tuning)
         return self.evaluate(mixed, mixed.count).reshape(q.shape)

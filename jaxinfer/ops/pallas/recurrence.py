@@ -31,7 +31,7 @@ def delta_rule(
     log_decay: Array,
     beta: Array,
     heads: DeltaHeads,
-    arena: Array,
+    kv_cache: Array,
     pages: Pages,
     place: StatePlace,
     norm: Array | None,
@@ -39,7 +39,10 @@ def delta_rule(
 ) -> tuple[Array, Array]:
     tokens, rows = len(qkv), len(pages.lengths)
     sizes = Sizes(*heads[:4], place.page_floats // (STRIP * heads.key_dim))
-    words, first_page = arena.reshape(len(arena), -1, STRIP, LANES), jnp.array([place.first_page])
+    words, first_page = (
+        kv_cache.reshape(len(kv_cache), -1, STRIP, LANES),
+        jnp.array([place.first_page]),
+    )
     states = States(words, pages.table, first_page, pages.starts, pages.lengths, pages.trials)
 
     def by_token(states: States, longest: int) -> tuple[Array, Array]:
@@ -64,7 +67,7 @@ def delta_rule(
         out, words = by_chunk(states, 1)
     else:  # many rows may decode beside a prompt, and each would take a chunk
         few, words = by_token(states, _FEW_TOKENS)
-        out, words = by_chunk(states._replace(arena=words), _FEW_TOKENS + 1)
+        out, words = by_chunk(states._replace(kv_cache=words), _FEW_TOKENS + 1)
         has_few = jnp.diff(pages.starts)[pages.rows_of(jnp.arange(tokens))] <= _FEW_TOKENS
         out = jnp.where(has_few[:, None, None], few, out)
-    return out, words.reshape(arena.shape)
+    return out, words.reshape(kv_cache.shape)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxinfer.layers.forward_context import Pass
 from jaxinfer.models.conformer import Stretch, up_to_the_last
 from jaxinfer.models.parakeet import Parakeet
-from jaxinfer.runtime.encoders.conformer_plan import AcousticPlan
+from jaxinfer.runtime.encoders.conformer_plan import ConformerPlan
 from jaxinfer.runtime.encoders.runner import EncoderRunner
 from jaxinfer.runtime.encoders.transducers import Asked, Emitted, begin, collapse, transduce
 from jaxinfer.runtime.network_plan import NetworkPlan
@@ -34,7 +34,7 @@ class Row(NamedTuple):
     asked: Asked  # by the frames' places in the stretch
 
 
-class _Start(EncoderRunner[NetworkPlan, AcousticPlan]):
+class _Start(EncoderRunner[NetworkPlan, ConformerPlan]):
     """Gives each layer's keys for distances, and what is carried into a sound."""
 
     name = "distances"
@@ -54,12 +54,12 @@ class _Start(EncoderRunner[NetworkPlan, AcousticPlan]):
         return ()
 
 
-class AcousticRunner(EncoderRunner[NetworkPlan, AcousticPlan]):
+class ConformerRunner(EncoderRunner[NetworkPlan, ConformerPlan]):
     """Its inputs are the distances, what each row carries, and the rows."""
 
     name = "the conformer"
 
-    def __init__(self, encoder: AcousticPlan) -> None:
+    def __init__(self, encoder: ConformerPlan) -> None:
         super().__init__(encoder.placement, encoder)
         self._start = partial(_Start(self.plan, encoder).program, 1, encoder.longest)
 

@@ -28,7 +28,7 @@ _FEWEST_FRAMES = 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class AcousticPlan(EncoderPlan[Parakeet]):
+class ConformerPlan(EncoderPlan[Parakeet]):
     """Its sizes are in the encoder's frames."""
 
     placement: NetworkPlan
@@ -64,9 +64,9 @@ class AcousticPlan(EncoderPlan[Parakeet]):
         )
 
 
-def make_acoustic_plan(
+def make_conformer_plan(
     bundle: Bundle, settings: Settings, device: Device, faults: Faults = NO_FAULTS
-) -> AcousticPlan:
+) -> ConformerPlan:
     bundle, engine = bundle.renamed(silero.PREFIX, None), settings.engine
     network = find_family(bundle.info.family).network(bundle.info.config)
     assert isinstance(network, Parakeet)
@@ -83,7 +83,7 @@ def make_acoustic_plan(
         raise ConfigError("speech.max_symbols_per_step is for transducers, and this is a CTC model")
     symbols = most or (c.predictor.max_symbols_per_step if c.predictor else 1)
     chunk, left, right = _windows(c, settings.speech)
-    return AcousticPlan(
+    return ConformerPlan(
         network=network,
         lengths=_lengths(c, chunk, left + right),
         placement=placement,

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer.layers.encoder_context import Looking
-from jaxinfer.layers.forward_context import Cache, Pass, Step
+from jaxinfer.layers.encoder_context import EncoderContext
+from jaxinfer.layers.forward_context import Cache, ForwardContext, Pass
 from jaxinfer.models import LanguageModel
 from jaxinfer.models.encoder_decoder import EncoderDecoder
 from jaxinfer.ops import Pages
@@ -28,7 +28,7 @@ class SourcePlan(EncoderPlan[EncoderDecoder]):
         if not isinstance(model, EncoderDecoder):
             return None
         kv = model.encoder.layers[0].self_attn.cache
-        layout = Looking.layout(kv, is_cpu=is_cpu, is_exact=is_exact)
+        layout = EncoderContext.layout(kv, is_cpu=is_cpu, is_exact=is_exact)
         lengths = model.source_buckets(context, 4 if is_cpu else 2)
         return SourcePlan(network=model, lengths=lengths, layout=layout)
 
@@ -38,7 +38,7 @@ class SourcePlan(EncoderPlan[EncoderDecoder]):
 
 
 class SourceRunner(EncoderRunner[NetworkPlan, SourcePlan]):
-    """Its inputs are the arenas, a source's values, their length in tokens, and its blocks."""
+    """Its inputs are the KV arrays, a source's values, their length in tokens, and its blocks."""
 
     name, donates = "the encoder", True
 
@@ -47,26 +47,26 @@ class SourceRunner(EncoderRunner[NetworkPlan, SourcePlan]):
         self._kv = kv
 
     def trace(self, network: EncoderDecoder, length: int, *inputs: Any) -> list[Array]:
-        (arenas, values, count, table), plan, layout = inputs, self.plan, self.encoder.layout
+        (kv_caches, values, count, table), plan, layout = inputs, self.plan, self.encoder.layout
         assert layout
-        looking = Looking.over(length, Pass(plan.ops, count, ranks=plan.ranks), layout)
+        looking = EncoderContext.over(length, Pass(plan.ops, count, ranks=plan.ranks), layout)
         pages = Pages(jnp.stack([0 * count, count]), count[None], table[None])
-        cache = Cache(self._kv.layout, list(arenas), [pages])
-        network.remember(network.encode(values, looking), Step(plan.ops, count, cache))
-        return cache.arenas
+        cache = Cache(self._kv.layout, list(kv_caches), [pages])
+        network.store_kv(network.encode(values, looking), ForwardContext(plan.ops, count, cache))
+        return cache.kv_caches
 
     def blank_inputs(self, rows: int, length: int) -> tuple[Any, ...]:
         values, table = self.encoder.network.empty_source(length), self._empty_table()
-        return self._kv.arenas, values, np.int32(0), table
+        return self._kv.kv_caches, values, np.int32(0), table
 
-    def encode(self, weights: list[Array], arenas: list[Array], chunk: Chunk) -> list[Array]:
+    def encode(self, weights: list[Array], kv_caches: list[Array], chunk: Chunk) -> list[Array]:
         assert chunk.source
         size, values, _ = chunk.source
         assert values is not None
         length = self.encoder.length_for(size)
         padded, table = self.encoder.network.empty_source(length), self._empty_table()
         padded[: len(values)], table[: len(chunk.blocks[-1])] = values, chunk.blocks[-1]
-        return self.program(1, length)(weights, arenas, padded, np.int32(size), table)
+        return self.program(1, length)(weights, kv_caches, padded, np.int32(size), table)
 
     def _empty_table(self) -> Any:
         return np.zeros(self.encoder.pages, np.int32)

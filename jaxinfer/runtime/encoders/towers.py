@@ -11,7 +11,7 @@ from jax import Array, ShapeDtypeStruct
 from jaxinfer.checkpoint import ModelInfo
 from jaxinfer.config.values import format_bytes
 from jaxinfer.errors import ConfigError, ModelError
-from jaxinfer.layers.encoder_context import Looking
+from jaxinfer.layers.encoder_context import EncoderContext
 from jaxinfer.layers.forward_context import Pass
 from jaxinfer.models import TOWERS
 from jaxinfer.models.tower import Sense, Tower
@@ -55,7 +55,7 @@ class TowerPlan(EncoderPlan[Tower]):
         """A quarter of the budget keeps outputs, and the rest is for encoding one frame."""
         layout, attention = None, 0
         if kv := tower.kv:
-            layout = Looking.layout(kv, is_cpu=is_cpu, is_exact=is_exact)
+            layout = EncoderContext.layout(kv, is_cpu=is_cpu, is_exact=is_exact)
             attention = kv.kv_heads * (6 * layout.page.shape[-1] + 2 * 256)
         output = 4 * tower.outputs * tower.config.out_hidden_size
         each, fixed = tower.token_bytes(attention) + 2 * output, step_tokens * output

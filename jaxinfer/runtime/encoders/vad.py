@@ -16,7 +16,7 @@ from jaxinfer.runtime.network_plan import NetworkPlan
 _WINDOWS = 32  # in one pass
 
 
-class Detector(EncoderRunner[NetworkPlan, EncoderPlan[Silero]]):
+class VoiceActivityDetector(EncoderRunner[NetworkPlan, EncoderPlan[Silero]]):
     name = "the voice detector"
 
     def __init__(self, bundle: Bundle, device: Device) -> None:

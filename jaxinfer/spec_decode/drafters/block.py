@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer.config.schema import MAX_DRAFT_TOKENS
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.models import LanguageModel
 from jaxinfer.models.dflash import DFlash
 from jaxinfer.spec_decode.drafters.drafter import Drafter, Pass, Proposal, Seen
@@ -16,26 +16,31 @@ class Block(Drafter):
     network: DFlash
     runs_blocks = True
 
-    def observe(self, target: LanguageModel, outputs: list[Array], step: Step) -> Array:
+    def observe(self, target: LanguageModel, outputs: list[Array], step: ForwardContext) -> Array:
         """It is trained on transformers' hidden states, of which the last is normed."""
         outputs = [*outputs[:-1], step.ops.evaluate(target.normed(outputs[-1], step), step.count)]
         taps = jnp.concatenate([outputs[i] for i in self.network.config.target_layer_ids], axis=1)
         return self.network.hidden_norm(self.network.fc(taps, step), step)
 
-    def follow(self, target: LanguageModel, seen: Seen, step: Step) -> None:
-        self.network.remember(seen.features, seen.positions, step)
+    def follow(self, target: LanguageModel, seen: Seen, step: ForwardContext) -> None:
+        self.network.store_kv(seen.features, seen.positions, step)
 
     def passes(self, tokens: Sequence[int]) -> list[Pass]:
         anchor, *drafts = tokens
         return [Pass([anchor, *[self.network.config.mask_token_id] * len(drafts)], 0, drafts)]
 
     def __call__(
-        self, target: LanguageModel, ids: Array, carried: Array, positions: Array, step: Step
+        self,
+        target: LanguageModel,
+        ids: Array,
+        carried: Array,
+        positions: Array,
+        step: ForwardContext,
     ) -> Array:
         x = target.embed_tokens.lookup(ids, step) * self.network.config.input_embedding_scale
         return self.network.norm(self.network(x, positions, step)[-1], step)
 
-    def choose(self, proposal: Proposal, step: Step) -> Array:
+    def choose(self, proposal: Proposal, step: ForwardContext) -> Array:
         """DFlash2 walks from the anchor through the likeliest few tokens of each place."""
         if (selector := self.network.candidate_selector) is None:
             return super().choose(proposal, step)

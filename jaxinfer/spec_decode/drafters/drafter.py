@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxinfer.layers.basic import Axis, Head
 from jaxinfer.layers.cache import Kept
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.weights import declare, modules
 from jaxinfer.models import LanguageModel
 from jaxinfer.ops.draws import Draw
@@ -62,11 +62,11 @@ class Drafter(nnx.Module):
     def caches(self) -> list[Kept]:
         return [*dict.fromkeys(m.cache for _, m in modules(self) if hasattr(m, "cache"))]
 
-    def observe(self, target: LanguageModel, outputs: list[Array], step: Step) -> Array:
+    def observe(self, target: LanguageModel, outputs: list[Array], step: ForwardContext) -> Array:
         """What it needs of the outputs of the target's layers, as [tokens, features]."""
         return outputs[0][:, :0]
 
-    def follow(self, target: LanguageModel, seen: Seen, step: Step) -> None:
+    def follow(self, target: LanguageModel, seen: Seen, step: ForwardContext) -> None:
         raise NotImplementedError
 
     def passes(self, tokens: Sequence[int]) -> list[Pass]:
@@ -74,18 +74,23 @@ class Drafter(nnx.Module):
         raise NotImplementedError
 
     def __call__(
-        self, target: LanguageModel, ids: Array, carried: Array, positions: Array, step: Step
+        self,
+        target: LanguageModel,
+        ids: Array,
+        carried: Array,
+        positions: Array,
+        step: ForwardContext,
     ) -> Array:
         """One pass, up to the hidden state."""
         raise NotImplementedError
 
-    def head_input(self, hidden: Array, step: Step) -> Array:
+    def head_input(self, hidden: Array, step: ForwardContext) -> Array:
         return hidden
 
     def full_head(self, target: LanguageModel) -> Head:
         return target.head
 
-    def choose(self, proposal: Proposal, step: Step) -> Array:
+    def choose(self, proposal: Proposal, step: ForwardContext) -> Array:
         """A token for each draft. Padding is forced, which spares searching it."""
         is_real = jnp.arange(len(proposal.logits))[:, None] < step.count
         draws = jnp.where(is_real, jnp.array(Draw()), jnp.array(Draw(forced=0)))

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from jax import Array
 
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.predictor import Predictor
 from jaxinfer.layers.rope import Angles
 from jaxinfer.models import LanguageModel
@@ -24,12 +24,12 @@ class MTP(Drafter):
         super().__init__(network)
         self.carried = network.width
 
-    def observe(self, target: LanguageModel, outputs: list[Array], step: Step) -> Array:
+    def observe(self, target: LanguageModel, outputs: list[Array], step: ForwardContext) -> Array:
         return self.network.state_of(outputs[-1], target.normed(outputs[-1], step), step)
 
-    def follow(self, target: LanguageModel, seen: Seen, step: Step) -> None:
+    def follow(self, target: LanguageModel, seen: Seen, step: ForwardContext) -> None:
         embedded, angles = target.embed(seen.following, step), _angles(target, seen.positions, step)
-        self.network.remember(embedded, seen.features, angles, step)
+        self.network.store_kv(embedded, seen.features, angles, step)
 
     def passes(self, tokens: Sequence[int]) -> list[Pass]:
         return [
@@ -37,16 +37,21 @@ class MTP(Drafter):
         ]
 
     def __call__(
-        self, target: LanguageModel, ids: Array, carried: Array, positions: Array, step: Step
+        self,
+        target: LanguageModel,
+        ids: Array,
+        carried: Array,
+        positions: Array,
+        step: ForwardContext,
     ) -> Array:
         return self.network(
             target.embed(ids, step), carried, _angles(target, positions, step), step
         )
 
-    def head_input(self, hidden: Array, step: Step) -> Array:
+    def head_input(self, hidden: Array, step: ForwardContext) -> Array:
         return self.network.head_input(hidden, step)
 
 
-def _angles(target: LanguageModel, positions: Array, step: Step) -> Angles:
+def _angles(target: LanguageModel, positions: Array, step: ForwardContext) -> Angles:
     assert isinstance(target, Stack)
     return target.angles(target.config.rope, positions, step)

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxinfer.layers.basic import Head
 from jaxinfer.layers.cache import State
-from jaxinfer.layers.forward_context import Step
+from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.models import LanguageModel
 from jaxinfer.spec_decode.drafters.drafter import Drafter, Pass, Seen
 
@@ -21,7 +21,7 @@ class Smaller(Drafter):
         # A draft may not reach a recurrent state, so each pass then starts over from the anchor.
         self.runs_blocks = any(isinstance(cache, State) for cache in network.caches())
 
-    def follow(self, target: LanguageModel, seen: Seen, step: Step) -> None:
+    def follow(self, target: LanguageModel, seen: Seen, step: ForwardContext) -> None:
         self._run(seen.ids, seen.positions, step)
 
     def passes(self, tokens: Sequence[int]) -> list[Pass]:
@@ -31,7 +31,12 @@ class Smaller(Drafter):
         return [Pass([tokens[end - 1]], end - 1, [tokens[end]]) for end in ends]
 
     def __call__(
-        self, target: LanguageModel, ids: Array, carried: Array, positions: Array, step: Step
+        self,
+        target: LanguageModel,
+        ids: Array,
+        carried: Array,
+        positions: Array,
+        step: ForwardContext,
     ) -> Array:
         return step.ops.evaluate(
             self.network.normed(self._run(ids, positions, step), step), step.count
@@ -40,7 +45,7 @@ class Smaller(Drafter):
     def full_head(self, target: LanguageModel) -> Head:
         return self.network.head
 
-    def _run(self, ids: Array, positions: Array, step: Step) -> Array:
+    def _run(self, ids: Array, positions: Array, step: ForwardContext) -> Array:
         known = jnp.minimum(ids, self.network.vocabulary - 1)  # the two may be padded differently
         return self.network(self.network.embed(known, step), positions, replace(step, ids=known))[
             -1

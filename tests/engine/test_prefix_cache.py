@@ -8,7 +8,7 @@ import torch
 from scipy.special import log_softmax
 
 import jaxinfer
-from jaxinfer.engine.kv_cache.snapshots import checkpoints
+from jaxinfer.engine.kv_cache.snapshots import snapshots
 from tests.support.oracle import load_oracle, oracle_logits, random_ids
 from tests.support.tiny import EOS, FLAGSHIPS, HYBRIDS, save_tiny
 
@@ -41,7 +41,7 @@ def cramped(model, **cache):
     """With room for little more than one request of 320 tokens."""
     engine = ENGINE | {"max_context": 320}
     with jaxinfer.load(model, engine=engine) as llm:
-        layout = llm._pipeline.plan.kv.layout
+        layout = llm._processor.plan.kv.layout
     engine["context_capacity"] = (layout.blocks_for(320) + 1) * layout.block_bytes
     return jaxinfer.load(model, engine=engine, context_cache=cache)
 
@@ -66,7 +66,7 @@ def test_the_next_turn_of_a_conversation_is_cached_despite_a_side_request(model)
         first = llm.generate(messages, max_tokens=60, ignore_eos=True)
         llm.generate("A title, please", max_tokens=5)
         messages += [{"role": "assistant", "content": "Edited"}, {"role": "user", "content": "?"}]
-        ids = llm._pipeline.tokenize(messages, {})
+        ids = llm._processor.tokenize(messages, {})
         cached = assert_cold(model, ids, llm.generate(messages, **ASKED))
         assert cached >= first.usage.prompt_tokens - len("assistant: ") - 1
 
@@ -74,7 +74,7 @@ def test_the_next_turn_of_a_conversation_is_cached_despite_a_side_request(model)
 def test_without_reuse_nothing_is_kept(model):
     with jaxinfer.load(model, engine=ENGINE, context_cache={"prefix_reuse": False}) as llm:
         assert [llm.generate(P, **ASKED).usage.cached_tokens for _ in range(2)] == [0, 0]
-        assert not llm._pipeline.engine.schedulers[0].contexts.shelves.device
+        assert not llm._processor.engine.schedulers[0].prefix_cache.tiers.device
 
 
 def presets(folder, token_ns):
@@ -96,7 +96,7 @@ def test_an_evicted_context_comes_back_from_the_host_if_that_pays(
         for prompt in (P + A, random_ids(300, seed=3), random_ids(300, seed=4)):
             llm.generate(prompt, **ASKED)
         assert assert_cold(model, P + A, llm.generate(P + A, **ASKED)) == cached
-        assert bool(llm._pipeline.engine.schedulers[0].contexts.shelves.restored) == bool(cached)
+        assert bool(llm._processor.engine.schedulers[0].prefix_cache.tiers.restored) == bool(cached)
 
 
 @pytest.mark.parametrize("host", ["0B", "64MiB"])
@@ -104,16 +104,16 @@ def test_paused_requests_resume_with_the_same_result(model, host):
     # With seed 20, two blocks of Flash Next tie to within the rounding of float32.
     prompts = [random_ids(n, seed=max(n, 21)) for n in (20, 30, 40)]
     with jaxinfer.load(model, engine=ENGINE | {"max_context": 320}) as llm:
-        layout = llm._pipeline.plan.kv.layout
+        layout = llm._processor.plan.kv.layout
     # Two can start, and they cannot both finish.
     blocks = max(layout.blocks_for(320), 2 * layout.blocks_for(64))
     engine = ENGINE | {"max_context": 320, "context_capacity": blocks * layout.block_bytes}
     cache = {"host_capacity": host, "prefix_reuse": False}
     with jaxinfer.load(model, engine=engine, context_cache=cache) as llm:
         outs = llm.generate_batch(prompts, **ASKED | {"max_tokens": 270})
-        scheduler = llm._pipeline.engine.schedulers[0]
+        scheduler = llm._processor.engine.schedulers[0]
     assert scheduler.preemptions
-    assert bool(scheduler.contexts.shelves.restored) == (host != "0B")
+    assert bool(scheduler.prefix_cache.tiers.restored) == (host != "0B")
     assert [assert_cold(model, *pair) for pair in zip(prompts, outs, strict=True)] == [0] * 3
 
 
@@ -127,9 +127,9 @@ def test_beams_fork_a_recurrent_state(model):
 
 def test_where_a_prompt_is_kept():
     turns = [token for length in (70, 5, 100, 200, 50) for token in [1] * (length - 1) + [EOS]]
-    assert checkpoints([*turns, 2, 3], {EOS}, 8192) == [70, 375, 425]
-    assert checkpoints([1] * 300, {EOS}, 128) == [128, 256, 299]
-    assert checkpoints([1] * 30, {EOS}, 8192) == []
+    assert snapshots([*turns, 2, 3], {EOS}, 8192) == [70, 375, 425]
+    assert snapshots([1] * 300, {EOS}, 128) == [128, 256, 299]
+    assert snapshots([1] * 30, {EOS}, 8192) == []
 
 
 @pytest.mark.parametrize(
