@@ -1,5 +1,5 @@
+import inspect
 import os
-import re
 import shutil
 import signal
 from pathlib import Path
@@ -8,7 +8,6 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.exhaustive import EXHAUSTIVE
 from tests.support.hosts import running_sshd
 
 settings.register_profile(
@@ -30,12 +29,19 @@ ROOT = Path(__file__).parent.parent
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="also run tests/exhaustive.py's")
+    parser.addoption("--exhaustive", action="store_true", help="also run the slow cases")
+
+
+def is_exhaustive(item):
+    if not (mark := item.get_closest_marker("exhaustive")):
+        return False
+    when = mark.kwargs.get("when", lambda: True)
+    return when(*(item.callspec.params[name] for name in inspect.signature(when).parameters))
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("exhaustive") and jax.default_backend() == "cpu":
-        slow = [item for item in items if re.fullmatch("|".join(EXHAUSTIVE), item.name)]
+        slow = [item for item in items if is_exhaustive(item)]
         config.hook.pytest_deselected(items=slow)
         items[:] = [item for item in items if item not in slow]
 

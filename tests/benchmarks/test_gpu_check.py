@@ -18,6 +18,7 @@ def records(folder):
     return {record.pop("stage"): record for record in map(json.loads, lines)}
 
 
+@pytest.mark.exhaustive(when=lambda only: not only)
 @pytest.mark.parametrize("only", [[], ["--only", "throughput"]], ids=["whole", "one stage"])
 def test_the_gpu_check_runs_from_a_bare_checkout(only, tmp_path):
     command = [ROOT / "scripts" / "gpu-check", "--rehearse", *only]
@@ -63,6 +64,7 @@ def test_the_kernels_tests_come_next_if_a_tiny_model_fails(tmp_path, monkeypatch
     assert [name.split()[0] for name in records(tmp_path)] == ["engine", "tests", "other"]
 
 
+@pytest.mark.exhaustive
 def test_the_first_stage_notices_a_wrong_kernel(tmp_path, monkeypatch):
     class Wrong(Reference):
         def paged_attention(self, q, kv_cache, pages, how):

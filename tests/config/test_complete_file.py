@@ -88,6 +88,7 @@ def test_constraints(write, command, kind, key, answer):
     assert re.fullmatch(answer, out.strip())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("model", "mode"), [("qwen4_exp", "tp"), ("qwen4_exp", "ep"), ("glm5_next", "adp")]
 )

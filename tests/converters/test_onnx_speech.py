@@ -129,6 +129,7 @@ def test_whisper_in_fewer_bits(twins, tmp_path, precision, provider):
         np.testing.assert_allclose(values, theirs[name], rtol=0, atol=step, err_msg=name)
 
 
+@pytest.mark.exhaustive(when=lambda precision: precision == "fp32")
 @pytest.mark.parametrize("precision", ["fp32", "int4"])
 def test_the_real_whisper_says_what_onnxruntime_genai_does(data, tmp_path, precision, hasty):
     folder = build_onnx(real_whisper("tiny"), tmp_path / "out", precision)

@@ -1,6 +1,7 @@
 """Each way to spread a model, on virtual devices, against one device."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +57,9 @@ def greedy(oracle, prompts):
     return [oracle_greedy(oracle, prompt, 12, eos_token_id=None) for prompt in prompts]
 
 
+exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
+
+
 @pytest.mark.parametrize(
     ("name", "parallel", "engine"),
     [
@@ -66,20 +70,20 @@ def greedy(oracle, prompts):
         ("gpt2", {"tp": 4, "adp": 2}, {}),
         ("gemma3", {"adp": 2, "pp": 2}, {}),
         ("lfm2", {"tp": 3}, {}),
-        ("lfm2", {"adp": 2}, {"kernels": "reference"}),
+        exhaustive("lfm2", {"adp": 2}, {"kernels": "reference"}),
         ("qwen3_5", {"tp": 4}, {}),
         ("qwen3_5", {"pp": 3}, {}),
         ("qwen3_5_moe", {"tp": 4, "ep": 2, "adp": 2}, {}),
         ("qwen3_moe", {"tp": 2, "pp": 2}, {}),
-        ("qwen3_moe", {"ep": 3}, {"kernels": "reference"}),
-        ("qwen4_exp", {}, {}),
+        exhaustive("qwen3_moe", {"ep": 3}, {"kernels": "reference"}),
+        exhaustive("qwen4_exp", {}, {}),
         ("qwen4_exp", {"tp": 2, "ep": 2, "pp": 2}, {}),
         ("qwen4_exp", {}, {"kernels": "reference", "host_experts": 2}),
-        ("qwen3_moe", {"ep": 2, "pp": 2}, {"kernels": "reference", "host_experts": 1}),
-        ("glm5_next", {}, {}),
+        exhaustive("qwen3_moe", {"ep": 2, "pp": 2}, {"kernels": "reference", "host_experts": 1}),
+        exhaustive("glm5_next", {}, {}),
         ("glm5_next", {"tp": 4, "adp": 2}, {}),
-        ("glm5_next", {"adp": 2, "pp": 2}, {"kernels": "reference"}),
-        ("gemma4", {}, {}),
+        exhaustive("glm5_next", {"adp": 2, "pp": 2}, {"kernels": "reference"}),
+        exhaustive("gemma4", {}, {}),
         ("gemma4", {"tp": 4, "adp": 2}, {}),
     ],
     ids=named,
@@ -135,6 +139,7 @@ def processor(*given):
     return TextModel(settings_of(*given), compile_all=False)
 
 
+@pytest.mark.exhaustive(when=lambda name: name == "qwen3_5")
 @pytest.mark.parametrize(
     ("name", "backend", "parallel"),
     [

@@ -172,6 +172,7 @@ main(sys.argv[1:])
 """
 
 
+@pytest.mark.exhaustive
 def test_a_kernel_that_fails_on_one_rank_is_dropped_by_all(tiny, tmp_path, caplog):
     (script := tmp_path / "worker").write_text(f"#!{sys.executable}{FAILING_ON_RANK_1}")
     script.chmod(0o755)

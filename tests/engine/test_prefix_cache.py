@@ -87,6 +87,7 @@ def presets(folder, token_ns):
     return folder / "costs.json"
 
 
+@pytest.mark.exhaustive(when=lambda model: model == "glm5_next")
 @pytest.mark.parametrize(("token_ns", "cached"), [(None, 179), (10**6, 179), (1, 0)])
 def test_an_evicted_context_comes_back_from_the_host_if_that_pays(
     model, tmp_path, token_ns, cached
@@ -99,6 +100,7 @@ def test_an_evicted_context_comes_back_from_the_host_if_that_pays(
         assert bool(llm._processor.engine.schedulers[0].prefix_cache.tiers.restored) == bool(cached)
 
 
+@pytest.mark.exhaustive(when=lambda model: model == "glm5_next")
 @pytest.mark.parametrize("host", ["0B", "64MiB"])
 def test_paused_requests_resume_with_the_same_result(model, host):
     # With seed 20, two blocks of Flash Next tie to within the rounding of float32.

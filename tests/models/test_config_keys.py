@@ -196,6 +196,9 @@ def vary(rng, config_json, family):
     return varied
 
 
+@pytest.mark.exhaustive(
+    when=lambda family, seeds: len(seeds) > 2 or family not in ("llama", "qwen2")
+)
 @pytest.mark.usefixtures("hasty")
 @pytest.mark.parametrize("seeds", [range(2), range(2, 8)], ids=["few", "many"])
 @pytest.mark.parametrize(

@@ -141,6 +141,7 @@ def test_marians_tokenizer(saved, tmp_path, data):
         assert llm.tokenizer.decode(target) == theirs.decode(target)
 
 
+@pytest.mark.exhaustive
 def test_the_real_bart_gives_transformers_summary():
     name = "facebook/bart-large-cnn"
     text = (

@@ -87,6 +87,9 @@ def test_logits_and_greedy_tokens(tmp_path, family, config):
     assert assert_matches(tmp_path, oracle) == expected
 
 
+@pytest.mark.exhaustive(
+    when=lambda case: case in ("qwen2 windows", "gpt2", "qwen3_5_moe", "qwen4_exp")
+)
 @pytest.mark.parametrize(
     "case",
     [

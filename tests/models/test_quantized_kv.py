@@ -14,6 +14,7 @@ def expected(smollm, shakespeare):
     return oracle_logits(load_oracle(smollm), shakespeare)
 
 
+@pytest.mark.exhaustive(when=lambda kernels: kernels == "reference")
 @pytest.mark.parametrize(
     ("name", "kernels"), [*((n, "cpu") for n in LIMITS), ("k8v4", "reference")]
 )

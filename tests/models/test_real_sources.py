@@ -40,6 +40,7 @@ def assert_close(checkpoint, source_bytes, expected, ids):
     assert divergence <= 2e-2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", KINDS)
 def test_gguf_against_llama_cpp(wide, shakespeare, tmp_path, kind):
     # Only the down projections are whole 256-column blocks. The others get a type of 32 columns.

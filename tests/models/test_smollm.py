@@ -30,6 +30,7 @@ def test_exact_logits(source, shakespeare):
     np.testing.assert_allclose(actual, oracle_logits(oracle, shakespeare), rtol=0, atol=1e-3)
 
 
+@pytest.mark.exhaustive(when=lambda source: source == "Q4_K_M")
 def test_exact_greedy_text(source, smollm):
     model, oracle, _ = source
     tokenizer = AutoTokenizer.from_pretrained(smollm)
@@ -42,6 +43,7 @@ def test_exact_greedy_text(source, smollm):
     assert out.usage.prompt_tokens == len(prompt)
 
 
+@pytest.mark.exhaustive(when=lambda isa: isa == "portable")
 @pytest.mark.parametrize("isa", ["", "portable"], ids=["best", "portable"])
 def test_fast_stays_within_its_kl_limit(source, shakespeare, monkeypatch, isa):
     model, oracle, limit = source

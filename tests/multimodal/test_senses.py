@@ -76,6 +76,7 @@ def expected(folders, inputs):
     return {family: {name: of(family, name) for name in CASES} for family in folders}
 
 
+@pytest.mark.exhaustive(when=lambda parallel: "tp" in parallel)
 @pytest.mark.parametrize(
     ("family", "engine", "parallel"),
     [
@@ -230,6 +231,7 @@ def assert_twins(source, folder):
             np.testing.assert_allclose(llm.logits(prompt), twin.logits(prompt), rtol=0, atol=1e-3)
 
 
+@pytest.mark.exhaustive(when=lambda provider: provider == "default")
 @EXPORTS
 @pytest.mark.parametrize("provider", ["cpu", "default"])
 def test_gemma_as_mobius_exports_it(tmp_path, provider):
@@ -254,6 +256,7 @@ def test_phi_as_a_genai_folder(folders, tmp_path):
         load(folder)
 
 
+@pytest.mark.exhaustive
 @EXPORTS
 def test_phi_with_int4_adapters_and_fused_attention(folders, tmp_path):
     folder = export_phi(folders["phi"], tmp_path / "onnx", "int4", is_fused=True)

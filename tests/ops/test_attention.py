@@ -65,9 +65,20 @@ def poisoned_arena(format, blocks, kv_heads, dim):
     return np.full((blocks, *block.shape), np.iinfo(block.dtype).max, block.dtype)
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def is_slow(ops, case):
+    """The variants of a scenario that take long to compile or to interpret."""
+    scenario, _, variant = case.partition(", ")
+    if ops == "mosaic-small":
+        return scenario in ("page edges", "one long row") and variant.startswith(("window", "int8"))
+    return bool(variant) and (
+        ops == "reference-bf16" or (ops, scenario) == ("reference", "page edges")
+    )
+
+
+@pytest.mark.exhaustive(when=is_slow)
+@pytest.mark.parametrize("case", CASES)
 def test_attend(ops, case):
-    steps, heads, kv_heads, dim, name, window, soft_cap, *causal = case
+    steps, heads, kv_heads, dim, name, window, soft_cap, *causal = CASES[case]
     if hasattr(ops, "tuning") and (name == "float32" or dim < 64):
         pytest.skip("the GPU kernel is never chosen for this")
     random, rows, longest = np.random.default_rng(0), len(steps[0]), max(np.sum(steps, axis=0))
@@ -191,6 +202,9 @@ def read_cpu_page(page, name, dim):
         yield values * scales.astype(np.float64).reshape(groups, 64).T.repeat(dim // groups, axis=1)
 
 
+@pytest.mark.exhaustive(
+    when=lambda ops, dim: ops == "reference-bf16" or (ops, dim) == ("reference", 256)
+)
 @pytest.mark.parametrize("name", kv.TYPES)
 @pytest.mark.parametrize("dim", [64, 256])
 def test_what_is_stored_matches_an_independent_encoder(ops, name, dim):

@@ -88,6 +88,7 @@ def test_mix_experts_reads_only_the_chosen(ops, format, hidden, inner, bucket, c
     np.testing.assert_array_less(np.abs(out[:count] - expected) / bound, 1)
 
 
+@pytest.mark.exhaustive(when=lambda ops: ops == "mosaic-small")
 def test_an_id_past_the_last_expert_adds_nothing(ops):
     random, shape = np.random.default_rng(0), (3, 64, 64)
     stacks = [arranged(ops, random_matrix(Float8(), (192, 64), n)[0], shape) for n in range(3)]

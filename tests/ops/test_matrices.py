@@ -40,6 +40,12 @@ def assert_product(ops, format, actual, x, values, result_rounding=0):
     np.testing.assert_array_less(np.abs(np.asarray(actual) - x @ values.T), bound)
 
 
+@pytest.mark.exhaustive(
+    when=lambda ops, format, bucket: (
+        (ops, bucket) == ("mosaic-small", 300)
+        and format.name not in ("fp8", "nvfp4", "int4-g32x8-min")
+    )
+)
 @each_format
 @pytest.mark.parametrize(
     ("rows", "columns", "bucket", "counts"),

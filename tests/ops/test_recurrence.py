@@ -105,8 +105,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("scenario", "heads", "page_floats"), CASES.values(), ids=CASES)
-def test_delta_rule(ops, scenario, heads, page_floats):
+@pytest.mark.exhaustive(
+    when=lambda ops, case: ops == "mosaic-small" and case in ("ragged", "several heads a page")
+)
+@pytest.mark.parametrize("case", CASES)
+def test_delta_rule(ops, case):
+    scenario, heads, page_floats = CASES[case]
     is_mosaic = hasattr(ops, "tuning")
     if is_mosaic and heads.key_dim % 64:
         pytest.skip("the GPU kernel takes whole tiles")

@@ -88,6 +88,7 @@ def test_our_shapes_are_the_published_ones(data, name):
     assert family_and_config(shape(name)) == family_and_config(published)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("packing", "kv_dtype"), [(None, "bf16"), ("fp8", "fp8"), ("nvfp4", "nvfp4")]
 )
@@ -114,6 +115,7 @@ def test_qwen3_8b(h100, packing, kv_dtype):
             )  # each layer's update of its KV array, in place
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["Qwen3.5-27B", "Qwen3.6-35B-A3B"])
 def test_the_hybrids_in_nvfp4_at_their_whole_context(h100, name):
     settings = Engine(max_context=262_144, kv_dtype="fp8", kernels="pallas")
@@ -142,6 +144,7 @@ def request_states(program):
     return Counter((kind, math.prod(map(int, shape.split(",")))) for shape, kind in found)
 
 
+@pytest.mark.exhaustive(when=lambda layers: layers == 80)
 @pytest.mark.parametrize(("packing", "layers"), [(None, 80), ("fp8", 2)])
 def test_a_70b_llama_on_four_gpus(h100, packing, layers):
     bundle = random_bundle("70B", shape("Llama-3.3-70B") | {"num_hidden_layers": layers}, packing)
@@ -159,6 +162,7 @@ def test_a_70b_llama_on_four_gpus(h100, packing, layers):
         assert memory.temp_size_in_bytes < 2**20 * (16 + bucket.tokens / 2)
 
 
+@pytest.mark.exhaustive
 def test_stages_lanes_and_whole_experts_on_four_gpus(h100):
     config = shape("Qwen3.6-35B-A3B") | {"num_hidden_layers": 4, "full_attention_interval": 2}
     bundle, ranks = random_bundle("35B", config, "nvfp4"), Ranks(tp=2, ep=2, adp=2, pp=2)
@@ -190,6 +194,7 @@ def test_flash_next_on_one_gpu_with_experts_on_the_host(h100, tmp_path):
     assert memory.temp_size_in_bytes < 2**28  # the chosen experts come, and not all
 
 
+@pytest.mark.exhaustive
 def test_glm_on_four_gpus(h100, tmp_path):
     plan = planned("glm-flash.toml", "GLM-5.3-Flash", tmp_path)
     assert plan.kv.tokens >= plan.max_context == 262_144
@@ -200,6 +205,7 @@ def test_glm_on_four_gpus(h100, tmp_path):
     assert memory.temp_size_in_bytes < 2**28  # no KV array or weight is copied
 
 
+@pytest.mark.exhaustive(when=lambda family: family == "qwen3_vl")
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
 def test_a_vision_tower_at_its_largest_stays_within_its_budget(h100, family):
     tower = {"depth": 2, "num_heads": 16, "out_hidden_size": 4096, "fullatt_block_indexes": [1]}
@@ -216,6 +222,7 @@ def test_a_vision_tower_at_its_largest_stays_within_its_budget(h100, family):
     assert program.memory_analysis().temp_size_in_bytes < 0.7 * 2**30
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["gemma4", "phi4_multimodal"])
 def test_a_model_that_sees_and_hears(h100, family):
     """At the widths that are transformers' defaults."""
@@ -244,6 +251,7 @@ def test_whisper_large_writes_its_source_in_place(h100):
         assert program.memory_analysis().temp_size_in_bytes < min(2**29, plan.kv.bytes)
 
 
+@pytest.mark.exhaustive
 def test_a_transducer_decodes_within_its_program():
     config = {"model_type": "parakeet_tdt", "encoder_config": {"num_hidden_layers": 1}}
     config |= {"vocab_size": 8193, "blank_token_id": 8192}
@@ -254,6 +262,7 @@ def test_a_transducer_decodes_within_its_program():
     assert " while(" in program.as_text()
 
 
+@pytest.mark.exhaustive(when=lambda backend: backend == "dflash2")
 @pytest.mark.parametrize("backend", ["mtp", "dflash2"])
 def test_a_round_of_speculation(h100, tmp_path, backend):
     drafter = shape("Qwen3.5-27B-DFlash2") | {"num_hidden_layers": 1}
@@ -284,6 +293,7 @@ def test_a_round_of_speculation(h100, tmp_path, backend):
         assert memory.temp_size_in_bytes < 2**26  # no KV array or weight is copied
 
 
+@pytest.mark.exhaustive(when=lambda format: isinstance(format, Affine))
 @pytest.mark.parametrize("format", [Floats("bfloat16"), Affine(6, 16, 16)], ids=lambda f: f.name)
 def test_experts_in_every_tiling(h100, format):
     from jaxinfer.ops.pallas.backend import PallasKernels
@@ -296,6 +306,7 @@ def test_experts_in_every_tiling(h100, format):
         assert "mosaic_gpu" in program.as_text()
 
 
+@pytest.mark.exhaustive(when=lambda format: format.name not in ("fp8", "nvfp4", "int6-g16x16"))
 @pytest.mark.parametrize("format", BY_CODEC.values(), ids=lambda f: f.name)
 def test_every_packed_format_in_every_tiling(h100, format):
     from jaxinfer.ops.pallas.backend import PallasKernels
@@ -307,6 +318,7 @@ def test_every_packed_format_in_every_tiling(h100, format):
         assert "mosaic_gpu" in compile_for_h100(ops.project, x, [weight], np.int32(1)).as_text()
 
 
+@pytest.mark.exhaustive(when=lambda dim: dim < 256)
 @pytest.mark.parametrize("name", list(KV_FORMATS)[1:])
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_every_kv_type_and_head_size(h100, name, dim):

@@ -42,6 +42,7 @@ def plan(hopper, tmp_path, monkeypatch):
     return make
 
 
+@pytest.mark.exhaustive
 def test_the_real_kernels_pass_in_a_child_and_only_once(plan, monkeypatch, caplog, compiler_work):
     outcomes, run_apart = [], faults.run_apart
 

@@ -44,6 +44,7 @@ def plan(format=None, memory=16 * 2**30, **settings):
     return make_plan(Bundle(bundle.info, tensors, bundle.read_tensors), Engine(**settings), device)
 
 
+@pytest.mark.exhaustive(when=lambda kernels, bucket: kernels == "reference" and bucket.tokens > 1)
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
 @pytest.mark.parametrize(
     "format", [Floats("bfloat16"), Affine(4, 32, 8, True)], ids=lambda f: f.name
@@ -58,6 +59,7 @@ def test_temporaries_hold_neither_the_pool_nor_a_widened_weight(kernels, format,
     assert large.temp_size_in_bytes < one_wide_weight / (16 if kernels == "cpu" else 3)
 
 
+@pytest.mark.exhaustive(when=lambda kernels: kernels == "reference")
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
 def test_nor_do_those_of_a_hybrid_with_experts(kernels):
     bundle = random_bundle("hybrid", CONFIG | HYBRID, "int4")

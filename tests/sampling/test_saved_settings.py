@@ -96,6 +96,7 @@ def random_settings(rng, reply, is_encoder_decoder):
     return settings | ({"decoder_start_token_id": START} if is_encoder_decoder else {})
 
 
+@pytest.mark.exhaustive(when=lambda seeds: len(seeds) > 6)
 @pytest.mark.parametrize("seeds", [range(6), range(6, 80)], ids=["few", "many"])
 @pytest.mark.parametrize("family", ["llama", "bart"])
 def test_random_settings_against_transformers(family, seeds, tiny, saved, tmp_path):  # noqa: F811

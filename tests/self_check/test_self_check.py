@@ -115,6 +115,7 @@ def test_wrong_results_fail(dense, fault, reason):
     assert (verdict, reason in given) == (Verdict.FAILED, True), given
 
 
+@pytest.mark.exhaustive
 def test_fp8_inputs_are_tried_too(dense):
     rounding = {n: t for n, t in dense.tensors.items() if "proj.weight" in n}
     rounding = {n: TensorInfo(Float8(fp8_inputs=True), t.shape) for n, t in rounding.items()}
@@ -123,6 +124,7 @@ def test_fp8_inputs_are_tried_too(dense):
     assert tried(subject, "fp8").verdict is Verdict.FAILED
 
 
+@pytest.mark.exhaustive
 def test_a_towers_attention_is_tried(tmp_path):
     subject = subject_of(SEEING, tmp_path, model__vision=True)
     assert tried(subject, "tower").verdict is Verdict.FAILED
@@ -156,12 +158,14 @@ KINDS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", KINDS)
 def test_sound_kernels_pass_on_each_kind_of_model(tmp_path, kind):
     config, values = KINDS[kind]
     assert tried(subject_of(config, tmp_path, **values), "") == Outcome(Verdict.PASSED)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("backend", ["draft", "dflash2"])
 def test_sound_kernels_pass_with_a_drafter_of_its_own(tmp_path, backend):
     drafter = DENSE
@@ -187,6 +191,7 @@ def children(monkeypatch, tmp_path):
     return started
 
 
+@pytest.mark.exhaustive(when=lambda act: act in ("raise", "it is wrong"))
 @pytest.mark.parametrize(
     ("phase", "act", "verdict", "reason"),
     [

@@ -63,6 +63,9 @@ CASES = {
 }
 
 
+@pytest.mark.exhaustive(
+    when=lambda family, engine: family == "glm5_next" or engine.get("kernels") == "reference"
+)
 @pytest.mark.parametrize(("family", "backend", "changes", "engine"), CASES.values(), ids=CASES)
 def test_drafts_match_their_reference(coach, tmp_path, family, backend, changes, engine):
     target = save(tmp_path / "target", family)

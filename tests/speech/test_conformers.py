@@ -146,6 +146,7 @@ def test_on_plain_xla(saved, kind):
         assert_as_oracle(llm.transcribe(SOUND), heard_by_oracle(saved(kind), kind, SOUND))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["parakeet-ctc-0.6b", "parakeet-tdt-0.6b-v3"])
 def test_a_real_parakeet_says_what_transformers_does(name, jfk):
     folder = snapshot_download(f"nvidia/{name}", allow_patterns=["*.json", "model.safetensors"])

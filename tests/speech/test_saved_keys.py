@@ -93,6 +93,7 @@ SAVED = {
 }
 
 
+@pytest.mark.exhaustive(when=lambda case: case != "language")
 @pytest.mark.parametrize("case", SAVED)
 def test_a_fine_tune_says_what_it_does_in_transformers(jfk, tmp_path, case):
     saved, language = SAVED[case]

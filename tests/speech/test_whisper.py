@@ -56,6 +56,7 @@ def test_the_text_is_transformers(whisper, data, jfk, options):
     assert (out.language, out.duration) == (options.get("language", "en"), 11)
 
 
+@pytest.mark.exhaustive(when=lambda precision: precision == "exact")
 @pytest.mark.parametrize("precision", ["exact", "fast"])
 def test_whisper_base(data, jfk, precision):
     with jaxinfer.load("openai/whisper-base", engine={"precision": precision}) as llm:
@@ -99,6 +100,7 @@ def assert_orderly(out):
     assert times == sorted(times) and times[-1] <= out.duration
 
 
+@pytest.mark.exhaustive(when=lambda level: level > 0)
 @pytest.mark.parametrize("level", [0, 0.005], ids=["silence", "hiss"])
 def test_no_word_spans_a_pause(whisper, jfk, level):
     pause = np.random.default_rng(0).normal(0, level, 6 * RATE)
@@ -115,6 +117,7 @@ def test_a_segment_gives_way_to_words_that_it_misses(whisper, data):
     assert_orderly(whisper.transcribe(np.r_[faint, pause, faint], timestamps="word"))
 
 
+@pytest.mark.exhaustive(when=lambda timestamps: timestamps == "word")
 @pytest.mark.parametrize("timestamps", ["none", "word"])
 def test_text_that_runs_out_of_tokens_is_decoded_in_parts(jfk, whisper, timestamps, monkeypatch):
     recognizer = whisper._loaded.transcriber._recognizer
