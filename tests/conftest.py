@@ -126,6 +126,22 @@ def reciter(scripted):
         yield loaded
 
 
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """The folder of each vision family's model."""
+    from tests.support.vision import FAMILIES, save_seeing
+
+    root = tmp_path_factory.mktemp("seeing")
+    return {family: save_seeing(root / family, family) for family in FAMILIES}
+
+
+@pytest.fixture(scope="session")
+def jfk(data):
+    from tests.support.speech import read_wav
+
+    return read_wav(data / "audio" / "jfk.wav")
+
+
 @pytest.fixture
 def command(capsys):
     """Runs the CLI, and gives its exit status, stdout and stderr."""

@@ -35,6 +35,11 @@ _CLASSES = {
 }
 CONFORMERS = list(_CLASSES)
 
+JFK = (
+    "And so my fellow Americans ask not what your country can do for you "
+    "ask what you can do for your country"
+)
+
 
 def _randomize(model):
     with torch.no_grad():

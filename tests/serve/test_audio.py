@@ -13,8 +13,15 @@ from websockets.sync.client import connect
 
 import jaxinfer
 from tests.serve.conftest import KEY, serving
-from tests.speech.conftest import JFK
-from tests.support.speech import RATE, babble, real_whisper, recorded, save_conformer, spoken_words
+from tests.support.speech import (
+    JFK,
+    RATE,
+    babble,
+    real_whisper,
+    recorded,
+    save_conformer,
+    spoken_words,
+)
 
 ITEM = "conversation.item.input_audio_transcription"
 WORDS = spoken_words(JFK)
