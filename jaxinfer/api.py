@@ -126,8 +126,8 @@ class LLM:
         given = images, videos, audios
         if any(its is not None for its in given) and options.get("chat") is False:
             raise RequestError("images, videos and audios need a conversation, not bare text")
-        prepared = self._processor.prepare_options(options)
-        return [RequestState(prepared, attached(prompt, *given)) for prompt in prompts]
+        with_media = (attached(prompt, *given) for prompt in prompts)
+        return self._processor.prepare_batch(with_media, options)
 
     def _deltas(self, request_state: RequestState) -> Generator[Delta, None, None]:
         with closing(blocking.updates(self._processor, [request_state])) as updates:

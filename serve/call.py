@@ -16,9 +16,9 @@ from starlette.types import Receive, Scope, Send
 
 from jaxinfer.engine.request import Started
 from jaxinfer.errors import Error, RequestError
+from jaxinfer.frontend.processor import RequestBuilder
 from jaxinfer.frontend.prompts import Prompt
-from jaxinfer.frontend.reply import Update
-from jaxinfer.frontend.request_state import RequestState
+from jaxinfer.frontend.request_state import RequestState, Update
 from jaxinfer.platform.machine import no_full_collections
 from jaxinfer.results import Completion, Delta
 from jaxinfer.serve.bodies import Fields
@@ -80,13 +80,13 @@ class Call:
         async with self.service.pending():
             own = ThreadPoolExecutor(1)  # as a slow grammar must hold no thread that prompts need
             try:
-                prepared = await self._in_thread(partial(processor.prepare_options, given), own)
+                builder = await self._in_thread(
+                    lambda: RequestBuilder(processor, processor.defaults.updated(**given)), own
+                )
             finally:
                 own.shutdown(wait=False)
             for prompt in prompts:
-                self.request_states.append(
-                    await self._in_thread(partial(RequestState, prepared, prompt))
-                )
+                self.request_states.append(await self._in_thread(partial(builder.build, prompt)))
                 self._expect_logprobs(self.request_states[-1])
             self._replies = sum(len(request_state.replies) for request_state in self.request_states)
             for index, request_state in enumerate(self.request_states):
@@ -191,7 +191,7 @@ class Call:
             coming = (
                 len(self.request_states)
                 * replies
-                * request_state.max_tokens
+                * request_state.requests[0].max_tokens
                 * (1 + options.alternatives)
             )
         if refusal := self._too_many(self._logprobs + coming):

@@ -11,10 +11,10 @@ import numpy as np
 
 from jaxinfer.config import Settings
 from jaxinfer.config.keys import replace
-from jaxinfer.engine.request import Event, Failed, Finished, Request, Token
+from jaxinfer.engine.request import Event, Failed, Finished, Token
 from jaxinfer.errors import ConfigError
 from jaxinfer.frontend.processor import Processor
-from jaxinfer.frontend.prompts import Encoded
+from jaxinfer.frontend.prompts import EncodedPrompt
 from jaxinfer.loader.models import TextModel
 from jaxinfer.platform import machine
 from jaxinfer.quant.kv import PAGE_TOKENS
@@ -147,11 +147,10 @@ def token_times(
             elif isinstance(event, Finished | Failed):
                 ended.put(event)
 
-        posed = processor.prompts.pose(Encoded(row), tokens)
-        sampler = Sampler(dataclasses.replace(sampling, seed=seed), posed.ids)
-        processor.engine.submit(
-            Request(posed.ids, tokens, sampler, encoder_inputs=posed.encoder_inputs), listener
-        )
+        request = processor.prompts.longest_request(EncodedPrompt(row), tokens)
+        sampler = Sampler(dataclasses.replace(sampling, seed=seed), request.prompt)
+        request = dataclasses.replace(request, max_tokens=tokens, sampler=sampler)
+        processor.engine.submit(request, listener)
     for _ in ids:
         if isinstance(end := ended.get(), Failed):
             raise end.error

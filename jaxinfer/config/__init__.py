@@ -1,7 +1,7 @@
 """Typed settings, and where each value came from."""
 
 from jaxinfer.config.loading import Config, Layer, file_layer, flag_layer, read_config
-from jaxinfer.config.options import Options, default_options, read_options
+from jaxinfer.config.options import Options, default_options
 from jaxinfer.config.schema import Settings
 
 __all__ = [
@@ -13,5 +13,4 @@ __all__ = [
     "file_layer",
     "flag_layer",
     "read_config",
-    "read_options",
 ]

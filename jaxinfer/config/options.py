@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Meta, structs
@@ -102,6 +102,11 @@ class Options(Sampling, frozen=True):
     choice: Annotated[tuple[str, ...], Meta(min_length=1, max_length=2**16)] | None = None
     grammar: str | None = None
 
+    def updated(self, /, **given: Any) -> Self:
+        """A copy with those options, each of which is checked. None leaves one as it is."""
+        values = read_given(Options, given)
+        return structs.replace(self, **values | _thinking(values))
+
     @property
     def alternatives(self) -> int | None:
         """How many go with each token's logprob. None if logprobs are not wanted."""
@@ -133,12 +138,6 @@ def read_given(section: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         return {n: keys[n].read(v, Path()) for n, v in given.items() if v is not None}
     except BadKey as error:
         raise RequestError(str(error)) from None
-
-
-def read_options(given: Mapping[str, Any], defaults: Options) -> Options:
-    """None leaves an option as configured."""
-    values = read_given(Options, given)
-    return structs.replace(defaults, **values | _thinking(values))
 
 
 def _thinking(values: Mapping[str, Any]) -> dict[str, bool]:

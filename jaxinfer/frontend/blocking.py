@@ -19,12 +19,12 @@ Starter = Callable[[Callable[[Any], None]], Callable[[], None]]
 
 def updates(
     processor: Processor,
-    request_states: Sequence[RequestState],
+    states: Sequence[RequestState],
     unwanted: type | tuple[type, ...] = (),
 ) -> Generator[tuple[int, Delta | Completion], None, None]:
     """Each with the index of its request."""
-    remaining = sum(len(request_state.replies) for request_state in request_states)
-    starters = (partial(request_state.start, processor.engine) for request_state in request_states)
+    remaining = sum(len(state.replies) for state in states)
+    starters = (partial(state.start, processor.engine) for state in states)
     with _started(starters, unwanted) as arrivals:
         while remaining:
             index, update = arrivals.get()
@@ -37,15 +37,15 @@ def updates(
 
 def complete(
     processor: Processor,
-    request_states: Sequence[RequestState],
+    states: Sequence[RequestState],
     on_done: Callable[[int], None] = lambda _: None,
 ) -> list[Completion]:
-    done: list[list[Completion]] = [[] for _ in request_states]
-    with closing(updates(processor, request_states, unwanted=Delta)) as arrivals:
+    done: list[list[Completion]] = [[] for _ in states]
+    with closing(updates(processor, states, unwanted=Delta)) as arrivals:
         for index, update in arrivals:
             if isinstance(update, Completion):
                 done[index].append(update)
-                on_done(len(done[index]) == len(request_states[index].replies))
+                on_done(len(done[index]) == len(states[index].replies))
     ordered = (sorted(replies, key=lambda reply: reply.index) for replies in done)
     return [replace(first, others=others) for first, *others in ordered]
 

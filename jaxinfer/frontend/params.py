@@ -1,4 +1,4 @@
-"""Settling what a request leaves to the model, and refusing options that cannot go together."""
+"""Sampling and beam parameters from a request's options and the model's generation config."""
 
 import secrets
 import sys
@@ -36,7 +36,7 @@ def with_model_defaults(
         or options.thinking_budget is not None
         or options.thinking is False
     )
-    fits = _replies(options) <= model.num_beams <= min(MAX_BEAMS, MAX_RANKED - len(ends))
+    fits = reply_count(options) <= model.num_beams <= min(MAX_BEAMS, MAX_RANKED - len(ends))
     beams = model.num_beams if fits and not needs_one_sequence else 1
     stop = options.stop or (() if is_guided else model.stop_strings)
     return structs.replace(options, num_beams=options.num_beams or beams, stop=stop)
@@ -66,7 +66,7 @@ def forced_end(options: Options, model: GenerationDefaults, prompt: int, limit: 
 
 def sampling_params(options: Options, model: GenerationDefaults, prompt: int) -> SamplingParams:
     # Asking a greedy model for a filter or for several replies can only mean sampling.
-    wants_sampling = _filters(options) or _replies(options) > 1
+    wants_sampling = _filters(options) or reply_count(options) > 1
     implied = _first(model.sampling_temperature, default=1.0) if wants_sampling else 0.0
     least = _first(model.min_new_tokens, default=(model.min_length or 0) - prompt)
     return SamplingParams(
@@ -130,7 +130,7 @@ def beam_params(
         return None
     if width + len(ends) > MAX_RANKED:
         raise RequestError(f"num_beams and the stop tokens together may number {MAX_RANKED}")
-    if _replies(options) > width:
+    if reply_count(options) > width:
         raise RequestError("n and num_return_sequences cannot exceed num_beams")
     scoring = options.beam_scoring or model.beam_scoring
     early_stopping = (
@@ -168,7 +168,7 @@ def check_combination(options: Options, *, is_guided: bool) -> None:
             raise RequestError("num_beams cannot be combined with a constraint or with logprobs")
 
 
-def _replies(options: Options) -> int:
+def reply_count(options: Options) -> int:
     return max(options.n, options.num_return_sequences)
 
 

@@ -1,26 +1,37 @@
-"""The one road from a prompt to the engine, which Python, the CLI and the server all take."""
+"""From a prompt and its options to the engine's requests, for Python, the CLI and the server."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from jaxinfer.config import Settings, default_options, read_options
+from jaxinfer.config import Options, Settings, default_options
 from jaxinfer.converters.peft import read_adapter
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.kv_cache.snapshots import snapshots
 from jaxinfer.errors import ConfigError, ModelError, RequestError
-from jaxinfer.frontend.prompts import OWN_ADAPTERS, Encoded, Prompt, PromptEncoder
-from jaxinfer.frontend.request_state import PreparedOptions, RequestState, Served
+from jaxinfer.frontend import params
+from jaxinfer.frontend.prompts import OWN_ADAPTERS, EncodedPrompt, Prompt, PromptEncoder
+from jaxinfer.frontend.request_state import Reply, RequestState
 from jaxinfer.frontend.source_prompts import SourceEncoder
 from jaxinfer.multimodal.media_loader import MediaLoader
+from jaxinfer.results import Logprob
 from jaxinfer.runtime.lora_pool import own_adapter
 from jaxinfer.runtime.plan import Plan
-from jaxinfer.text.grammars import Grammars
+from jaxinfer.sampling.sampler import LogitsProcessor, Sampler
+from jaxinfer.text.constraints import Answer, Calls, Constraint
+from jaxinfer.text.grammars import Grammars, Matcher
+from jaxinfer.text.logits_processors import GrammarProcessor, ReasoningProcessor, wrap_up
+from jaxinfer.text.output import OutputParser
+from jaxinfer.text.reasoning import ReasoningSplitter
 from jaxinfer.text.template import RENDERERS
-from jaxinfer.text.tokenizer import Tokenizer, token_id
-from jaxinfer.text.tools.definitions import read_tools
+from jaxinfer.text.tokenizer import Detokenizer, Tokenizer, added_tokens, token_bytes, token_id
+from jaxinfer.text.tools.definitions import demanded, read_tools
+from jaxinfer.text.tools.parser import ToolParser
+
+_SEED_STEP = 0x9E3779B97F4A7C15  # between replies, so that nearby seeds share none
 
 
 class Processor:
@@ -30,20 +41,15 @@ class Processor:
         """It starts the engine once the settings are known to suit. `held` is to close it."""
         self.settings, self.plan = settings, plan
         vocabulary, model = plan.model.vocabulary, plan.bundle.info.generation
-        prompts, stops = prompts_and_stops(settings, plan)
-        self.prompts, self._defaults = prompts, default_options(settings)
-        tokenizer = prompts.tokenizer
-        grammars = Grammars(tokenizer, vocabulary, model.eos_token_ids) if tokenizer else None
-        if grammars:
-            held.callback(grammars.close)
+        self.prompts, self.stop_token_ids = prompts_and_stops(settings, plan)
+        self.defaults, tokenizer = default_options(settings), self.prompts.tokenizer
+        self.grammars = Grammars(tokenizer, vocabulary, model.eos_token_ids) if tokenizer else None
+        if self.grammars:
+            held.callback(self.grammars.close)
         if plan.bundle.chat_template:
             RENDERERS.start()
 
         self.engine = start()
-        interval = settings.context_cache.checkpoint_interval
-        kept = partial(snapshots, turn_ends=prompts.turn_ends, interval=interval)
-        sizes = vocabulary, plan.max_context
-        self._served = Served(prompts, grammars, model, stops, *sizes, self.engine.adapters, kept)
         for sense, its in plan.encoders.adapters.items():
             self.engine.load_adapter(OWN_ADAPTERS[sense], own_adapter(its), {})
         for name, folder in settings.adapters.items():
@@ -72,19 +78,170 @@ class Processor:
         self.engine.load_adapter(name, weights, towers)
 
     def prepare(self, prompt: Prompt, given: Mapping[str, Any]) -> RequestState:
-        return RequestState(self.prepare_options(given), prompt)
+        return self.prepare_batch([prompt], given)[0]
 
-    def prepare_options(self, given: Mapping[str, Any]) -> PreparedOptions:
-        """For several prompts, each of which then makes an `RequestState` of them."""
-        return PreparedOptions(self._served, read_options(given, self._defaults))
+    def prepare_batch(
+        self, prompts: Iterable[Prompt], given: Mapping[str, Any]
+    ) -> list[RequestState]:
+        return list(map(RequestBuilder(self, self.defaults.updated(**given)).build, prompts))
 
-    def encode(self, prompt: Prompt, given: Mapping[str, Any]) -> Encoded:
+    def encode(self, prompt: Prompt, given: Mapping[str, Any]) -> EncodedPrompt:
         """What such a request would begin with, even if it would not fit."""
-        options = read_options(given, self._defaults)
+        options = self.defaults.updated(**given)
         return self.prompts.encode(prompt, options, read_tools(options.tools))
 
     def tokenize(self, prompt: Prompt, given: Mapping[str, Any]) -> list[int]:
         return self.encode(prompt, given).ids
+
+
+class RequestBuilder:
+    """Makes once what all prompts with these options share: tools, logit biases and a grammar."""
+
+    def __init__(self, processor: Processor, options: Options) -> None:
+        self._processor, self._prompts, self._options = processor, processor.prompts, options
+        self._model = processor.plan.bundle.info.generation
+        self._vocabulary = processor.plan.model.vocabulary
+        self._tools = read_tools(options.tools)
+        params.check_token_ids(options, self._vocabulary)
+        self._biases = params.logit_biases(options, self._model, self._vocabulary)
+        self._matcher: Matcher | None = None
+        if constraint := self._constraint():
+            self._prompts.require_tokenizer()
+            assert processor.grammars
+            self._matcher = processor.grammars.compile(constraint)
+
+        own = () if options.ignore_eos else self._model.eos_token_ids
+        configured = () if options.constraint else processor.stop_token_ids  # would cut it short
+        ends = (*options.stop_token_ids, *configured, *own)
+        self._ends = frozenset(token for token in ends if 0 <= token < self._vocabulary)
+
+    def build(self, given: Prompt) -> RequestState:
+        """Checks everything, so that a bad request starts no work."""
+        options, model, ends = self._options, self._model, self._ends
+        prompt = self._prompts.encode(given, options, self._tools)
+        longest = self._prompts.longest_request(prompt, options.max_tokens != 0)
+        length = len(longest.prompt)
+        max_tokens = params.reply_limit(options, model, length, length + longest.max_tokens)
+        forced_end = params.forced_end(options, model, length, max_tokens)
+
+        is_guided = self._matcher is not None
+        options = params.with_model_defaults(options, model, ends, is_guided=is_guided)
+        budget = self._thinking_budget(prompt, options, max_tokens)
+        params.check_combination(options, is_guided=is_guided)
+        sampling = params.sampling_params(options, model, length)
+        sampling = params.with_biases(sampling, self._biases, model, prompt.ids, self._vocabulary)
+        interval = self._processor.settings.context_cache.checkpoint_interval
+        request = replace(
+            longest,
+            max_tokens=max_tokens,
+            sampler=Sampler(sampling, longest.prompt, ends),
+            stop_token_ids=ends,
+            beams=params.beam_params(options, ends, model) if max_tokens else None,
+            ranks_reply=options.alternatives is not None,
+            scores_from=None if options.prompt_logprobs is None else 0,
+            adapter=prompt.adapter_for(options.adapter, self._processor.engine.adapters),
+            cache_salt=options.cache_salt,
+            snapshots=snapshots(prompt.ids, turn_ends=self._prompts.turn_ends, interval=interval),
+        )
+
+        replies = self._replies(prompt, options, forced_end, sampling.min_tokens)
+        requests = []
+        for index in range(1 if request.beams else len(replies)):
+            seed = (sampling.seed + index * _SEED_STEP) % 2**64
+            sampler = request.sampler.for_reply(seed, self._logits_processor(prompt, budget))
+            requests.append(replace(request, sampler=sampler))
+        return RequestState(options, prompt.ids, requests, replies)
+
+    def _constraint(self) -> Constraint | None:
+        options, field = self._options, self._options.constraint
+        answer = Answer(field, getattr(options, field)) if field else None
+        required = demanded(options.tool_choice, self._tools)
+        offered = self._tools if options.tool_choice != "none" else []
+        if not (answer or required or any(tool.is_strict for tool in offered)):
+            return None
+        if not offered:
+            return Constraint(answer)
+        style, only_one = self._prompts.chat.require_style(), not options.parallel_tool_calls
+        if required:
+            only_one |= options.tool_choice != "required"
+            return Constraint(calls=Calls(style, required, only_one, are_required=True))
+        return Constraint(answer, Calls(style, offered, only_one, are_required=False))
+
+    def _thinking_budget(
+        self, prompt: EncodedPrompt, options: Options, max_tokens: int
+    ) -> int | None:
+        tags = self._prompts.tags
+        if options.thinking and prompt.starts_turn and not tags:
+            raise RequestError(
+                "thinking: this model does not reason, or needs model.reasoning_tags"
+            )
+        if prompt.reasoning in (None, "answer") or options.num_beams != 1 or not tags:
+            return None
+        if options.thinking is False:
+            return 0
+        if (budget := options.thinking_budget) and budget < max_tokens:
+            ending = wrap_up(self._prompts.require_tokenizer(), tags, self._matcher)
+            return max(0, min(budget, max_tokens - len(ending) - 1))
+        return budget
+
+    def _logits_processor(
+        self, prompt: EncodedPrompt, budget: int | None
+    ) -> LogitsProcessor | None:
+        matcher, tags = self._matcher and self._matcher.copy(), self._prompts.tags
+        if matcher is None and budget is None:
+            return None
+        if prompt.reasoning and tags:
+            tokenizer = self._prompts.require_tokenizer()
+            return ReasoningProcessor(
+                tokenizer, tags, prompt.reasoning, budget, matcher, self._ends
+            )
+        return GrammarProcessor(matcher) if matcher else None
+
+    def _replies(
+        self, prompt: EncodedPrompt, options: Options, forced_end: int | None, min_tokens: int
+    ) -> list[Reply]:
+        if options.stop or options.reasoning_stop:
+            self._prompts.require_tokenizer()
+        tokenizer, length, scored = self._prompts.tokenizer, len(prompt.ids), list[Logprob]()
+        bytes_of = partial(token_bytes, tokenizer) if tokenizer else lambda _: b""
+
+        def reply(index: int) -> Reply:
+            parser = self._parser(prompt, options, min_tokens) if tokenizer else None
+            return Reply(index, length, self._ends, forced_end, options, parser, bytes_of, scored)
+
+        return list(map(reply, range(params.reply_count(options))))
+
+    def _parser(self, prompt: EncodedPrompt, options: Options, min_tokens: int) -> OutputParser:
+        prompts = self._prompts
+        splitter = tools = None
+        markers: Sequence[str] = ()
+        if prompt.reasoning and prompts.tags and not options.raw_output:
+            trims, markers = not options.constraint, prompts.tags
+            splitter = ReasoningSplitter(prompts.tags, prompt.reasoning, trims_answer=trims)
+        if self._tools and options.tool_choice != "none" and not options.raw_output:
+            style = prompts.chat.require_style()
+            tools = ToolParser(style, self._tools, only_one=not options.parallel_tool_calls)
+            markers = (*markers, *style.markers)
+        tokenizer, context = prompts.require_tokenizer(), prompt.ids
+        if options.constraint:  # after a word, the first space that it asks for is not stripped
+            context = tokenizer.encode("a")
+        elif prompt.starts_turn:
+            context = []
+
+        def shows(spelling: str) -> bool:
+            return options.raw_output or any(spelling in marker for marker in markers)
+
+        detokenizer = Detokenizer(tokenizer, context, shows)
+        stops = options.stop, options.reasoning_stop
+        silent = {id: spelling for id, spelling in self._in_stops.items() if not shows(spelling)}
+        return OutputParser(detokenizer, splitter, tools, *stops, min_tokens, silent)
+
+    @cached_property
+    def _in_stops(self) -> dict[int, str]:
+        """The special tokens that a stop string spells."""
+        stops = "\0".join([*self._options.stop, *self._options.reasoning_stop])
+        added = added_tokens(self._prompts.require_tokenizer()) if stops else {}
+        return {id: t.content for id, t in added.items() if t.special and t.content in stops}
 
 
 def prompts_and_stops(settings: Settings, plan: Plan) -> tuple[PromptEncoder, tuple[int, ...]]:

@@ -12,6 +12,7 @@ from jaxinfer.config import Options
 from jaxinfer.config.schema import Model
 from jaxinfer.engine.adapters import Adapter, Slots
 from jaxinfer.engine.encoder_inputs import TEXT, EncoderInputs, FrameInputs
+from jaxinfer.engine.request import Request
 from jaxinfer.errors import ConfigError, ContextLengthError, MediaError, RequestError
 from jaxinfer.multimodal.media_loader import MediaLoader
 from jaxinfer.multimodal.placeholders import Placeholders
@@ -22,17 +23,22 @@ from jaxinfer.text.template import ChatTemplate
 from jaxinfer.text.tokenizer import Tokenizer, certainly_exceeds, encode_marked, token_id
 from jaxinfer.text.tools.definitions import Tool
 
-OWN_ADAPTERS = {"vision": "vision", "audio": "speech"}  # by sense. The first that applies is used
+OWN_ADAPTERS = {
+    "vision": "vision",
+    "audio": "speech",
+}  # by modality; the first match is used
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
 
-class Encoded(NamedTuple):
+class EncodedPrompt(NamedTuple):
+    """What the chat template and the tokenizer make of a prompt."""
+
     ids: list[int]
     starts_turn: bool = False  # otherwise the reply continues a text
-    reasoning: State | None = None  # where the reply begins, if it is to be divided
+    reasoning: State | None = None  # where the reply begins, if its reasoning is to be split off
     encoder_inputs: EncoderInputs = TEXT
-    adapter: str | None = None  # the model's own, for its pictures or sounds
+    adapter: str | None = None  # the model's own, for its images or audio
 
     def adapter_for(self, asked: str | None, slots: Slots) -> Adapter | None:
         """A request's choice replaces the model's own."""
@@ -42,14 +48,6 @@ class Encoded(NamedTuple):
             {frame.sense for frame in self.encoder_inputs.frames}
         )
         return adapter
-
-
-class Posed(NamedTuple):
-    """A prompt as the engine takes it."""
-
-    ids: list[int]
-    encoder_inputs: EncoderInputs
-    context: int  # the most tokens of those and a reply
 
 
 class PromptEncoder:
@@ -124,14 +122,14 @@ class PromptEncoder:
         template = ChatTemplate(self._template_source, self._info.special_tokens)
         return ChatFormat(template, tokenizer, self.tags)
 
-    def encode(self, prompt: Prompt, options: Options, tools: Sequence[Tool] = ()) -> Encoded:
+    def encode(self, prompt: Prompt, options: Options, tools: Sequence[Tool] = ()) -> EncodedPrompt:
         """It may be too long for the context, though not by so much that encoding is slow."""
         given: Any = prompt
         if isinstance(given, str) and options.chat:
             given = [{"role": "user", "content": given}]
         if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
             return self._encode_conversation(given, options, tools)
-        return Encoded(self._encode_plain(given, options))
+        return EncodedPrompt(self._encode_plain(given, options))
 
     def _encode_plain(self, prompt: Any, options: Options) -> list[int]:
         given = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
@@ -142,10 +140,10 @@ class PromptEncoder:
                 raise RequestError(f"{name} needs a conversation, not bare text or token ids")
         return self._encode_bare(given) if isinstance(given, str) else self._ids(given)
 
-    def pose(self, encoded: Encoded, reply_tokens: int) -> Posed:
-        """Checks that it fits, with so many tokens more."""
-        self.check_length(encoded.ids, reply_tokens)
-        return Posed(encoded.ids, encoded.encoder_inputs, self._max_context)
+    def longest_request(self, prompt: EncodedPrompt, reply_tokens: int) -> Request:
+        """With all the room that the context leaves, which must be at least `reply_tokens`."""
+        self.check_length(ids := prompt.ids, reply_tokens)
+        return Request(ids, self._max_context - len(ids), encoder_inputs=prompt.encoder_inputs)
 
     def check_length(self, ids: Sequence[int], reply_tokens: int) -> None:
         if not ids:
@@ -159,7 +157,7 @@ class PromptEncoder:
 
     def _encode_conversation(
         self, messages: Any, options: Options, tools: Sequence[Tool]
-    ) -> Encoded:
+    ) -> EncodedPrompt:
         if len(messages) > self._max_context:
             raise self._too_long(f"{len(messages)} messages")
         turns, attachments = read_messages(messages)
@@ -171,8 +169,10 @@ class PromptEncoder:
         if options.continue_final_message:
             begun, tags = turns[-1]["content"], self.tags
             is_open = tags and begun.lstrip().startswith(tags.opening) and tags.closing not in begun
-            return Encoded(ids, False, "reasoning" if is_open else None, encoder_inputs, adapter)
-        return Encoded(
+            return EncodedPrompt(
+                ids, False, "reasoning" if is_open else None, encoder_inputs, adapter
+            )
+        return EncodedPrompt(
             ids, True, self.tags and self.tags.state_after(text), encoder_inputs, adapter
         )
 

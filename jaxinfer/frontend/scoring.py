@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxinfer.engine.encoder_inputs import TEXT
 from jaxinfer.engine.request import Request
 from jaxinfer.errors import ContextLengthError, RequestError
 from jaxinfer.frontend import blocking
 from jaxinfer.frontend.processor import Processor
-from jaxinfer.frontend.prompts import Encoded, Prompt
+from jaxinfer.frontend.prompts import Prompt
 from jaxinfer.multimodal.attachments import attached
 from jaxinfer.platform.console import progress
 from jaxinfer.results import Score
@@ -23,14 +22,11 @@ from jaxinfer.sampling.metadata import TopLogprobs
 
 def logits(processor: Processor, given: Prompt, adapter: str | None) -> NDArray[np.float32]:
     encoded = processor.encode(attached(given), {"chat": False})
-    ids, encoder_inputs, _ = processor.prompts.pose(encoded, 0)
-    rows = np.empty((len(ids), processor.plan.model.vocabulary), np.float32)
-    request = Request(
-        ids, max_tokens=0, scores_from=0, keeps="logits", encoder_inputs=encoder_inputs
-    )
-    with closing(
-        blocking.scored(processor, [_adapted(processor, request, encoded, adapter)])
-    ) as results:
+    longest = processor.prompts.longest_request(encoded, 0)
+    rows = np.empty((len(longest.prompt), processor.plan.model.vocabulary), np.float32)
+    lora = encoded.adapter_for(adapter, processor.engine.adapters)
+    request = replace(longest, max_tokens=0, scores_from=0, keeps="logits", adapter=lora)
+    with closing(blocking.scored(processor, [request])) as results:
         for position, (_, output) in enumerate(results):
             rows[position] = output.kept
     return rows
@@ -63,24 +59,17 @@ def score(
     ]
 
 
-def _adapted(
-    processor: Processor, request: Request, encoded: Encoded, asked: str | None
-) -> Request:
-    return replace(request, adapter=encoded.adapter_for(asked, processor.engine.adapters))
-
-
 def _request(processor: Processor, pair: Any, chat: bool, adapter: str | None) -> Request:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise RequestError("score takes a list of pairs, each a context and a continuation")
     context, continuation = pair
     encoded = processor.encode(attached(context), {"chat": chat})
-    before, encoder_inputs, most = (
-        processor.prompts.pose(encoded, 0) if encoded.ids else ([], TEXT, 0)
-    )
+    longest = processor.prompts.longest_request(encoded, 0) if encoded.ids else Request([], 0)
+    before, most = list(longest.prompt), len(longest.prompt) + longest.max_tokens
     if (
         isinstance(context, str)
         and isinstance(continuation, str)
-        and not (chat or encoder_inputs.lead)
+        and not (chat or longest.encoder_inputs.lead)
     ):
         # Encoded as one text. A token that spans the two belongs to the continuation.
         ids = processor.tokenize(context + continuation, {"chat": False})
@@ -99,5 +88,5 @@ def _request(processor: Processor, pair: Any, chat: bool, adapter: str | None) -
     processor.prompts.check_length(ids, reply_tokens=0)
     if len(ids) > most:
         raise ContextLengthError(f"the continuation may have at most {most - len(before)} tokens")
-    request = Request(ids, max_tokens=0, scores_from=len(before) - 1, encoder_inputs=encoder_inputs)
-    return _adapted(processor, request, encoded, adapter)
+    lora = encoded.adapter_for(adapter, processor.engine.adapters)
+    return replace(longest, prompt=ids, max_tokens=0, scores_from=len(before) - 1, adapter=lora)

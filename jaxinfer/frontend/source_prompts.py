@@ -8,8 +8,9 @@ from jaxinfer.checkpoint import Bundle
 from jaxinfer.config import Options
 from jaxinfer.config.schema import Model
 from jaxinfer.engine.encoder_inputs import SourceInputs
+from jaxinfer.engine.request import Request
 from jaxinfer.errors import ContextLengthError, RequestError
-from jaxinfer.frontend.prompts import Encoded, Posed, Prompt, PromptEncoder
+from jaxinfer.frontend.prompts import EncodedPrompt, Prompt, PromptEncoder
 from jaxinfer.models.encoder_decoder import EncoderDecoder
 from jaxinfer.text.messages import read_messages
 from jaxinfer.text.tools.definitions import Tool
@@ -22,7 +23,7 @@ class SourceEncoder(PromptEncoder):
         super().__init__(bundle, settings, model.vocabulary, max_context)
         self._model = model
 
-    def encode(self, prompt: Prompt, options: Options, tools: Sequence[Tool] = ()) -> Encoded:
+    def encode(self, prompt: Prompt, options: Options, tools: Sequence[Tool] = ()) -> EncodedPrompt:
         if options.prompt_logprobs is not None:
             raise RequestError(f"{self._info.name} does not predict its prompt, so has no logprobs")
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
@@ -30,10 +31,10 @@ class SourceEncoder(PromptEncoder):
             if attachments or [turn["role"] for turn in turns] != ["user"]:
                 raise RequestError(f"{self._info.name} takes one text, and no conversation")
             prompt = turns[0]["content"]
-        return Encoded(self._encode_plain(prompt, options), starts_turn=True)
+        return EncodedPrompt(self._encode_plain(prompt, options), starts_turn=True)
 
-    def pose(self, encoded: Encoded, reply_tokens: int) -> Posed:
-        self.check_length(ids := encoded.ids, reply_tokens)
+    def longest_request(self, prompt: EncodedPrompt, reply_tokens: int) -> Request:
+        self.check_length(ids := prompt.ids, reply_tokens)
         if len(ids) > (most := self._model.longest_source):
             raise ContextLengthError(
                 f"the prompt has {len(ids)} tokens, but {self._info.name} reads at most {most}"
@@ -45,4 +46,4 @@ class SourceEncoder(PromptEncoder):
             raise self._too_long(
                 f"{len(ids)} tokens, which take {len(encoder_inputs.lead)} in whole pages"
             )
-        return Posed(opening, encoder_inputs, context)
+        return Request(opening, context - len(opening), encoder_inputs=encoder_inputs)

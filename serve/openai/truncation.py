@@ -19,7 +19,7 @@ def truncated(processor: Processor, messages: list[Fields], options: Fields) -> 
 
     def fits(cut: int, room: int) -> bool:
         try:
-            processor.prompts.pose(processor.encode(rest(cut), options), room)
+            processor.prompts.longest_request(processor.encode(rest(cut), options), room)
         except ContextLengthError:
             return False
         return True

@@ -70,7 +70,7 @@ def test_a_template_that_opens_the_reasoning(model, tmp_path, closing):
     card = write_card(tmp_path, tags=["<think>", closing], stops=["eos_token", "!"])
     with jaxinfer.load(model, model={"card": card, "chat_template": template}) as llm:
         request_state, encode = llm._processor.prepare("hi", {}), llm.tokenizer.encode
-    assert request_state._requests[0].stop_token_ids == {EOS, *encode("!")}
+    assert request_state.requests[0].stop_token_ids == {EOS, *encode("!")}
     updates = []
     for event in [*map(Token, encode(f"a🦙{closing}\n\nb!")), Finished("stop", Timings(0, 0, 0))]:
         request_state.replies[0].feed(updates.append, event)

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer as Inner
 from tokenizers import decoders, models
 
 from jaxinfer.errors import EngineError, EngineStopped, RequestError
-from jaxinfer.frontend.request_state import RequestState
+from jaxinfer.frontend.processor import RequestBuilder
 from jaxinfer.results import Logprob
 from jaxinfer.text import grammars
 from jaxinfer.text.constraints import Answer, Constraint
@@ -136,15 +136,16 @@ def test_prompts_and_replies_share_what_the_options_give(llm):
     choices = [f"{i:05}" for i in range(20_000)]
     options = {"json_schema": {"enum": choices}, "logit_bias": dict.fromkeys(range(250), 1)}
     options |= {"no_repeat_ngram_size": 64, "max_tokens": 9, "seed": 0}
-    prompt, prepared = list(range(250)), llm._processor.prepare_options(options | {"n": 128})
+    builder = RequestBuilder(llm._processor, llm._processor.defaults.updated(**options, n=128))
+    prompt = list(range(250))
     tracemalloc.start()
-    request_states = [RequestState(prepared, prompt) for _ in range(4)]
+    request_states = [builder.build(prompt) for _ in range(4)]
     size, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert size < 6000 * sum(len(request_state.replies) for request_state in request_states)
     replies = llm.generate_batch([[1], [2], [3]], **options)
     assert all(json.loads(reply.text) in choices for reply in replies)
-    assert len(sandboxes_of(llm._processor._served.grammars)) <= 8 + 2
+    assert len(sandboxes_of(llm._processor.grammars)) <= 8 + 2
 
 
 def work(function):

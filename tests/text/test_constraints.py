@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, ConfigDict, Field
 from tokenizers import normalizers
 
-from jaxinfer.config import Options, read_options
+from jaxinfer.config import Options
 from jaxinfer.errors import RequestError
 from jaxinfer.text.constraints import Answer, Constraint
 from jaxinfer.text.grammars import Grammars
@@ -42,7 +42,7 @@ def vocabulary():
 
 
 def matcher_for(**constraint):
-    options = read_options(constraint, Options())
+    options = Options().updated(**constraint)
     answer = Answer(options.constraint, getattr(options, options.constraint))
     return vocabulary()[1].compile(Constraint(answer))
 
