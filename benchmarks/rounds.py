@@ -6,7 +6,7 @@ from itertools import count, islice
 
 from jaxinfer.config import Settings
 from jaxinfer.loader.planning import plan_for
-from jaxinfer.ops.draws import Draw
+from jaxinfer.ops.sampling import SamplingRow
 from jaxinfer.runtime.chunks import Chunk, sampled_token
 from jaxinfer.sampling.metadata import SamplingMetadata
 from jaxinfer.spec_decode.runner import SpeculativeRunner
@@ -23,7 +23,7 @@ def time_rounds(settings: Settings, repeat: int) -> dict[str, float]:
     def seconds(chunk: Chunk) -> float:
         began = time.perf_counter()
         runner.forward([chunk], [])
-        runner.sample([SamplingMetadata(Draw())] * chunk.num_logits).results()
+        runner.sample([SamplingMetadata(SamplingRow())] * chunk.num_logits).results()
         if chunk.drafts:
             runner.commit([chunk.drafts])
         runner.wait()

@@ -16,7 +16,7 @@ from jaxinfer.converters.safetensors.shards import Stored, list_tensors
 from jaxinfer.converters.watching import is_there, unchanging
 from jaxinfer.converters.weights import Weight
 from jaxinfer.errors import ModelError
-from jaxinfer.layers.low_rank import HALVES, LowRank, adaptable
+from jaxinfer.layers.lora import HALVES, LoRAWeights, adaptable
 from jaxinfer.models import find_family
 from jaxinfer.models.tower import table
 
@@ -34,8 +34,8 @@ _Pairs = dict[str, dict[str, Stored]]  # by their name of a module, its A and B
 
 
 class Lora(NamedTuple):
-    weights: dict[str, LowRank]  # by the names of our modules, with the scale folded in
-    towers: dict[str, str]  # by sense, a tensor that changes that tower, and is not applied
+    weights: dict[str, LoRAWeights]  # by the names of our modules, with the scale folded in
+    towers: dict[str, str]  # by modality, a tensor that changes that tower, and is not applied
 
 
 @unchanging()
@@ -50,7 +50,7 @@ def read_adapter(folder: Path, info: ModelInfo) -> Lora:
 
 def read_own_adapter(
     folder: Path, name: str, shards: Mapping[str, Stored], config_json: Any, info: ModelInfo
-) -> dict[str, LowRank]:
+) -> dict[str, LoRAWeights]:
     """One that comes with a model: among its own tensors, or else in a folder beside them."""
     ending, beside, key = f".{name}.weight", folder / f"{name}-lora", f"{name}_lora"
     own = {n.replace(ending, ".weight"): x for n, x in shards.items() if n.endswith(ending)}
@@ -74,8 +74,8 @@ def read_own_adapter(
 
 def _read(folder: Path, config: LoraConfig, tensors: Mapping[str, Stored], info: ModelInfo) -> Lora:
     towers = {
-        sense: name
-        for sense, pattern in _TOWERS.items()
+        modality: name
+        for modality, pattern in _TOWERS.items()
         if (name := _changing({n: x for n, x in tensors.items() if pattern.search(n)}))
     }
     return Lora(_fitted(folder, config, _paired(folder, tensors), info), towers)
@@ -93,10 +93,10 @@ def _changing(tensors: Mapping[str, Stored]) -> str | None:
 
 def _fitted(
     folder: Path, config: LoraConfig, stored: _Pairs, info: ModelInfo
-) -> dict[str, LowRank]:
+) -> dict[str, LoRAWeights]:
     model = (family := find_family(info.family)).build(info.config)
     names, linears = family.safetensors_names, adaptable(model)
-    stacks, adapter = their_names(model, names), dict[str, LowRank]()
+    stacks, adapter = their_names(model, names), dict[str, LoRAWeights]()
     for theirs, halves in stored.items():
         name = f"{text_name(theirs)}.weight"
         if family.spare and re.search(family.spare(info.config), name):
@@ -123,7 +123,7 @@ def _fitted(
     return adapter
 
 
-def as_weights(adapter: Mapping[str, LowRank]) -> dict[str, Weight]:
+def as_weights(adapter: Mapping[str, LoRAWeights]) -> dict[str, Weight]:
     """For a checkpoint. `lora_pool.own_adapter` reads them back."""
 
     def narrowed(values: Any) -> Weight:

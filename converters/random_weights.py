@@ -34,22 +34,22 @@ def random_bundle(name: str, config_json: dict[str, Any], packing: str | None = 
     model, text = family.network(config), config_json.get("text_config") or config_json
     predicts = text.get("mtp_num_hidden_layers")
     declared = model.possible_weights() if predicts else declared_weights(model)
-    senses: dict[str, Any] = {}
+    modalities: dict[str, Any] = {}
     for kind in (
-        k for k in towers.kinds_of(family) if config_json.get(f"{k.sense}_config") is not None
+        k for k in towers.kinds_of(family) if config_json.get(f"{k.modality}_config") is not None
     ):
         try:
             fields = kind.read_config(config_json, towers.processors(None))
             its = towers.configure(kind.name, fields, Path(name))
         except ModelError as error:  # the text model runs without
-            log.warning("The %s tower is left out: %s", kind.sense, error)
+            log.warning("The %s tower is left out: %s", kind.modality, error)
             continue
-        declared |= declared_weights(kind.model_type(its), f"{kind.sense}.")
-        senses[kind.sense] = msgspec.to_builtins(its)
+        declared |= declared_weights(kind.model_type(its), f"{kind.modality}.")
+        modalities[kind.modality] = msgspec.to_builtins(its)
     tensors = {name: TensorInfo(_FLOATS, weight.shape) for name, weight in declared.items()}
     for table in model.ngrams if isinstance(model, LanguageModel) else ():
         tensors[f"{TABLES}{table.layer}.0"] = TensorInfo(_FLOATS, table.shape)
-    info = ModelInfo(name, family.name, config, **senses)
+    info = ModelInfo(name, family.name, config, **modalities)
     bundle = Bundle(info, tensors, lambda: iter(()))
     return with_random_values(info, (quantized(bundle, packing) if packing else bundle).tensors)
 

@@ -31,12 +31,12 @@ def configure(name: str, fields: Fields, source: Path) -> Any:
     try:
         return msgspec.convert({**kind.defaults, **given, "kind": name}, kind.config_type)
     except msgspec.ValidationError as error:
-        raise ModelError(f"{source}: the {kind.sense} tower is not supported: {error}") from None
+        raise ModelError(f"{source}: the {kind.modality} tower is not supported: {error}") from None
 
 
 def require_fixed(kind: TowerKind, fields: Fields, source: Path) -> None:
     if other := other_than(kind.fixed, fields):
-        raise ModelError(f"{source}: the {kind.sense} tower is not supported with {other}")
+        raise ModelError(f"{source}: the {kind.modality} tower is not supported with {other}")
 
 
 def processors(folder: Path | None) -> dict[str, Fields]:
@@ -62,20 +62,22 @@ def match_tower(
 
 
 def with_tower(bundle: Bundle, config: Any, weights: Mapping[str, Weight]) -> Bundle:
-    sense = TOWERS[config.kind].sense
+    modality = TOWERS[config.kind].modality
     if (size := bundle.info.config["hidden_size"]) != config.out_hidden_size:
         raise ModelError(
-            f"the {sense} tower is for a model of width {config.out_hidden_size}, "
+            f"the {modality} tower is for a model of width {config.out_hidden_size}, "
             f"and {bundle.info.name} has {size}"
         )
     if any(weight.order is not None for weight in weights.values()):
-        raise ModelError(f"the {sense} tower is in activation order")
-    return joined(bundle, weights, f"{sense}.").with_info(**{sense: msgspec.to_builtins(config)})
+        raise ModelError(f"the {modality} tower is in activation order")
+    return joined(bundle, weights, f"{modality}.").with_info(
+        **{modality: msgspec.to_builtins(config)}
+    )
 
 
-def without_tower(bundle: Bundle, sense: str, error: ModelError) -> Bundle:
+def without_tower(bundle: Bundle, modality: str, error: ModelError) -> Bundle:
     """The text model runs without. Whoever asks for the tower later is told why it is not there."""
     if isinstance(error, OutOfReach):  # it may pass, and a conversion is kept
         raise error
-    log.warning("The %s tower is left out: %s", sense, error)
-    return bundle.with_info(left_out=bundle.info.left_out | {sense: str(error)})
+    log.warning("The %s tower is left out: %s", modality, error)
+    return bundle.with_info(left_out=bundle.info.left_out | {modality: str(error)})

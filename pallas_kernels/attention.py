@@ -57,7 +57,7 @@ class PagedAttention:
         powers of two [splits, head groups, HEIGHT].
 
         The queries are [head groups, tokens * group, dim], and HEIGHT more that may be anything.
-        The arena is [blocks, kv_heads, planes, PAGE, width].
+        The KV cache is [blocks, kv_heads, planes, PAGE, width].
         """
         (groups, _, dim), dtype = queries.shape, queries.dtype
         if self.codecs:

@@ -2,8 +2,8 @@
 
 Value channels never meet, so a state is cut into strips of 64 of them. A block holds some strips of
 one head of one row as [values, keys] in registers, from the row's first token to its last. Most
-arenas are uint16, so a strip lies as the floats' low halves and then their high ones, in tiles of
-[64, LANES].
+KV caches are uint16, so a strip lies as the floats' low halves and then their high ones, in tiles
+of [64, LANES].
 """
 
 import operator
@@ -76,7 +76,7 @@ def token_by_token(
 
     A token's row of x has all heads of q, of k and of v, then `decays` logarithms of the decay for
     each value head, and then its beta. Gives [tokens, value heads, value_dim] after any RMS norm,
-    and the arena.
+    and the KV cache.
     """
     key_heads, heads, key_dim, value_dim, _ = sizes
     k_at, v_at = key_heads * key_dim, 2 * key_heads * key_dim
@@ -123,7 +123,7 @@ def chunk_by_chunk(
         S = kept * S + changes @ keys
 
     `probes` has the CHUNK rows of erasing, of queries and of keys. Gives the shape of values
-    [chunks, heads, value_dim, CHUNK], and the arena.
+    [chunks, heads, value_dim, CHUNK], and the KV cache.
     """
     scratch = [
         operand((_STAGES, *probes.shape[2:]), jnp.bfloat16),

@@ -40,7 +40,7 @@ class Quantizer(NamedTuple):
 class Given(NamedTuple):
     heads: Any  # [tokens, heads * dim] of q, then of k, then of v
     count: Any  # [1] of the tokens that are not padding
-    slots: Any  # [2, tokens] each one's block of the arena, and its place in that page
+    slots: Any  # [2, tokens] each one's block of the KV cache, and its place in that page
     norms: Any  # the weights for q and for k, or nothing
     angles: Any  # the cosines and sines, each [tokens in whole blocks, half], or nothing
 
@@ -51,10 +51,10 @@ class StoreKV:
     group: int  # query heads that share a tile of attention
     spacing: int  # of the query heads, which is 2 if each is followed by its gates
     epsilon: float
-    quantizers: tuple[Quantizer, Quantizer] | None  # unless the arena holds bfloat16
+    quantizers: tuple[Quantizer, Quantizer] | None  # unless the KV cache holds bfloat16
 
     def __call__(self, given: Given, kv_cache: Array) -> tuple[Array, Array]:
-        """The queries as `PagedAttention` takes them, and the arena."""
+        """The queries as `PagedAttention` takes them, and the KV cache."""
         (tokens, width), (_, kv_heads, planes, _, words) = given.heads.shape, kv_cache.shape
         query_heads = (width // self.dim - 2 * kv_heads) // self.spacing
         blocks = pl.cdiv(tokens, TOKENS)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.gpu.sizes import Sizes
-from jaxinfer.ops import Attending, Backend, Pages
+from jaxinfer.ops import AttentionParams, Backend, Pages
 from jaxinfer.ops.reference import Reference
 from jaxinfer.quant import Format, Tensor
 from jaxinfer.quant.kv import KV_FORMATS, PAGE_TOKENS
@@ -48,7 +48,7 @@ def attention_bytes_per_s(ops: Backend, sizes: Sizes, rows: int, kv_dtype: str =
         sizes.config[key] for key in ("num_attention_heads", "num_key_value_heads", "head_dim")
     )
     how, blocks = (
-        Attending(KV_FORMATS[kv_dtype], dim**-0.5),
+        AttentionParams(KV_FORMATS[kv_dtype], dim**-0.5),
         rows * sizes.attention_tokens // PAGE_TOKENS,
     )
     block, key = how.format.block(kv_heads, dim), jax.random.key(0)

@@ -20,7 +20,7 @@ from jaxinfer.bench.measure import Workload, measure_loaded, measure_throughput,
 from jaxinfer.config import Settings
 from jaxinfer.loader.models import TextModel
 from jaxinfer.loader.planning import plan_for
-from jaxinfer.ops import Attending, Needs, select_backend
+from jaxinfer.ops import AttentionParams, Needs, select_backend
 from jaxinfer.platform.device import find_device
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.sampling.params import SamplingParams
@@ -95,7 +95,7 @@ def run(kind: str, subject: str, sizes: Sizes, folder: Path) -> dict[str, Any]:
 
         sweep(Tuning(device.multiprocessors), sizes)
         return {}
-    needs = Needs(attention=[(sizes.config["head_dim"], Attending(KV_FORMATS["bf16"], 0.1))])
+    needs = Needs(attention=[(sizes.config["head_dim"], AttentionParams(KV_FORMATS["bf16"], 0.1))])
     ops = select_backend(settings_of({"engine": on_gpu()}).engine, device, needs)
     return {"bytes_per_s": kernels.attention_bytes_per_s(ops, sizes, sizes.attention_rows)}
 

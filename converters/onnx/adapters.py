@@ -17,7 +17,7 @@ from jaxinfer.converters.onnx.packed import weight_of
 from jaxinfer.converters.onnx.survey import PRODUCTS
 from jaxinfer.converters.onnx.trace import Held, Unexpected, Values
 from jaxinfer.errors import ModelError
-from jaxinfer.layers.low_rank import LowRank
+from jaxinfer.layers.lora import LoRAWeights
 
 Tensors = Mapping[str, Stored]
 
@@ -90,7 +90,7 @@ def cut_branches(graph: Graph, names: set[str]) -> tuple[Graph, list[Branch]]:
 
 def low_ranks(
     branches: list[Branch], sites: Mapping[str, Site], given: Tensors
-) -> dict[str, LowRank]:
+) -> dict[str, LoRAWeights]:
     """By the names of our modules."""
     by_base, adapter = {branch.base: branch for branch in branches}, {}
     for name, site in sites.items():

@@ -12,13 +12,13 @@ from jaxinfer.converters.onnx.fused import attend, causal_mask
 from jaxinfer.converters.onnx.trace import Trace, Unexpected, Use, Values
 from jaxinfer.converters.weights import Weight
 from jaxinfer.layers.basic import Embedding, Linear
-from jaxinfer.layers.cache import PagedKV, State
-from jaxinfer.layers.experts import Stack
+from jaxinfer.layers.cache import PagedKV, RecurrentState
+from jaxinfer.layers.experts import StackedLinear
 from jaxinfer.layers.forward_context import ForwardContext
-from jaxinfer.layers.ranks import ALONE
+from jaxinfer.layers.ranks import SINGLE_RANK
 from jaxinfer.layers.weights import bind, declared_weights, modules
 from jaxinfer.models import LanguageModel
-from jaxinfer.ops import Input, Pages, Positioning, StatePlace, side_by_side
+from jaxinfer.ops import Input, Pages, QKTransform, StatePlace, merge_heads
 from jaxinfer.ops.reference import Reference
 
 
@@ -39,7 +39,11 @@ def assign(model: nnx.Module, trace: Trace) -> dict[str, Site]:
     wanted: dict[str, list[str]] = {"embeddings": [], "matrices": [], "norms": []}
     for name, module in modules(model):
         if f"{name}.weight" in shapes:
-            kinds = [(Embedding, "embeddings"), (Linear | Stack, "matrices"), (object, "norms")]
+            kinds = [
+                (Embedding, "embeddings"),
+                (Linear | StackedLinear, "matrices"),
+                (object, "norms"),
+            ]
             wanted[next(kind for cls, kind in kinds if isinstance(module, cls))].append(name)
     is_tied = "embed_tokens.weight" in shapes and "lm_head.weight" not in shapes
     products = trace.products[:-1] if is_tied else trace.products
@@ -110,21 +114,23 @@ class _Step:
     count: int
     adapters = None
     additions = ()
-    ranks = ALONE
+    ranks = SINGLE_RANK
     through = ForwardContext.through
 
     def is_long(self, tokens: int) -> Values:
         return np.zeros(tokens, bool)
 
     def attend(
-        self, kv: PagedKV, q: Any, k: Any, v: Any, scale: float, positioning: Positioning
+        self, kv: PagedKV, q: Any, k: Any, v: Any, scale: float, transform: QKTransform
     ) -> Input:
-        q, k, gates = positioning(self.ops, q, k, jnp.int32(self.count))
+        q, k, gates = transform(self.ops, q, k, jnp.int32(self.count))
         q, k, v = map(np.asarray, (q, k, v))
         mixed = attend(q, k, v, scale, causal_mask(self.count, kv.window))
-        return side_by_side(jnp.asarray(mixed), gates)
+        return merge_heads(jnp.asarray(mixed), gates)
 
-    def recur(self, state: State, inputs: Any, operation: Callable[..., Any], *fixed: Any) -> Any:
+    def recur(
+        self, state: RecurrentState, inputs: Any, operation: Callable[..., Any], *fixed: Any
+    ) -> Any:
         pages = Pages(*map(jnp.array, ([0, self.count], [self.count], [[0]])))
         kv_cache, place = jnp.zeros((1, state.floats)), StatePlace(0, state.floats)
         return operation(*inputs, *fixed, kv_cache, pages, place)[0]

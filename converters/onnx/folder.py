@@ -7,7 +7,7 @@ from jaxinfer.converters.locating import USUAL_GRAPHS
 from jaxinfer.converters.onnx.file import file_beside
 from jaxinfer.converters.onnx.genai import GENAI_CONFIG, GenAI, read_genai_config
 from jaxinfer.converters.onnx.graph import Stage
-from jaxinfer.converters.onnx.hearing import Hearing
+from jaxinfer.converters.onnx.speech_config import SpeechConfig
 from jaxinfer.errors import ModelError
 
 
@@ -15,7 +15,7 @@ from jaxinfer.errors import ModelError
 class Folder:
     path: Path  # where the config and the tokenizer are
     stages: list[Stage]
-    genai: GenAI | Hearing | None
+    genai: GenAI | SpeechConfig | None
 
     @property
     def name(self) -> str:
@@ -29,7 +29,7 @@ def open_folder(path: Path, overlay: str | None) -> Folder:
     if (home / GENAI_CONFIG).exists():
         genai = read_genai_config(home / GENAI_CONFIG, overlay)
         if is_graph and path.name not in dict(genai.stages):
-            if isinstance(genai, Hearing):
+            if isinstance(genai, SpeechConfig):
                 raise ModelError(f"{path} is not among the graphs of the speech model in {home}")
             return Folder(home, [Stage(path)], genai)
         stages = [Stage(file_beside(home / GENAI_CONFIG, n), to) for n, to in genai.stages]

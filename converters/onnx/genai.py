@@ -9,7 +9,6 @@ import msgspec
 from jaxinfer.checkpoint import GenerationDefaults
 from jaxinfer.config.schema import Beams, LengthPenalty
 from jaxinfer.config.values import Count, Positive, Probability
-from jaxinfer.converters.onnx.hearing import SPEECH_TYPES, Hearing, read_hearing
 from jaxinfer.converters.onnx.keys import (
     REQUIRED,
     Keys,
@@ -17,9 +16,10 @@ from jaxinfer.converters.onnx.keys import (
     search_settings,
     session_settings,
 )
-from jaxinfer.converters.onnx.multimodal import Sensing, read_senses
+from jaxinfer.converters.onnx.speech_config import SPEECH_TYPES, SpeechConfig, read_speech_config
+from jaxinfer.converters.onnx.tower_config import TowerSection, read_tower_sections
 from jaxinfer.errors import ModelError
-from jaxinfer.models.tower import Sense
+from jaxinfer.models.tower import Modality
 
 GENAI_CONFIG = "genai_config.json"
 
@@ -50,15 +50,15 @@ class GenAI:
     generation: GenerationDefaults
     special_ids: dict[str, int]
     settings: dict[str, Any]  # our config keys
-    senses: dict[Sense, Sensing]
+    towers: dict[Modality, TowerSection]
     without_effect: list[str]
 
 
-def read_genai_config(path: Path, overlay: str | None) -> GenAI | Hearing:
+def read_genai_config(path: Path, overlay: str | None) -> GenAI | SpeechConfig:
     root = read_keys(path, overlay)
     model, search = root.section("model"), root.section("search")
     if model.left.get("type") in SPEECH_TYPES:
-        return read_hearing(root, model, search)
+        return read_speech_config(root, model, search)
     decoder = model.section("decoder")
     inputs, outputs = decoder.section("inputs"), decoder.section("outputs")
     if "rnn_states" in outputs.left or model.left.get("type") == "marian-ssru":
@@ -102,7 +102,7 @@ def read_genai_config(path: Path, overlay: str | None) -> GenAI | Hearing:
         _generation(search, ends, sizes["max_position_embeddings"]),
         {f"{name}_token": token for name, token in special.items() if token is not None},
         settings,
-        read_senses(model),
+        read_tower_sections(model),
         root.untaken(),
     )
 

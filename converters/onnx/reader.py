@@ -17,13 +17,13 @@ from jaxinfer.converters.onnx.folder import Folder
 from jaxinfer.converters.onnx.gemma4 import match_gemma4
 from jaxinfer.converters.onnx.genai import GENAI_CONFIG, GenAI, Interface
 from jaxinfer.converters.onnx.graph import Graph, read_graph
-from jaxinfer.converters.onnx.hearing import Hearing
-from jaxinfer.converters.onnx.inferring import configure
+from jaxinfer.converters.onnx.model_config import configure
 from jaxinfer.converters.onnx.rope import rope_axes
 from jaxinfer.converters.onnx.speech import read_speech
+from jaxinfer.converters.onnx.speech_config import SpeechConfig
 from jaxinfer.converters.onnx.towers import with_tower
 from jaxinfer.converters.onnx.trace import Unexpected, Values
-from jaxinfer.converters.onnx.validation import rehearse
+from jaxinfer.converters.onnx.validation import trace_graph
 from jaxinfer.converters.peft import as_weights
 from jaxinfer.converters.text_files import TextAssets, read_text_files
 from jaxinfer.converters.tokenizers import parsed
@@ -40,7 +40,7 @@ _TOKENS = 12
 
 def read_onnx(folder: Folder) -> Bundle:
     genai, graph = folder.genai, read_graph(folder.stages)
-    if isinstance(genai, Hearing):
+    if isinstance(genai, SpeechConfig):
         bundle = read_speech(folder, genai, graph)
     else:
         bundle = _read_decoder(folder, genai, graph)
@@ -61,17 +61,17 @@ class _Decoder(NamedTuple):
 
 
 def _read_decoder(folder: Folder, genai: GenAI | None, graph: Graph) -> Bundle:
-    stated, senses = (genai.sizes, genai.senses) if genai else ({}, {})
+    stated, towers = (genai.sizes, genai.towers) if genai else ({}, {})
     config_json = read_json(folder.path / "config.json", optional=bool(genai)) | stated
     files = {
-        sense: read_adapter_file(file_beside(folder.path / GENAI_CONFIG, its.adapter))
-        for sense, its in senses.items()
+        modality: read_adapter_file(file_beside(folder.path / GENAI_CONFIG, its.adapter))
+        for modality, its in towers.items()
         if its.adapter
     }
     try:
         graph, branches = cut_branches(graph, {name for its in files.values() for name in its})
         family, config, weights, sites, shown = _follow(graph, config_json, genai)
-        adapters = {sense: low_ranks(branches, sites, its) for sense, its in files.items()}
+        adapters = {modality: low_ranks(branches, sites, its) for modality, its in files.items()}
     except Unexpected as error:
         raise ModelError(
             f"{folder.stages[0].path} does not compute a {config_json.get('model_type')} model "
@@ -83,12 +83,14 @@ def _read_decoder(folder: Folder, genai: GenAI | None, graph: Graph) -> Bundle:
     bundle = bundle_of(folder.name, family, config, weights, _with_ids(text, genai), genai.settings)
     rope = {"rope_parameters": {"mrope_section": shown.get("mrope_section")}}
     rope["mrope_axes"] = shown.get("mrope_axes", ())
-    for sense, sensing in senses.items():
+    for modality, section in towers.items():
         try:
-            bundle = with_tower(bundle, folder.path, sense, sensing, rope | config_json)
-            bundle = joined(bundle, as_weights(adapters.pop(sense, {})), f"{ADAPTERS}{sense}.")
+            bundle = with_tower(bundle, folder.path, modality, section, rope | config_json)
+            bundle = joined(
+                bundle, as_weights(adapters.pop(modality, {})), f"{ADAPTERS}{modality}."
+            )
         except ModelError as error:
-            bundle = without_tower(bundle, sense, error)
+            bundle = without_tower(bundle, modality, error)
     return bundle
 
 
@@ -108,7 +110,7 @@ def _follow(graph: Graph, config_json: dict[str, Any], genai: GenAI | None) -> _
         positions = ids * max(min(context, 2048) // _TOKENS, 1)
     ids = ids[::-1] + 1
     inputs = _inputs(graph, interface, ids, positions, config_json.get("head_dim") or 0)
-    trace, logits = rehearse(graph, inputs, interface.logits)
+    trace, logits = trace_graph(graph, inputs, interface.logits)
     if not (trace.tables and trace.norms and len(trace.products) > 2):
         raise Unexpected("its logits do not come from embeddings, layers and a head")
     if not np.array_equal(logits, np.asarray(trace.products[-1].result)):

@@ -19,7 +19,7 @@ from jaxinfer.converters.onnx.file import file_beside
 from jaxinfer.converters.onnx.folder import Folder
 from jaxinfer.converters.onnx.genai import GENAI_CONFIG
 from jaxinfer.converters.onnx.graph import Graph
-from jaxinfer.converters.onnx.hearing import Hearing
+from jaxinfer.converters.onnx.speech_config import SpeechConfig
 from jaxinfer.converters.onnx.trace import Unexpected
 from jaxinfer.converters.onnx.transducer import match_transducer
 from jaxinfer.converters.onnx.whisper import match_whisper
@@ -31,37 +31,37 @@ from jaxinfer.models import silero
 from jaxinfer.models.encoder_decoder import EPSILON
 
 
-def read_speech(folder: Folder, hearing: Hearing, graph: Graph) -> Bundle:
-    is_whisper = (kind := hearing.sizes["model_type"]) == "whisper"
+def read_speech(folder: Folder, speech: SpeechConfig, graph: Graph) -> Bundle:
+    is_whisper = (kind := speech.sizes["model_type"]) == "whisper"
     text = read_text_files(folder.path, {}) if is_whisper else _read_pieces(folder.path)
     try:
-        _check_names(graph, hearing)
+        _check_names(graph, speech)
         _check_epsilons(graph)
         match = partial(match_whisper, text=text) if is_whisper else match_transducer
-        family, config, weights = match(folder.path, hearing, graph)
+        family, config, weights = match(folder.path, speech, graph)
     except Unexpected as error:
         raise ModelError(
             f"{folder.path} does not hold a {kind} model as jaxinfer knows it: {error}"
         ) from None
-    text = replace(text, generation=structs.replace(text.generation, **hearing.sampling))
-    bundle = bundle_of(folder.name, family, config, weights, text, hearing.settings)
-    if hearing.detector is None:
+    text = replace(text, generation=structs.replace(text.generation, **speech.sampling))
+    bundle = bundle_of(folder.name, family, config, weights, text, speech.settings)
+    if speech.detector is None:
         return bundle
-    detector = read_silero(file_beside(folder.path / GENAI_CONFIG, hearing.detector))
+    detector = read_silero(file_beside(folder.path / GENAI_CONFIG, speech.detector))
     return bundle.joined(detector, silero.PREFIX)
 
 
-def _check_names(graph: Graph, hearing: Hearing) -> None:
+def _check_names(graph: Graph, speech: SpeechConfig) -> None:
     taken = {name for node in graph.nodes for name in node.inputs}
-    for file, forwarded in hearing.stages:
+    for file, forwarded in speech.stages:
         for output, later in forwarded.items():
             if later not in graph.outputs:
                 raise Unexpected(f"{file} has no output called {output}")
             if graph.outputs[later] not in taken:
                 raise Unexpected(f"it has no input called {later}")
-    if hearing.mel not in graph.inputs:
-        raise Unexpected(f"it has no input called {hearing.mel}")
-    if missing := [name for name in hearing.outputs if name not in graph.outputs]:
+    if speech.mel not in graph.inputs:
+        raise Unexpected(f"it has no input called {speech.mel}")
+    if missing := [name for name in speech.outputs if name not in graph.outputs]:
         raise Unexpected(f"it has no output called {missing[0]}")
 
 

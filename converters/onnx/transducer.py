@@ -14,8 +14,8 @@ from jaxinfer.converters.onnx.file import Stored
 from jaxinfer.converters.onnx.flow import Flow, check_activations
 from jaxinfer.converters.onnx.genai import GENAI_CONFIG
 from jaxinfer.converters.onnx.graph import Graph, Node
-from jaxinfer.converters.onnx.hearing import Hearing
 from jaxinfer.converters.onnx.languages import prompt_fields
+from jaxinfer.converters.onnx.speech_config import SpeechConfig
 from jaxinfer.converters.onnx.survey import PRODUCTS, survey
 from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Use
 from jaxinfer.converters.weights import Weight
@@ -29,15 +29,15 @@ _PROBED = 300  # frames, which are more than a limited context has on one side
 
 
 def match_transducer(
-    folder: Path, hearing: Hearing, graph: Graph
+    folder: Path, speech: SpeechConfig, graph: Graph
 ) -> tuple[Family, dict[str, Any], dict[str, Weight]]:
-    stated = hearing.sizes["encoder_config"]
+    stated = speech.sizes["encoder_config"]
     layers, halvings = stated["num_hidden_layers"], stated["subsampling_factor"].bit_length() - 1
     is_folded = not any(node.op == "BatchNormalization" for node in graph.nodes)
-    streams = hearing.sizes["model_type"] == "nemotron_speech"
+    streams = speech.sizes["model_type"] == "nemotron_speech"
     trace, notes = Trace(), _Notes(set(graph.inputs), is_folded and not streams)
-    survey(trace, graph, hearing.outputs, notes)
-    _check(graph, hearing, notes)
+    survey(trace, graph, speech.outputs, notes)
+    _check(graph, speech, notes)
     distances = [trace.products.pop(at) for at in reversed(notes.of_distances)][::-1]
     for layer, use in enumerate(distances):
         trace.products.insert(halvings + _MATRICES * layer + 6, use)
@@ -53,20 +53,20 @@ def match_transducer(
         "conv_kernel_size": notes.kernels[-1][-1],
         "attention_bias": any(use.bias for use in stack[:6]),
         "convolution_bias": any(use.bias for use in convolving),
-        "scale_input": _scales_input(graph, hearing.outputs[0], stated["hidden_size"]),
+        "scale_input": _scales_input(graph, speech.outputs[0], stated["hidden_size"]),
     }
-    config_json = hearing.sizes | {"encoder_config": shown | stated}
-    if streams and hearing.language in graph.inputs:
+    config_json = speech.sizes | {"encoder_config": shown | stated}
+    if streams and speech.language in graph.inputs:
         config_json |= prompt_fields(folder, config_json, trace.products[end].weight.shape)
     elif streams:
         config_json["model_type"] = "nemotron_asr_streaming"
     family, config = family_and_config(config_json)
     model = family.network(config)
     weights = weights_of(model, assign(model, trace)) | _others(notes, config)
-    flow = Flow(graph, hearing.outputs)
-    joining = ["relu"] * (1 + (streams and hearing.language in graph.inputs))
+    flow = Flow(graph, speech.outputs)
+    joining = ["relu"] * (1 + (streams and speech.language in graph.inputs))
     check_activations(flow.activations(), ["relu"] * halvings + _ACTIVATIONS * layers + joining)
-    _check_masks(flow, graph, hearing)
+    _check_masks(flow, graph, speech)
     return family, config, weights
 
 
@@ -139,8 +139,8 @@ def _use_lstm(trace: Trace, node: Node, *operands: Any) -> None:
         trace.products.append(Use(weight, bias=Weight.of(bias[order])))
 
 
-def _check(graph: Graph, hearing: Hearing, notes: _Notes) -> None:
-    stated = hearing.sizes["encoder_config"]
+def _check(graph: Graph, speech: SpeechConfig, notes: _Notes) -> None:
+    stated = speech.sizes["encoder_config"]
     layers, bins = stated["num_hidden_layers"], stated["num_mel_bins"]
     if not notes.kernels:
         raise Unexpected("it has no depthwise convolution")
@@ -149,14 +149,14 @@ def _check(graph: Graph, hearing: Hearing, notes: _Notes) -> None:
             f"each of {layers} layers needs a matrix and two biases for relative positions, "
             f"and it has {len(notes.of_distances)} and {len(notes.query_biases)} in all"
         )
-    sizes = [size.dim_value for size in graph.inputs[hearing.mel].type.tensor_type.shape.dim]
+    sizes = [size.dim_value for size in graph.inputs[speech.mel].type.tensor_type.shape.dim]
     if any(sizes[1:]) and bins not in sizes:
-        raise Unexpected(f"{hearing.mel} does not have {bins} mel bins")
+        raise Unexpected(f"{speech.mel} does not have {bins} mel bins")
 
 
-def _check_masks(flow: Flow, graph: Graph, hearing: Hearing) -> None:
+def _check_masks(flow: Flow, graph: Graph, speech: SpeechConfig) -> None:
     """Each frame must see all that it is given with: a whole sound, or a chunk and its cache."""
-    stated = hearing.sizes["encoder_config"]
+    stated = speech.sizes["encoder_config"]
     factor, cached = stated["subsampling_factor"], stated.get("sliding_window", 0)
     chunk = stated["default_num_lookahead_tokens"] + 1 if cached else _PROBED
     size = factor * chunk + (factor + 1) * bool(cached)

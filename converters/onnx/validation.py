@@ -22,7 +22,7 @@ _PLAIN = """
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
-def rehearse(graph: Graph, inputs: Mapping[str, Values], output: str) -> tuple[Trace, Values]:
+def trace_graph(graph: Graph, inputs: Mapping[str, Values], output: str) -> tuple[Trace, Values]:
     trace, plain = Trace(), set(_PLAIN.split())
     known: dict[str, Any] = {"": None, **inputs, **{n: Held(s) for n, s in graph.stored.items()}}
     for node in graph.leading_to(output):

@@ -9,8 +9,8 @@ from jaxinfer.converters.onnx.assignment import assign, weights_of
 from jaxinfer.converters.onnx.dry_run import blank_inputs
 from jaxinfer.converters.onnx.flow import Flow, check_activations, is_causal
 from jaxinfer.converters.onnx.graph import Graph, Node
-from jaxinfer.converters.onnx.hearing import Hearing
 from jaxinfer.converters.onnx.processors import read_processor
+from jaxinfer.converters.onnx.speech_config import SpeechConfig
 from jaxinfer.converters.onnx.survey import survey
 from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Use
 from jaxinfer.converters.text_files import TextAssets, with_audio_files
@@ -28,13 +28,13 @@ _MUSIC = "♩ ♪ ♫ ♬ ♭ ♮ ♯"  # of which the first token is enough
 
 
 def match_whisper(
-    folder: Path, hearing: Hearing, graph: Graph, text: TextAssets
+    folder: Path, speech: SpeechConfig, graph: Graph, text: TextAssets
 ) -> tuple[Family, dict[str, Any], dict[str, Weight]]:
-    survey(trace := Trace(), graph, hearing.outputs, _note)
+    survey(trace := Trace(), graph, speech.outputs, _note)
     if len(trace.tables) != 3 or len(trace.products) < 9:
         raise Unexpected("its logits do not come from positions, embeddings, layers and a head")
-    flow = Flow(graph, hearing.outputs)
-    _check_attention(flow, graph, hearing.sizes)
+    flow = Flow(graph, speech.outputs)
+    _check_attention(flow, graph, speech.sizes)
     matrices, (positions, embeddings, _) = (
         [use.weight for use in uses] for uses in (trace.products, trace.tables)
     )
@@ -49,9 +49,9 @@ def match_whisper(
         "tie_word_embeddings": embeddings.equals(matrices[-1]),  # the builder stores a copy
         "activation_function": (activations := flow.activations() or ["none"])[-1],
     }
-    layers = hearing.sizes["encoder_layers"] + hearing.sizes["decoder_layers"]
+    layers = speech.sizes["encoder_layers"] + speech.sizes["decoder_layers"]
     check_activations(activations, ["gelu"] * 2 + activations[-1:] * layers)
-    stated = with_audio_files(folder, hearing.sizes | shown | _usually_suppressed(text))
+    stated = with_audio_files(folder, speech.sizes | shown | _usually_suppressed(text))
     if (processor := folder / "audio_processor_config.json").exists():
         stated["processor"] |= read_processor(processor, "whisper")
     family, config = family_and_config(stated)

@@ -65,12 +65,12 @@ def read_safetensors(source: Path) -> Bundle:
             whole = towers.with_tower(
                 bundle, sizes, towers.match_tower(folder, sizes, found, kind.names)
             )
-            if own := family.adapters.get(kind.sense):
+            if own := family.adapters.get(kind.modality):
                 adapter = read_own_adapter(folder, own, files, config_json, whole.info)
-                whole = joined(whole, as_weights(adapter), f"{ADAPTERS}{kind.sense}.")
+                whole = joined(whole, as_weights(adapter), f"{ADAPTERS}{kind.modality}.")
             bundle = whole
         except ModelError as error:
-            bundle = towers.without_tower(bundle, kind.sense, error)
+            bundle = towers.without_tower(bundle, kind.modality, error)
     return bundle
 
 

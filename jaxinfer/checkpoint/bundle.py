@@ -80,7 +80,7 @@ class ModelInfo(Struct, frozen=True):
     origin: Origin | None = None
     vision: dict[str, Any] | None = None  # the config of its vision tower
     audio: dict[str, Any] | None = None
-    left_out: dict[str, str] = {}  # by sense, why the source's tower was not converted
+    left_out: dict[str, str] = {}  # by modality, why the source's tower was not converted
 
 
 class TensorInfo(Struct, frozen=True):

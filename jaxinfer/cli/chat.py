@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from jaxinfer.cli.arguments import Adapter, Card, Model, Overrides, Spec, read_settings, spec_flags
-from jaxinfer.cli.asking import cli_options
-from jaxinfer.cli.printing import print_reply, show
+from jaxinfer.cli.output import print_reply, show
+from jaxinfer.cli.request import cli_options
 from jaxinfer.errors import ContextLengthError, RequestError
 from jaxinfer.frontend.processor import Processor
 from jaxinfer.loader.models import TextModel
@@ -56,11 +56,11 @@ def _converse(processor: Processor, opening: list[Any], options: dict[str, Any])
         if line == "/clear":
             turns = []
         elif line == "/retry" and turns:
-            turns = turns[:-2] + (_exchange(processor, opening + turns[:-1], options) or turns[-2:])
+            turns = turns[:-2] + (_turn(processor, opening + turns[:-1], options) or turns[-2:])
         elif line.startswith("/") and line[1:].isalpha():
             _note(_HELP)
         elif line:
-            turns += _exchange(
+            turns += _turn(
                 processor, [*opening, *turns, {"role": "user", "content": line}], options
             )
 
@@ -76,7 +76,7 @@ def _read() -> str:
     return "\n".join([*lines, line]).strip()
 
 
-def _exchange(processor: Processor, messages: list[Any], options: dict[str, Any]) -> list[Any]:
+def _turn(processor: Processor, messages: list[Any], options: dict[str, Any]) -> list[Any]:
     """The last message and its answer, or neither if there was none."""
     pieces: list[str] = []
     try:

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from jaxinfer.cli.arguments import Adapter, Card, Model, Overrides, Spec, read_settings, spec_flags
-from jaxinfer.cli.asking import cli_options, cli_prompt
-from jaxinfer.cli.printing import print_reply
+from jaxinfer.cli.output import print_reply
+from jaxinfer.cli.request import cli_options, cli_prompt
 from jaxinfer.errors import ConfigError
 from jaxinfer.frontend import blocking
 from jaxinfer.loader.models import TextModel

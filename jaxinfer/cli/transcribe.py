@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from jaxinfer.cli.arguments import Model, Overrides, read_settings
-from jaxinfer.cli.printing import show
+from jaxinfer.cli.output import show
 from jaxinfer.errors import ConfigError
 from jaxinfer.loader.models import load_model
 from jaxinfer.speech.subtitles import SUBTITLES

@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxinfer.distributed.messages import Commit, Drafted, Forward, Sample, Sampled, WriteAdapter
 from jaxinfer.distributed.worker_group import WorkerGroup
-from jaxinfer.layers.low_rank import LowRank
-from jaxinfer.ops.draws import Draw
+from jaxinfer.layers.lora import LoRAWeights
+from jaxinfer.ops.sampling import SamplingRow
 from jaxinfer.runtime.chunks import Chunk, Copy
 from jaxinfer.sampling.metadata import EDIT, SamplerOutput, SamplingMetadata
 
@@ -47,7 +47,7 @@ class Remote:
     def commit(self, counts: Sequence[int]) -> None:
         self._workers.tell(self._ranks, Commit(list(counts)))
 
-    def write_adapter(self, slot: int, adapter: Mapping[str, LowRank]) -> None:
+    def write_adapter(self, slot: int, adapter: Mapping[str, LoRAWeights]) -> None:
         self._workers.tell(self._ranks, WriteAdapter(slot, dict(adapter)))
 
 
@@ -63,7 +63,12 @@ def _plain(meta: SamplingMetadata) -> Any:
 def metadata_in(message: Sample) -> list[SamplingMetadata]:
     return [
         SamplingMetadata(
-            Draw(*draw), None if edits is None else edits.view(EDIT), mask, ranked, keeps, after
+            SamplingRow(*draw),
+            None if edits is None else edits.view(EDIT),
+            mask,
+            ranked,
+            keeps,
+            after,
         )
         for draw, edits, mask, ranked, keeps, after in message.metadata
     ]

@@ -13,14 +13,15 @@ class Adapter:
     slot: int
     # New at each loading, so that no context crosses even to a namesake.
     identity: bytes = field(default_factory=lambda: secrets.token_bytes(16))
-    # By sense, a tensor that it has for that tower, where no adapter is applied.
+    # By modality, a tensor that it has for that tower, where no adapter is applied.
     towers: Mapping[str, str] = field(default_factory=dict, compare=False)
 
-    def check_serves(self, senses: Collection[str]) -> None:
-        if sense := next((sense for sense in self.towers if sense in senses), None):
+    def check_serves(self, modalities: Collection[str]) -> None:
+        if modality := next((modality for modality in self.towers if modality in modalities), None):
             raise RequestError(
-                f"the adapter {self.name!r} changes the {sense} tower, as in {self.towers[sense]}, "
-                f"which is not supported: merge it into the model to use it with {sense}"
+                f"the adapter {self.name!r} changes the {modality} tower, as in "
+                f"{self.towers[modality]}, which is not supported: "
+                f"merge it into the model to use it with {modality}"
             )
 
 

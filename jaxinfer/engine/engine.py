@@ -13,7 +13,7 @@ from jaxinfer.engine.routing import Router
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.engine.stats import Counters, Usage
 from jaxinfer.errors import RequestError
-from jaxinfer.layers.low_rank import LowRank
+from jaxinfer.layers.lora import LoRAWeights
 
 
 def _usage(scheduler: Scheduler) -> Usage:
@@ -64,7 +64,7 @@ class Engine:
         return partial(loop.cancel, job)
 
     def load_adapter(
-        self, name: str, weights: Mapping[str, LowRank], towers: Mapping[str, str]
+        self, name: str, weights: Mapping[str, LoRAWeights], towers: Mapping[str, str]
     ) -> None:
         with self._loading:
             adapter = replace(self.adapters.vacancy(name), towers=towers)

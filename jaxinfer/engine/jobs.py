@@ -19,7 +19,7 @@ from jaxinfer.engine.request import (
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.engine.sequence import Sequence
 from jaxinfer.errors import EngineError
-from jaxinfer.ops.draws import NOT_FINITE, Draw
+from jaxinfer.ops.sampling import NOT_FINITE, SamplingRow
 from jaxinfer.results import Timings
 from jaxinfer.sampling.beams import SEARCHES
 from jaxinfer.sampling.metadata import SamplerOutput, SamplingMetadata, TopLogprobs
@@ -111,10 +111,10 @@ class Generation(Job):
         request = self.request
         is_known = position + 1 < len(request.prompt)
         if is_known and request.keeps != "logits":
-            following = Draw(forced=request.prompt[position + 1])
+            following = SamplingRow(forced=request.prompt[position + 1])
             return SamplingMetadata(following, ranked="before", keeps=request.keeps)
         if request.keeps:
-            return SamplingMetadata(Draw(forced=0), keeps=request.keeps)
+            return SamplingMetadata(SamplingRow(forced=0), keeps=request.keeps)
         return self._ranked(request.sampler.metadata())
 
     def metadata_along(self, drafts: Many[int]) -> list[SamplingMetadata]:
@@ -163,7 +163,9 @@ class Beams(Job):
 
     def metadata(self, sequence: Sequence, position: int) -> SamplingMetadata:
         meta, edits_logprobs = self._samplers[sequence].metadata(), self._search.edits_logprobs
-        return replace(meta, draw=Draw(forced=0), ranked="after", edits_logprobs=edits_logprobs)
+        return replace(
+            meta, draw=SamplingRow(forced=0), ranked="after", edits_logprobs=edits_logprobs
+        )
 
     def _take(self, sequence: Sequence, position: int, output: SamplerOutput) -> None:
         assert output.ranking

@@ -50,8 +50,8 @@ class Processor:
             RENDERERS.start()
 
         self.engine = start()
-        for sense, its in plan.encoders.adapters.items():
-            self.engine.load_adapter(OWN_ADAPTERS[sense], own_adapter(its), {})
+        for modality, its in plan.encoders.adapters.items():
+            self.engine.load_adapter(OWN_ADAPTERS[modality], own_adapter(its), {})
         for name, folder in settings.adapters.items():
             self.load_adapter(name, folder)
 

@@ -45,7 +45,7 @@ class EncodedPrompt(NamedTuple):
         if (name := self.adapter if asked is None else asked) is None:
             return None
         (adapter := slots.get(name)).check_serves(
-            {frame.sense for frame in self.encoder_inputs.frames}
+            {frame.modality for frame in self.encoder_inputs.frames}
         )
         return adapter
 
@@ -164,8 +164,10 @@ class PromptEncoder:
         self.check_size("".join(turn["content"] for turn in turns))
         self.check_size(text := self.chat.render(turns, tools, options))
         ids, encoder_inputs = self._encode_with(text, attachments, options)
-        senses = {frame.sense for frame in encoder_inputs.frames}.intersection(self._adapted)
-        adapter = next((name for sense, name in OWN_ADAPTERS.items() if sense in senses), None)
+        modalities = {frame.modality for frame in encoder_inputs.frames}.intersection(self._adapted)
+        adapter = next(
+            (name for modality, name in OWN_ADAPTERS.items() if modality in modalities), None
+        )
         if options.continue_final_message:
             begun, tags = turns[-1]["content"], self.tags
             is_open = tags and begun.lstrip().startswith(tags.opening) and tags.closing not in begun
@@ -195,12 +197,14 @@ class PromptEncoder:
         return ids, FrameInputs(inputs) if inputs else TEXT
 
     def _lack(self, kind: str) -> str:
-        sense = "audio" if kind == "audio" else "vision"
+        modality = "audio" if kind == "audio" else "vision"
         if not (self._info.vision or self._info.audio):
             return "this model reads only text"
         is_on = kind == "video" and "image" in self.media
-        has_tower = getattr(self._info, sense)
-        return f"model.{sense} is off" if has_tower and not is_on else f"this model takes no {kind}"
+        has_tower = getattr(self._info, modality)
+        return (
+            f"model.{modality} is off" if has_tower and not is_on else f"this model takes no {kind}"
+        )
 
     def _encode_bare(self, text: str) -> list[int]:
         self.check_size(text)

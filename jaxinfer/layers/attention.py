@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from jax import Array
 
-from jaxinfer.layers.basic import Axis, Joining, Linear, RMSNorm, project
+from jaxinfer.layers.basic import Axis, FusedLinears, Linear, RMSNorm, project
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles
-from jaxinfer.layers.shares import Divider, Division, share_heads
-from jaxinfer.ops import Input, Positioning, rotate_start
+from jaxinfer.layers.sharding import Sharder, ShardSpec, shard_heads
+from jaxinfer.ops import Input, QKTransform, rotate_start
 
 
-class Attention(Joining):
+class Attention(FusedLinears):
     joined: tuple[str, ...] = "q_proj", "k_proj", "v_proj"
     _ROWS_PER_QUERY = 1
 
@@ -38,9 +38,9 @@ class Attention(Joining):
             RMSNorm(("head_dim", dim), qk_norm_epsilon) if qk_norm_epsilon else None for _ in "qk"
         )
 
-    def shard(self, divider: Divider) -> Division:
-        heads, kv_heads = share_heads(
-            divider.ranks.tp, divider.adp_groups, self.heads, self.cache.kv_heads
+    def shard(self, sharder: Sharder) -> ShardSpec:
+        heads, kv_heads = shard_heads(
+            sharder.ranks.tp, sharder.adp_groups, self.heads, self.cache.kv_heads
         )
         self.heads, self.cache = heads.size, replace(self.cache, kv_heads=kv_heads.size)
         return {"heads": heads, "kv_heads": kv_heads}
@@ -58,15 +58,15 @@ class Attention(Joining):
     def _mix(
         self, x: Input, qkv: list[Array], angles: Angles | None, step: ForwardContext
     ) -> Input:
-        return step.attend(self.cache, *self._by_head(*qkv), self.scale, self._positioning(angles))
+        return step.attend(self.cache, *self._by_head(*qkv), self.scale, self._transform(angles))
 
     def _by_head(self, q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
         k, v = (x.reshape(len(x), -1, self.cache.head_dim) for x in (k, v))
         return q.reshape(len(q), self.heads, -1), k, v
 
-    def _positioning(self, angles: Angles | None) -> Positioning:
+    def _transform(self, angles: Angles | None) -> QKTransform:
         norms = [norm.weight.get_value() for norm in (self.q_norm, self.k_norm) if norm]
-        return Positioning(norms, self.q_norm.epsilon if self.q_norm else 0.0, [*(angles or ())])
+        return QKTransform(norms, self.q_norm.epsilon if self.q_norm else 0.0, [*(angles or ())])
 
 
 class GatedAttention(Attention):
@@ -83,7 +83,7 @@ class CrossAttention(Attention):
     def __call__(self, x: Input, angles: Angles | None, step: ForwardContext) -> Array:
         q = self.q_proj(x, step).reshape(-1, self.heads, self.cache.head_dim)
         return self.o_proj(
-            step.paged_attention(self.cache, q, self.scale).reshape(len(q), -1), step
+            step.cross_attention(self.cache, q, self.scale).reshape(len(q), -1), step
         )
 
 

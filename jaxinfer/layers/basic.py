@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxinfer.layers.forward_context import Pass
-from jaxinfer.layers.shares import Divider, Division, Shares
+from jaxinfer.layers.forward_context import LayerContext
+from jaxinfer.layers.sharding import Partition, Sharder, ShardSpec
 from jaxinfer.layers.weights import declare, modules
 from jaxinfer.ops import SWIGLU, Gated, Gating, Input, Normed
 
@@ -36,11 +36,11 @@ class Linear(nnx.Module):
         """Declares a vector of the input that each column takes. Past the last, that is zero."""
         self.order = declare((self.inputs[0], columns))
 
-    def __call__(self, x: Input, step: Pass) -> Array:
+    def __call__(self, x: Input, step: LayerContext) -> Array:
         return project(x, step, self)[0]
 
 
-def project(x: Input, step: Pass, *linears: Linear) -> list[Array]:
+def project(x: Input, step: LayerContext, *linears: Linear) -> list[Array]:
     """Applies several linear maps to one input, in a single kernel call."""
     if (adapters := step.adapters) is None:
         return _products(x, step, *linears)
@@ -53,7 +53,7 @@ def project(x: Input, step: Pass, *linears: Linear) -> list[Array]:
     ]
 
 
-def _products(x: Input, step: Pass, *linears: Linear) -> list[Array]:
+def _products(x: Input, step: LayerContext, *linears: Linear) -> list[Array]:
     if len(linears) > 1 and any(linear.order is not None for linear in linears):
         return [_products(x, step, linear)[0] for linear in linears]
     if (order := linears[0].order) is not None:
@@ -63,14 +63,14 @@ def _products(x: Input, step: Pass, *linears: Linear) -> list[Array]:
     return step.ops.project(x, weights, step.count, biases)
 
 
-def _reordered(x: Input, order: Array, step: Pass) -> Input:
+def _reordered(x: Input, order: Array, step: LayerContext) -> Input:
     if isinstance(x, Normed):
         return Normed(x.total[:, order], jnp.asarray(x.weight)[order], x.epsilon)
     x = x if isinstance(x, Gated) else step.ops.evaluate(x, step.count)
     return jax.tree.map(lambda array: jnp.take(array, order, axis=1, fill_value=0), x)
 
 
-class Joining(nnx.Module):
+class FusedLinears(nnx.Module):
     """It has linear maps that always take one input together, so they may be stored as one."""
 
     joined: tuple[str, ...]  # their attributes, in the order in which they are applied
@@ -79,7 +79,7 @@ class Joining(nnx.Module):
         """Those that it has."""
         return {name: its for name in self.joined if (its := getattr(self, name, None))}
 
-    def project(self, x: Input, step: Pass) -> list[Array]:
+    def project(self, x: Input, step: LayerContext) -> list[Array]:
         return project(x, step, *self.maps().values())
 
 
@@ -89,7 +89,7 @@ def joins(networks: Mapping[str, nnx.Module]) -> list[list[str]]:
         [f"{path}.{name}.weight" for name in module.maps()]
         for prefix, network in networks.items()
         for path, module in modules(network, prefix)
-        if isinstance(module, Joining)
+        if isinstance(module, FusedLinears)
     ]
 
 
@@ -100,17 +100,17 @@ class Head(Linear):
         super().__init__(inputs, outputs)
         self.rows = outputs[1]
 
-    def shard(self, divider: Divider) -> Division:
-        return {self.outputs[0]: Shares.even(self.rows, divider.ranks.tp)}
+    def shard(self, sharder: Sharder) -> ShardSpec:
+        return {self.outputs[0]: Partition.even(self.rows, sharder.ranks.tp)}
 
-    def __call__(self, x: Input, step: Pass) -> Array:
-        return step.ranks.side_by_side(super().__call__(x, step))[:, : self.rows]
+    def __call__(self, x: Input, step: LayerContext) -> Array:
+        return step.ranks.all_gather(super().__call__(x, step))[:, : self.rows]
 
 
 class Embedding(Head):
     """Called as a linear map, it is the tied output head."""
 
-    def lookup(self, ids: Array, step: Pass) -> Array:
+    def lookup(self, ids: Array, step: LayerContext) -> Array:
         table, ranks, held = self.weight.get_value(), step.ranks, self.outputs[1]
         if ranks.tp == 1:
             return step.ops.embed(table, ids, step.count)
@@ -124,7 +124,7 @@ class RMSNorm(nnx.Module):
         self.weight = declare(axis)
         self.epsilon = epsilon
 
-    def __call__(self, x: Array, step: Pass) -> Array:
+    def __call__(self, x: Array, step: LayerContext) -> Array:
         return step.ops.rms_norm(x, self.weight.get_value(), self.epsilon, step.count)
 
     def of(self, x: Array, plus: Array | None = None) -> Normed:
@@ -155,14 +155,14 @@ class MLP(nnx.Module):
         self.up_proj = Linear(hidden, inner, bias=bias)
         self.down_proj = Linear(inner, hidden, bias=bias)
 
-    def shard(self, divider: Divider) -> Division:
-        return {"mlp": divider.columns(self.down_proj, divider.ranks.tp)}
+    def shard(self, sharder: Sharder) -> ShardSpec:
+        return {"mlp": sharder.columns(self.down_proj, sharder.ranks.tp)}
 
-    def __call__(self, x: Array, step: Pass) -> Array:
+    def __call__(self, x: Array, step: LayerContext) -> Array:
         return self.down_proj(ACTIVATIONS[self.activation](self.up_proj(x, step)), step)
 
 
-class GatedMLP(Joining):
+class GatedMLP(FusedLinears):
     joined = "gate_proj", "up_proj"
 
     def __init__(
@@ -173,12 +173,12 @@ class GatedMLP(Joining):
         self.up_proj = Linear(hidden, inner, bias=bias)
         self.down_proj = Linear(inner, hidden, bias=bias)
 
-    def shard(self, divider: Divider) -> Division:
-        return {"mlp": divider.columns(self.down_proj, divider.ranks.tp)}
+    def shard(self, sharder: Sharder) -> ShardSpec:
+        return {"mlp": sharder.columns(self.down_proj, sharder.ranks.tp)}
 
-    def __call__(self, x: Input, step: Pass) -> Array:
+    def __call__(self, x: Input, step: LayerContext) -> Array:
         gate, up = self.project(x, step)
         return self.finish(gate, up, step)
 
-    def finish(self, gate: Array, up: Array, step: Pass) -> Array:
+    def finish(self, gate: Array, up: Array, step: LayerContext) -> Array:
         return self.down_proj(self.gating(gate, up), step)

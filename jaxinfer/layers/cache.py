@@ -24,7 +24,7 @@ from typing import NamedTuple
 from jax import ShapeDtypeStruct
 
 from jaxinfer.config.schema import MAX_DRAFT_TOKENS
-from jaxinfer.layers.ranks import ALONE, Ranks
+from jaxinfer.layers.ranks import SINGLE_RANK, Ranks
 from jaxinfer.quant.kv import PAGE_TOKENS, KVFormat, QuantizedKV
 from jaxinfer.quant.tensor import total_bytes
 
@@ -45,7 +45,7 @@ class PagedKV:
 
 
 @dataclass(frozen=True)
-class State:
+class RecurrentState:
     """A fixed number of floats, which stand for all tokens so far."""
 
     layer: int
@@ -89,10 +89,10 @@ class BlockIndex:
         return total_bytes([self.block(format)]) // 4
 
 
-Kept = PagedKV | State | BlockIndex | Ring
+CacheSpec = PagedKV | RecurrentState | BlockIndex | Ring
 
 
-class Group(NamedTuple):
+class KVCacheGroup(NamedTuple):
     """All that the engine knows of a cache: which pages a sequence needs at each position."""
 
     window: int | None = None
@@ -126,15 +126,15 @@ class Place(NamedTuple):
 class CacheLayout:
     format: KVFormat
     page: ShapeDtypeStruct
-    groups: tuple[Group, ...]
-    places: dict[Kept, Place]
+    groups: tuple[KVCacheGroup, ...]
+    places: dict[CacheSpec, Place]
     step_tokens: int  # the most that one step adds to a sequence
     is_stacked: bool = False  # the KV arrays are one array, of [blocks, KV arrays, ...]
     guest: "CacheLayout | None" = None
 
     @staticmethod
     def of(
-        caches: Sequence[Kept], format: KVFormat, step_tokens: int, ranks: Ranks = ALONE
+        caches: Sequence[CacheSpec], format: KVFormat, step_tokens: int, ranks: Ranks = SINGLE_RANK
     ) -> "CacheLayout":
         """The rarest kind of KV sets the size of a group, so that little of a block is idle."""
         stages = [[c for c in caches if ranks.stage_of(c.layer) == n] for n in range(ranks.pp)]
@@ -144,7 +144,7 @@ class CacheLayout:
         counts = (Counter((kv.window, parts[kv]) for kv in stage) for stage in paged)
         size = min(-(-count // each) for (_, each), count in reduce(or_, counts).items())
         numbers: dict[tuple[int | None, int, int], int] = {}
-        places: dict[Kept, Place] = {}
+        places: dict[CacheSpec, Place] = {}
         for its in paged:
             seen = Counter[tuple[int | None, int]]()
             for kv in its:
@@ -156,14 +156,14 @@ class CacheLayout:
                 group = numbers.setdefault((*kind, nth), len(numbers))
                 places[kv], seen[kind] = Place(group, kv_cache, 0, views[kv], part), seen[kind] + 1
 
-        groups, most = [Group(window) for window, *_ in numbers], 0
+        groups, most = [KVCacheGroup(window) for window, *_ in numbers], 0
         for stage in stages:
             others, pages = _place_others(stage, format, page, size, groups)
             places, most = places | others, max(most, pages)
-        groups += [Group(state_pages=most)] * bool(most)
+        groups += [KVCacheGroup(state_pages=most)] * bool(most)
         return CacheLayout(format, page, tuple(groups), places, step_tokens)
 
-    def hosting(self, caches: Sequence[Kept]) -> "CacheLayout":
+    def hosting(self, caches: Sequence[CacheSpec]) -> "CacheLayout":
         """With these as its guest. Their KV goes in the group that keeps the most."""
         page, views = _common_page(caches, self.format)
         groups = [group for group in self.groups if not group.state_pages]
@@ -171,7 +171,7 @@ class CacheLayout:
         for kv_cache, (kv, view) in enumerate(views.items()):
             places[kv] = Place(_widest(groups), kv_cache, view=view)
         pages = max(pages, self.state_blocks)
-        host = replace(self, groups=(*groups, *[Group(state_pages=pages)] * bool(pages)))
+        host = replace(self, groups=(*groups, *[KVCacheGroup(state_pages=pages)] * bool(pages)))
         return replace(host, guest=replace(host, page=page, places=places))
 
     def stacked(self) -> "CacheLayout":
@@ -189,12 +189,14 @@ class CacheLayout:
 
     @cached_property
     def _count(self) -> int:
-        return 1 + max(p.kv_cache for c, p in self.places.items() if isinstance(c, PagedKV | State))
+        return 1 + max(
+            p.kv_cache for c, p in self.places.items() if isinstance(c, PagedKV | RecurrentState)
+        )
 
-    def locate(self, kept: Kept) -> tuple[int, int]:
+    def locate(self, spec: CacheSpec) -> tuple[int, int]:
         """Which of `kv_caches` it is in, and its slot there if they are stacked."""
-        kv_cache = self.places[kept].kv_cache
-        if isinstance(kept, BlockIndex | Ring):
+        kv_cache = self.places[spec].kv_cache
+        if isinstance(spec, BlockIndex | Ring):
             return (1 if self.is_stacked else self._count) + kv_cache, 0
         return (0, kv_cache) if self.is_stacked else (kv_cache, 0)
 
@@ -222,7 +224,7 @@ class CacheLayout:
 
 
 def _common_page(
-    caches: Sequence[Kept], format: KVFormat
+    caches: Sequence[CacheSpec], format: KVFormat
 ) -> tuple[ShapeDtypeStruct, dict[PagedKV, tuple[int, ...]]]:
     """The smallest that each layer's pages fill, and the shape of those where it differs."""
     paged = [cache for cache in caches if isinstance(cache, PagedKV)]
@@ -237,20 +239,22 @@ def _common_page(
     return ShapeDtypeStruct(shape, paged[0].block(format).dtype), views
 
 
-def _widest(groups: list[Group]) -> int:
+def _widest(groups: list[KVCacheGroup]) -> int:
     return groups.index(max(groups, key=lambda group: group.window or 2**31))
 
 
 def _place_others(
-    caches: Sequence[Kept],
+    caches: Sequence[CacheSpec],
     format: KVFormat,
     page: ShapeDtypeStruct,
     kv_caches: int,
-    paged: list[Group],
-) -> tuple[dict[Kept, Place], int]:
+    paged: list[KVCacheGroup],
+) -> tuple[dict[CacheSpec, Place], int]:
     """States go evenly over the arrays. Also gives the pages of their group, which comes last."""
-    places, filled, group = dict[Kept, Place](), [0] * kv_caches, len(paged)
-    for state in sorted((c for c in caches if isinstance(c, State)), key=lambda s: -s.floats):
+    places, filled, group = dict[CacheSpec, Place](), [0] * kv_caches, len(paged)
+    for state in sorted(
+        (c for c in caches if isinstance(c, RecurrentState)), key=lambda s: -s.floats
+    ):
         kv_cache = filled.index(min(filled))
         places[state] = Place(group, kv_cache, filled[kv_cache])
         filled[kv_cache] += -(-state.floats // state.page_floats(page))

@@ -5,11 +5,11 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.basic import Linear
-from jaxinfer.layers.forward_context import Pass
+from jaxinfer.layers.forward_context import LayerContext
 from jaxinfer.layers.weights import declare
 
 
-class Clipped(nnx.Module):
+class ClippedLinear(nnx.Module):
     """Every rank has the whole of it, as a part of a sum cannot be clipped."""
 
     def __init__(self, inputs: int, outputs: int, clips: bool) -> None:
@@ -19,7 +19,7 @@ class Clipped(nnx.Module):
                 declare(("limit", 1)) for _ in range(4)
             )
 
-    def __call__(self, x: Array, step: Pass) -> Array:
+    def __call__(self, x: Array, step: LayerContext) -> Array:
         if not self.clips:
             return self.linear(x, step)
         limits = self.input_min, self.input_max, self.output_min, self.output_max

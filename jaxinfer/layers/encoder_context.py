@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.layers.cache import CacheLayout, PagedKV
-from jaxinfer.layers.forward_context import Cache, ForwardContext, Pass
-from jaxinfer.ops import AS_GIVEN, Input, Pages, Positioning, side_by_side
+from jaxinfer.layers.forward_context import Cache, ForwardContext, LayerContext
+from jaxinfer.ops import NO_TRANSFORM, Input, Pages, QKTransform, merge_heads
 from jaxinfer.quant.kv import KV_FORMATS, PAGE_TOKENS
 
 _GPU_HEADS = (64, 128, 256)  # the sizes that its attention kernel takes
@@ -29,7 +29,7 @@ class EncoderContext(ForwardContext):
         return CacheLayout.of([held], KV_FORMATS["float32" if is_exact else "bf16"], 0)
 
     @staticmethod
-    def over(patches: int, step: Pass, layout: CacheLayout) -> "EncoderContext":
+    def over(patches: int, step: LayerContext, layout: CacheLayout) -> "EncoderContext":
         table, count = jnp.arange(-(-patches // PAGE_TOKENS), dtype=jnp.int32), step.count
         kv_caches = [jnp.zeros(like.shape, like.dtype) for like in layout.kv_caches(len(table))]
         pages = Pages(jnp.stack([0 * count, count]), count[None], table[None])
@@ -43,15 +43,15 @@ class EncoderContext(ForwardContext):
         k: Array,
         v: Array,
         scale: float,
-        positioning: Positioning = AS_GIVEN,
+        transform: QKTransform = NO_TRANSFORM,
     ) -> Input:
         (held,) = self.cache.layout.places
         assert isinstance(held, PagedKV)
         if self.keys is None and not kv.window and held.head_dim == kv.head_dim:
-            return super().attend(held, q, k, v, scale, positioning)
-        q, k, gates = positioning(self.ops, q, k, self.count)
+            return super().attend(held, q, k, v, scale, transform)
+        q, k, gates = transform(self.ops, q, k, self.count)
         if kv.window:
-            return side_by_side(self._within_windows(q, k, v, scale, kv.window), gates)
+            return merge_heads(self._within_windows(q, k, v, scale, kv.window), gates)
         widening = [(0, 0), (0, 0), (0, held.head_dim - kv.head_dim)]
         q, k, v = (jnp.pad(x, widening) for x in (q, k, v))
         (pages,) = self.cache.pages
@@ -61,7 +61,7 @@ class EncoderContext(ForwardContext):
         self.store(held, k, v)
         self.cache.pages = [pages]
         mixed = self.cache.read_source(held, self.ops.paged_attention, q, fewer, scale)
-        return side_by_side(mixed[..., : kv.head_dim], gates)
+        return merge_heads(mixed[..., : kv.head_dim], gates)
 
     def _within_windows(self, q: Array, k: Array, v: Array, scale: float, most: int) -> Array:
         """A run of `most` patches finds all of its windows in itself and the runs beside it."""

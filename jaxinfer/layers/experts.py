@@ -10,12 +10,12 @@ from msgspec import Meta, Struct
 
 from jaxinfer.layers.basic import Axis, GatedMLP, Linear, project
 from jaxinfer.layers.forward_context import ForwardContext
-from jaxinfer.layers.shares import Divider, Division, Shares
+from jaxinfer.layers.sharding import Partition, Sharder, ShardSpec
 from jaxinfer.layers.weights import declare
 from jaxinfer.ops import SWIGLU, Gating, Input, host_experts
 
 
-class Mixture(Struct, frozen=True, forbid_unknown_fields=True):
+class MoEConfig(Struct, frozen=True, forbid_unknown_fields=True):
     experts: Annotated[int, Meta(ge=1, le=4096)]
     chosen: Annotated[int, Meta(ge=1, le=64)]
     size: Annotated[int, Meta(ge=1, le=2**20)]
@@ -27,7 +27,7 @@ class Mixture(Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError("num_experts_per_tok exceeds num_experts")
 
 
-class Stack(nnx.Module):
+class StackedLinear(nnx.Module):
     """A matrix for each expert, one below the other."""
 
     def __init__(self, experts: int, inputs: Axis, outputs: Axis) -> None:
@@ -35,20 +35,26 @@ class Stack(nnx.Module):
 
 
 class Experts(nnx.Module):
-    def __init__(self, mixture: Mixture, hidden: Axis, gating: Gating = SWIGLU) -> None:
+    def __init__(self, mixture: MoEConfig, hidden: Axis, gating: Gating = SWIGLU) -> None:
         count, inner = mixture.experts, ("mlp", mixture.size)
-        self.gate_proj, self.up_proj = Stack(count, hidden, inner), Stack(count, hidden, inner)
-        self.down_proj = Stack(count, inner, hidden)
+        self.gate_proj, self.up_proj = (
+            StackedLinear(count, hidden, inner),
+            StackedLinear(count, hidden, inner),
+        )
+        self.down_proj = StackedLinear(count, inner, hidden)
         self.mixture, self.count, self.gating = mixture, count, gating
         self.is_on_host = False
 
-    def shard(self, divider: Divider) -> Division:
-        groups = divider.ranks.ep
-        each = divider.ranks.tp // groups
-        experts = Shares.even(self.count, groups)
+    def shard(self, sharder: Sharder) -> ShardSpec:
+        groups = sharder.ranks.ep
+        each = sharder.ranks.tp // groups
+        experts = Partition.even(self.count, groups)
         self.count = experts.size
-        inner = divider.columns(self.down_proj, each).in_each_of(groups)
-        return {"experts": Shares(experts.total, experts.held.repeat(each, axis=0)), "mlp": inner}
+        inner = sharder.columns(self.down_proj, each).in_each_of(groups)
+        return {
+            "experts": Partition(experts.total, experts.held.repeat(each, axis=0)),
+            "mlp": inner,
+        }
 
     def __call__(self, x: Input, ids: Array, shares: Array, step: ForwardContext) -> Array:
         stacks = [s.weight.get_value() for s in (self.gate_proj, self.up_proj, self.down_proj)]
@@ -61,7 +67,7 @@ class Experts(nnx.Module):
 
 
 class MixtureOfExperts(nnx.Module):
-    def __init__(self, hidden: Axis, mixture: Mixture) -> None:
+    def __init__(self, hidden: Axis, mixture: MoEConfig) -> None:
         self.mixture = mixture
         self.router = Linear(hidden, ("gates", mixture.experts))
         self.experts = Experts(mixture, hidden)
@@ -81,10 +87,10 @@ class MixtureOfExperts(nnx.Module):
         return out
 
 
-class BalancedMixture(nnx.Module):
+class SigmoidMixtureOfExperts(nnx.Module):
     """Each expert is scored by itself. A bias that evens out their load sways only the choice."""
 
-    def __init__(self, hidden: Axis, mixture: Mixture, gain: float, gating: Gating) -> None:
+    def __init__(self, hidden: Axis, mixture: MoEConfig, gain: float, gating: Gating) -> None:
         self.mixture, self.gain = mixture, gain
         self.router = Linear(hidden, ("gates", mixture.experts))
         self.bias = declare(("gates", mixture.experts))

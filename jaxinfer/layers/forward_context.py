@@ -11,16 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer.layers.cache import CacheLayout, Kept, PagedKV, State
-from jaxinfer.layers.ranks import ALONE, Ranks
+from jaxinfer.layers.cache import CacheLayout, CacheSpec, PagedKV, RecurrentState
+from jaxinfer.layers.ranks import SINGLE_RANK, Ranks
 from jaxinfer.ops import (
-    AS_GIVEN,
+    NO_TRANSFORM,
     Adapters,
-    Attending,
+    AttentionParams,
     Backend,
     Input,
     Pages,
-    Positioning,
+    QKTransform,
     StatePlace,
 )
 
@@ -29,7 +29,7 @@ Layer = Callable[[Array], Array]
 Update = Callable[[Sequence[Array], Array, Pages, int], tuple[Array, Array]]
 
 
-class Owned(NamedTuple):
+class OwnedRows(NamedTuple):
     """With `adp`, the rows whose caches this rank has. They are neighbours."""
 
     first_row: Array
@@ -56,13 +56,15 @@ class Cache:
     layout: CacheLayout
     kv_caches: list[Array]
     pages: list[Pages]  # for each group, and last for the source, if the model reads one
-    owned: Owned | None = None
-    inputs: dict[State, Sequence[Array]] = field(default_factory=dict)  # that advanced each state
+    owned: OwnedRows | None = None
+    inputs: dict[RecurrentState, Sequence[Array]] = field(
+        default_factory=dict
+    )  # that advanced each state
     queries: dict[PagedKV, Array] = field(default_factory=dict)  # that each layer put to the source
 
-    def update(self, kept: Kept, inputs: Sequence[Array], update: Update) -> Array:
+    def update(self, spec: CacheSpec, inputs: Sequence[Array], update: Update) -> Array:
         """`update(inputs, KV array, pages, slot)` gives a result and the KV array."""
-        place, (number, slot) = self.layout.places[kept], self.layout.locate(kept)
+        place, (number, slot) = self.layout.places[spec], self.layout.locate(spec)
         kv_cache, pages = self.kv_caches[number], self.pages[place.group]
         if place.view:
             parts = self.layout.page.size // math.prod(place.view)
@@ -83,8 +85,8 @@ class Cache:
         self, kv: PagedKV, operation: Callable[..., Array], q: Array, pages: Pages, scale: float
     ) -> Array:
         kv_cache, slot = self.layout.locate(kv)
-        how = Attending(self.layout.format, scale, slot=slot, causal=False)
-        return operation(q, self.kv_caches[kv_cache], pages, how)
+        params = AttentionParams(self.layout.format, scale, slot=slot, causal=False)
+        return operation(q, self.kv_caches[kv_cache], pages, params)
 
     def only_if(self, condition: Array, work: Callable[[], T]) -> T:
         """Where the condition is false, the cache stays as it is and the result is zeros."""
@@ -105,17 +107,17 @@ class Cache:
 
 
 @dataclass(frozen=True)
-class Pass:
+class LayerContext:
     """All that a layer needs if it keeps nothing."""
 
     ops: Backend
     count: Array  # how many tokens are not padding
-    ranks: Ranks = field(default=ALONE, kw_only=True)
+    ranks: Ranks = field(default=SINGLE_RANK, kw_only=True)
     adapters: Adapters | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
-class ForwardContext(Pass):
+class ForwardContext(LayerContext):
     cache: Cache
     additions: Sequence[Array] = ()  # to the outputs of the first layers, from a vision tower
     ids: Any = None  # [tokens], with -1 for those that stand for a picture or a sound
@@ -157,7 +159,7 @@ class ForwardContext(Pass):
         for stage, numbers in groupby(range(len(layers)), ranks.stage_of):
             own = self.on_stage(stage, partial(_outputs, [layers[n] for n in numbers], x))
             outputs += [ranks.broadcast(output, stage) for output in own]
-            x = ranks.handed_on(own[-1], stage)
+            x = ranks.send_to_next(own[-1], stage)
         return outputs
 
     def on_stage(self, stage: int, work: Callable[[], T]) -> T:
@@ -172,18 +174,18 @@ class ForwardContext(Pass):
         k: Array,
         v: Array,
         scale: float,
-        positioning: Positioning = AS_GIVEN,
+        transform: QKTransform = NO_TRANSFORM,
     ) -> Input:
         """Adds k and v to that cache, and attends over it. Gives the heads side by side."""
 
         def run(q: Array, k: Array, v: Array, *others: Any) -> tuple[Input, Array]:
-            *angles, kv_cache, pages, how = others
+            *angles, kv_cache, pages, params = others
             mixed, kv_cache = self.ops.attend(
-                q, k, v, kv_cache, pages, how, positioning._replace(angles=angles)
+                q, k, v, kv_cache, pages, params, transform._replace(angles=angles)
             )
             return self.ops.evaluate(mixed, self.count) if self.cache.owned else mixed, kv_cache
 
-        return self._on_kv(kv, (q, k, v, *positioning.angles), scale, run)
+        return self._on_kv(kv, (q, k, v, *transform.angles), scale, run)
 
     def store(self, kv: PagedKV, k: Array, v: Array) -> None:
         """Only adds k and v."""
@@ -192,16 +194,22 @@ class ForwardContext(Pass):
     def attend_stored(self, kv: PagedKV, q: Array, scale: float) -> Array:
         """Over a cache that has this step's tokens already."""
 
-        def read(q: Array, kv_cache: Array, pages: Pages, how: Attending) -> tuple[Array, Array]:
-            return self.ops.paged_attention(q, kv_cache, pages, how), kv_cache
+        def read(
+            q: Array, kv_cache: Array, pages: Pages, params: AttentionParams
+        ) -> tuple[Array, Array]:
+            return self.ops.paged_attention(q, kv_cache, pages, params), kv_cache
 
         return self._on_kv(kv, [q], scale, read)
 
-    def attend_chosen(self, kv: PagedKV, q: Array, positions: Array, scale: float) -> Array:
+    def sparse_attention(self, kv: PagedKV, q: Array, positions: Array, scale: float) -> Array:
         """The same, but only at those positions."""
 
-        def read(q: Array, positions: Array, kv_cache: Array, pages: Pages, how: Attending) -> Any:
-            return self.ops.recall_chosen(q, positions, kv_cache, pages, how, kv.head_dim), kv_cache
+        def read(
+            q: Array, positions: Array, kv_cache: Array, pages: Pages, params: AttentionParams
+        ) -> Any:
+            return self.ops.sparse_attention(
+                q, positions, kv_cache, pages, params, kv.head_dim
+            ), kv_cache
 
         return self._on_kv(kv, (q, positions), scale, read)
 
@@ -209,19 +217,21 @@ class ForwardContext(Pass):
         self, kv: PagedKV, inputs: Sequence[Array], scale: float, operation: Callable[..., Any]
     ) -> Array:
         layout = self.cache.layout
-        how = Attending(layout.format, scale, layout.window(kv), causal=kv.causal, sparse=kv.sparse)
+        params = AttentionParams(
+            layout.format, scale, layout.window(kv), causal=kv.causal, sparse=kv.sparse
+        )
 
         def update(inputs: Sequence[Array], kv_cache: Array, pages: Pages, slot: int) -> Any:
-            return operation(*inputs, kv_cache, pages, how._replace(slot=slot))
+            return operation(*inputs, kv_cache, pages, params._replace(slot=slot))
 
         return self.cache.update(kv, inputs, update)
 
-    def paged_attention(self, kv: PagedKV, q: Array, scale: float) -> Array:
+    def cross_attention(self, kv: PagedKV, q: Array, scale: float) -> Array:
         """Attends over each row's source, whose keys and values are in pages of that cache."""
         self.cache.queries[kv] = q
         return self.cache.read_source(kv, self.ops.paged_attention, q, self.cache.pages[-1], scale)
 
-    def attention_weights(
+    def cross_attention_weights(
         self, kv: PagedKV, logits_indices: Array, count: Array, scale: float
     ) -> Array:
         """The weights [indices, heads, source] with which those tokens did so."""
@@ -235,7 +245,11 @@ class ForwardContext(Pass):
         return jax.nn.softmax(scores, where=jnp.arange(scores.shape[2]) < lengths[:, None, None])
 
     def recur(
-        self, state: State, inputs: Sequence[Array], operation: Callable[..., Any], *fixed: Any
+        self,
+        state: RecurrentState,
+        inputs: Sequence[Array],
+        operation: Callable[..., Any],
+        *fixed: Any,
     ) -> Array:
         """Runs `operation(*inputs, *fixed, KV array, pages, place)`. The inputs are by token."""
         self.cache.inputs[state] = inputs

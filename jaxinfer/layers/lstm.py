@@ -6,7 +6,7 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.basic import Linear
-from jaxinfer.layers.forward_context import Pass
+from jaxinfer.layers.forward_context import LayerContext
 
 
 class LSTM(nnx.Module):
@@ -15,7 +15,7 @@ class LSTM(nnx.Module):
     def __init__(self, size: int) -> None:
         self.ih, self.hh = (Linear(("hidden", size), ("gates", 4 * size), bias=True) for _ in "ih")
 
-    def __call__(self, x: Array, state: Array, step: Pass) -> Array:
+    def __call__(self, x: Array, state: Array, step: LayerContext) -> Array:
         """From x [rows, size] and [rows, 2, size], the output and the cell, to the next such."""
         gates = self.ih(x, step) + self.hh(state[:, 0], step)
         enter, keep, new, leave = jnp.split(gates, 4, axis=1)

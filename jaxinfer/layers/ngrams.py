@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from jaxinfer.layers.basic import Axis, Linear, project
 from jaxinfer.layers.forward_context import ForwardContext
+from jaxinfer.layers.hyper_connections import StreamNorm, apart
 from jaxinfer.layers.recurrent import DilatedConvolution
-from jaxinfer.layers.streams import StreamNorm, apart
 
 Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 

@@ -9,8 +9,8 @@ from jax import Array
 
 from jaxinfer.layers.basic import Axis, Linear, RMSNorm
 from jaxinfer.layers.forward_context import ForwardContext
+from jaxinfer.layers.hyper_connections import GatedMix, StreamNorm
 from jaxinfer.layers.rope import Angles
-from jaxinfer.layers.streams import GatedMix, StreamNorm
 from jaxinfer.ops import Input
 
 PREFIX = "mtp."  # of its tensors in a checkpoint
@@ -42,7 +42,7 @@ class Predictor(nnx.Module):
         raise NotImplementedError
 
 
-class JoiningPredictor(Predictor):
+class ConcatPredictor(Predictor):
     def __init__(self, hidden: Axis, epsilon: float, layer: Any) -> None:
         self.width = hidden[1]
         self.pre_fc_norm_embedding = RMSNorm(hidden, epsilon)

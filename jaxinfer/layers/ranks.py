@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-AXES = STAGES, SHARES = "pp", "tp"
+AXES = PP_AXIS, TP_AXIS = "pp", "tp"
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Ranks:
     adp: int = 1  # and so many have the caches of different requests
     pp: int = 1
     layers: int = 1
-    exchanged: str = "float32"  # the type in which a `total` is sent and summed
+    exchanged: str = "float32"  # the type in which an `all_reduce` is sent and summed
 
     @property
     def count(self) -> int:
@@ -31,28 +31,28 @@ class Ranks:
 
     def group(self, groups: int) -> Any:
         """Which this rank is in, if its stage is cut into so many."""
-        return lax.axis_index(SHARES) // (self.tp // groups) if groups > 1 else 0
+        return lax.axis_index(TP_AXIS) // (self.tp // groups) if groups > 1 else 0
 
     def all_reduce(self, x: Array) -> Array:
         """Over the ranks of a stage, as are the next two."""
-        return lax.psum(x.astype(self.exchanged), SHARES).astype(x.dtype) if self.tp > 1 else x
+        return lax.psum(x.astype(self.exchanged), TP_AXIS).astype(x.dtype) if self.tp > 1 else x
 
-    def side_by_side(self, x: Array) -> Array:
-        return lax.all_gather(x, SHARES, axis=1, tiled=True) if self.tp > 1 else x
+    def all_gather(self, x: Array) -> Array:
+        return lax.all_gather(x, TP_AXIS, axis=1, tiled=True) if self.tp > 1 else x
 
-    def agreed(self, tokens: Array) -> Array:
+    def all_max(self, tokens: Array) -> Array:
         """Where rounding might lead two ranks to different ones."""
-        return lax.pmax(tokens, SHARES) if self.tp > 1 else tokens
+        return lax.pmax(tokens, TP_AXIS) if self.tp > 1 else tokens
 
     def is_stage(self, stage: int) -> Array:
-        return lax.axis_index(STAGES) == stage
+        return lax.axis_index(PP_AXIS) == stage
 
-    def handed_on(self, x: Array, stage: int) -> Array:
+    def send_to_next(self, x: Array, stage: int) -> Array:
         """From that stage to the next."""
-        return lax.ppermute(x, STAGES, [(stage, (stage + 1) % self.pp)])
+        return lax.ppermute(x, PP_AXIS, [(stage, (stage + 1) % self.pp)])
 
     def broadcast(self, x: Array, stage: int) -> Array:
-        return lax.psum(jnp.where(self.is_stage(stage), x, 0), STAGES)
+        return lax.psum(jnp.where(self.is_stage(stage), x, 0), PP_AXIS)
 
 
-ALONE = Ranks()
+SINGLE_RANK = Ranks()

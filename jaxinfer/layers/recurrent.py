@@ -9,17 +9,17 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxinfer.layers.basic import Axis, Joining, Linear, RMSNorm
-from jaxinfer.layers.cache import State
+from jaxinfer.layers.basic import Axis, FusedLinears, Linear, RMSNorm
+from jaxinfer.layers.cache import RecurrentState
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles
-from jaxinfer.layers.shares import Divider, Division, Shares, share_heads
+from jaxinfer.layers.sharding import Partition, Sharder, ShardSpec, shard_heads
 from jaxinfer.layers.weights import declare
 from jaxinfer.ops import Activation, DeltaHeads, Gated, Input
 
 
 class Recurrent(nnx.Module):
-    cache: State
+    cache: RecurrentState
 
     def advance(self, inputs: Sequence[Array], step: ForwardContext) -> Array:
         """All of the layer that touches its state, and so is run again for accepted drafts."""
@@ -33,13 +33,13 @@ class Convolution(Recurrent):
         self.weight = declare(("taps", taps * channels[1]))
         self.bias = declare(channels) if bias else None
         self.channels, self.taps, self.silu = channels[1], taps, silu
-        self.cache = State(layer, "convolution", (taps - 1) * channels[1])
+        self.cache = RecurrentState(layer, "convolution", (taps - 1) * channels[1])
 
-    def narrow(self, channels: Shares) -> Division:
+    def narrow(self, channels: Partition) -> ShardSpec:
         """For the `shard` of the module that it is part of."""
         self.channels = channels.size
         self.cache = replace(self.cache, floats=(self.taps - 1) * channels.size)
-        return {"channels": channels, "taps": Shares.end_to_end([channels] * self.taps)}
+        return {"channels": channels, "taps": Partition.end_to_end([channels] * self.taps)}
 
     def __call__(self, x: Array, step: ForwardContext) -> Array:
         return self.advance([x], step)
@@ -55,7 +55,9 @@ class DilatedConvolution(Recurrent):
     def __init__(self, layer: int, channels: Axis, taps: int, spacing: int) -> None:
         self.weight = declare(("taps", taps * channels[1]))
         self.taps, self.spacing = taps, spacing
-        self.cache = State(layer, "dilated convolution", (taps - 1) * spacing * channels[1])
+        self.cache = RecurrentState(
+            layer, "dilated convolution", (taps - 1) * spacing * channels[1]
+        )
 
     def __call__(self, x: Array, step: ForwardContext) -> Array:
         return self.advance([x], step)
@@ -75,12 +77,12 @@ class ShortConvolution(nnx.Module):
         self.conv = Convolution(layer, channels, taps, bias=bias, silu=False)
         self.out_proj = Linear(channels, hidden, bias=bias)
 
-    def shard(self, divider: Divider) -> Division:
-        adp_groups = divider.adp_groups
-        channels = divider.columns(self.out_proj, divider.ranks.tp // adp_groups).in_each_of(
+    def shard(self, sharder: Sharder) -> ShardSpec:
+        adp_groups = sharder.adp_groups
+        channels = sharder.columns(self.out_proj, sharder.ranks.tp // adp_groups).in_each_of(
             adp_groups
         )
-        return self.conv.narrow(channels) | {"gated_channels": Shares.end_to_end([channels] * 3)}
+        return self.conv.narrow(channels) | {"gated_channels": Partition.end_to_end([channels] * 3)}
 
     def __call__(self, x: Input, angles: Angles, step: ForwardContext) -> Array:
         before, after, x = jnp.split(self.in_proj(x, step), 3, axis=1)
@@ -104,15 +106,19 @@ class DeltaRule(Recurrent):
         channels = ("channels", 2 * heads.keys * heads.key_dim + heads.values * heads.value_dim)
         self.conv1d = Convolution(layer, channels, taps, bias=False, silu=True)
         self.heads = heads
-        self.cache = State(layer, "matrices", heads.values * heads.head_floats, heads.head_floats)
+        self.cache = RecurrentState(
+            layer, "matrices", heads.values * heads.head_floats, heads.head_floats
+        )
 
-    def shard(self, divider: Divider) -> Division:
-        values, keys = share_heads(
-            divider.ranks.tp, divider.adp_groups, self.heads.values, self.heads.keys
+    def shard(self, sharder: Sharder) -> ShardSpec:
+        values, keys = shard_heads(
+            sharder.ranks.tp, sharder.adp_groups, self.heads.values, self.heads.keys
         )
         self.heads = heads = self.heads._replace(keys=keys.size, values=values.size)
         self.cache = replace(self.cache, floats=heads.values * heads.head_floats)
-        qkv = Shares.end_to_end([*[keys.times(heads.key_dim)] * 2, values.times(heads.value_dim)])
+        qkv = Partition.end_to_end(
+            [*[keys.times(heads.key_dim)] * 2, values.times(heads.value_dim)]
+        )
         return self.conv1d.narrow(qkv) | {"gates": values, "heads": values}
 
     def mix(self, qkv: Array, log_decay: Array, beta: Array, step: ForwardContext) -> Array:
@@ -133,7 +139,7 @@ class DeltaRule(Recurrent):
         raise NotImplementedError
 
 
-class GatedDeltaNet(DeltaRule, Joining):
+class GatedDeltaNet(DeltaRule, FusedLinears):
     joined = "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b"
 
     def __init__(
@@ -163,7 +169,7 @@ class GatedDeltaNet(DeltaRule, Joining):
         return self.norm
 
 
-class ChannelDeltaNet(DeltaRule, Joining):
+class KimiDeltaAttention(DeltaRule, FusedLinears):
     """Kimi's variant, in which each channel of the keys decays at its own rate."""
 
     joined = "q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj"

@@ -6,11 +6,11 @@ from jax import Array
 from jaxinfer.layers.attention import Attention
 from jaxinfer.layers.basic import MLP, Axis, GatedMLP, LayerNorm, RMSNorm
 from jaxinfer.layers.cache import PagedKV
-from jaxinfer.layers.forward_context import ForwardContext, Pass
+from jaxinfer.layers.forward_context import ForwardContext, LayerContext
 from jaxinfer.layers.rope import Angles
 
 
-def normed(norm: RMSNorm | LayerNorm, x: Array, step: Pass) -> Array:
+def normed(norm: RMSNorm | LayerNorm, x: Array, step: LayerContext) -> Array:
     return norm(x, step) if isinstance(norm, RMSNorm) else norm(x)
 
 

@@ -14,7 +14,7 @@ from jaxinfer.distributed.topology import topology_of
 from jaxinfer.errors import ConfigError
 from jaxinfer.loader.sources import open_model, open_proposal_head
 from jaxinfer.loader.validation import check_shape, check_suits
-from jaxinfer.models.tower import SENSES
+from jaxinfer.models.tower import MODALITIES
 from jaxinfer.ops.selection import Faults, select_backend
 from jaxinfer.platform.device import Device, find_device
 from jaxinfer.quant import Floats
@@ -48,7 +48,7 @@ def plan_for(
     check_suits(settings, bundle)
     headroom = max(engine.memory_headroom, int((1 - engine.memory_share) * device.memory))
     engine, ranks = replace(engine, memory_headroom=headroom), topology_of(settings).ranks
-    budgets = {s: settings.vision.memory_budget for s in SENSES if getattr(settings.model, s)}
+    budgets = {s: settings.vision.memory_budget for s in MODALITIES if getattr(settings.model, s)}
 
     def without(faults: Faults) -> Plan:
         whole, drafting = with_drafter(bundle, settings, _OPENER)  # anew, as a plan shards it

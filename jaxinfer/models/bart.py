@@ -35,7 +35,7 @@ class BartConfig(EncoderDecoderConfig, frozen=True):
     )  # by the encoder and the decoder of a Marian
 
 
-class Learned(nnx.Module):
+class LearnedPositions(nnx.Module):
     def __init__(self, c: BartConfig) -> None:
         rows = "positions", c.max_position_embeddings + _UNUSED_POSITIONS
         self.table, self.norm = Embedding(c.hidden, rows), LayerNorm(c.hidden, EPSILON)
@@ -44,7 +44,7 @@ class Learned(nnx.Module):
         return self.norm(x + self.table.lookup(positions + _UNUSED_POSITIONS, step))
 
 
-class Sinusoids(nnx.Module):
+class SinusoidalPositions(nnx.Module):
     def __init__(self, c: BartConfig) -> None:
         self.rows, self.width = c.max_position_embeddings, c.hidden_size
 
@@ -54,7 +54,7 @@ class Sinusoids(nnx.Module):
         return x + jnp.asarray(table, jnp.float32)[positions]
 
 
-class Stored(nnx.Module):
+class StoredPositions(nnx.Module):
     """Sinusoids, unless training has changed them."""
 
     def __init__(self, c: BartConfig) -> None:
@@ -70,7 +70,11 @@ class Bart(EncoderDecoder):
         self.scale = c.hidden_size**0.5 if c.scale_embedding else 1.0
         self.encoder = Encoder(c, norms_first=False)
         self.source_positions, self.positions = (
-            Learned(c) if c.learns_positions else Stored(c) if is_stored else Sinusoids(c)
+            LearnedPositions(c)
+            if c.learns_positions
+            else StoredPositions(c)
+            if is_stored
+            else SinusoidalPositions(c)
             for is_stored in c.stored_positions
         )
         self.final_logits_bias = declare(("kernel", c.vocab_size))

@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 
 from jaxinfer.layers.basic import MLP, Axis, LayerNorm, Linear, project
 from jaxinfer.layers.convolutions import Depthwise
-from jaxinfer.layers.forward_context import Pass
+from jaxinfer.layers.forward_context import LayerContext
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.decoder import Size
 from jaxinfer.models.encoder_decoder import EPSILON, Layers
@@ -69,7 +69,7 @@ class ConformerConfig(Struct, frozen=True, forbid_unknown_fields=True):
         return range(start, start + (count + 1) * factor - 1)
 
 
-class Stretch(NamedTuple):
+class FrameSpan(NamedTuple):
     """Some frames of a sound, by their numbers in it. In a step, these are arrays by row."""
 
     first: Any
@@ -77,7 +77,7 @@ class Stretch(NamedTuple):
     mel_frames: Any  # that the sound has
 
 
-class Past(NamedTuple):
+class ConformerCache(NamedTuple):
     """What is kept of earlier frames. A step's have leading axes for rows, and then for layers."""
 
     keys: Array  # [frames, hidden]
@@ -94,7 +94,7 @@ class Rows(NamedTuple):
         return jnp.where(self.is_real[..., None], x.reshape(*self.is_real.shape, -1), 0)
 
 
-def up_to_the_last(step: Pass, lengths: Array, each: int) -> Pass:
+def up_to_the_last(step: LayerContext, lengths: Array, each: int) -> LayerContext:
     """For rows of `each` places, so that kernels skip what follows the last that is filled."""
     ends = jnp.where(lengths > 0, each * jnp.arange(len(lengths)) + lengths, 0)
     return replace(step, count=ends.max())
@@ -108,7 +108,7 @@ class Subsampling(nnx.Module):
         bins = c.halved(c.num_mel_bins, c.halvings)
         self.linear = Linear(("bins", channels[1] * bins), c.hidden, bias=True)
 
-    def __call__(self, mel: Array, stretch: Stretch, step: Pass) -> Array:
+    def __call__(self, mel: Array, stretch: FrameSpan, step: LayerContext) -> Array:
         """Takes each row's `mel_span`. At each level, those outside the sound are zeros."""
         c, x, first = self.config, mel[..., None], stretch.first[:, None]
         for level, layer in enumerate([None, *self.layers], 1):
@@ -127,7 +127,7 @@ class Separable(nnx.Module):
         self.depthwise_conv = Depthwise(channels[1], 3, 2, bias=True)
         self.pointwise_conv = Linear(channels, channels, bias=True)
 
-    def __call__(self, x: Array, frames: Array, step: Pass) -> Array:
+    def __call__(self, x: Array, frames: Array, step: LayerContext) -> Array:
         x = jax.vmap(partial(self.depthwise_conv, stride=2))(x)
         _, most, bins, channels = x.shape
         each_bin = up_to_the_last(step, frames * bins, most * bins)
@@ -146,7 +146,7 @@ class RelativeAttention(nnx.Module):
         self.bias_u, self.bias_v = (declare(("kernel", c.hidden_size)) for _ in "uv")
 
     def __call__(
-        self, x: Array, past: Past, distances: Array, rows: Rows, step: Pass
+        self, x: Array, past: ConformerCache, distances: Array, rows: Rows, step: LayerContext
     ) -> tuple[Array, Array, Array]:
         """Also gives all keys and values. `distances` go from the furthest back to the front."""
 
@@ -187,7 +187,7 @@ class BatchNorm(nnx.Module):
         return x * self.weight.get_value() + self.bias.get_value()
 
 
-class Convolving(nnx.Module):
+class ConvolutionModule(nnx.Module):
     def __init__(self, c: ConformerConfig) -> None:
         bias, self.ahead = c.convolution_bias, 0 if c.streams else c.conv_kernel_size // 2
         self.pointwise_conv1 = Linear(c.hidden, ("mlp", 2 * c.hidden_size), bias=bias)
@@ -195,7 +195,9 @@ class Convolving(nnx.Module):
         self.norm = (LayerNorm if c.streams else BatchNorm)(c.hidden, EPSILON)
         self.pointwise_conv2 = Linear(c.hidden, c.hidden, bias=bias)
 
-    def __call__(self, x: Array, past: Past, rows: Rows, step: Pass) -> tuple[Array, Array]:
+    def __call__(
+        self, x: Array, past: ConformerCache, rows: Rows, step: LayerContext
+    ) -> tuple[Array, Array]:
         """Also gives all that it convolved."""
         gated = rows.apart(jax.nn.glu(self.pointwise_conv1(x, step)))
         gated = jnp.pad(jnp.hstack([past.gated, gated]), [(0, 0), (0, self.ahead), (0, 0)])
@@ -211,13 +213,13 @@ class ConformerBlock(nnx.Module):
 
         self.norm_feed_forward1, self.feed_forward1 = LayerNorm(c.hidden, EPSILON), mlp()
         self.norm_self_att, self.self_attn = LayerNorm(c.hidden, EPSILON), RelativeAttention(c)
-        self.norm_conv, self.conv = LayerNorm(c.hidden, EPSILON), Convolving(c)
+        self.norm_conv, self.conv = LayerNorm(c.hidden, EPSILON), ConvolutionModule(c)
         self.norm_feed_forward2, self.feed_forward2 = LayerNorm(c.hidden, EPSILON), mlp()
         self.norm_out = LayerNorm(c.hidden, EPSILON)
 
     def __call__(
-        self, x: Array, past: Past, distances: Array, rows: Rows, step: Pass
-    ) -> tuple[Array, Past]:
+        self, x: Array, past: ConformerCache, distances: Array, rows: Rows, step: LayerContext
+    ) -> tuple[Array, ConformerCache]:
         """Also gives its past with this step's frames after it."""
         x = x + 0.5 * self.feed_forward1(self.norm_feed_forward1(x), step)
         attended, k, v = self.self_attn(self.norm_self_att(x), past, distances, rows, step)
@@ -225,7 +227,7 @@ class ConformerBlock(nnx.Module):
         convolved, gated = self.conv(self.norm_conv(x), past, rows, step)
         x = x + convolved
         x = x + 0.5 * self.feed_forward2(self.norm_feed_forward2(x), step)
-        return self.norm_out(x), Past(k, v, gated)
+        return self.norm_out(x), ConformerCache(k, v, gated)
 
 
 class Conformer(nnx.Module):
@@ -233,13 +235,13 @@ class Conformer(nnx.Module):
         self.config, self.subsampling = c, Subsampling(c)
         self.layers = nnx.List([ConformerBlock(c) for _ in range(c.num_hidden_layers)])
 
-    def no_past(self, frames: int) -> Past:
+    def no_past(self, frames: int) -> ConformerCache:
         """Of one sound."""
         c = self.config
         sizes = frames, frames, c.conv_kernel_size - 1
-        return Past(*(jnp.zeros((len(self.layers), n, c.hidden_size)) for n in sizes))
+        return ConformerCache(*(jnp.zeros((len(self.layers), n, c.hidden_size)) for n in sizes))
 
-    def distances(self, back: int, ahead: int, step: Pass) -> list[Array]:
+    def distances(self, back: int, ahead: int, step: LayerContext) -> list[Array]:
         """Each layer's keys for the distances from `back` down to `-ahead`."""
         width = self.config.hidden_size
         speeds = 1e4 ** -(np.arange(0, width, 2, dtype=np.float32) / width)
@@ -251,25 +253,25 @@ class Conformer(nnx.Module):
     def __call__(
         self,
         mel: Array,
-        stretch: Stretch,
+        stretch: FrameSpan,
         chunk: int | None,
-        past: Past,
+        past: ConformerCache,
         distances: list[Array],
-        step: Pass,
-    ) -> tuple[Array, Past]:
+        step: LayerContext,
+    ) -> tuple[Array, ConformerCache]:
         """With a `chunk`, a frame sees its own one, and as many frames before it as a past has."""
         c, x = self.config, self.subsampling(mel, stretch, step)
         x, kept = x * c.hidden_size**0.5 if c.scale_input else x, past.keys.shape[2]
         rows, latest = _rows(stretch, frames := len(x) // len(mel), kept, chunk), []
         for index, (layer, table) in enumerate(zip(self.layers, distances, strict=True)):
             spare = (len(table) - kept + 1) // 2 - frames  # it may be for more frames
-            own = Past(*(kind[:, index] for kind in past))
+            own = ConformerCache(*(kind[:, index] for kind in past))
             x, longer = layer(x, own, table[spare : len(table) - spare], rows, step)
             latest.append(jax.vmap(_latest)(longer, own, stretch.length))
         return x, jax.tree.map(lambda *layers: jnp.stack(layers, 1), *latest)
 
 
-def _rows(stretch: Stretch, frames: int, kept: int, chunk: int | None) -> Rows:
+def _rows(stretch: FrameSpan, frames: int, kept: int, chunk: int | None) -> Rows:
     first, length = stretch.first[:, None, None], stretch.length[:, None, None]
     queries, keys = jnp.arange(frames)[:, None], jnp.arange(-kept, frames)
     is_seen = (first + keys >= 0) & (keys < length) & (queries >= 0)
@@ -279,6 +281,6 @@ def _rows(stretch: Stretch, frames: int, kept: int, chunk: int | None) -> Rows:
     return Rows((queries < length)[..., 0], is_seen)
 
 
-def _latest(longer: Past, past: Past, length: Array) -> Past:
+def _latest(longer: ConformerCache, past: ConformerCache, length: Array) -> ConformerCache:
     pairs = zip(longer, past, strict=True)
-    return Past(*(lax.dynamic_slice_in_dim(new, length, len(old)) for new, old in pairs))
+    return ConformerCache(*(lax.dynamic_slice_in_dim(new, length, len(old)) for new, old in pairs))

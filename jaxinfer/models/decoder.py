@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, structs
 from jaxinfer.layers.attention import Attention
 from jaxinfer.layers.basic import Axis, Embedding, GatedMLP, Head, RMSNorm
 from jaxinfer.layers.cache import PagedKV
-from jaxinfer.layers.experts import Mixture, MixtureOfExperts
+from jaxinfer.layers.experts import MixtureOfExperts, MoEConfig
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles, Rope
 from jaxinfer.models.family import LanguageModel
@@ -41,7 +41,7 @@ class DecoderConfig(Struct, frozen=True, forbid_unknown_fields=True):
     mlp_bias: bool = False
     qk_norm: bool = False
     rotary_dim: Annotated[int, Meta(ge=2, multiple_of=2)] | None = None  # if not a whole head
-    mixture: Mixture | None = None
+    mixture: MoEConfig | None = None
     dense_layers: tuple[int, ...] = ()  # those with a plain MLP even so
 
     def __post_init__(self) -> None:
@@ -82,7 +82,7 @@ class DecoderLayer(nnx.Module):
         self.self_attn.store_kv(self.input_layernorm.of(x), angles, step)
 
 
-class Stack(LanguageModel):
+class DecoderStack(LanguageModel):
     """A family overrides `layer`, or the `mixer` of tokens within it."""
 
     def __init__(self, config: DecoderConfig) -> None:
@@ -133,7 +133,7 @@ class Stack(LanguageModel):
         return self.norm.of(hidden)
 
 
-class Decoder(Stack):
+class Decoder(DecoderStack):
     def __init__(self, config: DecoderConfig) -> None:
         hidden, vocabulary = config.hidden, ("vocabulary", config.vocab_size)
         self.embed_tokens = Embedding(hidden, vocabulary)

@@ -19,7 +19,7 @@ from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.weights import declare
 from jaxinfer.models import qwen3
 from jaxinfer.models.config_json import layer_windows
-from jaxinfer.models.decoder import DecoderConfig, DecoderLayer, Size, Stack
+from jaxinfer.models.decoder import DecoderConfig, DecoderLayer, DecoderStack, Size
 from jaxinfer.models.family import Family, Task
 from jaxinfer.models.names import Names
 
@@ -27,7 +27,7 @@ Index = Annotated[int, Meta(ge=0)]
 _LONGEST_BLOCK = 16
 
 
-class Second(Struct, frozen=True):
+class DFlash2Config(Struct, frozen=True):
     """What DFlash2 adds."""
 
     conv_kernel_size: Annotated[int, Meta(ge=1, le=_LONGEST_BLOCK)]
@@ -43,7 +43,7 @@ class DFlashConfig(DecoderConfig, frozen=True, kw_only=True):
     block_size: Annotated[int, Meta(ge=2)]
     input_embedding_scale: float
     causal: tuple[bool, ...]  # for each layer
-    second: Second | None
+    second: DFlash2Config | None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,7 +56,7 @@ class DFlashConfig(DecoderConfig, frozen=True, kw_only=True):
 class DynamicConvolution(nnx.Module):
     """Along a block, before a branch and after it, with taps that depend on the branch's input."""
 
-    def __init__(self, hidden: Axis, config: Second) -> None:
+    def __init__(self, hidden: Axis, config: DFlash2Config) -> None:
         self.taps, self.group = config.conv_kernel_size, config.conv_group_size
         self.base_kernel = declare(("kernel", 2 * self.taps * hidden[1]))
         self.kernel_projection = Linear(hidden, ("gates", 2 * self.taps * hidden[1] // self.group))
@@ -74,8 +74,8 @@ def _convolve(x: Array, kernel: Array, step: ForwardContext) -> Array:
     return (kernel * earlier).sum(axis=1)
 
 
-class ConvolvingLayer(DecoderLayer):
-    def __init__(self, config: DecoderConfig, mixer: Any, mlp: Any, second: Second) -> None:
+class DFlash2Layer(DecoderLayer):
+    def __init__(self, config: DecoderConfig, mixer: Any, mlp: Any, second: DFlash2Config) -> None:
         super().__init__(config, mixer, mlp)
         self.attention_conv = DynamicConvolution(config.hidden, second)
         self.mlp_conv = DynamicConvolution(config.hidden, second)
@@ -95,7 +95,7 @@ class ConvolvingLayer(DecoderLayer):
 class Selector(nnx.Module):
     """Rates how well a candidate follows the token before it."""
 
-    def __init__(self, hidden: Axis, vocabulary: int, config: Second) -> None:
+    def __init__(self, hidden: Axis, vocabulary: int, config: DFlash2Config) -> None:
         rank, self.candidates = ("rank", config.selector_rank), config.selector_top_k
         self.hidden_projection = Linear(hidden, rank)
         self.predecessor_codebook = Embedding(rank, ("vocabulary", vocabulary))
@@ -117,7 +117,7 @@ class Selector(nnx.Module):
         return jnp.einsum("tpr,tcr->tpc", before, after, precision="highest")
 
 
-class DFlash(Stack):
+class DFlash(DecoderStack):
     config: DFlashConfig
 
     def __init__(self, config: DFlashConfig) -> None:
@@ -130,7 +130,7 @@ class DFlash(Stack):
     def layer(self, layer: int) -> Any:
         c = self.config
         parts = c, self.mixer(layer), GatedMLP(c.hidden, ("mlp", c.intermediate_size))
-        return ConvolvingLayer(*parts, c.second) if c.second else DecoderLayer(*parts)
+        return DFlash2Layer(*parts, c.second) if c.second else DecoderLayer(*parts)
 
     def kv(self, layer: int) -> PagedKV:
         return replace(super().kv(layer), causal=self.config.causal[layer])
@@ -158,7 +158,7 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
         "mask_token_id": own["mask_token_id"],
         "block_size": own.get("block_size", _LONGEST_BLOCK),
         "input_embedding_scale": own.get("input_embedding_scale", 1.0),
-        "second": {key: own[key] for key in Second.__struct_fields__}
+        "second": {key: own[key] for key in DFlash2Config.__struct_fields__}
         if own.get("selector_rank")
         else None,
     }

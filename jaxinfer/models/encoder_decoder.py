@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from jaxinfer.errors import ConfigError
 from jaxinfer.layers.attention import Attention, CrossAttention
 from jaxinfer.layers.basic import MLP, Axis, Embedding, Head, LayerNorm
-from jaxinfer.layers.cache import Kept, PagedKV
+from jaxinfer.layers.cache import CacheSpec, PagedKV
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.ranks import Ranks
 from jaxinfer.models.decoder import Size
@@ -124,7 +124,7 @@ class EncoderDecoder(LanguageModel):
                 f"distributed.parallel.tp exceeds the {self.heads} heads of this model"
             )
 
-    def caches(self) -> list[Kept]:
+    def caches(self) -> list[CacheSpec]:
         return [layer.self_attn.cache for layer in self.layers]
 
     def source_buckets(self, context: int, growth: int) -> tuple[int, ...]:

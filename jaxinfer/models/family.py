@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxinfer.errors import ModelError
 from jaxinfer.layers.basic import Embedding, Head, Linear
-from jaxinfer.layers.cache import Kept
+from jaxinfer.layers.cache import CacheSpec
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.ngrams import NGrams
 from jaxinfer.layers.predictor import PREFIX, Predictor
@@ -85,7 +85,7 @@ class LanguageModel(Network):
     def check(self, ranks: Ranks) -> None:
         """Raises a `ConfigError` if it cannot be divided so."""
 
-    def caches(self) -> list[Kept]:
+    def caches(self) -> list[CacheSpec]:
         """What its modules keep between steps. Several may share one."""
         return [*dict.fromkeys(m.cache for _, m in modules(self) if hasattr(m, "cache"))]
 
@@ -103,7 +103,9 @@ class LanguageModel(Network):
     def logits(self, hidden: Array, step: ForwardContext) -> Array:
         return self.head(self.normed(hidden, step), step)
 
-    def watch(self, indices: Array, count: Array, step: ForwardContext) -> Array | None:
+    def alignment_attention(
+        self, indices: Array, count: Array, step: ForwardContext
+    ) -> Array | None:
         """Once it has run, where in their source those tokens looked, if that tells anything."""
         return None
 
@@ -127,7 +129,7 @@ class Family:
     proposal_rows: int | None = None  # how many tokens an optimized proposal head keeps, if not all
     tower: str | None = None  # the kind of vision tower that it may have
     audio_tower: str | None = None
-    adapters: Mapping[str, str] = field(default_factory=dict)  # by sense, the name of its own
+    adapters: Mapping[str, str] = field(default_factory=dict)  # by modality, the name of its own
     task: Task = Task.GENERATE
     spare: Callable[[dict[str, Any]], str] | None = None  # `Names.unused`, as far as it varies
     mlx_names: Names | None = None  # for an export whose convolutions show it to be MLX's

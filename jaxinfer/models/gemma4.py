@@ -14,7 +14,7 @@ from jaxinfer.errors import ConfigError
 from jaxinfer.layers.attention import Attention, rotate
 from jaxinfer.layers.basic import Embedding, GatedMLP, Linear, RMSNorm, unit_rms
 from jaxinfer.layers.cache import PagedKV
-from jaxinfer.layers.experts import Experts, Mixture
+from jaxinfer.layers.experts import Experts, MoEConfig
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.ranks import Ranks
 from jaxinfer.layers.rope import Angles
@@ -66,7 +66,7 @@ class GemmaAttention(Attention):
 
 
 class Router(nnx.Module):
-    def __init__(self, c: Gemma4Config, mixture: Mixture) -> None:
+    def __init__(self, c: Gemma4Config, mixture: MoEConfig) -> None:
         self.chosen, self.epsilon = mixture.chosen, c.rms_norm_eps
         self.proj = Linear(c.hidden, ("gates", mixture.experts))
         self.scale, self.per_expert_scale = declare(c.hidden), declare(self.proj.outputs)

@@ -15,9 +15,9 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from jaxinfer.layers.basic import Linear, RMSNorm, unit_rms
-from jaxinfer.layers.clipped import Clipped
+from jaxinfer.layers.clipped import ClippedLinear
 from jaxinfer.layers.convolutions import Depthwise
-from jaxinfer.layers.forward_context import Pass
+from jaxinfer.layers.forward_context import LayerContext
 from jaxinfer.layers.rope import Factor
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.names import Names
@@ -77,18 +77,18 @@ class Norm(RMSNorm):
         super().__init__(("hidden", c.hidden_size), epsilon)
         self.limit = c.gradient_clipping
 
-    def of_clipped(self, x: Array, step: Pass) -> Array:
+    def of_clipped(self, x: Array, step: LayerContext) -> Array:
         return self(x.clip(-self.limit, self.limit), step)
 
 
-class Halving(nnx.Module):
+class SubsamplingConv(nnx.Module):
     """A convolution over time and frequency with a stride of 2, a norm and a ReLU."""
 
     def __init__(self, inputs: int, outputs: int, epsilon: float) -> None:
         self.conv = Linear(("kernel", 9 * inputs), ("channels", outputs))
         self.scale, self.epsilon = declare(("channels", outputs)), epsilon
 
-    def __call__(self, x: Array, frames: Array, step: Pass) -> Array:
+    def __call__(self, x: Array, frames: Array, step: LayerContext) -> Array:
         """Of [frames, bins, channels]. Only so many frames are real."""
         length, bins, _ = x.shape
         x = jnp.where(jnp.arange(length)[:, None, None] < frames, x, 0)
@@ -103,10 +103,10 @@ class Halving(nnx.Module):
 class FeedForward(nnx.Module):
     def __init__(self, c: GemmaAudioConfig) -> None:
         self.pre_layer_norm, self.post_layer_norm, self.share = Norm(c), Norm(c), c.residual_weight
-        self.ffw_layer_1 = Clipped(c.hidden_size, 4 * c.hidden_size, c.use_clipped_linears)
-        self.ffw_layer_2 = Clipped(4 * c.hidden_size, c.hidden_size, c.use_clipped_linears)
+        self.ffw_layer_1 = ClippedLinear(c.hidden_size, 4 * c.hidden_size, c.use_clipped_linears)
+        self.ffw_layer_2 = ClippedLinear(4 * c.hidden_size, c.hidden_size, c.use_clipped_linears)
 
-    def __call__(self, x: Array, step: Pass) -> Array:
+    def __call__(self, x: Array, step: LayerContext) -> Array:
         inner = jax.nn.silu(self.ffw_layer_1(self.pre_layer_norm.of_clipped(x, step), step))
         return x + self.share * self.post_layer_norm.of_clipped(self.ffw_layer_2(inner, step), step)
 
@@ -116,13 +116,13 @@ class Attention(nnx.Module):
 
     def __init__(self, c: GemmaAudioConfig) -> None:
         self.config, size = c, c.hidden_size
-        square = partial(Clipped, size, size, c.use_clipped_linears)
+        square = partial(ClippedLinear, size, size, c.use_clipped_linears)
         self.q_proj, self.k_proj = square(), square()
         self.relative_k_proj = Linear(("hidden", size), ("hidden", size))
         self.v_proj, self.post = square(), square()
         self.per_dim_scale = declare(("head_dim", size // c.num_attention_heads))
 
-    def __call__(self, x: Array, step: Pass) -> Array:
+    def __call__(self, x: Array, step: LayerContext) -> Array:
         c, reach = self.config, self.config.attention_chunk_size
         maps = self.q_proj, self.k_proj, self.v_proj
         q, k, v = (each(x, step).reshape(len(x), c.num_attention_heads, -1) for each in maps)
@@ -142,12 +142,12 @@ class Attention(nnx.Module):
 class Convolution(nnx.Module):
     def __init__(self, c: GemmaAudioConfig) -> None:
         self.pre_layer_norm = Norm(c, c.rms_norm_eps)
-        self.linear_start = Clipped(c.hidden_size, 2 * c.hidden_size, c.use_clipped_linears)
+        self.linear_start = ClippedLinear(c.hidden_size, 2 * c.hidden_size, c.use_clipped_linears)
         self.depthwise_conv1d = Depthwise(c.hidden_size, c.conv_kernel_size, 1, bias=False)
         self.conv_norm = Norm(c, c.rms_norm_eps)
-        self.linear_end = Clipped(c.hidden_size, c.hidden_size, c.use_clipped_linears)
+        self.linear_end = ClippedLinear(c.hidden_size, c.hidden_size, c.use_clipped_linears)
 
-    def __call__(self, x: Array, step: Pass) -> Array:
+    def __call__(self, x: Array, step: LayerContext) -> Array:
         gated = jax.nn.glu(self.linear_start(self.pre_layer_norm(x, step), step))
         mixed = self.conv_norm.of_clipped(self.depthwise_conv1d.causally(gated), step)
         return x + self.linear_end(jax.nn.silu(mixed), step)
@@ -159,7 +159,7 @@ class Layer(nnx.Module):
         self.norm_pre_attn, self.self_attn, self.norm_post_attn = Norm(c), Attention(c), Norm(c)
         self.lconv1d, self.feed_forward2, self.norm_out = Convolution(c), FeedForward(c), Norm(c)
 
-    def __call__(self, x: Array, step: Pass) -> Array:
+    def __call__(self, x: Array, step: LayerContext) -> Array:
         x = self.feed_forward1(x, step)
         mixed = self.self_attn(self.norm_pre_attn.of_clipped(x, step), step)
         x = self.lconv1d(x + self.norm_post_attn.of_clipped(mixed, step), step)
@@ -173,8 +173,8 @@ class GemmaAudio(Tower):
     def __init__(self, config: GemmaAudioConfig) -> None:
         self.config = c = config
         (first, second), hidden = c.subsampling_conv_channels, ("hidden", c.hidden_size)
-        self.layer0 = Halving(1, first, c.rms_norm_eps)
-        self.layer1 = Halving(first, second, c.rms_norm_eps)
+        self.layer0 = SubsamplingConv(1, first, c.rms_norm_eps)
+        self.layer1 = SubsamplingConv(first, second, c.rms_norm_eps)
         self.input_proj_linear = Linear(("bins", c.mel_bins // 4 * second), hidden)
         self.layers = nnx.List([Layer(c) for _ in range(c.num_hidden_layers)])
         projected = "features", c.output_proj_dims
@@ -192,7 +192,7 @@ class GemmaAudio(Tower):
         inputs = padded(patches, 4 * tokens), np.array(len(patches), np.int32)
         return Packed(inputs, np.arange(tokens))
 
-    def __call__(self, inputs: Sequence[Array], step: Pass, layout: Any) -> Array:
+    def __call__(self, inputs: Sequence[Array], step: LayerContext, layout: Any) -> Array:
         mel, frames = inputs
         x = self.layer1(self.layer0(mel[..., None], frames, step), (frames + 1) // 2, step)
         step = replace(step, count=(frames + 3) // 4)

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from jaxinfer.layers.basic import Embedding, Linear, RMSNorm, unit_rms
 from jaxinfer.layers.cache import PagedKV
-from jaxinfer.layers.clipped import Clipped
+from jaxinfer.layers.clipped import ClippedLinear
 from jaxinfer.layers.encoder_context import EncoderContext
-from jaxinfer.layers.forward_context import ForwardContext, Pass
+from jaxinfer.layers.forward_context import ForwardContext, LayerContext
 from jaxinfer.layers.rope import Angles, Factor, Plain
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.names import Names
@@ -84,10 +84,10 @@ class Attention(nnx.Module):
         self.kv, hidden, clips = c.kv, c.hidden_size, c.use_clipped_linears
         queries, keys = c.num_attention_heads * c.head_dim, c.num_key_value_heads * c.head_dim
         self.q_proj, self.k_proj, self.v_proj = (
-            Clipped(hidden, size, clips) for size in (queries, keys, keys)
+            ClippedLinear(hidden, size, clips) for size in (queries, keys, keys)
         )
         self.q_norm, self.k_norm = (RMSNorm(("head_dim", c.head_dim), c.rms_norm_eps) for _ in "qk")
-        self.o_proj = Clipped(queries, hidden, clips)
+        self.o_proj = ClippedLinear(queries, hidden, clips)
 
     def __call__(self, x: Array, angles: Sequence[Angles], step: ForwardContext) -> Array:
         """Each half of a head turns by one axis."""
@@ -103,10 +103,13 @@ class Attention(nnx.Module):
 
 class MLP(nnx.Module):
     def __init__(self, hidden: int, inner: int, clips: bool) -> None:
-        self.gate_proj, self.up_proj = Clipped(hidden, inner, clips), Clipped(hidden, inner, clips)
-        self.down_proj = Clipped(inner, hidden, clips)
+        self.gate_proj, self.up_proj = (
+            ClippedLinear(hidden, inner, clips),
+            ClippedLinear(hidden, inner, clips),
+        )
+        self.down_proj = ClippedLinear(inner, hidden, clips)
 
-    def __call__(self, x: Array, step: Pass) -> Array:
+    def __call__(self, x: Array, step: LayerContext) -> Array:
         return self.down_proj(jax.nn.gelu(self.gate_proj(x, step)) * self.up_proj(x, step), step)
 
 
@@ -159,7 +162,7 @@ class GemmaVision(Tower):
         count = np.array(len(patches), np.int32)
         return Packed((padded(patches, most), padded(places, most), count), np.arange(tokens))
 
-    def __call__(self, inputs: Sequence[Array], step: Pass, layout: Any) -> Array:
+    def __call__(self, inputs: Sequence[Array], step: LayerContext, layout: Any) -> Array:
         c, (patches, places, count) = self.config, inputs
         step = EncoderContext.over(len(patches), replace(step, count=count), layout)
         mean, spread = (np.tile(x, c.patch_size**2) for x in (c.image_mean, c.image_std))

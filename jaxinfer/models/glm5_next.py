@@ -11,12 +11,11 @@ from jax import Array
 from msgspec import Meta
 
 from jaxinfer.layers.basic import GatedMLP
-from jaxinfer.layers.experts import BalancedMixture
+from jaxinfer.layers.experts import SigmoidMixtureOfExperts
 from jaxinfer.layers.forward_context import ForwardContext
-from jaxinfer.layers.indexers import Index
-from jaxinfer.layers.recurrent import ChannelDeltaNet
-from jaxinfer.layers.sparse import Latent, LatentAttention
-from jaxinfer.layers.streams import BalancedResidual, Streams, apart
+from jaxinfer.layers.hyper_connections import SinkhornHyperConnection, Streams, apart
+from jaxinfer.layers.recurrent import KimiDeltaAttention
+from jaxinfer.layers.sparse_attention import Index, Latent, LatentAttention
 from jaxinfer.models import qwen3_moe
 from jaxinfer.models.config_json import attending_layers, decoder_fields
 from jaxinfer.models.decoder import Decoder, DecoderLayer, HybridConfig, Positive, Size, Taps
@@ -44,7 +43,7 @@ class Layer(DecoderLayer):
     def __init__(self, c: GLMConfig, mixer: Any, mlp: Any) -> None:
         super().__init__(c, mixer, mlp)
         sizes = c.hidden, c.hc_mult, c.rms_norm_eps, c.hc_sinkhorn_iters, c.hc_eps
-        self.attn_hc, self.ffn_hc = BalancedResidual(*sizes), BalancedResidual(*sizes)
+        self.attn_hc, self.ffn_hc = SinkhornHyperConnection(*sizes), SinkhornHyperConnection(*sizes)
 
     def __call__(self, x: Array, angles: object, step: ForwardContext) -> Array:
         x = self.attn_hc(x, lambda x: self.self_attn(self.input_layernorm.of(x), None, step), step)
@@ -62,7 +61,7 @@ class GLM(Decoder):
         c, gating = self.config, Gating(limit=self.config.swiglu_limit)
         mlp: nnx.Module = GatedMLP(c.hidden, ("mlp", c.intermediate_size), gating=gating)
         if c.mixture and layer not in c.dense_layers:
-            mlp = BalancedMixture(c.hidden, c.mixture, c.routed_scaling_factor, gating)
+            mlp = SigmoidMixtureOfExperts(c.hidden, c.mixture, c.routed_scaling_factor, gating)
         return Layer(c, self.mixer(layer), mlp)
 
     def mixer(self, layer: int) -> nnx.Module:
@@ -72,7 +71,7 @@ class GLM(Decoder):
         count, dim = c.linear_num_heads, c.linear_head_dim
         heads = DeltaHeads(count, count, dim, dim, decays_by_channel=True)
         taps, floor = c.linear_conv_kernel_dim, c.linear_lower_bound
-        return ChannelDeltaNet(layer, c.hidden, heads, taps, epsilon, floor)
+        return KimiDeltaAttention(layer, c.hidden, heads, taps, epsilon, floor)
 
     def __call__(self, x: Array, positions: Array, step: ForwardContext) -> list[Array]:
         layers = [partial(layer, angles=None, step=step) for layer in self.layers]

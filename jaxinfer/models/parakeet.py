@@ -11,7 +11,7 @@ from jax import Array
 from msgspec import Meta, Struct
 
 from jaxinfer.layers.basic import ACTIVATIONS, Embedding, Linear
-from jaxinfer.layers.forward_context import Pass
+from jaxinfer.layers.forward_context import LayerContext
 from jaxinfer.layers.lstm import LSTM
 from jaxinfer.models.conformer import Conformer, ConformerConfig, Frames
 from jaxinfer.models.decoder import Size
@@ -70,7 +70,7 @@ class ParakeetConfig(ConformerConfig, frozen=True, kw_only=True):
             raise ValueError("the blank is not in the vocabulary")
 
 
-class Prompting(nnx.Module):
+class PromptProjector(nnx.Module):
     """Tells each frame its language."""
 
     def __init__(self, c: ParakeetConfig, prompt: PromptConfig) -> None:
@@ -78,7 +78,7 @@ class Prompting(nnx.Module):
         self.linear_1 = Linear(("hidden", c.hidden_size + prompt.count), inner, bias=True)
         self.linear_2 = Linear(inner, c.hidden, bias=True)
 
-    def __call__(self, x: Array, languages: Array, step: Pass) -> Array:
+    def __call__(self, x: Array, languages: Array, step: LayerContext) -> Array:
         told = jnp.hstack(
             [x, jax.nn.one_hot(languages.repeat(len(x) // len(languages)), self.count)]
         )
@@ -95,7 +95,7 @@ class Predictor(nnx.Module):
         self.decoder_projector = Linear(hidden, hidden, bias=True)
         self.head = Linear(hidden, ("vocabulary", c.vocab_size + len(own.durations)), bias=True)
 
-    def __call__(self, tokens: Array, states: Array, step: Pass) -> tuple[Array, Array]:
+    def __call__(self, tokens: Array, states: Array, step: LayerContext) -> tuple[Array, Array]:
         """Of a token for each row, whose states are [rows, layers, 2, hidden]."""
         x, following = self.embedding.lookup(tokens, step), []
         for index, layer in enumerate(self.lstm):
@@ -103,7 +103,7 @@ class Predictor(nnx.Module):
             x = following[-1][:, 0]
         return self.decoder_projector(x, step), jnp.stack(following, 1)
 
-    def join(self, frames: Array, predictions: Array, step: Pass) -> Array:
+    def join(self, frames: Array, predictions: Array, step: LayerContext) -> Array:
         """Each row's logits of the tokens, and then of any durations."""
         return self.head(ACTIVATIONS[self.config.activation](frames + predictions), step)
 
@@ -111,12 +111,12 @@ class Predictor(nnx.Module):
 class Parakeet(Network):
     def __init__(self, c: ParakeetConfig) -> None:
         self.config, self.encoder = c, Conformer(c)
-        self.prompt_projector = Prompting(c, c.prompt) if c.prompt else None
+        self.prompt_projector = PromptProjector(c, c.prompt) if c.prompt else None
         out = ("hidden", c.predictor.hidden_size) if c.predictor else ("vocabulary", c.vocab_size)
         self.encoder_projector = Linear(c.hidden, out, bias=True)
         self.decoder = Predictor(c, c.predictor) if c.predictor else None
 
-    def project(self, encoded: Array, languages: Array, step: Pass) -> Array:
+    def project(self, encoded: Array, languages: Array, step: LayerContext) -> Array:
         """Frames as the predictor joins them, or CTC's logits."""
         if self.prompt_projector:
             encoded = self.prompt_projector(encoded, languages, step)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.layers.basic import Axis, LayerNorm, Linear, project
 from jaxinfer.layers.convolutions import Depthwise
-from jaxinfer.layers.forward_context import Pass
+from jaxinfer.layers.forward_context import LayerContext
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.names import Names
 from jaxinfer.models.tower import (
@@ -65,7 +65,7 @@ class Subsampling(nnx.Module):
         self.mixes = nnx.List([Linear(channels, channels, bias=True) for _ in range(2)])
         self.out = Linear(("bins", channels[1] * MEL_BINS // TOKEN_FRAMES), c.hidden, bias=True)
 
-    def __call__(self, mel: Array, start: Array, end: Array, step: Pass) -> Array:
+    def __call__(self, mel: Array, start: Array, end: Array, step: LayerContext) -> Array:
         """The first token's frames only lead in. Those before `start` and from `end` on are zeros.
 
         It goes by stretches, as the first halving of a whole frame would take a gigabyte.
@@ -77,7 +77,7 @@ class Subsampling(nnx.Module):
 
         return jnp.vstack(lax.map(stretch, jnp.arange(0, len(mel) - TOKEN_FRAMES, _STRETCH)))
 
-    def _tokens(self, mel: Array, start: Array, end: Array, step: Pass) -> Array:
+    def _tokens(self, mel: Array, start: Array, end: Array, step: LayerContext) -> Array:
         x = mel[..., None]
         for halving, mix in zip(self.halvings, [None, *self.mixes], strict=True):
             each = jnp.arange(len(x))[:, None, None]
@@ -101,7 +101,7 @@ class FeedForward(nnx.Module):
         self.gate_up_proj = Linear(c.hidden, ("mlp", 2 * c.intermediate_size), bias=True)
         self.down_proj = Linear(("mlp", c.intermediate_size), c.hidden, bias=True)
 
-    def __call__(self, x: Array, step: Pass) -> Array:
+    def __call__(self, x: Array, step: LayerContext) -> Array:
         up, gate = jnp.hsplit(self.gate_up_proj(self.layer_norm(x), step), 2)
         return x + self.down_proj(Gated(gate, up), step) / 2
 
@@ -112,7 +112,7 @@ class Attention(nnx.Module):
             Linear(hidden, hidden, bias=True) for _ in range(4)
         )
 
-    def __call__(self, x: Array, bias: Array, step: Pass) -> Array:
+    def __call__(self, x: Array, bias: Array, step: LayerContext) -> Array:
         is_real = jnp.arange(len(x)) < step.count
         projected = project(x, step, self.q_proj, self.k_proj, self.v_proj)
         q, k, v = (
@@ -135,7 +135,7 @@ class Convolution(nnx.Module):
             Linear(channels, channels, bias=True) for _ in range(2)
         )
 
-    def __call__(self, x: Array, step: Pass) -> Array:
+    def __call__(self, x: Array, step: LayerContext) -> Array:
         up, gate = jnp.hsplit(self.glu(self.layer_norm(x), step), 2)
         gated = (up + self.b1.get_value()) * jax.nn.silu(gate + self.b2.get_value())
         mixed = jax.nn.silu(self.pw_conv(self.dw_conv.causally(gated), step))
@@ -150,7 +150,7 @@ class Layer(nnx.Module):
         self.feed_forward_out = FeedForward(c)
         self.layer_norm = LayerNorm(c.hidden, _EPSILON)
 
-    def __call__(self, x: Array, bias: Array, step: Pass) -> Array:
+    def __call__(self, x: Array, bias: Array, step: LayerContext) -> Array:
         x = self.feed_forward_in(x, step)
         x += self.self_attn(self.layer_norm_att(x), bias, step)
         return self.layer_norm(self.feed_forward_out(self.conv(x, step), step))
@@ -161,7 +161,7 @@ class Projection(nnx.Module):
         out = "features", c.out_hidden_size
         self.up, self.down = Linear(c.hidden, out, bias=True), Linear(out, out, bias=True)
 
-    def __call__(self, x: Array, step: Pass) -> Array:
+    def __call__(self, x: Array, step: LayerContext) -> Array:
         return self.down(jax.nn.gelu(self.up(x, step), approximate=False), step)
 
 
@@ -192,7 +192,7 @@ class PhiAudio(Tower):
         numbers = np.array([start, start + len(patches), count, has_pictures], np.int32)
         return Packed((np.roll(mel, start, axis=0), numbers), np.arange(tokens))
 
-    def __call__(self, inputs: Sequence[Array], step: Pass, layout: Any) -> Array:
+    def __call__(self, inputs: Sequence[Array], step: LayerContext, layout: Any) -> Array:
         c, (mel, (start, end, count, has_pictures)) = self.config, inputs
         mel = (mel - self.global_mean.get_value()) * self.global_invstd.get_value()
         x, step = self.embed(mel, start, end, step), replace(step, count=count)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from jaxinfer.layers.basic import Embedding, Linear
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.encoder_context import EncoderContext
-from jaxinfer.layers.forward_context import Pass
+from jaxinfer.layers.forward_context import LayerContext
 from jaxinfer.layers.vision_block import Block
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.names import Names
@@ -116,7 +116,7 @@ class PhiVision(Tower):
         numbers = positions[order], np.argsort(order), np.array(rows * columns)
         return Packed([patches[order], *(x.astype(np.int32) for x in numbers)], np.arange(tokens))
 
-    def __call__(self, inputs: Sequence[Array], step: Pass, layout: Any) -> Array:
+    def __call__(self, inputs: Sequence[Array], step: LayerContext, layout: Any) -> Array:
         (patches, positions, order, real), half = inputs, self.config.side // 2
         step = EncoderContext.over(
             len(patches), replace(step, count=jnp.int32(len(patches))), layout

@@ -8,7 +8,7 @@ from flax import nnx
 from msgspec import Meta
 
 from jaxinfer.layers.attention import GatedAttention
-from jaxinfer.layers.predictor import JoiningPredictor, Predictor
+from jaxinfer.layers.predictor import ConcatPredictor, Predictor
 from jaxinfer.layers.recurrent import GatedDeltaNet
 from jaxinfer.models import qwen3_moe
 from jaxinfer.models.config_json import attending_layers, decoder_fields
@@ -50,7 +50,7 @@ class Qwen35(Decoder):
 
     def predictor(self) -> Predictor:
         c = self.config
-        return JoiningPredictor(c.hidden, c.rms_norm_eps, self.layer(c.attends.index(True)))
+        return ConcatPredictor(c.hidden, c.rms_norm_eps, self.layer(c.attends.index(True)))
 
 
 def read_config(config: dict[str, Any]) -> dict[str, Any]:

@@ -10,13 +10,12 @@ from jax import Array
 
 from jaxinfer.layers.experts import MixtureOfExperts
 from jaxinfer.layers.forward_context import ForwardContext
-from jaxinfer.layers.indexers import Index, MeanIndexer
+from jaxinfer.layers.hyper_connections import GatedHyperConnection, GatedMix, Streams
 from jaxinfer.layers.ngrams import NGramGate, NGrams
 from jaxinfer.layers.predictor import Predictor, StreamPredictor
 from jaxinfer.layers.recurrent import GatedDeltaNet
 from jaxinfer.layers.rope import Angles
-from jaxinfer.layers.sparse import IndexedAttention
-from jaxinfer.layers.streams import GatedMix, GatedResidual, Streams
+from jaxinfer.layers.sparse_attention import Index, IndexedAttention, MeanIndexer
 from jaxinfer.models import qwen3_5
 from jaxinfer.models.decoder import Size, Taps
 from jaxinfer.models.family import Family
@@ -47,7 +46,8 @@ class Layer(nnx.Module):
         assert c.mixture
         self.ple, self.self_attn, self.mlp = ple, mixer, MixtureOfExperts(c.hidden, c.mixture)
         self.attn_hyper_connection, self.mlp_hyper_connection = (
-            GatedResidual(c.hidden, c.streams, c.stream_rank, c.rms_norm_eps) for _ in range(2)
+            GatedHyperConnection(c.hidden, c.streams, c.stream_rank, c.rms_norm_eps)
+            for _ in range(2)
         )
 
     def __call__(self, x: Array, angles: Angles, step: ForwardContext) -> Array:

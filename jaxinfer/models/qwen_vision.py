@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from jaxinfer.layers.basic import Axis, Embedding, LayerNorm, Linear, RMSNorm
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.encoder_context import EncoderContext
-from jaxinfer.layers.forward_context import ForwardContext, Pass
+from jaxinfer.layers.forward_context import ForwardContext, LayerContext
 from jaxinfer.layers.rope import Angles, Plain
 from jaxinfer.layers.vision_block import Block, normed
 from jaxinfer.models.names import Names
@@ -104,7 +104,7 @@ class QwenVision(Tower):
         inputs = patches[padded], places[:, padded], merge * np.array(sizes, np.int32)
         return Packed(inputs, np.argsort(order[:: c.token_patches]))
 
-    def __call__(self, inputs: Sequence[Array], step: Pass, layout: Any) -> Array:
+    def __call__(self, inputs: Sequence[Array], step: LayerContext, layout: Any) -> Array:
         c, (patches, places, size) = self.config, inputs
         step = EncoderContext.over(len(patches), replace(step, count=size.prod()), layout)
         step = replace(step, windows=places[2])

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxinfer.layers.basic import Linear
 from jaxinfer.layers.convolutions import neighbours
-from jaxinfer.layers.forward_context import Pass
+from jaxinfer.layers.forward_context import LayerContext
 from jaxinfer.layers.lstm import LSTM
 
 PREFIX = "vad."  # before the names of its tensors, in the checkpoint of a model that came with it
@@ -28,7 +28,7 @@ class Silero(nnx.Module):
         self.convolutions, self.lstm = nnx.List(maps), LSTM(STATE[1])
         self.head = Linear(("kernel", STATE[1]), ("speech", 1), bias=True)
 
-    def __call__(self, windows: Array, state: Array, step: Pass) -> tuple[Array, Array]:
+    def __call__(self, windows: Array, state: Array, step: LayerContext) -> tuple[Array, Array]:
         """From [windows, CONTEXT + WINDOW], the probability of speech in each, and the state."""
 
         def apply(linear: Linear, x: Array) -> Array:

@@ -11,13 +11,13 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from jaxinfer.layers.cache import PagedKV
-from jaxinfer.layers.forward_context import Pass
+from jaxinfer.layers.forward_context import LayerContext
 from jaxinfer.models.names import Names
 
-Sense = Literal["vision", "audio"]  # also the key of `[model]`, and the prefix of its tensors
-SENSES: tuple[Sense, ...] = ("vision", "audio")
-PREFIXES = tuple(f"{sense}." for sense in SENSES)
-ADAPTERS = "adapters."  # before a sense, for the tensors of the adapter that goes with it
+Modality = Literal["vision", "audio"]  # also the key of `[model]`, and the prefix of its tensors
+MODALITIES: tuple[Modality, ...] = ("vision", "audio")
+PREFIXES = tuple(f"{modality}." for modality in MODALITIES)
+ADAPTERS = "adapters."  # before a modality, for the tensors of the adapter that goes with it
 
 Fields = dict[str, Any]
 Size = Annotated[int, Meta(ge=1, le=2**16)]
@@ -60,7 +60,7 @@ class Tower(nnx.Module):
         """A frame, padded for the program that gives so many tokens."""
         raise NotImplementedError
 
-    def __call__(self, inputs: Sequence[Array], step: Pass, layout: Any) -> Array:
+    def __call__(self, inputs: Sequence[Array], step: LayerContext, layout: Any) -> Array:
         """[at most that many tokens, outputs, hidden]. `layout` is for `EncoderContext`."""
         raise NotImplementedError
 
@@ -68,7 +68,7 @@ class Tower(nnx.Module):
 @dataclass(frozen=True)
 class TowerKind:
     name: str  # `kind` in its config
-    sense: Sense
+    modality: Modality
     config_type: type[Struct]
     model_type: Callable[[Any], Tower]
     # From a config.json, and those of the `image`, `video` and `audio` processors.

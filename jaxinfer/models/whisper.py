@@ -116,13 +116,13 @@ class Whisper(EncoderDecoder):
     def normed(self, hidden: Array, step: ForwardContext) -> Array:
         return self.norm(hidden)
 
-    def watch(self, indices: Array, count: Array, step: ForwardContext) -> Array:
+    def alignment_attention(self, indices: Array, count: Array, step: ForwardContext) -> Array:
         """[indices, alignment heads, source]"""
         weights = {}
         for layer in sorted({layer for layer, _ in self.config.alignment_heads}):
             cross = self.layers[layer].encoder_attn
-            own = step.attention_weights(cross.cache, indices, count, cross.scale)
-            weights[layer] = step.ranks.side_by_side(own)
+            own = step.cross_attention_weights(cross.cache, indices, count, cross.scale)
+            weights[layer] = step.ranks.all_gather(own)
         return jnp.stack([weights[n][:, head] for n, head in self.config.alignment_heads], axis=1)
 
     def after_mask(self, logits: Array) -> Array:

@@ -14,7 +14,7 @@ from jaxinfer.errors import MediaError
 T = TypeVar("T")
 
 
-class Memory(Generic[T]):
+class MediaCache(Generic[T]):
     """An array counts for as long as the cache or any request holds it. Any thread may use this."""
 
     def __init__(self, cache_capacity: int, live_capacity: int) -> None:

@@ -12,12 +12,12 @@ from jaxinfer.models.gemma4_audio import MOST_TOKENS, GemmaAudioConfig
 from jaxinfer.models.gemma4_vision import GemmaVisionConfig
 from jaxinfer.multimodal.filterbanks import HOP, filtered, spectra
 from jaxinfer.multimodal.inputs import Frame
-from jaxinfer.multimodal.processor import MediaProcessor, Prepared, Run
+from jaxinfer.multimodal.processor import MediaProcessor, PlaceholderRun, ProcessedMedia
 
 _WINDOW, _TOKEN_FRAMES = 320, 4
 
 
-class GemmaPictures(MediaProcessor):
+class GemmaImageProcessor(MediaProcessor):
     config: GemmaVisionConfig
     kinds = ("image",)
 
@@ -26,7 +26,7 @@ class GemmaPictures(MediaProcessor):
         c = self.config
         return {"start": c.boi_token_id, "image": c.image_token_id, "end": c.eoi_token_id}
 
-    def image(self, image: Image.Image) -> Prepared:
+    def image(self, image: Image.Image) -> ProcessedMedia:
         """It is made as large as the tokens allow, whatever its own size."""
         c, most = self.config, min(self.config.max_soft_tokens, self.most_tokens)
         (width, height), side, pooled = image.size, c.patch_size, c.pooling_kernel_size
@@ -39,10 +39,12 @@ class GemmaPictures(MediaProcessor):
         patches = pixels.reshape(rows, pooled, side, columns, pooled, side * 3)
         patches = patches.transpose(0, 3, 1, 4, 2, 5).reshape(-1, 3 * side**2)
         frame = Frame(b"", "vision", patches, (rows, columns), rows * columns)
-        return Prepared([frame], "{start}{image}{end}", [Run.plain(0, np.arange(frame.tokens))])
+        return ProcessedMedia(
+            [frame], "{start}{image}{end}", [PlaceholderRun.plain(0, np.arange(frame.tokens))]
+        )
 
 
-class GemmaSounds(MediaProcessor):
+class GemmaAudioProcessor(MediaProcessor):
     config: GemmaAudioConfig
     kinds = ("audio",)
 
@@ -55,15 +57,15 @@ class GemmaSounds(MediaProcessor):
     def most_samples(self) -> int:
         return self.room * _TOKEN_FRAMES * HOP
 
-    def audio(self, samples: NDArray[np.float32]) -> Prepared:
+    def audio(self, samples: NDArray[np.float32]) -> ProcessedMedia:
         """One that is longer than the model takes becomes several of equal length."""
         if len(samples) < _WINDOW:
             raise MediaError("it is shorter than 20 ms")
         clips = np.array_split(samples, -(-len(samples) // (MOST_TOKENS * _TOKEN_FRAMES * HOP)))
         mels = map(self._mel, clips)
         frames = [Frame(b"", "audio", mel, (), -(-len(mel) // _TOKEN_FRAMES)) for mel in mels]
-        runs = [Run.plain(n, np.arange(frame.tokens)) for n, frame in enumerate(frames)]
-        return Prepared(frames, "{start}{audio}{end}" * len(frames), runs)
+        runs = [PlaceholderRun.plain(n, np.arange(frame.tokens)) for n, frame in enumerate(frames)]
+        return ProcessedMedia(frames, "{start}{audio}{end}" * len(frames), runs)
 
     def _mel(self, samples: NDArray[np.float32]) -> NDArray[np.float32]:
         frames = sliding_window_view(np.pad(samples[:-1], (_WINDOW // 2, 0)), _WINDOW)[::HOP]

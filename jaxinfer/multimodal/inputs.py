@@ -10,7 +10,7 @@ class Frame(NamedTuple):
     """What a tower encodes at once: a picture or a crop, a moment of a video, or some sound."""
 
     key: bytes  # of its content and its request's salt
-    sense: str
+    modality: str
     patches: ndarray
     sizes: tuple[int, ...]  # for the tower's `pack`
     tokens: int

@@ -16,11 +16,11 @@ from jaxinfer.config.schema import Media
 from jaxinfer.errors import MediaError
 from jaxinfer.multimodal import images, sources
 from jaxinfer.multimodal.audio import RATE, read_audio
-from jaxinfer.multimodal.cache import Memory
-from jaxinfer.multimodal.gemma import GemmaPictures, GemmaSounds
-from jaxinfer.multimodal.phi import PhiPictures, PhiSounds
-from jaxinfer.multimodal.processor import MediaProcessor, Prepared
-from jaxinfer.multimodal.qwen import QwenPictures
+from jaxinfer.multimodal.cache import MediaCache
+from jaxinfer.multimodal.gemma import GemmaAudioProcessor, GemmaImageProcessor
+from jaxinfer.multimodal.phi import PhiAudioProcessor, PhiImageProcessor
+from jaxinfer.multimodal.processor import MediaProcessor, ProcessedMedia
+from jaxinfer.multimodal.qwen import QwenVisionProcessor
 from jaxinfer.multimodal.videos import Video
 from jaxinfer.platform.machine import usable_cores
 from jaxinfer.text.messages import Attachment
@@ -31,12 +31,12 @@ _LOADING = threading.Lock()  # a caller's image reads its file on first use, and
 
 
 _PROCESSORS: dict[str, type[MediaProcessor]] = {
-    "qwen2.5": QwenPictures,
-    "qwen3": QwenPictures,
-    "gemma4 vision": GemmaPictures,
-    "gemma4 audio": GemmaSounds,
-    "phi4 vision": PhiPictures,
-    "phi4 audio": PhiSounds,
+    "qwen2.5": QwenVisionProcessor,
+    "qwen3": QwenVisionProcessor,
+    "gemma4 vision": GemmaImageProcessor,
+    "gemma4 audio": GemmaAudioProcessor,
+    "phi4 vision": PhiImageProcessor,
+    "phi4 audio": PhiAudioProcessor,
 }
 
 
@@ -52,12 +52,12 @@ class MediaLoader:
             kind: media_processor for media_processor in each for kind in media_processor.kinds
         }
         self._hosts = settings.allowed_hosts
-        self._memory = Memory[Prepared](settings.cache_capacity, settings.live_capacity)
+        self._cache = MediaCache[ProcessedMedia](settings.cache_capacity, settings.live_capacity)
         threads = settings.preprocess_threads or min(16, usable_cores())
         self._threads = ThreadPoolExecutor(threads, "media")
         self._secret = secrets.token_bytes(16)  # so that nobody can search for keys that are alike
 
-    def prepare(self, attachments: Sequence[Attachment], salt: str = "") -> list[Prepared]:
+    def prepare(self, attachments: Sequence[Attachment], salt: str = "") -> list[ProcessedMedia]:
         """The salt is in each frame's key, so no cache here or on a device is shared across it."""
         if len(attachments) > MAX_ATTACHMENTS:
             message = f"a prompt may have {MAX_ATTACHMENTS} images, videos and sounds"
@@ -65,7 +65,7 @@ class MediaLoader:
         scope = _key(self._secret, salt.encode(errors="surrogatepass"))
         return list(self._threads.map(partial(self._named, scope=scope, decoded=[]), attachments))
 
-    def _named(self, attachment: Attachment, scope: bytes, decoded: list[int]) -> Prepared:
+    def _named(self, attachment: Attachment, scope: bytes, decoded: list[int]) -> ProcessedMedia:
         """`decoded` has the pixels of the prompt's videos so far."""
         try:
             with images.decoding(attachment.kind):
@@ -74,7 +74,7 @@ class MediaLoader:
             message, code = f"the {attachment.kind} in {attachment.where}: {error}", error.code
         raise MediaError(message, code)  # here, so that no traceback holds on to its pixels
 
-    def _prepare(self, attachment: Attachment, scope: bytes, decoded: list[int]) -> Prepared:
+    def _prepare(self, attachment: Attachment, scope: bytes, decoded: list[int]) -> ProcessedMedia:
         kind, source, _ = attachment
         if kind == "image" and isinstance(source, Image.Image):
             images.check_size(source.height, source.width)
@@ -82,33 +82,33 @@ class MediaLoader:
                 source.load()
             image = images.as_shown(source)
             key = _key(scope, repr(image.size).encode(), image.tobytes())
-            return self._memory.find(key) or self._image(key, image)
+            return self._cache.find(key) or self._image(key, image)
         if kind == "audio" and isinstance(source, np.ndarray):
             key = _key(scope, repr((source.shape, source.dtype)).encode(), source.tobytes())
-            return self._memory.find(key) or self._audio(key, source)
+            return self._cache.find(key) or self._audio(key, source)
         data = sources.read(source, self._hosts)
-        if found := self._memory.find(key := _key(scope, kind.encode(), data)):
+        if found := self._cache.find(key := _key(scope, kind.encode(), data)):
             return found
-        with self._memory.passing(len(data)):
+        with self._cache.passing(len(data)):
             if kind == "video":
                 return self._video(key, data, decoded)
             if kind == "audio":
                 return self._audio(key, data)
             return self._image(key, images.open_image(data))
 
-    def _image(self, key: bytes, image: Image.Image) -> Prepared:
-        with self._memory.passing(images.DECODING_BYTES * image.height * image.width):
-            return self._kept(
+    def _image(self, key: bytes, image: Image.Image) -> ProcessedMedia:
+        with self._cache.passing(images.DECODING_BYTES * image.height * image.width):
+            return self._cached(
                 key, self._counted(self.processors["image"].image(images.as_shown(image)))
             )
 
-    def _video(self, key: bytes, data: bytes, decoded: list[int]) -> Prepared:
+    def _video(self, key: bytes, data: bytes, decoded: list[int]) -> ProcessedMedia:
         decoded.append((video := Video(data)).pixels)
         if sum(decoded) > MAX_DECODED_PIXELS:
             raise MediaError("it is too long to decode", "media_budget_exceeded")
-        return self._kept(key, self.processors["video"].video(video, self._memory))
+        return self._cached(key, self.processors["video"].video(video, self._cache))
 
-    def _audio(self, key: bytes, source: Any) -> Prepared:
+    def _audio(self, key: bytes, source: Any) -> ProcessedMedia:
         media_processor, blocks, length = self.processors["audio"], [np.zeros(0, np.float32)], 0
         with closing(read_audio(source, None)) as decoded:
             for block in decoded:
@@ -117,15 +117,15 @@ class MediaLoader:
                     most = f"{media_processor.most_samples / RATE:.0f} s"
                     message = f"it is longer than the {most} that engine.max_context has room for"
                     raise MediaError(message, "media_budget_exceeded")
-        return self._kept(key, self._counted(media_processor.audio(np.concatenate(blocks))))
+        return self._cached(key, self._counted(media_processor.audio(np.concatenate(blocks))))
 
-    def _counted(self, prepared: Prepared) -> Prepared:
+    def _counted(self, prepared: ProcessedMedia) -> ProcessedMedia:
         for frame in prepared.frames:
-            self._memory.count(frame.patches)
+            self._cache.count(frame.patches)
         return prepared
 
-    def _kept(self, key: bytes, prepared: Prepared) -> Prepared:
+    def _cached(self, key: bytes, prepared: ProcessedMedia) -> ProcessedMedia:
         frames = [f._replace(key=_key(key, b"%d" % n)) for n, f in enumerate(prepared.frames)]
         prepared = prepared._replace(frames=frames)
-        self._memory.keep(key, prepared, sum(frame.patches.nbytes for frame in frames))
+        self._cache.keep(key, prepared, sum(frame.patches.nbytes for frame in frames))
         return prepared

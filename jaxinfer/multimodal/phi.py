@@ -14,12 +14,12 @@ from jaxinfer.models.phi4_vision import PhiVisionConfig
 from jaxinfer.models.processors import normalized
 from jaxinfer.multimodal.filterbanks import HOP, filtered, spectra
 from jaxinfer.multimodal.inputs import Frame
-from jaxinfer.multimodal.processor import MediaProcessor, Prepared, Run
+from jaxinfer.multimodal.processor import MediaProcessor, PlaceholderRun, ProcessedMedia
 
 _WINDOW = 400
 
 
-class PhiPictures(MediaProcessor):
+class PhiImageProcessor(MediaProcessor):
     """The picture is shown in square crops, row by row across all of them, and then as one."""
 
     config: PhiVisionConfig
@@ -29,7 +29,7 @@ class PhiPictures(MediaProcessor):
     def tokens(self) -> dict[str, int]:
         return {"image": self.config.image_token_id}
 
-    def image(self, image: Image.Image) -> Prepared:
+    def image(self, image: Image.Image) -> ProcessedMedia:
         c, size, half = self.config, self.config.image_size, self.config.side // 2
         most = max(1, min(c.dynamic_hd, (self.room - 1) // (half * (half + 1)) - 1))
         crops = _crops(*image.size, size, most)
@@ -56,7 +56,7 @@ class PhiPictures(MediaProcessor):
         tokens = np.vstack(
             [_with_ends(tiled, half**2), [(0, half**2 + 1)], _with_ends(whole, half**2)]
         )
-        return Prepared(frames, "{image}", [Run.plain(*tokens.T)])
+        return ProcessedMedia(frames, "{image}", [PlaceholderRun.plain(*tokens.T)])
 
     def _frame(self, pixels: NDArray[Any], rows: int, columns: int) -> Frame:
         side, size = self.config.side, self.config.patch_size
@@ -91,7 +91,7 @@ def _with_ends(grid: NDArray[Any], end: int) -> NDArray[Any]:
     return np.hstack([grid, np.broadcast_to([0, end], (len(grid), 1, 2))]).reshape(-1, 2)
 
 
-class PhiSounds(MediaProcessor):
+class PhiAudioProcessor(MediaProcessor):
     config: PhiAudioConfig
     kinds = ("audio",)
 
@@ -103,7 +103,7 @@ class PhiSounds(MediaProcessor):
     def most_samples(self) -> int:
         return self.room * TOKEN_FRAMES * HOP
 
-    def audio(self, samples: NDArray[np.float32]) -> Prepared:
+    def audio(self, samples: NDArray[np.float32]) -> ProcessedMedia:
         """If it takes several frames, the last is filled with zeros, which are attended to."""
         if len(samples) < _WINDOW:
             raise MediaError("it is shorter than 25 ms")
@@ -113,7 +113,9 @@ class PhiSounds(MediaProcessor):
             lead, count = min(start, TOKEN_FRAMES), min(tokens, MOST_TOKENS)
             mel = _mel(windows[start - lead : start + span])
             frames.append(Frame(b"", "audio", mel, (lead, count, 0), count))
-        return Prepared(frames, "{audio}", [Run.plain(*divmod(np.arange(tokens), MOST_TOKENS))])
+        return ProcessedMedia(
+            frames, "{audio}", [PlaceholderRun.plain(*divmod(np.arange(tokens), MOST_TOKENS))]
+        )
 
     def among(self, frame: Frame, kinds: Collection[str]) -> Frame:
         if "image" not in kinds:

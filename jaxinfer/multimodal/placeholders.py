@@ -8,17 +8,17 @@ import numpy as np
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.multimodal.inputs import Frame, MultiModalInputs
 from jaxinfer.multimodal.media_loader import MediaLoader
-from jaxinfer.multimodal.processor import Run
+from jaxinfer.multimodal.processor import PlaceholderRun
 from jaxinfer.text.messages import ATTACHED, Attachment
 from jaxinfer.text.tokenizer import Tokenizer, added_tokens, token_id
 
 _LABELS = {"image": "Picture", "video": "Video", "audio": "Audio"}
 
 
-class Spelt(NamedTuple):
+class PlaceholderText(NamedTuple):
     text: str
     frames: list[Frame]
-    runs: list[Run]
+    runs: list[PlaceholderRun]
 
 
 class Placeholders:
@@ -34,9 +34,9 @@ class Placeholders:
 
     def spell(
         self, text: str, attachments: Sequence[Attachment], salt: str, *, numbered: bool
-    ) -> Spelt:
+    ) -> PlaceholderText:
         """In a rendered conversation, whose template may have moved or dropped some."""
-        pieces, frames, runs = ATTACHED.split(text), list[Frame](), list[Run]()
+        pieces, frames, runs = ATTACHED.split(text), list[Frame](), list[PlaceholderRun]()
         shown = [attachments[int(number)] for number in pieces[1::2]]
         kinds = [attachment.kind for attachment in shown]
         for index, prepared in enumerate(self._media_loader.prepare(shown, salt)):
@@ -45,11 +45,13 @@ class Placeholders:
             pieces[2 * index + 1] = label + prepared.text.format_map(self._spellings[kind])
             runs += [run._replace(frames=run.frames + len(frames)) for run in prepared.runs]
             frames += [media_processor.among(frame, kinds) for frame in prepared.frames]
-        return Spelt("".join(pieces), frames, runs)
+        return PlaceholderText("".join(pieces), frames, runs)
 
-    def expand(self, ids: Sequence[int], spelt: Spelt) -> tuple[list[int], MultiModalInputs | None]:
+    def expand(
+        self, ids: Sequence[int], marked: PlaceholderText
+    ) -> tuple[list[int], MultiModalInputs | None]:
         """The text after a run goes on from the highest position in it."""
-        pads, runs = [at for at, token in enumerate(ids) if token in self._pads], spelt.runs
+        pads, runs = [at for at, token in enumerate(ids) if token in self._pads], marked.runs
         if len(pads) != len(runs):
             raise RequestError("the prompt has a token for a picture or sound, but none is there")
         if not runs:
@@ -65,7 +67,7 @@ class Placeholders:
             owners[span], parts[span] = run.frames, run.parts
             positions[:, span] += run.positions
         return np.repeat(ids, counts).tolist(), MultiModalInputs(
-            spelt.frames, owners, parts, positions
+            marked.frames, owners, parts, positions
         )
 
 

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from jaxinfer.multimodal.cache import Memory
+from jaxinfer.multimodal.cache import MediaCache
 from jaxinfer.multimodal.inputs import Frame
 from jaxinfer.multimodal.videos import Video
 
 
-class Run(NamedTuple):
+class PlaceholderRun(NamedTuple):
     """The tokens that one pad of the text stands for."""
 
     frames: NDArray[Any]  # the number of each one's frame
@@ -20,14 +20,16 @@ class Run(NamedTuple):
     positions: NDArray[Any]  # [axes, tokens] from the run's first
 
     @staticmethod
-    def plain(frames: Any, parts: NDArray[Any]) -> "Run":
-        return Run(np.broadcast_to(frames, parts.shape), parts, np.arange(len(parts))[None])
+    def plain(frames: Any, parts: NDArray[Any]) -> "PlaceholderRun":
+        return PlaceholderRun(
+            np.broadcast_to(frames, parts.shape), parts, np.arange(len(parts))[None]
+        )
 
 
-class Prepared(NamedTuple):
+class ProcessedMedia(NamedTuple):
     frames: list[Frame]
     text: str  # with a processor's `tokens` by their names, in braces
-    runs: list[Run]
+    runs: list[PlaceholderRun]
 
 
 class MediaProcessor:
@@ -42,14 +44,14 @@ class MediaProcessor:
         """Spellings or ids, by name. Those that are named as a kind are pads."""
         raise NotImplementedError
 
-    def image(self, image: Image.Image) -> Prepared:
+    def image(self, image: Image.Image) -> ProcessedMedia:
         """Here and below, the frames are given their keys afterwards."""
         raise NotImplementedError
 
-    def video(self, video: Video, memory: Memory[Prepared]) -> Prepared:
+    def video(self, video: Video, cache: MediaCache[ProcessedMedia]) -> ProcessedMedia:
         raise NotImplementedError
 
-    def audio(self, samples: NDArray[np.float32]) -> Prepared:
+    def audio(self, samples: NDArray[np.float32]) -> ProcessedMedia:
         raise NotImplementedError
 
     @property

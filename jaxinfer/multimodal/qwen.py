@@ -10,10 +10,10 @@ from PIL import Image
 
 from jaxinfer.errors import MediaError
 from jaxinfer.models.qwen_vision_config import VisionConfig
-from jaxinfer.multimodal.cache import Memory
+from jaxinfer.multimodal.cache import MediaCache
 from jaxinfer.multimodal.images import DECODING_BYTES
 from jaxinfer.multimodal.inputs import Frame
-from jaxinfer.multimodal.processor import MediaProcessor, Prepared, Run
+from jaxinfer.multimodal.processor import MediaProcessor, PlaceholderRun, ProcessedMedia
 from jaxinfer.multimodal.videos import Video
 
 _STAMP_TOKENS, _FRAME_TOKENS = 16, 32  # around a frame of video, and the fewest worth showing of it
@@ -21,7 +21,7 @@ _STAMP_TOKENS, _FRAME_TOKENS = 16, 32  # around a frame of video, and the fewest
 Grid = tuple[int, int]  # rows and columns of tokens
 
 
-class QwenPictures(MediaProcessor):
+class QwenVisionProcessor(MediaProcessor):
     config: VisionConfig
     kinds = ("image", "video")
 
@@ -30,14 +30,16 @@ class QwenPictures(MediaProcessor):
         pads = {kind: f"<|{kind}_pad|>" for kind in self.kinds}
         return {"start": "<|vision_start|>", "end": "<|vision_end|>"} | pads
 
-    def image(self, image: Image.Image) -> Prepared:
+    def image(self, image: Image.Image) -> ProcessedMedia:
         c = self.config
         height, width = c.image_size or (image.height, image.width)
         pixels = (1, math.inf) if c.image_size else c.image_pixels
         grid = _grid(c, height, width, pixels, self.most_tokens)
-        return Prepared([_frame(c, [image], grid)], "{start}{image}{end}", [_run(grid, [0], [0])])
+        return ProcessedMedia(
+            [_frame(c, [image], grid)], "{start}{image}{end}", [_run(grid, [0], [0])]
+        )
 
-    def video(self, video: Video, memory: Memory[Prepared]) -> Prepared:
+    def video(self, video: Video, cache: MediaCache[ProcessedMedia]) -> ProcessedMedia:
         c, together = self.config, self.config.temporal_patch_size
         if c.video_refusal:
             raise MediaError(f"the model's video processor is not supported with {c.video_refusal}")
@@ -48,30 +50,30 @@ class QwenPictures(MediaProcessor):
         groups = [numbers[at : at + together] for at in range(0, len(numbers), together)]
         tokens = max(1, min(self.most_tokens, self.room // len(groups) - _STAMP_TOKENS))
         grid, frames = _video_grid(c, video.height, video.width, count, tokens), []
-        memory.check(len(groups) * math.prod(grid) * c.token_patches * c.patch_values)
-        decoding = memory.passing(together * DECODING_BYTES * video.height * video.width)
+        cache.check(len(groups) * math.prod(grid) * c.token_patches * c.patch_values)
+        decoding = cache.passing(together * DECODING_BYTES * video.height * video.width)
         with decoding, closing(video.frames(numbers)) as pictures:
             for index in range(len(groups)):
                 shown = list(islice(pictures, together))
                 if not index:  # it may have been turned upright
                     grid = _video_grid(c, *shown[0].size[::-1], count, tokens)
                 frames.append(_frame(c, shown, grid))
-                memory.count(frames[-1].patches)
+                cache.count(frames[-1].patches)
 
         each = range(len(frames))
         if c.kind == "qwen2.5":
             times = [int(n * c.tokens_per_second * spacing + 1e-6) for n in each]
-            return Prepared(frames, "{start}{video}{end}", [_run(grid, each, times)])
+            return ProcessedMedia(frames, "{start}{video}{end}", [_run(grid, each, times)])
         seconds = ((group[0] / video.rate + group[-1] / video.rate) / 2 for group in groups)
         text = "".join(f"<{at:.1f} seconds>{{start}}{{video}}{{end}}" for at in seconds)
-        return Prepared(frames, text, [_run(grid, [n], [0]) for n in each])
+        return ProcessedMedia(frames, text, [_run(grid, [n], [0]) for n in each])
 
 
-def _run(grid: Grid, frames: Sequence[int], times: Sequence[int]) -> Run:
+def _run(grid: Grid, frames: Sequence[int], times: Sequence[int]) -> PlaceholderRun:
     """A token's positions are its time, its row and its column."""
     nth, row, column = np.indices((len(frames), *grid), np.int32).reshape(3, -1)
     positions = np.array([np.take(times, nth), row, column], np.int32)
-    return Run(np.take(frames, nth), row * grid[1] + column, positions)
+    return PlaceholderRun(np.take(frames, nth), row * grid[1] + column, positions)
 
 
 def _video_grid(c: VisionConfig, height: int, width: int, frames: int, most_tokens: int) -> Grid:

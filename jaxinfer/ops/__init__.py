@@ -1,11 +1,11 @@
 """The operations that models are made of: a plain-JAX reference for each, and faster kernels."""
 
 from jaxinfer.ops.backend import (
-    AS_GIVEN,
+    NO_TRANSFORM,
     SWIGLU,
     Activation,
     Adapters,
-    Attending,
+    AttentionParams,
     Backend,
     DeltaHeads,
     Gated,
@@ -14,19 +14,19 @@ from jaxinfer.ops.backend import (
     Needs,
     Normed,
     Pages,
-    Positioning,
+    QKTransform,
     StatePlace,
+    merge_heads,
     rotate_start,
-    side_by_side,
 )
 from jaxinfer.ops.selection import select_backend
 
 __all__ = [
-    "AS_GIVEN",
+    "NO_TRANSFORM",
     "SWIGLU",
     "Activation",
     "Adapters",
-    "Attending",
+    "AttentionParams",
     "Backend",
     "DeltaHeads",
     "Gated",
@@ -35,9 +35,9 @@ __all__ = [
     "Needs",
     "Normed",
     "Pages",
-    "Positioning",
+    "QKTransform",
     "StatePlace",
+    "merge_heads",
     "rotate_start",
     "select_backend",
-    "side_by_side",
 ]

@@ -45,14 +45,14 @@ class Pages(NamedTuple):
         return 0 * self.lengths if self.is_trial is None else self.is_trial
 
 
-class Attending(NamedTuple):
+class AttentionParams(NamedTuple):
     format: KVFormat
     scale: float
     window: int | None = None  # a query sees this many tokens, itself included
     soft_cap: float | None = None  # scores become cap * tanh(score / cap)
     slot: int = 0  # which of the stacked KV arrays
     causal: bool = True  # otherwise a query also sees the tokens of its row that follow it
-    sparse: bool = False  # whether `recall_chosen` is what reads it
+    sparse: bool = False  # whether `sparse_attention` is what reads it
 
 
 class StatePlace(NamedTuple):
@@ -118,7 +118,7 @@ class Deferred:
 Input = Array | Normed | Gated | Deferred
 
 
-class Positioning(NamedTuple):
+class QKTransform(NamedTuple):
     """What is done to each head of queries and keys before they meet: an RMS norm, then RoPE."""
 
     norms: Sequence[Array] = ()  # the weights for queries and for keys
@@ -137,10 +137,10 @@ class Positioning(NamedTuple):
         return q, k, gates
 
 
-AS_GIVEN = Positioning()
+NO_TRANSFORM = QKTransform()
 
 
-def side_by_side(heads: Array, gates: Array | None) -> Input:
+def merge_heads(heads: Array, gates: Array | None) -> Input:
     """What `Backend.attend` gives, from [tokens, heads, dim]."""
     flat = heads.reshape(len(heads), -1)
     return flat if gates is None else Gated(gates.reshape(flat.shape), flat, "sigmoid")
@@ -180,7 +180,7 @@ class Needs(NamedTuple):
     """What a model will ask of the kernels."""
 
     formats: Collection[Format] = ()
-    attention: Collection[tuple[int, Attending]] = ()  # with the head size
+    attention: Collection[tuple[int, AttentionParams]] = ()  # with the head size
     expert_formats: Collection[Format] = ()
     delta_rules: Collection[tuple[DeltaHeads, int]] = ()  # with the floats that a page takes
     balances: Collection[int] = ()  # the sizes of the matrices
@@ -256,8 +256,8 @@ class Backend(Protocol):
         v: Array,
         kv_cache: Array,
         pages: Pages,
-        how: Attending,
-        positioning: Positioning = AS_GIVEN,
+        params: AttentionParams,
+        transform: QKTransform = NO_TRANSFORM,
     ) -> tuple[Input, Array]:
         """Stores k and v, and attends over each row's pages. Gives the result and KV array.
 
@@ -266,14 +266,24 @@ class Backend(Protocol):
         are twice as wide as those of k, their second halves are sigmoid gates for the result.
         """
 
-    def store_kv(self, k: Array, v: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
+    def store_kv(
+        self, k: Array, v: Array, kv_cache: Array, pages: Pages, params: AttentionParams
+    ) -> Array:
         """The first half of `attend`."""
 
-    def paged_attention(self, q: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
+    def paged_attention(
+        self, q: Array, kv_cache: Array, pages: Pages, params: AttentionParams
+    ) -> Array:
         """The second half. Unless it is causal, a row may have more queries than keys."""
 
-    def recall_chosen(
-        self, q: Array, positions: Array, kv_cache: Array, pages: Pages, how: Attending, dim: int
+    def sparse_attention(
+        self,
+        q: Array,
+        positions: Array,
+        kv_cache: Array,
+        pages: Pages,
+        params: AttentionParams,
+        dim: int,
     ) -> Array:
         """Each token attends to the `positions` [tokens, most] that it names, up to the first -1.
 
@@ -281,7 +291,7 @@ class Backend(Protocol):
         value are the halves of one vector, which serves as both.
         """
 
-    def score(self, q: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
+    def score(self, q: Array, kv_cache: Array, pages: Pages, params: AttentionParams) -> Array:
         """[tokens, heads, the slots of a table's row], unspecified past each row's length."""
 
     def convolve(
@@ -321,5 +331,5 @@ class Backend(Protocol):
         `norm` is the weight of an RMS norm of each head's result.
         """
 
-    def draw(self, logits: Array, draws: Array, *, greedy: bool) -> Array:
-        """A token for each row, by a table of `Draw`s. If `greedy`, none has a temperature."""
+    def sample(self, logits: Array, settings: Array, *, greedy: bool) -> Array:
+        """A token for each row, by its `SamplingRow`. If `greedy`, none has a temperature."""

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxinfer.ops import state_pages
 from jaxinfer.ops.backend import Pages, StatePlace
-from jaxinfer.ops.token_tiles import TokenTiles
+from jaxinfer.ops.tiles import TokenTiles
 from jaxinfer.quant.kv import PAGE_TOKENS
 
 _TILE_TOKENS = 64

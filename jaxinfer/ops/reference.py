@@ -13,26 +13,25 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from numpy.typing import NDArray
 
-from jaxinfer.ops import kv_records, reference_recurrence
+from jaxinfer.ops import kv_records, reference_attention, reference_recurrence
 from jaxinfer.ops.backend import (
-    AS_GIVEN,
+    NO_TRANSFORM,
     SWIGLU,
     Adapters,
-    Attending,
+    AttentionParams,
     DeltaHeads,
     Gated,
     Gating,
     Input,
     Normed,
     Pages,
-    Positioning,
+    QKTransform,
     StatePlace,
-    side_by_side,
+    merge_heads,
 )
-from jaxinfer.ops.reference_attention import attend_chosen, attend_pages, score_pages
-from jaxinfer.ops.reference_draws import draw_tokens
+from jaxinfer.ops.reference_sampling import sample_tokens
 from jaxinfer.ops.store import Joins, SeparateArrays, Shapes, Stages, Store
-from jaxinfer.ops.token_tiles import TokenTiles, by_expert
+from jaxinfer.ops.tiles import TokenTiles, by_expert
 from jaxinfer.quant import Floats, Format, Tensor
 from jaxinfer.quant.tensor import flat_shape
 
@@ -176,26 +175,38 @@ class Reference:
         v: Array,
         kv_cache: Array,
         pages: Pages,
-        how: Attending,
-        positioning: Positioning = AS_GIVEN,
+        params: AttentionParams,
+        transform: QKTransform = NO_TRANSFORM,
     ) -> tuple[Input, Array]:
-        q, k, gates = positioning(self, q, k, pages.starts[-1])
-        kv_cache = self.store_kv(k, v, kv_cache, pages, how)
-        return side_by_side(self.paged_attention(q, kv_cache, pages, how), gates), kv_cache
+        q, k, gates = transform(self, q, k, pages.starts[-1])
+        kv_cache = self.store_kv(k, v, kv_cache, pages, params)
+        return merge_heads(self.paged_attention(q, kv_cache, pages, params), gates), kv_cache
 
-    def store_kv(self, k: Array, v: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
-        return kv_records.store(k, v, kv_cache, pages, how.format)
-
-    def paged_attention(self, q: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
-        return attend_pages(q, kv_cache, pages, how, self.operands)
-
-    def recall_chosen(
-        self, q: Array, positions: Array, kv_cache: Array, pages: Pages, how: Attending, dim: int
+    def store_kv(
+        self, k: Array, v: Array, kv_cache: Array, pages: Pages, params: AttentionParams
     ) -> Array:
-        return attend_chosen(q, positions, kv_cache, pages, how, dim, self.operands)
+        return kv_records.store(k, v, kv_cache, pages, params.format)
 
-    def score(self, q: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
-        return score_pages(q, kv_cache, pages, how)
+    def paged_attention(
+        self, q: Array, kv_cache: Array, pages: Pages, params: AttentionParams
+    ) -> Array:
+        return reference_attention.paged_attention(q, kv_cache, pages, params, self.operands)
+
+    def sparse_attention(
+        self,
+        q: Array,
+        positions: Array,
+        kv_cache: Array,
+        pages: Pages,
+        params: AttentionParams,
+        dim: int,
+    ) -> Array:
+        return reference_attention.sparse_attention(
+            q, positions, kv_cache, pages, params, dim, self.operands
+        )
+
+    def score(self, q: Array, kv_cache: Array, pages: Pages, params: AttentionParams) -> Array:
+        return reference_attention.score(q, kv_cache, pages, params)
 
     def convolve(
         self,
@@ -230,8 +241,8 @@ class Reference:
             out, norm, epsilon, pages.starts[-1]
         ), kv_cache
 
-    def draw(self, logits: Array, draws: Array, *, greedy: bool) -> Array:
-        return draw_tokens(logits, draws, greedy=greedy)
+    def sample(self, logits: Array, settings: Array, *, greedy: bool) -> Array:
+        return sample_tokens(logits, settings, greedy=greedy)
 
 
 def joined_products(multiply: Callable[[Array], Array], weights: Sequence[Tensor]) -> list[Array]:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer.ops import kv_records
-from jaxinfer.ops.backend import Attending, Pages
-from jaxinfer.ops.query_tiles import QueryTiles
+from jaxinfer.ops.backend import AttentionParams, Pages
+from jaxinfer.ops.tiles import QueryTiles
 from jaxinfer.quant.kv import PAGE_TOKENS
 
 _PAGES_AT_ONCE = 4
@@ -25,15 +25,17 @@ def _einsum(subscripts: str, a: Array, b: Array) -> Array:
     )
 
 
-@partial(jax.jit, static_argnames=("how", "operands"))
-def attend_pages(q: Array, kv_cache: Array, pages: Pages, how: Attending, operands: str) -> Array:
+@partial(jax.jit, static_argnames=("params", "operands"))
+def paged_attention(
+    q: Array, kv_cache: Array, pages: Pages, params: AttentionParams, operands: str
+) -> Array:
     """All tiles walk their contexts together."""
-    q = kv_records.rotate_queries(how.format, q).astype(operands)
+    q = kv_records.rotate_queries(params.format, q).astype(operands)
     most = min(_TILE_QUERIES, q.size // q.shape[-1])
-    tiles = QueryTiles.cut(q, pages, kv_cache.shape[1], most, causal=how.causal)
+    tiles = QueryTiles.cut(q, pages, kv_cache.shape[1], most, causal=params.causal)
     count, kv_heads, height, dim = tiles.queries.shape
     position = (tiles.first[:, None] + jnp.arange(height)) // tiles.group
-    span, window = _PAGES_AT_ONCE * PAGE_TOKENS, how.window or 2**30
+    span, window = _PAGES_AT_ONCE * PAGE_TOKENS, params.window or 2**30
 
     def read_span(index: Array) -> tuple[Array, Array]:
         blocks = pages.table[
@@ -44,31 +46,35 @@ def attend_pages(q: Array, kv_cache: Array, pages: Pages, how: Attending, operan
         key_position = index * span + jnp.arange(span)
         is_held = (key_position < tiles.seen[:, None]) & (key_position > position[:, :1] - window)
         records = jnp.where(is_held[:, None, :, None, None], records, 0)  # as 0 * NaN is NaN
-        keys, values = (x.astype(operands) for x in kv_records.decode(how.format, records, dim))
+        keys, values = (x.astype(operands) for x in kv_records.decode(params.format, records, dim))
 
-        scores = _einsum("nhqd,nhsd->nhqs", tiles.queries, keys) * how.scale
-        if how.soft_cap:
-            scores = how.soft_cap * jnp.tanh(scores / how.soft_cap)
+        scores = _einsum("nhqd,nhsd->nhqs", tiles.queries, keys) * params.scale
+        if params.soft_cap:
+            scores = params.soft_cap * jnp.tanh(scores / params.soft_cap)
         distance = position[:, None, :, None] - key_position
-        visible = (distance >= 0 if how.causal else is_held[:, None, None]) & (distance < window)
+        visible = (distance >= 0 if params.causal else is_held[:, None, None]) & (distance < window)
         return jnp.where(visible, scores, -jnp.inf), values
 
     mixed = _softmax_sums(tiles.queries, -(-tiles.seen.max() // span), read_span)
-    return kv_records.rotate_back(how.format, tiles.join(mixed))
+    return kv_records.rotate_back(params.format, tiles.join(mixed))
 
 
-@partial(jax.jit, static_argnames=("how", "dim", "operands"))
-def attend_chosen(
+@partial(jax.jit, static_argnames=("params", "dim", "operands"))
+def sparse_attention(
     q: Array,
     positions: Array,
     kv_cache: Array,
     pages: Pages,
-    how: Attending,
+    params: AttentionParams,
     dim: int,
     operands: str,
 ) -> Array:
     """Each token gathers its own records."""
-    (tokens, heads, width), (_, kv_heads, planes, *_), format = q.shape, kv_cache.shape, how.format
+    (tokens, heads, width), (_, kv_heads, planes, *_), format = (
+        q.shape,
+        kv_cache.shape,
+        params.format,
+    )
     into, back = (partial(f, format) for f in (kv_records.rotate_queries, kv_records.rotate_back))
     is_latent = width > dim
 
@@ -90,7 +96,7 @@ def attend_chosen(
         keys, values = (x.astype(operands) for x in kv_records.decode(format, records, dim))
         if is_latent:
             keys = values = jnp.concatenate([keys, values], axis=-1)
-        scores = _einsum("nhqd,nhsd->nhqs", q, keys) * how.scale
+        scores = _einsum("nhqd,nhsd->nhqs", q, keys) * params.scale
         return jnp.where(named[:, None, None] < 0, -jnp.inf, scores), values
 
     spans = -(-(positions >= 0).sum(axis=1).max() // span)
@@ -120,18 +126,21 @@ def _softmax_sums(q: Array, spans: Array, read: Callable[[Array], tuple[Array, A
     return sums / total
 
 
-def score_pages(q: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
+def score(q: Array, kv_cache: Array, pages: Pages, params: AttentionParams) -> Array:
     """A row at a time, as the keys of all together could be as large as the pool."""
     (tokens, heads, dim), kv_heads = q.shape, kv_cache.shape[1]
-    q = kv_records.rotate_queries(how.format, q).reshape(tokens, kv_heads, -1, dim) * how.scale
+    q = (
+        kv_records.rotate_queries(params.format, q).reshape(tokens, kv_heads, -1, dim)
+        * params.scale
+    )
     owners = pages.rows_of(jnp.arange(tokens))[:, None, None]
 
     def add_row(row: Array, scores: Array) -> Array:
         records = kv_cache[pages.table[row]].transpose(1, 0, 3, 2, 4)
-        keys = kv_records.decode(how.format, records, dim)[0].astype(q.dtype)
+        keys = kv_records.decode(params.format, records, dim)[0].astype(q.dtype)
         own = _einsum("thgd,hpsd->thgps", q, keys).reshape(scores.shape)
         return jnp.where(owners == row, own, scores)
 
     unset = jnp.zeros((tokens, heads, pages.table.shape[1] * PAGE_TOKENS))
     scores = lax.fori_loop(0, len(pages.table), add_row, unset)
-    return how.soft_cap * jnp.tanh(scores / how.soft_cap) if how.soft_cap else scores
+    return params.soft_cap * jnp.tanh(scores / params.soft_cap) if params.soft_cap else scores

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.ops import state_pages
 from jaxinfer.ops.backend import DeltaHeads, Pages, StatePlace
-from jaxinfer.ops.token_tiles import TokenTiles
+from jaxinfer.ops.tiles import TokenTiles
 
 CHUNK_TOKENS = 64
 

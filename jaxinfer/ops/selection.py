@@ -106,11 +106,11 @@ def _misfits(needs: Needs) -> Faults:
         if reason := recurrence.why_not(heads, page_floats):
             misfits["delta rule"] = reason
     lacks_all = not any(dim in HEAD_DIMS for dim, _ in needs.attention)
-    for dim, how in needs.attention:
+    for dim, params in needs.attention:
         if dim not in HEAD_DIMS:
             reason = f"the kernel takes head sizes 64, 128 and 256, not {dim}"
             misfits["attention" if lacks_all else f"attention with heads of {dim}"] = reason
-        elif how.format.name == "float32":
+        elif params.format.name == "float32":
             misfits["attention"] = "the kernel does not read float32 KV"
     return misfits
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from jaxinfer.layers.low_rank import LowRank
+from jaxinfer.layers.lora import LoRAWeights
 from jaxinfer.runtime.chunks import Chunk, Copy
 from jaxinfer.sampling.metadata import SamplerOutput, SamplingMetadata
 
@@ -31,4 +31,4 @@ class Executor(Protocol):
     def sample(self, metadata: Sequence[SamplingMetadata]) -> Launched:
         """From the logits of the latest pass."""
 
-    def write_adapter(self, slot: int, adapter: Mapping[str, LowRank]) -> None: ...
+    def write_adapter(self, slot: int, adapter: Mapping[str, LoRAWeights]) -> None: ...

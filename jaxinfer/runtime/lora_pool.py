@@ -9,12 +9,12 @@ from jax import ShapeDtypeStruct
 from numpy.typing import NDArray
 
 from jaxinfer.checkpoint import Bundle
-from jaxinfer.layers.low_rank import HALVES, LowRank, adaptable
+from jaxinfer.layers.lora import HALVES, LoRAWeights, adaptable
 from jaxinfer.models import LanguageModel
 from jaxinfer.quant.pieces import Piece
 
 
-def own_adapter(bundle: Bundle) -> dict[str, LowRank]:
+def own_adapter(bundle: Bundle) -> dict[str, LoRAWeights]:
     """One that came with a model."""
     halves = {name: tensor.decode() for name, tensor in bundle.read_tensors()}
     modules = {name.rpartition(".")[0] for name in halves}
@@ -22,8 +22,8 @@ def own_adapter(bundle: Bundle) -> dict[str, LowRank]:
 
 
 def share_of(
-    adapter: Mapping[str, LowRank], maps: Mapping[str, Piece], share: int
-) -> dict[str, LowRank]:
+    adapter: Mapping[str, LoRAWeights], maps: Mapping[str, Piece], share: int
+) -> dict[str, LoRAWeights]:
     """For a rank that has just some outputs or inputs of those linear maps."""
 
     def cut(half: NDArray[Any], held: NDArray[Any] | None) -> NDArray[Any]:
@@ -58,7 +58,7 @@ class LoRAPool:
     def bytes(self) -> int:
         return 4 * self.slots * self.floats
 
-    def pack(self, model: LanguageModel, adapter: Mapping[str, LowRank]) -> NDArray[np.float32]:
+    def pack(self, model: LanguageModel, adapter: Mapping[str, LoRAWeights]) -> NDArray[np.float32]:
         slot, linears = np.zeros(self.floats, np.float32), adaptable(model)
         for name, (down, up) in adapter.items():
             rest = slot[linears[name].adapter_offset :]

@@ -12,8 +12,8 @@ from jaxinfer.config.values import format_bytes
 from jaxinfer.errors import ConfigError
 from jaxinfer.layers.cache import CacheLayout
 from jaxinfer.layers.experts import Experts
-from jaxinfer.layers.indexers import Indexer
 from jaxinfer.layers.recurrent import Convolution
+from jaxinfer.layers.sparse_attention import Indexer
 from jaxinfer.layers.weights import declared_weights, modules
 from jaxinfer.models import LanguageModel, tower
 from jaxinfer.ops.store import OnHost, SeparateArrays, Store, device_bytes

@@ -66,7 +66,7 @@ class Mesh:
 
         def exchange(x: Array) -> list[Array]:
             x += jax.lax.axis_index(AXES)  # or XLA would know the sums
-            return [self._ranks.handed_on(x, 0), *(jax.lax.psum(x, axis) for axis in AXES)]
+            return [self._ranks.send_to_next(x, 0), *(jax.lax.psum(x, axis) for axis in AXES)]
 
         if self._ranks.count > 1:
             ones = np.ones(1, np.float32)

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxinfer.checkpoint import Bundle
 from jaxinfer.errors import ModelError
-from jaxinfer.layers.ranks import ALONE, Ranks
+from jaxinfer.layers.ranks import SINGLE_RANK, Ranks
 from jaxinfer.layers.weights import Declared, declared_weights
 from jaxinfer.ops import Backend
 from jaxinfer.ops.store import Store, device_bytes
@@ -36,7 +36,7 @@ class NetworkPlan:
         bundle: Bundle, network: nnx.Module, device: Device, ops: Backend, cuda_graph: bool = True
     ) -> "NetworkPlan":
         check_tensors(bundle, declared_weights(network))
-        (sharding := Sharding(bundle, ALONE)).shard({"": network})
+        (sharding := Sharding(bundle, SINGLE_RANK)).shard({"": network})
         weights = ops.store(sharding.shapes, {})
         return NetworkPlan(
             sharding=sharding, device=device, ops=ops, weights=weights, cuda_graph=cuda_graph

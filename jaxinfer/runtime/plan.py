@@ -13,10 +13,10 @@ from jaxinfer.config.values import format_bytes
 from jaxinfer.layers.basic import Embedding
 from jaxinfer.layers.cache import CacheLayout
 from jaxinfer.layers.experts import Experts
-from jaxinfer.layers.forward_context import Cache, ForwardContext, Owned
+from jaxinfer.layers.forward_context import Cache, ForwardContext, OwnedRows
 from jaxinfer.layers.weights import declared_weights, modules
 from jaxinfer.models import LanguageModel, Task, find_family
-from jaxinfer.models.tower import Sense
+from jaxinfer.models.tower import Modality
 from jaxinfer.ops.store import OnHost
 from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.runtime.chunks import STEP_DRAFTS, Bucket, Buckets, Chunk
@@ -34,8 +34,8 @@ from jaxinfer.runtime.tables import Table
 class Encoders:
     """Those that feed a decoder."""
 
-    towers: dict[str, TowerPlan]  # by sense
-    adapters: dict[Sense, Bundle]  # that go with those
+    towers: dict[str, TowerPlan]  # by modality
+    adapters: dict[Modality, Bundle]  # that go with those
     source: SourcePlan | None
 
     @property
@@ -43,7 +43,7 @@ class Encoders:
         return (its.layout for its in (self.source, *self.towers.values()) if its and its.layout)
 
     def stacked(self) -> "Encoders":
-        towers = {sense: its.stacked() for sense, its in self.towers.items()}
+        towers = {modality: its.stacked() for modality, its in self.towers.items()}
         return replace(self, towers=towers, source=self.source and self.source.stacked())
 
 
@@ -95,7 +95,7 @@ class Plan(NetworkPlan):
         ranks, owned = self.ranks if layout is self.kv.layout else replace(self.ranks, pp=1), None
         if ranks.adp > 1:
             adp_group = ranks.group(ranks.adp)
-            owned = Owned(
+            owned = OwnedRows(
                 (batch.adp_groups < adp_group).sum(), (batch.adp_groups <= adp_group).sum()
             )
         cache = Cache(layout, list(kv_caches), self.batch_shape.pages_of(batch), owned)

@@ -10,15 +10,15 @@ from jaxinfer.config.schema import Engine
 from jaxinfer.errors import ConfigError
 from jaxinfer.layers import predictor
 from jaxinfer.layers.basic import joins
-from jaxinfer.layers.cache import CacheLayout, Kept, PagedKV
+from jaxinfer.layers.cache import CacheLayout, CacheSpec, PagedKV
 from jaxinfer.layers.experts import Experts
-from jaxinfer.layers.ranks import ALONE, Ranks
+from jaxinfer.layers.hyper_connections import SinkhornHyperConnection
+from jaxinfer.layers.ranks import SINGLE_RANK, Ranks
 from jaxinfer.layers.recurrent import DeltaRule
-from jaxinfer.layers.streams import BalancedResidual
 from jaxinfer.layers.weights import declared_weights, modules
 from jaxinfer.models import LanguageModel, find_family, silero
-from jaxinfer.models.tower import ADAPTERS, PREFIXES, Sense
-from jaxinfer.ops import Attending, Backend, Needs, select_backend
+from jaxinfer.models.tower import ADAPTERS, PREFIXES, Modality
+from jaxinfer.ops import AttentionParams, Backend, Needs, select_backend
 from jaxinfer.ops.store import Shapes
 from jaxinfer.platform.device import Device
 from jaxinfer.quant.kv import KV_FORMATS
@@ -36,7 +36,7 @@ from jaxinfer.runtime.speculation import NO_SPECULATION, Speculation
 from jaxinfer.runtime.tables import Table
 
 _DEFAULT_CONTEXT = 8192
-_NO_TOWERS: Mapping[Sense, int] = {}
+_NO_TOWERS: Mapping[Modality, int] = {}
 
 
 def step_tokens(settings: Engine, device: Device) -> int:
@@ -48,18 +48,18 @@ def make_plan(
     settings: Engine,
     device: Device,
     speculation: Speculation = NO_SPECULATION,
-    ranks: Ranks = ALONE,
-    budgets: Mapping[Sense, int] = _NO_TOWERS,
+    ranks: Ranks = SINGLE_RANK,
+    budgets: Mapping[Modality, int] = _NO_TOWERS,
     select: Callable[[Engine, Device, Needs], Backend] = select_backend,
 ) -> Plan:
     """A tower without one of the `budgets` is left out."""
     model = find_family(bundle.info.family).build(bundle.info.config)
     tables = [Table(its, bundle) for its in model.ngrams]
-    towers = {sense: build_tower(bundle.info, sense) for sense in budgets}
+    towers = {modality: build_tower(bundle.info, modality) for modality in budgets}
     adapters = {s: its for s in budgets if (its := bundle.within(f"{ADAPTERS}{s}.")).tensors}
     networks: dict[str, nnx.Module] = {"": model} | speculation.networks
-    for sense, tower in towers.items():
-        networks[f"{sense}."], model.rope_axes = tower, model.rope_axes or tower.rope_axes
+    for modality, tower in towers.items():
+        networks[f"{modality}."], model.rope_axes = tower, model.rope_axes or tower.rope_axes
     is_cpu, is_exact = device.platform == "cpu", settings.precision == "exact"
     ranks = replace(ranks, exchanged="float32" if is_cpu or is_exact else "bfloat16")
     bundle = _tensors_of(networks, bundle, settings)
@@ -71,8 +71,10 @@ def make_plan(
     how = {"is_cpu": is_cpu, "is_exact": is_exact}
     encoders = Encoders(
         towers={
-            sense: TowerPlan.within(budgets[sense], sense, its, buckets.max_tokens, context, **how)
-            for sense, its in towers.items()
+            modality: TowerPlan.within(
+                budgets[modality], modality, its, buckets.max_tokens, context, **how
+            )
+            for modality, its in towers.items()
         },
         adapters=adapters,
         source=SourcePlan.of(model, context, **how),
@@ -169,7 +171,7 @@ def _checked(ranks: Ranks, model: LanguageModel, name: str) -> Ranks:
 
 
 def _layout(
-    sharding: Sharding, model: LanguageModel, guests: list[Kept], settings: Engine, tokens: int
+    sharding: Sharding, model: LanguageModel, guests: list[CacheSpec], settings: Engine, tokens: int
 ) -> CacheLayout:
     kv_dtype = settings.kv_dtype or ("float32" if settings.precision == "exact" else "bf16")
     format, caches = KV_FORMATS[kv_dtype], model.caches()
@@ -192,13 +194,13 @@ def _needs(parts: list[nnx.Module], shapes: Shapes, layouts: list[CacheLayout]) 
         {
             (
                 kv.head_dim,
-                Attending(its.format, kv.head_dim**-0.5, its.window(kv), causal=kv.causal),
+                AttentionParams(its.format, kv.head_dim**-0.5, its.window(kv), causal=kv.causal),
             )
             for kv, its in kept
             if isinstance(kv, PagedKV) and not kv.sparse
         },
         {format for format, shape in shapes.values() if len(shape) == 3},
         {(n.heads, n.cache.page_floats(its.page)) for n in nets for c, its in kept if c is n.cache},
-        {part.streams for part in parts if isinstance(part, BalancedResidual)},
+        {part.streams for part in parts if isinstance(part, SinkhornHyperConnection)},
         samples=True,
     )

@@ -14,7 +14,7 @@ from jax.stages import Compiled
 from jaxinfer.layers.weights import bind
 from jaxinfer.ops import Adapters
 from jaxinfer.runtime.chunks import Bucket
-from jaxinfer.runtime.compiler import Compiler, kept, side_by_side
+from jaxinfer.runtime.compiler import Compiler, kept, merge_heads
 from jaxinfer.runtime.forward import forward, resolve
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.sampling import logits as shaping
@@ -41,7 +41,7 @@ class Programs(Compiler[Plan]):
         wanted += [self.reserve, self.copy_block, self.read_block, self.write_block]
         if self.plan.lora_pool.slots:
             wanted += [self.empty_lora_pool, self.write_adapter]
-        side_by_side(wanted)
+        merge_heads(wanted)
 
     def workspace_bytes(self, bucket: Bucket) -> int:
         analysis: Any = self.forward(bucket).memory_analysis()
@@ -146,7 +146,9 @@ class Programs(Compiler[Plan]):
             logits, outputs = forward(model, ids, staged, batch, own)
             observed = plan.speculation.observe(weights, model, ids, outputs, bucket, batch, step)
             attention = (
-                model.watch(batch.logits_indices, batch.num_logits, step) if bucket.scores else None
+                model.alignment_attention(batch.logits_indices, batch.num_logits, step)
+                if bucket.scores
+                else None
             )
             return step.cache.kv_caches, logits, attention, observed
 
@@ -188,7 +190,7 @@ class Programs(Compiler[Plan]):
         """(logits, draws) -> tokens, padded to the most rows so that any bucket can follow"""
 
         def draw(logits: Array, draws: Array) -> Array:
-            tokens = self.plan.ops.draw(logits, draws, greedy=greedy)
+            tokens = self.plan.ops.sample(logits, draws, greedy=greedy)
             return jnp.pad(tokens, (0, self.plan.sampled.shape[0] - rows))
 
         name = f"{'greedy ' * greedy}sampling"

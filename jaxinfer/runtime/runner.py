@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from jaxinfer.layers.low_rank import LowRank
+from jaxinfer.layers.lora import LoRAWeights
 from jaxinfer.runtime.chunks import Bucket, Chunk, Copy
 from jaxinfer.runtime.compiler import Compiler
 from jaxinfer.runtime.encoders.cache import EncoderCache
@@ -108,7 +108,7 @@ class Runner:
         self._sampled = mesh.join([np.zeros(plan.sampled.shape, np.int32) for _ in mesh.here])
         return self
 
-    def write_adapter(self, slot: int, adapter: Mapping[str, LowRank]) -> None:
+    def write_adapter(self, slot: int, adapter: Mapping[str, LoRAWeights]) -> None:
         plan, write = self.plan, self.programs.write_adapter()
         shares = (share_of(adapter, plan.sharding.maps, n % plan.ranks.tp) for n in self._mesh.here)
         values = self._mesh.join([plan.lora_pool.pack(plan.model, share)[None] for share in shares])

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from jaxinfer.checkpoint import Bundle
 from jaxinfer.layers.basic import Linear
 from jaxinfer.layers.ranks import Ranks
-from jaxinfer.layers.shares import PADDING, Division, Shares, nested
+from jaxinfer.layers.sharding import PADDING, Partition, ShardSpec, nested
 from jaxinfer.layers.weights import Declared, declared_weights, modules
 from jaxinfer.models import tower
 from jaxinfer.ops.store import Shapes
@@ -44,9 +44,9 @@ class Sharding:
             self._names = {id(module): name for name, module in named.items()}
             for name, module in named.items():
                 if hasattr(module, "shard"):
-                    division = module.shard(self)
+                    spec = module.shard(self)
                     for part_name, part in [(name, module), *modules(module, f"{name}.")]:
-                        self._cut(part_name, part, division)
+                        self._cut(part_name, part, spec)
         for prefix, network in networks.items():
             self.declared |= declared_weights(network, prefix)
         layered = (name for name in self.declared if name.startswith("layers."))
@@ -75,12 +75,12 @@ class Sharding:
                 piece = of_rank(self._pieces.get(name, Piece()), share)
                 yield name, self.bundle.read_piece(name, piece)
 
-    def columns(self, matrix: Any, count: int) -> Shares:
+    def columns(self, matrix: Any, count: int) -> Partition:
         name = self._names[id(matrix)]
         stored = self.bundle.tensors[f"{name}.weight"]
         block = math.lcm(divisible(stored.format).block, _LEAST_BLOCK)
-        shares, order = Shares.even(stored.shape[1], count, block), self._order(name)
-        return Shares(shares.total, np.where(shares.held < 0, PADDING, order[shares.held]))
+        shares, order = Partition.even(stored.shape[1], count, block), self._order(name)
+        return Partition(shares.total, np.where(shares.held < 0, PADDING, order[shares.held]))
 
     def _order(self, name: str) -> NDArray[Any]:
         """The input that each stored column takes."""
@@ -88,18 +88,18 @@ class Sharding:
             return self.bundle.read_piece(f"{name}.order", Piece()).decode().astype(int)
         return np.arange(self.bundle.tensors[f"{name}.weight"].shape[1])
 
-    def _cut(self, name: str, module: nnx.Module, division: Division) -> None:
+    def _cut(self, name: str, module: nnx.Module, spec: ShardSpec) -> None:
         for key, param in list(vars(module).items()):
             if not isinstance(param, nnx.Param) or key == "order":
                 continue
             weight = param.get_value()
             axes = zip(weight.axes, weight.stacked_shape[-2:], strict=True)
-            piece = Piece(*(_indices(division, *axis) for axis in axes))
+            piece = Piece(*(_indices(spec, *axis) for axis in axes))
             if isinstance(module, Linear) and key == "weight":
                 piece = self._cut_linear(name, module, piece)
             elif key == "bias" and self.maps.get(name, Piece()).columns is not None:
                 piece = Piece(_first_alone(weight.shape[0], self.ranks.tp))
-            self._note(f"{name}.{key}", param, piece, division.get("experts"))
+            self._note(f"{name}.{key}", param, piece, spec.get("experts"))
 
     def _cut_linear(self, name: str, linear: Linear, piece: Piece) -> Piece:
         """A rank takes whole blocks of columns. Those of other ranks' inputs get zeros."""
@@ -117,7 +117,7 @@ class Sharding:
             self._orders[f"{name}.order"] = order
         return Piece(outputs, columns)
 
-    def _note(self, name: str, param: Any, piece: Piece, experts: Shares | None) -> None:
+    def _note(self, name: str, param: Any, piece: Piece, experts: Partition | None) -> None:
         weight, (rows, columns) = param.get_value(), piece
         if weight.experts and experts:
             each = weight.stacked_shape[1]
@@ -134,8 +134,8 @@ def of_rank(piece: Piece, share: int) -> Piece:
     return Piece(*(None if held is None else held[share] for held in piece))
 
 
-def _indices(division: Division, axis: str, size: int) -> NDArray[Any] | None:
-    shares = division.get(axis)
+def _indices(spec: ShardSpec, axis: str, size: int) -> NDArray[Any] | None:
+    shares = spec.get(axis)
     return shares.times(size // shares.total).held if shares else None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from flax import nnx
 from jax import Array
 
-from jaxinfer.layers.cache import Kept
+from jaxinfer.layers.cache import CacheSpec
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.models import LanguageModel
 from jaxinfer.runtime.chunks import Bucket
@@ -29,7 +29,7 @@ class Speculation:
     def identity(self) -> object:
         return None
 
-    def caches(self) -> list[Kept]:
+    def caches(self) -> list[CacheSpec]:
         """Of those networks, which share the model's pool."""
         return []
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxinfer.ops.draws import Draw
+from jaxinfer.ops.sampling import SamplingRow
 
 MAX_RANKED = 32  # tokens in a ranking
 
@@ -20,7 +20,7 @@ Keepable = Literal["logits", "attention"]  # the second is to a watched source
 
 @dataclass(slots=True)
 class SamplingMetadata:
-    draw: Draw
+    draw: SamplingRow
     edits: NDArray[np.void] | None = None  # at most one for a token
     mask: Mask | None = None
     ranked: Literal["before", "after"] | None = None  # the edits and the mask
@@ -33,7 +33,7 @@ class SamplingMetadata:
         return self.mask is None or bool(self.mask[token // 32] >> token % 32 & 1)
 
 
-UNUSED = SamplingMetadata(Draw(forced=0))
+UNUSED = SamplingMetadata(SamplingRow(forced=0))
 
 
 class TopLogprobs(NamedTuple):

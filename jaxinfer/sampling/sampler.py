@@ -9,7 +9,7 @@ from itertools import takewhile
 from typing import Protocol
 
 from jaxinfer.errors import RequestError
-from jaxinfer.ops.draws import Draw
+from jaxinfer.ops.sampling import SamplingRow
 from jaxinfer.sampling.metadata import Mask, SamplingMetadata
 from jaxinfer.sampling.params import SamplingParams
 from jaxinfer.sampling.penalties import Penalties
@@ -63,9 +63,9 @@ class Sampler:
     def metadata(self) -> SamplingMetadata:
         allowed, params = self._guide.allowed() if self._guide else None, self._params
         if isinstance(allowed, int):
-            return SamplingMetadata(Draw(forced=allowed))
+            return SamplingMetadata(SamplingRow(forced=allowed))
         noise = uniforms(self._seed, self._position) if params.temperature else ()
-        draw = Draw(params.temperature, params.top_k, params.top_p, params.min_p, *noise)
+        draw = SamplingRow(params.temperature, params.top_k, params.top_p, params.min_p, *noise)
         return SamplingMetadata(
             draw, self._own_penalties().edits() if self._penalties else None, allowed
         )

@@ -16,7 +16,7 @@ from jaxinfer.converters.random_weights import with_random_values
 from jaxinfer.layers.weights import declared_weights, modules
 from jaxinfer.models import find_family
 from jaxinfer.models.family import REORDERED
-from jaxinfer.models.tower import Sense
+from jaxinfer.models.tower import Modality
 from jaxinfer.ops import Backend
 from jaxinfer.platform.device import Device
 from jaxinfer.quant import Floats, Format, Tensor
@@ -61,15 +61,15 @@ class Subject:
     info: ModelInfo
     tensors: Mapping[str, TensorInfo]
     engine: Engine = field(default_factory=Engine)
-    budgets: Mapping[Sense, int] = field(default_factory=dict)
+    budgets: Mapping[Modality, int] = field(default_factory=dict)
     draft_tokens: int = 0
     drafter: type[Drafter] | None = None
     companion: tuple[str, Config] | None = None
 
     @staticmethod
-    def of(plan: Plan, engine: Engine, budgets: Mapping[Sense, int]) -> "Subject":
+    def of(plan: Plan, engine: Engine, budgets: Mapping[Modality, int]) -> "Subject":
         whole, drafting = plan.bundle.info, drafting_of(plan.speculation)
-        towers = {sense: getattr(whole, sense) for sense in budgets}
+        towers = {modality: getattr(whole, modality) for modality in budgets}
         info = ModelInfo("the miniature", whole.family, whole.config, **towers)
         engine = Engine(kv_dtype=engine.kv_dtype, cuda_graph=engine.cuda_graph)
         kind = type(drafting.drafter) if drafting.drafter else None
@@ -129,7 +129,9 @@ class Subject:
     def _parts(self, most: Mapping[str, int]) -> _Parts:
         kept = {"": _kinds(self.info.config, self.tensors, "")}
         config = _cut(self.info.config, kept[""], most)
-        towers = {sense: _shallow(getattr(self.info, sense), config) for sense in self.budgets}
+        towers = {
+            modality: _shallow(getattr(self.info, modality), config) for modality in self.budgets
+        }
         info = structs.replace(self.info, config=config, **towers)
         model, drafter = find_family(info.family).build(info.config), None
         networks: dict[str, nnx.Module] = {f"{s}.": build_tower(info, s) for s in self.budgets}

@@ -16,18 +16,18 @@ from PIL import Image
 from jaxinfer.config.schema import Media
 from jaxinfer.config.speech_options import RATE
 from jaxinfer.layers.experts import Experts
-from jaxinfer.layers.indexers import Indexer
+from jaxinfer.layers.sparse_attention import Indexer
 from jaxinfer.layers.weights import modules
 from jaxinfer.multimodal.inputs import Frame
 from jaxinfer.multimodal.media_loader import MediaLoader
 from jaxinfer.ops import Backend
-from jaxinfer.ops.draws import Draw
 from jaxinfer.ops.reference import Reference
+from jaxinfer.ops.sampling import SamplingRow
 from jaxinfer.platform.device import Device
 from jaxinfer.quant import Float8
 from jaxinfer.quant.kv import QuantizedKV
 from jaxinfer.runtime.chunks import Bucket, Chunk, PlaceholderRange, Source
-from jaxinfer.runtime.compiler import side_by_side
+from jaxinfer.runtime.compiler import merge_heads
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
@@ -102,7 +102,7 @@ def excess(
 def _loaded(plan: Plan, steps: Sequence[list[Chunk]]) -> Runner:
     runner = runner_for(plan).load()
     buckets = {plan.buckets.choose(chunks) for chunks in steps}
-    side_by_side([partial(runner.programs.forward, bucket) for bucket in buckets])
+    merge_heads([partial(runner.programs.forward, bucket) for bucket in buckets])
     return runner
 
 
@@ -110,7 +110,7 @@ def _logits(runner: Runner, steps: Sequence[list[Chunk]]) -> Logits:
     found = defaultdict[Bucket, list[Any]](list)
     for chunks in steps:
         runner.forward(chunks, [])
-        metadata = [SamplingMetadata(Draw(), keeps="logits")] * sum(
+        metadata = [SamplingMetadata(SamplingRow(), keeps="logits")] * sum(
             chunk.num_logits for chunk in chunks
         )
         found[runner.plan.buckets.choose(chunks)] += [
@@ -178,7 +178,7 @@ def _frames(plan: Plan) -> list[Frame]:
         frames.append(media_processor.image(Image.fromarray(pixels)).frames[0])
     if media_processor := processors.get("audio"):
         frames.append(media_processor.audio(random.uniform(-1, 1, 2 * RATE).astype("f")).frames[0])
-    return [frame._replace(key=frame.sense.encode()) for frame in frames]
+    return [frame._replace(key=frame.modality.encode()) for frame in frames]
 
 
 def _showing(chunk: Chunk, frame: Frame, part: int) -> Chunk:

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxinfer.layers.cache import Kept
+from jaxinfer.layers.cache import CacheSpec
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.recurrent import Recurrent
 from jaxinfer.layers.weights import bind, modules
@@ -26,7 +26,7 @@ from jaxinfer.models import LanguageModel
 from jaxinfer.runtime.chunks import Bucket
 from jaxinfer.runtime.forward import Batch, resolve
 from jaxinfer.runtime.speculation import Speculation
-from jaxinfer.spec_decode.drafters.drafter import Drafter, Proposal, Seen
+from jaxinfer.spec_decode.drafters.drafter import Drafter, Proposal, TargetStep
 
 DRAFTER = "drafter."  # before the names of its tensors
 
@@ -58,7 +58,7 @@ class Drafting(Speculation):
     def identity(self) -> object:
         return "drafting", self.companion
 
-    def caches(self) -> list[Kept]:
+    def caches(self) -> list[CacheSpec]:
         return self.drafter.caches() if self.drafter else []
 
     def observe(
@@ -113,7 +113,7 @@ def follow(
     drawn_at = jnp.where(jnp.arange(count) < batch.num_logits, batch.logits_indices, len(ids))
     following = jnp.roll(ids, -1).at[ends].set(batch.following, mode="drop")
     following = following.at[drawn_at].set(jnp.maximum(sampled[:count], 0), mode="drop")
-    drafter.follow(target, Seen(ids, following, batch.positions, features), step)
+    drafter.follow(target, TargetStep(ids, following, batch.positions, features), step)
     return jnp.pad(
         features[batch.logits_indices, : drafter.carried], ((0, len(sampled) - count), (0, 0))
     )
@@ -137,6 +137,6 @@ def draft(
     tokens = drafter.choose(
         Proposal(hidden, logits, offsets, ids[batch.logits_indices - offsets]), step
     )
-    tokens = step.ranks.agreed(tokens.clip(0, target.vocabulary - 1))
+    tokens = step.ranks.all_max(tokens.clip(0, target.vocabulary - 1))
     sampled = sampled.at[places].set(tokens, mode="drop")
     return (sampled, carried.at[places].set(hidden[:, : drafter.carried], mode="drop")), logits

@@ -16,10 +16,10 @@ from jaxinfer.models import LanguageModel, find_family, tower
 from jaxinfer.models.dflash import DFlash
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.speculation import NO_SPECULATION, Speculation
-from jaxinfer.spec_decode.drafters.block import Block
+from jaxinfer.spec_decode.drafters.dflash import DFlashDrafter
+from jaxinfer.spec_decode.drafters.draft_model import DraftModel
 from jaxinfer.spec_decode.drafters.drafter import Drafter, ProposalHead
 from jaxinfer.spec_decode.drafters.mtp import MTP
-from jaxinfer.spec_decode.drafters.smaller import Smaller
 from jaxinfer.spec_decode.drafting import DRAFTER, Drafting, drafting_of
 
 _NETWORK = f"{DRAFTER}network."
@@ -75,7 +75,7 @@ def with_drafter(bundle: Bundle, settings: Settings, opener: Opener) -> tuple[Bu
             _companion_drafter(companion, bundle, asked),
             bundle.joined(companion, _NETWORK),
         )
-        if isinstance(drafter, Block):
+        if isinstance(drafter, DFlashDrafter):
             tokens = tokens or min(drafter.network.config.block_size - 1, MAX_DRAFT_TOKENS)
         else:
             with_head = source, companion
@@ -99,7 +99,7 @@ def companion_source(settings: Settings) -> Model:
 def check_reach(plan: Plan) -> None:
     drafter = drafting_of(plan.speculation).drafter
     if (
-        isinstance(drafter, Smaller)
+        isinstance(drafter, DraftModel)
         and (most := drafter.network.trained_context) < plan.max_context
     ):
         raise ConfigError(
@@ -135,12 +135,12 @@ def _companion_drafter(companion: Bundle, target: Bundle, settings: Speculative)
     if isinstance(network, DFlash):
         if misfit := _misfit(network, target):
             raise ModelError(f"{name} was not trained for {target.info.name}: {misfit}")
-        return Block(network)
+        return DFlashDrafter(network)
     if network.ngrams:
         raise ModelError(f"{name} cannot draft for another model, as it has n-gram tables")
     if not _share_tokens(companion, target):
         raise ModelError(f"{name} cannot draft for {target.info.name}: their vocabularies differ")
-    return Smaller(network)
+    return DraftModel(network)
 
 
 def _misfit(network: DFlash, target: Bundle) -> str | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxinfer.config.speech_options import SpeechOptions
 from jaxinfer.errors import RequestError
-from jaxinfer.models.conformer import Stretch
+from jaxinfer.models.conformer import FrameSpan
 from jaxinfer.multimodal.audio import RATE, Samples
 from jaxinfer.runtime.encoders.conformer import Carried, Row
 from jaxinfer.runtime.encoders.transducers import Asked
@@ -16,7 +16,7 @@ from jaxinfer.speech.conformer_engine import ConformerEngine
 from jaxinfer.speech.mel import nemo_mel, nemo_samples, normalized
 from jaxinfer.speech.recognizer import is_silent
 from jaxinfer.speech.sentences import Sentences
-from jaxinfer.speech.transcript import Timed, Transcript
+from jaxinfer.speech.transcript import TimedToken, Transcript
 from jaxinfer.text.tokenizer import Detokenizer, Tokenizer
 
 
@@ -94,20 +94,20 @@ class _Recognition:
         """The next frames, of a sound that has so many mel frames so far."""
         plan, c, first = self._plan, self._config, self._done
         if c.streams:
-            start, stretch, span = 0, Stretch(first, count, mel_frames), c.mel_span(first, count)
-            heard = range(max(0, span.start), min(span.stop, mel_frames))
+            start, stretch, span = 0, FrameSpan(first, count, mel_frames), c.mel_span(first, count)
+            present = range(max(0, span.start), min(span.stop, mel_frames))
         else:
             start, factor = max(0, first - plan.left), c.subsampling_factor
-            heard = range(start * factor, min((first + count + plan.right) * factor, mel_frames))
-            stretch = Stretch(0, c.halved(len(heard), c.halvings), len(heard))
+            present = range(start * factor, min((first + count + plan.right) * factor, mel_frames))
+            stretch = FrameSpan(0, c.halved(len(present), c.halvings), len(present))
             within = c.mel_span(0, stretch.length)
-            span = range(heard.start + within.start, heard.start + within.stop)
+            span = range(present.start + within.start, present.start + within.stop)
         mel = np.zeros((len(span), c.num_mel_bins), np.float32)
-        own = nemo_mel(self._audio, heard, c.features, c.num_mel_bins)
-        mel[heard.start - span.start :][: len(own)] = (
+        own = nemo_mel(self._audio, present, c.features, c.num_mel_bins)
+        mel[present.start - span.start :][: len(own)] = (
             own if c.streams else normalized(own, c.features)
         )
-        samples = nemo_samples(heard, c.features)
+        samples = nemo_samples(present, c.features)
         sound = self._audio.read(max(0, samples.start), min(samples.stop, self._audio.end))
 
         self._done += count
@@ -119,13 +119,15 @@ class _Recognition:
         offset = first if c.streams else start
         decoded = first - offset, first - offset + count * self._has_sound
         row = Row(mel, stretch, self._language, Asked(*decoded, self._options.blank_penalty))
-        out, self._carried = self._engine.hear(row, self._carried)
+        out, self._carried = self._engine.run(row, self._carried)
 
         def seconds(frame: int) -> float:
             return (self._origin + min(frame * plan.frame_samples, self._audio.end)) / RATE
 
         tokens = [
-            Timed(id, self._detokenizer.add(id), seconds(offset + at), seconds(offset + at + n), p)
+            TimedToken(
+                id, self._detokenizer.add(id), seconds(offset + at), seconds(offset + at + n), p
+            )
             for id, at, n, p in zip(*out[1:], strict=True)
         ]
         segments = self._sentences.add(tokens)

@@ -35,7 +35,7 @@ class ConformerEngine(EngineThread[ConformerRunner]):
     def usage(self) -> Usage:
         return Usage(len(self._running), len(self._waiting) + self._inbox.qsize())
 
-    def hear(self, row: Row, carried: Carried | None) -> tuple[Emitted, Carried]:
+    def run(self, row: Row, carried: Carried | None) -> tuple[Emitted, Carried]:
         """Waits for the step."""
         job = _Job(row, carried, self.plan.length_for(row.stretch.length))
         self._post(partial(self._waiting.append, job))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from jaxinfer.speech.transcript import Segment, Timed, begins_word, words_of
+from jaxinfer.speech.transcript import Segment, TimedToken, begins_word, words_of
 
 _STOPS = (".", "?", "!", "\u3002", "\uff1f", "\uff01")
 _PAUSE, _LONGEST = 1.5, 12.0  # seconds
@@ -11,9 +11,9 @@ _MOST_TOKENS = 1000
 
 class Sentences:
     def __init__(self, *, with_words: bool) -> None:
-        self._with_words, self._open = with_words, list[Timed]()
+        self._with_words, self._open = with_words, list[TimedToken]()
 
-    def add(self, tokens: Iterable[Timed]) -> list[Segment]:
+    def add(self, tokens: Iterable[TimedToken]) -> list[Segment]:
         """Gives those that have ended."""
         ended = []
         for token in tokens:
@@ -29,7 +29,7 @@ class Sentences:
         words = words_of(tokens) if self._with_words else []
         return [Segment(text, tokens[0].start, tokens[-1].end, ids, logprob, words=words)]
 
-    def _ends_before(self, token: Timed) -> bool:
+    def _ends_before(self, token: TimedToken) -> bool:
         if not (tokens := self._open) or not begins_word(token.text):
             return len(tokens) >= _MOST_TOKENS
         is_late = (

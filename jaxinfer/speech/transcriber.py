@@ -34,10 +34,10 @@ class TranscriptionStream:
 
     def feed(self, samples: Samples) -> Iterator[Transcript | None]:
         self._samples += len(samples)
-        yield from self._hear(self._vad.feed(samples) if self._vad else [samples])
+        yield from self._recognize(self._vad.feed(samples) if self._vad else [samples])
 
     def flush(self) -> Iterator[Transcript | None]:
-        yield from self._hear(self._vad.flush() if self._vad else [])
+        yield from self._recognize(self._vad.flush() if self._vad else [])
         yield from map(self._placed, self._recognition.flush())
 
     def through(self, blocks: Iterable[Samples]) -> Generator[Transcript, None, None]:
@@ -50,7 +50,7 @@ class TranscriptionStream:
         yield next(rest := filter(None, pieces), None) or self._placed(Transcript())
         yield from rest
 
-    def _hear(self, passed: Iterable[Samples | None]) -> Iterator[Transcript | None]:
+    def _recognize(self, passed: Iterable[Samples | None]) -> Iterator[Transcript | None]:
         for samples in passed:
             if samples is not None:
                 if self._vad and self._is_paused and self._vad.skipped >= self._bridged:

@@ -91,7 +91,7 @@ def _confined(segment: Segment, start: float, end: float) -> Segment:
     return retimed(segment, lambda time, _: min(max(time, start), end))
 
 
-class Timed(NamedTuple):
+class TimedToken(NamedTuple):
     """A token."""
 
     id: int
@@ -105,8 +105,8 @@ def begins_word(text: str) -> bool:
     return bool(_BEGINS_WORD.match(text))
 
 
-def words_of(tokens: Sequence[Timed]) -> list[Word]:
-    groups, waiting = list[list[Timed]](), list[Timed]()
+def words_of(tokens: Sequence[TimedToken]) -> list[Word]:
+    groups, waiting = list[list[TimedToken]](), list[TimedToken]()
     for token in tokens:
         waiting.append(token)
         if token.text:

@@ -23,7 +23,7 @@ from jaxinfer.speech.pauses import FRAME, Pauses
 from jaxinfer.speech.recognizer import is_silent
 from jaxinfer.speech.transcript import (
     Segment,
-    Timed,
+    TimedToken,
     Transcript,
     Word,
     reconciled,
@@ -144,8 +144,8 @@ class _Recognition:
 
         window = Window(self._model.engine, self._tokens, self._model.generation, mel, self._salt)
         pauses = Pauses(samples)
-        heard, confidence, no_speech = window.probe()
-        language = self._language or heard
+        detected, confidence, no_speech = window.probe()
+        language = self._language or detected
         decoded = self._decode(window, language, is_last)
         spans, done = self._cut(decoded, frames, is_last)
         if not (spans and self._is_speech(decoded, no_speech)):
@@ -200,7 +200,7 @@ class _Recognition:
             or decoded.avg_logprob >= config.logprob_threshold
         )
 
-    def _timed(self, window: Window, decoded: Decoded, frames: int) -> list[Timed]:
+    def _timed(self, window: Window, decoded: Decoded, frames: int) -> list[TimedToken]:
         if self._options.timestamps != "word":
             return []
         ids, aligned = decoded.tokens, window.align(decoded, frames)
@@ -208,7 +208,7 @@ class _Recognition:
         texts = (detokenizer.add(token) if token < self._tokens.end else "" for token in ids)
         times = pairwise([0.0, *(_seconds(frame) for frame, _ in aligned)])
         return [
-            Timed(token, text, *span, logprob)
+            TimedToken(token, text, *span, logprob)
             for token, text, span, (_, logprob) in zip(ids, texts, times, aligned, strict=True)
         ]
 
@@ -216,7 +216,7 @@ class _Recognition:
         self,
         decoded: Decoded,
         spans: list[_Span],
-        timed: list[Timed],
+        timed: list[TimedToken],
         pauses: Pauses,
         no_speech: float,
     ) -> tuple[str, list[Segment]]:

@@ -19,7 +19,7 @@ from jaxinfer.frontend.params import beam_params, logit_biases, sampling_params,
 from jaxinfer.sampling.metadata import SamplerOutput
 from jaxinfer.sampling.sampler import Sampler
 from jaxinfer.speech.alignment import first_frames
-from jaxinfer.speech.whisper_tokens import WhisperGuide, WhisperTokens
+from jaxinfer.speech.whisper_tokens import WhisperLogitsProcessor, WhisperTokens
 
 _RETRIES = (0.2, 0.4, 0.6, 0.8, 1.0)  # temperatures
 _LOOPING = 2.4  # a ratio of compression, as are OpenAI's
@@ -85,7 +85,9 @@ class Window:
         sampling = sampling_params(options, self.generation, len(opening))
         biases = logit_biases(options, self.generation, size := self.tokens.config.vocab_size)
         sampling = with_biases(sampling, biases, self.generation, (), size)
-        sampler = Sampler(sampling, opening, ends, WhisperGuide(self.tokens, is_timed=is_timed))
+        sampler = Sampler(
+            sampling, opening, ends, WhisperLogitsProcessor(self.tokens, is_timed=is_timed)
+        )
         most, beams = (
             min(options.max_tokens or room, room - len(opening)),
             beam_params(options, ends, self.generation),

@@ -12,7 +12,7 @@ from jaxinfer.converters import towers
 from jaxinfer.converters.conversion import read_source
 from jaxinfer.converters.onnx.flow import Flow
 from jaxinfer.converters.onnx.graph import Stage, read_graph
-from jaxinfer.multimodal.qwen import QwenPictures
+from jaxinfer.multimodal.qwen import QwenVisionProcessor
 from tests.multimodal.test_models import assert_twins
 from tests.support.onnx_files import build_with_mobius, edit_graph
 from tests.support.senses import save_gemma, save_phi
@@ -194,5 +194,5 @@ def test_a_processor_without_smart_resize_gives_one_size(exports, tmp_path):
     folder = shutil.copytree(exports["qwen"], tmp_path / "onnx")
     with_steps(folder, "processor_config.json", Resize={"smart_resize": 0, "height": 56})
     config = towers.configure("qwen2.5", read_source(str(folder)).info.vision, folder)
-    (frame,) = QwenPictures(config, 1000, 1000).image(picture(300, 100)).frames
+    (frame,) = QwenVisionProcessor(config, 1000, 1000).image(picture(300, 100)).frames
     assert frame.sizes == (56 // 28, 448 // 28)

@@ -12,12 +12,22 @@ from jaxinfer.engine.kv_cache.costs import Costs
 from jaxinfer.engine.kv_cache.prefix_cache import PrefixCache
 from jaxinfer.engine.scheduler import Limits, Scheduler
 from jaxinfer.engine.sequence import Sequence
-from jaxinfer.layers.cache import Group
+from jaxinfer.layers.cache import KVCacheGroup
 from jaxinfer.runtime.chunks import GONE, SCORED_TOKENS
 
 PAGE, LONGEST, STOP = 8, 96, 0
-FULL, WINDOW, STATE = Group(None, 0, PAGE), Group(11, 0, PAGE), Group(None, 3, PAGE)
-MODELS = [[FULL], [FULL, STATE], [WINDOW, FULL, WINDOW], [WINDOW], [Group(1, 0, PAGE), STATE]]
+FULL, WINDOW, STATE = (
+    KVCacheGroup(None, 0, PAGE),
+    KVCacheGroup(11, 0, PAGE),
+    KVCacheGroup(None, 3, PAGE),
+)
+MODELS = [
+    [FULL],
+    [FULL, STATE],
+    [WINDOW, FULL, WINDOW],
+    [WINDOW],
+    [KVCacheGroup(1, 0, PAGE), STATE],
+]
 COSTS = Costs.guess(True, 1e9, 1, 16)
 
 

@@ -14,7 +14,7 @@ import jaxinfer
 from jaxinfer.converters import towers
 from jaxinfer.converters.text_files import with_audio_files
 from jaxinfer.models import TOWERS, find_family
-from jaxinfer.multimodal.qwen import QwenPictures
+from jaxinfer.multimodal.qwen import QwenVisionProcessor
 from tests.multimodal.test_models import pixel_values
 from tests.multimodal.test_senses import NOISE, SOUND, asked
 from tests.support.senses import save_gemma, save_phi, sensed_by_oracle
@@ -204,7 +204,7 @@ def test_qwens_images_get_transformers_sizes_in_any_range_of_pixels(seeing):
         own = drawn(rng, QWEN_SIZES | {"min_pixels": [ABSENT, 30_000, 60_000]}) | {"do_pad": False}
         fields = kind.read_config(config, {"image": own, "video": own})
         sizes = towers.configure(kind.name, fields, "")
-        media_processor = QwenPictures(sizes, kind.model_type(sizes).most_tokens, 10**6)
+        media_processor = QwenVisionProcessor(sizes, kind.model_type(sizes).most_tokens, 10**6)
         image = picture(rng.choice([3, 50, 400]), rng.randint(20, 500))
         expected = transformers.Qwen2VLImageProcessorPil(**copy.deepcopy(own))([image])
         (frame,) = media_processor.image(image).frames

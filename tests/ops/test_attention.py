@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 
-from jaxinfer.ops import AS_GIVEN, Attending, Pages, Positioning, kv_records
+from jaxinfer.ops import NO_TRANSFORM, AttentionParams, Pages, QKTransform, kv_records
 from jaxinfer.ops.cpu import CpuKernels
 from jaxinfer.quant.kv import KV_FORMATS, PAGE_TOKENS
 from tests.support import kv
@@ -52,9 +52,9 @@ def attention(q, k, v, how):
     return np.einsum("hts,shd->thd", softmax(np.where(visible, scores, -np.inf), axis=-1), v)
 
 
-def attending(ops, how, positioning=AS_GIVEN):
+def attending(ops, how, transform=NO_TRANSFORM):
     def attend(q, k, v, kv_cache, pages):
-        mixed, kv_cache = ops.attend(q, k, v, kv_cache, pages, how, positioning)
+        mixed, kv_cache = ops.attend(q, k, v, kv_cache, pages, how, transform)
         return ops.evaluate(mixed, pages.starts[-1]).reshape(*q.shape[:2], -1), kv_cache
 
     return jax.jit(attend)
@@ -87,7 +87,7 @@ def test_attend(ops, case):
     )
     k, v = kv.representable(name, k, v)
 
-    how = Attending(KV_FORMATS[name], 1.7 * dim**-0.5, window, soft_cap, causal=all(causal))
+    how = AttentionParams(KV_FORMATS[name], 1.7 * dim**-0.5, window, soft_cap, causal=all(causal))
     pages = -(-longest // PAGE_TOKENS) + 1
     table = random.permutation(rows * pages).reshape(rows, pages).astype(np.int32)
     kv_cache = poisoned_arena(how.format, rows * pages, kv_heads, dim)
@@ -122,9 +122,12 @@ def test_heads_are_normed_turned_and_gated(ops, counts, group, dim, turned, gate
     name, tolerance = (
         ("bf16", 4e-2) if getattr(ops, "operands", 0) == "bfloat16" else ("float32", 2e-5)
     )
-    how, starts = Attending(KV_FORMATS[name], dim**-0.5), np.cumsum([0, *counts], dtype=np.int32)
-    positioning = Positioning(list(norms), 0.1, [np.cos(angles), np.sin(angles)])
-    out, _ = attending(ops, how, positioning)(
+    how, starts = (
+        AttentionParams(KV_FORMATS[name], dim**-0.5),
+        np.cumsum([0, *counts], dtype=np.int32),
+    )
+    transform = QKTransform(list(norms), 0.1, [np.cos(angles), np.sin(angles)])
+    out, _ = attending(ops, how, transform)(
         np.concatenate([q, gates], axis=2) if gated else q,
         k,
         v,
@@ -150,13 +153,15 @@ def test_a_remembered_source_is_recalled_and_scored(ops, name, counts):
     random, lengths = np.random.default_rng(0), np.int32([5, 130])
     k, v = kv.representable(name, *random.standard_normal((2, 135, 2, 64), "f"))
     q = random.standard_normal((sum(counts), 2, 64), "f")
-    how = Attending(KV_FORMATS[name], 0.2, causal=False)
+    how = AttentionParams(KV_FORMATS[name], 0.2, causal=False)
     table, keys = np.int32([[4, 0, 0], [3, 1, 2]]), np.int32([0, 5, 135])
     kv_cache = poisoned_arena(how.format, 5, 2, 64)
-    kv_cache = jax.jit(partial(ops.store_kv, how=how))(k, v, kv_cache, Pages(keys, lengths, table))
+    kv_cache = jax.jit(partial(ops.store_kv, params=how))(
+        k, v, kv_cache, Pages(keys, lengths, table)
+    )
     pages = Pages(np.cumsum([0, *counts], dtype=np.int32), lengths, table)
     out, scores = (
-        np.asarray(jax.jit(partial(op, how=how))(q, kv_cache, pages))
+        np.asarray(jax.jit(partial(op, params=how))(q, kv_cache, pages))
         for op in (ops.paged_attention, ops.score)
     )
     tolerance = 4e-2 if getattr(ops, "operands", None) == "bfloat16" else 2e-5
@@ -172,7 +177,7 @@ def test_a_result_depends_on_neither_the_threads_nor_the_batch(ops):
     if not isinstance(ops, CpuKernels) or not ops.exact:
         pytest.skip("only the CPU kernels promise this")
     q, k, v = np.random.default_rng(0).standard_normal((3, 700, 1, 64), np.float32)
-    how, table = Attending(KV_FORMATS["bf16"], 0.2, 500), np.arange(11, dtype=np.int32)[None]
+    how, table = AttentionParams(KV_FORMATS["bf16"], 0.2, 500), np.arange(11, dtype=np.int32)[None]
 
     def last(threads, count, kv_cache):
         pages = Pages(np.int32([0, count]), np.int32([700]), table)
@@ -214,7 +219,7 @@ def test_what_is_stored_matches_an_independent_encoder(ops, name, dim):
     k, v = (random.integers(-99, 100, (2, 64, 1, dim)) * sizes).astype(np.float32)
     k[0] = v[0] = 0
     format, pages = KV_FORMATS[name], Pages(np.int32([0, 64]), np.int32([64]), np.int32([[1]]))
-    attend = attending(ops, Attending(format, 1e-3))
+    attend = attending(ops, AttentionParams(format, 1e-3))
     page = np.asarray(attend(k, k, v, poisoned_arena(format, 2, 1, dim), pages)[1])[1, 0]
 
     bits = sum(4.5 if kind == "nvfp4" else 8.25 for kind, _ in kv.TYPES[name])

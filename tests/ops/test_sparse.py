@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from jaxinfer.ops import Attending, Pages, StatePlace, block_index
+from jaxinfer.ops import AttentionParams, Pages, StatePlace, block_index
 from jaxinfer.quant.kv import KV_FORMATS
 from tests.ops.test_attention import poisoned_arena
 from tests.support import kv
@@ -29,8 +29,8 @@ def steps(scenario, *inputs):
     ("name", "kv_heads", "is_latent"),
     [("bf16", 2, False), ("float32", 1, True), ("int8", 1, True), ("k8v4", 2, False)],
 )
-def test_recall_chosen(ops, name, kv_heads, is_latent):
-    random, how = np.random.default_rng(0), Attending(KV_FORMATS[name], 0.15, sparse=True)
+def test_sparse_attention(ops, name, kv_heads, is_latent):
+    random, how = np.random.default_rng(0), AttentionParams(KV_FORMATS[name], 0.15, sparse=True)
     k, v = kv.representable(name, *random.standard_normal((2, 2, 150, kv_heads, 64), "f"))
     q = random.standard_normal((2, 150, 6, 128 if is_latent else 64), "f")
     keys, values = [np.concatenate([k, v], axis=-1)] * 2 if is_latent else (k, v)
@@ -39,7 +39,7 @@ def test_recall_chosen(ops, name, kv_heads, is_latent):
     @jax.jit
     def run(q, k, v, positions, kv_cache, pages):
         kv_cache = ops.store_kv(k, v, kv_cache, pages, how)
-        return ops.recall_chosen(q, positions, kv_cache, pages, how, 64), kv_cache
+        return ops.sparse_attention(q, positions, kv_cache, pages, how, 64), kv_cache
 
     for pages, places, given in steps([[140, 3], [1, 1], [0, 70]], q, k, v):
         positions = np.full((len(given[0]), 75), -1, np.int32)

@@ -15,7 +15,7 @@ from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.layers.ranks import Ranks
 from jaxinfer.loader.planning import plan_for
-from jaxinfer.ops import Attending, Pages, Positioning
+from jaxinfer.ops import AttentionParams, Pages, QKTransform
 from jaxinfer.ops.pallas.words import codec_for
 from jaxinfer.platform.device import describe_target
 from jaxinfer.quant import Affine, Floats, Tensor
@@ -329,9 +329,9 @@ def test_every_kv_type_and_head_size(h100, name, dim):
     pages = Pages(np.zeros(3, np.int32), np.zeros(2, np.int32), np.zeros((2, 8), np.int32))
 
     def attend(q, k, v, kv_cache, pages):
-        ops, how = PallasKernels(), Attending(KV_FORMATS[name], 0.1, 100, 30.0)
-        positioning = Positioning([q[0, 0]] * 2, 1e-6, [q[:, 0, : dim // 2]] * 2)
-        mixed, kv_cache = ops.attend(q, k, v, kv_cache, pages, how, positioning)
+        ops, how = PallasKernels(), AttentionParams(KV_FORMATS[name], 0.1, 100, 30.0)
+        transform = QKTransform([q[0, 0]] * 2, 1e-6, [q[:, 0, : dim // 2]] * 2)
+        mixed, kv_cache = ops.attend(q, k, v, kv_cache, pages, how, transform)
         return ops.evaluate(mixed, pages.starts[-1]), kv_cache
 
     kv_cache = np.zeros((16, *block.shape), block.dtype)

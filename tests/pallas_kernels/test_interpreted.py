@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxinfer
-from jaxinfer.ops import Attending, Pages
+from jaxinfer.ops import AttentionParams, Pages
 from jaxinfer.platform.device import find_device
 from jaxinfer.quant import NVFP4, Affine, Float8, Tensor
 from jaxinfer.quant.kv import KV_FORMATS
@@ -109,10 +109,13 @@ def leads(hopper, monkeypatch):
 
 def test_attention_copies_two_pages_ahead(leads):
     seen = leads([min(page + 3, 7) for page in range(7) for _ in "kv"])
-    ops, how = PallasKernels(tuning=Tuning(1, blocks_each=1)), Attending(KV_FORMATS["bf16"], 1.0)
+    ops, how = (
+        PallasKernels(tuning=Tuning(1, blocks_each=1)),
+        AttentionParams(KV_FORMATS["bf16"], 1.0),
+    )
     x, kv_cache = np.zeros((1, 1, 64), "f"), np.zeros((7, 1, 2, 64, 64), np.uint16)
     pages = Pages(np.int32([0, 1]), np.int32([7 * 64]), np.arange(7, dtype=np.int32)[None])
-    jax.block_until_ready(jax.jit(partial(ops.paged_attention, how=how))(x, kv_cache, pages))
+    jax.block_until_ready(jax.jit(partial(ops.paged_attention, params=how))(x, kv_cache, pages))
     assert seen == [True] * 14
 
 
@@ -177,7 +180,7 @@ def test_attention_is_split_by_the_real_lengths(lengths, splits):
     real = np.pad(lengths, (0, 64 - len(lengths)))  # in a bucket of 64
     pages = Pages(np.arange(65).clip(max=len(lengths)), jax.numpy.asarray(real), None)
     cut = Splits.cut(
-        jax.tree.map(jax.numpy.asarray, pages), 64, 32, 4, Attending(None, 1), Tuning()
+        jax.tree.map(jax.numpy.asarray, pages), 64, 32, 4, AttentionParams(None, 1), Tuning()
     )
     work = Split(*np.asarray(cut.work))
     assert np.bincount(work.row[work.pages > 0]).tolist() == splits

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import ShapeDtypeStruct
 
-from jaxinfer.ops.draws import Draw
+from jaxinfer.ops.sampling import SamplingRow
 from tests.support.h100 import dump_for_h100
 from tests.support.thunks import needs_cuda_plugin
 
@@ -22,8 +22,8 @@ def ops():
 
 @pytest.mark.parametrize(("rows", "greedy", "most"), [(256, False, 6), (256, True, 3)])
 def test_sampling_is_one_graph_that_copies_no_logits(ops, capfd, rows, greedy, most):
-    logits, draws = ShapeDtypeStruct((rows, 151_936), "f"), np.float32([Draw()] * rows)
-    dump = dump_for_h100(capfd, partial(ops.draw, greedy=greedy), logits, draws)
+    logits, draws = ShapeDtypeStruct((rows, 151_936), "f"), np.float32([SamplingRow()] * rows)
+    dump = dump_for_h100(capfd, partial(ops.sample, greedy=greedy), logits, draws)
     assert dump.launches <= most
     assert "kWhile" not in dump.kinds
     assert greedy or dump.outermost == ["kCommandBuffer"]

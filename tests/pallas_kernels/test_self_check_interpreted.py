@@ -10,7 +10,7 @@ import jaxinfer
 from jaxinfer.config import Layer, read_config
 from jaxinfer.config.schema import Engine
 from jaxinfer.loader.planning import plan_for
-from jaxinfer.ops import Attending, DeltaHeads, Needs, select_backend
+from jaxinfer.ops import AttentionParams, DeltaHeads, Needs, select_backend
 from jaxinfer.platform.device import find_device
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.self_check import faults, process
@@ -72,8 +72,12 @@ def test_a_kernel_that_failed_here_or_on_another_rank_is_not_used(plan, monkeypa
 @pytest.mark.parametrize(
     ("needs", "kernel", "reason"),
     [
-        (Needs(attention=[(80, Attending(KV_FORMATS["bf16"], 1))]), "attention", "not 80"),
-        (Needs(attention=[(64, Attending(KV_FORMATS["float32"], 1))]), "attention", "float32 KV"),
+        (Needs(attention=[(80, AttentionParams(KV_FORMATS["bf16"], 1))]), "attention", "not 80"),
+        (
+            Needs(attention=[(64, AttentionParams(KV_FORMATS["float32"], 1))]),
+            "attention",
+            "float32 KV",
+        ),
         (Needs(delta_rules=[(DeltaHeads(2, 2, 32, 32), 8192)]), "delta rule", "keys of 64"),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from jaxinfer.ops.draws import Draw
+from jaxinfer.ops.sampling import SamplingRow
 from jaxinfer.sampling import logits as shaping
 from jaxinfer.sampling.metadata import BANNED, SamplingMetadata
 from jaxinfer.sampling.params import Biases, SamplingParams
@@ -76,7 +76,10 @@ def test_a_fork_keeps_a_history_of_its_own():
 
 @pytest.mark.parametrize("vocabulary", [33, 64])
 def test_a_mask_acts_on_its_own_row(vocabulary):
-    metadata = [SamplingMetadata(Draw()), SamplingMetadata(Draw(), mask=np.uint32([0x80000002, 1]))]
+    metadata = [
+        SamplingMetadata(SamplingRow()),
+        SamplingMetadata(SamplingRow(), mask=np.uint32([0x80000002, 1])),
+    ]
     masked = shaping.mask(np.zeros((2, vocabulary)), shaping.pack_masks(metadata, 2, vocabulary))
     assert [np.flatnonzero(row == 0).tolist() for row in masked] == [
         list(range(vocabulary)),

@@ -50,13 +50,13 @@ class Faulty(Rounding):
             products = [product[:, ::-1] for product in products]
         return [product * (1.1 if self._has("scale") else 1) for product in products]
 
-    def paged_attention(self, q, kv_cache, pages, how):
-        if self._has("tower", "attention") and not how.causal:
-            how = how._replace(causal=True)
-        return super().paged_attention(q, kv_cache, pages, how)
+    def paged_attention(self, q, kv_cache, pages, params):
+        if self._has("tower", "attention") and not params.causal:
+            params = params._replace(causal=True)
+        return super().paged_attention(q, kv_cache, pages, params)
 
-    def draw(self, logits, draws, *, greedy):
-        return super().draw(logits, draws, greedy=greedy or self._has("greedy", "sampling"))
+    def sample(self, logits, draws, *, greedy):
+        return super().sample(logits, draws, greedy=greedy or self._has("greedy", "sampling"))
 
 
 def acting(phase, act, device, enter):

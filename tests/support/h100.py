@@ -7,14 +7,14 @@ from unittest import mock
 
 import jax
 
-from jaxinfer.layers.ranks import ALONE
+from jaxinfer.layers.ranks import SINGLE_RANK
 from jaxinfer.platform.device import describe_target
 from jaxinfer.runtime import compiler
 from tests.support.thunks import dumped
 
 
 def compile_for_h100(function, *arguments, donate=()):
-    plan = SimpleNamespace(device=describe_target("h100"), cuda_graph=True, ranks=ALONE)
+    plan = SimpleNamespace(device=describe_target("h100"), cuda_graph=True, ranks=SINGLE_RANK)
     placed = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=plan.device.sharding), arguments
     )

@@ -11,13 +11,13 @@ from jaxinfer.checkpoint import Bundle
 from jaxinfer.converters import towers
 from jaxinfer.converters.onnx.file import file_beside
 from jaxinfer.converters.onnx.genai import GENAI_CONFIG
-from jaxinfer.converters.onnx.multimodal import Sensing
+from jaxinfer.converters.onnx.tower_config import TowerSection
 from jaxinfer.converters.onnx.towers import gemma, phi, qwen
 from jaxinfer.converters.onnx.towers.export import Export, Matched
 from jaxinfer.converters.onnx.trace import Unexpected
 from jaxinfer.errors import ModelError
 from jaxinfer.models import find_family
-from jaxinfer.models.tower import Fields, Sense
+from jaxinfer.models.tower import Fields, Modality
 
 _MATCHERS: dict[str, Callable[[Export], Matched]] = {
     "qwen2.5": qwen.match,
@@ -30,15 +30,17 @@ _MATCHERS: dict[str, Callable[[Export], Matched]] = {
 
 
 def with_tower(
-    bundle: Bundle, folder: Path, sense: Sense, sensing: Sensing, shown: Fields
+    bundle: Bundle, folder: Path, modality: Modality, section: TowerSection, shown: Fields
 ) -> Bundle:
     """`shown` is what the config.json and the decoder's graph say."""
     kinds = towers.kinds_of(find_family(bundle.info.family))
-    if not (kind := next((kind for kind in kinds if kind.sense == sense), None)):
-        raise ModelError(f"{folder}: the {sense} model of a {bundle.info.family} is not supported")
-    path = file_beside(folder / GENAI_CONFIG, sensing.files[0])
+    if not (kind := next((kind for kind in kinds if kind.modality == modality), None)):
+        raise ModelError(
+            f"{folder}: the {modality} model of a {bundle.info.family} is not supported"
+        )
+    path = file_beside(folder / GENAI_CONFIG, section.files[0])
     try:
-        export = Export(kind, folder / GENAI_CONFIG, sensing, shown, bundle.tokenizer_json)
+        export = Export(kind, folder / GENAI_CONFIG, section, shown, bundle.tokenizer_json)
         tower, weights = _MATCHERS[kind.name](export)
     except (Unexpected, LookupError, ArithmeticError) as error:
         raise ModelError(f"{path} is no {kind.name} tower: {error}") from None

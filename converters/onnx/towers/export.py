@@ -15,9 +15,9 @@ from jaxinfer.converters.onnx.dry_run import Unknown, float_inputs
 from jaxinfer.converters.onnx.file import file_beside
 from jaxinfer.converters.onnx.flow import Flow, check_activations
 from jaxinfer.converters.onnx.graph import Graph, Stage, read_graph
-from jaxinfer.converters.onnx.multimodal import Sensing
 from jaxinfer.converters.onnx.processors import read_processor
 from jaxinfer.converters.onnx.survey import Special, survey
+from jaxinfer.converters.onnx.tower_config import TowerSection
 from jaxinfer.converters.onnx.trace import Trace, Unexpected, Values
 from jaxinfer.converters.tokenizers import parsed
 from jaxinfer.converters.weights import Weight
@@ -31,13 +31,13 @@ Matched = tuple[Tower, dict[str, Weight]]
 class Export:
     kind: TowerKind
     config_path: Path
-    sensing: Sensing
+    section: TowerSection
     shown: Fields  # as a config.json has it
     tokenizer_json: str | None
 
     @cached_property
     def graphs(self) -> list[Graph]:
-        return [read_graph([Stage(file_beside(self.config_path, n))]) for n in self.sensing.files]
+        return [read_graph([Stage(file_beside(self.config_path, n))]) for n in self.section.files]
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -49,7 +49,7 @@ class Export:
     @cached_property
     def processor(self) -> Fields:
         """As transformers' would have it."""
-        path = file_beside(self.config_path, self.sensing.processor)
+        path = file_beside(self.config_path, self.section.processor)
         return read_processor(path, self.kind.name)
 
     def survey(self, special: Special) -> Trace:

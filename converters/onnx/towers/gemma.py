@@ -94,7 +94,7 @@ def match_vision(export: Export) -> Matched:
         "out_hidden_size": last[0],
     }
     ids = {"boi_token_id": export.token_id("<|image>"), "eoi_token_id": export.token_id("<image|>")}
-    tower = export.tower(export.sensing.fields | ids | notes.fields | sizes)
+    tower = export.tower(export.section.fields | ids | notes.fields | sizes)
     turns = tower.config.rope_theta ** -(np.arange(dim // 4) / (dim // 4))
     if (
         not notes.angles
@@ -132,7 +132,7 @@ def match_audio(export: Export) -> Matched:
         "out_hidden_size": last[0],
         "output_proj_dims": last[1],
     }
-    stated = export.sensing.fields | {"eoa_token_index": export.token_id("<audio|>")}
+    stated = export.section.fields | {"eoa_token_index": export.token_id("<audio|>")}
     tower = export.tower(stated | notes.fields | sizes | _attention(export))
     export.check_activations(["relu"] * 2 + _AUDIO_ACTIVATIONS * layers)
     names = ["layer0.scale", "layer1.scale"]

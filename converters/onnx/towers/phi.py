@@ -77,7 +77,7 @@ def match_vision(export: Export) -> Matched:
         "intermediate_size": down[1],
         "out_hidden_size": last[0],
     }
-    tower = export.tower(export.sensing.fields | sizes)
+    tower = export.tower(export.section.fields | sizes)
     layers = tower.config.depth
     export.check_activations(["gelu"] * (layers + 1))
     export.check_masks(*_padded_crop(export.graphs[0], tower.config), layers)
@@ -130,7 +130,7 @@ def match_audio(export: Export) -> Matched:
     }
     others = {f"encoders.{n // 2}.conv.b{n % 2 + 1}": x.weight() for n, x in enumerate(gates)}
     others |= {"global_mean": mean.weight(), "global_invstd": scale.weight()}
-    tower = export.tower(export.sensing.fields | sizes)
+    tower = export.tower(export.section.fields | sizes)
     layers = tower.config.num_blocks
     export.check_activations(["relu"] * 3 + ["silu"] * 4 * layers + ["gelu"] * 2)
     export.check_masks(*_longest_sound(export.graphs[0]), layers)

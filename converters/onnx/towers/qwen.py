@@ -24,12 +24,12 @@ _SIDE = 32  # patches, of a frame with several windows
 
 def match(export: Export) -> Matched:
     for name, spelling in _TOKENS.items():
-        number = export.sensing.fields.get(f"{name}_token_id")
+        number = export.section.fields.get(f"{name}_token_id")
         if number and export.tokenizer and export.token_id(spelling) != number:
             raise ModelError(f"{GENAI_CONFIG} and the tokenizer differ on the id of {spelling}")
     trace = export.survey(_gathers if export.kind.name == "qwen2.5" else _rereads_table)
     heads = {"num_heads": _heads(export.graphs, trace)}
-    fields = heads | stated_fields(export.shown) | export.sensing.fields
+    fields = heads | stated_fields(export.shown) | export.section.fields
     if fields["num_heads"] is None:
         raise Unexpected("it does not show its heads: put the model's config.json beside it")
     fields |= _processor_fields(export.processor) | _sizes(trace)

@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from jaxinfer.layers.cache import Group
+from jaxinfer.layers.cache import KVCacheGroup
 from jaxinfer.runtime.chunks import GONE, Copy
 
 BlockTables = list[list[int]]  # of one sequence: for each cache group, the block of each page
 
 
 class BlockPool:
-    def __init__(self, blocks: int, groups: Sequence[Group]) -> None:
+    def __init__(self, blocks: int, groups: Sequence[KVCacheGroup]) -> None:
         self.size, self.groups = blocks, groups
         self.copies: list[Copy] = []  # to make in this order, before the next step
         self.reclaim: Callable[[], None] = lambda: None  # lets go of some kept blocks

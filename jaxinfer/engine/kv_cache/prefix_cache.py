@@ -10,7 +10,7 @@ from jaxinfer.engine.kv_cache.block_pool import BlockPool
 from jaxinfer.engine.kv_cache.costs import Costs
 from jaxinfer.engine.kv_cache.tiers import CacheTiers, Key, Spot
 from jaxinfer.engine.sequence import Sequence
-from jaxinfer.layers.cache import Group
+from jaxinfer.layers.cache import KVCacheGroup
 from jaxinfer.runtime.chunks import GONE
 
 
@@ -25,7 +25,7 @@ class PrefixCache:
         self._pool, self._costs = pool, costs
         self.tiers = CacheTiers(pool, host_blocks, costs)
         self.page_tokens = pool.groups[0].page_tokens
-        self._paged: dict[Group, list[int]] = {}  # the groups of each kind
+        self._paged: dict[KVCacheGroup, list[int]] = {}  # the groups of each kind
         for index, kind in enumerate(pool.groups):
             if not kind.state_pages:
                 self._paged.setdefault(kind, []).append(index)
@@ -88,7 +88,7 @@ class PrefixCache:
                     table[page] = GONE
                 page -= 1
 
-    def _key(self, sequence: Sequence, kind: Group, page: int, length: int) -> Key:
+    def _key(self, sequence: Sequence, kind: KVCacheGroup, page: int, length: int) -> Key:
         start = page * self.page_tokens
         tokens = tuple(sequence.content(start, min(length, start + self.page_tokens)))
         return Key(Spot(kind, page, sequence.history(page, self.page_tokens)), tokens)
@@ -97,7 +97,7 @@ class PrefixCache:
         def has(key: Key) -> bool:
             return key in self.tiers.device or (with_host and key in self.tiers.host)
 
-        found: dict[tuple[Group, int], Key] = {}
+        found: dict[tuple[KVCacheGroup, int], Key] = {}
         unbroken = dict.fromkeys(self._paged, 0)  # the page from which each kind has had all
 
         def is_covered(length: int) -> bool:

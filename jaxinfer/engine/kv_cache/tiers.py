@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jaxinfer.engine.kv_cache.block_pool import BlockPool
 from jaxinfer.engine.kv_cache.costs import Costs
-from jaxinfer.layers.cache import Group
+from jaxinfer.layers.cache import KVCacheGroup
 from jaxinfer.runtime.chunks import Copy
 
 Tokens = tuple[int, ...]
@@ -16,7 +16,7 @@ Tokens = tuple[int, ...]
 class Spot(NamedTuple):
     """One page of one kind of cache, after a given history."""
 
-    kind: Group
+    kind: KVCacheGroup
     page: int
     history: bytes  # a digest of the pages before it, and of all else that their values depend on
 

@@ -15,19 +15,19 @@ from jax import Array, ShapeDtypeStruct
 from jaxinfer.errors import ModelError
 from jaxinfer.ops.backend import (
     ACTIVATIONS,
-    AS_GIVEN,
+    NO_TRANSFORM,
     SWIGLU,
     Adapters,
-    Attending,
+    AttentionParams,
     DeltaHeads,
     Gated,
     Gating,
     Input,
     Normed,
     Pages,
-    Positioning,
+    QKTransform,
     StatePlace,
-    side_by_side,
+    merge_heads,
 )
 from jaxinfer.ops.cpu import native, panels
 from jaxinfer.ops.cpu.slab import Region, Slab
@@ -221,44 +221,68 @@ class CpuKernels:
         v: Array,
         kv_cache: Array,
         pages: Pages,
-        how: Attending,
-        positioning: Positioning = AS_GIVEN,
+        params: AttentionParams,
+        transform: QKTransform = NO_TRANSFORM,
     ) -> tuple[Input, Array]:
-        q, k, gates = positioning(self, q, k, pages.starts[-1])
-        out, kv_cache = self._store_and_read(q, k, v, kv_cache, pages, how)
-        return side_by_side(out, gates), kv_cache
+        q, k, gates = transform(self, q, k, pages.starts[-1])
+        out, kv_cache = self._store_and_read(q, k, v, kv_cache, pages, params)
+        return merge_heads(out, gates), kv_cache
 
-    def store_kv(self, k: Array, v: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
-        return self._store_and_read(k[:0], k, v, kv_cache, pages, how)[1]
+    def store_kv(
+        self, k: Array, v: Array, kv_cache: Array, pages: Pages, params: AttentionParams
+    ) -> Array:
+        return self._store_and_read(k[:0], k, v, kv_cache, pages, params)[1]
 
     def _store_and_read(
-        self, q: Array, k: Array, v: Array, kv_cache: Array, pages: Pages, how: Attending
+        self, q: Array, k: Array, v: Array, kv_cache: Array, pages: Pages, params: AttentionParams
     ) -> list[Array]:
         stored = ShapeDtypeStruct(kv_cache.shape, kv_cache.dtype)
-        return self._attend([q, k, v, kv_cache, _ALL], [_floats(*q.shape), stored], pages, how)
+        return self._attend([q, k, v, kv_cache, _ALL], [_floats(*q.shape), stored], pages, params)
 
-    def paged_attention(self, q: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
-        return self._read(q, kv_cache, q.shape[2], pages, how, scores=False)
+    def paged_attention(
+        self, q: Array, kv_cache: Array, pages: Pages, params: AttentionParams
+    ) -> Array:
+        return self._read(q, kv_cache, q.shape[2], pages, params, scores=False)
 
-    def recall_chosen(
-        self, q: Array, positions: Array, kv_cache: Array, pages: Pages, how: Attending, dim: int
+    def sparse_attention(
+        self,
+        q: Array,
+        positions: Array,
+        kv_cache: Array,
+        pages: Pages,
+        params: AttentionParams,
+        dim: int,
     ) -> Array:
         none = np.zeros((0, kv_cache.shape[-4], dim), np.float32)
         results = [_floats(*q.shape), _floats(0)]
-        return self._attend([q, none, none, kv_cache, positions], results, pages, how)[0]
+        return self._attend([q, none, none, kv_cache, positions], results, pages, params)[0]
 
-    def score(self, q: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
-        return self._read(q, kv_cache, pages.table.shape[1] * PAGE_TOKENS, pages, how, scores=True)
+    def score(self, q: Array, kv_cache: Array, pages: Pages, params: AttentionParams) -> Array:
+        return self._read(
+            q, kv_cache, pages.table.shape[1] * PAGE_TOKENS, pages, params, scores=True
+        )
 
     def _read(
-        self, q: Array, kv_cache: Array, width: int, pages: Pages, how: Attending, *, scores: bool
+        self,
+        q: Array,
+        kv_cache: Array,
+        width: int,
+        pages: Pages,
+        params: AttentionParams,
+        *,
+        scores: bool,
     ) -> Array:
         none = np.zeros((0, kv_cache.shape[-4], q.shape[2]), np.float32)
         results = [_floats(*q.shape[:2], width), _floats(0)]
-        return self._attend([q, none, none, kv_cache, _ALL], results, pages, how, scores)[0]
+        return self._attend([q, none, none, kv_cache, _ALL], results, pages, params, scores)[0]
 
     def _attend(
-        self, operands: list[Any], results: Any, pages: Pages, how: Attending, scores: bool = False
+        self,
+        operands: list[Any],
+        results: Any,
+        pages: Pages,
+        params: AttentionParams,
+        scores: bool = False,
     ) -> list[Array]:
         """With no queries it only stores, and with no keys it leaves the KV array alone."""
         k, kv_cache = operands[1], operands[3]
@@ -267,15 +291,15 @@ class CpuKernels:
             results,
             [pages.starts, pages.lengths, pages.table, *operands],
             aliases={6: 1} if len(k) else {},
-            format=np.int32(list(KV_FORMATS).index(how.format.name)),
+            format=np.int32(list(KV_FORMATS).index(params.format.name)),
             page_bytes=np.int64(math.prod(kv_cache.shape[-3:]) * kv_cache.dtype.itemsize),
-            slot=np.int32(how.slot),
-            scale=np.float32(how.scale),
-            window=np.int32(how.window or 0),
-            soft_cap=np.float32(how.soft_cap or 0),
-            causal=how.causal,
+            slot=np.int32(params.slot),
+            scale=np.float32(params.scale),
+            window=np.int32(params.window or 0),
+            soft_cap=np.float32(params.soft_cap or 0),
+            causal=params.causal,
             scores=scores,
-            sparse=how.sparse,
+            sparse=params.sparse,
         )
 
     def convolve(
@@ -291,10 +315,10 @@ class CpuKernels:
     ) -> tuple[Array, Array]:
         arrays, offsets = _located([weight, bias])
         taps = (weight.like if isinstance(weight, Region) else weight).size // channels
-        how = {"offsets": offsets, "taps": np.int32(taps), "silu": silu}
+        params = {"offsets": offsets, "taps": np.int32(taps), "silu": silu}
         x, rest = jnp.split(x, [channels], axis=1)
         out, kv_cache = self._recur(
-            "convolve", x.shape, [x, *arrays], kv_cache, pages, place, **how
+            "convolve", x.shape, [x, *arrays], kv_cache, pages, place, **params
         )
         return jnp.hstack([out, rest]), kv_cache
 
@@ -340,8 +364,8 @@ class CpuKernels:
         )
         return out, kv_cache
 
-    def draw(self, logits: Array, draws: Array, *, greedy: bool) -> Array:
-        return self._call("draw", ShapeDtypeStruct((len(draws),), np.int32), [logits, draws])
+    def sample(self, logits: Array, settings: Array, *, greedy: bool) -> Array:
+        return self._call("draw", ShapeDtypeStruct((len(settings),), np.int32), [logits, settings])
 
     def _call(
         self,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.ops import kv_records
-from jaxinfer.ops.backend import Attending, Pages, Positioning
+from jaxinfer.ops.backend import AttentionParams, Pages, QKTransform
 from jaxinfer.ops.pallas.inputs import as_written
 from jaxinfer.ops.pallas.splits import Splits, Unmerged
 from jaxinfer.ops.pallas.tuning import Tuning
@@ -23,13 +23,13 @@ from jaxinfer.pallas_kernels.rows import STRIP
 from jaxinfer.quant.kv import Encoding, KVFormat, QuantizedKV
 
 
-def can_fuse(q: Array, k: Array, positioning: Positioning) -> bool:
+def can_fuse(q: Array, k: Array, transform: QKTransform) -> bool:
     """Otherwise XLA stores the KV, and the kernel only reads it."""
     has_narrow_gates = q.shape[2] > k.shape[2] and k.shape[2] < STRIP
-    return not has_narrow_gates and not any(x.shape[1] % LANES for x in positioning.angles)
+    return not has_narrow_gates and not any(x.shape[1] % LANES for x in transform.angles)
 
 
-@partial(jax.jit, static_argnames=("epsilon", "how", "tuning"))
+@partial(jax.jit, static_argnames=("epsilon", "params", "tuning"))
 def attend(
     qkv: list[Array],
     norms: list[Array],
@@ -37,7 +37,7 @@ def attend(
     angles: list[Array],
     kv_cache: Array,
     pages: Pages,
-    how: Attending,
+    params: AttentionParams,
     tuning: Tuning,
 ) -> tuple[Unmerged, Array]:
     (tokens, heads, width), dim = qkv[0].shape, qkv[1].shape[2]
@@ -50,21 +50,21 @@ def attend(
     )
     group = _group(heads, kv_cache)
     queries, kv_cache = store_kv.StoreKV(
-        dim, group, width // dim, epsilon, _quantizers(how.format, dim)
+        dim, group, width // dim, epsilon, _quantizers(params.format, dim)
     )(given, kv_cache)
-    mixed = _read(queries, tokens, group, kv_cache, pages, how, tuning)
+    mixed = _read(queries, tokens, group, kv_cache, pages, params, tuning)
     return replace(mixed, gates=given.heads if width > dim else None), kv_cache
 
 
-@partial(jax.jit, static_argnames=("how", "tuning"))
+@partial(jax.jit, static_argnames=("params", "tuning"))
 def paged_attention(
-    q: Array, kv_cache: Array, pages: Pages, how: Attending, tuning: Tuning
+    q: Array, kv_cache: Array, pages: Pages, params: AttentionParams, tuning: Tuning
 ) -> Unmerged:
     (tokens, heads, dim), group = q.shape, _group(q.shape[1], kv_cache)
-    q = kv_records.rotate_queries(how.format, q).reshape(tokens, -1, group, dim).swapaxes(0, 1)
+    q = kv_records.rotate_queries(params.format, q).reshape(tokens, -1, group, dim).swapaxes(0, 1)
     q = jnp.pad(q.reshape(heads // group, -1, dim), ((0, 0), (0, HEIGHT), (0, 0)))
-    queries = q.astype(jnp.float16 if isinstance(how.format, QuantizedKV) else jnp.bfloat16)
-    return _read(queries, tokens, group, kv_cache, pages, how, tuning)
+    queries = q.astype(jnp.float16 if isinstance(params.format, QuantizedKV) else jnp.bfloat16)
+    return _read(queries, tokens, group, kv_cache, pages, params, tuning)
 
 
 def _group(heads: int, kv_cache: Array) -> int:
@@ -88,20 +88,20 @@ def _read(
     group: int,
     kv_cache: Array,
     pages: Pages,
-    how: Attending,
+    params: AttentionParams,
     tuning: Tuning,
 ) -> Unmerged:
-    format, (head_groups, _, dim) = how.format, queries.shape
-    splits = Splits.cut(pages, tokens, head_groups * group, group, how, tuning)
+    format, (head_groups, _, dim) = params.format, queries.shape
+    splits = Splits.cut(pages, tokens, head_groups * group, group, params, tuning)
     kernel = PagedAttention(
         group,
-        how.scale,
-        how.window,
-        how.soft_cap,
+        params.scale,
+        params.window,
+        params.soft_cap,
         kv_records.codecs(format, dim) if isinstance(format, QuantizedKV) else None,
         isinstance(format, QuantizedKV) and format.values.rotated,
         tuning.attention_stages,
-        how.causal,
+        params.causal,
     )
     mixed, log_totals = kernel(queries, splits.work, pages.table, kv_cache)
     return Unmerged(mixed, log_totals, splits.places, pages.starts[-1], group)

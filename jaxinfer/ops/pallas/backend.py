@@ -8,19 +8,19 @@ from jax import Array, ShapeDtypeStruct
 from numpy.typing import NDArray
 
 from jaxinfer.ops.backend import (
-    AS_GIVEN,
-    Attending,
+    NO_TRANSFORM,
+    AttentionParams,
     DeltaHeads,
     Input,
     Pages,
-    Positioning,
+    QKTransform,
     StatePlace,
 )
 from jaxinfer.ops.pallas import attention, inputs, products, recurrence, routing, sampling, words
 from jaxinfer.ops.pallas.splits import Unmerged
 from jaxinfer.ops.pallas.tuning import Tuning
 from jaxinfer.ops.reference import Reference
-from jaxinfer.ops.token_tiles import TokenTiles
+from jaxinfer.ops.tiles import TokenTiles
 from jaxinfer.pallas_kernels.attention import HEAD_DIMS
 from jaxinfer.pallas_kernels.balance import balance
 from jaxinfer.pallas_kernels.routing import route
@@ -103,10 +103,10 @@ class PallasKernels(Reference):
     def balance(self, matrices: Array, rounds: int, floor: float) -> Array:
         return (balance if "balance" in self.kernels else super().balance)(matrices, rounds, floor)
 
-    def draw(self, logits: Array, draws: Array, *, greedy: bool) -> Array:
+    def sample(self, logits: Array, settings: Array, *, greedy: bool) -> Array:
         if greedy or "sampling" not in self.kernels:
-            return super().draw(logits, draws, greedy=greedy)
-        return sampling.draw_tokens(logits, draws)
+            return super().sample(logits, settings, greedy=greedy)
+        return sampling.sample_tokens(logits, settings)
 
     def _attends(self, heads: Array) -> bool:
         return "attention" in self.kernels and heads.shape[2] in HEAD_DIMS
@@ -118,15 +118,17 @@ class PallasKernels(Reference):
         v: Array,
         kv_cache: Array,
         pages: Pages,
-        how: Attending,
-        positioning: Positioning = AS_GIVEN,
+        params: AttentionParams,
+        transform: QKTransform = NO_TRANSFORM,
     ) -> tuple[Input, Array]:
-        if not self._attends(k) or not attention.can_fuse(q, k, positioning):
-            return super().attend(q, k, v, kv_cache, pages, how, positioning)
-        return attention.attend([q, k, v], *positioning, kv_cache, pages, how, self.tuning)
+        if not self._attends(k) or not attention.can_fuse(q, k, transform):
+            return super().attend(q, k, v, kv_cache, pages, params, transform)
+        return attention.attend([q, k, v], *transform, kv_cache, pages, params, self.tuning)
 
-    def paged_attention(self, q: Array, kv_cache: Array, pages: Pages, how: Attending) -> Array:
+    def paged_attention(
+        self, q: Array, kv_cache: Array, pages: Pages, params: AttentionParams
+    ) -> Array:
         if not self._attends(q):
-            return super().paged_attention(q, kv_cache, pages, how)
-        mixed = attention.paged_attention(q, kv_cache, pages, how, self.tuning)
+            return super().paged_attention(q, kv_cache, pages, params)
+        mixed = attention.paged_attention(q, kv_cache, pages, params, self.tuning)
         return self.evaluate(mixed, mixed.count).reshape(q.shape)

@@ -14,7 +14,7 @@ from jaxinfer.ops.pallas import inputs, words
 from jaxinfer.ops.pallas.inputs import result_type
 from jaxinfer.ops.pallas.tuning import FEW_TOKENS, Tuning
 from jaxinfer.ops.reference import joined_products
-from jaxinfer.ops.token_tiles import TokenTiles
+from jaxinfer.ops.tiles import TokenTiles
 from jaxinfer.pallas_kernels.codec import TILE_ROWS
 from jaxinfer.pallas_kernels.matmul import Chunk, Inputs, Matmul, Tiles
 from jaxinfer.pallas_kernels.rows import Form

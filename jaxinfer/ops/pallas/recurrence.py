@@ -9,7 +9,7 @@ from jax import Array
 from jaxinfer.ops.backend import DeltaHeads, Pages, StatePlace
 from jaxinfer.ops.reference import Reference
 from jaxinfer.ops.reference_recurrence import Chunks
-from jaxinfer.ops.token_tiles import TokenTiles
+from jaxinfer.ops.tiles import TokenTiles
 from jaxinfer.pallas_kernels import delta_rule as kernels
 from jaxinfer.pallas_kernels.delta_rule import CHUNK, DIMS, STRIP, Sizes, States
 from jaxinfer.pallas_kernels.fields import LANES

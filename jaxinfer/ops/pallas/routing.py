@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from jaxinfer.ops.token_tiles import TokenTiles, most_tiles
+from jaxinfer.ops.tiles import TokenTiles, most_tiles
 from jaxinfer.pallas_kernels.routing import group
 
 

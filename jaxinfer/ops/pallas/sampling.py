@@ -3,16 +3,16 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer.ops.draws import NOT_FINITE, Draw
-from jaxinfer.ops.reference_draws import unless_forced
+from jaxinfer.ops.reference_sampling import unless_forced
+from jaxinfer.ops.sampling import NOT_FINITE, SamplingRow
 from jaxinfer.pallas_kernels.hopper import THREADS
 from jaxinfer.pallas_kernels.sampling import STRIP, TEMPERATURES, Strips, sample
 
 
-def draw_tokens(logits: Array, table: Array) -> Array:
-    draws, logits = Draw(*table.T), _padded(logits, max(STRIP, logits.shape[1]))
-    tokens = sample(logits, table, _strips(logits, draws.temperature))
-    return unless_forced(jnp.where(tokens < 0, NOT_FINITE, tokens), draws)
+def sample_tokens(logits: Array, table: Array) -> Array:
+    settings, logits = SamplingRow(*table.T), _padded(logits, max(STRIP, logits.shape[1]))
+    tokens = sample(logits, table, _strips(logits, settings.temperature))
+    return unless_forced(jnp.where(tokens < 0, NOT_FINITE, tokens), settings)
 
 
 def _strips(logits: Array, temperature: Array) -> Strips:

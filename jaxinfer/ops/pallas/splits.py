@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer.ops.backend import Attending, Deferred, Pages
+from jaxinfer.ops.backend import AttentionParams, Deferred, Pages
 from jaxinfer.ops.pallas.tuning import Tuning
-from jaxinfer.ops.token_tiles import TokenTiles
+from jaxinfer.ops.tiles import TokenTiles
 from jaxinfer.pallas_kernels.attention import HEIGHT, PAGE, Split
 from jaxinfer.pallas_kernels.rows import STRIP
 
@@ -23,15 +23,15 @@ class Splits(NamedTuple):
 
     @staticmethod
     def cut(
-        pages: Pages, tokens: int, heads: int, group: int, how: Attending, tuning: Tuning
+        pages: Pages, tokens: int, heads: int, group: int, params: AttentionParams, tuning: Tuning
     ) -> "Splits":
         """A tile of queries gets splits by its share of all the pages that the step reads."""
         each = HEIGHT // group  # tokens in a tile
         tiles = TokenTiles.cut(pages.starts, tokens, each)
         token, length = tiles.tokens[:, 0], pages.lengths[tiles.run]
         position = length - (pages.starts[tiles.run + 1] - token)
-        seen = position + tiles.sizes if how.causal else length
-        begin = jnp.maximum(position + 1 - how.window, 0) // PAGE if how.window else 0 * seen
+        seen = position + tiles.sizes if params.causal else length
+        begin = jnp.maximum(position + 1 - params.window, 0) // PAGE if params.window else 0 * seen
         is_real = tiles.sizes > 0
         read = jnp.where(is_real, -(-seen // PAGE) - begin, 0)
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from jaxinfer.multimodal.inputs import Frame
 from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.runtime.chunks import Chunk
-from jaxinfer.runtime.compiler import Compiler, kept, side_by_side
+from jaxinfer.runtime.compiler import Compiler, kept, merge_heads
 from jaxinfer.runtime.encoders.towers import TowerRunner
 from jaxinfer.runtime.plan import Plan
 
@@ -27,7 +27,7 @@ class StagingPrograms(Compiler[Plan]):
 
     def prepare(self) -> None:
         lengths = {n for its in self.plan.encoders.towers.values() for n in its.lengths}
-        side_by_side([*(partial(self.stage, length) for length in lengths), self.empty_stage])
+        merge_heads([*(partial(self.stage, length) for length in lengths), self.empty_stage])
 
     @kept
     def stage(self, tokens: int) -> Compiled:
@@ -57,7 +57,9 @@ class EncoderCache:
     """What it keeps follows from the steps alone, and so is the same in every process."""
 
     def __init__(self, plan: Plan) -> None:
-        self.towers = {sense: TowerRunner(plan, its) for sense, its in plan.encoders.towers.items()}
+        self.towers = {
+            modality: TowerRunner(plan, its) for modality, its in plan.encoders.towers.items()
+        }
         self.programs, self._tokens = StagingPrograms(plan), plan.buckets.max_tokens
         self._recent, self._bytes = OrderedDict[bytes, _Encoded](), 0
 
@@ -78,7 +80,7 @@ class EncoderCache:
 
     def _encoded(self, weights: list[Array], frame: Frame) -> _Encoded:
         if frame.key not in self._recent:
-            tower = self.towers[frame.sense]
+            tower = self.towers[frame.modality]
             room = sum(its.encoder.kept_bytes for its in self.towers.values())
             length = tower.encoder.length_for(frame.tokens)
             self._bytes += (size := total_bytes([tower.encoder.outputs(length)]))

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.layers.forward_context import Pass
-from jaxinfer.models.conformer import Stretch, up_to_the_last
+from jaxinfer.layers.forward_context import LayerContext
+from jaxinfer.models.conformer import FrameSpan, up_to_the_last
 from jaxinfer.models.parakeet import Parakeet
 from jaxinfer.runtime.encoders.conformer_plan import ConformerPlan
 from jaxinfer.runtime.encoders.runner import EncoderRunner
@@ -29,7 +29,7 @@ class Row(NamedTuple):
     """What a step is to do for one sound."""
 
     mel: Any  # the frames of the stretch's `mel_span`
-    stretch: Stretch
+    stretch: FrameSpan
     language: Any
     asked: Asked  # by the frames' places in the stretch
 
@@ -44,7 +44,7 @@ class _Start(EncoderRunner[NetworkPlan, ConformerPlan]):
         return self.encoder.kept
 
     def trace(self, network: Parakeet, length: int, *inputs: Any) -> Any:
-        one, c, kept = Pass(self.plan.ops, jnp.int32(1)), network.config, self.encoder.kept
+        one, c, kept = LayerContext(self.plan.ops, jnp.int32(1)), network.config, self.encoder.kept
         distances = network.encoder.distances(kept + length - 1, length - 1, one)
         past = network.encoder.no_past(kept) if c.streams else None
         decoding = begin(network.decoder, c.blank, one) if network.decoder else jnp.int32(c.blank)
@@ -91,7 +91,9 @@ class ConformerRunner(EncoderRunner[NetworkPlan, ConformerPlan]):
     def trace(self, network: Parakeet, length: int, *inputs: Any) -> Any:
         (distances, each, row), sizes, c = inputs, self.encoder, network.config
         rows = len(each)
-        by_row = Pass(self.plan.ops, jnp.count_nonzero(row.stretch.length).astype(jnp.int32))
+        by_row = LayerContext(
+            self.plan.ops, jnp.count_nonzero(row.stretch.length).astype(jnp.int32)
+        )
         by_frame = up_to_the_last(by_row, row.stretch.length, length)
         pasts = [own.past or network.encoder.no_past(0) for own in each]
         chunk = sizes.chunk if c.streams else None
@@ -118,7 +120,9 @@ class ConformerRunner(EncoderRunner[NetworkPlan, ConformerPlan]):
         for index, row in enumerate(given):
             mel[index, : len(row.mel)], penalties[index] = row.mel, row.asked.blank_penalty
             numbers[:, index] = *row.stretch, row.language, row.asked.start, row.asked.stop
-        return Row(mel, Stretch(*numbers[:3]), numbers[3], Asked(numbers[4], numbers[5], penalties))
+        return Row(
+            mel, FrameSpan(*numbers[:3]), numbers[3], Asked(numbers[4], numbers[5], penalties)
+        )
 
 
 def _stack(trees: list[Any]) -> Any:

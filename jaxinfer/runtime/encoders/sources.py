@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxinfer.layers.encoder_context import EncoderContext
-from jaxinfer.layers.forward_context import Cache, ForwardContext, Pass
+from jaxinfer.layers.forward_context import Cache, ForwardContext, LayerContext
 from jaxinfer.models import LanguageModel
 from jaxinfer.models.encoder_decoder import EncoderDecoder
 from jaxinfer.ops import Pages
@@ -49,7 +49,9 @@ class SourceRunner(EncoderRunner[NetworkPlan, SourcePlan]):
     def trace(self, network: EncoderDecoder, length: int, *inputs: Any) -> list[Array]:
         (kv_caches, values, count, table), plan, layout = inputs, self.plan, self.encoder.layout
         assert layout
-        looking = EncoderContext.over(length, Pass(plan.ops, count, ranks=plan.ranks), layout)
+        looking = EncoderContext.over(
+            length, LayerContext(plan.ops, count, ranks=plan.ranks), layout
+        )
         pages = Pages(jnp.stack([0 * count, count]), count[None], table[None])
         cache = Cache(self._kv.layout, list(kv_caches), [pages])
         network.store_kv(network.encode(values, looking), ForwardContext(plan.ops, count, cache))

@@ -12,9 +12,9 @@ from jaxinfer.checkpoint import ModelInfo
 from jaxinfer.config.values import format_bytes
 from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.layers.encoder_context import EncoderContext
-from jaxinfer.layers.forward_context import Pass
+from jaxinfer.layers.forward_context import LayerContext
 from jaxinfer.models import TOWERS
-from jaxinfer.models.tower import Sense, Tower
+from jaxinfer.models.tower import Modality, Tower
 from jaxinfer.runtime.encoders.runner import EncoderPlan, EncoderRunner
 from jaxinfer.runtime.network_plan import NetworkPlan
 
@@ -22,17 +22,17 @@ _FEWEST_TOKENS = 64  # of a bucket
 _FAMILIES = {"vision": "Qwen2.5-VL, Qwen3-VL, Qwen3.5 to 3.8, Gemma 4", "audio": "Gemma 4"}
 
 
-def build_tower(info: ModelInfo, sense: Sense) -> Tower:
-    if reason := info.left_out.get(sense):
-        raise ModelError(f"model.{sense} is set, but that tower was left out: {reason}")
-    if (config := getattr(info, sense)) is None:
+def build_tower(info: ModelInfo, modality: Modality) -> Tower:
+    if reason := info.left_out.get(modality):
+        raise ModelError(f"model.{modality} is set, but that tower was left out: {reason}")
+    if (config := getattr(info, modality)) is None:
         raise ModelError(
-            f"model.{sense} is set, but {info.name} has no {sense} tower that jaxinfer runs. "
-            f"Those are in {_FAMILIES[sense]} and Phi-4-multimodal"
+            f"model.{modality} is set, but {info.name} has no {modality} tower that jaxinfer runs. "
+            f"Those are in {_FAMILIES[modality]} and Phi-4-multimodal"
         )
     if (kind := TOWERS.get(config.get("kind"))) is None:
         raise ModelError(
-            f"the {sense} tower of {info.name} is of an unknown kind: upgrade jaxinfer"
+            f"the {modality} tower of {info.name} is of an unknown kind: upgrade jaxinfer"
         )
     return kind.model_type(msgspec.convert(config, kind.config_type))
 
@@ -44,7 +44,7 @@ class TowerPlan(EncoderPlan[Tower]):
     @staticmethod
     def within(
         budget: int,
-        sense: Sense,
+        modality: Modality,
         tower: Tower,
         step_tokens: int,
         context: int,
@@ -69,7 +69,7 @@ class TowerPlan(EncoderPlan[Tower]):
         return TowerPlan(
             network=tower,
             lengths=tuple(sorted(sizes)),
-            prefix=f"{sense}.",
+            prefix=f"{modality}.",
             layout=layout,
             kept_bytes=budget // 4,
         )
@@ -87,7 +87,7 @@ class TowerRunner(EncoderRunner[NetworkPlan, TowerPlan]):
         self.name = f"the {encoder.prefix.removesuffix('.')} tower"
 
     def trace(self, network: Tower, length: int, *inputs: Any) -> Array:
-        step = Pass(self.plan.ops, jnp.int32(0), ranks=self.plan.ranks)
+        step = LayerContext(self.plan.ops, jnp.int32(0), ranks=self.plan.ranks)
         outputs = network(inputs, step, self.encoder.layout)
         return jnp.pad(outputs, [(0, length - len(outputs)), (0, 0), (0, 0)])
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer.layers.forward_context import Pass
+from jaxinfer.layers.forward_context import LayerContext
 from jaxinfer.models.parakeet import Predictor
 
 
@@ -56,7 +56,7 @@ def collapse(blank: int, logits: Array, previous: Array, asked: Asked) -> tuple[
     return emitted, ids[asked.stop - 1]
 
 
-def begin(predictor: Predictor, blank: int, step: Pass) -> Predicted:
+def begin(predictor: Predictor, blank: int, step: LayerContext) -> Predicted:
     """Of one sound."""
     states = jnp.zeros((1, predictor.config.layers, 2, predictor.config.hidden_size))
     predictions, states = predictor(jnp.array([blank], jnp.int32), states, step)
@@ -70,7 +70,7 @@ def transduce(
     frames: Array,
     carried: Predicted,
     asked: Asked,
-    step: Pass,
+    step: LayerContext,
 ) -> tuple[Emitted, Predicted]:
     """RNNT, or TDT if the predictor has durations, on a row for each sound.
 

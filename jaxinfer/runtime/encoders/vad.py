@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxinfer.checkpoint import Bundle
-from jaxinfer.layers.forward_context import Pass
+from jaxinfer.layers.forward_context import LayerContext
 from jaxinfer.models.silero import CONTEXT, STATE, WINDOW, Silero
 from jaxinfer.ops.reference import Reference
 from jaxinfer.platform.device import Device
@@ -27,7 +27,7 @@ class VoiceActivityDetector(EncoderRunner[NetworkPlan, EncoderPlan[Silero]]):
 
     def trace(self, network: Silero, length: int, *inputs: Any) -> Any:
         windows, state, count = inputs
-        return network(windows, state, Pass(self.plan.ops, count))
+        return network(windows, state, LayerContext(self.plan.ops, count))
 
     def blank_inputs(self, rows: int, length: int) -> tuple[Any, ...]:
         return np.empty((length, CONTEXT + WINDOW), np.float32), self.fresh, np.int32(0)

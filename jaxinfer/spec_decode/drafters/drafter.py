@@ -12,14 +12,14 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.basic import Axis, Head
-from jaxinfer.layers.cache import Kept
+from jaxinfer.layers.cache import CacheSpec
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.weights import declare, modules
 from jaxinfer.models import LanguageModel
-from jaxinfer.ops.draws import Draw
+from jaxinfer.ops.sampling import SamplingRow
 
 
-class Seen(NamedTuple):
+class TargetStep(NamedTuple):
     """Of each token in a step of the target."""
 
     ids: Array
@@ -28,7 +28,7 @@ class Seen(NamedTuple):
     features: Array  # from `observe`
 
 
-class Pass(NamedTuple):
+class DraftPass(NamedTuple):
     tokens: Sequence[int]
     offset: int  # of the first from the anchor's position
     drafts: Sequence[int]  # that its last tokens give
@@ -59,17 +59,17 @@ class Drafter(nnx.Module):
         self.network = network
         self.head: ProposalHead | None = nnx.data(None)
 
-    def caches(self) -> list[Kept]:
+    def caches(self) -> list[CacheSpec]:
         return [*dict.fromkeys(m.cache for _, m in modules(self) if hasattr(m, "cache"))]
 
     def observe(self, target: LanguageModel, outputs: list[Array], step: ForwardContext) -> Array:
         """What it needs of the outputs of the target's layers, as [tokens, features]."""
         return outputs[0][:, :0]
 
-    def follow(self, target: LanguageModel, seen: Seen, step: ForwardContext) -> None:
+    def follow(self, target: LanguageModel, seen: TargetStep, step: ForwardContext) -> None:
         raise NotImplementedError
 
-    def passes(self, tokens: Sequence[int]) -> list[Pass]:
+    def passes(self, tokens: Sequence[int]) -> list[DraftPass]:
         """For an anchor and its drafts. The numbers only stand for them."""
         raise NotImplementedError
 
@@ -93,8 +93,8 @@ class Drafter(nnx.Module):
     def choose(self, proposal: Proposal, step: ForwardContext) -> Array:
         """A token for each draft. Padding is forced, which spares searching it."""
         is_real = jnp.arange(len(proposal.logits))[:, None] < step.count
-        draws = jnp.where(is_real, jnp.array(Draw()), jnp.array(Draw(forced=0)))
-        return self.tokens_at(step.ops.draw(proposal.logits, draws, greedy=True))
+        settings = jnp.where(is_real, jnp.array(SamplingRow()), jnp.array(SamplingRow(forced=0)))
+        return self.tokens_at(step.ops.sample(proposal.logits, settings, greedy=True))
 
     def tokens_at(self, rows: Array) -> Array:
         """Of the head."""

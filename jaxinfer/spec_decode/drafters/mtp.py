@@ -9,8 +9,8 @@ from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.predictor import Predictor
 from jaxinfer.layers.rope import Angles
 from jaxinfer.models import LanguageModel
-from jaxinfer.models.decoder import Stack
-from jaxinfer.spec_decode.drafters.drafter import Drafter, Pass, Seen
+from jaxinfer.models.decoder import DecoderStack
+from jaxinfer.spec_decode.drafters.drafter import Drafter, DraftPass, TargetStep
 
 
 class MTP(Drafter):
@@ -27,13 +27,14 @@ class MTP(Drafter):
     def observe(self, target: LanguageModel, outputs: list[Array], step: ForwardContext) -> Array:
         return self.network.state_of(outputs[-1], target.normed(outputs[-1], step), step)
 
-    def follow(self, target: LanguageModel, seen: Seen, step: ForwardContext) -> None:
+    def follow(self, target: LanguageModel, seen: TargetStep, step: ForwardContext) -> None:
         embedded, angles = target.embed(seen.following, step), _angles(target, seen.positions, step)
         self.network.store_kv(embedded, seen.features, angles, step)
 
-    def passes(self, tokens: Sequence[int]) -> list[Pass]:
+    def passes(self, tokens: Sequence[int]) -> list[DraftPass]:
         return [
-            Pass([given], at, [draft]) for at, (given, draft) in enumerate(pairwise(tokens), -1)
+            DraftPass([given], at, [draft])
+            for at, (given, draft) in enumerate(pairwise(tokens), -1)
         ]
 
     def __call__(
@@ -53,5 +54,5 @@ class MTP(Drafter):
 
 
 def _angles(target: LanguageModel, positions: Array, step: ForwardContext) -> Angles:
-    assert isinstance(target, Stack)
+    assert isinstance(target, DecoderStack)
     return target.angles(target.config.rope, positions, step)

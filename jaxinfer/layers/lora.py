@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from jaxinfer.layers.basic import Linear
 from jaxinfer.layers.weights import modules
 
-LowRank = tuple[NDArray[Any], NDArray[Any]]  # [rank, inputs] and [rank, outputs]
+LoRAWeights = tuple[NDArray[Any], NDArray[Any]]  # [rank, inputs] and [rank, outputs]
 HALVES = "down", "up"
 
 

@@ -8,22 +8,22 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer.ops.draws import NOT_FINITE, Draw
+from jaxinfer.ops.sampling import NOT_FINITE, SamplingRow
 
 _STRIP = 256  # tokens
 
 
-def draw_tokens(logits: Array, table: Array, *, greedy: bool) -> Array:
-    draws = Draw(*table.T)
+def sample_tokens(logits: Array, table: Array, *, greedy: bool) -> Array:
+    settings = SamplingRow(*table.T)
     tokens = _likeliest(logits)
     if not greedy:
-        drawn = _draw(kept_weights(logits - logits.max(axis=1, keepdims=True), draws), draws)
-        tokens = jnp.where((draws.temperature > 0) & (tokens != NOT_FINITE), drawn, tokens)
-    return unless_forced(tokens, draws)
+        drawn = _draw(kept_weights(logits - logits.max(axis=1, keepdims=True), settings), settings)
+        tokens = jnp.where((settings.temperature > 0) & (tokens != NOT_FINITE), drawn, tokens)
+    return unless_forced(tokens, settings)
 
 
-def unless_forced(tokens: Array, draws: Draw) -> Array:
-    return jnp.where(draws.forced >= 0, draws.forced.astype(jnp.int32), tokens)
+def unless_forced(tokens: Array, settings: SamplingRow) -> Array:
+    return jnp.where(settings.forced >= 0, settings.forced.astype(jnp.int32), tokens)
 
 
 def _likeliest(logits: Array) -> Array:
@@ -32,20 +32,20 @@ def _likeliest(logits: Array) -> Array:
     return jnp.where(jnp.isfinite(logits[jnp.arange(len(logits)), tokens]), tokens, NOT_FINITE)
 
 
-def kept_weights(below_peak: Array, draws: Draw) -> Array:
+def kept_weights(below_peak: Array, settings: SamplingRow) -> Array:
     """Unnormalized probabilities after temperature and the filters, in transformers' order."""
-    weights = jnp.exp(below_peak / jnp.maximum(draws.temperature, 1e-30)[:, None])
+    weights = jnp.exp(below_peak / jnp.maximum(settings.temperature, 1e-30)[:, None])
 
     def top_k(weights: Array) -> Array:
-        k = jnp.where(draws.top_k > 0, draws.top_k, weights.shape[1])
+        k = jnp.where(settings.top_k > 0, settings.top_k, weights.shape[1])
         return _heaviest(weights, 1.0, k)
 
     def top_p(weights: Array) -> Array:
-        mass = jnp.where(draws.top_p < 1, draws.top_p * weights.sum(axis=1), jnp.inf)
+        mass = jnp.where(settings.top_p < 1, settings.top_p * weights.sum(axis=1), jnp.inf)
         return _heaviest(weights, weights, mass)
 
-    weights = _filtered(_filtered(weights, top_k, draws.top_k > 0), top_p, draws.top_p < 1)
-    return jnp.where(weights >= draws.min_p[:, None], weights, 0)
+    weights = _filtered(_filtered(weights, top_k, settings.top_k > 0), top_p, settings.top_p < 1)
+    return jnp.where(weights >= settings.min_p[:, None], weights, 0)
 
 
 def _filtered(weights: Array, keep: Callable[[Array], Array], wanted: Array) -> Array:
@@ -68,11 +68,11 @@ def _heaviest(weights: Array, worth: Array | float, needed: Array) -> Array:
     return jnp.where(weights >= jnp.minimum(threshold.view(jnp.float32), 1)[:, None], weights, 0)
 
 
-def _draw(weights: Array, draws: Draw) -> Array:
+def _draw(weights: Array, settings: SamplingRow) -> Array:
     rows, vocabulary = weights.shape
     strips = jnp.pad(weights, ((0, 0), (0, -vocabulary % _STRIP))).reshape(rows, -1, _STRIP)
-    strip = _pick(strips.sum(axis=2), draws.strip_uniform)
-    return strip * _STRIP + _pick(strips[jnp.arange(rows), strip], draws.token_uniform)
+    strip = _pick(strips.sum(axis=2), settings.strip_uniform)
+    return strip * _STRIP + _pick(strips[jnp.arange(rows), strip], settings.token_uniform)
 
 
 def _pick(weights: Array, uniform: Array) -> Array:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 NOT_FINITE = -1  # drawn in place of a token when a row's logits are not numbers
 
 
-class Draw(NamedTuple):
+class SamplingRow(NamedTuple):
     """One row of a float32 table. In a program, each field is a column of it."""
 
     temperature: Any = 0.0  # 0 is greedy

@@ -16,7 +16,7 @@ PADDING = -1
 
 
 @dataclass(frozen=True)
-class Shares:
+class Partition:
     total: int  # units of the axis, such as heads
     held: NDArray[Any]  # [ranks, size] the units that each rank has
 
@@ -27,7 +27,7 @@ class Shares:
         return cls(total, np.where(held < total, held, PADDING))
 
     @classmethod
-    def end_to_end(cls, parts: Sequence["Shares"]) -> Self:
+    def end_to_end(cls, parts: Sequence["Partition"]) -> Self:
         firsts = np.cumsum([0, *(part.total for part in parts)])
         held = [_shifted(part.held, first) for part, first in zip(parts, firsts, strict=False)]
         return cls(int(firsts[-1]), np.hstack(held))
@@ -36,13 +36,13 @@ class Shares:
     def size(self) -> int:
         return self.held.shape[1]
 
-    def times(self, width: int) -> "Shares":
+    def times(self, width: int) -> "Partition":
         """With each unit as so many smaller ones."""
-        return Shares(self.total * width, nested(self.held, np.arange(width)[None], width))
+        return Partition(self.total * width, nested(self.held, np.arange(width)[None], width))
 
-    def in_each_of(self, groups: int) -> "Shares":
+    def in_each_of(self, groups: int) -> "Partition":
         """With every group of ranks sharing out the whole."""
-        return Shares(self.total, np.tile(self.held, (groups, 1)))
+        return Partition(self.total, np.tile(self.held, (groups, 1)))
 
 
 def nested(outer: NDArray[Any], inner: NDArray[Any], width: int) -> NDArray[Any]:
@@ -56,28 +56,28 @@ def _shifted(held: NDArray[Any], by: int) -> NDArray[Any]:
     return np.where(held < 0, PADDING, held + by)
 
 
-def share_heads(ranks: int, adp_groups: int, heads: int, keys: int) -> tuple[Shares, Shares]:
+def shard_heads(ranks: int, adp_groups: int, heads: int, keys: int) -> tuple[Partition, Partition]:
     """Neighbouring heads have a head of keys in common, and a rank needs it whole.
 
     If there are fewer of those than ranks, several ranks have the same one.
     """
     count, group = ranks // adp_groups, heads // keys
     copies = max(1, count // keys)
-    taken = Shares.even(keys * copies, count).held
+    taken = Partition.even(keys * copies, count).held
     key_heads = np.where(taken < 0, PADDING, taken // copies)
-    within = Shares.even(group, copies).held[np.arange(count) % copies]
-    shares = Shares(heads, nested(key_heads, within, group)), Shares(keys, key_heads)
+    within = Partition.even(group, copies).held[np.arange(count) % copies]
+    shares = Partition(heads, nested(key_heads, within, group)), Partition(keys, key_heads)
     return shares[0].in_each_of(adp_groups), shares[1].in_each_of(adp_groups)
 
 
-class Divider(Protocol):
+class Sharder(Protocol):
     """A module's `shard` takes one, shrinks the module, and gives its shares by axis name."""
 
     ranks: Ranks
     adp_groups: int  # groups of them that each have all heads
 
-    def columns(self, matrix: Any, count: int) -> Shares:
+    def columns(self, matrix: Any, count: int) -> Partition:
         """The inputs of a module with a `weight`, among so many ranks, as it is best cut."""
 
 
-Division = dict[str, Shares]
+ShardSpec = dict[str, Partition]

@@ -1,6 +1,7 @@
-"""What chooses the blocks of its context that each token of a sparse layer attends to."""
+"""Sparse attention: an indexer chooses the blocks of the context that each token attends to."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated
 
 import jax
@@ -9,13 +10,15 @@ from flax import nnx
 from jax import Array
 from msgspec import Meta, Struct
 
-from jaxinfer.layers.attention import rotate
+from jaxinfer.layers.attention import GatedAttention, rotate
 from jaxinfer.layers.basic import Axis, LayerNorm, Linear, RMSNorm, project
-from jaxinfer.layers.cache import BlockIndex
+from jaxinfer.layers.cache import BlockIndex, PagedKV
+from jaxinfer.layers.experts import StackedLinear
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles
+from jaxinfer.layers.sharding import Sharder, ShardSpec, shard_heads
 from jaxinfer.layers.weights import declare
-from jaxinfer.ops import Input, Pages, StatePlace, block_index
+from jaxinfer.ops import Input, Pages, StatePlace, block_index, merge_heads
 from jaxinfer.quant.kv import PAGE_TOKENS
 
 _Updated = tuple[Array, Array]
@@ -49,7 +52,7 @@ class Indexer(nnx.Module):
         return step.cache.update(cache.ring, [x], update)
 
     def _choose(self, q: Array, weights: Array, keys: Array, step: ForwardContext) -> Array:
-        """Keeps the keys of complete blocks, and gives the positions for `attend_chosen`."""
+        """Keeps the keys of complete blocks, and gives the positions for `sparse_attention`."""
 
         def update(inputs: Sequence[Array], kv_cache: Array, pages: Pages, slot: int) -> _Updated:
             q, weights, keys = inputs
@@ -95,3 +98,72 @@ class GatedIndexer(Indexer):
         gates += jnp.asarray(self.gate_bias.get_value()).reshape(gates.shape[1:])
         q = self.wq_b(queries, step).reshape(len(k), self.index.heads, -1)
         return self._choose(q, weights, (jax.nn.softmax(gates, axis=1) * k).sum(axis=1), step)
+
+
+Size = Annotated[int, Meta(ge=1, le=2**14)]
+
+
+class IndexedAttention(GatedAttention):
+    def index_with(self, indexer: MeanIndexer) -> None:
+        self.indexer, self.cache = indexer, replace(self.cache, sparse=True)
+
+    def store_kv(self, x: Input, angles: Angles | None, step: ForwardContext) -> None:
+        assert angles
+        super().store_kv(x, angles, step)
+        self.indexer(x, angles, step)
+
+    def _mix(
+        self, x: Input, qkv: list[Array], angles: Angles | None, step: ForwardContext
+    ) -> Input:
+        assert angles
+        q, k, v = self._by_head(*qkv)
+        q, k, gates = self._transform(angles)(step.ops, q, k, step.count)
+        step.store(self.cache, k, v)
+        chosen = self.indexer(x, angles, step)
+        return merge_heads(step.sparse_attention(self.cache, q, chosen, self.scale), gates)
+
+
+class Latent(Struct, frozen=True, forbid_unknown_fields=True):
+    heads: Size
+    query_rank: Size
+    rank: Annotated[int, Meta(ge=4, le=512, multiple_of=4)]
+    key_dim: Size
+    value_dim: Size
+
+
+class LatentAttention(nnx.Module):
+    """All heads' keys and values are linear in one short vector, and only that is cached.
+
+    They are never made: each query is taken into that space instead, and its result out of it.
+    """
+
+    def __init__(
+        self, layer: int, hidden: Axis, sizes: Latent, index: Index, epsilon: float, *, bias: bool
+    ) -> None:
+        heads, queries, latent = sizes.heads, ("rank", sizes.query_rank), ("rank", sizes.rank)
+        self.heads, self.scale = heads, sizes.key_dim**-0.5
+        self.cache = PagedKV(layer, 1, sizes.rank // 2, sparse=True)
+        self.q_a_proj = Linear(hidden, queries, bias=bias)
+        self.q_a_layernorm = RMSNorm(queries, epsilon)
+        self.q_b_proj = Linear(queries, ("heads", heads * sizes.key_dim))
+        self.kv_a_proj_with_mqa = Linear(hidden, latent, bias=bias)
+        self.kv_a_layernorm = RMSNorm(latent, epsilon)
+        self.k_b_proj = StackedLinear(heads, ("head_dim", sizes.key_dim), latent)
+        self.v_b_proj = StackedLinear(heads, latent, ("head_dim", sizes.value_dim))
+        self.o_proj = Linear(("heads", heads * sizes.value_dim), hidden, bias=bias)
+        self.indexer = GatedIndexer(layer, hidden, queries, index)
+
+    def shard(self, sharder: Sharder) -> ShardSpec:
+        heads, _ = shard_heads(sharder.ranks.tp, sharder.adp_groups, self.heads, 1)
+        self.heads = heads.size
+        return {"heads": heads, "experts": heads}
+
+    def __call__(self, x: Input, angles: None, step: ForwardContext) -> Array:
+        queries = self.q_a_layernorm.of(self.q_a_proj(x, step))
+        latent = self.kv_a_layernorm(self.kv_a_proj_with_mqa(x, step), step)
+        step.store(self.cache, *jnp.split(latent[:, None], 2, axis=2))
+        q = self.q_b_proj(queries, step).reshape(len(latent), self.heads, -1)
+        q = step.ops.project_heads(q, self.k_b_proj.weight.get_value(), step.count)
+        mixed = step.sparse_attention(self.cache, q, self.indexer(x, queries, step), self.scale)
+        mixed = step.ops.project_heads(mixed, self.v_b_proj.weight.get_value(), step.count)
+        return self.o_proj(mixed.reshape(len(mixed), -1), step)

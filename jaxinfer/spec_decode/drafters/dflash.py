@@ -9,10 +9,10 @@ from jaxinfer.config.schema import MAX_DRAFT_TOKENS
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.models import LanguageModel
 from jaxinfer.models.dflash import DFlash
-from jaxinfer.spec_decode.drafters.drafter import Drafter, Pass, Proposal, Seen
+from jaxinfer.spec_decode.drafters.drafter import Drafter, DraftPass, Proposal, TargetStep
 
 
-class Block(Drafter):
+class DFlashDrafter(Drafter):
     network: DFlash
     runs_blocks = True
 
@@ -22,12 +22,12 @@ class Block(Drafter):
         taps = jnp.concatenate([outputs[i] for i in self.network.config.target_layer_ids], axis=1)
         return self.network.hidden_norm(self.network.fc(taps, step), step)
 
-    def follow(self, target: LanguageModel, seen: Seen, step: ForwardContext) -> None:
+    def follow(self, target: LanguageModel, seen: TargetStep, step: ForwardContext) -> None:
         self.network.store_kv(seen.features, seen.positions, step)
 
-    def passes(self, tokens: Sequence[int]) -> list[Pass]:
+    def passes(self, tokens: Sequence[int]) -> list[DraftPass]:
         anchor, *drafts = tokens
-        return [Pass([anchor, *[self.network.config.mask_token_id] * len(drafts)], 0, drafts)]
+        return [DraftPass([anchor, *[self.network.config.mask_token_id] * len(drafts)], 0, drafts)]
 
     def __call__(
         self,

@@ -13,7 +13,7 @@ from jax import Array
 from msgspec import Meta
 
 from jaxinfer.layers.basic import Axis, Linear, project, unit_rms
-from jaxinfer.layers.forward_context import Pass
+from jaxinfer.layers.forward_context import LayerContext
 from jaxinfer.layers.weights import declare
 
 Streams = Annotated[int, Meta(ge=2, le=8)]
@@ -46,7 +46,7 @@ class GatedMix(nnx.Module):
         self.input_mix_weight_down = Linear(wide, narrow)
         self.input_mix_weight_up = Linear(narrow, wide)
 
-    def read(self, x: Array, step: Pass, *others: Linear) -> list[Array]:
+    def read(self, x: Array, step: LayerContext, *others: Linear) -> list[Array]:
         """The mix, and then what those maps make of the normed streams."""
         normed = self.hc_norm(x)
         narrow, *results = project(normed, step, self.input_mix_weight_down, *others)
@@ -54,14 +54,14 @@ class GatedMix(nnx.Module):
         return [apart(jax.nn.sigmoid(gates) * normed, self.streams).mean(axis=1), *results]
 
 
-class GatedResidual(GatedMix):
+class GatedHyperConnection(GatedMix):
     """Qwen's: each stream takes a share of the result, and is otherwise left as it is."""
 
     def __init__(self, hidden: Axis, streams: int, rank: int, epsilon: float) -> None:
         super().__init__(hidden, streams, rank, epsilon)
         self.block_inject_weight = Linear(self.input_mix_weight_down.inputs, ("gates", streams))
 
-    def __call__(self, x: Array, branch: Branch, step: Pass) -> Array:
+    def __call__(self, x: Array, branch: Branch, step: LayerContext) -> Array:
         mixed, gates = self.read(x, step, self.block_inject_weight)
         shares, result = (
             2 * jax.nn.sigmoid(gates / self.streams),
@@ -70,7 +70,7 @@ class GatedResidual(GatedMix):
         return x + (shares[:, :, None] * result[:, None]).reshape(x.shape)
 
 
-class BalancedResidual(nnx.Module):
+class SinkhornHyperConnection(nnx.Module):
     """GLM's: the streams also flow into each other, by a matrix whose rows and columns sum to 1."""
 
     def __init__(
@@ -81,7 +81,7 @@ class BalancedResidual(nnx.Module):
         self.base, self.scale = declare(gates), declare(("gates", 3))
         self.streams, self.epsilon, self.rounds, self.floor = streams, epsilon, rounds, floor
 
-    def __call__(self, x: Array, branch: Branch, step: Pass) -> Array:
+    def __call__(self, x: Array, branch: Branch, step: LayerContext) -> Array:
         n, each = self.streams, apart(x, self.streams)
         scale = jnp.asarray(self.scale.get_value())[jnp.arange((2 + n) * n).clip(max=2 * n) // n]
         gates = self.fn(unit_rms(x, self.epsilon), step) * scale + self.base.get_value()

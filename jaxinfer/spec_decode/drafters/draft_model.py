@@ -7,28 +7,28 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.layers.basic import Head
-from jaxinfer.layers.cache import State
+from jaxinfer.layers.cache import RecurrentState
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.models import LanguageModel
-from jaxinfer.spec_decode.drafters.drafter import Drafter, Pass, Seen
+from jaxinfer.spec_decode.drafters.drafter import Drafter, DraftPass, TargetStep
 
 
-class Smaller(Drafter):
+class DraftModel(Drafter):
     network: LanguageModel
 
     def __init__(self, network: LanguageModel) -> None:
         super().__init__(network)
         # A draft may not reach a recurrent state, so each pass then starts over from the anchor.
-        self.runs_blocks = any(isinstance(cache, State) for cache in network.caches())
+        self.runs_blocks = any(isinstance(cache, RecurrentState) for cache in network.caches())
 
-    def follow(self, target: LanguageModel, seen: Seen, step: ForwardContext) -> None:
+    def follow(self, target: LanguageModel, seen: TargetStep, step: ForwardContext) -> None:
         self._run(seen.ids, seen.positions, step)
 
-    def passes(self, tokens: Sequence[int]) -> list[Pass]:
+    def passes(self, tokens: Sequence[int]) -> list[DraftPass]:
         ends = range(1, len(tokens))
         if self.runs_blocks:
-            return [Pass(tokens[:end], 0, [tokens[end]]) for end in ends]
-        return [Pass([tokens[end - 1]], end - 1, [tokens[end]]) for end in ends]
+            return [DraftPass(tokens[:end], 0, [tokens[end]]) for end in ends]
+        return [DraftPass([tokens[end - 1]], end - 1, [tokens[end]]) for end in ends]
 
     def __call__(
         self,

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxinfer.converters.onnx.keys import REQUIRED, Keys
-from jaxinfer.models.tower import Sense
+from jaxinfer.models.tower import Modality
 
-_SECTIONS: dict[Sense, tuple[str, str]] = {
+_SECTIONS: dict[Modality, tuple[str, str]] = {
     "vision": ("vision", "processor_config.json"),
     "audio": ("speech", "audio_processor_config.json"),
 }
@@ -14,22 +14,22 @@ _TOKENS = {"vision": ("image", "video", "vision_start"), "audio": ("audio", "boa
 
 
 @dataclass(frozen=True)
-class Sensing:
+class TowerSection:
     files: list[str]
     processor: str  # a file too
     adapter: str | None  # likewise
     fields: dict[str, Any]  # of the tower's config, and the ids of its tokens
 
 
-def read_senses(model: Keys) -> dict[Sense, Sensing]:
+def read_tower_sections(model: Keys) -> dict[Modality, TowerSection]:
     return {
-        sense: _sensing(model, sense, model.section(name), processor)
-        for sense, (name, processor) in _SECTIONS.items()
+        modality: _section(model, modality, model.section(name), processor)
+        for modality, (name, processor) in _SECTIONS.items()
         if name in model.left
     }
 
 
-def _sensing(model: Keys, sense: Sense, own: Keys, processor: str) -> Sensing:
+def _section(model: Keys, modality: Modality, own: Keys, processor: str) -> TowerSection:
     files = []
     for _, stage in own.named("pipeline"):
         files.append(stage.take("filename", str, REQUIRED))
@@ -40,8 +40,8 @@ def _sensing(model: Keys, sense: Sense, own: Keys, processor: str) -> Sensing:
     if files:  # a single graph has its windows built in
         usual = 2 * (fields["patch_size"] or 14) * (fields["spatial_merge_size"] or 2)
         fields["window_size"] = own.take("window_size", int) or usual
-    fields |= {(key := f"{name}_token_id"): model.take(key, int) for name in _TOKENS[sense]}
-    return Sensing(
+    fields |= {(key := f"{name}_token_id"): model.take(key, int) for name in _TOKENS[modality]}
+    return TowerSection(
         files or [own.take("filename", str, REQUIRED)],
         own.take("config_filename", str, processor),
         own.take("adapter_filename", str),

@@ -29,7 +29,7 @@ _CARRIED = """
 
 
 @dataclass
-class Hearing:
+class SpeechConfig:
     sizes: dict[str, Any]  # as a config.json would give them
     stages: list[tuple[str, dict[str, str]]]  # a file, and the later inputs that its outputs are
     mel: str  # an input
@@ -53,7 +53,7 @@ class _Part:
             self.inputs.take(carried, str), self.outputs.take(carried, str)
 
 
-def read_hearing(root: Keys, model: Keys, search: Keys) -> Hearing:
+def read_speech_config(root: Keys, model: Keys, search: Keys) -> SpeechConfig:
     if "filename" in model.section("speech").left:
         raise ModelError(f"{root.path} has model.speech, which is not supported")
     if (rate := model.take("sample_rate", int, RATE)) != RATE:
@@ -63,28 +63,28 @@ def read_hearing(root: Keys, model: Keys, search: Keys) -> Hearing:
         *(_Part(model, f"{x}coder") for x in ("en", "de")),
     )
     if kind == "whisper":
-        hearing = _whisper(model, search, encoder, decoder)
+        speech = _whisper(model, search, encoder, decoder)
     else:
-        hearing = _transducer(model, encoder, decoder, _Part(model, "joiner"))
-        (_streaming if kind == "nemotron_speech" else _windowed)(hearing, model, search)
-    hearing.sizes["model_type"] = kind
-    hearing.settings |= decoder.settings | encoder.settings
+        speech = _transducer(model, encoder, decoder, _Part(model, "joiner"))
+        (_streaming if kind == "nemotron_speech" else _windowed)(speech, model, search)
+    speech.sizes["model_type"] = kind
+    speech.settings |= decoder.settings | encoder.settings
 
     vad = model.section("vad")
-    hearing.detector = vad.take("filename", str) or None
+    speech.detector = vad.take("filename", str) or None
     kinds = {"threshold": Probability, "silence_duration_ms": Count, "prefix_padding_ms": Count}
-    hearing.settings |= _given({f"speech.vad.{n}": vad.take(n, kind) for n, kind in kinds.items()})
-    if hearing.detector and kind == "nemotron_speech":  # no other runs it unasked
-        hearing.settings["speech.vad.enabled"] = True
-    hearing.without_effect = root.untaken()
-    return hearing
+    speech.settings |= _given({f"speech.vad.{n}": vad.take(n, kind) for n, kind in kinds.items()})
+    if speech.detector and kind == "nemotron_speech":  # no other runs it unasked
+        speech.settings["speech.vad.enabled"] = True
+    speech.without_effect = root.untaken()
+    return speech
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _whisper(model: Keys, search: Keys, encoder: _Part, decoder: _Part) -> Hearing:
+def _whisper(model: Keys, search: Keys, encoder: _Part, decoder: _Part) -> SpeechConfig:
     hidden = decoder.keys.take("hidden_size", Positive, REQUIRED)
     context = model.take("context_length", Positive, REQUIRED)
     sizes = {"d_model": hidden, "max_target_positions": context}
@@ -104,7 +104,7 @@ def _whisper(model: Keys, search: Keys, encoder: _Part, decoder: _Part) -> Heari
     encoded = encoder.outputs.take("encoder_hidden_states", str, "encoder_hidden_states")
     search.expect(max_length=context, min_length=0)
     settings, sampling = _decoding(search)
-    return Hearing(
+    return SpeechConfig(
         sizes,
         [(encoder.file, crossing), (decoder.file, {})],
         encoder.inputs.take("audio_features", str, "audio_features"),
@@ -133,7 +133,7 @@ def _decoding(search: Keys) -> tuple[dict[str, Any], dict[str, Any]]:
     return settings, {"sampling_temperature": temperature, **filters}
 
 
-def _transducer(model: Keys, encoder: _Part, decoder: _Part, joiner: _Part) -> Hearing:
+def _transducer(model: Keys, encoder: _Part, decoder: _Part, joiner: _Part) -> SpeechConfig:
     features = {ours: model.take(name, kind, REQUIRED) for ours, (name, kind) in _FEATURES.items()}
     sizes = {
         "vocab_size": model.take("vocab_size", Positive, REQUIRED),
@@ -152,7 +152,7 @@ def _transducer(model: Keys, encoder: _Part, decoder: _Part, joiner: _Part) -> H
     model.expect(decoder_start_token_id=blank, eos_token_id=[blank])
     frames = encoder.outputs.take("encoder_outputs", str, "encoder_outputs")
     prediction = decoder.outputs.take("outputs", str, REQUIRED)
-    return Hearing(
+    return SpeechConfig(
         sizes,
         [
             (encoder.file, {frames: joiner.inputs.take("encoder_outputs", str, "encoder_outputs")}),
@@ -169,9 +169,9 @@ def _transducer(model: Keys, encoder: _Part, decoder: _Part, joiner: _Part) -> H
     )
 
 
-def _streaming(hearing: Hearing, model: Keys, search: Keys) -> None:
-    encoder = hearing.sizes["encoder_config"]
-    frame = encoder["subsampling_factor"] * hearing.sizes["processor"]["hop_length"]
+def _streaming(speech: SpeechConfig, model: Keys, search: Keys) -> None:
+    encoder = speech.sizes["encoder_config"]
+    frame = encoder["subsampling_factor"] * speech.sizes["processor"]["hop_length"]
     frames, rest = divmod(model.take("chunk_samples", Positive, REQUIRED), frame)
     if rest:
         raise ModelError(f"{model.path}: model.chunk_samples must be a multiple of {frame}")
@@ -180,14 +180,14 @@ def _streaming(hearing: Hearing, model: Keys, search: Keys) -> None:
     encoder["conv_kernel_size"] = model.take("conv_context", Count, REQUIRED) + 1
     model.expect(pre_encode_cache_size=encoder["subsampling_factor"] + 1)
     if penalty := search.take("blank_penalty", float):
-        hearing.settings["speech.blank_penalty"] = penalty
+        speech.settings["speech.blank_penalty"] = penalty
 
 
-def _windowed(hearing: Hearing, model: Keys, search: Keys) -> None:
+def _windowed(speech: SpeechConfig, model: Keys, search: Keys) -> None:
     durations = Annotated[list[int], Meta(min_length=1)]
-    hearing.sizes["durations"] = model.take("tdt_durations", durations, REQUIRED)
-    hearing.sizes["processor"] |= _given({"norm_eps": model.take("norm_eps", float) or None})
+    speech.sizes["durations"] = model.take("tdt_durations", durations, REQUIRED)
+    speech.sizes["processor"] |= _given({"norm_eps": model.take("norm_eps", float) or None})
     for name, default in [("chunk", REQUIRED), ("left_context", 0), ("right_context", 0)]:
         samples = model.take(f"{name}_samples", Count, default)
-        hearing.settings[f"speech.{name}"] = f"{samples * 1000 // RATE}ms"
+        speech.settings[f"speech.{name}"] = f"{samples * 1000 // RATE}ms"
     search.expect(blank_penalty=0, min_length=0)
