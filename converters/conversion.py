@@ -6,7 +6,6 @@ import shutil
 import stat
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,12 @@ log = logging.getLogger(__name__)
 
 def convert(model: Model, out: Path) -> None:
     """Writes a checkpoint at `out`, which must not exist yet or be an empty folder."""
-    save(partial(read_model, model), origin_of(model), out)
+
+    def read() -> Bundle:
+        _require_vacant(out)
+        return read_model(model)
+
+    save(read, origin_of(model), out)
 
 
 def save(
@@ -49,7 +53,6 @@ def save(
         watch.require_unchanged()
 
     try:
-        _require_vacant(out)
         with blaming_changes() as watch:
             note(*source_files(source))
             bundle = read()
@@ -110,6 +113,7 @@ def source_settings(model: Model) -> dict[str, Any]:
     path = Path(model.path)
     if model.random_weights:
         return {}
+    source_files(model.path)  # which explains a path that cannot be opened
     if is_hub_id(model.path) and not hub.HubId.parse(model.path).is_single_file:
         path = hub.fetch_small_files(model.path)
     if is_checkpoint(path):

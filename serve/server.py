@@ -4,7 +4,10 @@ import asyncio
 import gc
 import ipaddress
 import logging
+import signal
 import time
+from collections.abc import Generator
+from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -17,6 +20,7 @@ from jaxinfer.errors import RequestError
 from jaxinfer.frontend.processor import Processor
 from jaxinfer.frontend.prompts import Prompt
 from jaxinfer.loader.models import LoadedModel, TextModel, load_model
+from jaxinfer.platform import interrupts
 from jaxinfer.platform.machine import host_and_port, listen
 from jaxinfer.serve import open_files
 from jaxinfer.serve.app import create_app
@@ -58,6 +62,11 @@ class _Server(uvicorn.Server):
                 if isinstance(connection, Watched):
                     connection.check(now)
         return await super().on_tick(counter)
+
+    @contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        with super().capture_signals(), interrupts.handled([signal.SIGHUP], self.handle_exit):
+            yield
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if not self.should_exit:

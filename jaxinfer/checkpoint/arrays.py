@@ -7,12 +7,15 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import jax
 import msgspec
+
+from jaxinfer.errors import OutOfReach
 
 Tree = dict[str, dict[str, Any]]
 
@@ -29,8 +32,10 @@ def save_tree(path: Path, tree: Tree) -> None:
     chunked = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree)
     checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
     path.parent.mkdir(exist_ok=True)
-    with _plainly_named(path.parent) as home, _failing_quietly():
-        checkpointer.save(home / path.name, args=ocp.args.PyTreeSave(tree, save_args=chunked))
+    what = ocp.args.PyTreeSave(tree, save_args=chunked)
+    # On a thread, so that Ctrl-C waits for Orbax's writes before their folder is removed.
+    with _plainly_named(path.parent) as home, _failing_quietly(), ThreadPoolExecutor(1) as thread:
+        thread.submit(checkpointer.save, home / path.name, args=what).result()
 
 
 @contextmanager
@@ -54,11 +59,15 @@ def open_tree(path: Path) -> Iterator[Callable[[str], Any]]:
 @contextmanager
 def _plainly_named(folder: Path) -> Iterator[Path]:
     """Orbax takes brackets for a pattern, and tensorstore refuses or rewrites some other names."""
-    if re.fullmatch(r"(/\.?[\w-]+(\.[^\W_][\w-]*)*)+", str(folder)):
+    if re.fullmatch(r"(/\.?[\w +@-]+(\.[^\W_][\w +@-]*)*)+", str(folder)):
         yield folder
         return
-    with tempfile.TemporaryDirectory() as scratch:
-        (link := Path(scratch) / "folder").symlink_to(folder.absolute())
+    with ExitStack() as cleanup:
+        try:
+            link = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "folder"
+            link.symlink_to(folder.absolute())
+        except OSError as error:
+            raise OutOfReach(f"the name of {folder} needs a temporary link: {error}") from None
         yield link
 
 

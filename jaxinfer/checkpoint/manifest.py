@@ -1,5 +1,6 @@
 """What a checkpoint folder holds, and where. docs/models.md describes the format."""
 
+import os
 import re
 from pathlib import Path
 
@@ -38,7 +39,8 @@ def is_checkpoint(folder: Path) -> bool:
     try:
         msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Version)
     except (OSError, ValueError):
-        return shard_folder(folder, 0).is_dir()  # damaged, which reading it will explain
+        # Damaged, which reading it will explain.
+        return os.path.isdir(shard_folder(folder, 0))  # noqa: PTH112 (it never raises)
     return True
 
 

@@ -28,11 +28,15 @@ log = logging.getLogger(__name__)
 Refusal = Callable[[Path, str], ModelError]  # of a damaged checkpoint, for that cause
 
 # These say nothing of what the files hold.
-_HINDRANCES = errno.EACCES, errno.EMFILE, errno.ENFILE, errno.ENOMEM
+_HINDRANCES = errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN
 
 
 class NewerFormat(ModelError):
     pass
+
+
+class Replaced(ModelError):
+    """Since it was opened."""
 
 
 def _damaged(folder: Path, cause: str) -> ModelError:
@@ -59,6 +63,7 @@ class _Reader:
             self._homes: dict[str, Path] = {}
             for index, shard in enumerate(manifest.shards):
                 if folder_size(home := layout.shard_folder(folder, index)) < shard.bytes:
+                    list(os.walk(home, onerror=_raise))  # it may only be out of our reach
                     raise ValueError(f"weights/{index} is missing or truncated")
                 self._homes |= dict.fromkeys(shard.tensors, home)
             self._tables = {
@@ -140,7 +145,7 @@ class _Reader:
                 if hindrance in str(error):
                     raise OutOfReach(f"cannot read the checkpoint {folder}: {hindrance}") from None
             if self._is_replaced():
-                raise ModelError(f"{folder} was removed or replaced while in use") from None
+                raise Replaced(f"{folder} was removed or replaced while in use") from None
             raise self._refusal(folder, cause) from None
 
     def _is_replaced(self) -> bool:
@@ -159,6 +164,11 @@ class _Rows:
     def __getitem__(self, index: Any) -> NDArray[Any]:
         rows, *columns = index if isinstance(index, tuple) else [index]
         return self._reader.rows(self._key, rows)[:, *columns]
+
+
+def _raise(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error
 
 
 def _text(path: Path) -> str | None:

@@ -46,7 +46,7 @@ def chat(
         [*opening, {"role": "user", "content": "Hi"}], options
     )  # to fail now, if ever
     _note(f"{processor.plan.bundle.info.name}\n{_HELP}")
-    with interrupts.raising():
+    with interrupts.ending_at_once(), interrupts.raising():
         _converse(processor, opening, options)
 
 

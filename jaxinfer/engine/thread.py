@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable
 from typing import Generic, TypeVar, cast
 
-from jaxinfer.errors import EngineStopped
+from jaxinfer.errors import EngineStopped, Error
 from jaxinfer.platform.shortages import shortage_in
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class EngineThread(Generic[R]):
         try:
             self._step_until_stopped(cast(R, self._runner))
         except Exception as error:  # a failed step may have consumed a donated cache
-            if not ((shortage := shortage_in(error)) or isinstance(error, EngineStopped)):
+            if not ((shortage := shortage_in(error)) or isinstance(error, Error)):
                 log.exception("The engine has stopped")
             self.stopped = self.stopped or f"the engine has stopped: {shortage or error}"
             traceback.clear_frames(error.__traceback__)

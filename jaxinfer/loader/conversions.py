@@ -14,7 +14,7 @@ import msgspec
 
 from jaxinfer.checkpoint import Bundle, Origin, read_checkpoint
 from jaxinfer.checkpoint.manifest import MANIFEST
-from jaxinfer.checkpoint.reader import NewerFormat
+from jaxinfer.checkpoint.reader import NewerFormat, Replaced
 from jaxinfer.converters.conversion import save
 from jaxinfer.converters.locating import CONVERTER_VERSION, source_files, stamp
 from jaxinfer.converters.watching import Watch, note
@@ -28,6 +28,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _DAMAGED = "damaged"  # a file that tells every process so, and why
+_RETRIES = 4  # of a start: a model, its drafter and their head may each be damaged
 _CHANGED = "its source has changed"
 _FirstOrigin = msgspec.defstruct("Origin", ["source", "stamp", "options"])  # of converter 0
 
@@ -133,22 +134,22 @@ def converted(
     def seal(partial: Path, watch: Watch) -> None:
         Provenance.of(partial, origin, watch.states).save(partial)
 
+    def replacing() -> Bundle:
+        bundle = read()  # first, as a source that is away or half there must cost nothing
+        discard(folder)
+        return bundle
+
     folder = _folder(origin)
     with exclusively(f"making {folder.name}"):
         if (bundle := cached(origin, reread=True)) and fits(bundle):
             return bundle
-        _make_room(origin)
-        save(read, origin, folder, seal)
+        save(replacing, origin, folder, seal)
+        _discard_stale(origin)
         return read_checkpoint(folder, _refusal)
 
 
-def _make_room(origin: Origin) -> None:
-    """Removes its own last conversion, and any other of files that are no longer there."""
-    source_files(origin.source)  # a disk that is not mounted must cost nothing
-    try:
-        discard(_folder(origin))
-    except OSError as error:
-        raise OutOfReach(f"cannot replace {_folder(origin)}: {error.strerror}") from None
+def _discard_stale(origin: Origin) -> None:
+    """The other conversions of what its files used to hold."""
     for other in _of_source(origin):
         with suppress(OSError):
             if other.origin.converter <= CONVERTER_VERSION and other.flaw() == _CHANGED:
@@ -173,14 +174,14 @@ def despite_damage(start: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(start)
     def persistently(*arguments: P.args, **options: P.kwargs) -> T:
-        known = _damaged()
-        while True:
+        for _ in range(_RETRIES):
+            known = _damaged()
             try:
                 return start(*arguments, **options)
-            except Error:
-                if (found := _damaged()) <= known:
+            except Error as error:  # another process may have found the damage, and mended it
+                if _damaged() <= known and not isinstance(error, Replaced):
                     raise
-                known |= found
+        return start(*arguments, **options)
 
     return persistently
 
@@ -192,7 +193,9 @@ def _damaged() -> set[Path]:
 def _refusal(folder: Path, cause: str) -> ModelError:
     with suppress(OSError), (folder / _DAMAGED).open("x", errors="replace") as mark:
         mark.write(cause)
-    return ModelError(f"the conversion {folder} is damaged, and a start makes it again: {cause}")
+    is_marked = os.path.exists(folder / _DAMAGED)  # noqa: PTH110 (it never raises)
+    remedy = "a start makes it again" if is_marked else "the cache cannot be written to mend it"
+    return ModelError(f"the conversion {folder} is damaged, and {remedy}: {cause}")
 
 
 def _of_source(origin: Origin) -> list[Conversion]:

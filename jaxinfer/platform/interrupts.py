@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from itertools import islice
 from types import FrameType
@@ -26,7 +26,7 @@ def insisting() -> AbstractContextManager[object]:
 
 
 def exempt(items: Any) -> Any:
-    """The caller's own generator may catch Ctrl-C, to end its input."""
+    """The caller's own iterator may catch Ctrl-C, to end its input."""
 
     def passed() -> Iterator[Any]:
         while True:
@@ -37,7 +37,7 @@ def exempt(items: Any) -> Any:
                 return
             yield from taken
 
-    return passed() if isinstance(items, Generator) else items
+    return passed() if isinstance(items, Iterator) and not hasattr(items, "read") else items
 
 
 @contextmanager
@@ -65,12 +65,12 @@ def ending_the_process() -> Iterator[None]:
 
 def ending_at_once() -> ExitStack:
     """A signal kills the process, whatever it is doing."""
-    return _handled(_ENDING, signal.SIG_DFL)
+    return handled(_ENDING, signal.SIG_DFL)
 
 
 def raising() -> ExitStack:
     """For a part in which Ctrl-C may be caught, and is then no reason to end."""
-    return _handled([signal.SIGINT], signal.default_int_handler)
+    return handled([signal.SIGINT], signal.default_int_handler)
 
 
 class _Witness:
@@ -102,7 +102,7 @@ def _interrupted_by(
     with ExitStack() as undoing:
         undoing.callback(setattr, sys, "unraisablehook", report)
         sys.unraisablehook = lambda it: it.exc_type is KeyboardInterrupt or report(it)
-        with _handled(numbers, interrupt):
+        with handled(numbers, interrupt):
             yield
 
 
@@ -112,7 +112,7 @@ def _own_handler() -> object:
     return signal.getsignal(signal.SIGINT) if is_main else None
 
 
-def _handled(numbers: Iterable[int], handler: Any) -> ExitStack:
+def handled(numbers: Iterable[int], handler: Any) -> ExitStack:
     """Closing the result undoes it. Signals that are ignored, as under `nohup`, stay so."""
     undoing = ExitStack()
     for number in numbers:

@@ -23,12 +23,20 @@ _ADVICE = {
 def shortage_in(error: BaseException | None, since: BaseException | None = None) -> str | None:
     """What ran out. It may lie behind another error, such as one that calls a file unreadable."""
     while error and error is not since:
-        said = "" if isinstance(error, Error) else f"{type(error).__name__}: {error}"
         for pattern, advice in _ADVICE.items():
-            if re.search(pattern, said, re.IGNORECASE):
+            if re.search(pattern, _said(error), re.IGNORECASE):
                 return advice
         error = error.__cause__ or error.__context__
     return None
+
+
+def _said(error: BaseException) -> str:
+    """Without a file's name or our own messages, which may hold any words."""
+    if isinstance(error, Error | BlockingIOError):
+        return ""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return f"{type(error).__name__}: {error}"
 
 
 def require_spare_files() -> None:

@@ -19,6 +19,7 @@ from jaxinfer.errors import OutOfReach
 from jaxinfer.loader import cache_folder
 from jaxinfer.loader.sources import open_model
 from jaxinfer.quant.pieces import Piece
+from jaxinfer.runtime.network_plan import NetworkPlan
 from tests.checkpoint.test_released import IDS, RELEASED
 
 EXACT = {"precision": "exact"}
@@ -183,10 +184,45 @@ def test_damage_to_a_released_format(tmp_path, monkeypatch, format, name, was_op
         list(read_checkpoint(folder).read_tensors())
 
 
-def test_a_damaged_row_of_a_table_fails_its_request(tmp_path, hasty):
+def test_a_damaged_row_of_a_table_stops_the_model(tmp_path, hasty, caplog):
     folder = shutil.copytree(RELEASED / "format-2", tmp_path / "mine")
     with jaxinfer.load(folder, engine=EXACT) as llm:
         for path in (folder / "tables").iterdir():
             path.write_bytes(bytes(path.stat().st_size))
-        with pytest.raises(jaxinfer.Error, match="mine is damaged"):
-            llm.logits(IDS)
+        for _ in range(2):
+            with pytest.raises(jaxinfer.Error, match="mine is damaged"):
+                llm.logits(IDS)
+    assert "Traceback" not in caplog.text
+
+
+def test_a_lack_of_temporary_files_is_not_taken_for_damage(whole, tmp_path, monkeypatch):
+    plain, odd = (shutil.copytree(whole, tmp_path / name) for name in ("a b+c@d", "[a]"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    found = read_checkpoint(plain).read_piece("matrix", Piece()).decode()
+    np.testing.assert_array_equal(found, VALUES["matrix"])
+    with pytest.raises(OutOfReach, match="temporary link"):
+        read_checkpoint(odd).read_piece("matrix", Piece())
+
+
+def test_a_closed_folder_is_not_taken_for_damage(copy, monkeypatch):
+    def scandir(path, usual=os.scandir):
+        if str(path).endswith("/d"):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        return usual(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    with pytest.raises(OutOfReach, match="Permission denied"):
+        read_checkpoint(copy)
+
+
+def test_a_conversion_that_another_start_replaces_is_opened_again(
+    conversion, tiny_copy, llm, monkeypatch
+):
+    def replace_first(plan, usual=NetworkPlan.load_weights):
+        monkeypatch.undo()
+        shutil.rmtree(conversion)
+        return usual(plan)
+
+    monkeypatch.setattr(NetworkPlan, "load_weights", replace_first)
+    with jaxinfer.load(tiny_copy, engine=EXACT) as loaded:
+        np.testing.assert_array_equal(loaded.logits([1, 2]), llm.logits([1, 2]))

@@ -190,6 +190,16 @@ def test_all_that_was_made_of_the_old_source_goes(tiny_copy):
     assert (head().decode() * before.decode()).sum() < 0 and len(kept(model)) == 2
 
 
+def test_an_empty_mount_point_costs_no_conversion(tiny_copy, tmp_path):
+    open_model(Model(str(tiny_copy)))
+    (kept,) = (c.path for c in cache_folder.conversions() if c.source == str(tiny_copy))
+    tiny_copy.rename(tmp_path / "away")
+    tiny_copy.mkdir()
+    with pytest.raises(jaxinfer.Error):
+        open_model(Model(str(tiny_copy)))
+    assert (kept / "manifest.json").exists()
+
+
 def test_a_source_that_is_away_keeps_its_conversion(tiny_copy, tmp_path):
     open_model(model := Model(str(tiny_copy)))
     tiny_copy.rename(tmp_path / "away")

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from itertools import islice
 
 import jax
 import pytest
@@ -69,6 +70,21 @@ with interrupts.ending_the_process():
     assert python(script).returncode == 130
 
 
+def test_sigterm_ends_a_chat_at_its_prompt(tiny):
+    command = [sys.executable, "-m", "jaxinfer", "chat", tiny]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as chat:
+        chat.stdin.write(b"/help\n")
+        chat.stdin.flush()
+        list(islice((line for line in chat.stderr if line.startswith(b"Ctrl-C")), 2))
+        chat.terminate()
+        assert (chat.wait(), chat.stderr.read()) == (-signal.SIGTERM, b"")
+
+
+def test_a_name_is_no_shortage(tmp_path):
+    with pytest.raises(jaxinfer.Error, match="No such file"):
+        jaxinfer.load(tmp_path / "out of memory")
+
+
 def test_a_signal_that_was_ignored_stays_so():
     script = """
 import signal
@@ -110,7 +126,7 @@ def test_the_callers_own_generator_may_end_on_an_interrupt(reciter):
             signal.raise_signal(signal.SIGINT)
             yield "forever"
 
-    assert [out.text for out in reciter.generate_batch(prompts())] == [HELLO]
+    assert [out.text for out in reciter.generate_batch(map(str, prompts()))] == [HELLO]
     time.sleep(0.05)  # for one that was sent again
 
 
