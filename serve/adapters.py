@@ -6,10 +6,9 @@ import msgspec
 from starlette.responses import Response
 
 from jaxinfer.errors import ModelError, RequestError
-from jaxinfer.serve.bodies import convert
 from jaxinfer.serve.call import Call
 from jaxinfer.serve.errors import Refused
-from jaxinfer.serve.fields import only, refuse_unsupported
+from jaxinfer.serve.fields import only
 from jaxinfer.serve.wire import json_response
 
 
@@ -19,8 +18,8 @@ class _Body(msgspec.Struct):
 
 async def _name(call: Call) -> str:
     """A client never chooses a path."""
-    refuse_unsupported(fields := await call.read(), {"lora_path": only()})
-    if (name := convert(fields, _Body).lora_name) not in call.service.settings.adapters:
+    name = (await call.read(_Body, {"lora_path": only()})).lora_name
+    if name not in call.service.settings.adapters:
         raise Refused(404, "model_not_found", f"{name!r:.200} is not in the config's [adapters]")
     return name
 

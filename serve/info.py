@@ -16,7 +16,8 @@ from jaxinfer.errors import RequestError
 from jaxinfer.loader.models import LoadedModel, TextModel
 from jaxinfer.serve.bodies import convert
 from jaxinfer.serve.call import Call
-from jaxinfer.serve.openai.chat import read_conversation
+from jaxinfer.serve.generation import prompt_ids
+from jaxinfer.serve.openai.chat import ChatRequest
 from jaxinfer.serve.service import Service
 from jaxinfer.serve.wire import json_response
 
@@ -74,29 +75,29 @@ class _Tokens(msgspec.Struct):
 
 
 async def tokenize(call: Call) -> Response:
-    fields, processor = await call.read(), call.service.processor
+    fields, processor = await call.read_json(), call.service.processor
     call.service.check_model(fields.get("model"))
     if "messages" in fields:
-        ids = await call.tokenize(*read_conversation(fields), fields.get("cache_salt"))
+        chat = convert(fields, ChatRequest)
+        ids = await prompt_ids(call, chat.prompt(), chat.prompt_options)
     elif (body := convert(fields, _Text)).add_special_tokens:
-        ids = await call.tokenize(body.prompt, {"chat": False})
+        ids = await call.preprocess(lambda: processor.tokenize(body.prompt, {"chat": False}))
     else:
         processor.prompts.check_size(body.prompt)
-        ids = await call.aside(lambda _: processor.tokenizer.encode(body.prompt), {})
+        ids = await call.preprocess(lambda: processor.tokenizer.encode(body.prompt))
     return json_response(
         {"count": len(ids), "max_model_len": processor.plan.max_context, "tokens": ids}
     )
 
 
 async def detokenize(call: Call) -> Response:
-    fields, processor = await call.read(), call.service.processor
+    fields, processor = await call.read_json(), call.service.processor
     call.service.check_model(fields.get("model"))
     if not isinstance(fields.get("tokens"), list):
         raise RequestError("tokens must be a list of token ids")
-    ids = await call.tokenize(convert(fields, _Tokens).tokens, {})
-    return json_response(
-        {"prompt": await call.aside(lambda _: processor.tokenizer.decode(ids), {})}
-    )
+    ids = convert(fields, _Tokens).tokens
+    text = await call.preprocess(lambda: processor.tokenizer.decode(processor.tokenize(ids, {})))
+    return json_response({"prompt": text})
 
 
 @cache

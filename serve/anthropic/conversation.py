@@ -3,12 +3,16 @@
 import json
 from base64 import b64decode, b64encode
 from contextlib import suppress
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import msgspec
 
+from jaxinfer.config import Options
 from jaxinfer.errors import RequestError
+from jaxinfer.frontend.processor import Processor
 from jaxinfer.serve.bodies import Fields, no_media, note_skipped
+from jaxinfer.serve.protocol import OutputFormat, thinking_options
 
 _FUNCTION = (None, "custom")  # as a tool's type
 _SIGNATURE = "jaxinfer"  # clients hand it back with the thinking, and it is not checked
@@ -32,19 +36,32 @@ class _ToolChoice(msgspec.Struct):
     disable_parallel_tool_use: bool | None = None
 
 
-class Conversation(msgspec.Struct):
+class _OutputConfig(msgspec.Struct):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class Conversation(msgspec.Struct, dict=True):
+    """All of a request to count tokens, and the part of one for a message that makes its prompt."""
+
     messages: Annotated[list[_Turn], msgspec.Meta(min_length=1)]
     system: str | list[Fields] = ""
     tools: list[Fields] = []
     tool_choice: _ToolChoice = msgspec.field(default_factory=_ToolChoice)
     thinking: _Thinking | None = None
-    output_config: Fields = {}
+    output_config: _OutputConfig = msgspec.field(default_factory=_OutputConfig)
+    cache_salt: str | None = None
 
     @property
     def omits_thinking(self) -> bool:
         return self.thinking is not None and self.thinking.display == "omitted"
 
-    def read(self) -> tuple[list[Fields], Fields]:
+    @property
+    def thinking_budget(self) -> int | None:
+        return self.thinking.budget_tokens if self.thinking else None
+
+    @cached_property
+    def prompt(self) -> list[Fields]:
         messages: list[Fields] = []
         if self.system:
             _add(messages, _Turn("system", self.system), "system")
@@ -53,20 +70,28 @@ class Conversation(msgspec.Struct):
         for message in messages:
             if message["role"] != "tool":
                 message["reasoning_content"] = "".join(message["reasoning_content"])
+        return messages
+
+    def functions(self) -> list[Fields]:
         note_skipped([tool.get("type") for tool in self.tools if not _is_callable(tool)])
-        choice, thinking = self.tool_choice, self.thinking
-        is_off = thinking is not None and thinking.type == "disabled"
-        return messages, {
-            "tools": [_function(tool) for tool in self.tools if _is_callable(tool)],
-            "tool_choice": {"any": "required", "tool": {"name": choice.name}}.get(
-                choice.type, choice.type
-            ),
-            "parallel_tool_calls": not choice.disable_parallel_tool_use,
-            "thinking": thinking and not is_off,
-            "thinking_budget": thinking and thinking.budget_tokens,
-            "reasoning_effort": None if is_off else self.output_config.get("effort"),
-            "continue_final_message": bool(messages) and messages[-1]["role"] == "assistant",
-        }
+        return [_function(tool) for tool in self.tools if _is_callable(tool)]
+
+    def prompt_options(self, processor: Processor) -> Options:
+        choice, messages = self.tool_choice, self.prompt
+        thinks = self.thinking.type != "disabled" if self.thinking else None
+        renamed = {"any": "required", "tool": {"name": choice.name}}
+        return thinking_options(
+            processor,
+            thinking=thinks,
+            budget=self.thinking_budget,
+            effort=None if thinks is False else self.output_config.effort,
+        ).updated(
+            tools=self.functions(),
+            tool_choice=renamed.get(choice.type, choice.type),
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            continue_final_message=bool(messages) and messages[-1]["role"] == "assistant",
+            cache_salt=self.cache_salt,
+        )
 
 
 def signature(hidden: str) -> str:

@@ -1,49 +1,64 @@
 """The Messages routes."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 from starlette.responses import Response
 
+from jaxinfer.config import Options
 from jaxinfer.errors import RequestError
-from jaxinfer.results import Completion, Delta, ToolCall, Usage
+from jaxinfer.frontend.processor import Processor
+from jaxinfer.results import Completion, Delta, Logprob, ToolCall, Usage
 from jaxinfer.serve.anthropic.conversation import Conversation, signature
-from jaxinfer.serve.bodies import Fields, convert
+from jaxinfer.serve.blocks import BlockStream, Events, Kind
+from jaxinfer.serve.bodies import Fields
 from jaxinfer.serve.call import Call
-from jaxinfer.serve.fields import MESSAGES, refuse_unsupported
-from jaxinfer.serve.openai.common import format_options
+from jaxinfer.serve.fields import MESSAGES
+from jaxinfer.serve.generation import Generation, prompt_ids
+from jaxinfer.serve.protocol import Option, OutputFormat
 from jaxinfer.serve.wire import json_response, new_id, typed_event
 
-_SAME_NAMES = ["temperature", "top_k", "top_p", "min_p", "seed", "ignore_eos", "preserve_thinking"]
-_SAME_NAMES += ["cache_salt"]
 
-
-class _Body(Conversation, kw_only=True):
+class MessagesRequest(Conversation, kw_only=True):
     max_tokens: int
     model: str = ""
-    stop_sequences: list[str] = []
     stream: bool = False
+    stop_sequences: list[str] = []
+    output_format: OutputFormat | None = None
+    temperature: Option[float] = None
+    top_k: Option[int] = None
+    top_p: Option[float] = None
+    min_p: Option[float] = None
+    seed: int | str | None = None
+    ignore_eos: Option[bool] = None
+    preserve_thinking: Option[bool] = None
+
+    def options(self, processor: Processor) -> Options:
+        if (self.thinking_budget or 0) >= self.max_tokens > 0:
+            raise RequestError("thinking.budget_tokens must be less than max_tokens")
+        format = self.output_config.format or self.output_format
+        return self.prompt_options(processor).updated(
+            max_tokens=self.max_tokens,
+            stop=self.stop_sequences,
+            json_schema=format and format.required_schema("output_config.format"),
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            seed=self.seed,
+            ignore_eos=self.ignore_eos,
+            preserve_thinking=self.preserve_thinking,
+            num_return_sequences=1,
+        )
 
 
 async def create(call: Call) -> Response:
-    fields = await call.read()
-    refuse_unsupported(fields, MESSAGES)
-    body = convert(fields, _Body)
-    messages, options = body.read()
-    if (options["thinking_budget"] or 0) >= body.max_tokens > 0:
-        raise RequestError("thinking.budget_tokens must be less than max_tokens")
-    options |= {name: fields.get(name) for name in _SAME_NAMES}
-    options |= {
-        "max_tokens": body.max_tokens,
-        "stop": body.stop_sequences,
-        "num_return_sequences": 1,
-    }
-    format = body.output_config.get("format") or fields.get("output_format")
+    body = await call.read(MessagesRequest, MESSAGES)
     if body.model in call.service.settings.adapters:  # any other label stands for the model
         call.choose_model(body.model)
-    await call.start([messages], options | format_options(format, "output_config.format"))
+    generation = await Generation.start(call, [body.prompt], body.options)
 
     message: Fields = {
         "id": new_id("msg_"),
@@ -53,12 +68,12 @@ async def create(call: Call) -> Response:
         "content": [],
         "stop_reason": None,
         "stop_sequence": None,
-        "usage": _usage(Usage(len(call.request_states[0].prompt), call.cached_tokens, 0, 0)),
+        "usage": _usage(Usage(generation.prompt_tokens, generation.cached_tokens, 0, 0)),
     }
     if body.stream:
-        events = (typed_event(event) async for event in _events(call, body, message))
+        events = (typed_event(event) async for event in _events(generation, body, message))
         return call.stream(events, lambda failure: typed_event(failure.for_anthropic()))
-    ((_, done),) = await call.complete()
+    ((_, done),) = await generation.complete()
     return json_response(
         message
         | {"content": _content(done, body), "usage": _usage(done.usage)}
@@ -67,12 +82,12 @@ async def create(call: Call) -> Response:
 
 
 async def count_tokens(call: Call) -> Response:
-    fields = await call.read()
-    ids = await call.tokenize(*convert(fields, Conversation).read(), fields.get("cache_salt"))
+    body = await call.read(Conversation, unsupported={})
+    ids = await prompt_ids(call, body.prompt, body.prompt_options)
     return json_response({"input_tokens": len(ids)})
 
 
-def _content(done: Completion, body: _Body) -> list[Fields]:
+def _content(done: Completion, body: MessagesRequest) -> list[Fields]:
     shown, hidden = ("", done.reasoning) if body.omits_thinking else (done.reasoning, "")
     thinking = [{"type": "thinking", "thinking": shown, "signature": signature(hidden)}]
     text = [{"type": "text", "text": done.text}]
@@ -88,7 +103,7 @@ def _use(call: ToolCall) -> Fields:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": given}
 
 
-def _ending(done: Completion, body: _Body) -> Fields:
+def _ending(done: Completion, body: MessagesRequest) -> Fields:
     reason = "stop_sequence" if done.stop_string else "end_turn"
     if done.finish_reason == "tool_calls":
         reason = "tool_use"
@@ -107,10 +122,12 @@ def _usage(usage: Usage) -> Fields:
     }
 
 
-async def _events(call: Call, body: _Body, message: Fields) -> AsyncIterator[Fields]:
+async def _events(
+    generation: Generation, body: MessagesRequest, message: Fields
+) -> AsyncIterator[Fields]:
     yield {"type": "message_start", "message": message}
-    blocks = _Blocks(omits_thinking=body.omits_thinking)
-    async for _, update in call.updates():
+    blocks = _ContentBlocks(omits_thinking=body.omits_thinking)
+    async for _, update in generation.updates():
         for event in blocks.add(update) if isinstance(update, Delta) else blocks.close():
             yield event
         if isinstance(update, Completion):
@@ -122,45 +139,34 @@ async def _events(call: Call, body: _Body, message: Fields) -> AsyncIterator[Fie
     yield {"type": "message_stop"}
 
 
-class _Blocks:
-    """Opens and closes content blocks as the deltas change their kind."""
-
+class _ContentBlocks(BlockStream):
     def __init__(self, *, omits_thinking: bool) -> None:
-        self._index, self._kind = -1, ""
+        super().__init__()
         self._omits_thinking, self._hidden = omits_thinking, ""
 
-    def add(self, delta: Delta) -> Iterator[Fields]:
-        if delta.reasoning:
-            if self._kind != "thinking":
-                yield from self._open({"type": "thinking", "thinking": "", "signature": ""})
-            if self._omits_thinking:
-                self._hidden += delta.reasoning
-            else:
-                yield self._delta("thinking_delta", thinking=delta.reasoning)
-        if delta.text:
-            if self._kind != "text":
-                yield from self._open({"type": "text", "text": ""})
-            yield self._delta("text_delta", text=delta.text)
-        for call in delta.tool_calls:
-            if call.arguments:
-                yield self._delta("input_json_delta", partial_json=call.arguments)
-            else:
-                yield from self._open(_use(call))
+    def on_open(self, kind: Kind, call: ToolCall | None) -> Events:
+        if call:
+            block = _use(call)
+        elif kind == "reasoning":
+            block = {"type": "thinking", "thinking": "", "signature": ""}
+        else:
+            block = {"type": "text", "text": ""}
+        yield {"type": "content_block_start", "index": self.index, "content_block": block}
 
-    def close(self) -> Iterator[Fields]:
-        if self._kind == "thinking":
+    def on_delta(self, kind: Kind, text: str, logprobs: Sequence[Logprob]) -> Events:
+        if kind == "text":
+            yield self._delta("text_delta", text=text)
+        elif kind == "tool_call":
+            yield self._delta("input_json_delta", partial_json=text)
+        elif self._omits_thinking:
+            self._hidden += text
+        else:
+            yield self._delta("thinking_delta", thinking=text)
+
+    def on_close(self, kind: Kind) -> Events:
+        if kind == "reasoning":
             yield self._delta("signature_delta", signature=signature(self._hidden))
-        if self._kind:
-            yield {"type": "content_block_stop", "index": self._index}
-
-    def _open(self, block: Fields) -> Iterator[Fields]:
-        yield from self.close()
-        self._index, self._kind = self._index + 1, block["type"]
-        yield {"type": "content_block_start", "index": self._index, "content_block": block}
+        yield {"type": "content_block_stop", "index": self.index}
 
     def _delta(self, kind: str, **facts: Any) -> Fields:
-        return {
-            "type": "content_block_delta",
-            "index": self._index,
-            "delta": {"type": kind} | facts,
-        }
+        return {"type": "content_block_delta", "index": self.index, "delta": {"type": kind} | facts}

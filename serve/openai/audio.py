@@ -86,7 +86,7 @@ async def _answer(call: Call, task: str) -> Response:
         raise RequestError("stream needs the response_format json or text")
     sound = transcriber.of_whole(file.file, form.options | {"task": task})
     longest = max(_DAY, call.service.settings.server.max_request_size // _LEAST_BYTES)
-    await call.start_hearing()
+    await _wait_for_turn(call)
 
     async def heard() -> AsyncIterator[Transcript]:
         async for piece in call.service.file_threads.each(sound):
@@ -94,7 +94,7 @@ async def _answer(call: Call, task: str) -> Response:
             if piece.duration > longest:  # silence packs into almost nothing
                 message = f"the audio is longer than {longest / 3600:.0f} hours"
                 raise MediaError(message, "media_budget_exceeded")
-            call.heard = piece.duration
+            call.audio_seconds = piece.duration
             if piece.text:
                 call.first_delta = call.first_delta or time.perf_counter()
             yield piece
@@ -102,6 +102,18 @@ async def _answer(call: Call, task: str) -> Response:
     if form.stream:  # a file that is no audio is refused before the stream begins
         return call.stream(_events(await anext(rest := heard()), rest), common.failure_event)
     return await asyncio.to_thread(_response, form, task, [piece async for piece in heard()])
+
+
+async def _wait_for_turn(call: Call) -> None:
+    """The request then keeps its turn to transcribe until it ends."""
+    turn = asyncio.create_task(call.service.take_turn(call.cleanup))
+    call.cleanup.callback(turn.cancel)
+    await asyncio.wait([turn, call.watch_client()], return_when=asyncio.FIRST_COMPLETED)
+    if turn.done():
+        turn.result()
+    call.check_client()
+    call.audio_seconds = 0.0
+    call.note("request_start")
 
 
 def _fields(parts: FormData) -> Fields:

@@ -4,69 +4,112 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Annotated, Any
 
-import msgspec
+from msgspec import Meta, Struct
 from starlette.responses import Response
 
+from jaxinfer.config import Options
 from jaxinfer.errors import RequestError
+from jaxinfer.frontend.processor import Processor
 from jaxinfer.results import Completion, Delta, Logprob, ToolCall
-from jaxinfer.serve.bodies import Fields, convert, no_media
+from jaxinfer.serve.bodies import Fields, no_media
 from jaxinfer.serve.call import Call
-from jaxinfer.serve.fields import CHAT, only, refuse_unsupported
+from jaxinfer.serve.fields import CHAT
+from jaxinfer.serve.generation import Generation
 from jaxinfer.serve.openai import common
+from jaxinfer.serve.protocol import Option, first, thinking_options
 from jaxinfer.serve.wire import event, json_response, new_id
 
-_SAME_NAMES = """
-    tools tool_choice parallel_tool_calls chat_template_kwargs continue_final_message
-    reasoning_effort preserve_thinking thinking_budget
-"""
+
+class _Thinking(Struct):
+    type: str
+    budget_tokens: Option[int] = None
 
 
-class _Conversation(msgspec.Struct):
-    messages: Annotated[list[Fields], msgspec.Meta(min_length=1)]
+class _Reasoning(Struct):
+    effort: str | None = None
+    enabled: Option[bool] = None
+
+
+class ChatRequest(common.ChoicesRequest, kw_only=True):
+    messages: Annotated[list[Fields], Meta(min_length=1)]
     add_generation_prompt: bool = True
+    continue_final_message: Option[bool] = None
+    chat_template_kwargs: Fields | None = None
+    logprobs: Option[bool | int] = None
+    top_logprobs: Option[int] = None
+
+    tools: list[Fields] | None = None
+    tool_choice: str | Fields | None = None
+    parallel_tool_calls: Option[bool] = None
+
+    reasoning: _Reasoning | bool | str | None = None  # only an object acts
+    reasoning_effort: str | None = None
+    thinking: Option[_Thinking | bool] = None
+    enable_thinking: Option[bool] = None
+    preserve_thinking: Option[bool] = None
+    thinking_budget: Option[int] = None
+    reasoning_budget_tokens: int | None = None  # llama.cpp's, where -1 is none and 0 is off
+    thinking_budget_tokens: int | None = None  # its other name
+
+    def prompt(self) -> list[Fields]:
+        if not self.add_generation_prompt and not self.continue_final_message:
+            raise RequestError("add_generation_prompt = false needs continue_final_message")
+        for index, message in enumerate(self.messages):
+            for part in message["content"] if isinstance(message.get("content"), list) else ():
+                if isinstance(part, dict) and part.get("type") == "file":
+                    raise no_media(f"a part of messages[{index}]")
+        return common.with_purpose(self.messages, self.response_format)
+
+    def prompt_options(self, processor: Processor) -> Options:
+        """Those that counting its tokens needs too."""
+        thinking, budget = self._thinking()
+        reasoning = self.reasoning if isinstance(self.reasoning, _Reasoning) else _Reasoning()
+        return thinking_options(
+            processor,
+            thinking=first(reasoning.enabled, thinking),
+            budget=budget,
+            effort=first(reasoning.effort, self.reasoning_effort),
+            template_kwargs=self.chat_template_kwargs,
+        ).updated(
+            preserve_thinking=self.preserve_thinking,
+            continue_final_message=self.continue_final_message,
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            cache_salt=self.cache_salt,
+        )
+
+    def options(self, processor: Processor) -> Options:
+        return self.with_decoding(self.prompt_options(processor)).updated(
+            logprobs=self.logprobs, top_logprobs=first(self.top_logprobs, self.n_probs)
+        )
+
+    def _thinking(self) -> tuple[bool | str | None, Option[int]]:
+        """Whether to think, and the budget."""
+        tokens = first(self.reasoning_budget_tokens, self.thinking_budget_tokens)
+        budget = self.thinking_budget if tokens in (None, -1, 0) else tokens
+        if tokens == 0:
+            return False, budget
+        if isinstance(given := self.thinking, _Thinking):
+            switch = {"enabled": True, "disabled": False}.get(given.type, given.type)
+            return switch, first(given.budget_tokens, budget)
+        return first(given, self.enable_thinking), budget
 
 
 async def create(call: Call) -> Response:
-    fields = await call.read()
-    call.choose_model(fields.get("model"))
-    refuse_unsupported(fields, CHAT | {"best_of": only(fields.get("n", 1))})
-    streaming, (messages, options) = convert(fields, common.Streaming), read_conversation(fields)
-    options["logprobs"] = fields.get("logprobs")
-    options["top_logprobs"] = fields.get("top_logprobs", fields.get("n_probs"))
-    await call.start([messages], options | common.read_options(fields))
+    body = await call.read(ChatRequest, CHAT)
+    call.choose_model(body.model)
+    body.check_best_of()
+    generation = await Generation.start(call, [body.prompt()], body.options)
 
     head = {"id": new_id("chatcmpl-"), "created": int(time.time()), "model": call.model}
-    if streaming.stream:
-        chunks = _chunks(call, head | {"object": "chat.completion.chunk"}, streaming)
+    if body.stream:
+        chunks = _chunks(generation, body, head | {"object": "chat.completion.chunk"})
         return call.stream(chunks, common.failure_event)
-    replies = await call.complete()
-    choices = await call.compose(lambda: [_choice(done) for _, done in replies])
-    return json_response(head | {"object": "chat.completion", "choices": choices} | _totals(call))
-
-
-def read_conversation(fields: Fields) -> tuple[list[Fields], Fields]:
-    """The messages, and the options that shape the prompt."""
-    body = convert(fields, _Conversation)
-    options = {name: fields.get(name) for name in _SAME_NAMES.split()}
-    if not body.add_generation_prompt and not options["continue_final_message"]:
-        raise RequestError("add_generation_prompt = false needs continue_final_message")
-    for index, message in enumerate(body.messages):
-        for part in message["content"] if isinstance(message.get("content"), list) else ():
-            if isinstance(part, dict) and part.get("type") == "file":
-                raise no_media(f"a part of messages[{index}]")
-    budget = fields.get("reasoning_budget_tokens", fields.get("thinking_budget_tokens", -1))
-    if budget not in (-1, 0):  # llama.cpp's
-        options["thinking_budget"] = budget
-    match False if budget == 0 else fields.get("thinking", fields.get("enable_thinking")):
-        case {"type": "enabled" | "disabled" as kind, **rest}:
-            options["thinking"] = kind == "enabled"
-            options["thinking_budget"] = rest.get("budget_tokens", options["thinking_budget"])
-        case thinking:
-            options["thinking"] = thinking
-    if isinstance(reasoning := fields.get("reasoning"), dict):
-        options["reasoning_effort"] = reasoning.get("effort", options["reasoning_effort"])
-        options["thinking"] = reasoning.get("enabled", options["thinking"])
-    return common.with_purpose(body.messages, fields.get("response_format")), options
+    replies = await generation.complete()
+    choices = await generation.compose(lambda: [_choice(done) for _, done in replies])
+    answer = {"object": "chat.completion", "choices": choices}
+    return json_response(head | answer | _totals(generation))
 
 
 def _choice(done: Completion) -> Fields:
@@ -79,21 +122,21 @@ def _choice(done: Completion) -> Fields:
     }
 
 
-async def _chunks(call: Call, head: Fields, streaming: common.Streaming) -> AsyncIterator[bytes]:
+async def _chunks(generation: Generation, body: ChatRequest, head: Fields) -> AsyncIterator[bytes]:
     def chunk(index: int, delta: Fields, **more: Any) -> Fields:
         choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
         return head | {"choices": [choice | more]}
 
-    for index in range(len(call.request_states[0].replies)):
+    for index in range(len(generation.states[0].replies)):
         yield event(chunk(index, {"role": "assistant", "content": ""}))
-    async for _, update in call.updates():
+    async for _, update in generation.updates():
         if isinstance(update, Completion):
             yield event(chunk(update.index, {}, finish_reason=update.finish_reason))
         else:
             logprobs = _logprobs(update.text_logprobs) if update.text_logprobs else None
             yield event(chunk(update.index, _delta(update), logprobs=logprobs))
-    if streaming.stream_options.include_usage:
-        yield event(head | {"choices": []} | _totals(call))
+    if body.stream_options.include_usage:
+        yield event(head | {"choices": []} | _totals(generation))
     yield common.DONE
 
 
@@ -114,15 +157,15 @@ def _logprobs(logprobs: Sequence[Logprob]) -> Fields:
     return {"content": list(map(common.described, logprobs)), "refusal": None}
 
 
-def _totals(call: Call) -> Fields:
+def _totals(generation: Generation) -> Fields:
     """The timings have llama.cpp's names."""
-    prompt, first = len(call.request_states[0].prompt), call.completions[0]
-    tokens, timings = first.usage.completion_tokens, first.timings
+    usage, timings = (done := generation.completions[0]).usage, done.timings
+    tokens = usage.completion_tokens
     return {
-        "usage": common.usage(prompt, call.completions),
+        "usage": common.usage(generation),
         "timings": {
-            "cache_n": first.usage.cached_tokens,
-            "prompt_n": prompt - first.usage.cached_tokens,
+            "cache_n": usage.cached_tokens,
+            "prompt_n": usage.prompt_tokens - usage.cached_tokens,
             "prompt_ms": 1000 * timings.prefill,
             "predicted_n": tokens,
             "predicted_ms": 1000 * timings.decode,

@@ -1,127 +1,176 @@
 """What OpenAI's protocols have in common, with the extras of vLLM's and llama.cpp's clients."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
+from jaxinfer.config import Options
 from jaxinfer.errors import RequestError
-from jaxinfer.results import Completion, Logprob
+from jaxinfer.results import Logprob
 from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.errors import Failure
+from jaxinfer.serve.generation import Generation
+from jaxinfer.serve.protocol import Option, OutputFormat, first
 from jaxinfer.serve.wire import encoded, event
 
 DONE = b"data: [DONE]\n\n"
+UNLIMITED = (-1, -2)  # llama.cpp's `max_tokens` for no limit, and for that of the context
+SYSTEM_ROLES = ("system", "developer")
 
-_SAME_NAMES = """
-    max_tokens min_tokens temperature top_k top_p min_p seed presence_penalty frequency_penalty
-    repetition_penalty no_repeat_ngram_size logit_bias n num_beams length_penalty early_stopping
-    stop reasoning_stop stop_token_ids ignore_eos
-    num_return_sequences json_schema regex choice grammar cache_salt repeat_last_n
-"""
-_OPTIONS = {name: name for name in _SAME_NAMES.split()} | {
-    "max_completion_tokens": "max_tokens",
-    "n_predict": "max_tokens",
-    "n_cmpl": "n",
-    "repeat_penalty": "repetition_penalty",
-    "guided_json": "json_schema",
-    "guided_regex": "regex",
-    "guided_choice": "choice",
-    "guided_grammar": "grammar",
-}
-_STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
-
-UNLIMITED = (-1, -2)  # llama.cpp's words for no limit, and for that of the context
-_UNSET: dict[str, Any] = {
-    "max_tokens": UNLIMITED,
-    "seed": [-1],
-    "grammar": [""],
-    "logit_bias": [[]],
-}
-
-_SYSTEM = ("system", "developer")
-_ALIASES = {"temp": "temperature", "nucleus": "top_p"}
+_SAMPLERS = {"k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature", "e": "penalties"}
+_SAMPLER_ALIASES = {"temp": "temperature", "nucleus": "top_p"}
 _LONGEST_SAMPLERS = 4096
-_SAMPLERS = {  # llama.cpp's: the letter for each, and the options that turn it off
-    "top_k": ("k", {"top_k": 0}),
-    "top_p": ("p", {"top_p": 1}),
-    "min_p": ("m", {"min_p": 0}),
-    "temperature": ("t", {"temperature": 1}),
-    "penalties": ("e", {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}),
-}
 
 
-class _StreamOptions(msgspec.Struct):
+class _StructuredOutputs(Struct):
+    json: Fields | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+
+class OpenAIRequest(Struct, dict=True):
+    model: str | None = None
+    stream: bool = False
+    cache_salt: str | None = None
+
+    temperature: Option[float] = None
+    top_k: Option[int] = None
+    top_p: Option[float] = None
+    min_p: Option[float] = None
+    seed: int | str | None = None
+    presence_penalty: Option[float] = None
+    frequency_penalty: Option[float] = None
+    repetition_penalty: Option[float] = None
+    no_repeat_ngram_size: Option[int] = None
+    logit_bias: Fields | list[Any] | None = None  # llama.cpp's clients send an empty list
+
+    n: Option[int] = None
+    num_beams: Option[int] = None
+    num_return_sequences: Option[int] = None
+    length_penalty: Option[float] = None
+    early_stopping: bool | str | None = None
+
+    max_tokens: Option[int] = None
+    max_completion_tokens: Option[int] = None
+    min_tokens: Option[int] = None
+    stop: str | list[str] | None = None
+    reasoning_stop: str | list[str] | None = None
+    stop_token_ids: Option[list[int]] = None
+    ignore_eos: Option[bool] = None
+
+    response_format: OutputFormat | None = None
+    json_schema: Fields | str | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+    # vLLM's
+    structured_outputs: Fields = {}
+    guided_json: Fields | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+
+    # llama.cpp's
+    n_predict: int | None = None
+    n_cmpl: int | None = None
+    repeat_penalty: Option[float] = None
+    repeat_last_n: Option[int] = None
+    samplers: str | list[str] = ""
+
+    @property
+    def token_limit(self) -> Option[int]:
+        limit = first(self.n_predict, self.max_completion_tokens, self.max_tokens)
+        return None if limit in UNLIMITED else limit
+
+    def with_decoding(self, options: Options) -> Options:
+        """Adds those for sampling, beams, stopping and structured output."""
+        on, structured, format = self._samplers(), self._structured(), self.response_format
+        repetition_penalty = first(self.repeat_penalty, self.repetition_penalty)
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        return options.updated(
+            temperature=self.temperature if "temperature" in on else 1,
+            top_k=self.top_k if "top_k" in on else 0,
+            top_p=self.top_p if "top_p" in on else 1,
+            min_p=self.min_p if "min_p" in on else 0,
+            seed=None if self.seed == -1 else self.seed,
+            presence_penalty=self.presence_penalty if "penalties" in on else 0,
+            frequency_penalty=self.frequency_penalty if "penalties" in on else 0,
+            repetition_penalty=repetition_penalty if "penalties" in on else 1,
+            repeat_last_n=self.repeat_last_n,
+            no_repeat_ngram_size=self.no_repeat_ngram_size,
+            logit_bias=self.logit_bias or None,
+            n=first(self.n_cmpl, self.n),
+            num_beams=self.num_beams,
+            num_return_sequences=self.num_return_sequences,
+            length_penalty=self.length_penalty,
+            early_stopping=self.early_stopping,
+            max_tokens=self.token_limit,
+            min_tokens=self.min_tokens,
+            stop=stops and [stop for stop in stops if stop],
+            reasoning_stop=self.reasoning_stop,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            json_schema=first(
+                format and format.required_schema("response_format"),
+                structured.json,
+                {"type": "object"} if structured.json_object else None,
+                self.guided_json,
+                self.json_schema,
+            ),
+            regex=first(structured.regex, self.guided_regex, self.regex),
+            choice=first(structured.choice, self.guided_choice, self.choice),
+            grammar=first(structured.grammar, first(self.guided_grammar, self.grammar) or None),
+        )
+
+    def _samplers(self) -> set[str]:
+        """The names of those that are on. llama.cpp also takes a letter for each."""
+        if not (given := self.samplers):
+            return set(_SAMPLERS.values())
+        listed = given if isinstance(given, str) else ";".join(given)
+        if len(listed) > _LONGEST_SAMPLERS:
+            raise RequestError(f"samplers has more than {_LONGEST_SAMPLERS} characters")
+        if isinstance(given, str) and ";" not in given:
+            return {name for letter, name in _SAMPLERS.items() if letter in given}
+        return {_SAMPLER_ALIASES.get(name, name) for name in listed.replace("-", "_").split(";")}
+
+    def _structured(self) -> _StructuredOutputs:
+        for name, value in self.structured_outputs.items():
+            if value and name not in _StructuredOutputs.__struct_fields__:
+                raise RequestError(f"structured_outputs.{name[:100]} is not supported")
+        return convert(self.structured_outputs, _StructuredOutputs, "structured_outputs")
+
+
+class _StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class Streaming(msgspec.Struct):
-    stream: bool = False
+class ChoicesRequest(OpenAIRequest):
+    """Of Chat Completions or Completions, whose answer is a list of choices."""
+
     stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
+    best_of: int | None = None
+    n_probs: int | None = None  # llama.cpp's
+
+    def check_best_of(self) -> None:
+        if self.best_of not in (None, self.n_cmpl or self.n or 1):
+            raise RequestError("best_of is not supported")
 
 
-def read_options(fields: Fields) -> Fields:
-    """Those for sampling, stopping and constraints. Unknown fields are ignored."""
-    options = {option: fields[name] for name, option in _OPTIONS.items() if name in fields}
-    for name, nones in _UNSET.items():
-        if options.get(name) in nones:
-            del options[name]
-    options |= _samplers_off(fields.get("samplers"))
-    if isinstance(stops := options.get("stop"), str | list):
-        options["stop"] = [
-            stop for stop in (stops if isinstance(stops, list) else [stops]) if stop != ""
-        ]
-    for name, value in convert(
-        fields.get("structured_outputs", {}), Fields, "structured_outputs"
-    ).items():
-        if name in _STRUCTURED and value is not None:
-            options[_STRUCTURED[name]] = value
-        elif name == "json_object" and value:
-            options["json_schema"] = {"type": "object"}
-        elif value:
-            raise RequestError(f"structured_outputs.{name[:100]} is not supported")
-    return options | format_options(fields.get("response_format"), "response_format")
-
-
-def _samplers_off(given: Any) -> Fields:
-    """Those that llama.cpp's `samplers` leaves out."""
-    if not given:
-        return {}
-    is_letters = isinstance(given, str) and ";" not in given
-    listed = given if isinstance(given, str) else ";".join(convert(given, list[str], "samplers"))
-    if len(listed) > _LONGEST_SAMPLERS:
-        raise RequestError(f"samplers has more than {_LONGEST_SAMPLERS} characters")
-    names = [_ALIASES.get(name, name) for name in listed.replace("-", "_").split(";")]
-    return {
-        option: value
-        for name, (letter, off) in _SAMPLERS.items()
-        if (letter not in listed if is_letters else name not in names)
-        for option, value in off.items()
-    }
-
-
-def with_purpose(messages: list[Fields], format: Any) -> list[Fields]:
+def with_purpose(messages: list[Fields], format: OutputFormat | None) -> list[Fields]:
     """A format's `description` is for the model to read, after the first system messages."""
-    match format:
-        case {"json_schema": {"description": str(text)}} | {"description": str(text)} if text:
-            others = (i for i, m in enumerate(messages) if m.get("role") not in _SYSTEM)
-            at = next(others, len(messages))
-            return [*messages[:at], {"role": "system", "content": text}, *messages[at:]]
-    return messages
+    if not (text := format and format.purpose):
+        return messages
+    others = (i for i, message in enumerate(messages) if message.get("role") not in SYSTEM_ROLES)
+    at = next(others, len(messages))
+    return [*messages[:at], {"role": "system", "content": text}, *messages[at:]]
 
 
-def format_options(format: Any, where: str) -> Fields:
-    match format:
-        case None | {"type": "text"}:
-            return {}
-        case {"json_schema": {"schema": dict(schema)}} | {"schema": dict(schema)}:
-            return {"json_schema": schema}
-        case {"type": "json_object"}:
-            return {"json_schema": {"type": "object"}}
-    raise RequestError(f"{where} must be text, json_object, or json_schema with a schema")
-
-
-def usage(prompt_tokens: int, replies: Sequence[Completion]) -> Fields:
+def usage(generation: Generation) -> Fields:
+    prompt_tokens, replies = generation.prompt_tokens, generation.completions
     generated = sum(reply.usage.completion_tokens for reply in replies)
     cached = sum(reply.usage.cached_tokens for reply in replies if reply.index == 0)
     reasoning = sum(reply.usage.reasoning_tokens for reply in replies)

@@ -3,34 +3,62 @@
 import codecs
 import time
 from collections.abc import AsyncIterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import msgspec
 from starlette.responses import Response
 
+from jaxinfer.config import Options
 from jaxinfer.errors import RequestError
+from jaxinfer.frontend.processor import Processor
 from jaxinfer.frontend.request_state import RequestState
 from jaxinfer.results import Completion, Delta, Logprob
 from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.call import Call
-from jaxinfer.serve.fields import COMPLETIONS, only, refuse_unsupported
+from jaxinfer.serve.fields import COMPLETIONS
+from jaxinfer.serve.generation import Generation
 from jaxinfer.serve.openai import common
 from jaxinfer.serve.wire import encoded, event, json_response, new_id
 from jaxinfer.text.tokenizer import Tokenizer, added_tokens, token_bytes
 
 MAX_REPLIES = 512  # prompts times `n`
 _DEFAULT_TOKENS = 16  # as OpenAI's
-_LLAMA_CPP = {"n_probs": "logprobs", "n_cmpl": "n"}
 
 
-class _Body(common.Streaming):
+class CompletionRequest(common.ChoicesRequest):
     prompt: str | list[Any] = msgspec.field(default_factory=list)
     echo: bool = False
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     n: int = 1
-    num_return_sequences: int = 1
+    num_return_sequences: int | None = None
+
+    def __post_init__(self) -> None:
+        self.logprobs = self.n_probs or self.logprobs
+
+    @cached_property
+    def prompts(self) -> list[str | list[int]]:
+        is_one = isinstance(self.prompt, str) or (self.prompt and isinstance(self.prompt[0], int))
+        prompts: list[Any] = [self.prompt] if is_one else list(self.prompt)
+        each = max(self.n_cmpl or self.n, self.num_return_sequences or 1, 1)
+        if not 0 < len(prompts) * each <= MAX_REPLIES:
+            raise RequestError(
+                f"prompt is needed, and with n may ask for up to {MAX_REPLIES} replies"
+            )
+        return convert(prompts, list[str | list[int]], "prompt")
+
+    def options(self, processor: Processor) -> Options:
+        defaults = processor.defaults
+        if self.n_predict not in common.UNLIMITED:
+            defaults = defaults.updated(max_tokens=defaults.max_tokens or _DEFAULT_TOKENS)
+        alternatives = self.prompt_logprobs, self.logprobs if self.echo else None
+        return self.with_decoding(defaults).updated(
+            chat=False,
+            logprobs=self.logprobs,
+            prompt_logprobs=max((n for n in alternatives if n is not None), default=None),
+            cache_salt=self.cache_salt,
+        )
 
 
 class _Echo(NamedTuple):
@@ -55,7 +83,9 @@ class _Offsets:
 class _Choice:
     """Writes the pieces of one choice, which begins with the echo."""
 
-    def __init__(self, index: int, body: _Body, tokenizer: Tokenizer, echo: _Echo) -> None:
+    def __init__(
+        self, index: int, body: CompletionRequest, tokenizer: Tokenizer, echo: _Echo
+    ) -> None:
         self._index, self._has_logprobs = index, body.logprobs is not None
         self._added, self._echoed = added_tokens(tokenizer), len(echo.logprobs)
         # A prompt's tokens may begin with more than its text does, such as BOS.
@@ -90,87 +120,64 @@ class _Choice:
 
 
 async def create(call: Call) -> Response:
-    fields = await call.read()
-    call.choose_model(fields.get("model"))
-    ours = {option: fields[name] for name, option in _LLAMA_CPP.items() if fields.get(name)}
-    body = convert(fields | ours, _Body)
-    refuse_unsupported(fields, COMPLETIONS | {"best_of": only(body.n)})
-    prompts = _prompts(body)
-    call.service.processor.prompts.require_tokenizer()
-    options = {"chat": False, "logprobs": body.logprobs} | common.read_options(fields)
-    if fields.get("n_predict") not in common.UNLIMITED:
-        options.setdefault(
-            "max_tokens", call.service.settings.generation.max_tokens or _DEFAULT_TOKENS
-        )
-    wanted = [
-        n for n in (body.prompt_logprobs, body.logprobs if body.echo else None) if n is not None
-    ]
-    await call.start(prompts, options | {"prompt_logprobs": max(wanted, default=None)})
+    body = await call.read(CompletionRequest, COMPLETIONS)
+    call.choose_model(body.model)
+    body.check_best_of()
+    tokenizer = call.service.processor.tokenizer
+    generation = await Generation.start(call, body.prompts, body.options)
 
     head = {"id": new_id("cmpl-"), "object": "text_completion", "created": int(time.time())}
     head["model"] = call.model
     if body.stream:
-        return call.stream(_chunks(call, body, prompts, head), common.failure_event)
+        return call.stream(_chunks(generation, body, tokenizer, head), common.failure_event)
 
     def whole(index: int, nth: int, done: Completion) -> msgspec.Raw:
-        text, logprobs = echo = _echo(call, body, prompts[nth], nth, done.index)
-        choice = _Choice(index, body, call.service.processor.tokenizer, echo)
+        text, logprobs = echo = _echo(body, tokenizer, nth, generation.states[nth])
+        choice = _Choice(index, body, tokenizer, echo)
         piece = choice.piece(text + done.text, logprobs + (done.logprobs or []), done.finish_reason)
         return encoded(piece | _prompt_logprobs(body, done))
 
-    replies = await call.complete()
-    choices = await call.compose(lambda: [whole(i, *reply) for i, reply in enumerate(replies)])
-    return json_response(head | {"choices": choices, "usage": _usage(call)})
-
-
-def _prompts(body: _Body) -> list[Any]:
-    is_one = isinstance(body.prompt, str) or (body.prompt and isinstance(body.prompt[0], int))
-    prompts: list[Any] = [body.prompt] if is_one else list(body.prompt)
-    if not 0 < len(prompts) * max(body.n, body.num_return_sequences, 1) <= MAX_REPLIES:
-        raise RequestError(f"prompt is needed, and with n may ask for up to {MAX_REPLIES} replies")
-    return convert(prompts, list[str | list[int]], "prompt")
+    replies = await generation.complete()
+    choices = await generation.compose(lambda: [whole(i, *it) for i, it in enumerate(replies)])
+    return json_response(head | {"choices": choices, "usage": common.usage(generation)})
 
 
 async def _chunks(
-    call: Call, body: _Body, prompts: list[Any], head: Fields
+    generation: Generation, body: CompletionRequest, tokenizer: Tokenizer, head: Fields
 ) -> AsyncIterator[bytes]:
     choices: dict[int, _Choice] = {}
 
-    def begin(index: int, nth: int, reply: int) -> Fields:
-        echo = _echo(call, body, prompts[nth], nth, reply)
-        choices[index] = _Choice(index, body, call.service.processor.tokenizer, echo)
+    def begin(index: int, nth: int) -> Fields:
+        echo = _echo(body, tokenizer, nth, generation.states[nth])
+        choices[index] = _Choice(index, body, tokenizer, echo)
         return choices[index].piece(*echo)
 
-    async for nth, update in call.updates():
-        index = nth * len(call.request_states[nth].replies) + update.index
+    async for nth, update in generation.updates():
+        index = nth * len(generation.states[nth].replies) + update.index
         if index not in choices:
-            echoed = await call.compose(partial(begin, index, nth, update.index))
+            echoed = await generation.compose(partial(begin, index, nth))
             if body.echo:
                 yield event(head | {"choices": [echoed]})
         if isinstance(update, Delta):
             piece = choices[index].piece(update.text, update.logprobs)
         else:
             piece = choices[index].piece("", [], update.finish_reason)
-            piece |= await call.compose(partial(_prompt_logprobs, body, update))
+            piece |= await generation.compose(partial(_prompt_logprobs, body, update))
         yield event(head | {"choices": [piece]})
     if body.stream_options.include_usage:
-        yield event(head | {"choices": [], "usage": _usage(call)})
+        yield event(head | {"choices": [], "usage": common.usage(generation)})
     yield common.DONE
 
 
-def _echo(call: Call, body: _Body, prompt: Any, nth: int, reply: int) -> _Echo:
+def _echo(body: CompletionRequest, tokenizer: Tokenizer, nth: int, state: RequestState) -> _Echo:
     if not body.echo:
         return _Echo("", [])
-    tokenizer: Tokenizer = call.service.processor.prompts.require_tokenizer()
-    request_state: RequestState = call.request_states[nth]
-    first = Logprob(
-        request_state.prompt[0], token_bytes(tokenizer, request_state.prompt[0]), float("nan")
-    )
-    text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
-    return _Echo(text, [first, *request_state.replies[reply].prompt_logprobs])
+    first = Logprob(state.prompt[0], token_bytes(tokenizer, state.prompt[0]), float("nan"))
+    text = prompt if isinstance(prompt := body.prompts[nth], str) else tokenizer.decode(prompt)
+    return _Echo(text, [first, *state.replies[0].prompt_logprobs])
 
 
-def _prompt_logprobs(body: _Body, done: Completion) -> Fields:
+def _prompt_logprobs(body: CompletionRequest, done: Completion) -> Fields:
     """vLLM's form: by token id."""
     if body.prompt_logprobs is None:
         return {}
@@ -182,9 +189,3 @@ def _prompt_logprobs(body: _Body, done: Completion) -> Fields:
         )
 
     return {"prompt_logprobs": [None, *map(place, done.prompt_logprobs or ())]}
-
-
-def _usage(call: Call) -> Fields:
-    return common.usage(
-        sum(len(request_state.prompt) for request_state in call.request_states), call.completions
-    )

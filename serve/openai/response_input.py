@@ -1,13 +1,19 @@
 """The items and tools of a Responses request, as messages and functions."""
 
 import json
+from bisect import bisect_left
 from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
-from jaxinfer.errors import RequestError
+from jaxinfer.config import Options
+from jaxinfer.errors import ContextLengthError, RequestError
+from jaxinfer.frontend.processor import Processor
 from jaxinfer.serve.bodies import Fields, no_media, note_skipped
+from jaxinfer.serve.openai.common import SYSTEM_ROLES
+from jaxinfer.serve.protocol import Option
 from jaxinfer.serve.wire import new_id
+from jaxinfer.text.tools.definitions import read_tools
 
 _LONGEST_NAMESPACE = 256  # as each of its functions repeats it
 
@@ -140,6 +146,36 @@ def _joined(items: list[Fields], kind: str) -> str:
     return "\n".join(
         part["text"] for item in items if item["type"] == kind for part in item["content"]
     )
+
+
+def truncated(
+    processor: Processor, messages: list[Fields], options: Options, wanted: Option[int]
+) -> list[Fields]:
+    """Drops the earliest turns of what does not fit, leaving room for the `wanted` reply.
+
+    Whole turns go, a call with its results. System messages and the last user's stay.
+    """
+    prompts, tools = processor.prompts, read_tools(options.tools)
+    roles = [message["role"] for message in messages]
+    asked = max((i for i, role in enumerate(roles) if role == "user"), default=0)
+    cuts = [i for i, role in enumerate(roles) if role == ("user" if i <= asked else "assistant")]
+
+    def rest(cut: int) -> list[Fields]:
+        kept = SYSTEM_ROLES
+        return [m for i, m in enumerate(messages) if i >= cut or i == asked or roles[i] in kept]
+
+    def fits(cut: int, room: int) -> bool:
+        try:
+            prompts.longest_request(prompts.encode(rest(cut), options, tools), room)
+        except ContextLengthError:
+            return False
+        return True
+
+    if not cuts or fits(0, 1):
+        return messages
+    context = processor.plan.max_context
+    room = max(1, min(wanted, context // 2) if isinstance(wanted, int) else context // 4)
+    return rest(cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda cut: fits(cut, room))])
 
 
 def full_name(function: Fields) -> str:

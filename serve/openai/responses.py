@@ -3,12 +3,13 @@
 import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from functools import partial
-from typing import Annotated, Any, Literal, NamedTuple
+from functools import cached_property, partial
+from typing import Annotated, Literal
 
 import msgspec
 from starlette.responses import Response
 
+from jaxinfer.config import Options
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend.processor import Processor
 from jaxinfer.results import Delta
@@ -16,35 +17,124 @@ from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.call import Call
 from jaxinfer.serve.errors import Failure
 from jaxinfer.serve.fields import RESPONSES, only, refuse_unsupported
+from jaxinfer.serve.generation import Generation, prompt_ids
 from jaxinfer.serve.json_limits import check_values
 from jaxinfer.serve.openai import common
-from jaxinfer.serve.openai.response_input import as_messages, full_name, read_functions, read_items
+from jaxinfer.serve.openai.response_input import (
+    as_messages,
+    full_name,
+    read_functions,
+    read_items,
+    truncated,
+)
 from jaxinfer.serve.openai.response_output import ResponseBuilder
 from jaxinfer.serve.openai.store import Record
-from jaxinfer.serve.openai.truncation import truncated
+from jaxinfer.serve.protocol import Option, OutputFormat, first, thinking_options
 from jaxinfer.serve.wire import json_response, new_id, typed_event
 
-_ECHOED = """
-    instructions previous_response_id max_output_tokens temperature top_p top_logprobs reasoning
-    text metadata
-"""
+
+class _CacheOptions(msgspec.Struct):
+    prewarm: bool | None = None
 
 
-class _Body(msgspec.Struct):
+class ResponsesRequest(common.OpenAIRequest):
+    """Its objects are mostly left as they came, as a response repeats them."""
+
     input: str | list[Fields] = msgspec.field(default_factory=list)
-    instructions: str = ""
-    previous_response_id: str = ""
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+    chat_template_kwargs: Fields | None = None
+
     tools: list[Fields] = []
     tool_choice: str | Fields = "auto"
     parallel_tool_calls: bool = True
-    reasoning: Fields = {}
-    text: Fields = {}
+
+    reasoning: Fields | None = None
+    enable_thinking: Option[bool] = None
+    preserve_thinking: Option[bool] = None
+    thinking_budget: Option[int] = None
+
+    max_output_tokens: Option[int] = None
+    text: Fields | None = None
     include: list[str] = []
-    metadata: dict[str, str] = {}
-    truncation: Literal["auto", "disabled"] = "disabled"
-    prompt_cache_options: Fields = {}
+    top_logprobs: Option[int] = None
+    prompt_cache_options: _CacheOptions = msgspec.field(default_factory=_CacheOptions)
+    metadata: dict[str, str] | None = None
     store: bool | None = None
-    stream: bool = False
+
+    @cached_property
+    def functions(self) -> dict[str, Fields]:
+        return read_functions(self.tools)
+
+    @cached_property
+    def format(self) -> OutputFormat | None:
+        given = (self.text or {}).get("format")
+        return None if given is None else convert(given, OutputFormat, "text.format")
+
+    @property
+    def token_limit(self) -> Option[int]:
+        if self.prompt_cache_options.prewarm:
+            return 0
+        return first(self.max_output_tokens, super().token_limit)
+
+    def prompt(self, processor: Processor, items: list[Fields], room: Option[int]) -> list[Fields]:
+        """`room` is what truncation is to leave for the reply."""
+        check_values(items, "the conversation")  # stored items come on top of the body's
+        instructions = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
+        messages = common.with_purpose(instructions + as_messages(items), self.format)
+        if self.truncation == "disabled":
+            return messages
+        return truncated(processor, messages, self.prompt_options(processor), room)
+
+    def prompt_options(self, processor: Processor) -> Options:
+        """Those that counting its tokens needs too."""
+        choice = self.tool_choice
+        if isinstance(choice, dict) and isinstance(choice.get("name"), str):
+            choice = {"name": full_name(choice)}
+        tools = [
+            {"name": name} | {key: tool.get(key) for key in ("description", "parameters", "strict")}
+            for name, tool in self.functions.items()
+        ]
+        return thinking_options(
+            processor,
+            thinking=self.enable_thinking,
+            budget=self.thinking_budget,
+            effort=(self.reasoning or {}).get("effort"),
+            template_kwargs=self.chat_template_kwargs,
+        ).updated(
+            preserve_thinking=self.preserve_thinking,
+            tools=tools,
+            tool_choice=choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            cache_salt=self.cache_salt,
+        )
+
+    def options(self, processor: Processor) -> Options:
+        options = self.with_decoding(self.prompt_options(processor)).updated(
+            json_schema=self.format and self.format.required_schema("text.format"),
+            num_return_sequences=1,
+        )
+        if "message.output_text.logprobs" in self.include or self.top_logprobs:
+            return options.updated(logprobs=True, top_logprobs=self.top_logprobs)
+        return options
+
+    def echoed(self) -> Fields:
+        return {
+            "instructions": self.instructions,
+            "previous_response_id": self.previous_response_id,
+            "max_output_tokens": self.max_output_tokens,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_logprobs": self.top_logprobs,
+            "reasoning": self.reasoning,
+            "text": self.text,
+            "metadata": self.metadata,
+            "tools": self.tools,
+            "tool_choice": self.tool_choice,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "truncation": self.truncation,
+        }
 
 
 class _Page(msgspec.Struct):
@@ -53,26 +143,10 @@ class _Page(msgspec.Struct):
     order: Literal["asc", "desc"] = "desc"
 
 
-class _Asked(NamedTuple):
-    body: _Body
-    items: list[Fields]
-    functions: dict[str, Fields]
-    options: Fields
-
-    async def messages(self, call: Call, options: Fields) -> list[Fields]:
-        return await call.aside(partial(self._messages, call.service.processor), options)
-
-    def _messages(self, processor: Processor, options: Fields) -> list[Fields]:
-        check_values(self.items, "the conversation")  # stored items come on top of the body's
-        body = self.body
-        instructions = [{"role": "system", "content": body.instructions}] * bool(body.instructions)
-        messages = instructions + as_messages(self.items)
-        messages = common.with_purpose(messages, body.text.get("format"))
-        return truncated(processor, messages, options) if body.truncation == "auto" else messages
-
-
-def _conversation(call: Call, body: _Body) -> tuple[list[Fields], Any]:
-    """Its items, and the `preserve_thinking` of the response before it."""
+async def _read(call: Call) -> tuple[ResponsesRequest, list[Fields]]:
+    """The request and all its items, with what it takes over from stored responses."""
+    body = await call.read(ResponsesRequest, RESPONSES)
+    call.choose_model(body.model)
     store, items, preserves, referred = call.service.responses, [], None, 0
 
     def stored(id: str) -> Fields:
@@ -88,49 +162,17 @@ def _conversation(call: Call, body: _Body) -> tuple[list[Fields], Any]:
     if not (items := items + read_items(body.input, stored)):
         raise RequestError("input is needed")
     call.extend_body(referred)
-    return items, preserves
 
-
-def _read(call: Call, fields: Fields) -> _Asked:
-    call.choose_model(fields.get("model"))
-    refuse_unsupported(fields, RESPONSES)
-    body = convert(fields, _Body)
-    items, preserves = _conversation(call, body)
-
-    if (context := body.reasoning.get("context")) in ("current_turn", "all_turns"):
+    if (context := (body.reasoning or {}).get("context")) in ("current_turn", "all_turns"):
         is_able = call.service.processor.prompts.chat.can_keep_reasoning
         preserves = False if context == "current_turn" else is_able or None
-
-    functions, choice = read_functions(body.tools), body.tool_choice
-    if isinstance(choice, dict) and isinstance(choice.get("name"), str):
-        choice = {"name": full_name(choice)}
-    same = ("chat_template_kwargs", "thinking_budget", "cache_salt")
-    described = ("description", "parameters", "strict")
-    options = {name: fields.get(name) for name in same} | {
-        "tools": [
-            {"name": n} | {key: f.get(key) for key in described} for n, f in functions.items()
-        ],
-        "tool_choice": choice,
-        "parallel_tool_calls": body.parallel_tool_calls,
-        "reasoning_effort": body.reasoning.get("effort"),
-        "thinking": fields.get("enable_thinking"),
-        "preserve_thinking": fields.get("preserve_thinking", preserves),
-    }
-    return _Asked(body, items, functions, options)
+    body.preserve_thinking = first(body.preserve_thinking, preserves)
+    return body, items
 
 
 async def create(call: Call) -> Response:
-    fields = await call.read()
-    asked, store = _read(call, fields), call.service.responses
-    body, options = asked.body, asked.options | common.read_options(fields)
-    options |= common.format_options(body.text.get("format"), "text.format")
-    options["max_tokens"] = fields.get("max_output_tokens", options.get("max_tokens"))
-    if prewarms := body.prompt_cache_options.get("prewarm"):
-        options["max_tokens"] = 0
-    if "message.output_text.logprobs" in body.include or fields.get("top_logprobs"):
-        options |= {"logprobs": True, "top_logprobs": fields.get("top_logprobs")}
-
-    response = {name: fields.get(name) for name in _ECHOED.split()} | {
+    (body, items), store = await _read(call), call.service.responses
+    response: Fields = body.echoed() | {
         "id": (id := new_id("resp_")),
         "object": "response",
         "created_at": int(time.time()),
@@ -140,24 +182,21 @@ async def create(call: Call) -> Response:
         "error": None,
         "incomplete_details": None,
         "usage": None,
-        "tools": body.tools,
-        "tool_choice": body.tool_choice,
-        "parallel_tool_calls": body.parallel_tool_calls,
-        "truncation": body.truncation,
         "store": store.is_on if body.store is None else body.store,
     }
-    record = partial(Record.of, response, asked.items, options["preserve_thinking"])
+    builder = ResponseBuilder(response, body.functions)
+    record = partial(Record.of, response, items, body.preserve_thinking)
     if response["store"]:
         store.check(record())
-    await call.start([await asked.messages(call, options)], options | {"num_return_sequences": 1})
-
-    builder = ResponseBuilder(response, asked.functions)
+    processor = call.service.processor
+    prompt = await call.preprocess(partial(body.prompt, processor, items, body.token_limit))
+    generation = await Generation.start(call, [prompt], body.options)
 
     async def events() -> AsyncIterator[Fields]:
         for event in builder.begin():
             yield event
-        async for _, update in call.updates():
-            if prewarms and not isinstance(update, Delta):
+        async for _, update in generation.updates():
+            if body.prompt_cache_options.prewarm and not isinstance(update, Delta):
                 update = replace(update, finish_reason="stop")
             for event in (
                 builder.add(update) if isinstance(update, Delta) else builder.finish(update)
@@ -179,9 +218,9 @@ async def create(call: Call) -> Response:
 
 
 async def count_tokens(call: Call) -> Response:
-    asked = _read(call, await call.read())
-    messages = await asked.messages(call, asked.options)
-    ids = await call.tokenize(messages, asked.options, asked.options["cache_salt"])
+    body, items = await _read(call)
+    prompt = await call.preprocess(partial(body.prompt, call.service.processor, items, None))
+    ids = await prompt_ids(call, prompt, body.prompt_options)
     return json_response({"object": "response.input_tokens", "input_tokens": len(ids)})
 
 

@@ -14,11 +14,11 @@ from openai.types.audio import transcription_create_params, translation_create_p
 from openai.types.chat import completion_create_params as chat
 from openai.types.responses import input_token_count_params, response_create_params
 
+from jaxinfer.config import Options
 from jaxinfer.serve import fields
 from jaxinfer.serve.anthropic.conversation import Conversation
 from jaxinfer.serve.bodies import convert
-from jaxinfer.serve.openai.chat import read_conversation
-from jaxinfer.serve.openai.common import read_options
+from jaxinfer.serve.openai.chat import ChatRequest
 from tests.serve.conftest import refused
 from tests.serve.test_openai import FUNCTIONS, HI, each_way, whole_or_streamed
 from tests.support.scripted import HELLO, THOUGHT
@@ -172,8 +172,9 @@ def test_llama_cpps_defaults_are_accepted_and_its_limits_act(server):
     (choice,) = create(**HI, extra_body={"thinking_budget_tokens": 2}).choices
     assert choice.message.reasoning_content == "Pondering it."
     for samplers in (["top_k", "temp"], "kt", "top-k;temperature"):
-        options = read_options({"samplers": samplers, "top_k": 3, "top_p": 0.5})
-        assert (options["top_k"], options["top_p"], "temperature" in options) == (3, 1, False)
+        body = convert(HI | {"samplers": samplers, "top_k": 3, "top_p": 0.5}, ChatRequest)
+        options = body.with_decoding(Options())
+        assert (options.top_k, options.top_p, options.temperature) == (3, 1, None)
 
 
 @each_way
@@ -242,11 +243,12 @@ def test_what_is_said_for_the_model_reaches_it():
     tools = [{"name": "f", "input_examples": [{"a": "EXAMPLE"}]}]
     tools += [{"name": "HIDDEN", "allowed_callers": ["code_execution_20250825"]}]
     body = {"messages": [{"role": "user", "content": blocks}], "tools": tools}
-    shown = json.dumps(convert(body, Conversation).read())
+    conversation = convert(body, Conversation)
+    shown = json.dumps([conversation.prompt, conversation.functions()])
     words = "BODY TITLE CONTEXT INNER URL HIT failed EXAMPLE HIDDEN"
     assert [word for word in words.split() if word not in shown] == ["HIDDEN"]
     format = {"type": "json_schema", "json_schema": {"description": "WHY", "schema": {}}}
-    assert read_conversation(HI | {"response_format": format})[0][0]["content"] == "WHY"
+    assert convert(HI | {"response_format": format}, ChatRequest).prompt()[0]["content"] == "WHY"
 
 
 def test_a_past_refusal_and_a_function_call_reach_the_model(server):
@@ -268,6 +270,4 @@ def test_omitted_thinking_comes_back_in_its_signature(server):
         thinking, text = reply.content
         assert (thinking.thinking, text.text) == ("", HELLO)
         turn = {"role": "assistant", "content": [thinking.to_dict()]}
-        assert (
-            convert({"messages": [turn]}, Conversation).read()[0][0]["reasoning_content"] == THOUGHT
-        )
+        assert convert({"messages": [turn]}, Conversation).prompt[0]["reasoning_content"] == THOUGHT
