@@ -68,9 +68,9 @@ class LLM:
             raise RequestError(
                 f"generate_batch takes a list of prompts, not {type(prompts).__name__}"
             )
-        request_states = self._prepare(interrupts.exempt(prompts), **options)
-        with progress("Generating", len(request_states)) as advance:
-            return blocking.complete(self._processor, request_states, advance)
+        states = self._prepare(interrupts.exempt(prompts), **options)
+        with progress("Generating", len(states)) as advance:
+            return blocking.complete(self._processor, states, advance)
 
     @_call()
     def score(
@@ -129,8 +129,8 @@ class LLM:
         with_media = (attached(prompt, *given) for prompt in prompts)
         return self._processor.prepare_batch(with_media, options)
 
-    def _deltas(self, request_state: RequestState) -> Generator[Delta, None, None]:
-        with closing(blocking.updates(self._processor, [request_state])) as updates:
+    def _deltas(self, state: RequestState) -> Generator[Delta, None, None]:
+        with closing(blocking.updates(self._processor, [state])) as updates:
             yield from (update for _, update in updates if isinstance(update, Delta))
 
     def _streamed(self, pieces: Generator[T, None, None]) -> Generator[T, None, None]:

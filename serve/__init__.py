@@ -1,1 +1,1 @@
-"""The HTTP front. Run it as `python -m jaxinfer.serve config.toml`."""
+"""The HTTP server. Run it as `python -m jaxinfer.serve config.toml`."""

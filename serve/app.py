@@ -17,10 +17,10 @@ from jaxinfer.serve import adapters, info
 from jaxinfer.serve.anthropic import messages
 from jaxinfer.serve.call import Endpoint, Handler
 from jaxinfer.serve.errors import Failure
+from jaxinfer.serve.metrics import log_throughput
 from jaxinfer.serve.middleware import RequestIds, RequireHost, RequireKey
 from jaxinfer.serve.openai import audio, chat, completions, realtime, responses
 from jaxinfer.serve.service import Service
-from jaxinfer.serve.stats import log_throughput
 
 ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/", info.page),

@@ -1,5 +1,8 @@
-"""What `/metrics` shows to Prometheus."""
+"""The server's stats: metrics for Prometheus, and periodic throughput lines in the log."""
 
+import asyncio
+import logging
+import time
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -8,11 +11,20 @@ from prometheus_client.registry import Collector
 
 from jaxinfer.engine.stats import Watched
 from jaxinfer.results import Completion
+from jaxinfer.serve.journal import Journal
+
+log = logging.getLogger(__name__)
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 5)]
+_LINE = (
+    "prefill %(prefill_tokens_per_s).1f tokens/s, decode %(decode_tokens_per_s).1f tokens/s, "
+    "%(rows_per_step).1f requests a step, %(running)d running, %(waiting)d waiting, "
+    "KV %(kv_percent).0f%% used"
+)
+_DRAFTS = ", %(accepted_percent).0f%% of drafts accepted"
 
 
-class _EngineFigures(Collector):
+class _EngineCollector(Collector):
     def __init__(self, engine: Watched) -> None:
         self._engine = engine
 
@@ -42,7 +54,7 @@ class _EngineFigures(Collector):
 class Metrics:
     def __init__(self, engine: Watched) -> None:
         self.registry = registry = CollectorRegistry()
-        registry.register(_EngineFigures(engine))
+        registry.register(_EngineCollector(engine))
         ProcessCollector(registry=registry)
 
         def seconds(name: str, help: str) -> Histogram:
@@ -66,3 +78,26 @@ class Metrics:
         self._queue.observe(done.timings.queue)
         if done.usage.completion_tokens > 1:
             self._per_token.observe(done.timings.decode / (done.usage.completion_tokens - 1))
+
+
+async def log_throughput(engine: Watched, journal: Journal, interval: float) -> None:
+    """A line for each interval, in seconds, in which the engine worked. 0 logs nothing."""
+    while interval:
+        before, began = engine.counters, time.perf_counter()
+        await asyncio.sleep(interval)
+        now, usage, elapsed = engine.counters, engine.usage, time.perf_counter() - began
+        if now != before:
+            stats = {
+                "prefill_tokens_per_s": (now.prefill_tokens - before.prefill_tokens) / elapsed,
+                "decode_tokens_per_s": (now.generated_tokens - before.generated_tokens) / elapsed,
+                "rows_per_step": (now.rows - before.rows) / max(1, now.steps - before.steps),
+                "running": usage.running,
+                "waiting": usage.waiting,
+                "kv_percent": 100 * usage.used_share,
+            }
+            if drafted := now.drafted_tokens - before.drafted_tokens:
+                stats["accepted_percent"] = (
+                    100 * (now.accepted_tokens - before.accepted_tokens) / drafted
+                )
+            log.info(_LINE + _DRAFTS * bool(drafted), stats)
+            journal.write("throughput", **stats)

@@ -3,9 +3,11 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
+from itertools import islice
+from typing import TypeVar
 
 from jaxinfer.errors import ConfigError
 from jaxinfer.frontend.processor import Processor
@@ -17,9 +19,23 @@ from jaxinfer.serve.errors import Failure, Refused
 from jaxinfer.serve.journal import Journal
 from jaxinfer.serve.metrics import Metrics
 from jaxinfer.serve.openai.store import ResponseStore
-from jaxinfer.serve.speech_threads import SpeechThreads
+
+T = TypeVar("T")
 
 _SPARE_CONNECTIONS = 4096  # beyond those that have a place
+
+
+class SpeechThreads:
+    """Transcriptions run on these, as they wait for the model and so cannot on the loop."""
+
+    def __init__(self, count: int) -> None:
+        self._threads = ThreadPoolExecutor(count, "jaxinfer-speech")
+
+    async def each(self, items: Iterator[T]) -> AsyncIterator[T]:
+        """Nothing is worked out before it is asked for, and no thread is held in between."""
+        loop = asyncio.get_running_loop()
+        while found := await loop.run_in_executor(self._threads, lambda: [*islice(items, 1)]):
+            yield found[0]
 
 
 class Service:

@@ -84,12 +84,12 @@ async def _answer(call: Call, task: str) -> Response:
         raise RequestError("timestamp_granularities needs the response_format verbose_json")
     if form.stream and form.is_timed:
         raise RequestError("stream needs the response_format json or text")
-    sound = transcriber.of_whole(file.file, form.options | {"task": task})
+    pieces = transcriber.of_whole(file.file, form.options | {"task": task})
     longest = max(_DAY, call.service.settings.server.max_request_size // _LEAST_BYTES)
     await _wait_for_turn(call)
 
-    async def heard() -> AsyncIterator[Transcript]:
-        async for piece in call.service.file_threads.each(sound):
+    async def transcribed() -> AsyncIterator[Transcript]:
+        async for piece in call.service.file_threads.each(pieces):
             call.check_client()
             if piece.duration > longest:  # silence packs into almost nothing
                 message = f"the audio is longer than {longest / 3600:.0f} hours"
@@ -100,8 +100,8 @@ async def _answer(call: Call, task: str) -> Response:
             yield piece
 
     if form.stream:  # a file that is no audio is refused before the stream begins
-        return call.stream(_events(await anext(rest := heard()), rest), common.failure_event)
-    return await asyncio.to_thread(_response, form, task, [piece async for piece in heard()])
+        return call.stream(_events(await anext(rest := transcribed()), rest), common.failure_event)
+    return await asyncio.to_thread(_response, form, task, [piece async for piece in transcribed()])
 
 
 async def _wait_for_turn(call: Call) -> None:

@@ -1,4 +1,4 @@
-"""The WebSocket for live audio. It uses the model only while it has audio to transcribe."""
+"""The Realtime WebSocket. It uses the model only while it has audio to transcribe."""
 
 import asyncio
 import time
@@ -14,7 +14,7 @@ from jaxinfer.errors import Error
 from jaxinfer.serve.bodies import Fields, check_origin
 from jaxinfer.serve.errors import Failure, Refused, reported
 from jaxinfer.serve.json_limits import parse_json
-from jaxinfer.serve.openai.live import Live
+from jaxinfer.serve.openai.realtime_session import Session
 from jaxinfer.serve.service import Service
 from jaxinfer.serve.wire import new_id
 
@@ -22,7 +22,7 @@ _LONGEST_ID = 512  # as OpenAI's
 
 
 async def serve(service: Service, socket: WebSocket) -> None:
-    route, began, live = socket.scope["route"].path, time.perf_counter(), None
+    route, began, session = socket.scope["route"].path, time.perf_counter(), None
     note = partial(service.journal.write, id=socket.scope["request_id"], route=route)
     try:
         with ExitStack() as held:
@@ -30,11 +30,11 @@ async def serve(service: Service, socket: WebSocket) -> None:
             service.check_model(socket.query_params.get("model"))
             service.sessions.hold(socket, 1)
             held.callback(service.sessions.release, socket)
-            live = Live(service)
+            session = Session(service)
             await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
             note("request_start")
             with suppress(WebSocketDisconnect):
-                await _converse(service, socket, live)
+                await _converse(service, socket, session)
     except Exception as error:
         failure = reported(error, socket.scope["request_id"])
         status, is_open = failure.status, socket.application_state != WebSocketState.CONNECTING
@@ -42,14 +42,16 @@ async def serve(service: Service, socket: WebSocket) -> None:
         await (_hang_up(socket, failure) if is_open else _refuse(socket, failure))
     else:
         status = 101
-        note("request_done", audio_seconds=live.heard, seconds=time.perf_counter() - began)
+        note(
+            "request_done", audio_seconds=session.audio_seconds, seconds=time.perf_counter() - began
+        )
     service.metrics.count_request(route, status)
-    service.metrics.audio.inc(live.heard if live else 0)
+    service.metrics.audio.inc(session.audio_seconds if session else 0)
 
 
-async def _converse(service: Service, socket: WebSocket, live: Live) -> None:
+async def _converse(service: Service, socket: WebSocket, session: Session) -> None:
     """Messages are read only as fast as they are transcribed, which holds a fast sender back."""
-    await _send(socket, live.describe("session.created"))
+    await _send(socket, session.describe("session.created"))
     while True:
         try:
             message = await asyncio.wait_for(socket.receive(), service.idle_timeout)
@@ -58,18 +60,18 @@ async def _converse(service: Service, socket: WebSocket, live: Live) -> None:
             raise Refused(408, "session_idle", why) from None
         if message["type"] == "websocket.disconnect":
             return
-        async for event in service.live_threads.each(_answers(live, message)):
+        async for event in service.live_threads.each(_answers(session, message)):
             await _send(socket, event)
 
 
-def _answers(live: Live, message: Message) -> Iterator[Fields]:
+def _answers(session: Session, message: Message) -> Iterator[Fields]:
     """A client's mistake leaves its session open."""
     event = Fields()
     try:
         if (pcm := message.get("bytes")) is not None:
-            yield from live.hear(pcm)
+            yield from session.append_audio(pcm)
         else:
-            yield from live.answer(event := parse_json(message["text"].encode()))
+            yield from session.answer(event := parse_json(message["text"].encode()))
     except Error as error:
         if (failure := Failure.of(error)).status >= 500:
             raise

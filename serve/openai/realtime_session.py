@@ -24,7 +24,7 @@ class _Format(msgspec.Struct):
     rate: Annotated[int, msgspec.Meta(ge=LOWEST_RATE, le=HIGHEST_RATE)] = 24_000
 
 
-class _Turns(ServerVad):
+class _TurnDetection(ServerVad):
     """These are for sessions in which a model replies."""
 
     create_response: bool | None = None
@@ -35,7 +35,7 @@ class _Turns(ServerVad):
 class _Input(msgspec.Struct):
     format: _Format | None = None
     transcription: Fields | None = None
-    turn_detection: _Turns | msgspec.UnsetType | None = msgspec.UNSET
+    turn_detection: _TurnDetection | msgspec.UnsetType | None = msgspec.UNSET
     noise_reduction: None = None
 
 
@@ -43,13 +43,13 @@ class _Audio(msgspec.Struct):
     input: _Input
 
 
-class _Session(msgspec.Struct):
+class _SessionUpdate(msgspec.Struct):
     type: Literal["transcription"]
     audio: _Audio = msgspec.field(default_factory=lambda: _Audio(_Input()))
     include: tuple[()] | None = None
 
 
-class Live:
+class Session:
     """An item is an utterance. It ends at a commit, or with turn detection at a pause."""
 
     def __init__(self, service: Service) -> None:
@@ -57,60 +57,60 @@ class Live:
         self._id = new_id("sess_")
         self._given = Fields(sample_rate=_Format().rate, cache_salt=self._id)
         self._previous: str | None = None
-        self.heard = 0.0  # seconds
+        self.audio_seconds = 0.0
         self._restart(self._transcriber.options(self._given))
 
     def describe(self, kind: str) -> Fields:
         options = self._options
         detection = {"type": "server_vad"} | {name: getattr(options, name) for name in VAD_TUNING}
-        said = {name: getattr(options, name) for name in ("language", "prompt")}
-        heard = {
+        hints = {name: getattr(options, name) for name in ("language", "prompt")}
+        audio = {
             "format": {"type": "audio/pcm", "rate": options.sample_rate},
-            "transcription": {"model": self._service.model_id} | said,
+            "transcription": {"model": self._service.model_id} | hints,
             "turn_detection": detection if options.vad else None,
         }
-        session = {"id": self._id, "type": "transcription", "audio": {"input": heard}}
+        session = {"id": self._id, "type": "transcription", "audio": {"input": audio}}
         return {"type": kind, "session": session}
 
     def answer(self, event: Fields) -> Iterator[Fields]:
         match event.get("type"):
             case "input_audio_buffer.append":
-                yield from self.hear(convert(event.get("audio"), bytes, "audio"))
+                yield from self.append_audio(convert(event.get("audio"), bytes, "audio"))
             case "input_audio_buffer.commit":
                 yield from self._commit()
             case "input_audio_buffer.clear":
                 self._restart(self._options)
                 yield {"type": "input_audio_buffer.cleared"}
             case "session.update":
-                yield from self._update(convert(event.get("session"), _Session, "session"))
+                yield from self._update(convert(event.get("session"), _SessionUpdate, "session"))
             case other:
                 raise RequestError(f"events of type {other!r:.100} are not supported")
 
-    def hear(self, pcm: bytes) -> Iterator[Fields]:
+    def append_audio(self, pcm: bytes) -> Iterator[Fields]:
         yield from self._feed(self._resampler.feed(pcm))
 
     def _restart(self, options: SpeechOptions) -> None:
-        self._listening = self._transcriber.listen(options, is_live=True)
+        self._stream = self._transcriber.listen(options, is_live=True)
         self._options, self._resampler = options, Resampler(options.sample_rate)
         self._begin_item()
 
     def _begin_item(self) -> None:
-        self._item, self._text, self._began = new_id("item_"), "", self.heard
+        self._item, self._text, self._began = new_id("item_"), "", self.audio_seconds
 
-    def _update(self, session: _Session) -> Iterator[Fields]:
+    def _update(self, session: _SessionUpdate) -> Iterator[Fields]:
         """Audio that came before it is transcribed as it began."""
         wanted, given = session.audio.input, dict(self._given)
-        said = {name: x for name, x in (wanted.transcription or {}).items() if x is not None}
-        refuse_unsupported(said, {"keywords": only([]), "languages": only([]), "delay": only()})
-        self._service.check_model(said.get("model"))
-        given |= {name: said[name] for name in ("language", "prompt") if name in said}
+        hints = {name: x for name, x in (wanted.transcription or {}).items() if x is not None}
+        refuse_unsupported(hints, {"keywords": only([]), "languages": only([]), "delay": only()})
+        self._service.check_model(hints.get("model"))
+        given |= {name: hints[name] for name in ("language", "prompt") if name in hints}
         if wanted.format:
             given["sample_rate"] = wanted.format.rate
         if (vad := wanted.turn_detection) is not msgspec.UNSET:
             given |= vad.options if vad else {"vad": False} | dict.fromkeys(VAD_TUNING)
         options = self._transcriber.options(given)
         self._transcriber.listen(options, is_live=True)  # which may refuse them
-        if self.heard > self._began:
+        if self.audio_seconds > self._began:
             yield from self._commit()
         self._given = given
         self._restart(options)
@@ -119,23 +119,23 @@ class Live:
     def _commit(self) -> Iterator[Fields]:
         yield from self._feed(self._resampler.finish())
         self._resampler = Resampler(self._options.sample_rate)
-        yield from self._tell(self._listening.flush())
-        yield from self._tell([None])
+        yield from self._events(self._stream.flush())
+        yield from self._events([None])
 
     def _feed(self, blocks: Iterable[Samples]) -> Iterator[Fields]:
         for block in blocks:
             step = _TURN_SAMPLES if self._options.vad else max(1, len(block))
             for part in (block[at : at + step] for at in range(0, len(block), step)):
-                self.heard += len(part) / RATE
-                yield from self._tell(self._listening.feed(part))
+                self.audio_seconds += len(part) / RATE
+                yield from self._events(self._stream.feed(part))
 
-    def _tell(self, pieces: Iterable[Transcript | None]) -> Iterator[Fields]:
+    def _events(self, pieces: Iterable[Transcript | None]) -> Iterator[Fields]:
         for piece in pieces:
             place: dict[str, Any] = {"item_id": self._item, "content_index": 0}
             if piece is None:
                 link = {"item_id": self._item, "previous_item_id": self._previous}
                 yield {"type": "input_audio_buffer.committed"} | link
-                usage = {"type": "duration", "seconds": round(self.heard - self._began, 3)}
+                usage = {"type": "duration", "seconds": round(self.audio_seconds - self._began, 3)}
                 whole = {"transcript": self._text.strip(), "usage": usage}
                 yield {"type": f"{_ITEM}.completed"} | place | whole
                 self._previous = self._item
