@@ -5,14 +5,15 @@ from dataclasses import replace
 from jax import Array
 
 from jaxinfer.layers.basic import Axis, FusedLinears, Linear, RMSNorm, project
-from jaxinfer.layers.cache import PagedKV
+from jaxinfer.layers.cache import PagedKV, Stateful
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles
-from jaxinfer.layers.sharding import Sharder, ShardSpec, shard_heads
+from jaxinfer.layers.sharding import Sharded, Sharder, ShardSpec, shard_heads
 from jaxinfer.ops import Input, QKTransform, rotate_start
 
 
-class Attention(FusedLinears):
+class Attention(FusedLinears, Sharded, Stateful):
+    cache: PagedKV
     joined: tuple[str, ...] = "q_proj", "k_proj", "v_proj"
     _ROWS_PER_QUERY = 1
 

@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.forward_context import LayerContext
-from jaxinfer.layers.sharding import Partition, Sharder, ShardSpec
+from jaxinfer.layers.sharding import Partition, Replicated, Sharded, Sharder, ShardSpec
 from jaxinfer.layers.weights import declare, modules
 from jaxinfer.ops import SWIGLU, Gated, Gating, Input, Normed
 
@@ -76,8 +76,7 @@ class FusedLinears(nnx.Module):
     joined: tuple[str, ...]  # their attributes, in the order in which they are applied
 
     def maps(self) -> dict[str, Linear]:
-        """Those that it has."""
-        return {name: its for name in self.joined if (its := getattr(self, name, None))}
+        return {name: getattr(self, name) for name in self.joined}
 
     def project(self, x: Input, step: LayerContext) -> list[Array]:
         return project(x, step, *self.maps().values())
@@ -93,7 +92,7 @@ def joins(networks: Mapping[str, nnx.Module]) -> list[list[str]]:
     ]
 
 
-class Head(Linear):
+class Head(Linear, Sharded):
     """A row for each token. Every rank gets all of its outputs."""
 
     def __init__(self, inputs: Axis, outputs: Axis) -> None:
@@ -119,7 +118,7 @@ class Embedding(Head):
         return ranks.all_reduce(jnp.where(is_own[:, None], found, 0))
 
 
-class RMSNorm(nnx.Module):
+class RMSNorm(Replicated):
     def __init__(self, axis: Axis, epsilon: float) -> None:
         self.weight = declare(axis)
         self.epsilon = epsilon
@@ -137,7 +136,7 @@ def unit_rms(x: Array, epsilon: float) -> Array:
     return x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + epsilon)
 
 
-class LayerNorm(nnx.Module):
+class LayerNorm(Replicated):
     def __init__(self, axis: Axis, epsilon: float) -> None:
         self.weight, self.bias = declare(axis), declare(axis)
         self.epsilon = epsilon
@@ -147,7 +146,7 @@ class LayerNorm(nnx.Module):
         return x * self.weight.get_value() + self.bias.get_value()
 
 
-class MLP(nnx.Module):
+class MLP(Sharded):
     def __init__(
         self, hidden: Axis, inner: Axis, *, bias: bool = True, activation: str = "gelu_new"
     ) -> None:
@@ -162,7 +161,7 @@ class MLP(nnx.Module):
         return self.down_proj(ACTIVATIONS[self.activation](self.up_proj(x, step)), step)
 
 
-class GatedMLP(FusedLinears):
+class GatedMLP(FusedLinears, Sharded):
     joined = "gate_proj", "up_proj"
 
     def __init__(

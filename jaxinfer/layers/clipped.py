@@ -1,15 +1,15 @@
 """The linear maps of Gemma 4's towers, which may clip what goes in and what comes out."""
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.basic import Linear
 from jaxinfer.layers.forward_context import LayerContext
+from jaxinfer.layers.sharding import Replicated
 from jaxinfer.layers.weights import declare
 
 
-class ClippedLinear(nnx.Module):
+class ClippedLinear(Replicated):
     """Every rank has the whole of it, as a part of a sum cannot be clipped."""
 
     def __init__(self, inputs: int, outputs: int, clips: bool) -> None:

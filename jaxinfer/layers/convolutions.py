@@ -1,9 +1,9 @@
 """Convolutions over audio frames, as products and sums that need no kernel of their own."""
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
+from jaxinfer.layers.sharding import Replicated
 from jaxinfer.layers.weights import declare
 
 
@@ -18,7 +18,7 @@ def neighbours(x: Array, taps: int, stride: int = 1) -> Array:
     return around.reshape(*around.shape[:-2], -1)
 
 
-class Depthwise(nnx.Module):
+class Depthwise(Replicated):
     """Each channel by itself, over one axis or two. Nothing is padded."""
 
     def __init__(self, channels: int, taps: int, axes: int, *, bias: bool) -> None:

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from jaxinfer.layers.basic import Axis, GatedMLP, Linear, project
 from jaxinfer.layers.forward_context import ForwardContext
-from jaxinfer.layers.sharding import Partition, Sharder, ShardSpec
+from jaxinfer.layers.sharding import Partition, Replicated, Sharded, Sharder, ShardSpec
 from jaxinfer.layers.weights import declare
 from jaxinfer.ops import SWIGLU, Gating, Input, host_experts
 
@@ -34,7 +34,7 @@ class StackedLinear(nnx.Module):
         self.weight = declare(outputs, inputs, experts=experts)
 
 
-class Experts(nnx.Module):
+class Experts(Sharded):
     def __init__(self, mixture: MoEConfig, hidden: Axis, gating: Gating = SWIGLU) -> None:
         count, inner = mixture.experts, ("mlp", mixture.size)
         self.gate_proj, self.up_proj = (
@@ -66,7 +66,7 @@ class Experts(nnx.Module):
         return step.ops.mix_experts(x, ids, shares, stacks, step.count, self.gating)
 
 
-class MixtureOfExperts(nnx.Module):
+class MixtureOfExperts(Replicated):
     def __init__(self, hidden: Axis, mixture: MoEConfig) -> None:
         self.mixture = mixture
         self.router = Linear(hidden, ("gates", mixture.experts))
@@ -87,7 +87,7 @@ class MixtureOfExperts(nnx.Module):
         return out
 
 
-class SigmoidMixtureOfExperts(nnx.Module):
+class SigmoidMixtureOfExperts(Replicated):
     """Each expert is scored by itself. A bias that evens out their load sways only the choice."""
 
     def __init__(self, hidden: Axis, mixture: MoEConfig, gain: float, gating: Gating) -> None:

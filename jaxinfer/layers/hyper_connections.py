@@ -8,12 +8,12 @@ from typing import Annotated
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 from msgspec import Meta
 
 from jaxinfer.layers.basic import Axis, Linear, project, unit_rms
 from jaxinfer.layers.forward_context import LayerContext
+from jaxinfer.layers.sharding import Replicated
 from jaxinfer.layers.weights import declare
 
 Streams = Annotated[int, Meta(ge=2, le=8)]
@@ -24,7 +24,7 @@ def apart(x: Array, streams: int) -> Array:
     return x.reshape(len(x), streams, -1)
 
 
-class StreamNorm(nnx.Module):
+class StreamNorm(Replicated):
     """An RMS norm of each stream by itself."""
 
     def __init__(self, hidden: Axis, streams: int, epsilon: float) -> None:
@@ -36,7 +36,7 @@ class StreamNorm(nnx.Module):
         return normed.reshape(len(x), -1) * self.weight.get_value()
 
 
-class GatedMix(nnx.Module):
+class GatedMix(Replicated):
     """The mean of the normed streams, with a gate on each of their channels."""
 
     def __init__(self, hidden: Axis, streams: int, rank: int, epsilon: float) -> None:
@@ -70,7 +70,7 @@ class GatedHyperConnection(GatedMix):
         return x + (shares[:, :, None] * result[:, None]).reshape(x.shape)
 
 
-class SinkhornHyperConnection(nnx.Module):
+class SinkhornHyperConnection(Replicated):
     """GLM's: the streams also flow into each other, by a matrix whose rows and columns sum to 1."""
 
     def __init__(

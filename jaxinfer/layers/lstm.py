@@ -2,14 +2,14 @@
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.basic import Linear
 from jaxinfer.layers.forward_context import LayerContext
+from jaxinfer.layers.sharding import Replicated
 
 
-class LSTM(nnx.Module):
+class LSTM(Replicated):
     """Its gates are in torch's order."""
 
     def __init__(self, size: int) -> None:

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
@@ -18,6 +17,7 @@ from jaxinfer.layers.basic import Axis, Linear, project
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.hyper_connections import StreamNorm, apart
 from jaxinfer.layers.recurrent import DilatedConvolution
+from jaxinfer.layers.sharding import Replicated
 
 Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
@@ -57,7 +57,7 @@ class NGrams(Struct, frozen=True, forbid_unknown_fields=True):
         return np.repeat(hashes, len(self.sizes) // reach, axis=0).T % self.sizes + self.offsets
 
 
-class NGramGate(nnx.Module):
+class NGramGate(Replicated):
     """Each stream takes as much of the n-grams' value as it agrees with their key."""
 
     def __init__(

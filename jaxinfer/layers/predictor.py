@@ -11,6 +11,7 @@ from jaxinfer.layers.basic import Axis, Linear, RMSNorm
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.hyper_connections import GatedMix, StreamNorm
 from jaxinfer.layers.rope import Angles
+from jaxinfer.layers.sharding import Replicated
 from jaxinfer.ops import Input
 
 PREFIX = "mtp."  # of its tensors in a checkpoint
@@ -42,7 +43,7 @@ class Predictor(nnx.Module):
         raise NotImplementedError
 
 
-class ConcatPredictor(Predictor):
+class ConcatPredictor(Predictor, Replicated):
     def __init__(self, hidden: Axis, epsilon: float, layer: Any) -> None:
         self.width = hidden[1]
         self.pre_fc_norm_embedding = RMSNorm(hidden, epsilon)
@@ -64,7 +65,7 @@ class ConcatPredictor(Predictor):
         return self.fc(jnp.concatenate(halves, axis=1), step)
 
 
-class StreamPredictor(Predictor):
+class StreamPredictor(Predictor, Replicated):
     """Its state is all of the residual streams."""
 
     def __init__(self, hidden: Axis, epsilon: float, layer: Any, mix: GatedMix) -> None:

@@ -10,15 +10,15 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.basic import Axis, FusedLinears, Linear, RMSNorm
-from jaxinfer.layers.cache import RecurrentState
+from jaxinfer.layers.cache import RecurrentState, Stateful
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles
-from jaxinfer.layers.sharding import Partition, Sharder, ShardSpec, shard_heads
+from jaxinfer.layers.sharding import Partition, Replicated, Sharded, Sharder, ShardSpec, shard_heads
 from jaxinfer.layers.weights import declare
 from jaxinfer.ops import Activation, DeltaHeads, Gated, Input
 
 
-class Recurrent(nnx.Module):
+class Recurrent(Stateful):
     cache: RecurrentState
 
     def advance(self, inputs: Sequence[Array], step: ForwardContext) -> Array:
@@ -49,7 +49,7 @@ class Convolution(Recurrent):
         return step.recur(self.cache, inputs, step.ops.convolve, *weights, self.silu, self.channels)
 
 
-class DilatedConvolution(Recurrent):
+class DilatedConvolution(Recurrent, Replicated):
     """Its taps are some tokens apart. It runs as a plain one with zeros between them."""
 
     def __init__(self, layer: int, channels: Axis, taps: int, spacing: int) -> None:
@@ -68,7 +68,7 @@ class DilatedConvolution(Recurrent):
         return step.recur(self.cache, inputs, step.ops.convolve, weight, None, True, taps.shape[1])
 
 
-class ShortConvolution(nnx.Module):
+class ShortConvolution(Sharded):
     """LFM2's mixer: a convolution between two gates."""
 
     def __init__(self, layer: int, hidden: Axis, taps: int, *, bias: bool) -> None:
@@ -99,7 +99,7 @@ class Decay(nnx.Module):
         return jax.nn.softplus(x + self.bias.get_value()) * self.weight.get_value()
 
 
-class DeltaRule(Recurrent):
+class DeltaRule(Recurrent, Sharded):
     """Linear attention: each head is a matrix from keys to values, which every token corrects."""
 
     def __init__(self, layer: int, heads: DeltaHeads, taps: int) -> None:

@@ -1,13 +1,16 @@
-"""How the logical axes of a module's weights are shared out among the ranks of a stage.
+"""Tensor parallelism: how a module's weights are cut among the ranks of a stage.
 
-All ranks have shares of one size, so some may hold padding, which is zeros.
+A module with weights is `Sharded` or `Replicated`, or else its network is refused. All ranks have
+shards of one size, so some may hold padding, which is zeros.
 """
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 import numpy as np
+from flax import nnx
 from numpy.typing import NDArray
 
 from jaxinfer.layers.ranks import Ranks
@@ -70,8 +73,11 @@ def shard_heads(ranks: int, adp_groups: int, heads: int, keys: int) -> tuple[Par
     return shares[0].in_each_of(adp_groups), shares[1].in_each_of(adp_groups)
 
 
+ShardSpec = dict[str, Partition]  # by the name of a logical axis. Other axes stay whole
+
+
 class Sharder(Protocol):
-    """A module's `shard` takes one, shrinks the module, and gives its shares by axis name."""
+    """What a module may know as it shards itself."""
 
     ranks: Ranks
     adp_groups: int  # groups of them that each have all heads
@@ -80,4 +86,13 @@ class Sharder(Protocol):
         """The inputs of a module with a `weight`, among so many ranks, as it is best cut."""
 
 
-ShardSpec = dict[str, Partition]
+class Sharded(nnx.Module):
+    """It says how its weights are cut, and those of all modules within it."""
+
+    @abstractmethod
+    def shard(self, sharder: Sharder) -> ShardSpec:
+        """Also shrinks its own sizes to those of one rank."""
+
+
+class Replicated(nnx.Module):
+    """Every rank has all of its own weights and `Linear`s. Other parts speak for themselves."""

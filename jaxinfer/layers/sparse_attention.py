@@ -6,17 +6,16 @@ from typing import Annotated
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 from msgspec import Meta, Struct
 
 from jaxinfer.layers.attention import GatedAttention, rotate
 from jaxinfer.layers.basic import Axis, LayerNorm, Linear, RMSNorm, project
-from jaxinfer.layers.cache import BlockIndex, PagedKV
+from jaxinfer.layers.cache import BlockIndex, PagedKV, Stateful
 from jaxinfer.layers.experts import StackedLinear
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles
-from jaxinfer.layers.sharding import Sharder, ShardSpec, shard_heads
+from jaxinfer.layers.sharding import Sharded, Sharder, ShardSpec, shard_heads
 from jaxinfer.layers.weights import declare
 from jaxinfer.ops import Input, Pages, StatePlace, block_index, merge_heads
 from jaxinfer.quant.kv import PAGE_TOKENS
@@ -35,7 +34,9 @@ class Index(Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError(f"the index's blocks must divide {PAGE_TOKENS} and its budget")
 
 
-class Indexer(nnx.Module):
+class Indexer(Stateful):
+    cache: BlockIndex
+
     def __init__(self, layer: int, index: Index, width: int) -> None:
         self.index, self.cache = index, BlockIndex(layer, index.block, index.dim, width)
 
@@ -131,11 +132,13 @@ class Latent(Struct, frozen=True, forbid_unknown_fields=True):
     value_dim: Size
 
 
-class LatentAttention(nnx.Module):
+class LatentAttention(Sharded, Stateful):
     """All heads' keys and values are linear in one short vector, and only that is cached.
 
     They are never made: each query is taken into that space instead, and its result out of it.
     """
+
+    cache: PagedKV
 
     def __init__(
         self, layer: int, hidden: Axis, sizes: Latent, index: Index, epsilon: float, *, bias: bool

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.layers.basic import Embedding, LayerNorm
 from jaxinfer.layers.forward_context import ForwardContext
+from jaxinfer.layers.sharding import Replicated
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.encoder_decoder import (
     EPSILON,
@@ -64,7 +65,7 @@ class StoredPositions(nnx.Module):
         return x + self.table.lookup(positions, step)
 
 
-class Bart(EncoderDecoder):
+class Bart(EncoderDecoder, Replicated):
     def __init__(self, c: BartConfig) -> None:
         super().__init__(c, norms_first=False)
         self.scale = c.hidden_size**0.5 if c.scale_embedding else 1.0

@@ -17,6 +17,7 @@ from msgspec import Meta, Struct
 from jaxinfer.layers.basic import MLP, Axis, LayerNorm, Linear, project
 from jaxinfer.layers.convolutions import Depthwise
 from jaxinfer.layers.forward_context import LayerContext
+from jaxinfer.layers.sharding import Replicated
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.decoder import Size
 from jaxinfer.models.encoder_decoder import EPSILON, Layers
@@ -100,7 +101,7 @@ def up_to_the_last(step: LayerContext, lengths: Array, each: int) -> LayerContex
     return replace(step, count=ends.max())
 
 
-class Subsampling(nnx.Module):
+class Subsampling(Replicated):
     def __init__(self, c: ConformerConfig) -> None:
         self.config, channels = c, ("kernel", c.subsampling_conv_channels)
         self.conv_in = Depthwise(channels[1], 3, 2, bias=True)
@@ -122,7 +123,7 @@ class Subsampling(nnx.Module):
         return self.linear(x.swapaxes(2, 3).reshape(len(x) * x.shape[1], -1), step)
 
 
-class Separable(nnx.Module):
+class Separable(Replicated):
     def __init__(self, channels: Axis) -> None:
         self.depthwise_conv = Depthwise(channels[1], 3, 2, bias=True)
         self.pointwise_conv = Linear(channels, channels, bias=True)
@@ -134,7 +135,7 @@ class Separable(nnx.Module):
         return self.pointwise_conv(x.reshape(-1, channels), each_bin).reshape(x.shape)
 
 
-class RelativeAttention(nnx.Module):
+class RelativeAttention(Replicated):
     """Transformer-XL's: a query scores each key, and also its distance from it."""
 
     def __init__(self, c: ConformerConfig) -> None:
@@ -176,7 +177,7 @@ def _by_key(by_distance: Array, keys: int) -> Array:
     return flat[:, queries - 1 : -1].reshape(heads, queries, width)[..., :keys]
 
 
-class BatchNorm(nnx.Module):
+class BatchNorm(Replicated):
     def __init__(self, axis: Axis, epsilon: float) -> None:
         self.weight, self.bias, self.running_mean, self.running_var = map(declare, [axis] * 4)
         self.epsilon = epsilon
@@ -187,7 +188,7 @@ class BatchNorm(nnx.Module):
         return x * self.weight.get_value() + self.bias.get_value()
 
 
-class ConvolutionModule(nnx.Module):
+class ConvolutionModule(Replicated):
     def __init__(self, c: ConformerConfig) -> None:
         bias, self.ahead = c.convolution_bias, 0 if c.streams else c.conv_kernel_size // 2
         self.pointwise_conv1 = Linear(c.hidden, ("mlp", 2 * c.hidden_size), bias=bias)

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Annotated, Any
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 from msgspec import Meta, Struct
 
@@ -16,6 +15,7 @@ from jaxinfer.layers.basic import Axis, Embedding, GatedMLP, Linear, RMSNorm
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles
+from jaxinfer.layers.sharding import Replicated
 from jaxinfer.layers.weights import declare
 from jaxinfer.models import qwen3
 from jaxinfer.models.config_json import layer_windows
@@ -53,7 +53,7 @@ class DFlashConfig(DecoderConfig, frozen=True, kw_only=True):
             raise ValueError("hidden_size is no multiple of conv_group_size")
 
 
-class DynamicConvolution(nnx.Module):
+class DynamicConvolution(Replicated):
     """Along a block, before a branch and after it, with taps that depend on the branch's input."""
 
     def __init__(self, hidden: Axis, config: DFlash2Config) -> None:
@@ -92,7 +92,7 @@ class DFlash2Layer(DecoderLayer):
         return x
 
 
-class Selector(nnx.Module):
+class Selector(Replicated):
     """Rates how well a candidate follows the token before it."""
 
     def __init__(self, hidden: Axis, vocabulary: int, config: DFlash2Config) -> None:
@@ -117,7 +117,7 @@ class Selector(nnx.Module):
         return jnp.einsum("tpr,tcr->tpc", before, after, precision="highest")
 
 
-class DFlash(DecoderStack):
+class DFlash(DecoderStack, Replicated):
     config: DFlashConfig
 
     def __init__(self, config: DFlashConfig) -> None:

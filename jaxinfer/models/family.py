@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxinfer.errors import ModelError
 from jaxinfer.layers.basic import Embedding, Head, Linear
-from jaxinfer.layers.cache import CacheSpec
+from jaxinfer.layers.cache import CacheSpec, caches_of
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.ngrams import NGrams
 from jaxinfer.layers.predictor import PREFIX, Predictor
@@ -83,11 +83,11 @@ class LanguageModel(Network):
         return declared_weights(self) | (declared_weights(predictor, PREFIX) if predictor else {})
 
     def check(self, ranks: Ranks) -> None:
-        """Raises a `ConfigError` if it cannot be divided so."""
+        """Raises a `ConfigError` if it cannot be sharded so."""
 
     def caches(self) -> list[CacheSpec]:
-        """What its modules keep between steps. Several may share one."""
-        return [*dict.fromkeys(m.cache for _, m in modules(self) if hasattr(m, "cache"))]
+        """What its modules keep between steps."""
+        return caches_of(self)
 
     def embed(self, ids: Array, step: ForwardContext) -> Array:
         return self.embed_tokens.lookup(ids, step)

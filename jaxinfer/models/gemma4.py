@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 from msgspec import Meta
 
@@ -18,6 +17,7 @@ from jaxinfer.layers.experts import Experts, MoEConfig
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.ranks import Ranks
 from jaxinfer.layers.rope import Angles
+from jaxinfer.layers.sharding import Replicated
 from jaxinfer.layers.weights import declare
 from jaxinfer.models import gemma3, qwen3_moe
 from jaxinfer.models.decoder import HeadDim, Size
@@ -53,6 +53,11 @@ class GemmaAttention(Attention):
     """Values are normed too. Without `v_proj` they are the keys as projected, and without
     `k_proj` both are those of an earlier layer."""
 
+    def remove(self, *parts: str) -> None:
+        self.joined = tuple(name for name in self.joined if name not in parts)
+        for name in parts:
+            delattr(self, name)
+
     def __call__(self, x: Input, angles: Angles | None, step: ForwardContext) -> Array:
         assert angles
         assert self.q_norm
@@ -65,7 +70,7 @@ class GemmaAttention(Attention):
         return self.o_proj(mixed, step)
 
 
-class Router(nnx.Module):
+class Router(Replicated):
     def __init__(self, c: Gemma4Config, mixture: MoEConfig) -> None:
         self.chosen, self.epsilon = mixture.chosen, c.rms_norm_eps
         self.proj = Linear(c.hidden, ("gates", mixture.experts))
@@ -77,7 +82,7 @@ class Router(nnx.Module):
         return ids, shares * jnp.asarray(self.per_expert_scale.get_value())[ids]
 
 
-class Layer(gemma3.Layer):
+class Layer(gemma3.Layer, Replicated):
     def __init__(self, c: Gemma4Config, attention: Attention, mlp: GatedMLP) -> None:
         super().__init__(c, attention, mlp)
         norm = partial(RMSNorm, c.hidden, c.rms_norm_eps)
@@ -111,7 +116,7 @@ class Layer(gemma3.Layer):
         return dense + self.post_feedforward_layernorm_2(routed, step)
 
 
-class Gemma4(gemma3.Gemma3):
+class Gemma4(gemma3.Gemma3, Replicated):
     config: Gemma4Config
 
     def __init__(self, config: Gemma4Config) -> None:
@@ -125,9 +130,9 @@ class Gemma4(gemma3.Gemma3):
     def layer(self, layer: int) -> Layer:
         c, attention = self.config, self.attention(layer, GemmaAttention, scale=1.0)
         if is_shared := layer >= c.first_shared:
-            del attention.k_proj, attention.v_proj, attention.k_norm
+            attention.remove("k_proj", "v_proj", "k_norm")
         elif c.attention_k_eq_v and not c.windows[layer]:
-            del attention.v_proj
+            attention.remove("v_proj")
         inner = "mlp", c.intermediate_size * (2 if is_shared and c.use_double_wide_mlp else 1)
         return Layer(c, attention, GatedMLP(c.hidden, inner, gating=GEGLU))
 

@@ -19,6 +19,7 @@ from jaxinfer.layers.clipped import ClippedLinear
 from jaxinfer.layers.convolutions import Depthwise
 from jaxinfer.layers.forward_context import LayerContext
 from jaxinfer.layers.rope import Factor
+from jaxinfer.layers.sharding import Replicated
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.names import Names
 from jaxinfer.models.tower import (
@@ -81,7 +82,7 @@ class Norm(RMSNorm):
         return self(x.clip(-self.limit, self.limit), step)
 
 
-class SubsamplingConv(nnx.Module):
+class SubsamplingConv(Replicated):
     """A convolution over time and frequency with a stride of 2, a norm and a ReLU."""
 
     def __init__(self, inputs: int, outputs: int, epsilon: float) -> None:
@@ -111,7 +112,7 @@ class FeedForward(nnx.Module):
         return x + self.share * self.post_layer_norm.of_clipped(self.ffw_layer_2(inner, step), step)
 
 
-class Attention(nnx.Module):
+class Attention(Replicated):
     """To the last few tokens, with a key added for each distance."""
 
     def __init__(self, c: GemmaAudioConfig) -> None:
@@ -166,7 +167,7 @@ class Layer(nnx.Module):
         return self.norm_out.of_clipped(self.feed_forward2(x, step), step)
 
 
-class GemmaAudio(Tower):
+class GemmaAudio(Tower, Replicated):
     config: GemmaAudioConfig
     most_tokens = MOST_TOKENS
 

@@ -19,6 +19,7 @@ from jaxinfer.layers.clipped import ClippedLinear
 from jaxinfer.layers.encoder_context import EncoderContext
 from jaxinfer.layers.forward_context import ForwardContext, LayerContext
 from jaxinfer.layers.rope import Angles, Factor, Plain
+from jaxinfer.layers.sharding import Replicated
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.names import Names
 from jaxinfer.models.processors import (
@@ -128,7 +129,7 @@ class Layer(nnx.Module):
         return x + self.post_feedforward_layernorm(changed, step)
 
 
-class GemmaVision(Tower):
+class GemmaVision(Tower, Replicated):
     config: GemmaVisionConfig
     shrinks = True
 

@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 from jaxinfer.layers.basic import ACTIVATIONS, Embedding, Linear
 from jaxinfer.layers.forward_context import LayerContext
 from jaxinfer.layers.lstm import LSTM
+from jaxinfer.layers.sharding import Replicated
 from jaxinfer.models.conformer import Conformer, ConformerConfig, Frames
 from jaxinfer.models.decoder import Size
 from jaxinfer.models.encoder_decoder import Activation
@@ -70,7 +71,7 @@ class ParakeetConfig(ConformerConfig, frozen=True, kw_only=True):
             raise ValueError("the blank is not in the vocabulary")
 
 
-class PromptProjector(nnx.Module):
+class PromptProjector(Replicated):
     """Tells each frame its language."""
 
     def __init__(self, c: ParakeetConfig, prompt: PromptConfig) -> None:
@@ -85,7 +86,7 @@ class PromptProjector(nnx.Module):
         return self.linear_2(jax.nn.relu(self.linear_1(told, step)), step)
 
 
-class Predictor(nnx.Module):
+class Predictor(Replicated):
     """What the tokens so far say of the next, and its join with a frame."""
 
     def __init__(self, c: ParakeetConfig, own: PredictorConfig) -> None:
@@ -108,7 +109,7 @@ class Predictor(nnx.Module):
         return self.head(ACTIVATIONS[self.config.activation](frames + predictions), step)
 
 
-class Parakeet(Network):
+class Parakeet(Network, Replicated):
     def __init__(self, c: ParakeetConfig) -> None:
         self.config, self.encoder = c, Conformer(c)
         self.prompt_projector = PromptProjector(c, c.prompt) if c.prompt else None

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from jaxinfer.layers.basic import Axis, LayerNorm, Linear, project
 from jaxinfer.layers.convolutions import Depthwise
 from jaxinfer.layers.forward_context import LayerContext
+from jaxinfer.layers.sharding import Replicated
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.names import Names
 from jaxinfer.models.tower import (
@@ -58,7 +59,7 @@ class PhiAudioConfig(Struct, frozen=True):
         return "hidden", self.hidden_size
 
 
-class Subsampling(nnx.Module):
+class Subsampling(Replicated):
     def __init__(self, c: PhiAudioConfig) -> None:
         channels = "kernel", c.nemo_conv_channels
         self.halvings = nnx.List([Depthwise(channels[1], 3, 2, bias=True) for _ in range(3)])
@@ -95,7 +96,7 @@ class Subsampling(nnx.Module):
         return jnp.where(jnp.arange(len(x))[:, None] < end, x, 0)
 
 
-class FeedForward(nnx.Module):
+class FeedForward(Replicated):
     def __init__(self, c: PhiAudioConfig) -> None:
         self.layer_norm = LayerNorm(c.hidden, _EPSILON)
         self.gate_up_proj = Linear(c.hidden, ("mlp", 2 * c.intermediate_size), bias=True)
@@ -106,7 +107,7 @@ class FeedForward(nnx.Module):
         return x + self.down_proj(Gated(gate, up), step) / 2
 
 
-class Attention(nnx.Module):
+class Attention(Replicated):
     def __init__(self, hidden: Axis) -> None:
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
             Linear(hidden, hidden, bias=True) for _ in range(4)
@@ -124,7 +125,7 @@ class Attention(nnx.Module):
         return self.o_proj(mixed.reshape(x.shape), step)
 
 
-class Convolution(nnx.Module):
+class Convolution(Replicated):
     def __init__(self, c: PhiAudioConfig) -> None:
         channels = "kernel", c.hidden_size
         self.layer_norm = LayerNorm(c.hidden, _EPSILON)
@@ -156,7 +157,7 @@ class Layer(nnx.Module):
         return self.layer_norm(self.feed_forward_out(self.conv(x, step), step))
 
 
-class Projection(nnx.Module):
+class Projection(Replicated):
     def __init__(self, c: PhiAudioConfig) -> None:
         out = "features", c.out_hidden_size
         self.up, self.down = Linear(c.hidden, out, bias=True), Linear(out, out, bias=True)
@@ -165,7 +166,7 @@ class Projection(nnx.Module):
         return self.down(jax.nn.gelu(self.up(x, step), approximate=False), step)
 
 
-class PhiAudio(Tower):
+class PhiAudio(Tower, Replicated):
     config: PhiAudioConfig
     most_tokens = MOST_TOKENS
 

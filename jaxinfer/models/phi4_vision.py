@@ -16,6 +16,7 @@ from jaxinfer.layers.basic import Embedding, Linear
 from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.encoder_context import EncoderContext
 from jaxinfer.layers.forward_context import LayerContext
+from jaxinfer.layers.sharding import Replicated
 from jaxinfer.layers.vision_block import Block
 from jaxinfer.layers.weights import declare
 from jaxinfer.models.names import Names
@@ -72,7 +73,7 @@ class PhiVisionConfig(Struct, frozen=True):
         return self.image_size // self.patch_size
 
 
-class PhiVision(Tower):
+class PhiVision(Tower, Replicated):
     """After a crop's tokens come two more: the end of a row, and the end of all crops."""
 
     config: PhiVisionConfig

@@ -18,6 +18,7 @@ from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.encoder_context import EncoderContext
 from jaxinfer.layers.forward_context import ForwardContext, LayerContext
 from jaxinfer.layers.rope import Angles, Plain
+from jaxinfer.layers.sharding import Replicated
 from jaxinfer.layers.vision_block import Block, normed
 from jaxinfer.models.names import Names
 from jaxinfer.models.processors import normalized
@@ -38,7 +39,7 @@ def _block(c: VisionConfig, layer: int) -> Block:
     )
 
 
-class Merger(nnx.Module):
+class Merger(Replicated):
     """From the patches of a token to its embedding."""
 
     def __init__(self, c: VisionConfig, *, norms_together: bool) -> None:
@@ -55,7 +56,7 @@ class Merger(nnx.Module):
         return self.linear_fc2(jax.nn.gelu(self.linear_fc1(x, step), approximate=False), step)
 
 
-class QwenVision(Tower):
+class QwenVision(Tower, Replicated):
     config: VisionConfig
     shrinks = True
 

@@ -12,6 +12,7 @@ from jaxinfer.layers.basic import Linear
 from jaxinfer.layers.convolutions import neighbours
 from jaxinfer.layers.forward_context import LayerContext
 from jaxinfer.layers.lstm import LSTM
+from jaxinfer.layers.sharding import Replicated
 
 PREFIX = "vad."  # before the names of its tensors, in the checkpoint of a model that came with it
 WINDOW, CONTEXT, STATE = 512, 64, (2, 128)  # the first two in samples
@@ -20,7 +21,7 @@ _FFT = 256
 _CHANNELS, _STRIDES = (_FFT // 2 + 1, 128, 64, 64, 128), (1, 2, 2, 1)
 
 
-class Silero(nnx.Module):
+class Silero(Replicated):
     def __init__(self) -> None:
         self.stft = Linear(("kernel", _FFT), ("channels", _FFT + 2))
         sizes = pairwise(_CHANNELS)

@@ -14,6 +14,7 @@ from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.layers.basic import ACTIVATIONS, Embedding, LayerNorm, Linear
 from jaxinfer.layers.convolutions import neighbours
 from jaxinfer.layers.forward_context import ForwardContext
+from jaxinfer.layers.sharding import Replicated
 from jaxinfer.models.encoder_decoder import (
     EPSILON,
     Encoder,
@@ -75,7 +76,7 @@ class WhisperConfig(EncoderDecoderConfig, frozen=True):
             raise ValueError("median_filter_width must be odd")
 
 
-class AudioEncoder(Encoder):
+class AudioEncoder(Encoder, Replicated):
     def __init__(self, c: WhisperConfig) -> None:
         self.conv1 = Linear(("kernel", 3 * c.num_mel_bins), c.hidden, bias=True)
         self.conv2 = Linear(("kernel", 3 * c.hidden_size), c.hidden, bias=True)

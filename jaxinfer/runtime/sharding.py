@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from jaxinfer.checkpoint import Bundle
 from jaxinfer.layers.basic import Linear
 from jaxinfer.layers.ranks import Ranks
-from jaxinfer.layers.sharding import PADDING, Partition, ShardSpec, nested
+from jaxinfer.layers.sharding import PADDING, Partition, Replicated, Sharded, ShardSpec, nested
 from jaxinfer.layers.weights import Declared, declared_weights, modules
 from jaxinfer.models import tower
 from jaxinfer.ops.store import Shapes
@@ -28,7 +28,7 @@ class Sharding:
 
     bundle: Bundle
     ranks: Ranks
-    adp_groups: int = 1  # of the network being divided
+    adp_groups: int = 1  # of the network being sharded
     declared: dict[str, Declared] = field(default_factory=dict)  # as a rank has them
     stages: dict[str, int] = field(default_factory=dict)  # of those that not every stage has
     maps: dict[str, Piece] = field(default_factory=dict)  # the outputs and inputs of each
@@ -38,12 +38,14 @@ class Sharding:
 
     def shard(self, networks: Mapping[str, nnx.Module]) -> None:
         """Shrinks them in place. They are given by the prefix of their weights' names."""
+        for network in networks.values():
+            check_sharding(network)
         for prefix, network in networks.items() if self.ranks.tp > 1 else ():
             named = dict(modules(network, prefix))
             self.adp_groups = 1 if prefix in tower.PREFIXES else self.ranks.adp
             self._names = {id(module): name for name, module in named.items()}
             for name, module in named.items():
-                if hasattr(module, "shard"):
+                if isinstance(module, Sharded):
                     spec = module.shard(self)
                     for part_name, part in [(name, module), *modules(module, f"{name}.")]:
                         self._cut(part_name, part, spec)
@@ -128,6 +130,28 @@ class Sharding:
             Declared(shape, weight.axes, experts.size if experts and weight.experts else 0)
         )
         self._pieces[name] = Piece(rows, columns)
+
+
+def check_sharding(module: nnx.Module) -> None:
+    """Also for a single rank, so that whoever writes a layer is told at once."""
+    for part in _parts(module):
+        if isinstance(part, Sharded):
+            continue
+        if not isinstance(part, nnx.Param | Linear):
+            check_sharding(part)
+        elif not isinstance(module, Replicated):
+            raise TypeError(
+                f"{type(module).__qualname__} has weights, so it must be Sharded or Replicated"
+            )
+
+
+def _parts(module: nnx.Module) -> Iterator[Any]:
+    """Its weights and its modules, also those in lists."""
+    for part in module if isinstance(module, nnx.List) else vars(module).values():
+        if isinstance(part, nnx.List):
+            yield from _parts(part)
+        elif isinstance(part, nnx.Param | nnx.Module):
+            yield part
 
 
 def of_rank(piece: Piece, share: int) -> Piece:

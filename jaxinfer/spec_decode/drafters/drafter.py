@@ -12,9 +12,9 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.basic import Axis, Head
-from jaxinfer.layers.cache import CacheSpec
+from jaxinfer.layers.cache import CacheSpec, caches_of
 from jaxinfer.layers.forward_context import ForwardContext
-from jaxinfer.layers.weights import declare, modules
+from jaxinfer.layers.weights import declare
 from jaxinfer.models import LanguageModel
 from jaxinfer.ops.sampling import SamplingRow
 
@@ -60,7 +60,7 @@ class Drafter(nnx.Module):
         self.head: ProposalHead | None = nnx.data(None)
 
     def caches(self) -> list[CacheSpec]:
-        return [*dict.fromkeys(m.cache for _, m in modules(self) if hasattr(m, "cache"))]
+        return caches_of(self)
 
     def observe(self, target: LanguageModel, outputs: list[Array], step: ForwardContext) -> Array:
         """What it needs of the outputs of the target's layers, as [tokens, features]."""
