@@ -44,7 +44,6 @@ class PagedAttention:
     group: int  # query heads in a tile, which has them token by token
     scale: float
     window: int | None
-    soft_cap: float | None
     codecs: tuple[HeadCodec, HeadCodec] | None  # of keys and values, unless they are bfloat16
     rotated_values: bool
     stages: int
@@ -175,12 +174,7 @@ class PagedAttention:
             return acc[...]
 
         scores = pl.run_scoped(multiply, plgpu.ACC((HEIGHT, PAGE), jnp.float32))
-        if self.soft_cap:
-            # tanh, from exp2: the hardware's own has only eleven good bits.
-            grown = jnp.exp2(scores * (2 * _LOG2_E * self.scale / self.soft_cap))
-            scores = (1 - 2 / (grown + 1)) * (self.soft_cap * _LOG2_E)
-        else:
-            scores = scores * (self.scale * _LOG2_E)
+        scores = scores * (self.scale * _LOG2_E)
         ahead = iota(scores, 1) * self.group - iota(scores, 0)  # spares dividing by the group
         visible = ahead <= first if self.causal else iota(scores, 1) < seen
         if self.window:

@@ -49,7 +49,6 @@ class AttentionParams(NamedTuple):
     format: KVFormat
     scale: float
     window: int | None = None  # a query sees this many tokens, itself included
-    soft_cap: float | None = None  # scores become cap * tanh(score / cap)
     slot: int = 0  # which of the stacked KV arrays
     causal: bool = True  # otherwise a query also sees the tokens of its row that follow it
     sparse: bool = False  # whether `sparse_attention` is what reads it

@@ -49,8 +49,6 @@ def paged_attention(
         keys, values = (x.astype(operands) for x in kv_records.decode(params.format, records, dim))
 
         scores = _einsum("nhqd,nhsd->nhqs", tiles.queries, keys) * params.scale
-        if params.soft_cap:
-            scores = params.soft_cap * jnp.tanh(scores / params.soft_cap)
         distance = position[:, None, :, None] - key_position
         visible = (distance >= 0 if params.causal else is_held[:, None, None]) & (distance < window)
         return jnp.where(visible, scores, -jnp.inf), values
@@ -142,5 +140,4 @@ def score(q: Array, kv_cache: Array, pages: Pages, params: AttentionParams) -> A
         return jnp.where(owners == row, own, scores)
 
     unset = jnp.zeros((tokens, heads, pages.table.shape[1] * PAGE_TOKENS))
-    scores = lax.fori_loop(0, len(pages.table), add_row, unset)
-    return params.soft_cap * jnp.tanh(scores / params.soft_cap) if params.soft_cap else scores
+    return lax.fori_loop(0, len(pages.table), add_row, unset)

@@ -18,26 +18,26 @@ RAGGED = [[70, 0, 3], [1, 131, 64], [200, 1, 0]]
 SEVERAL = [[60, 300], [5, 3]]
 LONG = [[340], [1], [1]]
 
-# The scenario, heads, KV heads, head size, KV type, window, soft cap, and perhaps `causal`.
+# The scenario, heads, KV heads, head size, KV type, window, and perhaps `causal`.
 CASES = {
-    "page edges": (EDGES, 4, 2, 64, "bf16", None, None),
-    "page edges, float32": (EDGES, 9, 3, 20, "float32", None, None),
-    "page edges, int8": (EDGES, 3, 1, 128, "int8", None, None),
-    "page edges, windowed nvfp4": (EDGES, 2, 2, 64, "nvfp4", 64, None),
-    "ragged": (RAGGED, 3, 1, 128, "bf16", None, None),
-    "ragged, windowed float32": (RAGGED, 2, 2, 128, "float32", 70, None),
-    "ragged, windowed and capped": (RAGGED, 2, 1, 256, "bf16", 70, 2.0),
-    "ragged, fp8": (RAGGED, 2, 2, 64, "fp8", None, None),
-    "ragged, small heads": (RAGGED, 50, 1, 16, "bf16", 1, None),
-    "several tokens a row": (SEVERAL, 4, 1, 64, "bf16", None, 5.0),
-    "several tokens a row, k8v4": (SEVERAL, 2, 1, 128, "k8v4", None, None),
-    "several tokens a row, small nvfp4": (SEVERAL, 2, 1, 32, "nvfp4", None, None),
-    "one long row": (LONG, 2, 1, 128, "bf16", None, None),
-    "one long row, windowed int8": (LONG, 1, 1, 256, "int8", 130, None),
-    "one long row, nvfp4": (LONG, 1, 1, 256, "nvfp4", None, None),
-    "more heads than a tile": ([[3, 2], [1, 1]], 72, 1, 64, "bf16", None, None),
-    "a block that sees itself": ([[60, 250], [16, 7]], 8, 1, 64, "bf16", None, None, False),
-    "the same in a window": ([[60, 250], [16, 7]], 2, 1, 64, "int8", 70, None, False),
+    "page edges": (EDGES, 4, 2, 64, "bf16", None),
+    "page edges, float32": (EDGES, 9, 3, 20, "float32", None),
+    "page edges, int8": (EDGES, 3, 1, 128, "int8", None),
+    "page edges, windowed nvfp4": (EDGES, 2, 2, 64, "nvfp4", 64),
+    "ragged": (RAGGED, 3, 1, 128, "bf16", None),
+    "ragged, windowed float32": (RAGGED, 2, 2, 128, "float32", 70),
+    "ragged, windowed bf16": (RAGGED, 2, 1, 256, "bf16", 70),
+    "ragged, fp8": (RAGGED, 2, 2, 64, "fp8", None),
+    "ragged, small heads": (RAGGED, 50, 1, 16, "bf16", 1),
+    "several tokens a row": (SEVERAL, 4, 1, 64, "bf16", None),
+    "several tokens a row, k8v4": (SEVERAL, 2, 1, 128, "k8v4", None),
+    "several tokens a row, small nvfp4": (SEVERAL, 2, 1, 32, "nvfp4", None),
+    "one long row": (LONG, 2, 1, 128, "bf16", None),
+    "one long row, windowed int8": (LONG, 1, 1, 256, "int8", 130),
+    "one long row, nvfp4": (LONG, 1, 1, 256, "nvfp4", None),
+    "more heads than a tile": ([[3, 2], [1, 1]], 72, 1, 64, "bf16", None),
+    "a block that sees itself": ([[60, 250], [16, 7]], 8, 1, 64, "bf16", None, False),
+    "the same in a window": ([[60, 250], [16, 7]], 2, 1, 64, "int8", 70, False),
 }
 
 
@@ -45,8 +45,6 @@ def attention(q, k, v, how):
     """The last len(q) queries of one sequence, in float64."""
     k, v = (a.astype(np.float64).repeat(q.shape[1] // a.shape[1], axis=1) for a in (k, v))
     scores = np.einsum("thd,shd->hts", q, k) * how.scale
-    if how.soft_cap:
-        scores = how.soft_cap * np.tanh(scores / how.soft_cap)
     distance = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
     visible = ((distance >= 0) | (not how.causal)) & (distance < (how.window or np.inf))
     return np.einsum("hts,shd->thd", softmax(np.where(visible, scores, -np.inf), axis=-1), v)
@@ -78,7 +76,7 @@ def is_slow(ops, case):
 @pytest.mark.exhaustive(when=is_slow)
 @pytest.mark.parametrize("case", CASES)
 def test_attend(ops, case):
-    steps, heads, kv_heads, dim, name, window, soft_cap, *causal = CASES[case]
+    steps, heads, kv_heads, dim, name, window, *causal = CASES[case]
     if hasattr(ops, "tuning") and (name == "float32" or dim < 64):
         pytest.skip("the GPU kernel is never chosen for this")
     random, rows, longest = np.random.default_rng(0), len(steps[0]), max(np.sum(steps, axis=0))
@@ -87,7 +85,7 @@ def test_attend(ops, case):
     )
     k, v = kv.representable(name, k, v)
 
-    how = AttentionParams(KV_FORMATS[name], 1.7 * dim**-0.5, window, soft_cap, causal=all(causal))
+    how = AttentionParams(KV_FORMATS[name], 1.7 * dim**-0.5, window, causal=all(causal))
     pages = -(-longest // PAGE_TOKENS) + 1
     table = random.permutation(rows * pages).reshape(rows, pages).astype(np.int32)
     kv_cache = poisoned_arena(how.format, rows * pages, kv_heads, dim)

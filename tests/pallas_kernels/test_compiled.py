@@ -329,7 +329,7 @@ def test_every_kv_type_and_head_size(h100, name, dim):
     pages = Pages(np.zeros(3, np.int32), np.zeros(2, np.int32), np.zeros((2, 8), np.int32))
 
     def attend(q, k, v, kv_cache, pages):
-        ops, how = PallasKernels(), AttentionParams(KV_FORMATS[name], 0.1, 100, 30.0)
+        ops, how = PallasKernels(), AttentionParams(KV_FORMATS[name], 0.1, 100)
         transform = QKTransform([q[0, 0]] * 2, 1e-6, [q[:, 0, : dim // 2]] * 2)
         mixed, kv_cache = ops.attend(q, k, v, kv_cache, pages, how, transform)
         return ops.evaluate(mixed, pages.starts[-1]), kv_cache

@@ -296,7 +296,7 @@ class CpuKernels:
             slot=np.int32(params.slot),
             scale=np.float32(params.scale),
             window=np.int32(params.window or 0),
-            soft_cap=np.float32(params.soft_cap or 0),
+            soft_cap=np.float32(0),  # none
             causal=params.causal,
             scores=scores,
             sparse=params.sparse,

@@ -97,7 +97,6 @@ def _read(
         group,
         params.scale,
         params.window,
-        params.soft_cap,
         kv_records.codecs(format, dim) if isinstance(format, QuantizedKV) else None,
         isinstance(format, QuantizedKV) and format.values.rotated,
         tuning.attention_stages,
