@@ -195,14 +195,13 @@ NAMES = STREAMING_NAMES.extended(
     | {f"{_LEVELS}.{n}.pointwise_conv": f"{_LEVELS}.{3 * n + 3}" for n in range(3)}
 )
 
-_KINDS: dict[str, tuple[Callable[[dict[str, Any]], dict[str, Any]], Names]] = {
-    "parakeet_ctc": (read_ctc, NAMES.extended({"encoder_projector": "ctc_head"})),
-    "parakeet_rnnt": (read_transducer, NAMES),
-    "parakeet_tdt": (partial(read_transducer, durations=(0, 1, 2, 3, 4)), NAMES),
-    "nemotron_asr_streaming": (read_streaming, STREAMING_NAMES),
-    "nemotron3_5_asr": (read_prompted, STREAMING_NAMES),
-}
-FAMILIES: list[Family] = [
-    Family(name, ParakeetConfig, Parakeet, *reading, task=Task.SPEECH_TRANSDUCE)
-    for name, reading in _KINDS.items()
-]
+
+def _family(name: str, read_config: Callable[[dict[str, Any]], Any], names: Names) -> Family:
+    return Family(name, ParakeetConfig, Parakeet, read_config, names, task=Task.SPEECH_TRANSDUCE)
+
+
+CTC = _family("parakeet_ctc", read_ctc, NAMES.extended({"encoder_projector": "ctc_head"}))
+RNNT = _family("parakeet_rnnt", read_transducer, NAMES)
+TDT = _family("parakeet_tdt", partial(read_transducer, durations=(0, 1, 2, 3, 4)), NAMES)
+STREAMING = _family("nemotron_asr_streaming", read_streaming, STREAMING_NAMES)
+MULTILINGUAL = _family("nemotron3_5_asr", read_prompted, STREAMING_NAMES)

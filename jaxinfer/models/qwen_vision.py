@@ -154,7 +154,7 @@ _NAMES = {
         | {"blocks.{}.mlp.down_proj": "blocks.{}.mlp.linear_fc2"}
     ),
 }
-KINDS = [
+QWEN2_5, QWEN3 = (
     TowerKind(
         name,
         "vision",
@@ -167,7 +167,7 @@ KINDS = [
         {"hidden_act": activation} | PROCESSING,
     )
     for name, activation in [("qwen2.5", "silu"), ("qwen3", "gelu_pytorch_tanh")]
-]
+)
 GGUF_NAMES = Names(
     {
         "patch_embed": "v.patch_embd",
