@@ -10,11 +10,12 @@ from PIL import Image
 from jaxinfer.errors import MediaError
 from jaxinfer.models.gemma4_audio import MOST_TOKENS, GemmaAudioConfig
 from jaxinfer.models.gemma4_vision import GemmaVisionConfig
-from jaxinfer.multimodal.filterbanks import HOP, filtered, spectra
 from jaxinfer.multimodal.inputs import Frame
+from jaxinfer.multimodal.mel import mel_spectrogram
 from jaxinfer.multimodal.processor import MediaProcessor, PlaceholderRun, ProcessedMedia
 
-_WINDOW, _TOKEN_FRAMES = 320, 4
+_WINDOW, _HOP, _FFT = 320, 160, 512  # samples
+_TOKEN_FRAMES = 4
 
 
 class GemmaImageProcessor(MediaProcessor):
@@ -55,21 +56,19 @@ class GemmaAudioProcessor(MediaProcessor):
 
     @property
     def most_samples(self) -> int:
-        return self.room * _TOKEN_FRAMES * HOP
+        return self.room * _TOKEN_FRAMES * _HOP
 
     def audio(self, samples: NDArray[np.float32]) -> ProcessedMedia:
         """One that is longer than the model takes becomes several of equal length."""
         if len(samples) < _WINDOW:
             raise MediaError("it is shorter than 20 ms")
-        clips = np.array_split(samples, -(-len(samples) // (MOST_TOKENS * _TOKEN_FRAMES * HOP)))
+        clips = np.array_split(samples, -(-len(samples) // (MOST_TOKENS * _TOKEN_FRAMES * _HOP)))
         mels = map(self._mel, clips)
         frames = [Frame(b"", "audio", mel, (), -(-len(mel) // _TOKEN_FRAMES)) for mel in mels]
         runs = [PlaceholderRun.plain(n, np.arange(frame.tokens)) for n, frame in enumerate(frames)]
         return ProcessedMedia(frames, "{start}{audio}{end}" * len(frames), runs)
 
     def _mel(self, samples: NDArray[np.float32]) -> NDArray[np.float32]:
-        frames = sliding_window_view(np.pad(samples[:-1], (_WINDOW // 2, 0)), _WINDOW)[::HOP]
-        magnitudes = spectra(frames * np.hanning(_WINDOW + 1)[:-1])
-        return np.log(
-            filtered(magnitudes, self.config.mel_bins, 8000, straight_in_mels=False) + 1e-3
-        )
+        frames = sliding_window_view(np.pad(samples[:-1], (_WINDOW // 2, 0)), _WINDOW)[::_HOP]
+        windowed = frames * np.hanning(_WINDOW + 1)[:-1]
+        return np.log(mel_spectrogram(windowed, _FFT, self.config.mel_bins, "htk", power=1) + 1e-3)

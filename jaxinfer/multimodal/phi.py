@@ -12,11 +12,11 @@ from jaxinfer.errors import MediaError
 from jaxinfer.models.phi4_audio import MEL_BINS, MOST_TOKENS, TOKEN_FRAMES, PhiAudioConfig
 from jaxinfer.models.phi4_vision import PhiVisionConfig
 from jaxinfer.models.processors import normalized
-from jaxinfer.multimodal.filterbanks import HOP, filtered, spectra
 from jaxinfer.multimodal.inputs import Frame
+from jaxinfer.multimodal.mel import mel_spectrogram
 from jaxinfer.multimodal.processor import MediaProcessor, PlaceholderRun, ProcessedMedia
 
-_WINDOW = 400
+_WINDOW, _HOP, _FFT = 400, 160, 512  # samples
 
 
 class PhiImageProcessor(MediaProcessor):
@@ -101,13 +101,13 @@ class PhiAudioProcessor(MediaProcessor):
 
     @property
     def most_samples(self) -> int:
-        return self.room * TOKEN_FRAMES * HOP
+        return self.room * TOKEN_FRAMES * _HOP
 
     def audio(self, samples: NDArray[np.float32]) -> ProcessedMedia:
         """If it takes several frames, the last is filled with zeros, which are attended to."""
         if len(samples) < _WINDOW:
             raise MediaError("it is shorter than 25 ms")
-        windows, frames = sliding_window_view(samples, _WINDOW)[::HOP], []
+        windows, frames = sliding_window_view(samples, _WINDOW)[::_HOP], []
         tokens, span = -(-len(windows) // TOKEN_FRAMES), MOST_TOKENS * TOKEN_FRAMES
         for start in range(0, len(windows), span):
             lead, count = min(start, TOKEN_FRAMES), min(tokens, MOST_TOKENS)
@@ -125,5 +125,5 @@ class PhiAudioProcessor(MediaProcessor):
 
 def _mel(windows: NDArray[Any]) -> NDArray[np.float32]:
     emphasized = (windows - 0.97 * np.hstack([windows[:, :1], windows[:, :-1]])) * 2**15
-    power = spectra(emphasized * np.hamming(_WINDOW)) ** 2
-    return np.log(np.maximum(filtered(power, MEL_BINS, 7690, straight_in_mels=True), 1))
+    mel = mel_spectrogram(emphasized * np.hamming(_WINDOW), _FFT, MEL_BINS, "kaldi", top_hertz=7690)
+    return np.log(np.maximum(mel, 1))

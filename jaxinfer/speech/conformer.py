@@ -13,7 +13,7 @@ from jaxinfer.runtime.encoders.conformer import Carried, Row
 from jaxinfer.runtime.encoders.transducers import Asked
 from jaxinfer.speech.audio_buffer import AudioBuffer
 from jaxinfer.speech.conformer_engine import ConformerEngine
-from jaxinfer.speech.mel import nemo_mel, nemo_samples, normalized
+from jaxinfer.speech.features import nemo_mel, nemo_samples, normalized
 from jaxinfer.speech.recognizer import is_silent
 from jaxinfer.speech.sentences import Sentences
 from jaxinfer.speech.transcript import TimedToken, Transcript

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxinfer.multimodal.audio import RATE, Samples
-from jaxinfer.speech.mel import WHISPER_HOP
+from jaxinfer.speech.features import WHISPER_HOP
 
 FRAME = 2 * WHISPER_HOP  # the samples of one timestamp's step
 

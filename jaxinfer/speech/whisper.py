@@ -18,7 +18,7 @@ from jaxinfer.frontend.params import check_combination, with_model_defaults
 from jaxinfer.models.whisper import WhisperConfig
 from jaxinfer.multimodal.audio import RATE, Samples
 from jaxinfer.speech.audio_buffer import AudioBuffer
-from jaxinfer.speech.mel import steady_frames, whisper_mel
+from jaxinfer.speech.features import steady_frames, whisper_mel
 from jaxinfer.speech.pauses import FRAME, Pauses
 from jaxinfer.speech.recognizer import is_silent
 from jaxinfer.speech.transcript import (

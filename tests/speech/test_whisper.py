@@ -14,7 +14,7 @@ from msgspec import structs
 
 import jaxinfer
 from jaxinfer.multimodal.audio import read_audio
-from jaxinfer.speech.mel import steady_frames, whisper_mel
+from jaxinfer.speech.features import steady_frames, whisper_mel
 from tests.support.speech import JFK, RATE, babble, real_whisper, recorded, spoken_words
 
 WORDS = spoken_words(JFK)

@@ -1,6 +1,5 @@
 """Log-mel frames [frames, bins], as Whisper and as NeMo's models take them."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,35 +7,17 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from jaxinfer.models.parakeet import Features
-from jaxinfer.multimodal.audio import RATE, Samples
+from jaxinfer.multimodal.audio import Samples
+from jaxinfer.multimodal.mel import mel_spectrogram
 from jaxinfer.speech.audio_buffer import AudioBuffer
 
 WHISPER_HOP, _WHISPER_FFT = 160, 400
-_LINEAR_MELS, _LOG_STEP = 15, np.log(6.4) / 27  # Slaney's scale is linear up to 1 kHz
 _BLOCK, _BANDS, _SWING = 20, 8, 5 / 40  # a change is 5 dB, over 0.2 s of an eighth of the bins
 
 
-@cache
-def _filters(fft: int, bins: int) -> list[tuple[slice, Samples]]:
-    """Triangles of equal area, each with the frequencies that it covers."""
-    mels = np.linspace(0, _LINEAR_MELS + np.log(RATE / 2000) / _LOG_STEP, bins + 2)
-    above = np.exp((mels - _LINEAR_MELS) * _LOG_STEP)
-    edges = 1000 * np.where(mels < _LINEAR_MELS, mels / _LINEAR_MELS, above)
-    hertz, filters = np.fft.rfftfreq(fft, 1 / RATE), []
-    for corners in sliding_window_view(edges, 3):
-        band = slice(*np.searchsorted(hertz, corners[::2]))
-        weights = np.interp(hertz[band], corners, [0, 2 / (corners[2] - corners[0]), 0])
-        filters.append((band, weights.astype(np.float32)))
-    return filters
-
-
 def _energies(samples: Samples, window: NDArray[Any], hop: int, bins: int) -> Samples:
-    """Not through BLAS, whose threads would go on spinning beside those of the kernels."""
     frames = sliding_window_view(samples, len(window))[::hop]
-    spectra = np.fft.rfft(frames * window.astype(np.float32))
-    power = np.ascontiguousarray((spectra.real**2 + spectra.imag**2).T)
-    bands = [np.einsum("f,ft->t", w, power[band]) for band, w in _filters(len(window), bins)]
-    return np.stack(bands, axis=1)
+    return mel_spectrogram(frames * window.astype(np.float32), len(window), bins, "slaney")
 
 
 def whisper_mel(window: Samples, bins: int) -> Samples:
