@@ -10,7 +10,7 @@ from jaxinfer.frontend.prompts import Prompt
 from jaxinfer.multimodal.attachments import attached
 
 _MAX_FILE_BYTES = 64 * 2**20
-_FIELDS = {
+CONSTRAINT_FIELDS = {  # of `cli.constraint`, by its kind
     "grammar": "grammar_file",
     "json_schema": "json_schema_file",
     "regex": "regex",
@@ -48,14 +48,14 @@ def cli_options(settings: Settings) -> dict[str, Any]:
 
 
 def _constraint(constraint: Constraint) -> dict[str, Any]:
-    for kind, field in _FIELDS.items():
+    for kind, field in CONSTRAINT_FIELDS.items():
         if (getattr(constraint, field) not in (None, ())) != (kind == constraint.kind):
             raise ConfigError(
                 f'cli.constraint.{field} and cli.constraint.kind = "{kind}" go together'
             )
-    if constraint.kind not in _FIELDS:
+    if constraint.kind not in CONSTRAINT_FIELDS:
         return {"json_schema": {"type": "object"}} if constraint.kind == "json_object" else {}
-    value = getattr(constraint, field := _FIELDS[constraint.kind])
+    value = getattr(constraint, field := CONSTRAINT_FIELDS[constraint.kind])
     return {
         constraint.kind: _text(value, f"cli.constraint.{field}")
         if isinstance(value, Path)
@@ -64,13 +64,12 @@ def _constraint(constraint: Constraint) -> dict[str, Any]:
 
 
 def _text(path: Path, key: str) -> str:
-    """In UTF-8, or with a BOM in UTF-16, as Windows' shells write it."""
+    """In any UTF, as Windows' shells write UTF-16."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
         if len(data) > _MAX_FILE_BYTES:
             raise ConfigError(f"{key}: {path} is larger than 64 MiB")
-        is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        return data.decode("utf-16" if is_wide else "utf-8-sig").replace("\r\n", "\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except (OSError, UnicodeDecodeError) as error:
         raise ConfigError(f"cannot read {key} from {path}: {error}") from None

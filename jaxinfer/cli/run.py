@@ -9,7 +9,7 @@ from typer import Option
 
 from jaxinfer.cli.arguments import Adapter, Card, Model, Overrides, Spec, read_settings, spec_flags
 from jaxinfer.cli.output import print_reply
-from jaxinfer.cli.request import cli_options, cli_prompt
+from jaxinfer.cli.request import CONSTRAINT_FIELDS, cli_options, cli_prompt
 from jaxinfer.errors import ConfigError
 from jaxinfer.frontend import blocking
 from jaxinfer.loader.models import TextModel
@@ -123,8 +123,8 @@ def _constraint(
         "regex": regex,
         "choices": choices or None,
     }
-    kinds = zip(["json_schema", "grammar", "regex", "choice"], fields.values(), strict=True)
-    given = [kind for kind, value in kinds if value is not None] + ["json_object"] * json_object
+    given = [kind for kind, field in CONSTRAINT_FIELDS.items() if fields[field] is not None]
+    given += ["json_object"] * json_object
     if len(given) > 1:
         raise ConfigError(
             "give only one of --json-object, --json-schema, --grammar, --regex and --choice"
