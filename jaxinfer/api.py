@@ -91,12 +91,12 @@ class LLM:
     @_call()
     def transcribe(self, audio: Any, **options: Any) -> Transcript:
         """Takes a path, a file's bytes, an open file, or an array of samples."""
-        return joined(self._loaded.transcriber.of_whole(audio, options))
+        return joined(self._loaded.transcriber.transcribe(audio, options))
 
     @_call()
     def transcribe_stream(self, chunks: Any, **options: Any) -> Generator[Transcript, None, None]:
         """Takes samples as they arrive, or all that `transcribe` does, and gives what is new."""
-        pieces = self._loaded.transcriber.of_chunks(interrupts.exempt(chunks), options)
+        pieces = self._loaded.transcriber.transcribe_stream(interrupts.exempt(chunks), options)
         return self._streamed(piece for piece in pieces if piece.text or piece.segments)
 
     @property

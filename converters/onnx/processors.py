@@ -2,7 +2,7 @@
 
 Each is a list of steps, and one that a model's processor does not have is refused. These attributes
 are not read, as they leave what a model was trained on as it is: those of decoding, of the order of
-channels and of axes, of padding, and of sounds at 8 kHz, which are resampled here.
+channels and of axes, of padding, and of audio at 8 kHz, which are resampled here.
 """
 
 from collections.abc import Iterator, Mapping

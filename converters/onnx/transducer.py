@@ -155,7 +155,7 @@ def _check(graph: Graph, speech: SpeechConfig, notes: _Notes) -> None:
 
 
 def _check_masks(flow: Flow, graph: Graph, speech: SpeechConfig) -> None:
-    """Each frame must see all that it is given with: a whole sound, or a chunk and its cache."""
+    """Each frame must see all that it is given with: all the audio, or a chunk and its cache."""
     stated = speech.sizes["encoder_config"]
     factor, cached = stated["subsampling_factor"], stated.get("sliding_window", 0)
     chunk = stated["default_num_lookahead_tokens"] + 1 if cached else _PROBED

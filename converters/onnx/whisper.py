@@ -95,7 +95,7 @@ def _note(trace: Trace, node: Node, operands: list[Any]) -> bool:
 
 
 def _check_attention(flow: Flow, graph: Graph, sizes: dict[str, Any]) -> None:
-    """A layer of the decoder attends causally to its tokens, and then to all of the sound."""
+    """A layer of the decoder attends causally to its tokens, and then to all of the recording."""
     kinds = [("encoder", False)] * sizes["encoder_layers"]
     kinds += [("decoder", True), ("decoder", False)] * sizes["decoder_layers"]
     if len(flow.attentions) != len(kinds):

@@ -1,4 +1,4 @@
-"""`jaxinfer transcribe`: a sound's text on stdout, as it is heard."""
+"""`jaxinfer transcribe`: a recording's text on stdout, as it is recognized."""
 
 import json
 import sys
@@ -46,7 +46,7 @@ def transcribe(
         "prompt": prompt,
     }
     loaded = load_model(read_settings(model, overrides, flags), compile_all=False)
-    pieces = loaded.transcriber.of_whole(sys.stdin.buffer if file == "-" else file, options)
+    pieces = loaded.transcriber.transcribe(sys.stdin.buffer if file == "-" else file, options)
     for text in {"text": _text, "json": _json, **SUBTITLES}[format](pieces):
         show(text, sys.stdout)
 

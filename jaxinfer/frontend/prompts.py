@@ -191,7 +191,7 @@ class PromptEncoder:
                 raise MediaError(message, "vision_disabled")
         assert self._placeholders
         numbered = bool(options.chat_template_kwargs.get("add_vision_id"))
-        spelt = self._placeholders.spell(text, attachments, options.cache_salt, numbered=numbered)
+        spelt = self._placeholders.insert(text, attachments, options.cache_salt, numbered=numbered)
         ids = self._with_one_bos(encode_marked(self.require_tokenizer(), spelt.text))
         ids, inputs = self._placeholders.expand(ids, spelt)
         return ids, FrameInputs(inputs) if inputs else TEXT

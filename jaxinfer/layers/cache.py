@@ -1,16 +1,16 @@
-"""What layers keep between steps, and how that is laid out in KV arrays of equal blocks.
+"""What layers keep between steps, and how that is laid out in KV caches of equal blocks.
 
-Layers that declare the same KV form a group, with one block table for each sequence. A KV array
+Layers that declare the same KV form a group, with one block table for each sequence. A KV cache
 serves one layer of every group. All recurrent states make up one more group, of a fixed number of
-pages. Block `b` of all KV arrays together is the unit of allocation: it holds a page of one group,
-so all groups draw on a single pool. Layers with smaller pages than others share a KV array's.
+pages. Block `b` of all KV caches together is the unit of allocation: it holds a page of one group,
+so all groups draw on a single pool. Layers with smaller pages than others share a KV cache's.
 
-The index of a sparse layer has a small array to itself, an annex. Its keys go by the table of the
-KV, and its ring by that of the states.
+The indexer of a sparse layer has a small array to itself, its index cache. Its keys go by the block
+table of the KV, and its ring by that of the states.
 
-Each stage of the ranks puts its own layers in its KV arrays, by the same block tables.
+Each pipeline stage puts its own layers in its KV caches, by the same block tables.
 
-A drafter is a guest: it has KV arrays of its own, and uses the block tables of its target.
+A drafter has KV caches of its own, and uses the block tables of its target.
 """
 
 import math
@@ -80,7 +80,7 @@ class BlockIndex:
 
     @property
     def ring(self) -> Ring:
-        """For an unfinished block, and a trial after it."""
+        """For an unfinished block, and the drafts after it."""
         return Ring(self.layer, self.size + MAX_DRAFT_TOKENS)
 
     def block(self, format: KVFormat) -> ShapeDtypeStruct:
@@ -129,10 +129,10 @@ class KVCacheGroup(NamedTuple):
 
 class Place(NamedTuple):
     group: int
-    kv_cache: int  # or annex, for an index and its ring
+    kv_cache: int  # or index cache, for an index and its ring
     first_page: int = 0  # of a state
-    view: tuple[int, ...] = ()  # the shape of its pages, if the KV array's have another
-    part: int = 0  # which of those in one of the KV array's
+    view: tuple[int, ...] = ()  # the shape of its pages, if the KV cache's have another
+    part: int = 0  # which of those in one of the KV cache's
 
 
 @dataclass(frozen=True)
@@ -142,8 +142,8 @@ class CacheLayout:
     groups: tuple[KVCacheGroup, ...]
     places: dict[CacheSpec, Place]
     step_tokens: int  # the most that one step adds to a sequence
-    is_stacked: bool = False  # the KV arrays are one array, of [blocks, KV arrays, ...]
-    guest: "CacheLayout | None" = None
+    is_stacked: bool = False  # the KV caches are one array, of [blocks, KV caches, ...]
+    draft: "CacheLayout | None" = None
 
     @staticmethod
     def of(
@@ -176,29 +176,29 @@ class CacheLayout:
         groups += [KVCacheGroup(state_pages=most)] * bool(most)
         return CacheLayout(format, page, tuple(groups), places, step_tokens)
 
-    def hosting(self, caches: Sequence[CacheSpec]) -> "CacheLayout":
-        """With these as its guest. Their KV goes in the group that keeps the most."""
+    def with_draft(self, caches: Sequence[CacheSpec]) -> "CacheLayout":
+        """With these as its drafter's. Their KV goes in the group that keeps the most."""
         page, views = _common_page(caches, self.format)
         groups = [group for group in self.groups if not group.state_pages]
         places, pages = _place_others(caches, self.format, page, len(views), groups)
         for kv_cache, (kv, view) in enumerate(views.items()):
             places[kv] = Place(_widest(groups), kv_cache, view=view)
         pages = max(pages, self.state_blocks)
-        host = replace(self, groups=(*groups, *[KVCacheGroup(state_pages=pages)] * bool(pages)))
-        return replace(host, guest=replace(host, page=page, places=places))
+        target = replace(self, groups=(*groups, *[KVCacheGroup(state_pages=pages)] * bool(pages)))
+        return replace(target, draft=replace(target, page=page, places=places))
 
     def stacked(self) -> "CacheLayout":
-        return replace(self, is_stacked=True, guest=self.guest and self.guest.stacked())
+        return replace(self, is_stacked=True, draft=self.draft and self.draft.stacked())
 
     def kv_caches(self, blocks: int) -> list[ShapeDtypeStruct]:
-        """Its own, its annexes, and then its guest's."""
+        """Its own, its index caches, and then its drafter's."""
         page, count = self.page, self._count
         pages = [ShapeDtypeStruct((count, *page.shape), page.dtype)]
         pages = pages if self.is_stacked else [page] * count
         indexes = {p.kv_cache: c for c, p in self.places.items() if isinstance(c, BlockIndex)}
-        pages += [indexes[annex].block(self.format) for annex in sorted(indexes)]
+        pages += [indexes[index_cache].block(self.format) for index_cache in sorted(indexes)]
         own = [ShapeDtypeStruct((blocks, *page.shape), page.dtype) for page in pages]
-        return own + (self.guest.kv_caches(blocks) if self.guest else [])
+        return own + (self.draft.kv_caches(blocks) if self.draft else [])
 
     @cached_property
     def _count(self) -> int:
@@ -214,7 +214,7 @@ class CacheLayout:
         return (0, kv_cache) if self.is_stacked else (kv_cache, 0)
 
     def window(self, kv: PagedKV) -> int | None:
-        """A guest sees no further back than its host keeps pages."""
+        """A drafter sees no further back than its target keeps pages."""
         windows = kv.window, self.groups[self.places[kv].group].window
         return min(filter(None, windows), default=None)
 
@@ -271,7 +271,7 @@ def _place_others(
         kv_cache = filled.index(min(filled))
         places[state] = Place(group, kv_cache, filled[kv_cache])
         filled[kv_cache] += -(-state.floats // state.page_floats(page))
-    for annex, index in enumerate(c for c in caches if isinstance(c, BlockIndex)):
-        places |= {index: Place(_widest(paged), annex), index.ring: Place(group, annex)}
+    for index_cache, index in enumerate(c for c in caches if isinstance(c, BlockIndex)):
+        places |= {index: Place(_widest(paged), index_cache), index.ring: Place(group, index_cache)}
         filled.append(-(-index.ring.entries * index.width // index.page_floats(format)))
     return places, max(filled)

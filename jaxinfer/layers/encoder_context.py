@@ -17,7 +17,7 @@ _GPU_HEADS = (64, 128, 256)  # the sizes that its attention kernel takes
 
 @dataclass(frozen=True)
 class EncoderContext(ForwardContext):
-    """All layers use one passing KV array, so that the kernels for paged attention serve."""
+    """All layers use one passing KV cache, so that the kernels for paged attention serve."""
 
     windows: Any = None  # of each patch. Those of one window are neighbours
     keys: Array | None = None  # if only so many patches, from the first, are attended to

@@ -56,14 +56,14 @@ class Experts(Sharded):
             "mlp": inner,
         }
 
-    def __call__(self, x: Input, ids: Array, shares: Array, step: ForwardContext) -> Array:
+    def __call__(self, x: Input, ids: Array, topk_weights: Array, step: ForwardContext) -> Array:
         stacks = [s.weight.get_value() for s in (self.gate_proj, self.up_proj, self.down_proj)]
         if (groups := step.ranks.ep) > 1:
             is_own = ids // self.count == step.ranks.group(groups)
             ids = jnp.where(is_own, ids % self.count, self.count)
         if self.is_on_host:
             ids, stacks = host_experts.fetch(ids, stacks, step.count)
-        return step.ops.mix_experts(x, ids, shares, stacks, step.count, self.gating)
+        return step.ops.mix_experts(x, ids, topk_weights, stacks, step.count, self.gating)
 
 
 class MixtureOfExperts(Replicated):
@@ -79,8 +79,8 @@ class MixtureOfExperts(Replicated):
         mixture, shared = self.mixture, self.shared_expert
         maps = [self.shared_expert_gate, shared.gate_proj, shared.up_proj] if shared else []
         scores, *others = project(x, step, self.router, *filter(None, maps))
-        ids, shares = step.ops.route(scores, mixture.chosen, mixture.normalize, step.count)
-        out = self.experts(x, ids, shares, step)
+        ids, topk_weights = step.ops.route(scores, mixture.chosen, mixture.normalize, step.count)
+        out = self.experts(x, ids, topk_weights, step)
         if shared:
             share, gate, up = others
             out += jax.nn.sigmoid(share) * shared.finish(gate, up, step)
@@ -101,6 +101,6 @@ class SigmoidMixtureOfExperts(Replicated):
         x, mixture = step.ops.evaluate(given, step.count), self.mixture
         scores = jax.nn.sigmoid(self.router(x, step))
         ids, _ = step.ops.route(scores + self.bias.get_value(), mixture.chosen, True, step.count)
-        shares = jnp.take_along_axis(scores, ids, axis=1, mode="clip")
-        shares /= shares.sum(axis=1, keepdims=True) + 1e-20 if mixture.normalize else 1
-        return self.experts(x, ids, shares * self.gain, step) + self.shared_expert(x, step)
+        topk_weights = jnp.take_along_axis(scores, ids, axis=1, mode="clip")
+        topk_weights /= topk_weights.sum(axis=1, keepdims=True) + 1e-20 if mixture.normalize else 1
+        return self.experts(x, ids, topk_weights * self.gain, step) + self.shared_expert(x, step)

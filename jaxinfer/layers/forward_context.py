@@ -51,7 +51,7 @@ class OwnedRows(NamedTuple):
 
 @dataclass
 class Cache:
-    """The KV arrays while a step is traced. Each layer replaces its own with the updated one."""
+    """The KV caches while a step is traced. Each layer replaces its own with the updated one."""
 
     layout: CacheLayout
     kv_caches: list[Array]
@@ -63,7 +63,7 @@ class Cache:
     queries: dict[PagedKV, Array] = field(default_factory=dict)  # that each layer put to the source
 
     def update(self, spec: CacheSpec, inputs: Sequence[Array], update: Update) -> Array:
-        """`update(inputs, KV array, pages, slot)` gives a result and the KV array."""
+        """`update(inputs, KV cache, pages, slot)` gives a result and the KV cache."""
         place, (number, slot) = self.layout.places[spec], self.layout.locate(spec)
         kv_cache, pages = self.kv_caches[number], self.pages[place.group]
         if place.view:
@@ -108,7 +108,7 @@ class Cache:
 
 @dataclass(frozen=True)
 class LayerContext:
-    """All that a layer needs if it keeps nothing."""
+    """All that a layer needs if it has no KV cache and no recurrent state."""
 
     ops: Backend
     count: Array  # how many tokens are not padding
@@ -120,7 +120,7 @@ class LayerContext:
 class ForwardContext(LayerContext):
     cache: Cache
     additions: Sequence[Array] = ()  # to the outputs of the first layers, from a vision tower
-    ids: Any = None  # [tokens], with -1 for those that stand for a picture or a sound
+    ids: Any = None  # [tokens], with -1 for those that stand for an image or audio
     looked_up: Any = None  # by layer, [tokens, width] from the model's tables on disk
     logits_indices: Any = None  # the tokens that are to have logits, and how many of those are real
     long_rows: Any = None  # [rows] whether each sequence is past the model's short context
@@ -202,7 +202,7 @@ class ForwardContext(LayerContext):
         return self._on_kv(kv, [q], scale, read)
 
     def sparse_attention(self, kv: PagedKV, q: Array, positions: Array, scale: float) -> Array:
-        """The same, but only at those positions."""
+        """Over that cache, but only at those positions."""
 
         def read(
             q: Array, positions: Array, kv_cache: Array, pages: Pages, params: AttentionParams
@@ -251,7 +251,7 @@ class ForwardContext(LayerContext):
         operation: Callable[..., Any],
         *fixed: Any,
     ) -> Array:
-        """Runs `operation(*inputs, *fixed, KV array, pages, place)`. The inputs are by token."""
+        """Runs `operation(*inputs, *fixed, KV cache, pages, place)`. The inputs are by token."""
         self.cache.inputs[state] = inputs
         layout = self.cache.layout
         place = partial(StatePlace, layout.places[state].first_page, state.page_floats(layout.page))

@@ -1,6 +1,7 @@
-"""Several residual streams in place of one. They lie side by side, as [tokens, streams * hidden].
+"""Hyper-connections: several residual streams in place of one.
 
-A branch, such as attention, reads a mix of the streams, and its result is added to each.
+They lie side by side, as [tokens, streams * hidden]. A branch, such as attention, reads a mix of
+the streams, and its result is added to each.
 """
 
 from collections.abc import Callable

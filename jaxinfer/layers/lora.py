@@ -1,4 +1,4 @@
-"""What an adapter adds to a linear map, and which maps may have one."""
+"""What a LoRA adapter adds to a linear map, and which maps may have one."""
 
 from typing import Any
 

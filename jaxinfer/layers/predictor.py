@@ -1,4 +1,4 @@
-"""Multi-token prediction: one more layer, which a model trains to see a token further ahead."""
+"""Multi-token prediction (MTP): one more layer, which is trained to see a token further ahead."""
 
 from dataclasses import replace
 from typing import Any

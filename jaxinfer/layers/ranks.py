@@ -1,7 +1,7 @@
-"""The ranks that run one copy of a model together, and what they exchange while they do.
+"""Tensor, expert and pipeline parallelism: the ranks of one model, and their collectives.
 
 All run the same program. They form `pp` stages of `tp` ranks. A stage has a run of the layers, and
-each of its ranks has a share of every one. Between layers, each has the whole hidden state.
+each of its ranks has a shard of every one. Between layers, each has the whole hidden state.
 """
 
 from dataclasses import dataclass

@@ -133,7 +133,7 @@ class Latent(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class LatentAttention(Sharded, Stateful):
-    """All heads' keys and values are linear in one short vector, and only that is cached.
+    """MLA: all heads' keys and values are linear in one short vector, and only that is cached.
 
     They are never made: each query is taken into that space instead, and its result out of it.
     """

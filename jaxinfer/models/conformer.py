@@ -1,6 +1,6 @@
 """FastConformer, over a whole window or, with a limited context, chunk by chunk.
 
-A step has a row for each sound. Their frames lie along one axis, as many for each.
+A step has a row for each recording. Their frames lie along one axis, as many for each.
 """
 
 from dataclasses import replace
@@ -71,11 +71,11 @@ class ConformerConfig(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class FrameSpan(NamedTuple):
-    """Some frames of a sound, by their numbers in it. In a step, these are arrays by row."""
+    """Some frames of a recording, by their numbers in it. In a step, these are arrays by row."""
 
     first: Any
     length: Any  # those after them are padding, as is a row with none
-    mel_frames: Any  # that the sound has
+    mel_frames: Any  # that the recording has
 
 
 class ConformerCache(NamedTuple):
@@ -110,7 +110,7 @@ class Subsampling(Replicated):
         self.linear = Linear(("bins", channels[1] * bins), c.hidden, bias=True)
 
     def __call__(self, mel: Array, stretch: FrameSpan, step: LayerContext) -> Array:
-        """Takes each row's `mel_span`. At each level, those outside the sound are zeros."""
+        """Takes each row's `mel_span`. At each level, those outside the recording are zeros."""
         c, x, first = self.config, mel[..., None], stretch.first[:, None]
         for level, layer in enumerate([None, *self.layers], 1):
             x = jnp.pad(x, [(0, 0), (0, 0), (1 + c.streams, 1), (0, 0)])
@@ -237,7 +237,7 @@ class Conformer(nnx.Module):
         self.layers = nnx.List([ConformerBlock(c) for _ in range(c.num_hidden_layers)])
 
     def no_past(self, frames: int) -> ConformerCache:
-        """Of one sound."""
+        """Of one recording."""
         c = self.config
         sizes = frames, frames, c.conv_kernel_size - 1
         return ConformerCache(*(jnp.zeros((len(self.layers), n, c.hidden_size)) for n in sizes))

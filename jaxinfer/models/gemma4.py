@@ -78,8 +78,10 @@ class Router(Replicated):
 
     def __call__(self, x: Array, step: ForwardContext) -> tuple[Array, Array]:
         scores = self.proj(Normed(x, self.scale.get_value(), self.epsilon), step)
-        ids, shares = step.ops.route(scores * x.shape[1] ** -0.5, self.chosen, True, step.count)
-        return ids, shares * jnp.asarray(self.per_expert_scale.get_value())[ids]
+        ids, topk_weights = step.ops.route(
+            scores * x.shape[1] ** -0.5, self.chosen, True, step.count
+        )
+        return ids, topk_weights * jnp.asarray(self.per_expert_scale.get_value())[ids]
 
 
 class Layer(gemma3.Layer, Replicated):
@@ -175,7 +177,7 @@ class Gemma4(gemma3.Gemma3, Replicated):
         ]
 
     def _own_inputs(self, x: Array, step: ForwardContext) -> list[Any]:
-        """For each layer. A picture or sound counts as padding in the table."""
+        """For each layer. An image or audio counts as padding in the table."""
         c, width = self.config, self.config.hidden_size_per_layer_input
         if not width:
             return [None] * len(self.layers)
@@ -199,7 +201,7 @@ _KEPT |= {"hidden_size_per_layer_input": 256}
 
 
 def read_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Attention in both directions within a picture matters only to the vision tower."""
+    """Attention in both directions within an image matters only to the vision tower."""
     config = {"vocab_size": 262_144, "sliding_window": 512} | config
     if config.get("use_bidirectional_attention") == "vision":
         del config["use_bidirectional_attention"]

@@ -187,7 +187,7 @@ class PhiAudio(Tower, Replicated):
 
     def pack(self, patches: NDArray[Any], sizes: Sequence[int], tokens: int) -> Packed:
         """The sizes are how many of the mel frames belong to the token before the first, how many
-        tokens attend to each other, and whether the prompt has pictures too."""
+        tokens attend to each other, and whether the prompt has images too."""
         lead, count, has_pictures = sizes
         start, mel = TOKEN_FRAMES - lead, padded(patches, TOKEN_FRAMES * (tokens + 1))
         numbers = np.array([start, start + len(patches), count, has_pictures], np.int32)

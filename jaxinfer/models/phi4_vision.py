@@ -106,7 +106,7 @@ class PhiVision(Tower, Replicated):
         return self.pack(patches, (1, 1), tokens).inputs
 
     def pack(self, patches: NDArray[Any], sizes: Sequence[int], tokens: int) -> Packed:
-        """The picture fills so many rows and columns of the patches. Those are put first, as only
+        """The image fills so many rows and columns of the patches. Those are put first, as only
         they are attended to, and the table of positions is stretched over them."""
         side, each = self.config.side, np.arange(self.config.side, dtype=np.float32)
         edges, (rows, columns) = each[1:] / np.float32(side), sizes

@@ -43,9 +43,9 @@ class Silero(Replicated):
         for linear, stride in zip(self.convolutions, _STRIDES, strict=True):
             x = jax.nn.relu(apply(linear, neighbours(x, 3, stride)))
 
-        def listen(index: Array, carried: tuple[Array, Array]) -> tuple[Array, Array]:
+        def advance(index: Array, carried: tuple[Array, Array]) -> tuple[Array, Array]:
             state = self.lstm(x[index], carried[1][None], replace(step, count=jnp.int32(1)))[0]
             return carried[0].at[index].set(state[0]), state
 
-        outputs, state = lax.fori_loop(0, step.count, listen, (jnp.zeros_like(x[:, 0]), state))
+        outputs, state = lax.fori_loop(0, step.count, advance, (jnp.zeros_like(x[:, 0]), state))
         return jax.nn.sigmoid(self.head(jax.nn.relu(outputs), step))[:, 0], state

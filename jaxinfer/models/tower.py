@@ -1,4 +1,4 @@
-"""What the runtime asks of an encoder of pictures or sounds, and the converters of its kind."""
+"""What the runtime asks of an encoder of images or audio, and the converters of its kind."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ class Packed(NamedTuple):
 
 
 class Tower(nnx.Module):
-    """It encodes one frame at a time: a picture or a part of one, or a stretch of sound."""
+    """It encodes one frame at a time: an image or a part of one, or a stretch of audio."""
 
     config: Any  # which has an `out_hidden_size`
     most_tokens: int  # of a frame

@@ -1,1 +1,1 @@
-"""From the images, videos and sounds in a prompt to the frames that a tower encodes."""
+"""From the images, videos and audio in a prompt to the frames that a tower encodes."""

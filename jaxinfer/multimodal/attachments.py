@@ -1,4 +1,4 @@
-"""Pictures and sounds as the user of this machine gives them, to whom a plain string is a path."""
+"""Images and audio as the user of this machine gives them, to whom a plain string is a path."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Any sound as blocks of 16 kHz mono samples, decoded only as they are needed."""
+"""Any audio as blocks of 16 kHz mono samples, decoded only as they are needed."""
 
 import io
 import logging
@@ -195,7 +195,7 @@ def _track(container: Any) -> Any:
 def _frames(container: Any) -> Iterator[Any]:
     """The last packet may be cut short, as when a recording stops.
 
-    In an MP3, what follows a tag may be its picture, or another file that was joined on.
+    In an MP3, what follows a tag may be its cover, or another file that was joined on.
     """
     fault, has_sound, is_tagged, latest = None, False, False, b""
     for packet in container.demux(_track(container)):
@@ -217,7 +217,7 @@ def _frames(container: Any) -> Iterator[Any]:
 def _without_gaps(container: Any) -> Iterator[Any]:
     """Damage that FFmpeg skips leaves one, but so does a muted call. Silence keeps later times."""
     due, filled, format = math.inf, 0.0, container.format.name
-    if container.streams.video and container.start_time is not None:  # pictures may come first
+    if container.streams.video and container.start_time is not None:  # the video may come first
         due = container.start_time / av.time_base
     for frame in _frames(container):
         start = due if frame.time is None else frame.time

@@ -1,4 +1,4 @@
-"""Keeping recent pictures by their content, and a bound on all that pictures take."""
+"""The cache of processed media, by content, and a bound on the memory that all media take."""
 
 import gc
 import threading

@@ -1,4 +1,4 @@
-"""How Gemma 4 wants pictures and sounds."""
+"""Gemma 4's image and audio processors."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""What a prompt's pictures and sounds have become by the time that the engine takes it."""
+"""What a prompt's images and audio have become by the time that the engine takes it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from numpy import ndarray
 
 
 class Frame(NamedTuple):
-    """What a tower encodes at once: a picture or a crop, a moment of a video, or some sound."""
+    """What a tower encodes at once: an image or a crop, a moment of a video, or audio."""
 
     key: bytes  # of its content and its request's salt
     modality: str

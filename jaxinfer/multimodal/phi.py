@@ -1,4 +1,4 @@
-"""How Phi-4-multimodal wants pictures and sounds."""
+"""Phi-4-multimodal's image and audio processors."""
 
 from collections.abc import Collection
 from typing import Any
@@ -20,7 +20,7 @@ _WINDOW, _HOP, _FFT = 400, 160, 512  # samples
 
 
 class PhiImageProcessor(MediaProcessor):
-    """The picture is shown in square crops, row by row across all of them, and then as one."""
+    """The image is shown in square crops, row by row across all of them, and then as one."""
 
     config: PhiVisionConfig
     kinds = ("image",)

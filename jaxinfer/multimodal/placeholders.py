@@ -32,7 +32,7 @@ class Placeholders:
         }
         self._pads = [token_id(tokenizer, its[kind]) for kind, its in self._spellings.items()]
 
-    def spell(
+    def insert(
         self, text: str, attachments: Sequence[Attachment], salt: str, *, numbered: bool
     ) -> PlaceholderText:
         """In a rendered conversation, whose template may have moved or dropped some."""

@@ -1,4 +1,4 @@
-"""How a kind of model wants pictures or sounds cut into frames, and set in its prompt."""
+"""A multimodal processor: it cuts images or audio into frames, and gives their placeholders."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple

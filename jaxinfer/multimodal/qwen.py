@@ -1,4 +1,4 @@
-"""How Qwen's models want pictures sized, sampled and cut."""
+"""Qwen's image and video processor: resizing, sampling frames and cutting patches."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The bytes of an image, a video or a sound.
+"""The bytes of an image, a video or audio.
 
 Only a path object is opened, and never a string. So nothing that came as JSON can name a file.
 """
@@ -59,7 +59,7 @@ def _check_size(size: int, most: int) -> None:
 
 
 def _decode(url: str) -> bytes:
-    """Strictly, as a sound that has lost some characters would still play, as noise."""
+    """Strictly, as a recording that has lost some characters would still play, as noise."""
     head, _, body = url.partition(",")
     if not head.lower().endswith(";base64"):
         raise MediaError("its data: URL is not in base64")

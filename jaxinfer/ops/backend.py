@@ -22,7 +22,7 @@ class Pages(NamedTuple):
 
     starts: Array  # [rows + 1] row i owns tokens starts[i] up to starts[i + 1]
     lengths: Array  # [rows] context lengths, those tokens included
-    table: Array  # [rows, pages] the block of the KV array that holds each page
+    table: Array  # [rows, pages] the block of the KV cache that holds each page
     is_trial: Array | None = None  # [rows] int32. Such a row leaves recurrent states as they were
 
     def rows_of(self, tokens: Array) -> Array:
@@ -49,7 +49,7 @@ class AttentionParams(NamedTuple):
     format: KVFormat
     scale: float
     window: int | None = None  # a query sees this many tokens, itself included
-    slot: int = 0  # which of the stacked KV arrays
+    slot: int = 0  # which of the stacked KV caches
     causal: bool = True  # otherwise a query also sees the tokens of its row that follow it
     sparse: bool = False  # whether `sparse_attention` is what reads it
 
@@ -59,7 +59,7 @@ class StatePlace(NamedTuple):
 
     first_page: int
     page_floats: int
-    slot: int = 0  # which of the stacked KV arrays
+    slot: int = 0  # which of the stacked KV caches
 
 
 class DeltaHeads(NamedTuple):
@@ -191,7 +191,7 @@ class Backend(Protocol):
 
     @property
     def stacks_kv_caches(self) -> bool:
-        """Whether `attend` takes all KV arrays as one, which is cheaper to hand to a program."""
+        """Whether `attend` takes all KV caches as one, which is cheaper to hand to a program."""
 
     def describe(self) -> str: ...
 
@@ -227,7 +227,7 @@ class Backend(Protocol):
         self,
         x: Input,
         ids: Array,
-        shares: Array,
+        topk_weights: Array,
         stacks: Sequence[Tensor],
         count: Array,
         gating: Gating = SWIGLU,
@@ -258,7 +258,7 @@ class Backend(Protocol):
         params: AttentionParams,
         transform: QKTransform = NO_TRANSFORM,
     ) -> tuple[Input, Array]:
-        """Stores k and v, and attends over each row's pages. Gives the result and KV array.
+        """Stores k and v, and attends over each row's pages. Gives the result and KV cache.
 
         q is [tokens, heads, dim], k and v are [tokens, kv_heads, dim], and the result is
         [tokens, heads * dim]. Slots that were never written may hold anything. If the heads of q
@@ -304,7 +304,7 @@ class Backend(Protocol):
         pages: Pages,
         place: StatePlace,
     ) -> tuple[Array, Array]:
-        """Each channel of x, causally, by a flat [taps, channels]. Gives the result and KV array.
+        """Each channel of x, causally, by a flat [taps, channels]. Gives the result and KV cache.
 
         Further columns of x pass through, so that one launch on a GPU can make them all.
         """
@@ -321,7 +321,7 @@ class Backend(Protocol):
         norm: Array | None = None,
         epsilon: float = 0.0,
     ) -> tuple[Array, Array]:
-        """Gives [tokens, value heads, value_dim] and the KV array. For each token and value head:
+        """Gives [tokens, value heads, value_dim] and the KV cache. For each token and value head:
 
             S *= exp(log_decay);  S += outer(k, beta * (v - k @ S));  out = q @ S
 

@@ -1,7 +1,7 @@
 """Choosing which blocks of its context a token attends to. It is plain JAX on every back end.
 
 A block is a few neighbouring tokens, and has one key for the index once it is complete. A page of
-the KV array is [blocks, dim]. What the unfinished block's key will be made of waits in a ring.
+the KV cache is [blocks, dim]. What the unfinished block's key will be made of waits in a ring.
 """
 
 from functools import partial
@@ -24,7 +24,7 @@ _LEAST_SPAN, _MOST_SPAN = 256, 4096  # blocks
 def recent(
     x: Array, kv_cache: Array, pages: Pages, place: StatePlace, size: int, entries: int
 ) -> tuple[Array, Array]:
-    """For each token, x at the `size` positions that end with its own. Also gives the KV array.
+    """For each token, x at the `size` positions that end with its own. Also gives the KV cache.
 
     The ring is addressed by position, so a rejected draft is simply written over.
     """

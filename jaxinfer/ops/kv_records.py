@@ -97,7 +97,7 @@ def rotate_back(format: KVFormat, mixed_values: Array) -> Array:
 
 
 def slots(pages: Pages, tokens: int) -> tuple[Array, Array]:
-    """Each token's block of the KV array, and its place in that page."""
+    """Each token's block of the KV cache, and its place in that page."""
     row, position = pages.positions(tokens)
     return pages.table[row, position // PAGE_TOKENS], position % PAGE_TOKENS
 
@@ -109,7 +109,7 @@ def store(k: Array, v: Array, kv_cache: Array, pages: Pages, format: KVFormat) -
         jnp.arange(len(k)) < pages.starts[-1], block, len(kv_cache)
     )  # padding is dropped
 
-    # As whole rows of a flat view. Any other scatter makes XLA:CPU transpose the KV array.
+    # As whole rows of a flat view. Any other scatter makes XLA:CPU transpose the KV cache.
     per_block, width = kv_cache.shape[1] * kv_cache.shape[2], kv_cache.shape[-1]
     plane = block[:, None] * per_block + jnp.arange(per_block)
     line = plane * PAGE_TOKENS + place[:, None]

@@ -124,7 +124,7 @@ class Reference:
         self,
         x: Input,
         ids: Array,
-        shares: Array,
+        topk_weights: Array,
         stacks: Sequence[Tensor],
         count: Array,
         gating: Gating = SWIGLU,
@@ -134,7 +134,7 @@ class Reference:
         gate, up = self._grouped(x, stacks[:2], tiles, tiles.tokens)
         gated = gating(*(part.reshape(tiles.tokens.size, -1) for part in (gate, up)))
         (results,) = self._grouped(gated, stacks[2:], tiles, None)
-        weighted = shares[..., None] * tiles.join(results)
+        weighted = topk_weights[..., None] * tiles.join(results)
         return jnp.where(ids[..., None] < experts, weighted, 0).sum(axis=1)
 
     def _by_expert(self, ids: Array, experts: int, count: Array, height: int) -> TokenTiles:

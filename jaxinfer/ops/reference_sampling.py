@@ -1,4 +1,4 @@
-"""Drawing tokens in plain JAX, with no sorting.
+"""Sampling tokens in plain JAX, with no sorting.
 
 Top-k and top-p both keep the tokens above some threshold, and bisection finds it in 30 passes.
 """

@@ -1,4 +1,4 @@
-"""How each row's token is to be drawn. The settings are data, so no choice of them compiles."""
+"""How each row's token is to be sampled. The settings are data, so no choice of them compiles."""
 
 from typing import Any, NamedTuple
 

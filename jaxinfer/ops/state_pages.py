@@ -1,4 +1,4 @@
-"""How plain JAX reads and writes the recurrent states that lie in a KV array's pages."""
+"""How plain JAX reads and writes the recurrent states that lie in a KV cache's pages."""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ def _blocks(pages: Pages, place: StatePlace, floats: int) -> Array:
 def read(kv_cache: Array, pages: Pages, place: StatePlace, floats: int) -> Array:
     """[rows, floats], with zeros for a row that begins at position 0."""
     blocks = _blocks(pages, place, floats)
-    # The barrier keeps XLA from reading and writing in one loop, which copies the KV array.
+    # The barrier keeps XLA from reading and writing in one loop, which copies the KV cache.
     words = lax.optimization_barrier(kv_cache[blocks]).reshape(*blocks.shape, -1)
     states = words.view(jnp.float32)[..., : place.page_floats].reshape(len(blocks), -1)
     return jnp.where(pages.is_fresh[:, None], 0, states[:, :floats])
@@ -77,7 +77,7 @@ class Ring:
         )
 
     def _locate(self, kv_cache: Array, rows: Array, positions: Array) -> tuple[Array, Array]:
-        """The KV array as [planes, piece], and which hold those entries: [rows, pieces, words]."""
+        """The KV cache as [planes, piece], and which hold those entries: [rows, pieces, words]."""
         words = len(_shifts(kv_cache))
         room = math.prod(kv_cache.shape[1:]) // words
         piece = math.gcd(self.width, self.place.page_floats, room)

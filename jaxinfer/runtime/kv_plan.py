@@ -19,8 +19,8 @@ class KVCachePlan:
         return self.layout.kv_caches(self.blocks + self.spare_blocks)
 
     @property
-    def guest_caches(self) -> slice:
-        count = len(self.layout.guest.kv_caches(1)) if self.layout.guest else 0
+    def draft_caches(self) -> slice:
+        count = len(self.layout.draft.kv_caches(1)) if self.layout.draft else 0
         return slice(len(self.kv_caches) - count, None)
 
     @property

@@ -83,7 +83,7 @@ def make_plan(
         sharding, model, speculation.caches(), settings, buckets.max_tokens // adp_groups
     )
     parts = [part for its in (model, *speculation.networks.values()) for _, part in modules(its)]
-    layouts = [*filter(None, (layout, layout.guest)), *encoders.layouts]
+    layouts = [*filter(None, (layout, layout.draft)), *encoders.layouts]
     ops = select(settings, device, _needs(parts, sharding.shapes, layouts))
     if ops.stacks_kv_caches:
         layout, encoders = layout.stacked(), encoders.stacked()
@@ -171,11 +171,15 @@ def _checked(ranks: Ranks, model: LanguageModel, name: str) -> Ranks:
 
 
 def _layout(
-    sharding: Sharding, model: LanguageModel, guests: list[CacheSpec], settings: Engine, tokens: int
+    sharding: Sharding,
+    model: LanguageModel,
+    draft_caches: list[CacheSpec],
+    settings: Engine,
+    tokens: int,
 ) -> CacheLayout:
     kv_dtype = settings.kv_dtype or ("float32" if settings.precision == "exact" else "bf16")
     format, caches = KV_FORMATS[kv_dtype], model.caches()
-    for name, owned in [(sharding.bundle.info.name, caches), ("the drafter", guests)]:
+    for name, owned in [(sharding.bundle.info.name, caches), ("the drafter", draft_caches)]:
         for kv in owned:
             if isinstance(kv, PagedKV) and not format.supports(kv.head_dim):
                 raise ConfigError(
@@ -183,7 +187,7 @@ def _layout(
                     f"at least 32, and {name} has {kv.head_dim}"
                 )
     layout = CacheLayout.of(caches, format, tokens, sharding.ranks)
-    return layout.hosting(guests) if guests else layout
+    return layout.with_draft(draft_caches) if draft_caches else layout
 
 
 def _needs(parts: list[nnx.Module], shapes: Shapes, layouts: list[CacheLayout]) -> Needs:

@@ -51,8 +51,8 @@ class SpeculativePrograms(Compiler[Plan]):
 
     @kept
     def draft(self, bucket: Bucket) -> Compiled:
-        """(weights, donated guest KV arrays, packed batch, (sampled, carried), places)
-        -> (guest KV arrays, (sampled, carried), logits)
+        """(weights, donated draft KV caches, packed batch, (sampled, carried), places)
+        -> (draft KV caches, (sampled, carried), logits)
         """
 
         def run(
@@ -68,12 +68,12 @@ class SpeculativePrograms(Compiler[Plan]):
             carried = ShapeDtypeStruct((*sampled.shape, drafter.carried), np.float32)
             return (sampled, carried), np.zeros(bucket.num_logits, np.int32)
 
-        return self._as_guest(f"drafts for {bucket}", bucket, run, more)
+        return self._on_draft_caches(f"drafts for {bucket}", bucket, run, more)
 
     @kept
     def follow(self, bucket: Bucket) -> Compiled:
-        """(weights, donated guest KV arrays, packed batch, observed, sampled)
-        -> (guest KV arrays, carried, the drafter's trials)
+        """(weights, donated draft KV caches, packed batch, observed, sampled)
+        -> (draft KV caches, carried, the drafter's trials)
         """
 
         def run(
@@ -87,7 +87,7 @@ class SpeculativePrograms(Compiler[Plan]):
         def more() -> tuple[Any, ...]:
             return self.results_of(self._programs.forward(bucket))[3].seen, self.plan.sampled
 
-        return self._as_guest(f"the drafter's part of {bucket}", bucket, run, more)
+        return self._on_draft_caches(f"the drafter's part of {bucket}", bucket, run, more)
 
     @kept
     def commit(self, bucket: Bucket) -> Compiled:
@@ -102,11 +102,11 @@ class SpeculativePrograms(Compiler[Plan]):
             drafting.commit(bind(plan.model, plan.weights.open(stored)), own, batch, step)
             if not its:
                 return step.cache.kv_caches
-            drafter, _, _, guest = self._open(
-                stored, kv_caches[plan.kv.guest_caches], packed, shape
+            drafter, _, _, draft_step = self._open(
+                stored, kv_caches[plan.kv.draft_caches], packed, shape
             )
-            drafting.commit(drafter, its, batch, guest)
-            step.cache.kv_caches[plan.kv.guest_caches] = guest.cache.kv_caches
+            drafting.commit(drafter, its, batch, draft_step)
+            step.cache.kv_caches[plan.kv.draft_caches] = draft_step.cache.kv_caches
             return step.cache.kv_caches
 
         def arguments() -> tuple[Any, ...]:
@@ -128,16 +128,16 @@ class SpeculativePrograms(Compiler[Plan]):
     ) -> tuple[Drafter, LanguageModel, Batch, ForwardContext]:
         plan, weights = self.plan, self.plan.weights.open(stored)
         assert self.drafter
-        assert plan.kv.layout.guest
+        assert plan.kv.layout.draft
         batch = plan.batch_shape.unpack(packed, bucket)
         networks = bind(self.drafter, weights, DRAFTER), bind(plan.model, weights)
-        return *networks, batch, plan.step(plan.kv.layout.guest, kv_caches, batch)
+        return *networks, batch, plan.step(plan.kv.layout.draft, kv_caches, batch)
 
-    def _as_guest(self, name: str, bucket: Bucket, run: Any, more: Any) -> Compiled:
+    def _on_draft_caches(self, name: str, bucket: Bucket, run: Any, more: Any) -> Compiled:
         plan = self.plan
 
         def arguments() -> tuple[Any, ...]:
             packed = plan.batch_shape.pack([], bucket)
-            return plan.weights.arrays, plan.kv.kv_caches[plan.kv.guest_caches], packed, *more()
+            return plan.weights.arrays, plan.kv.kv_caches[plan.kv.draft_caches], packed, *more()
 
         return self.get((name, plan.identity, *bucket), name, run, arguments, donate=(1,))

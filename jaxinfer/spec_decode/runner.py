@@ -30,7 +30,7 @@ class SpeculativeRunner(Runner):
     def __init__(self, plan: Plan, *, timed: bool = False) -> None:
         super().__init__(plan, timed=timed)
         self.speculative = SpeculativePrograms(self.programs)
-        self._drafter, self._guest = self.speculative.drafter, plan.kv.guest_caches
+        self._drafter, self._draft_caches = self.speculative.drafter, plan.kv.draft_caches
         self._carried: Array | None = None
         self._trials: Trials = []  # the drafter's own, of the latest step
 
@@ -51,8 +51,10 @@ class SpeculativeRunner(Runner):
         launched, latest = super().sample(metadata), self._latest
         if self._drafter:
             kv_caches, follow = self._kv_cache.arrays, self.speculative.follow(latest.bucket)
-            given = kv_caches[self._guest], latest.batch, latest.observed.seen, self._sampled
-            kv_caches[self._guest], self._carried, self._trials = follow(self._weights, *given)
+            given = kv_caches[self._draft_caches], latest.batch, latest.observed.seen, self._sampled
+            kv_caches[self._draft_caches], self._carried, self._trials = follow(
+                self._weights, *given
+            )
         return launched
 
     def commit(self, counts: Sequence[int]) -> None:
@@ -95,6 +97,8 @@ class SpeculativeRunner(Runner):
             bucket = next(b for b in self.speculative.draft_buckets if len(parts) <= b.rows)
             wanted = [-1 - token for p in passes if p for token in p.drafts]
             places = np.array(wanted + [len(sampled)] * (bucket.num_logits - len(wanted)), np.int32)
-            given = kv_caches[self._guest], shape.pack(parts, bucket), drawn, places
-            kv_caches[self._guest], drawn, _ = self.speculative.draft(bucket)(self._weights, *given)
+            given = kv_caches[self._draft_caches], shape.pack(parts, bucket), drawn, places
+            kv_caches[self._draft_caches], drawn, _ = self.speculative.draft(bucket)(
+                self._weights, *given
+            )
         return drawn[0]

@@ -1,1 +1,1 @@
-"""From sound to a transcript."""
+"""From audio to a transcript."""

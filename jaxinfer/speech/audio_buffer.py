@@ -1,4 +1,4 @@
-"""The part of a sound that is still needed."""
+"""The part of a recording that is still needed."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from jaxinfer.multimodal.audio import Samples
 
 
 class AudioBuffer:
-    """Samples go by their numbers in the whole sound."""
+    """Samples go by their numbers in the whole recording."""
 
     def __init__(self) -> None:
         self._samples: Samples = np.zeros(0, np.float32)

@@ -1,4 +1,4 @@
-"""A conformer on a sound of any length: in windows with context, or streaming with its caches."""
+"""A conformer on audio of any length: in windows with context, or streaming with its caches."""
 
 import re
 from collections.abc import Iterator
@@ -91,7 +91,7 @@ class _Recognition:
         yield Transcript(self._detokenizer.flush(), self._sentences.end())
 
     def _transcribe(self, count: int, mel_frames: int) -> Transcript:
-        """The next frames, of a sound that has so many mel frames so far."""
+        """The next frames, of a recording that has so many mel frames so far."""
         plan, c, first = self._plan, self._config, self._done
         if c.streams:
             start, stretch, span = 0, FrameSpan(first, count, mel_frames), c.mel_span(first, count)

@@ -1,4 +1,4 @@
-"""Where a sound pauses, by its power in each of Whisper's frames."""
+"""Where a recording pauses, by its power in each of Whisper's frames."""
 
 import numpy as np
 

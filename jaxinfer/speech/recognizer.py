@@ -13,7 +13,7 @@ _FAINTEST = 1e-4  # 80 dB below full scale
 
 
 class Recognition(Protocol):
-    """Of one sound. Its times count only the samples that it was fed."""
+    """Of one recording. Its times count only the samples that it was fed."""
 
     def feed(self, samples: Samples) -> Iterator[Transcript]: ...
 

@@ -14,7 +14,7 @@ def _srt(pieces: Iterable[Transcript]) -> Iterator[str]:
 
 def _vtt(pieces: Iterable[Transcript]) -> Iterator[str]:
     for number, piece in enumerate(pieces):
-        yield "" if number else "WEBVTT\n\n"  # only once the sound has proved readable
+        yield "" if number else "WEBVTT\n\n"  # only once the recording has proved readable
         for segment in piece.segments:
             yield f"{_span(segment, '.')}\n{html.escape(_line(segment), quote=False)}\n\n"
 

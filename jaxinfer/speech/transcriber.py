@@ -1,4 +1,4 @@
-"""The one road from a sound to its transcript, which Python, the CLI and the server all take."""
+"""The one road from audio to its transcript, which Python, the CLI and the server all take."""
 
 import math
 import threading
@@ -22,12 +22,12 @@ _BRIDGED = 1.0  # seconds. A time near a join may fall on its wrong side, and be
 
 
 class TranscriptionStream:
-    """One sound, as it arrives. It gives what is new, and None where an utterance has ended."""
+    """One recording, as it arrives. It gives what is new, and None where an utterance has ended."""
 
     def __init__(
         self, recognition: Recognition, vad: VoiceActivityFilter | None, bridged: float
     ) -> None:
-        """The gate's utterances are heard as one if it left out under `bridged` seconds between."""
+        """Utterances count as one if the filter left out under `bridged` seconds between them."""
         self._recognition, self._vad, self._bridged = recognition, vad, bridged
         self._samples, self._has_text, self._is_paused = 0, False, False
         self._language: str | None = None
@@ -85,14 +85,14 @@ class Transcriber:
         self._detector: VoiceActivityDetector | None = None
         self._loading = threading.Lock()
         try:
-            self.listen(self.options({}), is_live=False)
+            self.open_stream(self.options({}), is_live=False)
         except RequestError as error:
             raise ConfigError(f"the settings do not suit {bundle.info.name}: {error}") from None
 
     def options(self, given: Mapping[str, Any]) -> SpeechOptions:
         return read_speech_options(given, self._settings, self._recognizer.saved)
 
-    def listen(self, options: SpeechOptions, *, is_live: bool) -> TranscriptionStream:
+    def open_stream(self, options: SpeechOptions, *, is_live: bool) -> TranscriptionStream:
         recognition = self._recognizer.begin(options)
         vad = VoiceActivityFilter(self.detector(), options) if options.vad else None
         if is_live or not self._recognizer.has_fixed_cost:
@@ -101,16 +101,22 @@ class Transcriber:
             recognition, vad, math.inf if options.timestamps == "none" else _BRIDGED
         )
 
-    def of_whole(self, audio: Any, given: Mapping[str, Any]) -> Generator[Transcript, None, None]:
+    def transcribe(self, audio: Any, given: Mapping[str, Any]) -> Generator[Transcript, None, None]:
         options = self.options(given)
-        return self.listen(options, is_live=False).through(read_audio(audio, options.sample_rate))
+        return self.open_stream(options, is_live=False).through(
+            read_audio(audio, options.sample_rate)
+        )
 
-    def of_chunks(self, chunks: Any, given: Mapping[str, Any]) -> Generator[Transcript, None, None]:
-        """A whole sound may stand in for them."""
+    def transcribe_stream(
+        self, chunks: Any, given: Mapping[str, Any]
+    ) -> Generator[Transcript, None, None]:
+        """A whole recording may stand in for them."""
         if is_file(chunks) or hasattr(chunks, "shape") or not isinstance(chunks, Iterable):
-            return self.of_whole(chunks, given)
+            return self.transcribe(chunks, given)
         options = self.options(given)
-        return self.listen(options, is_live=True).through(resampled(chunks, options.sample_rate))
+        return self.open_stream(options, is_live=True).through(
+            resampled(chunks, options.sample_rate)
+        )
 
     def detector(self) -> VoiceActivityDetector:
         with self._loading:

@@ -33,7 +33,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class Transcript:
-    """Of a whole sound, or in a stream, what is new. A segment may come later than its text."""
+    """Of a whole recording, or in a stream, what is new. A segment may come later than its text."""
 
     text: str = ""
     segments: list[Segment] = field(default_factory=list)

@@ -39,7 +39,7 @@ class VoiceActivityFilter:
         return (self._dropped[-1] - self._dropped[-2:][0]) / RATE
 
     def time(self, seconds: float, is_end: bool) -> float:
-        """From a time in what it gave, to that in the whole sound."""
+        """From a time in what it gave, to that in the whole recording."""
         find = bisect_left if is_end else bisect_right
         return seconds + self._dropped[max(0, find(self._joins, round(seconds * RATE)) - 1)] / RATE
 

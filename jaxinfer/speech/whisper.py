@@ -1,4 +1,4 @@
-"""Whisper on a sound of any length: each window begins where the one before it was last sure."""
+"""Whisper on audio of any length: each window begins where the one before it was last sure."""
 
 import logging
 import secrets
@@ -58,7 +58,7 @@ class WhisperRecognizer:
         self.engine, self.tokenizer = engine, tokenizer
         self.tokens, self.defaults = WhisperTokens(tokenizer, config), default_options(settings)
         self.saved, self.generation = self.tokens.saved(), _for_whisper(generation)
-        self.shares = settings.context_cache.prefix_reuse
+        self.reuses_prefixes = settings.context_cache.prefix_reuse
 
     def begin(self, options: SpeechOptions) -> "_Recognition":
         if options.blank_penalty:
@@ -69,7 +69,7 @@ class WhisperRecognizer:
 
 
 def _for_whisper(saved: GenerationDefaults) -> GenerationDefaults:
-    """As in transformers, only a request samples. The guide suppresses tokens, by its own rules."""
+    """As in transformers, only a request samples. The logits processor suppresses tokens."""
     return structs.replace(
         saved,
         temperature=None,
@@ -112,7 +112,7 @@ class _Recognition:
         said = model.tokenizer.encode(f" {options.prompt.strip()}".rstrip())
         said = [n for n in said if n < model.tokens.end][1 - config.max_position_embeddings // 2 :]
         self._prompt = [model.tokens.previous, *said] if said else []
-        self._salt = options.cache_salt if model.shares else secrets.token_hex(16)
+        self._salt = options.cache_salt if model.reuses_prefixes else secrets.token_hex(16)
         self._audio, self._size = AudioBuffer(), config.max_source_positions * FRAME
 
     def feed(self, samples: Samples) -> Iterator[Transcript]:

@@ -1,4 +1,4 @@
-"""The requests that one window of sound takes. They share its pages, so it is encoded once."""
+"""The requests that one window of audio takes. They share its pages, so it is encoded once."""
 
 import threading
 import zlib
@@ -107,7 +107,7 @@ class Window:
         """Only the last event wakes this thread, which would take a core from the model."""
         events, ended = list[Event](), threading.Event()
 
-        def listen(event: Event) -> None:
+        def on_event(event: Event) -> None:
             events.append(event)
             if isinstance(event, Finished | Failed):
                 ended.set()
@@ -115,7 +115,7 @@ class Window:
         places = [0] * self.tokens.config.max_source_positions
         encoder_inputs = SourceInputs(self.mel, places, watched=request.keeps == "attention")
         cancel = self.engine.submit(
-            replace(request, encoder_inputs=encoder_inputs, cache_salt=self.salt), listen
+            replace(request, encoder_inputs=encoder_inputs, cache_salt=self.salt), on_event
         )
         try:
             ended.wait()

@@ -84,7 +84,7 @@ async def _answer(call: Call, task: str) -> Response:
         raise RequestError("timestamp_granularities needs the response_format verbose_json")
     if form.stream and form.is_timed:
         raise RequestError("stream needs the response_format json or text")
-    pieces = transcriber.of_whole(file.file, form.options | {"task": task})
+    pieces = transcriber.transcribe(file.file, form.options | {"task": task})
     longest = max(_DAY, call.service.settings.server.max_request_size // _LEAST_BYTES)
     await _wait_for_turn(call)
 

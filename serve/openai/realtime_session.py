@@ -90,7 +90,7 @@ class Session:
         yield from self._feed(self._resampler.feed(pcm))
 
     def _restart(self, options: SpeechOptions) -> None:
-        self._stream = self._transcriber.listen(options, is_live=True)
+        self._stream = self._transcriber.open_stream(options, is_live=True)
         self._options, self._resampler = options, Resampler(options.sample_rate)
         self._begin_item()
 
@@ -109,7 +109,7 @@ class Session:
         if (vad := wanted.turn_detection) is not msgspec.UNSET:
             given |= vad.options if vad else {"vad": False} | dict.fromkeys(VAD_TUNING)
         options = self._transcriber.options(given)
-        self._transcriber.listen(options, is_live=True)  # which may refuse them
+        self._transcriber.open_stream(options, is_live=True)  # which may refuse them
         if self.audio_seconds > self._began:
             yield from self._commit()
         self._given = given

@@ -21,7 +21,7 @@ _PUBLISHED_HEADS = {1152: 16}  # of the vision tower, by its width
 
 @dataclass
 class _Notes:
-    """A graph has a copy of some nodes for each picture or sound that it was traced with."""
+    """A graph has a copy of some nodes for each image or audio that it was traced with."""
 
     heads: int | None = None
     kernel: int = 0  # the values of the latest depthwise one, for a channel
@@ -102,7 +102,7 @@ def _padded_crop(graph: Graph, c: PhiVisionConfig) -> tuple[dict[str, Values], V
     return inputs, is_real.ravel()
 
 
-def _longest_sound(graph: Graph) -> tuple[dict[str, Values], Values]:
+def _longest_audio(graph: Graph) -> tuple[dict[str, Values], Values]:
     """Inputs for as many tokens as attend to each other, none of which is padding."""
     mel, *_ = (inputs := blank_inputs(graph, MOST_TOKENS * TOKEN_FRAMES, 1))
     inputs[mel] = np.zeros((*inputs[mel].shape[:-1], MEL_BINS), np.float32)
@@ -133,5 +133,5 @@ def match_audio(export: Export) -> Matched:
     tower = export.tower(export.section.fields | sizes)
     layers = tower.config.num_blocks
     export.check_activations(["relu"] * 3 + ["silu"] * 4 * layers + ["gelu"] * 2)
-    export.check_masks(*_longest_sound(export.graphs[0]), layers)
+    export.check_masks(*_longest_audio(export.graphs[0]), layers)
     return matched(tower, trace, others | {"bias_values": distances})

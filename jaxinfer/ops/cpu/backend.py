@@ -173,14 +173,14 @@ class CpuKernels:
         self, scores: Array, chosen: int, normalize: bool, count: Array
     ) -> tuple[Array, Array]:
         results = [ShapeDtypeStruct((len(scores), chosen), t) for t in (np.int32, np.float32)]
-        ids, shares = self._call("route", results, [count, scores], normalize=normalize)
-        return ids, shares
+        ids, topk_weights = self._call("route", results, [count, scores], normalize=normalize)
+        return ids, topk_weights
 
     def mix_experts(
         self,
         x: Input,
         ids: Array,
-        shares: Array,
+        topk_weights: Array,
         stacks: Sequence[Tensor],
         count: Array,
         gating: Gating = SWIGLU,
@@ -195,7 +195,7 @@ class CpuKernels:
         return self._call(
             "mix_experts",
             [_floats(*x.shape), *scratch],
-            [count, x, ids, shares, *arrays],
+            [count, x, ids, topk_weights, *arrays],
             offsets=offsets,
             stacks=np.array(list(map(_stack_sizes, stacks)), np.int64).ravel(),
             experts=np.int32(experts),
@@ -284,7 +284,7 @@ class CpuKernels:
         params: AttentionParams,
         scores: bool = False,
     ) -> list[Array]:
-        """With no queries it only stores, and with no keys it leaves the KV array alone."""
+        """With no queries it only stores, and with no keys it leaves the KV cache alone."""
         k, kv_cache = operands[1], operands[3]
         return self._call(
             "attend",
