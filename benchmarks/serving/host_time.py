@@ -95,7 +95,7 @@ def measure(counts: Sequence[int], rounds: int) -> None:
         patch.multiple(Programs, **{name: getattr(device, name) for name in names}),
         closing(TextModel(settings, compile_all=False)) as processor,
     ):
-        pages = sorted(Path(__file__).parents[2].glob("docs/*.md"))
+        pages = sorted(Path(__file__).parents[2].glob("docs/**/*.md"))
         english = "".join(page.read_text() for page in pages).replace("<", "")  # no special token
         device.text = np.array(processor.tokenizer.encode(english), np.int32)
         print("requests   mean ms  median ms  longest ms")

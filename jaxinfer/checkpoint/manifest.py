@@ -1,4 +1,4 @@
-"""What a checkpoint folder holds, and where. docs/models.md describes the format."""
+"""What a checkpoint folder holds, and where. See docs/reference/checkpoints.md."""
 
 import os
 import re

@@ -59,7 +59,7 @@ def _schema(written: Any, _: Path) -> Any:
 
 
 class Options(Sampling, frozen=True):
-    """docs/generation.md says what each means."""
+    """docs/reference/generation.md says what each means."""
 
     max_tokens: Annotated[Count | None, DEFAULT] = None
     min_tokens: Annotated[Count | None, MODEL] = None

@@ -1,4 +1,4 @@
-"""Every section and key of the TOML file. docs/configuration.md says what each one means."""
+"""Every section and key of the TOML file. docs/reference/configuration.md says what each means."""
 
 from typing import Annotated, Literal
 

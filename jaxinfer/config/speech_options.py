@@ -17,7 +17,7 @@ RATE = 16_000  # of the samples that every model hears
 
 
 class SpeechOptions(Section, frozen=True):
-    """docs/speech.md says what each means."""
+    """docs/reference/speech.md says what each means."""
 
     language: Language = "auto"
     task: Literal["transcribe", "translate"] = "transcribe"

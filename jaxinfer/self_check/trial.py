@@ -41,7 +41,7 @@ from jaxinfer.spec_decode.runner import SpeculativeRunner, runner_for
 
 Logits = dict[Bucket, NDArray[np.float32]]  # of all the rows of each
 
-# Of the length of a token's logits. docs/gpu.md says what rounding alone gives.
+# Of the length of a token's logits. docs/reference/gpu.md says what rounding alone gives.
 _LIMIT, _QUANTIZED_KV_LIMIT, _FP8_LIMIT = 0.04, 0.08, 0.25
 _WORST = 3  # times the limit
 _SHARES = np.array([0.4, 0.3, 0.2, 0.1])  # of the likeliest tokens, where sampling is tried

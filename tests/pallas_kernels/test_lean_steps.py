@@ -1,5 +1,5 @@
-"""What whole steps launch, move and pad, as XLA compiles them for an H100. docs/gpu.md has the
-counts."""
+"""What whole steps launch, move and pad, as XLA compiles them for an H100. docs/reference/gpu.md
+has the counts."""
 
 import json
 import math
