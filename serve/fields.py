@@ -78,7 +78,8 @@ AUDIO |= dict.fromkeys(["known_speaker_names", "known_speaker_references"], only
 
 def refuse_unsupported(fields: Mapping[str, Any], unsupported: Unsupported) -> None:
     for name, is_neutral in unsupported.items():
-        if not all(map(is_neutral, _values(fields, name.split(".")))):
+        path = name.split(".")
+        if path[0] in fields and not all(map(is_neutral, _values(fields, path))):
             raise RequestError(f"{name} is not supported")
 
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, structs
 
 from jaxinfer.config.json_schema import of_class
-from jaxinfer.config.keys import BadKey, find_key
+from jaxinfer.config.keys import BadKey, find_key, keys_of
 from jaxinfer.config.schema import (
     Beams,
     BeamScoring,
@@ -24,6 +24,7 @@ from jaxinfer.errors import RequestError
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_TOOLS = 64, 1024, 512
 MAX_BIASES = 2**20
+_HERE = Path()
 
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 CacheSalt = Annotated[Annotated[str, Meta(max_length=4096)], VERBATIM]
@@ -105,7 +106,7 @@ class Options(Sampling, frozen=True):
     def updated(self, /, **given: Any) -> Self:
         """A copy with those options, each of which is checked. None leaves one as it is."""
         values = read_given(Options, given)
-        return structs.replace(self, **values | _thinking(values))
+        return structs.replace(self, **values | _thinking(values)) if values else self
 
     @property
     def alternatives(self) -> int | None:
@@ -132,10 +133,11 @@ def default_options(settings: Settings) -> Options:
 
 
 def read_given(section: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a request's options that are not None."""
+    """Those of a request's options that are not None. An unknown name is refused even so."""
     try:
-        keys = {name: find_key(section, name) for name in given}
-        return {n: keys[n].read(v, Path()) for n, v in given.items() if v is not None}
+        known = keys_of(section)
+        wanted = [name for name, value in given.items() if value is not None or name not in known]
+        return {name: find_key(section, name).read(given[name], _HERE) for name in wanted}
     except BadKey as error:
         raise RequestError(str(error)) from None
 

@@ -131,12 +131,14 @@ class RequestBuilder:
         sampling = params.sampling_params(options, model, length)
         sampling = params.with_biases(sampling, self._biases, model, prompt.ids, self._vocabulary)
         interval = self._processor.settings.context_cache.checkpoint_interval
-        request = replace(
+        sampler = Sampler(sampling, longest.prompt, ends)
+        beams = params.beam_params(options, ends, model) if max_tokens else None
+        request = partial(
+            replace,
             longest,
             max_tokens=max_tokens,
-            sampler=Sampler(sampling, longest.prompt, ends),
             stop_token_ids=ends,
-            beams=params.beam_params(options, ends, model) if max_tokens else None,
+            beams=beams,
             ranks_reply=options.alternatives is not None,
             scores_from=None if options.prompt_logprobs is None else 0,
             adapter=prompt.adapter_for(options.adapter, self._processor.engine.adapters),
@@ -146,10 +148,10 @@ class RequestBuilder:
 
         replies = self._replies(prompt, options, forced_end, sampling.min_tokens)
         requests = []
-        for index in range(1 if request.beams else len(replies)):
+        for index in range(1 if beams else len(replies)):
             seed = (sampling.seed + index * _SEED_STEP) % 2**64
-            sampler = request.sampler.for_reply(seed, self._logits_processor(prompt, budget))
-            requests.append(replace(request, sampler=sampler))
+            own = sampler.for_reply(seed, self._logits_processor(prompt, budget))
+            requests.append(request(sampler=own))
         return RequestState(options, prompt.ids, requests, replies)
 
     def _constraint(self) -> Constraint | None:
