@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import jax
+import numpy as np
 import pytest
 
 HAS_INTERPRETER = jax.__version_info__[:2] >= (0, 12)  # earlier ones lack wgmma from registers
@@ -18,6 +19,16 @@ def shift_pairs(words, places):
     return (pairs << places if places > 0 else pairs >> -places).view("uint16")
 
 
+def call_on_host(*arguments, callback, **_):
+    """JAX's own first puts each argument on a device, which takes longer than the call."""
+    return [np.asarray(result) for result in callback(*map(np.array, arguments))]
+
+
+def to_int(x):
+    """The interpreter's own refuses the NumPy arrays that it then gets."""
+    return x if isinstance(x, jax.core.Tracer) else int(x)
+
+
 @contextmanager
 def interpreting():
     """A race raises an error."""
@@ -25,10 +36,16 @@ def interpreting():
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     plgpu.set_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
+    jax.config.update("jax_disable_most_optimizations", True)  # each program runs once or twice
     try:
-        with mock.patch("jaxinfer.pallas_kernels.hopper.shift_pairs", shift_pairs):
+        with (
+            mock.patch("jaxinfer.pallas_kernels.hopper.shift_pairs", shift_pairs),
+            mock.patch("jax._src.callback.io_callback_impl", call_on_host),
+            mock.patch("jax._src.pallas.mosaic_gpu.interpret.shared_memory._to_int", to_int),
+        ):
             yield
     finally:
+        jax.config.update("jax_disable_most_optimizations", False)
         plgpu.set_gpu_interpret_mode(None)
         reset_gpu_interpret_mode_state()
 
