@@ -1,7 +1,9 @@
+import gc
 import inspect
 import os
 import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 import jax
@@ -9,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.hosts import running_sshd
+from tests.support.programs import find_program
 
 settings.register_profile(
     "seeded",
@@ -46,13 +49,34 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in slow]
 
 
-@pytest.fixture(scope="session", autouse=True)
-def cache(tmp_path_factory):
-    """Starts cold, and leaves the user's own cache alone."""
-    folder = tmp_path_factory.mktemp("cache")
-    os.environ["JAXINFER_CACHE"] = str(folder)
-    yield folder
-    shutil.rmtree(folder)
+def pytest_configure(config):
+    """A run starts with a cold cache, which its workers and their children share."""
+    if not hasattr(config, "workerinput"):
+        os.environ["JAXINFER_CACHE"] = folder = tempfile.mkdtemp(prefix="jaxinfer-cache-")
+        config.add_cleanup(lambda: shutil.rmtree(folder))
+
+
+def pytest_collection_finish():
+    """The collector would otherwise walk torch, transformers and JAX again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        for name in mark.args:
+            find_program(name)
+
+
+@pytest.fixture(scope="session")
+def cache():
+    return Path(os.environ["JAXINFER_CACHE"])
+
+
+@pytest.fixture
+def cold_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXINFER_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
 
 
 @pytest.fixture
@@ -88,6 +112,23 @@ def shakespeare(data, smollm):
 
     text = (data / "text" / "tinyshakespeare-head.txt").read_text()[:3000]
     return Tokenizer.from_file(str(smollm / "tokenizer.json")).encode(text).ids[:300]
+
+
+@pytest.fixture(scope="session")
+def smollm_logits(smollm, shakespeare):
+    from tests.support.oracle import load_oracle, oracle_logits
+
+    return oracle_logits(load_oracle(smollm), shakespeare)
+
+
+@pytest.fixture(scope="session")
+def smollm_gguf(smollm, tmp_path_factory):
+    """In float16."""
+    from tests.support.gguf_files import Type, save_gguf
+
+    path = save_gguf(smollm, tmp_path_factory.mktemp("gguf") / "f16.gguf", Type.F16, pre="smollm")
+    yield path
+    path.unlink()
 
 
 @pytest.fixture(scope="session")
@@ -160,6 +201,8 @@ def hasty(monkeypatch):
     """Halves the time that XLA takes, for tests that compile many programs to run each briefly."""
     from jaxinfer.runtime import compiler
 
+    if "--xla_backend_optimization_level=0" in os.environ.get("XLA_FLAGS", ""):
+        return  # other options would only keep the test from sharing programs
     usual = compiler.compiler_options
     haste = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
     monkeypatch.setattr(compiler, "compiler_options", lambda plan: usual(plan) | haste)

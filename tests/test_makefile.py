@@ -7,7 +7,7 @@ import pytest
 
 from tests.conftest import ROOT
 
-pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+pytestmark = pytest.mark.needs("make")
 
 FAILURE = "echo NVIDIA-SMI has failed; exit 9"
 

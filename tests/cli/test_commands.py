@@ -27,6 +27,7 @@ def test_run_takes_messages_from_its_config_unless_given_a_prompt(command, tiny,
         assert command("run", config, EXACT, *flags)[1] == expected + "\n"
 
 
+@pytest.mark.usefixtures("cold_cache")
 def test_convert_then_compile_then_run_compiles_nothing(command, tiny, tmp_path, caplog):
     assert command("convert", tiny, tmp_path / "out")[0] == 0
     flags = ["--set=engine.max_concurrency=2", "--set=logging.level=info"]

@@ -14,8 +14,7 @@ from tests.support.tiny import edit_json
 
 
 @pytest.fixture
-def run(command, tmp_path, monkeypatch):
-    monkeypatch.setenv("JAXINFER_CACHE", str(tmp_path / "cache"))
+def run(command, cold_cache):
     return command
 
 

@@ -13,7 +13,7 @@ from jaxinfer.converters.gguf.vocabulary import read_vocabulary
 from jaxinfer.text.tokenizer import Tokenizer
 from tests.models.test_families import CASES, LLAMA3, LONGROPE, YARN, assert_matches, rope
 from tests.support.drafters import Mtp
-from tests.support.gguf_files import Type, llama_cpp_logits, save_gguf, split_gguf
+from tests.support.gguf_files import Type, llama_cpp_logits, llama_tokenize, save_gguf, split_gguf
 from tests.support.oracle import kl_divergence, load_oracle, random_ids
 from tests.support.tiny import BOS, EOS, HYBRIDS, save_tiny
 
@@ -94,11 +94,11 @@ def test_a_hybrid_gguf_matches_its_safetensors_twin(tmp_path, case):
 @pytest.mark.parametrize("case", HYBRIDS)
 def test_llama_cpp_reads_those_twins_as_we_do(tmp_path, case):
     """Its KV is float16, which may now and then tip its choice of an expert."""
-    pytest.importorskip("llama_cpp")
     folder = save_tiny(tmp_path / "twin", HYBRIDS[case][0], **HYBRIDS[case][1])
-    path, ids = save_gguf(folder, tmp_path / "model.gguf", edit=add_a_merge), random_ids(100)
+    path = save_gguf(folder, tmp_path / "model.gguf", edit=add_a_merge)
+    ids, theirs = llama_cpp_logits(path, "".join(chr(33 + n) for n in random_ids(100, 94)))
     with jaxinfer.load(path, engine={"precision": "exact"}) as llm:
-        assert np.median(kl_divergence(llama_cpp_logits(path, ids), llm.logits(ids))) < 1e-4
+        assert np.median(kl_divergence(theirs, llm.logits(ids))) < 1e-4
 
 
 def join(writer, joined, *parts, axis=0):
@@ -248,9 +248,8 @@ def test_vocabularies_give_the_ids_that_llama_cpp_gives(data, name):
 
 def test_phi3_tokens_swallow_the_space_after_them_as_in_llama_cpp(data):
     path, text = data / "vocab" / "ggml-vocab-phi-3.gguf", "<s><|user|>\nHi<|end|>\n<|assistant|>\n"
-    theirs = pytest.importorskip("llama_cpp").Llama(str(path), vocab_only=True, verbose=False)
     ours = Tokenizer(read_vocabulary(read_header(path)).tokenizer_json)
-    assert ours.encode(text) == theirs.tokenize(text.encode(), add_bos=False, special=True)
+    assert ours.encode(text) == llama_tokenize(path, text)[0]
 
 
 def test_pre_tokenizers_go_by_name(tiny, tmp_path):

@@ -14,7 +14,7 @@ from jaxinfer.converters.gguf.header import read_header
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
 from jaxinfer.converters.splitting import SPLITTINGS
 from jaxinfer.text.tokenizer import Tokenizer
-from tests.support.gguf_files import finish, llama_tool
+from tests.support.gguf_files import finish, llama_tokenize
 
 TEXTS = [
     "Hello  world, it's   I'LL be   \n\n  there!!\r\n\tok ",
@@ -62,14 +62,6 @@ def telling_vocabulary(is_bytes):
     tokens = sorted({*alphabet, *parts}, key=lambda token: (len(token), token))
     merges = [f"{t[:cut]} {t[cut:]}" for t in tokens for cut in range(1, len(t))]
     return tokens + BYTES * (not is_bytes), merges
-
-
-def llama_tokenize(path, text):
-    """The ids, and the log."""
-    path.with_suffix(".txt").write_bytes(text.encode())
-    flags = ["--ids", "--no-bos", "--no-escape", "-f", path.with_suffix(".txt")]
-    done = llama_tool("llama-tokenize", "-m", path, *flags)
-    return json.loads(done.stdout), done.stderr.decode(errors="replace")
 
 
 @pytest.fixture(scope="module")

@@ -95,7 +95,6 @@ def test_onnxruntime_genai_reads_those_files_as_the_same_model(tmp_path, config)
     ],
 )
 def test_compressed_tensors(tmp_path, layout, scheme):
-    pytest.importorskip("compressed_tensors")
     from compressed_tensors import ModelCompressor, quantization
     from compressed_tensors.quantization.lifecycle.forward import fake_quantize
     from compressed_tensors.quantization.utils import calculate_qparams

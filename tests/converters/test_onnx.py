@@ -68,7 +68,8 @@ def test_the_builders_hybrids_match_transformers(tmp_path, case, changes, caplog
 
 def test_gemma3_has_a_rope_for_its_windows_and_one_for_the_rest(tmp_path, monkeypatch):
     """The builder reads Gemma's RoPE keys as transformers 4 had them."""
-    builders = pytest.importorskip("onnxruntime_genai.models.builder")
+    from onnxruntime_genai.models import builder as builders
+
     del sys.modules[builders.__name__]  # it is about to run as a script
     start = builders.Gemma3Model.__init__
 
@@ -322,7 +323,7 @@ def test_a_pipeline_of_stages_with_names_of_its_own(folder, built):
 
 
 def test_search_and_token_ids_act_as_in_onnxruntime_genai(built):
-    genai = pytest.importorskip("onnxruntime_genai")
+    import onnxruntime_genai as genai
 
     def both(overlay):
         config = genai.Config(str(built))

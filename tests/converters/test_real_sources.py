@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 import jaxinfer
@@ -15,7 +16,7 @@ from jaxinfer.config.schema import Model
 from jaxinfer.converters import convert
 from jaxinfer.models import llama
 from jaxinfer.platform.storage import discard, folder_size
-from tests.support.gguf_files import Type, llama_cpp_logits, llama_quantize, save_gguf
+from tests.support.gguf_files import Type, llama_cpp_logits, llama_quantize
 from tests.support.onnx_files import build_onnx, onnxruntime_logits
 from tests.support.oracle import kl_divergence, load_oracle, oracle_greedy, oracle_logits
 
@@ -23,11 +24,15 @@ from tests.support.oracle import kl_divergence, load_oracle, oracle_greedy, orac
 KINDS = os.environ.get("GGUF_KINDS", "Q2_K IQ4_XS MXFP4").split()
 
 
-@pytest.fixture(scope="module")
-def wide(smollm, tmp_path_factory):
-    path = save_gguf(smollm, tmp_path_factory.mktemp("gguf") / "f16.gguf", Type.F16, pre="smollm")
-    yield path
-    path.unlink()
+@pytest.fixture
+def by_llama_cpp(smollm, shakespeare):
+    def logits_of(path, **options):
+        text = Tokenizer.from_file(str(smollm / "tokenizer.json")).decode(shakespeare)
+        ids, logits = llama_cpp_logits(path, text, **options)
+        assert ids == shakespeare
+        return logits
+
+    return logits_of
 
 
 def assert_close(checkpoint, source_bytes, expected, ids):
@@ -42,11 +47,11 @@ def assert_close(checkpoint, source_bytes, expected, ids):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", KINDS)
-def test_gguf_against_llama_cpp(wide, shakespeare, tmp_path, kind):
+def test_gguf_against_llama_cpp(smollm_gguf, shakespeare, by_llama_cpp, tmp_path, kind):
     # Only the down projections are whole 256-column blocks. The others get a type of 32 columns.
     preset, chosen = ("Q8_0", "ffn") if kind == "MXFP4" else (kind, "ffn_down")
     flags = ["--tensor-type", f"{chosen}={kind.lower()}"]
-    path = llama_quantize(wide, tmp_path / "model.gguf", preset, *flags)
+    path = llama_quantize(smollm_gguf, tmp_path / "model.gguf", preset, *flags)
     convert(Model(str(path)), tmp_path / "out")
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     assert Type[kind] in {tensor.tensor_type for tensor in stored.values()}
@@ -56,19 +61,19 @@ def test_gguf_against_llama_cpp(wide, shakespeare, tmp_path, kind):
         if "q_proj" in name or "k_proj" in name:
             values = values.reshape(-1, 32, 2, 576).swapaxes(1, 2).reshape(values.shape)
         assert np.array_equal(tensor.decode(), values), name
-    expected = llama_cpp_logits(path, shakespeare)
+    expected = by_llama_cpp(path)
     assert_close(tmp_path / "out", path.stat().st_size, expected, shakespeare)
     path.unlink()
 
 
 @pytest.mark.parametrize("kind", ["Q4_K_M", "Q8_0", "F16"])
-def test_speed_costs_no_more_accuracy_than_in_llama_cpp(wide, smollm, shakespeare, tmp_path, kind):
-    pytest.importorskip("llama_cpp")
-    path = llama_quantize(wide, tmp_path / "model.gguf", kind)
-    expected = oracle_logits(load_oracle(smollm), shakespeare)
+def test_speed_costs_no_more_accuracy_than_in_llama_cpp(
+    smollm_gguf, shakespeare, smollm_logits, by_llama_cpp, tmp_path, kind
+):
+    path = llama_quantize(smollm_gguf, tmp_path / "model.gguf", kind)
     with jaxinfer.load(path) as llm:
-        both = llm.logits(shakespeare), llama_cpp_logits(path, shakespeare)
-    ours, theirs = (kl_divergence(expected, logits).mean() for logits in both)
+        both = llm.logits(shakespeare), by_llama_cpp(path, blas=kind == "F16")
+    ours, theirs = (kl_divergence(smollm_logits, logits).mean() for logits in both)
     print(f"KL from the float model: {ours:.3e}, and llama.cpp's {theirs:.3e}")
     assert ours <= 1.15 * theirs + 2e-4
 

@@ -1,7 +1,6 @@
 """The Arm kernels, cross-compiled and run under qemu, against float64 and the portable ones."""
 
 import io
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -14,9 +13,7 @@ from tests.support import matrices
 from tests.support.matrices import arranged, random_matrix
 
 TOOLS = ["cmake", "aarch64-linux-gnu-g++", "qemu-aarch64"]
-pytestmark = pytest.mark.skipif(
-    not all(map(shutil.which, TOOLS)), reason=f"needs {', '.join(TOOLS)}"
-)
+pytestmark = pytest.mark.needs(*TOOLS)
 
 SHAPE, SETS = (70, 512), ["portable", "dotprod", "i8mm"]
 FORMATS = [format for format in matrices.FORMATS if panels.held_format(format, SHAPE) == format]

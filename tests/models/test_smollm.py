@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 import jaxinfer
 from tests.conftest import SMOLLM
-from tests.support.gguf_files import Type, llama_quantize, save_gguf
+from tests.support.gguf_files import llama_quantize
 from tests.support.oracle import kl_divergence, load_oracle, oracle_greedy, oracle_logits
 
 MESSAGES = [{"role": "user", "content": "Why is the sky blue? Answer in 2 or 3 sentences."}]
@@ -16,10 +16,8 @@ MESSAGES = [{"role": "user", "content": "Why is the sky blue? Answer in 2 or 3 s
 def source(request, smollm, tmp_path_factory):
     if request.param == "safetensors":
         return SMOLLM, load_oracle(smollm), 2e-3
-    folder = tmp_path_factory.mktemp("gguf")
-    wide = save_gguf(smollm, folder / "f16.gguf", Type.F16, pre="smollm")
+    wide, folder = request.getfixturevalue("smollm_gguf"), tmp_path_factory.mktemp("gguf")
     packed = llama_quantize(wide, folder / "smollm.gguf", request.param)
-    wide.unlink()
     return packed, load_oracle(packed), 6e-3
 
 

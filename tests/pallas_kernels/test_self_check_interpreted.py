@@ -30,8 +30,7 @@ def hopper():
 
 
 @pytest.fixture
-def plan(hopper, tmp_path, monkeypatch):
-    monkeypatch.setenv("JAXINFER_CACHE", str(tmp_path / "cache"))
+def plan(hopper, tmp_path, cold_cache):
     (tmp_path / "config.json").write_text(json.dumps(TINY))
     model = {"path": str(tmp_path), "random_weights": True, "quantize": "fp8"}
 

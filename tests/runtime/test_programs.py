@@ -126,9 +126,8 @@ def answer(model, **engine):
 
 
 @pytest.fixture
-def executables(tiny, tmp_path, monkeypatch):
-    monkeypatch.setenv("JAXINFER_CACHE", str(tmp_path / "cache"))
-    return answer(tiny), tmp_path / "cache" / "executables"
+def executables(tiny, cold_cache):
+    return answer(tiny), cold_cache / "executables"
 
 
 def test_a_warm_start_neither_traces_nor_compiles(tiny, executables, compiler_work):
@@ -140,9 +139,8 @@ def test_a_warm_start_neither_traces_nor_compiles(tiny, executables, compiler_wo
 
 
 def test_chosen_buckets_are_prepared_with_their_sampling_and_each_program_once(
-    tiny, tmp_path, monkeypatch, caplog, compiler_work
+    tiny, cold_cache, caplog, compiler_work
 ):
-    monkeypatch.setenv("JAXINFER_CACHE", str(tmp_path))
     with jaxinfer.load(tiny, logging={"level": "info"}) as llm:
         plan = llm._processor.plan
         decode, prefill = plan.buckets.decoding()[0], plan.buckets.generating()[-1]

@@ -34,7 +34,6 @@ def test_the_sequences_that_onnxruntime_genai_publishes(data):
 @pytest.fixture(scope="module")
 def built(tiny, llm, tmp_path_factory):
     """With a common token as its end, so that beams finish at different lengths."""
-    pytest.importorskip("onnxruntime_genai")
     folder = build_onnx(tiny, tmp_path_factory.mktemp("beams") / "onnx", "fp32")
     end = int(np.bincount(llm.logits(random_ids(200)).argmax(axis=1)).argmax())
     config = json.loads((path := folder / "genai_config.json").read_text())

@@ -182,8 +182,7 @@ def test_sound_kernels_pass_with_a_drafter_of_its_own(tmp_path, backend):
 
 
 @pytest.fixture
-def children(monkeypatch, tmp_path):
-    monkeypatch.setenv("JAXINFER_CACHE", str(tmp_path))
+def children(monkeypatch, cold_cache):
     started, start = [], subprocess.Popen
     monkeypatch.setattr(
         subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[-1]

@@ -4,7 +4,6 @@ import gc
 import json
 import resource
 import select
-import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -28,7 +27,7 @@ from tests.serve.test_openai import HI
 from tests.serve.test_operation import FOREVER, never_reading
 from tests.support.scripted import HELLO
 
-pytestmark = pytest.mark.skipif(not shutil.which("prlimit"), reason="needs Linux's prlimit")
+pytestmark = pytest.mark.needs("prlimit")
 
 MB, FILES = 10**6, 200
 HEALTH = b"GET /health HTTP/1.1\r\nhost: localhost\r\n"

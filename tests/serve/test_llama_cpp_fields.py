@@ -1,6 +1,5 @@
 """Each setting that llama.cpp's own server reports acts, is harmless, or is refused by name."""
 
-import shutil
 import subprocess
 import time
 from contextlib import suppress
@@ -11,6 +10,7 @@ import pytest
 from jaxinfer.serve import fields
 from tests.serve.test_openai import HI
 from tests.support.gguf_files import save_gguf
+from tests.support.programs import find_program
 
 ACTS = """
     seed temperature top_k top_p min_p repeat_last_n repeat_penalty presence_penalty stream n_probs
@@ -30,8 +30,7 @@ HARMLESS = {
 @pytest.fixture(scope="module")
 def reported(tiny, tmp_path_factory):
     """Its defaults, and the longer list that comes with a reply."""
-    if not (program := shutil.which("llama-server")):
-        pytest.skip("llama-server is not on PATH: `make llama-quantize` installs it")
+    program = find_program("llama-server")
     home = tmp_path_factory.mktemp("llama")
     model = save_gguf(tiny, home / "a.gguf", edit=lambda writer: writer.add_token_merges(["a b"]))
     command = [program, "--model", model, "--host", "a.sock", "--threads", "1", "--offline"]

@@ -1,7 +1,6 @@
 """Each protocol's pictures, on a server whose model runs in a worker."""
 
 import base64
-import shutil
 
 import httpx
 import openai
@@ -11,6 +10,7 @@ from tokenizers import Tokenizer
 
 import jaxinfer
 from tests.serve.conftest import refused, serving
+from tests.support.programs import find_program
 from tests.support.vision import encoded, film, picture, processed_image, seen_by_oracle
 
 PNG = encoded(picture(120, 150))
@@ -128,10 +128,9 @@ def test_no_client_names_a_file_and_a_bad_picture_fails_alone(server, tmp_path):
     assert httpx.get(f"{server.url}/health").status_code == 200
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_the_page_attaches_an_image(server):
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page = playwright.chromium.launch(executable_path=find_program("chromium")).new_page()
         expect.set_options(timeout=60_000)
         page.goto(server.url)
         with page.expect_file_chooser() as sampler:

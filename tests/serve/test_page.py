@@ -1,19 +1,15 @@
 """The chat page, in headless Chromium."""
 
-import shutil
-
-import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.serve.conftest import KEY
+from tests.support.programs import find_program
 from tests.support.scripted import HELLO, THOUGHT
-
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 
 
 def test_a_conversation(guarded):
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        browser = playwright.chromium.launch(executable_path=find_program("chromium"))
         page, errors = browser.new_page(), []
         page.on("pageerror", errors.append)
         expect.set_options(timeout=60_000)

@@ -1,15 +1,15 @@
 """GGUF twins of transformers folders, written with the `gguf` package and its tensor names."""
 
 import json
-import shutil
 import subprocess
 
 import gguf
-import pytest
+import numpy as np
 from safetensors.torch import load_file
 from transformers import GPT2Config
 
 from tests.support import gguf_hybrids
+from tests.support.programs import find_program
 
 Type = gguf.GGMLQuantizationType
 
@@ -90,10 +90,10 @@ def _add_vocabulary(writer, folder, config, pre):
     writer.add_chat_template(settings["chat_template"])
 
 
-def llama_tool(name, *arguments):
-    if not shutil.which(name):
-        pytest.skip(f"{name} is not on PATH: `make llama-quantize` installs it")
-    return subprocess.run([name, *arguments], check=True, capture_output=True)
+def llama_tool(name, *arguments, input=b""):
+    return subprocess.run(
+        [find_program(name), *arguments], input=input, check=True, capture_output=True
+    )
 
 
 def llama_quantize(source, target, kind, *flags):
@@ -107,10 +107,22 @@ def split_gguf(source, folder, tensors_each):
     return sorted(folder.iterdir())
 
 
-def llama_cpp_logits(path, ids):
-    llama_cpp = pytest.importorskip("llama_cpp")
-    model = llama_cpp.Llama(
-        str(path), n_ctx=512, logits_all=True, verbose=False, n_threads=1, n_threads_batch=1
-    )
-    model.eval(ids)
-    return model.scores[: len(ids)].copy()
+def llama_tokenize(path, text):
+    """The ids, and the log."""
+    flags = ["--ids", "--no-bos", "--no-escape", "--stdin"]
+    done = llama_tool("llama-tokenize", "-m", path, *flags, input=text.encode())
+    return json.loads(done.stdout), done.stderr.decode(errors="replace")
+
+
+def llama_cpp_logits(path, text, *, blas=False):
+    """The ids that llama.cpp makes of the text, which must be a multiple of 4, and their logits.
+
+    BLAS is faster, but does not round activations as llama.cpp's kernels for packed weights do.
+    """
+    results = path.with_suffix(".results")
+    flags = ["--ctx-size", "512", "--threads", "1", "--fit", "off", "--no-escape"]
+    flags += [] if blas else ["--ubatch-size", "20"]  # it takes batches of 32 or more
+    llama_tool("llama-results", "-m", path, "--prompt", text, "--output", results, *flags)
+    found = {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(results).tensors}
+    results.unlink()
+    return found["tokens"].tolist(), found["logits"].reshape(len(found["tokens"]), -1)

@@ -2,13 +2,12 @@
 
 import getpass
 import os
-import shutil
 import socket
 import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import pytest
+from tests.support.programs import find_program
 
 
 def free_port():
@@ -19,8 +18,7 @@ def free_port():
 @contextmanager
 def running_sshd(tmp_path):
     """Gives its address, and a PATH on which `ssh` has a key for it."""
-    if not (daemon := shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")):
-        pytest.skip("needs sshd: Debian's openssh-server")
+    daemon = find_program("sshd")
     for name in ("host", "user"):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / name])
     with suppress(OSError):
@@ -32,7 +30,7 @@ def running_sshd(tmp_path):
     (tmp_path / "known").write_text(f"[127.0.0.1]:{port} {(tmp_path / 'host.pub').read_text()}")
     (client := tmp_path / "bin" / "ssh").parent.mkdir()
     client.write_text(
-        f"#!/bin/sh\nexec {shutil.which('ssh')} -F /dev/null -i {tmp_path}/user "
+        f"#!/bin/sh\nexec {find_program('ssh')} -F /dev/null -i {tmp_path}/user "
         f'-o UserKnownHostsFile={tmp_path}/known "$@"'
     )
     client.chmod(0o700)

@@ -6,11 +6,9 @@ from unittest import mock
 
 import numpy as np
 import onnx
-import pytest
 
 
 def build_onnx(source, out, precision, *options, provider="cpu"):
-    pytest.importorskip("onnxruntime_genai")
     flags = ["-i", source, "-o", out, "-p", precision, "-e", provider, "-c", out.parent / "scratch"]
     flags += ["--extra_options", "hf_token=false", *options]
     with mock.patch.object(sys, "argv", ["builder", *map(str, flags)]):

@@ -6,7 +6,6 @@ from unittest import mock
 
 import numpy as np
 import onnx
-import pytest
 import torch
 from onnx import helper, numpy_helper
 
@@ -165,7 +164,8 @@ def fuse_attention(graph):
 
 def genai_tokens(folder, sound, prompt=""):
     """What onnxruntime-genai itself makes of a Parakeet or a Whisper."""
-    genai = pytest.importorskip("onnxruntime_genai")
+    import onnxruntime_genai as genai
+
     model, audios = genai.Model(str(folder)), genai.Audios.open_bytes(recorded(sound))
     generator = genai.Generator(model, genai.GeneratorParams(model))
     processor = model.create_multimodal_processor()
