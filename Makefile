@@ -19,24 +19,31 @@ PEER := .tools/llama-cpp-python
 SPEECH_PEER := .tools/faster-whisper
 export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
 
-.PHONY: setup serve test test-pallas test-install lint bench bench-second-turn bench-experts bench-speculation bench-speech bench-serving bench-host llama-quantize gpu-check gpu-wheels
+.PHONY: setup serve test test-parity test-pallas test-install lint bench bench-second-turn bench-experts bench-speculation bench-speech bench-serving bench-host llama-quantize gpu-check gpu-wheels
 
 serve: $(VENV)/.runtime
 	$(BIN)/python -m jaxinfer.serve $(CONFIG)
 
 setup: $(VENV)/.development
 
+# Without bytecode, every server and worker that a test starts would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+# torch and BLAS would otherwise spin on every core.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 # Most of the tests' time goes to compiling programs that then run briefly.
-HASTE := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
+HASTE := XLA_FLAGS='--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1'
+BY_FILE := --numprocesses=2 --dist=loadfile
 
-# Two files at a time. torch would otherwise spin on every core.
 test: setup
-	$(if $(findstring --exhaustive,$(ARGS)),,XLA_FLAGS='$(HASTE)') OMP_NUM_THREADS=1 \
-		$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(if $(findstring --exhaustive,$(ARGS)),,$(HASTE)) $(PYTEST) $(BY_FILE) $(ARGS)
+
+# Real weights against transformers, compiled as they are for users.
+test-parity: setup
+	$(PYTEST) tests/models/test_smollm.py $(ARGS)
 
 # The GPU kernels without a GPU: run in Mosaic's interpreter, and compiled for an H100.
 test-pallas: $(PALLAS_VENV)/.ready
-	JAX_PLATFORMS=cpu $(PALLAS_VENV)/bin/python -m pytest tests/pallas_kernels tests/ops \
+	JAX_PLATFORMS=cpu OMP_NUM_THREADS=1 $(PALLAS_VENV)/bin/python -m pytest tests/pallas_kernels tests/ops \
 		-k 'pallas_kernels or mosaic' $(ARGS)
 
 # Installs the last commit as a user would, on the newer Python.
