@@ -65,7 +65,11 @@ _STEPS: dict[str, dict[str, _Step]] = {
         ),
         "Phi4VisionProcessor": _Step({"dyhd_base_resolution": "size"}, _CUBIC),
     },
-    "gemma4 audio": _SOUND | {"Gemma4LogMel": _Step(_same(_GEMMA_MEL))},
+    "gemma4 audio": _SOUND
+    | {
+        "Gemma4LogMel": _Step(_same(_GEMMA_MEL)),
+        "Gemma4Audio": _Step(_same(_GEMMA_MEL), {"type": "log_mel"}),
+    },
     "phi4 audio": _SOUND | {"Phi4AudioEmbed": _Step(fixed=_PHI_MEL)},
     "whisper": _SOUND
     | dict.fromkeys(["STFTNorm", "LogMelSpectrum"], _Step(fixed=_WHISPER_MEL | {"hann_win": None})),

@@ -43,6 +43,13 @@ class Job:
     def metadata(self, sequence: Sequence, position: int) -> SamplingMetadata:
         raise NotImplementedError
 
+    def pause(self) -> None:
+        """After `NotReady`. It takes no part in a step until it is resumed."""
+        raise NotImplementedError
+
+    def resume(self) -> None:
+        raise NotImplementedError
+
     def _take(self, sequence: Sequence, position: int, output: SamplerOutput) -> None:
         raise NotImplementedError
 
@@ -98,9 +105,13 @@ class Job:
 
 
 class Generation(Job):
-    """One sequence, which may first score its prompt."""
+    """One sequence, which may first score its prompt.
+
+    Once it has been paused, each token is withheld until the sampler is ready for the next.
+    """
 
     _logprob = 0.0
+    _withheld: int | None = None
 
     def enter(self) -> None:
         request, length = self.request, len(self.request.prompt)
@@ -121,6 +132,15 @@ class Generation(Job):
         going_on = takewhile(lambda token: token not in self.request.stop_token_ids, drafts)
         return list(map(self._ranked, self.request.sampler.metadata_along(list(going_on))))
 
+    def pause(self) -> None:
+        if self._withheld is None:
+            self._withheld = self.scheduler.withhold(*self.sequences)
+
+    def resume(self) -> None:
+        assert self._withheld is not None
+        self.request.sampler.metadata()
+        self.sequences[0].tokens.append(self._withheld)
+
     def _ranked(self, meta: SamplingMetadata) -> SamplingMetadata:
         return replace(meta, ranked="before") if self.request.ranks_reply else meta
 
@@ -134,7 +154,8 @@ class Generation(Job):
         if not request.max_tokens:
             return self._finish("length")
         token, ranking, _ = output
-        sequence.read(token)
+        if self._withheld is None:
+            sequence.read(token)
         self.generated += 1
         if ranking:
             self._logprob += ranking.chosen
@@ -144,9 +165,14 @@ class Generation(Job):
             self._finish("length")
         else:
             request.sampler.accept(token)
+            if self._withheld is not None:
+                self._withheld = token
+                self.resume()
 
     def _finish(self, reason: FinishReason) -> None:
         self.tell_all(self._finished(reason, self._logprob))
+        for sequence in self.sequences:  # so that its context is kept, even if it was paused
+            sequence.final_length = sequence.length
         self.leave()
 
 

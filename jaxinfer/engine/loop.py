@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -17,7 +17,8 @@ from jaxinfer.engine.thread import EngineThread
 from jaxinfer.errors import EngineError, EngineStopped, Error
 from jaxinfer.platform.shortages import shortage_in
 from jaxinfer.runtime.executor import Executor, Launched
-from jaxinfer.sampling.metadata import UNUSED
+from jaxinfer.sampling.metadata import UNUSED, SamplingMetadata
+from jaxinfer.sampling.sampler import NotReady
 from jaxinfer.spec_decode.speculator import Reader, Speculator
 
 log = logging.getLogger(__name__)
@@ -25,10 +26,13 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
+_WAITERS = 2  # so slow grammars take no more cores than that
+
 
 class _Running(NamedTuple):
     planned: Planned
     readers: list[Reader]  # for each chunk
+    wanted: list[SamplingMetadata | None]  # of each row of logits
     step: Launched
 
 
@@ -38,10 +42,10 @@ class Loop(EngineThread[Executor]):
     ) -> None:
         self.adp_groups, self._speculator = adp_groups, speculator
         self._counters = Counters()
-        self.open = {
-            scheduler: set[Job]() for scheduler in adp_groups.schedulers
-        }  # also in the inbox
-        self._jobs: set[Job] = set()
+        # With those that are still in the inbox.
+        self.open = {scheduler: set[Job]() for scheduler in adp_groups.schedulers}
+        self._jobs, self._paused = set[Job](), set[Job]()
+        self._waiters = ThreadPoolExecutor(_WAITERS, "masks")
         super().__init__(executor)
 
     @property
@@ -85,16 +89,19 @@ class Loop(EngineThread[Executor]):
         """Starts each forward pass before reading the step before it, so the device never waits."""
         running: _Running | None = None
         adp_groups, speculator = self.adp_groups, self._speculator
+        idle = 0  # rounds. A scheduler needs one to start what it has put off
         while True:
             if running and (running.step.is_done or speculator.awaits(adp_groups.replying())):
                 self._deliver(executor, running)
                 running = None
-            self._read_inbox(wait=not self._jobs and running is None)
+            is_stuck = idle > 1 and bool(self._paused)
+            self._read_inbox(wait=not running and (is_stuck or not self._jobs))
             if self.stopped:
                 break
             if planned := adp_groups.schedule(speculator.propose(adp_groups.replying())):
                 self._begin(planned)
                 executor.forward([chunk for _, chunk in planned], adp_groups.take_copies())
+            idle = 0 if planned or running else idle + 1
             if running:
                 self._deliver(executor, running)
             running = self._sample(executor, planned) if planned else None
@@ -128,15 +135,17 @@ class Loop(EngineThread[Executor]):
             for (sequence, chunk), reader in zip(planned, readers, strict=True)
             for position in chunk.logits_positions
         ]
-        return _Running(planned, readers, executor.sample([meta or UNUSED for meta in wanted]))
+        return _Running(planned, readers, wanted, executor.sample([m or UNUSED for m in wanted]))
 
     def _deliver(self, executor: Executor, running: _Running) -> None:
-        planned, readers, step = running
-        results = iter(step.results())
+        planned, readers, wanted, step = running
+        results = zip(wanted, step.results(), strict=True)
         for (sequence, chunk), reader in zip(planned, readers, strict=True):
             job, generated = sequence.owner, sequence.owner.generated
             for position in chunk.logits_positions:
-                self._try(job, reader.take, sequence, position, next(results))
+                meta, result = next(results)
+                if meta:
+                    self._try(job, reader.take, sequence, position, result)
             self._counters.generated_tokens += job.generated - generated
         self._speculator.settle(executor, planned)
 
@@ -144,6 +153,8 @@ class Loop(EngineThread[Executor]):
         """Does something for a job that has not ended. An error fails that job alone."""
         try:
             return None if job.is_over else work(*arguments)
+        except NotReady as delay:
+            self._pause(job, delay.wait)
         except Error as error:
             self._fail(job, error)
         except Exception as error:
@@ -154,6 +165,19 @@ class Loop(EngineThread[Executor]):
             if job.is_over:
                 self._drop(job)
         return None
+
+    def _pause(self, job: Job, wait: Callable[[], object]) -> None:
+        """The others go on meanwhile."""
+
+        def resume(waited: Future[object]) -> None:
+            self._paused.discard(job)
+            self._try(job, waited.result)
+            self._try(job, job.resume)
+
+        job.pause()
+        self._paused.add(job)
+        waiting = self._waiters.submit(lambda: job.is_over or wait())
+        waiting.add_done_callback(lambda waited: self._inbox.put(partial(resume, waited)))
 
     def _fail(self, job: Job, error: Error) -> None:
         with suppress(Exception):  # its listener may be what failed

@@ -64,6 +64,21 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         """Its pages are free at once: the device runs steps in order, so reuse comes later."""
         self._vacate(sequence, keeps=self._reuses and sequence.final_length is not None)
+        self._dequeue(sequence)
+
+    def withhold(self, sequence: Sequence) -> int:
+        """Takes back its newest token, whose logits in the latest step have gone unused.
+
+        From now on it waits to be given each token, beginning with that one.
+        """
+        self._vacate(sequence, keeps=True)
+        self._dequeue(sequence)
+        self.waiting.appendleft(sequence)
+        sequence.unread.clear()
+        sequence.final_length, sequence.next_logits = None, sequence.next_logits - 1
+        return sequence.tokens.pop()
+
+    def _dequeue(self, sequence: Sequence) -> None:
         for queue in (self.running, self.waiting):
             if sequence in queue:
                 queue.remove(sequence)
@@ -99,9 +114,7 @@ class Scheduler:
         if limits.is_static and not self.running:
             while self._admit():
                 pass
-        is_replying = any(
-            s.num_computed_tokens + 1 == s.length and s.num_computed_tokens for s in self.running
-        )
+        is_replying = any(sequence.is_decoding for sequence in self.running)
         budget = limits.tokens_beside_replies if is_replying else limits.tokens
         budget = min(budget, limits.tokens - sum(map(len, lookahead.values())))
         index = num_logits = 0
@@ -113,14 +126,11 @@ class Scheduler:
                 continue
             most_logits = 1 + limits.scored + len(planned) - num_logits
             end, is_partway = length, False
-            if (
-                sequence.num_computed_tokens + 1 == length and sequence.num_computed_tokens
-            ):  # a decode, which always fits
+            if sequence.is_decoding:  # which always fits
                 budget -= 1
             else:
-                start = max(
-                    sequence.num_computed_tokens, len(sequence.encoder_inputs.lead)
-                )  # a source is encoded whole
+                lead = len(sequence.encoder_inputs.lead)  # a source is encoded whole
+                start = max(sequence.num_computed_tokens, lead)
                 end = min(length, start + budget, sequence.next_logits + most_logits)
                 budget, is_partway = budget - (end - start), end < len(sequence.tokens)
                 if self.prefix_cache.is_recurrent:  # a state can be kept only between steps

@@ -41,6 +41,10 @@ class Sequence:
         return self.next_logits < self.length
 
     @property
+    def is_decoding(self) -> bool:
+        return 0 < self.num_computed_tokens == self.length - 1
+
+    @property
     def is_read(self) -> bool:
         return not self.unread
 

@@ -88,7 +88,8 @@ class Video:
                 self._uneven.searchsorted(np.divide(numbers, self.rate), "right") - 1
             ).tolist()
         with _open(self._data) as container:
-            most = (self.height + 128) * (self.width + 128)  # a stream could grow as it goes
+            # A stream could grow as it goes. MPEG decoders count 280 rows of scratch as a picture.
+            most = (max(self.height, 280) + 128) * (self.width + 256)
             container.streams.video[0].codec_context.options = {"max_pixels": str(most)}
             decoded, at, frame = container.decode(video=0), -1, None
             for number in numbers:

@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from copy import copy
 from itertools import takewhile
@@ -18,11 +18,21 @@ _HASH = hashlib.blake2b(digest_size=8)
 _COUNTER, _WORDS = struct.Struct("<QQ"), struct.Struct("<II")
 
 
+class NotReady(Exception):
+    """A logits processor would keep the engine waiting. After `wait` it will not."""
+
+    def __init__(self, wait: Callable[[], object]) -> None:
+        self.wait = wait
+
+
 class LogitsProcessor(Protocol):
     """Steers a reply, as a grammar or a thinking budget does."""
 
     def allowed(self) -> int | Mask | None:
-        """The one token that must come next, or those that may, or None for any."""
+        """The one token that must come next, or those that may, or None for any.
+
+        It raises `NotReady` rather than take long, but never for a reply's first token.
+        """
 
     def accept(self, token: int) -> None: ...
 
@@ -89,7 +99,7 @@ class Sampler:
         Each is just what would be made without drafts, so speculation changes no token.
         """
         metadata, twin = [self.metadata()], self.fork()
-        with suppress(RequestError):  # a grammar's. It is raised again if the reply gets there
+        with suppress(RequestError, NotReady):  # raised again if the reply gets there
             for draft in takewhile(lambda token: metadata[-1].allows(token), drafts):
                 twin.accept(draft)
                 metadata.append(twin.metadata())

@@ -21,6 +21,7 @@ from jaxinfer.text.tools.styles import Style
 MAX_GRAMMAR_BYTES = 2**20
 
 _LARK = re.compile(r"^[ \t]*(%llguidance\b|start\s*:(?!:=))", re.MULTILINE)
+_GBNF = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
 
 
 class Answer(NamedTuple):
@@ -114,7 +115,8 @@ def _answer(field: str, given: Any, tokenizer: Tokenizer) -> str:
     if field == "choice":
         return f"start: CHOICE\nCHOICE: {check_size(' | '.join(map(quoted, given)), field)}"
     text = given.removeprefix("\ufeff")
-    return text if _LARK.search(text) else to_lark(read_rules(text, tokenizer))
+    is_lark = _LARK.search(text) and not _GBNF.search(text)
+    return text if is_lark else to_lark(read_rules(text, tokenizer))
 
 
 def _schema(given: str | Schema) -> Schema:

@@ -23,6 +23,7 @@ _RANGE = re.compile(f"({_CHARACTER})(?:-({_CHARACTER}))?|.", re.DOTALL)
 _ESCAPES = {"t": "\t", "r": "\r", "n": "\n"}
 _COUNTS = {"*": "0,", "+": "1,", "?": "0,1"}
 _LAST = 0x10FFFF
+_SCALARS = (0, 0xD7FF), (0xE000, _LAST)
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def _add(opened: list[Group], kind: str, text: str, tokenizer: Tokenizer) -> boo
         case "set", _:
             found = _RANGE.finditer(text.removeprefix("^"))
             ranges = [(_code(ends[1]), _code(ends[2] or ends[1])) for ends in found]
-            items.append(Characters(tuple(ranges), text.startswith("^")))
+            items.append(_characters(ranges, is_negated=text.startswith("^")))
         case "token", _:
             items.append(_tokens(text, tokenizer))
         case "count", _ if items and _repeats(items[-1]) < 3:
@@ -114,6 +115,13 @@ def _add(opened: list[Group], kind: str, text: str, tokenizer: Tokenizer) -> boo
         case _:
             return False
     return True
+
+
+def _characters(ranges: list[tuple[int, int]], *, is_negated: bool) -> Characters:
+    """A regex takes no empty set, no range that runs backwards, and no surrogate as an end."""
+    parts = ((max(a, low), min(b, high)) for a, b in ranges for low, high in _SCALARS)
+    kept = tuple((first, last) for first, last in parts if first <= last)
+    return Characters(kept, is_negated) if kept else Characters(((0, _LAST),), not is_negated)
 
 
 def _with_loop(name: str, body: Group) -> Group:

@@ -4,6 +4,7 @@ from functools import reduce
 
 from jaxinfer.errors import RequestError
 from jaxinfer.text.gbnf import Characters, Group, Item, Lexeme, Name, Repeat, Rules, Tokens
+from jaxinfer.text.gbnf_loops import without_runs_in_loops
 from jaxinfer.text.lark import Lark, quoted
 from jaxinfer.text.lexemes import regular_rules, with_lexemes
 
@@ -17,8 +18,8 @@ def to_lark(rules: Rules) -> str:
         raise RequestError(
             f"grammar has more than {MAX_RECURSIVE_RULES} rules that lead to recursion"
         )
-    writer = _Writer(rules)
-    for name, body in with_lexemes(rules, regular).items():
+    writer = _Writer(rules := without_runs_in_loops(rules, regular))
+    for name, body in with_lexemes(rules, regular_rules(rules)).items():
         writer.lark.define(writer.names[name], writer.choice([], body))
     return writer.whole()
 

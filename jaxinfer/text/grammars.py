@@ -6,20 +6,22 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
-from typing import Any
 
 import numpy as np
 
 from jaxinfer.config.nesting import check_nesting
 from jaxinfer.sampling.metadata import Mask
+from jaxinfer.sampling.sampler import NotReady
 from jaxinfer.text.constraints import Constraint, check_size
 from jaxinfer.text.matching import START, Change, Matchers
 from jaxinfer.text.sandbox import Overrun, Sandbox, Sandboxes, wait_for
 from jaxinfer.text.tokenizer import Tokenizer
 
-# In seconds of processor time. The engine waits for masks, so they may be slow only now and then.
-COMPILING_SECONDS, _QUICK_SECONDS = 10.0, 0.25
-SLOWEST_MASK, MEAN_MASK = 1.0, 0.05
+COMPILING_SECONDS, _QUICK_SECONDS, SLOWEST_MASK = 10.0, 0.25, 1.0  # of processor time
+_MOST_QUICK_CHARACTERS = 2**16
+# The engine waits for a grammar's masks until one takes longer than its patience, or until those
+# that took more than the mean have used up the credit.
+PATIENCE, _MEAN_MASK, _CREDIT = 0.05, 0.001, 0.1
 _MEMORY = 2**31
 
 
@@ -32,13 +34,15 @@ class Grammars:
         self.close = self._sandboxes.close
 
     def compile(self, constraint: Constraint) -> "Matcher":
-        """One that is not done quickly starts over in a queue, where it holds up only its like."""
+        """One that is large, or is not done quickly, goes to a queue of its like."""
+        size = 0
         if answer := constraint.answer:
             if isinstance(answer.given, str):
-                check_size(answer.given, answer.field)
+                size = len(check_size(answer.given, answer.field))
             check_nesting(answer.given, answer.field)
-        with suppress(Overrun), _turn(self._quick):
-            return self._compile(constraint, _QUICK_SECONDS)
+        if size <= _MOST_QUICK_CHARACTERS:
+            with suppress(Overrun), _turn(self._quick):
+                return self._compile(constraint, _QUICK_SECONDS)
         with _turn(self._slow):
             return self._compile(constraint, COMPILING_SECONDS)
 
@@ -64,15 +68,36 @@ class _Grammar:
         self.first: Mask = np.frombuffer(first, np.uint32)
         self.changes, self.numbers = deque[Change](), count(START + 1)
         self._sandbox, self._subject = sandbox, f"a token's mask for {field}"
-        self._lock, self._allowance = threading.Lock(), SLOWEST_MASK
+        self._lock, self._credit = threading.Lock(), _CREDIT
+        self._is_abandoned = False  # the last question, whose answer is still to come
 
-    def ask(self, method: str, *arguments: int) -> Any:
+    def mask(self, number: int) -> Mask:
         with self._lock:
-            changes = [self.changes.popleft() for _ in range(len(self.changes))]
-            self._allowance = min(SLOWEST_MASK, self._allowance + MEAN_MASK)
-            answer = self._sandbox.call(self._subject, self._allowance, method, changes, *arguments)
-            self._allowance = max(0, self._allowance - self._sandbox.spent)
-            return answer
+            if self._is_abandoned:
+                self._is_abandoned = False
+                self._sandbox.receive()
+            self._ask(number)
+            return np.frombuffer(self._sandbox.receive(), np.uint32)
+
+    def quick_mask(self, number: int) -> Mask | None:
+        if self._credit <= 0 or not self._lock.acquire(timeout=PATIENCE):
+            return None
+        try:
+            if self._is_abandoned:
+                return None
+            self._ask(number)
+            if not self._sandbox.has_answered(PATIENCE):
+                self._credit, self._is_abandoned = 0, True
+                return None
+            mask = self._sandbox.receive()
+            self._credit = min(_CREDIT, self._credit + _MEAN_MASK) - self._sandbox.spent
+            return np.frombuffer(mask, np.uint32)
+        finally:
+            self._lock.release()
+
+    def _ask(self, number: int) -> None:
+        changes = [self.changes.popleft() for _ in range(len(self.changes))]
+        self._sandbox.send(self._subject, SLOWEST_MASK, "mask", changes, number)
 
 
 class Matcher:
@@ -80,22 +105,33 @@ class Matcher:
 
     def __init__(self, grammar: _Grammar) -> None:
         self._grammar, self._number = grammar, START
+        self._mask: Mask | None = grammar.first
 
     def mask(self) -> Mask:
-        if self._number == START:
-            return self._grammar.first
-        return np.frombuffer(self._grammar.ask("mask", self._number), np.uint32)
+        if self._mask is None:
+            self._mask = self._grammar.mask(self._number)
+        return self._mask
+
+    def mask_at_once(self) -> Mask:
+        """For the engine's thread."""
+        if self._mask is None:
+            self._mask = self._grammar.quick_mask(self._number)
+        if self._mask is None:
+            raise NotReady(self.mask)
+        return self._mask
 
     def allows(self, token: int) -> bool:
-        return self._grammar.ask("allows", self._number, token)
+        return bool(self.mask()[token // 32] >> token % 32 & 1)
 
     def accept(self, token: int) -> None:
         if self._number == START:
             self._branch_from(START)
         self._grammar.changes.append(("accept", self._number, token))
+        self._mask = None
 
     def copy(self) -> "Matcher":
         twin = Matcher(self._grammar)
+        twin._mask = self._mask
         if self._number != START:
             twin._branch_from(self._number)
         return twin

@@ -23,7 +23,7 @@ class GrammarProcessor:
         self._matcher = matcher
 
     def allowed(self) -> Mask:
-        return self._matcher.mask()
+        return self._matcher.mask_at_once()
 
     def accept(self, token: int) -> None:
         self._matcher.accept(token)
@@ -61,7 +61,7 @@ class ReasoningProcessor:
             return self._forced[0]
         if self._matcher is None or self._splitter.state == "reasoning":
             return self._unending
-        mask = self._matcher.mask()
+        mask = self._matcher.mask_at_once()
         if self._splitter.state == "undecided":
             mask = mask.copy()
             mask[self._opening[0] // 32] |= np.uint32(1 << self._opening[0] % 32)

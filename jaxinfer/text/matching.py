@@ -53,10 +53,6 @@ class Matchers:
         mask = _mask(matcher, self._field)[: self._mask_bytes]
         return mask if keys is None else self._without_repeats(mask, keys)
 
-    def allows(self, changes: Iterable[Change], number: int, token: int) -> bool:
-        self._apply(changes)
-        return self._states[number][0].validate_tokens([token]) == 1
-
     def _apply(self, changes: Iterable[Change]) -> None:
         for kind, number, value in changes:
             if kind == "copy":

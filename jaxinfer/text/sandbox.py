@@ -5,7 +5,6 @@ time and memory, and whatever becomes of it, only its own request fails.
 """
 
 import os
-import pickle
 import signal
 import socket
 import subprocess
@@ -18,6 +17,8 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from multiprocessing.connection import Connection
 from typing import Any
+
+import cloudpickle
 
 from jaxinfer.errors import EngineError, EngineStopped, Error, RequestError
 from jaxinfer.text import sandbox_server
@@ -97,18 +98,34 @@ class Sandbox:
         self, owner: Sandboxes, connection: Connection, give_back: Callable[[Connection], None]
     ) -> None:
         self._owner, self._connection = owner, connection
-        self._give_back = weakref.finalize(self, give_back, connection)
+        self._is_busy = is_busy = list[bool]()  # then it is killed instead, as it has yet to answer
+        self._give_back = weakref.finalize(self, lambda: None if is_busy else give_back(connection))
         self._failure: tuple[type[Error], str] | None = None
         self.spent = 0.0  # seconds of processor time, by the last call
 
     def call(self, subject: str, seconds: float, method: str, *arguments: Any) -> Any:
         """A method of the host, for so much processor time. Errors name the work as `subject`."""
+        self.send(subject, seconds, method, *arguments)
+        return self.receive()
+
+    def send(self, subject: str, seconds: float, method: str, *arguments: Any) -> None:
+        """The first half of `call`."""
+        try:
+            message = cloudpickle.dumps((method, arguments))  # which takes a notebook's classes
+        except Exception as error:  # an object says for itself how it is pickled
+            raise RequestError(f"{subject} takes only what can be pickled: {error}") from None
+        self._asked, self._is_busy[:] = (subject, seconds), [True]
         if self._failure is None:
-            try:
-                message = pickle.dumps((method, arguments))
-            except Exception as error:  # an object says for itself how it is pickled
-                raise RequestError(f"{subject} takes only plain data: {error}") from None
-            match self._exchange(seconds, message):
+            with suppress(ConnectionError):  # which shows when receiving
+                self._connection.send_bytes(sandbox_server.SECONDS.pack(seconds) + message)
+
+    def has_answered(self, patience: float) -> bool:
+        return self._failure is not None or self._connection.poll(patience)
+
+    def receive(self) -> Any:
+        if self._failure is None:
+            subject, seconds = self._asked
+            match self._outcome():
                 case "returned", value:
                     return value
                 case "raised", Error() as refusal:
@@ -122,9 +139,8 @@ class Sandbox:
         assert self._failure
         raise self._failure[0](self._failure[1])
 
-    def _exchange(self, seconds: float, message: bytes) -> tuple[str, Any]:
+    def _outcome(self) -> tuple[str, Any]:
         try:
-            self._connection.send_bytes(sandbox_server.SECONDS.pack(seconds) + message)
             if _CANCELLED.get():
                 wait_for(self._connection.poll)
             outcome, value, self.spent, has_grown = self._connection.recv()
@@ -133,6 +149,7 @@ class Sandbox:
         except BaseException:
             self._end(EngineError, _WAS_CANCELLED)
             raise
+        self._is_busy.clear()
         if has_grown:  # its memory comes back only when it ends
             self._give_back.detach()
         return outcome, value

@@ -10,7 +10,7 @@ RENDERERS = Sandboxes("jaxinfer.text.jinja:Renderer", memory=2**29)
 _SUBJECT = "the chat template"
 # Of processor time. A rendering gets the least, and more for each character that it is given.
 _COMPILING_SECONDS = 2.0
-_LEAST_SECONDS, _SECONDS_EACH, _MOST_SECONDS = 0.5, 1e-4, 10.0
+_LEAST_SECONDS, _SECONDS_EACH, _MOST_SECONDS = 0.5, 1e-4, 30.0
 
 
 class ChatTemplate:

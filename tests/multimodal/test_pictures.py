@@ -185,6 +185,11 @@ def test_pictures_wait_their_turn_for_memory():
     assert len(using.prepare(large)) == 6
 
 
+@pytest.mark.parametrize("size", [(16, 16), (64, 64), (120, 160), (32, 1920)])
+def test_a_small_mpeg4_video(size):
+    assert prepare(film([picture(*size)] * 5, 5, "mp4", "mpeg4", "yuv420p"), "video").frames
+
+
 def test_a_stream_that_grows_is_not_decoded():
     parts = (film([picture(n, n)] * 5, 5, "mpegts", "libx264", "yuv420p") for n in (64, 640))
     with pytest.raises(MediaError, match="damaged"):

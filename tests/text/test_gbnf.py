@@ -5,7 +5,10 @@ import random
 from itertools import product
 
 import pytest
+from llguidance import LLParserLimits
 
+from jaxinfer.text import matching
+from jaxinfer.text.constraints import Answer, Constraint
 from jaxinfer.text.gbnf import Lexeme, read_rules
 from jaxinfer.text.lexemes import _leaves, regular_rules, with_lexemes
 from tests.text.test_constraints import allows, matcher_for, vocabulary
@@ -110,6 +113,44 @@ def test_random_grammars_allow_just_their_sentences(seeds=range(150)):
 )
 def test_no_longest_match_bars_a_sentence(grammar, text):
     assert allows(text, grammar=grammar)
+
+
+TAGS = """
+    root ::= "<" [a-z]+ ">" node* "</" [a-z]+ ">"
+    node ::= root | text
+    text ::= [^<]+
+"""
+MARKS = r"""
+    root ::= inline+
+    inline ::= text | "*" inline+ "*" | "[" inline+ "]"
+    text ::= [^*\[\]]+
+"""
+
+
+@pytest.mark.parametrize(("grammar", "start"), [(TAGS, "<a>"), (MARKS, "*")], ids=["tags", "marks"])
+def test_masks_do_not_slow_as_text_in_a_loop_goes_on(grammar, start, monkeypatch):
+    """The parser counts its items, and fails past a limit."""
+    monkeypatch.setattr(matching, "_LIMITS", LLParserLimits(max_items_in_row=200))
+    tokenizer, _ = vocabulary()
+    (matchers := matching.Matchers(tokenizer, 261, [EOS])).compile(
+        Constraint(Answer("grammar", grammar))
+    )
+    changes = [("accept", matching.START, token) for token in tokenizer.encode(start + "a b" * 500)]
+    assert any(matchers.mask(changes, matching.START))
+
+
+@pytest.mark.parametrize(
+    ("body", "good", "bad"),
+    [
+        ("[^]", "é", "ab"),
+        ('[] | "x"', "x", "a"),
+        ('[z-a] | "x"', "x", "m"),
+        (r"[^\uD800-\uDFFF]+", "aé", ""),
+        ('"plan\nstart: " [0-9]', "plan\nstart: 1", "1"),
+    ],
+)
+def test_sets_and_literals_that_a_regex_or_lark_would_misread(body, good, bad):
+    assert [allows(text, grammar=f"root ::= {body}") for text in (good, bad)] == [True, False]
 
 
 def test_a_json_string_is_still_one_lexeme():
