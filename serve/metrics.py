@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jaxinfer.engine.stats import Watched
+from jaxinfer.engine.stats import EngineStats
 from jaxinfer.results import Completion
 from jaxinfer.serve.journal import Journal
 
@@ -25,7 +25,7 @@ _DRAFTS = ", %(accepted_percent).0f%% of drafts accepted"
 
 
 class _EngineCollector(Collector):
-    def __init__(self, engine: Watched) -> None:
+    def __init__(self, engine: EngineStats) -> None:
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
@@ -52,7 +52,7 @@ class _EngineCollector(Collector):
 
 
 class Metrics:
-    def __init__(self, engine: Watched) -> None:
+    def __init__(self, engine: EngineStats) -> None:
         self.registry = registry = CollectorRegistry()
         registry.register(_EngineCollector(engine))
         ProcessCollector(registry=registry)
@@ -80,7 +80,7 @@ class Metrics:
             self._per_token.observe(done.timings.decode / (done.usage.completion_tokens - 1))
 
 
-async def log_throughput(engine: Watched, journal: Journal, interval: float) -> None:
+async def log_throughput(engine: EngineStats, journal: Journal, interval: float) -> None:
     """A line for each interval, in seconds, in which the engine worked. 0 logs nothing."""
     while interval:
         before, began = engine.counters, time.perf_counter()

@@ -22,11 +22,9 @@ class AttentionGroups:
         for adp_group, scheduler in enumerate(self.schedulers):
             own = {s: its for s, its in lookahead.items() if s.owner.scheduler is scheduler}
             more = scheduler.schedule(own, sum(chunk.num_logits for _, chunk in planned))
-            planned += (
-                [(s, replace(chunk, adp_group=adp_group)) for s, chunk in more]
-                if adp_group
-                else more
-            )
+            if adp_group:
+                more = [(s, replace(chunk, adp_group=adp_group)) for s, chunk in more]
+            planned += more
         return planned
 
     def take_copies(self) -> list[Copy]:

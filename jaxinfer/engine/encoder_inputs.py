@@ -69,9 +69,11 @@ class SourceInputs(EncoderInputs):
     them, and a preempted request gets them back, all as with any other pages.
     """
 
-    def __init__(self, values: NDArray[Any], ids: Sequence[int], *, watched: bool = False) -> None:
+    def __init__(
+        self, values: NDArray[Any], ids: Sequence[int], *, keeps_attention: bool = False
+    ) -> None:
         """The encoder takes `values`, and gives an output for each of `ids`."""
-        self._source = Source(len(ids), values, watched)
+        self._source = Source(len(ids), values, keeps_attention)
         self._mark = _mark_of(hashlib.sha256(values.tobytes()).digest())
         self.lead = [*ids, *[0] * (-len(ids) % PAGE_TOKENS)]
 

@@ -29,10 +29,10 @@ class Engine:
 
     def __init__(self, loops: Sequence[Loop], router: Router, adapter_slots: int) -> None:
         self._loops, self._router, self.adapters = loops, router, Slots(adapter_slots)
-        self._adp_groups = [
+        self._groups = [
             (loop, scheduler) for loop in loops for scheduler in loop.adp_groups.schedulers
         ]
-        self.schedulers = [scheduler for _, scheduler in self._adp_groups]
+        self.schedulers = [scheduler for _, scheduler in self._groups]
         self._admitting, self._loading = threading.Lock(), threading.Lock()
 
     @property
@@ -58,8 +58,8 @@ class Engine:
                 self.stop(reason)
             if (adapter := request.adapter) and adapter not in self.adapters.loaded.values():
                 raise RequestError(f"the adapter {adapter.name!r} has been unloaded")
-            loads = [len(loop.open[scheduler]) for loop, scheduler in self._adp_groups]
-            loop, scheduler = self._adp_groups[self._router.choose(request, loads)]
+            loads = [len(loop.open[scheduler]) for loop, scheduler in self._groups]
+            loop, scheduler = self._groups[self._router.choose(request, loads)]
             loop.add(job := (Beams if request.beams else Generation)(request, listeners, scheduler))
         return partial(loop.cancel, job)
 
@@ -75,9 +75,7 @@ class Engine:
     def unload_adapter(self, name: str) -> None:
         with self._loading, self._admitting:
             adapter = self.adapters.get(name)
-            jobs = (
-                job for loop, scheduler in self._adp_groups for job in list(loop.open[scheduler])
-            )
+            jobs = (job for loop, scheduler in self._groups for job in list(loop.open[scheduler]))
             if any(job.request.adapter == adapter and not job.is_over for job in jobs):
                 raise RequestError(f"the adapter {name!r} is in use by a request")
             self.adapters.remove(adapter)

@@ -1,7 +1,7 @@
-"""Which tokens run in the next step.
+"""Continuous batching with chunked prefill: which tokens run in the next step.
 
-The oldest sequence goes first, and the youngest pauses when the pages run out. A step is planned
-while the one before it still runs, so a sequence's newest token may be known only to the device.
+The oldest sequence goes first, and the youngest is preempted when the pages run out. A step is
+planned while the one before it still runs, so a newest token may be known only to the device.
 Lookahead tokens get pages too, but become part of their sequence only as each is confirmed.
 """
 
@@ -35,7 +35,7 @@ class Scheduler:
     def __init__(
         self, pool: BlockPool, prefix_cache: PrefixCache, limits: Limits, *, reuses: bool
     ) -> None:
-        """Unless it `reuses` prefixes, only a paused sequence's context is kept, and for itself."""
+        """Unless it `reuses` prefixes, only a preempted sequence's context is kept, for itself."""
         self.pool, self.prefix_cache, self.limits, self._reuses = pool, prefix_cache, limits, reuses
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
@@ -86,12 +86,8 @@ class Scheduler:
     @property
     def replying(self) -> list[Sequence]:
         """Those that drew a token in the latest step, and will draw more."""
-        drew = (
-            s
-            for s, chunk in self._planned
-            if chunk.num_logits and s.num_computed_tokens and s.has_drawn
-        )
-        return [s for s in drew if s.length < (s.final_length or 0)]
+        running = (s for s, chunk in self._planned if chunk.num_logits and s.num_computed_tokens)
+        return [s for s in running if s.has_drawn and s.length < (s.final_length or 0)]
 
     def schedule(
         self, lookahead: Mapping[Sequence, list[int]] | None = None, first_row: int = 0
@@ -150,7 +146,7 @@ class Scheduler:
         return planned
 
     def _unblock(self) -> None:
-        """For when nothing runs or can: beams then wait for a twin that has been paused."""
+        """For when nothing runs or can: beams then wait for a twin that was preempted."""
         if not (twin := next((sequence for sequence in self.waiting if sequence.is_ready), None)):
             return
         while not self._fits(twin, hit := self.prefix_cache.find(twin)):
@@ -249,12 +245,8 @@ class Scheduler:
         lookahead = lookahead[: (sequence.final_length or 0) - sequence.length - 1]
         if (short := self.limits.short_context) and not sequence.is_long:
             lookahead = lookahead[: short - sequence.length]
-        end = sequence.length + len(lookahead)
-        return (
-            lookahead
-            if self.pool.prepare(sequence.blocks, sequence.num_computed_tokens, end)
-            else []
-        )
+        span = sequence.num_computed_tokens, sequence.length + len(lookahead)
+        return lookahead if self.pool.prepare(sequence.blocks, *span) else []
 
     def _advance(
         self, sequence: Sequence, end: int, earlier_rows: int, lookahead: list[int]

@@ -23,9 +23,7 @@ class Sequence:
     encoder_inputs: EncoderInputs = TEXT
 
     blocks: BlockTables = field(default_factory=list)
-    num_computed_tokens: int = (
-        0  # tokens whose keys are in the cache, or will be after the steps launched
-    )
+    num_computed_tokens: int = 0  # in the KV cache, or so after the steps that are launched
     is_long: bool = False  # whether those are the keys of a sequence past the short context
     num_cached_tokens: int | None = None  # how many were there when it first started
     unread: deque[int] = field(default_factory=deque)  # where in its step each new token will be
@@ -59,10 +57,8 @@ class Sequence:
 
     def confirm(self) -> None:
         """The newest token was also the next lookahead, so its step has run it and drawn again."""
-        self.num_computed_tokens, self.next_logits = (
-            self.num_computed_tokens + 1,
-            self.next_logits + 1,
-        )
+        self.num_computed_tokens += 1
+        self.next_logits += 1
         self.unread.append(self.drawn_at + 1)
 
     def content(self, start: int, end: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""What the fronts may watch of an engine."""
+"""The statistics that an engine reports."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -46,7 +46,7 @@ def _share(part: int, blocks: int) -> float:
     return part / (blocks or 1)
 
 
-class Watched(Protocol):
+class EngineStats(Protocol):
     @property
     def stopped(self) -> str | None:
         """Why, once it has."""

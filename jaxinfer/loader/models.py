@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from jaxinfer.checkpoint import Bundle
 from jaxinfer.config import Settings
 from jaxinfer.engine.engine import Engine
-from jaxinfer.engine.stats import Watched
+from jaxinfer.engine.stats import EngineStats
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.frontend.processor import Processor, prompts_and_stops
 from jaxinfer.loader.conversions import despite_damage
@@ -36,7 +36,7 @@ class LoadedModel:
     description: str
     max_concurrency: int  # of a replica
     close: Callable[[], object]
-    engine: Watched
+    engine: EngineStats
 
     def __init__(self, settings: Settings, *, compile_all: bool) -> None:
         raise NotImplementedError

@@ -29,7 +29,7 @@ class Source(NamedTuple):
 
     length: int
     values: ndarray | None = None  # for the encoder, unless its work is in those pages already
-    is_watched: bool = False  # whether results may keep their attention to it
+    keeps_attention: bool = False  # whether results may keep their attention to it
 
 
 @dataclass(slots=True)  # not frozen, which takes several times as long to make
@@ -107,7 +107,7 @@ class Bucket(NamedTuple):
             and sum(len(chunk.tokens) for chunk in chunks) <= self.tokens
             and sum(chunk.num_logits for chunk in chunks) <= self.num_logits
             and (self.verifies or not any(chunk.drafts for chunk in chunks))
-            and (self.scores or not any(c.source and c.source.is_watched for c in chunks))
+            and (self.scores or not any(c.source and c.source.keeps_attention for c in chunks))
         )
 
 

@@ -62,10 +62,8 @@ class BatchShape(NamedTuple):
         batch.lengths[:rows] = firsts + counts
         batch.is_trial[:rows] = [chunk.drafts > 0 for chunk in chunks]
         batch.following[:rows] = [chunk.following for chunk in chunks]
-        batch.adp_groups[:rows], batch.adp_groups[rows:] = (
-            [chunk.adp_group for chunk in chunks],
-            chunks[-1].adp_group,
-        )
+        batch.adp_groups[:rows] = [chunk.adp_group for chunk in chunks]
+        batch.adp_groups[rows:] = chunks[-1].adp_group
         if self.has_long_rows:
             batch.is_long[:rows] = [chunk.is_long for chunk in chunks]
         if self.has_source:

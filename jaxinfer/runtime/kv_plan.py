@@ -15,13 +15,13 @@ class KVCachePlan:
     spare_blocks: int = 0  # with several adp groups, one to copy while another adp group copies
 
     @property
-    def kv_caches(self) -> list[ShapeDtypeStruct]:
+    def arrays(self) -> list[ShapeDtypeStruct]:
         return self.layout.kv_caches(self.blocks + self.spare_blocks)
 
     @property
     def draft_caches(self) -> slice:
         count = len(self.layout.draft.kv_caches(1)) if self.layout.draft else 0
-        return slice(len(self.kv_caches) - count, None)
+        return slice(len(self.arrays) - count, None)
 
     @property
     def bytes(self) -> int:

@@ -67,13 +67,13 @@ class Plan(NetworkPlan):
     @cached_property
     def identity(self) -> str:
         towers = [its.network.config for its in self.encoders.towers.values()]
-        guests = self.speculation.identity, towers, self.staged
+        others = self.speculation.identity, towers, self.staged
         sizes = self.kv.layout, self.batch_shape, self.lora_pool, self.host_bytes
-        return repr((super().identity, guests, sizes))
+        return repr((super().identity, others, sizes))
 
     @property
     def common_key(self) -> object:
-        return self.ops, self.kv.kv_caches, self.sampled
+        return self.ops, self.kv.arrays, self.sampled
 
     @property
     def sampled(self) -> ShapeDtypeStruct:

@@ -52,7 +52,7 @@ class Programs(Compiler[Plan]):
         """() -> KV arrays"""
         ops = self.plan.ops
         return self.get(
-            "reserve", "the KV pool", lambda: ops.reserve(self.plan.kv.kv_caches), lambda: ()
+            "reserve", "the KV pool", lambda: ops.reserve(self.plan.kv.arrays), lambda: ()
         )
 
     @kept
@@ -64,7 +64,7 @@ class Programs(Compiler[Plan]):
             pages = lax.optimization_barrier(_read(kv_caches, self._own(source)))
             return _write(kv_caches, self._own(target), pages)
 
-        arguments = self.plan.kv.kv_caches, self._blocks, self._blocks
+        arguments = self.plan.kv.arrays, self._blocks, self._blocks
         return self.get("copy", "copying a page", copy, lambda: arguments, donate=(0,))
 
     @kept
@@ -75,9 +75,7 @@ class Programs(Compiler[Plan]):
             pages = iter(_read(kv_caches, self._own(blocks)))
             return [jnp.concatenate(list(islice(pages, x.shape[0]))) for x in self.block_pages]
 
-        return self.get(
-            "read", "reading a page", read, lambda: (self.plan.kv.kv_caches, self._blocks)
-        )
+        return self.get("read", "reading a page", read, lambda: (self.plan.kv.arrays, self._blocks))
 
     @kept
     def write_block(self) -> Compiled:
@@ -87,7 +85,7 @@ class Programs(Compiler[Plan]):
             pages = [page for its in joined for page in jnp.split(its, len(its))]
             return _write(kv_caches, self._own(blocks), pages)
 
-        arguments = self.plan.kv.kv_caches, self._blocks, self.block_pages
+        arguments = self.plan.kv.arrays, self._blocks, self.block_pages
         return self.get("write", "writing a page", write, lambda: arguments, donate=(0,))
 
     @cached_property
@@ -115,13 +113,9 @@ class Programs(Compiler[Plan]):
     @kept
     def write_adapter(self) -> Compiled:
         """(donated [LoRA pool], slot, [values]) -> [LoRA pool]"""
-        lora_pool = self.plan.lora_pool
-        arguments = (
-            [lora_pool.array],
-            np.int32(0),
-            [ShapeDtypeStruct((1, lora_pool.floats), np.float32)],
-        )
-        return self.get(("adapter", lora_pool), "adapters", _write, lambda: arguments, donate=(0,))
+        pool = self.plan.lora_pool
+        arguments = [pool.array], np.int32(0), [ShapeDtypeStruct((1, pool.floats), np.float32)]
+        return self.get(("adapter", pool), "adapters", _write, lambda: arguments, donate=(0,))
 
     @kept
     def forward(self, bucket: Bucket) -> Compiled:
@@ -131,35 +125,21 @@ class Programs(Compiler[Plan]):
         plan = self.plan
 
         def run(held: Any, kv_caches: list[Array], packed: Array, sampled: Array) -> Any:
-            (stored, lora_pool, staged, found), batch = (
-                held,
-                plan.batch_shape.unpack(packed, bucket),
-            )
+            (stored, pool, staged, found), batch = held, plan.batch_shape.unpack(packed, bucket)
             weights, step = plan.weights.open(stored), plan.step(plan.kv.layout, kv_caches, batch)
-            adapters = (
-                None
-                if lora_pool is None
-                else Adapters(lora_pool, batch.adapters, plan.lora_pool.rank)
-            )
+            adapters = None if pool is None else Adapters(pool, batch.adapters, plan.lora_pool.rank)
             model, ids = bind(plan.model, weights), resolve(batch.tokens, sampled)
             own = replace(step, adapters=adapters, looked_up=found)
             logits, outputs = forward(model, ids, staged, batch, own)
             observed = plan.speculation.observe(weights, model, ids, outputs, bucket, batch, step)
-            attention = (
-                model.alignment_attention(batch.logits_indices, batch.num_logits, step)
-                if bucket.scores
-                else None
-            )
+            wanted = batch.logits_indices, batch.num_logits
+            attention = model.alignment_attention(*wanted, step) if bucket.scores else None
             return step.cache.kv_caches, logits, attention, observed
 
         def arguments() -> tuple[Any, ...]:
             packed = plan.batch_shape.pack([], bucket)
-            return (
-                (plan.weights.arrays, plan.lora_pool.array, plan.staged, plan.look_up([], bucket)),
-                self.plan.kv.kv_caches,
-                packed,
-                self.plan.sampled,
-            )
+            held = plan.weights.arrays, plan.lora_pool.array, plan.staged, plan.look_up([], bucket)
+            return held, plan.kv.arrays, packed, plan.sampled
 
         return self.get((plan.identity, *bucket), str(bucket), run, arguments, donate=(1,))
 

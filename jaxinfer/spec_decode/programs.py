@@ -114,7 +114,7 @@ class SpeculativePrograms(Compiler[Plan]):
             its = self.results_of(self.follow(bucket))[2] if self.drafter else []
             return (
                 plan.weights.arrays,
-                plan.kv.kv_caches,
+                plan.kv.arrays,
                 plan.batch_shape.pack([], shape),
                 own,
                 its,
@@ -138,6 +138,6 @@ class SpeculativePrograms(Compiler[Plan]):
 
         def arguments() -> tuple[Any, ...]:
             packed = plan.batch_shape.pack([], bucket)
-            return plan.weights.arrays, plan.kv.kv_caches[plan.kv.draft_caches], packed, *more()
+            return plan.weights.arrays, plan.kv.arrays[plan.kv.draft_caches], packed, *more()
 
         return self.get((name, plan.identity, *bucket), name, run, arguments, donate=(1,))

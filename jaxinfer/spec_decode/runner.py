@@ -80,11 +80,8 @@ class SpeculativeRunner(Runner):
         """Gives `sampled` with the chunks' drafts in it."""
         if not (drafter := self._drafter):
             return sampled
-        drawn, kv_caches, shape = (
-            (sampled, self._carried),
-            self._kv_cache.arrays,
-            self.plan.batch_shape,
-        )
+        drawn, kv_caches = (sampled, self._carried), self._kv_cache.arrays
+        shape = self.plan.batch_shape
         chunks = [chunk for chunk in chunks if chunk.drafts]
         for passes in zip_longest(*(drafter.passes(chunk.tokens) for chunk in chunks)):
             parts = [

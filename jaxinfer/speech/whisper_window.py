@@ -113,7 +113,9 @@ class Window:
                 ended.set()
 
         places = [0] * self.tokens.config.max_source_positions
-        encoder_inputs = SourceInputs(self.mel, places, watched=request.keeps == "attention")
+        encoder_inputs = SourceInputs(
+            self.mel, places, keeps_attention=request.keeps == "attention"
+        )
         cancel = self.engine.submit(
             replace(request, encoder_inputs=encoder_inputs, cache_salt=self.salt), on_event
         )

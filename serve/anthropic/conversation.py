@@ -12,7 +12,7 @@ from jaxinfer.config import Options
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend.processor import Processor
 from jaxinfer.serve.bodies import Fields, no_media, note_skipped
-from jaxinfer.serve.protocol import OutputFormat, thinking_options
+from jaxinfer.serve.protocol import Option, OutputFormat, thinking_options
 
 _FUNCTION = (None, "custom")  # as a tool's type
 _SIGNATURE = "jaxinfer"  # clients hand it back with the thinking, and it is not checked
@@ -51,6 +51,7 @@ class Conversation(msgspec.Struct, dict=True):
     thinking: _Thinking | None = None
     output_config: _OutputConfig = msgspec.field(default_factory=_OutputConfig)
     cache_salt: str | None = None
+    preserve_thinking: Option[bool] = None
 
     @property
     def omits_thinking(self) -> bool:
@@ -91,6 +92,7 @@ class Conversation(msgspec.Struct, dict=True):
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             continue_final_message=bool(messages) and messages[-1]["role"] == "assistant",
             cache_salt=self.cache_salt,
+            preserve_thinking=self.preserve_thinking,
         )
 
 

@@ -33,7 +33,6 @@ class MessagesRequest(Conversation, kw_only=True):
     min_p: Option[float] = None
     seed: int | str | None = None
     ignore_eos: Option[bool] = None
-    preserve_thinking: Option[bool] = None
 
     def options(self, processor: Processor) -> Options:
         if (self.thinking_budget or 0) >= self.max_tokens > 0:
@@ -49,7 +48,6 @@ class MessagesRequest(Conversation, kw_only=True):
             min_p=self.min_p,
             seed=self.seed,
             ignore_eos=self.ignore_eos,
-            preserve_thinking=self.preserve_thinking,
             num_return_sequences=1,
         )
 

@@ -262,7 +262,7 @@ def left_by_4fb9084(tiny, tmp_path_factory):
     subprocess.run(["tar", "x"], input=archive.stdout, cwd=home, check=True)
     subprocess.run([home / "scripts" / "stage", home / "stage"], check=True)
     script = (
-        "import sys; from jaxinfer.loader.sources import Model, open_model;"
+        "import sys; from jaxinfer.sources import Model, open_model;"
         "[open_model(Model(name)) for name in sys.argv[1:]]"
     )
     with pytest.MonkeyPatch.context() as patch, serving(tiny, home, patch):
@@ -323,6 +323,9 @@ def test_an_older_conversion_of_a_local_source_stands_in_only_for_the_same_files
     monkeypatch.setattr(conversions, "stamp", lambda _: "of other files")
     with pytest.raises(jaxinfer.Error, match="its disk has 0 B free"):
         opened(tiny)
+    assert older[str(tiny)].exists()  # a start that fails removes nothing
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: full._replace(free=2**40))
+    opened(tiny)
     assert not older[str(tiny)].exists()
 
 

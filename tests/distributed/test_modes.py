@@ -15,7 +15,7 @@ from jaxinfer.loader.models import TextModel
 from jaxinfer.loader.planning import plan_for
 from jaxinfer.runtime.chunks import Bucket
 from jaxinfer.runtime.programs import Programs
-from jaxinfer.runtime.runner import Runner
+from jaxinfer.spec_decode.runner import SpeculativeRunner
 from tests.support import drafters
 from tests.support.adapters import save_adapter
 from tests.support.gguf_files import Type, llama_quantize, save_gguf
@@ -157,10 +157,10 @@ def test_speculation_drafts_as_on_one_device(tmp_path, monkeypatch, name, backen
         asked["model"] = model
     else:
         drafters.DFlash(model, asked.setdefault("model", tmp_path / "drafter"), second=True)
-    drafts, forward = [], Runner.forward
+    drafts, usual = [], SpeculativeRunner.drafts
 
     def noting(*given):
-        drafts.append(forward(*given))
+        drafts.append(usual(*given))
         return drafts[-1]
 
     def run(parallel):
@@ -169,7 +169,7 @@ def test_speculation_drafts_as_on_one_device(tmp_path, monkeypatch, name, backen
             outs = [llm.generate(prompt, **GREEDY) for prompt in PROMPTS[:2]]  # in two adp groups
         return [out.token_ids for out in outs], [each for (each,) in drafts if each]
 
-    monkeypatch.setattr(Runner, "forward", noting)
+    monkeypatch.setattr(SpeculativeRunner, "drafts", noting)
     replies, proposed = run(parallel)
     assert replies == greedy(load_oracle(model), PROMPTS[:2])
     assert proposed == run({})[1] != []
@@ -191,7 +191,7 @@ def test_lanes_pause_to_the_host_and_fork_beams_without_touching_each_other(tmp_
         for _ in range(2):
             outs = llm.generate_batch(prompts, **GREEDY)
             assert [out.token_ids for out in outs] == greedy(oracle, prompts)
-        assert all(s.contexts.tiers.restored for s in llm._processor.engine.schedulers)
+        assert all(s.prefix_cache.tiers.restored for s in llm._processor.engine.schedulers)
         beams = llm.generate_batch(PROMPTS[:2], max_tokens=5, num_beams=3)
     assert [out.token_ids for out in beams] == [
         oracle_greedy(oracle, prompt, 5, num_beams=3) for prompt in PROMPTS[:2]

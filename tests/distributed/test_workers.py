@@ -20,6 +20,7 @@ from safetensors.numpy import load_file, save_file
 import jaxinfer
 from jaxinfer.distributed import link, worker_group
 from jaxinfer.distributed.messages import Fault, Hello
+from jaxinfer.text import sandbox_server
 from tests.distributed.test_modes import ENGINE, GREEDY, IDS, PROMPTS, greedy, save
 from tests.serve.conftest import serving
 from tests.support.adapters import save_adapter
@@ -37,6 +38,10 @@ def marked(mark):
             if str(mark).encode() in (folder / "environ").read_bytes():
                 found[int(folder.name)] = (folder / "cmdline").read_text().split("\0")[:-1]
     return found
+
+
+def ranks_and_node_0(mark):
+    return [pid for pid, words in marked(mark).items() if sandbox_server.__name__ not in words]
 
 
 def worker_of(mark, rank):
@@ -88,7 +93,7 @@ def test_two_processes_serve_smollm_until_the_one_behind_sshd_is_killed(
         with pytest.raises(openai.APIError, match="the engine has stopped: rank 1 on node 1"):
             list(stream)
         assert httpx.get(f"{server.url}/health").status_code == 503
-        wait_until(lambda: list(marked(mark)) == [server.process.pid])
+        wait_until(lambda: ranks_and_node_0(mark) == [server.process.pid])
 
 
 def test_killing_node_0_leaves_no_process(tiny, tmp_path):
@@ -98,7 +103,7 @@ def test_killing_node_0_leaves_no_process(tiny, tmp_path):
     environment = os.environ | {"MARK": (mark := f"{tmp_path} mark")}
     with subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes) as node:
         assert node.stdout.readline()
-        assert len(marked(mark)) == 3
+        assert len(ranks_and_node_0(mark)) == 3
         node.kill()
     wait_until(lambda: not marked(mark))
 

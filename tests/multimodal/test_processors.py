@@ -189,7 +189,8 @@ def test_a_random_tower_against_transformers(cases, family, seed):
         assert llm._processor.encode(messages, {}).ids == inputs["input_ids"][0].tolist()
         if "pixel_values_videos" in inputs:  # torchvision's resizing rounds otherwise than Pillow's
             ours = pixel_values(llm, messages)[1][len(inputs["pixel_values"]) :].astype(np.float32)
-            level = 1 / 255 / min(llm._processor.plan.towers["vision"].tower.config.image_std)
+            tower = llm._processor.plan.encoders.towers["vision"].network
+            level = 1 / 255 / min(tower.config.image_std)
             np.testing.assert_allclose(ours, inputs["pixel_values_videos"], 0, 2.01 * level)
             inputs = inputs | {"pixel_values_videos": ours}
         logits = llm.logits(messages)

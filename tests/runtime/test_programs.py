@@ -78,9 +78,7 @@ def test_a_page_is_copied_in_place(kernels):
 def test_a_block_of_many_arenas_goes_to_the_host_and_back_as_one_array():
     programs = Programs(plan(kernels="reference", context_capacity=2 * PAGE_BYTES))
     random = np.random.default_rng(0)
-    before = [
-        random.integers(2**16, size=a.shape, dtype=a.dtype) for a in programs.plan.kv.kv_caches
-    ]
+    before = [random.integers(2**16, size=a.shape, dtype=a.dtype) for a in programs.plan.kv.arrays]
     assert len(before) == 3
     assert len(programs.block_pages) == 1
     kv_caches = KVCache(programs)

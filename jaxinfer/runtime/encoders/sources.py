@@ -59,7 +59,7 @@ class SourceRunner(EncoderRunner[NetworkPlan, SourcePlan]):
 
     def blank_inputs(self, rows: int, length: int) -> tuple[Any, ...]:
         values, table = self.encoder.network.empty_source(length), self._empty_table()
-        return self._kv.kv_caches, values, np.int32(0), table
+        return self._kv.arrays, values, np.int32(0), table
 
     def encode(self, weights: list[Array], kv_caches: list[Array], chunk: Chunk) -> list[Array]:
         assert chunk.source
