@@ -19,7 +19,7 @@ PEER := .tools/llama-cpp-python
 SPEECH_PEER := .tools/faster-whisper
 export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
 
-.PHONY: setup serve test test-parity test-pallas test-install lint bench bench-second-turn bench-experts bench-speculation bench-speech bench-serving bench-host llama-quantize gpu-check gpu-wheels
+.PHONY: setup serve test test-fast test-parity test-pallas test-install lint bench bench-second-turn bench-experts bench-speculation bench-speech bench-serving bench-host llama-quantize gpu-check gpu-wheels
 
 serve: $(VENV)/.runtime
 	$(BIN)/python -m jaxinfer.serve $(CONFIG)
@@ -36,6 +36,19 @@ BY_FILE := --numprocesses=2 --dist=loadfile
 
 test: setup
 	$(if $(findstring --exhaustive,$(ARGS)),,$(HASTE)) $(PYTEST) $(BY_FILE) $(ARGS)
+
+# A little of every layer.
+FAST := test_api.py bench cli/test_commands.py cli/test_transcribe.py serve/test_openai.py \
+	serve/test_anthropic.py serve/test_responses.py loader speech/test_vad.py \
+	frontend/test_adapters.py distributed/test_placing.py engine/test_scheduler.py \
+	engine/test_loop.py spec_decode/test_lossless.py runtime/test_gpu_memory.py \
+	multimodal/test_pictures.py multimodal/test_sounds.py text/test_chat.py text/test_tools.py \
+	text/test_output.py sampling converters/test_safetensors.py converters/test_gguf.py \
+	models/test_config_keys.py models/test_encoder_decoders.py checkpoint ops/test_rowwise.py \
+	ops/test_experts.py ops/test_selection.py quant/test_pieces.py config/test_settings.py
+
+test-fast: setup
+	$(HASTE) $(PYTEST) $(BY_FILE) $(addprefix tests/,$(FAST)) $(ARGS)
 
 # Real weights against transformers, compiled as they are for users.
 test-parity: setup

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import inspect
 import os
@@ -29,6 +30,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parent.parent
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def pytest_addoption(parser):
@@ -57,9 +59,12 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    """The collector would otherwise walk torch, transformers and JAX again and again."""
-    gc.freeze()
+    gc.freeze()  # or the collector walks torch, transformers and JAX again and again
     gc.set_threshold(50_000)
+    # glibc would map and clear each large array anew. Servers and workers keep its defaults.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_THRESHOLD, 128 * 2**20)
+        mallopt(M_TRIM_THRESHOLD, 512 * 2**20)
 
 
 def pytest_runtest_setup(item):

@@ -18,7 +18,7 @@ from PIL import Image
 from jaxinfer.errors import MediaError
 from jaxinfer.multimodal import images, sources
 from jaxinfer.multimodal.audio import read_audio
-from jaxinfer.platform.machine import peak_memory
+from jaxinfer.platform.machine import peak_memory, release_freed_memory
 from tests.support.speech import RATE, recorded
 
 DATA = bytes(range(256)) * 2
@@ -83,6 +83,7 @@ def test_a_sounds_huge_cover_is_not_unpacked():
     frame = b"APIC" + struct.pack(">IH", len(cover), 0) + cover
     tag = b"ID3\3\0\0" + bytes(len(frame) >> shift & 127 for shift in (21, 14, 7, 0)) + frame
     mp3 = recorded(np.zeros(RATE, "f"), "mp3", "libmp3lame")
+    release_freed_memory()  # which could hold the cover unnoticed
     Path("/proc/self/clear_refs").write_text("5")
     before = peak_memory()
     assert np.array_equal(*(np.concatenate([*read_audio(x, None)]) for x in (tag + mp3, mp3)))
