@@ -113,15 +113,15 @@ def source_settings(model: Model) -> dict[str, Any]:
     path = Path(model.path)
     if model.random_weights:
         return {}
-    source_files(model.path)  # which explains a path that cannot be opened
     if is_hub_id(model.path) and not hub.HubId.parse(model.path).is_single_file:
         path = hub.fetch_small_files(model.path)
     if is_checkpoint(path):
         return read_checkpoint(path).info.settings
-    config = (path if path.is_dir() else path.parent) / GENAI_CONFIG
-    if not (path.exists() and config.exists() and kind_of(path) == "ONNX"):
-        return {}
-    return read_genai_config(config, model.overlay).settings
+    with suppress(OSError):  # opening the model will explain
+        config = (path if path.is_dir() else path.parent) / GENAI_CONFIG
+        if path.exists() and config.exists() and kind_of(path) == "ONNX":
+            return read_genai_config(config, model.overlay).settings
+    return {}
 
 
 def _read_random(source: str, packing: str | None) -> Bundle:

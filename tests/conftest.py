@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import inspect
+import logging
 import os
 import shutil
 import signal
@@ -186,6 +187,14 @@ def jfk(data):
     from tests.support.speech import read_wav
 
     return read_wav(data / "audio" / "jfk.wav")
+
+
+@pytest.fixture(autouse=True)
+def log_level():
+    """A test's `logging.level` must not decide what the next one finds in the log."""
+    level = logging.getLogger("jaxinfer").level
+    yield
+    logging.getLogger("jaxinfer").setLevel(level)
 
 
 @pytest.fixture
