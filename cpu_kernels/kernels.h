@@ -132,7 +132,7 @@ struct Attention {
   int64_t most_positions = 0;
 };
 
-// How to choose one token. The fields of Draws in jaxinfer/ops/draws.py, which explains them.
+// How to choose one token. The fields of SamplingRow in jaxinfer/ops/sampling.py, which explains them.
 struct Draw {
   float temperature, top_k, top_p, min_p, strip_uniform, token_uniform, forced;
 };

@@ -1,4 +1,4 @@
-// From logits to a token, as jaxinfer/ops/reference_draws.py defines it.
+// From logits to a token, as jaxinfer/ops/reference_sampling.py defines it.
 #pragma once
 
 #include <cstdlib>

@@ -111,7 +111,7 @@ def convert(value: Any, kind: type[T], where: str = "", *, strict: bool = True) 
     try:
         return msgspec.convert(value, kind, strict=strict)
     except msgspec.ValidationError as error:
-        message = str(error).replace("`$.", "`").replace("`$", "`")
+        message = str(error).replace("`$.", "`").replace("`$", "`").replace("enum value", "value")
         raise RequestError(f"{where}: {message}" if where else message) from None
 
 

@@ -54,12 +54,12 @@ class FrameInputs(EncoderInputs):
         if not len(owners := self._owners[span]):
             return replace(chunk, shift=self._shift) if self._shift else chunk
         plain = np.arange(chunk.position, chunk.end, dtype=np.int32) + self._shift
-        positions, shown = np.tile(plain, (len(self._positions), 1)), []
+        positions, placeholders = np.tile(plain, (len(self._positions), 1)), []
         positions[:, : len(owners)] = self._positions[:, span]
         for number in np.unique(owners[owners >= 0]):
             at = np.flatnonzero(owners == number).astype(np.int32)
-            shown.append(PlaceholderRange(self.frames[number], self._parts[span][at], at))
-        return replace(chunk, positions=positions, shown=tuple(shown))
+            placeholders.append(PlaceholderRange(self.frames[number], self._parts[span][at], at))
+        return replace(chunk, positions=positions, placeholders=tuple(placeholders))
 
 
 class SourceInputs(EncoderInputs):

@@ -1,8 +1,9 @@
 """The thread that steps one copy of the model for all of its requests."""
 
 import logging
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -45,7 +46,7 @@ class Loop(EngineThread[Executor]):
         # With those that are still in the inbox.
         self.open = {scheduler: set[Job]() for scheduler in adp_groups.schedulers}
         self._jobs, self._paused = set[Job](), set[Job]()
-        self._waiters = ThreadPoolExecutor(_WAITERS, "masks")
+        self._waiters = threading.Semaphore(_WAITERS)
         super().__init__(executor)
 
     @property
@@ -154,7 +155,7 @@ class Loop(EngineThread[Executor]):
         try:
             return None if job.is_over else work(*arguments)
         except NotReady as delay:
-            self._pause(job, delay.wait)
+            self._try(job, self._pause, job, delay.wait)
         except Error as error:
             self._fail(job, error)
         except Exception as error:
@@ -168,16 +169,24 @@ class Loop(EngineThread[Executor]):
 
     def _pause(self, job: Job, wait: Callable[[], object]) -> None:
         """The others go on meanwhile."""
+        waited = Future[object]()
 
-        def resume(waited: Future[object]) -> None:
+        def wait_aside() -> None:
+            try:
+                with self._waiters:
+                    waited.set_result(job.is_over or wait())
+            except Exception as error:
+                waited.set_exception(error)
+            self._inbox.put(resume)
+
+        def resume() -> None:
             self._paused.discard(job)
             self._try(job, waited.result)
             self._try(job, job.resume)
 
         job.pause()
+        threading.Thread(target=wait_aside, name="mask", daemon=True).start()
         self._paused.add(job)
-        waiting = self._waiters.submit(lambda: job.is_over or wait())
-        waiting.add_done_callback(lambda waited: self._inbox.put(partial(resume, waited)))
 
     def _fail(self, job: Job, error: Error) -> None:
         with suppress(Exception):  # its listener may be what failed

@@ -75,6 +75,7 @@ class Scheduler:
         self._dequeue(sequence)
         self.waiting.appendleft(sequence)
         sequence.unread.clear()
+        sequence.is_withheld = True
         sequence.final_length, sequence.next_logits = None, sequence.next_logits - 1
         return sequence.tokens.pop()
 
@@ -147,6 +148,8 @@ class Scheduler:
 
     def _unblock(self) -> None:
         """For when nothing runs or can: beams then wait for a twin that was preempted."""
+        if any(sequence.is_withheld for sequence in self.running):
+            return  # it will go on
         if not (twin := next((sequence for sequence in self.waiting if sequence.is_ready), None)):
             return
         while not self._fits(twin, hit := self.prefix_cache.find(twin)):

@@ -27,6 +27,7 @@ class Sequence:
     is_long: bool = False  # whether those are the keys of a sequence past the short context
     num_cached_tokens: int | None = None  # how many were there when it first started
     unread: deque[int] = field(default_factory=deque)  # where in its step each new token will be
+    is_withheld: bool = False  # whether each next token waits for something outside the engine
     digests: list[bytes] = field(default_factory=list)
     drawn_at: int = -1  # where in its step the newest token was, once it has read one
 

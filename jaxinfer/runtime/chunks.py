@@ -46,7 +46,7 @@ class Chunk:
     before: Sequence[int] = ()  # the last `RECENT_TOKENS` tokens before it
     is_long: bool = False  # whether its sequence is past the model's short context
     adp_group: int = 0  # with `adp`, the group of ranks that has its cache. A step's are in order
-    shown: tuple[PlaceholderRange, ...] = ()
+    placeholders: tuple[PlaceholderRange, ...] = ()
     positions: ndarray | None = None  # [axes, tokens] for RoPE, in a prompt with frames
     shift: int = 0  # of those otherwise, as a frame takes fewer positions than tokens
     source: Source | None = None

@@ -62,7 +62,7 @@ def kept(make: Callable[..., Compiled]) -> Callable[..., Compiled]:
     return get
 
 
-def merge_heads(programs: Sequence[Callable[[], Compiled]]) -> None:
+def compile_in_parallel(programs: Sequence[Callable[[], Compiled]]) -> None:
     """Compiles or loads them on several threads, which XLA does without holding the GIL."""
     threads = min(machine.usable_cores(), machine.total_memory() // _THREAD_BYTES, _MOST_THREADS)
     pool = ThreadPoolExecutor(max(1, threads), "compiler")

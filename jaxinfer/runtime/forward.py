@@ -75,8 +75,8 @@ class BatchShape(NamedTuple):
         for row, chunk in enumerate(chunks):
             if chunk.positions is not None:
                 batch.positions[:, batch.starts[row] : ends[row]] = chunk.positions
-            for shown in chunk.shown:
-                batch.is_seen[batch.starts[row] + shown.at] = 1
+            for placeholder in chunk.placeholders:
+                batch.is_seen[batch.starts[row] + placeholder.at] = 1
         return flat
 
     def _place_tables(self, chunks: Sequence[Chunk], padded: NDArray[np.int32]) -> None:

@@ -14,7 +14,7 @@ from jax.stages import Compiled
 from jaxinfer.layers.weights import bind
 from jaxinfer.ops import Adapters
 from jaxinfer.runtime.chunks import Bucket
-from jaxinfer.runtime.compiler import Compiler, kept, merge_heads
+from jaxinfer.runtime.compiler import Compiler, compile_in_parallel, kept
 from jaxinfer.runtime.forward import forward, resolve
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.sampling import logits as shaping
@@ -41,7 +41,7 @@ class Programs(Compiler[Plan]):
         wanted += [self.reserve, self.copy_block, self.read_block, self.write_block]
         if self.plan.lora_pool.slots:
             wanted += [self.empty_lora_pool, self.write_adapter]
-        merge_heads(wanted)
+        compile_in_parallel(wanted)
 
     def workspace_bytes(self, bucket: Bucket) -> int:
         analysis: Any = self.forward(bucket).memory_analysis()

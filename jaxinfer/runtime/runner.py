@@ -131,7 +131,9 @@ class Runner:
         kv_caches.arrays, logits, attention, observed = forward(
             held, kv_caches.arrays, batch, sampled
         )
-        kept = [replace(chunk, shown=()) if chunk.shown else chunk for chunk in chunks]
+        kept = [
+            replace(chunk, placeholders=()) if chunk.placeholders else chunk for chunk in chunks
+        ]
         self._latest = _Forwarded(logits, attention, bucket, kept, batch, observed, ended)
 
     def _read(self, tokens: Sequence[int], sampled: Array) -> list[int]:

@@ -53,25 +53,28 @@ class Sampler:
         params: SamplingParams,
         prompt: Sequence[int] = (),
         ends: Collection[int] = (),
-        guide: LogitsProcessor | None = None,
+        logits_processor: LogitsProcessor | None = None,
     ) -> None:
-        self._params, self._guide = params, guide
+        self._params, self._logits_processor = params, logits_processor
         self._penalties = Penalties(params, prompt, ends) if params.edits_logits else None
         self._position, self._seed = len(prompt), params.seed
         self._is_borrowed = False  # its penalties, which are then copied at their first use
 
-    def for_reply(self, seed: int, guide: LogitsProcessor | None) -> "Sampler":
+    def for_reply(self, seed: int, logits_processor: LogitsProcessor | None) -> "Sampler":
         """Another for the same prompt, which takes no memory until it runs. This one must not."""
         twin = copy(self)
-        twin._seed, twin._guide, twin._is_borrowed = seed, guide, True
+        twin._seed, twin._logits_processor, twin._is_borrowed = seed, logits_processor, True
         return twin
 
     def close(self) -> None:
         """Frees its memory, once the reply has ended."""
-        self._penalties = self._guide = None
+        self._penalties = self._logits_processor = None
 
     def metadata(self) -> SamplingMetadata:
-        allowed, params = self._guide.allowed() if self._guide else None, self._params
+        allowed, params = (
+            self._logits_processor.allowed() if self._logits_processor else None,
+            self._params,
+        )
         if isinstance(allowed, int):
             return SamplingMetadata(SamplingRow(forced=allowed))
         noise = uniforms(self._seed, self._position) if params.temperature else ()
@@ -84,13 +87,13 @@ class Sampler:
         self._position += 1
         if self._penalties:
             self._own_penalties().accept(token)
-        if self._guide:
-            self._guide.accept(token)
+        if self._logits_processor:
+            self._logits_processor.accept(token)
 
     def fork(self) -> "Sampler":
         twin = copy(self)
         twin._penalties = self._penalties and self._penalties.fork()
-        twin._guide = self._guide and self._guide.fork()
+        twin._logits_processor = self._logits_processor and self._logits_processor.fork()
         return twin
 
     def metadata_along(self, drafts: Sequence[int]) -> list[SamplingMetadata]:

@@ -27,7 +27,7 @@ from jaxinfer.platform.device import Device
 from jaxinfer.quant import Float8
 from jaxinfer.quant.kv import QuantizedKV
 from jaxinfer.runtime.chunks import Bucket, Chunk, PlaceholderRange, Source
-from jaxinfer.runtime.compiler import merge_heads
+from jaxinfer.runtime.compiler import compile_in_parallel
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
@@ -102,7 +102,7 @@ def excess(
 def _loaded(plan: Plan, steps: Sequence[list[Chunk]]) -> Runner:
     runner = runner_for(plan).load()
     buckets = {plan.buckets.choose(chunks) for chunks in steps}
-    merge_heads([partial(runner.programs.forward, bucket) for bucket in buckets])
+    compile_in_parallel([partial(runner.programs.forward, bucket) for bucket in buckets])
     return runner
 
 
@@ -183,10 +183,10 @@ def _frames(plan: Plan) -> list[Frame]:
 
 def _showing(chunk: Chunk, frame: Frame, part: int) -> Chunk:
     """With a part of the frame as the token that has logits."""
-    shown = PlaceholderRange(
+    placeholder = PlaceholderRange(
         frame, np.array([part % frame.tokens]), np.array([len(chunk.tokens) - 1])
     )
-    return replace(chunk, shown=(shown,))
+    return replace(chunk, placeholders=(placeholder,))
 
 
 def _try_sampling(plan: Plan, vocabulary: int) -> str | None:

@@ -12,7 +12,7 @@ from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.weights import bind
 from jaxinfer.models import LanguageModel
 from jaxinfer.runtime.chunks import Bucket
-from jaxinfer.runtime.compiler import Compiler, kept, merge_heads
+from jaxinfer.runtime.compiler import Compiler, compile_in_parallel, kept
 from jaxinfer.runtime.forward import Batch
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
@@ -47,7 +47,7 @@ class SpeculativePrograms(Compiler[Plan]):
             wanted += [partial(self.follow, bucket) for bucket in buckets]
         if plan.kv.layout.state_blocks:
             wanted += [partial(self.commit, bucket) for bucket in buckets if bucket.verifies]
-        merge_heads(wanted)
+        compile_in_parallel(wanted)
 
     @kept
     def draft(self, bucket: Bucket) -> Compiled:

@@ -8,8 +8,9 @@ from itertools import count
 import pytest
 
 import jaxinfer
+from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.text import grammars
-from tests.engine.test_loop import wait_until_idle
+from tests.engine.test_loop import BLOCK_BYTES, wait_until_idle
 from tests.support.tiny import HYBRIDS, save_tiny
 
 ASKED = {"regex": "(ab|cd|[e-k]){20}", "temperature": 1, "seed": 5, "n": 3, "logprobs": 0}
@@ -60,6 +61,24 @@ def test_others_go_on_while_a_mask_is_awaited(llm, monkeypatch):
         assert not slow.done()
         may_come.set()
         assert slow.result().text == "a" * 9
+
+
+@pytest.mark.parametrize(
+    "room", [{"context_capacity": 5 * BLOCK_BYTES}, {"max_concurrency": 1}], ids=["pool", "rows"]
+)
+def test_a_paused_request_keeps_its_place(tiny, monkeypatch, room):
+    def noting(scheduler, *given, usual=Scheduler.schedule):
+        planned = usual(scheduler, *given)
+        running.append(len(scheduler.running))
+        return planned
+
+    running = []
+    slow_from(monkeypatch, 0)
+    monkeypatch.setattr(Scheduler, "schedule", noting)
+    with jaxinfer.load(tiny, engine={"precision": "exact", "max_context": 320} | room) as llm:
+        outs = llm.generate_batch([[1] * 220, [2] * 220], regex="a{60}")
+        assert [out.text for out in outs] == ["a" * 60] * 2
+        assert (llm._processor.engine.usage.preemptions, max(running)) == (0, 1)
 
 
 def test_a_mask_that_fails_aside_fails_its_request(llm, monkeypatch):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from jaxinfer.multimodal.inputs import Frame
 from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.runtime.chunks import Chunk
-from jaxinfer.runtime.compiler import Compiler, kept, merge_heads
+from jaxinfer.runtime.compiler import Compiler, compile_in_parallel, kept
 from jaxinfer.runtime.encoders.towers import TowerRunner
 from jaxinfer.runtime.plan import Plan
 
@@ -27,7 +27,9 @@ class StagingPrograms(Compiler[Plan]):
 
     def prepare(self) -> None:
         lengths = {n for its in self.plan.encoders.towers.values() for n in its.lengths}
-        merge_heads([*(partial(self.stage, length) for length in lengths), self.empty_stage])
+        compile_in_parallel(
+            [*(partial(self.stage, length) for length in lengths), self.empty_stage]
+        )
 
     @kept
     def stage(self, tokens: int) -> Compiled:
@@ -70,7 +72,7 @@ class EncoderCache:
         """Gives an output for each token of the step. Those for text are unspecified."""
         start = 0
         for chunk in chunks:
-            for frame, parts, at in chunk.shown:
+            for frame, parts, at in chunk.placeholders:
                 outputs, bucket, _, rows = self._encoded(weights, frame)
                 taken = np.full(self._tokens, -1, np.int32)
                 taken[start + at] = rows[parts]

@@ -10,7 +10,7 @@ from jax.stages import Compiled
 
 from jaxinfer.layers.cache import CacheLayout
 from jaxinfer.layers.weights import bind
-from jaxinfer.runtime.compiler import Compiler, kept, merge_heads
+from jaxinfer.runtime.compiler import Compiler, compile_in_parallel, kept
 from jaxinfer.runtime.network_plan import NetworkPlan
 
 N = TypeVar("N", bound=nnx.Module)
@@ -66,7 +66,7 @@ class EncoderRunner(Compiler[P], Generic[P, E]):
     def prepare(self) -> None:
         encoder = self.encoder
         buckets = [(rows, length) for length in encoder.lengths for rows in encoder.rows_of(length)]
-        merge_heads([partial(self.program, *bucket) for bucket in buckets])
+        compile_in_parallel([partial(self.program, *bucket) for bucket in buckets])
 
     @kept
     def program(self, rows: int, length: int) -> Compiled:

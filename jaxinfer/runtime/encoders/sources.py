@@ -49,12 +49,12 @@ class SourceRunner(EncoderRunner[NetworkPlan, SourcePlan]):
     def trace(self, network: EncoderDecoder, length: int, *inputs: Any) -> list[Array]:
         (kv_caches, values, count, table), plan, layout = inputs, self.plan, self.encoder.layout
         assert layout
-        looking = EncoderContext.over(
+        context = EncoderContext.over(
             length, LayerContext(plan.ops, count, ranks=plan.ranks), layout
         )
         pages = Pages(jnp.stack([0 * count, count]), count[None], table[None])
         cache = Cache(self._kv.layout, list(kv_caches), [pages])
-        network.store_kv(network.encode(values, looking), ForwardContext(plan.ops, count, cache))
+        network.store_kv(network.encode(values, context), ForwardContext(plan.ops, count, cache))
         return cache.kv_caches
 
     def blank_inputs(self, rows: int, length: int) -> tuple[Any, ...]:
