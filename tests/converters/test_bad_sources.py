@@ -84,7 +84,8 @@ def test_a_write_that_fails_midway_leaves_nothing(tiny, tmp_path):
         f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, {limits[1]}));"
         "from jaxinfer.cli import main; main()"
     )
-    command = [sys.executable, "-c", script, "convert", tiny, tmp_path / "out"]
+    # Without -B, the limit would leave truncated bytecode for every later process.
+    command = [sys.executable, "-B", "-c", script, "convert", tiny, tmp_path / "out"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr
     assert "File too large" in done.stderr

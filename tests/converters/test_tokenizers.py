@@ -19,7 +19,7 @@ LLAMA = {
 def train(folder, **options):
     (folder / "tokenizer.json").unlink()
     sentencepiece.SentencePieceTrainer.train(
-        input=ROOT / "docs" / "usage.md",
+        input=ROOT / "docs" / "architecture.md",
         model_prefix=folder / "tokenizer",
         vocab_size=600,
         byte_fallback=True,
