@@ -57,17 +57,19 @@ _UNSUPPORTED: dict[str, Callable[[Any, Fields], Any]] = {
 def read_generation(folder: Path, config_json: Fields, ends: list[int]) -> GenerationDefaults:
     """A reply ends at any token that one of the files names, and at the tokenizer's `ends`."""
     text_config = table(config_json, "text_config")
-    saved = _given(read_json(folder / "generation_config.json", optional=True))
+    saved = without_nulls(read_json(folder / "generation_config.json", optional=True))
     stated = [n for keys in (config_json, text_config, saved) for n in _list(keys, "eos_token_id")]
-    saved = saved or _given(text_config) | _given(config_json)  # where older models kept it all
+    saved = saved or without_nulls(text_config) | without_nulls(
+        config_json
+    )  # where older models kept it all
     if saved.get("force_bos_token_to_be_generated"):  # BART's oldest configs
-        saved |= _given({"forced_bos_token_id": saved.get("bos_token_id")})
+        saved |= without_nulls({"forced_bos_token_id": saved.get("bos_token_id")})
     try:
         ends = list(dict.fromkeys(stated + ends))
         fields = {key: saved[key] for key in _SAME_NAME if key in saved}
         fields |= _sampling(saved) | _bans(saved, ends) | _lengths(saved)
         if _is_encoder_decoder(config_json, saved):
-            fields |= _of_encoder_decoder(_given(config_json) | saved, saved)
+            fields |= _of_encoder_decoder(without_nulls(config_json) | saved, saved)
         fields |= {
             "eos_token_ids": ends,
             "stop_strings": _list(saved, "stop_strings"),
@@ -130,7 +132,7 @@ def _of_encoder_decoder(stated: Fields, saved: Fields) -> Fields:
     }
 
 
-def _given(keys: Fields) -> Fields:
+def without_nulls(keys: Fields) -> Fields:
     return {key: value for key, value in keys.items() if value is not None}
 
 

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from jaxinfer.config.speech_options import RATE
 from jaxinfer.config.values import Count, Positive, Probability
+from jaxinfer.converters.generation_config import without_nulls
 from jaxinfer.converters.onnx.keys import REQUIRED, Keys, search_settings, session_settings
 from jaxinfer.errors import ModelError
 
@@ -73,15 +74,13 @@ def read_speech_config(root: Keys, model: Keys, search: Keys) -> SpeechConfig:
     vad = model.section("vad")
     speech.detector = vad.take("filename", str) or None
     kinds = {"threshold": Probability, "silence_duration_ms": Count, "prefix_padding_ms": Count}
-    speech.settings |= _given({f"speech.vad.{n}": vad.take(n, kind) for n, kind in kinds.items()})
+    speech.settings |= without_nulls(
+        {f"speech.vad.{n}": vad.take(n, kind) for n, kind in kinds.items()}
+    )
     if speech.detector and kind == "nemotron_speech":  # no other runs it unasked
         speech.settings["speech.vad.enabled"] = True
     speech.without_effect = root.untaken()
     return speech
-
-
-def _given(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
 
 
 def _whisper(model: Keys, search: Keys, encoder: _Part, decoder: _Part) -> SpeechConfig:
@@ -129,7 +128,7 @@ def _decoding(search: Keys) -> tuple[dict[str, Any], dict[str, Any]]:
     sampling = {"temperature": temperature, **filters} if samples else {}
     sampling["repetition_penalty"] = search.take("repetition_penalty", float)
     sampling["no_repeat_ngram_size"] = search.take("no_repeat_ngram_size", Count)
-    settings |= _given({f"generation.sampling.{n}": value for n, value in sampling.items()})
+    settings |= without_nulls({f"generation.sampling.{n}": value for n, value in sampling.items()})
     return settings, {"sampling_temperature": temperature, **filters}
 
 
@@ -186,7 +185,7 @@ def _streaming(speech: SpeechConfig, model: Keys, search: Keys) -> None:
 def _windowed(speech: SpeechConfig, model: Keys, search: Keys) -> None:
     durations = Annotated[list[int], Meta(min_length=1)]
     speech.sizes["durations"] = model.take("tdt_durations", durations, REQUIRED)
-    speech.sizes["processor"] |= _given({"norm_eps": model.take("norm_eps", float) or None})
+    speech.sizes["processor"] |= without_nulls({"norm_eps": model.take("norm_eps", float) or None})
     for name, default in [("chunk", REQUIRED), ("left_context", 0), ("right_context", 0)]:
         samples = model.take(f"{name}_samples", Count, default)
         speech.settings[f"speech.{name}"] = f"{samples * 1000 // RATE}ms"

@@ -18,6 +18,10 @@ Mask = NDArray[np.uint32]  # bit i of word w allows token 32 * w + i
 Keepable = Literal["logits", "attention"]  # the second is to a watched source
 
 
+def has_token(mask: Mask, token: int) -> bool:
+    return bool(mask[token // 32] >> token % 32 & 1)
+
+
 @dataclass(slots=True)
 class SamplingMetadata:
     draw: SamplingRow
@@ -30,7 +34,7 @@ class SamplingMetadata:
     def allows(self, token: int) -> bool:
         if self.draw.forced >= 0:
             return bool(token == self.draw.forced)
-        return self.mask is None or bool(self.mask[token // 32] >> token % 32 & 1)
+        return self.mask is None or has_token(self.mask, token)
 
 
 UNUSED = SamplingMetadata(SamplingRow(forced=0))

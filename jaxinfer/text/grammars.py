@@ -10,7 +10,7 @@ from itertools import count
 import numpy as np
 
 from jaxinfer.config.nesting import check_nesting
-from jaxinfer.sampling.metadata import Mask
+from jaxinfer.sampling.metadata import Mask, has_token
 from jaxinfer.sampling.sampler import NotReady
 from jaxinfer.text.constraints import Constraint, check_size
 from jaxinfer.text.matching import START, Change, Matchers
@@ -121,7 +121,7 @@ class Matcher:
         return self._mask
 
     def allows(self, token: int) -> bool:
-        return bool(self.mask()[token // 32] >> token % 32 & 1)
+        return has_token(self.mask(), token)
 
     def accept(self, token: int) -> None:
         if self._number == START:
