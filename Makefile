@@ -19,7 +19,7 @@ PEER := .tools/llama-cpp-python
 SPEECH_PEER := .tools/faster-whisper
 export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
 
-.PHONY: setup serve test test-fast test-parity test-pallas test-install lint bench bench-second-turn bench-experts bench-speculation bench-speech bench-serving bench-host llama-quantize gpu-check gpu-wheels
+.PHONY: setup serve test test-fast test-parity test-pallas test-install test-arm lint bench bench-second-turn bench-experts bench-speculation bench-speech bench-serving bench-host llama-quantize gpu-check gpu-wheels
 
 serve: $(VENV)/.runtime
 	$(BIN)/python -m jaxinfer.serve $(CONFIG)
@@ -55,13 +55,17 @@ test-parity: setup
 	$(PYTEST) tests/models/test_smollm.py $(ARGS)
 
 # The GPU kernels without a GPU: run in Mosaic's interpreter, and compiled for an H100.
+# This jaxlib is the newest, so the CPU kernels' call frame is checked against it too.
 test-pallas: $(PALLAS_VENV)/.ready
 	JAX_PLATFORMS=cpu OMP_NUM_THREADS=1 $(PALLAS_VENV)/bin/python -m pytest tests/pallas_kernels tests/ops \
-		-k 'pallas_kernels or mosaic' $(ARGS)
+		tests/cpu_kernels/test_call_frame.py -k 'pallas_kernels or mosaic or call_frame' $(ARGS)
 
 # Installs the last commit as a user would, on the newer Python.
 test-install:
 	scripts/check-install $(PALLAS_PYTHON) "git+file://$(CURDIR)"
+
+test-arm: setup
+	$(PYTEST) tests/cpu_kernels/test_arm_engine.py --exhaustive $(ARGS)
 
 # mypy and import-linter cannot follow the mapping of top-level folders into the package, so they read a staged copy.
 # -S hides the editable install from the second.
@@ -110,7 +114,7 @@ llama-quantize:
 	command -v llama-quantize || \
 		micromamba create --quiet --yes -p $(CURDIR)/.tools/llama.cpp -c conda-forge 'llama.cpp=*=cpu*'
 
-$(VENV)/.runtime: pyproject.toml $(wildcard cpu_kernels/*)
+$(VENV)/.runtime: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(if $(CUDA),@$(BIN)/python -c '$(IS_RECENT)' || echo "The GPU kernels need Python 3.12 or later: install it and remove $(VENV)" >&2)
 	$(BIN)/python -m pip install --quiet --editable '.$(EXTRAS)'
@@ -123,11 +127,10 @@ $(VENV)/.development: $(VENV)/.runtime
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --group video-oracle --target $(VENV)/video-oracle
 	touch $@
 
-# With no compiler, which saves building the CPU kernels and shows that such an install works.
 $(PALLAS_VENV)/.ready: pyproject.toml
 	test -x $(PALLAS_VENV)/bin/python || $(PALLAS_PYTHON) -m venv $(PALLAS_VENV)
 	$(PALLAS_VENV)/bin/python -m pip install --quiet --upgrade 'pip>=25.1'
-	CXX=none $(PALLAS_VENV)/bin/python -m pip install --quiet --editable . --group pallas
+	$(PALLAS_VENV)/bin/python -m pip install --quiet --editable . --group pallas
 	touch $@
 
 # From source, for this CPU: prebuilt packages target older ones and can be ten times slower.

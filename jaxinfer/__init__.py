@@ -1,11 +1,7 @@
 """A JAX/XLA inference runtime, compiled ahead of time. The names below are the public API."""
 
 from importlib import import_module
-from pkgutil import extend_path
 from typing import TYPE_CHECKING
-
-# In a checkout, the native library and the subpackages kept at the top level are found elsewhere.
-__path__ = extend_path(__path__, __name__)
 
 from jaxinfer.errors import Error
 from jaxinfer.platform import forks

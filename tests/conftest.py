@@ -39,10 +39,11 @@ def pytest_addoption(parser):
 
 
 def is_exhaustive(item):
-    if not (mark := item.get_closest_marker("exhaustive")):
-        return False
-    when = mark.kwargs.get("when", lambda: True)
-    return when(*(item.callspec.params[name] for name in inspect.signature(when).parameters))
+    tests = (mark.kwargs.get("when", lambda: True) for mark in item.iter_markers("exhaustive"))
+    return any(
+        when(*(item.callspec.params[name] for name in inspect.signature(when).parameters))
+        for when in tests
+    )
 
 
 def pytest_collection_modifyitems(config, items):

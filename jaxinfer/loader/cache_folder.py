@@ -14,8 +14,8 @@ from jaxinfer.checkpoint.checksums import Checksums
 from jaxinfer.converters.locating import CONVERTER_VERSION
 from jaxinfer.errors import ConfigError
 from jaxinfer.loader.conversions import conversions_named
+from jaxinfer.platform import private_files
 from jaxinfer.platform.storage import cache_root, discard, folder_size, sweep
-from jaxinfer.runtime.executables import is_executable
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def conversions() -> list[Cached]:
 
 
 def executables() -> list[Cached]:
-    return list(_files("executables", is_executable))
+    return list(_files("executables", private_files.is_intact))
 
 
 def checksums() -> list[Cached]:

@@ -8,7 +8,6 @@ import jax
 from jaxinfer.config.schema import Engine
 from jaxinfer.errors import ConfigError
 from jaxinfer.ops.backend import Backend, Needs
-from jaxinfer.ops.cpu import CpuKernels, native
 from jaxinfer.ops.reference import Reference
 from jaxinfer.platform.device import Device
 from jaxinfer.platform.machine import usable_cores
@@ -33,13 +32,11 @@ def select_backend(
         _refuse_fp8(
             settings, f"this is {device.name}" if on_cpu else 'engine.kernels is "reference"'
         )
-    kernels = None
-    if choice != "reference":
-        kernels = (
-            _cpu_kernels(settings) if on_cpu else _pallas_kernels(settings, device, needs, faults)
-        )
-    if settings.threads and not isinstance(kernels, CpuKernels):
+    if on_cpu and choice != "reference":
+        return _cpu_kernels(settings)
+    if settings.threads:
         log.warning("engine.threads has no effect: it caps the CPU kernels, which are not in use")
+    kernels = None if choice == "reference" else _pallas_kernels(settings, device, needs, faults)
     return kernels or Reference(
         "float32" if settings.precision == "exact" or on_cpu else "bfloat16"
     )
@@ -56,17 +53,12 @@ def _refuse_fp8(settings: Engine, reason: str) -> None:
         raise ConfigError(f'engine.activations = "fp8" needs the GPU\'s matmul kernel: {reason}')
 
 
-def _cpu_kernels(settings: Engine) -> Backend | None:
-    try:
-        isa = native.choose_instruction_set()
-    except native.Unavailable as reason:
-        loss = (
-            "Running on plain XLA, which is 30 to 70 times slower on 16-bit and quantized weights"
-        )
-        _fall_back(settings, loss, reason)
-        return None
+def _cpu_kernels(settings: Engine) -> Backend:
+    from jaxinfer.cpu_kernels import isa  # a GPU has no use for LLVM
+    from jaxinfer.ops.cpu import CpuKernels
+
     threads = min(settings.threads or usable_cores(), usable_cores())
-    return CpuKernels(isa, threads, exact=settings.precision == "exact")
+    return CpuKernels(isa.choose(), threads, exact=settings.precision == "exact")
 
 
 def _pallas_kernels(

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import sys
-from collections.abc import Iterable
 from functools import cache
 from importlib import resources
 from pathlib import Path
@@ -25,9 +24,7 @@ def fingerprint(device: Device) -> str:
     flags = (os.environ.get("XLA_FLAGS"), jax.config.values["jax_enable_x64"])
     handles = device.handle, *(device.peers or [device.handle])
     target = (device.handle.client.platform_version, device.name, [handle.id for handle in handles])
-    return digest(
-        source_digest(), _library_digest(), software, flags, target, machine.cpu_features()
-    )
+    return digest(source_digest(), software, flags, target, machine.cpu_features())
 
 
 @cache
@@ -35,13 +32,5 @@ def source_digest() -> str:
     """Of all the Python that could be traced, wherever it moves. It is the same on any machine."""
     root, kernels = Path(jaxinfer.__file__).parent, resources.files("jaxinfer.pallas_kernels")
     own = (path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in _BESIDE)
-    return _digest_of([*sorted(own), *sorted(Path(str(kernels)).glob("*.py"))])
-
-
-@cache
-def _library_digest() -> str:
-    return _digest_of(path for at in jaxinfer.__path__ for path in Path(at).glob("*.ffi.so"))
-
-
-def _digest_of(paths: Iterable[Path]) -> str:
+    paths = [*sorted(own), *sorted(Path(str(kernels)).glob("*.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

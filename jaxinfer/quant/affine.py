@@ -83,4 +83,6 @@ class Affine(Struct, frozen=True, omit_defaults=True, tag="affine"):
 
 def times_factors(blocks: Any, factors: Any) -> Any:
     """Each block's level times the factors of its groups."""
+    if blocks.shape == factors.shape:  # a CPU kernel reads one group at a time
+        return blocks * factors
     return (blocks[..., None] * factors.reshape(*blocks.shape, -1)).reshape(factors.shape)

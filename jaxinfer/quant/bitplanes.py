@@ -20,16 +20,20 @@ def _planes(bits: int) -> list[tuple[int, int]]:
     return [(low, 0), (bits - low, low)] if bits > low else [(low, 0)]
 
 
+def places(bits: int, step: Any) -> list[tuple[int, int, Any, Any]]:
+    """For each plane, its width and start, and the word and the shift of a chunk's nth four."""
+    return [(w, start, start + step * w // 8, step * w % 8) for w, start in _planes(bits)]
+
+
 def pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint32]:
     """[rows, columns] codes as [rows, columns * bits / 32] words."""
     rows = len(codes)
     fours = np.ascontiguousarray(codes).view("<u4").reshape(rows, -1, CHUNK // 4)
     words = np.zeros((rows, fours.shape[1], bits), np.uint32)
-    for width, start in _planes(bits):
-        mask = np.uint32(0x01010101 * (2**width - 1))
-        for step in range(CHUNK // 4):
-            word, shift = divmod(step * width, 8)
-            words[..., start + word] |= (fours[..., step] >> start & mask) << shift
+    for step in range(CHUNK // 4):
+        for width, start, word, shift in places(bits, step):
+            mask = np.uint32(0x01010101 * (2**width - 1))
+            words[..., word] |= (fours[..., step] >> start & mask) << shift
     return words.reshape(rows, -1)
 
 

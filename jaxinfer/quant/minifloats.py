@@ -1,4 +1,4 @@
-"""The 8-bit and 4-bit floats E4M3 and E2M1, held as unsigned codes. For NumPy and JAX alike."""
+"""The 8-bit and 4-bit floats E4M3 and E2M1, as unsigned codes. For NumPy, JAX and kernels alike."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 E4M3_MAX, E2M1_MAX = 448.0, 6.0
+DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 def from_e4m3(codes: Any) -> Any:

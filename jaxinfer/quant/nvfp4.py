@@ -8,7 +8,7 @@ from jax import ShapeDtypeStruct
 from msgspec import Struct
 
 from jaxinfer.quant import bitplanes
-from jaxinfer.quant.minifloats import from_e2m1, from_e4m3
+from jaxinfer.quant.minifloats import DOUBLED_E2M1, from_e2m1, from_e4m3
 
 
 class NVFP4(Struct, frozen=True, tag="nvfp4"):
@@ -17,6 +17,7 @@ class NVFP4(Struct, frozen=True, tag="nvfp4"):
     name: ClassVar[str] = "nvfp4"
     group: ClassVar[int] = 16
     block: ClassVar[int] = bitplanes.CHUNK
+    values: ClassVar[tuple[int, ...]] = DOUBLED_E2M1
 
     def parts(self, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
         rows, columns = shape
@@ -25,6 +26,10 @@ class NVFP4(Struct, frozen=True, tag="nvfp4"):
             "scales": ShapeDtypeStruct((rows, columns // self.group), np.uint8),
             "codes": ShapeDtypeStruct((rows, columns // 8), np.uint32),
         }
+
+    def levels(self, parts: Mapping[str, Any]) -> tuple[Any, None]:
+        """As for a `Table`: each group's scale for `values`, without the row's."""
+        return from_e4m3(parts["scales"]) / 2, None
 
     def decode(self, parts: Mapping[str, Any]) -> Any:
         scales = from_e4m3(parts["scales"]) * parts["row_scales"]

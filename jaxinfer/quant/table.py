@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from jaxinfer.quant import bitplanes
 from jaxinfer.quant.affine import times_factors
+from jaxinfer.quant.minifloats import DOUBLED_E2M1
 
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 class Table(Struct, frozen=True, tag="table"):
@@ -28,7 +28,7 @@ class Table(Struct, frozen=True, tag="table"):
 
     @property
     def values(self) -> tuple[int, ...]:
-        return _DOUBLED_E2M1 if self.name == "mxfp4" else _IQ4
+        return DOUBLED_E2M1 if self.name == "mxfp4" else _IQ4
 
     @property
     def block(self) -> int:

@@ -1,42 +1,24 @@
 """Compiled programs on disk, so that a warm start neither traces nor compiles."""
 
-import hashlib
-import logging
-import os
 import pickle
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 import jax
 from jax.experimental import serialize_executable
 from jax.stages import Compiled
 
+from jaxinfer.platform import private_files
 from jaxinfer.platform.device import Device
 from jaxinfer.platform.fingerprint import fingerprint
-from jaxinfer.platform.storage import cache_folder, digest, write_whole
-
-log = logging.getLogger(__name__)
+from jaxinfer.platform.storage import cache_folder, digest
 
 
-def _is_private(status: os.stat_result) -> bool:
-    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+def _cpu_kernels() -> Any:
+    from jaxinfer.cpu_kernels import library  # a GPU has no use for LLVM
 
-
-def _payload(file: BinaryIO) -> bytes | None:
-    checksum, payload = file.read(32), file.read()
-    return payload if hashlib.sha256(payload).digest() == checksum else None
-
-
-def is_executable(path: Path) -> bool:
-    with path.open("rb") as file:
-        return _payload(file) is not None
-
-
-@cache  # once, not for each program
-def _warn_unsaved(folder: Path, reason: str | None) -> None:
-    log.warning("The next start will compile again, as %s cannot be written: %s", folder, reason)
+    return library
 
 
 class ExecutableCache:
@@ -46,6 +28,7 @@ class ExecutableCache:
         self._devices = list(device.peers or [device.handle])
         self._folder = cache_folder("executables")
         self._key = fingerprint(device)
+        self._is_cpu = device.platform == "cpu"
 
     def get(self, key: object, compile: Callable[[], Compiled]) -> Compiled:
         path = self._folder / digest(self._key, key)
@@ -55,25 +38,19 @@ class ExecutableCache:
         return program
 
     def _load(self, path: Path) -> Compiled | None:
+        if (payload := private_files.read(path)) is None:
+            return None
+        kernels, (code, inputs, outputs) = pickle.loads(payload)
+        if not all(_cpu_kernels().register(name) for name in kernels):
+            return None
         try:
-            with path.open("rb") as file:
-                if not (_is_private(os.fstat(file.fileno())) and _is_private(path.parent.stat())):
-                    raise ValueError("another user could have written it")
-                if (payload := _payload(file)) is None:
-                    raise ValueError("it is damaged")
-            code, inputs, outputs = pickle.loads(payload)
             return serialize_executable.deserialize_and_load(
                 code, inputs, outputs, self._devices[0].client, self._devices
             )
-        except FileNotFoundError:
-            return None
-        except (OSError, ValueError, jax.errors.JaxRuntimeError) as error:
-            log.warning("Compiling instead of loading %s: %s", path, error)
+        except (ValueError, jax.errors.JaxRuntimeError) as error:
+            private_files.warn_unloaded(path, error)
             return None
 
     def _store(self, path: Path, program: Compiled) -> None:
-        payload = pickle.dumps(serialize_executable.serialize(program))
-        try:
-            write_whole(path, hashlib.sha256(payload).digest(), payload, mode=0o600)
-        except OSError as error:
-            _warn_unsaved(self._folder, error.strerror)
+        kernels = _cpu_kernels().store_handlers(program.as_text()) if self._is_cpu else []
+        private_files.write(path, pickle.dumps((kernels, serialize_executable.serialize(program))))

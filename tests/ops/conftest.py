@@ -1,23 +1,34 @@
-"""One list of cases runs on every back end that the default device has."""
+"""One list of cases runs on every back end that the default device has, and on Arm's in qemu."""
 
 from contextlib import nullcontext
 
 import jax
 import pytest
 
-from jaxinfer.ops.cpu import CpuKernels, native
 from jaxinfer.ops.reference import Reference
 from tests.support.interpreter import HAS_INTERPRETER, interpreting
 
 ON_CPU = jax.default_backend() == "cpu"
 
 
+def cpu_backends():
+    from jaxinfer.cpu_kernels.isa import available, host_architecture  # a GPU machine may lack LLVM
+    from jaxinfer.ops.cpu import CpuKernels
+    from tests.support.arm import SETS, EmulatedKernels
+
+    for isa in available():
+        yield f"{isa.name}-exact", CpuKernels(isa, threads=3, exact=True)
+        yield f"{isa.name}-fast", CpuKernels(isa, threads=2, exact=False)
+    if host_architecture() != "aarch64":
+        yield "qemu-dotprod-exact", EmulatedKernels(SETS["dotprod"], 3, exact=True)  # as is i8mm's
+        for name, isa in SETS.items():
+            yield f"qemu-{name}-fast", EmulatedKernels(isa, threads=2, exact=False)
+
+
 def backends():
     found = {"reference": Reference(), "reference-bf16": Reference("bfloat16")}
-    if ON_CPU and native.library_path():
-        for isa in native.instruction_sets():
-            found[f"{isa.name}-exact"] = CpuKernels(isa, threads=3, exact=True)
-            found[f"{isa.name}-fast"] = CpuKernels(isa, threads=2, exact=False)
+    if ON_CPU:
+        found.update(cpu_backends())
     if HAS_INTERPRETER or not ON_CPU:
         from jaxinfer.ops.pallas.backend import PallasKernels
         from jaxinfer.ops.pallas.tuning import Tuning
@@ -29,10 +40,15 @@ def backends():
     return found
 
 
+def marked(name):
+    marks = [pytest.mark.needs(*BACKENDS[name].programs)] if name.startswith("qemu") else []
+    return pytest.param(name, marks=marks + [pytest.mark.exhaustive] * ("qemu-portable" in name))
+
+
 BACKENDS = backends()
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=map(marked, BACKENDS))
 def ops(request):
     with interpreting() if ON_CPU and "mosaic" in request.param else nullcontext():
         yield BACKENDS[request.param]

@@ -7,7 +7,6 @@ import pytest
 from scipy.special import expit, softmax
 
 from jaxinfer.ops import NO_TRANSFORM, AttentionParams, Pages, QKTransform, kv_records
-from jaxinfer.ops.cpu import CpuKernels
 from jaxinfer.quant.kv import KV_FORMATS, PAGE_TOKENS
 from tests.support import kv
 from tests.support.matrices import E2M1, E4M3
@@ -172,7 +171,7 @@ def test_a_remembered_source_is_recalled_and_scored(ops, name, counts):
 
 
 def test_a_result_depends_on_neither_the_threads_nor_the_batch(ops):
-    if not isinstance(ops, CpuKernels) or not ops.exact:
+    if not hasattr(ops, "isa") or not ops.exact:
         pytest.skip("only the CPU kernels promise this")
     q, k, v = np.random.default_rng(0).standard_normal((3, 700, 1, 64), np.float32)
     how, table = AttentionParams(KV_FORMATS["bf16"], 0.2, 500), np.arange(11, dtype=np.int32)[None]
@@ -189,7 +188,7 @@ def test_a_result_depends_on_neither_the_threads_nor_the_batch(ops):
 
 
 def read_cpu_page(page, name, dim):
-    """The keys and values of one head, by the layout in cpu_kernels/kv_formats.h."""
+    """The keys and values of one head, by the layout in cpu_kernels/kv_pages.py."""
     data = page.tobytes()
     for by_dim, (kind, _) in zip([True, False], kv.TYPES[name], strict=True):
         width = dim // 2 if kind == "nvfp4" else dim
@@ -222,7 +221,7 @@ def test_what_is_stored_matches_an_independent_encoder(ops, name, dim):
 
     bits = sum(4.5 if kind == "nvfp4" else 8.25 for kind, _ in kv.TYPES[name])
     assert page.nbytes / 64 < bits * dim / 8 + 16
-    if isinstance(ops, CpuKernels):
+    if hasattr(ops, "isa"):
         actual = read_cpu_page(page, name, dim)
     else:
         actual = kv_records.decode(format, jax.numpy.asarray(page.swapaxes(0, 1)), dim)

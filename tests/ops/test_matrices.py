@@ -8,7 +8,6 @@ import pytest
 from scipy.special import expit
 
 from jaxinfer.ops import Gated, Normed
-from jaxinfer.ops.cpu import CpuKernels
 from jaxinfer.quant import NVFP4, Affine, Float8, Floats
 from tests.support.matrices import E4M3, FORMATS, arranged, random_matrix
 
@@ -19,7 +18,7 @@ def operands(ops, format, x, values):
     """The operands after the rounding that this back end declares, so the bound can be tight."""
     if getattr(ops, "operands", None) == "bfloat16":
         return (a.astype(np.float32).astype(jnp.bfloat16).astype(np.float64) for a in (x, values))
-    if isinstance(ops, CpuKernels) and not ops.exact and not isinstance(format, Floats | Float8):
+    if hasattr(ops, "isa") and not ops.exact and not isinstance(format, Floats | Float8):
         chunks = x.reshape(len(x), -1, 32)
         scale = np.abs(chunks).max(axis=2, keepdims=True) / np.float32(127)
         x = (np.rint(chunks * (1 / np.maximum(scale, 1e-30))) * scale).reshape(x.shape)
@@ -70,6 +69,38 @@ def test_project(ops, format, rows, columns, bucket, counts):
             assert_product(ops, format, np.asarray(out)[:count], x[:count], values)
 
 
+@pytest.mark.parametrize(
+    "format",
+    [
+        Affine(2, 64, scale_type="bfloat16"),
+        Affine(3, 256, has_min=True, scale_type="float32"),
+        Affine(4, 16, has_min=True),
+        Affine(5, 96, has_min=True, zero_points=True),
+        Affine(6, 64, 3, has_min=True),
+        Affine(8, 32, 4, has_min=True, nibble_factors=True),
+        Affine(4, 8),
+    ],
+    ids=lambda format: format.name,
+)
+def test_any_affine_format_has_a_cpu_kernel_and_is_held_at_its_own_size(ops, format):
+    if not hasattr(ops, "isa"):
+        pytest.skip("the GPU kernels take the formats that converters make")
+    matrix, values = random_matrix(format, (64, 768))
+    weight, x = arranged(ops, matrix), np.random.default_rng(1).standard_normal((5, 768), "f")
+    assert weight.parts["panels"].bytes == sum(part.nbytes for part in matrix.parts.values())
+    (out,) = jax.jit(ops.project)(x, [weight], np.int32(5))
+    # Activations are rounded only for groups of 16 and more.
+    assert_product(replace(ops, exact=ops.exact or format.group < 16), format, out, x, values)
+
+
+def test_a_count_beyond_the_tokens_is_taken_as_all_of_them(ops):
+    if not hasattr(ops, "isa"):
+        pytest.skip("only the CPU kernels could write past their results")
+    (matrix, values), x = random_matrix(Affine(4, 32), (64, 64)), np.ones((2, 64), np.float32)
+    (out,) = jax.jit(ops.project)(x, [arranged(ops, matrix)], np.int32(10**9))
+    assert_product(ops, matrix.format, out, x, values)
+
+
 @pytest.mark.parametrize("format", [Affine(4, 32), Float8(), NVFP4()], ids=lambda f: f.name)
 def test_several_weights_of_an_odd_width_and_activations_of_any_size(ops, format):
     pairs = [random_matrix(format, (rows, 576), rows) for rows in (130, 64, 200)]
@@ -89,7 +120,7 @@ def test_one_call_takes_weights_of_different_formats_and_sizes(ops):
 
 @pytest.mark.parametrize("tokens", [3, 40])
 def test_a_normed_sum_and_a_gated_input_reach_weights_of_any_format(ops, tokens):
-    if isinstance(ops, CpuKernels) and not ops.exact:
+    if hasattr(ops, "isa") and not ops.exact:
         pytest.skip("it readies inputs with the same code as the exact kernels")
     sizes = [(NVFP4(), 64), (Floats("bfloat16"), 1), (Float8(), 64), (Floats("bfloat16"), 64)]
     pairs = [random_matrix(format, (rows, 384), rows) for format, rows in sizes]

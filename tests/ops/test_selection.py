@@ -1,4 +1,5 @@
 import os
+import platform
 
 import jax
 import pytest
@@ -6,31 +7,27 @@ import pytest
 from jaxinfer.config.schema import Engine
 from jaxinfer.errors import ConfigError
 from jaxinfer.ops import Needs, select_backend
-from jaxinfer.ops.cpu import CpuKernels, native
 from jaxinfer.ops.reference import Reference
 from jaxinfer.platform import machine
 from jaxinfer.platform.device import Device
 
+isa = pytest.importorskip("jaxinfer.cpu_kernels.isa", reason="a GPU machine may lack LLVM")
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="they pretend other devices")
 
 CPU = Device(None, "cpu", "a CPU", 2**30)
 A100 = Device(None, "gpu", "an A100", 2**30, "8.0", 108)
 H100 = Device(None, "gpu", "an H100", 2**30, "9.0", 132)
+SKYLAKE = ["avx512f", "avx512bw", "avx512dq", "avx512vl"]
 
 
 def select(device, **settings):
     return select_backend(Engine(**settings), device, Needs())
 
 
-@pytest.fixture
-def no_library(monkeypatch):
-    monkeypatch.setattr(native, "library_path", lambda: None)
-    monkeypatch.setattr(native, "library", native.library.__wrapped__)
-
-
 def test_a_cpu_gets_its_best_kernels_on_no_more_threads_than_asked(monkeypatch):
     monkeypatch.delenv("JAXINFER_CPU_ISA", raising=False)
-    assert select(CPU, threads=1) == CpuKernels(native.instruction_sets()[-1], 1, exact=False)
+    chosen = select(CPU, threads=1)
+    assert (chosen.isa, chosen.threads, chosen.exact) == (isa.available()[-1], 1, False)
 
 
 def test_threads_stay_within_the_affinity(monkeypatch):
@@ -64,10 +61,29 @@ def test_an_instruction_set_can_be_named(monkeypatch):
         select(CPU)
 
 
-def test_without_the_library_start_up_says_what_is_lost(no_library, caplog):
-    assert select(CPU) == Reference()
-    assert "times slower" in caplog.text
-    assert "C++ compiler" in caplog.text
+@pytest.mark.parametrize(
+    ("architecture", "features", "best"),
+    [
+        ("x86_64", ["avx", "avx2", "f16c"], "portable"),
+        ("x86_64", ["avx2", "bmi2", "f16c", "fma", *SKYLAKE], "avx2"),
+        ("x86_64", ["avx2", "bmi2", "f16c", "fma", *SKYLAKE, "avx512vnni"], "avx512"),
+        ("aarch64", [], "portable"),
+        ("arm64", ["dotprod"], "dotprod"),
+        ("aarch64", ["dotprod", "i8mm"], "i8mm"),
+    ],
+)
+def test_a_cpu_gets_only_what_it_can_run(monkeypatch, architecture, features, best):
+    monkeypatch.delenv("JAXINFER_CPU_ISA", raising=False)
+    monkeypatch.setattr(platform, "machine", lambda: architecture)
+    monkeypatch.setattr(isa, "host_features", lambda: features)
+    assert select(CPU).isa.name == best
+
+
+def test_another_architecture_is_refused_with_the_way_out(monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "ppc64le")
+    with pytest.raises(ConfigError, match=r'not ppc64le.*"reference"'):
+        select(CPU)
+    assert select(CPU, kernels="reference") == Reference()
 
 
 def test_an_older_gpu_takes_the_reference_with_a_warning(caplog):
@@ -84,14 +100,13 @@ def test_an_older_jax_takes_the_reference_with_a_warning(caplog, monkeypatch):
 @pytest.mark.parametrize(
     ("device", "settings", "message"),
     [
-        (CPU, {"kernels": "cpu"}, r"C\+\+ compiler"),
         (H100, {"kernels": "cpu"}, "cannot run on an H100"),
         (CPU, {"kernels": "pallas"}, "needs an NVIDIA Hopper GPU"),
         (A100, {"kernels": "pallas"}, "an A100 is not one"),
         (H100, {"kernels": "pallas", "precision": "exact"}, "work in 16 bits"),
     ],
 )
-def test_named_kernels_that_cannot_run_are_an_error(no_library, device, settings, message):
+def test_named_kernels_that_cannot_run_are_an_error(device, settings, message):
     with pytest.raises(ConfigError, match=message):
         select(device, **settings)
 

@@ -1,4 +1,4 @@
-"""The back end that calls the C++ kernels of cpu_kernels/."""
+"""The back end that calls the kernels of `cpu_kernels`."""
 
 from jaxinfer.ops.cpu.backend import CpuKernels
 

@@ -1,20 +1,33 @@
-"""Each operation as a call into the native library."""
+"""Each operation as a call of a kernel."""
 
-import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, cast
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jaxinfer.cpu_kernels import (
+    attention,
+    experts,
+    inputs,
+    matmul,
+    panels,
+    recurrence,
+    sampling,
+    tiles,
+)
+from jaxinfer.cpu_kernels.adapters import adapt
+from jaxinfer.cpu_kernels.ffi import Call, InPlace, as_region
+from jaxinfer.cpu_kernels.isa import InstructionSet
+from jaxinfer.cpu_kernels.kv_cache import Batch, Cache, reserve, store_kv
+from jaxinfer.cpu_kernels.kv_pages import page_formats
+from jaxinfer.cpu_kernels.sparse_attention import sparse_attention
 from jaxinfer.errors import ModelError
 from jaxinfer.ops.backend import (
-    ACTIVATIONS,
     NO_TRANSFORM,
     SWIGLU,
     Adapters,
@@ -29,52 +42,60 @@ from jaxinfer.ops.backend import (
     StatePlace,
     merge_heads,
 )
-from jaxinfer.ops.cpu import native, panels
-from jaxinfer.ops.cpu.slab import Region, Slab
+from jaxinfer.ops.cpu.slab import Slab
 from jaxinfer.ops.reference import Reference
+from jaxinfer.ops.sampling import NOT_FINITE
 from jaxinfer.ops.store import Joins, Shapes, Stages, Store
-from jaxinfer.quant import Float8, Floats, Tensor
-from jaxinfer.quant.kv import KV_FORMATS, PAGE_TOKENS
-
-log = logging.getLogger(__name__)
-
-_ALL = np.zeros((0, 0), np.int32)  # in place of chosen positions
+from jaxinfer.quant import Floats, Format, Tensor
+from jaxinfer.quant.kv import PAGE_TOKENS
 
 
 def _floats(*shape: int) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(shape, np.float32)
 
 
-def _format_number(matrix: Tensor) -> int:
-    return native.weight_formats().index(panels.kernel_format(matrix.format).name)
+def _ints(*shape: int) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(shape, np.int32)
 
 
-def _input_parts(x: Input) -> tuple[Array, Array | None, float, Array | None]:
-    """The array, the weight and epsilon of its norm, and what it is the gate of."""
-    if isinstance(x, Normed):
-        return x.total, x.weight, x.epsilon, None
-    return (x.gate, None, 0, x.up) if isinstance(x, Gated) else (cast(Array, x), None, 0, None)
+def _held_format(format: Format, shape: tuple[int, ...]) -> Format:
+    """The kernels take bfloat16 in pairs, which a small convolution's rows may not make."""
+    is_odd = len(shape) > 1 and format.name == "bfloat16" and shape[-1] % 2
+    return Floats("float32") if is_odd else format
 
 
-def _matrix_parts(matrix: Tensor, bias: Array | None = None) -> list[Any]:
-    return [matrix.parts["panels"], matrix.parts.get("row_scales"), bias]
+def _batch(pages: Pages) -> Batch:
+    return Batch(pages.starts, pages.lengths, pages.table)
 
 
-def _stack_sizes(stack: Tensor) -> tuple[int, int, int]:
-    """Its format, and the rows and bytes of each of its matrices."""
-    return _format_number(stack), stack.shape[1], stack.parts["panels"].bytes // stack.shape[0]
+def _cache(kv_cache: Array, params: AttentionParams, dim: int) -> Cache:
+    blocks, *stacked, heads = kv_cache.shape[:-3]
+    size = math.prod(kv_cache.shape[-3:]) * kv_cache.dtype.itemsize
+    memory = as_region(kv_cache).cast(np.uint8, blocks, math.prod(stacked) * heads, size)
+    formats = page_formats(params.format, dim, is_sparse=params.sparse)
+    return Cache(memory, np.int64(params.slot * heads), np.int64(heads), *formats)
 
 
-def _located(parts: Sequence[Any]) -> tuple[list[Array], Any]:
-    """The arrays that hold the parts, and the offset of each in its array, or -1 for None."""
-    arrays = [p.slab if isinstance(p, Region) else p for p in parts if p is not None]
-    offsets = [p.offset if isinstance(p, Region) else -(p is None) for p in parts]
-    return arrays, np.array(offsets, np.int64)
+def _changing(cache: Cache) -> Cache:
+    return cache._replace(memory=InPlace(cache.memory))
+
+
+def _queries(q: Array, params: AttentionParams) -> attention.Queries:
+    mask = np.int64(params.window or 0), np.bool_(params.causal)
+    return attention.Queries(q, np.float32(params.scale), *mask)
+
+
+def _states(kv_cache: Array, pages: Pages, place: StatePlace) -> recurrence.States:
+    blocks, slots = kv_cache.shape[:2]
+    size = math.prod(kv_cache.shape[2:]) * kv_cache.dtype.itemsize
+    memory = InPlace(as_region(kv_cache).cast(np.uint8, blocks, slots * size))
+    numbers = np.array([place.slot * size, place.first_page, place.page_floats], np.int64)
+    return recurrence.States(_batch(pages), pages.trials, memory, *numbers)
 
 
 @dataclass(frozen=True)
 class CpuKernels:
-    isa: native.InstructionSet
+    isa: InstructionSet
     threads: int
     exact: bool  # otherwise activations are rounded to int8 for products with integer weights
     stacks_kv_caches = True
@@ -83,15 +104,9 @@ class CpuKernels:
         return f"{self.isa.name} kernels on {self.threads} thread{'s' * (self.threads > 1)}"
 
     def store(self, shapes: Shapes, stages: Stages, joins: Joins = ()) -> Store:
-        fp8 = [its for its in shapes.values() if isinstance(its[0], Float8)]
-        if count := sum(panels.held_format(*its) != its[0] for its in fp8):
-            log.warning(
-                "%d FP8 matrices are held in float32, as their blocks are not 128 wide", count
-            )
-        shapes = {name: (panels.held_format(*its), its[1]) for name, its in shapes.items()}
-        for format, shape in (matrix for matrix in shapes.values() if len(matrix[1]) > 1):
-            kernel = panels.kernel_format(format).name
-            if kernel not in native.weight_formats() or shape[-1] % panels.block_columns(format):
+        shapes = {name: (_held_format(*its), its[1]) for name, its in shapes.items()}
+        for format, shape in shapes.values():
+            if len(shape) > 1 and shape[-1] % panels.block_columns(format):
                 raise ModelError(
                     f"the CPU kernels cannot multiply {format.name} weights of shape {shape}; "
                     'engine.kernels = "reference" can, slowly'
@@ -99,81 +114,80 @@ class CpuKernels:
         return Slab(shapes, stages, self.isa.lanes)
 
     def reserve(self, kv_caches: Sequence[ShapeDtypeStruct]) -> list[Array]:
-        return list(jax.ffi.ffi_call("jaxinfer_reserve", kv_caches)())
+        return self._call(reserve, list(kv_caches))
 
     def embed(self, table: Tensor, ids: Array, count: Array) -> Array:
-        rows, columns = table.shape
-        arrays, offsets = _located(_matrix_parts(table))
-        return self._call(
-            "embed",
-            _floats(len(ids), columns),
-            [count, ids, *arrays],
-            offsets=offsets,
-            format=np.int32(_format_number(table)),
-            rows=np.int32(rows),
-        )
+        rows, out = np.int64(table.shape[0]), _floats(len(ids), table.shape[1])
+        return self._call(matmul.embed, count, self._matrix(table), rows, ids, out)[0]
 
     def project(
         self, x: Input, weights: Sequence[Tensor], count: Array, biases: Sequence[Array | None] = ()
     ) -> list[Array]:
-        return self._project(x, weights, count, biases)[2:]
-
-    def project_heads(self, x: Array, stack: Tensor, count: Array) -> Array:
-        arrays, offsets = _located(_matrix_parts(stack))
-        return self._call(
-            "project_heads",
-            [_floats(stack.shape[0], len(x), stack.shape[1]), self._rounded(x.size, [stack])],
-            [count, x.swapaxes(0, 1), *arrays],
-            offsets=offsets,
-            stack=np.array(_stack_sizes(stack), np.int64),
-        )[0].swapaxes(0, 1)
+        return self._project(x, weights, count, biases)[-len(weights) :] if weights else []
 
     def evaluate(self, x: Input, count: Array) -> Array:
-        return (
-            self._project(x, [], count, [])[0] if isinstance(x, Normed | Gated) else cast(Array, x)
-        )
+        return self._project(x, [], count)[0] if isinstance(x, Normed | Gated) else cast(Array, x)
 
     def _project(
-        self, given: Input, weights: Sequence[Tensor], count: Array, biases: Sequence[Array | None]
+        self,
+        given: Input,
+        weights: Sequence[Tensor],
+        count: Array,
+        biases: Sequence[Array | None] = (),
     ) -> list[Array]:
-        """The input as it was multiplied, the same rounded, and the products."""
-        x, norm, epsilon, up = _input_parts(given)
-        prepared = _floats(0) if norm is None and up is None else _floats(*x.shape)
-        products = [_floats(len(x), weight.shape[0]) for weight in weights]
-        matrices = [part for pair in zip_longest(weights, biases) for part in _matrix_parts(*pair)]
-        arrays, offsets = _located([norm, up, *matrices])
-        results = self._call(
-            "project",
-            [prepared, self._rounded(x.size, weights), *products],
-            [count, x, *arrays],
-            offsets=offsets,
-            formats=np.array([_format_number(weight) for weight in weights], np.int32),
-            epsilon=np.float32(epsilon),
-            activation=np.int32(isinstance(given, Gated) and ACTIVATIONS.index(given.activation)),
-        )
-        return list(results)
+        """Any input that was normed or gated, any that was rounded, and the products."""
+        x, first = cast(Array, given), cast(matmul.Norm | matmul.Gate | None, None)
+        if isinstance(given, Normed):
+            x = given.total
+            first = matmul.Norm(given.weight, np.float32(given.epsilon), _floats(*x.shape))
+        elif isinstance(given, Gated):
+            x = given.gate
+            first = matmul.Gate(given.activation, given.up, None, _floats(*x.shape))
+        products = [
+            (self._matrix(weight, bias), _floats(len(x), weight.shape[0]))
+            for weight, bias in zip_longest(weights, biases)
+        ]
+        rounded = self._rounded(len(x), x.shape[1], weights)
+        return self._call(matmul.project, count, x, first, rounded, products)
 
-    def _rounded(self, inputs: int, weights: Sequence[Tensor]) -> ShapeDtypeStruct:
-        """Room for inputs as int8, or none if they stay float32."""
-        rounds = not self.exact and not all(isinstance(w.format, Floats | Float8) for w in weights)
-        size = inputs // 32 * native.library().jaxinfer_chunk_bytes()
-        return ShapeDtypeStruct((size * rounds,), np.uint8)
+    def project_heads(self, x: Array, stack: Tensor, count: Array) -> Array:
+        (tokens, heads, columns), matrix = x.shape, self._matrix(stack)
+        rounded = self._rounded(heads * tokens, columns, [stack])
+        out = _floats(heads, tokens, stack.shape[1])
+        results = self._call(matmul.project_heads, count, x.swapaxes(0, 1), matrix, rounded, out)
+        return results[-1].swapaxes(0, 1)
+
+    def _matrix(self, weight: Tensor, bias: Array | None = None) -> matmul.Matrix:
+        count, rows = math.prod(weight.shape[:-2]), weight.shape[-2]
+        packed, scales = weight.parts["panels"], weight.parts.get("row_scales")
+        padded = (rows + -rows % panels.ROW_PADDING) // self.isa.lanes
+        shape = (
+            count,
+            tiles.BAND_PANELS,
+            padded // tiles.BAND_PANELS,
+            packed.bytes // count // padded,
+        )
+        by_expert = scales and scales.cast(np.float32, count, scales.like.size // count)
+        return matmul.Matrix(weight.format, packed.cast(np.uint8, *shape), by_expert, bias)
+
+    def _rounded(
+        self, tokens: int, columns: int, weights: Sequence[Tensor]
+    ) -> ShapeDtypeStruct | None:
+        """Room for inputs as int8, unless they stay float32."""
+        if self.exact or not any(tiles.takes_int8(weight.format) for weight in weights):
+            return None
+        size = columns // inputs.CHUNK_COLUMNS * inputs.CHUNK.itemsize
+        return ShapeDtypeStruct((tokens, size), np.uint8)
 
     def adapt(self, x: Array, out: Array, adapters: Adapters, offset: int, count: Array) -> Array:
-        return self._call(
-            "adapt",
-            _floats(*out.shape),
-            [count, x, out, adapters.pool, adapters.slots],
-            aliases={2: 0},
-            offset=np.int64(offset),
-            rank=np.int32(adapters.rank),
-        )
+        pool, slots, rank = adapters
+        return self._call(adapt, count, x, pool, np.int64(offset), slots, rank, InPlace(out))[0]
 
     def route(
         self, scores: Array, chosen: int, normalize: bool, count: Array
     ) -> tuple[Array, Array]:
-        results = [ShapeDtypeStruct((len(scores), chosen), t) for t in (np.int32, np.float32)]
-        ids, topk_weights = self._call("route", results, [count, scores], normalize=normalize)
+        results = _ints(len(scores), chosen), _floats(len(scores), chosen)
+        ids, topk_weights = self._call(experts.route, count, scores, normalize, *results)
         return ids, topk_weights
 
     def mix_experts(
@@ -185,34 +199,27 @@ class CpuKernels:
         count: Array,
         gating: Gating = SWIGLU,
     ) -> Array:
-        x, (experts, inner, hidden) = self.evaluate(x, count), stacks[0].shape
-        arrays, offsets = _located([part for stack in stacks for part in _matrix_parts(stack)])
-        scratch = [
-            _floats(ids.size, hidden + 2 * inner),
-            self._rounded(ids.size * max(hidden, inner), stacks),
-            ShapeDtypeStruct((4 * ids.size + experts + 1,), np.int32),
-        ]
-        return self._call(
-            "mix_experts",
-            [_floats(*x.shape), *scratch],
-            [count, x, ids, topk_weights, *arrays],
-            offsets=offsets,
-            stacks=np.array(list(map(_stack_sizes, stacks)), np.int64).ravel(),
-            experts=np.int32(experts),
-            activation=np.int32(ACTIVATIONS.index(gating.activation)),
-            limit=np.float32(gating.limit or 0),
-        )[0]
+        x, (number, inner, hidden), pairs = self.evaluate(x, count), stacks[0].shape, ids.size
+        given = count, x, ids, topk_weights, list(map(self._matrix, stacks))
+        opening = gating.activation, np.float32(gating.limit) if gating.limit else None
+        scratch = (
+            experts.Order(_ints(*ids.shape), _ints(pairs, 3), _ints(number + 1)),
+            matmul.Input(_floats(pairs, hidden), self._rounded(pairs, hidden, stacks[:2])),
+            _floats(pairs, inner),
+            matmul.Input(_floats(pairs, inner), self._rounded(pairs, inner, stacks[2:])),
+        )
+        return self._call(experts.mix_experts, *given, opening, _floats(*x.shape), *scratch)[0]
 
     def balance(self, matrices: Array, rounds: int, floor: float) -> Array:
         return Reference().balance(matrices, rounds, floor)  # XLA makes one small kernel of it
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:
-        arrays, offsets = _located([weight])
-        out, operands = _floats(*x.shape), [count, x, *arrays]
-        return self._call("rms_norm", out, operands, offsets=offsets, epsilon=np.float32(epsilon))
+        heads = as_region(x).cast(np.float32, len(x), math.prod(x.shape[1:-1]), x.shape[-1])
+        out = _floats(*x.shape)
+        return self._call(inputs.rms_norm, count, heads, weight, np.float32(epsilon), out)[0]
 
     def rotate(self, xs: Sequence[Array], cos: Array, sin: Array, count: Array) -> list[Array]:
-        return list(self._call("rotate", [_floats(*x.shape) for x in xs], [count, cos, sin, *xs]))
+        return self._call(inputs.rotate, count, cos, sin, list(xs), [_floats(*x.shape) for x in xs])
 
     def attend(
         self,
@@ -225,24 +232,28 @@ class CpuKernels:
         transform: QKTransform = NO_TRANSFORM,
     ) -> tuple[Input, Array]:
         q, k, gates = transform(self, q, k, pages.starts[-1])
-        out, kv_cache = self._store_and_read(q, k, v, kv_cache, pages, params)
+        given, cache = (_batch(pages), _queries(q, params)), _cache(kv_cache, params, k.shape[2])
+        out, kv_cache = self._call(
+            attention.attend, *given, k, v, _floats(*q.shape), _changing(cache)
+        )
         return merge_heads(out, gates), kv_cache
 
     def store_kv(
         self, k: Array, v: Array, kv_cache: Array, pages: Pages, params: AttentionParams
     ) -> Array:
-        return self._store_and_read(k[:0], k, v, kv_cache, pages, params)[1]
-
-    def _store_and_read(
-        self, q: Array, k: Array, v: Array, kv_cache: Array, pages: Pages, params: AttentionParams
-    ) -> list[Array]:
-        stored = ShapeDtypeStruct(kv_cache.shape, kv_cache.dtype)
-        return self._attend([q, k, v, kv_cache, _ALL], [_floats(*q.shape), stored], pages, params)
+        cache = _changing(_cache(kv_cache, params, k.shape[2]))
+        return self._call(store_kv, _batch(pages), cache, k, v)[0]
 
     def paged_attention(
         self, q: Array, kv_cache: Array, pages: Pages, params: AttentionParams
     ) -> Array:
-        return self._read(q, kv_cache, q.shape[2], pages, params, scores=False)
+        given = _batch(pages), _cache(kv_cache, params, q.shape[2]), _queries(q, params)
+        return self._call(attention.paged_attention, *given, _floats(*q.shape))[0]
+
+    def score(self, q: Array, kv_cache: Array, pages: Pages, params: AttentionParams) -> Array:
+        given = _batch(pages), _cache(kv_cache, params, q.shape[2]), _queries(q, params)
+        out = _floats(*q.shape[:2], pages.table.shape[1] * PAGE_TOKENS)
+        return self._call(attention.score, *given, out)[0]
 
     def sparse_attention(
         self,
@@ -253,54 +264,9 @@ class CpuKernels:
         params: AttentionParams,
         dim: int,
     ) -> Array:
-        none = np.zeros((0, kv_cache.shape[-4], dim), np.float32)
-        results = [_floats(*q.shape), _floats(0)]
-        return self._attend([q, none, none, kv_cache, positions], results, pages, params)[0]
-
-    def score(self, q: Array, kv_cache: Array, pages: Pages, params: AttentionParams) -> Array:
-        return self._read(
-            q, kv_cache, pages.table.shape[1] * PAGE_TOKENS, pages, params, scores=True
-        )
-
-    def _read(
-        self,
-        q: Array,
-        kv_cache: Array,
-        width: int,
-        pages: Pages,
-        params: AttentionParams,
-        *,
-        scores: bool,
-    ) -> Array:
-        none = np.zeros((0, kv_cache.shape[-4], q.shape[2]), np.float32)
-        results = [_floats(*q.shape[:2], width), _floats(0)]
-        return self._attend([q, none, none, kv_cache, _ALL], results, pages, params, scores)[0]
-
-    def _attend(
-        self,
-        operands: list[Any],
-        results: Any,
-        pages: Pages,
-        params: AttentionParams,
-        scores: bool = False,
-    ) -> list[Array]:
-        """With no queries it only stores, and with no keys it leaves the KV cache alone."""
-        k, kv_cache = operands[1], operands[3]
-        return self._call(
-            "attend",
-            results,
-            [pages.starts, pages.lengths, pages.table, *operands],
-            aliases={6: 1} if len(k) else {},
-            format=np.int32(list(KV_FORMATS).index(params.format.name)),
-            page_bytes=np.int64(math.prod(kv_cache.shape[-3:]) * kv_cache.dtype.itemsize),
-            slot=np.int32(params.slot),
-            scale=np.float32(params.scale),
-            window=np.int32(params.window or 0),
-            soft_cap=np.float32(0),  # none
-            causal=params.causal,
-            scores=scores,
-            sparse=params.sparse,
-        )
+        given = _batch(pages), _cache(kv_cache, params, dim), q, np.float32(params.scale), positions
+        group, is_latent = q.shape[1] // kv_cache.shape[-4], q.shape[2] > dim
+        return self._call(sparse_attention, *given, group, is_latent, _floats(*q.shape))[0]
 
     def convolve(
         self,
@@ -313,13 +279,10 @@ class CpuKernels:
         pages: Pages,
         place: StatePlace,
     ) -> tuple[Array, Array]:
-        arrays, offsets = _located([weight, bias])
-        taps = (weight.like if isinstance(weight, Region) else weight).size // channels
-        params = {"offsets": offsets, "taps": np.int32(taps), "silu": silu}
         x, rest = jnp.split(x, [channels], axis=1)
-        out, kv_cache = self._recur(
-            "convolve", x.shape, [x, *arrays], kv_cache, pages, place, **params
-        )
+        given = x, weight, bias, as_region(weight).like.size // channels, silu
+        states = _states(kv_cache, pages, place)
+        out, kv_cache = self._call(recurrence.convolve, *given, _floats(*x.shape), states)
         return jnp.hstack([out, rest]), kv_cache
 
     def delta_rule(
@@ -334,47 +297,15 @@ class CpuKernels:
         norm: Array | None = None,
         epsilon: float = 0.0,
     ) -> tuple[Array, Array]:
-        shape, operands = (len(qkv), heads.values, heads.value_dim), [qkv, log_decay, beta]
-        sizes = np.array(heads, np.int64)
-        out, kv_cache = self._recur(
-            "delta_rule", shape, operands, kv_cache, pages, place, heads=sizes
-        )
-        return out if norm is None else self.rms_norm(
-            out, norm, epsilon, pages.starts[-1]
-        ), kv_cache
-
-    def _recur(
-        self,
-        kernel: str,
-        shape: tuple[int, ...],
-        operands: Sequence[Array],
-        kv_cache: Array,
-        pages: Pages,
-        place: StatePlace,
-        **attributes: Any,
-    ) -> tuple[Array, Array]:
-        offset = place.slot * math.prod(kv_cache.shape[2:]) * kv_cache.dtype.itemsize
-        out, kv_cache = self._call(
-            kernel,
-            [_floats(*shape), ShapeDtypeStruct(kv_cache.shape, kv_cache.dtype)],
-            [pages.starts, pages.lengths, pages.table, pages.trials, kv_cache, *operands],
-            aliases={4: 1},
-            place=np.array([place.first_page, offset, place.page_floats], np.int64),
-            **attributes,
-        )
+        given = qkv, log_decay, beta, np.int64(heads.keys), (heads.key_dim, heads.value_dim)
+        results = _floats(len(qkv), heads.values, heads.value_dim), _states(kv_cache, pages, place)
+        out, kv_cache = self._call(recurrence.delta_rule, *given, *results)
+        if norm is not None:
+            out = self.rms_norm(out, norm, epsilon, pages.starts[-1])
         return out, kv_cache
 
     def sample(self, logits: Array, settings: Array, *, greedy: bool) -> Array:
-        return self._call("draw", ShapeDtypeStruct((len(settings),), np.int32), [logits, settings])
+        return self._call(sampling.sample, logits, settings, NOT_FINITE, _ints(len(settings)))[0]
 
-    def _call(
-        self,
-        kernel: str,
-        results: Any,
-        operands: Sequence[Array],
-        aliases: dict[int, int] | None = None,
-        **attributes: Any,
-    ) -> Any:
-        call = jax.ffi.ffi_call(f"jaxinfer_{kernel}", results, input_output_aliases=aliases)
-        isa, threads = np.int32(self.isa.number), np.int32(self.threads)
-        return call(*operands, isa=isa, threads=threads, **attributes)
+    def _call(self, kernel: Callable[..., None], *arguments: Any) -> list[Array]:
+        return Call(self.isa, kernel, np.int64(self.threads), *arguments).run()

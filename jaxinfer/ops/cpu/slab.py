@@ -7,7 +7,7 @@ lies on huge pages throughout, however small its tensors are.
 import mmap
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -15,31 +15,12 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from numpy.typing import NDArray
 
-from jaxinfer.ops.cpu import panels
+from jaxinfer.cpu_kernels import panels
+from jaxinfer.cpu_kernels.ffi import Region
 from jaxinfer.ops.store import Shapes, Stages
 from jaxinfer.quant import Tensor
 
 _ALIGNMENT = 64
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Region:
-    """Stands for an array in a slab. The kernels read it in place, and JAX slices it out."""
-
-    slab: Any  # uint8
-    offset: int = field(metadata={"static": True})
-    like: ShapeDtypeStruct = field(metadata={"static": True})
-
-    @property
-    def bytes(self) -> int:
-        return self.like.size * self.like.dtype.itemsize
-
-    def view(self) -> Any:
-        data = self.slab[self.offset : self.offset + self.bytes]
-        return data.view(self.like.dtype).reshape(self.like.shape)
-
-    __jax_array__ = view
 
 
 class Slab:
@@ -60,14 +41,14 @@ class Slab:
         return sum(region.bytes for region in self._regions[name].values())
 
     def fill(self, tensors: Iterable[tuple[str, Tensor]], device: Any) -> list[Array]:
-        slab = _allocate(self.arrays[0].size)
+        slab = allocate(self.arrays[0].size)
         for name, given in tensors:
             format, shape = self._shapes[name]
             held = given if given.format == format else Tensor.of_floats(given.decode())
             tensor = replace(held, shape=shape).flattened(panels.ROW_PADDING)
             for part, region in self._parts(name, slab).items():
                 if part == "panels":
-                    panels.interleave(tensor, self._lanes, region.view())
+                    panels.pack(tensor, self._lanes, region.view())
                 else:
                     region.view()[...] = tensor.decode() if part == "values" else tensor.parts[part]
         return [jax.device_put(slab, device, may_alias=True)]
@@ -83,7 +64,7 @@ class Slab:
         return {part: replace(region, slab=slab) for part, region in self._regions[name].items()}
 
 
-def _allocate(size: int) -> NDArray[np.uint8]:
+def allocate(size: int) -> NDArray[np.uint8]:
     """Zeroed, aligned so that JAX takes it without a copy, and on huge pages if there are any."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):

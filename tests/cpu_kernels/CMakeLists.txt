@@ -1,7 +1,0 @@
-cmake_minimum_required(VERSION 3.21)
-project(compare CXX)
-set(CMAKE_CXX_STANDARD 17)
-add_subdirectory(../../cpu_kernels kernels)
-add_executable(compare compare.cc)
-target_include_directories(compare PRIVATE ../../cpu_kernels)
-target_link_libraries(compare PRIVATE kernels -static)
