@@ -1,6 +1,7 @@
 """The whole engine on an aarch64 Python under qemu: XLA, LLVM, the linker and the kernels."""
 
 import json
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -20,6 +21,7 @@ RUN = """
 import json, sys
 import jaxinfer
 
+sys.executable = sys.argv.pop()  # which starts the sandbox for chat templates
 ids, results = json.loads(sys.argv[1]), []
 for folder, settings in json.loads(sys.argv[2]):
     with jaxinfer.load(folder, **settings) as llm:
@@ -51,13 +53,16 @@ def python(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CPUS)
-def test_each_cpu_gets_its_kernels_and_they_agree_with_transformers(python, tiny, name):
+def test_each_cpu_gets_its_kernels_and_they_agree_with_transformers(python, tiny, tmp_path, name):
     models = [
         (str(tiny), {"engine": {"precision": "exact"}}),
         (str(RELEASED / "format-2"), {"engine": {"precision": "exact"}}),
         (str(tiny), {"model": {"quantize": "int8"}}),
     ]
-    command = [QEMU, "-cpu", CPUS[name], *python, "-c", RUN, json.dumps(IDS), json.dumps(models)]
+    script, emulated = tmp_path / "python", map(str, [QEMU, "-cpu", CPUS[name], *python])
+    script.write_text(f'#!/bin/sh\nexec {shlex.join(emulated)} "$@"\n')
+    script.chmod(0o700)
+    command = [script, "-c", RUN, json.dumps(IDS), json.dumps(models), script]
     sets, logits, tokens = zip(*json.loads(subprocess.check_output(command)), strict=True)
     oracle = load_oracle(tiny)
     expected = oracle_logits(oracle, IDS)
