@@ -53,17 +53,19 @@ class Job:
     def _take(self, sequence: Sequence, position: int, output: SamplerOutput) -> None:
         raise NotImplementedError
 
-    def _queue(self, first_logits: int, final_length: int | None) -> Sequence:
+    def _queue(self, final_length: int | None) -> Sequence:
         request, lead = self.request, self.request.encoder_inputs.lead
+        snapshots = sorted({*request.snapshots, *(prefix.length for prefix in request.shared)})
         sequence = Sequence(
             self,
             tokens=[*lead, *request.prompt],
-            next_logits=len(lead) + first_logits,
+            next_logits=len(lead) + request.first_logits,
             final_length=final_length and len(lead) + final_length,
             scope=request.scope,
-            snapshots=[len(lead)] if lead else [*request.snapshots],
+            snapshots=[len(lead)] if lead else snapshots,
             adapter=request.adapter.slot if request.adapter else -1,
             encoder_inputs=request.encoder_inputs,
+            shared=request.shared,
         )
         self.sequences = [sequence]
         self.scheduler.add(sequence)
@@ -114,9 +116,8 @@ class Generation(Job):
     _withheld: int | None = None
 
     def enter(self) -> None:
-        request, length = self.request, len(self.request.prompt)
-        first = length - 1 if request.scores_from is None else request.scores_from
-        self._queue(first, length + max(1, request.max_tokens))
+        self._scores: list[SamplerOutput] = []  # as far as they are of a shared prefix
+        self._queue(len(self.request.prompt) + max(1, self.request.max_tokens))
 
     def metadata(self, sequence: Sequence, position: int) -> SamplingMetadata:
         request = self.request
@@ -131,6 +132,13 @@ class Generation(Job):
     def metadata_along(self, drafts: Many[int]) -> list[SamplingMetadata]:
         going_on = takewhile(lambda token: token not in self.request.stop_token_ids, drafts)
         return list(map(self._ranked, self.request.sampler.metadata_along(list(going_on))))
+
+    @property
+    def forces(self) -> bool:
+        return self.request.sampler.forces
+
+    def forced_tokens(self) -> Many[int]:
+        return self.request.sampler.forced_tokens()
 
     def pause(self) -> None:
         if self._withheld is None:
@@ -147,6 +155,8 @@ class Generation(Job):
     def _take(self, sequence: Sequence, position: int, output: SamplerOutput) -> None:
         request, (listener,) = self.request, self.listeners
         is_known = position + 1 < len(request.prompt)
+        if request.shared and request.scores_from is not None:
+            self._share(position - request.scores_from, output)
         if is_known or request.keeps:
             self._tell(listener, Scored(output))
         if is_known:
@@ -169,6 +179,20 @@ class Generation(Job):
                 self._withheld = token
                 self.resume()
 
+    def _share(self, earlier: int, output: SamplerOutput) -> None:
+        """Takes the scores that it has skipped from its prefixes, and gives them its own."""
+        request, scores = self.request, self._scores
+        if earlier > request.shared[-1].length - request.first_logits:
+            return
+        for prefix in request.shared:
+            for skipped in (prefix.scores or [])[len(scores) : earlier]:
+                scores.append(skipped)
+                self.tell_all(Scored(skipped))
+        scores.append(output)
+        for prefix in request.shared:
+            if prefix.length == request.first_logits + len(scores):
+                prefix.scores = scores.copy()
+
     def _finish(self, reason: FinishReason) -> None:
         self.tell_all(self._finished(reason, self._logprob))
         for sequence in self.sequences:  # so that its context is kept, even if it was paused
@@ -184,7 +208,7 @@ class Beams(Job):
         assert request.beams
         search = SEARCHES[request.beams.scoring]
         self._search = search(request.beams, length, request.max_tokens, request.stop_token_ids)
-        self._samplers: dict[Sequence, Sampler] = {self._queue(length - 1, None): request.sampler}
+        self._samplers: dict[Sequence, Sampler] = {self._queue(None): request.sampler}
         self._rankings: dict[Sequence, TopLogprobs] = {}
 
     def metadata(self, sequence: Sequence, position: int) -> SamplingMetadata:

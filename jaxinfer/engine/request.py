@@ -6,6 +6,7 @@ from typing import Literal
 
 from jaxinfer.engine.adapters import Adapter
 from jaxinfer.engine.encoder_inputs import TEXT, EncoderInputs
+from jaxinfer.engine.shared_prefixes import SharedPrefix
 from jaxinfer.errors import Error
 from jaxinfer.results import Timings
 from jaxinfer.sampling.metadata import Keepable, SamplerOutput, TopLogprobs
@@ -31,6 +32,12 @@ class Request:
     cache_salt: str = ""
     snapshots: Sequence[int] = ()  # sorted lengths at which its context is kept for others
     encoder_inputs: EncoderInputs = TEXT
+    shared: tuple[SharedPrefix, ...] = ()  # with other requests of its call, shortest first
+
+    @property
+    def first_logits(self) -> int:
+        """The first position whose logits it needs."""
+        return len(self.prompt) - 1 if self.scores_from is None else self.scores_from
 
     @property
     def scope(self) -> bytes:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from jaxinfer.engine.kv_cache.block_pool import BlockPool
 from jaxinfer.engine.kv_cache.prefix_cache import Hit, PrefixCache
 from jaxinfer.engine.sequence import Sequence
+from jaxinfer.engine.shared_prefixes import Leaders
 from jaxinfer.runtime.chunks import GONE, RECENT_TOKENS, SCORED_TOKENS, Chunk, sampled_token
 
 Planned = list[tuple[Sequence, Chunk]]
@@ -42,11 +43,12 @@ class Scheduler:
         self.preemptions = 0
         self._planned: Planned = []  # the latest step
         self._refused: tuple[Sequence, int] | None = None  # and the blocks that were too few
+        self._leaders = Leaders()
 
     def add(self, sequence: Sequence) -> None:
         sequence.blocks = self.pool.empty_tables()
         if not self._reuses:
-            sequence.scope, sequence.snapshots = secrets.token_bytes(16), []
+            sequence.scope, sequence.snapshots, sequence.shared = secrets.token_bytes(16), [], ()
         self.waiting.append(sequence)
 
     def fork(self, parent: Sequence) -> Sequence:
@@ -96,6 +98,7 @@ class Scheduler:
         """Plans a step. Only the latest may still be unread, and only if it had no lookahead."""
         for sequence, _ in (latest := self._planned):
             self._settle(sequence)
+        self._leaders.update()
         if short := self.limits.short_context:
             for sequence in (*self.running, *self.waiting):
                 if sequence.length > short and not sequence.is_long:
@@ -173,11 +176,14 @@ class Scheduler:
         sequence.is_long, sequence.digests = True, []
 
     def _admit(self) -> bool:
-        first = next((sequence for sequence in self.waiting if sequence.is_ready), None)
-        if first is None or len(self.running) >= self.limits.rows:
+        if len(self.running) >= self.limits.rows:
+            return False
+        ready = (s for s in self.waiting if s.is_ready and not self._leaders.holds_up(s))
+        if (first := next(ready, None)) is None:
             return False
         if self._refused and self._refused[0] is first and self.pool.available <= self._refused[1]:
             return False
+        first.skip_scored()
         hit = self.prefix_cache.find(first)
         if self._gains_by_waiting(first, hit):
             return False
@@ -212,6 +218,8 @@ class Scheduler:
         self.running.append(sequence)
         self._refused = None
         self.prefix_cache.resume(sequence, hit)
+        if not self.limits.is_static:  # where the others would wait for its whole reply
+            self._leaders.lead(sequence)
         sequence.snapshots = [at for at in sequence.snapshots if at > hit.length]
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = hit.length
@@ -236,6 +244,7 @@ class Scheduler:
     def _vacate(self, sequence: Sequence, *, keeps: bool) -> None:
         if keeps:
             self.prefix_cache.keep(sequence)
+        self._leaders.resign(sequence)
         for table in sequence.blocks:
             self.pool.release(table)
             table.clear()

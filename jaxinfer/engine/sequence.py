@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxinfer.engine.encoder_inputs import TEXT, EncoderInputs
 from jaxinfer.engine.kv_cache.block_pool import BlockTables
+from jaxinfer.engine.shared_prefixes import SharedPrefix
 
 
 @dataclass(eq=False)
@@ -21,6 +22,7 @@ class Sequence:
     snapshots: list[int] = field(default_factory=list)  # sorted lengths that others may want
     adapter: int = -1
     encoder_inputs: EncoderInputs = TEXT
+    shared: tuple[SharedPrefix, ...] = ()
 
     blocks: BlockTables = field(default_factory=list)
     num_computed_tokens: int = 0  # in the KV cache, or so after the steps that are launched
@@ -50,6 +52,11 @@ class Sequence:
     @property
     def has_drawn(self) -> bool:
         return bool(self.unread) or self.drawn_at >= 0
+
+    def skip_scored(self) -> None:
+        """It needs no logits for the shared prefixes whose scores are known."""
+        known = (prefix.length for prefix in self.shared if prefix.scores is not None)
+        self.next_logits = max([self.next_logits, *known])
 
     def read(self, token: int) -> None:
         """Takes the oldest token that it drew."""

@@ -11,10 +11,12 @@ from jaxinfer.config import Options, Settings, default_options
 from jaxinfer.converters.peft import read_adapter
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.kv_cache.snapshots import snapshots
+from jaxinfer.engine.request import Request
 from jaxinfer.errors import ConfigError, ModelError, RequestError
 from jaxinfer.frontend import params
 from jaxinfer.frontend.prompts import OWN_ADAPTERS, EncodedPrompt, Prompt, PromptEncoder
 from jaxinfer.frontend.request_state import Reply, RequestState
+from jaxinfer.frontend.sharing import with_shared_prefixes
 from jaxinfer.frontend.source_prompts import SourceEncoder
 from jaxinfer.multimodal.media_loader import MediaLoader
 from jaxinfer.results import Logprob
@@ -83,7 +85,13 @@ class Processor:
     def prepare_batch(
         self, prompts: Iterable[Prompt], given: Mapping[str, Any]
     ) -> list[RequestState]:
-        return list(map(RequestBuilder(self, self.defaults.updated(**given)).build, prompts))
+        states = list(map(RequestBuilder(self, self.defaults.updated(**given)).build, prompts))
+        each = iter(self.together([request for state in states for request in state.requests]))
+        return [replace(state, requests=[next(each) for _ in state.requests]) for state in states]
+
+    def together(self, requests: Sequence[Request]) -> list[Request]:
+        """As those of one call, which computes each common prefix once."""
+        return with_shared_prefixes(requests, self.plan.model.short_context)
 
     def encode(self, prompt: Prompt, given: Mapping[str, Any]) -> EncodedPrompt:
         """What such a request would begin with, even if it would not fit."""

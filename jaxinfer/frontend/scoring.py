@@ -43,7 +43,7 @@ def score(
     total = sum(len(request.prompt) - 1 - (request.scores_from or 0) for request in requests)
     with (
         progress("Scoring", total) as advance,
-        closing(blocking.scored(processor, requests)) as results,
+        closing(blocking.scored(processor, processor.together(requests))) as results,
     ):
         for index, output in results:
             assert output.ranking
