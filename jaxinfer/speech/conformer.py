@@ -21,7 +21,6 @@ from jaxinfer.text.tokenizer import Detokenizer, Tokenizer
 
 
 class ConformerRecognizer:
-    has_fixed_cost = False
     saved = SpeechOptions()
 
     def __init__(self, engine: ConformerEngine, tokenizer: Tokenizer) -> None:
@@ -89,6 +88,8 @@ class _Recognition:
         self._origin += self._audio.end
         self._restart()
         yield Transcript(self._detokenizer.flush(), self._sentences.end())
+
+    pause = flush
 
     def _transcribe(self, count: int, mel_frames: int) -> Transcript:
         """The next frames, of a recording that has so many mel frames so far."""

@@ -17,12 +17,14 @@ class Recognition(Protocol):
 
     def feed(self, samples: Samples) -> Iterator[Transcript]: ...
 
+    def pause(self) -> Iterator[Transcript]:
+        """An utterance has ended, and no segment or word may run on. Its text may come later."""
+
     def flush(self) -> Iterator[Transcript]:
         """Transcribes all that it holds. More may follow, as a new utterance."""
 
 
 class Recognizer(Protocol):
-    has_fixed_cost: bool  # whether a short utterance takes as long as a whole window
     saved: SpeechOptions  # the model's own defaults
 
     def begin(self, options: SpeechOptions) -> Recognition:

@@ -1,6 +1,5 @@
 """The one road from audio to its transcript, which Python, the CLI and the server all take."""
 
-import math
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
@@ -18,18 +17,15 @@ from jaxinfer.speech.recognizer import Recognition, Recognizer
 from jaxinfer.speech.transcript import Transcript, retimed
 from jaxinfer.speech.vad import VoiceActivityFilter
 
-_BRIDGED = 1.0  # seconds. A time near a join may fall on its wrong side, and be this far off
-
 
 class TranscriptionStream:
-    """One recording, as it arrives. It gives what is new, and None where an utterance has ended."""
+    """One recording, as it arrives. It gives what is new, and if live, None after each utterance."""
 
     def __init__(
-        self, recognition: Recognition, vad: VoiceActivityFilter | None, bridged: float
+        self, recognition: Recognition, vad: VoiceActivityFilter | None, *, is_live: bool
     ) -> None:
-        """Utterances count as one if the filter left out under `bridged` seconds between them."""
-        self._recognition, self._vad, self._bridged = recognition, vad, bridged
-        self._samples, self._has_text, self._is_paused = 0, False, False
+        self._recognition, self._vad, self._is_live = recognition, vad, is_live
+        self._samples, self._has_text = 0, False
         self._language: str | None = None
 
     def feed(self, samples: Samples) -> Iterator[Transcript | None]:
@@ -53,15 +49,12 @@ class TranscriptionStream:
     def _recognize(self, passed: Iterable[Samples | None]) -> Iterator[Transcript | None]:
         for samples in passed:
             if samples is not None:
-                if self._vad and self._is_paused and self._vad.skipped >= self._bridged:
-                    yield from map(self._placed, self._recognition.flush())
-                self._is_paused = False
                 yield from map(self._placed, self._recognition.feed(samples))
-            elif self._bridged:
-                self._is_paused = True
-            else:
+            elif self._is_live:
                 yield from map(self._placed, self._recognition.flush())
                 yield None
+            else:
+                yield from map(self._placed, self._recognition.pause())
 
     def _placed(self, piece: Transcript) -> Transcript:
         text = piece.text if self._has_text else piece.text.lstrip()
@@ -95,11 +88,7 @@ class Transcriber:
     def open_stream(self, options: SpeechOptions, *, is_live: bool) -> TranscriptionStream:
         recognition = self._recognizer.begin(options)
         vad = VoiceActivityFilter(self.detector(), options) if options.vad else None
-        if is_live or not self._recognizer.has_fixed_cost:
-            return TranscriptionStream(recognition, vad, 0)
-        return TranscriptionStream(
-            recognition, vad, math.inf if options.timestamps == "none" else _BRIDGED
-        )
+        return TranscriptionStream(recognition, vad, is_live=is_live)
 
     def transcribe(self, audio: Any, given: Mapping[str, Any]) -> Generator[Transcript, None, None]:
         options = self.options(given)

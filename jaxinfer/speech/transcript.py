@@ -74,7 +74,7 @@ def reconciled(segments: Sequence[Segment]) -> list[Segment]:
         start, end = max(segment.start, reached), segment.end
         if following and segment.words and end > following.start:
             end = min(end, segment.words[-1].end)
-        fitted.append(_confined(segment, start, reached := max(start, end)))
+        fitted.append(confined(segment, start, reached := max(start, end)))
     return fitted
 
 
@@ -87,7 +87,7 @@ def _grown(segment: Segment) -> Segment:
     return replace(segment, start=start, end=end)
 
 
-def _confined(segment: Segment, start: float, end: float) -> Segment:
+def confined(segment: Segment, start: float, end: float) -> Segment:
     return retimed(segment, lambda time, _: min(max(time, start), end))
 
 
@@ -105,7 +105,7 @@ def begins_word(text: str) -> bool:
     return bool(_BEGINS_WORD.match(text))
 
 
-def words_of(tokens: Sequence[TimedToken]) -> list[Word]:
+def by_word(tokens: Sequence[TimedToken]) -> list[list[TimedToken]]:
     groups, waiting = list[list[TimedToken]](), list[TimedToken]()
     for token in tokens:
         waiting.append(token)
@@ -115,8 +115,12 @@ def words_of(tokens: Sequence[TimedToken]) -> list[Word]:
                 groups.append([])
             groups[-1] += waiting
             waiting = []
+    return groups
+
+
+def words_of(tokens: Sequence[TimedToken]) -> list[Word]:
     return [
         Word(text, its[0].start, its[-1].end, exp(sum(t.logprob for t in its) / len(its)))
-        for its in groups
+        for its in by_word(tokens)
         if (text := "".join(token.text for token in its).strip())
     ]

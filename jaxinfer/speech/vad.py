@@ -33,11 +33,6 @@ class VoiceActivityFilter:
         yield from self._judge(int(self._judged < self._audio.end))
         self._judged, self._closes = self._audio.end, None
 
-    @property
-    def skipped(self) -> float:
-        """The seconds that it left out before the latest utterance."""
-        return (self._dropped[-1] - self._dropped[-2:][0]) / RATE
-
     def time(self, seconds: float, is_end: bool) -> float:
         """From a time in what it gave, to that in the whole recording."""
         find = bisect_left if is_end else bisect_right

@@ -3,6 +3,7 @@
 import logging
 import secrets
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -25,11 +26,11 @@ from jaxinfer.speech.transcript import (
     Segment,
     TimedToken,
     Transcript,
-    Word,
     reconciled,
     retimed,
-    words_of,
+    confined,
 )
+from jaxinfer.speech.utterances import by_utterance
 from jaxinfer.speech.whisper_tokens import WhisperTokens
 from jaxinfer.speech.whisper_window import Decoded, Window
 from jaxinfer.text.tokenizer import Detokenizer, Tokenizer
@@ -45,8 +46,6 @@ _SURE = 0.5  # of a language, so that it is kept for later windows
 
 
 class WhisperRecognizer:
-    has_fixed_cost = True
-
     def __init__(
         self,
         engine: Engine,
@@ -87,6 +86,9 @@ class _Span(NamedTuple):
     start: int  # a frame
     end: int
 
+    def holds(self, seconds: float) -> bool:
+        return _seconds(self.start) < seconds < _seconds(self.end)
+
 
 def _seconds(frames: int) -> float:
     return frames * FRAME / RATE
@@ -114,12 +116,19 @@ class _Recognition:
         self._prompt = [model.tokens.previous, *said] if said else []
         self._salt = options.cache_salt if model.reuses_prefixes else secrets.token_hex(16)
         self._audio, self._size = AudioBuffer(), config.max_source_positions * FRAME
+        self._breaks: list[int] = []  # the samples at which utterances ended
 
     def feed(self, samples: Samples) -> Iterator[Transcript]:
         audio = self._audio
         audio.append(samples)
         while audio.end - audio.start > self._size:
             yield from self._transcribe_window(audio.start + self._size, is_last=False)
+
+    def pause(self) -> Iterator[Transcript]:
+        """A window costs the same however short it is, so utterances share one."""
+        if self._options.timestamps != "none":
+            self._breaks = [at for at in self._breaks if at > self._audio.start] + [self._audio.end]
+        return iter(())
 
     def flush(self) -> Iterator[Transcript]:
         return self._transcribe_until(self._audio.end)
@@ -163,8 +172,13 @@ class _Recognition:
 
         if confidence >= _SURE:
             self._language = language
-        timed = self._timed(window, decoded, max(1, len(samples) // FRAME))
-        text, segments = self._written(decoded, spans, timed, pauses, no_speech)
+        breaks = [
+            (at - origin) / RATE for at in self._breaks if origin < at < origin + len(samples)
+        ]
+        timed = []
+        if self._options.timestamps == "word" or any(s.holds(at) for s in spans for at in breaks):
+            timed = self._timed(window, decoded, max(1, len(samples) // FRAME))
+        text, segments = self._written(decoded, spans, timed, pauses, breaks, no_speech)
         placed = [
             retimed(s, lambda time, _: min(origin / RATE + time, end / RATE)) for s in segments
         ]
@@ -201,8 +215,6 @@ class _Recognition:
         )
 
     def _timed(self, window: Window, decoded: Decoded, frames: int) -> list[TimedToken]:
-        if self._options.timestamps != "word":
-            return []
         ids, aligned = decoded.tokens, window.align(decoded, frames)
         detokenizer = Detokenizer(self._model.tokenizer)
         texts = (detokenizer.add(token) if token < self._tokens.end else "" for token in ids)
@@ -218,20 +230,22 @@ class _Recognition:
         spans: list[_Span],
         timed: list[TimedToken],
         pauses: Pauses,
+        breaks: list[float],
         no_speech: float,
     ) -> tuple[str, list[Segment]]:
         """Times count from the start of the window."""
         facts, texts, segments = (decoded.avg_logprob, no_speech, decoded.temperature), [], []
         for places, start, end in spans:
-            own = decoded.tokens[places.start : places.stop]
-            texts.append(self._model.tokenizer.decode(own))
-            if text := texts[-1].strip():
-                words = [
-                    Word(word.text, *pauses.trimmed(word.start, word.end), word.probability)
-                    for word in words_of(timed[places.start : places.stop])
-                ]
-                segments.append(Segment(text, _seconds(start), _seconds(end), own, *facts, words))
-        return "".join(texts), reconciled(segments)
+            ids, span = decoded.tokens[places.start : places.stop], (_seconds(start), _seconds(end))
+            texts.append(self._model.tokenizer.decode(ids))
+            for part in by_utterance(timed[places.start : places.stop], span, pauses, breaks):
+                if text := self._model.tokenizer.decode(own := ids[part.tokens]).strip():
+                    segment = Segment(text, *part.span, own, *facts, part.words)
+                    segments.append(confined(segment, *part.limits))
+        segments = reconciled(segments)
+        if self._options.timestamps != "word":
+            segments = [replace(segment, words=[]) for segment in segments]
+        return "".join(texts), segments
 
     def _cut(self, decoded: Decoded, frames: int, is_last: bool) -> tuple[list[_Span], int]:
         """The segments to keep, and the frame from which to go on, or 0 for the window's end.

@@ -99,6 +99,8 @@ class WhisperTokens:
 class WhisperLogitsProcessor:
     """With timestamps, a segment is a time, some text and a later time."""
 
+    forces = False
+
     def __init__(self, tokens: WhisperTokens, *, is_timed: bool) -> None:
         self._tokens, self._is_timed = tokens, is_timed
         self._latest: tuple[bool, ...] = ()  # whether each of the last two was a time
@@ -117,6 +119,9 @@ class WhisperLogitsProcessor:
         if all(latest):
             return tokens.mask(text, none, ())
         return tokens.mask(text[-1:], range(self._time, last + 1), ())
+
+    def forced_tokens(self) -> list[int]:
+        return []
 
     def accept(self, token: int) -> None:
         time = token - self._tokens.first_time

@@ -15,6 +15,7 @@ from msgspec import structs
 import jaxinfer
 from jaxinfer.multimodal.audio import read_audio
 from jaxinfer.speech.features import steady_frames, whisper_mel
+from jaxinfer.speech.whisper_window import Window
 from tests.support.speech import JFK, RATE, babble, real_whisper, recorded, spoken_words
 
 WORDS = spoken_words(JFK)
@@ -246,6 +247,22 @@ def test_the_detector_skips_pauses_and_keeps_the_times(whisper, jfk):
     fellows = [word.start for word in out.words if word.text == "fellow"]
     assert fellows == pytest.approx([51.25, 112.25], abs=0.3)
     assert max(segment.end - segment.start for segment in out.segments) < 12
+
+
+def test_utterances_share_a_window_but_no_segment(whisper, jfk, monkeypatch):
+    ends, windows = [2.4, 4.6, 7.8], []
+    pause = np.random.default_rng(0).normal(0, 0.003, 5 * RATE)
+    parts = np.split(jfk, [round(RATE * end) for end in ends])
+    monkeypatch.setattr(Window, "probe", lambda w, real=Window.probe: windows.append(w) or real(w))
+    out = whisper.transcribe(
+        np.concatenate([x for part in parts for x in (part, pause)]), vad=True, timestamps="segment"
+    )
+    assert len(windows) == 1
+    assert [len(spoken_words(segment.text)) for segment in out.segments] == [5, 2, 7, 8]
+    assert (spoken_words(out.text), out.words) == (WORDS, [])
+    for n, (start, end) in enumerate(zip([0, *ends], [*ends, 11], strict=True)):
+        segment = out.segments[n]
+        assert (segment.start - 5 * n, segment.end - 5 * n) == pytest.approx((start, end), abs=0.8)
 
 
 @pytest.mark.parametrize(
