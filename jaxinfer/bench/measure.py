@@ -58,7 +58,7 @@ class Throughput:
 
 def measure(settings: Settings, work: Workload) -> Result:
     began = time.perf_counter()
-    with closing(TextModel(without_reuse(settings), compile_all=False)) as processor:
+    with closing(TextModel(without_shortcuts(settings), compile_all=False)) as processor:
         return measure_loaded(processor, work, time.perf_counter() - began)
 
 
@@ -106,9 +106,10 @@ def measure_throughput(
     return Throughput(float(times.size / times.max()), median, p99)
 
 
-def without_reuse(settings: Settings) -> Settings:
-    """So that a prompt which is timed again runs again."""
-    return replace(settings, {"context_cache.prefix_reuse": False})
+def without_shortcuts(settings: Settings) -> Settings:
+    """A prompt that is timed again must run again, and replies to random ones tend to repeat."""
+    drafts = {"speculative.draft_tokens": 0} if settings.speculative.backend == "auto" else {}
+    return replace(settings, {"context_cache.prefix_reuse": False} | drafts)
 
 
 def _blocks_needed(plan: Plan, work: Workload) -> int:

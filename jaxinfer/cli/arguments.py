@@ -25,7 +25,9 @@ Adapter = Annotated[
 ]
 Spec = Annotated[
     str | None,
-    typer.Option(metavar="BACKEND", help="Speculate: ngram, draft, mtp, dflash, dflash2 or none."),
+    typer.Option(
+        metavar="BACKEND", help="Speculate: auto, ngram, draft, mtp, dflash, dflash2 or none."
+    ),
 ]
 Overrides = Annotated[
     list[str] | None,

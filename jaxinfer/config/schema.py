@@ -108,7 +108,7 @@ class ContextCache(Section, frozen=True):
 
 
 class Speculative(Section, frozen=True):
-    backend: Literal["none", "ngram", "draft", "mtp", "dflash", "dflash2"] = "none"
+    backend: Literal["auto", "none", "ngram", "draft", "mtp", "dflash", "dflash2"] = "auto"
     draft_tokens: Annotated[Annotated[int, Meta(ge=0, le=MAX_DRAFT_TOKENS)] | None, DEFAULT] = None
     model: ModelName = ""
     proposal_head: Literal["full", "optimized"] = "full"

@@ -28,6 +28,7 @@ from jaxinfer.spec_decode.selection import (
     check_reach,
     check_speculative,
     companion_source,
+    with_backend,
     with_drafter,
 )
 
@@ -46,6 +47,7 @@ def plan_for(
     engine, device = with_adapters(settings), device or find_device(settings.engine.device)
     bundle = bundle or open_model(settings.model)
     check_suits(settings, bundle)
+    settings = with_backend(settings, bundle, device)
     headroom = max(engine.memory_headroom, int((1 - engine.memory_share) * device.memory))
     engine, ranks = replace(engine, memory_headroom=headroom), topology_of(settings).ranks
     budgets = {s: settings.vision.memory_budget for s in MODALITIES if getattr(settings.model, s)}

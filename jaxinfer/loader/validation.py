@@ -44,7 +44,10 @@ def task_of(bundle: Bundle) -> Task:
 def check_suits(settings: Settings, bundle: Bundle) -> None:
     task, name = task_of(bundle), bundle.info.name
     check_shape(bundle, settings.model.expect, settings.model.card)
-    if key := next((key for key in changed(settings) if re.fullmatch(_IGNORED[task], key)), None):
+    given = changed(settings)
+    if settings.speculative.backend == "none":  # which any model can do
+        given.remove("speculative.backend")
+    if key := next((key for key in given if re.fullmatch(_IGNORED[task], key)), None):
         raise ConfigError(f"{key} is set, but {task.value} models such as {name} do without it")
 
 

@@ -8,7 +8,7 @@ from copy import copy
 from itertools import takewhile
 from typing import Protocol
 
-from jaxinfer.errors import RequestError
+from jaxinfer.errors import Error, RequestError
 from jaxinfer.ops.sampling import SamplingRow
 from jaxinfer.sampling.metadata import Mask, SamplingMetadata
 from jaxinfer.sampling.params import SamplingParams
@@ -33,6 +33,13 @@ class LogitsProcessor(Protocol):
 
         It raises `NotReady` rather than take long, but never for a reply's first token.
         """
+
+    @property
+    def forces(self) -> bool:
+        """Whether it may have `forced_tokens` after the next token."""
+
+    def forced_tokens(self) -> Sequence[int]:
+        """Some that it will leave no choice about, from the next on. It may raise `NotReady`."""
 
     def accept(self, token: int) -> None: ...
 
@@ -82,6 +89,15 @@ class Sampler:
         return SamplingMetadata(
             draw, self._own_penalties().edits() if self._penalties else None, allowed
         )
+
+    @property
+    def forces(self) -> bool:
+        return bool(self._logits_processor and self._logits_processor.forces)
+
+    def forced_tokens(self) -> Sequence[int]:
+        with suppress(Error, NotReady):  # `metadata` raises it again
+            return self._logits_processor.forced_tokens() if self._logits_processor else ()
+        return ()
 
     def accept(self, token: int) -> None:
         self._position += 1

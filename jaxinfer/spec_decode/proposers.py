@@ -16,6 +16,7 @@ class Text(Protocol):
 
 class Proposer(Protocol):
     least_chance: float  # of a draft's acceptance, that pays for making it
+    is_on_host: bool  # and so can give way to the tokens that a constraint forces
 
     def is_promising(self, sequence: Text) -> bool:
         """Whether it may have drafts once the sequence's next token is known."""
@@ -25,7 +26,7 @@ class Proposer(Protocol):
 
 
 class NgramProposer:
-    least_chance = 0.2
+    least_chance, is_on_host = 0.2, True
 
     def __init__(self) -> None:
         self._contexts = WeakKeyDictionary[Text, Context]()
@@ -45,7 +46,7 @@ class NgramProposer:
 class DrafterProposer:
     """A network drafts on the device. The host only gives each draft a place there."""
 
-    least_chance = 0.3
+    least_chance, is_on_host = 0.3, False
 
     def __init__(self, first_place: int) -> None:
         self._first_place = first_place

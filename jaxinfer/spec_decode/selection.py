@@ -14,7 +14,11 @@ from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.layers import predictor
 from jaxinfer.models import LanguageModel, find_family, tower
 from jaxinfer.models.dflash import DFlash
+from jaxinfer.platform.device import Device
+from jaxinfer.runtime.chunks import STEP_DRAFTS
+from jaxinfer.runtime.memory import most_requests
 from jaxinfer.runtime.plan import Plan
+from jaxinfer.runtime.planner import step_tokens
 from jaxinfer.runtime.speculation import NO_SPECULATION, Speculation
 from jaxinfer.spec_decode.drafters.dflash import DFlashDrafter
 from jaxinfer.spec_decode.drafters.draft_model import DraftModel
@@ -24,6 +28,7 @@ from jaxinfer.spec_decode.drafting import DRAFTER, Drafting, drafting_of
 
 _NETWORK = f"{DRAFTER}network."
 _DEFAULT_TOKENS = {"ngram": 7, "draft": 4, "mtp": 3}  # DFlash takes the block it was trained for
+_WITHOUT_NETWORK = "auto", "none", "ngram"
 _MOST_TOKENS = {"mtp": 5}
 _COMPANIONS = {
     "draft": "a smaller model with the same vocabulary",
@@ -46,23 +51,38 @@ def check_speculative(settings: Speculative) -> None:
     allowed = range(1, 1 + _MOST_TOKENS.get(backend, MAX_DRAFT_TOKENS))
     if backend == "none" and tokens:
         raise ConfigError(f"speculative.draft_tokens is {tokens}, but {chosen}")
-    if backend != "none" and tokens not in (None, *allowed):
+    if backend != "none" and tokens not in (None, *allowed, *[0] * (backend == "auto")):
         raise ConfigError(f"speculative.draft_tokens must be from 1 to {allowed[-1]}, as {chosen}")
     if backend in _COMPANIONS and not settings.model:
         raise ConfigError(f"{chosen}, so speculative.model must name {_COMPANIONS[backend]}")
     if backend not in _COMPANIONS and settings.model:
         raise ConfigError(f"speculative.model is set, but {chosen}, which takes none")
-    if settings.proposal_head == "optimized" and backend in ("none", "ngram"):
+    if settings.proposal_head == "optimized" and backend in _WITHOUT_NETWORK:
         raise ConfigError(f'speculative.proposal_head is "optimized", but {chosen}, which has none')
     if settings.proposal_rows and settings.proposal_head == "full":
         raise ConfigError('speculative.proposal_rows needs speculative.proposal_head = "optimized"')
+
+
+def with_backend(settings: Settings, bundle: Bundle, device: Device) -> Settings:
+    """`auto` becomes `ngram` on a CPU, for text, if a step has room for the drafts.
+
+    A GPU would idle while the host waits for each token to look up.
+    """
+    asked, chunk = settings.speculative, step_tokens(settings.engine, device)
+    if asked.backend != "auto":
+        return settings
+    has_room = chunk >= most_requests(settings.engine, device, chunk) + STEP_DRAFTS
+    pays = device.platform == "cpu" and not find_family(bundle.info.family).task.is_speech
+    tokens = MAX_DRAFT_TOKENS if asked.draft_tokens is None else asked.draft_tokens
+    chosen = Speculative("ngram", tokens) if pays and has_room and tokens else Speculative("none")
+    return replace(settings, speculative=chosen)
 
 
 def with_drafter(bundle: Bundle, settings: Settings, opener: Opener) -> tuple[Bundle, Speculation]:
     """The bundle gains the drafter's tensors."""
     asked = settings.speculative
     tokens = asked.draft_tokens or _DEFAULT_TOKENS.get(asked.backend, 0)
-    if asked.backend in ("none", "ngram"):
+    if asked.backend in _WITHOUT_NETWORK:
         return bundle, Drafting(tokens) if tokens else NO_SPECULATION
     with_head, companion = (settings.model, bundle), None
     if asked.backend == "mtp":

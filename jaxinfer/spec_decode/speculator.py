@@ -32,6 +32,12 @@ class Job(Reader, Protocol):
     drafted: int
     accepted: int
 
+    @property
+    def forces(self) -> bool:
+        """Whether it may have `forced_tokens` once its next token is known."""
+
+    def forced_tokens(self) -> Sequence[int]: ...
+
     def metadata_along(self, drafts: Sequence[int]) -> list[SamplingMetadata]:
         """For the next token, and for those after each draft as far as it could be accepted."""
 
@@ -88,15 +94,24 @@ class DraftingSpeculator(Speculator):
         self._proposer, self._most, self._token_cost = proposer, most, token_cost
         self._records = WeakKeyDictionary[Replying, Acceptance]()
         self._verifiers: dict[Replying, _Verifier] = {}  # of the running step
+        self._forced = set[Replying]()  # whose drafts in it are certain, and so go on no record
 
     def awaits(self, replying: Iterable[Replying]) -> bool:
-        wanting = (sequence for sequence, _ in self._counts(replying))
-        return bool(self._verifiers) or any(map(self._proposer.is_promising, wanting))
+        if self._verifiers or self._forcing(replying := list(replying)):
+            return True
+        return any(self._proposer.is_promising(sequence) for sequence, _ in self._counts(replying))
 
     def propose(self, replying: Iterable[Replying]) -> dict[Any, list[int]]:
-        proposed, earlier = {}, 0
+        proposed, earlier, self._forced = {}, 0, set()
+        replying, propose = list(replying), self._proposer.drafts
+        for sequence in (sequence for sequence in self._forcing(replying) if sequence.is_read):
+            room = min(self._most, STEP_DRAFTS - earlier)
+            if drafts := list(sequence.owner.forced_tokens()[:room]):
+                proposed[sequence], earlier = drafts, earlier + len(drafts)
+                self._forced.add(sequence)
         for sequence, count in self._counts(replying):
-            if sequence.is_read and (drafts := self._proposer.drafts(sequence, count, earlier)):
+            count = min(count, STEP_DRAFTS - earlier) * (sequence not in proposed)
+            if drafts := count and sequence.is_read and propose(sequence, count, earlier):
                 proposed[sequence], earlier = drafts, earlier + len(drafts)
         return proposed
 
@@ -113,7 +128,8 @@ class DraftingSpeculator(Speculator):
         for sequence, _ in planned:
             its = verifiers.get(sequence)
             drafted, accepted, confirmed = its.tally() if its else (0, 0, 0)
-            self._record(sequence).add(drafted, accepted)
+            if sequence not in self._forced:
+                self._record(sequence).add(drafted, accepted)
             self.drafted, self.accepted = self.drafted + drafted, self.accepted + accepted
             counts.append(confirmed)
         if verifiers:
@@ -122,9 +138,11 @@ class DraftingSpeculator(Speculator):
     def _record(self, sequence: Replying) -> Acceptance:
         return self._records.setdefault(sequence, Acceptance())
 
-    def _counts(self, replying: Iterable[Replying]) -> list[tuple[Replying, int]]:
-        """A draft must yield more for its time than the batch does without it."""
-        replying = list(replying)
+    def _forcing(self, replying: Iterable[Replying]) -> list[Replying]:
+        return [s for s in replying if self._proposer.is_on_host and s.owner.forces]
+
+    def _counts(self, replying: Sequence[Replying]) -> list[tuple[Replying, int]]:
+        """A guess must yield more for its time than the batch does without it."""
         if not (rows := len(replying)) or not (most := min(self._most, STEP_DRAFTS // rows)):
             return []
         cost = self._token_cost

@@ -13,7 +13,7 @@ from jaxinfer.config.nesting import check_nesting
 from jaxinfer.sampling.metadata import Mask, has_token
 from jaxinfer.sampling.sampler import NotReady
 from jaxinfer.text.constraints import Constraint, check_size
-from jaxinfer.text.matching import START, Change, Matchers
+from jaxinfer.text.matching import START, Change, Choices, Matchers
 from jaxinfer.text.sandbox import Overrun, Sandbox, Sandboxes, wait_for
 from jaxinfer.text.tokenizer import Tokenizer
 
@@ -64,22 +64,22 @@ def _turn(turns: threading.Semaphore) -> Iterator[None]:
 class _Grammar:
     """What all of a request's replies share. Changes travel with the next question."""
 
-    def __init__(self, sandbox: Sandbox, field: str, first: bytes) -> None:
-        self.first: Mask = np.frombuffer(first, np.uint32)
+    def __init__(self, sandbox: Sandbox, field: str, first: Choices) -> None:
+        self.first = first
         self.changes, self.numbers = deque[Change](), count(START + 1)
         self._sandbox, self._subject = sandbox, f"a token's mask for {field}"
         self._lock, self._credit = threading.Lock(), _CREDIT
         self._is_abandoned = False  # the last question, whose answer is still to come
 
-    def mask(self, number: int) -> Mask:
+    def choices(self, number: int) -> Choices:
         with self._lock:
             if self._is_abandoned:
                 self._is_abandoned = False
                 self._sandbox.receive()
             self._ask(number)
-            return np.frombuffer(self._sandbox.receive(), np.uint32)
+            return self._sandbox.receive()
 
-    def quick_mask(self, number: int) -> Mask | None:
+    def quick_choices(self, number: int) -> Choices | None:
         if self._credit <= 0 or not self._lock.acquire(timeout=PATIENCE):
             return None
         try:
@@ -89,9 +89,9 @@ class _Grammar:
             if not self._sandbox.has_answered(PATIENCE):
                 self._credit, self._is_abandoned = 0, True
                 return None
-            mask = self._sandbox.receive()
+            choices = self._sandbox.receive()
             self._credit = min(_CREDIT, self._credit + _MEAN_MASK) - self._sandbox.spent
-            return np.frombuffer(mask, np.uint32)
+            return choices
         finally:
             self._lock.release()
 
@@ -105,20 +105,24 @@ class Matcher:
 
     def __init__(self, grammar: _Grammar) -> None:
         self._grammar, self._number = grammar, START
-        self._mask: Mask | None = grammar.first
+        self._choices: Choices | None = grammar.first
 
     def mask(self) -> Mask:
-        if self._mask is None:
-            self._mask = self._grammar.mask(self._number)
-        return self._mask
+        self._choices = self._choices or self._grammar.choices(self._number)
+        return np.frombuffer(self._choices.mask, np.uint32)
 
     def mask_at_once(self) -> Mask:
-        """For the engine's thread."""
-        if self._mask is None:
-            self._mask = self._grammar.quick_mask(self._number)
-        if self._mask is None:
+        """This and the next are for the engine's thread."""
+        return np.frombuffer(self._choices_at_once().mask, np.uint32)
+
+    def forced_tokens(self) -> list[int]:
+        return self._choices_at_once().forced
+
+    def _choices_at_once(self) -> Choices:
+        self._choices = self._choices or self._grammar.quick_choices(self._number)
+        if self._choices is None:
             raise NotReady(self.mask)
-        return self._mask
+        return self._choices
 
     def allows(self, token: int) -> bool:
         return has_token(self.mask(), token)
@@ -127,11 +131,11 @@ class Matcher:
         if self._number == START:
             self._branch_from(START)
         self._grammar.changes.append(("accept", self._number, token))
-        self._mask = None
+        self._choices = None
 
     def copy(self) -> "Matcher":
         twin = Matcher(self._grammar)
-        twin._mask = self._mask
+        twin._choices = self._choices
         if self._number != START:
             twin._branch_from(self._number)
         return twin

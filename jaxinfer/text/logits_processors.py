@@ -19,11 +19,16 @@ def wrap_up(tokenizer: Tokenizer, tags: Tags, matcher: Matcher | None) -> list[i
 
 
 class GrammarProcessor:
+    forces = True
+
     def __init__(self, matcher: Matcher) -> None:
         self._matcher = matcher
 
     def allowed(self) -> Mask:
         return self._matcher.mask_at_once()
+
+    def forced_tokens(self) -> list[int]:
+        return self._matcher.forced_tokens()
 
     def accept(self, token: int) -> None:
         self._matcher.accept(token)
@@ -66,6 +71,15 @@ class ReasoningProcessor:
             mask = mask.copy()
             mask[self._opening[0] // 32] |= np.uint32(1 << self._opening[0] % 32)
         return mask
+
+    @property
+    def forces(self) -> bool:
+        return bool(self._forced or (self._matcher and self._splitter.state == "answer"))
+
+    def forced_tokens(self) -> list[int]:
+        if self._matcher and self.forces and not self._forced:
+            return self._matcher.forced_tokens()
+        return list(self._forced)
 
     def accept(self, token: int) -> None:
         state, matcher = self._splitter.state, self._matcher

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import llguidance
 from llguidance import LLMatcher
@@ -18,12 +18,20 @@ START = 0  # the number of the matcher that has read nothing
 
 # What has become of a matcher: it copies another, it accepts a token, or it is dropped.
 Change = tuple[Literal["copy", "accept", "drop"], int, int]
+_MOST_FORCED = 64
 
 # The usual ones would fail a GBNF that is merely ambiguous. A million items take about 50 ms.
 _LIMITS = llguidance.LLParserLimits(
     max_items_in_row=10**5, step_max_items=10**6, max_grammar_size=2**22, verbose_errors=False
 )
 _BYTES = llguidance.LLTokenizer("byte", slices=[])
+
+
+class Choices(NamedTuple):
+    """Those that a grammar leaves for the next token."""
+
+    mask: bytes
+    forced: list[int]  # the next few tokens, if it allows no others
 
 
 class Matchers:
@@ -35,7 +43,7 @@ class Matchers:
         self._field = ""
         self._states: dict[int, tuple[LLMatcher, Keys | None]] = {}
 
-    def compile(self, constraint: Constraint) -> bytes:
+    def compile(self, constraint: Constraint) -> Choices:
         """In place of any earlier grammar. Gives the first mask, which shows if nothing matches."""
         self._field, self._states = constraint.field, {}
         grammar = grammar_of(constraint, self._tokenizer, self._controls)
@@ -47,11 +55,12 @@ class Matchers:
         self._states[START] = matcher, Keys() if constraint.counts_keys else None
         return self.mask([], START)
 
-    def mask(self, changes: Iterable[Change], number: int) -> bytes:
+    def mask(self, changes: Iterable[Change], number: int) -> Choices:
         self._apply(changes)
         matcher, keys = self._states[number]
+        forced = matcher.compute_ff_tokens()[:_MOST_FORCED]  # first, as the mask then reuses them
         mask = _mask(matcher, self._field)[: self._mask_bytes]
-        return mask if keys is None else self._without_repeats(mask, keys)
+        return Choices(mask if keys is None else self._without_repeats(mask, keys), forced)
 
     def _apply(self, changes: Iterable[Change]) -> None:
         for kind, number, value in changes:
