@@ -17,6 +17,7 @@ PYTHON ?= $(firstword $(if $(CUDA),$(foreach name,python3 python3.12 python3.13 
 BIN := $(VENV)/bin
 PEER := .tools/llama-cpp-python
 SPEECH_PEER := .tools/faster-whisper
+OPENVINO := .tools/openvino
 export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
 
 .PHONY: setup serve test test-fast test-parity test-pallas test-install test-arm lint bench bench-second-turn bench-experts bench-speculation bench-speech bench-serving bench-host llama-quantize gpu-check gpu-wheels
@@ -79,8 +80,8 @@ lint: setup
 	cd build/stage && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml \
 		--cache-dir ../../.mypy_cache -p jaxinfer -p benchmarks
 
-bench: setup $(PEER)/.built llama-quantize
-	$(BIN)/python -m benchmarks.cpu --peer-python $(PEER)/bin/python $(ARGS)
+bench: setup $(PEER)/.built $(OPENVINO)/.installed llama-quantize
+	PYTHONPATH=$(OPENVINO) $(BIN)/python -m benchmarks.cpu --peer-python $(PEER)/bin/python $(ARGS)
 
 bench-second-turn: setup llama-quantize
 	$(BIN)/python -m benchmarks.cpu.second_turn
@@ -137,6 +138,11 @@ $(PALLAS_VENV)/.ready: pyproject.toml
 $(PEER)/.built:
 	$(PYTHON) -m venv $(PEER)
 	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(PEER)/bin/python -m pip install --no-binary llama-cpp-python llama-cpp-python
+	touch $@
+
+# Without dependencies, of which the only other is for telemetry.
+$(OPENVINO)/.installed: | setup
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(OPENVINO) openvino openvino-tokenizers openvino-genai
 	touch $@
 
 # The tests' packages include all that these two need.

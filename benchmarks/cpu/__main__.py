@@ -1,9 +1,9 @@
-"""Runs each row's contenders in turns, and prints the medians as a Markdown table."""
+"""Runs jaxinfer, its peers and the machine's limits in turns, and prints a Markdown table."""
 
 import argparse
 import statistics
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
@@ -11,14 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.cpu import models
+from benchmarks.cpu.peers import Model, Peer, peers
 from benchmarks.cpu.worker import Figures, Work, Worker, ratio_by_round
 from jaxinfer.platform.machine import cpu_name, usable_cores
 
-
-class Model(NamedTuple):
-    name: str
-    gguf: Callable[[], Path]
-    onnx: Callable[[], Path] | None = None  # its twin in int4
+_IN_REACH = 0.85  # of the fastest peer's figure in the heat, to run in the rounds that count
 
 
 class Row(NamedTuple):
@@ -30,103 +27,121 @@ class Row(NamedTuple):
 
 
 RUN_CARD = Model("1.5B Q4_K_M", models.run_card_gguf, models.run_card_onnx)
-SMOLLMS = [
-    Model(f"SmolLM2 {kind}", partial(models.smollm_gguf, kind), onnx)
-    for kind, onnx in [("Q4_K_M", models.smollm_onnx), ("Q8_0", None), ("F16", None)]
+OTHERS = [
+    Model("SmolLM2 Q4_K_M", partial(models.smollm_gguf, "Q4_K_M"), models.smollm_onnx),
+    Model("SmolLM2 Q8_0", partial(models.smollm_gguf, "Q8_0")),
+    Model("SmolLM2 F16", partial(models.smollm_gguf, "F16"), arithmetic="float32"),
+    Model("SmolLM2 bfloat16", models.smollm, arithmetic="float32"),
+    Model("Qwen3.5-0.8B Q4_K_M", partial(models.shaped_gguf, "qwen3.5-0.8b"), is_dense=False),
+    Model("Experts Q4_K_M", partial(models.shaped_gguf, "small-experts"), is_dense=False),
 ]
-SHAPED = [
-    Model("Qwen3.5-0.8B Q4_K_M", partial(models.shaped_gguf, "qwen3.5-0.8b")),
-    Model("Experts Q4_K_M", partial(models.shaped_gguf, "small-experts")),
-]
-PEERS = ["llama.cpp", "llama.cpp with flash attention", "onnxruntime-genai"]
 
 
 def short_rows(model: Model) -> Iterator[Row]:
-    yield Row("decode", model, Work(1, 64), 11 if model is RUN_CARD else 15, {"decode": "decode"})
-    yield Row(
-        "prefill", model, Work(512, 1), 3 if model is RUN_CARD else 7, {"prefill": "prefill of 512"}
-    )
+    yield Row("decode", model, Work(1, 64), 9, {"decode": "decode"})
+    yield Row("prefill", model, Work(512, 1), 7, {"prefill": "prefill of 512"})
 
 
 def long_rows(model: Model) -> Iterator[Row]:
-    yield Row("batch", model, Work(1, 32, 8), 3, {"decode": "8 requests decoding"})
+    yield Row("batch", model, Work(1, 32, 8), 7, {"decode": "8 requests decoding"})
     titles = {"prefill": "prefill of 4,000", "decode": "decode after 4,000"}
-    yield Row("long", model, Work(4000, 64), 2, titles)
+    yield Row("long", model, Work(4000, 64), 7, titles)
 
 
-def start(model: Model, name: str, threads: int, peer_python: Path) -> Worker:
-    if name.startswith("llama.cpp"):
-        return Worker(
-            "llama_cpp_worker", model.gguf(), threads, "flash" in name, python=peer_python
-        )
-    if name == "onnxruntime-genai" and model.onnx:
-        return Worker("onnxruntime_worker", model.onnx(), threads)
-    if name == "bandwidth":
-        return Worker("bandwidth_worker", threads)
-    return Worker(f"{name}_worker", model.gguf(), threads)
+def own(row: Row, threads: int) -> list[Peer]:
+    """jaxinfer, the machine's limits, and for one row its server."""
+    names = ["jaxinfer", "limits"] + ["http"] * (row[:2] == ("decode", RUN_CARD))
+    return [Peer(n, "", partial(Worker, f"{n}_worker", row.model.path(), threads)) for n in names]
 
 
-def contenders(row: Row) -> list[str]:
-    peers = PEERS if row.model.onnx else PEERS[:2]
-    limits = ["bandwidth"] * (row.key == "decode") + ["http"] * (row[:2] == ("decode", RUN_CARD))
-    return ["jaxinfer", *limits, *peers]
+def race(
+    row: Row, ours: Sequence[Peer], others: Sequence[Peer], worker_of: Callable[[Peer], Worker]
+) -> Iterator[str]:
+    """Every mode of every peer runs a heat, and those near the fastest then run in each round."""
+    heat = {peer: worker_of(peer).measure(row.work) for peer in others}
+    pace = {figure: max(run[figure] for run in heat.values()) for figure in row.titles}
+    quick = [p for p, run in heat.items() if any(run[f] >= _IN_REACH * pace[f] for f in pace)]
+    runs: dict[Peer, list[Figures]] = {peer: [] for peer in [*ours, *quick]}
+    for _ in range(row.rounds):
+        for peer, figures in runs.items():
+            figures.append(worker_of(peer).measure(row.work))
 
+    def median(peer: Peer, figure: str) -> float:
+        return statistics.median(run[figure] for run in runs.get(peer) or [heat[peer]])
 
-def table_lines(row: Row, runs: dict[str, list[Figures]]) -> Iterator[str]:
-    def median(name: str, figure: str) -> float:
-        return statistics.median(run[figure] for run in runs[name]) if name in runs else 0
-
-    def ratio(above: str, below: str, figure: str) -> str:
-        return ratio_by_round(runs[above], runs[below], figure)
-
+    engine, limits, *server = (runs[peer] for peer in ours)
     for figure, title in row.titles.items():
-        ours, *peers = (median(name, figure) for name in ["jaxinfer", *PEERS])
-        rates = [f"{rate:.1f}" if rate else "" for rate in (ours, max(peers[:2]), peers[2])]
-        best = ratio("jaxinfer", PEERS[peers.index(max(peers))], figure)
-        yield " | ".join([row.model.name, title, *rates, best])
-    if "http" in runs:
-        share = ratio("http", "jaxinfer", "decode")
-        yield f"| top-p over HTTP, against greedy | {median('http', 'decode'):.1f} | | | {share}"
-    if "bandwidth" in runs:
-        ours, limit = (median(name, "bytes a second") / 1e9 for name in ("jaxinfer", "bandwidth"))
-        share = ratio("jaxinfer", "bandwidth", "bytes a second")
-        yield f"| GB/s read, against a bare loop's {limit:.1f} | {ours:.1f} | | | {share}"
+        speed = partial(median, figure=figure)
+        best = max(quick, key=speed)
+        cells = [row.model.name, title, f"{speed(ours[0]):.1f}"]
+        cells += [f"{speed(best):.1f}, {best.name}", ratio_by_round(engine, runs[best], figure)]
+        yield " | ".join([*cells, share_of_limit(row, figure, engine, limits)])
+        for peer in sorted(others, key=speed, reverse=True):
+            print(f"{title}: {speed(peer):.1f}, {peer.name} {peer.mode}", file=sys.stderr)
+    for figures in server:
+        share = ratio_by_round(figures, engine, "decode")
+        yield f"| top-p over HTTP | {median(ours[2], 'decode'):.1f} | greedy, no HTTP | {share} |"
+
+
+def share_of_limit(row: Row, figure: str, engine: list[Figures], limits: list[Figures]) -> str:
+    if figure == "prefill":
+        kind, name, unit = "operations a second", row.model.arithmetic, "GOP/s"
+    else:
+        kind, name, unit = "bytes a second", "bandwidth", "GB/s"
+    limit = statistics.median(run[name] for run in limits) / 1e9
+    share = ratio_by_round(engine, [{kind: run[name]} for run in limits], kind)
+    return f"{share} of {limit:.0f} {unit}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", type=Path, required=True, help="has llama-cpp-python")
+    parser.add_argument(
+        "--llama-bench", nargs=2, metavar=("NAME", "PATH"), action="append", default=[]
+    )
     parser.add_argument("--model", type=Path, help="a GGUF to run in place of the usual models")
-    parser.add_argument("--only", nargs="+", default=[], help="such as: 1.5B decode, or Q8_0")
+    parser.add_argument("--only", nargs="+", action="append", help="such as: 1.5B decode")
     parser.add_argument("--rounds", type=int, help="in place of each row's own number")
     parser.add_argument("--threads", type=int, default=usable_cores())
     given = parser.parse_args()
-    large = Model(given.model.name, given.model.absolute) if given.model else RUN_CARD
+    large = RUN_CARD
+    if given.model:
+        large = Model(given.model.name, given.model.absolute, is_dense=False)
     rows = [*short_rows(large), *long_rows(large)]
-    rows += [row for model in SHAPED + SMOLLMS for row in short_rows(model) if not given.model]
-    rows = [row for row in rows if {row.key, *row.model.name.split()} >= set(given.only)]
+    rows += [row for model in OTHERS for row in short_rows(model) if not given.model]
+    rows = [
+        row._replace(rounds=given.rounds or row.rounds)
+        for row in rows
+        if any({row.key, *row.model.name.split()} >= set(words) for words in given.only or [[]])
+    ]
 
     print(f"Tokens a second on {given.threads} threads of {cpu_name()}\n")
-    print("| Model | Work | jaxinfer | llama.cpp | onnxruntime-genai | Ratio to the faster |")
+    print("| Model | Work | jaxinfer | Fastest peer | Ratio | Share of the limit |")
     print("|---" * 6 + "|", flush=True)
-    notes = {}
+    notes = set[str]()
     for model, its_rows in groupby(rows, lambda row: row.model):
-        with ExitStack() as stack:
-            workers: dict[str, Worker] = {}
+        with Workers() as workers:
             for row in its_rows:
-                runs: dict[str, list[Figures]] = {name: [] for name in contenders(row)}
-                for name in runs.keys() - workers.keys():
-                    worker = start(model, name, given.threads, given.peer_python)
-                    workers[name] = stack.enter_context(worker)
-                    notes[name.split()[0]] = worker.description
-                for _ in range(given.rounds or row.rounds):
-                    for name, figures in runs.items():
-                        figures.append(workers[name].measure(row.work))
-                for line in table_lines(row, runs):
+                others = peers(model, row.work, given.threads, given.peer_python, given.llama_bench)
+                for line in race(row, own(row, given.threads), list(others), workers.of):
                     print(f"| {line} |", flush=True)
-            peak = runs["jaxinfer"][-1]["peak memory"] / 1e6
-            notes[model.name] = f"jaxinfer's peak memory on {model.name}: {peak:.0f} MB"
-    print("", *sorted(notes.values()), sep="\n", file=sys.stderr)
+            peak = workers.started["jaxinfer", ""].measure(Work(1, 1))["peak memory"] / 1e6
+            notes |= {worker.description for worker in workers.started.values()}
+            notes.add(f"jaxinfer's peak memory on {model.name}: {peak:.0f} MB")
+    print("", *sorted(notes), sep="\n", file=sys.stderr)
+
+
+class Workers(ExitStack):
+    """Each stays loaded for all of a model's rows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.started: dict[tuple[str, str], Worker] = {}
+
+    def of(self, peer: Peer) -> Worker:
+        if peer[:2] not in self.started:
+            self.started[peer[:2]] = self.enter_context(peer.start())
+        return self.started[peer[:2]]
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ def measure(url: str, work: Work) -> Figures:
 
 
 def main(path: str, threads: str) -> None:
-    with serving(path, f"engine.threads={threads}") as server:
+    with serving(path, f"engine.threads={threads}", "speculative.backend=none") as server:
         answer("jaxinfer's server", partial(measure, server.url))
 
 

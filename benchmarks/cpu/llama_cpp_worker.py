@@ -48,12 +48,14 @@ def measure(model: Any, threads: int, flash_attention: bool, work: Work) -> Figu
     }
 
 
-def main(path: str, threads: str, flash_attention: str) -> None:
+def main(path: str, threads: str, flash_attention: str, repacks: str) -> None:
     llama.llama_backend_init()
     build = llama.llama_print_system_info().decode().strip()
     if platform.machine() == "x86_64" and "AVX2 = 1" not in build:
         sys.exit(f"This llama.cpp was not built for the machine: {build}")
-    model = llama.llama_model_load_from_file(path.encode(), llama.llama_model_default_params())
+    params = llama.llama_model_default_params()
+    params.use_extra_bufts = repacks == "True"
+    model = llama.llama_model_load_from_file(path.encode(), params)
     answer(
         f"llama-cpp-python {llama.__version__}, {build}",
         partial(measure, model, int(threads), flash_attention == "True"),

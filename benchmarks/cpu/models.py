@@ -26,7 +26,7 @@ def _made(name: str, make: Callable[[Path], object]) -> Path:
     return path
 
 
-def _smollm() -> Path:
+def smollm() -> Path:
     files = ["*.json", "model.safetensors"]
     return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
 
@@ -55,7 +55,7 @@ def run_card_onnx() -> Path:
     def make(path: Path) -> None:
         source = path.with_name("source")
         run_card_model.write_safetensors(source)
-        for file in _smollm().glob("tokenizer*"):  # the builder wants one, and nothing reads it
+        for file in smollm().glob("tokenizer*"):  # the builder wants one, and nothing reads it
             shutil.copy(file, source)
         _build_onnx(source, path)
 
@@ -78,7 +78,7 @@ def shaped_gguf(shape: str) -> Path:
         config = transformers.AutoConfig.for_model(kind, bos_token_id=1, eos_token_id=2, **sizes)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         model.save_pretrained(source := path.with_name("source"))
-        for file in _smollm().glob("tokenizer*"):
+        for file in smollm().glob("tokenizer*"):
             shutil.copy(file, source)
         _quantize(save_gguf(source, path.with_name("wide"), Type.F16, pre="smollm"), path, "Q4_K_M")
 
@@ -90,7 +90,7 @@ def smollm_gguf(kind: str) -> Path:
         from tests.support.gguf_files import Type, save_gguf
 
         if kind == "F16":
-            save_gguf(_smollm(), path, Type.F16, pre="smollm")
+            save_gguf(smollm(), path, Type.F16, pre="smollm")
         else:
             _quantize(smollm_gguf("F16"), path, kind)
 
@@ -98,7 +98,7 @@ def smollm_gguf(kind: str) -> Path:
 
 
 def smollm_onnx() -> Path:
-    return _made("smollm2-135m-int4", lambda path: _build_onnx(_smollm(), path))
+    return _made("smollm2-135m-int4", lambda path: _build_onnx(smollm(), path))
 
 
 def whisper() -> Path:

@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks.cpu.worker import Figures, serve
 from jaxinfer import LLM
-from jaxinfer.bench.measure import without_reuse
+from jaxinfer.bench.measure import without_shortcuts
 from jaxinfer.cli.arguments import read_settings
 from jaxinfer.loader.models import load_model
 from jaxinfer.platform import machine
@@ -25,7 +25,9 @@ def measure(llm: LLM, path: str, beams: int) -> Figures:
 
 
 def main(path: str, kind: str, threads: str) -> None:
-    settings = without_reuse(read_settings(path, [f"engine.threads={threads}", _SETTINGS[kind]]))
+    settings = without_shortcuts(
+        read_settings(path, [f"engine.threads={threads}", _SETTINGS[kind]])
+    )
     llm = LLM(load_model(settings, compile_all=True))
     serve(f"jaxinfer {llm}", partial(measure, llm))
 

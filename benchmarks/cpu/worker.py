@@ -22,7 +22,10 @@ class Work(NamedTuple):
 
 def ratio_by_round(above: list[Figures], below: list[Figures], figure: str) -> str:
     """Of each round by itself, as a shared machine's speed drifts."""
-    each = [a[figure] / b[figure] for a, b in zip(above, below, strict=True)]
+    return with_range([a[figure] / b[figure] for a, b in zip(above, below, strict=True)])
+
+
+def with_range(each: Sequence[float]) -> str:
     return f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f})"
 
 

@@ -122,17 +122,20 @@ class Plan(NetworkPlan):
         return total_bytes(a for a in self.weights.arrays if isinstance(a, OnHost))
 
     @property
-    def active_bytes(self) -> float:
-        """Of the weights that one token reads: not all experts, nor an untied embedding table."""
-        declared = declared_weights(self.model)
-        sizes: dict[str, float] = {name: self.weights.bytes_of(name) for name in declared}
+    def active_shares(self) -> dict[str, float]:
+        """Of each weight, that one token reads: not all experts, nor an untied embedding table."""
+        shares = dict.fromkeys(declared_weights(self.model), 1.0)
         for name, module in modules(self.model):
             if isinstance(module, Embedding) and module is not self.model.head:
-                del sizes[f"{name}.weight"]
+                del shares[f"{name}.weight"]
             if isinstance(module, Experts):
-                for stack in (n for n in declared if n.startswith(f"{name}.")):
-                    sizes[stack] *= module.mixture.chosen / module.mixture.experts
-        return sum(sizes.values())
+                for stack in (n for n in shares if n.startswith(f"{name}.")):
+                    shares[stack] = module.mixture.chosen / module.mixture.experts
+        return shares
+
+    @property
+    def active_bytes(self) -> float:
+        return sum(share * self.weights.bytes_of(n) for n, share in self.active_shares.items())
 
     def describe(self) -> str:
         count = self.ranks.count
