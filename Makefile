@@ -20,7 +20,7 @@ SPEECH_PEER := .tools/faster-whisper
 OPENVINO := .tools/openvino
 export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
 
-.PHONY: setup serve test test-fast test-parity test-pallas test-install test-arm lint bench bench-second-turn bench-experts bench-speculation bench-speech bench-serving bench-host llama-quantize gpu-check gpu-wheels
+.PHONY: setup serve test test-fast test-parity test-pallas test-install test-arm lint bench bench-features bench-second-turn bench-experts bench-speculation bench-speech bench-serving bench-host llama-quantize gpu-check gpu-wheels
 
 serve: $(VENV)/.runtime
 	$(BIN)/python -m jaxinfer.serve $(CONFIG)
@@ -83,6 +83,9 @@ lint: setup
 bench: setup $(PEER)/.built $(OPENVINO)/.installed llama-quantize
 	PYTHONPATH=$(OPENVINO) $(BIN)/python -m benchmarks.cpu --peer-python $(PEER)/bin/python $(ARGS)
 
+bench-features: setup llama-quantize
+	$(BIN)/python -m benchmarks.features $(AUDIO) $(ARGS)
+
 bench-second-turn: setup llama-quantize
 	$(BIN)/python -m benchmarks.cpu.second_turn
 
@@ -140,9 +143,10 @@ $(PEER)/.built:
 	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(PEER)/bin/python -m pip install --no-binary llama-cpp-python llama-cpp-python
 	touch $@
 
-# Without dependencies, of which the only other is for telemetry.
+# It runs without its package for telemetry, and with our NumPy.
 $(OPENVINO)/.installed: | setup
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(OPENVINO) openvino openvino-tokenizers openvino-genai
+	$(BIN)/python -m pip install --quiet --upgrade --target $(OPENVINO) openvino-genai
+	rm -r $(OPENVINO)/openvino_telemetry* $(OPENVINO)/numpy*
 	touch $@
 
 # The tests' packages include all that these two need.

@@ -15,6 +15,7 @@ import numpy as np
 from benchmarks.cpu.worker import Figures, Work, answer
 from jaxinfer.cpu_kernels import isa
 from jaxinfer.cpu_kernels.ffi import Call
+from jaxinfer.cpu_kernels.isa.x86 import Pairwise
 from jaxinfer.cpu_kernels.language import Lanes, Ref, Value, Var, full, lanes, loop, target
 from jaxinfer.cpu_kernels.threads import parallel
 from jaxinfer.ops.cpu.slab import allocate
@@ -51,9 +52,9 @@ def multiply(threads: Value, data: Ref, arithmetic: str, out: Ref) -> None:
                 for total, left in zip(row, lefts, strict=True):
                     if is_float:
                         total += left * right
-                    elif isinstance(own, isa.Avx2):
-                        pairs = own._pairs(left.view(np.int8), right, 4)
-                        total.set((total.view(np.int16) + pairs).view(np.int32))
+                    elif isinstance(own, Pairwise):
+                        pairs = own.pairs(left, right)
+                        total.set(own.keep(total.view(np.int16) + pairs).view(np.int32))
                     else:
                         total.set(own.dot(total, left, right, 4))
         out[thread] = sum(total.sum() for row in sums for total in row)

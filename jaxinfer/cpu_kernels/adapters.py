@@ -1,48 +1,57 @@
 """Low-rank adapters, of which each token may have its own."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
 
 from jaxinfer.cpu_kernels.inputs import real_tokens
-from jaxinfer.cpu_kernels.language import (
-    Ref,
-    Value,
-    Var,
-    ceil_div,
-    loop,
-    minimum,
-    scratch,
-    when,
-    while_true,
-)
-from jaxinfer.cpu_kernels.small_products import add_product, dot
+from jaxinfer.cpu_kernels.language import Ref, Value, Var, ceil_div, minimum, when, while_true
+from jaxinfer.cpu_kernels.small_products import add_product, row_dots
 from jaxinfer.cpu_kernels.threads import parallel
 
-_TASK_TOKENS = 6  # neighbours with one adapter share its reading
+# Of a task. Neighbours with one adapter share its reading.
+_TOKENS, _RANKS, _COLUMNS = 24, 8, 64
+
+
+class _Adapter(NamedTuple):
+    down: Ref  # [the rank that it uses, inputs]
+    up: Ref  # [that rank, outputs]
 
 
 def adapt(
-    threads: Value, count: Value, x: Ref, pool: Ref, offset: Value, slots: Ref, rank: int, out: Ref
+    threads: Value, count: Value, x: Ref, pool: Ref, offset: Value, slots: Ref, out: Ref, low: Ref
 ) -> None:
-    count = real_tokens(count, x)
-    for task in parallel(ceil_div(count, _TASK_TOKENS), threads):
-        first, end = Var(task * _TASK_TOKENS), minimum(count, (task + 1) * _TASK_TOKENS)
-        for _ in while_true(lambda: first < end):
-            slot, last = slots[first], Var(first + 1)
-            for _ in while_true(lambda: (last < end) & (slots[minimum(last, end - 1)] == slot)):
-                last += 1
-            with when(slot >= 0):
-                _add(x[first:last], pool[slot, offset:], rank, out[first:last])
-            first.set(last)
+    """`low` is scratch, of [tokens, the pool's rank]."""
+    count, rank, width = real_tokens(count, x), low.shape[1], out.shape[1]
+
+    def tasks(parts: Value) -> Iterator[tuple[slice, _Adapter, Value]]:
+        """A loop over each run of tokens with one adapter, for each of so many parts."""
+        for task in parallel(ceil_div(count, _TOKENS) * parts, threads):
+            first = task // parts * _TOKENS
+            for tokens, slot in _runs(slots, first, minimum(count, first + _TOKENS)):
+                own = pool[slot, offset:]
+                used, down = own[0].astype(np.int64), own[1:].cast(np.float32, rank, x.shape[1])
+                up = down[rank:].cast(np.float32, used, width)
+                yield tokens, _Adapter(down[:used], up), task % parts
+
+    for tokens, adapter, part in tasks(ceil_div(rank, _RANKS)):
+        ranks = slice(part * _RANKS, minimum(adapter.down.shape[0], (part + 1) * _RANKS))
+        with when(ranks.start < ranks.stop):
+            row_dots(low[tokens, ranks], x[tokens], adapter.down[ranks])
+    share = ceil_div(width, _COLUMNS * threads) * _COLUMNS
+    for tokens, adapter, part in tasks(ceil_div(width, share)):
+        columns, used = slice(part * share, minimum(width, (part + 1) * share)), adapter.up.shape[0]
+        with when(used > 0):
+            add_product(out[tokens, columns], 1, low[tokens, :used], adapter.up[:, columns])
 
 
-def _add(x: Ref, adapter: Ref, rank: int, out: Ref) -> None:
-    """The adapter has the rank that it uses, then [rank, inputs], then [rank, outputs]."""
-    (tokens, inputs), used = x.shape, adapter[0].astype(np.int64)
-    down = adapter[1:].cast(np.float32, rank, inputs)
-    up = down[rank:].cast(np.float32, rank, out.shape[1])
-    low = scratch(np.float32, _TASK_TOKENS, rank)
-    for r in loop(used):
-        for token in loop(tokens):
-            low[token, r] = dot(x[token], down[r])
-    with when(used > 0):
-        add_product(out, 1, low[:tokens, :used], up)
+def _runs(slots: Ref, begin: Value, end: Value) -> Iterator[tuple[slice, Value]]:
+    first = Var(begin)
+    for _ in while_true(lambda: first < end):
+        slot, last = slots[first], Var(first + 1)
+        for _ in while_true(lambda: (last < end) & (slots[minimum(last, end - 1)] == slot)):
+            last += 1
+        with when(slot >= 0):
+            yield slice(first.get(), last.get()), slot
+        first.set(last)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxinfer.cpu_kernels.functions import exp
+from jaxinfer.cpu_kernels.inputs import rotate
 from jaxinfer.cpu_kernels.kv_cache import Batch, Cache, store_kv
 from jaxinfer.cpu_kernels.kv_pages import hadamard
 from jaxinfer.cpu_kernels.language import (
@@ -127,9 +128,26 @@ class _Tiles:
         return q[: tile.size]
 
 
+class Rotation(NamedTuple):
+    cos: Any
+    sin: Any
+    q: Any  # this and the next are scratch
+    k: Any
+
+
 def attend(
-    threads: Value, batch: Batch, given: Queries, k: Ref, v: Ref, out: Ref, cache: Cache
+    threads: Value,
+    batch: Batch,
+    given: Queries,
+    k: Ref,
+    v: Ref,
+    out: Ref,
+    cache: Cache,
+    rotation: Rotation | None,
 ) -> None:
+    if rotation is not None:
+        rotate(threads, batch.tokens, rotation.cos, rotation.sin, [given.q, k], list(rotation[2:]))
+        given, k = given._replace(q=rotation.q), rotation.k
     store_kv(threads, batch, cache, k, v)
     paged_attention(threads, batch, cache, given, out)
 

@@ -1,12 +1,17 @@
-"""What a product's input goes through first: a norm or a gate, and rounding to int8.
+"""What a product's input goes through first: a norm or a gate, and rounding.
 
 XLA could fuse such work itself, but it would do a bucket's padding too, and compile it anew for
 every layer and bucket.
 """
 
+from functools import reduce
+from typing import Any, Literal
+
+import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.cpu_kernels.functions import activate
+from jaxinfer.cpu_kernels.isa import instruction_set
 from jaxinfer.cpu_kernels.language import (
     Lanes,
     Ref,
@@ -24,16 +29,30 @@ from jaxinfer.cpu_kernels.language import (
 )
 from jaxinfer.cpu_kernels.threads import parallel_rows
 
+Precision = Literal["float32", "bfloat16", "int16", "int8"]  # of activations in a product
+
 CHUNK_COLUMNS = 32
-# Rounded activations, with the sums that cancel a weight format's zero or min.
-CHUNK = np.dtype(
-    [
-        ("codes", np.int8, CHUNK_COLUMNS),
+
+
+def _chunk(bytes: int) -> np.dtype[Any]:
+    """Rounded activations, with the sums that cancel a weight format's zero or min."""
+    fields = [
+        ("codes", np.int8, bytes * CHUNK_COLUMNS),
         ("scale", np.float32),
         ("sum", np.float32),  # the scale times the sum of the codes
         ("negated_sums", np.int32, 3),  # of the first 16 codes, of the last 16, and of all
+        ("negated_pairs", np.int32, 3),  # those as two int16, for the halves of each four codes
     ]
-)
+    return np.dtype(fields)
+
+
+CHUNK, WIDE_CHUNK = _chunk(1), _chunk(2)
+# What a row of rounded activations is made of, and the columns that each of those has.
+ROUNDED: dict[Precision, tuple[np.dtype[Any], int]] = {
+    "int8": (CHUNK, CHUNK_COLUMNS),
+    "int16": (WIDE_CHUNK, CHUNK_COLUMNS),
+    "bfloat16": (np.dtype(np.uint32), 2),
+}
 
 
 def real_tokens(count: Value, x: Ref) -> Value:
@@ -69,21 +88,45 @@ def largest_size(values: list[Value]) -> tuple[Value, Value]:
 
 
 @routine
-def round_row(x: Ref, out: Ref) -> None:
-    """`out` has the bytes of a `CHUNK` for each 32 columns."""
-    starts = range(0, CHUNK_COLUMNS, lanes())
+def round_row(x: Ref, precision: Precision, out: Ref) -> None:
+    if precision == "bfloat16":
+        for part in vectors(x.shape[0]):
+            out.cast(jnp.bfloat16, None)[part] = x[part] + x[part] * 0  # or infinity would saturate
+        return
     for n in loop(x.shape[0] // CHUNK_COLUMNS):
-        values, chunk = [x[Lanes(n * CHUNK_COLUMNS + i)] for i in starts], out.cast(CHUNK, None)[n]
-        largest, poison = largest_size(values)
-        scale = largest / 127
-        inverse, halves = where(scale > 1e-37, 1 / scale, 0.0), [full(0, np.int32)] * 2
-        for start, value in zip(starts, values, strict=True):
-            chunk["codes", Lanes(start)] = codes = (value * inverse).rint()
-            halves[start // 16] -= codes
-        first, second = (half.sum() for half in halves)
-        chunk["scale"], chunk["sum"] = scale + poison, -scale * (first + second)
-        for i, negated in enumerate([first, second, first + second]):
-            chunk["negated_sums", i] = negated
+        _round_chunk(x[n * CHUNK_COLUMNS :], out.cast(ROUNDED[precision][0], None)[n])
+
+
+def _round_chunk(x: Ref, chunk: Ref) -> None:
+    starts, is_wide = range(0, CHUNK_COLUMNS, lanes()), chunk.dtype == WIDE_CHUNK
+    values = [x[Lanes(start)] for start in starts]
+    largest, poison = largest_size(values)
+    scale = largest / (127 * 128 if is_wide else 127)
+    inverse, halves = where(scale > 1e-37, 1 / scale, 0.0), [full(0, np.int32)] * 2
+    for start, value in zip(starts, values, strict=True):
+        codes = (value * inverse).rint()
+        if is_wide:
+            instruction_set().store_wide(chunk, start, codes)
+        else:
+            chunk["codes", Lanes(start)] = codes
+        halves[start // 16] -= codes
+    for distance in (n for n in (8, 4, 1) if n < lanes()):
+        halves = [half + half.exchange(distance) for half in halves]
+    for i, negated in enumerate([*halves, halves[0] + halves[1]]):
+        chunk["negated_sums", i] = total = negated[0] + negated[2]
+        chunk["negated_pairs", i] = negated[0] & 0xFFFF | negated[2] << 16
+    chunk["scale"], chunk["sum"] = scale + poison, -scale * total
+
+
+def add(threads: Value, count: Value, xs: list[Ref], out: Ref) -> None:
+    for token in parallel_rows(real_tokens(count, out), out.shape[1], threads):
+        add_rows([x[token] for x in xs], out[token])
+
+
+@routine
+def add_rows(rows: list[Ref], out: Ref) -> None:
+    for part in vectors(out.shape[0]):
+        out[part] = reduce(Value.__add__, (row[part] for row in rows))
 
 
 def rms_norm(threads: Value, count: Value, x: Ref, weight: Ref, epsilon: Value, out: Ref) -> None:

@@ -17,6 +17,7 @@ _linked: list[binding.ResourceTracker] = []  # code is unloaded once nothing ref
 def _machine(target: Target) -> binding.TargetMachine:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
+    binding.initialize_native_asmparser()
     triple = binding.get_process_triple()
     if target.architecture != host_architecture():
         triple = f"{target.architecture}-unknown-linux-gnu"

@@ -1,13 +1,14 @@
 """Products with weight matrices, and reading rows out of them."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from jaxinfer.cpu_kernels.inputs import (
-    CHUNK,
-    CHUNK_COLUMNS,
+    ROUNDED,
+    Precision,
+    add_rows,
     gate_row,
     normalize_row,
     real_tokens,
@@ -31,16 +32,19 @@ from jaxinfer.cpu_kernels.language import (
 )
 from jaxinfer.cpu_kernels.panels import block_columns, block_type, each_column
 from jaxinfer.cpu_kernels.threads import parallel, parallel_rows
-from jaxinfer.cpu_kernels.tiles import BAND_PANELS, most_tokens, multiply_tile, takes_int8
+from jaxinfer.cpu_kernels.tiles import BAND_PANELS, most_tokens, multiply_tile
+from jaxinfer.cpu_kernels.unpacking import is_worth_unpacking, multiply_unpacked
 from jaxinfer.quant import Format
 
 TASK_TOKENS = 48  # which stay in a core's cache while it goes through the bands
+_PART_COLUMNS = 2048
 
 
 class Matrix(NamedTuple):
     """A stack of them, which is of one unless they are experts."""
 
     format: Format
+    precision: Precision
     panels: Any  # [experts, the panels of a band, bands, bytes]
     row_scales: Any  # [experts, rows], or None
     bias: Any  # [rows], or None
@@ -48,25 +52,30 @@ class Matrix(NamedTuple):
 
 class Input(NamedTuple):
     floats: Any  # [tokens, columns]
-    rounded: Any  # [tokens, bytes of chunks], or None if no product is to use them
+    rounded: Mapping[Precision, Any]  # [tokens, bytes], for each that a product is to use
 
-    def round(self, token: Int) -> None:
-        if self.rounded is not None:
-            round_row(self.floats[token], self.rounded[token])
+    def round(self, token: Int, columns: slice = slice(0, None)) -> None:
+        for precision in self.rounded:
+            out = self.in_precision(precision)[token, columns.start // ROUNDED[precision][1] :]
+            round_row(self.floats[token, columns], precision, out)
 
-    def for_format(self, format: Format) -> Ref:
-        if self.rounded is None or not takes_int8(format):
+    def in_precision(self, precision: Precision) -> Ref:
+        if precision == "float32":
             return self.floats
-        tokens, columns = self.floats.shape
-        return self.rounded.cast(CHUNK, tokens, columns // CHUNK_COLUMNS)
+        (tokens, columns), (type, width) = self.floats.shape, ROUNDED[precision]
+        return self.rounded[precision].cast(type, tokens, columns // width)
 
 
 class Norm(NamedTuple):
+    plus: Any  # is added first, unless it is None
     weight: Any
     epsilon: Any
     out: Any
 
     def __call__(self, x: Ref, token: Int) -> None:
+        if self.plus is not None:
+            add_rows([x[token], self.plus[token]], self.out[token])
+            x = self.out
         normalize_row(x[token], self.weight, self.epsilon, self.out[token])
 
 
@@ -76,8 +85,9 @@ class Gate(NamedTuple):
     limit: Any
     out: Any
 
-    def __call__(self, x: Ref, token: Int) -> None:
-        gate_row(self.activation, x[token], self.up[token], self.limit, self.out[token])
+    def __call__(self, x: Ref, token: Int, columns: slice) -> None:
+        gate, up, out = (array[token, columns] for array in (x, self.up, self.out))
+        gate_row(self.activation, gate, up, self.limit, out)
 
 
 def project(
@@ -85,7 +95,7 @@ def project(
     count: Value,
     x: Ref,
     first: Norm | Gate | None,
-    rounded: Ref | None,
+    rounded: Mapping[Precision, Ref],
     products: Sequence[tuple[Matrix, Ref]],
 ) -> None:
     """Several products of one input, which share its rounding and one turn of the threads."""
@@ -100,7 +110,7 @@ def project(
 
 
 def project_heads(
-    threads: Value, count: Value, x: Ref, stack: Matrix, rounded: Ref | None, out: Ref
+    threads: Value, count: Value, x: Ref, stack: Matrix, rounded: Mapping[Precision, Ref], out: Ref
 ) -> None:
     """x is [heads, tokens, columns], and each head has a matrix of the stack to itself."""
     (heads, tokens, columns), count = x.shape, real_tokens(count, x[0])
@@ -112,14 +122,25 @@ def project_heads(
 
 
 def prepare(
-    threads: Value, count: Value, x: Ref, first: Norm | Gate | None, rounded: Ref | None
+    threads: Value,
+    count: Value,
+    x: Ref,
+    first: Norm | Gate | None,
+    rounded: Mapping[Precision, Ref],
 ) -> Input:
     ready = Input(x if first is None else first.out, rounded)
-    if first is not None or rounded is not None:
+    if isinstance(first, Norm):
         for token in parallel_rows(count, x.shape[1], threads):
-            if first is not None:
-                first(x, token)
+            first(x, token)
             ready.round(token)
+    elif first is not None or rounded:  # the threads share even one token
+        parts = ceil_div(x.shape[1], _PART_COLUMNS)
+        for n in parallel_rows(count * parts, minimum(x.shape[1], _PART_COLUMNS), threads):
+            start = n % parts * _PART_COLUMNS
+            columns = slice(start, minimum(x.shape[1], start + _PART_COLUMNS))
+            if first is not None:
+                first(x, n // parts, columns)
+            ready.round(n // parts, columns)
     return ready
 
 
@@ -137,31 +158,48 @@ def multiply(
         band = Var(task % bands)
         for matrix, out in products:
             with when((band >= 0) & (band < matrix.panels.shape[2])):
-                tokens = x.for_format(matrix.format)[begin:end]
+                tokens = x.in_precision(matrix.precision)[begin:end]
                 _multiply_band(matrix, expert, band, tokens, out[begin:end])
             band -= matrix.panels.shape[2]
 
 
 @routine
 def _multiply_band(matrix: Matrix, expert: Value, band: Value, x: Ref, out: Ref) -> None:
-    format, most = matrix.format, most_tokens(matrix.format, x)
-    sums = scratch(np.float32, BAND_PANELS, most, lanes())
-    rows = [(n * matrix.panels.shape[2] + band) * lanes() for n in range(BAND_PANELS)]
-    for first, size in even_tiles(x.shape[0], most):
-        for token in loop(first, first + size):
-            for row in rows:
-                out.at(token, row).prefetch(to_write=True)
-        multiply_tile(format, matrix.panels[expert, :, band], x[first : first + size], sums)
-        for panel in loop(BAND_PANELS):
-            row = (panel * matrix.panels.shape[2] + band) * lanes()
-            left = out.shape[1] - row
-            # On some CPUs, a store is slow if it has a mask.
-            for part, is_so in (Lanes(row), left >= lanes()), (Lanes(row, left), left < lanes()):
-                with when(is_so):
-                    scale = 1 if matrix.row_scales is None else matrix.row_scales[expert, part]
-                    bias = 0 if matrix.bias is None else matrix.bias[part]
-                    for token in loop(size):
-                        out[first + token, part] = sums[panel, token, Lanes()] * scale + bias
+    ways = [(multiply_tile, most_tokens(matrix.format, x), cast(Value | bool, True))]
+    if is_worth_unpacking(matrix.format, x):
+        is_few = x.shape[0] <= ways[0][1]
+        ways = [(*ways[0][:2], is_few), (multiply_unpacked, TASK_TOKENS, ~is_few)]
+    for add_products, most, applies in ways:
+        with when(applies):
+            for first, size in even_tiles(x.shape[0], most):
+                sums, own = (
+                    scratch(np.float32, BAND_PANELS, most, lanes()),
+                    out[first : first + size],
+                )
+                for token in loop(size):
+                    for panel in range(BAND_PANELS):
+                        own.at(token, _first_row(matrix, band, panel)).prefetch(to_write=True)
+                        sums[panel, token, Lanes()] = 0.0
+                panels = matrix.panels[expert, :, band]
+                add_products(matrix.format, panels, x[first : first + size], sums)
+                _store(matrix, expert, band, sums, own)
+
+
+def _first_row(matrix: Matrix, band: Value, panel: Int) -> Value:
+    return (panel * matrix.panels.shape[2] + band) * lanes()
+
+
+def _store(matrix: Matrix, expert: Value, band: Value, sums: Ref, out: Ref) -> None:
+    for panel in loop(BAND_PANELS):
+        row = _first_row(matrix, band, panel)
+        left = out.shape[1] - row
+        # On some CPUs, a store is slow if it has a mask.
+        for part, is_so in (Lanes(row), left >= lanes()), (Lanes(row, left), left < lanes()):
+            with when(is_so):
+                scale = 1 if matrix.row_scales is None else matrix.row_scales[expert, part]
+                bias = 0 if matrix.bias is None else matrix.bias[part]
+                for token in loop(out.shape[0]):
+                    out[token, part] = sums[panel, token, Lanes()] * scale + bias
 
 
 def embed(threads: Value, count: Value, table: Matrix, rows: Value, ids: Ref, out: Ref) -> None:

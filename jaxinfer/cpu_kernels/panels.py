@@ -63,18 +63,26 @@ def pack(matrix: Tensor, lanes: int, out: NDArray[np.uint8]) -> None:
         into[whole : whole + 1, : rows % lanes] = part[whole * lanes :]
 
 
+def code_bits(format: Integers) -> int:
+    """A code of a table becomes its entry there, raised to be positive."""
+    if isinstance(format, Affine):
+        return format.bits
+    return max(map(abs, format.values)).bit_length() + 1
+
+
+def zero_of(format: Integers) -> int:
+    return format.zero if isinstance(format, Affine) else 2 ** (code_bits(format) - 1)
+
+
 class IntegerBlock:
     """In a kernel, a block whose weights are `scale * (code - zero) - min`, with unsigned codes."""
 
     def __init__(self, format: Integers, block: Ref) -> None:
         self._format, self._block = format, block
-        self.bits: int
-        if isinstance(format, Affine):
-            self.bits, self._zero, self._table = format.bits, format.zero, None
-        else:  # the code becomes its entry in a table, raised to be positive
-            self.bits = max(map(abs, format.values)).bit_length() + 1
-            self._zero = 2 ** (self.bits - 1)
-            self._table = [value + self._zero for value in format.values]
+        self.bits, self.group, self._zero = code_bits(format), format.group, zero_of(format)
+        self._table = (
+            None if isinstance(format, Affine) else [v + self._zero for v in format.values]
+        )
 
     def levels(self, group: Int) -> tuple[Value, Any, Value | None]:
         """A group's scale, zero and min."""

@@ -14,9 +14,11 @@ from jaxinfer.cpu_kernels.language import (
     full,
     lanes,
     loop,
+    minimum,
     routine,
     target,
     vector_groups,
+    vectors,
 )
 
 _TILE_ROWS = 6
@@ -29,6 +31,26 @@ def dot(a: Ref, b: Ref) -> Value:
         for n, part in enumerate(parts):
             sums[n] += a[part] * b[part]
     return (sums[0] + sums[1]).sum()
+
+
+@routine
+def row_dots(c: Ref, a: Ref, b: Ref) -> None:
+    """c = a @ b.T"""
+    for first, size in even_tiles(a.shape[0], 3):
+        for height in cases(size, range(1, 4)):
+            for start in loop(0, b.shape[0], 4):
+                columns = [minimum(start + n, b.shape[0] - 1) for n in range(4)]
+                sums = [[Var(full(0.0)) for _ in range(height)] for _ in columns]
+                for part in vectors(a.shape[1]):
+                    lefts = [a[first + row, part] for row in range(height)]
+                    for column, own in zip(columns, sums, strict=True):
+                        right = b[column, part]
+                        b.at(column + 4, part.start).prefetch()
+                        for row, left in enumerate(lefts):
+                            own[row] += left * right
+                for column, own in zip(columns, sums, strict=True):
+                    for row, total in enumerate(own):
+                        c[first + row, column] = total.sum()
 
 
 @routine

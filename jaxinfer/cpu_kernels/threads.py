@@ -34,7 +34,7 @@ from jaxinfer.cpu_kernels.language import (
 _MOST_THREADS = 256
 _STAY_AWAKE = 2_000_000  # nanoseconds
 _STACK_BYTES = 8 * 2**20
-_ROW_FLOATS = 8192  # about as many as a task of `parallel_rows` takes
+_ROW_FLOATS = 2048  # about as many as a task of `parallel_rows` takes
 
 _OPAQUE = (np.uint8, 128)  # room for a pthread's mutex, condition or attributes, or an fenv_t
 _POOL = np.dtype(

@@ -1,10 +1,11 @@
 """The inner loop of a product: a band of weights times a few tokens, with the sums in registers."""
 
 from collections.abc import Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
 
-from jaxinfer.cpu_kernels.inputs import CHUNK, CHUNK_COLUMNS
+from jaxinfer.cpu_kernels.inputs import CHUNK, CHUNK_COLUMNS, WIDE_CHUNK
 from jaxinfer.cpu_kernels.isa import instruction_set
 from jaxinfer.cpu_kernels.language import (
     Int,
@@ -31,102 +32,141 @@ from jaxinfer.quant import Format
 # A band is four panels, one from each quarter of the matrix. Consecutive bands then continue four
 # long streams, and one core needs several streams to draw its full bandwidth.
 BAND_PANELS = 4
-_PREFETCH_BYTES = 4096
 # One long running sum would round each term to the size of a row's outliers, such as GPT-2's.
 _RUN_COLUMNS = 64
+FLOAT_TOKENS = 6
+
+Sums = list[list[Var]]  # by panel and token
 
 
-def takes_int8(format: Format) -> bool:
+def takes_chunks(format: Format) -> TypeGuard[Integers]:
     """Whether its weights can meet rounded activations, whose sums are kept for each 16."""
     return isinstance(format, Integers) and (format.group == 16 or not format.group % CHUNK_COLUMNS)
 
 
+def is_chunked(x: Ref) -> bool:
+    return x.dtype in (CHUNK, WIDE_CHUNK)
+
+
 def most_tokens(format: Format, x: Ref) -> int:
-    if x.dtype == CHUNK:
+    if is_chunked(x):
         return instruction_set().dot_tokens
-    return 4 if isinstance(format, Integers) else 6
+    return 4 if isinstance(format, Integers) else FLOAT_TOKENS
+
+
+def run_blocks(format: Format) -> int:
+    """How many are summed in float32 by themselves."""
+    return max(1, _RUN_COLUMNS // block_columns(format))
+
+
+def each_tile(x: Ref, most: int, out: Ref) -> Any:
+    """A loop that gives the numbers of some panels, each token's row, and their part of `out`."""
+    for tokens in cases(x.shape[0], range(1, most + 1)):
+        in_floats = 4 if 4 * tokens + 8 <= target().registers else 2
+        count = instruction_set().dot_panels(tokens) if is_chunked(x) else in_floats
+        for first in loop(0, BAND_PANELS, count):
+            yield [first + n for n in range(count)], [x[t] for t in range(tokens)], out[first:]
 
 
 @routine
 def multiply_tile(format: Format, band: Ref, x: Ref, out: Ref) -> None:
-    """band is [panels, bytes], x has floats or chunks, and out is [panels, tokens, lanes]."""
-    type, rounds = block_type(format, lanes()), x.dtype == CHUNK
-    for tokens in cases(x.shape[0], range(1, most_tokens(format, x) + 1)):
-        in_floats = 4 if 4 * tokens + 8 <= target().registers else 2
-        count = instruction_set().dot_panels(tokens) if rounds else in_floats
-        for first in loop(0, BAND_PANELS, count):
-            panels = [band[first + n].cast(type, None) for n in range(count)]
-            rows = [x[token] for token in range(tokens)]
-            (_in_int8 if rounds else _in_float32)(format, panels, rows, out[first:])
+    """Adds to out [panels, tokens, lanes]. band is [panels, bytes], and x may be rounded."""
+    for numbers, rows, own in each_tile(x, most_tokens(format, x), out):
+        panels = [band[n].cast(block_type(format, lanes()), None) for n in numbers]
+        if is_chunked(x):
+            _in_integers(format, panels, rows, own)
+        else:
+            in_floats(format, run_blocks(format), panels, rows, own, is_streamed=True)
 
 
-def _zeros(panels: Sequence[Ref], rows: Sequence[Ref]) -> list[list[Var]]:
-    return [[Var(full(0.0)) for _ in rows] for _ in panels]
-
-
-def _in_float32(format: Format, panels: Sequence[Ref], rows: Sequence[Ref], out: Ref) -> None:
-    width, size = block_columns(format), panels[0].dtype.itemsize
-    blocks, run = rows[0].shape[0] // width, max(1, _RUN_COLUMNS // width)
-    for p, t in np.ndindex(len(panels), len(rows)):
-        out[p, t, Lanes()] = 0.0
+def in_floats(
+    format: Format,
+    run: int,
+    panels: Sequence[Ref],
+    rows: Sequence[Ref],
+    out: Ref,
+    *,
+    is_streamed: bool,
+) -> None:
+    is_paired, size = rows[0].dtype != np.float32, panels[0].dtype.itemsize
+    width = 1 if is_paired else block_columns(format)
+    blocks = rows[0].shape[0] // width
     for first in loop(0, blocks, run):
-        sums = _zeros(panels, rows)
+        sums = [[Var(full(0.0)) for _ in rows] for _ in panels]
         # LLVM must see that this cannot be empty, or it shuffles the sums among registers.
         for step in loop((blocks - first).clip(1, run)):
             n = first + step
-            for panel in panels:
-                panel[n].prefetch(_PREFETCH_BYTES, size)
+            for panel in panels if is_streamed else ():
+                instruction_set().stream(panel[n], size)
+            if is_paired:
+                pairs = [panel[n]["values", 0, Lanes()] for panel in panels]
+                _add_pair(sums, pairs, [row[n] for row in rows])
+                continue
             for column, weights in each_column(format, [panel[n] for panel in panels]):
                 _add_column(sums, weights, [row[n * width + column] for row in rows])
         for p, t in np.ndindex(len(panels), len(rows)):
             out[p, t, Lanes()] += sums[p][t]
 
 
-def _add_column(sums: list[list[Var]], weights: Sequence[Value], xs: Sequence[Value]) -> None:
+def _add_column(sums: Sums, weights: Sequence[Value], xs: Sequence[Value]) -> None:
     for t, x in enumerate(map(full, xs)):
         for p, weight in enumerate(weights):
             sums[p][t] += weight * x
 
 
-def _in_int8(format: Format, panels: Sequence[Ref], rows: Sequence[Ref], out: Ref) -> None:
-    assert isinstance(format, Integers)
-    sums, per_block = _zeros(panels, rows), format.block // CHUNK_COLUMNS
-    share = panels[0].dtype.itemsize // per_block
-    for n in loop(rows[0].shape[0] // per_block):
-        blocks = [IntegerBlock(format, panel[n]) for panel in panels]
-        for chunk in loop(per_block):
-            for panel in panels:
-                panel[n].cast(np.uint8, None)[chunk * share :].prefetch(_PREFETCH_BYTES, share)
-            xs = [row[n * per_block + chunk] for row in rows]
-            for start in range(0, CHUNK_COLUMNS, format.group):
-                _add_group(sums, blocks, xs, chunk, start, format.group)
-    for p, t in np.ndindex(len(panels), len(rows)):
+def _add_pair(sums: Sums, weights: Sequence[Value], xs: Sequence[Value]) -> None:
+    for t, x in enumerate(map(full, xs)):
+        for p, weight in enumerate(weights):
+            sums[p][t].set(instruction_set().dot_bfloat16(sums[p][t], weight, x))
+
+
+def running_sums(out: Ref, panels: int, tokens: int) -> Any:
+    """A loop of one turn, for adding to `out`: in registers, if the integer sums leave enough."""
+    if 2 * panels * tokens + 4 > target().registers:
+        yield [[Var.at(out[p, t]) for t in range(tokens)] for p in range(panels)]
+        return
+    yield (sums := [[Var(out[p, t, Lanes()]) for t in range(tokens)] for p in range(panels)])
+    for p, t in np.ndindex(panels, tokens):
         out[p, t, Lanes()] = sums[p][t]
 
 
-def _add_group(
-    sums: list[list[Var]],
-    blocks: Sequence[IntegerBlock],
-    xs: Sequence[Ref],
-    chunk: Int,
-    start: int,
-    group: int,
-) -> None:
-    """The columns of a chunk that share their levels, from `start` on."""
-    isa, bits, is_whole = instruction_set(), blocks[0].bits, group >= CHUNK_COLUMNS
-    index = (chunk * CHUNK_COLUMNS + start) // group
-    negated = [x["negated_sums", 2 if is_whole else start // 16] for x in xs]
-    zeros = [block.levels(index)[1] - isa.code_shift(bits, len(xs)) for block in blocks]
+def _in_integers(format: Format, panels: Sequence[Ref], rows: Sequence[Ref], out: Ref) -> None:
+    assert isinstance(format, Integers)
+    per_block = format.block // CHUNK_COLUMNS
+    share = panels[0].dtype.itemsize // per_block
+    for sums in running_sums(out, len(panels), len(rows)):
+        for n in loop(rows[0].shape[0] // per_block):
+            blocks = [IntegerBlock(format, panel[n]) for panel in panels]
+            for chunk in loop(per_block):
+                for panel in panels:
+                    instruction_set().stream(panel[n].cast(np.uint8, None)[chunk * share :], share)
+                add_chunk(sums, blocks, [row[n * per_block + chunk] for row in rows], chunk)
+
+
+def add_chunk(sums: Sums, blocks: Sequence[Any], xs: Sequence[Ref], chunk: Int) -> None:
+    """That chunk of each panel's block, times each token's."""
+    isa, bits, group = instruction_set(), blocks[0].bits, blocks[0].group
+    is_whole, shift = group >= CHUNK_COLUMNS, isa.code_shift(bits, len(xs))
 
     def codes(panel: int, step: int) -> Value:
-        return blocks[panel].codes(chunk, start // 4 + step)
+        return blocks[panel].codes(chunk, step)
 
-    offsets = [[full(its) * zero for its in negated] for zero in zeros]
-    columns = slice(start, min(start + group, CHUNK_COLUMNS))
-    dots = isa.add_dots(offsets, codes, bits, [x["codes", columns] for x in xs])
-    for p, block in enumerate(blocks):
-        scale, _, minimum = block.levels(index)
+    for start in range(0, CHUNK_COLUMNS, group):
+        index = (chunk * CHUNK_COLUMNS + start) // group
+        negated = [x["negated_sums", 2 if is_whole else start // 16] for x in xs]
+        zeros = [block.levels(index)[1] - shift for block in blocks]
+        offsets = [[full(its) * zero for its in negated] for zero in zeros]
+        steps = range(start // 4, min(start + group, CHUNK_COLUMNS) // 4)
+        if xs[0].dtype == WIDE_CHUNK:
+            dots = isa.add_wide_dots(offsets, codes, xs, steps)
+        else:
+            dots = isa.add_dots(offsets, codes, bits, xs, steps)
+        totals = {}
         for t, x in enumerate(xs):
-            sums[p][t] += dots[p][t] * (scale * x["scale"])
-            if minimum is not None:
-                sums[p][t] -= minimum * (x["sum"] if is_whole else -x["scale"] * negated[t])
+            for p, block in enumerate(blocks):
+                scale, _, minimum = block.levels(index)
+                totals[p, t] = sums[p][t] + dots[p][t] * (scale * x["scale"])
+                if minimum is not None:
+                    totals[p, t] -= minimum * (x["sum"] if is_whole else -x["scale"] * negated[t])
+        for (p, t), total in totals.items():  # last, as nothing could be loaded past a store
+            sums[p][t].set(total)

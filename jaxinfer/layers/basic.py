@@ -1,6 +1,7 @@
 """Linear maps, embeddings, norms and MLPs."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -103,7 +104,8 @@ class Head(Linear, Sharded):
         return {self.outputs[0]: Partition.even(self.rows, sharder.ranks.tp)}
 
     def __call__(self, x: Input, step: LayerContext) -> Array:
-        return step.ranks.all_gather(super().__call__(x, step))[:, : self.rows]
+        own = super().__call__(x, replace(step, ops=step.ops.for_logits()))
+        return step.ranks.all_gather(own)[:, : self.rows]
 
 
 class Embedding(Head):

@@ -76,7 +76,7 @@ class DecoderLayer(nnx.Module):
     def __call__(self, x: Array, angles: Angles, step: ForwardContext) -> Array:
         mixed = step.ranks.all_reduce(self.self_attn(self.input_layernorm.of(x), angles, step))
         fed = step.ranks.all_reduce(self.mlp(self.post_attention_layernorm.of(x, plus=mixed), step))
-        return x + mixed + fed
+        return step.ops.add([x, mixed, fed], step.count)
 
     def store_kv(self, x: Array, angles: Angles, step: ForwardContext) -> None:
         self.self_attn.store_kv(self.input_layernorm.of(x), angles, step)

@@ -195,6 +195,9 @@ class Backend(Protocol):
 
     def describe(self) -> str: ...
 
+    def for_logits(self) -> "Backend":
+        """The same for the head's product, which may round its input less."""
+
     def store(self, shapes: Shapes, stages: Stages, joins: Joins = ()) -> Store:
         """A place for weights of those formats and shapes."""
 
@@ -241,6 +244,9 @@ class Backend(Protocol):
     def balance(self, matrices: Array, rounds: int, floor: float) -> Array:
         """Sinkhorn's: divides the columns of [tokens, n, n] by their sums plus `floor`, and then
         `rounds - 1` times both the rows and the columns."""
+
+    def add(self, xs: Sequence[Array], count: Array) -> Array:
+        """The sum of several [tokens, width], from the first on."""
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:
         """Normalizes the last axis."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise, zip_longest
-from typing import Any, cast
+from typing import Any, cast, Self
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +47,9 @@ class Reference:
 
     def describe(self) -> str:
         return f"plain XLA, {self.operands} products"
+
+    def for_logits(self) -> Self:
+        return self
 
     def store(self, shapes: Shapes, stages: Stages, joins: Joins = ()) -> Store:
         return SeparateArrays(shapes, stages, joins, self)
@@ -159,6 +162,9 @@ class Reference:
         return lax.fori_loop(
             1, rounds, lambda _, x: divided(divided(x, 2), 1), divided(matrices, 1)
         )
+
+    def add(self, xs: Sequence[Array], count: Array) -> Array:
+        return sum(xs[1:], xs[0])
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:
         return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * weight

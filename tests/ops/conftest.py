@@ -15,11 +15,16 @@ def cpu_backends():
     from jaxinfer.cpu_kernels.isa import available, host_architecture  # a GPU machine may lack LLVM
     from jaxinfer.ops.cpu import CpuKernels
     from tests.support.arm import SETS, EmulatedKernels
+    from tests.support.x86 import simulated_sets
 
-    for isa in available():
+    # Exact kernels differ only by the width of a vector.
+    for isa in {isa.lanes: isa for isa in available() if not isa.multiplies_bfloat16}.values():
         yield f"{isa.name}-exact", CpuKernels(isa, threads=3, exact=True)
+    for isa in available():
         yield f"{isa.name}-fast", CpuKernels(isa, threads=2, exact=False)
     if host_architecture() != "aarch64":
+        for isa in simulated_sets():
+            yield f"{isa.name}-fast", CpuKernels(isa, threads=2, exact=False)
         yield "qemu-dotprod-exact", EmulatedKernels(SETS["dotprod"], 3, exact=True)  # as is i8mm's
         for name, isa in SETS.items():
             yield f"qemu-{name}-fast", EmulatedKernels(isa, threads=2, exact=False)
@@ -42,7 +47,8 @@ def backends():
 
 def marked(name):
     marks = [pytest.mark.needs(*BACKENDS[name].programs)] if name.startswith("qemu") else []
-    return pytest.param(name, marks=marks + [pytest.mark.exhaustive] * ("qemu-portable" in name))
+    is_slow = "qemu-portable" in name or "simulated" in name
+    return pytest.param(name, marks=marks + [pytest.mark.exhaustive] * is_slow)
 
 
 BACKENDS = backends()

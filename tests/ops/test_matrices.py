@@ -18,10 +18,14 @@ def operands(ops, format, x, values):
     """The operands after the rounding that this back end declares, so the bound can be tight."""
     if getattr(ops, "operands", None) == "bfloat16":
         return (a.astype(np.float32).astype(jnp.bfloat16).astype(np.float64) for a in (x, values))
-    if hasattr(ops, "isa") and not ops.exact and not isinstance(format, Floats | Float8):
-        chunks = x.reshape(len(x), -1, 32)
-        scale = np.abs(chunks).max(axis=2, keepdims=True) / np.float32(127)
-        x = (np.rint(chunks * (1 / np.maximum(scale, 1e-30))) * scale).reshape(x.shape)
+    precision = ops.precision(format) if hasattr(ops, "isa") else "float32"
+    if precision == "bfloat16":
+        x = x.astype(jnp.bfloat16)
+    elif precision != "float32":
+        chunks, most = x.reshape(len(x), -1, 32), 127 * (128 if precision == "int16" else 1)
+        scale = np.abs(chunks).max(axis=2, keepdims=True) / np.float32(most)
+        scaled = chunks.astype(np.float64) * (1 / np.maximum(scale, 1e-30))  # as in a fused product
+        x = (np.rint(scaled) * scale).reshape(x.shape)
     return x.astype(np.float64), values
 
 
@@ -89,8 +93,32 @@ def test_any_affine_format_has_a_cpu_kernel_and_is_held_at_its_own_size(ops, for
     weight, x = arranged(ops, matrix), np.random.default_rng(1).standard_normal((5, 768), "f")
     assert weight.parts["panels"].bytes == sum(part.nbytes for part in matrix.parts.values())
     (out,) = jax.jit(ops.project)(x, [weight], np.int32(5))
-    # Activations are rounded only for groups of 16 and more.
-    assert_product(replace(ops, exact=ops.exact or format.group < 16), format, out, x, values)
+    assert_product(ops, format, out, x, values)
+
+
+@pytest.mark.parametrize("format", FORMATS[2:12], ids=lambda format: format.name)
+def test_a_token_has_the_very_same_product_in_any_batch(ops, format):
+    if not hasattr(ops, "isa"):
+        pytest.skip("only the CPU kernels promise that")
+    weight, project = arranged(ops, random_matrix(format, (7, 768))[0]), jax.jit(ops.project)
+    x = np.random.default_rng(1).standard_normal((61, 768), np.float32)
+    (whole,) = project(x, [weight], np.int32(61))
+    for count in (1, 2, 3):
+        np.testing.assert_array_equal(
+            project(x, [weight], np.int32(count))[0][:count], whole[:count]
+        )
+
+
+@pytest.mark.parametrize("tokens", [1, 11])
+def test_a_head_of_eight_bits_loses_little_to_the_rounding_of_its_input(ops, tokens):
+    if not hasattr(ops, "isa"):
+        pytest.skip("only the CPU kernels round to int8")
+    (matrix, values), head = random_matrix(Affine(8, 32), (70, 256)), ops.for_logits()
+    x = np.random.default_rng(1).standard_normal((tokens, 256), np.float32)
+    x[:, ::32] = 50
+    (out,) = jax.jit(head.project)(x, [arranged(head, matrix)], np.int32(tokens))
+    assert_product(head, matrix.format, out, x, values)
+    np.testing.assert_allclose(out, x @ values.T, rtol=0, atol=0.05)  # int8 would be off by 3
 
 
 def test_a_count_beyond_the_tokens_is_taken_as_all_of_them(ops):

@@ -65,8 +65,9 @@ def test_an_instruction_set_can_be_named(monkeypatch):
     ("architecture", "features", "best"),
     [
         ("x86_64", ["avx", "avx2", "f16c"], "portable"),
-        ("x86_64", ["avx2", "bmi2", "f16c", "fma", *SKYLAKE], "avx2"),
-        ("x86_64", ["avx2", "bmi2", "f16c", "fma", *SKYLAKE, "avx512vnni"], "avx512"),
+        ("x86_64", ["avx2", "bmi2", "f16c", "fma", *SKYLAKE], "avx512bw"),
+        ("x86_64", ["avx2", "bmi2", "f16c", "fma", "avxvnni"], "avxvnni"),
+        ("x86_64", ["avx2", "bmi2", "f16c", "fma", *SKYLAKE, "avx512vnni", "avx512bf16"], "avx512"),
         ("aarch64", [], "portable"),
         ("arm64", ["dotprod"], "dotprod"),
         ("aarch64", ["dotprod", "i8mm"], "i8mm"),

@@ -27,6 +27,7 @@ from jaxinfer.cpu_kernels.language.values import (
     lane_numbers,
     maximum,
     minimum,
+    pinned,
     sqrt,
     where,
 )
@@ -52,6 +53,7 @@ __all__ = [
     "loop",
     "maximum",
     "minimum",
+    "pinned",
     "routine",
     "scratch",
     "sqrt",

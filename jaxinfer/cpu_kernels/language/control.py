@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from llvmlite import ir
 
-from jaxinfer.cpu_kernels.language.refs import Lanes
+from jaxinfer.cpu_kernels.language.refs import Lanes, Ref
 from jaxinfer.cpu_kernels.language.tracing import builder, function, lanes
 from jaxinfer.cpu_kernels.language.values import Int, Operand, Value, ceil_div, constant, full
 
@@ -20,6 +20,13 @@ class Var(Value):
         self.dtype, self.size, self._type = value.dtype, value.size, value.node.type
         self._slot = function().allocate(self._type)
         self.set(value)
+
+    @classmethod
+    def at(cls, vector: Ref) -> Self:
+        """One that stays in that memory, which must be aligned."""
+        variable = cls(vector[Lanes()])
+        variable._slot = vector.pointer.node
+        return variable
 
     @property
     def node(self) -> ir.Value:

@@ -120,9 +120,11 @@ class Ref:
             return self.at(*index[:-1], last.start), last
         return self.at(*index), None
 
-    def prefetch(self, ahead: int = 0, size: int = 1, *, to_write: bool = False) -> None:
-        """Asks for so many bytes, from so many ahead. Into L2: on Zen 4, L1 costs a fifth."""
-        arguments = np.array([to_write, 2, 1], np.int32)  # the last two: L2, and data
+    def prefetch(
+        self, ahead: int = 0, size: int = 1, level: int = 2, *, to_write: bool = False
+    ) -> None:
+        """Asks for so many bytes, from so many ahead, into that level of the cache."""
+        arguments = np.array([to_write, 4 - level, 1], np.int32)  # the last: they are data
         for line in range(ahead, ahead + size, CACHE_LINE):
             call("llvm.prefetch.p0", self._moved(line), *arguments)
 

@@ -251,6 +251,13 @@ def sqrt(x: Value) -> Value:
     return call(f"llvm.sqrt.{x.suffix}", x, like=x)
 
 
+def pinned(x: Value, registers: str) -> Value:
+    """The same, worked out just here. `registers` is their class, as inline assembly names it."""
+    node = x.node
+    type = ir.FunctionType(node.type, [node.type])
+    return Value(builder().asm(type, "", f"={registers},0", [node], side_effect=True), x.dtype)
+
+
 def call(callee: str | Value, *arguments: Any, like: Value | None = None) -> Any:
     """An intrinsic or a function of C's, by name or address. Its result has the type of `like`."""
     nodes = [constant(getattr(x, "pointer", x)).node for x in arguments]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any, cast
 
@@ -97,11 +97,16 @@ def _states(kv_cache: Array, pages: Pages, place: StatePlace) -> recurrence.Stat
 class CpuKernels:
     isa: InstructionSet
     threads: int
-    exact: bool  # otherwise activations are rounded to int8 for products with integer weights
+    exact: bool  # otherwise activations are rounded for products with integer weights
+    gives_logits: bool = False
     stacks_kv_caches = True
 
     def describe(self) -> str:
         return f"{self.isa.name} kernels on {self.threads} thread{'s' * (self.threads > 1)}"
+
+    def for_logits(self) -> "CpuKernels":
+        """With 8-bit weights, a third of all that rounding loses would be lost in the head."""
+        return replace(self, gives_logits=True)
 
     def store(self, shapes: Shapes, stages: Stages, joins: Joins = ()) -> Store:
         shapes = {name: (_held_format(*its), its[1]) for name, its in shapes.items()}
@@ -138,8 +143,8 @@ class CpuKernels:
         """Any input that was normed or gated, any that was rounded, and the products."""
         x, first = cast(Array, given), cast(matmul.Norm | matmul.Gate | None, None)
         if isinstance(given, Normed):
-            x = given.total
-            first = matmul.Norm(given.weight, np.float32(given.epsilon), _floats(*x.shape))
+            x, epsilon = given.x, np.float32(given.epsilon)
+            first = matmul.Norm(given.plus, given.weight, epsilon, _floats(*x.shape))
         elif isinstance(given, Gated):
             x = given.gate
             first = matmul.Gate(given.activation, given.up, None, _floats(*x.shape))
@@ -168,20 +173,36 @@ class CpuKernels:
             packed.bytes // count // padded,
         )
         by_expert = scales and scales.cast(np.float32, count, scales.like.size // count)
-        return matmul.Matrix(weight.format, packed.cast(np.uint8, *shape), by_expert, bias)
+        precision = self.precision(weight.format)
+        return matmul.Matrix(
+            weight.format, precision, packed.cast(np.uint8, *shape), by_expert, bias
+        )
+
+    def precision(self, format: Format) -> inputs.Precision:
+        """Of the activations that meet such weights."""
+        if self.exact:
+            return "float32"
+        if tiles.takes_chunks(format):
+            is_wide = self.gives_logits or self.isa.widens_for_free
+            return "int16" if is_wide and panels.code_bits(format) == 8 else "int8"
+        is_paired = format.name == "bfloat16" and self.isa.multiplies_bfloat16
+        return "bfloat16" if is_paired and not self.gives_logits else "float32"
 
     def _rounded(
         self, tokens: int, columns: int, weights: Sequence[Tensor]
-    ) -> ShapeDtypeStruct | None:
-        """Room for inputs as int8, unless they stay float32."""
-        if self.exact or not any(tiles.takes_int8(weight.format) for weight in weights):
-            return None
-        size = columns // inputs.CHUNK_COLUMNS * inputs.CHUNK.itemsize
-        return ShapeDtypeStruct((tokens, size), np.uint8)
+    ) -> dict[inputs.Precision, ShapeDtypeStruct]:
+        """Room for the inputs in each precision that those need, but for float32."""
+        needed = {self.precision(weight.format) for weight in weights}
+        return {
+            precision: ShapeDtypeStruct((tokens, columns // width * type.itemsize), np.uint8)
+            for precision, (type, width) in inputs.ROUNDED.items()
+            if precision in needed
+        }
 
     def adapt(self, x: Array, out: Array, adapters: Adapters, offset: int, count: Array) -> Array:
         pool, slots, rank = adapters
-        return self._call(adapt, count, x, pool, np.int64(offset), slots, rank, InPlace(out))[0]
+        results = InPlace(out), _floats(len(x), rank)
+        return self._call(adapt, count, x, pool, np.int64(offset), slots, *results)[0]
 
     def route(
         self, scores: Array, chosen: int, normalize: bool, count: Array
@@ -213,6 +234,9 @@ class CpuKernels:
     def balance(self, matrices: Array, rounds: int, floor: float) -> Array:
         return Reference().balance(matrices, rounds, floor)  # XLA makes one small kernel of it
 
+    def add(self, xs: Sequence[Array], count: Array) -> Array:
+        return self._call(inputs.add, count, list(xs), _floats(*xs[0].shape))[0]
+
     def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:
         heads = as_region(x).cast(np.float32, len(x), math.prod(x.shape[1:-1]), x.shape[-1])
         out = _floats(*x.shape)
@@ -231,11 +255,15 @@ class CpuKernels:
         params: AttentionParams,
         transform: QKTransform = NO_TRANSFORM,
     ) -> tuple[Input, Array]:
+        rotation, angles = None, transform.angles
+        if angles and 2 * angles[0].shape[1] == k.shape[2]:
+            transform = transform._replace(angles=())
         q, k, gates = transform(self, q, k, pages.starts[-1])
+        if angles and not transform.angles:  # of whole heads, which saves a call
+            rotation = attention.Rotation(*angles, _floats(*q.shape), _floats(*k.shape))
         given, cache = (_batch(pages), _queries(q, params)), _cache(kv_cache, params, k.shape[2])
-        out, kv_cache = self._call(
-            attention.attend, *given, k, v, _floats(*q.shape), _changing(cache)
-        )
+        results = _floats(*q.shape), _changing(cache), rotation
+        out, kv_cache, *_ = self._call(attention.attend, *given, k, v, *results)
         return merge_heads(out, gates), kv_cache
 
     def store_kv(

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from jaxinfer.cpu_kernels import panels
 from jaxinfer.cpu_kernels.ffi import Region
 from jaxinfer.ops.store import Shapes, Stages
+from jaxinfer.platform import numa
 from jaxinfer.quant import Tensor
 
 _ALIGNMENT = 64
@@ -69,4 +70,7 @@ def allocate(size: int) -> NDArray[np.uint8]:
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
+    array = np.frombuffer(memory, np.uint8)
+    if len(nodes := numa.usable_nodes()) > 1:  # or all would lie by the thread that fills it
+        numa.interleave(array.ctypes.data, size, nodes)
+    return array

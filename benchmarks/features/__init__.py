@@ -1,0 +1,1 @@
+"""Each feature against its peer or its plain baseline, through each interface."""
