@@ -116,6 +116,8 @@ class Generation:
         for prompt in prompts:
             self.states.append(await call.in_thread(partial(builder.build, prompt)))
             self._expect_logprobs(self.states[-1])
+        if sum(len(state.requests) for state in self.states) > 1:
+            self.states = await call.in_thread(partial(processor.together, self.states))
 
     def _receive(self, index: int, update: Update) -> None:
         if self._is_over:  # the engine had it on its way

@@ -26,14 +26,14 @@ class Row(NamedTuple):
     titles: dict[str, str]  # of the figures to show
 
 
-RUN_CARD = Model("1.5B Q4_K_M", models.run_card_gguf, models.run_card_onnx)
+RUN_CARD = Model("1.5B Q4_K_M", models.run_card_gguf, models.run_card_onnx, suits_openvino=True)
 OTHERS = [
     Model("SmolLM2 Q4_K_M", partial(models.smollm_gguf, "Q4_K_M"), models.smollm_onnx),
-    Model("SmolLM2 Q8_0", partial(models.smollm_gguf, "Q8_0")),
+    Model("SmolLM2 Q8_0", partial(models.smollm_gguf, "Q8_0"), suits_openvino=True),
     Model("SmolLM2 F16", partial(models.smollm_gguf, "F16"), arithmetic="float32"),
     Model("SmolLM2 bfloat16", models.smollm, arithmetic="float32"),
-    Model("Qwen3.5-0.8B Q4_K_M", partial(models.shaped_gguf, "qwen3.5-0.8b"), is_dense=False),
-    Model("Experts Q4_K_M", partial(models.shaped_gguf, "small-experts"), is_dense=False),
+    Model("Qwen3.5-0.8B Q4_K_M", partial(models.shaped_gguf, "qwen3.5-0.8b")),
+    Model("Experts Q4_K_M", partial(models.shaped_gguf, "small-experts")),
 ]
 
 
@@ -106,7 +106,7 @@ def main() -> None:
     given = parser.parse_args()
     large = RUN_CARD
     if given.model:
-        large = Model(given.model.name, given.model.absolute, is_dense=False)
+        large = Model(given.model.name, given.model.absolute)
     rows = [*short_rows(large), *long_rows(large)]
     rows += [row for model in OTHERS for row in short_rows(model) if not given.model]
     rows = [

@@ -15,7 +15,7 @@ class Model(NamedTuple):
     path: Callable[[], Path]  # a GGUF, or a folder for transformers
     onnx: Callable[[], Path] | None = None  # its twin in int4
     arithmetic: str = "int8"  # of its products
-    is_dense: bool = True  # OpenVINO reads no other GGUF
+    suits_openvino: bool = False  # which reads only some architectures and types of GGUF
 
 
 class Peer(NamedTuple):
@@ -43,7 +43,7 @@ def peers(
             mode = [word for pair in zip(flags, values, strict=True) for word in pair]
             start = partial(Worker, "llama_bench_worker", path, threads, program, *mode)
             yield Peer(name, " ".join(mode), start)
-    if model.is_dense:
+    if model.suits_openvino:
         yield Peer("OpenVINO GenAI", "", partial(Worker, "openvino_worker", path, threads))
     if model.onnx:
         start = partial(Worker, "onnxruntime_worker", model.onnx(), threads)

@@ -16,7 +16,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recording", type=Path, nargs="?", help="of English speech, for Whisper")
     parser.add_argument("--only", nargs="+", metavar="GROUP")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
     groups: dict[str, Callable[[], Iterator[Comparison]]] = {
         "decoding": python.decoding,

@@ -9,8 +9,9 @@ Timed = Callable[[], float]  # gives the seconds that count
 
 SCALES = 1, 10  # of each input
 
-_WORDS = """time river stone market letter winter garden number window silver paper engine
-island forest doctor bridge candle animal mountain teacher picture morning village bottle""".split()
+_NOUNS = """time river stone market letter winter garden number window silver paper engine
+island forest doctor bridge candle animal mountain teacher picture morning village bottle"""
+_WORDS = _NOUNS.split()
 _RANDOM = random.Random(0)
 
 
@@ -40,5 +41,10 @@ def flags(count: int) -> dict[str, Any]:
     """A schema of so many booleans."""
     verbs = ["is", "has", "mentions", "needs", "shows", "asks_about"]
     keys = [f"{verbs[n % 6]}_{_WORDS[n % 24]}_{_WORDS[n // 6]}" for n in range(count)]
-    properties = dict.fromkeys(keys, {"type": "boolean"})
-    return {"properties": properties, "required": keys, "additionalProperties": False}
+    properties = {key: {"type": "boolean"} for key in keys}
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": keys,
+        "additionalProperties": False,
+    }

@@ -77,22 +77,29 @@ def prompts() -> Iterator[Comparison]:
 
 
 def drafts() -> Iterator[Comparison]:
-    def prose(llm: jaxinfer.LLM, tokens: int) -> None:
+    def prose(llm: jaxinfer.LLM, size: int) -> None:
         for prompt in _PROSE:
-            llm.generate(prompt, max_tokens=tokens, temperature=0.7, seed=1)
+            llm.generate(prompt, max_tokens=size, temperature=0.7, seed=1)
 
-    def batch(llm: jaxinfer.LLM, tokens: int) -> None:
-        llm.generate(STORY, n=8, max_tokens=tokens, temperature=0.7, seed=1, ignore_eos=True)
+    def batch(llm: jaxinfer.LLM, size: int) -> None:
+        llm.generate(STORY, n=8, max_tokens=size, temperature=0.7, seed=1, ignore_eos=True)
 
-    def fill(llm: jaxinfer.LLM, count: int) -> None:
-        llm.generate("Label this: The river is cold.", json_schema=flags(count), max_tokens=2000)
+    def fill(llm: jaxinfer.LLM, size: int) -> None:
+        llm.generate("Label this: The river is cold.", json_schema=flags(size), max_tokens=2000)
 
-    works = [("on prose", prose, 12, "tokens"), ("in a full batch", batch, 12, "tokens")]
-    works += [("that a schema forces", fill, 6, "booleans")]
+    works = [
+        ("on prose", prose, 12, "tokens"),
+        ("in a full batch", batch, 12, "tokens"),
+        ("that a schema forces", fill, 6, "booleans"),
+    ]
     with load(speculative={}) as llm, load() as plain:
         for (name, work, size, unit), scale in product(works, SCALES):
             pair = (timed(work, its, size * scale) for its in (llm, plain))
             yield Comparison(f"Drafts {name}", f"{size * scale} {unit}", "no drafts", *pair)
+    folder = models.smollm()
+    with jaxinfer.load(folder) as llm, jaxinfer.load(folder, speculative=NO_DRAFTS) as plain:
+        pair = (timed(fill, its, 6) for its in (llm, plain))
+        yield Comparison("The same in bfloat16", "6 booleans", "no drafts", *pair)
 
 
 def _both_phases(

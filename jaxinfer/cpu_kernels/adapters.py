@@ -6,7 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxinfer.cpu_kernels.inputs import real_tokens
-from jaxinfer.cpu_kernels.language import Ref, Value, Var, ceil_div, minimum, when, while_true
+from jaxinfer.cpu_kernels.language import (
+    Ref,
+    Value,
+    Var,
+    ceil_div,
+    loop,
+    minimum,
+    when,
+    where,
+    while_true,
+)
 from jaxinfer.cpu_kernels.small_products import add_product, row_dots
 from jaxinfer.cpu_kernels.threads import parallel
 
@@ -42,8 +52,11 @@ def adapt(
     share = ceil_div(width, _COLUMNS * threads) * _COLUMNS
     for tokens, adapter, part in tasks(ceil_div(width, share)):
         columns, used = slice(part * share, minimum(width, (part + 1) * share)), adapter.up.shape[0]
-        with when(used > 0):
-            add_product(out[tokens, columns], 1, low[tokens, :used], adapter.up[:, columns])
+        # A token alone waits for memory, which is quicker along a few rows than across them all.
+        step = where(tokens.stop - tokens.start > 2, rank, _RANKS)
+        for first in loop(0, used, step):
+            ranks = slice(first, minimum(used, first + step))
+            add_product(out[tokens, columns], 1, low[tokens, ranks], adapter.up[ranks, columns])
 
 
 def _runs(slots: Ref, begin: Value, end: Value) -> Iterator[tuple[slice, Value]]:

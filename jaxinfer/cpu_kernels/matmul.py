@@ -1,7 +1,7 @@
 """Products with weight matrices, and reading rows out of them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -165,24 +165,23 @@ def multiply(
 
 @routine
 def _multiply_band(matrix: Matrix, expert: Value, band: Value, x: Ref, out: Ref) -> None:
-    ways = [(multiply_tile, most_tokens(matrix.format, x), cast(Value | bool, True))]
-    if is_worth_unpacking(matrix.format, x):
-        is_few = x.shape[0] <= ways[0][1]
-        ways = [(*ways[0][:2], is_few), (multiply_unpacked, TASK_TOKENS, ~is_few)]
-    for add_products, most, applies in ways:
-        with when(applies):
-            for first, size in even_tiles(x.shape[0], most):
-                sums, own = (
-                    scratch(np.float32, BAND_PANELS, most, lanes()),
-                    out[first : first + size],
-                )
-                for token in loop(size):
-                    for panel in range(BAND_PANELS):
-                        own.at(token, _first_row(matrix, band, panel)).prefetch(to_write=True)
-                        sums[panel, token, Lanes()] = 0.0
-                panels = matrix.panels[expert, :, band]
-                add_products(matrix.format, panels, x[first : first + size], sums)
-                _store(matrix, expert, band, sums, own)
+    def in_tiles(most: int, add_products: Callable[..., None]) -> None:
+        sums = scratch(np.float32, BAND_PANELS, most, lanes())
+        for first, size in even_tiles(x.shape[0], most):
+            tokens = slice(first, first + size)
+            for token in loop(size):
+                for panel in range(BAND_PANELS):
+                    out.at(first + token, _first_row(matrix, band, panel)).prefetch(to_write=True)
+                    sums[panel, token, Lanes()] = 0.0
+            add_products(matrix.format, matrix.panels[expert, :, band], x[tokens], sums)
+            _store(matrix, expert, band, sums, out[tokens])
+
+    most, unpacks = most_tokens(matrix.format, x), is_worth_unpacking(matrix.format, x)
+    with when(x.shape[0] <= most if unpacks else True):
+        in_tiles(most, multiply_tile)
+    if unpacks:
+        with when(x.shape[0] > most):
+            in_tiles(TASK_TOKENS, multiply_unpacked)
 
 
 def _first_row(matrix: Matrix, band: Value, panel: Int) -> Value:

@@ -7,7 +7,7 @@ load gives one number for each row and no sum crosses lanes.
 
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from jax import ShapeDtypeStruct
@@ -74,8 +74,21 @@ def zero_of(format: Integers) -> int:
     return format.zero if isinstance(format, Affine) else 2 ** (code_bits(format) - 1)
 
 
-class IntegerBlock:
+class Block(Protocol):
     """In a kernel, a block whose weights are `scale * (code - zero) - min`, with unsigned codes."""
+
+    bits: int
+    group: int
+
+    def levels(self, group: Int) -> tuple[Value, Any, Value | None]:
+        """A group's scale, zero and min."""
+
+    def codes(self, chunk: Int, step: int) -> Value:
+        """Four columns of a chunk of 32, as the four bytes of each lane."""
+
+
+class IntegerBlock:
+    """A `Block`, as its format stores it."""
 
     def __init__(self, format: Integers, block: Ref) -> None:
         self._format, self._block = format, block
@@ -85,7 +98,6 @@ class IntegerBlock:
         )
 
     def levels(self, group: Int) -> tuple[Value, Any, Value | None]:
-        """A group's scale, zero and min."""
         groups, parts = self._format.block // self._format.group, {}
         for name in set(self._block.dtype.names or ()) - {"codes"}:
             part = self._block[name]
@@ -96,7 +108,6 @@ class IntegerBlock:
         return scale, self._zero, minimum
 
     def codes(self, chunk: Int, step: Int) -> Value:
-        """Four columns of a chunk of 32, as the four bytes of each lane."""
         stored, codes = 4 if self._table else self.bits, []
         for width, start, word, shift in bitplanes.places(stored, step):
             plane = self._block["codes", chunk * stored + word, Lanes()]

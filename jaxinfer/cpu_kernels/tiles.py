@@ -1,7 +1,7 @@
 """The inner loop of a product: a band of weights times a few tokens, with the sums in registers."""
 
-from collections.abc import Sequence
-from typing import Any, TypeGuard
+from collections.abc import Iterator, Sequence
+from typing import TypeGuard
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from jaxinfer.cpu_kernels.language import (
     target,
 )
 from jaxinfer.cpu_kernels.panels import (
+    Block,
     IntegerBlock,
     Integers,
     block_columns,
@@ -59,11 +60,11 @@ def run_blocks(format: Format) -> int:
     return max(1, _RUN_COLUMNS // block_columns(format))
 
 
-def each_tile(x: Ref, most: int, out: Ref) -> Any:
+def each_tile(x: Ref, most: int, out: Ref) -> Iterator[tuple[list[Int], list[Ref], Ref]]:
     """A loop that gives the numbers of some panels, each token's row, and their part of `out`."""
     for tokens in cases(x.shape[0], range(1, most + 1)):
-        in_floats = 4 if 4 * tokens + 8 <= target().registers else 2
-        count = instruction_set().dot_panels(tokens) if is_chunked(x) else in_floats
+        wide = 4 if 4 * tokens + 8 <= target().registers else 2
+        count = instruction_set().dot_panels(tokens) if is_chunked(x) else wide
         for first in loop(0, BAND_PANELS, count):
             yield [first + n for n in range(count)], [x[t] for t in range(tokens)], out[first:]
 
@@ -120,7 +121,7 @@ def _add_pair(sums: Sums, weights: Sequence[Value], xs: Sequence[Value]) -> None
             sums[p][t].set(instruction_set().dot_bfloat16(sums[p][t], weight, x))
 
 
-def running_sums(out: Ref, panels: int, tokens: int) -> Any:
+def running_sums(out: Ref, panels: int, tokens: int) -> Iterator[Sums]:
     """A loop of one turn, for adding to `out`: in registers, if the integer sums leave enough."""
     if 2 * panels * tokens + 4 > target().registers:
         yield [[Var.at(out[p, t]) for t in range(tokens)] for p in range(panels)]
@@ -143,7 +144,7 @@ def _in_integers(format: Format, panels: Sequence[Ref], rows: Sequence[Ref], out
                 add_chunk(sums, blocks, [row[n * per_block + chunk] for row in rows], chunk)
 
 
-def add_chunk(sums: Sums, blocks: Sequence[Any], xs: Sequence[Ref], chunk: Int) -> None:
+def add_chunk(sums: Sums, blocks: Sequence[Block], xs: Sequence[Ref], chunk: Int) -> None:
     """That chunk of each panel's block, times each token's."""
     isa, bits, group = instruction_set(), blocks[0].bits, blocks[0].group
     is_whole, shift = group >= CHUNK_COLUMNS, isa.code_shift(bits, len(xs))

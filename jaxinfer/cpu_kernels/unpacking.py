@@ -3,8 +3,9 @@
 The sums are made in the same order as for a few tokens, so the results are the very same.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -52,7 +53,7 @@ def is_worth_unpacking(format: Format, x: Ref) -> bool:
     if block_columns(format) > _WIDEST_BLOCK:
         return False
     if not is_chunked(x):
-        return not isinstance(format, Floats)
+        return not isinstance(format, Floats)  # which take one instruction
     is_packed = not (isinstance(format, Affine) and format.bits == 8)
     return is_packed and instruction_set().unpacked_tokens > 0
 
@@ -81,36 +82,28 @@ class _Bytes:
         return np.dtype(fields + [("min", np.float32, shape)] * self.has_min)
 
 
-class _Chunk(NamedTuple):
-    """It reads as an `IntegerBlock` does."""
+class _Chunk:
+    """A `Block` in that format."""
 
-    format: _Bytes
-    memory: Ref
+    def __init__(self, format: _Bytes, memory: Ref) -> None:
+        self.bits, self.group, self._zero = format.bits, format.group, format.zero
+        self._memory, self._names = memory, memory.dtype.names or ()
 
-    @property
-    def bits(self) -> int:
-        return self.format.bits
-
-    @property
-    def group(self) -> int:
-        return self.format.group
-
-    def codes(self, _: Int, step: int) -> Value:
-        return self.memory["codes", step, Lanes()]
+    def codes(self, chunk: Int, step: int) -> Value:
+        return self._memory["codes", step, Lanes()]
 
     def levels(self, group: Int) -> tuple[Value, Any, Value | None]:
-        names = self.memory.dtype.names or ()
-        own = {name: self.memory[name, group, Lanes()] for name in names}
-        return own["scale"], own.get("zero", self.format.zero), own.get("min")
+        own = {name: self._memory[name, group, Lanes()] for name in self._names[1:]}
+        return own["scale"], own.get("zero", self._zero), own.get("min")
 
     def fill(self, block: IntegerBlock, chunk: Int) -> None:
         for step in range(CHUNK_COLUMNS // 4):
-            self.memory["codes", step, Lanes()] = block.codes(chunk, step)
+            self._memory["codes", step, Lanes()] = block.codes(chunk, step)
         for n, start in enumerate(range(0, CHUNK_COLUMNS, self.group)):
             levels = block.levels((chunk * CHUNK_COLUMNS + start) // block.group)
             for name, level in zip(("scale", "zero", "min"), levels, strict=True):
-                if name in (self.memory.dtype.names or ()):
-                    self.memory[name, n, Lanes()] = level
+                if level is not None and name in self._names:
+                    self._memory[name, n, Lanes()] = level
 
 
 @routine
@@ -120,8 +113,8 @@ def multiply_unpacked(format: Format, band: Ref, x: Ref, out: Ref) -> None:
     (_in_integers if is_chunked(x) else _in_floats)(format, panels, x, out)
 
 
-def _each_slice(panels: list[Ref], x: Ref, each: int, most: int) -> Any:
-    """A loop that gives the blocks of each slice, and its part of x, which has `each` to a block."""
+def _each_slice(panels: list[Ref], x: Ref, each: int, most: int) -> Iterator[tuple[list[Ref], Ref]]:
+    """A loop that gives each slice's blocks, and its part of x, which has `each` to a block."""
     blocks = x.shape[1] // each
     for first in loop(0, blocks, most):
         last = minimum(blocks, first + most)

@@ -11,7 +11,6 @@ from jaxinfer.config import Options, Settings, default_options
 from jaxinfer.converters.peft import read_adapter
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.kv_cache.snapshots import snapshots
-from jaxinfer.engine.request import Request
 from jaxinfer.errors import ConfigError, ModelError, RequestError
 from jaxinfer.frontend import params
 from jaxinfer.frontend.prompts import OWN_ADAPTERS, EncodedPrompt, Prompt, PromptEncoder
@@ -85,13 +84,14 @@ class Processor:
     def prepare_batch(
         self, prompts: Iterable[Prompt], given: Mapping[str, Any]
     ) -> list[RequestState]:
-        states = list(map(RequestBuilder(self, self.defaults.updated(**given)).build, prompts))
-        each = iter(self.together([request for state in states for request in state.requests]))
-        return [replace(state, requests=[next(each) for _ in state.requests]) for state in states]
+        builder = RequestBuilder(self, self.defaults.updated(**given))
+        return self.together(list(map(builder.build, prompts)))
 
-    def together(self, requests: Sequence[Request]) -> list[Request]:
+    def together(self, states: Sequence[RequestState]) -> list[RequestState]:
         """As those of one call, which computes each common prefix once."""
-        return with_shared_prefixes(requests, self.plan.model.short_context)
+        requests = [request for state in states for request in state.requests]
+        each = iter(with_shared_prefixes(requests, self.plan.model.short_context))
+        return [replace(state, requests=[next(each) for _ in state.requests]) for state in states]
 
     def encode(self, prompt: Prompt, given: Mapping[str, Any]) -> EncodedPrompt:
         """What such a request would begin with, even if it would not fit."""

@@ -14,6 +14,7 @@ from jaxinfer.errors import ContextLengthError, RequestError
 from jaxinfer.frontend import blocking
 from jaxinfer.frontend.processor import Processor
 from jaxinfer.frontend.prompts import Prompt
+from jaxinfer.frontend.sharing import with_shared_prefixes
 from jaxinfer.multimodal.attachments import attached
 from jaxinfer.platform.console import progress
 from jaxinfer.results import Score
@@ -39,11 +40,12 @@ def score(
         _request(processor, pair, chat, adapter)
         for pair in (pairs if isinstance(pairs, Iterable) else [pairs])
     ]
+    requests = with_shared_prefixes(requests, processor.plan.model.short_context)
     rankings: list[list[TopLogprobs]] = [[] for _ in requests]
     total = sum(len(request.prompt) - 1 - (request.scores_from or 0) for request in requests)
     with (
         progress("Scoring", total) as advance,
-        closing(blocking.scored(processor, processor.together(requests))) as results,
+        closing(blocking.scored(processor, requests)) as results,
     ):
         for index, output in results:
             assert output.ranking

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import cast
 
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.shared_prefixes import SharedPrefix
@@ -21,7 +22,7 @@ def with_shared_prefixes(requests: Sequence[Request], short_context: int | None)
 
     shared: list[tuple[SharedPrefix, ...]] = [() for _ in requests]
     for group in groups.values():
-        group.sort(key=lambda index: requests[index].prompt)
+        group.sort(key=lambda index: cast(list[int], requests[index].prompt))
         lengths = [_shareable(requests[a], requests[b]) for a, b in pairwise(group)]
         for length, first, last in sorted(_runs(lengths)):
             before = shared[group[first]][-1].length if shared[group[first]] else 0

@@ -86,8 +86,8 @@ class _Mixer:
 
     def mono(self, array: NDArray[Any], rate: int) -> Samples:
         if array.dtype.kind == "i":
-            array = array.astype(np.float32) / 2**15
-        if not (np.abs(array) <= _LOUDEST).all():
+            array = array * np.float32(2**-15)
+        elif not (np.abs(array) <= _LOUDEST).all():
             raise MediaError("the audio has samples that are not numbers, or far outside -1 to 1")
         if array.ndim == 2:
             array = (array * self._signs(array, rate) if array.shape[1] > 1 else array).mean(axis=1)

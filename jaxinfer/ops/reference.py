@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise, zip_longest
-from typing import Any, cast, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp

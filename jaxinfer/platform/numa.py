@@ -1,4 +1,4 @@
-"""Spreading memory over the NUMA nodes of a Linux machine, so that all of their channels serve it."""
+"""Spreading memory over the NUMA nodes of a Linux machine, so that all their channels serve it."""
 
 import ctypes
 import logging

@@ -97,21 +97,24 @@ class DraftingSpeculator(Speculator):
         self._forced = set[Replying]()  # whose drafts in it are certain, and so go on no record
 
     def awaits(self, replying: Iterable[Replying]) -> bool:
-        if self._verifiers or self._forcing(replying := list(replying)):
+        replying = list(replying)
+        if self._verifiers or any(map(self._is_forcing, replying)):
             return True
-        return any(self._proposer.is_promising(sequence) for sequence, _ in self._counts(replying))
+        return any(map(self._proposer.is_promising, self._counts(replying)))
 
     def propose(self, replying: Iterable[Replying]) -> dict[Any, list[int]]:
-        proposed, earlier, self._forced = {}, 0, set()
-        replying, propose = list(replying), self._proposer.drafts
-        for sequence in (sequence for sequence in self._forcing(replying) if sequence.is_read):
+        replying, proposed, earlier, self._forced = list(replying), {}, 0, set()
+        counts = self._counts(replying)
+        for sequence in (sequence for sequence in replying if sequence.is_read):
             room = min(self._most, STEP_DRAFTS - earlier)
-            if drafts := list(sequence.owner.forced_tokens()[:room]):
-                proposed[sequence], earlier = drafts, earlier + len(drafts)
+            drafts = list(
+                sequence.owner.forced_tokens()[:room] if self._is_forcing(sequence) else ()
+            )
+            if drafts:
                 self._forced.add(sequence)
-        for sequence, count in self._counts(replying):
-            count = min(count, STEP_DRAFTS - earlier) * (sequence not in proposed)
-            if drafts := count and sequence.is_read and propose(sequence, count, earlier):
+            elif count := min(room, counts.get(sequence, 0)):
+                drafts = self._proposer.drafts(sequence, count, earlier)
+            if drafts:
                 proposed[sequence], earlier = drafts, earlier + len(drafts)
         return proposed
 
@@ -138,16 +141,16 @@ class DraftingSpeculator(Speculator):
     def _record(self, sequence: Replying) -> Acceptance:
         return self._records.setdefault(sequence, Acceptance())
 
-    def _forcing(self, replying: Iterable[Replying]) -> list[Replying]:
-        return [s for s in replying if self._proposer.is_on_host and s.owner.forces]
+    def _is_forcing(self, sequence: Replying) -> bool:
+        return self._proposer.is_on_host and sequence.owner.forces
 
-    def _counts(self, replying: Sequence[Replying]) -> list[tuple[Replying, int]]:
+    def _counts(self, replying: Sequence[Replying]) -> dict[Replying, int]:
         """A guess must yield more for its time than the batch does without it."""
         if not (rows := len(replying)) or not (most := min(self._most, STEP_DRAFTS // rows)):
-            return []
+            return {}
         cost = self._token_cost
         least = max(self._proposer.least_chance, cost * rows / (1 + cost * (rows - 1)))
-        return [(s, count) for s in replying if (count := self._record(s).count(most, least))]
+        return {s: count for s in replying if (count := self._record(s).count(most, least))}
 
 
 class _Verifier:

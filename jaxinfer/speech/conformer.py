@@ -89,7 +89,8 @@ class _Recognition:
         self._restart()
         yield Transcript(self._detokenizer.flush(), self._sentences.end())
 
-    pause = flush
+    def skip(self, seconds: float) -> Iterator[Transcript]:
+        return self.flush()
 
     def _transcribe(self, count: int, mel_frames: int) -> Transcript:
         """The next frames, of a recording that has so many mel frames so far."""

@@ -17,8 +17,8 @@ class Recognition(Protocol):
 
     def feed(self, samples: Samples) -> Iterator[Transcript]: ...
 
-    def pause(self) -> Iterator[Transcript]:
-        """An utterance has ended, and no segment or word may run on. Its text may come later."""
+    def skip(self, seconds: float) -> Iterator[Transcript]:
+        """Another utterance follows, and so much audio before it has been left out."""
 
     def flush(self) -> Iterator[Transcript]:
         """Transcribes all that it holds. More may follow, as a new utterance."""

@@ -19,13 +19,13 @@ from jaxinfer.speech.vad import VoiceActivityFilter
 
 
 class TranscriptionStream:
-    """One recording, as it arrives. It gives what is new, and if live, None after each utterance."""
+    """One recording, as it arrives. It gives what is new, and if live, None at each pause."""
 
     def __init__(
         self, recognition: Recognition, vad: VoiceActivityFilter | None, *, is_live: bool
     ) -> None:
         self._recognition, self._vad, self._is_live = recognition, vad, is_live
-        self._samples, self._has_text = 0, False
+        self._samples, self._has_text, self._is_paused = 0, False, False
         self._language: str | None = None
 
     def feed(self, samples: Samples) -> Iterator[Transcript | None]:
@@ -37,24 +37,27 @@ class TranscriptionStream:
         yield from map(self._placed, self._recognition.flush())
 
     def through(self, blocks: Iterable[Samples]) -> Generator[Transcript, None, None]:
-        """There is a piece for each block, so that a caller can stop during a long silence."""
+        """There is a piece for each second, so that a caller can stop during a long silence."""
         for block in blocks:
-            yield from self._at_least_one(self.feed(block))
-        yield from self._at_least_one(self.flush())
-
-    def _at_least_one(self, pieces: Iterator[Transcript | None]) -> Iterator[Transcript]:
-        yield next(rest := filter(None, pieces), None) or self._placed(Transcript())
-        yield from rest
+            before = self._samples // RATE
+            yield from filter(None, self.feed(block))
+            if self._samples // RATE > before:
+                yield self._placed(Transcript())
+        yield from filter(None, self.flush())
+        yield self._placed(Transcript())
 
     def _recognize(self, passed: Iterable[Samples | None]) -> Iterator[Transcript | None]:
         for samples in passed:
             if samples is not None:
+                if self._vad and self._is_paused:
+                    yield from map(self._placed, self._recognition.skip(self._vad.skipped))
+                self._is_paused = False
                 yield from map(self._placed, self._recognition.feed(samples))
             elif self._is_live:
                 yield from map(self._placed, self._recognition.flush())
                 yield None
             else:
-                yield from map(self._placed, self._recognition.pause())
+                self._is_paused = True
 
     def _placed(self, piece: Transcript) -> Transcript:
         text = piece.text if self._has_text else piece.text.lstrip()
@@ -110,8 +113,9 @@ class Transcriber:
     def detector(self) -> VoiceActivityDetector:
         with self._loading:
             if self._detector is None:
-                device = find_device(self._settings.engine.device)
-                self._detector = VoiceActivityDetector(self._detector_weights(), device)
+                weights, engine = self._detector_weights(), self._settings.engine
+                device = find_device(engine.device)
+                self._detector = VoiceActivityDetector(weights, device, engine.kernels)
             return self._detector
 
     def _detector_weights(self) -> Bundle:

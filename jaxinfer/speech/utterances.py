@@ -27,7 +27,7 @@ class Part(NamedTuple):
 def by_utterance(
     tokens: Sequence[TimedToken], span: Span, pauses: Pauses, breaks: Sequence[float]
 ) -> Iterator[Part]:
-    """A segment whose tokens have not been timed stays whole."""
+    """A segment whose tokens have not been timed stays whole, in the utterance of its middle."""
     words, ends, count = list[Word](), list[int](), 0
     for own in by_word(tokens):
         count += len(own)
@@ -35,9 +35,10 @@ def by_utterance(
             start, end = pauses.trimmed(word.start, word.end)
             words.append(replace(word, start=start, end=end))
             ends.append(count)
-    if not words:
-        yield Part(slice(None), [], span, (0, math.inf))
     edges, done = [0, *breaks, math.inf], 0
+    if not words:
+        number = bisect(breaks, sum(span) / 2)
+        yield Part(slice(None), [], span, (edges[number], edges[number + 1]))
     for number, group in groupby(words, lambda word: bisect(breaks, (word.start + word.end) / 2)):
         first, done = done, done + len(own_words := list(group))
         is_first, is_last, (low, high) = first == 0, done == len(words), edges[number : number + 2]

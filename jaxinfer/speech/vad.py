@@ -3,8 +3,6 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 
-from numpy.lib.stride_tricks import sliding_window_view
-
 from jaxinfer.config.speech_options import SpeechOptions
 from jaxinfer.models.silero import CONTEXT, WINDOW
 from jaxinfer.multimodal.audio import RATE, Samples
@@ -33,6 +31,11 @@ class VoiceActivityFilter:
         yield from self._judge(int(self._judged < self._audio.end))
         self._judged, self._closes = self._audio.end, None
 
+    @property
+    def skipped(self) -> float:
+        """The seconds that it left out before the latest utterance."""
+        return (self._dropped[-1] - self._dropped[-2:][0]) / RATE
+
     def time(self, seconds: float, is_end: bool) -> float:
         """From a time in what it gave, to that in the whole recording."""
         find = bisect_left if is_end else bisect_right
@@ -42,7 +45,7 @@ class VoiceActivityFilter:
         if not count:
             return
         samples = self._audio.read(self._judged - CONTEXT, self._judged + count * WINDOW)
-        windows = sliding_window_view(samples, CONTEXT + WINDOW)[::WINDOW]
+        windows = [samples[n * WINDOW :][: CONTEXT + WINDOW] for n in range(count)]
         chances, self._state = self._detector.probabilities(windows, self._state)
         for chance in chances:
             start, self._judged = self._judged, self._judged + WINDOW

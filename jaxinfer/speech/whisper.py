@@ -26,9 +26,9 @@ from jaxinfer.speech.transcript import (
     Segment,
     TimedToken,
     Transcript,
+    confined,
     reconciled,
     retimed,
-    confined,
 )
 from jaxinfer.speech.utterances import by_utterance
 from jaxinfer.speech.whisper_tokens import WhisperTokens
@@ -42,6 +42,7 @@ _LONGEST_LEAD, _KEPT_LEAD = 75, 20  # frames before anything happens
 _SHORTEST = 40  # frames, of which it can be told that nothing happens, or which are cut in two
 _OVERLAP = 250  # frames at the end of a window without speech, where a sentence may have begun
 _SURELY_NO_SPEECH, _FEW = 0.9, 2  # the likelihood of so few tokens is mostly that of their end
+_BRIDGED = 1.0  # seconds left out, by which a time may be off
 _SURE = 0.5  # of a language, so that it is kept for later windows
 
 
@@ -86,9 +87,6 @@ class _Span(NamedTuple):
     start: int  # a frame
     end: int
 
-    def holds(self, seconds: float) -> bool:
-        return _seconds(self.start) < seconds < _seconds(self.end)
-
 
 def _seconds(frames: int) -> float:
     return frames * FRAME / RATE
@@ -116,7 +114,7 @@ class _Recognition:
         self._prompt = [model.tokens.previous, *said] if said else []
         self._salt = options.cache_salt if model.reuses_prefixes else secrets.token_hex(16)
         self._audio, self._size = AudioBuffer(), config.max_source_positions * FRAME
-        self._breaks: list[int] = []  # the samples at which utterances ended
+        self._breaks: list[int] = []  # the samples at which some audio was left out
 
     def feed(self, samples: Samples) -> Iterator[Transcript]:
         audio = self._audio
@@ -124,9 +122,9 @@ class _Recognition:
         while audio.end - audio.start > self._size:
             yield from self._transcribe_window(audio.start + self._size, is_last=False)
 
-    def pause(self) -> Iterator[Transcript]:
+    def skip(self, seconds: float) -> Iterator[Transcript]:
         """A window costs the same however short it is, so utterances share one."""
-        if self._options.timestamps != "none":
+        if self._options.timestamps != "none" and seconds >= _BRIDGED:
             self._breaks = [at for at in self._breaks if at > self._audio.start] + [self._audio.end]
         return iter(())
 
@@ -144,11 +142,11 @@ class _Recognition:
         frames = -(-len(samples) // FRAME)
         whole = frames if is_last else max(frames - _EDGE, frames // 2, 1)
         if is_silent(samples):
-            yield self._skip(whole)
+            yield self._pass_over(whole)
             return
         mel = self._mel(samples)
         if idle := _idle_frames(mel[: 2 * frames], is_last):
-            yield self._skip(idle)
+            yield self._pass_over(idle)
             return
 
         window = Window(self._model.engine, self._tokens, self._model.generation, mel, self._salt)
@@ -159,7 +157,7 @@ class _Recognition:
         spans, done = self._cut(decoded, frames, is_last)
         if not (spans and self._is_speech(decoded, no_speech)):
             later = max(pauses.nearest(frames - _OVERLAP), frames // 2, 1)
-            yield self._skip(frames if is_last else later)
+            yield self._pass_over(frames if is_last else later)
             return
         if done and not is_last:
             done = max(pauses.nearest(done), spans[-1].start + 1)
@@ -176,7 +174,7 @@ class _Recognition:
             (at - origin) / RATE for at in self._breaks if origin < at < origin + len(samples)
         ]
         timed = []
-        if self._options.timestamps == "word" or any(s.holds(at) for s in spans for at in breaks):
+        if self._options.timestamps == "word" or self._crosses(spans, breaks):
             timed = self._timed(window, decoded, max(1, len(samples) // FRAME))
         text, segments = self._written(decoded, spans, timed, pauses, breaks, no_speech)
         placed = [
@@ -184,7 +182,16 @@ class _Recognition:
         ]
         yield Transcript(text, placed, language)
 
-    def _skip(self, frames: int) -> Transcript:
+    def _crosses(self, spans: list[_Span], breaks: list[float]) -> bool:
+        """Whether one reaches over the whole pause at a break, from speech to speech."""
+        before, after = self._options.silence_duration_ms, self._options.prefix_padding_ms
+        return any(
+            _seconds(span.start) < at - before / 1000 and at + after / 1000 < _seconds(span.end)
+            for span in spans
+            for at in breaks
+        )
+
+    def _pass_over(self, frames: int) -> Transcript:
         self._audio.forget_before(self._audio.start + frames * FRAME)
         return Transcript(language=self._language)
 

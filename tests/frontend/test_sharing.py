@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from os.path import commonprefix
 
 import numpy as np
 import pytest
@@ -99,7 +98,7 @@ def test_a_prefix_is_shared_only_where_it_gives_the_same_results(drawn):
     for prefix in {prefix for request in requests for prefix in request.shared}:
         own, is_scored = [r for r in requests if prefix in r.shared], prefix.scores is None
         assert len(own) > 1
-        assert len(commonprefix([r.prompt for r in own])) >= prefix.length + is_scored
+        assert len({tuple(r.prompt[: prefix.length + is_scored]) for r in own}) == 1
         assert len({(r.cache_salt, len(r.prompt) > 30) for r in own}) == 1
         assert all(prefix.length < len(r.prompt) for r in own)
         assert {r.first_logits < prefix.length for r in own} == {is_scored}

@@ -1,6 +1,7 @@
 """Chat Completions and Completions. The client checks every answer against its own types."""
 
 import json
+import re
 
 import httpx
 import openai
@@ -117,6 +118,20 @@ def test_a_prompts_logprobs_as_harnesses_ask_for_them(server, reciter):
     assert logprobs["top_logprobs"][0] is None
     assert logprobs["top_logprobs"][-1].keys() == {"It is ", "c"}
     assert [choice["text"][at:] for at in logprobs["text_offset"]][-2:] == ["<|result|>c", "c"]
+
+
+def test_the_prompts_of_one_request_share_their_context(server, reciter):
+    def prefilled():
+        metrics = httpx.get(f"{server.url}/metrics").text
+        return float(re.search(r"^jaxinfer_prefill_tokens_total (.*)", metrics, re.M)[1])
+
+    prompts, before = [[*range(40, 90), last] for last in (5, 6, 7)], prefilled()
+    body = {"prompt": prompts, "max_tokens": 0, "echo": True, "logprobs": 0}
+    choices = httpx.post(f"{server.url}/v1/completions", json=body).json()["choices"]
+    assert prefilled() - before == 51 + 2 * 2
+    for ids, choice in zip(prompts, choices, strict=True):
+        (score,) = reciter.score([(ids[:1], ids[1:])])
+        assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(score.token_logprobs)
 
 
 def test_offsets_count_the_characters_of_the_text(server):

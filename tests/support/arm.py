@@ -1,4 +1,4 @@
-"""The Arm kernels on another CPU: JAX runs natively, and hands each call to a process under qemu."""
+"""The Arm kernels on another CPU: JAX runs natively, and hands each call to qemu."""
 
 import atexit
 import mmap
@@ -27,7 +27,7 @@ REQUEST = np.dtype([("frame", np.int64), ("file", np.uint8, 256), ("name", np.ui
 
 
 def serve(descriptor):
-    """The guest. It maps our memory, and for each request loads a file and perhaps calls into it."""
+    """The guest. It maps our memory, and for each request loads a file and perhaps calls it."""
     word, request, reply = constant(0), scratch(REQUEST), scratch(np.int64, 1)
     access = mmap.PROT_READ | mmap.PROT_WRITE
     reply[0] = call("mmap", 0, MEMORY_BYTES, access, mmap.MAP_SHARED, descriptor, 0, like=word)

@@ -1,4 +1,4 @@
-"""The x86 sets that this CPU lacks, with each instruction worked out as Intel's manual defines it."""
+"""The x86 sets that this CPU lacks, with their instructions as Intel's manual defines them."""
 
 from dataclasses import astuple, replace
 

@@ -53,7 +53,7 @@ class InstructionSet(Target):
 
     @property
     def unpacked_tokens(self) -> int:
-        """`dot_tokens`, for weights that many tokens unpack only once. With 0, that gains nothing."""
+        """`dot_tokens`, for weights that are unpacked once. It is 0 if that gains nothing."""
         return self.dot_tokens if self.registers < 32 else 0
 
     @property
@@ -85,7 +85,7 @@ class InstructionSet(Target):
         return full(x.cast(np.int32, None)[step])
 
     def store_wide(self, chunk: Ref, start: int, x: Value) -> None:
-        """Activations of 15 bits, as `add_wide_dots` wants them: 128 times one int8 plus another."""
+        """Activations of 15 bits, for `add_wide_dots`: an int8, plus 128 times another."""
         high, planes = x + 64 >> 7, chunk.cast(np.int8, 2, 32)
         planes[0, Lanes(start)], planes[1, Lanes(start)] = x - (high << 7), high
 

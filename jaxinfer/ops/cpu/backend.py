@@ -260,7 +260,9 @@ class CpuKernels:
             transform = transform._replace(angles=())
         q, k, gates = transform(self, q, k, pages.starts[-1])
         if angles and not transform.angles:  # of whole heads, which saves a call
-            rotation = attention.Rotation(*angles, _floats(*q.shape), _floats(*k.shape))
+            rotation = attention.Rotation(
+                angles[0], angles[1], _floats(*q.shape), _floats(*k.shape)
+            )
         given, cache = (_batch(pages), _queries(q, params)), _cache(kv_cache, params, k.shape[2])
         results = _floats(*q.shape), _changing(cache), rotation
         out, kv_cache, *_ = self._call(attention.attend, *given, k, v, *results)
