@@ -31,7 +31,7 @@ class Leaders:
         self._passed = WeakSet[SharedPrefix]()  # nobody waits for one twice, even if it is evicted
 
     def holds_up(self, sequence: Sharing) -> bool:
-        return any(prefix in self._leaders for prefix in sequence.shared)
+        return not self._leaders.keys().isdisjoint(sequence.shared)
 
     def lead(self, sequence: Sharing) -> None:
         for prefix in sequence.shared:

@@ -9,7 +9,7 @@ from typing import cast
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.shared_prefixes import SharedPrefix
 
-_LEAST_SAVING = 16  # tokens, that are worth a step's wait
+_LEAST_SAVING, _SHORTEST = 16, 8  # tokens that are worth a step's wait: in all, and for each
 
 
 def with_shared_prefixes(requests: Sequence[Request], short_context: int | None) -> list[Request]:
@@ -26,7 +26,7 @@ def with_shared_prefixes(requests: Sequence[Request], short_context: int | None)
         lengths = [_shareable(requests[a], requests[b]) for a, b in pairwise(group)]
         for length, first, last in sorted(_runs(lengths)):
             before = shared[group[first]][-1].length if shared[group[first]] else 0
-            if (length - before) * (last - first) >= _LEAST_SAVING:
+            if length - before >= max(_SHORTEST, _LEAST_SAVING / (last - first)):
                 is_scored = requests[group[first]].first_logits < length
                 prefix = SharedPrefix(length, None if is_scored else [])
                 for index in group[first : last + 1]:

@@ -30,7 +30,7 @@ from jaxinfer.speech.transcript import (
     reconciled,
     retimed,
 )
-from jaxinfer.speech.utterances import by_utterance
+from jaxinfer.speech.utterances import Break, by_utterance
 from jaxinfer.speech.whisper_tokens import WhisperTokens
 from jaxinfer.speech.whisper_window import Decoded, Window
 from jaxinfer.text.tokenizer import Detokenizer, Tokenizer
@@ -86,6 +86,10 @@ class _Span(NamedTuple):
     tokens: range
     start: int  # a frame
     end: int
+
+    def crosses(self, pause: Break) -> bool:
+        """From speech to speech."""
+        return _seconds(self.start) < pause.start and pause.end < _seconds(self.end)
 
 
 def _seconds(frames: int) -> float:
@@ -170,11 +174,9 @@ class _Recognition:
 
         if confidence >= _SURE:
             self._language = language
-        breaks = [
-            (at - origin) / RATE for at in self._breaks if origin < at < origin + len(samples)
-        ]
+        breaks = self._breaks_in(origin, origin + len(samples))
         timed = []
-        if self._options.timestamps == "word" or self._crosses(spans, breaks):
+        if self._options.timestamps == "word" or any(s.crosses(b) for s in spans for b in breaks):
             timed = self._timed(window, decoded, max(1, len(samples) // FRAME))
         text, segments = self._written(decoded, spans, timed, pauses, breaks, no_speech)
         placed = [
@@ -182,14 +184,10 @@ class _Recognition:
         ]
         yield Transcript(text, placed, language)
 
-    def _crosses(self, spans: list[_Span], breaks: list[float]) -> bool:
-        """Whether one reaches over the whole pause at a break, from speech to speech."""
+    def _breaks_in(self, origin: int, end: int) -> list[Break]:
         before, after = self._options.silence_duration_ms, self._options.prefix_padding_ms
-        return any(
-            _seconds(span.start) < at - before / 1000 and at + after / 1000 < _seconds(span.end)
-            for span in spans
-            for at in breaks
-        )
+        times = ((at - origin) / RATE for at in self._breaks if origin < at < end)
+        return [Break(at - before / 1000, at, at + after / 1000) for at in times]
 
     def _pass_over(self, frames: int) -> Transcript:
         self._audio.forget_before(self._audio.start + frames * FRAME)
@@ -237,7 +235,7 @@ class _Recognition:
         spans: list[_Span],
         timed: list[TimedToken],
         pauses: Pauses,
-        breaks: list[float],
+        breaks: list[Break],
         no_speech: float,
     ) -> tuple[str, list[Segment]]:
         """Times count from the start of the window."""

@@ -10,6 +10,7 @@ from itertools import count
 import numpy as np
 
 from jaxinfer.config.nesting import check_nesting
+from jaxinfer.errors import RequestError
 from jaxinfer.sampling.metadata import Mask, has_token
 from jaxinfer.sampling.sampler import NotReady
 from jaxinfer.text.constraints import Constraint, check_size
@@ -75,7 +76,8 @@ class _Grammar:
         with self._lock:
             if self._is_abandoned:
                 self._is_abandoned = False
-                self._sandbox.receive()
+                with suppress(RequestError):  # it may have been about a draft
+                    self._sandbox.receive()
             self._ask(number)
             return self._sandbox.receive()
 

@@ -84,6 +84,11 @@ def test_the_others_go_on_if_the_one_that_leads_is_cancelled(llm):
     assert [entry.token_id for entry in out.prompt_logprobs] == prompt[1:]
 
 
+def test_prompts_that_each_add_a_token_still_share_steps():
+    requests = with_shared_prefixes([Request([7] * n, 1) for n in range(1, 400)], None)
+    assert 20 < len(requests[-1].shared) <= 50
+
+
 PROMPTS = st.lists(st.sampled_from([[1] * 9, [2] * 9, [3]]), min_size=1, max_size=5)
 
 
