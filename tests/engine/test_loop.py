@@ -89,7 +89,7 @@ def test_a_listener_that_raises_loses_only_its_own_request(llm):
 
 
 def test_a_failed_step_fails_its_requests_and_later_ones_at_once(tiny, monkeypatch):
-    monkeypatch.setattr(Runner, "forward", lambda *_: 1 / 0)
+    monkeypatch.setattr(Runner, "_launch", lambda *_: 1 / 0)
     with jaxinfer.load(tiny) as broken:
         for _ in range(2):
             with pytest.raises(EngineError, match="has stopped: division by zero"):

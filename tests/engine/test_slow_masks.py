@@ -45,7 +45,7 @@ def test_a_reply_is_the_same_wherever_its_grammar_turns_slow(llm, tmp_path, monk
 
 
 def test_others_go_on_while_a_mask_is_awaited(llm, monkeypatch):
-    is_awaited, may_come, usual = threading.Event(), threading.Event(), grammars._Grammar.mask
+    is_awaited, may_come, usual = threading.Event(), threading.Event(), grammars._Grammar.choices
 
     def mask(*given):
         is_awaited.set()
@@ -53,7 +53,7 @@ def test_others_go_on_while_a_mask_is_awaited(llm, monkeypatch):
         return usual(*given)
 
     slow_from(monkeypatch, 2)
-    monkeypatch.setattr(grammars._Grammar, "mask", mask)
+    monkeypatch.setattr(grammars._Grammar, "choices", mask)
     with ThreadPoolExecutor() as threads:
         slow = threads.submit(llm.generate, "hi", regex="a{9}")
         assert is_awaited.wait(60)

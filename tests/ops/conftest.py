@@ -45,16 +45,29 @@ def backends():
     return found
 
 
-def marked(name):
-    marks = [pytest.mark.needs(*BACKENDS[name].programs)] if name.startswith("qemu") else []
-    is_slow = "qemu-portable" in name or "simulated" in name
-    return pytest.param(name, marks=marks + [pytest.mark.exhaustive] * is_slow)
-
-
 BACKENDS = backends()
 
 
-@pytest.fixture(params=map(marked, BACKENDS))
+def repeats(name, module):
+    """Whether another back end runs the same code, as only products are rounded or use a dot."""
+    if not name.endswith("-fast") or module in ("test_matrices", "test_experts"):
+        return False
+    return module != "test_draws" or name.replace("-fast", "-exact") not in BACKENDS
+
+
+def marked(name, module):
+    marks = [pytest.mark.needs(*BACKENDS[name].programs)] if name.startswith("qemu") else []
+    is_slow = "qemu-portable" in name or "simulated" in name or repeats(name, module)
+    return pytest.param(name, marks=marks + [pytest.mark.exhaustive] * is_slow)
+
+
+def pytest_generate_tests(metafunc):
+    if "ops" in metafunc.fixturenames:
+        names = [marked(name, metafunc.definition.path.stem) for name in BACKENDS]
+        metafunc.parametrize("ops", names, indirect=True)
+
+
+@pytest.fixture
 def ops(request):
     with interpreting() if ON_CPU and "mosaic" in request.param else nullcontext():
         yield BACKENDS[request.param]

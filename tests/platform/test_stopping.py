@@ -183,7 +183,7 @@ def test_a_forked_child_runs_a_model_unless_jax_had_started(tiny):
         (RuntimeError("can't start new thread"), "cannot start a thread"),
     ],
 )
-@pytest.mark.parametrize("during", ["load", "forward"])
+@pytest.mark.parametrize("during", ["load", "_launch"])
 def test_a_shortage_is_one_message(command, tiny, monkeypatch, caplog, fault, message, during):
     def fail(*_, **__):
         raise fault

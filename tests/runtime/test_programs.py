@@ -173,6 +173,6 @@ def test_a_source_that_changes_is_converted_and_compiled_anew(tiny, tmp_path):
 
 def test_gpu_timing_reports_each_bucket(tiny, caplog):
     with jaxinfer.load(tiny, observability={"gpu_timing": True}) as llm:
-        llm.generate(random_ids(40), max_tokens=5, ignore_eos=True)
+        llm.generate(random_ids(100), max_tokens=5, ignore_eos=True)
     assert "prefill 128: 1 steps, median" in caplog.text
     assert "decode x1: " in caplog.text

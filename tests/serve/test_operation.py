@@ -158,7 +158,7 @@ def test_request_ids_the_journal_and_metrics(guarded):
 
 def test_a_dead_engine_fails_its_requests_and_health_at_once(scripted, monkeypatch):
     service = Service(TextModel(read_settings(scripted, []), compile_all=False), Journal(None))
-    monkeypatch.setattr(Runner, "forward", lambda *_: 1 / 0)
+    monkeypatch.setattr(Runner, "_launch", lambda *_: 1 / 0)
     with TestClient(create_app(service, on_loopback=False)) as client:
         assert client.get("/health").status_code == 200
         assert "engine_stopped" in client.post("/v1/chat/completions", json=FOREVER).text

@@ -135,7 +135,7 @@ def test_broken_mtp_weights_cost_only_speculation(tmp_path, caplog):
         ({"backend": "draft"}, "speculative.model must name a smaller model"),
         ({"backend": "mtp", "draft_tokens": 6}, "from 1 to 5"),
         ({"backend": "ngram", "draft_tokens": 0}, "from 1 to 15"),
-        ({"draft_tokens": 3}, 'draft_tokens is 3, but speculative.backend is "none"'),
+        ({"backend": "none", "draft_tokens": 3}, 'is 3, but speculative.backend is "none"'),
         ({"proposal_head": "optimized"}, "which has none"),
         ({"backend": "mtp", "proposal_rows": 9}, "proposal_rows needs"),
         ({"backend": "ngram", "model": "a/b"}, "which takes none"),

@@ -54,7 +54,7 @@ class InstructionSet(Target):
     @property
     def unpacked_tokens(self) -> int:
         """`dot_tokens`, for weights that are unpacked once. It is 0 if that gains nothing."""
-        return self.dot_tokens if self.registers < 32 else 0
+        return 0
 
     @property
     def dot_tokens(self) -> int:

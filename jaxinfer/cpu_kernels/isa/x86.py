@@ -98,6 +98,11 @@ class Avx2(Pairwise):
 
 
 class Vnni(Avx):
+    @property
+    def unpacked_tokens(self) -> int:
+        """With 32 registers, a tile has enough tokens to share the unpacking."""
+        return self.dot_tokens if self.registers < 32 else 0
+
     def dot(self, sums: Any, codes: Value, x: Value, bits: int) -> Any:
         return self.instruction("vpdpbusd", np.int32, sums, codes.view(np.uint8), x.view(np.int8))
 
