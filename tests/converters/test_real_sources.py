@@ -75,7 +75,7 @@ def test_speed_costs_no_more_accuracy_than_in_llama_cpp(
         both = llm.logits(shakespeare), by_llama_cpp(path, blas=kind == "F16")
     ours, theirs = (kl_divergence(smollm_logits, logits).mean() for logits in both)
     print(f"KL from the float model: {ours:.3e}, and llama.cpp's {theirs:.3e}")
-    assert ours <= 1.15 * theirs + 2e-4
+    assert ours <= (theirs if kind == "Q8_0" else 1.15 * theirs + 2e-4)
 
 
 @pytest.mark.parametrize("precision", os.environ.get("ONNX_KINDS", "int4").split())
