@@ -15,7 +15,8 @@ from benchmarks.cpu.peers import Model, Peer, peers
 from benchmarks.cpu.worker import Figures, Work, Worker, ratio_by_round
 from jaxinfer.platform.machine import cpu_name, usable_cores
 
-_IN_REACH = 0.85  # of the fastest peer's figure in the heat, to run in the rounds that count
+# So many go on from a heat, of those that come so near its winner.
+_FINALISTS, _IN_REACH = 3, 0.85
 
 
 class Row(NamedTuple):
@@ -38,7 +39,7 @@ OTHERS = [
 
 
 def short_rows(model: Model) -> Iterator[Row]:
-    yield Row("decode", model, Work(1, 64), 9, {"decode": "decode"})
+    yield Row("decode", model, Work(1, 64), 7, {"decode": "decode"})
     yield Row("prefill", model, Work(512, 1), 7, {"prefill": "prefill of 512"})
 
 
@@ -59,8 +60,11 @@ def race(
 ) -> Iterator[str]:
     """Every mode of every peer runs a heat, and those near the fastest then run in each round."""
     heat = {peer: worker_of(peer).measure(row.work) for peer in others}
-    pace = {figure: max(run[figure] for run in heat.values()) for figure in row.titles}
-    quick = [p for p, run in heat.items() if any(run[f] >= _IN_REACH * pace[f] for f in pace)]
+    quick: list[Peer] = []
+    for figure in row.titles:
+        rates = {peer: run[figure] for peer, run in heat.items()}
+        first = sorted(rates, key=rates.__getitem__, reverse=True)[:_FINALISTS]
+        quick += [peer for peer in first if rates[peer] >= _IN_REACH * rates[first[0]]]
     runs: dict[Peer, list[Figures]] = {peer: [] for peer in [*ours, *quick]}
     for _ in range(row.rounds):
         for peer, figures in runs.items():

@@ -3,15 +3,15 @@
 import json
 import subprocess
 import sys
-from functools import partial
+from functools import cache, partial
 
 from benchmarks.cpu.worker import Figures, Work, serve
 
 
+@cache
 def has_flag(program: str, flag: str) -> bool:
-    return (
-        flag in subprocess.run([program, "--help"], capture_output=True, text=True).stdout.split()
-    )
+    usage = subprocess.run([program, "--help"], capture_output=True, text=True).stdout
+    return flag in usage.replace(",", " ").split()
 
 
 def measure(command: list[str], *given: int) -> Figures:

@@ -46,7 +46,10 @@ def main() -> None:
     print("|---" * 8 + "|")
     for kind in ("Q8_0", "F16"):
         path = models.smollm_gguf(kind)
-        with jaxinfer.load(path) as a, jaxinfer.load(path, speculative={"backend": "ngram"}) as b:
+        with (
+            jaxinfer.load(path, speculative={"backend": "none"}) as a,
+            jaxinfer.load(path, speculative={"backend": "ngram"}) as b,
+        ):
             compare(f"{kind}, rewrite", [a, b], rewrite, 0)
             for number, prompt in enumerate(PROSE, 1):
                 compare(f"{kind}, prose {number}", [a, b], prompt, 0.7 * (number > 1))

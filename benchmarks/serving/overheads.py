@@ -52,7 +52,7 @@ def eight_clients(llm: jaxinfer.LLM, model: str, rounds: int) -> None:
         llm.generate_batch([" ".join(["time"] * 16)] * 8, max_tokens=128, ignore_eos=True)
         return 8 * 128 / (time.perf_counter() - began)
 
-    with serving(model, "server.model_id=m") as server:
+    with serving(model, "server.model_id=m", "speculative.backend=none") as server:
         traffic = Traffic(
             server.url, "m", requests=8, rate=0, prompt_tokens=16, tokens=128, ignore_eos=True
         )
@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--only", choices=["constraint", "clients"])
     parser.add_argument("--rounds", type=int, default=11)
     given = parser.parse_args()
-    with jaxinfer.load(given.model) as llm:
+    with jaxinfer.load(given.model, speculative={"backend": "none"}) as llm:
         if given.only != "clients":
             constraint(llm, given.rounds, tokens=48)
         if given.only != "constraint":
