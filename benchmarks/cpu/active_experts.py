@@ -6,7 +6,7 @@ import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from jaxinfer.bench.measure import decode_rate, token_times
+from jaxinfer.bench.measure import decode_rate, token_times, without_shortcuts
 from jaxinfer.cli.arguments import read_settings
 from jaxinfer.loader.models import TextModel
 
@@ -19,7 +19,7 @@ def start(folder: Path, experts: int, chosen: int) -> TextModel:
     path = folder / f"{chosen}-of-{experts}.json"
     path.write_text(json.dumps(config | {"num_experts": experts, "num_experts_per_tok": chosen}))
     flags = ["model.random_weights=true", "model.quantize=int4", "engine.max_context=512"]
-    return TextModel(read_settings(str(path), flags), compile_all=False)
+    return TextModel(without_shortcuts(read_settings(str(path), flags)), compile_all=False)
 
 
 def main() -> None:

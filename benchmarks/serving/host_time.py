@@ -88,6 +88,7 @@ def step_seconds(processor: Processor, device: StandIn, requests: int) -> list[f
 def measure(counts: Sequence[int], rounds: int) -> None:
     engine = {"max_concurrency": max(counts), "prefill_chunk": 2048, "kv_dtype": "nvfp4"}
     values = {"model.reasoning_tags": ["<think>", "</think>"], "engine": engine}
+    values["speculative"] = {"backend": "none"}  # as on a GPU
     settings = configure(MODEL, Layer("benchmark", values), log_level="warning").settings
     device = StandIn()
     names = "reserve", "copy_block", "forward", "draw"

@@ -123,14 +123,14 @@ class _Recognition:
         row = Row(mel, stretch, self._language, Asked(*decoded, self._options.blank_penalty))
         out, self._carried = self._engine.run(row, self._carried)
 
-        def span(first: int, frames: int) -> tuple[float, float]:
+        def times(frame: int, frames: int) -> tuple[float, float]:
             """No token starts at the very end, which belongs to the next utterance."""
-            start = min(first * plan.frame_samples, self._audio.end - 1)
-            end = min((first + frames) * plan.frame_samples, self._audio.end)
+            start = min(frame * plan.frame_samples, self._audio.end - 1)
+            end = min((frame + frames) * plan.frame_samples, self._audio.end)
             return (self._origin + start) / RATE, (self._origin + end) / RATE
 
         tokens = [
-            TimedToken(id, self._detokenizer.add(id), *span(offset + at, n), p)
+            TimedToken(id, self._detokenizer.add(id), *times(offset + at, n), p)
             for id, at, n, p in zip(*out[1:], strict=True)
         ]
         segments = self._sentences.add(tokens)
