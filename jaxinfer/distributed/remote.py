@@ -1,6 +1,6 @@
 """A replica in other processes, as the engine sees it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from jaxinfer.distributed.worker_group import WorkerGroup
 from jaxinfer.layers.lora import LoRAWeights
 from jaxinfer.ops.sampling import SamplingRow
 from jaxinfer.runtime.chunks import Chunk, Copy
+from jaxinfer.runtime.executor import Step
 from jaxinfer.sampling.metadata import EDIT, SamplerOutput, SamplingMetadata
 
 _LIMIT = 600, "has not ended a step in ten minutes"  # as when ranks can no longer reach each other
@@ -35,6 +36,12 @@ class Remote:
     def sample(self, metadata: Sequence[SamplingMetadata]) -> "Remote":
         self._workers.tell(self._ranks, Sample(list(map(_plain, metadata))))
         return self
+
+    def decode(self, steps: Sequence[Step], copies: Sequence[Copy]) -> Iterator["Remote"]:
+        for chunks, metadata in steps:
+            self.forward(chunks, copies)
+            copies = ()
+            yield self.sample(metadata)
 
     @property
     def is_done(self) -> bool:

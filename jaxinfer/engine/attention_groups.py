@@ -17,6 +17,10 @@ class AttentionGroups:
         for scheduler in self.schedulers:
             yield from scheduler.replying
 
+    @property
+    def further_steps(self) -> int:
+        return min(scheduler.further_steps for scheduler in self.schedulers)
+
     def schedule(self, lookahead: Mapping[Sequence, list[int]]) -> Planned:
         planned: Planned = []
         for adp_group, scheduler in enumerate(self.schedulers):

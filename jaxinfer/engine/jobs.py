@@ -66,6 +66,7 @@ class Job:
             adapter=request.adapter.slot if request.adapter else -1,
             encoder_inputs=request.encoder_inputs,
             shared=request.shared,
+            is_blind=request.sampler.is_blind,
         )
         self.sequences = [sequence]
         self.scheduler.add(sequence)
@@ -127,7 +128,7 @@ class Generation(Job):
             return SamplingMetadata(following, ranked="before", keeps=request.keeps)
         if request.keeps:
             return SamplingMetadata(SamplingRow(forced=0), keeps=request.keeps)
-        return self._ranked(request.sampler.metadata())
+        return self._ranked(request.sampler.metadata(ahead=max(0, len(sequence.unread) - 1)))
 
     def metadata_along(self, drafts: Many[int]) -> list[SamplingMetadata]:
         going_on = takewhile(lambda token: token not in self.request.stop_token_ids, drafts)

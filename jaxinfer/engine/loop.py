@@ -30,10 +30,18 @@ Ts = TypeVarTuple("Ts")
 _WAITERS = 2  # so slow grammars take no more cores than that
 
 
-class _Running(NamedTuple):
+class _Asked(NamedTuple):
     planned: Planned
     readers: list[Reader]  # for each chunk
     wanted: list[SamplingMetadata | None]  # of each row of logits
+
+    @property
+    def metadata(self) -> list[SamplingMetadata]:
+        return [meta or UNUSED for meta in self.wanted]
+
+
+class _Running(NamedTuple):
+    asked: _Asked
     step: Launched
 
 
@@ -106,8 +114,25 @@ class Loop(EngineThread[Executor]):
             if running:
                 self._deliver(executor, running)
             running = self._sample(executor, planned) if planned else None
+            if running and self._inbox.empty() and (count := adp_groups.further_steps):
+                running = self._run_further(executor, running, count)
         if running:
             running.step.results()  # the process may be about to exit under it
+
+    def _run_further(self, executor: Executor, running: _Running, count: int) -> _Running:
+        """Plans decode steps in a row, while Python's code is in the CPU's cache, and runs them."""
+        if self._speculator.awaits(self.adp_groups.replying()):
+            return running
+        further = [self._ask(executor, self.adp_groups.schedule({})) for _ in range(count)]
+        steps = [([chunk for _, chunk in its.planned], its.metadata) for its in further]
+        launched = executor.decode(steps, self.adp_groups.take_copies())
+        for asked, step in zip(further, launched, strict=True):
+            self._begin(asked.planned)
+            self._deliver(executor, running)
+            running = _Running(asked, step)
+            if not self._jobs:
+                break
+        return running
 
     def _enter(self, job: Job) -> None:
         self._jobs.add(job)
@@ -130,16 +155,20 @@ class Loop(EngineThread[Executor]):
                 self._counters.prefill_tokens += min(unread, len(chunk.tokens)) + chunk.encoded
 
     def _sample(self, executor: Executor, planned: Planned) -> _Running:
+        asked = self._ask(executor, planned)
+        return _Running(asked, executor.sample(asked.metadata))
+
+    def _ask(self, executor: Executor, planned: Planned) -> _Asked:
         readers = self._speculator.readers(executor, planned)
         wanted = [
             self._try(sequence.owner, reader.metadata, sequence, position)
             for (sequence, chunk), reader in zip(planned, readers, strict=True)
             for position in chunk.logits_positions
         ]
-        return _Running(planned, readers, wanted, executor.sample([m or UNUSED for m in wanted]))
+        return _Asked(planned, readers, wanted)
 
     def _deliver(self, executor: Executor, running: _Running) -> None:
-        planned, readers, wanted, step = running
+        (planned, readers, wanted), step = running
         results = zip(wanted, step.results(), strict=True)
         for (sequence, chunk), reader in zip(planned, readers, strict=True):
             job, generated = sequence.owner, sequence.owner.generated

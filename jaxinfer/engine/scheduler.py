@@ -19,6 +19,8 @@ from jaxinfer.runtime.chunks import GONE, RECENT_TOKENS, SCORED_TOKENS, Chunk, s
 
 Planned = list[tuple[Sequence, Chunk]]
 
+_STEPS_A_FURTHER = 2  # so many without drafts earn one, as it cannot have any
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -30,6 +32,7 @@ class Limits:
     is_static: bool = False  # nothing joins a batch until all of it has ended
     scored: int = SCORED_TOKENS  # rows of logits beyond one for each sequence
     short_context: int | None = None  # the model's
+    further_tokens: int = 0  # of the decode steps that may be launched along with it
 
 
 class Scheduler:
@@ -92,10 +95,23 @@ class Scheduler:
         running = (s for s, chunk in self._planned if chunk.num_logits and s.num_computed_tokens)
         return [s for s in running if s.has_drawn and s.length < (s.final_length or 0)]
 
+    @property
+    def further_steps(self) -> int:
+        """How many may follow the latest before it is read. None of them admits or preempts."""
+        rows, pool = len(self.running), self.pool
+        most = rows and min(self.limits.further_tokens // rows, self.prefix_cache.page_tokens)
+        if not most or self.waiting or pool.available < rows * len(pool.groups):
+            return 0
+        earned = (s.plain_steps // _STEPS_A_FURTHER * s.is_blind for s in self.running)
+        return min(most, *earned, *(max(0, (s.final_length or 0) - s.length) for s in self.running))
+
     def schedule(
         self, lookahead: Mapping[Sequence, list[int]] | None = None, first_row: int = 0
     ) -> Planned:
-        """Plans a step. Only the latest may still be unread, and only if it had no lookahead."""
+        """Plans a step. Only the latest may still be unread, and only if it had no lookahead.
+
+        For one of the `further_steps`, those before it may be too.
+        """
         for sequence, _ in (latest := self._planned):
             self._settle(sequence)
         self._leaders.update()
@@ -248,7 +264,7 @@ class Scheduler:
         for table in sequence.blocks:
             self.pool.release(table)
             table.clear()
-        sequence.num_computed_tokens, self._refused = 0, None
+        sequence.num_computed_tokens, sequence.plain_steps, self._refused = 0, 0, None
 
     def _affordable(self, sequence: Sequence, lookahead: list[int]) -> list[int]:
         """Takes their pages. None preempts another, or goes past the reply or the short context."""
@@ -264,11 +280,13 @@ class Scheduler:
         self, sequence: Sequence, end: int, earlier_rows: int, lookahead: list[int]
     ) -> Chunk:
         known, start, unread = sequence.tokens, sequence.num_computed_tokens, sequence.unread
+        is_plain = sequence.is_decoding and sequence.has_drawn and not lookahead
+        sequence.plain_steps = (sequence.plain_steps + 1) * is_plain
         num_logits = max(0, end - sequence.next_logits)
         sequence.num_computed_tokens, sequence.next_logits = end, sequence.next_logits + num_logits
         tokens = [sampled_token(sequence.drawn_at), *lookahead] if lookahead else known[start:end]
         if sequence.final_length and end == len(known) + len(unread):
-            tokens += map(sampled_token, unread)
+            tokens += [sampled_token(unread[-1])] if unread else []
             unread.append(earlier_rows + num_logits - 1)
         chunk = Chunk(
             tokens,

@@ -23,6 +23,7 @@ class Sequence:
     adapter: int = -1
     encoder_inputs: EncoderInputs = TEXT
     shared: tuple[SharedPrefix, ...] = ()
+    is_blind: bool = False  # whether each draw can be asked for before the last is known
 
     blocks: BlockTables = field(default_factory=list)
     num_computed_tokens: int = 0  # in the KV cache, or so after the steps that are launched
@@ -32,6 +33,7 @@ class Sequence:
     is_withheld: bool = False  # whether each next token waits for something outside the engine
     digests: list[bytes] = field(default_factory=list)
     drawn_at: int = -1  # where in its step the newest token was, once it has read one
+    plain_steps: int = 0  # how many of its latest decoded, with no lookahead
 
     @property
     def length(self) -> int:

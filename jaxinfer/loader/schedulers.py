@@ -14,6 +14,8 @@ from jaxinfer.runtime.plan import Plan
 
 _CPU_TOKENS_BESIDE_REPLIES = 64  # enough to be bound by arithmetic, so prefill loses little
 _HOST_BYTES = 8 * 2**30
+_FURTHER_STEPS = 15
+_FURTHER_BYTES = 640 * 2**20  # of weights, for each core. A new request waits some 50 ms for those
 
 
 def schedulers_for(settings: Settings, plan: Plan) -> list[Scheduler]:
@@ -33,13 +35,25 @@ def schedulers_for(settings: Settings, plan: Plan) -> list[Scheduler]:
     is_slow = is_cpu and not settings.engine.prefill_chunk
     beside = min(tokens, rows + _CPU_TOKENS_BESIDE_REPLIES) if is_slow else tokens
     is_static = settings.engine.batching == "static"
-    limits = Limits(
-        rows, tokens, beside, is_static, SCORED_TOKENS // adp_groups, plan.model.short_context
-    )
+    scored, further = SCORED_TOKENS // adp_groups, _further_tokens(settings, plan)
+    limits = Limits(rows, tokens, beside, is_static, scored, plan.model.short_context, further)
     places = host // (block_bytes * plan.ranks.count * settings.distributed.parallel.dp)
     pools = (BlockPool(plan.kv.blocks, plan.kv.layout.groups) for _ in range(adp_groups))
     reuses = _reuses(settings, plan)
     return [Scheduler(p, PrefixCache(p, places, costs), limits, reuses=reuses) for p in pools]
+
+
+def _further_tokens(settings: Settings, plan: Plan) -> int:
+    """Python takes a core from the CPU kernels, and runs far faster for several steps in a row.
+
+    That needs a model whose steps take nothing else from the host, and may run past a reply's end.
+    """
+    needs_each = plan.tables or plan.model.short_context or plan.speculation.networks
+    is_timed, is_recurrent = settings.observability.gpu_timing, plan.kv.layout.state_blocks
+    if plan.device.platform != "cpu" or needs_each or is_timed or is_recurrent:
+        return 0
+    cores = settings.engine.threads or machine.usable_cores()
+    return min(_FURTHER_STEPS, int(cores * _FURTHER_BYTES // plan.active_bytes))
 
 
 def _reuses(settings: Settings, plan: Plan) -> bool:

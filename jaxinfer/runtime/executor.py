@@ -1,11 +1,13 @@
 """What the engine asks of a copy of the model, whether that runs here or in other processes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 from jaxinfer.layers.lora import LoRAWeights
 from jaxinfer.runtime.chunks import Chunk, Copy
 from jaxinfer.sampling.metadata import SamplerOutput, SamplingMetadata
+
+Step = tuple[Sequence[Chunk], Sequence[SamplingMetadata]]
 
 
 class Launched(Protocol):
@@ -30,5 +32,8 @@ class Executor(Protocol):
 
     def sample(self, metadata: Sequence[SamplingMetadata]) -> Launched:
         """From the logits of the latest pass."""
+
+    def decode(self, steps: Sequence[Step], copies: Sequence[Copy]) -> Iterator[Launched]:
+        """Whole steps of the same rows, each of which is launched when it is asked for."""
 
     def write_adapter(self, slot: int, adapter: Mapping[str, LoRAWeights]) -> None: ...

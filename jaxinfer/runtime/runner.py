@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -17,7 +17,7 @@ from jaxinfer.runtime.chunks import Bucket, Chunk, Copy
 from jaxinfer.runtime.compiler import Compiler
 from jaxinfer.runtime.encoders.cache import EncoderCache
 from jaxinfer.runtime.encoders.sources import SourceRunner
-from jaxinfer.runtime.executor import Launched
+from jaxinfer.runtime.executor import Launched, Step
 from jaxinfer.runtime.kv_cache import KVCache
 from jaxinfer.runtime.lora_pool import share_of
 from jaxinfer.runtime.plan import Plan
@@ -116,11 +116,19 @@ class Runner:
 
     def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> None:
         self._kv_cache.copy(copies)
-        self._launch(chunks)
+        self._launch(chunks, *self._pack(chunks))
 
-    def _launch(self, chunks: Sequence[Chunk]) -> None:
-        bucket, timer, cache = self.plan.buckets.choose(chunks), self._timer, self.encoder_cache
-        forward, batch = self.programs.forward(bucket), self._batch_shape.pack(chunks, bucket)
+    def decode(self, steps: Sequence[Step], copies: Sequence[Copy]) -> Iterator[Launched]:
+        self._kv_cache.copy(copies)
+        for packed, (chunks, metadata) in [(self._pack(step[0]), step) for step in steps]:
+            self._launch(chunks, *packed)
+            yield self.sample(metadata)
+
+    def _pack(self, chunks: Sequence[Chunk]) -> tuple[Bucket, NDArray[np.int32]]:
+        return (bucket := self.plan.buckets.choose(chunks)), self._batch_shape.pack(chunks, bucket)
+
+    def _launch(self, chunks: Sequence[Chunk], bucket: Bucket, batch: NDArray[np.int32]) -> None:
+        forward, timer, cache = self.programs.forward(bucket), self._timer, self.encoder_cache
         ended = partial(timer.step_ended, bucket, time.perf_counter()) if timer else None
         weights, kv_caches, sampled = self._weights, self._kv_cache, self._sampled
         staged = cache.stage(weights, chunks) if cache else None

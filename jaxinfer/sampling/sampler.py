@@ -77,14 +77,18 @@ class Sampler:
         """Frees its memory, once the reply has ended."""
         self._penalties = self._logits_processor = None
 
-    def metadata(self) -> SamplingMetadata:
-        allowed, params = (
-            self._logits_processor.allowed() if self._logits_processor else None,
-            self._params,
-        )
+    @property
+    def is_blind(self) -> bool:
+        """Whether its `metadata` is the same whatever tokens it has accepted."""
+        return not (self._penalties or self._logits_processor)
+
+    def metadata(self, ahead: int = 0) -> SamplingMetadata:
+        """For the next token, or if it is blind, for that so many tokens `ahead`."""
+        allowed = self._logits_processor.allowed() if self._logits_processor else None
+        params = self._params
         if isinstance(allowed, int):
             return SamplingMetadata(SamplingRow(forced=allowed))
-        noise = uniforms(self._seed, self._position) if params.temperature else ()
+        noise = uniforms(self._seed, self._position + ahead) if params.temperature else ()
         draw = SamplingRow(params.temperature, params.top_k, params.top_p, params.min_p, *noise)
         return SamplingMetadata(
             draw, self._own_penalties().edits() if self._penalties else None, allowed

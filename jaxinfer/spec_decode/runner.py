@@ -41,7 +41,7 @@ class SpeculativeRunner(Runner):
     def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> None:
         self._kv_cache.copy(copies)
         self._sampled = self._with_drafts = self._draft(chunks, self._sampled)
-        self._launch(chunks)
+        self._launch(chunks, *self._pack(chunks))
 
     def drafts(self) -> list[list[int]]:
         chunks = self._latest.chunks

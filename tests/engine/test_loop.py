@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxinfer
 from jaxinfer.engine.request import Request, Started
+from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.errors import EngineError
 from jaxinfer.runtime.runner import Runner
 from tests.support.oracle import random_ids
@@ -36,6 +37,23 @@ def test_batching_chunking_and_preemption_change_no_token(tiny, llm, options):
         assert engine.usage.preemptions > 0
         assert engine.counters.rows > 2 * engine.counters.steps
         wait_until_idle(crowded)
+
+
+@pytest.mark.parametrize("options", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
+def test_steps_that_are_planned_in_a_row_change_no_token(llm, options, monkeypatch):
+    def replies():
+        whole = llm.generate(PROMPTS[1], **options).token_ids
+        end = max(set(whole[:60]), key=whole.index)
+        stopped = llm.generate_batch(PROMPTS[:3], **options, stop_token_ids=[end])
+        resumed = llm.generate(PROMPTS[1] + stopped[1].token_ids, **options)
+        return whole, [reply.token_ids for reply in stopped], resumed.token_ids
+
+    counts, decode = [], Runner.decode
+    monkeypatch.setattr(Runner, "decode", lambda *a: counts.append(len(a[1])) or decode(*a))
+    in_rows = replies()
+    assert max(counts) > 3
+    monkeypatch.setattr(Scheduler, "further_steps", 0)
+    assert replies() == in_rows
 
 
 def test_decoding_agrees_with_prefill(llm):

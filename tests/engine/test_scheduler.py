@@ -60,7 +60,7 @@ class Device:
     """A slot of a page, or a page of state, holds all that its value would depend on."""
 
     def __init__(self, groups):
-        self.groups, self.blocks, self.sampled = groups, {}, []
+        self.groups, self.blocks, self.sampled, self.latest = groups, {}, [], {}
 
     def run(self, planned, copies):
         for source, target, _ in copies:
@@ -81,6 +81,9 @@ class Device:
     def advance(self, sequence, chunk, written):
         new = (token if token >= 0 else self.sampled[-1 - token] for token in chunk.tokens)
         context, start = (*sequence.tokens[: chunk.position], *new), chunk.position
+        if chunk.position > len(sequence.tokens):  # a further step, of a reply that may have ended
+            context = (*self.latest[sequence], *context[-1:])
+        self.latest[sequence] = context
         right = 0  # drafts that reach the state, as the engine commits them right after the step
         while right < chunk.drafts and self.goes_on(sequence, context[: start + right + 2]):
             right += 1
@@ -118,7 +121,8 @@ class Driver:
         first = (length - 1) * (kind != "scored")
         final_length = None if kind == "forking" else length + request.max_tokens
         kept = sorted({at for at in snapshots if at < length})
-        self.scheduler.add(s := Sequence(request, list(prompt), first, final_length, scope, kept))
+        s = Sequence(request, list(prompt), first, final_length, scope, kept, is_blind=True)
+        self.scheduler.add(s)
         self.live[s] = first  # the next position to be picked
         return s
 
@@ -149,6 +153,17 @@ class Driver:
         self.unread = planned, tokens
         if any(chunk.drafts for chunk in chunks):
             self.read()
+
+    def further(self):
+        preemptions, running = self.scheduler.preemptions, list(self.scheduler.running)
+        for planned in [self.scheduler.schedule() for _ in range(self.scheduler.further_steps)]:
+            assert [sequence for sequence, _ in planned] == running
+            tokens = self.device.run(planned, self.scheduler.pool.copies)
+            self.read()
+            self.unread = planned, tokens
+            if not self.live:
+                break
+        assert self.scheduler.preemptions == preemptions
 
     def read(self):
         (planned, tokens), self.unread = self.unread, ([], [])
@@ -218,7 +233,10 @@ class Scheduling(RuleBasedStateMachine):
     )
     def start(self, groups, spare, host, rows, budget, is_static, reuses, short_context):
         blocks = sum(group.most_pages(LONGEST, budget) for group in groups) + spare
-        limits = Limits(rows, budget, min(budget, 16), is_static, short_context=short_context)
+        further = 0 if short_context or STATE in groups else 15
+        limits = Limits(
+            rows, budget, min(budget, 16), is_static, SCORED_TOKENS, short_context, further
+        )
         self.driver = Driver(scheduler_of(groups, blocks, limits, host, reuses))
 
     @rule(
@@ -253,10 +271,12 @@ class Scheduling(RuleBasedStateMachine):
         pool = self.driver.scheduler.pool
         pool.release([pool.take() for _ in range(min(count, pool.available))])
 
-    @rule(count=st.integers(1, 30))
-    def steps(self, count):
+    @rule(count=st.integers(1, 30), goes_further=st.booleans())
+    def steps(self, count, goes_further):
         for _ in range(count):
             self.driver.step()
+            if goes_further:
+                self.driver.further()
 
     @rule(rights=st.lists(st.sampled_from([0, 1, 4, 99]), min_size=1, max_size=5))
     def speculate(self, rights):
