@@ -13,7 +13,7 @@ from pathlib import Path
 
 from jaxinfer.config.values import format_bytes
 from jaxinfer.converters.contents import read_contents
-from jaxinfer.converters.locating import locate
+from jaxinfer.converters.conversion import locate
 from jaxinfer.platform.storage import folder_size
 
 # In a process of its own, with the memory that imports alone take, and then the peak.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxinfer.checkpoint import read_checkpoint
+from jaxinfer.checkpoint.reader import read_checkpoint
 from jaxinfer.converters.files import read_json
 from jaxinfer.converters.gguf.splits import read_whole_header
 from jaxinfer.converters.locating import Kind, kind_of

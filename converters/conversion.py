@@ -11,13 +11,19 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from jaxinfer.checkpoint import Bundle, Origin, is_checkpoint, read_checkpoint, write_checkpoint
+from jaxinfer.checkpoint.bundle import Bundle
+from jaxinfer.checkpoint.layout import is_checkpoint
+from jaxinfer.checkpoint.origin import Origin
+from jaxinfer.checkpoint.reader import read_checkpoint
+from jaxinfer.checkpoint.writer import write_checkpoint
+from jaxinfer.config.hub_ids import HubId, is_hub_id
 from jaxinfer.config.schema import Model
-from jaxinfer.config.values import format_bytes, is_hub_id
-from jaxinfer.converters import hub
-from jaxinfer.converters.files import read_json
+from jaxinfer.config.values import format_bytes
+from jaxinfer.converters import hub, hub_models, previews
+from jaxinfer.converters.files import FOREIGN_SUFFIXES, read_json
 from jaxinfer.converters.gguf.reader import read_gguf
-from jaxinfer.converters.locating import kind_of, locate, origin_of, projector_of, source_files
+from jaxinfer.converters.locating import kind_of, origin_of, projector_of, source_files
+from jaxinfer.converters.matching import family_of
 from jaxinfer.converters.onnx.genai import GENAI_CONFIG, read_genai_config
 from jaxinfer.converters.quantizing import quantized
 from jaxinfer.converters.random_weights import random_bundle
@@ -27,6 +33,9 @@ from jaxinfer.errors import ModelError, OutOfReach
 from jaxinfer.platform.console import progress
 
 log = logging.getLogger(__name__)
+
+_PREVIEW_REQUESTS = 48
+_ALONE = ".gguf", *FOREIGN_SUFFIXES  # files that have no config beside them
 
 
 def convert(model: Model, out: Path) -> None:
@@ -55,7 +64,8 @@ def save(
     try:
         with blaming_changes() as watch:
             note(*source_files(source))
-            bundle = read()
+            with progress(f"Reading {source}"):
+                bundle = read()
             bundle = bundle.with_info(name=_as_text(bundle.info.name), origin=recorded)
             _require_room(bundle, out)
             log.info("Converting %s to %s", source, out)
@@ -102,9 +112,27 @@ def read_model(model: Model) -> Bundle:
     return quantized(bundle, model.quantize) if model.quantize else bundle
 
 
+def locate(source: str) -> Path:
+    note(*source_files(source))
+    return hub_models.fetch_model(source) if is_hub_id(source) else Path(source)
+
+
+@hub.one_revision()
 def read_source(source: str, overlay: str | None = None, projector: str | None = None) -> Bundle:
+    if is_hub_id(source) and not (previews.current() or hub_models.is_downloaded(source)):
+        _refuse_before_download(source, overlay)
     bundle = _read_local(locate(source), overlay, locate(projector) if projector else None)
     return bundle.with_info(name=source) if is_hub_id(source) else bundle
+
+
+def _refuse_before_download(name: str, overlay: str | None) -> None:
+    """Where the hub cannot serve a preview, or only slowly, the download will tell."""
+    with suppress(OutOfReach, OSError), previews.previewing(_PREVIEW_REQUESTS):
+        path = locate(name)
+        if kind_of(path) == "safetensors" and (config := path / "config.json").exists():
+            family_of(read_json(config))  # before the header of each shard
+        with progress(f"Checking {name}"):
+            _read_local(path, overlay, None)
 
 
 @hub.one_revision()
@@ -113,10 +141,8 @@ def source_settings(model: Model) -> dict[str, Any]:
     path = Path(model.path)
     if model.random_weights:
         return {}
-    if is_hub_id(model.path) and not hub.HubId.parse(model.path).is_single_file:
-        path = hub.fetch_small_files(model.path)
-    if is_checkpoint(path):
-        return read_checkpoint(path).info.settings
+    if is_hub_id(model.path) and HubId.parse(model.path).path.suffix.lower() not in _ALONE:
+        path = hub_models.fetch_small_files(model.path)
     with suppress(OSError):  # opening the model will explain
         config = (path if path.is_dir() else path.parent) / GENAI_CONFIG
         if path.exists() and config.exists() and kind_of(path) == "ONNX":
@@ -126,7 +152,7 @@ def source_settings(model: Model) -> dict[str, Any]:
 
 def _read_random(source: str, packing: str | None) -> Bundle:
     """Random weights in the shapes of a config.json, or of the one in a folder or repository."""
-    path = hub.fetch_file(source, "config.json") if is_hub_id(source) else Path(source)
+    path = hub_models.fetch_config(source) if is_hub_id(source) else Path(source)
     name = source if is_hub_id(source) else path.name.removesuffix(".json")
     return random_bundle(name, read_json(path / "config.json" if path.is_dir() else path), packing)
 

@@ -2,10 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from jaxinfer.converters.watching import is_there, note
 from jaxinfer.errors import ModelError, OutOfReach
@@ -14,6 +18,21 @@ MERGES = "merges.txt"
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 FOREIGN_SUFFIXES = (*_PICKLE_SUFFIXES, ".ninfer")  # those that `refuse_foreign` explains
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+# Empty files of the right size, each with what opens the file on the hub that it stands for.
+STAND_INS: dict[Path, Callable[[], BinaryIO]] = {}
+
+
+def open_file(path: Path) -> BinaryIO:
+    return STAND_INS[path]() if path in STAND_INS else path.open("rb")
+
+
+def read_bytes(path: Path, offset: int, size: int) -> NDArray[np.uint8]:
+    """Fewer, if the file has been cut short."""
+    with open_file(path) as file:
+        file.seek(offset)
+        data = np.empty(size, np.uint8)
+        return data[: cast(BufferedReader, file).readinto(data.data)]
 
 
 def needs_merges(folder: Path) -> bool:
@@ -26,7 +45,7 @@ class FileBytes:
     """A file's bytes by slices. A memory map would raise SIGBUS if the file were cut short."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._size = file, os.fstat(file.fileno()).st_size
+        self._file, self._size = file, file.seek(0, os.SEEK_END)
 
     def __len__(self) -> int:
         return self._size
@@ -42,14 +61,14 @@ class FileBytes:
 @contextmanager
 def bytes_of(path: Path) -> Iterator[FileBytes]:
     note(path)
-    with path.open("rb") as file:
+    with open_file(path) as file:
         yield FileBytes(file)
 
 
 def first_bytes(path: Path) -> bytes:
     note(path)
     try:
-        with path.open("rb") as file:
+        with open_file(path) as file:
             return file.read(64)
     except OSError as error:
         raise OutOfReach(f"cannot read {path}: {error.strerror}") from None

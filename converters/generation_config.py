@@ -9,11 +9,11 @@ from typing import Any
 
 import msgspec
 
-from jaxinfer.checkpoint import GenerationDefaults
+from jaxinfer.checkpoint.bundle import GenerationDefaults
 from jaxinfer.config.schema import MAX_BEAMS
 from jaxinfer.converters.files import read_json
 from jaxinfer.errors import ModelError
-from jaxinfer.models import FAMILIES
+from jaxinfer.models.registry import FAMILIES
 from jaxinfer.models.tower import Fields, table
 
 _SAME_NAME = (

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxinfer.checkpoint import TensorInfo
+from jaxinfer.checkpoint.bundle import TensorInfo
 from jaxinfer.converters.weights import Weight
 from jaxinfer.errors import ModelError
 from jaxinfer.quant import Affine, Floats, Tensor, bitplanes

@@ -6,14 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
-from jaxinfer.checkpoint import Origin, is_checkpoint
-from jaxinfer.checkpoint.manifest import FORMAT_VERSION, TEXT_FILES
+from jaxinfer.checkpoint.layout import FORMAT_VERSION, TEXT_FILES, is_checkpoint
+from jaxinfer.checkpoint.origin import Origin
+from jaxinfer.config.hub_ids import HubId, is_hub_id
 from jaxinfer.config.schema import Model
-from jaxinfer.config.values import is_hub_id
-from jaxinfer.converters import hub
-from jaxinfer.converters.gguf.splits import part_names
-from jaxinfer.converters.safetensors.shards import INDEX
-from jaxinfer.converters.watching import note
+from jaxinfer.converters.names import INDEX, SMALL_FILES, part_names
 from jaxinfer.errors import ModelError, OutOfReach
 from jaxinfer.platform.storage import digest
 
@@ -25,11 +22,6 @@ CONVERTER_VERSION = 2
 _USUAL_WEIGHTS = ("model.safetensors", INDEX)
 USUAL_GRAPHS = ("model.onnx", "decoder_model.onnx")  # as Optimum names them
 _NOT_STAMPED = (".toml", ".yaml", ".yml", ".md", ".txt", ".log", ".jsonl", ".py", ".ipynb", ".sh")
-
-
-def locate(source: str) -> Path:
-    note(*source_files(source))
-    return hub.fetch_model(source) if is_hub_id(source) else Path(source)
 
 
 def kind_of(path: Path) -> Kind:
@@ -66,8 +58,10 @@ def projector_of(model: Model, *, listing: bool = True) -> str | None:
         return str(folder / _best(model, [path.name for path in folder.glob("*")]))
     if not listing:
         return model.path
+    from jaxinfer.converters import hub  # a warm start has no use for its library
+
     paths = [path for path in hub.list_files(model.path) if "mmproj" in path.name.lower()]
-    beside = [path for path in paths if path.parent == hub.HubId.parse(model.path).folder]
+    beside = [path for path in paths if path.parent == HubId.parse(model.path).folder]
     return f"{model.path.partition(':')[0]}:{_best(model, list(map(str, beside or paths)))}"
 
 
@@ -96,9 +90,9 @@ def source_files(source: str) -> list[Path]:
             return [path.with_name(name) for name in part_names(path.name)]
         home = path if path.is_dir() else path.parent
         is_onnx = path.suffix.lower() == ".onnx" or (path == home and kind_of(path) == "ONNX")
-        files = [home / name for name in hub.SMALL_FILES]
+        files = [home / name for name in SMALL_FILES]
         if is_onnx and not any((home / f"{n}config.json").exists() for n in ("", "genai_")):
-            files += [home.parent / name for name in hub.SMALL_FILES]  # as Optimum lays it out
+            files += [home.parent / name for name in SMALL_FILES]  # as Optimum lays it out
         if path != home:
             return [*files, path]
         if (home / "genai_config.json").exists():
@@ -121,7 +115,7 @@ def stamp(source: str) -> str:
             if (home / "genai_config.json").exists():
                 beside += sorted(home.glob("*/*.onnx*"))
             if kind_of(path) == "ONNX" and not any(f.name.endswith("config.json") for f in beside):
-                beside += [home.parent / name for name in hub.SMALL_FILES]
+                beside += [home.parent / name for name in SMALL_FILES]
             files = [f for f in beside if f.suffix.lower() not in _NOT_STAMPED and f.name[0] != "."]
         found = ((file.name, file.stat()) for file in files if file.is_file())
         return digest([(name, status.st_size, status.st_mtime_ns) for name, status in found])

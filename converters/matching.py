@@ -14,8 +14,9 @@ from jaxinfer.converters.weights import Weight
 from jaxinfer.errors import ModelError
 from jaxinfer.layers.predictor import PREFIX
 from jaxinfer.layers.weights import Declared, declared_weights, modules
-from jaxinfer.models import Family, find_family
+from jaxinfer.models.family import Family
 from jaxinfer.models.names import Names
+from jaxinfer.models.registry import find_family
 from jaxinfer.models.tower import table
 from jaxinfer.quant import Floats
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.checkpoint import ModelInfo
+from jaxinfer.checkpoint.bundle import ModelInfo
 from jaxinfer.converters.lora_config import LoraConfig, read_lora_config
 from jaxinfer.converters.matching import text_name, their_names
 from jaxinfer.converters.safetensors.companions import FLOAT_TYPES
@@ -17,7 +17,7 @@ from jaxinfer.converters.watching import is_there, unchanging
 from jaxinfer.converters.weights import Weight
 from jaxinfer.errors import ModelError
 from jaxinfer.layers.lora import HALVES, LoRAWeights, adaptable
-from jaxinfer.models import find_family
+from jaxinfer.models.registry import find_family
 from jaxinfer.models.tower import table
 
 _TOWERS = {

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxinfer.checkpoint import Bundle, ModelInfo, TensorInfo
+from jaxinfer.checkpoint.bundle import Bundle, ModelInfo, TensorInfo
 from jaxinfer.errors import ModelError
 from jaxinfer.quant import Affine, Floats, Tensor
 from jaxinfer.quant.pieces import Piece

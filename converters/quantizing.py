@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Iterator
 
-from jaxinfer.checkpoint import Bundle, TensorInfo
+from jaxinfer.checkpoint.bundle import Bundle, TensorInfo
 from jaxinfer.errors import ModelError
-from jaxinfer.models import find_family
+from jaxinfer.models.registry import find_family
 from jaxinfer.quant import NVFP4, Affine, Float8, Format, Tensor
 from jaxinfer.quant.quantize import quantize
 

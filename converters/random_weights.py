@@ -11,13 +11,14 @@ import msgspec
 import numpy as np
 from jax import ShapeDtypeStruct
 
-from jaxinfer.checkpoint import TABLES, Bundle, ModelInfo, TensorInfo
+from jaxinfer.checkpoint.bundle import Bundle, ModelInfo, TensorInfo
+from jaxinfer.checkpoint.layout import TABLES
 from jaxinfer.converters import towers
 from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.quantizing import quantized
 from jaxinfer.errors import ModelError
 from jaxinfer.layers.weights import declared_weights
-from jaxinfer.models import LanguageModel
+from jaxinfer.models.family import LanguageModel
 from jaxinfer.quant import Floats, Format, Tensor
 from jaxinfer.quant.pieces import take
 from jaxinfer.quant.quantize import has_encoder, quantize

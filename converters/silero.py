@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxinfer.checkpoint import Bundle, ModelInfo
+from jaxinfer.checkpoint.bundle import Bundle, ModelInfo
 from jaxinfer.converters.safetensors.shards import list_tensors
 from jaxinfer.converters.watching import unchanging
 from jaxinfer.converters.weights import Weight, bare_bundle

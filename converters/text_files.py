@@ -6,13 +6,13 @@ from typing import Any
 
 import tokenizers
 
-from jaxinfer.checkpoint import GenerationDefaults
+from jaxinfer.checkpoint.bundle import GenerationDefaults
 from jaxinfer.converters.chat_templates import read_chat_template
 from jaxinfer.converters.files import read_json
 from jaxinfer.converters.generation_config import read_generation
 from jaxinfer.converters.tokenizer_files import read_tokenizer
 from jaxinfer.converters.tokenizer_settings import TokenizerSettings
-from jaxinfer.models import FAMILIES
+from jaxinfer.models.registry import FAMILIES
 
 
 @dataclass(frozen=True)

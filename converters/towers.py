@@ -8,14 +8,15 @@ from typing import Any
 
 import msgspec
 
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.converters.files import read_json
 from jaxinfer.converters.matching import match_module
 from jaxinfer.converters.weights import Weight, joined
 from jaxinfer.errors import ModelError, OutOfReach
-from jaxinfer.models import TOWERS, Family
+from jaxinfer.models.family import Family
 from jaxinfer.models.names import Names
 from jaxinfer.models.processors import other_than
+from jaxinfer.models.registry import TOWERS
 from jaxinfer.models.tower import Fields, TowerKind, table
 
 log = logging.getLogger(__name__)

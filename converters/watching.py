@@ -5,7 +5,7 @@ nothing has changed in the end, all that it read was of one model.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -36,6 +36,7 @@ def state_of(path: Path) -> State | None:
 class Watch:
     states: dict[Path, State | None] = field(default_factory=dict)  # None if it was not there
     trusted: set[Path] = field(default_factory=set)
+    downloads: set[Path] = field(default_factory=set)
 
     def changed(self) -> Path | None:
         return next((path for path, was in self.states.items() if state_of(path) != was), None)
@@ -61,6 +62,11 @@ def trust(folder: Path) -> None:
     """Its files never change, and may be deleted once they have been read."""
     for watch in _watches.get():
         watch.trusted.add(folder)
+
+
+def note_downloads(paths: Collection[Path]) -> None:
+    for watch in _watches.get():
+        watch.downloads.update(paths)
 
 
 def is_there(path: Path) -> bool:

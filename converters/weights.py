@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxinfer.checkpoint import Bundle, ModelInfo, TensorInfo
+from jaxinfer.checkpoint.bundle import Bundle, ModelInfo, TensorInfo
 from jaxinfer.converters.text_files import TextAssets
-from jaxinfer.models import Family
-from jaxinfer.models.family import REORDERED
+from jaxinfer.models.family import REORDERED, Family
 from jaxinfer.quant import Floats, Tensor
 
 

@@ -26,6 +26,8 @@ __all__ = [
     "load",
 ]
 
+__version__ = "0.1.0"
+
 forks.watch()
 
 
@@ -33,9 +35,9 @@ def __getattr__(name: str) -> object:
     """JAX takes seconds to import, so that waits until one of the names is used."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    modules = (import_module(f"jaxinfer.{n}") for n in ("api", "results", "speech.transcript"))
+    modules = (import_module(f"jaxinfer.{n}") for n in ("results", "api", "speech.transcript"))
     return next(getattr(module, name) for module in modules if hasattr(module, name))
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

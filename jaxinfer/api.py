@@ -18,7 +18,7 @@ from jaxinfer.frontend.processor import Processor
 from jaxinfer.frontend.prompts import Prompt
 from jaxinfer.frontend.request_state import RequestState
 from jaxinfer.loader.models import LoadedModel, for_text, load_model
-from jaxinfer.loader.sources import configure
+from jaxinfer.loader.settings import configure
 from jaxinfer.multimodal.attachments import attached
 from jaxinfer.platform import forks, interrupts, shortages
 from jaxinfer.platform.console import progress

@@ -12,6 +12,7 @@ from jaxinfer.layers.weights import declared_weights
 from jaxinfer.loader.models import TextModel
 from jaxinfer.platform import machine
 from jaxinfer.runtime.plan import Plan
+from jaxinfer.runtime.planner import active_shares
 
 
 def operations_a_token(plan: Plan) -> float:
@@ -19,7 +20,7 @@ def operations_a_token(plan: Plan) -> float:
     declared = declared_weights(plan.model)
     return sum(
         2 * share * math.prod(weight.stacked_shape)
-        for name, share in plan.active_shares.items()
+        for name, share in active_shares(plan.model).items()
         if len((weight := declared[name]).axes) > 1 and "vocabulary" not in weight.axes
     )
 

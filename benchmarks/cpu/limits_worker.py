@@ -18,7 +18,7 @@ from jaxinfer.cpu_kernels.ffi import Call
 from jaxinfer.cpu_kernels.isa.x86 import Pairwise
 from jaxinfer.cpu_kernels.language import Lanes, Ref, Value, Var, full, lanes, loop, target
 from jaxinfer.cpu_kernels.threads import parallel
-from jaxinfer.ops.cpu.slab import allocate
+from jaxinfer.platform.huge_pages import allocate
 
 _BYTES, _PASSES, _LINE_WORDS = 2**30, 2, 16
 _TURNS, _RIGHTS = 20_000_000, 6

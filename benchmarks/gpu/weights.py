@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.checkpoint import TensorInfo
+from jaxinfer.checkpoint.bundle import TensorInfo
 from jaxinfer.converters.random_weights import with_random_values
-from jaxinfer.ops.store import SeparateArrays
+from jaxinfer.ops.store import SeparateArrays, Store
 from jaxinfer.quant import Tensor
 from jaxinfer.quant.tensor import flat_shape
 from jaxinfer.runtime.plan import Plan
@@ -19,7 +19,7 @@ from jaxinfer.runtime.plan import Plan
 _ROWS, _EXPERTS = 256, 2  # of a sample, which so needs no padding in any layout
 
 
-class Tiled:
+class Tiled(Store):
     """A `Store` like a plan's. It packs a sample of each matrix, and the device repeats that."""
 
     def __init__(self, plan: Plan) -> None:

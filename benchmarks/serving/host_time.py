@@ -24,7 +24,7 @@ from jaxinfer.config import Layer
 from jaxinfer.frontend import blocking
 from jaxinfer.frontend.processor import Processor
 from jaxinfer.loader.models import TextModel
-from jaxinfer.loader.sources import configure
+from jaxinfer.loader.settings import configure
 from jaxinfer.runtime.chunks import Bucket
 from jaxinfer.runtime.programs import Programs
 

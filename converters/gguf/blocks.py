@@ -14,7 +14,7 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from jaxinfer.checkpoint import TensorInfo
+from jaxinfer.checkpoint.bundle import TensorInfo
 from jaxinfer.converters.gguf.header import Stored
 from jaxinfer.converters.weights import Weight
 from jaxinfer.errors import ModelError

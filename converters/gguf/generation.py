@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from jaxinfer.checkpoint import GenerationDefaults
+from jaxinfer.checkpoint.bundle import GenerationDefaults
 from jaxinfer.converters.gguf.header import Header
 from jaxinfer.errors import ModelError
 

@@ -16,7 +16,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
-from jaxinfer.converters.files import first_bytes, refuse_foreign
+from jaxinfer.converters.files import first_bytes, open_file, read_bytes, refuse_foreign
 from jaxinfer.errors import ModelError
 
 _SCALARS = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))
@@ -49,7 +49,7 @@ class Stored:
         """[rows, bytes]. Reads rather than maps, so that memory holds nothing else."""
         start, stop, _ = rows.indices(self.rows)
         size, offset = (stop - start) * self.row_bytes, self.offset + start * self.row_bytes
-        return np.fromfile(self.path, np.uint8, size, offset=offset).reshape(stop - start, -1)
+        return read_bytes(self.path, offset, size).reshape(stop - start, -1)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def read_header(path: Path) -> Header:
     if not first_bytes(path).startswith(b"GGUF"):
         refuse_foreign(path)
         raise ModelError(f"{path} is not a GGUF, ONNX or safetensors file")
-    with path.open("rb") as file:
+    with open_file(path) as file:
         try:
             return _Parser(file).header(path)
         except ValueError as error:
@@ -95,7 +95,7 @@ def _tensor_type(number: int, tensor: str) -> GGMLQuantizationType:
 
 class _Parser:
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._size, self._at = file, os.fstat(file.fileno()).st_size, file.seek(4)
+        self._file, self._size, self._at = file, file.seek(0, os.SEEK_END), file.seek(4)
 
     def header(self, path: Path) -> Header:
         if (version := self._number("I")) not in (2, 3):

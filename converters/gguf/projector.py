@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.converters import towers
 from jaxinfer.converters.gguf.blocks import weight_of
 from jaxinfer.converters.gguf.header import Header, read_header
 from jaxinfer.converters.gguf.keys import require_neutral
 from jaxinfer.converters.weights import Weight
 from jaxinfer.errors import ModelError
-from jaxinfer.models import find_family
 from jaxinfer.models.qwen_vision import GGUF_NAMES
+from jaxinfer.models.registry import find_family
 
 _KINDS = {"qwen2.5vl_merger": "qwen2.5", "qwen3vl_merger": "qwen3"}
 _PATCHES = "v.patch_embd.weight"

@@ -6,19 +6,20 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.converters.gguf.blocks import is_reencoded, weight_of
 from jaxinfer.converters.gguf.config import ROPE_TABLES, read_config
 from jaxinfer.converters.gguf.head_order import unpair, untile
 from jaxinfer.converters.gguf.header import Header, Stored
 from jaxinfer.converters.gguf.keys import refuse_unsupported, require_model
 from jaxinfer.converters.gguf.projector import with_projector
-from jaxinfer.converters.gguf.splits import model_name, read_whole_header
+from jaxinfer.converters.gguf.splits import read_whole_header
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
 from jaxinfer.converters.matching import match_predictor, match_weights
+from jaxinfer.converters.names import model_name
 from jaxinfer.converters.weights import Weight, bundle_of
 from jaxinfer.errors import ModelError
-from jaxinfer.models import find_family
+from jaxinfer.models.registry import find_family
 
 log = logging.getLogger(__name__)
 

@@ -1,24 +1,10 @@
 """A model that llama-gguf-split has cut into several files."""
 
-import re
 from pathlib import Path
 
 from jaxinfer.converters.gguf.header import Header, read_header
+from jaxinfer.converters.names import part_names
 from jaxinfer.errors import ModelError
-
-_NUMBERED = re.compile(r"(.*)-\d{5}(-of-)(\d{5})(\.gguf)", re.IGNORECASE)
-
-
-def part_names(name: str) -> list[str]:
-    """The names of all parts, from that of any one."""
-    if not (match := _NUMBERED.fullmatch(name)):
-        return [name]
-    stem, of, count, suffix = match.groups()
-    return [f"{stem}-{n:05}{of}{count}{suffix}" for n in range(1, int(count) + 1)] or [name]
-
-
-def model_name(path: Path) -> str:
-    return match[1] if (match := _NUMBERED.fullmatch(path.name)) else path.stem
 
 
 def read_whole_header(path: Path) -> Header:

@@ -17,7 +17,7 @@ from jaxinfer.layers.experts import StackedLinear
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.ranks import SINGLE_RANK
 from jaxinfer.layers.weights import bind, declared_weights, modules
-from jaxinfer.models import LanguageModel
+from jaxinfer.models.family import LanguageModel
 from jaxinfer.ops import Input, Pages, QKTransform, StatePlace, merge_heads
 from jaxinfer.ops.reference import Reference
 

@@ -17,7 +17,13 @@ from huggingface_hub import constants
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from jaxinfer.converters.files import FileBytes, bytes_of, refuse_foreign, refuse_lfs_pointer
+from jaxinfer.converters.files import (
+    FileBytes,
+    bytes_of,
+    read_bytes,
+    refuse_foreign,
+    refuse_lfs_pointer,
+)
 from jaxinfer.converters.watching import note
 from jaxinfer.errors import ModelError
 
@@ -46,7 +52,7 @@ class Stored:
 
     def data(self) -> NDArray[np.uint8]:
         if self.place:
-            return np.fromfile(self.place[0], np.uint8, self.size, offset=self.place[1])
+            return read_bytes(*self.place, self.size)
         as_raw = numpy_helper.from_array(numpy_helper.to_array(self.proto))
         return np.frombuffer(as_raw.raw_data, np.uint8)
 

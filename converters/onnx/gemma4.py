@@ -15,7 +15,7 @@ from jaxinfer.converters.onnx.rope import proportional_rope
 from jaxinfer.converters.onnx.survey import PRODUCTS, survey
 from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected
 from jaxinfer.converters.weights import Weight
-from jaxinfer.models import Family
+from jaxinfer.models.family import Family
 
 
 @dataclass(frozen=True)

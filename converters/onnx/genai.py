@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from jaxinfer.checkpoint import GenerationDefaults
+from jaxinfer.checkpoint.bundle import GenerationDefaults
 from jaxinfer.config.schema import Beams, LengthPenalty
 from jaxinfer.config.values import Count, Positive, Probability
 from jaxinfer.converters.onnx.keys import (

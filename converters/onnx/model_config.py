@@ -5,7 +5,7 @@ from typing import Any
 from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.onnx.rope import rope_fields
 from jaxinfer.converters.onnx.trace import Mixer, Trace
-from jaxinfer.models import Family
+from jaxinfer.models.family import Family
 
 
 def configure(config_json: dict[str, Any], trace: Trace) -> tuple[Family, dict[str, Any]]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.converters.files import read_json
 from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.onnx.adapters import cut_branches, low_ranks, read_adapter_file
@@ -30,7 +30,8 @@ from jaxinfer.converters.tokenizers import parsed
 from jaxinfer.converters.towers import without_tower
 from jaxinfer.converters.weights import Weight, bundle_of, joined
 from jaxinfer.errors import ModelError
-from jaxinfer.models import Family, find_family
+from jaxinfer.models.family import Family
+from jaxinfer.models.registry import find_family
 from jaxinfer.models.tower import ADAPTERS
 
 log = logging.getLogger(__name__)

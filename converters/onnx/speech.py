@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec import structs
 from tokenizers import Tokenizer, decoders
 
-from jaxinfer.checkpoint import Bundle, GenerationDefaults
+from jaxinfer.checkpoint.bundle import Bundle, GenerationDefaults
 from jaxinfer.converters.files import read_json
 from jaxinfer.converters.onnx.file import file_beside
 from jaxinfer.converters.onnx.folder import Folder

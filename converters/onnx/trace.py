@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxinfer.checkpoint import TensorInfo
+from jaxinfer.checkpoint.bundle import TensorInfo
 from jaxinfer.converters.onnx.file import Stored
 from jaxinfer.converters.weights import Weight
 from jaxinfer.quant import Floats, Tensor

@@ -19,8 +19,8 @@ from jaxinfer.converters.onnx.speech_config import SpeechConfig
 from jaxinfer.converters.onnx.survey import PRODUCTS, survey
 from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Use
 from jaxinfer.converters.weights import Weight
-from jaxinfer.models import Family
 from jaxinfer.models.encoder_decoder import EPSILON
+from jaxinfer.models.family import Family
 
 _GATES = [0, 2, 3, 1]  # where ONNX has each of torch's
 _MATRICES = 11  # of a layer: 2 of an MLP, 5 of attention, 2 of its convolution, and 2 of an MLP

@@ -16,7 +16,7 @@ from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Use
 from jaxinfer.converters.text_files import TextAssets, with_audio_files
 from jaxinfer.converters.tokenizers import parsed
 from jaxinfer.converters.weights import Weight
-from jaxinfer.models import Family
+from jaxinfer.models.family import Family
 from jaxinfer.models.tower import Fields
 
 _PROBED = 64  # tokens

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from jaxinfer.converters.safetensors.shards import Stored
 from jaxinfer.errors import ModelError
-from jaxinfer.models import Family
+from jaxinfer.models.family import Family
 from jaxinfer.models.names import Names
 
 _CONVOLUTION = re.compile(r"layers\.\d+\.(linear_attn|self_attn|conv)\.(\w_)?conv(1d)?\.weight$")

@@ -8,7 +8,8 @@ from typing import Any
 
 from msgspec import structs
 
-from jaxinfer.checkpoint import TABLES, Bundle
+from jaxinfer.checkpoint.bundle import Bundle
+from jaxinfer.checkpoint.layout import TABLES
 from jaxinfer.converters import towers
 from jaxinfer.converters.files import read_json, refuse_adapter
 from jaxinfer.converters.matching import (

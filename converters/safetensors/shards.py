@@ -12,19 +12,22 @@ from numpy.typing import NDArray
 
 from jaxinfer.converters.files import (
     FOREIGN_SUFFIXES,
+    STAND_INS,
     FileBytes,
     bytes_of,
+    read_bytes,
     read_json,
     refuse_foreign,
     refuse_lfs_pointer,
 )
+from jaxinfer.converters.names import INDEX
 from jaxinfer.converters.watching import is_there
 from jaxinfer.errors import ModelError
 
-INDEX = "model.safetensors.index.json"
 _DTYPES: dict[str, Any] = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
 _DTYPES |= {"U8": np.uint8, "F8_E4M3": np.uint8, "I8": np.int8, "I32": np.int32, "I64": np.int64}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_PREVIEWED_BYTES = 2**20
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -51,8 +54,9 @@ class Stored:
 
     def read(self) -> NDArray[Any]:
         """Reads rather than maps, so that memory holds just this tensor."""
-        data = np.fromfile(self.path, np.uint8, self.size, offset=self.offset)
-        return data.view(self.dtype).reshape(self.shape)
+        if self.size > _PREVIEWED_BYTES and self.path in STAND_INS:  # only to compare with a copy
+            return np.zeros(self.shape, self.dtype)
+        return read_bytes(self.path, self.offset, self.size).view(self.dtype).reshape(self.shape)
 
 
 def list_tensors(source: Path) -> dict[str, Stored]:

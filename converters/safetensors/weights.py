@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from jaxinfer.checkpoint import TensorInfo
+from jaxinfer.checkpoint.bundle import TensorInfo
 from jaxinfer.converters.integers import unpack
 from jaxinfer.converters.safetensors.activations import declares_fp8_inputs
 from jaxinfer.converters.safetensors.companions import FLOAT_TYPES, Companions, misfit

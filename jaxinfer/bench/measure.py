@@ -134,9 +134,7 @@ def token_times(
     sampling: SamplingParams = _GREEDY,
 ) -> list[list[float]]:
     """When each token of each request arrived, in seconds from their submission."""
-    ids = np.random.default_rng(0).integers(
-        processor.plan.model.vocabulary, size=(requests, prompt)
-    )
+    ids = np.random.default_rng(0).integers(processor.plan.vocabulary, size=(requests, prompt))
     times: list[list[float]] = [[] for _ in ids]
     ended: queue.SimpleQueue[Finished | Failed] = queue.SimpleQueue()
     began = time.perf_counter()

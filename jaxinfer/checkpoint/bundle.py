@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import chain
-from typing import Annotated, Any, TypeVar
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from msgspec import Meta, Struct, structs
 
+from jaxinfer.checkpoint.layout import TABLES
+from jaxinfer.checkpoint.origin import Origin
 from jaxinfer.config.schema import BeamScoring, EarlyStopping, LengthPenalty
 from jaxinfer.quant import Floats, Format, Tensor
 from jaxinfer.quant.pieces import Piece, take
@@ -17,8 +20,6 @@ T = TypeVar("T")
 Stream = Callable[[], Iterator[tuple[str, Tensor]]]
 Cutter = Callable[[str, Piece], Tensor]
 _Phrase = Annotated[tuple[int, ...], Meta(min_length=1)]
-
-TABLES = "tables."  # then `{layer}.{shard}`: the tensors that stay on disk, to be read by row
 
 
 class GenerationDefaults(Struct, frozen=True, omit_defaults=True):
@@ -56,18 +57,6 @@ class GenerationDefaults(Struct, frozen=True, omit_defaults=True):
     unsupported: tuple[str, ...] = ()  # the source's keys that ask for a way of decoding we lack
 
 
-class Origin(Struct, frozen=True):
-    source: str  # a hub id or an absolute path
-    stamp: str  # of its files' sizes and times, which only converter 0 went by
-    options: str  # a digest of all else that shapes a conversion
-    converter: int = 0  # its version
-
-    def supersedes(self, other: "Origin") -> bool:
-        """Whether a later converter has read the same source in the same way."""
-        is_same = (self.source, self.options) == (other.source, other.options)
-        return is_same and self.converter > other.converter
-
-
 class ModelInfo(Struct, frozen=True):
     name: str
     family: str
@@ -102,6 +91,13 @@ def read_each(tensors: Mapping[str, TensorInfo], cutter: Cutter) -> Iterator[tup
         yield name, take(cutter(name, Piece()), Piece())
 
 
+class Stamp(NamedTuple):
+    """Of the checkpoint that all of a bundle's values come from."""
+
+    folder: Path
+    digest: str  # of its manifest, and of the size and time of each file of weights
+
+
 @dataclass(frozen=True)
 class Bundle:
     info: ModelInfo
@@ -111,6 +107,7 @@ class Bundle:
     chat_template: str | None = None
     cutter: Cutter | None = None  # if its source can go straight to one
     checksum: str | None = None
+    stamp: Stamp | None = None
 
     @property
     def is_packed(self) -> bool:
@@ -175,8 +172,9 @@ class Bundle:
 
     def joined(self, other: "Bundle", prefix: str) -> "Bundle":
         """With the other's tensors too, under that prefix."""
-        other = other.renamed("", prefix)
-        return self._derived(
+        other, ours, theirs = other.renamed("", prefix), self.stamp, other.stamp
+        both = ours._replace(digest=ours.digest + theirs.digest) if ours and theirs else None
+        return replace(self, stamp=both)._derived(
             self.tensors | other.tensors,
             lambda: chain(self.read_tensors(), other.read_tensors()),
             lambda n, piece: (other if n in other.tensors else self).read_piece(n, piece),

@@ -1,21 +1,9 @@
-"""What a checkpoint folder holds, and where. See docs/reference/checkpoints.md."""
-
-import os
-import re
-from pathlib import Path
+"""The file that describes a checkpoint."""
 
 import msgspec
 
-from jaxinfer.checkpoint.bundle import TABLES, ModelInfo, TensorInfo
-
-FORMAT_VERSION = 1
-WITH_TABLES = 2  # the version of a checkpoint that has those, which the first has no place for
-MANIFEST, TOKENIZER, TEMPLATE = "manifest.json", "tokenizer.json", "chat_template.jinja"
-TEXT_FILES, CHECKSUMS = (MANIFEST, TOKENIZER, TEMPLATE), "checksums"
-
-
-class Version(msgspec.Struct):
-    jaxinfer_format: int
+from jaxinfer.checkpoint.bundle import ModelInfo, TensorInfo
+from jaxinfer.checkpoint.layout import TABLES, Version
 
 
 class Shard(msgspec.Struct):
@@ -33,22 +21,3 @@ class Manifest(Version):
         held = sorted(name for name in self.tensors if not name.startswith(TABLES))
         if sorted(name for shard in self.shards for name in shard.tensors) != held:
             raise ValueError("its shards do not hold its tensors")
-
-
-def is_checkpoint(folder: Path) -> bool:
-    try:
-        msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Version)
-    except (OSError, ValueError):
-        # Damaged, which reading it will explain.
-        return os.path.isdir(shard_folder(folder, 0))  # noqa: PTH112 (it never raises)
-    return True
-
-
-def shard_folder(folder: Path, index: int) -> Path:
-    return folder / "weights" / str(index)
-
-
-def table_file(folder: Path, name: str, part: str) -> Path:
-    if not re.fullmatch(r"\d+\.\d+", numbers := name.removeprefix(TABLES)):
-        raise ValueError(f"{name} names no shard of a table")
-    return folder / "tables" / f"{numbers}.{part}"

@@ -13,13 +13,15 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxinfer.checkpoint import manifest as layout
+from jaxinfer.checkpoint import layout
 from jaxinfer.checkpoint.arrays import cause_of, open_tree
-from jaxinfer.checkpoint.bundle import TABLES, Bundle, read_each
+from jaxinfer.checkpoint.bundle import Bundle, Stamp, read_each
 from jaxinfer.checkpoint.checksums import CheckedChunks, Checksums, Tally, crc_of
+from jaxinfer.checkpoint.layout import TABLES
+from jaxinfer.checkpoint.manifest import Manifest
 from jaxinfer.checkpoint.mapped import Mapped
 from jaxinfer.errors import ConfigError, ModelError, OutOfReach
-from jaxinfer.platform.storage import cache_folder, cache_root, digest, exclusively, folder_size
+from jaxinfer.platform.storage import cache_folder, cache_root, digest, exclusively, file_states
 from jaxinfer.quant import Tensor
 from jaxinfer.quant.pieces import Piece, take
 
@@ -48,7 +50,8 @@ def read_checkpoint(folder: Path, refusal: Refusal = _damaged) -> Bundle:
     reader = _Reader(folder.absolute(), refusal)
     manifest, cutter = reader.manifest, reader.piece
     each = partial(read_each, manifest.tensors, cutter)
-    return Bundle(manifest.model, manifest.tensors, each, *reader.texts, cutter, manifest.checksum)
+    identity = manifest.checksum, reader.stamp
+    return Bundle(manifest.model, manifest.tensors, each, *reader.texts, cutter, *identity)
 
 
 class _Reader:
@@ -59,13 +62,16 @@ class _Reader:
             version = msgspec.json.decode(self._written, type=layout.Version).jaxinfer_format
             if version > layout.WITH_TABLES:
                 raise NewerFormat(f"{folder} has checkpoint format {version}: upgrade jaxinfer")
-            self.manifest = manifest = msgspec.json.decode(self._written, type=layout.Manifest)
-            self._homes: dict[str, Path] = {}
+            self.manifest = manifest = msgspec.json.decode(self._written, type=Manifest)
+            self._homes, states = dict[str, Path](), []
             for index, shard in enumerate(manifest.shards):
-                if folder_size(home := layout.shard_folder(folder, index)) < shard.bytes:
+                files = file_states(home := layout.shard_folder(folder, index))
+                states += [(status.st_size, status.st_mtime_ns) for status in files]
+                if sum(status.st_size for status in files) < shard.bytes:
                     list(os.walk(home, onerror=_raise))  # it may only be out of our reach
                     raise ValueError(f"weights/{index} is missing or truncated")
                 self._homes |= dict.fromkeys(shard.tensors, home)
+            self.stamp = Stamp(folder, digest(self._written, states))
             self._tables = {
                 f"{name}.{part}": Mapped(layout.table_file(folder, name, part), a.shape, a.dtype)
                 for name, info in manifest.tensors.items()

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import msgspec
 
-from jaxinfer.checkpoint import manifest as layout
+from jaxinfer.checkpoint import layout
 from jaxinfer.checkpoint.arrays import Tree, open_tree, save_tree
-from jaxinfer.checkpoint.bundle import TABLES, Bundle
+from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.checkpoint.checksums import Tally
+from jaxinfer.checkpoint.layout import TABLES
+from jaxinfer.checkpoint.manifest import Manifest, Shard
 from jaxinfer.checkpoint.mapped import save_mapped
 from jaxinfer.platform.machine import release_freed_memory
 from jaxinfer.platform.storage import folder_size, published
@@ -30,7 +32,7 @@ def write_checkpoint(
     `advance` hears of each tensor written. `finish` gets the folder while it is still hidden.
     """
     with published(folder) as partial:
-        shards, tally = list[layout.Shard](), Tally()
+        shards, tally = list[Shard](), Tally()
 
         def besides_tables() -> Iterator[tuple[str, Tensor]]:
             for name, tensor in bundle.read_tensors():
@@ -54,18 +56,18 @@ def write_checkpoint(
         (checksums := tally.result()).save(partial / layout.CHECKSUMS)
         version = layout.WITH_TABLES if checksums.index.first_rows else layout.FORMAT_VERSION
         checksum = checksums.index.checksum
-        manifest = layout.Manifest(version, bundle.info, bundle.tensors, shards, checksum)
+        manifest = Manifest(version, bundle.info, bundle.tensors, shards, checksum)
         (partial / layout.MANIFEST).write_bytes(msgspec.json.encode(manifest))
         finish(partial)
 
 
-def _write_shard(path: Path, tree: Tree, tally: Tally) -> layout.Shard:
+def _write_shard(path: Path, tree: Tree, tally: Tally) -> Shard:
     save_tree(path, tree)
     with open_tree(path) as open_array:
         for name, parts in tree.items():
             for part, values in parts.items():
                 tally.add(key := f"{name}.{part}", values, open_array(key))
-    return layout.Shard(list(tree), folder_size(path))
+    return Shard(list(tree), folder_size(path))
 
 
 def _in_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Tree]:

@@ -1,7 +1,10 @@
 """The commands, by name."""
 
+from typing import Annotated
+
 import typer
 
+import jaxinfer
 from jaxinfer.cli import (
     bench,
     cache,
@@ -11,6 +14,7 @@ from jaxinfer.cli import (
     models,
     perplexity,
     run,
+    serve,
     transcribe,
     worker,
 )
@@ -21,12 +25,13 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
+for command in (serve.serve, run.run, chat.chat, transcribe.transcribe, models.pull):
+    app.command()(command)
+app.command("list")(models.list_models)
 for command in (
-    models.serve,
-    run.run,
-    chat.chat,
-    transcribe.transcribe,
+    models.rm,
     models.convert,
     inspect.inspect,
     compile.compile,
@@ -36,3 +41,19 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"jaxinfer {jaxinfer.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass

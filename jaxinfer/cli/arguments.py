@@ -1,24 +1,26 @@
 """What every command takes."""
 
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from jaxinfer.config import Layer, Settings, flag_layer
+from jaxinfer.config import Layer, Settings, file_layer, flag_layer, read_config
 from jaxinfer.config.schema import Speculative
-from jaxinfer.loader.sources import configure
+from jaxinfer.errors import ConfigError
+from jaxinfer.loader.settings import base_layer, configure_from
 from jaxinfer.platform.shortages import require_spare_files
 
-Model = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL",
-        help="A hub id, hub/id:file.gguf, a safetensors or ONNX folder, a .gguf, "
-        "a checkpoint or a .toml.",
-    ),
-]
-Card = Annotated[
-    str | None, typer.Option(metavar="FILE", help="A run card, whose settings apply to MODEL.")
+MODEL_HELP = (
+    "A hub id or URL, owner/model-GGUF:TAG, a safetensors or ONNX folder, a .gguf, "
+    "a checkpoint or a .toml."
+)
+Quantize = Annotated[
+    str | None, typer.Option(metavar="FORMAT", help="Of float weights: int8, int4, fp8 or nvfp4.")
 ]
 Adapter = Annotated[
     str | None, typer.Option(metavar="FOLDER", help="A PEFT LoRA adapter to answer with.")
@@ -41,16 +43,73 @@ def spec_flags(backend: str | None) -> dict[str, Any]:
     return {"speculative": cleared | {"backend": backend}} if backend else {}
 
 
-def read_settings(
-    model: str,
-    overrides: list[str] | None,
-    flags: dict[str, Any] | None = None,
-    log_level: str = "warning",
-) -> Settings:
-    """`flags` are a command's named flags by config key, with None for those not given.
+@dataclass(frozen=True)
+class Source:
+    """The arguments of every command that runs a model."""
 
-    Within a table, None restores a key's default.
-    """
-    require_spare_files()
-    named = Layer("flag", {key: value for key, value in (flags or {}).items() if value is not None})
-    return configure(model, flag_layer(overrides or []), named, log_level=log_level).settings
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)] = None
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A TOML file, which may name the model.")
+    ] = None
+    max_context: Annotated[
+        int | None,
+        typer.Option("--max-context", "--max-model-len", help="Tokens of a prompt and its reply."),
+    ] = None
+    threads: Annotated[int | None, typer.Option(help="Of the CPU kernels.")] = None
+    quantize: Quantize = None
+    card: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A run card, whose settings apply to MODEL.")
+    ] = None
+    overrides: Overrides = None
+
+    def split(self, last: str | None) -> tuple["Source", str | None]:
+        """If --config names the model, a single argument is the one that would follow MODEL."""
+        if last is None and self.config and read_config(self._base()).settings.model.path:
+            return replace(self, model=None), self.model
+        return self, last
+
+    def settings(self, flags: dict[str, Any] | None = None, log_level: str = "warning") -> Settings:
+        """`flags` are a command's own by config key, with None for those not given.
+
+        Within a table, None restores a key's default.
+        """
+        require_spare_files()
+        common = {
+            "model.path": self.model if self.config else None,
+            "model.card": self.card,
+            "model.quantize": self.quantize,
+            "engine.max_context": self.max_context,
+            "engine.threads": self.threads,
+        }
+        named = {key: value for key, value in (common | (flags or {})).items() if value is not None}
+        layers = self._base(), flag_layer(self.overrides or []), Layer("flag", named)
+        return configure_from(*layers, log_level=log_level).settings
+
+    def _base(self) -> Layer:
+        if self.config:
+            return file_layer(self.config.expanduser())
+        if self.model is None:
+            raise ConfigError("name a MODEL, or a file with --config")
+        return base_layer(self.model)
+
+
+def with_source(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the fields of a `Source` in place of the command's first parameter."""
+    shared, (_, *own) = (
+        inspect.signature(Source).parameters,
+        inspect.signature(command).parameters.values(),
+    )
+
+    @wraps(command)
+    def call(**given: Any) -> None:
+        command(Source(**{name: given.pop(name) for name in shared}), **given)
+
+    model, *options = shared.values()
+    each = [its.replace(kind=its.KEYWORD_ONLY) for its in (model, *own, *options)]
+    vars(call)["__signature__"] = inspect.Signature(each)
+    call.__annotations__ = {its.name: its.annotation for its in each}
+    return call
+
+
+def read_settings(model: str, overrides: list[str] | None) -> Settings:
+    return Source(model, overrides=overrides).settings()

@@ -2,19 +2,21 @@
 
 import json
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jaxinfer.bench.measure import Workload, measure
-from jaxinfer.bench.traffic import Report, Traffic, send_traffic
-from jaxinfer.cli.arguments import Card, Model, Overrides, read_settings
+from jaxinfer.cli.arguments import Source, with_source
 from jaxinfer.config.values import format_bytes
 from jaxinfer.errors import ConfigError
 
+if TYPE_CHECKING:
+    from jaxinfer.bench.traffic import Report
 
+
+@with_source
 def bench(
-    model: Model,
+    source: Source,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="The prompt to prefill.")] = 512,
     tokens: Annotated[int, typer.Option(min=2, help="Tokens each request decodes.")] = 128,
     depth: Annotated[int, typer.Option(min=1, help="The context at which decoding starts.")] = 1,
@@ -36,19 +38,24 @@ def bench(
         str | None, typer.Option(envvar="JAXINFER_API_KEY", help="With --url.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    card: Card = None,
-    overrides: Overrides = None,
 ) -> None:
     """Measure prefill, decode and memory, or a server's throughput and latency."""
     if url:
-        if card or overrides or depth != 1 or repeat != 3:
-            raise ConfigError("--card, --set, --depth and --repeat do not apply with --url")
-        traffic = Traffic(url, model, requests, rate, prompt_tokens, tokens, ignore_eos)
+        if not source.model:
+            raise ConfigError("name the MODEL as the server does")
+        if source != Source(source.model) or depth != 1 or repeat != 3:
+            raise ConfigError("the model's settings, --depth and --repeat do not apply with --url")
+        from jaxinfer.bench.traffic import Traffic, send_traffic
+
+        traffic = Traffic(url, source.model, requests, rate, prompt_tokens, tokens, ignore_eos)
         return _print_report(send_traffic(traffic, api_key), as_json)
     if rate or not ignore_eos:
         raise ConfigError("--rate and --no-ignore-eos need --url")
+    settings = source.settings()
+    from jaxinfer.bench.measure import Workload, measure
+
     workload = Workload(prompt_tokens, tokens, depth, requests, repeat)
-    result = measure(read_settings(model, overrides, {"model.card": card}), workload)
+    result = measure(settings, workload)
     if as_json:
         print(json.dumps(asdict(workload) | asdict(result)))
         return
@@ -64,7 +71,7 @@ def bench(
         print(f"  {label:<22}{figure}")
 
 
-def _print_report(report: Report, as_json: bool) -> None:
+def _print_report(report: "Report", as_json: bool) -> None:
     if as_json:
         print(json.dumps(asdict(report)))
         return

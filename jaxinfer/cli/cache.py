@@ -1,12 +1,17 @@
 """`jaxinfer cache`: lists and prunes conversions and executables."""
 
+import os
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 from jaxinfer.config.values import format_bytes
+from jaxinfer.converters.locating import CONVERTER_VERSION
 from jaxinfer.errors import ConfigError
 from jaxinfer.loader import cache_folder
+from jaxinfer.loader.eviction import cache_limit
 from jaxinfer.platform.storage import cache_root
 
 app = typer.Typer(help="List or prune converted models and executables.", rich_markup_mode=None)
@@ -22,11 +27,13 @@ def _list_by_default(context: typer.Context) -> None:
 def list_entries() -> None:
     """Show what is cached."""
     models, programs = cache_folder.conversions(), cache_folder.executables()
-    print(cache_root())
+    print(f"{cache_root()}, with a limit of {format_bytes(cache_limit())}")
     print(f"{_total(models, 'conversion')}, {_total(programs, 'executable')}")
+    print(f"{_total(cache_folder.packed_weights(), 'set')} of packed weights")
     for entry in models:
-        older = " (by an older jaxinfer: the next start converts it again)" * entry.is_older
-        note = f" (stale: {entry.flaw})" if entry.flaw else older
+        is_older = entry.conversion.origin.converter < CONVERTER_VERSION
+        older = " (by an older jaxinfer: the next start converts it again)" * is_older
+        note = f" (stale: {flaw})" if (flaw := _flaw(entry)) else older
         print(
             f"  {entry.path.name}  {format_bytes(entry.bytes)}, idle for {entry.idle_days:.0f} days"
         )
@@ -53,12 +60,13 @@ def prune(
     if wanted or executables or everything or older_than is not None:
         models = [m for m in models if m.idle_days >= days or wanted & {m.path.name, m.source}]
     else:
-        models = [entry for entry in models if entry.flaw]
+        models = [entry for entry in models if _flaw(entry)]
     programs = [p for p in cache_folder.executables() if executables or p.idle_days >= days]
     checksums = [entry for entry in cache_folder.checksums() if entry.idle_days >= days]
+    packed = [entry for entry in cache_folder.packed_weights() if entry.idle_days >= days]
     if not dry_run:
         cache_folder.sweep_leftovers()
-        for entry in models + programs + checksums:
+        for entry in [*models, *programs, *checksums, *packed]:
             entry.remove()
     verb = "Would remove" if dry_run else "Removed"
     print(f"{verb} {_total(models, 'conversion')}, {_total(programs, 'executable')}")
@@ -66,6 +74,16 @@ def prune(
         print(f"  {entry.path.name}")
 
 
-def _total(entries: list[cache_folder.Cached], noun: str) -> str:
+def _flaw(entry: cache_folder.Converted) -> str:
+    """Why no start would use it again."""
+    from jaxinfer.loader.conversions import flaw
+
+    found = "it has been converted again" if entry.is_superseded else flaw(entry.conversion)
+    with suppress(OSError):  # examining it is no use of it
+        os.utime(entry.path, (entry.used, entry.used))
+    return found
+
+
+def _total(entries: Sequence[cache_folder.Cached], noun: str) -> str:
     size = format_bytes(sum(entry.bytes for entry in entries))
     return f"{len(entries)} {noun}{'s' * (len(entries) != 1)} ({size})"

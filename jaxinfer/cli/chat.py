@@ -2,17 +2,25 @@
 
 import sys
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from jaxinfer.cli.arguments import Adapter, Card, Model, Overrides, Spec, read_settings, spec_flags
+from jaxinfer.cli.arguments import (
+    Adapter,
+    Source,
+    Spec,
+    spec_flags,
+    with_source,
+)
 from jaxinfer.cli.output import print_reply, show
 from jaxinfer.cli.request import cli_options
+from jaxinfer.config import Settings
 from jaxinfer.errors import ContextLengthError, RequestError
-from jaxinfer.frontend.processor import Processor
-from jaxinfer.loader.models import TextModel
 from jaxinfer.platform import interrupts
+
+if TYPE_CHECKING:
+    from jaxinfer.frontend.processor import Processor
 
 _HELP = """\
 /clear starts again, /retry asks the last question again, and /exit or Ctrl-D leaves.
@@ -20,26 +28,30 @@ Ctrl-C stops a reply. End a line with \\ to go on in the next.
 """
 
 
+@with_source
 def chat(
-    model: Model,
+    source: Source,
     system: Annotated[str | None, Option(help="The system message.")] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
     thinking: bool | None = None,
     adapter: Adapter = None,
     spec: Spec = None,
-    card: Card = None,
-    overrides: Overrides = None,
 ) -> None:
     """Talk with a model."""
-    with suppress(ImportError):
-        import readline  # noqa: F401 (it gives `input` its editing and history)
     flags: dict[str, Any] = {
         "generation.sampling.temperature": temperature,
         "generation.thinking": thinking,
     }
-    flags |= {"model.card": card, "adapters": {adapter: adapter} if adapter else None}
-    settings = read_settings(model, overrides, flags | spec_flags(spec))
+    flags |= {"adapters": {adapter: adapter} if adapter else None}
+    converse(source.settings(flags | spec_flags(spec)), system, adapter)
+
+
+def converse(settings: Settings, system: str | None, adapter: str | None) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401 (it gives `input` its editing and history)
     options = cli_options(settings) | {"num_return_sequences": 1, "adapter": adapter}
+    from jaxinfer.loader.models import TextModel
+
     processor = TextModel(settings, compile_all=False)
     opening: list[Any] = [{"role": "system", "content": system}] * bool(system)
     processor.prepare(
@@ -47,10 +59,10 @@ def chat(
     )  # to fail now, if ever
     _note(f"{processor.plan.bundle.info.name}\n{_HELP}")
     with interrupts.ending_at_once(), interrupts.raising():
-        _converse(processor, opening, options)
+        _take_turns(processor, opening, options)
 
 
-def _converse(processor: Processor, opening: list[Any], options: dict[str, Any]) -> None:
+def _take_turns(processor: "Processor", opening: list[Any], options: dict[str, Any]) -> None:
     turns: list[dict[str, Any]] = []
     while (line := _read()) not in ("/exit", "/quit"):
         if line == "/clear":
@@ -76,7 +88,7 @@ def _read() -> str:
     return "\n".join([*lines, line]).strip()
 
 
-def _turn(processor: Processor, messages: list[Any], options: dict[str, Any]) -> list[Any]:
+def _turn(processor: "Processor", messages: list[Any], options: dict[str, Any]) -> list[Any]:
     """The last message and its answer, or neither if there was none."""
     pieces: list[str] = []
     try:

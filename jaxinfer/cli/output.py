@@ -1,15 +1,18 @@
 """Printing a reply as it arrives: the answer to stdout, and reasoning to stderr."""
 
+from __future__ import annotations
+
 import re
 import sys
 from collections.abc import Callable
 from contextlib import closing
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
-from jaxinfer.frontend import blocking
-from jaxinfer.frontend.processor import Processor
-from jaxinfer.frontend.request_state import RequestState
 from jaxinfer.results import Completion
+
+if TYPE_CHECKING:
+    from jaxinfer.frontend.processor import Processor
+    from jaxinfer.frontend.request_state import RequestState
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -27,6 +30,8 @@ def print_reply(
     request_state: RequestState,
     on_text: Callable[[str], None] = lambda _: None,
 ) -> Completion:
+    from jaxinfer.frontend import blocking
+
     is_reasoning = False
     with closing(blocking.updates(processor, [request_state])) as updates:
         for _, update in updates:

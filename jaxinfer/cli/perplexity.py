@@ -1,20 +1,19 @@
 """`jaxinfer perplexity`."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from jaxinfer.bench.perplexity import score_windows
-from jaxinfer.cli.arguments import Model, Overrides, read_settings
+from jaxinfer.cli.arguments import Source, with_source
 from jaxinfer.errors import RequestError
-from jaxinfer.loader.models import TextModel
 
 
+@with_source
 def perplexity(
-    model: Model,
+    source: Source,
     text: Annotated[Path, typer.Option(help="A UTF-8 file.")],
     tokens: Annotated[int | None, typer.Option(min=1, help="Predict only this many.")] = None,
     window: Annotated[int, typer.Option(min=1, help="Tokens predicted in one context.")] = 512,
@@ -26,7 +25,6 @@ def perplexity(
         typer.Option(metavar="SECTION.KEY=VALUE", help="A setting of the baseline."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    overrides: Overrides = None,
 ) -> None:
     """Measure perplexity on a text, and KL divergence from a baseline."""
     try:
@@ -34,9 +32,14 @@ def perplexity(
     except (OSError, UnicodeDecodeError) as error:
         raise RequestError(f"cannot read {text} as UTF-8 text: {error}") from None
     alone = ["engine.max_concurrency=1"]  # keeps two models' pools small
-    settings = [read_settings(model, alone + (overrides or []))]
+    settings = [replace(source, overrides=alone + (source.overrides or [])).settings()]
     if against or against_set:
-        settings.append(read_settings(against or model, alone + (against_set or [])))
+        baseline = Source(against) if against else Source(source.model, source.config)
+        shared = {"engine.max_context": source.max_context, "engine.threads": source.threads}
+        settings.append(replace(baseline, overrides=alone + (against_set or [])).settings(shared))
+    from jaxinfer.bench.perplexity import score_windows
+    from jaxinfer.loader.models import TextModel
+
     processors = [TextModel(each, compile_all=False) for each in settings]
     if any(processor.plan.task.is_seq2seq for processor in processors):
         raise RequestError("an encoder-decoder has no perplexity on one text")

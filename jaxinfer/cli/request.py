@@ -1,13 +1,20 @@
 """The `[cli]` section as a prompt and its options."""
 
+from __future__ import annotations
+
 import json
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from jaxinfer.config.schema import Cli, Constraint, Settings
 from jaxinfer.errors import ConfigError
-from jaxinfer.frontend.prompts import Prompt
 from jaxinfer.multimodal.attachments import attached
+
+if TYPE_CHECKING:
+    from jaxinfer.frontend.prompts import Prompt
 
 _MAX_FILE_BYTES = 64 * 2**20
 CONSTRAINT_FIELDS = {  # of `cli.constraint`, by its kind
@@ -22,7 +29,9 @@ def cli_prompt(settings: Cli) -> tuple[Prompt, Any]:
     """The prompt, and any tools that the messages file lists."""
     if settings.messages is None:
         if settings.prompt is None:
-            raise ConfigError("give a prompt with --prompt, or set cli.prompt or cli.messages")
+            raise ConfigError(
+                "give a prompt, as an argument or on stdin, or set cli.prompt or cli.messages"
+            )
         return settings.prompt, None
     if settings.prompt is not None:
         raise ConfigError("set cli.prompt or cli.messages, not both")
@@ -63,10 +72,18 @@ def _constraint(constraint: Constraint) -> dict[str, Any]:
     }
 
 
+def piped_text() -> str:
+    return _decoded(lambda: nullcontext(sys.stdin.buffer), "the prompt", "stdin")
+
+
 def _text(path: Path, key: str) -> str:
+    return _decoded(lambda: path.open("rb"), key, path)
+
+
+def _decoded(opened: Callable[[], AbstractContextManager[BinaryIO]], key: str, path: object) -> str:
     """In any UTF, as Windows' shells write UTF-16."""
     try:
-        with path.open("rb") as file:
+        with opened() as file:
             data = file.read(_MAX_FILE_BYTES + 1)
         if len(data) > _MAX_FILE_BYTES:
             raise ConfigError(f"{key}: {path} is larger than 64 MiB")

@@ -5,20 +5,32 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from msgspec.structs import replace
+from typer import Argument, Option
 
-from jaxinfer.cli.arguments import Adapter, Card, Model, Overrides, Spec, read_settings, spec_flags
+from jaxinfer.cli.arguments import (
+    Adapter,
+    Source,
+    Spec,
+    spec_flags,
+    with_source,
+)
+from jaxinfer.cli.chat import converse
 from jaxinfer.cli.output import print_reply
-from jaxinfer.cli.request import CONSTRAINT_FIELDS, cli_options, cli_prompt
+from jaxinfer.cli.request import CONSTRAINT_FIELDS, cli_options, cli_prompt, piped_text
 from jaxinfer.errors import ConfigError
-from jaxinfer.frontend import blocking
-from jaxinfer.loader.models import TextModel
 from jaxinfer.multimodal.attachments import attached
 
 
+@with_source
 def run(
-    model: Model,
-    prompt: Annotated[str | None, Option(help="The user's turn. - reads it from stdin.")] = None,
+    source: Source,
+    text: Annotated[
+        str | None, Argument(metavar="PROMPT", help="The user's turn, after any text on stdin.")
+    ] = None,
+    prompt: Annotated[
+        str | None, Option(help="The same, but it reads stdin only if it is -.")
+    ] = None,
     messages: Annotated[Path | None, Option(help="A JSON file of messages, and any tools.")] = None,
     prompt_ids: Annotated[
         str | None, Option(help="The prompt as token ids, such as 1,2,3.")
@@ -53,12 +65,12 @@ def run(
     print_token_ids: Annotated[bool | None, Option(help="Print the reply's ids to stderr.")] = None,
     adapter: Adapter = None,
     spec: Spec = None,
-    card: Card = None,
-    overrides: Overrides = None,
 ) -> None:
-    """Answer one prompt."""
-    if sum(given is not None for given in (prompt, messages, prompt_ids)) > 1:
-        raise ConfigError("give only one of --prompt, --messages and --prompt-ids")
+    """Answer one prompt. In a terminal and without one, chat."""
+    if prompt is None and messages is None and prompt_ids is None:
+        source, text = source.split(text)
+    if sum(given is not None for given in (text, prompt, messages, prompt_ids)) > 1:
+        raise ConfigError("give only one of PROMPT, --prompt, --messages and --prompt-ids")
     sampling = {
         "temperature": temperature,
         "top_k": top_k,
@@ -71,7 +83,6 @@ def run(
     }
     stops = {"stop": stop, "reasoning_stop": reasoning_stop, "stop_token_ids": stop_token_id}
     flags: dict[str, Any] = {
-        "model.card": card,
         "model.vision": True if image or video else None,
         "model.audio": True if audio else None,
         "adapters": {adapter: adapter} if adapter else None,
@@ -86,17 +97,26 @@ def run(
         **{f"cli.{name}": given or ([] if clear_stops else None) for name, given in stops.items()},
         **_constraint(json_object, json_schema, grammar, regex, choice),
     }
+    if "-" in (text, prompt):
+        prompt = piped_text()
+    elif text is not None:
+        prompt = _after_piped(text)
     if prompt is not None or messages is not None:  # either replaces the file's whole choice
-        text = sys.stdin.read() if prompt == "-" else prompt
-        flags["cli"] = {"prompt": text, "messages": messages}
-    settings = read_settings(model, overrides, flags | spec_flags(spec))
-    question, tools = (
-        (_ids(prompt_ids), None) if prompt_ids is not None else cli_prompt(settings.cli)
-    )
+        flags["cli"] = {"prompt": prompt, "messages": messages}
+    settings = source.settings(flags | spec_flags(spec))
+    asked = settings.cli
+    if asked.prompt is None and asked.messages is None and prompt_ids is None:
+        if sys.stdin and sys.stdin.isatty() and chat and not (image or video or audio):
+            return converse(settings, None, adapter)
+        asked = replace(asked, prompt=_after_piped("") or None)
+    question, tools = (_ids(prompt_ids), None) if prompt_ids is not None else cli_prompt(asked)
     if not chat and (image or video or audio):
         raise ConfigError("--image, --video and --audio need a conversation, so not --no-chat")
     question = attached(question, image, video, audio)
     options = cli_options(settings) | {"chat": chat, "tools": tools, "adapter": adapter}
+
+    from jaxinfer.frontend import blocking
+    from jaxinfer.loader.models import TextModel
 
     processor = TextModel(settings, compile_all=False)
     request_state = processor.prepare(question, options)
@@ -111,6 +131,11 @@ def run(
             print(json.dumps(call, ensure_ascii=False))
         if settings.cli.print_token_ids:
             print(*reply.token_ids, file=sys.stderr)
+
+
+def _after_piped(text: str) -> str:
+    piped = piped_text() if sys.stdin and not sys.stdin.isatty() else ""
+    return "\n\n".join(filter(None, [piped.rstrip("\n"), text]))
 
 
 def _constraint(

@@ -8,17 +8,17 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from jaxinfer.cli.arguments import Model, Overrides, read_settings
+from jaxinfer.cli.arguments import Source, with_source
 from jaxinfer.cli.output import show
 from jaxinfer.errors import ConfigError
-from jaxinfer.loader.models import load_model
 from jaxinfer.speech.subtitles import SUBTITLES
 from jaxinfer.speech.transcript import Transcript, joined
 
 
+@with_source
 def transcribe(
-    model: Model,
-    file: Annotated[str, Argument(help="An audio or video file. - reads it from stdin.")],
+    source: Source,
+    file: Annotated[str | None, Argument(help="An audio or video file. - is stdin.")] = None,
     format: Annotated[
         Literal["text", "json", "srt", "vtt"], Option(case_sensitive=False, help="What to print.")
     ] = "text",
@@ -29,9 +29,11 @@ def transcribe(
     temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
     num_beams: int | None = None,
     vad: Annotated[bool | None, Option(help="Skip all that is not speech.")] = None,
-    overrides: Overrides = None,
 ) -> None:
     """Transcribe a recording."""
+    source, file = source.split(file)
+    if file is None:
+        raise ConfigError("name the FILE to transcribe")
     if words and format != "json":
         raise ConfigError("--words needs --format json")
     flags = {
@@ -45,7 +47,10 @@ def transcribe(
         "timestamps": "word" if words else "none" if format == "text" else "segment",
         "prompt": prompt,
     }
-    loaded = load_model(read_settings(model, overrides, flags), compile_all=False)
+    settings = source.settings(flags)
+    from jaxinfer.loader.models import load_model
+
+    loaded = load_model(settings, compile_all=False)
     pieces = loaded.transcriber.transcribe(sys.stdin.buffer if file == "-" else file, options)
     for text in {"text": _text, "json": _json, **SUBTITLES}[format](pieces):
         show(text, sys.stdout)

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import yaml
 
 from jaxinfer.config.keys import BadKey, find_key
 from jaxinfer.config.loading import Layer, read_config_text
@@ -47,6 +46,8 @@ class _Card(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def card_layer(path: Path) -> Layer:
+    import yaml  # slow to import, and few starts have a card
+
     try:
         card = msgspec.convert(yaml.safe_load(read_config_text(path)), _Card)
     except (yaml.YAMLError, RecursionError) as error:

@@ -27,10 +27,10 @@ class Config:
     settings: Settings
     sources: Mapping[str, str]  # for each key that was given
 
-    def describe(self) -> list[str]:
+    def describe(self) -> dict[str, str]:
         """A line for each key, with its value and source. Secrets are left out."""
         shown = shown_values(self.settings).items()
-        return [f"{name} = {value} ({self.sources.get(name, 'default')})" for name, value in shown]
+        return {n: f"{n} = {value} ({self.sources.get(n, 'default')})" for n, value in shown}
 
 
 def shown_values(settings: Settings) -> dict[str, str]:

@@ -11,6 +11,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from jaxinfer.config.hub_ids import from_url, is_hub_id
+
 _BYTES = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 _MILLISECONDS = {"ms": 1, "s": 1000}
 
@@ -49,6 +51,10 @@ def _quantity(written: object, units: Mapping[str, int], example: str) -> int:
     return int(amount)
 
 
+def read_size(written: object) -> int:
+    return _quantity(written, _BYTES, "8GiB")
+
+
 def _exactly(amount: int, units: Mapping[str, int]) -> str:
     fitting = [unit for unit, size in units.items() if amount % size == 0 and size <= (amount or 1)]
     return f"{amount // units[fitting[-1]]}{fitting[-1]}"
@@ -78,22 +84,12 @@ def _folders(written: object, folder: Path) -> dict[str, Path]:
 
 
 def _model(written: object, folder: Path) -> str:
-    """A path, unless nothing is there and it could be a hub id."""
+    """A path, unless nothing is there and it could be a hub id, or is the URL of one."""
     path = _file(written, folder)
     if path is None:
         return ""
-    return str(written) if is_hub_id(str(written)) and not path.exists() else str(path)
-
-
-def is_hub_id(name: str) -> bool:
-    """Whether `name` is written like `owner/model`, perhaps with `@revision` and `:file`."""
-    repository = re.split("[@:]", name)[0]
-    return bool(
-        re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repository)
-        and not repository.lower().endswith(
-            (".gguf", ".json", ".toml", ".onnx", ".safetensors", ".ninfer", ".bin", ".pt", ".pth")
-        )
-    )
+    name = from_url(str(written))
+    return name if is_hub_id(name) and not path.exists() else str(path)
 
 
 def _json_object(written: object, folder: Path) -> str | None:
@@ -120,7 +116,7 @@ def _seed(written: object, _: Path) -> int:
     return written % 2**64
 
 
-BYTES = Notation(lambda v, _: _quantity(v, _BYTES, "8GiB"), lambda v: _exactly(v, _BYTES))
+BYTES = Notation(lambda v, _: read_size(v), lambda v: _exactly(v, _BYTES))
 MILLISECONDS = Notation(
     lambda v, _: _quantity(v, _MILLISECONDS, "30s"), lambda v: _exactly(v, _MILLISECONDS)
 )

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from typing import NamedTuple
 
-from jaxinfer.checkpoint import Bundle, checksum
+from jaxinfer.checkpoint.bundle import Bundle
+from jaxinfer.checkpoint.reader import checksum
 from jaxinfer.config.loading import shown_values
 from jaxinfer.config.schema import Settings
 from jaxinfer.platform.fingerprint import source_digest

@@ -16,7 +16,8 @@ from typing import NoReturn, TypeVar, cast
 import jax
 from msgspec import structs
 
-from jaxinfer.checkpoint import is_checkpoint, read_checkpoint
+from jaxinfer.checkpoint.layout import is_checkpoint
+from jaxinfer.checkpoint.reader import read_checkpoint
 from jaxinfer.config.schema import Distributed, Settings
 from jaxinfer.distributed import compatibility, jax_cluster
 from jaxinfer.distributed import messages as m

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from msgspec import structs
 
-from jaxinfer.checkpoint import GenerationDefaults
+from jaxinfer.checkpoint.bundle import GenerationDefaults
 from jaxinfer.config import Options
 from jaxinfer.config.schema import MAX_BEAMS
 from jaxinfer.errors import ContextLengthError, RequestError

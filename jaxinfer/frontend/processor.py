@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.config import Options, Settings, default_options
-from jaxinfer.converters.peft import read_adapter
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.kv_cache.snapshots import snapshots
 from jaxinfer.errors import ConfigError, ModelError, RequestError
@@ -17,7 +16,6 @@ from jaxinfer.frontend.prompts import OWN_ADAPTERS, EncodedPrompt, Prompt, Promp
 from jaxinfer.frontend.request_state import Reply, RequestState
 from jaxinfer.frontend.sharing import with_shared_prefixes
 from jaxinfer.frontend.source_prompts import SourceEncoder
-from jaxinfer.multimodal.media_loader import MediaLoader
 from jaxinfer.results import Logprob
 from jaxinfer.runtime.lora_pool import own_adapter
 from jaxinfer.runtime.plan import Plan
@@ -41,14 +39,14 @@ class Processor:
     ) -> None:
         """It starts the engine once the settings are known to suit. `held` is to close it."""
         self.settings, self.plan = settings, plan
-        vocabulary, model = plan.model.vocabulary, plan.bundle.info.generation
+        if plan.bundle.chat_template:
+            RENDERERS.start()
+        vocabulary, model = plan.vocabulary, plan.bundle.info.generation
         self.prompts, self.stop_token_ids = prompts_and_stops(settings, plan)
         self.defaults, tokenizer = default_options(settings), self.prompts.tokenizer
         self.grammars = Grammars(tokenizer, vocabulary, model.eos_token_ids) if tokenizer else None
         if self.grammars:
             held.callback(self.grammars.close)
-        if plan.bundle.chat_template:
-            RENDERERS.start()
 
         self.engine = start()
         for modality, its in plan.encoders.adapters.items():
@@ -65,6 +63,8 @@ class Processor:
         return self.prompts.require_tokenizer()
 
     def load_adapter(self, name: str, folder: Path) -> None:
+        from jaxinfer.converters.peft import read_adapter
+
         if not (isinstance(name, str) and name):
             raise RequestError("an adapter's name must be a string, and not empty")
         self.engine.adapters.vacancy(name)
@@ -90,7 +90,7 @@ class Processor:
     def together(self, states: Sequence[RequestState]) -> list[RequestState]:
         """As those of one call, which computes each common prefix once."""
         requests = [request for state in states for request in state.requests]
-        each = iter(with_shared_prefixes(requests, self.plan.model.short_context))
+        each = iter(with_shared_prefixes(requests, self.plan.short_context))
         return [replace(state, requests=[next(each) for _ in state.requests]) for state in states]
 
     def encode(self, prompt: Prompt, given: Mapping[str, Any]) -> EncodedPrompt:
@@ -108,7 +108,7 @@ class RequestBuilder:
     def __init__(self, processor: Processor, options: Options) -> None:
         self._processor, self._prompts, self._options = processor, processor.prompts, options
         self._model = processor.plan.bundle.info.generation
-        self._vocabulary = processor.plan.model.vocabulary
+        self._vocabulary = processor.plan.vocabulary
         self._tools = read_tools(options.tools)
         params.check_token_ids(options, self._vocabulary)
         self._biases = params.logit_biases(options, self._model, self._vocabulary)
@@ -265,8 +265,11 @@ def _prompts(settings: Settings, plan: Plan) -> PromptEncoder:
     if plan.encoders.source:
         return SourceEncoder(bundle, settings.model, plan.encoders.source.network, context)
     towers = [(its.network.config, its.longest) for its in plan.encoders.towers.values()]
-    media_loader = MediaLoader(towers, settings.media, max(1, context * 3 // 4)) if towers else None
-    sizes = plan.model.vocabulary, context
+    sizes, media_loader = (plan.vocabulary, context), None
+    if towers:
+        from jaxinfer.multimodal.media_loader import MediaLoader
+
+        media_loader = MediaLoader(towers, settings.media, max(1, context * 3 // 4))
     return PromptEncoder(
         bundle, settings.model, *sizes, media_loader, plan.encoders.adapters.keys()
     )

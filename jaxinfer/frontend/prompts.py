@@ -1,20 +1,21 @@
 """From any form of prompt to token ids that the model can take."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.config import Options
 from jaxinfer.config.schema import Model
 from jaxinfer.engine.adapters import Adapter, Slots
 from jaxinfer.engine.encoder_inputs import TEXT, EncoderInputs, FrameInputs
 from jaxinfer.engine.request import Request
 from jaxinfer.errors import ConfigError, ContextLengthError, MediaError, RequestError
-from jaxinfer.multimodal.media_loader import MediaLoader
 from jaxinfer.multimodal.placeholders import Placeholders
 from jaxinfer.text.chat import ChatFormat
 from jaxinfer.text.messages import Attachment, Message, read_messages
@@ -22,6 +23,9 @@ from jaxinfer.text.reasoning import KNOWN_TAGS, State, Tags
 from jaxinfer.text.template import ChatTemplate
 from jaxinfer.text.tokenizer import Tokenizer, certainly_exceeds, encode_marked, token_id
 from jaxinfer.text.tools.definitions import Tool
+
+if TYPE_CHECKING:
+    from jaxinfer.multimodal.media_loader import MediaLoader
 
 OWN_ADAPTERS = {
     "vision": "vision",

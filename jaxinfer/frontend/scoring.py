@@ -24,7 +24,7 @@ from jaxinfer.sampling.metadata import TopLogprobs
 def logits(processor: Processor, given: Prompt, adapter: str | None) -> NDArray[np.float32]:
     encoded = processor.encode(attached(given), {"chat": False})
     longest = processor.prompts.longest_request(encoded, 0)
-    rows = np.empty((len(longest.prompt), processor.plan.model.vocabulary), np.float32)
+    rows = np.empty((len(longest.prompt), processor.plan.vocabulary), np.float32)
     lora = encoded.adapter_for(adapter, processor.engine.adapters)
     request = replace(longest, max_tokens=0, scores_from=0, keeps="logits", adapter=lora)
     with closing(blocking.scored(processor, [request])) as results:
@@ -40,7 +40,7 @@ def score(
         _request(processor, pair, chat, adapter)
         for pair in (pairs if isinstance(pairs, Iterable) else [pairs])
     ]
-    requests = with_shared_prefixes(requests, processor.plan.model.short_context)
+    requests = with_shared_prefixes(requests, processor.plan.short_context)
     rankings: list[list[TopLogprobs]] = [[] for _ in requests]
     total = sum(len(request.prompt) - 1 - (request.scores_from or 0) for request in requests)
     with (

@@ -1,19 +1,24 @@
 """An encoder-decoder's prompt is its source. The decoder begins with tokens of its own."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.config import Options
 from jaxinfer.config.schema import Model
 from jaxinfer.engine.encoder_inputs import SourceInputs
 from jaxinfer.engine.request import Request
 from jaxinfer.errors import ContextLengthError, RequestError
 from jaxinfer.frontend.prompts import EncodedPrompt, Prompt, PromptEncoder
-from jaxinfer.models.encoder_decoder import EncoderDecoder
 from jaxinfer.text.messages import read_messages
 from jaxinfer.text.tools.definitions import Tool
+
+if TYPE_CHECKING:
+    from jaxinfer.models.encoder_decoder import EncoderDecoder
 
 
 class SourceEncoder(PromptEncoder):

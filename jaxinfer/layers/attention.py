@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from jax import Array
 
-from jaxinfer.layers.basic import Axis, FusedLinears, Linear, RMSNorm, project
-from jaxinfer.layers.cache import PagedKV, Stateful
+from jaxinfer.layers.basic import Axis, FusedLinears, Linear, RMSNorm, Stateful, project
+from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.sharding import Sharded, Sharder, ShardSpec, shard_heads

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxinfer.layers.cache import CacheSpec
 from jaxinfer.layers.forward_context import LayerContext
 from jaxinfer.layers.sharding import Partition, Replicated, Sharded, Sharder, ShardSpec
 from jaxinfer.layers.weights import declare, modules
@@ -183,3 +184,14 @@ class GatedMLP(FusedLinears, Sharded):
 
     def finish(self, gate: Array, up: Array, step: LayerContext) -> Array:
         return self.down_proj(self.gating(gate, up), step)
+
+
+class Stateful(nnx.Module):
+    """A module that keeps something between steps."""
+
+    cache: CacheSpec
+
+
+def caches_of(network: nnx.Module) -> list[CacheSpec]:
+    """Several modules may share one."""
+    return [*dict.fromkeys(m.cache for _, m in modules(network) if isinstance(m, Stateful))]

@@ -21,12 +21,10 @@ from functools import cached_property, reduce
 from operator import or_
 from typing import NamedTuple
 
-from flax import nnx
 from jax import ShapeDtypeStruct
 
 from jaxinfer.config.schema import MAX_DRAFT_TOKENS
 from jaxinfer.layers.ranks import SINGLE_RANK, Ranks
-from jaxinfer.layers.weights import modules
 from jaxinfer.quant.kv import PAGE_TOKENS, KVFormat, QuantizedKV
 from jaxinfer.quant.tensor import total_bytes
 
@@ -92,17 +90,6 @@ class BlockIndex:
 
 
 CacheSpec = PagedKV | RecurrentState | BlockIndex | Ring
-
-
-class Stateful(nnx.Module):
-    """A module that keeps something between steps."""
-
-    cache: CacheSpec
-
-
-def caches_of(network: nnx.Module) -> list[CacheSpec]:
-    """Several modules may share one."""
-    return [*dict.fromkeys(m.cache for _, m in modules(network) if isinstance(m, Stateful))]
 
 
 class KVCacheGroup(NamedTuple):

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxinfer.layers.basic import Axis, FusedLinears, Linear, RMSNorm
-from jaxinfer.layers.cache import RecurrentState, Stateful
+from jaxinfer.layers.basic import Axis, FusedLinears, Linear, RMSNorm, Stateful
+from jaxinfer.layers.cache import RecurrentState
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.sharding import Partition, Replicated, Sharded, Sharder, ShardSpec, shard_heads

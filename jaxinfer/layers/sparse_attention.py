@@ -10,8 +10,8 @@ from jax import Array
 from msgspec import Meta, Struct
 
 from jaxinfer.layers.attention import GatedAttention, rotate
-from jaxinfer.layers.basic import Axis, LayerNorm, Linear, RMSNorm, project
-from jaxinfer.layers.cache import BlockIndex, PagedKV, Stateful
+from jaxinfer.layers.basic import Axis, LayerNorm, Linear, RMSNorm, Stateful, project
+from jaxinfer.layers.cache import BlockIndex, PagedKV
 from jaxinfer.layers.experts import StackedLinear
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles

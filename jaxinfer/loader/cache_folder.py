@@ -3,17 +3,16 @@
 The cache may be a folder that the user also uses, so only what shows that we wrote it counts.
 """
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxinfer.checkpoint.checksums import Checksums
+from jaxinfer.checkpoint import packed_folders
 from jaxinfer.converters.locating import CONVERTER_VERSION
 from jaxinfer.errors import ConfigError
-from jaxinfer.loader.conversions import conversions_named
+from jaxinfer.loader.conversion_folders import Conversion, conversions_named
 from jaxinfer.platform import private_files
 from jaxinfer.platform.storage import cache_root, discard, folder_size, sweep
 
@@ -22,10 +21,11 @@ from jaxinfer.platform.storage import cache_root, discard, folder_size, sweep
 class Cached:
     path: Path
     bytes: int
-    idle_days: float
-    source: str = ""
-    flaw: str = ""  # why no start would use it again
-    is_older: bool = False
+    used: float  # when it last was
+
+    @property
+    def idle_days(self) -> float:
+        return max(time.time() - self.used, 0) / 86_400
 
     def remove(self) -> None:
         try:
@@ -34,34 +34,63 @@ class Cached:
             raise ConfigError(f"cannot remove {self.path}: {error.strerror}") from None
 
 
-def conversions() -> list[Cached]:
+@dataclass(frozen=True)
+class Packed(Cached):
+    checkpoint: Path
+
+
+@dataclass(frozen=True)
+class Converted(Cached):
+    conversion: Conversion
+    is_superseded: bool  # by a later converter's
+
+    @property
+    def source(self) -> str:
+        return self.conversion.origin.source
+
+    def remove(self) -> None:
+        super().remove()
+        Cached(packed_folders.folder_for(self.path), 0, 0).remove()
+
+
+def conversions() -> list[Converted]:
     found, entries = list(conversions_named("*")), []
     ours = [c.origin for c in found if c.origin.converter == CONVERTER_VERSION]
     for conversion in found:
-        folder, origin = conversion.folder, conversion.origin
+        is_superseded = any(newer.supersedes(conversion.origin) for newer in ours)
         with suppress(FileNotFoundError):
-            used = (status := folder.stat()).st_mtime
-            is_superseded = any(newer.supersedes(origin) for newer in ours)
-            flaw = "it has been converted again" if is_superseded else conversion.flaw()
-            _keep_times(folder, status)
-            facts = origin.source, flaw, origin.converter < CONVERTER_VERSION
-            entries.append(Cached(folder, folder_size(folder), _days_since(used), *facts))
+            facts = folder_size(folder := conversion.folder), folder.stat().st_mtime
+            entries.append(Converted(folder, *facts, conversion, is_superseded))
+    return entries
+
+
+def packed_weights() -> list[Packed]:
+    entries = []
+    for checkpoint in packed_folders.packed_checkpoints():
+        with suppress(FileNotFoundError):
+            files = packed_folders.packed_files(folder := packed_folders.folder_for(checkpoint))
+            used = max(path.stat().st_mtime for path in files or [folder])
+            entries.append(Packed(folder, folder_size(folder), used, checkpoint))
     return entries
 
 
 def executables() -> list[Cached]:
+    """With the kernels and the plans that go with them."""
     return list(_files("executables", private_files.is_intact))
 
 
 def checksums() -> list[Cached]:
     """Of checkpoints that lack their own."""
+    from jaxinfer.checkpoint.checksums import Checksums  # with JAX
+
     return list(_files("checksums", Checksums.load))
 
 
 def sweep_leftovers() -> None:
-    for name in ("models", "executables", "checksums"):
+    folders = [cache_root() / name for name in ("models", "executables", "checksums", "packed")]
+    for folder in folders + [entry.path for entry in packed_weights()]:
         with suppress(FileNotFoundError):
-            sweep(cache_root() / name)
+            sweep(folder)
 
 
 def _files(name: str, is_ours: Callable[[Path], object]) -> Iterator[Cached]:
@@ -69,16 +98,4 @@ def _files(name: str, is_ours: Callable[[Path], object]) -> Iterator[Cached]:
         with suppress(OSError):
             status = path.stat()
             if path.is_file() and is_ours(path):
-                _keep_times(path, status)
-                used = max(status.st_atime, status.st_mtime)
-                yield Cached(path, status.st_size, _days_since(used))
-
-
-def _keep_times(path: Path, status: os.stat_result) -> None:
-    """Examining an entry is no use of it."""
-    with suppress(OSError):
-        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-
-
-def _days_since(moment: float) -> float:
-    return max(time.time() - moment, 0) / 86_400
+                yield Cached(path, status.st_size, status.st_mtime)

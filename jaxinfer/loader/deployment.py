@@ -8,14 +8,13 @@ from dataclasses import replace
 from msgspec import structs
 
 from jaxinfer.config import Settings
-from jaxinfer.distributed.coordinator import gather
-from jaxinfer.distributed.remote import Remote
 from jaxinfer.distributed.topology import Topology, topology_of
 from jaxinfer.engine.attention_groups import AttentionGroups
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.loop import Loop
-from jaxinfer.loader.planning import LOADER, plan_for, with_adapters
 from jaxinfer.loader.schedulers import router_for, schedulers_for
+from jaxinfer.loader.stored_plans import stored_plan
+from jaxinfer.loader.validation import with_adapters
 from jaxinfer.platform import machine
 from jaxinfer.platform.device import Device, find_replicas, provide_devices
 from jaxinfer.runtime.executor import Executor
@@ -47,13 +46,16 @@ class Deployment:
         self._closing, self._workers = ExitStack(), None
         self.close: Callable[[], None] = self._closing.close
         if needs_workers(topology):
+            from jaxinfer.distributed.coordinator import gather
+            from jaxinfer.loader.planning import LOADER
+
             if settings.adapters:  # which only this node can read
                 settings = structs.replace(settings, engine=with_adapters(settings))
             self._workers, self.plan = gather(settings, topology, LOADER, compile_all=compile_all)
             self._closing.callback(self._workers.close)
         else:
             self._devices = devices_for(topology)
-            self.plan = plan_for(settings, device=self._devices[0])
+            self.plan = stored_plan(settings, self._devices[0])
             log.info("%s", self.plan.describe())
 
     def start(self) -> Engine:
@@ -82,6 +84,8 @@ class Deployment:
 
     def _replicas(self) -> Sequence[Executor]:
         if self._workers:
+            from jaxinfer.distributed.remote import Remote
+
             return [Remote(self._workers, ranks) for ranks in self._topology.replicas]
         timed = self._settings.observability.gpu_timing
         runners = (runner_for(replace(self.plan, device=its), timed=timed) for its in self._devices)

@@ -5,15 +5,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.config import Settings
-from jaxinfer.config.schema import MAX_ADAPTER_RANK, Engine
-from jaxinfer.converters.peft import highest_rank
+from jaxinfer.config.speculative import check_speculative
 from jaxinfer.distributed.compatibility import Loader
 from jaxinfer.distributed.topology import topology_of
-from jaxinfer.errors import ConfigError
 from jaxinfer.loader.sources import open_model, open_proposal_head
-from jaxinfer.loader.validation import check_shape, check_suits
+from jaxinfer.loader.validation import check_shape, check_suits, with_adapters
 from jaxinfer.models.tower import MODALITIES
 from jaxinfer.ops.selection import Faults, select_backend
 from jaxinfer.platform.device import Device, find_device
@@ -26,13 +24,11 @@ from jaxinfer.self_check.miniature import Subject
 from jaxinfer.spec_decode.selection import (
     Opener,
     check_reach,
-    check_speculative,
     companion_source,
     with_backend,
     with_drafter,
 )
 
-_ADAPTER_RANK = 16
 _OPENER = Opener(open_model, open_proposal_head)
 
 
@@ -65,7 +61,6 @@ def plan_for(
 
 def open_checkpoints(settings: Settings) -> dict[str, Bundle]:
     """The model's and its drafter's, converted if need be."""
-    check_speculative(settings.speculative)
     check_shape(bundle := open_model(settings.model), settings.model.expect, settings.model.card)
     with_drafter(bundle, settings, _OPENER)
     companion = companion_source(settings)
@@ -88,13 +83,3 @@ def conformer_plan_for(
         return plan
     faults = find_faults(Subject.of_formats(packed), ops, ["matmul"], device)
     return make_conformer_plan(bundle, settings, device, faults) if faults else plan
-
-
-def with_adapters(settings: Settings) -> Engine:
-    """What is automatic becomes just enough for the adapters that are configured."""
-    engine, count = settings.engine, len(settings.adapters)
-    if count > (slots := count if engine.max_adapters is None else engine.max_adapters):
-        raise ConfigError(f"[adapters] has {count}, but engine.max_adapters is {slots}")
-    highest = max([_ADAPTER_RANK, *map(highest_rank, settings.adapters.values())])
-    rank = engine.max_adapter_rank or min(highest, MAX_ADAPTER_RANK)
-    return replace(engine, max_adapters=slots, max_adapter_rank=rank)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from jaxinfer.checkpoint import Origin
-from jaxinfer.checkpoint.manifest import TEXT_FILES
-from jaxinfer.converters.watching import State, state_of
+from jaxinfer.checkpoint.layout import TEXT_FILES
+from jaxinfer.checkpoint.origin import Origin
+from jaxinfer.converters.watching import State, Watch, state_of
 from jaxinfer.errors import OutOfReach
 from jaxinfer.platform.machine import usable_cores
 from jaxinfer.platform.storage import digest, write_whole
@@ -31,11 +31,12 @@ class Provenance(msgspec.Struct, frozen=True):
     origin: Origin
     sources: dict[str, Source]  # by path
     texts: dict[str, int]  # a CRC of each of the conversion's own files but the weights
+    downloads: list[str] = []  # the paths of those of the hub, which may since have been deleted
 
     @staticmethod
-    def of(folder: Path, origin: Origin, states: Mapping[Path, State | None]) -> "Provenance":
-        sources = {str(p): Source(state, _content(p, state)) for p, state in states.items()}
-        return Provenance(origin, sources, _texts(folder))
+    def of(folder: Path, origin: Origin, watch: Watch) -> "Provenance":
+        sources = {str(p): Source(state, _content(p, state)) for p, state in watch.states.items()}
+        return Provenance(origin, sources, _texts(folder), sorted(map(str, watch.downloads)))
 
     @staticmethod
     def load(folder: Path) -> "Provenance | None":

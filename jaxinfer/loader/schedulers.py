@@ -36,7 +36,7 @@ def schedulers_for(settings: Settings, plan: Plan) -> list[Scheduler]:
     beside = min(tokens, rows + _CPU_TOKENS_BESIDE_REPLIES) if is_slow else tokens
     is_static = settings.engine.batching == "static"
     scored, further = SCORED_TOKENS // adp_groups, _further_tokens(settings, plan)
-    limits = Limits(rows, tokens, beside, is_static, scored, plan.model.short_context, further)
+    limits = Limits(rows, tokens, beside, is_static, scored, plan.short_context, further)
     places = host // (block_bytes * plan.ranks.count * settings.distributed.parallel.dp)
     pools = (BlockPool(plan.kv.blocks, plan.kv.layout.groups) for _ in range(adp_groups))
     reuses = _reuses(settings, plan)
@@ -48,7 +48,7 @@ def _further_tokens(settings: Settings, plan: Plan) -> int:
 
     That needs a model whose steps take nothing else from the host, and may run past a reply's end.
     """
-    needs_each = plan.tables or plan.model.short_context or plan.speculation.networks
+    needs_each = plan.tables or plan.short_context or plan.speculation.networks
     is_timed, is_recurrent = settings.observability.gpu_timing, plan.kv.layout.state_blocks
     if plan.device.platform != "cpu" or needs_each or is_timed or is_recurrent:
         return 0

@@ -3,15 +3,19 @@
 import re
 from pathlib import Path
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from jaxinfer.checkpoint import Bundle, shape_of
+from jaxinfer.checkpoint.bundle import Bundle, shape_of
 from jaxinfer.config import Settings
 from jaxinfer.config.keys import changed
-from jaxinfer.config.schema import Expect
+from jaxinfer.config.schema import MAX_ADAPTER_RANK, Engine, Expect
 from jaxinfer.errors import ConfigError, ModelError
-from jaxinfer.models import Task, find_family
+from jaxinfer.models.task import Task
+from jaxinfer.platform import private_files
+from jaxinfer.platform.fingerprint import source_digest
+from jaxinfer.platform.storage import cache_folder, digest
 
+_ADAPTER_RANK = 16
 _NO_SPEECH = r"speech\..*"
 _NO_SOURCE = r"adapters|engine\.max_adapter.*|speculative\.model|distributed\.parallel\.(pp|adp)"
 _NO_TEXT = (
@@ -34,10 +38,21 @@ _IGNORED = {
 
 
 def task_of(bundle: Bundle) -> Task:
-    if (task := find_family(bundle.info.family).task) is Task.DRAFT:
+    if (task := _task_of_family(bundle.info.family)) is Task.DRAFT:
         raise ModelError(
             f"{bundle.info.name} drafts for another model: name it as speculative.model"
         )
+    return task
+
+
+def _task_of_family(name: str) -> Task:
+    """The cache keeps it, as asking the families would import them all, and Flax."""
+    path = cache_folder("executables") / digest("task", name, source_digest())
+    if stored := private_files.read(path):
+        return Task(stored.decode())
+    from jaxinfer.models.registry import find_family
+
+    private_files.write(path, (task := find_family(name).task).value.encode())
     return task
 
 
@@ -59,3 +74,17 @@ def check_shape(bundle: Bundle, expected: Expect, card: Path | None) -> None:
             f"{bundle.info.name} is not the model that {card or 'model.expect'} describes: "
             + "; ".join(differences)
         )
+
+
+def with_adapters(settings: Settings) -> Engine:
+    """What is automatic becomes just enough for the adapters that are configured."""
+    engine, count = settings.engine, len(settings.adapters)
+    if count > (slots := count if engine.max_adapters is None else engine.max_adapters):
+        raise ConfigError(f"[adapters] has {count}, but engine.max_adapters is {slots}")
+    highest = _ADAPTER_RANK
+    if count:
+        from jaxinfer.converters.peft import highest_rank
+
+        highest = max(highest, *map(highest_rank, settings.adapters.values()))
+    rank = engine.max_adapter_rank or min(highest, MAX_ADAPTER_RANK)
+    return replace(engine, max_adapters=slots, max_adapter_rank=rank)

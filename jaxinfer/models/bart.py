@@ -20,8 +20,9 @@ from jaxinfer.models.encoder_decoder import (
     block_names,
     common_fields,
 )
-from jaxinfer.models.family import Family, Task
+from jaxinfer.models.family import Family
 from jaxinfer.models.names import Names
+from jaxinfer.models.task import Task
 from jaxinfer.quant.kv import PAGE_TOKENS
 
 _UNUSED_POSITIONS = 2  # at the start of BART's tables

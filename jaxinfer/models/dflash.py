@@ -20,8 +20,9 @@ from jaxinfer.layers.weights import declare
 from jaxinfer.models import qwen3
 from jaxinfer.models.config_json import layer_windows
 from jaxinfer.models.decoder import DecoderConfig, DecoderLayer, DecoderStack, Size
-from jaxinfer.models.family import Family, Task
+from jaxinfer.models.family import Family
 from jaxinfer.models.names import Names
+from jaxinfer.models.task import Task
 
 Index = Annotated[int, Meta(ge=0)]
 _LONGEST_BLOCK = 16

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Any
 
 import msgspec
@@ -10,37 +9,19 @@ from flax import nnx
 from jax import Array
 
 from jaxinfer.errors import ModelError
-from jaxinfer.layers.basic import Embedding, Head, Linear
-from jaxinfer.layers.cache import CacheSpec, caches_of
+from jaxinfer.layers.basic import Embedding, Head, Linear, caches_of
+from jaxinfer.layers.cache import CacheSpec
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.ngrams import NGrams
 from jaxinfer.layers.predictor import PREFIX, Predictor
 from jaxinfer.layers.ranks import Ranks
 from jaxinfer.layers.weights import Declared, declared_weights, modules
 from jaxinfer.models.names import Names
+from jaxinfer.models.task import Task
 from jaxinfer.ops import Input
 
 REORDERED = "reordered"  # in any family's config, the linear maps whose columns are shuffled
 _FIXED = {"is_causal": True, "per_layer_config": {}}
-
-
-class Task(Enum):
-    """What a family does, and so how it is loaded and run. The values are for messages."""
-
-    GENERATE = "text"
-    SEQ2SEQ = "encoder-decoder"
-    SPEECH_SEQ2SEQ = "Whisper"
-    SPEECH_TRANSDUCE = "CTC or transducer"
-    DRAFT = "draft"  # it runs only beside another model
-
-    @property
-    def is_speech(self) -> bool:
-        """`read_config` is then also given its `generation` and `processor` files."""
-        return self in (Task.SPEECH_SEQ2SEQ, Task.SPEECH_TRANSDUCE)
-
-    @property
-    def is_seq2seq(self) -> bool:
-        return self in (Task.SEQ2SEQ, Task.SPEECH_SEQ2SEQ)
 
 
 class Network(nnx.Module):

@@ -17,8 +17,9 @@ from jaxinfer.layers.sharding import Replicated
 from jaxinfer.models.conformer import Conformer, ConformerConfig, Frames
 from jaxinfer.models.decoder import Size
 from jaxinfer.models.encoder_decoder import Activation
-from jaxinfer.models.family import Family, Network, Task
+from jaxinfer.models.family import Family, Network
 from jaxinfer.models.names import Names
+from jaxinfer.models.task import Task
 
 Samples = Annotated[int, Meta(ge=2, le=8192)]
 Index = Annotated[int, Meta(ge=0, le=2**24)]

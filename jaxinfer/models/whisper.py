@@ -23,8 +23,9 @@ from jaxinfer.models.encoder_decoder import (
     block_names,
     common_fields,
 )
-from jaxinfer.models.family import Family, Task
+from jaxinfer.models.family import Family
 from jaxinfer.models.names import Names
+from jaxinfer.models.task import Task
 from jaxinfer.models.tower import table
 
 TIMESTAMPS = 1501  # its last tokens, which say 0 to 30 s

@@ -1,16 +1,20 @@
 """Putting frames into a prompt: first as text with a pad for each run of them, and then in full."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.multimodal.inputs import Frame, MultiModalInputs
-from jaxinfer.multimodal.media_loader import MediaLoader
-from jaxinfer.multimodal.processor import PlaceholderRun
 from jaxinfer.text.messages import ATTACHED, Attachment
 from jaxinfer.text.tokenizer import Tokenizer, added_tokens, token_id
+
+if TYPE_CHECKING:
+    from jaxinfer.multimodal.media_loader import MediaLoader
+    from jaxinfer.multimodal.processor import PlaceholderRun
 
 _LABELS = {"image": "Picture", "video": "Video", "audio": "Audio"}
 

@@ -1,7 +1,7 @@
 """Where a model's weights are kept, and how a compiled program finds them there."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -22,6 +22,8 @@ Shapes = Mapping[str, tuple[Format, tuple[int, ...]]]
 Stages = Mapping[str, int]
 # The names of matrices that take the same input, which one product can serve.
 Joins = Sequence[Sequence[str]]
+# All of a store's arrays on the host, each with its index, in any order.
+Packed = Iterator[tuple[int, NDArray[Any]]]
 
 _JOINED_ROWS = 8  # the tensor cores want a multiple
 
@@ -30,16 +32,32 @@ class OnHost(ShapeDtypeStruct):
     """Of an array in the host's pinned memory, which a GPU can read."""
 
 
-class Store(Protocol):
+class Store:
     arrays: list[ShapeDtypeStruct]  # that a program takes
+    layout_key: object  # all that decides what lies where in those
 
-    def bytes_of(self, name: str) -> int: ...
+    def bytes_of(self, name: str) -> int:
+        raise NotImplementedError
 
-    def fill(self, tensors: Iterable[tuple[str, Tensor]], device: Any) -> list[Array]:
+    def pack(self, tensors: Iterable[tuple[str, Tensor]]) -> Packed:
         """Repacks the weights for the kernels. One at a time is held twice."""
+        raise NotImplementedError
 
     def open(self, arrays: Sequence[Array]) -> dict[str, Any]:
         """By name, a `Tensor` for each matrix, and each vector in float32."""
+        raise NotImplementedError
+
+    def fill(self, tensors: Iterable[tuple[str, Tensor]], device: Any) -> list[Array]:
+        return self.place(self.pack(tensors), device)
+
+    def place(self, packed: Packed, device: Any) -> list[Array]:
+        """A CPU takes them where they are."""
+        placed = dict[int, Array]()
+        for index, values in packed:
+            is_left = isinstance(self.arrays[index], OnHost)
+            where = sharding_on(device, PINNED) if is_left else device
+            placed[index] = jax.device_put(values, where, may_alias=True)
+        return [placed[index] for index in range(len(self.arrays))]
 
 
 def device_bytes(store: Store) -> int:
@@ -54,7 +72,7 @@ class Arranger(Protocol):
         """Repacks a matrix on the host into the layout that the kernels read."""
 
 
-class SeparateArrays:
+class SeparateArrays(Store):
     """An array for each part of each weight. Float matrices that are joined share theirs."""
 
     def __init__(
@@ -89,6 +107,7 @@ class SeparateArrays:
             elif name not in self._places:
                 self._places |= self._join(self._joined[name], partial(place, name))
         self.arrays = [OnHost(x.shape, x.dtype) if is_left else x for x, is_left, *_ in numbers]
+        self.layout_key = shapes, self._places, arranger
 
     def _join(
         self, names: list[str], place: Callable[[ShapeDtypeStruct], int]
@@ -110,16 +129,9 @@ class SeparateArrays:
     def bytes_of(self, name: str) -> int:
         return total_bytes(jax.tree.leaves(self._weights[name]))
 
-    def fill(self, tensors: Iterable[tuple[str, Tensor]], device: Any) -> list[Array]:
-        arrays: dict[int, Array] = {}
+    def pack(self, tensors: Iterable[tuple[str, Tensor]]) -> Packed:
+        unfilled = set(range(len(self.arrays)))
         waiting: dict[str, NDArray[Any]] = {}  # for the others that they are joined with
-
-        def put(place: int, values: Any) -> Array:
-            where = (
-                sharding_on(device, PINNED) if isinstance(self.arrays[place], OnHost) else device
-            )
-            return jax.device_put(values, where, may_alias=True)
-
         for name, tensor in tensors:
             if len(tensor.shape) == 1:
                 host = tensor.decode()
@@ -136,12 +148,10 @@ class SeparateArrays:
                     first, part = self._places[other].first_row, waiting.pop(other)
                     whole[first : first + len(part)] = part
                 parts = [whole]
-            pairs = zip(places, parts, strict=True)
-            arrays |= {place: put(place, values) for place, values in pairs}
-        return [
-            arrays[n] if n in arrays else put(n, np.zeros(like.shape, like.dtype))
-            for n, like in enumerate(self.arrays)
-        ]
+            unfilled -= set(places)
+            yield from zip(places, parts, strict=True)
+        for index in unfilled:
+            yield index, np.zeros(self.arrays[index].shape, self.arrays[index].dtype)
 
     def open(self, arrays: Sequence[Array]) -> dict[str, Any]:
         return jax.tree.map(lambda place: arrays[place], self._places)

@@ -9,9 +9,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-import jax
-import numpy as np
-
 from jaxinfer.errors import ConfigError
 from jaxinfer.platform import machine
 
@@ -50,7 +47,9 @@ def given_environment() -> dict[str, str]:
 
 def available_memory(gpu: Any) -> int:
     """What JAX has reserved there, less its arrays, such as those of another model."""
-    jax.device_put(np.zeros(1, np.int32), gpu)  # it reserves at its first allocation
+    import jax  # the rest of this module runs before it is wanted
+
+    jax.device_put(0, gpu)  # it reserves at its first allocation
     stats = gpu.memory_stats() or {}
     if not (limit := stats.get("bytes_limit") or _budget()):
         raise ConfigError(f"JAX does not report the memory of {gpu}: set JAXINFER_VRAM_BUDGET_MIB")

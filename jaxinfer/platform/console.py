@@ -2,13 +2,15 @@
 
 import logging
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from typing import Any
 
 _LEVELS = {"trace": logging.DEBUG - 5, "off": logging.CRITICAL + 1}
+
+_bars: list[Any] = []  # the one display that all threads share, while it has a bar
+_changing = threading.RLock()
 
 
 class _Stderr(logging.Handler):
@@ -30,18 +32,36 @@ def start_logging(level: str) -> None:
 
 
 @contextmanager
-def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Yields a function that advances a bar, which shows in terminals and notebooks."""
+    if not ((sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules):
+        yield lambda _: None
+        return
+    with _changing:
+        _bars[:] = _bars or [_display()]
+        task = (display := _bars[0]).add_task(description, total=total)
+        display.start()
+    try:
+        yield lambda amount: display.advance(task, amount)
+    finally:
+        with _changing:
+            display.remove_task(task)
+            if not display.tasks:
+                _bars.pop().stop()
+
+
+def _display() -> Any:
+    from rich import progress as bars  # slow to import
+    from rich.console import Console
+
     console = Console(stderr=True)
-    with Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeElapsedColumn(),
+    return bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeElapsedColumn(),
         console=console,
         transient=True,
         redirect_stdout=False,
         disable=not (console.is_terminal or console.is_jupyter),
-    ) as bar:
-        task = bar.add_task(description, total=total)
-        yield lambda amount: bar.advance(task, amount)
+    )

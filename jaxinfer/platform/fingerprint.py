@@ -5,9 +5,9 @@ import os
 import sys
 from functools import cache
 from importlib import resources
+from importlib.metadata import version
 from pathlib import Path
 
-import flax
 import jax
 import jaxlib
 
@@ -20,11 +20,16 @@ _BESIDE = ("converters", "pallas_kernels", "serve")  # the package, in a checkou
 
 
 def fingerprint(device: Device) -> str:
-    software = (sys.version_info[:2], jax.__version__, jaxlib.__version__, flax.__version__)
     flags = (os.environ.get("XLA_FLAGS"), jax.config.values["jax_enable_x64"])
     handles = device.handle, *(device.peers or [device.handle])
     target = (device.handle.client.platform_version, device.name, [handle.id for handle in handles])
-    return digest(source_digest(), software, flags, target, machine.cpu_features())
+    return digest(source_digest(), _installation(), flags, target)
+
+
+@cache
+def _installation() -> object:
+    software = sys.version_info[:2], jax.__version__, jaxlib.__version__, version("flax")
+    return software, machine.cpu_features()
 
 
 @cache

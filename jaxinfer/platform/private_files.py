@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
-from jaxinfer.platform.storage import write_whole
+from jaxinfer.platform.storage import note_growth, note_use, write_whole
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ def read(path: Path) -> bytes | None:
                 raise ValueError("another user could have written it")
             if (payload := _payload(file)) is None:
                 raise ValueError("it is damaged")
+            note_use(path)
             return payload
     except FileNotFoundError:
         return None
@@ -49,6 +50,7 @@ def read(path: Path) -> bytes | None:
 def write(path: Path, payload: bytes) -> None:
     try:
         write_whole(path, hashlib.sha256(payload).digest(), payload, mode=0o600)
+        note_growth(len(payload))
     except OSError as error:
         _warn_unsaved(path.parent, error.strerror)
 

@@ -10,12 +10,14 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from jaxinfer.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
 _PARTIAL = ".jaxinfer-partial-"
+_GROWTH = ".jaxinfer-growth"  # a line with the bytes of each write since the cache was last tidied
 
 
 def cache_root() -> Path:
@@ -41,8 +43,33 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
+def file_states(folder: Path) -> list[os.stat_result]:
+    return [path.stat() for path in sorted(folder.rglob("*")) if path.is_file()]
+
+
 def folder_size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    return sum(status.st_size for status in file_states(folder))
+
+
+def note_use(path: Path) -> None:
+    """For eviction, as a file system need not keep the time of a read."""
+    with suppress(OSError):
+        os.utime(path)
+
+
+def note_growth(size: int) -> None:
+    with suppress(OSError), (cache_root() / _GROWTH).open("a") as tally:
+        tally.write(f"{size}\n")
+
+
+def has_grown_by(size: int) -> bool:
+    """Since this was last true. It spares most starts a walk through the whole cache."""
+    with suppress(OSError):
+        lines = (tally := cache_root() / _GROWTH).read_bytes().split()
+        if sum(map(int, filter(bytes.isdigit, lines))) >= size:
+            tally.unlink()
+            return True
+    return False
 
 
 @contextmanager
@@ -81,12 +108,18 @@ def _copy_access(folder: Path, to: Path) -> None:
 
 
 def write_whole(path: Path, *pieces: bytes | memoryview, mode: int = 0o666) -> None:
+    with writing_whole(path, mode) as file:
+        file.writelines(pieces)
+
+
+@contextmanager
+def writing_whole(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Creates or replaces a file so that no reader finds half of it."""
     partial = _hidden_beside(path)
     try:
         with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             _try_lock(file.fileno(), wait=True)
-            file.writelines(pieces)
+            yield file
             file.flush()
             partial.replace(path)
     finally:

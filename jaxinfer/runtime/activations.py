@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.config.schema import Engine
 from jaxinfer.errors import ConfigError
 from jaxinfer.layers.weights import Declared

@@ -102,8 +102,13 @@ class Compiler(Generic[P]):
             log.info("Compiled %s in %.1f s", name, time.perf_counter() - began)
             return program
 
-        whole_key = (key, plan.ranks, plan.common_key, self._options)
-        return self._disk.get(whole_key, compile) if self._disk else compile()
+        return self._disk.get(self._whole(key), compile) if self._disk else compile()
+
+    def is_stored(self, key: object) -> bool:
+        return bool(self._disk and self._disk.has(self._whole(key)))
+
+    def _whole(self, key: object) -> object:
+        return key, self.plan.ranks, self.plan.common_key, self._options
 
     def results_of(self, program: Compiled) -> Any:
         return self.plan.mesh.as_one_rank(program.out_info)

@@ -37,6 +37,9 @@ class ExecutableCache:
             self._store(path, program)
         return program
 
+    def has(self, key: object) -> bool:
+        return (self._folder / digest(self._key, key)).exists()
+
     def _load(self, path: Path) -> Compiled | None:
         if (payload := private_files.read(path)) is None:
             return None

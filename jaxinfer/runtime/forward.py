@@ -1,11 +1,13 @@
 """The one forward function that every bucket compiles, and the batch that it takes."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import accumulate, chain, pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,9 +15,11 @@ from jax import Array
 from numpy.typing import NDArray
 
 from jaxinfer.layers.forward_context import ForwardContext
-from jaxinfer.models import LanguageModel
 from jaxinfer.ops import Pages
 from jaxinfer.runtime.chunks import Bucket, Chunk
+
+if TYPE_CHECKING:
+    from jaxinfer.models.family import LanguageModel
 
 
 class Batch(NamedTuple):

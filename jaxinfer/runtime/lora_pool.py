@@ -1,17 +1,21 @@
 """Room for low-rank adapters: one array of fixed shape, so that loading one compiles nothing."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax import ShapeDtypeStruct
 from numpy.typing import NDArray
 
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.layers.lora import HALVES, LoRAWeights, adaptable
-from jaxinfer.models import LanguageModel
 from jaxinfer.quant.pieces import Piece
+
+if TYPE_CHECKING:
+    from jaxinfer.models.family import LanguageModel
 
 
 def own_adapter(bundle: Bundle) -> dict[str, LoRAWeights]:
@@ -42,7 +46,7 @@ class LoRAPool:
     floats: int  # of a slot
 
     @staticmethod
-    def install(model: LanguageModel, slots: int, rank: int) -> "LoRAPool":
+    def install(model: LanguageModel, slots: int, rank: int) -> LoRAPool:
         """Tells each linear map where its part of a slot is."""
         floats = 0
         for linear in adaptable(model).values() if slots else ():

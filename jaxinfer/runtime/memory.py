@@ -15,7 +15,8 @@ from jaxinfer.layers.experts import Experts
 from jaxinfer.layers.recurrent import Convolution
 from jaxinfer.layers.sparse_attention import Indexer
 from jaxinfer.layers.weights import declared_weights, modules
-from jaxinfer.models import LanguageModel, tower
+from jaxinfer.models import tower
+from jaxinfer.models.family import LanguageModel
 from jaxinfer.ops.store import OnHost, SeparateArrays, Store, device_bytes
 from jaxinfer.platform.device import Device
 from jaxinfer.platform.machine import total_memory

@@ -1,33 +1,35 @@
 """Everything that is decided before a weight is read: shapes, buckets and the size of the pool."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.config.values import format_bytes
-from jaxinfer.layers.basic import Embedding
 from jaxinfer.layers.cache import CacheLayout
-from jaxinfer.layers.experts import Experts
 from jaxinfer.layers.forward_context import Cache, ForwardContext, OwnedRows
-from jaxinfer.layers.weights import declared_weights, modules
-from jaxinfer.models import LanguageModel, Task, find_family
-from jaxinfer.models.tower import Modality
+from jaxinfer.models.task import Task
 from jaxinfer.ops.store import OnHost
 from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.runtime.chunks import STEP_DRAFTS, Bucket, Buckets, Chunk
-from jaxinfer.runtime.encoders.sources import SourcePlan
-from jaxinfer.runtime.encoders.towers import TowerPlan
 from jaxinfer.runtime.forward import Batch, BatchShape
 from jaxinfer.runtime.kv_plan import KVCachePlan
 from jaxinfer.runtime.lora_pool import LoRAPool
 from jaxinfer.runtime.network_plan import NetworkPlan
 from jaxinfer.runtime.speculation import Speculation
-from jaxinfer.runtime.tables import Table
+
+if TYPE_CHECKING:
+    from jaxinfer.models.family import LanguageModel
+    from jaxinfer.models.tower import Modality
+    from jaxinfer.runtime.encoders.sources import SourcePlan
+    from jaxinfer.runtime.encoders.towers import TowerPlan
+    from jaxinfer.runtime.tables import Table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +44,7 @@ class Encoders:
     def layouts(self) -> Iterator[CacheLayout]:
         return (its.layout for its in (self.source, *self.towers.values()) if its and its.layout)
 
-    def stacked(self) -> "Encoders":
+    def stacked(self) -> Encoders:
         towers = {modality: its.stacked() for modality, its in self.towers.items()}
         return replace(self, towers=towers, source=self.source and self.source.stacked())
 
@@ -51,7 +53,11 @@ class Encoders:
 class Plan(NetworkPlan):
     """For a decoder. `planner.py` makes it."""
 
-    model: LanguageModel
+    task: Task
+    vocabulary: int
+    short_context: int | None
+    position_axes: int
+    active_bytes: float  # of the weights that one token reads
     kv: KVCachePlan
     buckets: Buckets
     max_context: int
@@ -61,8 +67,14 @@ class Plan(NetworkPlan):
     tables: list[Table]
 
     @property
-    def task(self) -> Task:
-        return find_family(self.bundle.info.family).task
+    def model(self) -> LanguageModel:
+        return cast("LanguageModel", self.sharding.networks[""])
+
+    @property
+    def has_only_decoder(self) -> bool:
+        """Then no field holds a Flax module."""
+        others = self.encoders.towers, self.encoders.source, self.speculation.networks, self.tables
+        return not any(others)
 
     @cached_property
     def identity(self) -> str:
@@ -113,29 +125,13 @@ class Plan(NetworkPlan):
     def batch_shape(self) -> BatchShape:
         pages = tuple(len(group.pages(0, self.max_context)) for group in self.kv.layout.groups)
         source = (self.encoders.source.pages,) if self.encoders.source else ()
-        axes, has_long_rows = self.model.position_axes, bool(self.model.short_context)
+        axes, has_long_rows = self.position_axes, bool(self.short_context)
         return BatchShape(axes, pages + source, bool(source), has_long_rows)
 
     @property
     def host_bytes(self) -> int:
         """Of the experts that stay there."""
         return total_bytes(a for a in self.weights.arrays if isinstance(a, OnHost))
-
-    @property
-    def active_shares(self) -> dict[str, float]:
-        """Of each weight, that one token reads: not all experts, nor an untied embedding table."""
-        shares = dict.fromkeys(declared_weights(self.model), 1.0)
-        for name, module in modules(self.model):
-            if isinstance(module, Embedding) and module is not self.model.head:
-                del shares[f"{name}.weight"]
-            if isinstance(module, Experts):
-                for stack in (n for n in shares if n.startswith(f"{name}.")):
-                    shares[stack] = module.mixture.chosen / module.mixture.experts
-        return shares
-
-    @property
-    def active_bytes(self) -> float:
-        return sum(share * self.weights.bytes_of(n) for n, share in self.active_shares.items())
 
     def describe(self) -> str:
         count = self.ranks.count

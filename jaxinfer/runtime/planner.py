@@ -5,18 +5,21 @@ from dataclasses import replace
 
 from flax import nnx
 
-from jaxinfer.checkpoint import TABLES, Bundle
+from jaxinfer.checkpoint.bundle import Bundle
+from jaxinfer.checkpoint.layout import TABLES
 from jaxinfer.config.schema import Engine
-from jaxinfer.errors import ConfigError
+from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.layers import predictor
-from jaxinfer.layers.basic import joins
+from jaxinfer.layers.basic import Embedding, joins
 from jaxinfer.layers.cache import CacheLayout, CacheSpec, PagedKV
 from jaxinfer.layers.experts import Experts
 from jaxinfer.layers.hyper_connections import SinkhornHyperConnection
 from jaxinfer.layers.ranks import SINGLE_RANK, Ranks
 from jaxinfer.layers.recurrent import DeltaRule
-from jaxinfer.layers.weights import declared_weights, modules
-from jaxinfer.models import LanguageModel, find_family, silero
+from jaxinfer.layers.weights import Declared, declared_weights, modules
+from jaxinfer.models import silero
+from jaxinfer.models.family import LanguageModel
+from jaxinfer.models.registry import find_family
 from jaxinfer.models.tower import ADAPTERS, PREFIXES, Modality
 from jaxinfer.ops import AttentionParams, Backend, Needs, select_backend
 from jaxinfer.ops.store import Shapes
@@ -29,7 +32,7 @@ from jaxinfer.runtime.encoders.towers import TowerPlan, build_tower
 from jaxinfer.runtime.kv_plan import KVCachePlan
 from jaxinfer.runtime.lora_pool import LoRAPool
 from jaxinfer.runtime.memory import Budget, most_requests, workspace
-from jaxinfer.runtime.network_plan import check_tensors
+from jaxinfer.runtime.network_plan import NetworkPlan
 from jaxinfer.runtime.plan import Encoders, Plan
 from jaxinfer.runtime.sharding import Sharding
 from jaxinfer.runtime.speculation import NO_SPECULATION, Speculation
@@ -53,7 +56,7 @@ def make_plan(
     select: Callable[[Engine, Device, Needs], Backend] = select_backend,
 ) -> Plan:
     """A tower without one of the `budgets` is left out."""
-    model = find_family(bundle.info.family).build(bundle.info.config)
+    model = (family := find_family(bundle.info.family)).build(bundle.info.config)
     tables = [Table(its, bundle) for its in model.ngrams]
     towers = {modality: build_tower(bundle.info, modality) for modality in budgets}
     adapters = {s: its for s in budgets if (its := bundle.within(f"{ADAPTERS}{s}.")).tensors}
@@ -103,12 +106,19 @@ def make_plan(
     weights = budget.place(weights, model, sharding)
     room, blocks = budget.room(weights), budget.blocks(weights, rows)
     return Plan(
-        sharding=sharding,
+        bundle=bundle,
+        ranks=ranks,
+        networks_key=sharding.key,
+        build=lambda: sharding,
         device=device,
         ops=ops,
         weights=weights,
         cuda_graph=settings.cuda_graph,
-        model=model,
+        task=family.task,
+        vocabulary=model.vocabulary,
+        short_context=model.short_context,
+        position_axes=model.position_axes,
+        active_bytes=sum(share * weights.bytes_of(n) for n, share in active_shares(model).items()),
         kv=KVCachePlan(layout=layout, blocks=blocks, room=room, spare_blocks=int(adp_groups > 1)),
         buckets=replace(buckets, max_rows=rows * adp_groups),
         max_context=budget.fitting_context(blocks),
@@ -119,11 +129,45 @@ def make_plan(
     )
 
 
+def plan_on_one_device(
+    bundle: Bundle, network: nnx.Module, device: Device, ops: Backend, cuda_graph: bool = True
+) -> NetworkPlan:
+    _check_tensors(bundle, declared_weights(network))
+    (sharding := Sharding(bundle, SINGLE_RANK)).shard({"": network})
+    return NetworkPlan(
+        bundle=bundle,
+        ranks=SINGLE_RANK,
+        device=device,
+        ops=ops,
+        weights=ops.store(sharding.shapes, {}),
+        networks_key=sharding.key,
+        build=lambda: sharding,
+        cuda_graph=cuda_graph,
+    )
+
+
+def active_shares(model: LanguageModel) -> dict[str, float]:
+    """Of each weight, that one token reads: not all experts, nor an untied embedding table."""
+    shares = dict.fromkeys(declared_weights(model), 1.0)
+    for name, module in modules(model):
+        if isinstance(module, Embedding) and module is not model.head:
+            del shares[f"{name}.weight"]
+        if isinstance(module, Experts):
+            for stack in (n for n in shares if n.startswith(f"{name}.")):
+                shares[stack] = module.mixture.chosen / module.mixture.experts
+    return shares
+
+
+def _check_tensors(bundle: Bundle, declared: Mapping[str, Declared]) -> None:
+    if {n: w.shape for n, w in declared.items()} != {n: t.shape for n, t in bundle.tensors.items()}:
+        raise ModelError(f"the tensors of {bundle.info.name} do not match its config")
+
+
 def _tensors_of(networks: Mapping[str, nnx.Module], bundle: Bundle, settings: Engine) -> Bundle:
     unasked = (prefix for prefix in PREFIXES if prefix not in networks)
     bundle = bundle.without(predictor.PREFIX, silero.PREFIX, TABLES, ADAPTERS, *unasked)
     declared = {n: w for at, its in networks.items() for n, w in declared_weights(its, at).items()}
-    check_tensors(bundle, declared)
+    _check_tensors(bundle, declared)
     return with_activations(bundle, declared, settings)
 
 

@@ -1,6 +1,8 @@
 """A plan's executables, each compiled or loaded on first use."""
 
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import groupby, islice
@@ -42,6 +44,24 @@ class Programs(Compiler[Plan]):
         if self.plan.lora_pool.slots:
             wanted += [self.empty_lora_pool, self.write_adapter]
         compile_in_parallel(wanted)
+
+    def preload(self) -> None:
+        """Starts to load what a short request begins with, as far as that is stored."""
+        buckets = self.plan.buckets.generating()
+        for bucket in [*islice((b for b in buckets if b.tokens > b.num_logits), 1), buckets[0]]:
+            if self.is_stored(self._forward_key(bucket)):
+                threading.Thread(target=self._try_forward, args=[bucket], name="loader").start()
+
+    def _try_forward(self, bucket: Bucket) -> None:
+        with suppress(Exception):  # the step that needs it will try again, and report
+            self.forward(bucket)
+
+    def prepare_reply(self, prefill: Bucket) -> None:
+        """On a first start, compiles it side by side with those that one reply goes on to."""
+        if not self.is_stored(self._forward_key(prefill)):
+            buckets = self.plan.buckets
+            wanted = dict.fromkeys([prefill, *buckets.decoding()[:1], *buckets.verifying()[:1]])
+            compile_in_parallel([partial(self.forward, bucket) for bucket in wanted])
 
     def workspace_bytes(self, bucket: Bucket) -> int:
         analysis: Any = self.forward(bucket).memory_analysis()
@@ -141,7 +161,10 @@ class Programs(Compiler[Plan]):
             held = plan.weights.arrays, plan.lora_pool.array, plan.staged, plan.look_up([], bucket)
             return held, plan.kv.arrays, packed, plan.sampled
 
-        return self.get((plan.identity, *bucket), str(bucket), run, arguments, donate=(1,))
+        return self.get(self._forward_key(bucket), str(bucket), run, arguments, donate=(1,))
+
+    def _forward_key(self, bucket: Bucket) -> object:
+        return self.plan.identity, *bucket
 
     @kept
     def normalize(self, rows: int) -> Compiled:
@@ -157,12 +180,12 @@ class Programs(Compiler[Plan]):
     @kept
     def mask(self, rows: int) -> Compiled:
         """(logits, masks) -> logits"""
-        model, family = self.plan.model, self.plan.bundle.info.family
+        plan, family = self.plan, self.plan.bundle.info.family
 
         def mask(logits: Array, masks: Array) -> Array:
-            return model.after_mask(shaping.mask(logits, masks))
+            return plan.model.after_mask(shaping.mask(logits, masks))
 
-        masks = partial(shaping.pack_masks, [], rows, model.vocabulary)
+        masks = partial(shaping.pack_masks, [], rows, plan.vocabulary)
         return self._on_logits(f"{family} masks", rows, mask, masks)
 
     @kept
@@ -184,7 +207,7 @@ class Programs(Compiler[Plan]):
     def _on_logits(
         self, name: str, rows: int, function: Callable[..., Any], argument: Callable[[], Any]
     ) -> Compiled:
-        shape = (rows, self.plan.model.vocabulary)
+        shape = (rows, self.plan.vocabulary)
         return self.get(
             (name, shape),
             f"{name} x{rows}",

@@ -15,8 +15,6 @@ from numpy.typing import NDArray
 from jaxinfer.layers.lora import LoRAWeights
 from jaxinfer.runtime.chunks import Bucket, Chunk, Copy
 from jaxinfer.runtime.compiler import Compiler
-from jaxinfer.runtime.encoders.cache import EncoderCache
-from jaxinfer.runtime.encoders.sources import SourceRunner
 from jaxinfer.runtime.executor import Launched, Step
 from jaxinfer.runtime.kv_cache import KVCache
 from jaxinfer.runtime.lora_pool import share_of
@@ -77,10 +75,16 @@ class Runner:
 
     def __init__(self, plan: Plan, *, timed: bool = False) -> None:
         self.plan, self._mesh, self._batch_shape = plan, plan.mesh, plan.batch_shape
-        self.programs, source = Programs(plan), plan.encoders.source
-        self.encoder_cache = EncoderCache(plan) if plan.encoders.towers else None
-        self.source = SourceRunner(plan, source, plan.kv) if source else None
-        self._timer = StepTimer() if timed else None
+        self.programs, self.encoder_cache, self.source = Programs(plan), None, None
+        if plan.encoders.towers:
+            from jaxinfer.runtime.encoders.cache import EncoderCache
+
+            self.encoder_cache = EncoderCache(plan)
+        if source := plan.encoders.source:
+            from jaxinfer.runtime.encoders.sources import SourceRunner
+
+            self.source = SourceRunner(plan, source, plan.kv)
+        self._met, self._timer = set[Bucket](), StepTimer() if timed else None
         if self._timer:
             weakref.finalize(self, self._timer.report)
 
@@ -99,6 +103,8 @@ class Runner:
     def load(self, *, compile_all: bool = False) -> Self:
         if compile_all:  # first, while the memory is free
             self.prepare()
+        else:
+            self.programs.preload()
         plan, mesh = self.plan, self._mesh
         self._weights = plan.load_weights()
         self._lora_pool = self.programs.empty_lora_pool()() if plan.lora_pool.slots else None
@@ -125,7 +131,11 @@ class Runner:
             yield self.sample(metadata)
 
     def _pack(self, chunks: Sequence[Chunk]) -> tuple[Bucket, NDArray[np.int32]]:
-        return (bucket := self.plan.buckets.choose(chunks)), self._batch_shape.pack(chunks, bucket)
+        if (bucket := self.plan.buckets.choose(chunks)) not in self._met:
+            self._met.add(bucket)
+            if not bucket.scores:
+                self.programs.prepare_reply(bucket)
+        return bucket, self._batch_shape.pack(chunks, bucket)
 
     def _launch(self, chunks: Sequence[Chunk], bucket: Bucket, batch: NDArray[np.int32]) -> None:
         forward, timer, cache = self.programs.forward(bucket), self._timer, self.encoder_cache

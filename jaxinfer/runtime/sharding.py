@@ -9,13 +9,14 @@ import numpy as np
 from flax import nnx
 from numpy.typing import NDArray
 
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.layers.basic import Linear
 from jaxinfer.layers.ranks import Ranks
 from jaxinfer.layers.sharding import PADDING, Partition, Replicated, Sharded, ShardSpec, nested
 from jaxinfer.layers.weights import Declared, declared_weights, modules
 from jaxinfer.models import tower
 from jaxinfer.ops.store import Shapes
+from jaxinfer.platform.storage import digest
 from jaxinfer.quant import Floats, Tensor
 from jaxinfer.quant.pieces import Piece, divisible
 
@@ -29,6 +30,7 @@ class Sharding:
     bundle: Bundle
     ranks: Ranks
     adp_groups: int = 1  # of the network being sharded
+    networks: Mapping[str, nnx.Module] = field(default_factory=dict)  # once they are sharded
     declared: dict[str, Declared] = field(default_factory=dict)  # as a rank has them
     stages: dict[str, int] = field(default_factory=dict)  # of those that not every stage has
     maps: dict[str, Piece] = field(default_factory=dict)  # the outputs and inputs of each
@@ -38,6 +40,7 @@ class Sharding:
 
     def shard(self, networks: Mapping[str, nnx.Module]) -> None:
         """Shrinks them in place. They are given by the prefix of their weights' names."""
+        self.networks = networks
         for network in networks.values():
             check_sharding(network)
         for prefix, network in networks.items() if self.ranks.tp > 1 else ():
@@ -63,6 +66,11 @@ class Sharding:
             return format if self._pieces.get(name, Piece()).columns is None else divisible(format)
 
         return {name: (format_of(name), w.stacked_shape) for name, w in self.declared.items()}
+
+    @property
+    def key(self) -> str:
+        """All that shapes the networks."""
+        return digest(self.bundle.info.family, self.bundle.info.config, self.shapes)
 
     def read(self, rank: int) -> Iterator[tuple[str, Tensor]]:
         """No more of the bundle than that rank holds."""

@@ -1,17 +1,22 @@
 """All that the runtime knows of speculative decoding, which `spec_decode` provides."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.cache import CacheSpec
 from jaxinfer.layers.forward_context import ForwardContext
-from jaxinfer.models import LanguageModel
 from jaxinfer.runtime.chunks import Bucket
 from jaxinfer.runtime.forward import Batch
+
+if TYPE_CHECKING:
+    from flax import nnx
+
+    from jaxinfer.models.family import LanguageModel
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxinfer.checkpoint import TABLES, Bundle
+from jaxinfer.checkpoint.bundle import Bundle
+from jaxinfer.checkpoint.layout import TABLES
 from jaxinfer.errors import ModelError
 from jaxinfer.layers.ngrams import NGrams
 from jaxinfer.quant import Tensor

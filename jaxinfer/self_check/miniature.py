@@ -9,13 +9,14 @@ import numpy as np
 from flax import nnx
 from msgspec import structs
 
-from jaxinfer.checkpoint import TABLES, Bundle, ModelInfo, TensorInfo
+from jaxinfer.checkpoint.bundle import Bundle, ModelInfo, TensorInfo
+from jaxinfer.checkpoint.layout import TABLES
 from jaxinfer.config.schema import Engine
 from jaxinfer.converters.matching import family_and_config
 from jaxinfer.converters.random_weights import with_random_values
 from jaxinfer.layers.weights import declared_weights, modules
-from jaxinfer.models import find_family
 from jaxinfer.models.family import REORDERED
+from jaxinfer.models.registry import find_family
 from jaxinfer.models.tower import Modality
 from jaxinfer.ops import Backend
 from jaxinfer.platform.device import Device

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from copy import copy
 from dataclasses import replace
 from functools import partial
 from itertools import count, islice
@@ -135,7 +134,7 @@ def _steps(plan: Plan) -> Iterator[list[Chunk]]:
     lengths, (tables, source) = [0] * ROWS, _tables(plan)
 
     def chunk(row: int, tokens: int, drafts: int = 0) -> Chunk:
-        ids = random.integers(plan.model.vocabulary, size=tokens + drafts).tolist()
+        ids = random.integers(plan.vocabulary, size=tokens + drafts).tolist()
         position, lengths[row] = lengths[row], lengths[row] + tokens + bool(drafts)
         read = source if not source or (row, position) == (0, 0) else Source(source.length)
         return Chunk(ids, position, tables[row], 1 + drafts, drafts=drafts, source=read)
@@ -191,9 +190,7 @@ def _showing(chunk: Chunk, frame: Frame, part: int) -> Chunk:
 
 def _try_sampling(plan: Plan, vocabulary: int) -> str | None:
     """On the whole vocabulary, with logits whose distribution is known."""
-    model, random = copy(plan.model), np.random.default_rng(0)
-    model.vocabulary = vocabulary
-    programs = Programs(replace(plan, model=model))
+    programs, random = Programs(replace(plan, vocabulary=vocabulary)), np.random.default_rng(0)
     likeliest = np.stack([random.choice(vocabulary, len(_SHARES), False) for _ in range(ROWS)])
     values = random.uniform(-24, -20, (ROWS, vocabulary)).astype(np.float32)
     np.put_along_axis(values, likeliest, np.log(_SHARES), axis=1)

@@ -9,24 +9,30 @@ KV past the accepted tokens is simply written again. `commit` takes the states t
 hidden state that each came from, for a drafter that goes on from it.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
 from jaxinfer.layers.cache import CacheSpec
 from jaxinfer.layers.forward_context import ForwardContext
-from jaxinfer.layers.recurrent import Recurrent
 from jaxinfer.layers.weights import bind, modules
-from jaxinfer.models import LanguageModel
 from jaxinfer.runtime.chunks import Bucket
 from jaxinfer.runtime.forward import Batch, resolve
 from jaxinfer.runtime.speculation import Speculation
-from jaxinfer.spec_decode.drafters.drafter import Drafter, Proposal, TargetStep
+from jaxinfer.spec_decode.drafters.steps import Proposal, TargetStep
+
+if TYPE_CHECKING:
+    from flax import nnx
+
+    from jaxinfer.layers.recurrent import Recurrent
+    from jaxinfer.models.family import LanguageModel
+    from jaxinfer.spec_decode.drafters.drafter import Drafter
 
 DRAFTER = "drafter."  # before the names of its tensors
 
@@ -82,6 +88,8 @@ def drafting_of(speculation: Speculation) -> Drafting:
 
 
 def recurrent(network: nnx.Module) -> list[Recurrent]:
+    from jaxinfer.layers.recurrent import Recurrent
+
     return [module for _, module in modules(network) if isinstance(module, Recurrent)]
 
 

@@ -1,8 +1,10 @@
 """The executables for `drafting`, each compiled or loaded on first use."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax import Array, ShapeDtypeStruct
@@ -10,15 +12,17 @@ from jax.stages import Compiled
 
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.weights import bind
-from jaxinfer.models import LanguageModel
 from jaxinfer.runtime.chunks import Bucket
 from jaxinfer.runtime.compiler import Compiler, compile_in_parallel, kept
 from jaxinfer.runtime.forward import Batch
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.spec_decode import drafting
-from jaxinfer.spec_decode.drafters.drafter import Drafter
 from jaxinfer.spec_decode.drafting import DRAFTER, Features, Trials, drafting_of
+
+if TYPE_CHECKING:
+    from jaxinfer.models.family import LanguageModel
+    from jaxinfer.spec_decode.drafters.drafter import Drafter
 
 
 def accepted(bucket: Bucket) -> Bucket:

@@ -6,14 +6,17 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
-from jaxinfer.checkpoint import Bundle, shape_of
+from jaxinfer.checkpoint.bundle import Bundle, shape_of
 from jaxinfer.config import Settings
 from jaxinfer.config.schema import MAX_DRAFT_TOKENS, Model, Speculative
-from jaxinfer.converters import read_model
+from jaxinfer.config.speculative import COMPANIONS, WITHOUT_NETWORK
+from jaxinfer.converters.conversion import read_model
 from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.layers import predictor
-from jaxinfer.models import LanguageModel, find_family, tower
+from jaxinfer.models import tower
 from jaxinfer.models.dflash import DFlash
+from jaxinfer.models.family import LanguageModel
+from jaxinfer.models.registry import find_family
 from jaxinfer.platform.device import Device
 from jaxinfer.runtime.chunks import STEP_DRAFTS
 from jaxinfer.runtime.memory import most_requests
@@ -28,13 +31,6 @@ from jaxinfer.spec_decode.drafting import DRAFTER, Drafting, drafting_of
 
 _NETWORK = f"{DRAFTER}network."
 _DEFAULT_TOKENS = {"ngram": 7, "draft": 4, "mtp": 3}  # DFlash takes the block it was trained for
-_WITHOUT_NETWORK = "auto", "none", "ngram"
-_MOST_TOKENS = {"mtp": 5}
-_COMPANIONS = {
-    "draft": "a smaller model with the same vocabulary",
-    "dflash": "a DFlash checkpoint that was trained for this model",
-    "dflash2": "a DFlash2 checkpoint that was trained for this model",
-}
 
 
 class Opener(NamedTuple):
@@ -42,25 +38,6 @@ class Opener(NamedTuple):
 
     model: Callable[[Model], Bundle]
     proposal_head: Callable[[Model, Bundle, int | None], Bundle]
-
-
-def check_speculative(settings: Speculative) -> None:
-    """All that can be told without the model."""
-    backend, tokens = settings.backend, settings.draft_tokens
-    chosen = f'speculative.backend is "{backend}"'
-    allowed = range(1, 1 + _MOST_TOKENS.get(backend, MAX_DRAFT_TOKENS))
-    if backend == "none" and tokens:
-        raise ConfigError(f"speculative.draft_tokens is {tokens}, but {chosen}")
-    if backend != "none" and tokens not in (None, *allowed, *[0] * (backend == "auto")):
-        raise ConfigError(f"speculative.draft_tokens must be from 1 to {allowed[-1]}, as {chosen}")
-    if backend in _COMPANIONS and not settings.model:
-        raise ConfigError(f"{chosen}, so speculative.model must name {_COMPANIONS[backend]}")
-    if backend not in _COMPANIONS and settings.model:
-        raise ConfigError(f"speculative.model is set, but {chosen}, which takes none")
-    if settings.proposal_head == "optimized" and backend in _WITHOUT_NETWORK:
-        raise ConfigError(f'speculative.proposal_head is "optimized", but {chosen}, which has none')
-    if settings.proposal_rows and settings.proposal_head == "full":
-        raise ConfigError('speculative.proposal_rows needs speculative.proposal_head = "optimized"')
 
 
 def with_backend(settings: Settings, bundle: Bundle, device: Device) -> Settings:
@@ -82,7 +59,7 @@ def with_drafter(bundle: Bundle, settings: Settings, opener: Opener) -> tuple[Bu
     """The bundle gains the drafter's tensors."""
     asked = settings.speculative
     tokens = asked.draft_tokens or _DEFAULT_TOKENS.get(asked.backend, 0)
-    if asked.backend in _WITHOUT_NETWORK:
+    if asked.backend in WITHOUT_NETWORK:
         return bundle, Drafting(tokens) if tokens else NO_SPECULATION
     with_head, companion = (settings.model, bundle), None
     if asked.backend == "mtp":
@@ -150,7 +127,7 @@ def _companion_drafter(companion: Bundle, target: Bundle, settings: Speculative)
     if kind != settings.backend:
         raise ModelError(
             f'speculative.backend is "{settings.backend}", which needs '
-            f'{_COMPANIONS[settings.backend]}, but {name} is for "{kind}"'
+            f'{COMPANIONS[settings.backend]}, but {name} is for "{kind}"'
         )
     if isinstance(network, DFlash):
         if misfit := _misfit(network, target):

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
 
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.config import Settings
 from jaxinfer.config.speech_options import SpeechOptions, read_speech_options
 from jaxinfer.converters.silero import packaged_file, read_silero

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
-from jaxinfer.checkpoint import GenerationDefaults
+from jaxinfer.checkpoint.bundle import GenerationDefaults
 from jaxinfer.config import Settings, default_options
 from jaxinfer.config.speech_options import SpeechOptions
 from jaxinfer.engine.engine import Engine

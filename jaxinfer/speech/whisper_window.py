@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from jaxinfer.checkpoint import GenerationDefaults
+from jaxinfer.checkpoint.bundle import GenerationDefaults
 from jaxinfer.config import Options
 from jaxinfer.engine.encoder_inputs import SourceInputs
 from jaxinfer.engine.engine import Engine

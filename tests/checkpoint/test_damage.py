@@ -11,9 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxinfer
-from jaxinfer.checkpoint import ModelInfo, read_checkpoint, reader, write_checkpoint
+from jaxinfer.checkpoint import reader
+from jaxinfer.checkpoint.bundle import ModelInfo
+from jaxinfer.checkpoint.reader import read_checkpoint
+from jaxinfer.checkpoint.writer import write_checkpoint
 from jaxinfer.config.schema import Model
-from jaxinfer.converters import convert
+from jaxinfer.converters.conversion import convert
 from jaxinfer.converters.weights import Weight, bare_bundle
 from jaxinfer.errors import OutOfReach
 from jaxinfer.loader import cache_folder

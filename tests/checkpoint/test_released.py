@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxinfer
-from jaxinfer.checkpoint import read_checkpoint
+from jaxinfer.checkpoint.reader import read_checkpoint
 from tests.support.tiny import edit_json
 
 RELEASED = Path(__file__).with_name("released")

@@ -10,10 +10,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxinfer
-from jaxinfer.checkpoint import is_checkpoint, write_checkpoint
+from jaxinfer.checkpoint.layout import is_checkpoint
+from jaxinfer.checkpoint.writer import write_checkpoint
 from jaxinfer.config.schema import Model
-from jaxinfer.converters import convert
-from jaxinfer.converters.conversion import read_source
+from jaxinfer.converters.conversion import convert, read_source
 from jaxinfer.loader.sources import open_model
 from tests.support.tiny import edit_json
 

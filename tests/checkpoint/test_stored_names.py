@@ -12,10 +12,11 @@ import msgspec
 import pytest
 from msgspec import inspect
 
-from jaxinfer.checkpoint import TABLES
+from jaxinfer.checkpoint.layout import TABLES
 from jaxinfer.checkpoint.manifest import Manifest
 from jaxinfer.layers.weights import declared_weights
-from jaxinfer.models import TOWERS, find_family, silero, tower
+from jaxinfer.models import silero, tower
+from jaxinfer.models.registry import TOWERS, find_family
 from jaxinfer.spec_decode.drafters.drafter import ProposalHead
 
 STORED = json.loads((Path(__file__).parent / "released" / "names.json").read_text())

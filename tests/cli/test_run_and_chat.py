@@ -18,7 +18,7 @@ def config(scripted, tmp_path):
 
 
 def test_the_answer_goes_to_stdout_and_all_else_to_stderr(command, scripted, reciter, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("hi"))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"hi")))
     ids = " ".join(map(str, reciter.generate("hi").token_ids))
     expected = (0, f"{HELLO}\n", f"{THOUGHT}\n{ids}\n")
     assert command("run", scripted, "--prompt=-", "--print-token-ids") == expected

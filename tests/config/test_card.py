@@ -7,7 +7,7 @@ import yaml
 import jaxinfer
 from jaxinfer.config import Layer
 from jaxinfer.engine.request import Finished, Timings, Token
-from jaxinfer.loader.sources import configure
+from jaxinfer.loader.settings import configure
 from tests.conftest import ROOT
 from tests.serve.conftest import serving
 from tests.support.gguf_files import save_gguf

@@ -38,7 +38,7 @@ def test_our_configs_load(path):
 def test_later_layers_win_and_each_value_knows_its_source(tmp_path):
     text = "[engine]\nmax_context = 100\nmax_concurrency = 2\n[generation.sampling]\ntop_k = 5"
     flags = ["engine.max_context=200", "engine.max_context=300", "generation.sampling.top_k=model"]
-    lines = from_file(tmp_path, text, *flags).describe()
+    lines = from_file(tmp_path, text, *flags).describe().values()
     assert "engine.max_context = 300 (--set)" in lines
     assert f"engine.max_concurrency = 2 ({tmp_path / 'config.toml'})" in lines
     assert "generation.sampling.top_k = model (--set)" in lines
@@ -123,8 +123,8 @@ def test_mistakes_in_a_file(tmp_path, text, message):
 
 def test_the_api_key_is_never_shown():
     config = read_config(flag_layer(["server.api_key=hunter2"]))
-    assert "server.api_key = configured (--set)" in config.describe()
-    assert "hunter2" not in "".join(config.describe())
+    assert "server.api_key = configured (--set)" in config.describe().values()
+    assert "hunter2" not in "".join(config.describe().values())
     with pytest.raises(ConfigError) as raised:
         read_config(Layer("file", {"server": {"api_key": 123456}}))
     assert "123456" not in str(raised.value)

@@ -14,9 +14,10 @@ import safetensors
 import torch
 
 import jaxinfer
-from jaxinfer.checkpoint import read_checkpoint
+from jaxinfer.checkpoint.reader import read_checkpoint
 from jaxinfer.config.schema import Model
-from jaxinfer.converters import conversion, convert
+from jaxinfer.converters import conversion
+from jaxinfer.converters.conversion import convert
 from jaxinfer.errors import OutOfReach
 from tests.support.tiny import edit_json
 

@@ -18,12 +18,13 @@ from huggingface_hub import constants, hf_api
 from safetensors.numpy import load_file, save_file
 
 import jaxinfer
-from jaxinfer.checkpoint import read_checkpoint
+from jaxinfer.checkpoint.reader import read_checkpoint
 from jaxinfer.config.schema import Model
 from jaxinfer.converters import hub as hub_module
 from jaxinfer.converters.locating import CONVERTER_VERSION, projector_of
 from jaxinfer.loader import cache_folder, conversions
-from jaxinfer.loader.sources import configure, open_model
+from jaxinfer.loader.settings import configure
+from jaxinfer.loader.sources import open_model
 from tests.conftest import ROOT
 from tests.support.gguf_files import save_gguf, split_gguf
 from tests.support.onnx_files import build_onnx

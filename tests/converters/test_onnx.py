@@ -10,7 +10,7 @@ import torch
 import jaxinfer
 from jaxinfer.config import Layer
 from jaxinfer.converters.conversion import read_source
-from jaxinfer.loader.sources import configure
+from jaxinfer.loader.settings import configure
 from tests.models.test_families import CASES, assert_matches
 from tests.support.onnx_files import build_onnx, edit_graph, onnxruntime_logits
 from tests.support.oracle import kl_divergence, load_oracle, oracle_logits, random_ids

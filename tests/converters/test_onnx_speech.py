@@ -15,7 +15,7 @@ from jaxinfer.converters.conversion import read_source
 from jaxinfer.converters.onnx.languages import prompt_fields
 from jaxinfer.converters.silero import packaged_file, read_silero
 from jaxinfer.frontend.params import sampling_params
-from jaxinfer.loader.sources import configure
+from jaxinfer.loader.settings import configure
 from tests.support.onnx_files import build_onnx, edit_graph
 from tests.support.onnx_speech import export_transducer, fuse_attention, genai_tokens, pack_matrices
 from tests.support.speech import RATE, babble, read_wav, real_whisper, save_conformer, save_whisper

@@ -11,9 +11,9 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 import jaxinfer
-from jaxinfer.checkpoint import read_checkpoint
+from jaxinfer.checkpoint.reader import read_checkpoint
 from jaxinfer.config.schema import Model
-from jaxinfer.converters import convert
+from jaxinfer.converters.conversion import convert
 from jaxinfer.models import llama
 from jaxinfer.platform.storage import discard, folder_size
 from tests.support.gguf_files import Type, llama_cpp_logits, llama_quantize

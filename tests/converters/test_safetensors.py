@@ -8,10 +8,9 @@ from safetensors.torch import load_file, save_file, save_model
 from tokenizers.processors import TemplateProcessing
 
 import jaxinfer
-from jaxinfer.checkpoint import read_checkpoint
+from jaxinfer.checkpoint.reader import read_checkpoint
 from jaxinfer.config.schema import Model
-from jaxinfer.converters import convert
-from jaxinfer.converters.conversion import read_source
+from jaxinfer.converters.conversion import convert, read_source
 from jaxinfer.converters.safetensors.shards import Stored, list_tensors
 from tests.models.test_families import assert_matches
 from tests.support.oracle import load_oracle

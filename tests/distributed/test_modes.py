@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxinfer
-from jaxinfer.cli.arguments import read_settings
+from jaxinfer.cli.arguments import Source
 from jaxinfer.distributed.topology import topology_of
 from jaxinfer.loader.deployment import devices_for
 from jaxinfer.loader.models import TextModel
@@ -132,7 +132,7 @@ def test_packed_weights(tmp_path, name, changes, packing, parallel):
 
 def settings_of(model, how, parallel, **engine):
     flags = {"model": how, "engine": ENGINE | engine, "distributed": {"parallel": parallel}}
-    return read_settings(str(model), [], flags)
+    return Source(str(model)).settings(flags)
 
 
 def processor(*given):

@@ -56,7 +56,9 @@ def test_mistakes_are_named(distributed, message):
 
 
 def test_the_environment_is_not_logged():
-    lines = "".join(config_of(nodes=[HERE | {"environment": {"TOKEN": "hunter2"}}]).describe())
+    lines = "".join(
+        config_of(nodes=[HERE | {"environment": {"TOKEN": "hunter2"}}]).describe().values()
+    )
     assert "TOKEN" in lines
     assert "hunter2" not in lines
 

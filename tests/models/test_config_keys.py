@@ -13,7 +13,7 @@ import transformers
 import jaxinfer
 from jaxinfer.converters import towers
 from jaxinfer.converters.matching import family_and_config
-from jaxinfer.models import FAMILIES
+from jaxinfer.models.registry import FAMILIES
 from tests.support.oracle import load_oracle, oracle_logits, random_ids
 from tests.support.tiny import FLAGSHIPS, HYBRIDS, edit_json, save_tiny
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import jaxinfer
-from jaxinfer.checkpoint import read_checkpoint
+from jaxinfer.checkpoint.reader import read_checkpoint
 from tests.models.test_families import assert_matches
 from tests.support.oracle import kl_divergence, load_oracle, oracle_logits, random_ids
 from tests.support.tiny import EOS, FLAGSHIPS, edit_json, save_tiny

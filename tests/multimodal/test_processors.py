@@ -13,7 +13,7 @@ import transformers
 import jaxinfer
 from jaxinfer.converters import towers
 from jaxinfer.converters.text_files import with_audio_files
-from jaxinfer.models import TOWERS, find_family
+from jaxinfer.models.registry import TOWERS, find_family
 from jaxinfer.multimodal.qwen import QwenVisionProcessor
 from tests.multimodal.test_models import pixel_values
 from tests.multimodal.test_senses import NOISE, SOUND, asked

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from jaxinfer.ops.cpu.slab import allocate
 from jaxinfer.platform import numa
+from jaxinfer.platform.huge_pages import allocate
 
 MAPS = Path("/proc/self/numa_maps")
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxinfer
-from jaxinfer.checkpoint import Bundle, TensorInfo
+from jaxinfer.checkpoint.bundle import Bundle, TensorInfo
 from jaxinfer.config.schema import Engine
 from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.platform.device import Device, find_device

@@ -9,8 +9,9 @@ from jaxinfer.converters.random_weights import random_bundle
 from jaxinfer.layers.basic import Linear, RMSNorm
 from jaxinfer.layers.sharding import Replicated, Sharded
 from jaxinfer.layers.weights import declare
-from jaxinfer.models import TOWERS, LanguageModel, find_family
 from jaxinfer.models.decoder import Decoder
+from jaxinfer.models.family import LanguageModel
+from jaxinfer.models.registry import TOWERS, find_family
 from jaxinfer.models.silero import Silero
 from jaxinfer.platform.device import find_device
 from jaxinfer.runtime.planner import make_plan

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from jaxinfer.checkpoint import TensorInfo
+from jaxinfer.checkpoint.bundle import TensorInfo
 from jaxinfer.config import Layer, read_config
 from jaxinfer.converters.random_weights import with_random_values
 from jaxinfer.layers.weights import modules

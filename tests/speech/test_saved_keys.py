@@ -13,7 +13,7 @@ from transformers.models.whisper import generation_whisper
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 import jaxinfer
-from jaxinfer.models import find_family
+from jaxinfer.models.registry import find_family
 from jaxinfer.speech.whisper_tokens import language_code
 from tests.support.speech import RATE, real_whisper
 from tests.support.tiny import edit_json

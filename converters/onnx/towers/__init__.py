@@ -7,7 +7,7 @@ and their shapes, for the tower that the model's type implies.
 from collections.abc import Callable
 from pathlib import Path
 
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.converters import towers
 from jaxinfer.converters.onnx.file import file_beside
 from jaxinfer.converters.onnx.genai import GENAI_CONFIG
@@ -16,7 +16,7 @@ from jaxinfer.converters.onnx.towers import gemma, phi, qwen
 from jaxinfer.converters.onnx.towers.export import Export, Matched
 from jaxinfer.converters.onnx.trace import Unexpected
 from jaxinfer.errors import ModelError
-from jaxinfer.models import find_family
+from jaxinfer.models.registry import find_family
 from jaxinfer.models.tower import Fields, Modality
 
 _MATCHERS: dict[str, Callable[[Export], Matched]] = {

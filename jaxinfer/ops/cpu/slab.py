@@ -4,27 +4,23 @@ Each array that a program takes costs microseconds a step, and a model has hundr
 lies on huge pages throughout, however small its tensors are.
 """
 
-import mmap
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array, ShapeDtypeStruct
-from numpy.typing import NDArray
 
 from jaxinfer.cpu_kernels import panels
 from jaxinfer.cpu_kernels.ffi import Region
-from jaxinfer.ops.store import Shapes, Stages
-from jaxinfer.platform import numa
+from jaxinfer.ops.store import Packed, Shapes, Stages, Store
+from jaxinfer.platform.huge_pages import allocate
 from jaxinfer.quant import Tensor
 
 _ALIGNMENT = 64
 
 
-class Slab:
+class Slab(Store):
     def __init__(self, shapes: Shapes, stages: Stages, lanes: int) -> None:
         self._shapes, self._lanes = shapes, lanes
         self._regions: dict[str, dict[str, Region]] = {name: {} for name in shapes}
@@ -37,11 +33,12 @@ class Slab:
                 self._regions[name][part] = region
                 ends[stage] += region.bytes + -region.bytes % _ALIGNMENT
         self.arrays = [ShapeDtypeStruct((max(ends.values()),), np.uint8)]
+        self.layout_key = shapes, stages, lanes
 
     def bytes_of(self, name: str) -> int:
         return sum(region.bytes for region in self._regions[name].values())
 
-    def fill(self, tensors: Iterable[tuple[str, Tensor]], device: Any) -> list[Array]:
+    def pack(self, tensors: Iterable[tuple[str, Tensor]]) -> Packed:
         slab = allocate(self.arrays[0].size)
         for name, given in tensors:
             format, shape = self._shapes[name]
@@ -52,7 +49,7 @@ class Slab:
                     panels.pack(tensor, self._lanes, region.view())
                 else:
                     region.view()[...] = tensor.decode() if part == "values" else tensor.parts[part]
-        return [jax.device_put(slab, device, may_alias=True)]
+        yield 0, slab
 
     def open(self, arrays: Sequence[Array]) -> dict[str, Any]:
         parts = {name: self._parts(name, arrays[0]) for name in self._shapes}
@@ -63,14 +60,3 @@ class Slab:
 
     def _parts(self, name: str, slab: Any) -> dict[str, Region]:
         return {part: replace(region, slab=slab) for part, region in self._regions[name].items()}
-
-
-def allocate(size: int) -> NDArray[np.uint8]:
-    """Zeroed, aligned so that JAX takes it without a copy, and on huge pages if there are any."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    array = np.frombuffer(memory, np.uint8)
-    if len(nodes := numa.usable_nodes()) > 1:  # or all would lie by the thread that fills it
-        numa.interleave(array.ctypes.data, size, nodes)
-    return array

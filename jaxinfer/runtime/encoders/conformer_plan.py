@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.config import Settings
 from jaxinfer.config.schema import Speech
 from jaxinfer.config.speech_options import RATE
 from jaxinfer.config.values import format_bytes
 from jaxinfer.errors import ConfigError
 from jaxinfer.layers.weights import declared_weights
-from jaxinfer.models import find_family, silero
+from jaxinfer.models import silero
 from jaxinfer.models.parakeet import Parakeet, ParakeetConfig
+from jaxinfer.models.registry import find_family
 from jaxinfer.ops import Needs, select_backend
 from jaxinfer.ops.selection import NO_FAULTS, Faults
 from jaxinfer.platform.device import Device
@@ -19,7 +20,7 @@ from jaxinfer.runtime.chunks import fourfold
 from jaxinfer.runtime.encoders.runner import EncoderPlan
 from jaxinfer.runtime.memory import FEW_REQUESTS
 from jaxinfer.runtime.network_plan import NetworkPlan
-from jaxinfer.runtime.planner import step_tokens
+from jaxinfer.runtime.planner import plan_on_one_device, step_tokens
 
 _CHUNK_MS, _CONTEXT_MS = 40_000, 4000
 _MOST_FRAMES = 2048  # of a window
@@ -73,7 +74,7 @@ def make_conformer_plan(
     bundle = with_activations(bundle, declared_weights(network), engine)
     needs = Needs({tensor.format for tensor in bundle.tensors.values() if tensor.shape[1:]})
     ops, c = select_backend(engine, device, needs, faults), network.config
-    placement = NetworkPlan.on_one_device(bundle, network, device, ops, engine.cuda_graph)
+    placement = plan_on_one_device(bundle, network, device, ops, engine.cuda_graph)
     if (size := placement.weight_bytes) > device.memory:
         raise ConfigError(
             f"{device.name} has too little memory for {format_bytes(size)} of weights"

@@ -9,8 +9,8 @@ from jax import Array
 
 from jaxinfer.layers.encoder_context import EncoderContext
 from jaxinfer.layers.forward_context import Cache, ForwardContext, LayerContext
-from jaxinfer.models import LanguageModel
 from jaxinfer.models.encoder_decoder import EncoderDecoder
+from jaxinfer.models.family import LanguageModel
 from jaxinfer.ops import Pages
 from jaxinfer.quant.kv import PAGE_TOKENS
 from jaxinfer.runtime.chunks import Chunk

@@ -8,12 +8,12 @@ import msgspec
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jaxinfer.checkpoint import ModelInfo
+from jaxinfer.checkpoint.bundle import ModelInfo
 from jaxinfer.config.values import format_bytes
 from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.layers.encoder_context import EncoderContext
 from jaxinfer.layers.forward_context import LayerContext
-from jaxinfer.models import TOWERS
+from jaxinfer.models.registry import TOWERS
 from jaxinfer.models.tower import Modality, Tower
 from jaxinfer.runtime.encoders.runner import EncoderPlan, EncoderRunner
 from jaxinfer.runtime.network_plan import NetworkPlan

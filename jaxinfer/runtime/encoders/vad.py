@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxinfer.checkpoint import Bundle
+from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.config.schema import Engine
 from jaxinfer.layers.forward_context import LayerContext
 from jaxinfer.models.silero import CONTEXT, STATE, WINDOW, Silero
@@ -16,6 +16,7 @@ from jaxinfer.ops.reference import Reference
 from jaxinfer.platform.device import Device
 from jaxinfer.runtime.encoders.runner import EncoderPlan, EncoderRunner
 from jaxinfer.runtime.network_plan import NetworkPlan
+from jaxinfer.runtime.planner import plan_on_one_device
 
 _WINDOWS = 1, 32  # in one pass. Live audio brings one at a time
 
@@ -28,7 +29,7 @@ class VoiceActivityDetector(EncoderRunner[NetworkPlan, EncoderPlan[Silero]]):
         ops: Backend = Reference()
         if device.platform == "cpu" and kernels != "reference":
             ops = select_backend(Engine(threads=1, precision="exact"), device, Needs())
-        plan = NetworkPlan.on_one_device(bundle, network := Silero(), device, ops)
+        plan = plan_on_one_device(bundle, network := Silero(), device, ops)
         super().__init__(plan, EncoderPlan(network=network, lengths=_WINDOWS))
         self.fresh = np.zeros(STATE, np.float32)
         self._weights = plan.load_weights()

@@ -7,9 +7,10 @@ from jax import Array, lax
 
 from jaxinfer.config.schema import MAX_DRAFT_TOKENS
 from jaxinfer.layers.forward_context import ForwardContext
-from jaxinfer.models import LanguageModel
 from jaxinfer.models.dflash import DFlash
-from jaxinfer.spec_decode.drafters.drafter import Drafter, DraftPass, Proposal, TargetStep
+from jaxinfer.models.family import LanguageModel
+from jaxinfer.spec_decode.drafters.drafter import Drafter
+from jaxinfer.spec_decode.drafters.steps import DraftPass, Proposal, TargetStep
 
 
 class DFlashDrafter(Drafter):

@@ -9,8 +9,9 @@ from jax import Array
 from jaxinfer.layers.basic import Head
 from jaxinfer.layers.cache import RecurrentState
 from jaxinfer.layers.forward_context import ForwardContext
-from jaxinfer.models import LanguageModel
-from jaxinfer.spec_decode.drafters.drafter import Drafter, DraftPass, TargetStep
+from jaxinfer.models.family import LanguageModel
+from jaxinfer.spec_decode.drafters.drafter import Drafter
+from jaxinfer.spec_decode.drafters.steps import DraftPass, TargetStep
 
 
 class DraftModel(Drafter):

@@ -5,42 +5,19 @@ more passes from the anchor: the newest token, which the target has yet to read.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxinfer.layers.basic import Axis, Head
-from jaxinfer.layers.cache import CacheSpec, caches_of
+from jaxinfer.layers.basic import Axis, Head, caches_of
+from jaxinfer.layers.cache import CacheSpec
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.weights import declare
-from jaxinfer.models import LanguageModel
+from jaxinfer.models.family import LanguageModel
 from jaxinfer.ops.sampling import SamplingRow
-
-
-class TargetStep(NamedTuple):
-    """Of each token in a step of the target."""
-
-    ids: Array
-    following: Array  # the token after it
-    positions: Array
-    features: Array  # from `observe`
-
-
-class DraftPass(NamedTuple):
-    tokens: Sequence[int]
-    offset: int  # of the first from the anchor's position
-    drafts: Sequence[int]  # that its last tokens give
-
-
-class Proposal(NamedTuple):
-    """Of each draft that a pass is to give."""
-
-    hidden: Array
-    logits: Array  # over the rows of the head
-    offsets: Array  # in its pass
-    anchors: Array  # the first token of its pass
+from jaxinfer.spec_decode.drafters.steps import DraftPass, Proposal, TargetStep
 
 
 class ProposalHead(Head):

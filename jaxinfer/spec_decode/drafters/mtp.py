@@ -8,9 +8,10 @@ from jax import Array
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.predictor import Predictor
 from jaxinfer.layers.rope import Angles
-from jaxinfer.models import LanguageModel
 from jaxinfer.models.decoder import DecoderStack
-from jaxinfer.spec_decode.drafters.drafter import Drafter, DraftPass, TargetStep
+from jaxinfer.models.family import LanguageModel
+from jaxinfer.spec_decode.drafters.drafter import Drafter
+from jaxinfer.spec_decode.drafters.steps import DraftPass, TargetStep
 
 
 class MTP(Drafter):

@@ -1,0 +1,48 @@
+"""Compiling all of a model ahead of its start."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from jaxinfer.config import Settings
+from jaxinfer.config.values import format_bytes
+from jaxinfer.distributed.topology import topology_of
+from jaxinfer.loader.deployment import Deployment, devices_for, needs_workers
+from jaxinfer.loader.planning import conformer_plan_for, plan_for
+from jaxinfer.loader.sources import open_model
+from jaxinfer.loader.validation import task_of
+from jaxinfer.models.task import Task
+from jaxinfer.platform.device import Device, describe_target
+from jaxinfer.runtime.encoders.conformer import ConformerRunner
+from jaxinfer.runtime.plan import Plan
+from jaxinfer.spec_decode.runner import runner_for
+
+
+def compile_model(settings: Settings, target: str | None) -> Iterator[str]:
+    """Gives the lines of a report."""
+    topology, began = topology_of(settings), time.perf_counter()
+    if not target and needs_workers(topology):
+        Deployment(settings, compile_all=True).close()
+        yield f"The workers have compiled and loaded it in {time.perf_counter() - began:.1f} s"
+        return
+    devices = [describe_target(target, topology.ranks.count)] if target else devices_for(topology)
+    bundle, began = open_model(settings.model), time.perf_counter()
+    if task_of(bundle) is Task.SPEECH_TRANSDUCE:
+        ConformerRunner(acoustic := conformer_plan_for(settings, bundle, devices[0])).prepare()
+        yield acoustic.describe()
+    else:
+        yield from _compile_buckets(plan_for(settings, bundle, devices[0]), devices)
+    yield f"Compiled in {time.perf_counter() - began:.1f} s"
+
+
+def _compile_buckets(plan: Plan, devices: list[Device]) -> Iterator[str]:
+    for device in devices:
+        (runner := runner_for(replace(plan, device=device))).prepare()
+    programs = runner.programs
+    yield plan.describe()
+    for bucket in plan.buckets.generating():
+        yield f"  {bucket!s:<14} {format_bytes(programs.workspace_bytes(bucket)):>10} of workspace"
+    yield (
+        f"{format_bytes(plan.device.memory)} of memory has room for "
+        f"{plan.kv.fitting_tokens} tokens of KV"
+    )

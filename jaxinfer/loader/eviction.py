@@ -1,0 +1,84 @@
+"""Keeping the cache within its limit. Nothing goes that could not be made again with no network."""
+
+import logging
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from jaxinfer.checkpoint.layout import is_checkpoint
+from jaxinfer.config.hub_ids import is_hub_id
+from jaxinfer.config.values import format_bytes, read_size
+from jaxinfer.errors import ConfigError, Error
+from jaxinfer.loader import cache_folder
+from jaxinfer.loader.cache_folder import Cached, Converted
+from jaxinfer.platform.storage import cache_root, has_grown_by
+
+log = logging.getLogger(__name__)
+
+_DISK_SHARE = 0.2
+_IDLE_DAYS = 30  # after which it is taken to be another version's, which is no longer installed
+_GROWTH = 2**28  # bytes that are written between two checks, unless the limit is small
+_CLOCK_SECONDS = 2  # by which a file's time may lag
+
+
+def cache_limit() -> int:
+    if written := os.environ.get("JAXINFER_CACHE_LIMIT", "").strip():
+        try:
+            return read_size(written)
+        except ValueError as error:
+            raise ConfigError(f"JAXINFER_CACHE_LIMIT is {written!r}: {error}") from None
+    existing = next(filter(os.path.exists, [cache_root(), *cache_root().parents]))
+    return int(_DISK_SHARE * shutil.disk_usage(existing).total)
+
+
+@contextmanager
+def within_limit() -> Iterator[None]:
+    """Tidies the cache after the block, but for what that has used."""
+    limit, began = cache_limit(), time.time() - _CLOCK_SECONDS
+    yield
+    if has_grown_by(min(_GROWTH, limit // 100)):
+        with suppress(OSError, ConfigError):  # the cache may be one that others fill
+            tidy(limit, began)
+
+
+def tidy(limit: int, spared_since: float) -> None:
+    """Removes what is outdated, and then what was used least recently."""
+    cache_folder.sweep_leftovers()
+    models, packed = cache_folder.conversions(), cache_folder.packed_weights()
+    derived = [*packed, *cache_folder.executables(), *cache_folder.checksums()]
+    older = [entry for entry in models if entry.is_superseded]
+    outdated = {entry.path for entry in derived + older if entry.idle_days > _IDLE_DAYS}
+    outdated |= {entry.path for entry in packed if not is_checkpoint(entry.checkpoint)}
+    # A start uses a conversion just before its packed weights, which are the quicker to make.
+    used = {e.checkpoint: e.used for e in packed}
+    entries = sorted(
+        [*derived, *models],
+        key=lambda e: (e.path not in outdated, max(e.used, used.get(e.path, 0))),
+    )
+    size = sum(entry.bytes for entry in entries)
+    for entry in entries:
+        is_excess = size > limit and entry.used < spared_since and _can_be_made_again(entry)
+        if entry.path in outdated or is_excess:
+            log.debug("Removing %s from the cache", entry.path)
+            entry.remove()
+            size -= entry.bytes
+    if size > limit:
+        log.info(
+            "The cache holds %s, and its limit is %s: `jaxinfer rm` frees more",
+            *map(format_bytes, (size, limit)),
+        )
+
+
+def _can_be_made_again(entry: Cached) -> bool:
+    if not isinstance(entry, Converted):
+        return True
+    with suppress(Error):
+        provenance = entry.conversion.provenance
+        downloads = provenance.downloads if provenance else []
+        is_known = bool(downloads) or not is_hub_id(entry.source)
+        is_here = is_known and all(Path(path).exists() for path in downloads)
+        return is_here and entry.conversion.is_current(reread=False)
+    return False

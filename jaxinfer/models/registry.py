@@ -1,0 +1,49 @@
+"""The model families and towers. To add one, write its file and give it a line in `_MODULES`."""
+
+from importlib import import_module
+
+from jaxinfer.errors import ModelError
+from jaxinfer.models.family import Family
+from jaxinfer.models.task import Task
+from jaxinfer.models.tower import TowerKind
+
+_MODULES = [
+    "llama",
+    "mistral",
+    "phi3",
+    "phi4_multimodal",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_5",
+    "qwen4_exp",
+    "qwen_vl",
+    "gemma3",
+    "gemma4",
+    "glm5_next",
+    "lfm2",
+    "gpt2",
+    "bart",
+    "whisper",
+    "parakeet",
+    "dflash",
+    "qwen_vision",
+    "gemma4_vision",
+    "gemma4_audio",
+    "phi4_vision",
+    "phi4_audio",
+]
+_DEFINED = [x for name in _MODULES for x in vars(import_module(f"{__package__}.{name}")).values()]
+_ALL = [x for x in _DEFINED if isinstance(x, Family)]
+
+FAMILIES = {family.name: family for family in _ALL if family.task is not Task.DRAFT}
+TOWERS = {x.name: x for x in _DEFINED if isinstance(x, TowerKind)}
+
+
+def find_family(name: object) -> Family:
+    for family in _ALL:
+        if name in (family.name, *family.aliases):
+            return family
+    raise ModelError(
+        f"the architecture {name!r} is not supported; jaxinfer runs {', '.join(FAMILIES)}"
+    )
