@@ -31,6 +31,7 @@ class Preview:
     def __init__(self, root: Path, requests: float) -> None:
         self._root, self._requests = root, requests
         self._fetch = lru_cache(256)(self._request)
+        self.failure: OutOfReach | None = None  # which a reader may take for a fault of the model
 
     def stand_in(self, name: str, weights: hub.Files) -> Path:
         """For the folder of its repository, with all that has been downloaded."""
@@ -63,9 +64,13 @@ class Preview:
 
     def _request(self, name: str, path: PurePosixPath, start: int, stop: int) -> bytes:
         self._requests -= 1
-        if self._requests < 0:
-            raise OutOfReach(f"{name} takes too many requests to read on the hub")
-        return hub.read_range(name, path, start, stop)
+        try:
+            if self._requests < 0:
+                raise OutOfReach(f"{name} takes too many requests to read on the hub")
+            return hub.read_range(name, path, start, stop)
+        except OutOfReach as error:
+            self.failure = error
+            raise
 
 
 @contextmanager
@@ -75,9 +80,11 @@ def previewing(most_requests: float = math.inf) -> Iterator[Preview]:
         token = _current.set(preview := Preview(root := Path(temporary), most_requests))
         try:
             yield preview
+            if preview.failure:
+                raise preview.failure
         except Error as error:
             error.args = (preview.named(str(error)),)
-            raise
+            raise preview.failure or error from None
         finally:
             _current.reset(token)
             for path in [path for path in list(STAND_INS) if root in path.parents]:

@@ -1,10 +1,12 @@
 import ctypes
 import gc
 import inspect
+import io
 import logging
 import os
 import shutil
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -84,6 +86,15 @@ def cache():
 def cold_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXINFER_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    """It has me/model, and comes with caches of its own."""
+    from tests.support.hub import serving
+
+    with serving(tiny, tmp_path, monkeypatch) as server:
+        yield server
 
 
 @pytest.fixture
@@ -199,9 +210,11 @@ def log_level():
 
 
 @pytest.fixture
-def command(capsys):
+def command(capsys, monkeypatch):
     """Runs the CLI, and gives its exit status, stdout and stderr."""
     from jaxinfer.cli import main
+
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO()))
 
     def run(*arguments):
         with pytest.raises(SystemExit) as exited:

@@ -84,7 +84,6 @@ def converted(
     """From the cache, into which it is first converted unless one that `fits` is there."""
     if (bundle := cached(origin)) and fits(bundle):
         return bundle
-    from jaxinfer.converters.conversion import save  # with every reader and family
 
     def seal(partial: Path, watch: Watch) -> None:
         Provenance.of(partial, origin, watch).save(partial)
@@ -98,6 +97,8 @@ def converted(
     with exclusively(f"making {folder.name}"):
         if (bundle := cached(origin, reread=True)) and fits(bundle):
             return bundle
+        from jaxinfer.converters.conversion import save  # with every reader and family
+
         save(replacing, origin, folder, seal)
         note_growth(folder_size(folder))
         _discard_stale(origin)

@@ -20,7 +20,7 @@ from tests.support.tiny import edit_json
 KILLED_HALFWAY = """
 import os, signal, sys
 from pathlib import Path
-from jaxinfer.checkpoint import write_checkpoint
+from jaxinfer.checkpoint.writer import write_checkpoint
 from jaxinfer.converters.conversion import read_source
 write_checkpoint(read_source(sys.argv[1]), Path(sys.argv[2]), lambda _: os.kill(os.getpid(), 9))
 """

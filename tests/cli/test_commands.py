@@ -53,7 +53,7 @@ def test_bench(command, tiny):
     ("arguments", "message"),
     [
         (["run", "/no/such/model", "--prompt=hi"], "/no/such/model: No such file"),
-        (["run", "TINY"], "give a prompt with --prompt"),
+        (["run", "TINY"], "give a prompt, as an argument"),
         (["run", "TINY", "--prompt", "x" * 600], "engine.max_context allows 512"),
         (["compile", "TINY", "--set=engine.thread=1"], "did you mean engine.threads?"),
         (["compile", "TINY", "--set=engine.device=99"], "engine.device is 99"),
@@ -68,9 +68,9 @@ def test_a_mistake_exits_2_with_one_message(command, tiny, arguments, message):
     assert message in err
 
 
-def test_a_busy_port_is_reported_before_the_model_loads(command):
+def test_a_busy_port_is_reported_before_the_model_loads(command, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as busy:
-        code, _, err = command("serve", "/no/model", f"--set=server.port={busy.getsockname()[1]}")
+        code, _, err = command("serve", tmp_path, "--port", busy.getsockname()[1])
     assert code == 2
     assert "Address already in use" in err
 

@@ -1,10 +1,12 @@
 import io
 import json
 import sys
+from importlib.metadata import version
 
 import pexpect
 import pytest
 
+from jaxinfer.frontend.processor import Processor
 from tests.support.scripted import CALLS, HELLO, THOUGHT, TOOLS
 
 
@@ -15,6 +17,46 @@ def config(scripted, tmp_path):
         return path
 
     return write
+
+
+@pytest.mark.parametrize(
+    ("piped", "arguments", "prompt"),
+    [
+        (b"", ["hi"], "hi"),
+        (b"a text\n", [], "a text"),
+        ("é\r\nb\r\n".encode("utf-16"), ["Sum it up"], "é\nb\n\nSum it up"),
+        ("é".encode("utf-8-sig"), ["-"], "é"),
+        (b"for the next command", ["--prompt", "hi"], "hi"),
+    ],
+)
+def test_the_prompt_is_an_argument_after_any_piped_text(
+    command, scripted, config, monkeypatch, piped, arguments, prompt
+):
+    def note(processor, given, options, usual=Processor.prepare):
+        prompts.append(given)
+        return usual(processor, given, options)
+
+    prompts = []
+    monkeypatch.setattr(Processor, "prepare", note)
+    for source in ([scripted], ["--config", config("")], ["--config", config(""), scripted]):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped)))
+        if arguments or len(source) < 3:
+            assert command("run", *source, *arguments)[:2] == (0, f"{HELLO}\n")
+            assert prompts.pop() == prompt
+
+
+def test_named_flags_set_their_keys(command, tiny, monkeypatch, caplog):
+    served = []
+    monkeypatch.setattr("jaxinfer.serve.server.serve", served.append)
+    flags = "--host=::1", "--port=9", "--max-model-len=99", "--threads=1", "--quantize=int8"
+    assert command("serve", tiny, *flags)[0] == 0
+    server, engine, model = (getattr(*served, name) for name in ("server", "engine", "model"))
+    given = server.host, server.port, engine.max_context, engine.threads, model.quantize
+    assert given == ("::1", 9, 99, 1, "int8")
+    assert len(caplog.messages) == 6  # those that were set
+    assert "up to 99 a request" in command("inspect", tiny, "--max-context", 99)[1]
+    assert command("--version")[1] == f"jaxinfer {version('jaxinfer')}\n"
+    assert "--max-context" in command("transcribe", "-h")[1]
 
 
 def test_the_answer_goes_to_stdout_and_all_else_to_stderr(command, scripted, reciter, monkeypatch):

@@ -1,20 +1,20 @@
 """Hub ids, against a stand-in for the hub on this machine."""
 
-import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
-import threading
 import time
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from contextlib import nullcontext
+from pathlib import PurePosixPath
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 from safetensors.numpy import load_file, save_file
 
 import jaxinfer
@@ -22,93 +22,14 @@ from jaxinfer.checkpoint.reader import read_checkpoint
 from jaxinfer.config.schema import Model
 from jaxinfer.converters import hub as hub_module
 from jaxinfer.converters.locating import CONVERTER_VERSION, projector_of
-from jaxinfer.loader import cache_folder, conversions
+from jaxinfer.loader import cache_folder, conversion_folders
 from jaxinfer.loader.settings import configure
 from jaxinfer.loader.sources import open_model
 from tests.conftest import ROOT
 from tests.support.gguf_files import save_gguf, split_gguf
+from tests.support.hub import COMMITS, serving
 from tests.support.onnx_files import build_onnx
 from tests.support.tiny import byte_tokenizer, edit_json
-
-COMMITS = {"main": "a" * 40, "v1": "b" * 40}
-
-
-class Hub(BaseHTTPRequestHandler):
-    """One private repository, with a folder for each revision."""
-
-    def do_GET(self):
-        parts = unquote(urlsplit(self.path).path).removeprefix("/api/models").split("/")[3:]
-        action, revision, *file = parts or ["revision", "main"]
-        name = next((n for n, commit in COMMITS.items() if revision in (n, commit)), None)
-        if status := self.server.interfere(self.command, action, "/".join(file)):
-            return self.answer(status)
-        if revision == "main":
-            name = self.server.main
-        if self.headers["Authorization"] != "Bearer made-up":
-            return self.answer(401, headers={"X-Error-Code": "RepoNotFound"})
-        if name is None:
-            return self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
-        root = self.server.root / name
-        files = {str(p.relative_to(root)): p.read_bytes() for p in root.rglob("*") if p.is_file()}
-        oids = {path: hashlib.sha1(content).hexdigest() for path, content in files.items()}
-        if action == "revision":
-            listing = {
-                "id": "me/model",
-                "sha": COMMITS[name],
-                "siblings": [{"rfilename": f} for f in files],
-            }
-        elif action == "tree":
-            listing = [
-                {"type": "file", "path": f, "size": len(files[f]), "oid": oids[f]} for f in files
-            ]
-        elif (path := "/".join(file)) in files:
-            self.server.fetched |= {path} if self.command == "GET" else set()
-            return self.answer(
-                200, files[path], {"ETag": oids[path], "X-Repo-Commit": COMMITS[name]}
-            )
-        else:
-            return self.answer(404, headers={"X-Error-Code": "EntryNotFound"})
-        return self.answer(200, json.dumps(listing).encode())
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body=b"", headers=None):
-        self.send_response(status)
-        for header in ({"Content-Length": len(body)} | (headers or {})).items():
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
-
-
-@contextmanager
-def serving(tiny, tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.root, server.fetched = tmp_path / "hub", set()
-        server.main, server.interfere = "main", lambda *_: None
-        for revision in COMMITS:
-            shutil.copytree(tiny, server.root / revision)
-        url = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(hf_api.api, "endpoint", url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
-        monkeypatch.setenv("JAXINFER_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setenv("HF_TOKEN", "made-up")
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
-
-
-@pytest.fixture
-def hub(tiny, tmp_path, monkeypatch):
-    with serving(tiny, tmp_path, monkeypatch) as server:
-        yield server
 
 
 def opened(name):
@@ -253,6 +174,77 @@ def test_merges_are_fetched_only_without_a_tokenizer_json(hub):
     assert opened("me/model@v1").tokenizer_json and "merges.txt" in hub.fetched
 
 
+def test_weights_that_a_repository_has_twice_are_fetched_once(hub):
+    """As in openai/whisper-large-v3."""
+    for name in ("model.fp32-00001-of-00002.safetensors", "model.safetensors.index.fp32.json"):
+        (hub.root / "main" / name).write_text("unwanted")
+    opened("me/model")
+    assert [name for name in hub.fetched if "safetensors" in name] == ["model.safetensors"]
+
+
+def test_a_gated_model_says_where_to_accept_its_terms(hub):
+    hub.is_gated = True
+    with pytest.raises(jaxinfer.Error, match=f"accept its terms at {constants.ENDPOINT}/me/model,"):
+        opened("me/model")
+
+
+@pytest.mark.parametrize("name", ["me/model", "me/model:one.gguf"])
+def test_a_model_that_cannot_run_is_refused_before_its_weights_come(hub, tiny, name):
+    def rename(writer):
+        writer.kv_data[0]["general.architecture"].value = "mamba"
+
+    edit_json(hub.root / "main" / "config.json", model_type="mamba")
+    save_gguf(tiny, hub.root / "main" / "one.gguf", edit=rename)
+    with pytest.raises(jaxinfer.Error, match=r"'mamba' is not supported; jaxinfer runs llama, "):
+        opened(name)
+    assert not any(file.endswith((".safetensors", ".gguf")) for file in hub.fetched)
+
+
+def test_a_tensor_that_cannot_run_is_found_in_its_header(hub):
+    tensors = load_file(path := hub.root / "main" / "model.safetensors")
+    save_file(tensors | {"model.extra.weight": tensors["model.norm.weight"]}, path)
+    with pytest.raises(jaxinfer.Error, match=r"^me/model\b.*model.extra.weight"):
+        opened("me/model")
+    assert "model.safetensors" not in hub.fetched
+
+
+def test_a_hub_that_serves_no_ranges_only_costs_the_early_check(hub, tiny, command):
+    hub.takes_ranges, name = False, "me/model:int4"
+    build_onnx(tiny, hub.root / "main" / "int4", "int4")
+    assert "does not serve a part of a file" in command("inspect", name)[2]
+    assert opened(name).info.family == "llama"
+
+
+@pytest.mark.parametrize("path", ["", ":one.gguf", ":int4"])
+def test_inspect_downloads_no_weights(hub, tiny, command, path):
+    save_gguf(tiny, hub.root / "main" / "one.gguf")
+    build_onnx(tiny, hub.root / "main" / "int4", "int4")
+    local = json.loads(command("inspect", hub.root / "main" / path[1:], "--json", "--tensors")[1])
+    code, out, err = command("inspect", f"me/model{path}", "--json", "--tensors")
+    assert not err
+    differing = {key for key, value in json.loads(out).items() if value != local[key]}
+    assert (code, differing) == (0, {"source", "verdict"})
+    assert hub.peeked and not any(re.search("safetensors|gguf|onnx", n) for n in hub.fetched)
+
+
+def test_the_bar_counts_each_byte_that_xet_reports_once(hub, monkeypatch):
+    from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressReporter
+
+    def download(*_, tqdm_class, **__):
+        named = {"reconstruction_desc": "", "transfer_desc": "", "log_level": 0}
+        with XetDownloadProgressReporter(**named, total=9, tqdm_class=tqdm_class) as reporter:
+            counts = dict.fromkeys(["total_bytes", "total_bytes_completed"], 9)
+            rates = ["total_bytes_completion_rate", "total_transfer_bytes_completion_rate"]
+            report = counts | dict.fromkeys([*rates, "total_transfer_bytes_completed"], 5)
+            reporter.update_progress(SimpleNamespace(**report))
+
+    counted = []
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(hub_module, "progress", lambda *_: nullcontext(counted.append))
+    hub_module.download("me/model", {PurePosixPath("a"): 9})
+    assert sum(counted) == 9
+
+
 @pytest.fixture(scope="module")
 def left_by_4fb9084(tiny, tmp_path_factory):
     """A folder with a local model, and the cache in which that commit converted it and a hub id."""
@@ -321,7 +313,7 @@ def test_an_older_conversion_of_a_local_source_stands_in_only_for_the_same_files
     full = shutil.disk_usage(tiny)._replace(free=0)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
     assert opened(tiny).info.origin.converter == 0
-    monkeypatch.setattr(conversions, "stamp", lambda _: "of other files")
+    monkeypatch.setattr(conversion_folders, "stamp", lambda _: "of other files")
     with pytest.raises(jaxinfer.Error, match="its disk has 0 B free"):
         opened(tiny)
     assert older[str(tiny)].exists()  # a start that fails removes nothing

@@ -16,8 +16,9 @@ from jaxinfer.converters import conversion, peft
 from jaxinfer.converters.gguf import header
 from jaxinfer.converters.onnx import file as onnx_file
 from jaxinfer.converters.safetensors import shards
-from jaxinfer.loader import cache_folder, conversions, provenance
+from jaxinfer.loader import cache_folder, provenance
 from jaxinfer.loader.sources import open_model, open_proposal_head
+from jaxinfer.platform.storage import cache_root
 from jaxinfer.quant.pieces import Piece
 from tests.support.adapters import save_adapter
 from tests.support.gguf_files import save_gguf
@@ -115,7 +116,7 @@ def test_a_change_during_a_conversion_is_one_error(source, monkeypatch, change):
     before_first_call(monkeypatch, conversion, "write_checkpoint", lambda: change(file))
     with pytest.raises(jaxinfer.Error, match=f"{file} changed while it was being read"):
         open_model(model)
-    assert not list(conversions.cache_folder("models").iterdir())
+    assert not list((cache_root() / "models").iterdir())
 
 
 @pytest.mark.parametrize(
@@ -147,7 +148,7 @@ def test_only_other_content_costs_a_conversion(source, tmp_path, monkeypatch):
     model, file = source
     first, (folder,) = essence(open_model(model)), kept(model)
     with monkeypatch.context() as patch:
-        patch.delattr(conversions, "save")
+        patch.delattr(conversion, "save")
         file.chmod(0o600)
         os.link(file, tmp_path / "backup")
         home = tmp_path / "model"
