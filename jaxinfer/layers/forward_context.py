@@ -32,21 +32,31 @@ Update = Callable[[Sequence[Array], Array, Pages, int], tuple[Array, Array]]
 class OwnedRows(NamedTuple):
     """With `adp`, the rows whose caches this rank has. They are neighbours."""
 
-    first_row: Array
-    end_row: Array
+    rows: tuple[Array, Array]  # the first, and that after the last
+    starts: Array  # of all rows, once its own tokens come first
+    gathering: Array  # the token at each place then
+    scattering: Array  # and the place of each token
+    is_owned: Array  # by token
+
+    @staticmethod
+    def of(rows: tuple[Array, Array], starts: Array, tokens: int) -> "OwnedRows":
+        """Once for all layers. `jnp.roll` by an array takes ever longer to trace."""
+        start, end, each = starts[rows[0]], starts[rows[1]], jnp.arange(tokens)
+        orders = (((each + shift) % tokens).astype(jnp.uint32) for shift in (start, -start))
+        gathering, scattering = orders
+        is_owned = (start <= each) & (each < end)
+        return OwnedRows(rows, starts.clip(start, end) - start, gathering, scattering, is_owned)
 
     def run(
         self, update: Update, inputs: Sequence[Array], kv_cache: Array, pages: Pages, slot: int
     ) -> tuple[Array, Array]:
         """On those rows alone. The result is zero for the tokens of others."""
-        start, end = pages.starts[self.first_row], pages.starts[self.end_row]
-        starts = pages.starts.clip(start, end) - start
-        own = pages._replace(starts=starts, lengths=pages.lengths * (jnp.diff(starts) > 0))
-        out, kv_cache = update([jnp.roll(x, -start, axis=0) for x in inputs], kv_cache, own, slot)
-        tokens = jnp.expand_dims(jnp.arange(len(out)), range(1, out.ndim))
-        return jnp.where(
-            (start <= tokens) & (tokens < end), jnp.roll(out, start, axis=0), 0
-        ), kv_cache
+        own = pages._replace(
+            starts=self.starts, lengths=pages.lengths * (jnp.diff(self.starts) > 0)
+        )
+        out, kv_cache = update([x[self.gathering] for x in inputs], kv_cache, own, slot)
+        is_owned = jnp.expand_dims(self.is_owned, range(1, out.ndim))
+        return jnp.where(is_owned, out[self.scattering], 0), kv_cache
 
 
 @dataclass
@@ -143,7 +153,10 @@ class ForwardContext(LayerContext):
         logits_indices = jnp.where(jnp.arange(len(logits_indices)) < count, logits_indices, tokens)
         starts = (logits_indices < self.cache.pages[0].starts[:, None]).sum(axis=1)
         pages = [each._replace(starts=starts) for each in self.cache.pages]
-        cache = replace(self.cache, kv_caches=list(self.cache.kv_caches), pages=pages)
+        owned = self.cache.owned and OwnedRows.of(
+            self.cache.owned.rows, starts, len(logits_indices)
+        )
+        cache = replace(self.cache, kv_caches=list(self.cache.kv_caches), pages=pages, owned=owned)
         adapters = self.adapters and self.adapters._replace(
             slots=self.adapters.slots[logits_indices]
         )

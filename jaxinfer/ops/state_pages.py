@@ -9,6 +9,7 @@ from jax import Array, lax
 from numpy.typing import NDArray
 
 from jaxinfer.ops.backend import Pages, StatePlace
+from jaxinfer.ops.indices import divide
 
 
 def _blocks(pages: Pages, place: StatePlace, floats: int) -> Array:
@@ -81,10 +82,11 @@ class Ring:
         words = len(_shifts(kv_cache))
         room = math.prod(kv_cache.shape[1:]) // words
         piece = math.gcd(self.width, self.place.page_floats, room)
-        floats = (positions % self.entries * self.width)[:, None] + jnp.arange(0, self.width, piece)
-        page, within = jnp.divmod(floats, self.place.page_floats)
+        _, entry = divide(positions, self.entries)  # any will do before position 0
+        pieces = (entry * (each := self.width // piece))[:, None] + jnp.arange(each, dtype="uint32")
+        page, within = divide(pieces, self.place.page_floats // piece)
         blocks = self.pages.table[rows[:, None], self.place.first_page + page]
-        pieces = blocks * (room // piece) + within // piece
+        pieces = blocks * (room // piece) + within.astype(blocks.dtype)
         return kv_cache.reshape(-1, piece), pieces[..., None] * words + jnp.arange(words)
 
 

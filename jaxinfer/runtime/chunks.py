@@ -115,10 +115,11 @@ def fourfold(most: int) -> list[int]:
     return sorted({min(4**power, most) for power in range(7)})
 
 
-def _by_quarters(most: int) -> list[int]:
-    doublings = (_MEMORY_BOUND << power for power in range(most.bit_length()))
-    sizes = (size * quarters // 4 for size in doublings for quarters in range(4, 8))
-    return sorted({min(size, most) for size in (32, 64, *sizes)})
+def _padded_sizes(most: int, memory_bound: float) -> list[int]:
+    """They double as long as the larger is within the bound, and then grow by quarters."""
+    doublings = (32 << power for power in range(most.bit_length()))
+    parts = ((size, range(4, 5 if 2 * size <= memory_bound else 8)) for size in doublings)
+    return sorted({min(size * n // 4, most) for size, quarters in parts for n in quarters})
 
 
 @dataclass(frozen=True)
@@ -126,13 +127,15 @@ class Buckets:
     """The CPU kernels skip padding, so sizes that grow fourfold cost little and compile quickly.
 
     A GPU computes most of it. So beyond 128 tokens, where arithmetic begins to take longer than
-    reading the weights, each size is at most a quarter more than the one before.
+    reading the weights, each size is at most a quarter more than the one before. A mixture of
+    experts reads more weights than a token uses, and so gets there later.
     """
 
     max_tokens: int
     max_rows: int
     draft_tokens: int = 0  # the most of one row
     computes_padding: bool = False
+    sparsity: float = 1.0  # all weights that a large step reads, over those that one token does
 
     @property
     def max_logits(self) -> int:
@@ -158,7 +161,8 @@ class Buckets:
                 Bucket(n, rows, rows + drafts, drafts > 0) for n in tokens if n > rows + drafts
             ]
             return self.decoding() + self.verifying() + mixed
-        sizes = (n for n in _by_quarters(self.max_tokens) if n > min(16, rows + drafts))
+        padded = _padded_sizes(self.max_tokens, _MEMORY_BOUND * self.sparsity)
+        sizes = (n for n in padded if n > min(16, rows + drafts))
         mixed = [Bucket(n, min(n, rows), min(n, rows + drafts), drafts > 0) for n in sizes]
         small = [b for b in self.decoding() + self.verifying() if b.tokens <= _MEMORY_BOUND]
         return sorted(dict.fromkeys(small + mixed), key=lambda bucket: bucket.tokens)

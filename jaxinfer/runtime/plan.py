@@ -107,9 +107,8 @@ class Plan(NetworkPlan):
         ranks, owned = self.ranks if layout is self.kv.layout else replace(self.ranks, pp=1), None
         if ranks.adp > 1:
             adp_group = ranks.group(ranks.adp)
-            owned = OwnedRows(
-                (batch.adp_groups < adp_group).sum(), (batch.adp_groups <= adp_group).sum()
-            )
+            rows = (batch.adp_groups < adp_group).sum(), (batch.adp_groups <= adp_group).sum()
+            owned = OwnedRows.of(rows, batch.starts, len(batch.tokens))
         cache = Cache(layout, list(kv_caches), self.batch_shape.pages_of(batch), owned)
         logits_indices = batch.logits_indices, batch.num_logits
         return ForwardContext(

@@ -105,6 +105,8 @@ def make_plan(
     budget.fixed += workspace_for(rows)
     weights = budget.place(weights, model, sharding)
     room, blocks = budget.room(weights), budget.blocks(weights, rows)
+    shares = [(share, weights.bytes_of(n)) for n, share in active_shares(model).items()]
+    read, active = sum(size for _, size in shares), sum(share * size for share, size in shares)
     return Plan(
         bundle=bundle,
         ranks=ranks,
@@ -118,9 +120,9 @@ def make_plan(
         vocabulary=model.vocabulary,
         short_context=model.short_context,
         position_axes=model.position_axes,
-        active_bytes=sum(share * weights.bytes_of(n) for n, share in active_shares(model).items()),
+        active_bytes=active,
         kv=KVCachePlan(layout=layout, blocks=blocks, room=room, spare_blocks=int(adp_groups > 1)),
-        buckets=replace(buckets, max_rows=rows * adp_groups),
+        buckets=replace(buckets, max_rows=rows * adp_groups, sparsity=read / active),
         max_context=budget.fitting_context(blocks),
         lora_pool=lora_pool,
         speculation=speculation,

@@ -216,9 +216,10 @@ def test_a_hub_that_serves_no_ranges_only_costs_the_early_check(hub, tiny, comma
 
 
 @pytest.mark.parametrize("path", ["", ":one.gguf", ":int4"])
-def test_inspect_downloads_no_weights(hub, tiny, command, path):
+def test_inspect_downloads_no_weights(hub, tiny, command, capsys, path):
     save_gguf(tiny, hub.root / "main" / "one.gguf")
     build_onnx(tiny, hub.root / "main" / "int4", "int4")
+    capsys.readouterr()
     local = json.loads(command("inspect", hub.root / "main" / path[1:], "--json", "--tensors")[1])
     code, out, err = command("inspect", f"me/model{path}", "--json", "--tensors")
     assert not err

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.ops.backend import Gated, Input, Normed
+from jaxinfer.ops.indices import divide
 from jaxinfer.ops.pallas.splits import Unmerged
 from jaxinfer.ops.pallas.tuning import FEW_TOKENS
 from jaxinfer.ops.reference import Reference
@@ -111,6 +112,7 @@ def _by_kernel(
     return rows.prepare(source, tiles, vectors, height, forms, width // blocks // STRIP, blocks)
 
 
+@partial(jax.jit, static_argnums=1)
 def _by_xla(x: Array, form: Form) -> Inputs:
     x = jnp.pad(x, ((0, form.rows - len(x)), (0, form.columns - x.shape[1])))
     if form.dtype == jnp.float8_e4m3fn:
@@ -118,6 +120,7 @@ def _by_xla(x: Array, form: Form) -> Inputs:
         return Inputs(values, scales[:, 0])
     x = (x * form.gain).astype(form.dtype)
     if form.by_lane:  # as a gather, since XLA gives a transpose a launch of its own
-        chunk, place = jnp.divmod(jnp.arange(form.columns), CHUNK_COLUMNS)
-        x = x[:, chunk * CHUNK_COLUMNS + place % LANES * LANE_COLUMNS + place // LANES]
+        chunk, place = divide(jnp.arange(form.columns), CHUNK_COLUMNS)
+        column, lane = divide(place, LANES)
+        x = x[:, chunk * CHUNK_COLUMNS + lane * LANE_COLUMNS + column]
     return Inputs(x, None)
