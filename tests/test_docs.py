@@ -153,9 +153,10 @@ class Reader:
                 pytest.fail(f"these tests cannot run {words[0]}")
 
     def jaxinfer(self, arguments):
-        self.fixture("monkeypatch").setattr("sys.stdin", io.StringIO("Hi\n"))  # for chat
+        command, typed = self.fixture("command"), b"Hi\n" * (arguments[0] == "chat")
+        self.fixture("monkeypatch").setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed)))
         self.fixture("capsys").readouterr()
-        status, out, err = self.fixture("command")(*arguments)
+        status, out, err = command(*arguments)
         assert status == 0, err
         assert out, err
         return out

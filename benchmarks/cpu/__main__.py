@@ -10,7 +10,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.cpu import models
+from benchmarks.cpu import models, start
 from benchmarks.cpu.peers import Model, Peer, peers
 from benchmarks.cpu.worker import Figures, Work, Worker, ratio_by_round
 from jaxinfer.platform.machine import cpu_name, usable_cores
@@ -119,7 +119,19 @@ def main() -> None:
         if any({row.key, *row.model.name.split()} >= set(words) for words in given.only or [[]])
     ]
 
-    print(f"Tokens a second on {given.threads} threads of {cpu_name()}\n")
+    print(f"On {given.threads} threads of {cpu_name()}\n")
+    if ["start"] in (given.only or [["start"]]):
+        files = {
+            model.name: model.path() for model in ([large] if given.model else [OTHERS[0], large])
+        }
+        lines = start.table(files, given.threads, given.peer_python, given.rounds or 11)
+        print(*lines, "", sep="\n", flush=True)
+    if rows:
+        compare(rows, given)
+
+
+def compare(rows: Sequence[Row], given: argparse.Namespace) -> None:
+    """In tokens a second."""
     print("| Model | Work | jaxinfer | Fastest peer | Ratio | Share of the limit |")
     print("|---" * 6 + "|", flush=True)
     notes = set[str]()

@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.cpu.worker import with_range
-from benchmarks.features import fronts, python, speech
+from benchmarks.features import encoders, fronts, python, speech
 from benchmarks.features.comparison import Comparison
 from jaxinfer.platform.machine import cpu_name, usable_cores
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recording", type=Path, nargs="?", help="of English speech, for Whisper")
+    parser.add_argument("recording", type=Path, nargs="?", help="of English speech")
     parser.add_argument("--only", nargs="+", metavar="GROUP")
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
@@ -25,10 +25,12 @@ def main() -> None:
         "formats": python.formats,
         "protocols": fronts.protocols,
         "cli": fronts.command_line,
+        "bart": encoders.summaries,
         "vad": speech.voice_detection,
     }
     if given.recording:
         groups["whisper"] = partial(speech.whisper, given.recording)
+        groups["parakeet"] = partial(encoders.conformer, given.recording)
     if unknown := set(given.only or ()) - groups.keys():
         parser.error(f"--only takes {', '.join(groups)}, not {unknown.pop()}")
 

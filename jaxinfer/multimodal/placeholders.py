@@ -40,7 +40,8 @@ class Placeholders:
         self, text: str, attachments: Sequence[Attachment], salt: str, *, numbered: bool
     ) -> PlaceholderText:
         """In a rendered conversation, whose template may have moved or dropped some."""
-        pieces, frames, runs = ATTACHED.split(text), list[Frame](), list[PlaceholderRun]()
+        pieces, frames = ATTACHED.split(text), list[Frame]()
+        runs: list[PlaceholderRun] = []
         shown = [attachments[int(number)] for number in pieces[1::2]]
         kinds = [attachment.kind for attachment in shown]
         for index, prepared in enumerate(self._media_loader.prepare(shown, salt)):

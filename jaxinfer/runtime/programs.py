@@ -21,6 +21,8 @@ from jaxinfer.runtime.forward import forward, resolve
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.sampling import logits as shaping
 
+_FEW_LAYERS = 6  # compile too quickly to be worth doing ahead
+
 
 def _read(arrays: list[Array], index: Array) -> list[Array]:
     return [lax.dynamic_slice_in_dim(array, index, 1) for array in arrays]
@@ -58,7 +60,8 @@ class Programs(Compiler[Plan]):
 
     def prepare_reply(self, prefill: Bucket) -> None:
         """On a first start, compiles it side by side with those that one reply goes on to."""
-        if not self.is_stored(self._forward_key(prefill)):
+        is_slow = self.plan.ranks.layers > _FEW_LAYERS
+        if is_slow and not self.is_stored(self._forward_key(prefill)):
             buckets = self.plan.buckets
             wanted = dict.fromkeys([prefill, *buckets.decoding()[:1], *buckets.verifying()[:1]])
             compile_in_parallel([partial(self.forward, bucket) for bucket in wanted])

@@ -9,7 +9,7 @@ import torch
 
 import jaxinfer
 from jaxinfer.config import Layer
-from jaxinfer.converters.conversion import read_source
+from jaxinfer.converters.conversion import convert, read_source
 from jaxinfer.loader.settings import configure
 from tests.models.test_families import CASES, assert_matches
 from tests.support.onnx_files import build_onnx, edit_graph, onnxruntime_logits
@@ -369,9 +369,7 @@ def test_its_settings_are_defaults_that_a_checkpoint_keeps(folder, tmp_path, cap
         json.dumps(overlay, indent=1), "utf-8-sig", newline="\r\n"
     )
     given = Layer("test", {"model.overlay": tmp_path / "overlay.json"})
-    jaxinfer.converters.convert(
-        configure(folder, given, log_level="warning").settings.model, tmp_path / "out"
-    )
+    convert(configure(folder, given, log_level="warning").settings.model, tmp_path / "out")
     (notice,) = [message for message in caplog.messages if "no effect" in message]
     for name in [
         "enable_mem_pattern",

@@ -120,9 +120,9 @@ def test_the_limits_on_a_bodys_shape(server):
         assert message in httpx.post(f"{server.url}/v1/responses", json={"input": value}).text
 
 
-def test_a_warning_beyond_loopback_with_no_key(command, caplog):
+def test_a_warning_beyond_loopback_with_no_key(command, caplog, tmp_path):
     for flags, warns in [([], False), (["--set=server.host=0.0.0.0"], True)]:
-        assert command("serve", "/no/model", "--set=server.port=0", *flags)[0] == 2
+        assert command("serve", tmp_path, "--port=0", *flags)[0] == 2
         assert ("set server.api_key" in caplog.text) == warns
 
 
