@@ -7,7 +7,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
@@ -21,6 +21,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm
 
 from jaxinfer.config.hub_ids import HubId
 from jaxinfer.config.values import format_bytes
+from jaxinfer.converters.hub_pins import pinned
 from jaxinfer.converters.watching import note_downloads, trust
 from jaxinfer.errors import OutOfReach
 from jaxinfer.platform.console import progress
@@ -40,6 +41,7 @@ _WORTH_A_LINE = 2**25  # bytes of a download, in the log
 
 @dataclass
 class _Known:
+    is_latest: bool = False  # whatever is pinned
     commits: dict[tuple[str, str], str] = field(default_factory=dict)
     files: dict[Path, Files] = field(default_factory=dict)  # by snapshot
 
@@ -48,9 +50,9 @@ _known = ContextVar[_Known | None]("known", default=None)
 
 
 @contextmanager
-def one_revision() -> Iterator[None]:
+def one_revision(*, latest: bool = False) -> Iterator[None]:
     """Within it, a branch stays at the commit where it was first found."""
-    token = _known.set(_known.get() or _Known())
+    token = _known.set(_known.get() or _Known(latest))
     try:
         yield
     finally:
@@ -96,14 +98,21 @@ def download(name: str, files: Files) -> None:
         return
     doing = f"Downloading {format_bytes(total := sum(absent.values()))} of {name}"
     log.log(logging.INFO if total >= _WORTH_A_LINE else logging.DEBUG, "%s", doing)
-    pool = ThreadPoolExecutor(_AT_ONCE, "download")
-    try:
-        with progress(doing, total) as advance:
-            fetch = partial(_download_one, name, advance)
-            for task in [pool.submit(copy_context().run, fetch, path) for path in absent]:
+    pool, is_over = ThreadPoolExecutor(_AT_ONCE, "download"), False
+
+    def count(size: int) -> None:
+        if is_over:
+            raise CancelledError  # another has failed, and the process would wait for this one
+        advance(size)
+
+    with progress(doing, total) as advance:
+        try:
+            tasks = [pool.submit(copy_context().run, _download_one, name, count, p) for p in absent]
+            for task in as_completed(tasks):
                 task.result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        finally:
+            is_over = True
+            pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _download_one(name: str, advance: Callable[[int], None], path: PurePosixPath) -> None:
@@ -118,8 +127,7 @@ def _download_one(name: str, advance: Callable[[int], None], path: PurePosixPath
             self.update(options.get("initial"))
 
         def update(self, n: Any = 1) -> None:
-            with suppress(KeyError):  # our bar has gone, as another file has failed
-                advance(int(n or 0) * (self is bars[0]))
+            advance(int(n or 0) * (self is bars[0]))
 
     _ask(name, partial(huggingface_hub.hf_hub_download, filename=str(path), tqdm_class=Relay))
 
@@ -142,12 +150,13 @@ def read_range(name: str, path: PurePosixPath, start: int, stop: int) -> bytes:
 def _ask(name: str, request: Callable[..., T]) -> T:
     """`request` takes a repository and a revision."""
     repository, revision, _ = HubId.parse(name)
-    commits, key = (_known.get() or _Known()).commits, (repository, revision or "main")
+    known, key = _known.get() or _Known(), (repository, revision or "main")
+    commits = known.commits
     trust(home := home_of(repository))
     trust(home.resolve())
     try:
         if key not in commits:
-            commits[key] = _commit_of(*key)
+            commits[key] = (None if known.is_latest else pinned(name)) or _commit_of(*key)
         return _patiently(partial(request, repository, revision=commits[key]))
     except Exception as error:  # those of the hub library, its HTTP client and the file system
         raise OutOfReach(

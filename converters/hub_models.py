@@ -15,7 +15,7 @@ from jaxinfer.errors import ModelError, OutOfReach
 _SINGLE = "model.safetensors"
 _SAFETENSORS = "model*.safetensors", "gptq_model*.safetensors"
 _USUAL_TAGS = "Q4_K_M", "Q8_0"
-_NO_MODEL = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash)-", re.IGNORECASE)
+_NO_MODEL = re.compile(r"mmproj|^(mtp|eagle3|dflash)-|^(?!.*q\d).*imatrix", re.IGNORECASE)
 
 
 def chosen_gguf(name: str, files: hub.Files) -> str:
@@ -28,7 +28,7 @@ def chosen_gguf(name: str, files: hub.Files) -> str:
     models = sorted(filter(_is_a_gguf_model, within or files), key=lambda p: (len(str(p)), p))
     tag = "" if within or str(hub_id.path) == "latest" else str(hub_id.path)
     for wanted in [tag] if tag else _USUAL_TAGS:
-        pattern = re.compile(rf"(^|[-._/]){re.escape(wanted)}([-./]|$)", re.IGNORECASE)
+        pattern = re.compile(rf"(^|[-._/]){re.escape(wanted)}([-./]|_imat|$)", re.IGNORECASE)
         if tagged := [path for path in models if pattern.search(str(path))]:
             return hub_id.name_of(tagged[0])
     if not models or (len(models) == 1 and not tag):

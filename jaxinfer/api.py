@@ -4,13 +4,13 @@ import os
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxinfer.config import Layer
+from jaxinfer.config.values import expanded
 from jaxinfer.converters.watching import Watch, watching
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend import blocking, scoring
@@ -107,7 +107,7 @@ class LLM:
     @_call()
     def load_adapter(self, name: str, folder: str | os.PathLike[str]) -> None:
         """Loads a PEFT LoRA folder, for requests with `adapter=name`."""
-        self._processor.load_adapter(name, Path(folder).expanduser())
+        self._processor.load_adapter(name, expanded(folder))
 
     @_call()
     def unload_adapter(self, name: str) -> None:

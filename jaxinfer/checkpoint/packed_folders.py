@@ -11,13 +11,13 @@ _OWNER = "checkpoint"  # a file with its path
 
 
 def folder_for(checkpoint: Path) -> Path:
-    return cache_root() / "packed" / digest(os.fsencode(checkpoint))
+    return cache_root() / "packed" / digest(_real(checkpoint))
 
 
 def make_folder_for(checkpoint: Path) -> None:
     cache_folder("packed")
     (folder := folder_for(checkpoint)).mkdir(mode=0o700, exist_ok=True)
-    write_whole(folder / _OWNER, os.fsencode(checkpoint))
+    write_whole(folder / _OWNER, _real(checkpoint))
 
 
 def packed_files(folder: Path) -> list[Path]:
@@ -31,3 +31,7 @@ def packed_checkpoints() -> Iterator[Path]:
         with suppress(OSError):
             if folder_for(checkpoint := Path(os.fsdecode(owner.read_bytes()))) == owner.parent:
                 yield checkpoint
+
+
+def _real(checkpoint: Path) -> bytes:
+    return os.fsencode(os.path.realpath(checkpoint))

@@ -11,6 +11,7 @@ import typer
 
 from jaxinfer.config import Layer, Settings, file_layer, flag_layer, read_config
 from jaxinfer.config.schema import Speculative
+from jaxinfer.config.values import expanded
 from jaxinfer.errors import ConfigError
 from jaxinfer.loader.settings import base_layer, configure_from
 from jaxinfer.platform.shortages import require_spare_files
@@ -87,7 +88,7 @@ class Source:
 
     def _base(self) -> Layer:
         if self.config:
-            return file_layer(self.config.expanduser())
+            return file_layer(expanded(self.config))
         if self.model is None:
             raise ConfigError("name a MODEL, or a file with --config")
         return base_layer(self.model)

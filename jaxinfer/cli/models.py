@@ -10,10 +10,11 @@ from typing import Annotated
 import typer
 
 from jaxinfer.checkpoint.layout import is_checkpoint
+from jaxinfer.checkpoint.packed_folders import folder_for
 from jaxinfer.cli.arguments import MODEL_HELP, Overrides, Quantize, Source
 from jaxinfer.cli.output import show
 from jaxinfer.config.hub_ids import HubId, from_url, is_hub_id
-from jaxinfer.config.values import format_bytes
+from jaxinfer.config.values import expanded, format_bytes
 from jaxinfer.errors import ConfigError
 from jaxinfer.loader import cache_folder, hub_names
 from jaxinfer.loader.cache_folder import Cached
@@ -24,13 +25,14 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 
 def pull(model: Model, quantize: Quantize = None, overrides: Overrides = None) -> None:
     """Download and convert a model, or bring it up to date. It then starts with no network."""
-    if not os.path.lexists(model):
-        hub_names.resolved(from_url(model), anew=True)
-    settings = Source(model, quantize=quantize, overrides=overrides).settings()
-    from jaxinfer.loader.sources import pull_model
+    with hub_names.choosing_anew(), within_limit():
+        settings = Source(model, quantize=quantize, overrides=overrides).settings()
+        from jaxinfer.loader.sources import pull_model
+        from jaxinfer.spec_decode.selection import companion_source
 
-    with within_limit():
         bundle = pull_model(settings.model)
+        if settings.speculative.model:
+            pull_model(companion_source(settings))
     size = format_bytes(sum(tensor.bytes for tensor in bundle.tensors.values()))
     show(f"{settings.model.path} is ready: {bundle.info.family}, {size}\n", sys.stdout)
 
@@ -52,10 +54,9 @@ def rm(
 ) -> None:
     """Remove models from the cache. Their sources stay."""
     cached = _by_model()
-    for given, name in {given: _listed_name(given, cached) for given in models}.items():
+    for name in dict.fromkeys(_listed_name(given, cached) for given in models):
         for entry in cached[name]:
             entry.remove()
-        hub_names.forget(from_url(given))
         show(f"Removed {_size(cached[name])} for {name}\n", sys.stdout)
         if is_hub_id(name):
             _mention_download(HubId.parse(name).repository)
@@ -78,18 +79,18 @@ def convert(
 def _by_model() -> dict[str, list[Cached]]:
     """A user's own checkpoint has only packed weights there."""
     conversions, found = cache_folder.conversions(), defaultdict[str, list[Cached]](list)
-    sources = {entry.path: entry.source for entry in conversions}
+    sources = {folder_for(entry.path): entry.source for entry in conversions}
     for entry in conversions:
         found[entry.source].append(entry)
     for packed in cache_folder.packed_weights():
         if is_checkpoint(packed.checkpoint):
-            found[sources.get(packed.checkpoint, str(packed.checkpoint))].append(packed)
+            found[sources.get(packed.path, str(packed.checkpoint))].append(packed)
     return dict(found)
 
 
 def _listed_name(given: str, cached: dict[str, list[Cached]]) -> str:
-    hub_id, path = from_url(given), str(Path(os.path.expanduser(given)).absolute())  # noqa: PTH111 (it never raises)
-    for name in (path, hub_id, hub_names.remembered(hub_id)):
+    hub_id, path = from_url(given), expanded(given).absolute()
+    for name in (str(path), os.path.realpath(path), hub_id, hub_names.remembered(hub_id)):
         if name in cached:
             return name
     raise ConfigError(f"{given} is not in the cache: see `jaxinfer list`")

@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -11,6 +10,7 @@ import typer
 
 from jaxinfer.cli.arguments import Overrides, Source
 from jaxinfer.config import file_layer, flag_layer, read_config
+from jaxinfer.config.values import expanded
 from jaxinfer.errors import ConfigError
 from jaxinfer.platform import interrupts
 from jaxinfer.platform.console import start_logging
@@ -34,7 +34,7 @@ def worker(
         orders = _read_orders()
         start_logging(orders.settings.logging.level or "warning")
     else:
-        layers = file_layer(Path(config).expanduser()), flag_layer(overrides or [])
+        layers = file_layer(expanded(config)), flag_layer(overrides or [])
         topology = topology_of(read_config(*layers).settings)
         if not (topology.nodes and 0 <= rank < len(topology.places)):
             raise ConfigError(f"distributed.nodes and distributed.parallel have no rank {rank}")

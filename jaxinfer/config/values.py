@@ -66,10 +66,14 @@ def format_bytes(amount: float) -> str:
     return f"{amount / _BYTES[unit]:.4g} {unit}"
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown user)
+
+
 def _file(written: object, folder: Path) -> Path | None:
     if not isinstance(written, str | os.PathLike):
         raise ValueError("expected a path")
-    path = folder / os.path.expanduser(written)  # noqa: PTH111 (Path's raises for an unknown user)
+    path = folder / expanded(written)
     try:
         path.exists()
     except OSError as error:  # such as a name that is too long

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jaxinfer.checkpoint import packed_folders
+from jaxinfer.config.hub_ids import is_hub_id
+from jaxinfer.converters.hub_pins import unpin
 from jaxinfer.converters.locating import CONVERTER_VERSION
 from jaxinfer.errors import ConfigError
 from jaxinfer.loader.conversion_folders import Conversion, conversions_named
@@ -51,6 +53,8 @@ class Converted(Cached):
     def remove(self) -> None:
         super().remove()
         Cached(packed_folders.folder_for(self.path), 0, 0).remove()
+        if is_hub_id(self.source):
+            unpin(self.source)
 
 
 def conversions() -> list[Converted]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -9,8 +10,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from jaxinfer.checkpoint.layout import is_checkpoint
+from jaxinfer.checkpoint.packed_folders import folder_for
 from jaxinfer.config.hub_ids import is_hub_id
 from jaxinfer.config.values import format_bytes, read_size
+from jaxinfer.converters.hub_pins import pin
 from jaxinfer.errors import ConfigError, Error
 from jaxinfer.loader import cache_folder
 from jaxinfer.loader.cache_folder import Cached, Converted
@@ -53,10 +56,10 @@ def tidy(limit: int, spared_since: float) -> None:
     outdated = {entry.path for entry in derived + older if entry.idle_days > _IDLE_DAYS}
     outdated |= {entry.path for entry in packed if not is_checkpoint(entry.checkpoint)}
     # A start uses a conversion just before its packed weights, which are the quicker to make.
-    used = {e.checkpoint: e.used for e in packed}
+    used = {e.path: e.used for e in packed}
     entries = sorted(
         [*derived, *models],
-        key=lambda e: (e.path not in outdated, max(e.used, used.get(e.path, 0))),
+        key=lambda e: (e.path not in outdated, max(e.used, used.get(folder_for(e.path), 0))),
     )
     size = sum(entry.bytes for entry in entries)
     for entry in entries:
@@ -65,6 +68,9 @@ def tidy(limit: int, spared_since: float) -> None:
             log.debug("Removing %s from the cache", entry.path)
             entry.remove()
             size -= entry.bytes
+            if isinstance(entry, Converted) and not entry.is_superseded:
+                for commit in _commits_of(entry) if is_hub_id(entry.source) else ():
+                    pin(entry.source, commit)
     if size > limit:
         log.info(
             "The cache holds %s, and its limit is %s: `jaxinfer rm` frees more",
@@ -76,9 +82,15 @@ def _can_be_made_again(entry: Cached) -> bool:
     if not isinstance(entry, Converted):
         return True
     with suppress(Error):
-        provenance = entry.conversion.provenance
-        downloads = provenance.downloads if provenance else []
-        is_known = bool(downloads) or not is_hub_id(entry.source)
-        is_here = is_known and all(Path(path).exists() for path in downloads)
+        is_known = len(_commits_of(entry)) == is_hub_id(entry.source)  # which can be pinned
+        is_here = is_known and all(Path(path).exists() for path in _downloads(entry))
         return is_here and entry.conversion.is_current(reread=False)
     return False
+
+
+def _downloads(entry: Converted) -> list[str]:
+    return entry.conversion.provenance.downloads if entry.conversion.provenance else []
+
+
+def _commits_of(entry: Converted) -> set[str]:
+    return set(re.findall("/snapshots/([0-9a-f]{40})/", "\0".join(_downloads(entry))))

@@ -10,6 +10,7 @@ from jaxinfer.config.card import card_layer
 from jaxinfer.config.keys import flatten
 from jaxinfer.config.schema import Model
 from jaxinfer.config.speculative import check_speculative
+from jaxinfer.config.values import expanded
 from jaxinfer.converters.locating import source_files
 from jaxinfer.converters.watching import note
 from jaxinfer.errors import ConfigError
@@ -27,7 +28,7 @@ def base_layer(model: str | Path) -> Layer:
     """From a TOML file, or else with that name as the model's."""
     if not str(model).lower().endswith(".toml"):
         return Layer("argument", {"model.path": model})
-    note(path := Path(model).expanduser())
+    note(path := expanded(model))
     return file_layer(path)
 
 
@@ -68,7 +69,7 @@ def _chosen_files(given: Settings) -> Layer:
 def _note_files(layer: Layer) -> None:
     """Those that it names, such as a template, a card or a grammar."""
     texts = (value for value in flatten(Settings, layer.values).values() if isinstance(value, str))
-    paths = (layer.folder / os.path.expanduser(text) for text in texts)  # noqa: PTH111 (it never raises)
+    paths = (layer.folder / expanded(text) for text in texts)
     note(*filter(os.path.isfile, paths))
 
 

@@ -13,6 +13,7 @@ from jaxinfer.checkpoint.layout import is_checkpoint
 from jaxinfer.checkpoint.reader import read_checkpoint
 from jaxinfer.config.hub_ids import is_hub_id
 from jaxinfer.config.schema import Model
+from jaxinfer.converters.hub_pins import unpin
 from jaxinfer.converters.locating import origin_of, source_files, stamp
 from jaxinfer.converters.watching import note
 from jaxinfer.errors import Error, OutOfReach
@@ -76,7 +77,9 @@ def pull_model(settings: Model) -> Bundle:
             downloads = provenance.downloads if provenance else []
             return any(snapshot.name in Path(path).parts for path in downloads)
 
-        return conversions.converted(partial(_read, settings), origin, is_latest)
+        bundle = conversions.converted(partial(_read, settings), origin, is_latest)
+    unpin(settings.path)
+    return bundle
 
 
 def _read(settings: Model) -> Bundle:

@@ -13,6 +13,7 @@ import jaxinfer
 from jaxinfer.config.hub_ids import from_url
 from jaxinfer.converters.hub_models import chosen_gguf
 from jaxinfer.loader.settings import configure
+from jaxinfer.loader.sources import open_model
 from tests.support.gguf_files import Type, save_gguf, split_gguf
 from tests.support.tiny import edit_json
 
@@ -50,6 +51,8 @@ def test_an_unknown_tag_lists_the_known():
     with pytest.raises(jaxinfer.Error, match="one of F16, Q2_K"):
         chosen_gguf("a/b", listing("M-F16.gguf M-Q2_K.gguf"))
     assert chosen_gguf("a/b", listing("only.gguf mmproj.gguf")) == "a/b:only.gguf"
+    for name in ("m-Q4_K_M-imatrix.gguf", "m_Q4_K_M_imat.gguf"):
+        assert chosen_gguf("a/b", listing(f"{name} m-imatrix.gguf F16.gguf")) == f"a/b:{name}"
 
 
 def test_other_weights_and_a_folder_win_over_a_tag():
@@ -123,6 +126,43 @@ def test_pull_follows_a_branch_and_a_start_does_not(hub, command):
     hub.interfere = lambda *_: 400
     assert command("pull", "me/model")[0] == 2
     assert context() == 128
+
+
+def test_an_evicted_model_is_made_again_from_its_commit_with_no_network(
+    hub, tiny, tmp_path, command, monkeypatch
+):
+    edit_json(hub.root / "v1" / "config.json", max_position_embeddings=128)
+    assert command("pull", "me/model")[0] == 0
+    hub.main = "v1"
+    assert command("inspect", "me/model")[0] == 0  # which moves the hub library's own record
+    os.utime(next((tmp_path / "cache" / "models").iterdir()), (1, 1))
+    with monkeypatch.context() as patch:
+        patch.setenv("JAXINFER_CACHE_LIMIT", "1KiB")
+        assert command("pull", tiny)[0] == 0
+        assert "me/model" not in command("list")[1]
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert trained_context() == 512
+    assert command("pull", "me/model")[0] == 0
+    assert trained_context() == 128
+
+
+def test_a_pull_that_fails_leaves_the_earlier_choice(ggufs, tiny, command, monkeypatch):
+    (usual := ggufs.root / "main" / "m-Q4_K_M.gguf").unlink()
+    assert "Q8_0" in command("pull", "me/model")[1]
+    save_gguf(tiny, usual)
+    shutil.rmtree(ggufs.root / "v1")
+    shutil.copytree(ggufs.root / "main", ggufs.root / "v1")
+    ggufs.main, ggufs.is_gated = "v1", True
+    assert command("pull", "me/model")[0] == 2
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert trained_context() == 512
+    drafter = "--set=speculative.backend=draft", "--set=speculative.model=me/absent"
+    assert "me/absent" in command("pull", tiny, *drafter)[2]
+
+
+def trained_context():
+    settings = configure("me/model", log_level="error").settings
+    return open_model(settings.model).info.config["max_position_embeddings"]
 
 
 def test_the_hubs_library_prints_nothing(hub):

@@ -40,6 +40,7 @@ def test_help_lists_and_mistakes_import_no_jax(tiny, llm, tmp_path):
         (2, "run", tiny, "--no-such-flag"),
         (2, "run", "/no/model", "hi"),
         (2, "serve", "--config", config),
+        (2, "serve", "--config", "~nobody-here/c.toml"),
         (2, "chat", tiny, "--spec=draft"),
     ]:
         code, modules = imported_by(*arguments)
@@ -132,10 +133,13 @@ def test_a_full_disk_costs_only_the_next_start(tiny_copy, llm, monkeypatch, capl
     assert "will pack the weights again" in caplog.text and not packed_files(tiny_copy)
 
 
-def test_a_checkpoint_keeps_one_layout(tiny_copy):
-    for kernels in ("cpu", "reference"):
-        jaxinfer.load(tiny_copy, engine={"kernels": kernels}).close()
-        assert len(packed_files(tiny_copy)) == 1
+def test_a_checkpoint_keeps_one_layout_by_whatever_path(tiny, tmp_path, command):
+    command("convert", tiny, tmp_path / "own")
+    (tmp_path / "link").symlink_to("own")
+    for name, kernels in [("own", "cpu"), ("link", "reference")]:
+        jaxinfer.load(tmp_path / name, engine={"kernels": kernels}).close()
+        assert len(packed_files(tmp_path / "own")) == 1
+    assert packed_files(tmp_path / "link") == packed_files(tmp_path / "own")
 
 
 def test_the_limit_evicts_only_what_can_be_made_again(hub, tiny, tmp_path, monkeypatch, command):
