@@ -38,7 +38,7 @@ def conformer(recording: Path) -> Iterator[Comparison]:
         processor.batch_decode(model.generate(**processor(samples, sampling_rate=RATE)))
 
     processor = transformers.AutoProcessor.from_pretrained(_PARAKEET)
-    model = transformers.AutoModelForCTC.from_pretrained(_PARAKEET)
+    model = transformers.AutoModelForCTC.from_pretrained(_PARAKEET, dtype="float32")
     speech = np.concatenate(list(read_audio(recording, None)))
     with jaxinfer.load(_PARAKEET) as llm:
         for length in (3 * scale for scale in SCALES):
