@@ -41,6 +41,7 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[[i
         _bars[:] = _bars or [_display()]
         task = (display := _bars[0]).add_task(description, total=total)
         display.start()
+        display.console.show_cursor()  # a signal may end the process under another thread's bar
     try:
         yield lambda amount: display.advance(task, amount)
     finally:

@@ -20,6 +20,9 @@ log = logging.getLogger(__name__)
 
 _MOST_THREADS = 8  # programs are traced one at a time, so more would only wait
 _THREAD_BYTES = 4 * 2**30  # of the host's memory, for each program that XLA is compiling
+_QUIET_SECONDS = 2  # among many programs, a quicker one would only fill the log
+
+_thread = threading.local()
 
 
 P = TypeVar("P", bound=NetworkPlan)
@@ -65,7 +68,10 @@ def kept(make: Callable[..., Compiled]) -> Callable[..., Compiled]:
 def compile_in_parallel(programs: Sequence[Callable[[], Compiled]]) -> None:
     """Compiles or loads them on several threads, which XLA does without holding the GIL."""
     threads = min(machine.usable_cores(), machine.total_memory() // _THREAD_BYTES, _MOST_THREADS)
-    pool = ThreadPoolExecutor(max(1, threads), "compiler")
+    quiet = _thread, "quiet_seconds", _QUIET_SECONDS
+    pool = ThreadPoolExecutor(max(1, threads), "compiler", setattr, quiet)
+    if programs:
+        log.info("Loading or compiling %d programs", len(programs))
     try:
         with progress("Compiling", len(programs)) as advance:
             for _ in pool.map(operator.call, programs):
@@ -99,7 +105,10 @@ class Compiler(Generic[P]):
         def compile() -> Compiled:
             lowered, began = plan.mesh.lower(function, arguments(), donate), time.perf_counter()
             program = lowered.compile(self._options)
-            log.info("Compiled %s in %.1f s", name, time.perf_counter() - began)
+            seconds = time.perf_counter() - began
+            is_quiet = seconds < getattr(_thread, "quiet_seconds", 0)
+            level = logging.DEBUG if is_quiet else logging.INFO
+            log.log(level, "Compiled %s in %.1f s", name, seconds)
             return program
 
         return self._disk.get(self._whole(key), compile) if self._disk else compile()

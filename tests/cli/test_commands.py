@@ -30,7 +30,7 @@ def test_run_takes_messages_from_its_config_unless_given_a_prompt(command, tiny,
 @pytest.mark.usefixtures("cold_cache")
 def test_convert_then_compile_then_run_compiles_nothing(command, tiny, tmp_path, caplog):
     assert command("convert", tiny, tmp_path / "out")[0] == 0
-    flags = ["--set=engine.max_concurrency=2", "--set=logging.level=info"]
+    flags = ["--set=engine.max_concurrency=2", "--set=logging.level=debug"]
     code, out, _ = command("compile", tmp_path / "out", *flags)
     assert code == 0
     assert "decode x2" in out

@@ -79,7 +79,7 @@ def test_two_processes_serve_smollm_until_the_one_behind_sshd_is_killed(
         said, create = server.log.read_text(), server.client().chat.completions.create
         reply = create(model=smollm.name, messages=ASK, temperature=0, max_tokens=7)
         assert reply.choices[0].message.content == "The capital of France is Paris."
-        assert "Compiling" not in server.log.read_text()[len(said) :]
+        assert "Compiled" not in server.log.read_text()[len(said) :]
         held = re.findall(r"Rank \d: .* ([\d.]+) MiB of weights", said)
         whole = (smollm / "model.safetensors").stat().st_size / 2**20
         assert [0.5 <= float(size) / whole < 0.56 for size in held] == [True, True]

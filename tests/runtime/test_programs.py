@@ -139,7 +139,7 @@ def test_a_warm_start_neither_traces_nor_compiles(tiny, executables, compiler_wo
 def test_chosen_buckets_are_prepared_with_their_sampling_and_each_program_once(
     tiny, cold_cache, caplog, compiler_work
 ):
-    with jaxinfer.load(tiny, logging={"level": "info"}) as llm:
+    with jaxinfer.load(tiny, logging={"level": "debug"}) as llm:
         plan = llm._processor.plan
         decode, prefill = plan.buckets.decoding()[0], plan.buckets.generating()[-1]
         Programs(plan).prepare([decode, decode, prefill])

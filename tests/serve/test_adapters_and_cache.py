@@ -21,7 +21,7 @@ def hybrid(tmp_path_factory):
     with serving(base, folder / "log", *settings) as server:
         ready = len(server.log.read_text())
         yield server, oracles
-        assert "Compiling" not in server.log.read_text()[ready:]
+        assert "Compiled" not in server.log.read_text()[ready:]
 
 
 def test_the_model_field_chooses_an_adapter(hybrid):

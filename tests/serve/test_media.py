@@ -25,7 +25,7 @@ def server(seeing, tmp_path_factory):
     with serving(seeing["qwen3_vl"], tmp_path_factory.mktemp("log") / "log", *settings) as started:
         ready = len(started.log.read_text())
         yield started
-        assert "Compiling" not in started.log.read_text()[ready:]
+        assert "Compiled" not in started.log.read_text()[ready:]
 
 
 def chat(server, *parts):
