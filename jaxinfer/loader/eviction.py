@@ -7,6 +7,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from jaxinfer.checkpoint.layout import is_checkpoint
@@ -52,15 +53,13 @@ def tidy(limit: int, spared_since: float) -> None:
     cache_folder.sweep_leftovers()
     models, packed = cache_folder.conversions(), cache_folder.packed_weights()
     derived = [*packed, *cache_folder.executables(), *cache_folder.checksums()]
+    # A conversion that is named as a checkpoint shows its use only in its packed weights.
+    twins = {entry.path: entry.used for entry in packed}
+    models = [replace(e, used=max(e.used, twins.get(folder_for(e.path), 0))) for e in models]
     older = [entry for entry in models if entry.is_superseded]
     outdated = {entry.path for entry in derived + older if entry.idle_days > _IDLE_DAYS}
     outdated |= {entry.path for entry in packed if not is_checkpoint(entry.checkpoint)}
-    # A start uses a conversion just before its packed weights, which are the quicker to make.
-    used = {e.path: e.used for e in packed}
-    entries = sorted(
-        [*derived, *models],
-        key=lambda e: (e.path not in outdated, max(e.used, used.get(folder_for(e.path), 0))),
-    )
+    entries = sorted([*derived, *models], key=lambda e: (e.path not in outdated, e.used))
     size = sum(entry.bytes for entry in entries)
     for entry in entries:
         is_excess = size > limit and entry.used < spared_since and _can_be_made_again(entry)

@@ -5,14 +5,15 @@ import os
 import pickle
 import threading
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cache
 from logging.handlers import BufferingHandler
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from msgspec import structs
 
 from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.config import Settings
-from jaxinfer.errors import EngineError
 from jaxinfer.loader.sources import open_model
 from jaxinfer.loader.validation import check_suits, with_adapters
 from jaxinfer.platform import machine, private_files
@@ -30,23 +31,18 @@ _OF_THIS_PROCESS = "bundle", "device", "build"  # the fields that are not stored
 def stored_plan(settings: Settings, device: Device) -> Plan:
     """What `plan_for` gives. One that came with a warning is made anew, and so warns again."""
     check_suits(settings, bundle := open_model(settings.model))
-
-    def make() -> Plan:
-        from jaxinfer.loader.planning import plan_for
-
-        return plan_for(settings, bundle, device)
-
     if not bundle.stamp:
-        return make()
+        return _plan_for(settings, bundle, device)
     log = logging.getLogger("jaxinfer")
-    path = cache_folder("executables") / _key(settings, bundle, device)
+    settled = structs.replace(settings, engine=with_adapters(settings), adapters={})
+    path = cache_folder("executables") / _key(settled, bundle, device)
     if payload := private_files.read(path):
-        stored = pickle.loads(payload)
-        return Plan(**stored, bundle=bundle, device=device, build=_builder(make, stored))
+        build = _builder(settled, bundle, device)
+        return Plan(**pickle.loads(payload), bundle=bundle, device=device, build=build)
     (warnings := BufferingHandler(2**30)).setLevel(logging.WARNING)
     log.addHandler(warnings)
     try:
-        plan = make()
+        plan = _plan_for(settings, bundle, device)
     finally:
         log.removeHandler(warnings)
     # With warnings off, nothing would show that a GPU's kernels have gone unchecked.
@@ -59,7 +55,7 @@ def stored_plan(settings: Settings, device: Device) -> Plan:
 
 def _key(settings: Settings, bundle: Bundle, device: Device) -> str:
     """All that planning reads."""
-    sections = settings.model, with_adapters(settings), settings.speculative, settings.distributed
+    sections = settings.model, settings.engine, settings.speculative, settings.distributed
     host = machine.usable_cores(), machine.total_memory(), os.environ.get("JAXINFER_CPU_ISA")
     hears = logging.getLogger("jaxinfer").isEnabledFor(logging.WARNING)
     return digest(
@@ -67,17 +63,16 @@ def _key(settings: Settings, bundle: Bundle, device: Device) -> str:
     )
 
 
-def _builder(make: Callable[[], Plan], stored: dict[str, Any]) -> Callable[[], "Sharding"]:
-    lock = threading.Lock()
+def _plan_for(settings: Settings, bundle: Bundle, device: Device) -> Plan:
+    from jaxinfer.loader.planning import plan_for
 
-    @cache
-    def build() -> "Sharding":
-        plan = make()
-        if plan.networks_key != stored["networks_key"] or plan.ops != stored["ops"]:
-            raise EngineError(
-                "the stored plan is outdated: run `jaxinfer cache prune --executables`"
-            )
-        return plan.sharding
+    return plan_for(settings, bundle, device)
+
+
+def _builder(settings: Settings, bundle: Bundle, device: Device) -> Callable[[], "Sharding"]:
+    """It may run long after the start, so it reads no adapter's folder and checks no kernel."""
+    lock, described = threading.Lock(), replace(device, is_present=False)
+    build = cache(lambda: _plan_for(settings, bundle, described).sharding)
 
     def once() -> "Sharding":
         with lock:

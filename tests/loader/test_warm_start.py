@@ -6,15 +6,21 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jaxinfer
-from jaxinfer.loader import planning
+from jaxinfer.checkpoint import packed_folders
+from jaxinfer.config.schema import Model
+from jaxinfer.loader import cache_folder, eviction, planning
+from jaxinfer.loader.sources import open_model
 from jaxinfer.platform import huge_pages
 from jaxinfer.runtime.network_plan import NetworkPlan
+from tests.support.adapters import save_adapter
 
 IMPORTS = """
 import atexit, json, sys
@@ -60,11 +66,8 @@ def logits(model, **engine):
 
 
 def packed_files(model):
-    from jaxinfer.checkpoint.packed_folders import folder_for, packed_files
-    from jaxinfer.config.schema import Model
-    from jaxinfer.loader.sources import open_model
-
-    return packed_files(folder_for(open_model(Model(str(model))).stamp.folder))
+    checkpoint = open_model(Model(str(model))).stamp.folder
+    return packed_folders.packed_files(packed_folders.folder_for(checkpoint))
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
@@ -75,9 +78,25 @@ def test_a_warm_start_neither_plans_nor_packs(tiny_copy, monkeypatch, kernels):
     assert (logits(tiny_copy, kernels=kernels) == expected).all()
 
 
-def test_a_stored_plan_builds_its_model_for_a_program_that_is_new(tiny, cold_cache, llm):
-    jaxinfer.load(tiny, engine={"precision": "exact"}).close()
-    assert (logits(tiny, precision="exact") == llm.logits(IDS)).all()
+def test_a_stored_plan_builds_its_model_for_a_new_program(tiny, cold_cache, tmp_path):
+    save_adapter(tiny, tmp_path / "lora")
+    load = partial(jaxinfer.load, tiny, adapters={"a": tmp_path / "lora"})
+    with load() as first, load() as second:
+        shutil.rmtree(tmp_path / "lora")
+        for adapter in ("a", None):
+            assert (second.logits(IDS, adapter=adapter) == first.logits(IDS, adapter=adapter)).all()
+
+
+def test_an_older_conversion_that_is_named_as_a_checkpoint_is_in_use(tiny, cold_cache, monkeypatch):
+    jaxinfer.load(tiny).close()
+    (entry,) = cache_folder.conversions()
+    older = replace(entry, used=0, is_superseded=True)
+    monkeypatch.setattr(cache_folder, "conversions", lambda: [older])
+    eviction.tidy(2**40, 0)
+    assert entry.path.exists()
+    os.utime(*packed_files(entry.path), (0, 0))
+    eviction.tidy(2**40, 0)
+    assert not entry.path.exists()
 
 
 def test_a_plan_warns_at_every_start(tiny, caplog):
