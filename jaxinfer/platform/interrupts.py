@@ -99,9 +99,17 @@ def _interrupted_by(
         note(number)
         raise watched(number)
 
+    def report_others(unraisable: Any) -> None:
+        if unraisable.exc_type is not KeyboardInterrupt:
+            report(unraisable)
+
+    def restore_hook() -> None:
+        if sys.unraisablehook is report_others:  # or else the block has set one that is to stay
+            sys.unraisablehook = report
+
     with ExitStack() as undoing:
-        undoing.callback(setattr, sys, "unraisablehook", report)
-        sys.unraisablehook = lambda it: it.exc_type is KeyboardInterrupt or report(it)
+        undoing.callback(restore_hook)
+        sys.unraisablehook = report_others
         with handled(numbers, interrupt):
             yield
 

@@ -87,6 +87,9 @@ def _top(logits: Array, count: int) -> tuple[Array, Array]:
         return best, ids
     padded = jnp.pad(logits, ((0, 0), (0, -vocabulary % _BLOCK)), constant_values=-jnp.inf)
     blocks = padded.reshape(rows, -1, _BLOCK)
-    chosen = jnp.sort(lax.top_k(blocks.max(axis=2), count)[1])  # so that ties go to the lower id
+    # In order, so that ties go to the lower id. XLA:CPU cannot store a sort once it has run it.
+    chosen = lax.top_k(blocks.max(axis=2), count)[1]
+    places = (chosen[:, :, None] > chosen[:, None, :]).sum(axis=2)
+    chosen = (chosen[:, :, None] * (places[:, :, None] == jnp.arange(count))).sum(axis=1)
     best, at = lax.top_k(jnp.take_along_axis(blocks, chosen[..., None], 1).reshape(rows, -1), count)
     return best, jnp.take_along_axis(chosen, at // _BLOCK, 1) * _BLOCK + at % _BLOCK
