@@ -5,19 +5,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from jaxinfer.config.hub_ids import HubId
-from jaxinfer.platform.storage import cache_folder, cache_root, digest, write_whole
+from jaxinfer.platform.storage import read_record, record_path, write_record
 
 
 def pinned(name: str) -> str | None:
-    with suppress(OSError, ValueError):
-        if re.fullmatch("[0-9a-f]{40}", commit := _path(name).read_text()):
-            return commit
-    return None
+    return commit if re.fullmatch("[0-9a-f]{40}", commit := read_record(_path(name))) else None
 
 
 def pin(name: str, commit: str) -> None:
-    cache_folder("names")
-    write_whole(_path(name), commit.encode())
+    write_record(_path(name), commit)
 
 
 def unpin(name: str) -> None:
@@ -26,4 +22,4 @@ def unpin(name: str) -> None:
 
 
 def _path(name: str) -> Path:
-    return cache_root() / "names" / digest("commit", HubId.parse(name))
+    return record_path("commit", HubId.parse(name))

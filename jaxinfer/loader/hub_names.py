@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from pathlib import Path
 
 from jaxinfer.config.hub_ids import HubId, is_hub_id
 from jaxinfer.converters.hub_pins import pinned
 from jaxinfer.errors import ConfigError, OutOfReach
 from jaxinfer.loader.conversion_folders import of_source
-from jaxinfer.platform.storage import cache_folder, cache_root, digest, write_whole
+from jaxinfer.platform.storage import read_record, record_path, write_record
 
 _new_choices = ContextVar[dict[str, str] | None]("new choices", default=None)
 
@@ -48,17 +47,9 @@ def choosing_anew() -> Iterator[None]:
 
 
 def remembered(name: str) -> str | None:
-    with suppress(OSError, ValueError):
-        if is_hub_id(known := _path(name).read_text()):
-            return known
-    return None
+    return known if is_hub_id(known := read_record(record_path(name))) else None
 
 
 def _remember(name: str, found: str) -> None:
     with suppress(OSError, ConfigError):
-        cache_folder("names")
-        write_whole(_path(name), found.encode())
-
-
-def _path(name: str) -> Path:
-    return cache_root() / "names" / digest(name)
+        write_record(record_path(name), found)

@@ -198,3 +198,20 @@ def _opened(path: Path) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def record_path(*key: object) -> Path:
+    """Of a short text about a model's name. Eviction leaves those, as only the hub could say."""
+    return cache_root() / "names" / digest(*key)
+
+
+def read_record(path: Path) -> str:
+    """Empty if there is none."""
+    with suppress(OSError, ValueError):
+        return path.read_text()
+    return ""
+
+
+def write_record(path: Path, text: str) -> None:
+    cache_folder(path.parent.name)
+    write_whole(path, text.encode())

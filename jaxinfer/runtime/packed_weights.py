@@ -7,7 +7,7 @@ import errno
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from itertools import accumulate
@@ -66,23 +66,25 @@ class PackedWeights:
             raise _Damaged("it is truncated")
         note_use(self._path)
         whole = huge_pages.map_file(file)
-        arrays = self._checked(whole)
+        indices: Iterable[int] = (self._check(whole, n) for n in range(len(self._sizes)))
         if is_used_in_place:
-            arrays = iter(list(arrays))
+            indices = list(indices)  # which reads all of it, and so shows what pages it gets
             if not huge_pages.is_as_fast_as_a_copy(whole):
                 log.debug("Copying the weights, as their file lies on slower pages")
-                copy = huge_pages.allocate(whole.size)
-                list(self._threads.map(np.copyto, _chunks(copy), _chunks(whole)))
-                arrays = self._checked(copy)
-        return arrays
+                mapped, whole = whole, huge_pages.allocate(whole.size)
+                list(self._threads.map(np.copyto, _chunks(whole), _chunks(mapped)))
+        for index in indices:
+            like = self._store.arrays[index]
+            yield index, self._bytes_of(whole, index).view(like.dtype).reshape(like.shape)
 
-    def _checked(self, whole: NDArray[np.uint8]) -> Packed:
-        for index, like in enumerate(self._store.arrays):
-            values = whole[self._starts[index] :][: self._sizes[index]]
-            expected = whole[self._hash_starts[index] : self._hash_starts[index + 1]]
-            if self._hashes(values) != expected.tobytes():
-                raise _Damaged("it does not match its checksums")
-            yield index, values.view(like.dtype).reshape(like.shape)
+    def _bytes_of(self, whole: NDArray[np.uint8], index: int) -> NDArray[np.uint8]:
+        return whole[self._starts[index] :][: self._sizes[index]]
+
+    def _check(self, whole: NDArray[np.uint8], index: int) -> int:
+        expected = whole[self._hash_starts[index] : self._hash_starts[index + 1]]
+        if self._hashes(self._bytes_of(whole, index)) != expected.tobytes():
+            raise _Damaged("it does not match its checksums")
+        return index
 
     def _saving(self, packed: Packed) -> Packed:
         """Passes them on, even if they cannot be written."""
