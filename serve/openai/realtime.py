@@ -19,6 +19,7 @@ from jaxinfer.serve.service import Service
 from jaxinfer.serve.wire import new_id
 
 _LONGEST_ID = 512  # as OpenAI's
+_TURN_MESSAGES, _SHORT_BYTES = 64, 8192
 
 
 async def serve(service: Service, socket: WebSocket) -> None:
@@ -52,30 +53,45 @@ async def serve(service: Service, socket: WebSocket) -> None:
 async def _converse(service: Service, socket: WebSocket, session: Session) -> None:
     """Messages are read only as fast as they are transcribed, which holds a fast sender back."""
     await _send(socket, session.describe("session.created"))
-    while True:
-        try:
-            message = await asyncio.wait_for(socket.receive(), service.idle_timeout)
-        except TimeoutError:
-            why = f"nothing has come for {service.idle_timeout:g} s, which is server.idle_timeout"
-            raise Refused(408, "session_idle", why) from None
-        if message["type"] == "websocket.disconnect":
-            return
-        async for event in service.live_threads.each(_answers(session, message)):
+    while (messages := await _arrivals(service, socket))[-1]["type"] != "websocket.disconnect":
+        async for event in service.live_threads.each(_answers(session, messages)):
             await _send(socket, event)
 
 
-def _answers(session: Session, message: Message) -> Iterator[Fields]:
-    """A client's mistake leaves its session open."""
-    event = Fields()
+async def _arrivals(service: Service, socket: WebSocket) -> list[Message]:
+    """The next message, and any that are already waiting. These share one turn of a thread."""
     try:
-        if (pcm := message.get("bytes")) is not None:
-            yield from session.append_audio(pcm)
-        else:
-            yield from session.answer(event := parse_json(message["text"].encode()))
-    except Error as error:
-        if (failure := Failure.of(error)).status >= 500:
-            raise
-        yield _error(failure, event.get("event_id"))
+        async with asyncio.timeout(service.idle_timeout):
+            messages = [await socket.receive()]
+    except TimeoutError:
+        why = f"nothing has come for {service.idle_timeout:g} s, which is server.idle_timeout"
+        raise Refused(408, "session_idle", why) from None
+    with suppress(TimeoutError):
+        async with asyncio.timeout(0):
+            while len(messages) < _TURN_MESSAGES and _is_short(messages[-1]):
+                messages.append(await socket.receive())
+    return messages
+
+
+def _is_short(message: Message) -> bool:
+    return 0 < len(message.get("bytes") or message.get("text") or "") < _SHORT_BYTES
+
+
+def _answers(session: Session, messages: list[Message]) -> Iterator[Fields]:
+    """A client's mistake leaves its session open."""
+    for message in [*messages, None]:
+        event = Fields()
+        try:
+            if message is None:
+                yield from session.catch_up()
+            elif (pcm := message.get("bytes")) is not None:
+                session.append_audio(pcm)
+            else:
+                yield from session.answer(event := parse_json(message["text"].encode()))
+        except Error as error:
+            if (failure := Failure.of(error)).status >= 500:
+                raise
+            yield _error(failure, event.get("event_id"))
 
 
 def _error(failure: Failure, cause: object = None) -> Fields:

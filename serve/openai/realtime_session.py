@@ -57,6 +57,7 @@ class Session:
         self._id = new_id("sess_")
         self._given = Fields(sample_rate=_Format().rate, cache_salt=self._id)
         self._previous: str | None = None
+        self._unheard: list[bytes] = []
         self.audio_seconds = 0.0
         self._restart(self._transcriber.options(self._given))
 
@@ -73,9 +74,11 @@ class Session:
         return {"type": kind, "session": session}
 
     def answer(self, event: Fields) -> Iterator[Fields]:
-        match event.get("type"):
-            case "input_audio_buffer.append":
-                yield from self.append_audio(convert(event.get("audio"), bytes, "audio"))
+        if (kind := event.get("type")) == "input_audio_buffer.append":
+            self.append_audio(convert(event.get("audio"), bytes, "audio"))
+            return
+        yield from self.catch_up()
+        match kind:
             case "input_audio_buffer.commit":
                 yield from self._commit()
             case "input_audio_buffer.clear":
@@ -86,8 +89,13 @@ class Session:
             case other:
                 raise RequestError(f"events of type {other!r:.100} are not supported")
 
-    def append_audio(self, pcm: bytes) -> Iterator[Fields]:
-        yield from self._feed(self._resampler.feed(pcm))
+    def append_audio(self, pcm: bytes) -> None:
+        """It waits for `catch_up`, or for an event of another kind."""
+        self._unheard.append(pcm)
+
+    def catch_up(self) -> Iterator[Fields]:
+        pcm, self._unheard = b"".join(self._unheard), []
+        return self._feed(self._resampler.feed(pcm))
 
     def _restart(self, options: SpeechOptions) -> None:
         self._stream = self._transcriber.open_stream(options, is_live=True)
