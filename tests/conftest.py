@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -86,6 +87,20 @@ def cache():
 def cold_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXINFER_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def warm(monkeypatch):
+    """Within it, no model can be built."""
+    from jaxinfer.runtime.sharding import Sharding
+
+    @contextmanager
+    def within():
+        with monkeypatch.context() as patch:
+            patch.setattr(Sharding, "shard", None)
+            yield
+
+    return within
 
 
 @pytest.fixture

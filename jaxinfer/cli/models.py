@@ -14,6 +14,7 @@ from jaxinfer.checkpoint.packed_folders import folder_for
 from jaxinfer.cli.arguments import MODEL_HELP, Overrides, Quantize, Source
 from jaxinfer.cli.output import show
 from jaxinfer.config.hub_ids import HubId, from_url, is_hub_id
+from jaxinfer.config.speculative import companion_source
 from jaxinfer.config.values import expanded, format_bytes
 from jaxinfer.errors import ConfigError
 from jaxinfer.loader import cache_folder, hub_names
@@ -28,7 +29,6 @@ def pull(model: Model, quantize: Quantize = None, overrides: Overrides = None) -
     with hub_names.choosing_anew(), within_limit():
         settings = Source(model, quantize=quantize, overrides=overrides).settings()
         from jaxinfer.loader.sources import pull_model
-        from jaxinfer.spec_decode.selection import companion_source
 
         bundle = pull_model(settings.model)
         if settings.speculative.model:

@@ -1,6 +1,8 @@
 """Which keys of `[speculative]` go together."""
 
-from jaxinfer.config.schema import MAX_DRAFT_TOKENS, Speculative
+from msgspec.structs import replace
+
+from jaxinfer.config.schema import MAX_DRAFT_TOKENS, Model, Settings, Speculative
 from jaxinfer.errors import ConfigError
 
 WITHOUT_NETWORK = "auto", "none", "ngram"
@@ -29,3 +31,10 @@ def check_speculative(settings: Speculative) -> None:
         raise ConfigError(f'speculative.proposal_head is "optimized", but {chosen}, which has none')
     if settings.proposal_rows and settings.proposal_head == "full":
         raise ConfigError('speculative.proposal_rows needs speculative.proposal_head = "optimized"')
+
+
+def companion_source(settings: Settings) -> Model:
+    source, model = Model(settings.speculative.model), settings.model
+    if model.random_weights:
+        return replace(source, random_weights=True, quantize=model.quantize)
+    return source

@@ -44,7 +44,7 @@ def row_dots(c: Ref, a: Ref, b: Ref) -> None:
                 for part in vectors(a.shape[1]):
                     lefts = [a[first + row, part] for row in range(height)]
                     for column, own in zip(columns, sums, strict=True):
-                        right = b[column, part]
+                        right = b[column, part].astype(np.float32)
                         b.at(column + 4, part.start).prefetch()
                         for row, left in enumerate(lefts):
                             own[row] += left * right

@@ -17,7 +17,6 @@ from jaxinfer.frontend.request_state import Reply, RequestState
 from jaxinfer.frontend.sharing import with_shared_prefixes
 from jaxinfer.frontend.source_prompts import SourceEncoder
 from jaxinfer.results import Logprob
-from jaxinfer.runtime.lora_pool import own_adapter
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.sampling.sampler import LogitsProcessor, Sampler
 from jaxinfer.text.constraints import Answer, Calls, Constraint
@@ -50,7 +49,7 @@ class Processor:
 
         self.engine = start()
         for modality, its in plan.encoders.adapters.items():
-            self.engine.load_adapter(OWN_ADAPTERS[modality], own_adapter(its), {})
+            self.engine.load_adapter(OWN_ADAPTERS[modality], its.read(), {})
         for name, folder in settings.adapters.items():
             self.load_adapter(name, folder)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -46,13 +47,11 @@ def project(x: Input, step: LayerContext, *linears: Linear) -> list[Array]:
     """Applies several linear maps to one input, in a single kernel call."""
     if (adapters := step.adapters) is None:
         return _products(x, step, *linears)
-    plain = step.ops.evaluate(x, step.count)
-    return [
-        out if at is None else step.ops.adapt(plain, out, adapters, at, step.count)
-        for out, at in zip(
-            _products(plain, step, *linears), (m.adapter_offset for m in linears), strict=True
-        )
-    ]
+    plain, offsets = step.ops.evaluate(x, step.count), [m.adapter_offset for m in linears]
+    outs = _products(plain, step, *linears)
+    if None in offsets:
+        return outs
+    return step.ops.adapt(plain, outs, adapters, cast(list[int], offsets), step.count)
 
 
 def _products(x: Input, step: LayerContext, *linears: Linear) -> list[Array]:

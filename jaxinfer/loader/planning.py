@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.config import Settings
-from jaxinfer.config.speculative import check_speculative
+from jaxinfer.config.speculative import check_speculative, companion_source
 from jaxinfer.distributed.compatibility import Loader
 from jaxinfer.distributed.topology import topology_of
 from jaxinfer.loader.sources import open_model, open_proposal_head
@@ -24,7 +24,6 @@ from jaxinfer.self_check.miniature import Subject
 from jaxinfer.spec_decode.selection import (
     Opener,
     check_reach,
-    companion_source,
     with_backend,
     with_drafter,
 )

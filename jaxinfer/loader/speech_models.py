@@ -9,7 +9,9 @@ from jaxinfer.loader.deployment import Deployment
 from jaxinfer.loader.models import LoadedModel
 from jaxinfer.loader.planning import conformer_plan_for, plan_for
 from jaxinfer.loader.sources import open_model
+from jaxinfer.loader.stored_plans import stored
 from jaxinfer.models.whisper import Whisper
+from jaxinfer.platform.device import find_device
 from jaxinfer.runtime.encoders.conformer import ConformerRunner
 from jaxinfer.speech.conformer import ConformerRecognizer
 from jaxinfer.speech.conformer_engine import ConformerEngine
@@ -44,7 +46,7 @@ class WhisperModel(SpeechModel):
         self.plan, self.description = deployment.plan, deployment.plan.describe()
         self.max_concurrency = self.plan.buckets.max_rows
         with self._starting(deployment.close):
-            model = self.plan.model
+            model = (source := self.plan.encoders.source) and source.network
             assert isinstance(model, Whisper)
             self.engine = engine = deployment.start()
             known = self.tokenizer, model.config, bundle.info.generation
@@ -59,7 +61,8 @@ class WhisperModel(SpeechModel):
 
 class ConformerModel(SpeechModel):
     def __init__(self, settings: Settings, *, compile_all: bool) -> None:
-        plan = conformer_plan_for(settings, bundle := self._open(settings))
+        bundle, device = self._open(settings), find_device(settings.engine.device)
+        plan = stored(conformer_plan_for, settings, bundle, device)
         self.description, self.max_concurrency = plan.describe(), plan.max_rows
         log.info("%s", self.description)
         runner = ConformerRunner(plan)

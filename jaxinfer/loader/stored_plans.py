@@ -1,81 +1,107 @@
-"""Plans in the cache, so that a warm start builds no model, and imports neither one nor Flax."""
+"""Plans in the cache, so that a warm start builds no model.
 
+A plain decoder's holds no Flax module, so neither a family nor Flax is then imported. The host
+works with a tower, an encoder and a drafter, so those are part of their plan.
+"""
+
+import io
 import logging
 import os
 import pickle
-import threading
 from collections.abc import Callable
-from dataclasses import fields, replace
-from functools import cache
+from dataclasses import replace
 from logging.handlers import BufferingHandler
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import structs
 
 from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.config import Settings
+from jaxinfer.config.speculative import COMPANIONS, companion_source
 from jaxinfer.loader.sources import open_model
 from jaxinfer.loader.validation import check_suits, with_adapters
 from jaxinfer.platform import machine, private_files
 from jaxinfer.platform.device import Device
 from jaxinfer.platform.fingerprint import fingerprint
 from jaxinfer.platform.storage import cache_folder, digest
+from jaxinfer.runtime.network_plan import Networks
 from jaxinfer.runtime.plan import Plan
 
 if TYPE_CHECKING:
-    from jaxinfer.runtime.sharding import Sharding
+    from jaxinfer.runtime.encoders.conformer_plan import ConformerPlan
 
-_OF_THIS_PROCESS = "bundle", "device", "build"  # the fields that are not stored
+P = TypeVar("P", Plan, "ConformerPlan")
 
 
 def stored_plan(settings: Settings, device: Device) -> Plan:
-    """What `plan_for` gives. One that came with a warning is made anew, and so warns again."""
-    check_suits(settings, bundle := open_model(settings.model))
+    def make(*given: Any) -> Plan:
+        from jaxinfer.loader.planning import plan_for
+
+        return plan_for(*given)
+
+    return stored(make, settings, open_model(settings.model), device)
+
+
+def stored(
+    make: Callable[[Settings, Bundle, Device], P],
+    settings: Settings,
+    bundle: Bundle,
+    device: Device,
+) -> P:
+    """What `make` gives. One that came with a warning is made anew, and so warns again."""
+    check_suits(settings, bundle)
     if not bundle.stamp:
-        return _plan_for(settings, bundle, device)
+        return make(settings, bundle, device)
     log = logging.getLogger("jaxinfer")
     settled = structs.replace(settings, engine=with_adapters(settings), adapters={})
     path = cache_folder("executables") / _key(settled, bundle, device)
     if payload := private_files.read(path):
-        build = _builder(settled, bundle, device)
-        return Plan(**pickle.loads(payload), bundle=bundle, device=device, build=build)
+        # It may run long after the start, so it reads no adapter's folder and checks no kernel.
+        described = replace(device, is_present=False)
+        networks = Networks(lambda: make(settled, bundle, described).sharding)
+        return _Unpickler(payload, bundle, device, networks).load()
     (warnings := BufferingHandler(2**30)).setLevel(logging.WARNING)
     log.addHandler(warnings)
     try:
-        plan = _plan_for(settings, bundle, device)
+        plan = make(settings, bundle, device)
     finally:
         log.removeHandler(warnings)
     # With warnings off, nothing would show that a GPU's kernels have gone unchecked.
     is_vetted = log.isEnabledFor(logging.WARNING) or device.platform == "cpu"
-    if plan.has_only_decoder and is_vetted and not warnings.buffer:
-        names = (field.name for field in fields(plan) if field.name not in _OF_THIS_PROCESS)
-        private_files.write(path, pickle.dumps({name: getattr(plan, name) for name in names}))
+    if is_vetted and not warnings.buffer:
+        _Pickler(file := io.BytesIO()).dump(replace(plan))  # without what it has cached
+        private_files.write(path, file.getvalue())
     return plan
 
 
 def _key(settings: Settings, bundle: Bundle, device: Device) -> str:
     """All that planning reads."""
     sections = settings.model, settings.engine, settings.speculative, settings.distributed
+    others = settings.speech, settings.vision
+    stamps = [bundle.stamp]
+    if settings.speculative.backend in COMPANIONS:
+        stamps.append(open_model(companion_source(settings)).stamp)
     host = machine.usable_cores(), machine.total_memory(), os.environ.get("JAXINFER_CPU_ISA")
     hears = logging.getLogger("jaxinfer").isEnabledFor(logging.WARNING)
-    return digest(
-        fingerprint(device), device.kind, device.is_shared, host, bundle.stamp, sections, hears
-    )
+    kind = fingerprint(device), device.kind, device.is_shared
+    return digest(kind, host, stamps, sections, others, hears)
 
 
-def _plan_for(settings: Settings, bundle: Bundle, device: Device) -> Plan:
-    from jaxinfer.loader.planning import plan_for
+class _Pickler(pickle.Pickler):
+    """It leaves out what belongs to this process."""
 
-    return plan_for(settings, bundle, device)
+    def persistent_id(self, part: object) -> object:
+        if isinstance(part, Bundle):
+            return Bundle, part.stamp
+        return (type(part), None) if isinstance(part, Device | Networks) else None
 
 
-def _builder(settings: Settings, bundle: Bundle, device: Device) -> Callable[[], "Sharding"]:
-    """It may run long after the start, so it reads no adapter's folder and checks no kernel."""
-    lock, described = threading.Lock(), replace(device, is_present=False)
-    build = cache(lambda: _plan_for(settings, bundle, described).sharding)
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, payload: bytes, bundle: Bundle, device: Device, networks: Networks) -> None:
+        super().__init__(io.BytesIO(payload))
+        self._bundle, self._own = bundle, {Device: device, Networks: networks}
 
-    def once() -> "Sharding":
-        with lock:
-            return build()
-
-    return once
+    def persistent_load(self, id: Any) -> object:
+        """A bundle that a drafter has joined keeps the stamp of both."""
+        kind, stamp = id
+        return replace(self._bundle, stamp=stamp) if kind is Bundle else self._own[kind]

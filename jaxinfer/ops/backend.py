@@ -74,11 +74,15 @@ class DeltaHeads(NamedTuple):
         return self.key_dim * self.value_dim
 
 
-class Adapters(NamedTuple):
-    """Low-rank additions to linear maps. For each map, a slot of the LoRA pool has the rank that it
-    uses, then [rank, inputs], then [rank, outputs], with zeros past what it uses."""
+ADAPTER_HEADER = 32  # floats, which keep what follows on whole cache lines
 
-    pool: Array  # [slots, floats]
+
+class Adapters(NamedTuple):
+    """Low-rank additions to linear maps. For each map, a slot of the LoRA pool has a header,
+    then [rank, inputs], then [rank, outputs]. The header's first two floats sum to the rank that
+    it uses, and past that are zeros."""
+
+    pool: Array  # [slots, floats], of float32 or bfloat16
     slots: Array  # [tokens], -1 for none
     rank: int
 
@@ -218,8 +222,15 @@ class Backend(Protocol):
     def evaluate(self, x: Input, count: Array) -> Array:
         """An input as a plain array, for when more than `project` needs it."""
 
-    def adapt(self, x: Array, out: Array, adapters: Adapters, offset: int, count: Array) -> Array:
-        """Adds to the product `out` of x what each token's adapter has at that offset."""
+    def adapt(
+        self,
+        x: Array,
+        outs: Sequence[Array],
+        adapters: Adapters,
+        offsets: Sequence[int],
+        count: Array,
+    ) -> list[Array]:
+        """Adds to each product of x what each token's adapter has at its offset."""
 
     def route(
         self, scores: Array, chosen: int, normalize: bool, count: Array

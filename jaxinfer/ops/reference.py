@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.ops import kv_records, reference_attention, reference_recurrence
 from jaxinfer.ops.backend import (
+    ADAPTER_HEADER,
     NO_TRANSFORM,
     SWIGLU,
     Adapters,
@@ -107,14 +108,25 @@ class Reference:
             return self.rms_norm(x.total, x.weight, x.epsilon, count)
         return cast(Array, x)
 
-    def adapt(self, x: Array, out: Array, adapters: Adapters, offset: int, count: Array) -> Array:
+    def adapt(
+        self,
+        x: Array,
+        outs: Sequence[Array],
+        adapters: Adapters,
+        offsets: Sequence[int],
+        count: Array,
+    ) -> list[Array]:
         """Through all adapters at once, of which a mask keeps each token's own."""
         pool, slots, rank = adapters
-        edges = offset + 1 + rank * np.cumsum([0, x.shape[1], out.shape[1]])
-        down, up = (pool[:, a:b].reshape(len(pool) * rank, -1) for a, b in pairwise(edges))
-        is_own = slots[:, None] == np.arange(len(down)) // rank
+        is_own = slots[:, None] == np.arange(len(pool) * rank) // rank
         times = partial(jnp.matmul, precision="highest" if self.operands == "float32" else None)
-        return out + times(jnp.where(is_own, times(x, down.T), 0), up)
+
+        def adapted(out: Array, offset: int) -> Array:
+            edges = offset + ADAPTER_HEADER + rank * np.cumsum([0, x.shape[1], out.shape[1]])
+            down, up = (pool[:, a:b].reshape(len(pool) * rank, -1) for a, b in pairwise(edges))
+            return out + times(jnp.where(is_own, times(x, down.T), 0), up)
+
+        return list(map(adapted, outs, offsets))
 
     def route(
         self, scores: Array, chosen: int, normalize: bool, count: Array

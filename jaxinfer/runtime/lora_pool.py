@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from jax import ShapeDtypeStruct
@@ -12,29 +12,32 @@ from numpy.typing import NDArray
 
 from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.layers.lora import HALVES, LoRAWeights, adaptable
+from jaxinfer.ops.backend import ADAPTER_HEADER
 from jaxinfer.quant.pieces import Piece
 
 if TYPE_CHECKING:
-    from jaxinfer.models.family import LanguageModel
+    from jaxinfer.runtime.sharding import Sharding
 
 
-def own_adapter(bundle: Bundle) -> dict[str, LoRAWeights]:
+class OwnAdapter(NamedTuple):
     """One that came with a model."""
-    halves = {name: tensor.decode() for name, tensor in bundle.read_tensors()}
-    modules = {name.rpartition(".")[0] for name in halves}
-    return {m: (halves[f"{m}.{HALVES[0]}"], halves[f"{m}.{HALVES[1]}"]) for m in modules}
 
+    bundle: Bundle
+    prefix: str
 
-def share_of(
-    adapter: Mapping[str, LoRAWeights], maps: Mapping[str, Piece], share: int
-) -> dict[str, LoRAWeights]:
-    """For a rank that has just some outputs or inputs of those linear maps."""
+    @property
+    def rank(self) -> int:
+        """It is 0 if there is none."""
+        return max(
+            (t.shape[0] for t in self.bundle.within(self.prefix).tensors.values()), default=0
+        )
 
-    def cut(half: NDArray[Any], held: NDArray[Any] | None) -> NDArray[Any]:
-        return half if held is None else half[:, held[share]] * (held[share] >= 0)
-
-    pieces = ((name, halves, maps.get(name, Piece())) for name, halves in adapter.items())
-    return {n: (cut(down, p.columns), cut(up, p.rows)) for n, (down, up), p in pieces}
+    def read(self) -> dict[str, LoRAWeights]:
+        halves = {
+            n: tensor.decode() for n, tensor in self.bundle.within(self.prefix).read_tensors()
+        }
+        modules = {name.rpartition(".")[0] for name in halves}
+        return {m: (halves[f"{m}.{HALVES[0]}"], halves[f"{m}.{HALVES[1]}"]) for m in modules}
 
 
 @dataclass(frozen=True)
@@ -44,29 +47,40 @@ class LoRAPool:
     slots: int
     rank: int
     floats: int  # of a slot
+    dtype: str
+    offsets: Mapping[str, int] = field(repr=False)  # of each linear map in a slot
+    pieces: Mapping[str, Piece] = field(repr=False)  # `Sharding.maps`
 
     @staticmethod
-    def install(model: LanguageModel, slots: int, rank: int) -> LoRAPool:
+    def install(sharding: Sharding, slots: int, rank: int, dtype: str) -> LoRAPool:
         """Tells each linear map where its part of a slot is."""
-        floats = 0
-        for linear in adaptable(model).values() if slots else ():
-            linear.adapter_offset = floats
-            floats += 1 + rank * (linear.inputs[1] + linear.outputs[1])
-        return LoRAPool(slots, rank, floats)
+        floats, offsets = 0, {}
+        for name, linear in adaptable(sharding.networks[""]).items() if slots else ():
+            linear.adapter_offset = offsets[name] = floats
+            floats += ADAPTER_HEADER + rank * (linear.inputs[1] + linear.outputs[1])
+        pieces = {name: sharding.maps[name] for name in offsets if name in sharding.maps}
+        return LoRAPool(slots, rank, floats, dtype, offsets, pieces)
 
     @property
     def array(self) -> ShapeDtypeStruct | None:
-        return ShapeDtypeStruct((self.slots, self.floats), np.float32) if self.slots else None
+        return ShapeDtypeStruct((self.slots, self.floats), self.dtype) if self.slots else None
 
     @property
     def bytes(self) -> int:
-        return 4 * self.slots * self.floats
+        return np.dtype(self.dtype).itemsize * self.slots * self.floats
 
-    def pack(self, model: LanguageModel, adapter: Mapping[str, LoRAWeights]) -> NDArray[np.float32]:
-        slot, linears = np.zeros(self.floats, np.float32), adaptable(model)
-        for name, (down, up) in adapter.items():
-            rest = slot[linears[name].adapter_offset :]
-            rest[0] = len(down)
-            rest[1:][: down.size] = down.ravel()
-            rest[1 + self.rank * down.shape[1] :][: up.size] = up.ravel()
+    def pack(self, adapter: Mapping[str, LoRAWeights], share: int) -> NDArray[Any]:
+        """For a rank that may have just some outputs or inputs of the linear maps."""
+
+        def cut(half: NDArray[Any], held: NDArray[Any] | None) -> NDArray[Any]:
+            return half if held is None else half[:, held[share]] * (held[share] >= 0)
+
+        slot = np.zeros(self.floats, self.dtype)
+        for name, halves in adapter.items():
+            piece = self.pieces.get(name, Piece())
+            down, up = map(cut, halves, (piece.columns, piece.rows))
+            header, rest = np.split(slot[self.offsets[name] :], [ADAPTER_HEADER])
+            header[:2] = len(down) // 256 * 256, len(down) % 256  # each is exact in bfloat16
+            rest[: down.size] = down.ravel()
+            rest[self.rank * down.shape[1] :][: up.size] = up.ravel()
         return slot

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 from jax import Array
@@ -24,6 +25,17 @@ if TYPE_CHECKING:
     from jaxinfer.runtime.sharding import Sharding
 
 
+class Networks:
+    """The Flax modules, which are built once tracing or packing needs them."""
+
+    def __init__(self, build: Callable[[], Sharding]) -> None:
+        self._build, self._lock = cache(build), threading.Lock()
+
+    def get(self) -> Sharding:
+        with self._lock:
+            return self._build()
+
+
 @dataclass(frozen=True, kw_only=True)
 class NetworkPlan:
     """All that a model without a KV cache needs. Its sizes and arrays are those of one rank."""
@@ -34,12 +46,12 @@ class NetworkPlan:
     ops: Backend
     weights: Store
     networks_key: str  # `Sharding.key`
-    build: Callable[[], Sharding]  # the Flax modules, which only tracing and packing need
+    networks: Networks
     cuda_graph: bool = True
 
     @property
     def sharding(self) -> Sharding:
-        return self.build()
+        return self.networks.get()
 
     @cached_property
     def mesh(self) -> Mesh:

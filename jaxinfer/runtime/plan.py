@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.config.values import format_bytes
 from jaxinfer.layers.cache import CacheLayout
 from jaxinfer.layers.forward_context import Cache, ForwardContext, OwnedRows
@@ -20,7 +19,7 @@ from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.runtime.chunks import STEP_DRAFTS, Bucket, Buckets, Chunk
 from jaxinfer.runtime.forward import Batch, BatchShape
 from jaxinfer.runtime.kv_plan import KVCachePlan
-from jaxinfer.runtime.lora_pool import LoRAPool
+from jaxinfer.runtime.lora_pool import LoRAPool, OwnAdapter
 from jaxinfer.runtime.network_plan import NetworkPlan
 from jaxinfer.runtime.speculation import Speculation
 
@@ -37,7 +36,7 @@ class Encoders:
     """Those that feed a decoder."""
 
     towers: dict[str, TowerPlan]  # by modality
-    adapters: dict[Modality, Bundle]  # that go with those
+    adapters: dict[Modality, OwnAdapter]  # that go with those
     source: SourcePlan | None
 
     @property
@@ -69,12 +68,6 @@ class Plan(NetworkPlan):
     @property
     def model(self) -> LanguageModel:
         return cast("LanguageModel", self.sharding.networks[""])
-
-    @property
-    def has_only_decoder(self) -> bool:
-        """Then no field holds a Flax module."""
-        others = self.encoders.towers, self.encoders.source, self.speculation.networks, self.tables
-        return not any(others)
 
     @cached_property
     def identity(self) -> str:

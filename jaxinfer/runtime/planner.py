@@ -30,9 +30,9 @@ from jaxinfer.runtime.chunks import STEP_DRAFTS, Buckets
 from jaxinfer.runtime.encoders.sources import SourcePlan
 from jaxinfer.runtime.encoders.towers import TowerPlan, build_tower
 from jaxinfer.runtime.kv_plan import KVCachePlan
-from jaxinfer.runtime.lora_pool import LoRAPool
+from jaxinfer.runtime.lora_pool import LoRAPool, OwnAdapter
 from jaxinfer.runtime.memory import Budget, most_requests, workspace
-from jaxinfer.runtime.network_plan import NetworkPlan
+from jaxinfer.runtime.network_plan import NetworkPlan, Networks
 from jaxinfer.runtime.plan import Encoders, Plan
 from jaxinfer.runtime.sharding import Sharding
 from jaxinfer.runtime.speculation import NO_SPECULATION, Speculation
@@ -59,7 +59,7 @@ def make_plan(
     model = (family := find_family(bundle.info.family)).build(bundle.info.config)
     tables = [Table(its, bundle) for its in model.ngrams]
     towers = {modality: build_tower(bundle.info, modality) for modality in budgets}
-    adapters = {s: its for s in budgets if (its := bundle.within(f"{ADAPTERS}{s}.")).tensors}
+    adapters = {s: its for s in budgets if (its := OwnAdapter(bundle, f"{ADAPTERS}{s}.")).rank}
     networks: dict[str, nnx.Module] = {"": model} | speculation.networks
     for modality, tower in towers.items():
         networks[f"{modality}."], model.rope_axes = tower, model.rope_axes or tower.rope_axes
@@ -91,7 +91,7 @@ def make_plan(
     if ops.stacks_kv_caches:
         layout, encoders = layout.stacked(), encoders.stacked()
     weights = ops.store(sharding.shapes, sharding.stages, joins(networks))
-    lora_pool = _lora_pool(settings, model, list(adapters.values()))
+    lora_pool = _lora_pool(settings, sharding, list(adapters.values()))
 
     widest = max(buckets.max_tokens, encoders.source.longest if encoders.source else 0)
 
@@ -111,7 +111,7 @@ def make_plan(
         bundle=bundle,
         ranks=ranks,
         networks_key=sharding.key,
-        build=lambda: sharding,
+        networks=Networks(lambda: sharding),
         device=device,
         ops=ops,
         weights=weights,
@@ -143,7 +143,7 @@ def plan_on_one_device(
         ops=ops,
         weights=ops.store(sharding.shapes, {}),
         networks_key=sharding.key,
-        build=lambda: sharding,
+        networks=Networks(lambda: sharding),
         cuda_graph=cuda_graph,
     )
 
@@ -195,10 +195,10 @@ def _buckets(
     return Buckets(tokens * adp_groups, rows * adp_groups, drafts, device.platform != "cpu")
 
 
-def _lora_pool(settings: Engine, model: LanguageModel, own: list[Bundle]) -> LoRAPool:
-    own_ranks = (tensor.shape[0] for its in own for tensor in its.tensors.values())
-    rank = max([settings.max_adapter_rank or 0, *own_ranks])
-    return LoRAPool.install(model, (settings.max_adapters or 0) + len(own), rank)
+def _lora_pool(settings: Engine, sharding: Sharding, own: list[OwnAdapter]) -> LoRAPool:
+    rank = max([settings.max_adapter_rank or 0, *(its.rank for its in own)])
+    dtype = "float32" if settings.precision == "exact" else "bfloat16"
+    return LoRAPool.install(sharding, (settings.max_adapters or 0) + len(own), rank, dtype)
 
 
 def _checked(ranks: Ranks, model: LanguageModel, name: str) -> Ranks:

@@ -130,14 +130,14 @@ class Programs(Compiler[Plan]):
     def empty_lora_pool(self) -> Compiled:
         """() -> LoRA pool"""
         lora_pool = self.plan.lora_pool
-        zeros = partial(jnp.zeros, (lora_pool.slots, lora_pool.floats))
+        zeros = partial(jnp.zeros, (lora_pool.slots, lora_pool.floats), lora_pool.dtype)
         return self.get(("LoRA", lora_pool), "the LoRA pool", zeros, lambda: ())
 
     @kept
     def write_adapter(self) -> Compiled:
         """(donated [LoRA pool], slot, [values]) -> [LoRA pool]"""
         pool = self.plan.lora_pool
-        arguments = [pool.array], np.int32(0), [ShapeDtypeStruct((1, pool.floats), np.float32)]
+        arguments = [pool.array], np.int32(0), [ShapeDtypeStruct((1, pool.floats), pool.dtype)]
         return self.get(("adapter", pool), "adapters", _write, lambda: arguments, donate=(0,))
 
     @kept

@@ -17,7 +17,6 @@ from jaxinfer.runtime.chunks import Bucket, Chunk, Copy
 from jaxinfer.runtime.compiler import Compiler
 from jaxinfer.runtime.executor import Launched, Step
 from jaxinfer.runtime.kv_cache import KVCache
-from jaxinfer.runtime.lora_pool import share_of
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.timing import StepTimer
@@ -116,8 +115,8 @@ class Runner:
 
     def write_adapter(self, slot: int, adapter: Mapping[str, LoRAWeights]) -> None:
         plan, write = self.plan, self.programs.write_adapter()
-        shares = (share_of(adapter, plan.sharding.maps, n % plan.ranks.tp) for n in self._mesh.here)
-        values = self._mesh.join([plan.lora_pool.pack(plan.model, share)[None] for share in shares])
+        shares = (rank % plan.ranks.tp for rank in self._mesh.here)
+        values = self._mesh.join([plan.lora_pool.pack(adapter, share)[None] for share in shares])
         (self._lora_pool,) = write([self._lora_pool], np.int32(slot), [values])
 
     def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> None:

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from jaxinfer.checkpoint.bundle import Bundle, shape_of
 from jaxinfer.config import Settings
 from jaxinfer.config.schema import MAX_DRAFT_TOKENS, Model, Speculative
-from jaxinfer.config.speculative import COMPANIONS, WITHOUT_NETWORK
+from jaxinfer.config.speculative import COMPANIONS, WITHOUT_NETWORK, companion_source
 from jaxinfer.converters.conversion import read_model
 from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.layers import predictor
@@ -84,13 +84,6 @@ def with_drafter(bundle: Bundle, settings: Settings, opener: Opener) -> tuple[Bu
         joined = joined.joined(head, f"{DRAFTER}head.")
     described = (companion.info.family, companion.info.config) if companion else None
     return joined, Drafting(tokens, drafter, described)
-
-
-def companion_source(settings: Settings) -> Model:
-    source, model = Model(settings.speculative.model), settings.model
-    if model.random_weights:
-        return replace(source, random_weights=True, quantize=model.quantize)
-    return source
 
 
 def check_reach(plan: Plan) -> None:

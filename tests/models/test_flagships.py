@@ -39,7 +39,7 @@ def test_the_tiny_models_really_drop_blocks(tmp_path, name, key):
     assert np.abs(sparse - dense)[40:].max(axis=1).min() > 0.05
 
 
-def test_tables_go_through_a_checkpoint_and_stay_on_disk(tmp_path, command):
+def test_tables_go_through_a_checkpoint_and_stay_on_disk(tmp_path, command, warm):
     """No n-gram reaches back over the end of a text, at a chunk's edge or elsewhere."""
     source, out = (
         save(tmp_path / "source", "qwen4_exp", ngram_size=4, heads_per_ngram=2, ple_embed_dim=96),
@@ -52,6 +52,8 @@ def test_tables_go_through_a_checkpoint_and_stay_on_disk(tmp_path, command):
         expected = oracle_logits(load_oracle(source), ids)
         np.testing.assert_allclose(llm.logits(ids), expected, rtol=0, atol=1e-3)
         assert not any("tables" in name for name in llm._processor.plan.sharding.declared)
+    with warm(), jaxinfer.load(out, engine=EXACT) as llm:
+        np.testing.assert_allclose(llm.logits(ids), expected, rtol=0, atol=1e-3)
     assert json.loads((out / "manifest.json").read_text())["jaxinfer_format"] == 2
     _, second, _, _ = sorted((out / "tables").iterdir())
     second.write_bytes(second.read_bytes()[:-8])

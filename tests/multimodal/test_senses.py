@@ -99,6 +99,17 @@ def test_logits_and_replies_alone_together_and_again(folders, expected, family, 
     assert min(out.usage.cached_tokens for out in outs[:3]) > 0
 
 
+def test_a_warm_start_builds_no_model(folders, warm):
+    def reply():
+        with load(folders["phi"]) as llm:
+            messages = asked(*next(case for case in CASES.values() if all(case[:2]))[:2])
+            return llm.generate(messages, max_tokens=4, temperature=0, logprobs=1).logprobs
+
+    expected = reply()
+    with warm():
+        assert reply() == expected
+
+
 def test_phi_hears_a_long_sound_in_parts_and_resizes_as_it_was_trained(folders, inputs):
     logits, _ = sensed_by_oracle(folders["phi"], inputs["phi", "long"], 1, "speech-lora")
     with load(folders["phi"]) as llm:
@@ -190,7 +201,7 @@ def test_phi_sees_without_its_adapter_only_if_its_config_says_so(folders, tmp_pa
 
 def test_what_gemma_cannot_take_is_named(folders):
     with jaxinfer.load(folders["gemma"], model={"audio": True}, engine=ENGINE) as llm:
-        assert not any("vision" in name for name in llm._processor.plan.bundle.tensors)
+        assert not any("vision" in name for name in llm._processor.plan.sharding.bundle.tensors)
         prompt = llm._processor.encode(asked([], [LONG]), {})
         assert [frame.tokens for frame in prompt.encoder_inputs.frames] == [525, 525]
         for given, message in [
@@ -262,12 +273,12 @@ def test_phi_with_int4_adapters_and_fused_attention(folders, tmp_path):
     folder = export_phi(folders["phi"], tmp_path / "onnx", "int4", is_fused=True)
     wanted = adapted_logits(folder, "vision", ids := list(range(40, 60)))
     with load(folders["phi"]) as twin:
-        towers = dict(twin._processor.plan.bundle.within("vision.").read_tensors())
-        towers |= dict(twin._processor.plan.bundle.within("audio.").read_tensors())
+        towers = dict(twin._processor.plan.sharding.bundle.within("vision.").read_tensors())
+        towers |= dict(twin._processor.plan.sharding.bundle.within("audio.").read_tensors())
     with load(folder) as llm:
         np.testing.assert_allclose(llm.logits(ids, adapter="vision"), wanted, rtol=0, atol=1e-3)
         assert np.abs(llm.logits(ids) - wanted).max() > 0.1
         for sense in ("vision.", "audio."):
-            for name, tensor in llm._processor.plan.bundle.within(sense).read_tensors():
+            for name, tensor in llm._processor.plan.sharding.bundle.within(sense).read_tensors():
                 np.testing.assert_array_equal(tensor.decode(), towers.pop(name).decode(), name)
     assert not towers

@@ -4,6 +4,7 @@ import pytest
 from scipy.special import expit, softmax
 
 from jaxinfer.ops import Adapters, Gating
+from jaxinfer.ops.backend import ADAPTER_HEADER
 from jaxinfer.quant import NVFP4, Affine, Float8, Floats
 from tests.support.matrices import arranged, random_matrix
 
@@ -126,17 +127,27 @@ def test_balance(ops, tokens, size, rounds):
     np.testing.assert_allclose(out, expected, rtol=2e-5)
 
 
-def test_adapt(ops):
-    random, rank, (inputs, outputs) = np.random.default_rng(0), 6, (70, 45)
-    x, out = (random.standard_normal((20, n), np.float32) for n in (inputs, outputs))
-    down, up = (random.standard_normal((3, rank, n), np.float32) for n in (inputs, outputs))
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_adapt(ops, dtype):
+    random, rank, inputs = np.random.default_rng(0), 6, 70
     used, slots = np.array([6, 0, 2]), np.int32([0] * 8 + [-1, 2, 2, 1, 0, -1] + [2] * 6)
-    down, up = (w * (np.arange(rank) < used[:, None])[..., None] for w in (down, up))
-    bank = np.hstack([np.ones((3, 5)), used[:, None], down.reshape(3, -1), up.reshape(3, -1)])
-    adapt = jax.jit(lambda x, out, *held: ops.adapt(x, out, Adapters(*held, rank), 5, np.int32(19)))
-    added = np.einsum("ti,tri,tro->to", x.astype(np.float64), down[slots], up[slots])
-    expected = out + added * (slots >= 0)[:, None]
+    header = np.pad(used[:, None], [(0, 0), (1, ADAPTER_HEADER - 2)])
+    x, bank = random.standard_normal((20, inputs), np.float32), np.ones((3, 5))
+    outs, offsets, expected = [], [], []
+    for outputs in (45, 200):
+        down, up = (random.standard_normal((3, rank, n)).astype(dtype) for n in (inputs, outputs))
+        down, up = (
+            w.astype(float) * (np.arange(rank) < used[:, None])[..., None] for w in (down, up)
+        )
+        outs.append(random.standard_normal((20, outputs), np.float32))
+        offsets.append(bank.shape[1])
+        bank = np.hstack([bank, header, down.reshape(3, -1), up.reshape(3, -1)])
+        added = np.einsum("ti,tri,tro->to", x, down[slots], up[slots])
+        expected.append(outs[-1] + added * (slots >= 0)[:, None])
+
+    def adapt(x, outs, *held):
+        return ops.adapt(x, outs, Adapters(*held, rank), offsets, np.int32(19))
+
+    got = jax.jit(adapt)(x, outs, bank.astype(dtype), slots)
     tolerance = 0.2 if jax.default_backend() == "gpu" else 1e-4  # there in TF32, on sums up to 80
-    np.testing.assert_allclose(
-        adapt(x, out, bank.astype("f"), slots)[:19], expected[:19], 0, tolerance
-    )
+    np.testing.assert_allclose(np.hstack(got)[:19], np.hstack(expected)[:19], 0, tolerance)

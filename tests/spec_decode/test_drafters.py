@@ -112,9 +112,25 @@ def test_mtp_weights_go_through_a_checkpoint_and_are_loaded_only_if_used(tmp_pat
         jaxinfer.load(tmp_path / "out") as plain,
         jaxinfer.load(tmp_path / "out", speculative={"backend": "mtp"}) as drafting,
     ):
-        tensors = [llm._processor.plan.bundle.tensors for llm in (plain, drafting)]
+        tensors = [llm._processor.plan.sharding.bundle.tensors for llm in (plain, drafting)]
     assert not any("fc" in name for name in tensors[0])
     assert tensors[1]["drafter.network.fc.weight"].format.name.startswith("int8")
+
+
+def test_a_warm_start_builds_no_model_until_the_drafter_changes(tmp_path, warm):
+    target, draft = (save(tmp_path / name, "llama") for name in ("target", "draft"))
+
+    def accepted():
+        speculative = {"backend": "draft", "model": draft}
+        with jaxinfer.load(target, engine=ENGINE, speculative=speculative) as llm:
+            return llm.generate(PROMPTS[0], **GREEDY).timings.accepted_tokens
+
+    first = accepted()
+    with warm():
+        assert accepted() == first > 15
+    stored = load_file(draft / "model.safetensors")
+    save_file({n: x.flip(0) for n, x in stored.items()}, draft / "model.safetensors")
+    assert accepted() < 5
 
 
 def test_broken_mtp_weights_cost_only_speculation(tmp_path, caplog):

@@ -21,6 +21,7 @@ from tests.support.speech import (
     babble,
     conformer_class,
     save_conformer,
+    save_whisper,
     spoken_words,
 )
 from tests.support.tiny import edit_json
@@ -159,6 +160,14 @@ def test_a_real_parakeet_says_what_transformers_does(name, jfk):
         assert llm.transcribe(jfk).text == expected.strip()
     with jaxinfer.load(folder, model={"quantize": "int8"}) as llm:
         assert spoken_words(llm.transcribe(np.tile(jfk, 9)).text) == spoken_words(expected) * 9
+
+
+def test_a_warm_start_builds_no_model(saved, warm, tmp_path):
+    for folder in saved(CONFORMERS[0]), save_whisper(tmp_path):
+        with load(folder) as llm:
+            expected = llm.transcribe(babble(2))
+        with warm(), load(folder) as llm:
+            assert llm.transcribe(babble(2)) == expected
 
 
 def test_max_symbols_per_step(saved):

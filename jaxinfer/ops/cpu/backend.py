@@ -28,6 +28,7 @@ from jaxinfer.cpu_kernels.kv_pages import page_formats
 from jaxinfer.cpu_kernels.sparse_attention import sparse_attention
 from jaxinfer.errors import ModelError
 from jaxinfer.ops.backend import (
+    ADAPTER_HEADER,
     NO_TRANSFORM,
     SWIGLU,
     Adapters,
@@ -199,10 +200,18 @@ class CpuKernels:
             if precision in needed
         }
 
-    def adapt(self, x: Array, out: Array, adapters: Adapters, offset: int, count: Array) -> Array:
+    def adapt(
+        self,
+        x: Array,
+        outs: Sequence[Array],
+        adapters: Adapters,
+        offsets: Sequence[int],
+        count: Array,
+    ) -> list[Array]:
         pool, slots, rank = adapters
-        results = InPlace(out), _floats(len(x), rank)
-        return self._call(adapt, count, x, pool, np.int64(offset), slots, *results)[0]
+        maps = [(np.int64(at), InPlace(out)) for at, out in zip(offsets, outs, strict=True)]
+        low = _floats(len(outs), len(x), rank)
+        return self._call(adapt, count, x, pool, ADAPTER_HEADER, slots, maps, low)[:-1]
 
     def route(
         self, scores: Array, chosen: int, normalize: bool, count: Array

@@ -21,6 +21,7 @@ from jaxinfer.runtime.encoders.runner import EncoderPlan
 from jaxinfer.runtime.memory import FEW_REQUESTS
 from jaxinfer.runtime.network_plan import NetworkPlan
 from jaxinfer.runtime.planner import plan_on_one_device, step_tokens
+from jaxinfer.runtime.sharding import Sharding
 
 _CHUNK_MS, _CONTEXT_MS = 40_000, 4000
 _MOST_FRAMES = 2048  # of a window
@@ -39,6 +40,10 @@ class ConformerPlan(EncoderPlan[Parakeet]):
     max_symbols: int
     max_rows: int
     max_frames: int  # of a step with several rows
+
+    @property
+    def sharding(self) -> Sharding:
+        return self.placement.sharding
 
     @property
     def config(self) -> ParakeetConfig:
