@@ -59,8 +59,8 @@ class Experts(Sharded):
     def __call__(self, x: Input, ids: Array, topk_weights: Array, step: ForwardContext) -> Array:
         stacks = [s.weight.get_value() for s in (self.gate_proj, self.up_proj, self.down_proj)]
         if (groups := step.ranks.ep) > 1:
-            is_own = ids // self.count == step.ranks.group(groups)
-            ids = jnp.where(is_own, ids % self.count, self.count)
+            own = ids - step.ranks.group(groups) * self.count
+            ids = jnp.where((own >= 0) & (own < self.count), own, self.count)
         if self.is_on_host:
             ids, stacks = host_experts.fetch(ids, stacks, step.count)
         return step.ops.mix_experts(x, ids, topk_weights, stacks, step.count, self.gating)

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from msgspec import Meta
 
@@ -84,7 +85,7 @@ class SinkhornHyperConnection(Replicated):
 
     def __call__(self, x: Array, branch: Branch, step: LayerContext) -> Array:
         n, each = self.streams, apart(x, self.streams)
-        scale = jnp.asarray(self.scale.get_value())[jnp.arange((2 + n) * n).clip(max=2 * n) // n]
+        scale = jnp.asarray(self.scale.get_value()).repeat(np.array([n, n, n * n]))
         gates = self.fn(unit_rms(x, self.epsilon), step) * scale + self.base.get_value()
         reading, writing = jnp.split(jax.nn.sigmoid(gates[:, : 2 * n, None]), 2, axis=1)
         flows = jax.nn.softmax(apart(gates[:, 2 * n :], n)) + self.floor

@@ -31,7 +31,7 @@ class Ranks:
 
     def group(self, groups: int) -> Any:
         """Which this rank is in, if its stage is cut into so many."""
-        return lax.axis_index(TP_AXIS) // (self.tp // groups) if groups > 1 else 0
+        return lax.div(lax.axis_index(TP_AXIS), self.tp // groups) if groups > 1 else 0
 
     def all_reduce(self, x: Array) -> Array:
         """Over the ranks of a stage, as are the next two."""

@@ -6,7 +6,7 @@ many of those tokens are real. Results for the padding after them are unspecifie
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol, get_args
+from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ class Pages(NamedTuple):
 
     def rows_of(self, tokens: Array) -> Array:
         """Padding belongs to the last row."""
-        return (tokens[:, None] >= self.starts[None, 1:-1]).sum(axis=1)
+        return (tokens[:, None] >= self.starts[None, 1:-1]).sum(axis=1, dtype=jnp.uint32)
 
     def positions(self, tokens: int) -> tuple[Array, Array]:
         """Each token's row, and its place in that row's context."""
@@ -54,12 +54,14 @@ class AttentionParams(NamedTuple):
     sparse: bool = False  # whether `sparse_attention` is what reads it
 
 
-class StatePlace(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class StatePlace:
     """A row's recurrent state runs on from page to page. It is zero at position 0."""
 
-    first_page: int
-    page_floats: int
-    slot: int = 0  # which of the stacked KV caches
+    first_page: Any  # which `jit` takes as data, so that all layers share one lowering
+    page_floats: int = field(metadata={"static": True})
+    slot: int = field(default=0, metadata={"static": True})  # which of the stacked KV caches
 
 
 class DeltaHeads(NamedTuple):

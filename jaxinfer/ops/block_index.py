@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxinfer.ops import state_pages
 from jaxinfer.ops.backend import Pages, StatePlace
+from jaxinfer.ops.indices import divide
 from jaxinfer.ops.tiles import TokenTiles
 from jaxinfer.quant.kv import PAGE_TOKENS
 
@@ -20,7 +21,7 @@ _SCORES_AT_ONCE = 2**26
 _LEAST_SPAN, _MOST_SPAN = 256, 4096  # blocks
 
 
-@partial(jax.jit, static_argnames=("size", "entries", "place"))
+@partial(jax.jit, static_argnames=("size", "entries"))
 def recent(
     x: Array, kv_cache: Array, pages: Pages, place: StatePlace, size: int, entries: int
 ) -> tuple[Array, Array]:
@@ -34,11 +35,12 @@ def recent(
 
     def at(rows: Array, positions: Array) -> Array:
         token = pages.starts[rows + 1] - (pages.lengths[rows] - positions)
-        older = tokens + rows * entries + positions % entries
+        older = tokens + rows * entries + divide(positions, entries)[1]
         return known[jnp.where(token >= pages.starts[rows], token, older)]
 
     last = pages.lengths[:, None] - 1
-    rings = at(jnp.arange(len(rings))[:, None], last - (last - jnp.arange(entries)) % entries)
+    _, back = divide(last + entries - jnp.arange(entries), entries)
+    rings = at(jnp.arange(len(rings))[:, None], last - back.astype(jnp.int32))
     rows, positions = pages.positions(tokens)
     found = at(rows[:, None], positions[:, None] + jnp.arange(1 - size, 1))
     return found, state_pages.write(kv_cache, pages, place, rings.reshape(len(rings), -1))
@@ -48,9 +50,10 @@ def recent(
 def store(keys: Array, kv_cache: Array, pages: Pages) -> Array:
     """The key of each token that ends a block."""
     (_, each, dim), (rows, positions) = kv_cache.shape, pages.positions(len(keys))
-    size = PAGE_TOKENS // each
-    ends = (positions % size == size - 1) & (jnp.arange(len(keys)) < pages.starts[-1])
-    lines = pages.table[rows, positions // PAGE_TOKENS] * each + positions // size % each
+    page, place = divide(positions, PAGE_TOKENS)
+    block, within = divide(place, size := PAGE_TOKENS // each)
+    ends = (within == size - 1) & (jnp.arange(len(keys)) < pages.starts[-1])
+    lines = pages.table[rows, page].astype(jnp.uint32) * each + block
     lines = jnp.where(ends, lines, len(kv_cache) * each)
     bits = keys.astype(_floats(kv_cache)).view(kv_cache.dtype)
     return kv_cache.reshape(-1, dim).at[lines].set(bits, mode="drop").reshape(kv_cache.shape)
@@ -62,11 +65,13 @@ def choose(q: Array, weights: Array, kv_cache: Array, pages: Pages, budget: int)
     and then -1s. A block's score is the weighted sum of `relu(q @ key)` over the heads of q.
     """
     size, (_, positions) = PAGE_TOKENS // kv_cache.shape[1], pages.positions(len(q))
-    complete, seen = (positions[:, None] + 1) // size, positions[:, None] + 1
+    complete = lax.div(seen := positions[:, None] + 1, size)
     most = min(budget, pages.table.shape[1] * PAGE_TOKENS) // size
     slots = jnp.arange((most + 1) * size - 1)
     best = _best_blocks(q, weights, complete[:, 0], kv_cache, pages, most)
-    chosen = jnp.pad(best.repeat(size, axis=1), ((0, 0), (0, size - 1))) * size + slots % size
+    chosen = jnp.pad(best.repeat(size, axis=1), ((0, 0), (0, size - 1))) * size + lax.rem(
+        slots, size
+    )
     tail = slots + jnp.maximum(complete - most, 0) * size
     return jnp.where(
         slots < jnp.minimum(complete, most) * size, chosen, jnp.where(tail < seen, tail, -1)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.ops.backend import Pages
+from jaxinfer.ops.indices import divide
 from jaxinfer.pallas_kernels import fields
 from jaxinfer.pallas_kernels.codec import HeadCodec
 from jaxinfer.pallas_kernels.fields import LANES, Numbers
@@ -99,7 +100,8 @@ def rotate_back(format: KVFormat, mixed_values: Array) -> Array:
 def slots(pages: Pages, tokens: int) -> tuple[Array, Array]:
     """Each token's block of the KV cache, and its place in that page."""
     row, position = pages.positions(tokens)
-    return pages.table[row, position // PAGE_TOKENS], position % PAGE_TOKENS
+    page, place = divide(position, PAGE_TOKENS)
+    return pages.table[row, page], place.astype(jnp.int32)
 
 
 @partial(jax.jit, static_argnames="format")

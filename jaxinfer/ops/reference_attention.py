@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxinfer.ops import kv_records
 from jaxinfer.ops.backend import AttentionParams, Pages
+from jaxinfer.ops.indices import divide
 from jaxinfer.ops.tiles import QueryTiles
 from jaxinfer.quant.kv import PAGE_TOKENS
 
@@ -88,8 +89,9 @@ def sparse_attention(
     def read_span(index: Array) -> tuple[Array, Array]:
         named = lax.dynamic_slice_in_dim(positions, index * span, span, axis=1)
         held = jnp.where(named < 0, positions[:, :1], named)  # an unwritten slot may hold NaN
-        blocks = pages.table[pages.rows_of(each)[:, None], held // PAGE_TOKENS]
-        first = blocks * within.size * PAGE_TOKENS + held % PAGE_TOKENS
+        page, place = divide(jnp.maximum(held, 0), PAGE_TOKENS)
+        blocks = pages.table[pages.rows_of(each)[:, None], page]
+        first = blocks * within.size * PAGE_TOKENS + place.astype(blocks.dtype)
         records = kv_cache.reshape(-1, kv_cache.shape[-1])[first[:, None, :, None] + within]
         keys, values = (x.astype(operands) for x in kv_records.decode(format, records, dim))
         if is_latent:

@@ -20,7 +20,7 @@ _einsum = partial(jnp.einsum, precision="highest")
 _matmul = partial(jnp.matmul, precision="highest")
 
 
-@partial(jax.jit, static_argnames=("silu", "channels", "place"))
+@partial(jax.jit, static_argnames=("silu", "channels"))
 def convolve(
     x: Array,
     weight: Array,
@@ -122,7 +122,7 @@ def _inverse(lower: Array) -> Array:
     return inverse
 
 
-@partial(jax.jit, static_argnames=("heads", "place"))
+@partial(jax.jit, static_argnames="heads")
 def delta_rule(
     qkv: Array,
     log_decay: Array,

@@ -13,7 +13,8 @@ from jaxinfer.ops.indices import divide
 
 
 def _blocks(pages: Pages, place: StatePlace, floats: int) -> Array:
-    return pages.table[:, place.first_page : place.first_page - (-floats // place.page_floats)]
+    count = -(-floats // place.page_floats)
+    return lax.dynamic_slice_in_dim(pages.table, place.first_page, count, axis=1)
 
 
 def read(kv_cache: Array, pages: Pages, place: StatePlace, floats: int) -> Array:
@@ -65,12 +66,13 @@ class Ring:
         `after` is what was made of the reads. Unless the write depends on it, XLA copies it all.
         """
         pages = self.pages
-        rows, back = jnp.divmod(jnp.arange(len(pages.lengths) * self.entries), self.entries)
+        rows, back = divide(jnp.arange(len(pages.lengths) * self.entries), self.entries)
+        back = back.astype(jnp.int32)
         tokens = pages.starts[rows + 1] - 1 - back
         planes, places = self._locate(kv_cache, rows, pages.lengths[rows] - 1 - back)
         writes = (tokens >= pages.starts[rows]) & (pages.trials[rows] == 0)
-        nowhere = len(planes) + jnp.arange(places.size).reshape(places.shape) + (after[0, 0] > 0)
-        places = jnp.where(writes[:, None, None], places, nowhere)
+        nowhere = len(planes) + jnp.arange(places.size, dtype="uint32") + (after[0, 0] > 0)
+        places = jnp.where(writes[:, None, None], places, nowhere.reshape(places.shape))
         bits = x[tokens].view(jnp.uint32).reshape(*places.shape[:2], 1, -1)
         words = (bits >> _shifts(kv_cache)[:, None]).astype(kv_cache.dtype)
         return (
@@ -85,9 +87,11 @@ class Ring:
         _, entry = divide(positions, self.entries)  # any will do before position 0
         pieces = (entry * (each := self.width // piece))[:, None] + jnp.arange(each, dtype="uint32")
         page, within = divide(pieces, self.place.page_floats // piece)
-        blocks = self.pages.table[rows[:, None], self.place.first_page + page]
-        pieces = blocks * (room // piece) + within.astype(blocks.dtype)
-        return kv_cache.reshape(-1, piece), pieces[..., None] * words + jnp.arange(words)
+        blocks = self.pages.table[rows[:, None], jnp.uint32(self.place.first_page) + page]
+        pieces = blocks.astype(jnp.uint32) * (room // piece) + within
+        return kv_cache.reshape(-1, piece), pieces[..., None] * words + jnp.arange(
+            words, dtype="uint32"
+        )
 
 
 def _shifts(kv_cache: Array) -> NDArray[np.uint32]:

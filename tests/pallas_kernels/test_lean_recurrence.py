@@ -34,7 +34,7 @@ def test_the_mixer(capfd, tokens, rows, most):
         x, kv_cache = ops.convolve(x, taps, None, True, CHANNELS, kv_cache, pages, place)
         inputs = jnp.split(x, [CHANNELS, CHANNELS + HEADS.values], axis=1)
         return ops.delta_rule(
-            *inputs, HEADS, kv_cache, pages, place._replace(first_page=1), norm, 1e-6
+            *inputs, HEADS, kv_cache, pages, StatePlace(1, PAGE_FLOATS), norm, 1e-6
         )
 
     inputs = [ShapeDtypeStruct((tokens, n), "f") for n in (CHANNELS, HEADS.values, HEADS.values)]

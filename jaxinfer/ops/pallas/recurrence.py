@@ -25,7 +25,7 @@ def why_not(heads: DeltaHeads, page_floats: int) -> str | None:
     return None
 
 
-@partial(jax.jit, static_argnames=("heads", "place", "epsilon"))
+@partial(jax.jit, static_argnames=("heads", "epsilon"))
 def delta_rule(
     qkv: Array,
     log_decay: Array,
