@@ -52,8 +52,9 @@ def stored(
     check_suits(settings, bundle)
     if not bundle.stamp:
         return make(settings, bundle, device)
-    log = logging.getLogger("jaxinfer")
-    settled = structs.replace(settings, engine=with_adapters(settings), adapters={})
+    log, settled = logging.getLogger("jaxinfer"), settings
+    if settings.adapters:
+        settled = structs.replace(settings, engine=with_adapters(settings), adapters={})
     path = cache_folder("executables") / _key(settled, bundle, device)
     if payload := private_files.read(path):
         # It may run long after the start, so it reads no adapter's folder and checks no kernel.

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import groupby
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import jaxinfer
+from jaxinfer.runtime.executables import ExecutableCache
 from tests.support.speech import (
     BLANK,
     CONFORMERS,
@@ -162,12 +164,14 @@ def test_a_real_parakeet_says_what_transformers_does(name, jfk):
         assert spoken_words(llm.transcribe(np.tile(jfk, 9)).text) == spoken_words(expected) * 9
 
 
-def test_a_warm_start_builds_no_model(saved, warm, tmp_path):
-    for folder in saved(CONFORMERS[0]), save_whisper(tmp_path):
-        with load(folder) as llm:
-            expected = llm.transcribe(babble(2))
-        with warm(), load(folder) as llm:
-            assert llm.transcribe(babble(2)) == expected
+@pytest.mark.parametrize("kind", [CONFORMERS[0], "whisper"])
+def test_a_warm_start_builds_no_model_until_it_must_compile(saved, warm, tmp_path, kind):
+    with load(folder := save_whisper(tmp_path) if kind == "whisper" else saved(kind)) as llm:
+        expected = llm.transcribe(babble(2))
+    with warm(), load(folder) as llm:
+        assert llm.transcribe(babble(2)) == expected
+    with mock.patch.object(ExecutableCache, "_load", return_value=None), load(folder) as llm:
+        assert llm.transcribe(babble(2)) == expected
 
 
 def test_max_symbols_per_step(saved):
