@@ -22,6 +22,7 @@ from jaxinfer.config.values import format_bytes
 from jaxinfer.converters import hub, hub_models, previews
 from jaxinfer.converters.files import FOREIGN_SUFFIXES, read_json
 from jaxinfer.converters.gguf.reader import read_gguf
+from jaxinfer.converters.half_floats import in_bfloat16_if_exact
 from jaxinfer.converters.locating import kind_of, origin_of, projector_of, source_files
 from jaxinfer.converters.matching import family_of
 from jaxinfer.converters.onnx.genai import GENAI_CONFIG, read_genai_config
@@ -65,7 +66,7 @@ def save(
         with blaming_changes() as watch:
             note(*source_files(source))
             with progress(f"Reading {source}"):
-                bundle = read()
+                bundle = in_bfloat16_if_exact(read())
             bundle = bundle.with_info(name=_as_text(bundle.info.name), origin=recorded)
             _require_room(bundle, out)
             log.info("Converting %s to %s", source, out)

@@ -26,6 +26,7 @@ def main() -> None:
         "protocols": fronts.protocols,
         "cli": fronts.command_line,
         "bart": encoders.summaries,
+        "pictures": encoders.pictures,
         "vad": speech.voice_detection,
     }
     if given.recording:

@@ -1,7 +1,11 @@
 """Models with an encoder, against transformers in float32."""
 
+import itertools
+import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -45,3 +49,35 @@ def conformer(recording: Path) -> Iterator[Comparison]:
             samples = np.resize(speech, length * RATE)
             pair = timed(llm.transcribe, samples), timed(theirs, samples)
             yield Comparison("Parakeet", f"{length} s", "transformers", *pair)
+
+
+def pictures() -> Iterator[Comparison]:
+    """Qwen3.5-0.8B's tower with random weights, before a tiny decoder. Each picture is new."""
+    import torch
+    import transformers
+
+    from tests.support.tiny import edit_json
+    from tests.support.vision import picture, processed_image, save_seeing
+
+    def asking(side: int) -> tuple[list[dict[str, Any]], Any]:
+        image = picture(side, side, next(seeds))
+        return [{"role": "user", "content": [{"type": "image", "image": image}]}], image
+
+    def ours(side: int) -> None:
+        llm.generate(asking(side)[0], max_tokens=1)
+
+    def theirs(side: int) -> float:
+        inputs = processed_image(folder, *asking(side))
+        tensors = {name: torch.tensor(values) for name, values in inputs.items()}
+        return timed(model.generate, **tensors, max_new_tokens=1)()
+
+    tower = {"depth": 12, "hidden_size": 768, "num_heads": 12, "intermediate_size": 3072}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, seeds = save_seeing(Path(scratch), "qwen3_5", **tower), itertools.count()
+        sizes = {"shortest_edge": 4000, "longest_edge": 2**20}
+        edit_json(folder / "preprocessor_config.json", size=sizes)
+        model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype="float32")
+        with jaxinfer.load(folder, model={"vision": True}) as llm:
+            for side in (200, 640):  # ten times the area
+                pair = timed(ours, side), partial(theirs, side)
+                yield Comparison("A picture", f"{side} by {side}", "transformers", *pair)

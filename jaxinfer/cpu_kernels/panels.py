@@ -24,9 +24,14 @@ ROW_PADDING = 64  # a whole band, on every instruction set
 Integers: TypeAlias = Affine | Table | NVFP4
 
 
+def fits_bfloat16(format: Format) -> bool:
+    """But for a scale of each row."""
+    return format.name in ("bfloat16", "fp8")
+
+
 def block_columns(format: Format) -> int:
     """A lane holds two bfloat16, as a shift or a mask then makes either a float32."""
-    return 2 if format.name == "bfloat16" else format.block
+    return 2 if fits_bfloat16(format) else format.block
 
 
 @cache
@@ -129,11 +134,20 @@ def each_column(format: Format, blocks: Sequence[Ref]) -> Iterator[tuple[Int, li
             yield 0, [word.astype(np.float32) for word in words]
     elif isinstance(format, Float8):
         scales = [block["scales", 0, Lanes()] if format.group else 1 for block in blocks]
-        for column in loop(format.block):
+        for column in loop(format.block) if format.group else range(2):
             values = (from_e4m3(block["codes", column, Lanes()]) for block in blocks)
             yield column, [value * scale for value, scale in zip(values, scales, strict=True)]
     else:
         yield from _integer_columns(format, [IntegerBlock(format, block) for block in blocks])
+
+
+def each_pair(format: Format, blocks: Sequence[Ref]) -> Iterator[tuple[Int, list[Value]]]:
+    """Likewise for one that `fits_bfloat16`, with two of those in each lane."""
+    if isinstance(format, Floats):
+        yield 0, [block["values", 0, Lanes()] for block in blocks]
+        return
+    (_, evens), (_, odds) = each_column(format, blocks)
+    yield 0, [a.view(np.uint32) >> 16 | b.view(np.uint32) for a, b in zip(evens, odds, strict=True)]
 
 
 def _integer_columns(

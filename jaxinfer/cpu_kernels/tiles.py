@@ -1,6 +1,6 @@
 """The inner loop of a product: a band of weights times a few tokens, with the sums in registers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeGuard
 
 import numpy as np
@@ -27,6 +27,7 @@ from jaxinfer.cpu_kernels.panels import (
     block_columns,
     block_type,
     each_column,
+    each_pair,
 )
 from jaxinfer.quant import Format
 
@@ -47,6 +48,16 @@ def takes_chunks(format: Format) -> TypeGuard[Integers]:
 
 def is_chunked(x: Ref) -> bool:
     return x.dtype in (CHUNK, WIDE_CHUNK)
+
+
+def is_paired(x: Ref) -> bool:
+    """Whether each of its elements is two bfloat16."""
+    return x.dtype == np.uint32
+
+
+def walk(format: Format, x: Ref) -> tuple[int, Callable[..., Iterator[tuple[Int, list[Value]]]]]:
+    """The elements of x that a block meets, and the loop that gives the weights for each."""
+    return (1, each_pair) if is_paired(x) else (block_columns(format), each_column)
 
 
 def most_tokens(format: Format, x: Ref) -> int:
@@ -89,22 +100,17 @@ def in_floats(
     *,
     is_streamed: bool,
 ) -> None:
-    is_paired, size = rows[0].dtype != np.float32, panels[0].dtype.itemsize
-    width = 1 if is_paired else block_columns(format)
-    blocks = rows[0].shape[0] // width
+    (width, each), size = walk(format, rows[0]), panels[0].dtype.itemsize
+    blocks, add = rows[0].shape[0] // width, _add_pair if is_paired(rows[0]) else _add_column
     for first in loop(0, blocks, run):
         sums = [[Var(full(0.0)) for _ in rows] for _ in panels]
         # LLVM must see that this cannot be empty, or it shuffles the sums among registers.
         for step in loop((blocks - first).clip(1, run)):
             n = first + step
             for panel in panels if is_streamed else ():
-                instruction_set().stream(panel[n], size)
-            if is_paired:
-                pairs = [panel[n]["values", 0, Lanes()] for panel in panels]
-                _add_pair(sums, pairs, [row[n] for row in rows])
-                continue
-            for column, weights in each_column(format, [panel[n] for panel in panels]):
-                _add_column(sums, weights, [row[n * width + column] for row in rows])
+                instruction_set().stream(panel[n], size, len(rows))
+            for column, weights in each(format, [panel[n] for panel in panels]):
+                add(sums, weights, [row[n * width + column] for row in rows])
         for p, t in np.ndindex(len(panels), len(rows)):
             out[p, t, Lanes()] += sums[p][t]
 
@@ -140,7 +146,8 @@ def _in_integers(format: Format, panels: Sequence[Ref], rows: Sequence[Ref], out
             blocks = [IntegerBlock(format, panel[n]) for panel in panels]
             for chunk in loop(per_block):
                 for panel in panels:
-                    instruction_set().stream(panel[n].cast(np.uint8, None)[chunk * share :], share)
+                    weights = panel[n].cast(np.uint8, None)[chunk * share :]
+                    instruction_set().stream(weights, share, len(rows))
                 add_chunk(sums, blocks, [row[n * per_block + chunk] for row in rows], chunk)
 
 

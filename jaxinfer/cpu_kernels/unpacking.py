@@ -29,7 +29,6 @@ from jaxinfer.cpu_kernels.panels import (
     block_columns,
     block_type,
     code_bits,
-    each_column,
     zero_of,
 )
 from jaxinfer.cpu_kernels.tiles import (
@@ -39,14 +38,15 @@ from jaxinfer.cpu_kernels.tiles import (
     each_tile,
     in_floats,
     is_chunked,
+    is_paired,
     run_blocks,
     running_sums,
+    walk,
 )
 from jaxinfer.quant import Affine, Floats, Format
 
 _PREFETCH_BYTES = 4096
 _INTEGER_COLUMNS, _FLOAT_COLUMNS, _WIDEST_BLOCK = 256, 128, 512  # of a slice
-_FLOAT32 = Floats("float32")
 
 
 def is_worth_unpacking(format: Format, x: Ref) -> bool:
@@ -147,15 +147,15 @@ def _multiply_chunks(format: _Bytes, chunks: Ref, x: Ref, out: Ref) -> None:
 
 
 def _in_floats(format: Format, panels: list[Ref], x: Ref, out: Ref) -> None:
-    width = block_columns(format)
+    width, each = walk(format, x)
     run = run_blocks(format) * width
     columns = max(1, _FLOAT_COLUMNS // run) * run
-    weights = scratch(np.float32, BAND_PANELS, columns, lanes())
+    weights = scratch(x.dtype, BAND_PANELS, columns, lanes())
     for blocks, part in _each_slice(panels, x, width, columns // width):
         for n in loop(blocks[0].shape[0]):
             for panel in blocks:
                 panel[n].prefetch(_PREFETCH_BYTES, panel.dtype.itemsize)
-            for column, vectors in each_column(format, [panel[n] for panel in blocks]):
+            for column, vectors in each(format, [panel[n] for panel in blocks]):
                 for p, vector in enumerate(vectors):
                     weights[p, n * width + column, Lanes()] = vector
         _multiply_floats(run, weights, part, out)
@@ -163,7 +163,8 @@ def _in_floats(format: Format, panels: list[Ref], x: Ref, out: Ref) -> None:
 
 @routine
 def _multiply_floats(run: int, weights: Ref, x: Ref, out: Ref) -> None:
+    format = Floats("bfloat16" if is_paired(x) else "float32")
     for first, size in even_tiles(x.shape[0], FLOAT_TOKENS):
         for numbers, rows, own in each_tile(x[first : first + size], FLOAT_TOKENS, out[:, first:]):
-            panels = [weights[n].cast(block_type(_FLOAT32, lanes()), None) for n in numbers]
-            in_floats(_FLOAT32, run, panels, rows, own, is_streamed=False)
+            panels = [weights[n].cast(block_type(format, lanes()), None) for n in numbers]
+            in_floats(format, run, panels, rows, own, is_streamed=False)

@@ -213,3 +213,14 @@ def test_an_adapters_folder_says_what_it_is(tmp_path):
     for source in (tmp_path, tmp_path / "adapter_model.safetensors"):
         with pytest.raises(jaxinfer.Error, match=r"PEFT adapter.*Load owner/base.*load_adapter"):
             jaxinfer.load(source)
+
+
+@pytest.mark.parametrize(("last", "held"), [(2.0**-20, "bfloat16"), (1 + 2.0**-10, "float16")])
+def test_float16_is_held_as_bfloat16_only_if_no_value_changes(tiny_copy, tmp_path, last, held):
+    stored = {n: x.bfloat16().half() for n, x in load_file(tiny_copy / "model.safetensors").items()}
+    stored["model.layers.1.self_attn.v_proj.weight"][-1, -1] = last
+    save_file(stored, tiny_copy / "model.safetensors", {"format": "pt"})
+    convert(Model(str(tiny_copy)), tmp_path / "out")
+    for name, tensor in read_checkpoint(tmp_path / "out").read_tensors():
+        assert np.array_equal(tensor.decode(), stored.get(f"model.{name}", stored.get(name)))
+        assert tensor.format.name == held or len(tensor.shape) == 1

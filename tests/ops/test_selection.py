@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="they pre
 CPU = Device(None, "cpu", "a CPU", 2**30)
 A100 = Device(None, "gpu", "an A100", 2**30, "8.0", 108)
 H100 = Device(None, "gpu", "an H100", 2**30, "9.0", 132)
+ZEN_3 = ["avx2", "bmi2", "f16c", "fma", "sse4a"]
 SKYLAKE = ["avx512f", "avx512bw", "avx512dq", "avx512vl"]
 
 
@@ -68,6 +69,7 @@ def test_an_instruction_set_can_be_named(monkeypatch):
         ("x86_64", ["avx2", "bmi2", "f16c", "fma", *SKYLAKE], "avx512bw"),
         ("x86_64", ["avx2", "bmi2", "f16c", "fma", "avxvnni"], "avxvnni"),
         ("x86_64", ["avx2", "bmi2", "f16c", "fma", *SKYLAKE, "avx512vnni", "avx512bf16"], "avx512"),
+        ("x86_64", [*ZEN_3, *SKYLAKE, "avx512vnni", "avx512bf16"], "avx512bf16"),
         ("aarch64", [], "portable"),
         ("arm64", ["dotprod"], "dotprod"),
         ("aarch64", ["dotprod", "i8mm"], "i8mm"),

@@ -60,8 +60,9 @@ def choose() -> InstructionSet:
             f"the CPU kernels are for x86-64 and 64-bit Arm, not {host_architecture()}; "
             'engine.kernels = "reference" needs none, but is slow'
         )
-    # Rounding activations to bfloat16 costs accuracy, and on Intel's CPUs gains no speed.
-    usual = [name for name, isa in by_name.items() if not isa.multiplies_bfloat16]
+    # Only AMD's CPUs, which alone have SSE4a, multiply bfloat16 faster than float32.
+    is_amd = "sse4a" in host_features()
+    usual = [name for name, isa in by_name.items() if is_amd or not isa.multiplies_bfloat16]
     name = os.environ.get("JAXINFER_CPU_ISA") or usual[-1]
     if name not in by_name:
         raise ConfigError(f"JAXINFER_CPU_ISA is {name!r}, but this CPU runs {', '.join(by_name)}")

@@ -47,7 +47,7 @@ class InstructionSet(Target):
         """The same, but LLVM may not regroup or reorder the sums that it is part of."""
         return value
 
-    def stream(self, weights: Ref, size: int) -> None:
+    def stream(self, weights: Ref, size: int, tokens: int) -> None:
         """Asks ahead for weights that are read once. On Zen 4, asking into L1 costs a fifth."""
         weights.prefetch(4096, size)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from llvmlite import binding
 
 from jaxinfer.cpu_kernels.isa.portable import Codes, InstructionSet, Sums, repeated
 from jaxinfer.cpu_kernels.language import Lanes, Ref, Value, call, full, pinned
@@ -92,12 +93,19 @@ class Pairwise(Avx):
 
 
 class Avx2(Pairwise):
-    def stream(self, weights: Ref, size: int) -> None:
+    def stream(self, weights: Ref, size: int, tokens: int) -> None:
         """Zen 3 finds the streams by itself, and gains a twentieth from only their last step."""
         weights.prefetch(256, size, level=1)
 
 
 class Vnni(Avx):
+    def stream(self, weights: Ref, size: int, tokens: int) -> None:
+        """For one token, Zen 5 gains a twentieth from asking into L1. For eight it would lose."""
+        if tokens == 1 and binding.get_host_cpu_name() == "znver5":
+            weights.prefetch(1024, size, level=1)
+        else:
+            super().stream(weights, size, tokens)
+
     @property
     def unpacked_tokens(self) -> int:
         """With 32 registers, a tile has enough tokens to share the unpacking."""

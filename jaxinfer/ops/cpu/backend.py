@@ -61,7 +61,7 @@ def _ints(*shape: int) -> ShapeDtypeStruct:
 
 def _held_format(format: Format, shape: tuple[int, ...]) -> Format:
     """The kernels take bfloat16 in pairs, which a small convolution's rows may not make."""
-    is_odd = len(shape) > 1 and format.name == "bfloat16" and shape[-1] % 2
+    is_odd = len(shape) > 1 and panels.fits_bfloat16(format) and shape[-1] % 2
     return Floats("float32") if is_odd else format
 
 
@@ -186,7 +186,7 @@ class CpuKernels:
         if tiles.takes_chunks(format):
             is_wide = self.gives_logits or self.isa.widens_for_free
             return "int16" if is_wide and panels.code_bits(format) == 8 else "int8"
-        is_paired = format.name == "bfloat16" and self.isa.multiplies_bfloat16
+        is_paired = panels.fits_bfloat16(format) and self.isa.multiplies_bfloat16
         return "bfloat16" if is_paired and not self.gives_logits else "float32"
 
     def _rounded(
