@@ -23,6 +23,7 @@ from jaxinfer.ops import (
     QKTransform,
     StatePlace,
 )
+from jaxinfer.ops.indices import divide
 
 T = TypeVar("T")
 Layer = Callable[[Array], Array]
@@ -42,10 +43,9 @@ class OwnedRows(NamedTuple):
     def of(rows: tuple[Array, Array], starts: Array, tokens: int) -> "OwnedRows":
         """Once for all layers. `jnp.roll` by an array takes ever longer to trace."""
         start, end, each = starts[rows[0]], starts[rows[1]], jnp.arange(tokens)
-        orders = (((each + shift) % tokens).astype(jnp.uint32) for shift in (start, -start))
-        gathering, scattering = orders
-        is_owned = (start <= each) & (each < end)
-        return OwnedRows(rows, starts.clip(start, end) - start, gathering, scattering, is_owned)
+        orders = [divide(each + shift, tokens)[1] for shift in (start, tokens - start)]
+        found = starts.clip(start, end) - start, *orders, (start <= each) & (each < end)
+        return OwnedRows(rows, *lax.optimization_barrier(found))  # or each use compiles them anew
 
     def run(
         self, update: Update, inputs: Sequence[Array], kv_cache: Array, pages: Pages, slot: int

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxinfer.ops.backend import Pages
 
@@ -22,7 +22,8 @@ class TokenTiles(NamedTuple):
         """Run i has the tokens from `starts[i]` up to `starts[i + 1]`. A run with fewer than
         `least` gets no tiles, and its tokens' places mean nothing."""
         count, sizes = most_tiles(tokens, len(starts) - 1, height, least), jnp.diff(starts)
-        tiled = jnp.pad(jnp.cumsum(jnp.where(sizes < least, 0, -(-sizes // height))), (1, 0))
+        needed = lax.div(sizes + height - 1, height)
+        tiled = jnp.pad(jnp.cumsum(jnp.where(sizes < least, 0, needed)), (1, 0))
         run, owner = _owners(tiled, count), _owners(starts, tokens)
         first = starts[run] + (jnp.arange(count) - tiled[run]) * height
         taken = first[:, None] + jnp.arange(height)
