@@ -1,1 +1,1 @@
-"""Mosaic GPU kernels for Hopper: arrays in, arrays out. The kernels need jax 0.11.2 or later."""
+"""Mosaic GPU kernels for NVIDIA GPUs since Ampere: arrays in, arrays out."""

@@ -1,8 +1,8 @@
 """Attention over a paged cache, for decode and prefill alike.
 
 A block takes one tile of up to 64 queries that share a KV head, and one split of their context.
-Hopper has no gathering copy, so each page is a copy of its own, some stages ahead of its use.
-Decoding fills few of wgmma's 64 rows, but it waits for memory rather than for arithmetic.
+Each page is a copy of its own, some stages ahead of its use.
+Decoding fills few of a tile's 64 rows, but it waits for memory rather than for arithmetic.
 """
 
 import math
@@ -15,14 +15,15 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxinfer.pallas_kernels import hadamard, hopper
+from jaxinfer.pallas_kernels import hadamard, layouts
+from jaxinfer.pallas_kernels.architecture import Architecture
 from jaxinfer.pallas_kernels.codec import HeadCodec
 from jaxinfer.pallas_kernels.fields import LANES
 from jaxinfer.pallas_kernels.hadamard import SIDE
-from jaxinfer.pallas_kernels.hopper import iota, load, operand, spread
+from jaxinfer.pallas_kernels.layouts import iota, load, operand, spread
 
 PAGE = HEIGHT = 64
-HEAD_DIMS = (64, 128, 256)
+HEAD_DIMS = (32, 64, 128, 256)
 _LOG2_E = math.log2(math.e)
 _UNSEEN = -1e30  # a finite stand-in for the peak of no scores
 
@@ -41,12 +42,13 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True)
 class PagedAttention:
+    gpu: Architecture
     group: int  # query heads in a tile, which has them token by token
     scale: float
     window: int | None
     codecs: tuple[HeadCodec, HeadCodec] | None  # of keys and values, unless they are bfloat16
     rotated_values: bool
-    stages: int
+    stages: int  # the most, if shared memory has room
     causal: bool
 
     def __call__(
@@ -59,12 +61,15 @@ class PagedAttention:
         The KV cache is [blocks, kv_heads, planes, PAGE, width].
         """
         (groups, _, dim), dtype = queries.shape, queries.dtype
+        tiles = 1 + bool(self.codecs)  # of queries, and of decoded keys or values
+        room = self.gpu.shared_bytes - 2 * (tiles * PAGE * dim + self.rotated_values * SIDE**2)
+        depth = min(self.stages, room // (2 * math.prod(kv_cache.shape[2:])))
         if self.codecs:
-            stages = plgpu.SMEM((self.stages, *kv_cache.shape[2:]), jnp.uint16)
+            stages = plgpu.SMEM((depth, *kv_cache.shape[2:]), jnp.uint16)
             pages = [stages, operand((PAGE, dim), dtype)]
         else:
             kv_cache = kv_cache.reshape(*kv_cache.shape[:2], 2 * PAGE, dim).view(dtype)
-            pages = [operand((self.stages, 2 * PAGE, dim), dtype)]
+            pages = [operand((depth, 2 * PAGE, dim), dtype)]
         blocks = (splits.shape[1], groups)
         return plgpu.kernel(
             self._run_block,
@@ -74,126 +79,123 @@ class PagedAttention:
             ],
             scratch_types=[
                 operand((HEIGHT, dim), dtype),
-                plgpu.Barrier(num_barriers=self.stages),
+                self.gpu.barriers(depth),
                 *pages,
             ],
             grid=blocks,
             grid_names=("split", "heads"),
-            compiler_params=hopper.COMPILER_PARAMS,
+            compiler_params=layouts.COMPILER_PARAMS,
             kernel_name="paged_attention",
         )(queries, splits, table, kv_cache)
 
     def _run_block(self, *refs: Any) -> None:
         queries, splits, table, kv_cache, mixed, log_totals, q, ready, stages, *wide = refs
         split, heads = lax.axis_index("split"), lax.axis_index("heads")
+        gpu, depth = self.gpu, len(stages)
 
         def mine() -> Split:
             """Read anew where it is rarely needed, as heads of 256 leave no register to spare."""
             return Split(*(splits[field, split] for field in range(len(splits))))
 
         _, token, _, position, seen, page, count = mine()
-        first, kv_head = (
-            position * self.group,
-            lax.div(heads, queries.shape[0] // kv_cache.shape[1]),
-        )
+        kv_head = lax.div(heads, queries.shape[0] // kv_cache.shape[1])
 
         def fetch(n: Any) -> None:
-            slot, source = (
-                lax.rem(n, self.stages),
-                kv_cache.at[table[mine().row, page + n], kv_head],
-            )
-            copy = hopper.copy_words if self.codecs else plgpu.copy_gmem_to_smem
-            copy(source, stages.at[slot], ready.at[slot])
+            slot, source = lax.rem(n, depth), kv_cache.at[table[mine().row, page + n], kv_head]
+            gpu.fetch(source, stages.at[slot], ready, slot)
 
         def add_page(n: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             peak, total, sums = state
-            slot, start = lax.rem(n, self.stages), (page + n) * PAGE
-            plgpu.barrier_wait(ready.at[slot])
+            slot, start = lax.rem(n, depth), (page + n) * PAGE
+            gpu.await_fetch(ready, slot, depth - 1, n + depth <= count)
             keys = self._operand(stages.at[slot], 0, *wide)
-            scores = self._scores(q, keys, first - start * self.group, seen - start)
+            scores = self._scores(q, keys, position - start, seen - start)
             raised = jnp.maximum(peak, scores.max(axis=1))
             weights, shrink = jnp.exp2(scores - spread(raised, scores)), jnp.exp2(peak - raised)
             total = total * shrink + weights.sum(axis=1)
             weights = weights.astype(q.dtype)
 
             values = self._operand(stages.at[slot], 1, *wide)
-            pl.when(seen - start < PAGE)(lambda: _zero_from(values, seen - start))
-            shrunk = plgpu.ACC.init(sums * spread(shrink, sums))
-            sums = pl.run_state(lambda acc: plgpu.wgmma(acc, weights, values))(shrunk)
-            pl.when(n + self.stages < count)(lambda: fetch(n + self.stages))
+            pl.when(seen - start < PAGE)(lambda: _zero_from(gpu, values, seen - start))
+            sums = gpu.add_product(sums * spread(shrink, sums), weights, values)
+            pl.when(n + depth < count)(lambda: fetch(n + depth))
             return raised, total, sums
 
         def send(height: int) -> None:
-            plgpu.copy_smem_to_gmem(q.at[:height], mixed.at[split, heads, :height])
+            height += -height % (8 if gpu.has_tma else 32)  # each warp then takes a row of tiles
+            source, target = q.at[:height], mixed.at[split, heads, :height]
+            if gpu.has_tma:
+                return gpu.send(source, target)
+            layouts.store(target, _load_to_copy(source))
 
         @pl.when(count > 0)
         def attend() -> None:
-            pl.loop(0, jnp.minimum(count, self.stages))(fetch)
+            pl.loop(0, jnp.minimum(count, depth))(fetch)
             # Those past the tile may hold anything, and affect only themselves.
-            copying = plgpu.Layout.SMEM_GMEM_COPY(q.shape, q.dtype, swizzle=128)
-            q[...] = load(queries.at[heads, pl.ds(token * self.group, HEIGHT)], copying)
-            plgpu.commit_smem()
-            state = (_per_query(_UNSEEN), _per_query(0), hopper.zeros(q.shape))
+            q[...] = _load_to_copy(queries.at[heads, pl.ds(token * self.group, HEIGHT)])
+            gpu.commit()
+            state = (_per_query(_UNSEEN), _per_query(0), layouts.zeros(q.shape))
             peak, total, sums = lax.fori_loop(0, count, add_page, state)
             total = jnp.maximum(total, 1)  # it is less only for a query that sees none of these
             log_totals[split, heads] = peak + jnp.log2(total)
             q[...] = (sums * spread(1 / total, sums)).astype(q.dtype)
             if self.rotated_values:
-                pl.run_scoped(partial(_rotate, q), operand((SIDE, SIDE), q.dtype))
-            plgpu.commit_smem()
-            lax.cond(
-                mine().tokens == 1,
-                partial(send, self.group + -self.group % 8),
-                partial(send, HEIGHT),
-            )
-            plgpu.wait_smem_to_gmem(0)
+                matrix = operand((SIDE, min(SIDE, q.shape[1])), q.dtype)
+                pl.run_scoped(partial(_rotate, gpu, q), matrix)
+            gpu.commit()
+            lax.cond(mine().tokens == 1, partial(send, self.group), partial(send, HEIGHT))
+            gpu.await_sent()
 
     def _operand(self, stage: Any, which: int, wide: Any = None) -> Any:
-        """A page's keys (0) or values (1) for wgmma. Quantized ones are decoded into `wide`."""
+        """A page's keys (0) or values (1) as an operand. Quantized ones are decoded into `wide`."""
         if not self.codecs:
             return stage.at[which * PAGE : (which + 1) * PAGE]
         codes, scales = self.codecs[which].codes, self.codecs[which].scales
-        for column in range(0, wide.shape[1], 64):  # in pieces, to spare registers
-            runs = range(column // LANES, (column + 64) // LANES)
+        for columns in _pieces(wide):
+            runs = range(columns.start // LANES, columns.stop // LANES)
             groups = [run * len(scales) // len(codes) for run in runs]
-            planes = {w: hopper.Word(load(stage.at[w])) for w in codes.words_of(runs)}
+            planes = {w: layouts.Word(load(stage.at[w])) for w in codes.words_of(runs)}
             words = {w: _lane(stage, w) for w in scales.words_of(groups)}
             values = [codes.read(planes, run) for run in runs]
-            wide[:, column : column + 64] = jnp.concatenate(
+            wide[:, columns] = jnp.concatenate(
                 [x * spread(scales.read(words, n), x) for x, n in zip(values, groups, strict=True)],
                 1,
             )
-        plgpu.commit_smem()
+        self.gpu.commit()
         return wide
 
     def _scores(self, q: Any, keys: Any, first: Array, seen: Array) -> Array:
         """In powers of two, and masked. `first` and `seen` count from the page's start."""
-
-        def multiply(acc: Any) -> Array:
-            plgpu.wgmma(acc, q, keys.transpose((1, 0)))
-            return acc[...]
-
-        scores = pl.run_scoped(multiply, plgpu.ACC((HEIGHT, PAGE), jnp.float32))
-        scores = scores * (self.scale * _LOG2_E)
-        ahead = iota(scores, 1) * self.group - iota(scores, 0)  # spares dividing by the group
-        visible = ahead <= first if self.causal else iota(scores, 1) < seen
+        scores = self.gpu.product(q, keys, transposed=True) * (self.scale * _LOG2_E)
+        key, query = iota(scores, 1), lax.div(iota(scores, 0), self.group) + first
+        visible = key <= query if self.causal else key < seen
         if self.window:
-            visible &= ahead > first - self.window * self.group
+            visible &= key > query - self.window
         return jnp.where(visible, scores, -jnp.inf)
 
 
-def _rotate(rows: Any, matrix: Any) -> None:
-    hadamard.write_matrix(matrix)
-    pieces = (hadamard.rotated(rows, matrix, n) for n in range(rows.shape[1] // SIDE))
+def _pieces(tile: Any) -> list[slice]:
+    """Of its columns, to spare registers."""
+    size = min(64, tile.shape[1])
+    return [slice(start, start + size) for start in range(0, tile.shape[1], size)]
+
+
+def _load_to_copy(tile: Any) -> Array:
+    swizzle = min(128, 2 * tile.shape[1])
+    return load(tile, plgpu.Layout.SMEM_GMEM_COPY(tile.shape, tile.dtype, swizzle=swizzle))
+
+
+def _rotate(gpu: Architecture, rows: Any, matrix: Any) -> None:
+    hadamard.write_matrix(gpu, matrix)
+    pieces = (hadamard.rotated(gpu, rows, matrix, n) for n in range(len(_pieces(rows))))
     rows[...] = jnp.hstack([piece.astype(rows.dtype) for piece in pieces])
 
 
-def _zero_from(values: Any, token: Array) -> None:
+def _zero_from(gpu: Architecture, values: Any, token: Array) -> None:
     """Unwritten slots have a weight of zero, but zero times NaN would be NaN."""
-    for column in range(0, values.shape[1], 64):
-        part = values.at[:, column : column + 64]
+    for part in (values.at[:, columns] for columns in _pieces(values)):
         part[...] = jnp.where(iota(part, 0) < token, part[...], 0)
-    plgpu.commit_smem()
+    gpu.commit()
 
 
 def _lane(stage: Any, word: int) -> Array:
@@ -203,4 +205,4 @@ def _lane(stage: Any, word: int) -> Array:
 
 
 def _per_query(value: float) -> Array:
-    return plgpu.layout_cast(jnp.full((HEIGHT,), value, jnp.float32), hopper.BY_ROW)
+    return plgpu.layout_cast(jnp.full((HEIGHT,), value, jnp.float32), layouts.BY_ROW)

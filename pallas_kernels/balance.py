@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxinfer.pallas_kernels.hopper import COMPILER_PARAMS
+from jaxinfer.pallas_kernels.layouts import COMPILER_PARAMS
 
 _THREADS = 128
 

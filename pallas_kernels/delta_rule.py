@@ -9,7 +9,7 @@ of [64, LANES].
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -18,8 +18,9 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxinfer.pallas_kernels.architecture import Architecture
 from jaxinfer.pallas_kernels.fields import LANES
-from jaxinfer.pallas_kernels.hopper import (
+from jaxinfer.pallas_kernels.layouts import (
     BY_COLUMN,
     BY_ROW,
     REDUCING_PARAMS,
@@ -109,6 +110,7 @@ def token_by_token(
 
 
 def chunk_by_chunk(
+    gpu: Architecture,
     sizes: Sizes,
     states: States,
     runs: Array,
@@ -125,40 +127,43 @@ def chunk_by_chunk(
     `probes` has the CHUNK rows of erasing, of queries and of keys. Gives the shape of values
     [chunks, heads, value_dim, CHUNK], and the KV cache.
     """
+    depth = min(_STAGES, gpu.shared_bytes // (2 * CHUNK * (3 * sizes.key_dim + CHUNK)))
     scratch = [
-        operand((_STAGES, *probes.shape[2:]), jnp.bfloat16),
-        operand((_STAGES, CHUNK, CHUNK), jnp.bfloat16),
-        plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
+        operand((depth, *probes.shape[2:]), jnp.bfloat16),
+        operand((depth, CHUNK, CHUNK), jnp.bfloat16),
+        gpu.barriers(depth, copies=2),
     ]
     operands = [values, probes.astype(jnp.bfloat16), mixing.astype(jnp.bfloat16), kept]
-    kernel = _Kernel("delta_chunks", _run_chunks, sizes, 1, len(values))
+    kernel = _Kernel("delta_chunks", partial(_run_chunks, gpu), sizes, 1, len(values))
     return kernel(states, runs, operands, values.shape, scratch)
 
 
-def _run_chunks(block: _Block, state: Array, *refs: Any) -> Array:
+def _run_chunks(gpu: Architecture, block: _Block, state: Array, *refs: Any) -> Array:
     values, all_probes, all_mixing, kept, out, probes, mixing, ready = refs
-    count = block.end - block.begin
+    count, depth = block.end - block.begin, len(probes)
 
     def fetch(n: Any) -> None:
-        slot = lax.rem(n, _STAGES)
+        slot = lax.rem(n, depth)
         for source, stages in [(all_probes, probes), (all_mixing, mixing)]:
-            chunk = source.at[block.begin + n, block.head]
-            plgpu.copy_gmem_to_smem(chunk, stages.at[slot], ready.at[slot])
+            gpu.fetch(source.at[block.begin + n, block.head], stages.at[slot], ready, slot)
+
+    def add(start: Array, left: Array, right: Any, transposed: bool = True) -> Array:
+        return gpu.add_product(start, left.astype(jnp.bfloat16), right, transposed=transposed)
 
     def advance(n: Array, state: Array) -> Array:
-        slot, at = lax.rem(n, _STAGES), (block.begin + n, block.head)
+        slot, at = lax.rem(n, depth), (block.begin + n, block.head)
         erasing, queries, keys = (probes.at[slot, pl.ds(i * CHUNK, CHUNK)] for i in range(3))
         wanted = load(values.at[(*at, block.values)])
-        plgpu.barrier_wait(ready.at[slot])
-        changes = -_add_product(-wanted, state, erasing.transpose((1, 0)))
-        found = _add_product(zeros(wanted.shape), state, queries.transpose((1, 0)))
-        out[(*at, block.values)] = _add_product(found, changes, mixing.at[slot].transpose((1, 0)))
-        state = _add_product(_faded(state, kept.at[at], lambda share: share), changes, keys)
+        gpu.await_fetch(ready, slot, 2 * (depth - 1), n + depth <= count)
+        changes, found = -add(-wanted, state, erasing), add(zeros(wanted.shape), state, queries)
+        out[(*at, block.values)] = add(found, changes, mixing.at[slot])
+        faded = _faded(state, kept.at[at], lambda share: share)
+        state = add(faded, changes, keys, transposed=False)
         # Each product has been awaited, and a copy begins with a barrier among the warps.
-        pl.when(n + _STAGES < count)(lambda: fetch(n + _STAGES))
+        pl.when(n + depth < count)(lambda: fetch(n + depth))
         return state
 
-    pl.loop(0, jnp.minimum(count, _STAGES))(fetch)
+    pl.loop(0, jnp.minimum(count, depth))(fetch)
     return lax.fori_loop(0, count, advance, state)
 
 
@@ -271,8 +276,3 @@ def _faded(state: Array, decay: Any, to_share: Callable[[Array], Array]) -> Arra
     if decay.shape == (1,):
         return state * to_share(decay[0])
     return state * spread(to_share(load(decay, BY_COLUMN)), state, 1)
-
-
-def _add_product(start: Array, left: Array, right: Any) -> Array:
-    left = left.astype(jnp.bfloat16)
-    return pl.run_state(lambda sums: plgpu.wgmma(sums, left, right))(plgpu.ACC.init(start))

@@ -1,6 +1,6 @@
 """Narrow numbers as bit fields of 16-bit words, which shifts and masks turn into float16.
 
-Hopper converts few narrow types, and FP4 not at all. But the bits of a narrow float, moved to the
+GPUs convert few narrow types, and most not FP4. But the bits of a narrow float, moved to the
 right place in a float16, are that number times a power of two. And an integer n, or-ed into the
 bits of 1024.0, is 1024 + n. All of this works on NumPy and JAX arrays, and inside kernels.
 """

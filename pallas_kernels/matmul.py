@@ -1,6 +1,6 @@
 """Products with packed weights, which are decoded in registers and never written out wide.
 
-The weights are wgmma's left operand, the one that may come from registers, so a warpgroup computes
+The weights are the left operand, which alone wgmma takes from registers. So a warpgroup computes
 [rows, tokens], and turns that over on its way out. A further warpgroup only copies, and keeps a
 ring of stages full for the others.
 """
@@ -17,10 +17,11 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxinfer.pallas_kernels import hopper
+from jaxinfer.pallas_kernels import layouts
+from jaxinfer.pallas_kernels.architecture import Architecture
 from jaxinfer.pallas_kernels.codec import CHUNK_COLUMNS, TILE_ROWS, Codec
 from jaxinfer.pallas_kernels.fields import LANES
-from jaxinfer.pallas_kernels.hopper import BY_COLUMN, BY_ROW, load, operand, spread
+from jaxinfer.pallas_kernels.layouts import BY_COLUMN, BY_ROW, load, operand, spread
 
 # "codes" [tiles, chunks, ...], "factors" [tiles, TILE_ROWS] for whole rows, and perhaps "scales"
 # [tiles, chunks, TILE_ROWS]. The tiles are those of every expert in turn.
@@ -98,6 +99,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Matmul:
+    gpu: Architecture
     codec: Codec | None  # without one, the codes are E4M3 bytes
     tiling: Tiling
     experts: int
@@ -109,19 +111,23 @@ class Matmul:
         t, codes = self.tiling, weights[0]["codes"]
         tiles = sum(len(its["codes"]) for its in weights) // self.experts
         width = x.values.shape[1] // codes.shape[1] // t.steps
+        # `cp.async` needs a swizzled tile for each warp.
+        is_small = not self.gpu.has_tma and t.tokens * width * x.values.dtype.itemsize % 4096
         scratch = _Scratch(
-            operand((t.stages, t.tokens, width), x.values.dtype),
+            operand((t.stages, t.tokens, width), x.values.dtype, 64 if is_small else 128),
             (plgpu.SMEM if self.codec else operand)(
                 (t.weight_stages, t.tiles, *codes.shape[2:]), codes.dtype
             ),
-            operand((t.tiles, 2, t.piece, TILE_ROWS), self.dtype),
+            (operand if self.gpu.has_tma else plgpu.SMEM)(
+                (t.tiles, 2, t.piece, TILE_ROWS), self.dtype
+            ),
             plgpu.SMEM((t.turns - 1, TILE_ROWS, t.tokens), jnp.float32) if t.turns > 1 else None,
             plgpu.Barrier(num_barriers=t.stages),
-            plgpu.Barrier(num_arrivals=t.tiles, num_barriers=t.weight_stages),
+            self.gpu.barriers(t.weight_stages, copies=t.tiles),
             plgpu.Barrier(num_arrivals=t.tiles, num_barriers=t.stages),
             plgpu.Barrier(num_arrivals=t.turns - 1) if t.turns > 1 else None,
         )
-        shape = t.splits, hopper.tiled_rows(tokens), tiles * TILE_ROWS
+        shape = t.splits, layouts.tiled_rows(tokens), tiles * TILE_ROWS
         results = plgpu.kernel(
             lambda *refs: _Block(self, *refs).run(),
             out_type=ShapeDtypeStruct(shape, self.dtype),
@@ -130,7 +136,7 @@ class Matmul:
             grid_names=("split", "rows", "tokens"),
             num_threads=t.workers + 1,
             thread_name="warpgroup",
-            compiler_params=hopper.COMPILER_PARAMS,
+            compiler_params=layouts.COMPILER_PARAMS,
             kernel_name="packed_matmul",
         )(x, list(weights), given._replace(tokens=None))
         return results[:, :tokens]
@@ -152,7 +158,7 @@ class _Block:
         self, how: Matmul, x: Inputs, weights: list[Weights], given: Tiles, out: Any, held: _Scratch
     ) -> None:
         self.how, self.x, self.weights, self.out, self.held = how, x, weights, out, held
-        self.t = t = how.tiling
+        self.t, self.gpu = (t := how.tiling), how.gpu
         self.split, self.warpgroup = lax.axis_index("split"), lax.axis_index("warpgroup")
         self.tile = lax.axis_index("rows") * t.tiles
         self.token = lax.axis_index("tokens") * t.tokens
@@ -178,58 +184,77 @@ class _Block:
         return lax.switch(sum(jnp.int32(self.tile >= end) for end in ends), branches)
 
     def _copy(self) -> None:
-        t, held, width = self.t, self.held, self.held.inputs.shape[2]
-        copy = hopper.copy_words if self.how.codec else plgpu.copy_gmem_to_smem
-        if t.tiles > 1:
+        t, gpu, held, width = self.t, self.gpu, self.held, self.held.inputs.shape[2]
+        steps, lag = self.chunks * t.steps, t.stages // 2
+        if t.tiles > 1 and gpu.has_wgmma:
             plgpu.set_max_registers(40, action="decrease")
 
         def fetch(chunk: Array, weights: Weights, tile: Array) -> None:
             slot = lax.rem(chunk, t.weight_stages)
             for i in range(t.tiles):
                 source = weights["codes"].at[tile + i, self.first + chunk]
-                copy(source, held.weights.at[slot, i], held.weights_ready.at[slot])
+                gpu.fetch(source, held.weights.at[slot, i], held.weights_ready, slot)
 
-        @pl.loop(0, self.chunks * t.steps)
+        def announce(step: Array) -> None:
+            plgpu.barrier_arrive(held.inputs_ready.at[lax.rem(step, t.stages)])
+
+        @pl.loop(0, steps)
         def _(step: Array) -> None:
             slot, chunk = lax.rem(step, t.stages), lax.div(step, t.steps)
             pl.when(step >= t.stages)(lambda: plgpu.barrier_wait(held.free.at[slot]))
             pl.when(step == chunk * t.steps)(lambda: self._on_weights(partial(fetch, chunk)))
             columns = pl.ds((self.first * t.steps + step) * width, width)
             source = self.x.values.at[pl.ds(self.token, t.tokens), columns]
-            plgpu.copy_gmem_to_smem(source, held.inputs.at[slot], held.inputs_ready.at[slot])
+            gpu.fetch(source, held.inputs.at[slot], held.inputs_ready, slot)
+            if not gpu.has_tma:  # `cp.async` tells no barrier, so this does, some steps behind
+                gpu.await_all_but(lag + lag // t.steps * t.tiles)
+                pl.when(step >= lag)(lambda: announce(step - lag))
+
+        if not gpu.has_tma:
+            gpu.await_all_but(0)
+            pl.loop(jnp.maximum(steps - lag, 0), steps)(announce)
 
     def _multiply(self) -> None:
         t, held, shape = self.t, self.held, (TILE_ROWS, self.t.tokens)
         own, turn = (self.warpgroup, 0) if t.turns == 1 else (0, self.warpgroup)
-        if t.tiles > 1:
+        if t.tiles > 1 and self.gpu.has_wgmma:
             plgpu.set_max_registers(232, action="increase")
 
         def by_row(name: str, *chunk: Array) -> Array:
             return self._on_weights(lambda its, at: load(its[name].at[at + own, *chunk], BY_ROW))
 
-        def products(chunks: Callable[[Callable[[Array], None]], None]) -> Array:
+        def products(first: Any, count: Any) -> Array:
+            """Of so many of its chunks. Those of wgmma stay in an accumulator throughout."""
+
+            def add(sums: Any, n: Any) -> Any:
+                return self._add_chunk(sums, own, turn + (first + n) * t.turns)
+
             def accumulate(sums: Any) -> Array:
-                chunks(partial(self._add_chunk, sums, own))
+                @pl.loop(0, count)
+                def _(n: Array) -> None:
+                    add(sums, n)
+
                 return sums[...]
 
-            return pl.run_scoped(accumulate, plgpu.ACC(shape, jnp.float32))
+            if self.gpu.has_wgmma:
+                return pl.run_scoped(accumulate, plgpu.ACC(shape, jnp.float32))
+            return lax.fori_loop(0, count, lambda n, sums: add(sums, n), layouts.zeros(shape))
 
         def add_scaled(n: Array, sums: Array) -> Array:
-            chunk = turn + n * t.turns
-            scales = by_row("scales", self.first + chunk)
-            return sums + products(lambda add: add(chunk)) * spread(scales, sums)
+            scales = by_row("scales", self.first + turn + n * t.turns)
+            return sums + products(n, 1) * spread(scales, sums)
 
         factors, count = by_row("factors"), lax.div(self.chunks - turn + t.turns - 1, t.turns)
         if "scales" in self.weights[0]:
-            sums = lax.fori_loop(0, count, add_scaled, hopper.zeros(shape))
+            sums = lax.fori_loop(0, count, add_scaled, layouts.zeros(shape))
         else:
-            sums = products(lambda add: pl.loop(0, count)(lambda n: add(turn + n * t.turns)))
+            sums = products(0, count)
         if t.turns == 1:
             return self._write(sums, factors, own)
 
         @pl.when(turn > 0)
         def hand_over() -> None:
-            hopper.store(held.handed.at[turn - 1], sums)
+            layouts.store(held.handed.at[turn - 1], sums)
             plgpu.barrier_arrive(held.all_handed)
 
         @pl.when(turn == 0)
@@ -238,34 +263,41 @@ class _Block:
             others = (load(held.handed.at[n]) for n in range(t.turns - 1))
             self._write(sum(others, sums), factors, own)
 
-    def _add_chunk(self, sums: Any, own: Any, chunk: Array) -> None:
-        t, held = self.t, self.held
+    def _add_chunk(self, sums: Any, own: Any, chunk: Array) -> Any:
+        t, gpu, held = self.t, self.gpu, self.held
         weight_slot = lax.rem(chunk, t.weight_stages)
-        plgpu.barrier_wait(held.weights_ready.at[weight_slot])
         for part in range(t.steps):
             step = chunk * t.steps + part
-            slot, left = (
-                lax.rem(step, t.stages),
-                self._left(held.weights.at[weight_slot, own], part),
-            )
-            plgpu.barrier_wait(held.inputs_ready.at[slot])
-            plgpu.wgmma(sums, left, held.inputs.at[slot].transpose((1, 0)))
-            plgpu.wgmma_wait(0)  # until then it reads both the stage and the registers
-            if part == t.steps - 1:
-                plgpu.commit_smem()  # orders our reads of the weights before the next copy
+            slot = lax.rem(step, t.stages)
+            arrived = partial(plgpu.barrier_wait, held.inputs_ready.at[slot])
+            if not gpu.has_tma:  # a chunk's weights come with its first inputs
+                arrived()
+            elif not part:
+                plgpu.barrier_wait(held.weights_ready.at[weight_slot])
+            left = self._left(held.weights.at[weight_slot, own], part)
+            if gpu.has_tma:
+                arrived()
+            if gpu.has_wgmma:
+                plgpu.wgmma(sums, left, held.inputs.at[slot].transpose((1, 0)))
+                plgpu.wgmma_wait(0)  # until then it reads both the stage and the registers
+                if part == t.steps - 1:
+                    gpu.commit()  # orders our reads of the weights before the next copy
+            else:
+                sums = gpu.add_product(sums, left, held.inputs.at[slot], transposed=True)
             is_reused = step + t.stages < self.chunks * t.steps
             pl.when(is_reused)(partial(plgpu.barrier_arrive, held.free.at[slot]))
+        return sums
 
     def _left(self, stage: Any, part: int) -> Any:
         """A step's weights, in the type of its inputs."""
         width, dtype = self.held.inputs.shape[2], self.held.inputs.dtype
         if codec := self.how.codec:
             columns = range(part * width // LANES, (part + 1) * width // LANES)
-            words = {w: hopper.Word(load(stage.at[w])) for w in codec.words_of(columns)}
+            words = {w: layouts.Word(load(stage.at[w])) for w in codec.words_of(columns)}
             return jnp.concatenate(codec.decode(words, columns), axis=1)
         if stage.dtype == dtype:
             return stage
-        return load(stage)[:, part * width : (part + 1) * width].astype(dtype)
+        return self.gpu.widen(load(stage)[:, part * width : (part + 1) * width])
 
     def _write(self, sums: Array, factors: Array, own: Any) -> None:
         """In pieces, each of which leaves while the next is turned over."""
@@ -278,9 +310,10 @@ class _Block:
             if self.x.scales is not None:
                 piece *= spread(load(self.x.scales.at[tokens], BY_COLUMN), piece, 1)
             if n > 1:
-                plgpu.wait_smem_to_gmem(1, wait_read_only=True)
+                self.gpu.await_sent(1)
             turned = plgpu.layout_cast(piece.astype(stage.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
-            hopper.store(stage.transpose((1, 0)), turned)
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(stage, self.out.at[self.split, tokens, rows])
-        plgpu.wait_smem_to_gmem(0)
+            layouts.store(stage.transpose((1, 0)), turned)
+            self.gpu.commit()
+            left = self.out.shape[1] - self.token - start
+            self.gpu.send(stage, self.out.at[self.split, tokens, rows], left)
+        self.gpu.await_sent()

@@ -13,7 +13,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxinfer.pallas_kernels.hopper import REDUCING_PARAMS, THREADS, dealt, indices, load_dealt
+from jaxinfer.pallas_kernels.layouts import REDUCING_PARAMS, THREADS, dealt, indices, load_dealt
 
 _LEAST_SHARE = 8  # of choices, for a block
 _MOST_BLOCKS = 128

@@ -16,7 +16,8 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxinfer.pallas_kernels import hopper
+from jaxinfer.pallas_kernels import layouts
+from jaxinfer.pallas_kernels.architecture import Architecture
 from jaxinfer.pallas_kernels.codec import CHUNK_COLUMNS, LANE_COLUMNS
 from jaxinfer.pallas_kernels.fields import LANES
 from jaxinfer.pallas_kernels.matmul import Inputs, Tiles
@@ -29,7 +30,7 @@ _E4M3 = jnp.finfo(jnp.float8_e4m3fn)
 _LAYOUT = plgpu.Layout.TILED(
     plgpu.Tiling(((4, SEGMENT), (1,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1
 )
-_load = partial(hopper.load, layout=_LAYOUT)
+_load = partial(layouts.load, layout=_LAYOUT)
 _STATIC = {"static": True}
 
 
@@ -41,6 +42,7 @@ class Form(NamedTuple):
     columns: int  # likewise, but that is zeros
     gain: float = 1
     by_lane: bool = False  # in the order of a `Codec`'s chunks
+    gpu: Architecture = Architecture()  # which only that order depends on
 
 
 class Source(Protocol):
@@ -100,9 +102,10 @@ class Merge:
             column = height * self.dim + within * STRIP
             mixed = _load(self.mixed.at[split, heads, pl.ds(lax.div(column, SEGMENT), 4)])
             log_total = self.log_totals[split, heads, lax.div(column, self.dim)]
-            if self.dim < STRIP:
-                second = self.log_totals[split, heads, lax.div(column, self.dim) + 1]
-                log_total = jnp.where(hopper.iota(mixed, 0, _LAYOUT) < 2, log_total, second)
+            for head in range(1, STRIP // self.dim):  # a strip has several small ones
+                later = self.log_totals[split, heads, lax.div(column, self.dim) + head]
+                is_earlier = layouts.iota(mixed, 0, _LAYOUT) < head * self.dim // SEGMENT
+                log_total = jnp.where(is_earlier, log_total, later)
             return mixed.astype(jnp.float32), log_total
 
         def add(start: Array, n: int, merged: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -188,11 +191,11 @@ def _write(x: Array, form: Form, out: Any, stage: Any, row: Array, block: Array)
         out.scales[row], x = scale, x * (1 / scale)
     x = x * form.gain if form.gain != 1 else x
     if lacking := target.size // SEGMENT - len(x):
-        x = jnp.concatenate([x, hopper.zeros((lacking, SEGMENT), _LAYOUT)])
+        x = jnp.concatenate([x, layouts.zeros((lacking, SEGMENT), _LAYOUT)])
     x = x.astype(form.dtype)
     if not form.by_lane:
-        return hopper.store(target, x)
-    hopper.store(stage.transpose((0, 2, 1)), x.reshape(x.size // CHUNK_COLUMNS, LANES, SEGMENT))
-    plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(stage, target)
-    plgpu.wait_smem_to_gmem(0)
+        return layouts.store(target, x)
+    layouts.store(stage.transpose((0, 2, 1)), x.reshape(x.size // CHUNK_COLUMNS, LANES, SEGMENT))
+    form.gpu.commit()
+    form.gpu.send(stage, target)
+    form.gpu.await_sent()

@@ -16,7 +16,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxinfer.pallas_kernels.hopper import REDUCING_PARAMS, dealt, indices, load_dealt
+from jaxinfer.pallas_kernels.layouts import REDUCING_PARAMS, dealt, indices, load_dealt
 
 T = TypeVar("T")
 

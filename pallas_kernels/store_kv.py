@@ -17,11 +17,12 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxinfer.pallas_kernels import fields, hadamard, hopper
+from jaxinfer.pallas_kernels import fields, hadamard, inline, layouts
+from jaxinfer.pallas_kernels.architecture import Architecture
 from jaxinfer.pallas_kernels.codec import HeadCodec
 from jaxinfer.pallas_kernels.fields import LANES
 from jaxinfer.pallas_kernels.hadamard import SIDE
-from jaxinfer.pallas_kernels.hopper import BY_COLUMN, load, spread, store
+from jaxinfer.pallas_kernels.layouts import BY_COLUMN, load, spread, store
 
 TOKENS = 64
 _TURNED_AT_ONCE = 32  # pairs of columns
@@ -47,6 +48,7 @@ class Given(NamedTuple):
 
 @dataclass(frozen=True)
 class StoreKV:
+    gpu: Architecture
     dim: int
     group: int  # query heads that share a tile of attention
     spacing: int  # of the query heads, which is 2 if each is followed by its gates
@@ -59,47 +61,50 @@ class StoreKV:
         query_heads = (width // self.dim - 2 * kv_heads) // self.spacing
         blocks = pl.cdiv(tokens, TOKENS)
         shape = (query_heads // self.group, (blocks + 1) * TOKENS, self.group, self.dim)
-        heads = jnp.pad(given.heads, ((0, hopper.tiled_rows(tokens) - tokens), (0, 0)))
+        heads = jnp.pad(given.heads, ((0, layouts.tiled_rows(tokens) - tokens), (0, 0)))
         pages = jax.new_ref(kv_cache)
         queries = plgpu.kernel(
             self._run_block,
             out_type=ShapeDtypeStruct(shape, jnp.float16 if self.quantizers else jnp.bfloat16),
             scratch_types=[
                 plgpu.SMEM((TOKENS, self.dim), given.heads.dtype),
-                plgpu.Barrier(),
+                self.gpu.barriers(),
                 # A copy must begin at a multiple of 128 bytes.
                 plgpu.SMEM((TOKENS, planes + -planes % max(1, 64 // words), words), kv_cache.dtype),
-                hopper.operand((SIDE, SIDE), jnp.bfloat16),
+                layouts.operand((SIDE, SIDE), jnp.bfloat16),
             ],
             grid=(kv_heads + query_heads, blocks),
             grid_names=("head", "tokens"),
-            compiler_params=hopper.COMPILER_PARAMS,
+            compiler_params=layouts.COMPILER_PARAMS,
             kernel_name="store_kv",
         )(given._replace(heads=heads), pages)
         return queries.reshape(len(queries), -1, self.dim), jax.freeze(pages)
 
     def _run_block(self, given: Given, kv_cache: Any, queries: Any, *scratch: Any) -> None:
-        stage, ready, records, matrix = scratch
+        gpu, (stage, ready, records, matrix) = self.gpu, scratch
         head, first = lax.axis_index("head"), lax.axis_index("tokens") * TOKENS
         count, tokens = jnp.minimum(given.count[0] - first, TOKENS), pl.ds(first, TOKENS)
         kv_heads, keys = kv_cache.shape[1], queries.shape[0] * self.group * self.spacing
 
         def read(head: Array, which: int | None = None) -> Pieces:
             """Queries (0) and keys (1) come normed and turned."""
-            plgpu.commit_smem()  # orders any reads of the stage before this copy
+            gpu.commit()  # orders any reads of the stage before this copy
             height = min(TOKENS, given.heads.shape[0])  # other rows affect only themselves
             source = given.heads.at[pl.ds(first, height), pl.ds(head * self.dim, self.dim)]
-            plgpu.copy_gmem_to_smem(source, stage.at[:height], ready)
-            plgpu.barrier_wait(ready)
+            if gpu.has_tma:
+                plgpu.copy_gmem_to_smem(source, stage.at[:height], ready)
+                plgpu.barrier_wait(ready)
+            else:  # `cp.async` could not stop at the array's end
+                inline.copy_rows(source, stage.at[:height], count)
             if which is not None:
                 norm = given.norms[which] if given.norms else None
                 self._position(stage, norm, [table.at[tokens] for table in given.angles])
             if self.quantizers and self.quantizers[which is None].rotated:
-                return partial(hadamard.rotated, stage, matrix)
+                return partial(hadamard.rotated, gpu, stage, matrix)
             return lambda piece: load(stage.at[:, pl.ds(piece * SIDE, SIDE)]).astype(jnp.float32)
 
         if self.quantizers:
-            hadamard.write_matrix(matrix)
+            hadamard.write_matrix(gpu, matrix)
 
         @pl.when((count > 0) & (head >= kv_heads))
         def prepare_queries() -> None:
@@ -113,15 +118,15 @@ class StoreKV:
             self._encode(read(keys + head, 1), 0, records, scales)
             self._encode(read(keys + kv_heads + head), 1, records, scales)
             _write_scales(records, scales)
-            plgpu.commit_smem()
+            gpu.commit()
 
             @pl.loop(0, count)
             def _(token: Array) -> None:
                 block, place = (given.slots[n, first + token] for n in range(2))
                 record = records.at[token, : kv_cache.shape[2]]
-                plgpu.copy_smem_to_gmem(record, kv_cache.at[block, head, :, place])
+                gpu.send(record, kv_cache.at[block, head, :, place])
 
-            plgpu.wait_smem_to_gmem(0)
+            gpu.await_sent()
 
     def _position(self, stage: Any, norm: Any, angles: list[Any]) -> None:
         """In place, and in loops over a few columns, as a whole head's would fill the registers."""
@@ -185,6 +190,6 @@ def _write_scales(records: Any, scales: dict[int, Any]) -> None:
     for plane in sorted({word // LANES for word in scales}):
         target, words = records.at[:, plane], jnp.uint16(0)
         for word in (word for word in scales if word // LANES == plane):
-            is_own = hopper.iota(target, 1) == word % LANES
+            is_own = layouts.iota(target, 1) == word % LANES
             words = jnp.where(is_own, spread(scales[word], target), words)
         store(target, words)

@@ -93,7 +93,7 @@ def run(kind: str, subject: str, sizes: Sizes, folder: Path) -> dict[str, Any]:
         from benchmarks.gpu.sweep import sweep
         from jaxinfer.ops.pallas.tuning import Tuning
 
-        sweep(Tuning(device.multiprocessors), sizes)
+        sweep(Tuning.of(device), sizes)
         return {}
     needs = Needs(attention=[(sizes.config["head_dim"], AttentionParams(KV_FORMATS["bf16"], 0.1))])
     ops = select_backend(settings_of({"engine": on_gpu()}).engine, device, needs)

@@ -6,13 +6,14 @@ import typer
 
 from jaxinfer.cli.arguments import Source, with_source
 from jaxinfer.loader.eviction import within_limit
+from jaxinfer.platform.targets import TARGETS
 
 
 @with_source
 def compile(
     source: Source,
     target: Annotated[
-        str | None, typer.Option(help="h100: compile for that GPU without having one, and report.")
+        str | None, typer.Option(help=f"Compile for a GPU that is not here: {', '.join(TARGETS)}.")
     ] = None,
 ) -> None:
     """Compile every bucket into the cache, so that later starts are warm."""

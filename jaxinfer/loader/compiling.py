@@ -13,6 +13,7 @@ from jaxinfer.loader.sources import open_model
 from jaxinfer.loader.validation import task_of
 from jaxinfer.models.task import Task
 from jaxinfer.platform.device import Device, describe_target
+from jaxinfer.platform.targets import Target, find_target
 from jaxinfer.runtime.encoders.conformer import ConformerRunner
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.spec_decode.runner import runner_for
@@ -31,7 +32,9 @@ def compile_model(settings: Settings, target: str | None) -> Iterator[str]:
         ConformerRunner(acoustic := conformer_plan_for(settings, bundle, devices[0])).prepare()
         yield acoustic.describe()
     else:
-        yield from _compile_buckets(plan_for(settings, bundle, devices[0]), devices)
+        yield from _compile_buckets(plan := plan_for(settings, bundle, devices[0]), devices)
+        if target:
+            yield _ceiling(plan, find_target(target))
     yield f"Compiled in {time.perf_counter() - began:.1f} s"
 
 
@@ -45,4 +48,13 @@ def _compile_buckets(plan: Plan, devices: list[Device]) -> Iterator[str]:
     yield (
         f"{format_bytes(plan.device.memory)} of memory has room for "
         f"{plan.kv.fitting_tokens} tokens of KV"
+    )
+
+
+def _ceiling(plan: Plan, target: Target) -> str:
+    """A token reads each active weight once. Stages take their turns, and `tp` ranks share it."""
+    rate, size = target.bandwidth / plan.active_bytes, format_bytes(plan.active_bytes)
+    return (
+        f"Reading {size} a token at {target.gigabytes_a_second} GB/s sets a ceiling of "
+        f"{rate:.0f} tokens a second for one request, without drafts"
     )

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 Faults = Mapping[str, str]  # by the name of each GPU kernel that cannot be used, why not
 
-_PALLAS_JAX = (0, 11, 2)
+_HOPPER_JAX, _OTHERS_JAX = (0, 11, 2), (0, 12, 1)
 NO_FAULTS: Faults = {}
 
 
@@ -26,7 +26,7 @@ def select_backend(
     """`faults` are those that the self-check has found."""
     choice, on_cpu = settings.kernels, device.platform == "cpu"
     if choice not in ("auto", "reference", "cpu" if on_cpu else "pallas"):
-        hint = "it needs an NVIDIA Hopper GPU" if on_cpu else "set JAX_PLATFORMS=cpu"
+        hint = "it needs an NVIDIA GPU" if on_cpu else "set JAX_PLATFORMS=cpu"
         raise ConfigError(f'engine.kernels = "{choice}" cannot run on {device.name}: {hint}')
     if on_cpu or choice == "reference":
         _refuse_fp8(
@@ -70,7 +70,9 @@ def _pallas_kernels(
         return None
     from jaxinfer.ops.pallas import backend, tuning  # they need a recent jax
 
-    sizes = tuning.Tuning(device.multiprocessors)
+    sizes = tuning.Tuning.of(device)
+    if not sizes.gpu.has_fp8:
+        _refuse_fp8(settings, f"{device.name} has no FP8 products")
     faults = {**faults, **_misfits(needs)}
     if "matmul" in faults:
         _refuse_fp8(settings, faults["matmul"])
@@ -100,7 +102,7 @@ def _misfits(needs: Needs) -> Faults:
     lacks_all = not any(dim in HEAD_DIMS for dim, _ in needs.attention)
     for dim, params in needs.attention:
         if dim not in HEAD_DIMS:
-            reason = f"the kernel takes head sizes 64, 128 and 256, not {dim}"
+            reason = f"the kernel takes head sizes 32, 64, 128 and 256, not {dim}"
             misfits["attention" if lacks_all else f"attention with heads of {dim}"] = reason
         elif params.format.name == "float32":
             misfits["attention"] = "the kernel does not read float32 KV"
@@ -110,8 +112,12 @@ def _misfits(needs: Needs) -> Faults:
 def _why_no_pallas(settings: Engine, device: Device) -> str | None:
     if settings.precision == "exact":
         return 'the kernels work in 16 bits, and engine.precision is "exact"'
-    if not device.compute_capability.startswith("9."):
-        return f"the kernels are for NVIDIA Hopper GPUs, and {device.name} is not one"
-    if jax.__version_info__[:3] < _PALLAS_JAX:
-        return f"the kernels need jax 0.11.2 and so Python 3.12, and this is jax {jax.__version__}"
+    if device.capability < (8, 0):
+        return f"the kernels are for NVIDIA GPUs since Ampere, and {device.name} is not one"
+    is_hopper = device.capability == (9, 0)
+    if jax.__version_info__[:3] < (least := _HOPPER_JAX if is_hopper else _OTHERS_JAX):
+        version = ".".join(map(str, least))
+        return (
+            f"the kernels need jax {version} and so Python 3.12, and this is jax {jax.__version__}"
+        )
     return None

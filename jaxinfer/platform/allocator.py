@@ -11,6 +11,7 @@ from typing import Any
 
 from jaxinfer.errors import ConfigError
 from jaxinfer.platform import machine
+from jaxinfer.platform.targets import TARGETS, Target
 
 # The share's new name and its old one. Setting both is an error.
 _SHARE, _OLD_SHARE = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -51,7 +52,7 @@ def available_memory(gpu: Any) -> int:
 
     jax.device_put(0, gpu)  # it reserves at its first allocation
     stats = gpu.memory_stats() or {}
-    if not (limit := stats.get("bytes_limit") or _budget()):
+    if not (limit := stats.get("bytes_limit") or _budget() or _unified_memory(gpu.device_kind)):
         raise ConfigError(f"JAX does not report the memory of {gpu}: set JAXINFER_VRAM_BUDGET_MIB")
     if os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") not in ("false", "False", "0"):
         # It settles for less beside another process. Since jax 0.12 it may also grow, until
@@ -61,18 +62,29 @@ def available_memory(gpu: Any) -> int:
     return min(free, _budget() or free)
 
 
-def command_memory(total: int) -> int:
-    """What a command would have of an idle GPU of that size."""
-    share = float(_share_in(given_environment()) or _command_share(total))
+def _unified_memory(name: str) -> int | None:
+    """A GPU that uses the host's memory may report none."""
+    is_unified = any(its.shares_memory and its.name == name for its in TARGETS.values())
+    return int(_JAX_SHARE * machine.total_memory()) if is_unified else None
+
+
+def command_memory(target: Target) -> int:
+    """What a command would have of it, if it is idle."""
+    total = target.memory
+    usual = _JAX_SHARE if target.shares_memory else _command_share(total)
+    share = float(_share_in(given_environment()) or usual)
     return min(total, _budget() or int(total * share))
 
 
 def _wanted_share() -> float | None:
     """It holds for all GPUs alike. The plan keeps to a budget even if JAX cannot be made to."""
     sizes, budget = _gpu_sizes(), _budget()
+    if None in sizes:  # the host needs the rest
+        return min(_MOST_SHARE, budget / machine.total_memory()) if budget else _JAX_SHARE
+    known = [size for size in sizes if size]
     if budget:
-        return min(_MOST_SHARE, budget / max(sizes)) if sizes else None
-    return min(map(_command_share, sizes), default=_COMMAND_SHARE)
+        return min(_MOST_SHARE, budget / max(known)) if known else None
+    return min(map(_command_share, known), default=_COMMAND_SHARE)
 
 
 def _command_share(total: int) -> float:
@@ -90,10 +102,10 @@ def _budget() -> int | None:
     return int(text) * 2**20 if text else None
 
 
-def _gpu_sizes() -> list[int]:
-    """Empty if the driver does not say."""
+def _gpu_sizes() -> list[int | None]:
+    """None for one that uses the host's memory. It is empty if the driver does not answer."""
     query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     with suppress(OSError, ValueError):
         sizes = subprocess.run(query, capture_output=True, text=True).stdout.split()
-        return [int(mebibytes) * 2**20 for mebibytes in sizes]
+        return [None if mebibytes == "[N/A]" else int(mebibytes) * 2**20 for mebibytes in sizes]
     return []

@@ -5,9 +5,8 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -15,12 +14,12 @@ from jax.experimental import topologies
 
 from jaxinfer.errors import ConfigError
 from jaxinfer.platform import allocator, machine
+from jaxinfer.platform.targets import find_target
 
 log = logging.getLogger(__name__)
 
 PINNED = "pinned_host"  # the kind of memory on the host that a GPU can read
 
-_TARGETS = Path(__file__).with_name("targets")
 _PATIENCE = "--xla_cpu_collective_call_terminate_timeout_seconds"
 _EXTRAS = "jaxinfer's cuda13 extra, or cuda12 for a driver before 580 or a GPU before Turing"
 
@@ -54,6 +53,12 @@ class Device:
     @property
     def kind(self) -> Kind:
         return Kind(*(getattr(self, name) for name in Kind._fields))
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        """CUDA's, which is (0, 0) for any other device."""
+        found = re.fullmatch(r"(\d+)\.(\d+)\w?", self.compute_capability)
+        return (int(found[1]), int(found[2])) if found else (0, 0)
 
     @property
     def ranks_here(self) -> int:
@@ -121,25 +126,26 @@ def find_device(index: int, neighbours: int = 1) -> Device:
 
 def describe_target(name: str, count: int = 1) -> Device:
     """So many GPUs in one machine, as a command has them. They can be compiled for, but not run."""
-    known = {path.stem: path for path in _TARGETS.glob("*.txtpb")}
-    if name.lower() not in known:
-        raise ConfigError(f"the target {name!r} is unknown; jaxinfer knows {', '.join(known)}")
-    text = known[name.lower()].read_text()
-    figures = dict(re.findall(r'(\w+): "?([^"\n]+?)"?(?= \w+:| }|$)', text, re.MULTILINE))
-    capability = re.findall(r"cuda_compute_capability { major: (\d+)", text)[0] + ".0"
-    # With no allocator to ask, XLA reports an error for arrays beyond 80% of the GPU's memory.
-    size = int(figures["device_memory_size"])
-    text = text.replace(str(size), str(size * 5 // 4))
+    target = find_target(name)
     jax.config.update("jax_platforms", "cpu")  # or JAX would look for a real GPU
     try:
         topology = topologies.get_topology_desc(
-            platform="cuda", topology=f"1x1x{count}", target_config=text
+            platform="cuda", topology=f"1x1x{count}", target_config=target.for_xla()
         )
     except (RuntimeError, NotImplementedError, KeyError):
         raise ConfigError(
             f"compiling for {name} needs JAX's CUDA plugin: "
             "install jaxinfer's cuda13 or cuda12 extra"
         ) from None
-    memory = allocator.command_memory(size)
-    cores, peers = int(figures["core_count"]), tuple(topology.devices)
-    return Device(peers[0], "gpu", figures["name"], memory, capability, cores, False, peers)
+    memory, peers = allocator.command_memory(target), tuple(topology.devices)
+    capability, cores = ".".join(map(str, target.capability)), target.multiprocessors
+    return Device(peers[0], "gpu", target.name, memory, capability, cores, False, peers)
+
+
+def lowering_for(device: Device) -> AbstractContextManager[Any]:
+    """Mosaic asks JAX's default device for its architecture, and has no public way to be told."""
+    if device.is_present or device.platform != "gpu" or jax.__version_info__ < (0, 11):
+        return nullcontext()
+    from unittest import mock
+
+    return mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: device.capability)

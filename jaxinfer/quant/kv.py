@@ -8,7 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jaxinfer.quant.minifloats import E2M1_MAX, E4M3_MAX, from_e4m3, to_e2m1, to_e4m3
+from jaxinfer.quant.minifloats import (
+    E2M1_MAX,
+    E4M3,
+    E4M3_MAX,
+    Conversions,
+    to_e2m1,
+)
 
 PAGE_TOKENS = 64
 PLANE_WORDS = 8  # a quantized token is stored in planes of this many 16-bit words
@@ -41,7 +47,7 @@ class Encoding:
         codes, scales = self.quantize_group(groups)
         return codes.reshape(x.shape), scales
 
-    def quantize_group(self, group: Array) -> tuple[Array, Array]:
+    def quantize_group(self, group: Array, e4m3: Conversions = E4M3) -> tuple[Array, Array]:
         """The same for the last axis as one group, already rotated. GPU kernels run this too."""
 
         def divided_by(scale: Array) -> Array:
@@ -49,12 +55,12 @@ class Encoding:
 
         largest = jnp.abs(group).max(axis=-1)
         if self.codes == "nvfp4":
-            scale = to_e4m3(jnp.maximum(_divide(largest, E2M1_MAX), 2**-9))
-            return to_e2m1(divided_by(from_e4m3(scale))), scale
+            scale = e4m3.narrow(jnp.maximum(_divide(largest, E2M1_MAX), 2**-9))
+            return to_e2m1(divided_by(e4m3.widen(scale))), scale
         scale = _divide(largest, E4M3_MAX if self.codes == "fp8" else 127).astype(jnp.float16)
         scaled = divided_by(jnp.where(scale == 0, 1, scale).astype(jnp.float32))
         if self.codes == "fp8":
-            return to_e4m3(scaled), scale
+            return e4m3.narrow(scaled), scale
         return (jnp.rint(scaled).clip(-127, 127) + 128).astype(jnp.uint8), scale
 
 

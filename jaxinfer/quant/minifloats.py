@@ -1,6 +1,7 @@
 """The 8-bit and 4-bit floats E4M3 and E2M1, as unsigned codes. For NumPy, JAX and kernels alike."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +17,29 @@ def from_e4m3(codes: Any) -> Any:
 def to_e4m3(values: Any) -> Any:
     """To the nearest, ties to even, saturating."""
     return values.clip(-E4M3_MAX, E4M3_MAX).astype(jnp.float8_e4m3fn).view(np.uint8)
+
+
+def _from_e4m3_by_bits(codes: Any) -> Any:
+    codes = codes.astype(np.uint16)
+    return ((codes & 0x80) << 8 | (codes & 0x7F) << 7).view(np.float16).astype(np.float32) * 2**8
+
+
+def _to_e4m3_by_bits(values: Any) -> Any:
+    """Of float32. Three bits of its fraction remain, or below 2^-6 a multiple of 2^-9."""
+    size = jnp.minimum(abs(values), E4M3_MAX)
+    bits, signs = size.view(np.int32), values.view(np.int32) >> 24 & 0x80
+    normal = (bits + 0x7FFFF + (bits >> 20 & 1) >> 20) - (120 << 3)
+    codes = jnp.where(size < 2**-6, jnp.rint(size * 2**9).astype(np.int32), normal)
+    return (jnp.where(values == values, codes, 0x7F) | signs).astype(np.uint8)
+
+
+class Conversions(NamedTuple):
+    narrow: Callable[[Any], Any]
+    widen: Callable[[Any], Any]
+
+
+E4M3 = Conversions(to_e4m3, from_e4m3)
+E4M3_BY_BITS = Conversions(_to_e4m3_by_bits, _from_e4m3_by_bits)  # for a GPU without FP8
 
 
 def from_e2m1(codes: Any) -> Any:

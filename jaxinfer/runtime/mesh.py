@@ -18,7 +18,7 @@ from jax.stages import Lowered
 
 from jaxinfer.layers.ranks import AXES, Ranks
 from jaxinfer.ops.store import OnHost
-from jaxinfer.platform.device import PINNED, Device
+from jaxinfer.platform.device import PINNED, Device, lowering_for
 
 # While it lowers a kernel, Mosaic keeps in a global whether one GPU thread runs the code at hand.
 _lowering = threading.Lock()
@@ -27,6 +27,7 @@ _lowering = threading.Lock()
 class Mesh:
     def __init__(self, device: Device, ranks: Ranks) -> None:
         self._ranks, self._count, self._is_present = ranks, ranks.count, device.is_present
+        self._device = device
         self._own = self._common = device.sharding
         self.here = {0: device.handle}  # the devices of this process, by rank
         if ranks.count > 1:
@@ -48,7 +49,7 @@ class Mesh:
         whole = jax.jit(
             function, donate_argnums=donate, out_shardings=own, keep_unused=bool(unmarked)
         )
-        with _lowering:
+        with _lowering, lowering_for(self._device):
             lowered = whole.lower(*placed)
         return _pinning(lowered, unmarked) if unmarked else lowered
 

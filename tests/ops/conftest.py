@@ -6,6 +6,7 @@ import jax
 import pytest
 
 from jaxinfer.ops.reference import Reference
+from jaxinfer.platform.device import find_device
 from tests.support.interpreter import HAS_INTERPRETER, interpreting
 
 ON_CPU = jax.default_backend() == "cpu"
@@ -37,11 +38,18 @@ def backends():
     if HAS_INTERPRETER or not ON_CPU:
         from jaxinfer.ops.pallas.backend import PallasKernels
         from jaxinfer.ops.pallas.tuning import Tuning
+        from jaxinfer.pallas_kernels.architecture import Architecture
 
         # On a small chip, a block has enough work to reuse its stages. A real one splits it finely.
-        found["mosaic-small"] = PallasKernels(tuning=Tuning(2))
-        if not ON_CPU:
-            found["mosaic-whole"] = PallasKernels()
+        real = Tuning() if ON_CPU else Tuning.of(find_device(0))
+        found["mosaic-small"] = PallasKernels(tuning=Tuning(2, real.gpu))
+        if ON_CPU:
+            for name, capability in ("ampere", (8, 6)), ("blackwell", (12, 0)):
+                found[f"mosaic-{name}"] = PallasKernels(tuning=Tuning(2, Architecture(capability)))
+        else:
+            found["mosaic-whole"] = PallasKernels(tuning=real)
+            if real.gpu.has_wgmma and HAS_INTERPRETER:  # whose jax the other GPUs need too
+                found["mosaic-mma"] = PallasKernels(tuning=Tuning(2, Architecture((9, 0), True)))
     return found
 
 
@@ -58,6 +66,10 @@ def repeats(name, module):
 def marked(name, module):
     marks = [pytest.mark.needs(*BACKENDS[name].programs)] if name.startswith("qemu") else []
     is_slow = "qemu-portable" in name or "simulated" in name or repeats(name, module)
+    # tests/pallas_kernels runs a whole model on these, which has all but the delta rule.
+    is_slow |= name in ("mosaic-ampere", "mosaic-blackwell") and (
+        (name, module) != ("mosaic-ampere", "test_recurrence")
+    )
     return pytest.param(name, marks=marks + [pytest.mark.exhaustive] * is_slow)
 
 

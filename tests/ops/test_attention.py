@@ -33,6 +33,7 @@ CASES = {
     "several tokens a row, small nvfp4": (SEVERAL, 2, 1, 32, "nvfp4", None),
     "one long row": (LONG, 2, 1, 128, "bf16", None),
     "one long row, windowed int8": (LONG, 1, 1, 256, "int8", 130),
+    "one long row, small heads": (LONG, 4, 1, 32, "bf16", None),
     "one long row, nvfp4": (LONG, 1, 1, 256, "nvfp4", None),
     "more heads than a tile": ([[3, 2], [1, 1]], 72, 1, 64, "bf16", None),
     "a block that sees itself": ([[60, 250], [16, 7]], 8, 1, 64, "bf16", None, False),
@@ -76,7 +77,7 @@ def is_slow(ops, case):
 @pytest.mark.parametrize("case", CASES)
 def test_attend(ops, case):
     steps, heads, kv_heads, dim, name, window, *causal = CASES[case]
-    if hasattr(ops, "tuning") and (name == "float32" or dim < 64):
+    if hasattr(ops, "tuning") and (name == "float32" or dim < 32):
         pytest.skip("the GPU kernel is never chosen for this")
     random, rows, longest = np.random.default_rng(0), len(steps[0]), max(np.sum(steps, axis=0))
     q, k, v = (

@@ -166,8 +166,8 @@ def test_a_normed_sum_and_a_gated_input_reach_weights_of_any_format(ops, tokens)
 @pytest.mark.parametrize("format", [Float8(None, True), Float8(128, True)], ids=lambda f: f.name)
 def test_a_long_step_has_fp8_inputs_if_they_are_declared(ops, format):
     """The inputs are E4M3 values times a power of two, or a little more than those."""
-    if not hasattr(ops, "tuning"):
-        pytest.skip("only the GPU kernels round to FP8")
+    if not (hasattr(ops, "tuning") and ops.tuning.gpu.has_fp8):
+        pytest.skip("only the GPU kernels round to FP8, since Ada")
     random, (matrix, values) = np.random.default_rng(1), random_matrix(format, (70, 384))
     rounded = random.choice(E4M3[np.abs(E4M3) < 448], (40, 384))
     rounded *= (scales := 2.0 ** random.integers(-9, 9, (40, 1)))

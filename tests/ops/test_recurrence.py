@@ -106,7 +106,7 @@ CASES = {
 
 
 @pytest.mark.exhaustive(
-    when=lambda ops, case: ops == "mosaic-small" and case in ("ragged", "several heads a page")
+    when=lambda ops, case: "mosaic" in ops and case in ("ragged", "several heads a page")
 )
 @pytest.mark.parametrize("case", CASES)
 def test_delta_rule(ops, case):

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="they pre
 
 CPU = Device(None, "cpu", "a CPU", 2**30)
 A100 = Device(None, "gpu", "an A100", 2**30, "8.0", 108)
+T4 = Device(None, "gpu", "a T4", 2**30, "7.5", 40)
 H100 = Device(None, "gpu", "an H100", 2**30, "9.0", 132)
 ZEN_3 = ["avx2", "bmi2", "f16c", "fma", "sse4a"]
 SKYLAKE = ["avx512f", "avx512bw", "avx512dq", "avx512vl"]
@@ -90,8 +91,8 @@ def test_another_architecture_is_refused_with_the_way_out(monkeypatch):
 
 
 def test_an_older_gpu_takes_the_reference_with_a_warning(caplog):
-    assert select(A100) == Reference("bfloat16")
-    assert "an A100 is not one" in caplog.text
+    assert select(T4) == Reference("bfloat16")
+    assert "a T4 is not one" in caplog.text
 
 
 def test_an_older_jax_takes_the_reference_with_a_warning(caplog, monkeypatch):
@@ -104,8 +105,8 @@ def test_an_older_jax_takes_the_reference_with_a_warning(caplog, monkeypatch):
     ("device", "settings", "message"),
     [
         (H100, {"kernels": "cpu"}, "cannot run on an H100"),
-        (CPU, {"kernels": "pallas"}, "needs an NVIDIA Hopper GPU"),
-        (A100, {"kernels": "pallas"}, "an A100 is not one"),
+        (CPU, {"kernels": "pallas"}, "needs an NVIDIA GPU"),
+        (T4, {"kernels": "pallas"}, "a T4 is not one"),
         (H100, {"kernels": "pallas", "precision": "exact"}, "work in 16 bits"),
     ],
 )
@@ -118,11 +119,12 @@ def test_named_kernels_that_cannot_run_are_an_error(device, settings, message):
     ("device", "settings", "message"),
     [
         (CPU, {}, "this is a CPU"),
-        (A100, {}, "an A100 is not one"),
+        (T4, {}, "a T4 is not one"),
+        (A100, {}, "has no FP8 products|need jax 0.12.1"),
         (H100, {"kernels": "reference"}, '"reference"'),
         (H100, {"precision": "exact"}, '"exact"'),
     ],
 )
 def test_fp8_activations_that_cannot_act_are_an_error(device, settings, message):
-    with pytest.raises(ConfigError, match=f'engine.activations = "fp8".*{message}'):
+    with pytest.raises(ConfigError, match=f'engine.activations = "fp8".*({message})'):
         select(device, activations="fp8", **settings)

@@ -371,5 +371,7 @@ def test_the_compile_command_reports_what_fits(tmp_path, capsys, monkeypatch):
     assert exited.value.code == 0
     assert re.search(r"H100.*Pallas.* 2\.678 GiB of weights", out)
     assert re.search(r"prefill 128 .* of workspace", out)
+    rate = int(re.search(r"at 3352 GB/s sets a ceiling of (\d+) tokens a second", out)[1])
+    assert rate == pytest.approx(3352e9 / (2 * 4096 * (151_936 + 47_104)), rel=0.01)
     tokens = int(re.search(r"8 GiB of memory has room for (\d+) tokens", out)[1])
     assert 4.5 < tokens * 4096 / 2**30 < 8 - 2.678 - 0.5

@@ -53,7 +53,9 @@ def hopper(monkeypatch):
         yield device
 
 
-def test_a_tiny_model_generates_through_the_kernels(hopper, tmp_path, monkeypatch):
+@pytest.mark.parametrize("capability", ["9.0", "8.6", "12.0"])
+def test_a_tiny_model_generates_through_the_kernels(hopper, tmp_path, monkeypatch, capability):
+    gpu = dataclasses.replace(hopper, compute_capability=capability)
     (tmp_path / "tiny.json").write_text(json.dumps(TINY))
     load = partial(
         jaxinfer.load, tmp_path / "tiny.json", model={"random_weights": True, "quantize": "nvfp4"}
@@ -64,7 +66,7 @@ def test_a_tiny_model_generates_through_the_kernels(hopper, tmp_path, monkeypatc
         expected = [out.token_ids for out in llm.generate_batch(prompts, max_tokens=4)]
         logits = llm.logits(prompts[0])
 
-    monkeypatch.setattr("jaxinfer.platform.device.find_device", lambda *_: hopper)
+    monkeypatch.setattr("jaxinfer.platform.device.find_device", lambda *_: gpu)
     with load(engine=engine | {"kernels": "pallas"}) as llm:
         assert "Pallas matmul and attention" in repr(llm)
         assert [out.token_ids for out in llm.generate_batch(prompts, max_tokens=4)] == expected
@@ -130,7 +132,9 @@ def test_matmul_copies_two_stages_ahead(leads, prefill):
     tiling = Tuning(1).matmul(len(x), 2, x.shape[1], Chunk.of(weights, x.dtype, np.dtype("f")))
     stages = [min(step + 3, 6 * tiling.steps) for step in range(6 * tiling.steps)]
     seen = leads([n + -(-n // tiling.steps) for n in stages])  # of x, and of their weights
-    kernel = Matmul(codec_for(NVFP4()), dataclasses.replace(tiling, tiles=1), 1, 1, "float32")
+    kernel = Matmul(
+        Tuning().gpu, codec_for(NVFP4()), dataclasses.replace(tiling, tiles=1), 1, 1, "float32"
+    )
     multiply = jax.jit(partial(kernel, tokens=len(x)))
     multiply(Inputs(x, None), [weights], Tiles(np.int32([1]))).block_until_ready()
     assert seen == [True] * len(stages)

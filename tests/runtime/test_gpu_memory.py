@@ -12,6 +12,8 @@ from jaxinfer.errors import ConfigError
 from jaxinfer.layers.ranks import Ranks
 from jaxinfer.platform import allocator
 from jaxinfer.platform.device import Device, find_device
+from jaxinfer.platform.machine import total_memory
+from jaxinfer.platform.targets import TARGETS
 from jaxinfer.runtime.planner import make_plan
 from tests.conftest import ROOT
 
@@ -35,7 +37,7 @@ def machine(tmp_path, monkeypatch):
     """Gives it a GPU of so many MiB. Returns its environment."""
 
     def with_gpu(total, gpu=None, **variables):
-        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {total}\n")
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{total}'\n")
         (tmp_path / "nvidia-smi").chmod(0o755)
         monkeypatch.setattr("os.environ", environment := {"PATH": str(tmp_path)} | variables)
         monkeypatch.setattr(jax, "local_devices", lambda: [None, gpu or Gpu(bytes_limit=60_000)])
@@ -47,7 +49,9 @@ def machine(tmp_path, monkeypatch):
     return with_gpu
 
 
-@pytest.mark.parametrize(("total", "share"), [(81_559, 0.9), (16_384, 0.875), (6_144, 0.75)])
+@pytest.mark.parametrize(
+    ("total", "share"), [(81_559, 0.9), (16_384, 0.875), (6_144, 0.75), ("[N/A]", 0.75)]
+)
 def test_a_command_takes_more_than_jax_would_and_leaves_room_outside(
     machine, command, total, share
 ):
@@ -58,7 +62,7 @@ def test_a_command_takes_more_than_jax_would_and_leaves_room_outside(
     assert environment[SHARE] == str(share)
     assert not find_device(1).is_shared
     assert SHARE not in allocator.given_environment()
-    assert allocator.command_memory(80 * GIB) == 72 * GIB
+    assert allocator.command_memory(TARGETS["h100"]._replace(mebibytes=80 * 1024)) == 72 * GIB
 
 
 @pytest.mark.parametrize("name", [SHARE, "XLA_PYTHON_CLIENT_MEM_FRACTION"])
@@ -67,7 +71,13 @@ def test_the_users_own_share_stands(machine, name):
     allocator.own_process()
     assert [key for key in environment if "FRACTION" in key] == [name]
     assert allocator.given_environment()[name] == "0.5"
-    assert allocator.command_memory(80 * GIB) == 40 * GIB
+    assert allocator.command_memory(TARGETS["h100"]._replace(mebibytes=80 * 1024)) == 40 * GIB
+
+
+def test_a_gpu_that_uses_the_hosts_memory_need_not_report_it(machine):
+    (gpu := Gpu()).device_kind = "NVIDIA GB10"
+    machine("[N/A]", gpu)
+    assert find_device(1).memory == int(0.75 * total_memory())
 
 
 def test_a_vram_budget_caps_the_plan_and_what_jax_reserves(machine):

@@ -1,25 +1,30 @@
-"""Compiling one operation for an H100, with the options that a model's programs get."""
+"""Compiling one operation for a GPU that is not here, with a model's options."""
 
 import os
 import re
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import jax
 
 from jaxinfer.layers.ranks import SINGLE_RANK
-from jaxinfer.platform.device import describe_target
+from jaxinfer.platform.device import describe_target, lowering_for
 from jaxinfer.runtime import compiler
 from tests.support.thunks import dumped
 
 
-def compile_for_h100(function, *arguments, donate=()):
-    plan = SimpleNamespace(device=describe_target("h100"), cuda_graph=True, ranks=SINGLE_RANK)
+def compile_for(target, function, *arguments, donate=()):
+    plan = SimpleNamespace(device=describe_target(target), cuda_graph=True, ranks=SINGLE_RANK)
     placed = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=plan.device.sharding), arguments
     )
-    lowered = jax.jit(function, donate_argnums=donate).lower(*placed)
+    with lowering_for(plan.device):
+        lowered = jax.jit(function, donate_argnums=donate).lower(*placed)
     return lowered.compile(compiler.compiler_options(plan))
+
+
+compile_for_h100 = partial(compile_for, "h100")
 
 
 def dump_for_h100(capfd, function, *arguments, donate=()):

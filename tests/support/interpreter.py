@@ -1,11 +1,14 @@
 """Running GPU kernels on a CPU, in Mosaic's interpreter with race detection."""
 
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import pallas as pl
 
 HAS_INTERPRETER = jax.__version_info__[:2] >= (0, 12)  # earlier ones lack wgmma from registers
 needs_interpreter = pytest.mark.skipif(
@@ -17,6 +20,26 @@ def shift_pairs(words, places):
     """The interpreter runs no inline Mosaic. Bits cross from word to word here as on a GPU."""
     pairs = words.view("uint32")
     return (pairs << places if places > 0 else pairs >> -places).view("uint16")
+
+
+def copy_rows(source, target, rows):
+    def copy(index):
+        target[index] = source[index]
+
+    pl.when(rows >= source.shape[0])(lambda: copy(...))
+    pl.when(rows < source.shape[0])(lambda: pl.loop(0, rows)(copy))
+
+
+def mma(sums, left, right):
+    """The interpreter has no rule for it."""
+    return sums + jnp.matmul(left.astype("f"), right.astype("f"), precision="highest")
+
+
+def copy_in(by_tma, source, target, barrier=None, **options):
+    """Nor does it run `cp.async`, which here ends at once."""
+    if barrier is not None:
+        return by_tma(source, target, barrier, **options)
+    target[...] = source[...]
 
 
 def call_on_host(*arguments, callback, **_):
@@ -39,7 +62,18 @@ def interpreting():
     jax.config.update("jax_disable_most_optimizations", True)  # each program runs once or twice
     try:
         with (
-            mock.patch("jaxinfer.pallas_kernels.hopper.shift_pairs", shift_pairs),
+            mock.patch.multiple(
+                "jaxinfer.pallas_kernels.inline",
+                shift_pairs=shift_pairs,
+                as_left_operand=lambda tile: tile,
+                copy_rows=copy_rows,
+            ),
+            mock.patch.multiple(
+                plgpu,
+                mma=mma,
+                copy_gmem_to_smem=partial(copy_in, plgpu.copy_gmem_to_smem),
+                wait_gmem_to_smem=lambda later: None,
+            ),
             mock.patch("jax._src.callback.io_callback_impl", call_on_host),
             mock.patch("jax._src.pallas.mosaic_gpu.interpret.shared_memory._to_int", to_int),
         ):

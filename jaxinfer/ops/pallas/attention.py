@@ -17,16 +17,23 @@ from jaxinfer.ops.pallas.inputs import as_written
 from jaxinfer.ops.pallas.splits import Splits, Unmerged
 from jaxinfer.ops.pallas.tuning import Tuning
 from jaxinfer.pallas_kernels import store_kv
+from jaxinfer.pallas_kernels.architecture import Architecture
 from jaxinfer.pallas_kernels.attention import HEIGHT, PagedAttention
 from jaxinfer.pallas_kernels.fields import LANES
+from jaxinfer.pallas_kernels.hadamard import SIDE
 from jaxinfer.pallas_kernels.rows import STRIP
 from jaxinfer.quant.kv import Encoding, KVFormat, QuantizedKV
+from jaxinfer.quant.minifloats import E4M3, E4M3_BY_BITS
 
 
 def can_fuse(q: Array, k: Array, transform: QKTransform) -> bool:
     """Otherwise XLA stores the KV, and the kernel only reads it."""
     has_narrow_gates = q.shape[2] > k.shape[2] and k.shape[2] < STRIP
-    return not has_narrow_gates and not any(x.shape[1] % LANES for x in transform.angles)
+    return (
+        k.shape[2] >= SIDE
+        and not has_narrow_gates
+        and not any(x.shape[1] % LANES for x in transform.angles)
+    )
 
 
 @partial(jax.jit, static_argnames=("epsilon", "params", "tuning"))
@@ -50,7 +57,7 @@ def attend(
     )
     group = _group(heads, kv_cache)
     queries, kv_cache = store_kv.StoreKV(
-        dim, group, width // dim, epsilon, _quantizers(params.format, dim)
+        tuning.gpu, dim, group, width // dim, epsilon, _quantizers(params.format, dim, tuning.gpu)
     )(given, kv_cache)
     mixed = _read(queries, tokens, group, kv_cache, pages, params, tuning)
     return replace(mixed, gates=given.heads if width > dim else None), kv_cache
@@ -72,12 +79,13 @@ def _group(heads: int, kv_cache: Array) -> int:
     return max(n for n in range(1, HEIGHT + 1) if heads // kv_cache.shape[1] % n == 0)
 
 
-def _quantizers(format: KVFormat, dim: int) -> Any:
+def _quantizers(format: KVFormat, dim: int, gpu: Architecture) -> Any:
     def encode(encoding: Encoding, group: Array) -> tuple[Array, Array]:
-        return kv_records.field_bits(encoding, *encoding.quantize_group(group))
+        return kv_records.field_bits(encoding, *encoding.quantize_group(group, e4m3))
 
     if not isinstance(format, QuantizedKV):
         return None
+    e4m3 = E4M3 if gpu.has_fp8 else E4M3_BY_BITS
     pairs = zip(kv_records.codecs(format, dim), (format.keys, format.values), strict=True)
     return [store_kv.Quantizer(codec, its.rotated, partial(encode, its)) for codec, its in pairs]
 
@@ -94,6 +102,7 @@ def _read(
     format, (head_groups, _, dim) = params.format, queries.shape
     splits = Splits.cut(pages, tokens, head_groups * group, group, params, tuning)
     kernel = PagedAttention(
+        tuning.gpu,
         group,
         params.scale,
         params.window,

@@ -97,8 +97,10 @@ class PallasKernels(Reference):
         norm: Array | None = None,
         epsilon: float = 0.0,
     ) -> tuple[Array, Array]:
-        run = recurrence.delta_rule if "delta rule" in self.kernels else super().delta_rule
-        return run(qkv, log_decay, beta, heads, kv_cache, pages, place, norm, epsilon)
+        given = qkv, log_decay, beta, heads, kv_cache, pages, place, norm, epsilon
+        if "delta rule" not in self.kernels:
+            return super().delta_rule(*given)
+        return recurrence.delta_rule(self.tuning.gpu, *given)
 
     def balance(self, matrices: Array, rounds: int, floor: float) -> Array:
         return (balance if "balance" in self.kernels else super().balance)(matrices, rounds, floor)

@@ -79,6 +79,7 @@ def _launch(weights: list[Tensor], height: int, blocks: int, tuning: Tuning) -> 
     format, parts, shape = weights[0].format, weights[0].parts, weights[0].shape
     codec, experts, tokens = words.codec_for(format), shape[0] if shape[2:] else 1, blocks * height
     takes_fp8 = isinstance(format, Float8) and format.fp8_inputs and not codec
+    takes_fp8 = takes_fp8 and tuning.gpu.has_fp8
     dtype = jnp.dtype(jnp.float8_e4m3fn if takes_fp8 and height > FEW_TOKENS else jnp.float16)
     tiles = sum(len(weight.parts["codes"]) for weight in weights) // experts
     results = result_type(tokens, tiles * TILE_ROWS)
@@ -86,8 +87,10 @@ def _launch(weights: list[Tensor], height: int, blocks: int, tuning: Tuning) -> 
     columns = parts["codes"].shape[1] * chunk.columns
     tiling = tuning.matmul(height, blocks * tiles, columns, chunk)
     headroom = _HEADROOM if dtype == jnp.float16 else 1
-    form = Form(dtype, tokens + -tokens % tiling.tokens, columns, 1 / headroom, bool(codec))
-    return _Launch(Matmul(codec, tiling, experts, headroom, results), form)
+    form = Form(
+        dtype, tokens + -tokens % tiling.tokens, columns, 1 / headroom, bool(codec), tuning.gpu
+    )
+    return _Launch(Matmul(tuning.gpu, codec, tiling, experts, headroom, results), form)
 
 
 @partial(jax.jit, static_argnames=("kernel", "tokens"))  # so that all layers share one lowering

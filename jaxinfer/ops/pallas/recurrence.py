@@ -11,6 +11,7 @@ from jaxinfer.ops.reference import Reference
 from jaxinfer.ops.reference_recurrence import Chunks
 from jaxinfer.ops.tiles import TokenTiles
 from jaxinfer.pallas_kernels import delta_rule as kernels
+from jaxinfer.pallas_kernels.architecture import Architecture
 from jaxinfer.pallas_kernels.delta_rule import CHUNK, DIMS, STRIP, Sizes, States
 from jaxinfer.pallas_kernels.fields import LANES
 
@@ -25,8 +26,9 @@ def why_not(heads: DeltaHeads, page_floats: int) -> str | None:
     return None
 
 
-@partial(jax.jit, static_argnames=("heads", "epsilon"))
+@partial(jax.jit, static_argnames=("gpu", "heads", "epsilon"))
 def delta_rule(
+    gpu: Architecture,
     qkv: Array,
     log_decay: Array,
     beta: Array,
@@ -55,7 +57,7 @@ def delta_rule(
         c = Chunks.of(qkv, log_decay, beta, tiles, heads, kernels.invert)
         probes = jnp.concatenate([c.erasing, c.queries, c.keys], axis=2)
         given = c.values.mT, probes, c.mixing, c.kept
-        out, words = kernels.chunk_by_chunk(sizes, states, tiles.starts, *given)
+        out, words = kernels.chunk_by_chunk(gpu, sizes, states, tiles.starts, *given)
         out = tiles.join(out.transpose(0, 3, 1, 2))
         return out if norm is None else Reference().rms_norm(
             out, norm, epsilon, pages.starts[-1]

@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from jaxinfer.ops.reference_sampling import unless_forced
 from jaxinfer.ops.sampling import NOT_FINITE, SamplingRow
-from jaxinfer.pallas_kernels.hopper import THREADS
+from jaxinfer.pallas_kernels.layouts import THREADS
 from jaxinfer.pallas_kernels.sampling import STRIP, TEMPERATURES, Strips, sample
 
 

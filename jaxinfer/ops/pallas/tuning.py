@@ -1,18 +1,20 @@
 """Tile sizes, and how work is split to fill the chip. The GPU check can sweep these."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from jaxinfer.pallas_kernels.architecture import Architecture
 from jaxinfer.pallas_kernels.matmul import Chunk, Tiling
+from jaxinfer.platform.device import Device
 
 FEW_TOKENS = 32  # up to here a step waits for memory, and not for arithmetic
 
-_SHARED_BYTES = 226 * 2**10  # that a block may have, beside its barriers
 _BLOCK_OVERHEAD = 64  # what a block's weights cost it, in tokens
 
 
 @dataclass(frozen=True)
 class Tuning:
     multiprocessors: int = 132
+    gpu: Architecture = field(default_factory=Architecture)
     blocks_each: int = 2  # of attention, that a multiprocessor should get at least
     decode_turns: int = 3
     decode_stages: int = 4  # for each warpgroup
@@ -22,21 +24,27 @@ class Tuning:
     attention_stages: int = 3
     split_pages: int = 2  # the fewest that a context is split into
 
+    @staticmethod
+    def of(device: Device) -> "Tuning":
+        return Tuning(device.multiprocessors, Architecture(device.capability))
+
     def matmul(self, tokens: int, tiles: int, columns: int, chunk: Chunk) -> Tiling:
         """For few tokens, a block takes one tile of rows. For many, two share their inputs."""
         if tokens <= FEW_TOKENS:
             turns = range(self.decode_turns if tiles < self.multiprocessors else 1, 0, -1)
             size, depths = tokens + -tokens % 8, range(self.decode_stages, 1, -1)
             wanted = [Tiling(size, 1, n, 1, n * depth) for n in turns for depth in depths]
+            wanted.append(Tiling(size, 1, 1, 2, 2))  # for floats, in little shared memory
         else:
-            size, depths = (
+            size, steps = (
                 self._block_tokens(tokens, tiles, chunk),
-                range(self.prefill_stages, 1, -1),
+                chunk.input_bytes * chunk.columns // 128,
             )
-            steps = chunk.columns * chunk.input_bytes // 128
-            wanted = [Tiling(size, 2, 1, steps, depth) for depth in depths]
-        tiling = next(its for its in wanted if its.shared_bytes(chunk) <= _SHARED_BYTES)
-        blocks = tiles // tiling.tiles * -(-tokens // size)
+            depths = range(self.prefill_stages, 1, -1)
+            wanted = [Tiling(size, n, 1, steps, depth) for n in (2, 1) for depth in depths]
+            wanted.append(Tiling(32, 1, 1, steps, 4))
+        tiling = next(its for its in wanted if its.shared_bytes(chunk) <= self.gpu.shared_bytes)
+        blocks = tiles // tiling.tiles * -(-tokens // tiling.tokens)
         splits = min(-(-columns // self.block_columns), max(1, self.multiprocessors // blocks))
         return replace(tiling, splits=splits)
 
@@ -47,7 +55,8 @@ class Tuning:
             waves = -(-(tiles // 2) * -(-tokens // size) // self.multiprocessors)
             return waves * (size + _BLOCK_OVERHEAD)
 
-        most = min(self.prefill_tokens, 128 if chunk.is_scaled else 256)  # it then has two sums
+        fitting = 256 if self.gpu.has_wgmma else 128  # in registers
+        most = min(self.prefill_tokens, fitting // 2 if chunk.is_scaled else fitting)  # two sums
         sizes = (size for size in range(most, 0, -32) if -tokens % size < max(32, tokens // 32))
         return min(sizes, key=time)
 

@@ -1,14 +1,13 @@
-"""What the kernels share."""
+"""How the kernels lay out tiles, in registers and in shared memory."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import arith, vector
+
+from jaxinfer.pallas_kernels import inline
 
 # No reduction crosses warps. Without scratch for one, two attention blocks fit a multiprocessor.
 COMPILER_PARAMS = plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0)
@@ -21,10 +20,12 @@ TILE = plgpu.Layout.WGMMA
 BY_ROW, BY_COLUMN = TILE.reduce(1), TILE.reduce(0)
 
 
-def operand(shape: tuple[int, ...], dtype: Any) -> Any:
-    """Shared memory for matrices, tiled and swizzled as wgmma reads them."""
-    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
+def operand(shape: tuple[int, ...], dtype: Any, swizzle: int = 128) -> Any:
+    """Shared memory for matrices, tiled and swizzled as the tensor cores read them."""
+    size = jnp.dtype(dtype).itemsize
+    swizzle = min(swizzle, shape[-1] * size)
+    tiling = plgpu.TilingTransform((8, swizzle // size))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
 
 
 def tiled_rows(rows: int) -> int:
@@ -43,11 +44,6 @@ def store(target: Any, values: Array) -> None:
         plgpu.store(target, values, optimized=False)
     else:
         target[...] = values
-
-
-def copy_words(source: Any, tiles: Any, barrier: Any) -> None:
-    """In bounds and contiguous, this is one bulk copy rather than a tensor copy of 16-byte rows."""
-    plgpu.copy_gmem_to_smem(source, tiles, barrier, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
 
 def load_dealt(source: Any) -> Array:
@@ -89,27 +85,10 @@ class Word:
     bits: Array
 
     def __lshift__(self, places: int) -> Array:
-        return shift_pairs(self.bits, places)
+        return inline.shift_pairs(self.bits, places)
 
     def __rshift__(self, places: int) -> Array:
-        return shift_pairs(self.bits, -places)
+        return inline.shift_pairs(self.bits, -places)
 
     def __and__(self, mask: Any) -> Array:
         return self.bits & mask
-
-
-def shift_pairs(words: Array, places: int) -> Array:
-    """Shifts each register of two words as a whole: one instruction, where words take three.
-
-    Pallas cannot change the width of a number's bits, so this is written in Mosaic itself.
-    """
-
-    def shift(pair: Any) -> Any:
-        whole = ir.VectorType.get((1,), ir.IntegerType.get_signless(32))
-        operation = arith.shli if places > 0 else arith.shrui
-        moved = operation(vector.bitcast(whole, pair), mgpu.c(abs(places), whole))
-        return vector.bitcast(pair.type, moved)
-
-    result = plgpu.ShapeDtypeStruct(words.shape, words.dtype, layout=TILE)
-    inline = plgpu.inline_mgpu(arg_types=(TILE,), return_type=result)
-    return inline(lambda _, tile: tile._pointwise(shift))(words)
