@@ -112,7 +112,7 @@ gpu-check:
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
 		$(foreach glibc,_2_31 _2_28 2014,--platform manylinux$(glibc)_x86_64) \
-		-d .wheels msgspec gguf llguidance pillow av xxhash
+		-d .wheels msgspec gguf llguidance pillow 'av<19' xxhash
 
 llama-quantize:
 	command -v llama-quantize || \

@@ -205,7 +205,9 @@ def test_clients_that_leave_free_their_places_and_stop_their_work(server, ask, j
     left = 'requests_total{route="/v1/audio/transcriptions",status="499"}'
     steps, before = server.metric("steps_total"), server.metric("audio_seconds_total")
     with uploading(server, recorded(np.tile(jfk, 40), "mp3", "libmp3lame", rate=8000)):
+        deadline = time.monotonic() + 120
         while server.metric("steps_total") == steps:
+            assert time.monotonic() < deadline
             time.sleep(0.02)
         for count in range(1, 5):  # each takes the one place in the queue, or it would get 429
             uploading(server, recorded(jfk[:RATE])).close()
