@@ -55,7 +55,7 @@ def stored(
     log, settled = logging.getLogger("jaxinfer"), settings
     if settings.adapters:
         settled = structs.replace(settings, engine=with_adapters(settings), adapters={})
-    path = cache_folder("executables") / _key(settled, bundle, device)
+    path = cache_folder("executables") / digest(make.__qualname__, _key(settled, bundle, device))
     if payload := private_files.read(path):
         # It may run long after the start, so it reads no adapter's folder and checks no kernel.
         described = replace(device, is_present=False)
