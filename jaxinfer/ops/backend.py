@@ -27,7 +27,7 @@ class Pages(NamedTuple):
 
     def rows_of(self, tokens: Array) -> Array:
         """Padding belongs to the last row."""
-        return (tokens[:, None] >= self.starts[None, 1:-1]).sum(axis=1, dtype=jnp.uint32)
+        return (tokens[:, None] >= self.starts[None, 1:-1]).sum(axis=1)
 
     def positions(self, tokens: int) -> tuple[Array, Array]:
         """Each token's row, and its place in that row's context."""

@@ -79,8 +79,8 @@ def command_memory(target: Target) -> int:
 def _wanted_share() -> float | None:
     """It holds for all GPUs alike. The plan keeps to a budget even if JAX cannot be made to."""
     sizes, budget = _gpu_sizes(), _budget()
-    if None in sizes:  # the host needs the rest
-        return min(_MOST_SHARE, budget / machine.total_memory()) if budget else _JAX_SHARE
+    if None in sizes:  # the host may need the rest
+        return None if budget else _JAX_SHARE
     known = [size for size in sizes if size]
     if budget:
         return min(_MOST_SHARE, budget / max(known)) if known else None
@@ -103,7 +103,7 @@ def _budget() -> int | None:
 
 
 def _gpu_sizes() -> list[int | None]:
-    """None for one that uses the host's memory. It is empty if the driver does not answer."""
+    """None for one without a size, as when it uses the host's memory. Empty with no driver."""
     query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     with suppress(OSError, ValueError):
         sizes = subprocess.run(query, capture_output=True, text=True).stdout.split()

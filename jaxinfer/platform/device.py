@@ -143,9 +143,13 @@ def describe_target(name: str, count: int = 1) -> Device:
 
 
 def lowering_for(device: Device) -> AbstractContextManager[Any]:
-    """Mosaic asks JAX's default device for its architecture, and has no public way to be told."""
-    if device.is_present or device.platform != "gpu" or jax.__version_info__ < (0, 11):
+    """Mosaic takes its architecture from JAX's default device, and assumes Hopper for a CPU."""
+    if device.platform != "gpu":
         return nullcontext()
-    from unittest import mock
+    if device.is_present:
+        return jax.default_device(device.handle)
+    if device.capability == (9, 0) or jax.__version_info__ < (0, 12):
+        return nullcontext()
+    from unittest import mock  # it has no public way to be told
 
     return mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: device.capability)
