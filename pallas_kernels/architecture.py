@@ -10,11 +10,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxinfer.pallas_kernels import fields, inline
-from jaxinfer.pallas_kernels.layouts import load
+from jaxinfer.pallas_kernels.layouts import load, slices, zeros
 
 _SHARED_KIB = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}  # or else 99
 _BARRIER_BYTES = 1024
-_PIECE = 64  # columns of a right operand that a warp loads at once
+_ROWS_AT_ONCE = 32  # of a right operand, that a warp loads
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,15 @@ class Architecture:
     @property
     def has_fp8(self) -> bool:
         return self.capability >= (8, 9)
+
+    @property
+    def has_fp4(self) -> bool:
+        return self.capability >= (10, 0)
+
+    @property
+    def moves_registers(self) -> bool:
+        """From one warpgroup to another."""
+        return self.capability >= (9, 0)
 
     @property
     def shared_bytes(self) -> int:
@@ -88,8 +97,7 @@ class Architecture:
         """`left` has 64 rows, in registers or in an `operand`. `right` is in one."""
         shape = left.shape[0], right.shape[not transposed]
         if not self.has_wgmma:
-            zeros = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA)
-            return self.add_product(zeros, left, right, transposed=transposed)
+            return self.add_product(zeros(shape), left, right, transposed=transposed)
 
         def multiply(sums: Any) -> Array:
             plgpu.wgmma(sums, left, _turned(right, transposed))
@@ -101,16 +109,17 @@ class Architecture:
         if self.has_wgmma:
             multiply = pl.run_state(lambda own: plgpu.wgmma(own, left, _turned(right, transposed)))
             return multiply(plgpu.ACC.init(sums))
-        size = min(left.shape[1], 128 // left.dtype.itemsize)  # of a swizzled tile
-        widths = _slices(sums.shape[1], _PIECE)
+        piece = _ROWS_AT_ONCE, 128 // left.dtype.itemsize  # as wide as a swizzled tile
+        deep, wide = reversed(piece) if transposed else piece
+        size, widths = min(left.shape[1], deep), slices(sums.shape[1], wide)
 
         def add(n: Any, pieces: list[Array]) -> list[Array]:
             own, depth = _left_operand(left, n * size, size), pl.ds(n * size, size)
             parts = (right.at[(its, depth) if transposed else (depth, its)] for its in widths)
             layout = plgpu.Layout.MMA_RHS(left.dtype)
             return [
-                plgpu.mma(piece, own, load(_turned(part, transposed), layout))
-                for piece, part in zip(pieces, parts, strict=True)
+                plgpu.mma(some, own, load(_turned(part, transposed), layout))
+                for some, part in zip(pieces, parts, strict=True)
             ]
 
         pieces, count = [sums[:, its] for its in widths], left.shape[1] // size
@@ -124,10 +133,6 @@ class Architecture:
 
 def _turned(matrix: Any, transposed: bool) -> Any:
     return matrix.transpose((1, 0)) if transposed else matrix
-
-
-def _slices(size: int, most: int) -> list[slice]:
-    return [slice(start, min(size, start + most)) for start in range(0, size, most)]
 
 
 def _left_operand(left: Any, first: Any, size: int) -> Array:

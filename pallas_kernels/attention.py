@@ -20,7 +20,7 @@ from jaxinfer.pallas_kernels.architecture import Architecture
 from jaxinfer.pallas_kernels.codec import HeadCodec
 from jaxinfer.pallas_kernels.fields import LANES
 from jaxinfer.pallas_kernels.hadamard import SIDE
-from jaxinfer.pallas_kernels.layouts import iota, load, operand, spread
+from jaxinfer.pallas_kernels.layouts import iota, load, operand, slices, spread
 
 PAGE = HEIGHT = 64
 HEAD_DIMS = (32, 64, 128, 256)
@@ -151,7 +151,7 @@ class PagedAttention:
         if not self.codecs:
             return stage.at[which * PAGE : (which + 1) * PAGE]
         codes, scales = self.codecs[which].codes, self.codecs[which].scales
-        for columns in _pieces(wide):
+        for columns in slices(wide.shape[1]):
             runs = range(columns.start // LANES, columns.stop // LANES)
             groups = [run * len(scales) // len(codes) for run in runs]
             planes = {w: layouts.Word(load(stage.at[w])) for w in codes.words_of(runs)}
@@ -167,17 +167,19 @@ class PagedAttention:
     def _scores(self, q: Any, keys: Any, first: Array, seen: Array) -> Array:
         """In powers of two, and masked. `first` and `seen` count from the page's start."""
         scores = self.gpu.product(q, keys, transposed=True) * (self.scale * _LOG2_E)
-        key, query = iota(scores, 1), lax.div(iota(scores, 0), self.group) + first
-        visible = key <= query if self.causal else key < seen
-        if self.window:
-            visible &= key > query - self.window
-        return jnp.where(visible, scores, -jnp.inf)
+        # By strips, as the indices of a whole tile would stay in registers from page to page.
+        strips = [scores[:, columns] for columns in slices(PAGE, LANES)]
+        key, query = iota(strips[0], 1), lax.div(iota(strips[0], 0), self.group) + first
+        ahead = query - key
+        left = ahead if self.causal else seen - 1 - key
 
+        def masked(start: int, strip: Array) -> Array:
+            visible = left >= start
+            if self.window:
+                visible &= ahead < start + self.window
+            return jnp.where(visible, strip, -jnp.inf)
 
-def _pieces(tile: Any) -> list[slice]:
-    """Of its columns, to spare registers."""
-    size = min(64, tile.shape[1])
-    return [slice(start, start + size) for start in range(0, tile.shape[1], size)]
+        return jnp.concatenate(list(map(masked, range(0, PAGE, LANES), strips)), axis=1)
 
 
 def _load_to_copy(tile: Any) -> Array:
@@ -187,14 +189,15 @@ def _load_to_copy(tile: Any) -> Array:
 
 def _rotate(gpu: Architecture, rows: Any, matrix: Any) -> None:
     hadamard.write_matrix(gpu, matrix)
-    pieces = (hadamard.rotated(gpu, rows, matrix, n) for n in range(len(_pieces(rows))))
+    pieces = (hadamard.rotated(gpu, rows, matrix, n) for n in range(len(slices(rows.shape[1]))))
     rows[...] = jnp.hstack([piece.astype(rows.dtype) for piece in pieces])
 
 
 def _zero_from(gpu: Architecture, values: Any, token: Array) -> None:
     """Unwritten slots have a weight of zero, but zero times NaN would be NaN."""
-    for part in (values.at[:, columns] for columns in _pieces(values)):
-        part[...] = jnp.where(iota(part, 0) < token, part[...], 0)
+    is_written = iota(ShapeDtypeStruct((PAGE, LANES), jnp.int32), 0) < token
+    for part in (values.at[:, columns] for columns in slices(values.shape[1])):
+        part[...] = jnp.where(jnp.hstack([is_written] * (part.shape[1] // LANES)), part[...], 0)
     gpu.commit()
 
 

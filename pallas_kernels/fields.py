@@ -71,6 +71,31 @@ class Numbers:
         value = value - np.float16(self.offset) if self.offset else value
         return value * np.float16(self.gain) if self.gain != 1 else value
 
+    def write(self, words: Any, index: int, bits: Any) -> None:
+        scatter(words, self.fields[index], bits)
+
+
+class NibblePairs(Numbers):
+    """E2M1 for a GPU that converts it. The words of two neighbouring lanes are four bytes, each
+    with a number of the first lane in its low half and one of the second in its high half."""
+
+    @staticmethod
+    def of(count: int) -> "NibblePairs":
+        return NibblePairs(tuple((Bits(n // 4, 0, 0xFFFF),) for n in range(count)))
+
+    def read(self, words: Any, index: int) -> Any:
+        word, byte = words[index // 4], index % 4
+        if hasattr(word, "widen_nibbles"):  # in a kernel
+            return word.widen_nibbles(byte)
+        codes = word.view(np.uint8)[..., byte::4, None] >> np.uint8([0, 4])
+        return e2m1_bits(codes).view(np.float16).reshape(word.shape) * np.float16(2**14)
+
+    def write(self, words: Any, index: int, bits: Any) -> None:
+        codes = bits >> 12 | bits >> 9 & 7
+        words[index // 4].view(np.uint8)[..., index % 4 :: 4] = (
+            codes[..., ::2] | codes[..., 1::2] << 4
+        )
+
 
 def halves(count: int, first_word: int) -> Numbers:
     return Numbers(tuple((Bits(first_word + n, 0, 0xFFFF),) for n in range(count)))

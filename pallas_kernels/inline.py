@@ -10,8 +10,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
 
-_TILE = plgpu.Layout.WGMMA
-_THREADS, _VECTOR_BYTES = 128, 16
+TILE = plgpu.Layout.WGMMA
+THREADS = 128  # of a warpgroup
+_VECTOR_BYTES = 16
 
 
 def shift_pairs(words: Array, places: int) -> Array:
@@ -23,9 +24,26 @@ def shift_pairs(words: Array, places: int) -> Array:
         moved = operation(vector.bitcast(whole, pair), mgpu.c(abs(places), whole))
         return vector.bitcast(pair.type, moved)
 
-    result = plgpu.ShapeDtypeStruct(words.shape, words.dtype, layout=_TILE)
-    inline = plgpu.inline_mgpu(arg_types=(_TILE,), return_type=result)
+    result = plgpu.ShapeDtypeStruct(words.shape, words.dtype, layout=TILE)
+    inline = plgpu.inline_mgpu(arg_types=(TILE,), return_type=result)
     return inline(lambda _, tile: tile._pointwise(shift))(words)
+
+
+def widen_nibbles(words: Array, byte: int) -> Array:
+    """That byte of each register of two words, from two E2M1 to float16. Only Blackwell can."""
+
+    def nibbles(pair: Any) -> Any:
+        every = vector.bitcast(ir.VectorType.get((4,), ir.IntegerType.get_signless(8)), pair)
+        own = mgpu.utils.vector_slice(every, slice(byte, byte + 1))
+        return vector.bitcast(ir.VectorType.get((2,), ir.Float4E2M1FNType.get()), own)
+
+    def widen(_: Any, tile: Any) -> Any:
+        """A byte at a time, as CUDA 12 miscompiles the conversion of more."""
+        codes = tile._pointwise(nibbles, output_is_signed=None, restrict_bitwidth=False)
+        return codes.astype(ir.F16Type.get())
+
+    result = plgpu.ShapeDtypeStruct(words.shape, jnp.float16, layout=TILE)
+    return plgpu.inline_mgpu(arg_types=(TILE,), return_type=result)(widen)(words)
 
 
 def as_left_operand(tile: Array) -> Array:
@@ -38,7 +56,7 @@ def as_left_operand(tile: Array) -> Array:
         return mgpu.FragmentedArray(_registers=registers, _layout=layout.to_mgpu(), _is_signed=None)
 
     result = plgpu.ShapeDtypeStruct(tile.shape, tile.dtype, layout=layout)
-    return plgpu.inline_mgpu(arg_types=(_TILE,), return_type=result)(relabel)(tile)
+    return plgpu.inline_mgpu(arg_types=(TILE,), return_type=result)(relabel)(tile)
 
 
 def copy_rows(source: Any, target: Any, rows: Any) -> None:
@@ -52,10 +70,10 @@ def copy_rows(source: Any, target: Any, rows: Any) -> None:
             return mgpu.c(n, ir.IntegerType.get_signless(32))
 
         kind = ir.VectorType.get((each,), source.type.element_type)
-        thread = arith.remui(mgpu.thread_idx(), number(_THREADS))
+        thread = arith.remui(mgpu.thread_idx(), number(THREADS))
         end = arith.muli(rows.registers.item(), number(math.prod(sizes[1:])))
         mgpu.warpgroup_barrier()
-        for first in range(0, math.prod(sizes), _THREADS):
+        for first in range(0, math.prod(sizes), THREADS):
             flat, places = arith.addi(thread, number(first)), list[Any]()
             with mgpu.when(arith.cmpi(arith.CmpIPredicate.slt, flat, end)):
                 for size in reversed(sizes):

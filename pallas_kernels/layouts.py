@@ -14,9 +14,7 @@ COMPILER_PARAMS = plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes
 # A reduction to a scalar passes a word for each warp through scratch, between two barriers. All
 # warpgroups of a block would share that scratch, so these are for kernels that have only one.
 REDUCING_PARAMS = plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=16)
-THREADS = 128  # of a warpgroup
-
-TILE = plgpu.Layout.WGMMA
+THREADS, TILE = inline.THREADS, inline.TILE
 BY_ROW, BY_COLUMN = TILE.reduce(1), TILE.reduce(0)
 
 
@@ -26,6 +24,11 @@ def operand(shape: tuple[int, ...], dtype: Any, swizzle: int = 128) -> Any:
     swizzle = min(swizzle, shape[-1] * size)
     tiling = plgpu.TilingTransform((8, swizzle // size))
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+
+
+def slices(size: int, most: int = 64) -> list[slice]:
+    """Of a tile's columns, to spare registers."""
+    return [slice(start, min(size, start + most)) for start in range(0, size, most)]
 
 
 def tiled_rows(rows: int) -> int:
@@ -92,3 +95,6 @@ class Word:
 
     def __and__(self, mask: Any) -> Array:
         return self.bits & mask
+
+    def widen_nibbles(self, byte: int) -> Array:
+        return inline.widen_nibbles(self.bits, byte)

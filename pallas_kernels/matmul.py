@@ -186,7 +186,7 @@ class _Block:
     def _copy(self) -> None:
         t, gpu, held, width = self.t, self.gpu, self.held, self.held.inputs.shape[2]
         steps, lag = self.chunks * t.steps, t.stages // 2
-        if t.tiles > 1 and gpu.has_wgmma:
+        if t.tiles > 1 and gpu.moves_registers:
             plgpu.set_max_registers(40, action="decrease")
 
         def fetch(chunk: Array, weights: Weights, tile: Array) -> None:
@@ -217,7 +217,7 @@ class _Block:
     def _multiply(self) -> None:
         t, held, shape = self.t, self.held, (TILE_ROWS, self.t.tokens)
         own, turn = (self.warpgroup, 0) if t.turns == 1 else (0, self.warpgroup)
-        if t.tiles > 1 and self.gpu.has_wgmma:
+        if t.tiles > 1 and self.gpu.moves_registers:
             plgpu.set_max_registers(232, action="increase")
 
         def by_row(name: str, *chunk: Array) -> Array:

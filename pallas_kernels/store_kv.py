@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +26,7 @@ from jaxinfer.pallas_kernels.layouts import BY_COLUMN, load, spread, store
 
 TOKENS = 64
 _TURNED_AT_ONCE = 32  # pairs of columns
+_MOST_HELD = 128  # columns of a group in registers. A wider one is read twice
 
 Pieces = Callable[[int], Array]  # loads each SIDE columns of a head, in float32
 
@@ -35,7 +36,8 @@ class Quantizer(NamedTuple):
 
     codec: HeadCodec
     rotated: bool
-    encode: Callable[[Array], tuple[Array, Array]]  # a group, to the bits of its codes and scale
+    # Some of a group, and the group's largest size, to the bits of those codes and of its scale.
+    encode: Callable[[Array, Array], tuple[Array, Array]]
 
 
 class Given(NamedTuple):
@@ -165,18 +167,24 @@ class StoreKV:
             return _write_floats(records.at[:, which], pieces, jnp.bfloat16)
         codec, _, encode = self.quantizers[which]
         size = self.dim // len(codec.scales)  # of a group
-        span = max(size, SIDE)  # the columns that are in registers at once
+        span, step = max(size, SIDE), min(size, SIDE)
+        if span <= _MOST_HELD:
+            pieces = cache(pieces)
         for start in range(0, self.dim, span):
-            x = jnp.hstack([pieces(column // SIDE) for column in range(start, start + span, SIDE)])
-            planes = defaultdict[int, Any](int)
-            for first in range(0, span, size):
-                codes, scale = encode(x[:, first : first + size])
-                fields.scatter(scales, codec.scales.fields[(start + first) // size], scale)
-                for column in range(0, size, LANES):
-                    field = codec.codes.fields[(start + first + column) // LANES]
-                    fields.scatter(planes, field, codes[:, column : column + LANES])
-            for plane, words in planes.items():
-                store(records.at[:, plane], words)
+            own = range(start // SIDE, (start + span) // SIDE)
+            sizes = reduce(jnp.maximum, (jnp.abs(pieces(n)) for n in own))
+            largest = [sizes[:, its].max(axis=1) for its in layouts.slices(SIDE, size)]
+            for n in own:
+                x, planes = pieces(n), defaultdict[int, Any](int)
+                for at in range(0, SIDE, step):
+                    codes, scale = encode(x[:, at : at + step], largest[at // size])
+                    if not (first := n * SIDE + at) % size:
+                        fields.scatter(scales, codec.scales.fields[first // size], scale)
+                    for column in range(0, step, LANES):
+                        field = codec.codes.fields[(first + column) // LANES]
+                        fields.scatter(planes, field, codes[:, column : column + LANES])
+                for plane, words in planes.items():
+                    store(records.at[:, plane], words)
 
 
 def _write_floats(target: Any, pieces: Pieces, dtype: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import jaxinfer
-from benchmarks.features.comparison import SCALES, Comparison, fresh_text, timed
+from benchmarks.features.comparison import SCALES, Comparison, Timed, fresh_text, timed
 from jaxinfer.multimodal.audio import RATE, read_audio
 
 _BART, _PARAKEET = "facebook/bart-large-cnn", "nvidia/parakeet-ctc-0.6b"
@@ -52,32 +52,43 @@ def conformer(recording: Path) -> Iterator[Comparison]:
 
 
 def pictures() -> Iterator[Comparison]:
-    """Qwen3.5-0.8B's tower with random weights, before a tiny decoder. Each picture is new."""
+    """Qwen3.5-0.8B's tower with random weights, before a tiny decoder. Each input is new."""
     import torch
     import transformers
 
+    from tests.support import vision
     from tests.support.tiny import edit_json
-    from tests.support.vision import picture, processed_image, save_seeing
 
-    def asking(side: int) -> tuple[list[dict[str, Any]], Any]:
-        image = picture(side, side, next(seeds))
-        return [{"role": "user", "content": [{"type": "image", "image": image}]}], image
+    def asking(kind: str, source: Any) -> list[dict[str, Any]]:
+        return [{"role": "user", "content": [{"type": kind, kind: source}]}]
 
-    def ours(side: int) -> None:
-        llm.generate(asking(side)[0], max_tokens=1)
+    def frames(count: int, side: int) -> list[Any]:
+        return [vision.picture(side, side, next(seeds)) for _ in range(count)]
 
-    def theirs(side: int) -> float:
-        inputs = processed_image(folder, *asking(side))
+    def on_picture(side: int) -> float:
+        return timed(llm.generate, asking("image", *frames(1, side)), max_tokens=1)()
+
+    def on_video(seconds: int) -> float:
+        film = vision.film(frames(5 * seconds, 192), codec="mpeg4", pixels="yuv420p")
+        return timed(llm.generate, asking("video", film), max_tokens=1)()
+
+    def theirs(inputs: dict[str, Any]) -> Timed:
         tensors = {name: torch.tensor(values) for name, values in inputs.items()}
-        return timed(model.generate, **tensors, max_new_tokens=1)()
+        return timed(model.generate, **tensors, max_new_tokens=1)
 
     tower = {"depth": 12, "hidden_size": 768, "num_heads": 12, "intermediate_size": 3072}
     with tempfile.TemporaryDirectory() as scratch:
-        folder, seeds = save_seeing(Path(scratch), "qwen3_5", **tower), itertools.count()
+        folder, seeds = vision.save_seeing(Path(scratch), "qwen3_5", **tower), itertools.count()
         sizes = {"shortest_edge": 4000, "longest_edge": 2**20}
         edit_json(folder / "preprocessor_config.json", size=sizes)
         model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype="float32")
         with jaxinfer.load(folder, model={"vision": True}) as llm:
             for side in (200, 640):  # ten times the area
-                pair = timed(ours, side), partial(theirs, side)
+                inputs = vision.processed_image(folder, asking("image", ""), *frames(1, side))
+                pair = partial(on_picture, side), theirs(inputs)
                 yield Comparison("A picture", f"{side} by {side}", "transformers", *pair)
+            for seconds in SCALES:
+                videos = [(np.stack(frames(5 * seconds, 192)), 5)]
+                (inputs,) = vision.processed([(folder, asking("video", ""), [], videos)])
+                pair = partial(on_video, seconds), theirs(inputs)
+                yield Comparison("A video", f"{seconds} s", "transformers", *pair)

@@ -207,6 +207,9 @@ class Backend(Protocol):
     def store(self, shapes: Shapes, stages: Stages, joins: Joins = ()) -> Store:
         """A place for weights of those formats and shapes."""
 
+    def widened_bytes(self, shapes: Shapes, joins: Joins) -> int:
+        """The most that a step holds of those weights in a wider type."""
+
     def reserve(self, kv_caches: Sequence[ShapeDtypeStruct]) -> list[Array]:
         """Arrays with unspecified contents."""
 

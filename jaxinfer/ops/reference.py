@@ -1,7 +1,7 @@
 """Every operation in plain JAX. This defines what the kernels compute, and runs on any device."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise, zip_longest
@@ -30,15 +30,18 @@ from jaxinfer.ops.backend import (
     StatePlace,
     merge_heads,
 )
+from jaxinfer.ops.reference_products import (
+    WIDENED_AT_ONCE,
+    grouped_product,
+    joined_products,
+    times,
+    widened_products,
+)
 from jaxinfer.ops.reference_sampling import sample_tokens
 from jaxinfer.ops.store import Joins, SeparateArrays, Shapes, Stages, Store
 from jaxinfer.ops.tiles import TokenTiles, by_expert
 from jaxinfer.quant import Floats, Format, Tensor
 from jaxinfer.quant.tensor import flat_shape
-
-_DECODED_AT_ONCE = 2**22  # weights
-
-_times = partial(jnp.einsum, "ti,oi->to", precision="highest", preferred_element_type="float32")
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,16 @@ class Reference:
         # XLA:CPU widens a whole 16-bit float array before it slices it, but not an integer one.
         return np.uint16 if dtype.itemsize == 2 else dtype
 
+    def widened_bytes(self, shapes: Shapes, joins: Joins) -> int:
+        sizes = {
+            name: math.prod(shape[-2:])
+            for name, (format, shape) in shapes.items()
+            if len(shape) > 1 and not self._is_operand(format)
+        }
+        together = (sum(sizes.get(name, 0) for name in names) for names in joins)
+        most = max([0, *sizes.values(), *together])
+        return min(most, WIDENED_AT_ONCE) * jnp.dtype(self.operands).itemsize
+
     def reserve(self, kv_caches: Sequence[ShapeDtypeStruct]) -> list[Array]:
         return [jnp.zeros(kv_cache.shape, kv_cache.dtype) for kv_cache in kv_caches]
 
@@ -91,8 +104,10 @@ class Reference:
     def _products(self, x: Input, weights: Sequence[Tensor], count: Array) -> list[Array]:
         operand = self.evaluate(x, count).astype(self.operands)
         floats = [weight for weight in weights if "operand" in weight.parts]
-        done = iter(joined_products(partial(_times, operand), floats))
-        return [next(done) if "operand" in w.parts else _product(operand, w) for w in weights]
+        packed = [weight for weight in weights if "operand" not in weight.parts]
+        plain = iter(joined_products(partial(times, operand), floats))
+        widened = iter(widened_products(operand, packed) if packed else ())
+        return [next(plain if "operand" in weight.parts else widened) for weight in weights]
 
     def project_heads(self, x: Array, stack: Tensor, count: Array) -> Array:
         tokens, heads, inputs = x.shape
@@ -119,12 +134,12 @@ class Reference:
         """Through all adapters at once, of which a mask keeps each token's own."""
         pool, slots, rank = adapters
         is_own = slots[:, None] == np.arange(len(pool) * rank) // rank
-        times = partial(jnp.matmul, precision="highest" if self.operands == "float32" else None)
+        matmul = partial(jnp.matmul, precision="highest" if self.operands == "float32" else None)
 
         def adapted(out: Array, offset: int) -> Array:
             edges = offset + ADAPTER_HEADER + rank * np.cumsum([0, x.shape[1], out.shape[1]])
             down, up = (pool[:, a:b].reshape(len(pool) * rank, -1) for a, b in pairwise(edges))
-            return out + times(jnp.where(is_own, times(x, down.T), 0), up)
+            return out + matmul(jnp.where(is_own, matmul(x, down.T), 0), up)
 
         return list(map(adapted, outs, offsets))
 
@@ -165,7 +180,7 @@ class Reference:
         plain = self.evaluate(x, tiles.sizes.sum())
         tiled = plain.reshape(*tiles.tokens.shape, -1) if tokens is None else plain[tokens]
         tiled = tiled.astype(self.operands)
-        return [_grouped_product(tiled, stack, tiles) for stack in stacks]
+        return [grouped_product(tiled, stack, tiles) for stack in stacks]
 
     def balance(self, matrices: Array, rounds: int, floor: float) -> Array:
         def divided(x: Array, axis: int) -> Array:
@@ -182,9 +197,9 @@ class Reference:
         return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * weight
 
     def rotate(self, xs: Sequence[Array], cos: Array, sin: Array, count: Array) -> list[Array]:
-        cos, sin = cos[:, None], sin[:, None]
-        halves = (jnp.split(x, 2, axis=-1) for x in xs)
-        return [jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1) for a, b in halves]
+        cos, sin = cos[:, None, None], jnp.stack([-sin, sin], axis=1)[:, None]
+        halves = (x.reshape(*x.shape[:2], 2, -1) for x in xs)
+        return [(x * cos + x[:, :, ::-1] * sin).reshape(*x.shape[:2], -1) for x in halves]
 
     def attend(
         self,
@@ -261,44 +276,3 @@ class Reference:
 
     def sample(self, logits: Array, settings: Array, *, greedy: bool) -> Array:
         return sample_tokens(logits, settings, greedy=greedy)
-
-
-def joined_products(multiply: Callable[[Array], Array], weights: Sequence[Tensor]) -> list[Array]:
-    """Of float matrices, with one product for all that lie in one array."""
-    arrays = {id(array): array for array in (weight.parts["operand"] for weight in weights)}
-    products = {key: multiply(array) for key, array in arrays.items()}
-    return [
-        products[id(w.parts["operand"])][:, w.first_row : w.first_row + w.shape[0]] for w in weights
-    ]
-
-
-@jax.jit
-def _product(x: Array, weight: Tensor) -> Array:
-    """Decodes a slab of rows at a time, so that no weight is ever wide as a whole."""
-    if "operand" in weight.parts:
-        return _times(x, weight.parts["operand"])
-    rows, columns = weight.shape
-    slabs = max(2, -(-rows * columns // _DECODED_AT_ONCE))  # XLA would unroll a loop of one
-    slab = -(-rows // slabs)
-
-    def add_slab(index: Array, out: Array) -> Array:
-        start = jnp.minimum(index * slab, rows - slab)  # the last one overlaps its neighbour
-        parts = {n: lax.dynamic_slice_in_dim(p, start, slab) for n, p in weight.parts.items()}
-        products = _times(x, weight.format.decode(parts).astype(x.dtype))
-        return lax.dynamic_update_slice_in_dim(out, products, start, axis=1)
-
-    # The first value depends on x, or XLA would make every layer's before the first layer runs.
-    return lax.fori_loop(0, slabs, add_slab, jnp.broadcast_to(x[:, :1], (len(x), rows)).astype("f"))
-
-
-@jax.jit
-def _grouped_product(x: Array, stack: Tensor, tiles: TokenTiles) -> Array:
-    rows = stack.shape[1]
-
-    def add_tile(tile: Array, out: Array) -> Array:
-        start = tiles.run[tile] * rows
-        parts = {n: lax.dynamic_slice_in_dim(p, start, rows) for n, p in stack.parts.items()}
-        return out.at[tile].set(_product(x[tile], Tensor(stack.format, stack.shape[1:], parts)))
-
-    unset = jnp.broadcast_to(x[..., :1], (*x.shape[:2], rows)).astype("f")
-    return lax.fori_loop(0, tiles.starts[-1], add_tile, unset)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +14,14 @@ from jaxinfer.ops.indices import divide
 from jaxinfer.ops.tiles import QueryTiles
 from jaxinfer.quant.kv import PAGE_TOKENS
 
-_PAGES_AT_ONCE = 4
+_SPAN_PAGES = 4
+_SPAN = _SPAN_PAGES * PAGE_TOKENS
+_FEWEST_SPANS = 8  # in a pass of the loop, as a GPU waits for the host before each pass
+_PASS_FLOATS = 2**25  # of keys, values and scores
 _TILE_QUERIES = 256
 _GATHERED_AT_ONCE = 2**17  # records, by all tokens together
+_ONES = 8  # columns after the values, so that their product also sums the weights
+_UNSEEN = -1e30  # a finite stand-in for the peak of no scores
 
 
 def _einsum(subscripts: str, a: Array, b: Array) -> Array:
@@ -30,32 +36,80 @@ def _einsum(subscripts: str, a: Array, b: Array) -> Array:
 def paged_attention(
     q: Array, kv_cache: Array, pages: Pages, params: AttentionParams, operands: str
 ) -> Array:
-    """All tiles walk their contexts together."""
+    """The spans of context that the tiles see lie end to end, and each pass takes the next few."""
     q = kv_records.rotate_queries(params.format, q).astype(operands)
     most = min(_TILE_QUERIES, q.size // q.shape[-1])
     tiles = QueryTiles.cut(q, pages, kv_cache.shape[1], most, causal=params.causal)
-    count, kv_heads, height, dim = tiles.queries.shape
-    position = (tiles.first[:, None] + jnp.arange(height)) // tiles.group
-    span, window = _PAGES_AT_ONCE * PAGE_TOKENS, params.window or 2**30
+    (count, kv_heads, height, dim), window = tiles.queries.shape, params.window or 2**30
+    each = min(
+        max(_FEWEST_SPANS, min(count, 2 * len(q) * tiles.group // height)),
+        max(1, _PASS_FLOATS // (kv_heads * _SPAN * (2 * dim + height))),
+    )
+    passes, table = _Spans.cut(tiles, pages, window, each)
 
-    def read_span(index: Array) -> tuple[Array, Array]:
-        blocks = pages.table[
-            tiles.row[:, None], index * _PAGES_AT_ONCE + jnp.arange(_PAGES_AT_ONCE)
-        ]
-        records = kv_cache[blocks].transpose(0, 2, 1, 4, 3, 5)
-        records = records.reshape(count, kv_heads, span, *records.shape[-2:])
-        key_position = index * span + jnp.arange(span)
-        is_held = (key_position < tiles.seen[:, None]) & (key_position > position[:, :1] - window)
-        records = jnp.where(is_held[:, None, :, None, None], records, 0)  # as 0 * NaN is NaN
+    def add_pass(index: Array, state: Array) -> Array:
+        spans = _Spans(*table[index].T)
+        pages_read = spans.page[:, None] + jnp.arange(_SPAN_PAGES)
+        records = kv_cache[pages.table[spans.row[:, None], pages_read]].transpose(0, 2, 1, 4, 3, 5)
+        records = records.reshape(-1, kv_heads, _SPAN, *records.shape[-2:])
+        first, seen = (x[:, None, None, None] for x in (spans.first, spans.seen))
+        key, query = jnp.arange(_SPAN), (first + jnp.arange(height)[:, None]) // tiles.group
         keys, values = (x.astype(operands) for x in kv_records.decode(params.format, records, dim))
+        is_held = (key[:, None] < seen) & (key[:, None] > first // tiles.group - window)
+        values = jnp.where(is_held, values, 0)  # as 0 * NaN is NaN
+        scores = _einsum("nhqd,nhsd->nhqs", tiles.queries[spans.tile], keys) * params.scale
+        visible = (key < seen) & (key > query - window) & ((key <= query) | (not params.causal))
+        return _add_spans(state, spans.tile, jnp.where(visible, scores, -jnp.inf), values)
 
-        scores = _einsum("nhqd,nhsd->nhqs", tiles.queries, keys) * params.scale
-        distance = position[:, None, :, None] - key_position
-        visible = (distance >= 0 if params.causal else is_held[:, None, None]) & (distance < window)
-        return jnp.where(visible, scores, -jnp.inf), values
+    # It depends on q, or XLA would make every layer's before the first layer runs.
+    zeros = jnp.where(jnp.isfinite(tiles.queries[..., :1]), 0.0, tiles.queries[..., :1])
+    state = jnp.where(jnp.arange(dim + _ONES) == dim, _UNSEEN, zeros.astype(jnp.float32))
+    state = tiles.join(lax.fori_loop(0, passes, add_pass, state))
+    return kv_records.rotate_back(params.format, state[..., :dim] / state[..., -1:])
 
-    mixed = _softmax_sums(tiles.queries, -(-tiles.seen.max() // span), read_span)
-    return kv_records.rotate_back(params.format, tiles.join(mixed))
+
+class _Spans(NamedTuple):
+    """Positions count from each one's start."""
+
+    tile: Array
+    row: Array
+    page: Array  # its first
+    first: Array  # as in `QueryTiles`, as is the next. Padding sees nothing
+    seen: Array
+
+    @staticmethod
+    def cut(tiles: QueryTiles, pages: Pages, window: int, each: int) -> tuple[Array, Array]:
+        """The number of passes, and these fields by pass and span. No layer makes a difference."""
+        begin = jnp.maximum(tiles.first // tiles.group + 1 - window, 0) // _SPAN
+        counts = jnp.where(tiles.is_real, jnp.maximum(-(-tiles.seen // _SPAN) - begin, 1), 0)
+        most, ends = len(counts) * -(-pages.table.shape[1] // _SPAN_PAGES), jnp.cumsum(counts)
+        every = jnp.arange(most + -most % min(most, each)).reshape(-1, min(most, each))
+        tile = (jnp.minimum(every, ends[-1] - 1)[..., None] >= ends[:-1]).sum(axis=-1)
+        start = (every + (begin + counts - ends)[tile]) * _SPAN
+        first, seen = tiles.first[tile] - start * tiles.group, tiles.seen[tile] - start
+        spans = _Spans(
+            tile, tiles.row[tile], start // PAGE_TOKENS, first, seen * (every < ends[-1])
+        )
+        return -(-ends[-1] // every.shape[1]), jnp.stack(spans, axis=-1)
+
+
+def _add_spans(state: Array, tile: Array, scores: Array, values: Array) -> Array:
+    """A step of the online softmax of each span's tile. Those tiles are neighbours.
+
+    A query's state has its sums, then its peak, and last its total. Spans are added by masks, as a
+    scatter sums in no fixed order, and a product spreads one request's NaN.
+    """
+    size, dim = min(len(state), len(tile)), values.shape[-1]
+    first, places = jnp.minimum(tile[0], len(state) - size), jnp.arange(size)[:, None, None, None]
+    owners, old = tile.reshape(-1, 1, 1, 1, 1), lax.dynamic_slice_in_dim(state, first, size)
+    peak, highest = old[..., dim, None], scores.max(axis=-1, keepdims=True)[:, None]
+    raised = jnp.where(owners == first + places, jnp.maximum(highest, peak), peak).max(axis=0)
+    values = jnp.pad(values, [(0, 0)] * 3 + [(0, _ONES)], constant_values=1)
+    weights = jnp.exp(scores - raised[tile - first]).astype(values.dtype)
+    products = _einsum("nhqs,nhsd->nhqd", weights, values)[:, None]
+    sums = old * jnp.exp(peak - raised) + jnp.where(owners - first == places, products, 0).sum(0)
+    new = jnp.where(jnp.arange(dim + _ONES) == dim, raised, sums)
+    return lax.dynamic_update_slice_in_dim(state, new, first, 0)
 
 
 @partial(jax.jit, static_argnames=("params", "dim", "operands"))
@@ -121,7 +175,7 @@ def _softmax_sums(q: Array, spans: Array, read: Callable[[Array], tuple[Array, A
     # The zeros depend on q, or XLA would make every layer's before the first layer runs.
     zeros = jnp.where(jnp.isfinite(q), 0.0, q).astype(jnp.float32)
     _, total, sums = lax.fori_loop(
-        0, spans, add_span, (zeros[..., :1] - 1e30, zeros[..., :1], zeros)
+        0, spans, add_span, (zeros[..., :1] + _UNSEEN, zeros[..., :1], zeros)
     )
     return sums / total
 

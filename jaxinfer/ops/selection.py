@@ -37,9 +37,13 @@ def select_backend(
     if settings.threads:
         log.warning("engine.threads has no effect: it caps the CPU kernels, which are not in use")
     kernels = None if choice == "reference" else _pallas_kernels(settings, device, needs, faults)
-    return kernels or Reference(
-        "float32" if settings.precision == "exact" or on_cpu else "bfloat16"
-    )
+    return kernels or reference_for(device, settings.precision)
+
+
+def reference_for(device: Device, precision: str = "fast") -> Reference:
+    """Where bfloat16 is no operand, XLA would widen all weights at once."""
+    has_bfloat16 = device.platform != "cpu" and not (0, 0) < device.capability < (8, 0)
+    return Reference("bfloat16" if has_bfloat16 and precision != "exact" else "float32")
 
 
 def _fall_back(settings: Engine, consequence: str, reason: object) -> None:

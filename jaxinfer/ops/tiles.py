@@ -70,7 +70,8 @@ class QueryTiles(NamedTuple):
     queries: Array  # [tiles, kv_heads, height, dim]
     row: Array  # [tiles]
     first: Array  # [tiles] the query at height h is at position (first + h) // group
-    seen: Array  # [tiles] the keys that the tile's last query sees; 0 for a tile of padding
+    seen: Array  # [tiles] the keys that the tile's last query sees
+    is_real: Array  # [tiles] of which padding comes last
     places: Array  # [tokens, group] where each query went, along tiles and heights
 
     @staticmethod
@@ -96,7 +97,7 @@ class QueryTiles(NamedTuple):
         owner = pages.rows_of(jnp.arange(tokens))[:, None]
         index = jnp.arange(tokens * group).reshape(tokens, group)
         places = tiled.starts[owner] * height + index - starts[owner]
-        return QueryTiles(queries, row, first, jnp.where(tile < tiled.starts[-1], seen, 0), places)
+        return QueryTiles(queries, row, first, seen, tile < tiled.starts[-1], places)
 
     @property
     def group(self) -> int:

@@ -54,6 +54,7 @@ class Target(NamedTuple):
 
 
 TARGETS = {
+    "t4": Target("Tesla T4", (7, 5), 40, 1.59, 15_095, 320, 4, 64),
     "a100": Target("NVIDIA A100-SXM4-80GB", (8, 0), 108, 1.41, 81_157, 2039, 40, 164),
     "rtx3090": Target("NVIDIA GeForce RTX 3090", (8, 6), 82, 1.7, 24_120, 936, 6, 100),
     "l4": Target("NVIDIA L4", (8, 9), 58, 2.04, 22_560, 300, 48, 100),

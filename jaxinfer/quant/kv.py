@@ -44,16 +44,17 @@ class Encoding:
     def quantize(self, x: Array) -> tuple[Array, Array]:
         """A uint8 code for each number, and each group's scale: float16, or an E4M3 code."""
         groups = self.rotate(x).reshape(*x.shape[:-1], self.groups(x.shape[-1]), -1)
-        codes, scales = self.quantize_group(groups)
+        codes, scales = self.quantize_part(groups, jnp.abs(groups).max(axis=-1))
         return codes.reshape(x.shape), scales
 
-    def quantize_group(self, group: Array, e4m3: Conversions = E4M3) -> tuple[Array, Array]:
-        """The same for the last axis as one group, already rotated. GPU kernels run this too."""
+    def quantize_part(
+        self, part: Array, largest: Array, e4m3: Conversions = E4M3
+    ) -> tuple[Array, Array]:
+        """The same for a last axis within one group, rotated. GPU kernels run this too."""
 
         def divided_by(scale: Array) -> Array:
-            return _divide(group, lax.broadcast_in_dim(scale, group.shape, range(scale.ndim)))
+            return _divide(part, lax.broadcast_in_dim(scale, part.shape, range(scale.ndim)))
 
-        largest = jnp.abs(group).max(axis=-1)
         if self.codes == "nvfp4":
             scale = e4m3.narrow(jnp.maximum(_divide(largest, E2M1_MAX), 2**-9))
             return to_e2m1(divided_by(e4m3.widen(scale))), scale

@@ -90,7 +90,7 @@ def make_plan(
     ops = select(settings, device, _needs(parts, sharding.shapes, layouts))
     if ops.stacks_kv_caches:
         layout, encoders = layout.stacked(), encoders.stacked()
-    weights = ops.store(sharding.shapes, sharding.stages, joins(networks))
+    weights = ops.store(sharding.shapes, sharding.stages, joined := joins(networks))
     lora_pool = _lora_pool(settings, sharding, list(adapters.values()))
 
     widest = max(buckets.max_tokens, encoders.source.longest if encoders.source else 0)
@@ -100,7 +100,8 @@ def make_plan(
             parts, sharding, replace(buckets, max_tokens=widest, max_rows=rows * adp_groups)
         )
 
-    budget = Budget(settings, device, layout, context, lora_pool.bytes + sum(budgets.values()))
+    fixed = lora_pool.bytes + sum(budgets.values()) + ops.widened_bytes(sharding.shapes, joined)
+    budget = Budget(settings, device, layout, context, fixed)
     rows = budget.concurrency(weights, buckets.max_rows // adp_groups, adp_groups, workspace_for)
     budget.fixed += workspace_for(rows)
     weights = budget.place(weights, model, sharding)

@@ -17,6 +17,7 @@ from jaxinfer.layers.ranks import Ranks
 from jaxinfer.loader.planning import plan_for
 from jaxinfer.ops import AttentionParams, Pages, QKTransform
 from jaxinfer.ops.pallas.words import codec_for
+from jaxinfer.pallas_kernels.architecture import Architecture
 from jaxinfer.platform.device import describe_target
 from jaxinfer.quant import Affine, Floats, Tensor
 from jaxinfer.quant.kv import KV_FORMATS
@@ -43,7 +44,9 @@ def shape(name):
 QWEN3_8B = shape("Qwen3-8B")
 # Formats with one codec share one kernel, which is compiled only once.
 BY_CODEC = {
-    codec_for(format) or format: format for format in FORMATS if not isinstance(format, Floats)
+    codec_for(format, Architecture()) or format: format
+    for format in FORMATS
+    if not isinstance(format, Floats)
 }
 
 

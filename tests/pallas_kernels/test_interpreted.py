@@ -133,7 +133,12 @@ def test_matmul_copies_two_stages_ahead(leads, prefill):
     stages = [min(step + 3, 6 * tiling.steps) for step in range(6 * tiling.steps)]
     seen = leads([n + -(-n // tiling.steps) for n in stages])  # of x, and of their weights
     kernel = Matmul(
-        Tuning().gpu, codec_for(NVFP4()), dataclasses.replace(tiling, tiles=1), 1, 1, "float32"
+        Tuning().gpu,
+        codec_for(NVFP4(), Tuning().gpu),
+        dataclasses.replace(tiling, tiles=1),
+        1,
+        1,
+        "float32",
     )
     multiply = jax.jit(partial(kernel, tokens=len(x)))
     multiply(Inputs(x, None), [weights], Tiles(np.int32([1]))).block_until_ready()

@@ -22,6 +22,13 @@ def shift_pairs(words, places):
     return (pairs << places if places > 0 else pairs >> -places).view("uint16")
 
 
+def widen_nibbles(words, byte):
+    """As PTX defines `cvt.f16x2.e2m1x2`: the byte's low half gives the first number."""
+    own = words.view("uint32") >> 8 * byte
+    codes = jnp.stack([own & 15, own >> 4 & 15], axis=-1).reshape(words.shape)
+    return codes.astype("uint4").view("float4_e2m1fn").astype("float16")
+
+
 def copy_rows(source, target, rows):
     def copy(index):
         target[index] = source[index]
@@ -65,6 +72,7 @@ def interpreting():
             mock.patch.multiple(
                 "jaxinfer.pallas_kernels.inline",
                 shift_pairs=shift_pairs,
+                widen_nibbles=widen_nibbles,
                 as_left_operand=lambda tile: tile,
                 copy_rows=copy_rows,
             ),

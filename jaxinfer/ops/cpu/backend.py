@@ -119,6 +119,9 @@ class CpuKernels:
                 )
         return Slab(shapes, stages, self.isa.lanes)
 
+    def widened_bytes(self, shapes: Shapes, joins: Joins) -> int:
+        return 0
+
     def reserve(self, kv_caches: Sequence[ShapeDtypeStruct]) -> list[Array]:
         return self._call(reserve, list(kv_caches))
 

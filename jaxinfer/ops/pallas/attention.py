@@ -80,8 +80,8 @@ def _group(heads: int, kv_cache: Array) -> int:
 
 
 def _quantizers(format: KVFormat, dim: int, gpu: Architecture) -> Any:
-    def encode(encoding: Encoding, group: Array) -> tuple[Array, Array]:
-        return kv_records.field_bits(encoding, *encoding.quantize_group(group, e4m3))
+    def encode(encoding: Encoding, part: Array, largest: Array) -> tuple[Array, Array]:
+        return kv_records.field_bits(encoding, *encoding.quantize_part(part, largest, e4m3))
 
     if not isinstance(format, QuantizedKV):
         return None

@@ -20,6 +20,7 @@ from jaxinfer.ops.pallas import attention, inputs, products, recurrence, routing
 from jaxinfer.ops.pallas.splits import Unmerged
 from jaxinfer.ops.pallas.tuning import Tuning
 from jaxinfer.ops.reference import Reference
+from jaxinfer.ops.store import Joins, Shapes
 from jaxinfer.ops.tiles import TokenTiles
 from jaxinfer.pallas_kernels.attention import HEAD_DIMS
 from jaxinfer.pallas_kernels.balance import balance
@@ -43,15 +44,20 @@ class PallasKernels(Reference):
         return "matmul" in self.kernels and (len(shape) == 3 or not isinstance(format, Floats))
 
     def layout(self, format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
-        return (words.layout if self._packs(format, shape) else super().layout)(format, shape)
+        if self._packs(format, shape):
+            return words.layout(format, shape, self.tuning.gpu)
+        return super().layout(format, shape)
 
     def arrange(self, matrix: Tensor) -> dict[str, NDArray[Any]]:
         packs = self._packs(matrix.format, matrix.shape)
-        return words.arrange(matrix) if packs else super().arrange(matrix)
+        return words.arrange(matrix, self.tuning.gpu) if packs else super().arrange(matrix)
+
+    def widened_bytes(self, shapes: Shapes, joins: Joins) -> int:
+        return 0 if "matmul" in self.kernels else super().widened_bytes(shapes, joins)
 
     def embed(self, table: Tensor, ids: Array, count: Array) -> Array:
         if self._packs(table.format, table.shape):
-            return words.look_up(table, ids)
+            return words.look_up(table, ids, self.tuning.gpu)
         return super().embed(table, ids, count)
 
     def evaluate(self, x: Input, count: Array) -> Array:

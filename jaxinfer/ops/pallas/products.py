@@ -13,7 +13,7 @@ from jaxinfer.ops.backend import Input
 from jaxinfer.ops.pallas import inputs, words
 from jaxinfer.ops.pallas.inputs import result_type
 from jaxinfer.ops.pallas.tuning import FEW_TOKENS, Tuning
-from jaxinfer.ops.reference import joined_products
+from jaxinfer.ops.reference_products import joined_products
 from jaxinfer.ops.tiles import TokenTiles
 from jaxinfer.pallas_kernels.codec import TILE_ROWS
 from jaxinfer.pallas_kernels.matmul import Chunk, Inputs, Matmul, Tiles
@@ -77,7 +77,8 @@ def _runs(weights: Sequence[Tensor]) -> list[list[Tensor]]:
 def _launch(weights: list[Tensor], height: int, blocks: int, tuning: Tuning) -> _Launch:
     """For so many blocks of tokens, each with its own expert if the weights are stacks."""
     format, parts, shape = weights[0].format, weights[0].parts, weights[0].shape
-    codec, experts, tokens = words.codec_for(format), shape[0] if shape[2:] else 1, blocks * height
+    codec = words.codec_for(format, tuning.gpu)
+    experts, tokens = shape[0] if shape[2:] else 1, blocks * height
     takes_fp8 = isinstance(format, Float8) and format.fp8_inputs and not codec
     takes_fp8 = takes_fp8 and tuning.gpu.has_fp8
     dtype = jnp.dtype(jnp.float8_e4m3fn if takes_fp8 and height > FEW_TOKENS else jnp.float16)

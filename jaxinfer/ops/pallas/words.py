@@ -14,6 +14,7 @@ from jax import Array, ShapeDtypeStruct
 from numpy.typing import NDArray
 
 from jaxinfer.pallas_kernels import fields
+from jaxinfer.pallas_kernels.architecture import Architecture
 from jaxinfer.pallas_kernels.codec import CHUNK_COLUMNS, LANE_COLUMNS, TILE_ROWS, Codec
 from jaxinfer.quant import NVFP4, Affine, Float8, Floats, Format, Table, Tensor, bitplanes
 from jaxinfer.quant.tensor import flat_shape, in_slabs
@@ -32,19 +33,18 @@ class _Rows(NamedTuple):
 
 
 @cache
-def codec_for(format: Format) -> Codec | None:
+def codec_for(format: Format, gpu: Architecture) -> Codec | None:
+    e2m1 = (fields.NibblePairs.of if gpu.has_fp4 else fields.e2m1)(LANE_COLUMNS)
     if isinstance(format, Floats):
         return Codec(fields.halves(LANE_COLUMNS, 0))
     if isinstance(format, NVFP4):
-        codes = fields.e2m1(LANE_COLUMNS)
-        return Codec(codes, fields.e4m3(2, codes.end, gain=2**15))
+        return Codec(e2m1, fields.e4m3(2, e2m1.end, gain=2 * _e2m1_loss(gpu)))
     if isinstance(format, Float8):
         codes = fields.e4m3(LANE_COLUMNS)
         is_fine = (format.group or 0) % _BYTE_COLUMNS  # a chunk of bytes has one scale
         return Codec(codes, fields.halves(1, codes.end)) if is_fine else None
     if isinstance(format, Table):  # registers have no lookup, so other tables widen to 8 bits
-        is_e2m1 = format.name == "mxfp4"
-        codes = fields.e2m1(LANE_COLUMNS) if is_e2m1 else fields.integers(LANE_COLUMNS, 8, 128)
+        codes = e2m1 if format.name == "mxfp4" else fields.integers(LANE_COLUMNS, 8, 128)
         return Codec(codes, fields.halves(1, codes.end))
     assert isinstance(format, Affine)
     codes = fields.integers(LANE_COLUMNS, format.bits, format.zero)
@@ -53,11 +53,18 @@ def codec_for(format: Format) -> Codec | None:
     return Codec(codes, scales, **{"zeros" if format.zero_points else "mins": offsets})
 
 
-def layout(format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
+def _e2m1_loss(gpu: Architecture) -> int:
+    """By which such codes are too small, once read."""
+    return 1 if gpu.has_fp4 else 2**14
+
+
+def layout(
+    format: Format, shape: tuple[int, ...], gpu: Architecture
+) -> dict[str, ShapeDtypeStruct]:
     rows, columns = flat_shape(shape, ROW_PADDING)
     tiles = (rows + -rows % ROW_PADDING) // TILE_ROWS
     parts = {"factors": ShapeDtypeStruct((tiles, TILE_ROWS), np.float32)}
-    if codec := codec_for(format):
+    if codec := codec_for(format, gpu):
         words = (tiles, -(-columns // CHUNK_COLUMNS), codec.words, TILE_ROWS, fields.LANES)
         return parts | {"codes": ShapeDtypeStruct(words, np.uint16)}
     chunks = (tiles, -(-columns // _BYTE_COLUMNS), TILE_ROWS)
@@ -65,10 +72,10 @@ def layout(format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct
     return parts | ({"scales": ShapeDtypeStruct(chunks, np.float32)} if format.block > 1 else {})
 
 
-def look_up(table: Tensor, ids: Array) -> Array:
+def look_up(table: Tensor, ids: Array, gpu: Architecture) -> Array:
     """Rows of an arranged matrix, in float32."""
     parts, (tiles, rows) = table.parts, jnp.divmod(ids, TILE_ROWS)
-    if codec := codec_for(table.format):
+    if codec := codec_for(table.format, gpu):
         words = jnp.moveaxis(parts["codes"][tiles, :, :, rows], 2, 0)
         values = jnp.stack(codec.decode(words, range(LANE_COLUMNS)), axis=-1)
     else:
@@ -77,11 +84,12 @@ def look_up(table: Tensor, ids: Array) -> Array:
     return values.reshape(len(ids), -1)[:, : table.shape[1]] * parts["factors"][tiles, rows, None]
 
 
-def arrange(matrix: Tensor) -> dict[str, NDArray[Any]]:
+def arrange(matrix: Tensor, gpu: Architecture) -> dict[str, NDArray[Any]]:
     matrix = matrix.flattened(ROW_PADDING)
-    parts = {n: np.zeros(p.shape, p.dtype) for n, p in layout(matrix.format, matrix.shape).items()}
+    shapes = layout(matrix.format, matrix.shape, gpu)
+    parts = {name: np.zeros(like.shape, like.dtype) for name, like in shapes.items()}
     (rows, columns), factors = matrix.shape, parts["factors"].reshape(-1)
-    codec = codec_for(matrix.format)
+    codec = codec_for(matrix.format, gpu)
 
     def fill_bytes(slab: slice) -> None:
         given, own = matrix.take_rows(slab).parts, _tiles_of(slab)
@@ -93,7 +101,7 @@ def arrange(matrix: Tensor) -> dict[str, NDArray[Any]]:
 
     def fill_words(slab: slice) -> None:
         assert codec
-        codes, levels, factors[slab] = _rows(matrix.take_rows(slab))
+        codes, levels, factors[slab] = _rows(matrix.take_rows(slab), gpu)
         tiles = parts["codes"][_tiles_of(slab)]
         words = np.zeros((codec.words, *tiles[:, :, 0].shape), np.uint16)
         for numbers, bits in zip(
@@ -107,8 +115,8 @@ def arrange(matrix: Tensor) -> dict[str, NDArray[Any]]:
             padded[: len(bits), : bits.shape[1]] = bits
             by_field = padded.reshape(len(tiles), TILE_ROWS, -1, fields.LANES, len(numbers))
             by_field = np.ascontiguousarray(by_field.transpose(4, 0, 2, 1, 3))
-            for field, values in zip(numbers.fields, by_field, strict=True):
-                fields.scatter(words, field, values)
+            for index, values in enumerate(by_field):
+                numbers.write(words, index, values)
         tiles[...] = np.moveaxis(words, 0, 2)
 
     in_slabs(rows, TILE_ROWS * max(1, 2**15 // columns), fill_words if codec else fill_bytes)
@@ -126,7 +134,7 @@ def _lay_in_tiles(matrix: NDArray[Any], tiles: NDArray[Any]) -> None:
     tiles[...] = np.pad(matrix, lacking).reshape(count, TILE_ROWS, chunks, columns).swapaxes(1, 2)
 
 
-def _rows(matrix: Tensor) -> _Rows:
+def _rows(matrix: Tensor, gpu: Architecture) -> _Rows:
     format, parts = matrix.format, matrix.parts
     if isinstance(format, Floats):
         _, (values,), factors = _normalized(np.empty(0), 1, matrix.decode())
@@ -139,7 +147,8 @@ def _rows(matrix: Tensor) -> _Rows:
     if isinstance(format, Table):
         codes, scales = bitplanes.unpack(parts["codes"], 4), format.levels(parts)[0]
         if format.name == "mxfp4":  # its table is E2M1 doubled
-            return _normalized(fields.e2m1_bits(codes), 1, scales * 2**15)
+            loss = _e2m1_loss(gpu)
+            return _normalized(fields.e2m1_bits(codes), max(1, 8 // loss), scales * 2 * loss)
         return _normalized(np.array(format.values)[codes] + 128, 2**8, scales)
     assert isinstance(format, Affine)
     codes, (scales, mins) = bitplanes.unpack(parts["codes"], format.bits), format.levels(parts)
