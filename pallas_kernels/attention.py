@@ -64,6 +64,7 @@ class PagedAttention:
         tiles = 1 + bool(self.codecs)  # of queries, and of decoded keys or values
         room = self.gpu.shared_bytes - 2 * (tiles * PAGE * dim + self.rotated_values * SIDE**2)
         depth = min(self.stages, room // (2 * math.prod(kv_cache.shape[2:])))
+        assert depth, "a page of every KV type fits the smallest shared memory"
         if self.codecs:
             stages = plgpu.SMEM((depth, *kv_cache.shape[2:]), jnp.uint16)
             pages = [stages, operand((PAGE, dim), dtype)]

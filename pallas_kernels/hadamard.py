@@ -23,14 +23,15 @@ def write_matrix(gpu: Architecture, matrix: Any) -> None:
     gpu.commit()
 
 
-def rotated(gpu: Architecture, rows: Any, matrix: Any, piece: int) -> Array:
+def rotated(gpu: Architecture, rows: Any, matrix: Any, piece: Any) -> Array:
     """SIDE of the columns that rotating [64, dim] in shared memory gives, in float32."""
     dim, side = rows.shape[1], matrix.shape[1]
     matrix = matrix.at[:side]
     x = load(rows.at[:, :side]).astype(jnp.float32)
     for n in range(1, dim // side):
         other = load(rows.at[:, n * side : (n + 1) * side]).astype(jnp.float32)
-        x = x - other if (n & piece).bit_count() % 2 else x + other
+        both = n & piece  # of two bits, as a head has up to four pieces
+        x += other * jnp.float32(1 - 2 * ((both ^ both >> 1) & 1))
     high = x.astype(matrix.dtype)  # two terms keep twice the bits
     low = (x - high.astype(jnp.float32)).astype(matrix.dtype)
     return gpu.add_product(gpu.product(high, matrix), low, matrix) * dim**-0.5

@@ -28,7 +28,7 @@ TOKENS = 64
 _TURNED_AT_ONCE = 32  # pairs of columns
 _MOST_HELD = 128  # columns of a group in registers. A wider one is read twice
 
-Pieces = Callable[[int], Array]  # loads each SIDE columns of a head, in float32
+Pieces = Callable[[Any], Array]  # loads each SIDE columns of a head, in float32
 
 
 class Quantizer(NamedTuple):
@@ -172,7 +172,7 @@ class StoreKV:
             pieces = cache(pieces)
         for start in range(0, self.dim, span):
             own = range(start // SIDE, (start + span) // SIDE)
-            sizes = reduce(jnp.maximum, (jnp.abs(pieces(n)) for n in own))
+            sizes = _largest(pieces, own)
             largest = [sizes[:, its].max(axis=1) for its in layouts.slices(SIDE, size)]
             for n in own:
                 x, planes = pieces(n), defaultdict[int, Any](int)
@@ -185,6 +185,17 @@ class StoreKV:
                         fields.scatter(planes, field, codes[:, column : column + LANES])
                 for plane, words in planes.items():
                     store(records.at[:, plane], words)
+
+
+def _largest(pieces: Pieces, own: range) -> Array:
+    def raised(sizes: Array, piece: Any) -> Array:
+        return jnp.maximum(sizes, jnp.abs(pieces(piece)))
+
+    first = jnp.abs(pieces(own[0]))
+    if len(own) * SIDE <= _MOST_HELD:
+        return reduce(raised, own[1:], first)
+    # A loop, or the compiler would keep all that it reads.
+    return lax.fori_loop(own[1], own.stop, lambda n, sizes: raised(sizes, n), first)
 
 
 def _write_floats(target: Any, pieces: Pieces, dtype: Any) -> None:

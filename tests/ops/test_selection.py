@@ -91,7 +91,7 @@ def test_another_architecture_is_refused_with_the_way_out(monkeypatch):
 
 
 def test_an_older_gpu_takes_the_reference_with_a_warning(caplog):
-    assert select(T4) == Reference("bfloat16")
+    assert select(T4) == Reference("float32")
     assert "a T4 is not one" in caplog.text
 
 

@@ -25,14 +25,14 @@ from tests.support.thunks import dumped, needs_cuda_plugin
 pytestmark = needs_cuda_plugin
 
 
-def plan_of(name, weights, layers, target="h100", **changes):
+def plan_of(name, weights, layers, target="h100", kernels="pallas", **changes):
     """FP8 weights come with FP8 activations and KV."""
     config = json.loads((ROOT / "configs" / "shapes" / f"{name}.json").read_text())
     bundle = random_bundle(name, config | {"num_hidden_layers": layers} | changes, weights)
     fp8 = {"activations": "fp8", "kv_dtype": "fp8"} if weights == "fp8" else {}
     if (device := describe_target(target)).capability < (8, 9):
         fp8.pop("activations", None)
-    settings = Engine(max_concurrency=256, kernels="pallas", **fp8)
+    settings = Engine(max_concurrency=256, kernels=kernels, **fp8)
     return make_plan(bundle, settings, device)
 
 

@@ -1,4 +1,4 @@
-"""Whole steps for the GPUs that multiply with `mma`."""
+"""Whole steps for the other GPUs than the H100."""
 
 import multiprocessing
 import re
@@ -7,8 +7,10 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from jaxinfer.platform.targets import TARGETS
-from tests.pallas_kernels.test_lean_steps import step
-from tests.support.thunks import needs_cuda_plugin
+from jaxinfer.runtime.chunks import Bucket
+from jaxinfer.runtime.programs import Programs
+from tests.pallas_kernels.test_lean_steps import plan_of, step
+from tests.support.thunks import dumped, needs_cuda_plugin
 
 pytestmark = needs_cuda_plugin
 
@@ -35,17 +37,27 @@ def hybrid_launches(target):
 @pytest.mark.exhaustive(
     when=lambda target, work: target not in ("rtx3090", "rtx5090") or work is hybrid_launches
 )
-@pytest.mark.parametrize("target", [name for name in TARGETS if name not in ("h100", "h200")])
-@pytest.mark.parametrize(
-    ("work", "launches", "spilt"), [(dense_launches, 11, 100), (hybrid_launches, 20, 400)]
-)
-def test_a_layer_takes_no_more_launches_than_on_an_h100(
-    capfd, monkeypatch, target, work, launches, spilt
-):
+@pytest.mark.parametrize("target", [name for name in TARGETS if name not in ("t4", "h100")])
+@pytest.mark.parametrize(("work", "launches"), [(dense_launches, 11), (hybrid_launches, 20)])
+def test_a_layer_takes_no_more_launches_than_on_an_h100(capfd, monkeypatch, target, work, launches):
     """Mosaic keeps the first architecture that a process compiles for."""
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
         assert max(child.submit(work, target).result()) <= launches
     report, (major, minor) = "".join(capfd.readouterr()), TARGETS[target].capability
     assert set(re.findall(r"for 'sm_(\d+)", report)) == {f"{major}{minor}"}
-    assert max(map(int, re.findall(r"(\d+) bytes spill stores", report))) <= spilt
+    assert not re.findall(r"properties for (\w+)\s.* ([1-9]\d*) bytes spill stores", report)
+
+
+def reference_step(target, layers, tokens):
+    plan = plan_of("qwen3-8b", "int4", layers, target, kernels="reference")
+    rows = min(tokens, plan.buckets.max_rows)
+    return plan, dumped(lambda: Programs(plan).forward(Bucket(tokens, rows, rows)))
+
+
+def test_the_reference_widens_a_few_weights_at_a_time_in_few_launches():
+    (_, fewer), (plan, more) = (reference_step("t4", layers, 1) for layers in (2, 3))
+    assert more.launches - fewer.launches <= 36
+    temporaries = [dump.program.memory_analysis().temp_size_in_bytes for dump in (fewer, more)]
+    assert temporaries[1] < 1.05 * temporaries[0]
+    assert temporaries[1] < plan.device.memory - plan.weight_bytes - plan.kv.room
