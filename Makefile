@@ -20,7 +20,7 @@ SPEECH_PEER := .tools/faster-whisper
 OPENVINO := .tools/openvino
 export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
 
-.PHONY: setup serve test test-fast test-parity test-pallas test-install test-arm lint bench bench-features bench-second-turn bench-experts bench-speculation bench-speech bench-serving bench-host llama-quantize gpu-check gpu-wheels
+.PHONY: setup serve test test-fast test-parity test-pallas test-install test-arm lint bench bench-features bench-second-turn bench-experts bench-speculation bench-speech bench-serving bench-host bench-tools llama-quantize gpu-check gpu-wheels
 
 serve: $(VENV)/.runtime
 	$(BIN)/python -m jaxinfer.serve $(CONFIG)
@@ -104,6 +104,9 @@ bench-serving: $(VENV)/.runtime
 
 bench-host: $(VENV)/.runtime
 	$(BIN)/python -m benchmarks.serving.host_time $(ARGS)
+
+bench-tools: setup
+	$(BIN)/python -m benchmarks.tools $(ARGS)
 
 gpu-check:
 	PYTHON=$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) scripts/gpu-check $(ARGS)

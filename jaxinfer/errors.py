@@ -22,7 +22,11 @@ class RequestError(Error):
 
 
 class ContextLengthError(RequestError):
-    """A prompt is too long."""
+    """A prompt is too long. One that was too long to encode has at least `tokens`."""
+
+    def __init__(self, message: str, tokens: int = 0, limit: int = 0) -> None:
+        super().__init__(message)
+        self.tokens, self.limit = max(tokens, limit + 1), limit
 
 
 class MediaError(RequestError):

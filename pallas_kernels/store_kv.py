@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial, reduce
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +26,6 @@ from jaxinfer.pallas_kernels.layouts import BY_COLUMN, load, spread, store
 
 TOKENS = 64
 _TURNED_AT_ONCE = 32  # pairs of columns
-_MOST_HELD = 128  # columns of a group in registers. A wider one is read twice
 
 Pieces = Callable[[Any], Array]  # loads each SIDE columns of a head, in float32
 
@@ -168,7 +167,7 @@ class StoreKV:
         codec, _, encode = self.quantizers[which]
         size = self.dim // len(codec.scales)  # of a group
         span, step = max(size, SIDE), min(size, SIDE)
-        if span <= _MOST_HELD:
+        if span == SIDE:  # a wider group is read twice, to spare registers
             pieces = cache(pieces)
         for start in range(0, self.dim, span):
             own = range(start // SIDE, (start + span) // SIDE)
@@ -188,14 +187,13 @@ class StoreKV:
 
 
 def _largest(pieces: Pieces, own: range) -> Array:
-    def raised(sizes: Array, piece: Any) -> Array:
+    """In a loop, or the compiler would keep all that it reads."""
+
+    def raised(piece: Array, sizes: Array) -> Array:
         return jnp.maximum(sizes, jnp.abs(pieces(piece)))
 
     first = jnp.abs(pieces(own[0]))
-    if len(own) * SIDE <= _MOST_HELD:
-        return reduce(raised, own[1:], first)
-    # A loop, or the compiler would keep all that it reads.
-    return lax.fori_loop(own[1], own.stop, lambda n, sizes: raised(sizes, n), first)
+    return lax.fori_loop(own[1], own.stop, raised, first) if own[1:] else first
 
 
 def _write_floats(target: Any, pieces: Pieces, dtype: Any) -> None:

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, WebSocketRoute
 
-from jaxinfer.serve import adapters, info
+from jaxinfer.serve import adapters, info, llama_cpp
 from jaxinfer.serve.anthropic import messages
 from jaxinfer.serve.call import Endpoint, Handler
 from jaxinfer.serve.errors import Failure
@@ -30,6 +30,10 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/v1/models/{id:path}", info.model),
     ("POST", "/tokenize", info.tokenize),
     ("POST", "/detokenize", info.detokenize),
+    ("GET", "/props", llama_cpp.props),
+    ("POST", "/completion", llama_cpp.complete),
+    ("POST", "/completions", llama_cpp.complete),
+    ("POST", "/infill", llama_cpp.infill),
     ("POST", "/v1/load_lora_adapter", adapters.load),
     ("POST", "/v1/unload_lora_adapter", adapters.unload),
     ("POST", "/v1/chat/completions", chat.create),

@@ -18,7 +18,7 @@ from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.errors import Failure, reported
 from jaxinfer.serve.fields import Unsupported, refuse_unsupported
 from jaxinfer.serve.service import Service
-from jaxinfer.serve.wire import EventStream
+from jaxinfer.serve.wire import EventStream, comment
 from jaxinfer.text.sandbox import cancelled_by
 
 T = TypeVar("T")
@@ -87,7 +87,10 @@ class Call:
             raise ClientDisconnect
 
     def stream(
-        self, events: AsyncIterator[bytes], on_failure: Callable[[Failure], bytes]
+        self,
+        events: AsyncIterator[bytes],
+        on_failure: Callable[[Failure], bytes],
+        heartbeat: Callable[[], bytes] = comment,
     ) -> Response:
         async def guarded() -> AsyncIterator[bytes]:
             try:
@@ -96,7 +99,7 @@ class Call:
             except Exception as error:
                 yield on_failure(self.fail(error))
 
-        return EventStream(guarded())
+        return EventStream(guarded(), heartbeat)
 
     def fail(self, error: Exception) -> Failure:
         self.failure = reported(error, self.request.scope["request_id"])

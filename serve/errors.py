@@ -13,6 +13,14 @@ from jaxinfer.serve.wire import json_response
 
 log = logging.getLogger(__name__)
 
+_OVERFLOWS = {
+    "messages": "This model's maximum context length is {1} tokens. However, your messages "
+    "resulted in {0} tokens. Please reduce the length of the messages.",
+    "prompt": "This model's maximum context length is {1} tokens, however you requested {0} "
+    "tokens. Please reduce your prompt.",
+    "input": "Your input exceeds the context window of this model. Please adjust your input and "
+    "try again.",
+}
 _ANTHROPIC_STATUSES = {"server_overloaded": 529, "request_queue_timeout": 504}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -33,6 +41,7 @@ class Failure(NamedTuple):
     status: int
     code: str | None
     message: str
+    overflow: tuple[int, int] | None = None  # a prompt's tokens, and the most that it may have
 
     @staticmethod
     def of(error: Exception) -> "Failure":
@@ -41,7 +50,7 @@ class Failure(NamedTuple):
             case Refused():
                 return Failure(error.status, error.code, message)
             case ContextLengthError():
-                return Failure(400, "context_length_exceeded", message)
+                return Failure(400, "context_length_exceeded", message, (error.tokens, error.limit))
             case MediaError():
                 return Failure(400, error.code, message)
             case RequestError():
@@ -56,21 +65,42 @@ class Failure(NamedTuple):
                 return Failure(429, "server_overloaded", "the server is out of open files")
         return Failure(500, None, message if isinstance(error, Error) else "an internal error")
 
-    def for_openai(self) -> dict[str, Any]:
-        kind = (
-            "invalid_request_error" if self.status < 500 and self.status != 429 else "server_error"
-        )
-        return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
+    def for_openai(self, param: str = "messages") -> dict[str, Any]:
+        """`param` is the field with the prompt. Clients know an overflow by its wording."""
+        is_theirs = self.status < 500 and self.status != 429
+        kind = "invalid_request_error" if is_theirs else "server_error"
+        error = {"message": self.message, "type": kind, "param": None, "code": self.code}
+        if self.overflow:
+            usual = _OVERFLOWS[param].format(*self.overflow)
+            error |= {"message": f"{usual} ({self.message})", "param": param}
+        return {"error": error}
 
     def for_anthropic(self) -> dict[str, Any]:
         usual = "invalid_request_error" if self.status < 500 else "api_error"
-        kind = _ANTHROPIC_TYPES.get(self._anthropic_status, usual)
-        return {"type": "error", "error": {"type": kind, "message": self.message}}
+        kind, message = _ANTHROPIC_TYPES.get(self._anthropic_status, usual), self.message
+        if self.overflow:
+            message = "prompt is too long: {} tokens > {} maximum".format(*self.overflow)
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def for_llama_cpp(self) -> dict[str, Any]:
+        error = self.for_openai()["error"] | {"code": self.status}
+        if self.overflow:
+            tokens, most = self.overflow
+            message = (
+                f"request ({tokens} tokens) exceeds the available context size ({most} tokens)"
+            )
+            error |= {"message": message, "type": "exceed_context_size_error"}
+            error |= {"n_prompt_tokens": tokens, "n_ctx": most}
+        return {"error": {key: value for key, value in error.items() if key != "param"}}
 
     def response(self, path: str) -> Response:
         if path.startswith("/v1/messages"):
             return json_response(self.for_anthropic(), self._anthropic_status)
-        return json_response(self.for_openai(), self.status)
+        if path in ("/completion", "/completions", "/infill", "/props"):
+            return json_response(self.for_llama_cpp(), self.status)
+        param = "input" if path.startswith("/v1/responses") else "messages"
+        param = "prompt" if path == "/v1/completions" else param
+        return json_response(self.for_openai(param), self.status)
 
     @property
     def _anthropic_status(self) -> int:

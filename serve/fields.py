@@ -28,7 +28,6 @@ def _up_to(most: float) -> Neutral:
 _LLAMA_CPP = {
     **dict.fromkeys(["mirostat", "dry_multiplier"], only(0)),
     **dict.fromkeys(["xtc_probability", "dynatemp_range", "top_n_sigma"], _up_to(0)),
-    **dict.fromkeys(["n_indent", "t_max_predict_ms"], _up_to(0)),
     **dict.fromkeys(["grammar_lazy", "post_sampling_probs"], only(False)),
     "adaptive_target": _up_to(-1e-9),
     "lora.scale": only(0),
@@ -55,7 +54,6 @@ _OPENAI = {
 
 CHAT = _OPENAI | {"echo": only(False), "prompt_logprobs": only(), "messages.audio": only()}
 COMPLETIONS = _OPENAI | {
-    "suffix": only(""),
     "add_special_tokens": only(True),
     # llama.cpp's. For a chat, it takes these from the template instead.
     **dict.fromkeys(["generation_prompt", "reasoning_budget_start_tag"], only("")),

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import msgspec
@@ -34,13 +34,19 @@ def typed_event(data: dict[str, Any]) -> bytes:
     return f"event: {data['type']}\n".encode() + event(data)
 
 
+def comment() -> bytes:
+    return b": keep-alive\n\n"
+
+
 class EventStream(Response):
-    """Sends a comment when it has been idle, as in a long prefill, so that proxies keep it open."""
+    """Sends a heartbeat when it has been idle, as in a long prefill, so that nobody times out."""
 
     media_type = "text/event-stream"
 
-    def __init__(self, events: AsyncIterator[bytes]) -> None:
-        self._events, self.status_code = events, 200
+    def __init__(
+        self, events: AsyncIterator[bytes], heartbeat: Callable[[], bytes] = comment
+    ) -> None:
+        self._events, self._heartbeat, self.status_code = events, heartbeat, 200
         self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -55,7 +61,7 @@ class EventStream(Response):
             while True:
                 await asyncio.sleep(last_sent + KEEP_ALIVE_SECONDS - time.monotonic())
                 if time.monotonic() - last_sent >= KEEP_ALIVE_SECONDS:
-                    await write(b": keep-alive\n\n")
+                    await write(self._heartbeat())
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         beating = asyncio.create_task(keep_alive())

@@ -81,6 +81,8 @@ class Options(Sampling, frozen=True):
     stop_token_ids: Annotated[tuple[Count, ...], Meta(max_length=MAX_STOPS)] = ()
     stop: Annotated[tuple[str, ...], Notation(_stops), VERBATIM] = ()
     reasoning_stop: Annotated[tuple[str, ...], Notation(_stops), VERBATIM] = ()
+    min_indent: Count = 0
+    line_timeout: Count = 0
 
     adapter: str | None = None
     cache_salt: CacheSalt = ""

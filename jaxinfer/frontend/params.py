@@ -50,7 +50,9 @@ def reply_limit(options: Options, model: GenerationDefaults, prompt: int, max_co
     if model.max_length and prompt >= model.max_length:
         raise ContextLengthError(
             f"the prompt has {prompt} tokens, and the model's max_length is "
-            f"{model.max_length}: give max_tokens to go past it"
+            f"{model.max_length}: give max_tokens to go past it",
+            prompt,
+            model.max_length - 1,
         )
     usual = model.usual_length if (model.usual_length or 0) > prompt else None
     return min(model.max_length or usual or max_context, max_context) - prompt
@@ -159,7 +161,9 @@ def check_combination(options: Options, *, is_guided: bool) -> None:
     if is_guided:
         _refuse(options, ["ignore_eos", "continue_final_message"], "a constraint")
     if options.constraint:  # they would cut the answer short, and call that a clean stop
-        _refuse(options, ["stop", "stop_token_ids"], options.constraint)
+        _refuse(
+            options, ["stop", "stop_token_ids", "min_indent", "line_timeout"], options.constraint
+        )
     if (options.num_beams or 1) > 1:
         _refuse(options, ["temperature", "thinking_budget"], "num_beams")
         if _filters(options):

@@ -7,6 +7,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from jaxinfer.config import Options, Settings, default_options
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.kv_cache.snapshots import snapshots
@@ -21,12 +23,13 @@ from jaxinfer.runtime.plan import Plan
 from jaxinfer.sampling.sampler import LogitsProcessor, Sampler
 from jaxinfer.text.constraints import Answer, Calls, Constraint
 from jaxinfer.text.grammars import Grammars, Matcher
+from jaxinfer.text.lines import LineLimits
 from jaxinfer.text.logits_processors import GrammarProcessor, ReasoningProcessor, wrap_up
 from jaxinfer.text.output import OutputParser
 from jaxinfer.text.reasoning import ReasoningSplitter
 from jaxinfer.text.template import RENDERERS
 from jaxinfer.text.tokenizer import Detokenizer, Tokenizer, added_tokens, token_bytes, token_id
-from jaxinfer.text.tools.definitions import demanded, read_tools
+from jaxinfer.text.tools.definitions import read_choice, read_tools
 from jaxinfer.text.tools.parser import ToolParser
 
 _SEED_STEP = 0x9E3779B97F4A7C15  # between replies, so that nearby seeds share none
@@ -109,6 +112,8 @@ class RequestBuilder:
         self._model = processor.plan.bundle.info.generation
         self._vocabulary = processor.plan.vocabulary
         self._tools = read_tools(options.tools)
+        self._choice = read_choice(options.tool_choice, self._tools)
+        self._only_one = self._choice.only_one or not options.parallel_tool_calls
         params.check_token_ids(options, self._vocabulary)
         self._biases = params.logit_biases(options, self._model, self._vocabulary)
         self._matcher: Matcher | None = None
@@ -124,15 +129,17 @@ class RequestBuilder:
 
     def build(self, given: Prompt) -> RequestState:
         """Checks everything, so that a bad request starts no work."""
-        options, model, ends = self._options, self._model, self._ends
-        prompt = self._prompts.encode(given, options, self._tools)
+        prompt = self._prompts.encode(given, self._options, self._tools)
+        options, model, ends = self._options, self._model, self._ends | prompt.ends
         longest = self._prompts.longest_request(prompt, options.max_tokens != 0)
         length = len(longest.prompt)
         max_tokens = params.reply_limit(options, model, length, length + longest.max_tokens)
         forced_end = params.forced_end(options, model, length, max_tokens)
 
-        is_guided = self._matcher is not None
+        is_guided = self._matcher is not None and bool(options.constraint or self._choice.allowed)
         options = params.with_model_defaults(options, model, ends, is_guided=is_guided)
+        if self._matcher and not is_guided:  # it only bars calls, and cannot follow beams
+            options = structs.replace(options, num_beams=1)
         budget = self._thinking_budget(prompt, options, max_tokens)
         params.check_combination(options, is_guided=is_guided)
         sampling = params.sampling_params(options, model, length)
@@ -164,17 +171,16 @@ class RequestBuilder:
     def _constraint(self) -> Constraint | None:
         options, field = self._options, self._options.constraint
         answer = Answer(field, getattr(options, field)) if field else None
-        required = demanded(options.tool_choice, self._tools)
-        offered = self._tools if options.tool_choice != "none" else []
-        if not (answer or required or any(tool.is_strict for tool in offered)):
-            return None
-        if not offered:
-            return Constraint(answer)
-        style, only_one = self._prompts.chat.require_style(), not options.parallel_tool_calls
-        if required:
-            only_one |= options.tool_choice != "required"
-            return Constraint(calls=Calls(style, required, only_one, are_required=True))
-        return Constraint(answer, Calls(style, offered, only_one, are_required=False))
+        allowed, is_required, _ = self._choice
+        names = {tool.name for tool in allowed}
+        barred = [tool for tool in self._tools if tool.name not in names]
+        binds = answer or is_required or barred or any(tool.is_strict for tool in allowed)
+        is_past_grammars = options.ignore_eos or (options.num_beams or 1) > 1
+        if not binds or (not allowed and (answer or is_past_grammars)):
+            return Constraint(answer) if answer else None
+        style = self._prompts.chat.require_style()
+        calls = Calls(style, allowed, self._only_one, is_required, barred)
+        return Constraint(None if is_required else answer, calls)
 
     def _thinking_budget(
         self, prompt: EncodedPrompt, options: Options, max_tokens: int
@@ -216,7 +222,16 @@ class RequestBuilder:
 
         def reply(index: int) -> Reply:
             parser = self._parser(prompt, options, min_tokens) if tokenizer else None
-            return Reply(index, length, self._ends, forced_end, options, parser, bytes_of, scored)
+            return Reply(
+                index,
+                length,
+                self._ends | prompt.ends,
+                forced_end,
+                options,
+                parser,
+                bytes_of,
+                scored,
+            )
 
         return list(map(reply, range(params.reply_count(options))))
 
@@ -227,9 +242,9 @@ class RequestBuilder:
         if prompt.reasoning and prompts.tags and not options.raw_output:
             trims, markers = not options.constraint, prompts.tags
             splitter = ReasoningSplitter(prompts.tags, prompt.reasoning, trims_answer=trims)
-        if self._tools and options.tool_choice != "none" and not options.raw_output:
+        if self._choice.allowed and not options.raw_output:
             style = prompts.chat.require_style()
-            tools = ToolParser(style, self._tools, only_one=not options.parallel_tool_calls)
+            tools = ToolParser(style, self._tools, only_one=self._only_one)
             markers = (*markers, *style.markers)
         tokenizer, context = prompts.require_tokenizer(), prompt.ids
         if options.constraint:  # after a word, the first space that it asks for is not stripped
@@ -243,7 +258,9 @@ class RequestBuilder:
         detokenizer = Detokenizer(tokenizer, context, shows)
         stops = options.stop, options.reasoning_stop
         silent = {id: spelling for id, spelling in self._in_stops.items() if not shows(spelling)}
-        return OutputParser(detokenizer, splitter, tools, *stops, min_tokens, silent)
+        limits = options.min_indent, options.line_timeout / 1000
+        lines = LineLimits(*limits) if any(limits) else None
+        return OutputParser(detokenizer, splitter, tools, *stops, min_tokens, silent, lines)
 
     @cached_property
     def _in_stops(self) -> dict[int, str]:

@@ -18,6 +18,7 @@ from jaxinfer.engine.request import Request
 from jaxinfer.errors import ConfigError, ContextLengthError, MediaError, RequestError
 from jaxinfer.multimodal.placeholders import Placeholders
 from jaxinfer.text.chat import ChatFormat
+from jaxinfer.text.infill import Gap, InfillFormat
 from jaxinfer.text.messages import Attachment, Message, read_messages
 from jaxinfer.text.reasoning import KNOWN_TAGS, State, Tags
 from jaxinfer.text.template import ChatTemplate
@@ -32,7 +33,7 @@ OWN_ADAPTERS = {
     "audio": "speech",
 }  # by modality; the first match is used
 
-Prompt = str | Sequence[Message] | Sequence[int]
+Prompt = str | Sequence[Message] | Sequence[int] | Gap
 
 
 class EncodedPrompt(NamedTuple):
@@ -43,6 +44,7 @@ class EncodedPrompt(NamedTuple):
     reasoning: State | None = None  # where the reply begins, if its reasoning is to be split off
     encoder_inputs: EncoderInputs = TEXT
     adapter: str | None = None  # the model's own, for its images or audio
+    ends: frozenset[int] = frozenset()  # the tokens that end a reply to it, besides the usual ones
 
     def adapter_for(self, asked: str | None, slots: Slots) -> Adapter | None:
         """A request's choice replaces the model's own."""
@@ -66,7 +68,7 @@ class PromptEncoder:
     ) -> None:
         self._info, self._vocabulary, self._max_context = bundle.info, vocabulary, max_context
         self.tokenizer = Tokenizer(bundle.tokenizer_json) if bundle.tokenizer_json else None
-        self._template_source, self._given_tags = bundle.chat_template, settings.reasoning_tags
+        self.template_source, self._given_tags = bundle.chat_template, settings.reasoning_tags
         self._placeholders = (
             Placeholders(media_loader, self.tokenizer) if media_loader and self.tokenizer else None
         )
@@ -74,7 +76,7 @@ class PromptEncoder:
         self.bos_token_id = self._bos(settings.add_bos)
         if template_file := settings.chat_template:
             try:
-                self._template_source = template_file.read_text("utf-8-sig")
+                self.template_source = template_file.read_text("utf-8-sig")
             except (OSError, UnicodeDecodeError) as error:
                 raise ConfigError(f"cannot read model.chat_template: {error}") from None
             _ = self.chat  # the user's own template must fail now, not at the first request
@@ -112,28 +114,40 @@ class PromptEncoder:
         """Of the model's reasoning, if it reasons."""
         if self._given_tags:
             return None if self._given_tags == "none" else Tags(*self._given_tags)
-        source = self._template_source or ""
+        source = self.template_source or ""
         return next((tags for tags in KNOWN_TAGS if any(tag in source for tag in tags)), None)
 
     @cached_property
     def chat(self) -> ChatFormat:
         tokenizer = self.require_tokenizer()
-        if self._template_source is None:
+        if self.template_source is None:
             raise RequestError(
                 f"{self._info.name} has no chat template: "
                 "set model.chat_template, or send bare text with chat=False (--no-chat)"
             )
-        template = ChatTemplate(self._template_source, self._info.special_tokens)
+        template = ChatTemplate(self.template_source, self._info.special_tokens)
         return ChatFormat(template, tokenizer, self.tags)
 
     def encode(self, prompt: Prompt, options: Options, tools: Sequence[Tool] = ()) -> EncodedPrompt:
         """It may be too long for the context, though not by so much that encoding is slow."""
+        if isinstance(prompt, Gap):
+            return self._encode_gap(prompt, options)
         given: Any = prompt
         if isinstance(given, str) and options.chat:
             given = [{"role": "user", "content": given}]
         if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
             return self._encode_conversation(given, options, tools)
         return EncodedPrompt(self._encode_plain(given, options))
+
+    @cached_property
+    def _infill(self) -> InfillFormat:
+        return InfillFormat(self.require_tokenizer(), self._info.name)
+
+    def _encode_gap(self, gap: Gap, options: Options) -> EncodedPrompt:
+        self.check_size(gap.text)
+        room = self._max_context - min(options.max_tokens or 256, self._max_context // 2) - 1
+        ids = self._with_one_bos(self._infill.encode(gap, room))
+        return EncodedPrompt(ids, ends=self._infill.ends)
 
     def _encode_plain(self, prompt: Any, options: Options) -> list[int]:
         given = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
@@ -153,7 +167,7 @@ class PromptEncoder:
         if not ids:
             raise RequestError("the prompt is empty")
         if len(ids) + reply_tokens > self._max_context:
-            raise self._too_long(f"{len(ids)} tokens")
+            raise self._too_long(f"{len(ids)} tokens", len(ids), self._max_context - reply_tokens)
 
     def check_size(self, text: str) -> None:
         if certainly_exceeds(self.require_tokenizer(), len(text), self._max_context):
@@ -223,14 +237,16 @@ class PromptEncoder:
 
     def _ids(self, ids: Sequence[Any]) -> list[int]:
         if len(ids) > 16 * self._max_context:
-            raise self._too_long(f"{len(ids)} tokens")
+            raise self._too_long(f"{len(ids)} tokens", len(ids))
         for token in ids:
             if not isinstance(token, Integral) or not 0 <= int(token) < self._vocabulary:
                 raise RequestError(f"{token!r:.60} is not a token id below {self._vocabulary}")
         return [int(token) for token in ids]
 
-    def _too_long(self, size: str) -> ContextLengthError:
+    def _too_long(self, size: str, tokens: int = 0, limit: int | None = None) -> ContextLengthError:
         return ContextLengthError(
             f"the prompt has {size}, but engine.max_context allows {self._max_context} tokens "
-            "for a prompt and its reply together"
+            "for a prompt and its reply together",
+            tokens,
+            self._max_context if limit is None else limit,
         )

@@ -67,7 +67,8 @@ class Reply:
                     certain = TopLogprobs(0.0, [(end, 0.0)])
                     is_ranked = self._options.alternatives is not None
                     self.feed(sink, Token(end, certain if is_ranked else None))
-                self._emit(sink, self._parser.finish() if self._parser else [])
+                if self._parser:
+                    self._emit(sink, self._parser.finish(is_cut=event.reason == "length"))
                 sink(self._completion(event))
             case Failed(error):
                 sink(error)
@@ -89,6 +90,8 @@ class Reply:
         parser, calls = self._parser, self._calls()
         stop_string = parser.stop_string if parser else None
         reason = "stop" if stop_string else finished.reason
+        if parser and parser.is_cut and not stop_string:
+            reason = "length"
         return Completion(
             text="".join(self._text),
             token_ids=self._tokens,

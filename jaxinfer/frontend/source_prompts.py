@@ -42,13 +42,17 @@ class SourceEncoder(PromptEncoder):
         self.check_length(ids := prompt.ids, reply_tokens)
         if len(ids) > (most := self._model.longest_source):
             raise ContextLengthError(
-                f"the prompt has {len(ids)} tokens, but {self._info.name} reads at most {most}"
+                f"the prompt has {len(ids)} tokens, but {self._info.name} reads at most {most}",
+                len(ids),
+                most,
             )
         encoder_inputs = SourceInputs(np.array(ids, np.int32), ids)
         opening = self._ids(self._info.generation.opening_token_ids or [0])
         context = min(self._model.longest_target, self._max_context - len(encoder_inputs.lead))
         if len(opening) + reply_tokens > context:
             raise self._too_long(
-                f"{len(ids)} tokens, which take {len(encoder_inputs.lead)} in whole pages"
+                f"{len(ids)} tokens, which take {len(encoder_inputs.lead)} in whole pages",
+                len(ids),
+                len(ids) - 1,
             )
         return Request(opening, context - len(opening), encoder_inputs=encoder_inputs)

@@ -23,7 +23,6 @@ from jaxinfer.self_check.faults import find_faults, kernels_to_check
 from jaxinfer.self_check.miniature import Subject
 from jaxinfer.spec_decode.selection import (
     Opener,
-    check_reach,
     with_backend,
     with_drafter,
 )
@@ -52,7 +51,7 @@ def plan_for(
         select = partial(select_backend, faults=faults)
         return make_plan(whole, engine, device, drafting, ranks, budgets, select)
 
-    check_reach(plan := without({}))
+    plan = without({})
     names = kernels_to_check(plan.ops, device)
     faults = agree(find_faults(Subject.of(plan, engine, budgets), plan.ops, names, device))
     return without(faults) if faults else plan

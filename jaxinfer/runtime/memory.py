@@ -30,6 +30,8 @@ FEW_REQUESTS = 8  # that run at once on a CPU, and on a GPU however little memor
 
 _MANY_REQUESTS = 256
 _SHORT_REQUEST = 1024  # tokens. An automatic concurrency is as many of these as the pool holds
+_LEAST_CONTEXT = 8192  # a default one beyond this takes only the memory that is left
+_LONG_REQUESTS = 2  # of the whole context, that an automatic pool holds however few run at once
 _ROUNDING = 64 * 2**20  # of an automatic pool, whose size is a compiled shape and must not drift
 _SPARE_STATES = 3  # in an automatic pool, for the checkpoints of each request
 _RECURRENT_CHUNK = 64  # tokens, to which a recurrent layer may pad each row
@@ -131,8 +133,12 @@ class Budget:
         return min(most, 2 - -lacking // each) if is_short else 0
 
     @property
+    def _needed_context(self) -> int:
+        return self.settings.max_context or min(self.context, _LEAST_CONTEXT)
+
+    @property
     def _whole_request(self) -> int:
-        return self.layout.blocks_for(self.context) * self.layout.block_bytes + _ROUNDING
+        return self.layout.blocks_for(self._needed_context) * self.layout.block_bytes + _ROUNDING
 
     def _left(self, weights: Store) -> int:
         used = self.fixed + device_bytes(weights) + self.settings.memory_headroom
@@ -154,15 +160,19 @@ class Budget:
         layout, room = self.layout, self.room(weights)
         if (wanted := self.settings.context_capacity) is not None:
             return wanted // layout.block_bytes
-        usable = rows * self._kept_blocks(self.context)
+        usable = self._blocks_for(rows)
         if self.device.is_shared and not self.settings.max_concurrency:
             ordinary = rows * self._kept_blocks(min(self.context, 2 * _SHORT_REQUEST))
-            usable = min(usable, max(ordinary, FEW_REQUESTS * self._kept_blocks(self.context)))
+            usable = min(usable, max(ordinary, self._blocks_for(FEW_REQUESTS)))
         if self.device.platform == "cpu":
             share = room // 2  # the system lives in RAM too
         else:
             share = min(room, max(self._beside_tuning(room, weights), self._whole_request))
         return min((share // _ROUNDING * _ROUNDING or share) // layout.block_bytes, usable)
+
+    def _blocks_for(self, requests: int) -> int:
+        long = min(requests, _LONG_REQUESTS) * self._kept_blocks(self.context)
+        return max(long, requests * self._kept_blocks(self._needed_context))
 
     def _kept_blocks(self, tokens: int) -> int:
         """All that a request of that length can use, and leave in the prefix cache."""
@@ -188,5 +198,6 @@ class Budget:
         )
         if self.settings.max_context or not fitting:
             raise ConfigError(f"{shortage}: lower engine.max_context, or make more room")
-        log.warning("engine.max_context is lowered to %d: %s", fitting, shortage)
+        level = logging.WARNING if fitting < self._needed_context else logging.INFO
+        log.log(level, "engine.max_context is lowered to %d: %s", fitting, shortage)
         return fitting

@@ -38,7 +38,7 @@ from jaxinfer.runtime.sharding import Sharding
 from jaxinfer.runtime.speculation import NO_SPECULATION, Speculation
 from jaxinfer.runtime.tables import Table
 
-_DEFAULT_CONTEXT = 8192
+_DEFAULT_CONTEXT = 65_536
 _NO_TOWERS: Mapping[Modality, int] = {}
 
 
@@ -69,7 +69,7 @@ def make_plan(
     sharding = Sharding(bundle, ranks := _checked(ranks, model, bundle.info.name))
     sharding.shard(networks)
 
-    context, adp_groups = _context(settings, model, bundle.info.name), ranks.adp
+    context, adp_groups = _context(settings, model, bundle.info.name, speculation), ranks.adp
     buckets = _buckets(settings, device, adp_groups, context, speculation.tokens)
     how = {"is_cpu": is_cpu, "is_exact": is_exact}
     encoders = Encoders(
@@ -174,12 +174,17 @@ def _tensors_of(networks: Mapping[str, nnx.Module], bundle: Bundle, settings: En
     return with_activations(bundle, declared, settings)
 
 
-def _context(settings: Engine, model: LanguageModel, name: str) -> int:
-    context = settings.max_context or min(model.trained_context, _DEFAULT_CONTEXT)
+def _context(settings: Engine, model: LanguageModel, name: str, speculation: Speculation) -> int:
+    reach = speculation.trained_context or model.trained_context
+    context = settings.max_context or min(model.trained_context, reach, _DEFAULT_CONTEXT)
     if context > model.trained_context:
         raise ConfigError(
             f"engine.max_context is {context}, but {name} was trained for "
             f"{model.trained_context} tokens"
+        )
+    if context > reach:
+        raise ConfigError(
+            f"speculative.model was trained for {reach} tokens: lower engine.max_context"
         )
     return context
 

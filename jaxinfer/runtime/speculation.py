@@ -34,6 +34,11 @@ class Speculation:
     def identity(self) -> object:
         return None
 
+    @property
+    def trained_context(self) -> int | None:
+        """Of those networks, if they have one of their own."""
+        return None
+
     def caches(self) -> list[CacheSpec]:
         """Of those networks, which share the model's pool."""
         return []

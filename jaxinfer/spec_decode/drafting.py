@@ -64,6 +64,10 @@ class Drafting(Speculation):
     def identity(self) -> object:
         return "drafting", self.companion
 
+    @property
+    def trained_context(self) -> int | None:
+        return self.drafter.trained_context if self.drafter else None
+
     def caches(self) -> list[CacheSpec]:
         return self.drafter.caches() if self.drafter else []
 

@@ -11,7 +11,7 @@ from jaxinfer.config import Settings
 from jaxinfer.config.schema import MAX_DRAFT_TOKENS, Model, Speculative
 from jaxinfer.config.speculative import COMPANIONS, WITHOUT_NETWORK, companion_source
 from jaxinfer.converters.conversion import read_model
-from jaxinfer.errors import ConfigError, ModelError
+from jaxinfer.errors import ModelError
 from jaxinfer.layers import predictor
 from jaxinfer.models import tower
 from jaxinfer.models.dflash import DFlash
@@ -20,14 +20,13 @@ from jaxinfer.models.registry import find_family
 from jaxinfer.platform.device import Device
 from jaxinfer.runtime.chunks import STEP_DRAFTS
 from jaxinfer.runtime.memory import most_requests
-from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.planner import step_tokens
 from jaxinfer.runtime.speculation import NO_SPECULATION, Speculation
 from jaxinfer.spec_decode.drafters.dflash import DFlashDrafter
 from jaxinfer.spec_decode.drafters.draft_model import DraftModel
 from jaxinfer.spec_decode.drafters.drafter import Drafter, ProposalHead
 from jaxinfer.spec_decode.drafters.mtp import MTP
-from jaxinfer.spec_decode.drafting import DRAFTER, Drafting, drafting_of
+from jaxinfer.spec_decode.drafting import DRAFTER, Drafting
 
 _NETWORK = f"{DRAFTER}network."
 _DEFAULT_TOKENS = {"ngram": 7, "draft": 4, "mtp": 3}  # DFlash takes the block it was trained for
@@ -84,17 +83,6 @@ def with_drafter(bundle: Bundle, settings: Settings, opener: Opener) -> tuple[Bu
         joined = joined.joined(head, f"{DRAFTER}head.")
     described = (companion.info.family, companion.info.config) if companion else None
     return joined, Drafting(tokens, drafter, described)
-
-
-def check_reach(plan: Plan) -> None:
-    drafter = drafting_of(plan.speculation).drafter
-    if (
-        isinstance(drafter, DraftModel)
-        and (most := drafter.network.trained_context) < plan.max_context
-    ):
-        raise ConfigError(
-            f"speculative.model was trained for {most} tokens: lower engine.max_context"
-        )
 
 
 def _build(bundle: Bundle) -> LanguageModel:

@@ -1,25 +1,23 @@
 """From a conversation to a prompt, making up for what the model's template cannot express."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import groupby
 from typing import Any
 
 from jaxinfer.config import Options
 from jaxinfer.config.nesting import check_nesting
 from jaxinfer.errors import RequestError
 from jaxinfer.text.controls import MARK, MARK_IN_JSON, Defuser, is_markup
+from jaxinfer.text.fitting import Turn, fitted
 from jaxinfer.text.messages import REASONING_FIELDS, trim_parts
 from jaxinfer.text.reasoning import Tags
 from jaxinfer.text.template import ChatTemplate
 from jaxinfer.text.template_capabilities import TemplateCapabilities
 from jaxinfer.text.tokenizer import Tokenizer, added_tokens
 from jaxinfer.text.tools.definitions import Tool
-from jaxinfer.text.tools.styles import TAGGED_JSON, Style, style_of
-
-Turn = dict[str, Any]
+from jaxinfer.text.tools.detection import TAUGHT, style_of
+from jaxinfer.text.tools.instructions import about_tools
+from jaxinfer.text.tools.styles.base import Style
 
 # The variables by which templates keep earlier reasoning, and the value that does so.
 _PRESERVING = {"preserve_thinking": True, "keep_past_thinking": True, "clear_thinking": False}
@@ -31,6 +29,7 @@ class ChatFormat:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, tags: Tags | None) -> None:
         self.tags = tags
         self._template, self._capabilities = template, TemplateCapabilities(template)
+        self._added = {token.content for token in added_tokens(tokenizer).values()}
         self._controls = [
             token.content
             for token in added_tokens(tokenizer).values()
@@ -40,11 +39,7 @@ class ChatFormat:
     @cached_property
     def style(self) -> Style | None:
         """How the model writes tool calls, if that is a way that we can read."""
-        return (
-            style_of(self._capabilities.sample_call)
-            if self._capabilities.call_form
-            else TAGGED_JSON
-        )
+        return style_of(self._capabilities, self._added)
 
     @property
     def can_keep_reasoning(self) -> bool:
@@ -52,7 +47,9 @@ class ChatFormat:
 
     def require_style(self) -> Style:
         if self.style is None:
-            raise RequestError("tools: this model writes calls in a style that is not supported")
+            raise RequestError(
+                "tools: this model's chat template has calls in a style that is not supported"
+            )
         return self.style
 
     def render(self, turns: Sequence[Turn], tools: Sequence[Tool], options: Options) -> str:
@@ -66,9 +63,9 @@ class ChatFormat:
         if options.preserve_thinking is False:
             turns = self._without_past_reasoning(turns)
         if tools:
-            variables["tools"] = self._any([tool.definition for tool in tools])
+            variables["tools"] = self._any(list(map(self._whole, tools)))
             turns = self._with_instructions(turns, variables["tools"])
-        turns = self._fit_system(self._fit_results([self._fit_calls(turn) for turn in turns]))
+        turns = fitted(turns, self._capabilities, self.style or TAUGHT)
 
         if options.continue_final_message:
             text = self._render_unfinished(turns, variables)
@@ -108,7 +105,11 @@ class ChatFormat:
         for name, value in options.chat_template_kwargs.items():
             if name in _OURS or ours.get(name, value) != value:
                 raise RequestError(f"chat_template_kwargs.{name} conflicts with the request")
-        return ours | self._any(options.chat_template_kwargs)
+        variables = ours | self._any(options.chat_template_kwargs)
+        if "reasoning_effort" in ours:
+            nearest = self._capabilities.nearest_effort(ours["reasoning_effort"])
+            return variables | {"reasoning_effort": nearest}
+        return variables
 
     def _without_past_reasoning(self, turns: Sequence[Turn]) -> list[Turn]:
         def plain(turn: Turn) -> Turn:
@@ -119,57 +120,25 @@ class ChatFormat:
         last = max((i for i, turn in enumerate(turns) if turn["role"] == "user"), default=0)
         return [*map(plain, turns[:last]), *turns[last:]]
 
+    def _whole(self, tool: Tool) -> dict[str, Any]:
+        function, empty = tool.definition["function"], {"type": "object", "properties": {}}
+        is_whole = "description" in function and "properties" in function.get("parameters", ())
+        if is_whole or not self._capabilities.needs_whole_tools:
+            return tool.definition
+        parameters = empty | function.get("parameters", {})
+        filled = function | {
+            "description": function.get("description", ""),
+            "parameters": parameters,
+        }
+        return tool.definition | {"function": filled}
+
     def _with_instructions(self, turns: Sequence[Turn], tools: list[Any]) -> Sequence[Turn]:
         style = self.require_style()
-        if self._capabilities.shows_tools and self._capabilities.call_form:
+        if self._capabilities.tool_listing:
             return turns
-        text = f"To call a function, write:\n{style.example}"
-        if not self._capabilities.shows_tools:
-            listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-            text = f"These functions are available:\n{listed}\n\n{text}"
-        if turns[0]["role"] == "system":
-            return [_joined("system", [turns[0], {"content": text}]), *turns[1:]]
-        return [{"role": "system", "content": text}, *turns]
-
-    def _fit_calls(self, turn: Turn) -> Turn:
-        if "tool_call_id" in turn and self._capabilities.needs_short_ids:
-            turn = turn | {"tool_call_id": _short(turn["tool_call_id"])}
-        if "tool_calls" not in turn:
-            return turn
-        if self._capabilities.call_form is None:
-            calls = (
-                json.dumps(call["function"], ensure_ascii=False) for call in turn["tool_calls"]
-            )
-            texts = [turn["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-            return {"role": "assistant", "content": "\n".join(filter(None, texts))}
-        if self._capabilities.needs_short_ids:
-            turn = turn | {
-                "tool_calls": [c | {"id": _short(c.get("id"))} for c in turn["tool_calls"]]
-            }
-        return self._capabilities.call_form.apply(turn)
-
-    def _fit_results(self, turns: Sequence[Turn]) -> list[Turn]:
-        fitted: list[Turn] = []
-        for role, run in groupby(turns, lambda turn: turn["role"]):
-            if role == "tool" and not self._capabilities.shows_results:
-                texts = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run)
-                fitted.append({"role": "user", "content": "\n".join(texts)})
-            else:
-                fitted += run
-        return fitted
-
-    def _fit_system(self, turns: list[Turn]) -> list[Turn]:
-        systems = [turn for turn in turns if turn["role"] == "system"]
-        others = [turn for turn in turns if turn["role"] != "system"]
-        if systems and not self._capabilities.shows_system:
-            opening = others[:1] if others and others[0]["role"] == "user" else []
-            return [_joined("user", systems + opening), *others[len(opening) :]]
-        if (
-            any(turn["role"] == "system" for turn in turns[1:])
-            and not self._capabilities.shows_later_system
-        ):
-            return [_joined("system", systems), *others]
-        return turns
+        system = turns[0]["content"] if turns[0]["role"] == "system" else None
+        taught = {"role": "system", "content": about_tools(tools, style, system)}
+        return [taught, *turns[system is not None :]]
 
     def _render_unfinished(self, turns: Sequence[Turn], variables: dict[str, Any]) -> str:
         *earlier, last = turns
@@ -182,16 +151,3 @@ class ChatFormat:
         if _END not in text:
             raise RequestError("continue_final_message: the chat template drops the last message")
         return text.rpartition(_END)[0]
-
-
-def _joined(role: str, turns: Sequence[Turn]) -> Turn:
-    return {"role": role, "content": "\n\n".join(turn["content"] for turn in turns)}
-
-
-def _short(id: object) -> str:
-    """Mistral's templates insist on nine characters."""
-    return (
-        id
-        if isinstance(id, str) and len(id) == 9
-        else hashlib.sha256(ascii(id).encode()).hexdigest()[:9]
-    )

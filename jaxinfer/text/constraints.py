@@ -16,7 +16,8 @@ from jaxinfer.text.lark import ANYTHING, Lark, quoted
 from jaxinfer.text.schemas import counts_keys
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tools.definitions import Tool
-from jaxinfer.text.tools.styles import Style
+from jaxinfer.text.tools.styles.base import Style
+from jaxinfer.text.unique_items import has_unique_items, without_unique_items
 
 MAX_GRAMMAR_BYTES = 2**20
 
@@ -31,9 +32,10 @@ class Answer(NamedTuple):
 
 class Calls(NamedTuple):
     style: Style
-    tools: Sequence[Tool]
+    tools: Sequence[Tool]  # that may be called
     only_one: bool
     are_required: bool
+    barred: Sequence[Tool] = ()  # the others that the prompt shows
 
 
 class Constraint(NamedTuple):
@@ -57,6 +59,12 @@ class Constraint(NamedTuple):
             schemas.append(self.answer.given)
         return any(counts_keys(_schema(schema)) for schema in schemas)
 
+    @property
+    def schema_with_unique_items(self) -> Schema | None:
+        is_json = self.answer and self.field == "json_schema"
+        schema = _schema(self.answer.given) if self.answer and is_json else {}
+        return schema if has_unique_items(schema) else None
+
 
 def grammar_of(constraint: Constraint, tokenizer: Tokenizer, controls: dict[str, int]) -> str:
     """`controls` are the added tokens that no quoted string matches."""
@@ -64,19 +72,13 @@ def grammar_of(constraint: Constraint, tokenizer: Tokenizer, controls: dict[str,
     grammars = [{"name": "answer", "lark_grammar": _answer(*answer, tokenizer)}] if answer else []
     if calls:
         lark = Lark({m: controls[m] for m in calls.style.markers if m in controls})
-        opener, run = calls.style.opener, _calls(lark, calls)
-        if answer or calls.are_required:
-            start = f"{'@answer | ' * bool(answer)}{lark.text(opener)}"
-        else:
-            start = f"{ANYTHING} | {lark.until(opener)}" if opener else "/[^{](?s:.*)/ |"
-        grammars.insert(0, {"lark_grammar": _whole(lark, f"{start} {run}")})
+        grammars.insert(0, {"lark_grammar": _whole(lark, _reply(lark, calls, bool(answer)))})
     return json.dumps({"grammars": grammars})
 
 
-def strict_grammar(tool: Tool) -> str:
-    """Of its arguments. A call's grammar skips what it cannot enforce, and this refuses it."""
+def arguments_grammar(tool: Tool) -> str:
     lark = Lark({})
-    return _whole(lark, lark.json(tool.schema, is_strict=True))
+    return _whole(lark, lark.arguments(tool))
 
 
 def check_size(text: str, field: str) -> str:
@@ -90,6 +92,22 @@ def _dumped(value: Any, field: str) -> str:
         return check_size(json.dumps(value, allow_nan=False), field)
     except (TypeError, ValueError) as error:
         raise RequestError(f"{field} is not JSON: {error}") from None
+
+
+def _reply(lark: Lark, calls: Calls, has_answer: bool) -> str:
+    style, opener = calls.style, calls.style.opener
+    first = '""' if style.may_lead else lark.text(opener)
+    if has_answer or calls.are_required:
+        return f"{'@answer | ' * has_answer}{first} {_calls(lark, calls)}"
+    text = ANYTHING
+    if style.may_lead:
+        leading = llguidance.regex_to_lark(style.leading([*calls.tools, *calls.barred]), "")
+        text += f" & ~/{leading}(?s:.*)/"
+    plain = lark.rule("TEXT", lark.without(opener, text) if opener else text)
+    if not calls.tools:
+        return plain
+    starts = [first] * style.may_lead + ([lark.until(opener, text)] if opener else [])
+    return f"{plain} | ({' | '.join(starts)}) {_calls(lark, calls)}"
 
 
 def _calls(lark: Lark, calls: Calls) -> str:
@@ -108,8 +126,9 @@ def _whole(lark: Lark, start: str) -> str:
 
 def _answer(field: str, given: Any, tokenizer: Tokenizer) -> str:
     if field == "json_schema":
-        lark = Lark({})
-        return _whole(lark, lark.json(_schema(given), is_strict=True))
+        lark, schema = Lark({}), _schema(given)
+        schema = without_unique_items(schema) if has_unique_items(schema) else schema
+        return _whole(lark, lark.json(schema, is_strict=True))
     if field == "regex":
         return f"start: /{llguidance.regex_to_lark(given, 'd')}/" if given else 'start: ""'
     if field == "choice":

@@ -1,6 +1,7 @@
 """Jinja with the settings that transformers uses. This runs in a sandbox."""
 
 import json
+from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -8,7 +9,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension, LoopControlExtension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from jaxinfer.errors import ModelError, RequestError
 
@@ -21,6 +22,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter would escape HTML."""
+    value = list(value) if isinstance(value, Iterator) else value  # as from `map`
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -36,7 +38,8 @@ class _Generation(Extension):
 
 @lru_cache(maxsize=8)
 def _compiled(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
+    """Unlike in transformers, it may append to a list, as Kimi K2's does. Its data is a copy."""
+    environment = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[LoopControlExtension, _Generation]
     )
     environment.filters["tojson"] = _tojson

@@ -10,6 +10,8 @@ from llguidance import regex_to_lark
 
 from jaxinfer.config.json_schema import Schema
 from jaxinfer.errors import RequestError
+from jaxinfer.text.branches import exclusive
+from jaxinfer.text.formats import PATTERNS
 from jaxinfer.text.schemas import (
     ANNOTATIONS,
     TYPES,
@@ -52,6 +54,7 @@ class Lark:
 
     def json(self, schema: Schema, *, is_strict: bool = False) -> str:
         """Unless it `is_strict`, a keyword that cannot be enforced is skipped."""
+        schema = exclusive(schema) if is_strict else schema
         if has_inexact_constant(schema) and (spelt := self._spelt_out(schema, is_strict)):
             return self.rule("json", spelt)
         options = JSON_OPTIONS | {"lenient": not is_strict}
@@ -61,6 +64,9 @@ class Lark:
             options = own
         whole = restated(schema, is_strict=is_strict) | {"x-guidance": options}
         return self.rule("json", f"%json {json.dumps(whole)}")
+
+    def arguments(self, tool: Tool) -> str:
+        return self.json(tool.schema, is_strict=tool.is_strict)
 
     def _spelt_out(self, schema: Schema, is_strict: bool) -> str | None:
         """The way down to constants that `%json` cannot write, as rules of our own."""
@@ -110,6 +116,10 @@ class Lark:
             return f"{self.rule('TEXT', text)} {self.text(marker)}"
         return self.rule("until", f"({text}) {quoted(marker)}", "[lazy]")
 
+    def without(self, marker: str, text: str) -> str:
+        """Text that does not spell `marker`, for a terminal."""
+        return f"{text} & ~({ANYTHING} {quoted(marker)} {ANYTHING})"
+
     def string(self, schema: Schema, closing: str) -> str:
         """Bare, and then `closing`."""
         return self.until(closing, _bare_string(schema))
@@ -125,7 +135,7 @@ class Lark:
             elif "string" in tool.types(schema):
                 value = self.until(closing)
             else:
-                value = f"{self.json(schema)} {self.text(closing)}"
+                value = f"{self.json(schema, is_strict=tool.is_strict)} {self.text(closing)}"
             optional = "" if name in tool.required else "?"
             arguments.append(f"({self.text(opening.format(name))} {value}){optional}")
         return " ".join(arguments)
@@ -139,7 +149,8 @@ class Lark:
             if "string" in kinds:
                 ways.append(self.string(way, closing))
             if others := sorted((kinds or set(TYPES)) - {"string"}):
-                ways.append(f"{self.json(way | {'type': others})} {self.text(closing)}")
+                value = self.json(way | {"type": others}, is_strict=True)
+                ways.append(f"{value} {self.text(closing)}")
         return f"({' | '.join(ways)})"
 
     def rule(self, kind: str, body: str, options: str = "") -> str:
@@ -176,6 +187,8 @@ def _bare_string(schema: Schema) -> str:
             return quoted(value)
     least, most = (n if type(n := schema.get(k)) is int else "" for k in ("minLength", "maxLength"))
     sized = f"/(?s:.{{{least or 0},{most}}})/"
+    if pattern := PATTERNS.get(str(schema.get("format"))):
+        sized += f" & /{regex_to_lark(pattern, '')}/"
     if not is_regular(schema.get("pattern")):
         return sized
     pattern = schema["pattern"]

@@ -10,9 +10,10 @@ import re
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any
 
-from jaxinfer.config.json_schema import Schema, rewritten
+from jaxinfer.config.json_schema import Schema, parts_of, resolved, rewritten
 from jaxinfer.config.nesting import check_nesting
 from jaxinfer.errors import RequestError
+from jaxinfer.text import formats
 
 TYPES = ["string", "number", "boolean", "null", "array", "object"]
 TYPES_OF = {bool: ["boolean"], int: ["integer", "number"], float: ["number"], str: ["string"]}
@@ -36,13 +37,6 @@ _NEUTRAL: dict[str, list[Any]] = {
     "dependentSchemas": [{}],
 }
 _NEEDS = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains"}
-_STANDARD_FORMATS = """
-    date-time date time duration email idn-email hostname idn-hostname ipv4 ipv6 uri uri-reference
-    iri iri-reference uuid uri-template json-pointer relative-json-pointer regex
-"""
-_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-_FOURTH = "(0[48]|[2468][048]|[13579][26])"
-_REAL_DAY = f"^({_YEAR}-(0[13-9]|1[0-2]|02-[01]|02-2[0-8])|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
 
 
 def restated(schema: Schema, *, is_strict: bool) -> Schema:
@@ -50,6 +44,7 @@ def restated(schema: Schema, *, is_strict: bool) -> Schema:
 
     def restate(part: Schema) -> Schema:
         part = {key: value for key, value in part.items() if not _is_idle(key, part)}
+        part = _with_names_listed(part, schema)
         part = _with_real_days(_with_bound(_with_bound(part, "minimum", 1), "maximum", -1))
         if isinstance(ways := part.get("anyOf"), list):  # in their places, which a $ref may count
             part |= {"anyOf": [False if way == _UNDEFINED else way for way in ways]}
@@ -91,7 +86,7 @@ def inlined(schema: Schema) -> Schema:
 
 def has_inexact_constant(schema: Schema) -> bool:
     """Whether a `const` or an `enum` holds what llguidance would not write just so."""
-    values = [part.get(keyword) for part in _parts(schema) for keyword in ("const", "enum")]
+    values = [part.get(keyword) for part in parts_of(schema) for keyword in ("const", "enum")]
     return _is_inexact(values) or has_controls(values)
 
 
@@ -101,19 +96,8 @@ def counts_keys(schema: Schema) -> bool:
         type(least := part.get("minProperties")) is int
         and least > 1
         and (part.get("additionalProperties") is not False or "patternProperties" in part)
-        for part in _parts(schema)
+        for part in parts_of(schema)
     )
-
-
-def _parts(schema: Schema) -> list[Schema]:
-    parts = []
-
-    def note(part: Schema) -> Schema:
-        parts.append(part)
-        return part
-
-    rewritten(schema, note)
-    return parts
 
 
 def has_controls(value: Any) -> bool:
@@ -141,7 +125,7 @@ def _is_inexact(value: Any) -> bool:
 
 def _is_idle(keyword: str, schema: Schema) -> bool:
     if keyword == "format":
-        return schema[keyword] not in _STANDARD_FORMATS.split()
+        return schema[keyword] not in [*formats.STANDARD]
     if keyword in ("$dynamicAnchor", "$recursiveAnchor"):  # what would refer to them is refused
         return True
     if keyword == "additionalItems":
@@ -170,10 +154,10 @@ def _with_bound(schema: Schema, name: str, inward: int) -> Schema:
     digits = format(Decimal(str(bound)), "f")
     starts = [float(digits[:end]) or 0 for end in range(digits.index("."), len(digits))]
     rest.pop(name, None)
-    return _and(rest, {"anyOf": [{name: bound}, {"enum": list(dict.fromkeys(starts))}]})
+    return conjoined(rest, {"anyOf": [{name: bound}, {"enum": list(dict.fromkeys(starts))}]})
 
 
-def _and(schema: Schema, more: Schema) -> Schema:
+def conjoined(schema: Schema, more: Schema) -> Schema:
     others = schema.get("allOf", [])
     return schema | {"allOf": [*others, more] if isinstance(others, list) else others}
 
@@ -192,7 +176,35 @@ def _least(bound: float, is_excluded: bool) -> float:
 def _with_real_days(schema: Schema) -> Schema:
     """llguidance's calendar has a year 0, and a 29 February in every year."""
     is_dated = schema.get("format") in ("date", "date-time")
-    return _and(schema, {"pattern": _REAL_DAY}) if is_dated else schema
+    return conjoined(schema, {"pattern": f"^{formats.DATE}"}) if is_dated else schema
+
+
+def _with_names_listed(schema: Schema, root: Schema) -> Schema:
+    """`propertyNames` as the only properties that there may be. It stays if it has no such form."""
+    if "propertyNames" not in schema:
+        return schema
+    given = schema["propertyNames"]
+    names = resolved(root, given) | (given if isinstance(given, dict) else {"enum": []})
+    said = {
+        key: value
+        for key, value in names.items()
+        if key not in {*ANNOTATIONS, "$ref"} and (key, value) != ("type", "string")
+    }
+    match said:
+        case {"enum": list()} | {"const": _} if len(said) == 1:
+            listed = [name for name in constants(said) if isinstance(name, str)]
+            allowed = {"properties": dict.fromkeys(listed, True)}
+        case {"pattern": pattern} if len(said) == 1 and is_regular(pattern):
+            allowed = {"patternProperties": {pattern: True}}
+        case {"format": str(name)} if len(said) == 1 and name in formats.PATTERNS:
+            allowed = {"patternProperties": {f"^{formats.PATTERNS[name]}$": True}}
+        case _ if said and said.keys() <= {"minLength", "maxLength"}:
+            sized = f"^(?s:.){{{said.get('minLength', 0)},{said.get('maxLength', '')}}}$"
+            allowed = {"patternProperties": {sized: True}}
+        case _:
+            return schema
+    rest = {key: value for key, value in schema.items() if key != "propertyNames"}
+    return conjoined(rest, allowed | {"additionalProperties": False})
 
 
 def _with_plain_branches(schema: Schema) -> Schema:

@@ -1,6 +1,8 @@
 """A model's chat template, which is a stranger's program, and so runs in a sandbox."""
 
+import json
 from collections.abc import Mapping, Sequence
+from datetime import date
 from typing import Any
 
 from jaxinfer.text.sandbox import Sandbox, Sandboxes
@@ -19,7 +21,10 @@ class ChatTemplate:
         self._compiled()
 
     def render(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
-        usual = {"add_generation_prompt": True, "tools": None, "documents": None}
+        usual: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
+        if "functools[" in self.source:  # FireFunction's has names of its own
+            functions = json.dumps(variables.get("tools") or [], indent=2, ensure_ascii=False)
+            usual |= {"functions": functions, "datetime": f"{date.today():%b %d %Y}"}
         variables = self._tokens | usual | variables | {"messages": messages}
         seconds = min(_LEAST_SECONDS + _SECONDS_EACH * len(repr(variables)), _MOST_SECONDS)
         return self._compiled().call(_SUBJECT, seconds, "render", self.source, variables)

@@ -4,8 +4,9 @@ import itertools
 import json
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
+from jaxinfer.config.schema import Effort
 from jaxinfer.errors import RequestError
 from jaxinfer.text.sandbox import Overrun
 from jaxinfer.text.template import ChatTemplate
@@ -15,7 +16,11 @@ _USER = {"role": "user", "content": "PROBE-USER"}
 _REPLY = {"role": "assistant", "content": "PROBE-REPLY"}
 _SHORT_ID = "PROBE0001"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": ""}}}
-_TOOL = {"name": "probe", "description": "PROBE-TOOL", "parameters": _PARAMETERS}
+PROBE_TOOL = {"name": "probe", "description": "PROBE-TOOL", "parameters": _PARAMETERS}
+PROBE_ARGUMENTS = {"key": "PROBE-VALUE"}
+_TOOLS = [{"type": "function", "function": PROBE_TOOL}]
+_RESULT = {"role": "tool", "content": "PROBE-RESULT", "tool_call_id": _SHORT_ID}
+_EFFORTS = get_args(Effort)[1:]
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,26 @@ class TemplateCapabilities:
 
     @cached_property
     def shows_later_system(self) -> bool:
-        return self._render([_SYSTEM, _USER, _REPLY, _SYSTEM, _USER]).count("PROBE-SYSTEM") == 2
+        """In its place, and not moved to the start."""
+        text = self._render([_SYSTEM, _USER, _REPLY, _SYSTEM, _USER])
+        return all("PROBE-SYSTEM" in part for part in text.partition("PROBE-REPLY")[::2])
+
+    @cached_property
+    def loses_system_after_result(self) -> bool:
+        """Mistral Nemo's puts it before the last message, if that is the user's."""
+        return self.shows_results and "PROBE-SYSTEM" not in self._render(
+            [_SYSTEM, _USER, self._call(self.call_form), _RESULT], tools=_TOOLS
+        )
+
+    @cached_property
+    def needs_alternation(self) -> bool:
+        return bool(self._render([_USER, _REPLY, _USER])) and not self._render([_USER, _USER])
+
+    @cached_property
+    def needs_reply_after_result(self) -> bool:
+        """Before the user speaks again."""
+        turns = [_USER, self._call(self.call_form), _RESULT, _USER]
+        return self.shows_results and not self._render(turns, tools=_TOOLS)
 
     @cached_property
     def trims_parts(self) -> bool:
@@ -52,10 +76,15 @@ class TemplateCapabilities:
         return "PROBE-APROBE-B" in self._render([_USER | {"content": parts}])
 
     @cached_property
-    def shows_tools(self) -> bool:
-        return "PROBE-TOOL" in self._render(
-            [_USER], tools=[{"type": "function", "function": _TOOL}]
-        )
+    def tool_listing(self) -> str:
+        """A prompt with a tool, if it shows that."""
+        return text if "PROBE-TOOL" in (text := self._render([_USER], tools=_TOOLS)) else ""
+
+    @cached_property
+    def needs_whole_tools(self) -> bool:
+        """Each with a description and with parameters."""
+        bare = [{"type": "function", "function": {"name": "probe"}}]
+        return bool(self.tool_listing) and not self._render([_USER], tools=bare)
 
     @cached_property
     def call_form(self) -> CallForm | None:
@@ -73,19 +102,38 @@ class TemplateCapabilities:
 
     @cached_property
     def shows_results(self) -> bool:
-        """A template that knows no calls may print any role, but its model never saw a tool's."""
-        return self.call_form is not None and "PROBE-RESULT" in self._exchange(self.call_form)
+        """A template that knows no tools may print any role, but its model never saw a tool's."""
+        knows_tools = self.call_form or self.tool_listing
+        return bool(knows_tools) and "PROBE-RESULT" in self._exchange(self.call_form)
 
     @cached_property
     def needs_short_ids(self) -> bool:
         return self.call_form is not None and not self._exchange(self.call_form, "call_" + 24 * "0")
 
-    def _exchange(self, form: CallForm, id: str = _SHORT_ID) -> str:
-        function = {"name": "probe", "arguments": {"key": "PROBE-VALUE"}}
-        calls = [{"id": id, "type": "function", "function": function}]
-        call = form.apply({"role": "assistant", "content": "", "tool_calls": calls})
-        result = {"role": "tool", "content": "PROBE-RESULT", "tool_call_id": id}
-        return self._render([_USER, call, result])
+    @cached_property
+    def takes_parallel_calls(self) -> bool:
+        turns = [_USER, self._call(self.call_form, count=2), _RESULT, _RESULT]
+        return not self.call_form or self._render(turns, tools=_TOOLS).count("PROBE-VALUE") > 1
+
+    def nearest_effort(self, effort: str) -> str:
+        """Of those that it takes. Between two, the higher."""
+        rank = _EFFORTS.index(effort)
+        nearest = sorted(_EFFORTS, key=lambda other: abs(_EFFORTS.index(other) - rank - 0.25))
+        return next((other for other in nearest if other in self._efforts), effort)
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        on = {"enable_thinking": True, "thinking": True}
+        return [its for its in _EFFORTS if self._render([_USER], reasoning_effort=its, **on)]
+
+    def _call(self, form: CallForm | None, id: str = _SHORT_ID, count: int = 1) -> dict[str, Any]:
+        function = {"name": "probe", "arguments": PROBE_ARGUMENTS}
+        calls = [{"id": id, "type": "function", "function": function}] * count
+        return form.apply(_REPLY | {"content": "", "tool_calls": calls}) if form else _REPLY
+
+    def _exchange(self, form: CallForm | None, id: str = _SHORT_ID) -> str:
+        turns = [_USER, self._call(form, id), _RESULT | {"tool_call_id": id}]
+        return self._render(turns, tools=_TOOLS)
 
     def _render(self, messages: list[Any], **variables: Any) -> str:
         try:

@@ -1,6 +1,8 @@
 """A tokenizer as llguidance needs it: each token's bytes, and tokens that spell a text exactly."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, cast
 
 import llguidance
@@ -9,6 +11,7 @@ from jaxinfer.errors import RequestError
 from jaxinfer.text.tokenizer import Tokenizer, added_tokens, token_bytes
 
 _LEAD = "\x02"  # takes the space that SentencePiece puts before a text, and merges with nothing
+_LONGEST_TOKEN = 256  # bytes
 _SAMPLE = "the words of a text"
 
 
@@ -33,6 +36,18 @@ class Vocabulary:
         if b"".join(spelt[id] for id in ids).strip() != tokenizer.decode(ids).strip().encode():
             raise RequestError("constraints cannot use this tokenizer: its decoder joins words")
         self.compiled = llguidance.LLTokenizer(cast(Any, self), None, list(ends))
+
+    def beginning(self, text: bytes) -> Iterator[int]:
+        """The tokens with which it may begin."""
+        for length in range(1, min(len(text), _LONGEST_TOKEN) + 1):
+            yield from self._spelling.get(text[:length], ())
+
+    @cached_property
+    def _spelling(self) -> dict[bytes, list[int]]:
+        tokens = defaultdict(list)
+        for id, spelling in enumerate(self.tokens):
+            tokens[spelling].append(id)
+        return tokens
 
     def __call__(self, text: str) -> list[int]:
         """The tokenizer's own tokens, unless it would change the text or find a control token."""

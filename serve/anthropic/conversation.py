@@ -25,7 +25,7 @@ class _Turn(msgspec.Struct):
 
 
 class _Thinking(msgspec.Struct):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
     budget_tokens: int | None = None
     display: str | None = None
 
@@ -79,7 +79,7 @@ class Conversation(msgspec.Struct, dict=True):
 
     def prompt_options(self, processor: Processor) -> Options:
         choice, messages = self.tool_choice, self.prompt
-        thinks = self.thinking.type != "disabled" if self.thinking else None
+        thinks = self.thinking.type in ("enabled", "adaptive") if self.thinking else None
         renamed = {"any": "required", "tool": {"name": choice.name}}
         return thinking_options(
             processor,

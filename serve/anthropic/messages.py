@@ -70,7 +70,11 @@ async def create(call: Call) -> Response:
     }
     if body.stream:
         events = (typed_event(event) async for event in _events(generation, body, message))
-        return call.stream(events, lambda failure: typed_event(failure.for_anthropic()))
+        return call.stream(
+            events,
+            lambda failure: typed_event(failure.for_anthropic()),
+            lambda: typed_event({"type": "ping"}),
+        )
     ((_, done),) = await generation.complete()
     return json_response(
         message

@@ -158,19 +158,4 @@ def _logprobs(logprobs: Sequence[Logprob]) -> Fields:
 
 
 def _totals(generation: Generation) -> Fields:
-    """The timings have llama.cpp's names."""
-    usage, timings = (done := generation.completions[0]).usage, done.timings
-    tokens = usage.completion_tokens
-    return {
-        "usage": common.usage(generation),
-        "timings": {
-            "cache_n": usage.cached_tokens,
-            "prompt_n": usage.prompt_tokens - usage.cached_tokens,
-            "prompt_ms": 1000 * timings.prefill,
-            "predicted_n": tokens,
-            "predicted_ms": 1000 * timings.decode,
-            "predicted_per_second": max(tokens - 1, 0) / timings.decode,
-            "draft_n": timings.drafted_tokens,
-            "draft_n_accepted": timings.accepted_tokens,
-        },
-    }
+    return {"usage": common.usage(generation), "timings": common.timings(generation.completions[0])}

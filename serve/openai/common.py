@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from jaxinfer.config import Options
 from jaxinfer.errors import RequestError
-from jaxinfer.results import Logprob
+from jaxinfer.results import Completion, Logprob
 from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.errors import Failure
 from jaxinfer.serve.generation import Generation
@@ -45,7 +45,7 @@ class OpenAIRequest(Struct, dict=True):
     frequency_penalty: Option[float] = None
     repetition_penalty: Option[float] = None
     no_repeat_ngram_size: Option[int] = None
-    logit_bias: Fields | list[Any] | None = None  # llama.cpp's clients send an empty list
+    logit_bias: Fields | list[Any] | None = None  # llama.cpp's clients send a list of pairs
 
     n: Option[int] = None
     num_beams: Option[int] = None
@@ -80,6 +80,8 @@ class OpenAIRequest(Struct, dict=True):
     repeat_penalty: Option[float] = None
     repeat_last_n: Option[int] = None
     samplers: str | list[str] = ""
+    n_indent: int = 0
+    t_max_predict_ms: int = 0
 
     @property
     def token_limit(self) -> Option[int]:
@@ -102,7 +104,7 @@ class OpenAIRequest(Struct, dict=True):
             repetition_penalty=repetition_penalty if "penalties" in on else 1,
             repeat_last_n=self.repeat_last_n,
             no_repeat_ngram_size=self.no_repeat_ngram_size,
-            logit_bias=self.logit_bias or None,
+            logit_bias=self._biases() or None,
             n=first(self.n_cmpl, self.n),
             num_beams=self.num_beams,
             num_return_sequences=self.num_return_sequences,
@@ -114,6 +116,8 @@ class OpenAIRequest(Struct, dict=True):
             reasoning_stop=self.reasoning_stop,
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
+            min_indent=max(self.n_indent, 0),
+            line_timeout=max(self.t_max_predict_ms, 0),
             json_schema=first(
                 format and format.required_schema("response_format"),
                 structured.json,
@@ -125,6 +129,12 @@ class OpenAIRequest(Struct, dict=True):
             choice=first(structured.choice, self.guided_choice, self.choice),
             grammar=first(structured.grammar, first(self.guided_grammar, self.grammar) or None),
         )
+
+    def _biases(self) -> Fields | dict[int, float] | None:
+        if not isinstance(self.logit_bias, list):
+            return self.logit_bias
+        pairs = convert(self.logit_bias, list[tuple[int, float | bool]], "logit_bias")
+        return {token: -100 if bias is False else bias for token, bias in pairs}
 
     def _samplers(self) -> set[str]:
         """The names of those that are on. llama.cpp also takes a letter for each."""
@@ -180,6 +190,23 @@ def usage(generation: Generation) -> Fields:
         "total_tokens": prompt_tokens + generated,
         "prompt_tokens_details": {"cached_tokens": cached},
         "completion_tokens_details": {"reasoning_tokens": reasoning},
+    }
+
+
+def timings(done: Completion) -> Fields:
+    """With llama.cpp's names."""
+    usage, times = done.usage, done.timings
+    prompt, tokens = usage.prompt_tokens - usage.cached_tokens, usage.completion_tokens
+    return {
+        "cache_n": usage.cached_tokens,
+        "prompt_n": prompt,
+        "prompt_ms": 1000 * times.prefill,
+        "prompt_per_second": prompt / times.prefill if times.prefill else 0,
+        "predicted_n": tokens,
+        "predicted_ms": 1000 * times.decode,
+        "predicted_per_second": max(tokens - 1, 0) / times.decode if times.decode else 0,
+        "draft_n": times.drafted_tokens,
+        "draft_n_accepted": times.accepted_tokens,
     }
 
 

@@ -20,6 +20,7 @@ from jaxinfer.serve.fields import COMPLETIONS
 from jaxinfer.serve.generation import Generation
 from jaxinfer.serve.openai import common
 from jaxinfer.serve.wire import encoded, event, json_response, new_id
+from jaxinfer.text.infill import Gap
 from jaxinfer.text.tokenizer import Tokenizer, added_tokens, token_bytes
 
 MAX_REPLIES = 512  # prompts times `n`
@@ -28,6 +29,7 @@ _DEFAULT_TOKENS = 16  # as OpenAI's
 
 class CompletionRequest(common.ChoicesRequest):
     prompt: str | list[Any] = msgspec.field(default_factory=list)
+    suffix: str = ""
     echo: bool = False
     logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -47,6 +49,12 @@ class CompletionRequest(common.ChoicesRequest):
                 f"prompt is needed, and with n may ask for up to {MAX_REPLIES} replies"
             )
         return convert(prompts, list[str | list[int]], "prompt")
+
+    def gaps(self) -> list[Gap]:
+        """Between each prompt and the suffix."""
+        if self.echo or self.prompt_logprobs is not None:
+            raise RequestError("suffix cannot be combined with echo or prompt_logprobs")
+        return [Gap(prefix, self.suffix) for prefix in convert(self.prompts, list[str], "prompt")]
 
     def options(self, processor: Processor) -> Options:
         defaults = processor.defaults
@@ -124,7 +132,8 @@ async def create(call: Call) -> Response:
     call.choose_model(body.model)
     body.check_best_of()
     tokenizer = call.service.processor.tokenizer
-    generation = await Generation.start(call, body.prompts, body.options)
+    prompts = body.gaps() if body.suffix else body.prompts
+    generation = await Generation.start(call, prompts, body.options)
 
     head = {"id": new_id("cmpl-"), "object": "text_completion", "created": int(time.time())}
     head["model"] = call.model

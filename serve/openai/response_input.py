@@ -183,6 +183,22 @@ def full_name(function: Fields) -> str:
     return f"{space}.{function.get('name')}" if space else function["name"]
 
 
+def allowed_names(listed: list[Any], functions: dict[str, Fields]) -> list[Any]:
+    """Of an `allowed_tools` choice. The tools that were skipped are left out here too."""
+    names = []
+    for entry in listed:
+        match entry:
+            case {"type": "namespace", "name": space}:
+                names += [name for name, its in functions.items() if its["namespace"] == space]
+            case {"type": "function", "name": str()}:
+                names.append(full_name(entry))
+            case {"type": str(kind)} if kind != "function":
+                pass
+            case _:
+                names.append(entry)
+    return names
+
+
 def read_functions(tools: list[Fields]) -> dict[str, Fields]:
     """By the name that the model sees."""
     functions, skipped = {}, set()

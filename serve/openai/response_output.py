@@ -19,7 +19,10 @@ class ResponseBuilder(BlockStream):
 
     def begin(self) -> Events:
         yield self._event("created", response=self.response)
-        yield self._event("in_progress", response=self.response)
+        yield self.progress()
+
+    def progress(self) -> Fields:
+        return self._event("in_progress", response=self.response)
 
     def finish(self, done: Completion) -> Events:
         """Leaves `response` final. `ending` then gives the last event."""
@@ -47,9 +50,14 @@ class ResponseBuilder(BlockStream):
             },
         }
 
-    def fail(self, failure: Failure) -> None:
+    def fail(self, failure: Failure) -> Events:
+        error = failure.for_openai("input")["error"]
         code = "server_error" if failure.status >= 500 else "invalid_prompt"
-        self.response |= {"status": "failed", "error": {"code": code, "message": failure.message}}
+        if failure.overflow:
+            code = error["code"]
+            yield self._event("error", error=error) | {"type": "error"}
+        self.response |= {"status": "failed", "error": {"code": code, "message": error["message"]}}
+        yield self.ending()
 
     def ending(self) -> Fields:
         return self._event(self.response["status"], response=self.response)

@@ -10,7 +10,7 @@ import msgspec
 from starlette.responses import Response
 
 from jaxinfer.config import Options
-from jaxinfer.errors import RequestError
+from jaxinfer.errors import ContextLengthError, RequestError
 from jaxinfer.frontend.processor import Processor
 from jaxinfer.results import Delta
 from jaxinfer.serve.bodies import Fields, convert
@@ -21,6 +21,7 @@ from jaxinfer.serve.generation import Generation, prompt_ids
 from jaxinfer.serve.json_limits import check_values
 from jaxinfer.serve.openai import common
 from jaxinfer.serve.openai.response_input import (
+    allowed_names,
     as_messages,
     full_name,
     read_functions,
@@ -30,7 +31,7 @@ from jaxinfer.serve.openai.response_input import (
 from jaxinfer.serve.openai.response_output import ResponseBuilder
 from jaxinfer.serve.openai.store import Record
 from jaxinfer.serve.protocol import Option, OutputFormat, first, thinking_options
-from jaxinfer.serve.wire import json_response, new_id, typed_event
+from jaxinfer.serve.wire import comment, json_response, new_id, typed_event
 
 
 class _CacheOptions(msgspec.Struct):
@@ -92,6 +93,8 @@ class ResponsesRequest(common.OpenAIRequest):
         choice = self.tool_choice
         if isinstance(choice, dict) and isinstance(choice.get("name"), str):
             choice = {"name": full_name(choice)}
+        elif isinstance(choice, dict) and isinstance(listed := choice.get("tools"), list):
+            choice = choice | {"tools": allowed_names(listed, self.functions)}
         tools = [
             {"name": name} | {key: tool.get(key) for key in ("description", "parameters", "strict")}
             for name, tool in self.functions.items()
@@ -190,11 +193,16 @@ async def create(call: Call) -> Response:
         store.check(record())
     processor = call.service.processor
     prompt = await call.preprocess(partial(body.prompt, processor, items, body.token_limit))
-    generation = await Generation.start(call, [prompt], body.options)
+    try:
+        generation: Generation | Exception = await Generation.start(call, [prompt], body.options)
+    except ContextLengthError as error:  # OpenAI reports it in the stream, where Codex looks for it
+        generation = error
 
     async def events() -> AsyncIterator[Fields]:
         for event in builder.begin():
             yield event
+        if isinstance(generation, Exception):
+            raise generation
         async for _, update in generation.updates():
             if body.prompt_cache_options.prewarm and not isinstance(update, Delta):
                 update = replace(update, finish_reason="stop")
@@ -207,11 +215,14 @@ async def create(call: Call) -> Response:
         yield builder.ending()
 
     def on_failure(failure: Failure) -> bytes:
-        builder.fail(failure)
-        return typed_event(builder.ending())
+        return b"".join(map(typed_event, builder.fail(failure)))
+
+    def heartbeat() -> bytes:
+        """Codex takes no notice of a comment."""
+        return typed_event(builder.progress()) if response["status"] == "in_progress" else comment()
 
     if body.stream:
-        return call.stream((typed_event(event) async for event in events()), on_failure)
+        return call.stream((typed_event(event) async for event in events()), on_failure, heartbeat)
     async for _ in events():
         pass
     return json_response(response)

@@ -34,13 +34,16 @@ PROTOCOLS = {
     "chat": {
         "types": [chat.CompletionCreateParamsStreaming],
         "unsupported": fields.CHAT,
-        "kinds": "text image_url input_audio refusal function json_schema json_object",
+        "kinds": """
+            text image_url input_audio refusal function json_schema json_object allowed_tools
+        """,
         "acts": """
             messages model content role name text type image_url url input_audio data refusal
             tool_calls id function arguments tool_call_id frequency_penalty presence_penalty
             logit_bias logprobs top_logprobs max_tokens max_completion_tokens n parallel_tool_calls
             reasoning_effort response_format json_schema schema description strict seed stop stream
             stream_options include_usage temperature top_p tool_choice tools parameters
+            allowed_tools mode
         """,
         "harmless": f"{HINTS} prediction prompt_cache_options store format",
     },
@@ -49,7 +52,7 @@ PROTOCOLS = {
         "unsupported": {**fields.COMPLETIONS, "best_of": None},
         "acts": """
             model prompt echo frequency_penalty presence_penalty logit_bias logprobs max_tokens n
-            seed stop stream stream_options include_usage temperature top_p
+            seed stop stream stream_options include_usage temperature top_p suffix
         """,
         "harmless": HINTS,
     },

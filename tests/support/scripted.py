@@ -25,6 +25,7 @@ SCRIPTS = {
         *[b'\n<tool_call>\n{"name": "clock", ', b'"arguments": {}}\n</tool_call>', b"</s>"],
     ],
     "result": [b"It is ", b"sunny.", b"</s>"],
+    "fim_middle": [b"a + b", b"\n    more\n", b"  less", b"<|file_sep|>"],
     "forever": [b"la ", b"di ", b"la "],
 }
 TEMPLATE = """\
@@ -59,17 +60,18 @@ TOOLS = [
 SIZE = 320
 
 
-def save_scripted(folder):
+def save_scripted(folder, scripts=SCRIPTS, context=32768):
     letter = {byte: letter for letter, byte in _BYTE_OF.items()}
     pieces = [bytes([byte]) for byte in range(256)]
-    pieces += [piece for script in SCRIPTS.values() for piece in script]
-    cues = [f"<|{name}|>" for name in SCRIPTS]
-    spellings = ["".join(map(letter.get, piece)) for piece in pieces] + ["<s>", "<|turn|>", *cues]
+    pieces += [piece for script in scripts.values() for piece in script]
+    cues = [f"<|{name}|>" for name in scripts]
+    others = ["<s>", "<|turn|>", "<|fim_prefix|>", "<|fim_suffix|>", "<|file_sep|>"]
+    spellings = ["".join(map(letter.get, piece)) for piece in pieces] + others + cues
     ids = {spelling: id for id, spelling in enumerate(dict.fromkeys(spellings))}
     tokenizer = Tokenizer(models.BPE(ids, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>", "<|turn|>", *cues])
+    tokenizer.add_special_tokens(["</s>", *others, *cues])
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.post_processor = processors.TemplateProcessing(
         single="<s> $A", special_tokens=[("<s>", ids["<s>"])]
@@ -80,7 +82,7 @@ def save_scripted(folder):
         **sizes,
         num_hidden_layers=1,
         num_attention_heads=1,
-        max_position_embeddings=32768,
+        max_position_embeddings=context,
         bos_token_id=ids["<s>"],
         eos_token_id=ids["</s>"],
     )
@@ -89,7 +91,7 @@ def save_scripted(folder):
     model.model.layers[0].mlp.down_proj.weight.zero_()
     model.model.embed_tokens.weight.copy_(torch.eye(SIZE))
     model.lm_head.weight.zero_()[ids["</s>"]] = 0.5  # what follows a token of no script
-    for cue, script in zip(cues, SCRIPTS.values(), strict=True):
+    for cue, script in zip(cues, scripts.values(), strict=True):
         for before, after in pairwise(
             [cue, *("".join(map(letter.get, piece)) for piece in script)]
         ):

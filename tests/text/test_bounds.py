@@ -27,8 +27,8 @@ from jaxinfer.text.sandbox import cancelled_by
 from jaxinfer.text.template import ChatTemplate
 from jaxinfer.text.template_capabilities import TemplateCapabilities
 from jaxinfer.text.tokenizer import _BYTE_OF, Detokenizer, Tokenizer
-from jaxinfer.text.tools import styles
 from jaxinfer.text.tools.parser import ToolParser
+from jaxinfer.text.tools.styles import by_key
 from tests.text.test_constraints import allows, matcher_for, vocabulary
 from tests.text.test_text import BYTES, deltas
 from tests.text.test_tools import TOOLS, parse
@@ -187,7 +187,7 @@ def test_parsing_a_reply_is_linear(start, unit, monkeypatch):
 
     def cost(count):
         splitter = ReasoningSplitter(KNOWN_TAGS[0], "undecided")
-        tools = ToolParser(styles.Glm(""), TOOLS, only_one=False)
+        tools = ToolParser(by_key.Glm(""), TOOLS, only_one=False)
         parser = OutputParser(Detokenizer(BYTES), splitter, tools, ["a" * 50 + "b"])
         ids = BYTES.encode(start + unit * (count // len(unit)))
         return work(lambda: [*(parser.add(i, Logprob(i, b"a", 0)) for i in ids), parser.finish()])
@@ -197,7 +197,7 @@ def test_parsing_a_reply_is_linear(start, unit, monkeypatch):
 
 def test_a_call_is_found_after_any_number_of_broken_ones():
     text = "<tool_call>a " * 40 + "<tool_call>g</tool_call>"
-    assert parse(styles.Glm(""), text) == (("<tool_call>a " * 40).strip(), [("g", "{}")])
+    assert parse(by_key.Glm(""), text) == (("<tool_call>a " * 40).strip(), [("g", "{}")])
 
 
 PIECES = [b"\xef", b"\xbf", b"\xbd", b"\xbd\xef\xbf", b"\xf0\x9f", b"\xa6\x99", b"\x99\xf0\x9f\xa6"]

@@ -3,22 +3,26 @@
 import json
 import random
 import re
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import cache
+from ipaddress import IPv4Address
 from itertools import combinations, product
 from typing import Literal
+from uuid import UUID
 
 import jsonschema
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from tokenizers import normalizers
 
 from jaxinfer.config import Options
 from jaxinfer.errors import RequestError
+from jaxinfer.text import formats
 from jaxinfer.text.constraints import Answer, Constraint
 from jaxinfer.text.grammars import Grammars
 from jaxinfer.text.tokenizer import Tokenizer
@@ -116,13 +120,21 @@ leaves = st.one_of(
 def around(inner):
     several = st.lists(inner, min_size=1, max_size=2)
     return st.one_of(
-        having("array", items=inner, prefixItems=several, minItems=sizes, maxItems=sizes),
+        having(
+            "array",
+            items=inner,
+            uniqueItems=st.booleans(),
+            prefixItems=several,
+            minItems=sizes,
+            maxItems=sizes,
+        ),
         having(
             "object",
             properties=st.dictionaries(names, inner, max_size=2),
             required=st.lists(names, max_size=2, unique=True),
             additionalProperties=inner | st.booleans(),
             patternProperties=st.fixed_dictionaries({"^a": inner}),
+            propertyNames=st.sampled_from([{"maxLength": 1}, {"enum": ["a", ""]}]),
             minProperties=sizes,
             maxProperties=sizes,
         ),
@@ -141,6 +153,10 @@ def test_a_reply_that_ends_validates(schema):
         check(text, schema)
 
 
+Colour = Enum("Colour", {"RED": "red", "ROSE": "rose"})
+SETS = [set[int], set[bool], set[Colour], list[frozenset[Literal[1, 10]]]]
+
+
 @pytest.mark.parametrize(
     "schema",
     [
@@ -154,6 +170,20 @@ def test_a_reply_that_ends_validates(schema):
         record(["b"], a=array({"type": "integer", "enum": [BIG, 2**64, "x"]}, 1), b={"const": 1}),
         record(a={"anyOf": [{"not": {}}, {"const": 1}]}, b={"$ref": "#/properties/a/anyOf/1"}),
         {"type": "string", "format": "password", "maxLength": 3},
+        {"type": "string", "format": "path", "maxLength": 3},
+        *(TypeAdapter(kind).json_schema() | {"maxItems": 3} for kind in SETS),
+        array({"enum": ["a", "aa", "b"]}, 3) | {"uniqueItems": True, "minItems": 3},
+        array(record(a={"type": "boolean"})) | {"uniqueItems": True},
+        array({"type": "string", "pattern": "^[ab]$"}) | {"uniqueItems": True},
+        *(
+            {"type": "object", "propertyNames": names, "additionalProperties": {"const": 1}}
+            for names in ({"enum": ["a", "b"]}, {"pattern": "^a+$"}, {"maxLength": 1})
+        ),
+        TypeAdapter(dict[Colour, bool]).json_schema(),
+        {"oneOf": [{"enum": [1, 2]}, {"enum": [2, 3]}]},
+        {"oneOf": [record(["tag"], tag={"const": n}) for n in (1, 2)]},
+        record(["a", "b"], a={"const": 1}, b={"const": 2})
+        | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
         {"type": "array", "uniqueItems": False, "maxItems": 1, "items": {"type": "null"}},
         {"type": "array", "prefixItems": [{"const": 1}], "additionalItems": {}, "maxItems": 1},
     ],
@@ -172,6 +202,13 @@ def test_these_schemas_are_served(schema):
         ({"maximum": 1.25}, "1.2", "1.26"),
         ({"exclusiveMinimum": 0, "maximum": 0.5}, "0.001", "0"),
         ({"minProperties": 2}, '{"a": {"a": "a", "b": ["a"]}, "b": 1}', '{"a": [], "a": 1}'),
+        ({"uniqueItems": True}, '[1, 10, [2, 2], "1"]', "[1, 10, 1.0]"),
+        (
+            {"properties": {"a": {"uniqueItems": True}}},
+            '{"a": ["x", "xx"], "b": [1, 1]}',
+            '{"a": ["x", "x"]}',
+        ),
+        ({"propertyNames": {"pattern": "^a"}}, '{"ab": 1}', '{"b": 1}'),
         ({"format": "date"}, '"2000-02-29"', '"2100-02-29"'),
         ({"properties": {"a": {"type": "null"}}}, '{"b": 2}', r'{"\u0061": 2}'),
     ],
@@ -274,6 +311,68 @@ def test_a_class_gives_its_own_fields_and_no_others():
     ]
     bad = ["{}", '{"x": 1}', '{"label": "b"}', good[1].replace("dog", "cat")]
     assert [text for text in good + bad if allows(text, json_schema=Label)] == good
+
+
+def test_overlapping_branches_are_kept_apart_or_refused_by_name():
+    schema = Label.model_json_schema()
+    texts = [json.dumps({"pet": p}) for p in ({"kind": "cat"}, {"kind": "dog"}, {})]
+    assert [allows(text, json_schema=schema) for text in texts] == [True, True, False]
+    with pytest.raises(RequestError, match="of a oneOf overlap"):
+        matcher_for(json_schema={"oneOf": [{"type": "integer"}, {"type": "number"}]})
+
+
+@pytest.mark.parametrize("name", formats.PATTERNS)
+@given(data=st.data())
+def test_a_formats_pattern_is_within_that_format(name, data):
+    text = data.draw(st.from_regex(formats.PATTERNS[name], fullmatch=True))
+    readers = {"date": date, "time": time, "date-time": datetime, "duration": timedelta}
+    readers |= {"ipv4": IPv4Address, "uuid": UUID}
+    if name in readers and (name != "duration" or not re.search(r"\d{6}", text)):
+        TypeAdapter(readers[name]).validate_python(text)
+    assert allows(json.dumps(text), json_schema={"type": "string", "format": name})
+
+
+@each_style
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"type": "string", "pattern": "(?P=a)\\Z["},
+        {"type": "strange"},
+        {"$ref": "https://example.com/a"},
+        {"type": "integer", "minimum": 2, "maximum": 1},
+        {"type": "array", "items": 3, "minItems": -1},
+    ],
+)
+def test_a_tool_that_is_not_strict_is_never_refused_for_its_schema(style, odd):
+    tokenizer, made = grammars(style, True)
+    tools = read_tools([{"name": "f", "parameters": record(a=odd, b={"const": 7})}])
+    texts = replies(made.compile(calls_of(style, tools, True)), 9, tokenizer, keeps_markers=True)
+    assert all(json.loads(parse(style, [text])[1][0][1])["b"] == 7 for text in texts)
+
+
+@each_style
+@pytest.mark.parametrize(
+    ("schema", "keyword"),
+    [
+        (record(a={"type": "string", "format": "date"}), None),
+        (record(a={"type": "string", "enum": ["a", "bb"], "minLength": 2}), "minLength"),
+        (record([], a={"const": 1}) | {"minProperties": 1}, "minProperties"),
+        (record(a={"type": "array", "prefixItems": [{"const": 1}], "maxItems": 1}), "prefixItems"),
+        (record(a={"oneOf": [{"enum": ["a", "b"]}, {"enum": ["b", "c"]}]}), "oneOf"),
+    ],
+)
+def test_a_strict_tool_is_enforced_in_full_or_refused_by_name(style, schema, keyword):
+    tokenizer, made = grammars(style, True)
+    tools = read_tools([{"name": "f", "parameters": schema, "strict": True}])
+    try:
+        start = made.compile(calls_of(style, tools, only_one=True))
+    except RequestError as error:
+        assert str(error).endswith(f"cannot enforce its {keyword}")
+        return
+    texts = list(replies(start, 8, tokenizer, keeps_markers=True))
+    assert texts
+    for text in texts:
+        check(parse(style, [text])[1][0][1], schema)
 
 
 class Share(float, Enum):

@@ -13,7 +13,7 @@ from jaxinfer.text.output import OutputParser
 from jaxinfer.text.reasoning import KNOWN_TAGS, ReasoningSplitter
 from jaxinfer.text.tokenizer import _BYTE_OF, Detokenizer, Tokenizer, token_bytes
 from jaxinfer.text.tools.parser import ToolParser
-from jaxinfer.text.tools.styles import TAGGED_JSON
+from jaxinfer.text.tools.styles.in_json import TaggedJson
 
 LETTER = {byte: letter for letter, byte in _BYTE_OF.items()}
 
@@ -97,7 +97,7 @@ def test_the_texts_logprobs_spell_it_wherever_tokens_end(parts, cuts):
     script = [whole[a:b] for a, b in pairwise([0, *sorted(cuts), None]) if whole[a:b]]
     tokenizer, ids = tokens_of(script)
     splitter = ReasoningSplitter(KNOWN_TAGS[0], "undecided")
-    tools = ToolParser(TAGGED_JSON, [], only_one=False)
+    tools = ToolParser(TaggedJson(), [], only_one=False)
     parser, deltas = OutputParser(Detokenizer(tokenizer), splitter, tools, ["ab!"]), []
     for id, piece in zip(ids, script, strict=True):
         deltas += [] if parser.is_over else parser.add(id, Logprob(id, piece, 0))

@@ -19,6 +19,7 @@ class DraftModel(Drafter):
 
     def __init__(self, network: LanguageModel) -> None:
         super().__init__(network)
+        self.trained_context = network.trained_context
         # A draft may not reach a recurrent state, so each pass then starts over from the anchor.
         self.runs_blocks = any(isinstance(cache, RecurrentState) for cache in network.caches())
 

@@ -30,6 +30,7 @@ class ProposalHead(Head):
 
 class Drafter(nnx.Module):
     runs_blocks = False  # whether a pass may have several tokens
+    trained_context: int | None = None  # if it has one of its own
     carried = 0  # how much of a hidden state goes on to the next pass, beside its token
 
     def __init__(self, network: Any) -> None:

@@ -4,14 +4,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxinfer.config.json_schema import Schema
-from jaxinfer.config.nesting import MAX_NESTING, check_nesting
+from jaxinfer.config.json_schema import Schema, resolved
+from jaxinfer.config.nesting import check_nesting
 from jaxinfer.errors import RequestError
 
 _NAME = re.compile(r"[\w.:/-]{1,256}")
-_MOST_INDIRECTIONS, _LONGEST_REFERENCE = 8, 4096
 
 
 @dataclass(frozen=True)
@@ -50,19 +49,11 @@ class Tool:
         return names if isinstance(names, list) else []
 
     def resolved(self, schema: Any) -> Schema:
-        for _ in range(_MOST_INDIRECTIONS):
-            match schema:
-                case {"$ref": str(reference)} if reference.startswith("#/"):
-                    schema = self._target(reference)
-                case _:
-                    break
-        return schema if isinstance(schema, dict) else {}
+        return resolved(self.schema, schema)
 
-    def _target(self, reference: str) -> Any:
-        part: Any = self.schema
-        for key in reference[:_LONGEST_REFERENCE].split("/", MAX_NESTING)[1:]:
-            part = part.get(key) if isinstance(part, dict) else None
-        return part
+    def with_parameters(self, schema: Schema) -> "Tool":
+        function = self.definition["function"] | {"parameters": schema}
+        return Tool(self.definition | {"function": function})
 
     def types(self, schema: Any) -> set[str]:
         """The JSON types that a parameter may have. Empty if its schema does not say."""
@@ -104,14 +95,39 @@ def read_tools(given: Sequence[dict[str, Any]]) -> list[Tool]:
     return list(tools.values())
 
 
-def demanded(choice: str | dict[str, Any], tools: Sequence[Tool]) -> list[Tool]:
-    """The tools of which `tool_choice` says that one must be called."""
+class ToolChoice(NamedTuple):
+    allowed: Sequence[Tool]
+    is_required: bool = False
+    only_one: bool = False
+
+
+def read_choice(choice: str | dict[str, Any], tools: Sequence[Tool]) -> ToolChoice:
+    """In the form of Chat Completions or of Responses, or just a name."""
     match choice:
         case "auto" | "none":
-            return []
+            return ToolChoice(tools if choice == "auto" else [])
         case "required" if tools:
-            return list(tools)
-        case {"function": {"name": name}} | {"name": name} | name:
-            if named := [tool for tool in tools if tool.name == name]:
-                return named
-    raise RequestError('tool_choice must be "auto" or "none", or with tools "required" or a name')
+            return ToolChoice(tools, is_required=True)
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(listed)}} | {
+            "type": "allowed_tools",
+            "mode": "auto" | "required" as mode,
+            "tools": list(listed),
+        } if listed or mode == "auto":
+            return ToolChoice(_named(listed, tools), mode == "required")
+    return ToolChoice(_named([choice], tools), is_required=True, only_one=True)
+
+
+def _named(entries: list[Any], tools: Sequence[Tool]) -> list[Tool]:
+    by_name, found = {tool.name: tool for tool in tools}, {}
+    for entry in entries:
+        match entry:
+            case {"function": {"name": str(name)}} | {"name": str(name)} | str(name) if (
+                name in by_name
+            ):
+                found[name] = by_name[name]
+            case _:
+                raise RequestError(
+                    'tool_choice must be "auto" or "none", or with tools "required", '
+                    "the name of one, or allowed_tools that names some"
+                )
+    return list(found.values())

@@ -7,43 +7,41 @@ from jaxinfer.config.json_schema import Schema
 from jaxinfer.config.nesting import MAX_NESTING
 from jaxinfer.text.lark import Lark, listed
 from jaxinfer.text.schemas import TYPES, possible
-from jaxinfer.text.tools.calls import dumped, pass_string, typed
+from jaxinfer.text.tools.calls import pass_string
 from jaxinfer.text.tools.definitions import Tool
-from jaxinfer.text.tools.reader import Malformed, Reader, Reading, Sink
+from jaxinfer.text.tools.reader import Malformed, Reader, Reading
+from jaxinfer.text.tools.values import JsonWriter, typed
 
-QUOTE = '<|"|>'
+QUOTE, END = '<|"|>', "<tool_call|>"
 _CLOSERS = {"{": "}", "[": "]"}
 _CHOICES = ("anyOf", "oneOf", "allOf")
 
 
-def pass_items(reader: Reader, add: Sink, opener: str, depth: int = 0) -> Reading[None]:
-    """Hands on, as JSON, the object or list whose opener has been read."""
+def pass_items(reader: Reader, out: JsonWriter, opener: str, depth: int = 0) -> Reading[None]:
+    """Hands on the object or list whose opener has been read."""
     if depth > MAX_NESTING:
         raise Malformed
-    add(opener)
+    out.open(opener)
     marker = yield from reader.accept(closer := _CLOSERS[opener])
     while marker != closer:
-        add(", " if marker else "")
         words, marker, start = list[str](), ":", None
         if is_keyed := opener == "{":
             words.append((yield from reader.until(":"))[0])
         while marker == ":" and not (start := (yield from reader.accept(QUOTE, *_CLOSERS))):
-            word, marker = yield from reader.until(
-                ",", closer, *":" * is_keyed
-            )  # keys may have some
+            word, marker = yield from reader.until(",", closer, *":" * is_keyed)  # a key may have :
             words.append(word)
         bare = "" if start else words.pop()
         if is_keyed:
-            add(f"{dumped(':'.join(words).strip().replace(QUOTE, ''))}: ")
+            out.key(":".join(words).strip().replace(QUOTE, ""))
         if not start:
-            add(typed(bare, set()))
+            out.value(typed(bare, set()))
             continue
         if start == QUOTE:
-            yield from pass_string(reader, add, QUOTE)
+            yield from pass_string(reader, out, {QUOTE: [",", closer, END]})
         else:
-            yield from pass_items(reader, add, start, depth + 1)
+            yield from pass_items(reader, out, start, depth + 1)
         marker = yield from reader.expect(",", closer)
-    add(closer)
+    out.close()
 
 
 def written(value: Any) -> str:

@@ -2,13 +2,13 @@
 
 import uuid
 from collections.abc import Sequence
-from dataclasses import replace
 
 from jaxinfer.results import ToolCall
 from jaxinfer.text.stops import Held
 from jaxinfer.text.tools.definitions import Tool
 from jaxinfer.text.tools.reader import Malformed, Reader, Reading
-from jaxinfer.text.tools.styles import Style
+from jaxinfer.text.tools.styles.base import Style
+from jaxinfer.text.tools.values import JsonWriter
 
 _MOST_REREAD = 16  # of the openers that a broken call has swallowed, the last ones
 
@@ -21,19 +21,28 @@ class ToolParser:
     """A call counts once its name has been read. Anything that fails sooner stays text."""
 
     def __init__(self, style: Style, tools: Sequence[Tool], *, only_one: bool) -> None:
-        self._style, self._only_one = style, only_one
+        self.style, self._only_one = style, only_one
         self._tools = {tool.name: tool for tool in tools}
         self._reader, self._parsing = Reader(), self._parse()
         self._found: list[str | ToolCall] = []
         self._call: ToolCall | None = None
         self._space = Held()  # as it is dropped if it borders a call
         self._may_be_text = False  # a call has opened, but has no name yet
-        self._is_after_call = self._is_open = self._has_arguments = self.has_enough = False
+        self._arguments: JsonWriter | None = None  # of a call that is open
+        self._is_after_call = self._is_cut = self.has_enough = self.has_broken_call = False
 
-    def feed(self, text: str, *, is_last: bool = False) -> list[str | ToolCall]:
-        """The pieces of text and of calls that are now certain, in order."""
+    def fresh(self) -> "ToolParser":
+        return ToolParser(self.style, list(self._tools.values()), only_one=False)
+
+    def feed(
+        self, text: str, *, is_last: bool = False, is_cut: bool = False
+    ) -> list[str | ToolCall]:
+        """The pieces of text and of calls that are now certain, in order.
+
+        Arguments end as valid JSON, unless the reply `is_cut` at its length limit.
+        """
         self._reader.text += text
-        self._reader.has_ended = is_last
+        self._reader.has_ended, self._is_cut = is_last, is_cut
         try:
             next(self._parsing, None)
         except _Enough:
@@ -46,8 +55,8 @@ class ToolParser:
     @property
     def is_in_call(self) -> bool:
         if self._may_be_text:
-            return bool(self._style.opener or str(self._reader.taken).strip())
-        return self._is_open
+            return bool(str(self._reader.taken).strip()) or not self.style.may_lead
+        return self._arguments is not None
 
     @property
     def held(self) -> int:
@@ -58,42 +67,42 @@ class ToolParser:
     def find(self, name: str) -> Tool | None:
         return self._tools.get(name)
 
-    def begin(self, name: str) -> None:
+    def begin(self, name: str) -> JsonWriter:
         if not name or any(letter.isspace() for letter in name):
             raise Malformed
-        index = self._call.index + 1 if self._call else 0
-        self._call = ToolCall(index, f"call_{uuid.uuid4().hex[:24]}", name, "")
-        self._found.append(self._call)
-        self._may_be_text = False
-        self._space, self._is_after_call, self._is_open, self._has_arguments = (
-            Held(),
-            True,
-            True,
-            False,
-        )
-
-    def add(self, arguments: str) -> None:
-        if arguments and self._call:
-            self._found.append(replace(self._call, arguments=arguments))
-            self._has_arguments = True
+        index, id = self._call.index + 1 if self._call else 0, f"call_{uuid.uuid4().hex[:24]}"
+        self._found.append(call := ToolCall(index, id, name, ""))
+        self._call, self._space = call, Held()
+        self._may_be_text, self._is_after_call = False, True
+        self._arguments = JsonWriter(self._add)
+        return self._arguments
 
     def end(self) -> None:
-        self._is_open = False
+        if self._arguments:
+            self._arguments.finish()
+        self._arguments = None
         if self._only_one:
             raise _Enough
 
-    def _parse(self) -> Reading[None]:
-        reader, opener = self._reader, self._style.opener
-        if not opener:
-            yield from self._read_calls()
-        while (yield from reader.pass_until(self._text, *filter(None, [opener]))):
-            yield from self._read_calls()
+    def _add(self, arguments: str) -> None:
+        if not (arguments and (call := self._call)):
+            return
+        if self._found and isinstance(last := self._found[-1], ToolCall) and last.arguments:
+            arguments = last.arguments + arguments
+            self._found.pop()
+        self._found.append(ToolCall(call.index, call.id, call.name, arguments))
 
-    def _read_calls(self) -> Reading[None]:
-        before, self._may_be_text = self._call, True
-        self._reader.taken = Held(opener := self._style.opener)
+    def _parse(self) -> Reading[None]:
+        reader, opener = self._reader, self.style.opener
+        if self.style.may_lead:
+            yield from self._read_calls("")
+        while (yield from reader.pass_until(self._text, *filter(None, [opener]))):
+            yield from self._read_calls(opener)
+
+    def _read_calls(self, opener: str) -> Reading[None]:
+        before, self._may_be_text, self._reader.taken = self._call, True, Held(opener)
         try:
-            yield from self._style.read(self._reader, self)
+            yield from self.style.read(self._reader, self)
         except Malformed:
             if self._call is before:  # it is read again as text, as it may hold a real call
                 taken = self._reader.taken.take()
@@ -102,9 +111,11 @@ class ToolParser:
                     at = len(taken.rsplit(opener, _MOST_REREAD)[0])
                 self._text(taken[:at])
                 self._reader.text = taken[at:] + self._reader.text
-            elif self._is_open:  # the rest of it is lost
-                yield from self._reader.pass_until(lambda _: None, self._style.end)
-                self.add("" if self._has_arguments else "{}")
+            else:  # the rest of it is lost
+                self.has_broken_call = True
+                if not (self._is_cut and self._reader.has_ended):
+                    self.end()
+                yield from self._reader.pass_until(lambda _: None, self.style.end)
         self._may_be_text = False
 
     def _text(self, text: str) -> None:

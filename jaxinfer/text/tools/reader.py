@@ -1,6 +1,7 @@
 """Parsing text that is still arriving. Each step is a generator that yields when it needs more."""
 
-from collections.abc import Callable, Generator
+import re
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import TypeVar
 
 from jaxinfer.text.stops import Held, first_marker, undecided_from
@@ -63,38 +64,40 @@ class Reader:
             raise Malformed
         return "".join(pieces), marker
 
-    def pass_json(self, sink: Sink) -> Reading[None]:
-        """Hands on one JSON value, whose end is found by counting brackets.
+    def pass_closed(self, sink: Sink, closers: Mapping[str, Sequence[str]]) -> Reading[str]:
+        """Hands on a value's text. A closer ends it only if one of its followers comes next."""
+        while closer := (yield from self.pass_until(sink, *closers)):
+            if (space := (yield from self.unless_before(closers[closer]))) is None:
+                return closer
+            sink(closer + space)
+        raise Malformed
 
-        Brackets that are still open at a tag or a code fence are closed, as small models forget.
-        """
-        yield from self.peek()
-        closers: list[str] = []
-        in_string = is_escaped = False
+    def unless_before(self, followers: Sequence[str]) -> Reading[str | None]:
+        """None if one of them, or the end, comes after any space. Otherwise the space it took."""
+        space = Held()
         while True:
-            for at, letter in enumerate(self.text):
-                if in_string:
-                    in_string = is_escaped or letter != '"'
-                    is_escaped = letter == "\\" and not is_escaped
-                elif letter in "<`" or (letter in ",]}" and not closers):
-                    return sink(self._take(at) + "".join(reversed(closers)))
-                elif letter in "]}":
-                    closers.pop()
-                elif letter in "[{":
-                    closers.append("]" if letter == "[" else "}")
-                else:
-                    in_string = letter == '"'
-                if letter in '"]}' and not (closers or in_string):
-                    return sink(self._take(at + 1))
-            sink(self._take(len(self.text)))
-            if self.has_ended:
-                raise Malformed
+            rest = self.text.lstrip()
+            space.add(self._take(max(0, len(self.text) - len(rest) - 1)))  # a closer may have one
+            may_come = any(follower.startswith(rest) for follower in followers)
+            if rest.startswith(tuple(followers)) or (may_come and self.has_ended):
+                return None
+            if not may_come:
+                return space.take()
             yield
 
-    def json(self) -> Reading[str]:
-        pieces: list[str] = []
-        yield from self.pass_json(pieces.append)
-        return "".join(pieces)
+    def match(self, pattern: re.Pattern[str], most: int) -> Reading[str]:
+        """Takes what it matches, if anything, in so many next characters."""
+        while len(self.text) < most and not self.has_ended:
+            yield
+        return self._take(found.end() if (found := pattern.match(self.text, 0, most)) else 0)
+
+    def word(self, ends: re.Pattern[str]) -> Reading[str]:
+        """The text before the next character that `ends` matches, or before the end."""
+        word = Held()
+        while not (found := ends.search(self.text)) and not self.has_ended:
+            word.add(self._take(len(self.text)))
+            yield
+        return (word.take() + self._take(found.start() if found else len(self.text))).strip()
 
     def _take(self, count: int) -> str:
         piece, self.text = self.text[:count], self.text[count:]

@@ -1,0 +1,1 @@
+"""Function calling on a real model, through the server and the official clients."""

@@ -1,0 +1,1 @@
+"""How each model family writes tool calls: reading them, and the grammar that enforces them."""
