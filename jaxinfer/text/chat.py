@@ -16,7 +16,7 @@ from jaxinfer.text.template_capabilities import TemplateCapabilities
 from jaxinfer.text.tokenizer import Tokenizer, added_tokens
 from jaxinfer.text.tools.definitions import Tool
 from jaxinfer.text.tools.detection import TAUGHT, style_of
-from jaxinfer.text.tools.instructions import about_tools
+from jaxinfer.text.tools.instructions import NO_CALLS, about_tools
 from jaxinfer.text.tools.styles.base import Style
 
 # The variables by which templates keep earlier reasoning, and the value that does so.
@@ -66,6 +66,8 @@ class ChatFormat:
             variables["tools"] = self._any(list(map(self._whole, tools)))
             turns = self._with_instructions(turns, variables["tools"])
         turns = fitted(turns, self._capabilities, self.style or TAUGHT)
+        if tools and options.tool_choice == "none" and turns[-1]["role"] != "assistant":
+            turns[-1] = turns[-1] | {"content": turns[-1]["content"] + NO_CALLS}
 
         if options.continue_final_message:
             text = self._render_unfinished(turns, variables)

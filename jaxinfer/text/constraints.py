@@ -10,6 +10,7 @@ import llguidance
 from jaxinfer.config.json_schema import Schema
 from jaxinfer.config.nesting import check_nesting
 from jaxinfer.errors import RequestError
+from jaxinfer.text.controls import is_markup
 from jaxinfer.text.gbnf import read_rules
 from jaxinfer.text.gbnf_to_lark import to_lark
 from jaxinfer.text.lark import ANYTHING, Lark, quoted
@@ -103,9 +104,10 @@ def _reply(lark: Lark, calls: Calls, has_answer: bool) -> str:
     if style.may_lead:
         leading = llguidance.regex_to_lark(style.leading([*calls.tools, *calls.barred]), "")
         text += f" & ~/{leading}(?s:.*)/"
+    if not calls.tools:  # with only its last character barred, a model would write a call anyway
+        stem = opener[:-1] if is_markup(opener or " ") else opener
+        return lark.rule("TEXT", lark.without(stem, text) if opener else text)
     plain = lark.rule("TEXT", lark.without(opener, text) if opener else text)
-    if not calls.tools:
-        return plain
     starts = [first] * style.may_lead + ([lark.until(opener, text)] if opener else [])
     return f"{plain} | ({' | '.join(starts)}) {_calls(lark, calls)}"
 

@@ -24,9 +24,13 @@ LONG = [{"role": "user", "content": "a" * 3000}]
 
 
 def test_no_call_is_generated_if_none_is_allowed(server):
-    (choice,) = server.client().chat.completions.create(**CALLS, tool_choice="none").choices
+    create = server.client().chat.completions.create
+    asked = CALLS | {"messages": [*CALLS["messages"], {"role": "assistant", "content": ""}]}
+    goes_on = {"continue_final_message": True}
+    assert create(**asked, tool_choice="none", extra_body=goes_on).choices[0].finish_reason == "stop"
+    (choice,) = create(**CALLS, tool_choice="none").choices
     assert choice.message.content.startswith("Looking.")
-    assert "<tool_call>" not in choice.message.content
+    assert "<tool_call" not in choice.message.content
     assert not choice.message.tool_calls
 
 

@@ -37,9 +37,10 @@ TEMPLATE = """\
     {%- endfor %}</s>
 {%- endfor %}
 {%- if add_generation_prompt %}<|turn|>assistant:
+    {%- set cue = messages[-1].content.split("\\n")[0] %}
     {%- if enable_thinking is false %}<think></think>
     {%- elif messages[-1].role == "tool" %}<|result|>
-    {%- elif messages[-1].content in ["calls", "forever"] %}<|{{ messages[-1].content }}|>
+    {%- elif cue in ["calls", "forever"] %}<|{{ cue }}|>
     {%- else %}<|plain|>{% endif %}
 {%- endif %}"""
 TOOLS = [

@@ -9,6 +9,7 @@ from typing import Any
 from jaxinfer.text.tools.styles.base import Style
 from jaxinfer.text.tools.values import dumped
 
+NO_CALLS = "\n\n(Functions are off for this turn. Reply in plain words, with what you know.)"
 _ROLE = "You are a helpful assistant. "
 
 
