@@ -153,9 +153,10 @@ def _run_chunks(gpu: Architecture, block: _Block, state: Array, *refs: Any) -> A
     def advance(n: Array, state: Array) -> Array:
         slot, at = lax.rem(n, depth), (block.begin + n, block.head)
         erasing, queries, keys = (probes.at[slot, pl.ds(i * CHUNK, CHUNK)] for i in range(3))
-        wanted = load(values.at[(*at, block.values)])
         gpu.await_fetch(ready, slot, 2 * (depth - 1), n + depth <= count)
-        changes, found = -add(-wanted, state, erasing), add(zeros(wanted.shape), state, queries)
+        none = zeros((len(state), CHUNK))
+        changes = load(values.at[(*at, block.values)]) - add(none, state, erasing)
+        found = add(none, state, queries)
         out[(*at, block.values)] = add(found, changes, mixing.at[slot])
         faded = _faded(state, kept.at[at], lambda share: share)
         state = add(faded, changes, keys, transposed=False)

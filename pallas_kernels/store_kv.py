@@ -192,8 +192,9 @@ def _largest(pieces: Pieces, own: range) -> Array:
     def raised(piece: Array, sizes: Array) -> Array:
         return jnp.maximum(sizes, jnp.abs(pieces(piece)))
 
-    first = jnp.abs(pieces(own[0]))
-    return lax.fori_loop(own[1], own.stop, raised, first) if own[1:] else first
+    if len(own) == 1:
+        return jnp.abs(pieces(own[0]))
+    return lax.fori_loop(own.start, own.stop, raised, layouts.zeros((TOKENS, SIDE)))
 
 
 def _write_floats(target: Any, pieces: Pieces, dtype: Any) -> None:
