@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -11,6 +12,7 @@ from jaxinfer.config.speculative import check_speculative, companion_source
 from jaxinfer.distributed.compatibility import Loader
 from jaxinfer.distributed.topology import topology_of
 from jaxinfer.loader.sources import open_model, open_proposal_head
+from jaxinfer.loader.stored_plans import stored
 from jaxinfer.loader.validation import check_shape, check_suits, with_adapters
 from jaxinfer.models.tower import MODALITIES
 from jaxinfer.ops.selection import Faults, select_backend
@@ -66,7 +68,25 @@ def open_checkpoints(settings: Settings) -> dict[str, Bundle]:
     return {"checkpoint": bundle} | others
 
 
-LOADER = Loader(open_checkpoints, plan_for)
+def rank_plan(settings: Settings, device: Device, agree: Callable[[Faults], Faults]) -> Plan:
+    """A worker's, from the cache unless this rank or another has a faulty kernel."""
+    if not device.is_present:  # node 0's, whose kernels go unchecked
+        return plan_for(settings, None, device, agree)
+    own: dict[str, str] = {}
+
+    def note(faults: Faults) -> Faults:
+        own.update(faults)
+        return faults
+
+    def make(*given: Any) -> Plan:
+        return plan_for(*given, agree=note)
+
+    plan = stored(make, settings, bundle := open_model(settings.model), device)
+    faults = agree(own)
+    return plan if faults == own else plan_for(settings, bundle, device, lambda _: faults)
+
+
+LOADER = Loader(open_checkpoints, rank_plan)
 
 
 def conformer_plan_for(

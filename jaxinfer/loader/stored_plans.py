@@ -18,6 +18,7 @@ from msgspec import structs
 from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.config import Settings
 from jaxinfer.config.speculative import COMPANIONS, companion_source
+from jaxinfer.distributed.topology import topology_of
 from jaxinfer.loader.sources import open_model
 from jaxinfer.loader.validation import check_suits, with_adapters
 from jaxinfer.platform import machine, private_files
@@ -77,8 +78,17 @@ def stored(
 
 def _key(settings: Settings, bundle: Bundle, device: Device) -> str:
     """All that planning reads."""
-    sections = settings.model, settings.engine, settings.speculative, settings.distributed
-    others = settings.speech, settings.vision
+    sections, topology = (
+        (settings.model, settings.engine, settings.speculative),
+        topology_of(settings),
+    )
+    others = (
+        settings.speech,
+        settings.vision,
+        topology.ranks,
+        len(topology.places),
+        len(topology.nodes),
+    )
     stamps = [bundle.stamp]
     if settings.speculative.backend in COMPANIONS:
         stamps.append(open_model(companion_source(settings)).stamp)

@@ -27,7 +27,9 @@ def test_no_call_is_generated_if_none_is_allowed(server):
     create = server.client().chat.completions.create
     asked = CALLS | {"messages": [*CALLS["messages"], {"role": "assistant", "content": ""}]}
     goes_on = {"continue_final_message": True}
-    assert create(**asked, tool_choice="none", extra_body=goes_on).choices[0].finish_reason == "stop"
+    assert (
+        create(**asked, tool_choice="none", extra_body=goes_on).choices[0].finish_reason == "stop"
+    )
     (choice,) = create(**CALLS, tool_choice="none").choices
     assert choice.message.content.startswith("Looking.")
     assert "<tool_call" not in choice.message.content
