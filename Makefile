@@ -20,7 +20,7 @@ SPEECH_PEER := .tools/faster-whisper
 OPENVINO := .tools/openvino
 export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
 
-.PHONY: setup serve test test-fast test-parity test-pallas test-install test-arm lint bench bench-features bench-second-turn bench-experts bench-speculation bench-speech bench-serving bench-host bench-tools llama-quantize gpu-check gpu-wheels
+.PHONY: setup serve test test-fast test-parity test-pallas test-install test-arm lint bench bench-features bench-second-turn bench-experts bench-speculation bench-speech bench-embedding bench-serving bench-host bench-tools llama-quantize gpu-check gpu-wheels
 
 serve: $(VENV)/.runtime
 	$(BIN)/python -m jaxinfer.serve $(CONFIG)
@@ -98,9 +98,13 @@ bench-speculation: setup llama-quantize
 bench-speech: setup $(SPEECH_PEER)/.installed
 	PYTHONPATH=$(SPEECH_PEER) $(BIN)/python -m benchmarks.cpu.speech $(AUDIO) $(ARGS)
 
+bench-embedding: setup
+	$(BIN)/python -m benchmarks.cpu.embedding $(TEXT) $(ARGS)
+
 bench-serving: $(VENV)/.runtime
 	$(BIN)/python -m benchmarks.serving.overheads
 	$(BIN)/python -m benchmarks.serving.soak
+	$(BIN)/python -m benchmarks.serving.soak --requests 1500 --share 600MiB
 
 bench-host: $(VENV)/.runtime
 	$(BIN)/python -m benchmarks.serving.host_time $(ARGS)

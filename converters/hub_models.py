@@ -14,7 +14,9 @@ from jaxinfer.errors import ModelError, OutOfReach
 
 _SINGLE = "model.safetensors"
 _SAFETENSORS = "model*.safetensors", "gptq_model*.safetensors"
+_GRAPH_BELOW = "onnx/model.onnx"  # as Optimum and Transformers.js publish it
 _USUAL_TAGS = "Q4_K_M", "Q8_0"
+_MODULE = re.compile(r"[1-9]\d*_\w+")  # the folder of one of sentence-transformers'
 _NO_MODEL = re.compile(r"mmproj|^(mtp|eagle3|dflash)-|^(?!.*q\d).*imatrix", re.IGNORECASE)
 
 
@@ -51,6 +53,8 @@ def fetch_model(name: str) -> Path:
     weights, path = _weights_of(name), HubId.parse(name).path
     if path.suffix.lower() == ".gguf":
         path = next(iter(weights))
+    elif path / _GRAPH_BELOW in weights:
+        path /= _GRAPH_BELOW
     if preview := previews.current():
         return preview.stand_in(name, weights) / path
     hub.download(name, weights)
@@ -70,6 +74,10 @@ def fetch_small_files(name: str) -> Path:
     hub.download(name, _named(name, SMALL_FILES, homes))
     if any(needs_merges(home) for home in (folder, folder.parent)):
         hub.download(name, _named(name, [MERGES], homes))
+    for home in (its for its in homes if (hub.snapshot_of(name) / its / "modules.json").exists()):
+        folders = {p.parent for p in hub.list_files(name) if p.parent.parent == home}
+        modules = [its for its in folders if _MODULE.fullmatch(its.name)]
+        hub.download(name, _named(name, ["config.json", _SINGLE], modules))
     return folder
 
 
@@ -98,6 +106,7 @@ def _weights_of(name: str) -> hub.Files:
         weights = _like(name, "*.onnx*", "*.data")
     else:
         weights = _safetensors(name, folder) or _like(name, "model.onnx*")
+        weights = weights or _like(name, f"{_GRAPH_BELOW}*")
     if not weights:
         hub.download(name, _like(name, "adapter_*.json"))
         refuse_adapter(folder, name)

@@ -14,6 +14,7 @@ SMALL_FILES = [
     "tokenizer.model",
     "source.spm",
     "vocab.json",
+    "vocab.txt",
     "tokenizer_config.json",
     "added_tokens.json",
     "special_tokens_map.json",
@@ -23,6 +24,9 @@ SMALL_FILES = [
     "preprocessor_config.json",
     "video_preprocessor_config.json",
     "processor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 ]
 _NUMBERED = re.compile(r"(.*)-\d{5}(-of-)(\d{5})(\.gguf)", re.IGNORECASE)
 

@@ -18,6 +18,7 @@ _FORMATS: dict[str, tuple[Format, Format]] = {
     "int8": (Affine(8, 32), Affine(8, 32)),
     "int4": (Affine(4, 32), Affine(8, 32)),
 }
+_SENSITIVE = "gates", "pooled"  # and small, as kernels of convolutions are
 
 
 def quantized(bundle: Bundle, name: str) -> Bundle:
@@ -28,7 +29,7 @@ def quantized(bundle: Bundle, name: str) -> Bundle:
     matrices = {
         n: _FORMATS[name][w.axes[0] in ("vocabulary", "positions")]
         for n, w in declared.items()
-        if w.shape[1:] and w.axes[0] != "gates" and w.axes[1] != "kernel"  # small, and sensitive
+        if w.shape[1:] and w.axes[0] not in _SENSITIVE and w.axes[1] != "kernel"
     }
     packed = {
         n: format for n, format in matrices.items() if declared[n].shape[1] % format.block == 0

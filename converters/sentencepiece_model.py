@@ -6,16 +6,18 @@ from typing import Any
 
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer, models
 
 from jaxinfer.converters.files import read_json, refuse_lfs_pointer
 from jaxinfer.converters.tokenizer_settings import TokenizerSettings
 from jaxinfer.converters.tokenizers import (
     add_whole_tokens,
+    cleaning,
     isolating,
     normalize_first,
     sentencepiece_bpe,
     set_space_prefix,
+    unigram,
 )
 from jaxinfer.errors import ModelError
 
@@ -34,12 +36,7 @@ def _open(path: Path) -> tuple[Any, Any]:
 
 
 def _cleaning(spec: Any) -> list[Any]:
-    steps: list[Any] = []
-    if spec.precompiled_charsmap:
-        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
-    if spec.remove_extra_whitespaces:
-        steps.append(normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), ""))
-    return steps
+    return cleaning(spec.precompiled_charsmap, spec.remove_extra_whitespaces)
 
 
 def read_sentencepiece(
@@ -89,9 +86,7 @@ def read_marian(path: Path, settings: TokenizerSettings) -> Tokenizer:
     if proto.trainer_spec.model_type != proto.trainer_spec.UNIGRAM:
         raise ModelError(f"{path} is not a unigram model")
     pieces = [(token, scores.get(token, _NEVER * len(token) ** 2)) for token in tokens]
-    tokenizer = Tokenizer(models.Unigram(pieces, ids["<unk>"], False))
-    tokenizer.normalizer = normalizers.Sequence(_cleaning(proto.normalizer_spec))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer = unigram(pieces, ids["<unk>"], _cleaning(proto.normalizer_spec))
     whole = (token for token in tokens if re.fullmatch(r"</s>|<unk>|<pad>|>>.+<<", token))
     add_whole_tokens(tokenizer, dict.fromkeys(whole, True))
     return tokenizer

@@ -15,7 +15,17 @@ from jaxinfer.converters.files import MERGES, needs_merges, read_json, read_text
 from jaxinfer.converters.sentencepiece_model import read_marian, read_sentencepiece
 from jaxinfer.converters.splitting import find_splitting
 from jaxinfer.converters.tokenizer_settings import TokenizerSettings
-from jaxinfer.converters.tokenizers import isolating, merging_bpe, set_space_prefix, steps_of
+from jaxinfer.converters.tokenizers import (
+    BERT_FRAMES,
+    ROBERTA_FRAMES,
+    frame_texts,
+    isolating,
+    merging_bpe,
+    numbered,
+    set_space_prefix,
+    steps_of,
+    wordpiece,
+)
 from jaxinfer.converters.watching import is_there
 from jaxinfer.errors import ModelError
 
@@ -38,14 +48,21 @@ _ROBERTA_TOKENS = _LLAMA_TOKENS | {"cls_token": "<s>", "sep_token": "</s>"}
 _ROBERTA_TOKENS |= {"pad_token": "<pad>", "mask_token": "<mask>"}
 _GEMMA_TOKENS = {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
 
+_BERT_TOKENS = {
+    f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")
+}
+
+_BERT = _Class("bert distilbert nomic_bert", _BERT_TOKENS)
 _OTHER, _LLAMA = _Class(), _Class("", _LLAMA_TOKENS)
-_ROBERTA = _Class("bart", _ROBERTA_TOKENS, "gpt-2")
+_ROBERTA = _Class("bart roberta", _ROBERTA_TOKENS, "gpt-2")
 _CLASSES = {
     "LlamaTokenizer": _LLAMA,
     "GemmaTokenizer": _Class("gemma3 gemma3_text", _GEMMA_TOKENS),
     "GPT2Tokenizer": _Class("gpt2", _GPT2_TOKENS, "gpt-2"),
     "WhisperTokenizer": _Class("whisper", _GPT2_TOKENS, "gpt-2"),
     "RobertaTokenizer": _ROBERTA,
+    "BertTokenizer": _BERT,
+    "DistilBertTokenizer": _BERT,
     "BartTokenizer": _ROBERTA,
     "Qwen2Tokenizer": _Class(
         "qwen2 qwen3 qwen3_moe qwen2_5_vl qwen3_vl", _QWEN_TOKENS, "qwen2", True
@@ -116,6 +133,9 @@ def _vocabulary(
         return read_sentencepiece(path, settings, adds_own_pieces=kind is not _OTHER)
     if needs_merges(folder) and is_there(folder / MERGES):
         return _from_merges(folder, kind), {}
+    if kind is _BERT and is_there(path := folder / "vocab.txt"):
+        tokens = numbered(read_text(path).removesuffix("\n").split("\n"))
+        return wordpiece(tokens, settings.named_tokens(_BERT_TOKENS)["unk_token"].content), {}
     return None
 
 
@@ -147,6 +167,11 @@ def _cut_as_set(tokenizer: Tokenizer, settings: TokenizerSettings, kind: _Class)
             prefixes = tokenizer.encode("a", add_special_tokens=False).tokens[:1] != ["a"]
         scheme = "always" if settings.get("legacy", bool) else "first"
         set_space_prefix(tokenizer, scheme if prefixes else "never")
+    elif kind is _BERT and isinstance(cleaning := tokenizer.normalizer, normalizers.BertNormalizer):
+        cleaning.lowercase = settings.get("do_lower_case", bool, cleaning.lowercase)
+        cleaning.strip_accents = settings.get("strip_accents", bool, cleaning.strip_accents)
+        splits = cleaning.handle_chinese_chars
+        cleaning.handle_chinese_chars = settings.get("tokenize_chinese_chars", bool, splits)
     elif kind.splitting and prefixes is not None:
         for step in _byte_levels(tokenizer):
             step.add_prefix_space = prefixes
@@ -197,7 +222,10 @@ def _frame(
     is_marian = (settings.folder / "source.spm").exists()
     before = "bos_token" * settings.get("add_bos_token", bool, not (kind.splitting or is_marian))
     after = "eos_token" * settings.get("add_eos_token", bool, is_marian)
-    if kind is _ROBERTA:
+    if kind in (_ROBERTA, _BERT):
+        found = {n: tokenizer.token_to_id(spellings.get(f"{n}_token", "")) for n in ("cls", "sep")}
+        if (ends := {name: id for name, id in found.items() if id is not None}) == found:
+            return frame_texts(tokenizer, *(BERT_FRAMES if kind is _BERT else ROBERTA_FRAMES), ends)
         before, after = "cls_token", "sep_token"
     ids = {
         name: token

@@ -3,12 +3,24 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 
 from jaxinfer.converters.splitting import Splitting
 from jaxinfer.errors import ModelError
 
 Vocabulary = Mapping[str, int]
+
+BERT_FRAMES = "cls $A sep", "cls $A sep $B:1 sep:1"
+ROBERTA_FRAMES = "cls $A sep", "cls $A sep sep $B sep"
 
 
 def numbered(tokens: Sequence[str]) -> Vocabulary:
@@ -61,14 +73,51 @@ def sentencepiece_bpe(
     return tokenizer
 
 
+def wordpiece(vocabulary: Vocabulary, unknown: str, **options: Any) -> Tokenizer:
+    """BERT's. `options` are for its normalizer."""
+    if unknown not in vocabulary:
+        raise ModelError(f"the vocabulary is not valid: it lacks {unknown}")
+    tokenizer = Tokenizer(models.WordPiece(dict(vocabulary), unk_token=unknown))
+    tokenizer.normalizer = normalizers.BertNormalizer(**options)
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.BertPreTokenizer(),
+        decoders.WordPiece(),
+    )
+    return tokenizer
+
+
+def cleaning(charsmap: bytes, trims_spaces: bool) -> list[Any]:
+    """SentencePiece's normalizers."""
+    steps: list[Any] = [normalizers.Precompiled(charsmap)] if charsmap else []
+    return steps + [normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), "")] * trims_spaces
+
+
+def unigram(
+    pieces: list[tuple[str, float]], unknown: int | None, steps: list[Any], scheme: str = "always"
+) -> Tokenizer:
+    tokenizer = Tokenizer(models.Unigram(pieces, unknown, False))
+    tokenizer.normalizer = normalizers.Sequence(steps)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    tokenizer.decoder = decoders.Metaspace(prepend_scheme=scheme)
+    return tokenizer
+
+
+def frame_texts(tokenizer: Tokenizer, single: str, pair: str, ids: Mapping[str, int]) -> None:
+    """Sets the tokens around a text, and around a pair. `ids` has those that the templates name."""
+    special = [
+        {"id": n, "ids": [id], "tokens": [tokenizer.id_to_token(id)]} for n, id in ids.items()
+    ]
+    tokenizer.post_processor = processors.TemplateProcessing(single, pair, special)
+
+
 def set_space_prefix(tokenizer: Tokenizer, scheme: str) -> None:
     """Has ▁ put before every run of text between added tokens, only the first, or never."""
-    cleaning = [step for step in steps_of(tokenizer.normalizer) if '"▁"' not in repr(step)]
+    kept = [step for step in steps_of(tokenizer.normalizer) if '"▁"' not in repr(step)]
     cuts = [
         s for s in steps_of(tokenizer.pre_tokenizer) if not isinstance(s, pre_tokenizers.Metaspace)
     ]
     prefixing = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    tokenizer.normalizer = normalizers.Sequence(cleaning)
+    tokenizer.normalizer = normalizers.Sequence(kept)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([prefixing, *cuts])
     tokenizer.decoder = _metaspace_decoder(strips=scheme != "never")
 

@@ -99,6 +99,35 @@ class LLM:
         pieces = self._loaded.transcriber.transcribe_stream(interrupts.exempt(chunks), options)
         return self._streamed(piece for piece in pieces if piece.text or piece.segments)
 
+    @_call()
+    def embed(
+        self,
+        texts: Iterable[str],
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool | None = None,
+    ) -> NDArray[np.float32]:
+        """A vector for each text, as [texts, width]."""
+        pooler = self._loaded.pooler("embed")
+        return pooler.run(pooler.embed(texts, dimensions, prompt_name, truncate))
+
+    @_call()
+    def rerank(
+        self, query: str, documents: Iterable[str], truncate: bool | None = None
+    ) -> NDArray[np.float32]:
+        """A score for each document, in their order. Higher is more relevant."""
+        pooler = self._loaded.pooler("rerank")
+        return pooler.run(pooler.rerank(query, documents, truncate))
+
+    @_call()
+    def classify(
+        self, texts: Iterable[str | tuple[str, str]], truncate: bool | None = None
+    ) -> list[dict[str, float]]:
+        """For each text, or pair of texts, the probability of each label."""
+        pooler = self._loaded.pooler("classify")
+        rows = pooler.run(pooler.classify(texts, truncate)).tolist()
+        return [dict(zip(pooler.labels, row, strict=True)) for row in rows]
+
     @property
     def adapters(self) -> list[str]:
         """The names of those that are loaded."""

@@ -87,7 +87,7 @@ class NibblePairs(Numbers):
         word, byte = words[index // 4], index % 4
         if hasattr(word, "widen_nibbles"):  # in a kernel
             return word.widen_nibbles(byte)
-        codes = word.view(np.uint8)[..., byte::4, None] >> np.uint8([0, 4])
+        codes = word.view(np.uint8)[..., byte::4, None] >> np.array([0, 4], np.uint8)
         return e2m1_bits(codes).view(np.float16).reshape(word.shape) * np.float16(2**14)
 
     def write(self, words: Any, index: int, bits: Any) -> None:

@@ -19,22 +19,23 @@ class _Body(msgspec.Struct):
 async def _name(call: Call) -> str:
     """A client never chooses a path."""
     name = (await call.read(_Body, {"lora_path": only()})).lora_name
-    if name not in call.service.settings.adapters:
+    if not (slot := next((s for s in call.service.models.slots if name in s.adapters), None)):
         raise Refused(404, "model_not_found", f"{name!r:.200} is not in the config's [adapters]")
+    await call.choose_model(slot.name)
     return name
 
 
 async def load(call: Call) -> Response:
-    name, service = await _name(call), call.service
+    name = await _name(call)
     try:
-        await asyncio.to_thread(
-            service.processor.load_adapter, name, service.settings.adapters[name]
-        )
+        folder = call.served.settings.adapters[name]
+        await asyncio.to_thread(call.processor.load_adapter, name, folder)
     except ModelError as error:
         raise RequestError(str(error)) from None
     return json_response({"lora_name": name, "loaded": True})
 
 
 async def unload(call: Call) -> Response:
-    await asyncio.to_thread(call.service.processor.engine.unload_adapter, name := await _name(call))
+    name = await _name(call)
+    await asyncio.to_thread(call.processor.engine.unload_adapter, name)
     return json_response({"lora_name": name, "loaded": False})

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, WebSocketRoute
 
-from jaxinfer.serve import adapters, info, llama_cpp
+from jaxinfer.serve import adapters, info, llama_cpp, pooling
 from jaxinfer.serve.anthropic import messages
 from jaxinfer.serve.call import Endpoint, Handler
 from jaxinfer.serve.errors import Failure
@@ -43,6 +43,9 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/v1/responses/{id}", responses.retrieve),
     ("DELETE", "/v1/responses/{id}", responses.delete),
     ("GET", "/v1/responses/{id}/input_items", responses.input_items),
+    ("POST", "/v1/embeddings", pooling.embed),
+    *(("POST", path, pooling.rerank) for path in ("/rerank", "/v1/rerank", "/v2/rerank")),
+    ("POST", "/classify", pooling.classify),
     ("POST", "/v1/audio/transcriptions", audio.transcribe),
     ("POST", "/v1/audio/translations", audio.translate),
     ("POST", "/v1/messages", messages.create),
@@ -59,11 +62,15 @@ def create_app(service: Service, *, on_loopback: bool) -> Starlette:
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        stats = asyncio.create_task(
-            log_throughput(service.loaded.engine, service.journal, interval)
+        residency = service.models.residency
+        chores = (
+            log_throughput(service.models, service.journal, interval),
+            residency.unload_unwanted(),
         )
+        running = [asyncio.create_task(chore) for chore in chores]
         yield
-        stats.cancel()
+        for task in running:
+            task.cancel()
 
     middleware = [Middleware(RequestIds)]
     if server.allowed_hosts or (on_loopback and not server.api_key):

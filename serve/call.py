@@ -13,10 +13,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from jaxinfer.frontend.processor import Processor
+from jaxinfer.loader.models import for_text
+from jaxinfer.models.task import Use
 from jaxinfer.results import Completion
 from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.errors import Failure, reported
 from jaxinfer.serve.fields import Unsupported, refuse_unsupported
+from jaxinfer.serve.residency import Slot
+from jaxinfer.serve.served import Served
 from jaxinfer.serve.service import Service
 from jaxinfer.serve.wire import EventStream, comment
 from jaxinfer.text.sandbox import cancelled_by
@@ -25,8 +30,12 @@ T = TypeVar("T")
 
 
 class Call:
+    served: Served  # once it has been chosen
+
     def __init__(self, service: Service, request: Request, cleanup: ExitStack) -> None:
-        self.service, self.request, self.model = service, request, service.model_id
+        self.service, self.request = service, request
+        self.model = ""  # the id of the chosen model, or of its adapter
+        self.slot: Slot | None = None
         self.cleanup = cleanup  # closed once the answer has been sent
         self.work = cleanup.enter_context(ExitStack())  # closed once the engine's part is over
         self.has_left = False
@@ -38,6 +47,7 @@ class Call:
         self.began, self.first_delta = time.perf_counter(), 0.0
         self.completions: list[Completion] = []  # as they end
         self.audio_seconds: float | None = None
+        self.pooled_tokens: int | None = None
         self.failure: Failure | None = None
 
     async def read(self, kind: type[T], unsupported: Unsupported) -> T:
@@ -53,13 +63,34 @@ class Call:
     def extend_body(self, size: int) -> None:
         self.service.bodies.extend(self.cleanup, size)
 
-    def choose_model(self, name: object) -> None:
-        self.model = self.service.check_model(name)
+    async def choose_model(self, name: object, use: Use = "generate") -> None:
+        """Once the body has been read. The model then stays loaded until the call ends."""
+        models = self.service.models
+        self.slot = slot = await models.choose(name, use)
+        self.model, acquiring = str(name or slot.name), models.residency.acquire(slot, self.cleanup)
+        self.served = await (acquiring if slot.served else self.unless_left(acquiring))
+
+    async def choose_by_label(self, label: object) -> None:
+        """Any that is no model's name stands for the default."""
+        await self.choose_model(label if self.service.models.named(label) else None)
+
+    @property
+    def processor(self) -> Processor:
+        return for_text(self.served.loaded)
+
+    async def unless_left(self, work: Awaitable[T]) -> T:
+        """It is cancelled as soon as the client leaves."""
+        self.cleanup.callback((task := asyncio.ensure_future(work)).cancel)
+        await asyncio.wait([task, self.watch_client()], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            task.cancel()
+            raise ClientDisconnect
+        return task.result()
 
     async def preprocess(self, work: Callable[[], T]) -> T:
         """Runs work on a prompt in a thread, and holds a place in the queue meanwhile."""
         with ExitStack() as held:
-            held.callback(self.service.admit())
+            held.callback(self.served.admit())
             return await self.in_thread(work)
 
     async def in_thread(self, work: Callable[[], T], threads: Executor | None = None) -> T:
@@ -109,7 +140,11 @@ class Call:
     def note(self, event: str, **facts: Any) -> None:
         scope = self.request.scope
         self.service.journal.write(
-            event, id=scope["request_id"], route=scope["route"].path, **facts
+            event,
+            id=scope["request_id"],
+            route=scope["route"].path,
+            model=self.model or None,
+            **facts,
         )
 
     async def _await_disconnect(self) -> None:
@@ -141,12 +176,14 @@ class Endpoint:
     def _account(self, call: Call, status: int) -> None:
         metrics, seconds = self._service.metrics, time.perf_counter() - call.began
         status = call.failure.status if call.failure and status == 200 else status
-        metrics.count_request(call.request.scope["route"].path, status)
+        model = call.slot.name if call.slot else ""
+        metrics.count_request(model, call.request.scope["route"].path, status)
         for completion in call.completions:
-            metrics.time_reply(completion)
+            metrics.time_reply(model, completion)
         if call.first_delta:
-            metrics.first_token.observe(call.first_delta - call.began)
-        metrics.audio.inc(call.audio_seconds or 0)
+            metrics.time_first_token(model, call.first_delta - call.began)
+        if call.audio_seconds:
+            metrics.count_audio(model, call.audio_seconds)
         if failure := call.failure:
             event = (
                 "request_error"
@@ -167,3 +204,5 @@ class Endpoint:
             )
         elif call.audio_seconds is not None:
             call.note("request_done", audio_seconds=call.audio_seconds, seconds=seconds)
+        elif call.pooled_tokens is not None:
+            call.note("request_done", prompt_tokens=call.pooled_tokens, seconds=seconds)

@@ -50,7 +50,8 @@ class Failure(NamedTuple):
             case Refused():
                 return Failure(error.status, error.code, message)
             case ContextLengthError():
-                return Failure(400, "context_length_exceeded", message, (error.tokens, error.limit))
+                overflow = (error.tokens, error.limit) if error.limit else None
+                return Failure(400, "context_length_exceeded", message, overflow)
             case MediaError():
                 return Failure(400, error.code, message)
             case RequestError():

@@ -70,6 +70,26 @@ MESSAGES = {
     "messages.content.transformations.oversized_image": _but("error"),
     "messages.content.content.transformations.oversized_image": _but("error"),
 }
+_POOLING = {
+    **dict.fromkeys(["truncate_prompt_tokens", "messages", "instruction"], only()),
+    **dict.fromkeys(["add_special_tokens", "use_activation"], only(True)),
+    **dict.fromkeys(["truncation_side", "truncation_direction"], only("right", "Right")),
+}
+EMBEDDINGS = _POOLING | {
+    **dict.fromkeys(["normalize", "normalized", "embd_normalize", "task", "input_type"], only()),
+    **dict.fromkeys(["embedding_type", "output_dtype"], only("float")),
+    **dict.fromkeys(["late_chunking", "return_multivector"], only(False)),
+    "embed_dtype": only("float32"),
+    "endianness": only("native", "little"),
+    "output_dimension": only(),
+}
+RERANK = _POOLING | {
+    **dict.fromkeys(["raw_scores", "return_embeddings"], only(False)),
+    "rank_fields": only([], ["text"]),
+    "max_chunks_per_doc": only(1),
+    "top_k": only(),
+}
+CLASSIFY = _POOLING | {"labels": only()}
 AUDIO = dict.fromkeys(["include", "keywords", "languages", "vad", "top_p", "max_tokens"], only())
 AUDIO |= dict.fromkeys(["known_speaker_names", "known_speaker_references"], only())
 

@@ -19,6 +19,7 @@ from jaxinfer.frontend.request_state import RequestState, Update
 from jaxinfer.platform.machine import no_full_collections
 from jaxinfer.results import Completion, Delta
 from jaxinfer.serve.call import Call
+from jaxinfer.serve.served import pending
 from jaxinfer.text.tools.definitions import read_tools
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ _MANY_LOGPROBS = 20_000
 
 async def prompt_ids(call: Call, prompt: Prompt, read_options: ReadOptions) -> list[int]:
     """Images are decoded for it, and cached under the options' `cache_salt`."""
-    processor = call.service.processor
+    processor = call.processor
 
     def encode() -> list[int]:
         options = read_options(processor)
@@ -53,9 +54,9 @@ class Generation:
     @classmethod
     async def start(cls, call: Call, prompts: Sequence[Prompt], read_options: ReadOptions) -> Self:
         """Returns when the engine has begun, so that any refusal comes before a stream does."""
-        self, processor = cls(call), call.service.processor
-        call.work.callback(call.service.admit())
-        async with call.service.pending():
+        self, processor = cls(call), call.processor
+        call.work.callback(call.served.admit())
+        async with pending(call.served.settings):
             await self._prepare(processor, prompts, read_options)
             self._replies = sum(len(state.replies) for state in self.states)
             loop = asyncio.get_running_loop()
@@ -102,7 +103,7 @@ class Generation:
         self, processor: Processor, prompts: Sequence[Prompt], read_options: ReadOptions
     ) -> None:
         call = self._call
-        adapter = None if call.model == self._service.model_id else call.model
+        adapter = call.model if call.slot and call.model != call.slot.name else None
 
         def make_builder() -> RequestBuilder:
             options = structs.replace(read_options(processor), adapter=adapter)

@@ -18,12 +18,15 @@ from jaxinfer.serve.bodies import convert
 from jaxinfer.serve.call import Call
 from jaxinfer.serve.generation import prompt_ids
 from jaxinfer.serve.openai.chat import ChatRequest
+from jaxinfer.serve.residency import Slot
 from jaxinfer.serve.service import Service
 from jaxinfer.serve.wire import json_response
 
 
 async def health(call: Call) -> Response:
-    if call.service.loaded.stopped:  # the reason is in the log, as this route has no key
+    """A reason is only in the log, as this route has no key. One of several can load again."""
+    models = call.service.models
+    if not models.are_several and any(served.loaded.stopped for _, served in models.residency):
         return json_response({"status": "failed"}, 503)
     return json_response({"status": "ok"})
 
@@ -33,7 +36,7 @@ async def metrics(call: Call) -> Response:
     return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
 
-def _card(service: Service, id: str) -> dict[str, Any]:
+def _card(service: Service, slot: Slot, id: str) -> dict[str, Any]:
     """With the fields of both protocols."""
     return {
         "id": id,
@@ -44,25 +47,30 @@ def _card(service: Service, id: str) -> dict[str, Any]:
         "display_name": id,
         "created_at": datetime.fromtimestamp(service.started, UTC),
         "lifecycle": "active",
-    } | _abilities(service.loaded)
+        "status": slot.status,
+        "task": slot.use,
+    } | (_abilities(slot.served.loaded) if slot.served else {})
 
 
 def _abilities(loaded: LoadedModel) -> dict[str, Any]:
-    if not isinstance(loaded, TextModel):
+    if loaded.use == "transcribe":
         return {"input_modalities": ["audio"]}
+    if not isinstance(loaded, TextModel):
+        longest = loaded.pooler(loaded.use).encoder.longest
+        return {"max_model_len": longest, "input_modalities": ["text"]}
     modalities = ["text", *loaded.prompts.media]
     return {"max_model_len": loaded.plan.max_context, "input_modalities": modalities}
 
 
 async def models(call: Call) -> Response:
-    ids = call.service.model_ids
-    cards, ends = [_card(call.service, id) for id in ids], {"first_id": ids[0], "last_id": ids[-1]}
+    cards = [_card(call.service, slot, id) for slot in call.service.models.slots for id in slot.ids]
+    ends = {"first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
     return json_response({"object": "list", "data": cards, "has_more": False} | ends)
 
 
 async def model(call: Call) -> Response:
-    id = call.service.check_model(call.request.path_params["id"])
-    return json_response(_card(call.service, id))
+    slot = call.service.models.require(id := call.request.path_params["id"])
+    return json_response(_card(call.service, slot, id))
 
 
 class _Text(msgspec.Struct):
@@ -75,8 +83,8 @@ class _Tokens(msgspec.Struct):
 
 
 async def tokenize(call: Call) -> Response:
-    fields, processor = await call.read_json(), call.service.processor
-    call.service.check_model(fields.get("model"))
+    await call.choose_model((fields := await call.read_json()).get("model"))
+    processor = call.processor
     if "messages" in fields:
         chat = convert(fields, ChatRequest)
         ids = await prompt_ids(call, chat.prompt(), chat.prompt_options)
@@ -91,8 +99,8 @@ async def tokenize(call: Call) -> Response:
 
 
 async def detokenize(call: Call) -> Response:
-    fields, processor = await call.read_json(), call.service.processor
-    call.service.check_model(fields.get("model"))
+    await call.choose_model((fields := await call.read_json()).get("model"))
+    processor = call.processor
     if not isinstance(fields.get("tokens"), list):
         raise RequestError("tokens must be a list of token ids")
     ids = convert(fields, _Tokens).tokens

@@ -69,12 +69,14 @@ class InfillRequest(_Request, kw_only=True):
 
 async def complete(call: Call) -> Response:
     body = await call.read(CompletionRequest, COMPLETIONS)
-    prompts = await call.preprocess(partial(body.prompts, call.service.processor))
+    await call.choose_by_label(body.model)
+    prompts = await call.preprocess(partial(body.prompts, call.processor))
     return await _answer(call, body, prompts)
 
 
 async def infill(call: Call) -> Response:
     body = await call.read(InfillRequest, COMPLETIONS)
+    await call.choose_by_label(body.model)
     others = [(file.filename, file.text) for file in body.input_extra]
     return await _answer(
         call, body, [Gap(body.input_prefix + body.prompt, body.input_suffix, others)]
@@ -82,15 +84,16 @@ async def infill(call: Call) -> Response:
 
 
 async def props(call: Call) -> Response:
-    service, processor = call.service, call.service.processor
+    await call.choose_by_label(call.request.query_params.get("model"))
+    processor = call.processor
     bundle, media = processor.plan.bundle, processor.prompts.media
     settings = {"params": _settings(processor, processor.defaults)}
     return json_response(
         {
             "default_generation_settings": settings | {"n_ctx": processor.plan.max_context},
-            "total_slots": service.loaded.max_concurrency,
-            "model_alias": service.model_id,
-            "model_path": service.model_id,  # clients show it, and need not know the disk
+            "total_slots": call.served.loaded.max_concurrency,
+            "model_alias": call.model,
+            "model_path": call.model,  # clients show it, and need not know the disk
             "modalities": {"vision": "image" in media, "audio": "audio" in media},
             "chat_template": processor.prompts.template_source or "",
             **{key: bundle.info.special_tokens.get(key, "") for key in ("bos_token", "eos_token")},
@@ -112,11 +115,9 @@ def _settings(processor: Processor, options: Options) -> Fields:
 
 
 async def _answer(call: Call, body: _Request, prompts: Sequence[Prompt]) -> Response:
-    if body.model in call.service.model_ids:  # any other label stands for the model
-        call.choose_model(body.model)
     generation, processor = (
         await Generation.start(call, prompts, body.options),
-        call.service.processor,
+        call.processor,
     )
 
     def index_of(nth: int, reply: int) -> int:

@@ -6,7 +6,7 @@ import ipaddress
 import logging
 import signal
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import FrameType
@@ -16,18 +16,15 @@ import uvicorn
 
 from jaxinfer.config import Settings
 from jaxinfer.config.loading import shown_values
-from jaxinfer.errors import RequestError
-from jaxinfer.frontend.processor import Processor
-from jaxinfer.frontend.prompts import Prompt
-from jaxinfer.loader.models import LoadedModel, TextModel, load_model
+from jaxinfer.loader.catalog import Entry
 from jaxinfer.platform import interrupts
 from jaxinfer.platform.machine import host_and_port, listen
 from jaxinfer.serve import open_files
 from jaxinfer.serve.app import create_app
 from jaxinfer.serve.connections import HttpConnection, SocketConnection, Watched
 from jaxinfer.serve.journal import Journal
+from jaxinfer.serve.models import Models
 from jaxinfer.serve.service import Service
-from jaxinfer.text.tokenizer import warm_up
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +48,7 @@ class _Server(uvicorn.Server):
             ws_per_message_deflate=False,
         )
         super().__init__(config)
-        self._loaded = service.loaded
+        self._residency = service.models.residency
 
     async def on_tick(self, counter: int) -> bool:
         """uvicorn calls it ten times a second."""
@@ -79,7 +76,7 @@ class _Server(uvicorn.Server):
 
     def _give_up(self, loop: asyncio.AbstractEventLoop) -> None:
         """Clients have a second to read their errors. One that is stalled must not keep us."""
-        closing = loop.run_in_executor(None, self._loaded.close)
+        closing = loop.run_in_executor(None, self._residency.close)
         closing.add_done_callback(lambda _: loop.call_later(1, self._hang_up))
 
     def _hang_up(self) -> None:
@@ -87,7 +84,7 @@ class _Server(uvicorn.Server):
             connection.transport.abort()
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: Settings, entries: Sequence[Entry] = ()) -> None:
     """Listens before the model loads, so that a busy port is reported at once. Clients wait."""
     with listen(settings.server.host, settings.server.port) as listener:
         host = listener.getsockname()[0]
@@ -96,40 +93,13 @@ def serve(settings: Settings) -> None:
             log.warning("Anyone who can reach %s may use the model: set server.api_key", host)
         journal = Journal(settings.logging.request_jsonl)
         journal.write("startup_config", settings=shown_values(settings))
-        loaded = load_model(settings, compile_all=True)
+        models = Models.start(settings, entries, journal)
         try:
-            if isinstance(loaded, TextModel):
-                _prepare_text(loaded)
-            else:
-                _prepare_speech(loaded)
-            service, url = Service(loaded, journal), f"http://{host_and_port(listener, host)}"
-            journal.write("server_start", url=url, model=service.model_id)
+            service, url = Service(models, journal), f"http://{host_and_port(listener, host)}"
+            journal.write("server_start", url=url, model=models.slots[0].name)
             gc.collect()
             gc.freeze()  # walking all that has loaded would stall every stream for 100 ms
             log.info("Ready at %s/v1", url)
             _Server(service, on_loopback=on_loopback).run([listener])
         finally:
-            loaded.close()
-
-
-def _prepare_speech(loaded: LoadedModel) -> None:
-    warm_up(loaded.tokenizer)
-    try:
-        loaded.transcriber.detector()
-    except RequestError as error:
-        log.info("Requests cannot ask for voice detection: %s", error)
-
-
-def _prepare_text(processor: Processor) -> None:
-    """Builds what a first request otherwise would, while holding up every other stream."""
-    tokenizer = processor.prompts.require_tokenizer()
-    warm_up(tokenizer)
-    _try(processor, "", {}, "Only /v1/completions")
-    _try(processor, [0], {"regex": "a"}, "No constraint")
-
-
-def _try(processor: Processor, prompt: Prompt, options: dict[str, object], lack: str) -> None:
-    try:
-        processor.prepare(prompt, {"num_beams": 1, "ignore_eos": False, "max_tokens": 1} | options)
-    except RequestError as error:
-        log.warning("%s will work: %s", lack, error)
+            models.residency.close()

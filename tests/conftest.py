@@ -201,6 +201,19 @@ def reciter(scripted):
 
 
 @pytest.fixture(scope="session")
+def poolers(tmp_path_factory):
+    """The folder of a tiny random model for each task that pools."""
+    from tests.support.poolers import save_classifier, save_embedder
+
+    root = tmp_path_factory.mktemp("poolers")
+    return {
+        "embed": save_embedder(root / "embed", "bert"),
+        "rerank": save_classifier(root / "rerank", "bert", ["relevant"]),
+        "classify": save_classifier(root / "classify", "bert", ["bad", "good"]),
+    }
+
+
+@pytest.fixture(scope="session")
 def seeing(tmp_path_factory):
     """The folder of each vision family's model."""
     from tests.support.vision import FAMILIES, save_seeing

@@ -6,7 +6,7 @@ import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.serving.server import serving
 from benchmarks.tools.conversations import OFFICIAL, Card, Conversation
@@ -45,7 +45,7 @@ def run(conversation: Conversation, task: Task) -> Outcome:
 
     if task.kind == KINDS[-1]:
         answer("", task.calls)
-    made, texts = [], []
+    made, texts = list[Any](), list[Any]()
     for _ in range(_MOST_TURNS):
         text, calls = conversation.reply()
         made, texts = made + calls, [*texts, text]
@@ -76,7 +76,8 @@ def main() -> None:
         sep="\n",
     )
     with serving(MODEL, *given.set) as server, ThreadPoolExecutor(8) as threads:
-        for name, kinds in [("jaxinfer", OFFICIAL), ("The card's prompt", [Card])]:
+        prompts: dict[str, Any] = {"jaxinfer": OFFICIAL, "The card's prompt": [Card]}
+        for name, kinds in prompts.items():
             begun = [kind(server.url, MODEL, task) for kind, task in zip(cycle(kinds), tasks)]
             outcomes = list(threads.map(run, begun, tasks))
             print(row(name, outcomes), flush=True)

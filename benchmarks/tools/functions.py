@@ -88,7 +88,7 @@ def find_host(service: str) -> dict[str, str]:
     return {"host": f"node{_number(service, least=11, most=49)}"}
 
 
-SETS: list[list[Function]] = [
+SETS: list[Any] = [
     [get_temperature, get_rainfall, locate_airport],
     [get_price, count_stock, find_order],
     [count_lines, get_file_size, find_definition],
@@ -97,7 +97,7 @@ SETS: list[list[Function]] = [
 ]
 
 
-def definition(function: Function) -> dict[str, Any]:
+def definition(function: Any) -> dict[str, Any]:
     schema = TypeAdapter(function).json_schema()
     properties = {name: {"type": its["type"]} for name, its in schema["properties"].items()}
     parameters = {"type": "object", "properties": properties, "required": schema["required"]}

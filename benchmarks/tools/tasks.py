@@ -203,7 +203,8 @@ _RESULTS: list[tuple[Any, ...]] = [
 def _call(function: Function, *values: Any) -> tuple[Call, Any]:
     """With the one value of its result."""
     arguments = dict(signature(function).bind(*values).arguments)
-    return Call(function.__name__, arguments), *function(*values).values()
+    (value,) = function(*values).values()
+    return Call(function.__name__, arguments), value
 
 
 def _tasks() -> Iterator[list[Task]]:
@@ -212,7 +213,7 @@ def _tasks() -> Iterator[list[Task]]:
         each = (its.split() if isinstance(its, str) else [its] for its in parallel[2:])
         both, first = [_call(parallel[1], *values) for values in each], _call(*chain[1])
         chained = [(first[0], ""), _call(chain[2], first[1])]
-        steps = [[_call(*one[1])], both, chained, [(None, without[1])], [_call(*result[1])]]
+        steps: Any = [[_call(*one[1])], both, chained, [(None, without[1])], [_call(*result[1])]]
         questions = (row[0] for row in (one, parallel, chain, without, result))
         yield [
             Task(

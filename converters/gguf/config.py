@@ -32,6 +32,7 @@ def read_config(header: Header, architecture: str) -> Config:
     inner = get("feed_forward_length", int, None) or get("expert_feed_forward_length", int, 0)
     epsilon = get("attention.layer_norm_epsilon", float, None)
     kv_heads = get("attention.head_count_kv", list[int] if architecture == "lfm2" else int, heads)
+    kinds = header.tensors.get("token_types.weight")
     config = {
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "hidden_size": hidden,
@@ -49,6 +50,7 @@ def read_config(header: Header, architecture: str) -> Config:
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "attention_bias": any(name.endswith(".attn_q.bias") for name in header.tensors),
         "mlp_bias": "blk.0.ffn_up.bias" in header.tensors,
+        "type_vocab_size": math.prod(kinds.shape) // hidden if kinds and hidden else 0,
     }
     for more in _ARCHITECTURES.get(architecture, ()):
         config |= more(get, config)
@@ -148,10 +150,35 @@ def _gemma3(get: Get, config: Config) -> Config:
     )
 
 
+def _embedding_gemma(get: Get, config: Config) -> Config:
+    return {"use_bidirectional_attention": True, "query_pre_attn_scalar": config["head_dim"]}
+
+
+def _bert(get: Get, config: Config) -> Config:
+    return {"layer_norm_eps": config["rms_norm_eps"]}
+
+
+def _modern_bert(get: Get, config: Config) -> Config:
+    window, near = config["sliding_window"], get("rope.freq_base_swa", float, 10_000.0)
+    every = get("attention.sliding_window_pattern", int, 3) if window else 1
+    ropes = {"full_attention": config["rope_parameters"], "sliding_attention": {"rope_theta": near}}
+    return {
+        "norm_eps": config["rms_norm_eps"],
+        "hidden_activation": get("hidden_activation", str, "gelu"),
+        "local_attention": window or 2,
+        "global_attn_every_n_layers": every,
+        "rope_parameters": ropes,
+    }
+
+
 _ARCHITECTURES: dict[str, list[Callable[[Get, Config], Config]]] = {
     "qwen3moe": [_experts],
     "qwen35": [_delta_net],
     "qwen35moe": [_delta_net, _experts],
     "lfm2": [_lfm2],
     "gemma3": [_gemma3],
+    "gemma-embedding": [_gemma3, _embedding_gemma],
+    "bert": [_bert],
+    "nomic-bert": [_bert],
+    "modern-bert": [_modern_bert],
 }

@@ -6,6 +6,7 @@ tests/converters/test_gguf_keys.py lists the keys that are harmless.
 from collections.abc import Iterator
 
 from jaxinfer.converters.gguf.header import Header
+from jaxinfer.converters.gguf.pooling import BIDIRECTIONAL
 from jaxinfer.errors import ModelError
 
 _NOT_MODELS = {
@@ -35,12 +36,18 @@ def _limits(header: Header, own: str) -> Iterator[tuple[str, list[object], str]]
     for key in header.metadata:
         if key.startswith("prism.hadamard."):
             yield key, [False], "a Hadamard rotation of the weights' inputs"
-    yield f"{own}.attention.causal", [True], "attention to later tokens"
+    is_causal = own not in BIDIRECTIONAL
+    yield (
+        f"{own}.attention.causal",
+        [is_causal],
+        f"{'' if is_causal else 'no '}attention to later tokens",
+    )
+    yield f"{own}.moe_every_n_layers", [0], "experts in some layers"
     yield f"{own}.expert_group_count", [0, 1], "routing by groups of experts"
     yield f"{own}.rope.section_order", ["tyxz"], "another order of a picture's axes"
     if own == "lfm2":
         yield f"{own}.attention.sliding_window", [0], "a sliding window in LFM2"
-    if own == "gemma3":
+    if own in ("gemma3", "gemma-embedding"):
         widths = [f"{own}.rope.dimension_count", f"{own}.attention.key_length"]
         width = next((header.metadata[key] for key in widths if key in header.metadata), None)
         yield f"{own}.rope.dimension_count_swa", [width], "RoPE of another width in local layers"

@@ -12,6 +12,7 @@ from jaxinfer.converters.gguf.config import ROPE_TABLES, read_config
 from jaxinfer.converters.gguf.head_order import unpair, untile
 from jaxinfer.converters.gguf.header import Header, Stored
 from jaxinfer.converters.gguf.keys import refuse_unsupported, require_model
+from jaxinfer.converters.gguf.pooling import HEAD_TENSORS, for_pooling, read_head
 from jaxinfer.converters.gguf.projector import with_projector
 from jaxinfer.converters.gguf.splits import read_whole_header
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
@@ -37,7 +38,12 @@ def read_gguf(path: Path, projector: Path | None = None) -> Bundle:
     config_json = read_config(header, architecture)
     config = family.configure(config_json)
     stored, predictor = _tensors_in(header, architecture, config_json["num_hidden_layers"])
-    weights = match_weights(path, family, config, _weights(stored), family.gguf_names)
+    found, text = _weights(stored), read_vocabulary(header)
+    if head := read_head(header, architecture):
+        found = {name: its for name, its in found.items() if not HEAD_TENSORS.fullmatch(name)}
+        found |= {family.gguf_names(name): weight for name, weight in head.weights.items()}
+        config, text = head.added_to(config), for_pooling(header, text)
+    weights = match_weights(path, family, config, found, family.gguf_names)
     find = partial(_weights, predictor)
     weights |= match_predictor(path, family, config, find, family.gguf_predictor_names)
     if family.gguf_pairs_neighbours:
@@ -51,7 +57,7 @@ def read_gguf(path: Path, projector: Path | None = None) -> Bundle:
             path.name,
             ", ".join(f"{count} of {kind}" for kind, count in kinds.items()),
         )
-    bundle = bundle_of(model_name(path), family, config, weights, read_vocabulary(header))
+    bundle = bundle_of(model_name(path), family, config, weights, text)
     return with_projector(bundle, header, projector) if projector else bundle
 
 

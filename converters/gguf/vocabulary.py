@@ -13,17 +13,24 @@ from jaxinfer.converters.splitting import find_splitting
 from jaxinfer.converters.text_files import TextAssets
 from jaxinfer.converters.tokenizers import (
     add_whole_tokens,
+    cleaning,
     merging_bpe,
     normalize_first,
     numbered,
     sentencepiece_bpe,
     set_space_prefix,
+    unigram,
+    wordpiece,
 )
 from jaxinfer.errors import ModelError
 
 _SPECIAL_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SPECIAL_KEYS |= {"sep": "seperator", "mask": "mask"}  # as the format spells it
-_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file names none
+_USUAL_IDS = {  # by the kind of tokenizer, where the file names none
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "bert": {"unknown": 100, "bos": 101, "seperator": 102},
+    "t5": {"unknown": 2, "eos": 1},
+}
 _NORMALIZERS: dict[str, list[Any]] = {
     "nfc": [normalizers.NFC()],
     "strip_accents": [normalizers.NFD(), normalizers.StripAccents()],
@@ -41,12 +48,15 @@ def read_vocabulary(header: Header) -> TextAssets:
         raise ModelError(f"{header.path} has {len(tokens)} tokens but {len(types)} token types")
 
     def token_id(name: str) -> int | None:
-        usual = _SENTENCEPIECE_IDS.get(name, -1) if kind == "llama" else -1
+        usual = _USUAL_IDS.get(kind, {}).get(name, -1)
         token = header.get(f"tokenizer.ggml.{name}_token_id", int, usual)
         return token if 0 <= token < len(tokens) else None
 
+    if kind == "bert":
+        tokens = list(map(_as_wordpiece, tokens, types))
     tokenizer, adds_bos = _tokenizer(header, kind, tokens, token_id("unknown"))
-    _prepare_text(header, tokenizer)
+    if kind != "bert":
+        _prepare_text(header, tokenizer)
     whole = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
     added = {tokens[i]: i for i, t in enumerate(types) if t in whole}
     add_whole_tokens(tokenizer, {t: types[i] != TokenType.USER_DEFINED for t, i in added.items()})
@@ -62,7 +72,7 @@ def read_vocabulary(header: Header) -> TextAssets:
         one_template(*templates),
         token_id("bos") if header.get("tokenizer.ggml.add_bos_token", bool, adds_bos) else None,
         {name: tokens[token] for name, token in named.items() if token is not None},
-        token_id("eos") if header.get("tokenizer.ggml.add_eos_token", bool, False) else None,
+        token_id("eos") if header.get("tokenizer.ggml.add_eos_token", bool, kind == "t5") else None,
     )
 
 
@@ -74,12 +84,40 @@ def _tokenizer(
         scores = header.get("tokenizer.ggml.scores", list[float], [0.0] * len(tokens))
         prefix = header.get("tokenizer.ggml.add_space_prefix", bool, True)
         return sentencepiece_bpe(tokens, scores, unknown, add_space_prefix=prefix), True
+    if kind == "bert":
+        lowers = header.get("tokenizer.ggml.normalizer.lowercase", bool, True)
+        strips = header.get("tokenizer.ggml.normalizer.strip_accents", bool, lowers)
+        stand_in = "[UNK]" if unknown is None else tokens[unknown]
+        return wordpiece(numbered(tokens), stand_in, lowercase=lowers, strip_accents=strips), True
+    if kind == "t5":
+        return _unigram(header, tokens, unknown), False
     if kind not in ("gpt2", "gemma4"):
         raise ModelError(f"{header.path} has a {kind!r} tokenizer, which is not supported")
     splitting = find_splitting(header.get("tokenizer.ggml.pre", str) if kind == "gpt2" else kind)
     merges = header.get("tokenizer.ggml.merges", list[str], [])
-    stand_in = None if unknown is None else tokens[unknown]
-    return merging_bpe(numbered(tokens), merges, splitting, stand_in), splitting.adds_bos
+    spelt = None if unknown is None else tokens[unknown]
+    return merging_bpe(numbered(tokens), merges, splitting, spelt), splitting.adds_bos
+
+
+def _as_wordpiece(token: str, kind: int) -> str:
+    """A GGUF marks the start of a word, and WordPiece its continuation."""
+    if kind == TokenType.CONTROL or (token[:1] == "[" and token[-1] == "]" and token[2:]):
+        return token
+    return token[1:] if token.startswith("▁") else f"##{token}"
+
+
+def _unigram(header: Header, tokens: list[str], unknown: int | None) -> Tokenizer:
+    scores = header.get("tokenizer.ggml.scores", list[float])
+    charsmap = bytes(
+        n % 256 for n in header.get("tokenizer.ggml.precompiled_charsmap", list[int], [])
+    )
+    trims = header.get("tokenizer.ggml.remove_extra_whitespaces", bool, False)
+    prefix = header.get("tokenizer.ggml.add_space_prefix", bool, False)
+    try:
+        pieces = list(zip(tokens, scores, strict=True))
+        return unigram(pieces, unknown, cleaning(charsmap, trims), "always" if prefix else "never")
+    except Exception as error:  # the library raises no narrower type
+        raise ModelError(f"{header.path}: the vocabulary is not valid: {error}") from None
 
 
 def _prepare_text(header: Header, tokenizer: Tokenizer) -> None:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxinfer.converters.onnx.fused import attend, causal_mask
+from jaxinfer.converters.onnx.fused import attend, attention_mask
 from jaxinfer.converters.onnx.trace import Trace, Unexpected, Use, Values
 from jaxinfer.converters.weights import Weight
 from jaxinfer.layers.basic import Embedding, Linear
@@ -20,6 +20,8 @@ from jaxinfer.layers.weights import bind, declared_weights, modules
 from jaxinfer.models.family import LanguageModel
 from jaxinfer.ops import Input, Pages, QKTransform, StatePlace, merge_heads
 from jaxinfer.ops.reference import Reference
+
+M = TypeVar("M", bound=nnx.Module)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +35,7 @@ class Site:
     bias: Weight | None
 
 
-def assign(model: nnx.Module, trace: Trace) -> dict[str, Site]:
+def assign(model: nnx.Module, trace: Trace, *, has_head: bool = True) -> dict[str, Site]:
     """A model makes its modules of each kind in the order in which they feed the logits."""
     shapes = {name: weight.shape for name, weight in declared_weights(model).items()}
     wanted: dict[str, list[str]] = {"embeddings": [], "matrices": [], "norms": []}
@@ -45,7 +47,7 @@ def assign(model: nnx.Module, trace: Trace) -> dict[str, Site]:
                 (object, "norms"),
             ]
             wanted[next(kind for cls, kind in kinds if isinstance(module, cls))].append(name)
-    is_tied = "embed_tokens.weight" in shapes and "lm_head.weight" not in shapes
+    is_tied = has_head and "embed_tokens.weight" in shapes and "lm_head.weight" not in shapes
     products = trace.products[:-1] if is_tied else trace.products
 
     sites: dict[str, Site] = {}
@@ -93,15 +95,21 @@ def weights_of(model: nnx.Module, sites: dict[str, Site]) -> dict[str, Weight]:
     return weights
 
 
+def replaying(
+    model: M, weights: dict[str, Weight], sites: dict[str, Site], trace: Trace, tokens: int
+) -> tuple[M, ForwardContext]:
+    """A model and a step that give the trace's stand-ins for products, if given its inputs."""
+    bound = {
+        name: weight.read().decode() if len(weight.shape) == 1 else sites[name.rpartition(".")[0]]
+        for name, weight in weights.items()
+    }
+    return bind(model, bound), cast(ForwardContext, _Step(_Replay(trace=trace), tokens, tokens))
+
+
 def verify(
     model: LanguageModel, sites: dict[str, Site], trace: Trace, ids: Values, positions: Values
 ) -> None:
-    """Runs the model on the trace's stand-ins for products."""
-    bound = {
-        name: weight.read().decode() if len(weight.shape) == 1 else sites[name.rpartition(".")[0]]
-        for name, weight in weights_of(model, sites).items()
-    }
-    model, step = bind(model, bound), cast(ForwardContext, _Step(_Replay(trace=trace), len(ids)))
+    model, step = replaying(model, weights_of(model, sites), sites, trace, len(ids))
     given: Any = ids, positions[None]
     model.logits(model(model.embed(given[0], step), given[1], step)[-1], step)
 
@@ -112,6 +120,8 @@ class _Step:
 
     ops: "_Replay"
     count: int
+    reach: int
+    bias: Any = None  # as `TextsContext` has them
     adapters = None
     additions = ()
     ranks = SINGLE_RANK
@@ -125,7 +135,10 @@ class _Step:
     ) -> Input:
         q, k, gates = transform(self.ops, q, k, jnp.int32(self.count))
         q, k, v = map(np.asarray, (q, k, v))
-        mixed = attend(q, k, v, scale, causal_mask(self.count, kv.window))
+        mask, each = attention_mask(self.count, kv.window, causal=kv.causal), np.arange(self.count)
+        if self.bias is not None:
+            mask = mask + np.asarray(self.bias)[:, self.reach + each - each[:, None]]
+        mixed = attend(q, k, v, scale, mask)
         return merge_heads(jnp.asarray(mixed), gates)
 
     def recur(
@@ -168,7 +181,11 @@ class _Replay(Reference):
         return down.use.result.reshape(x.shape)
 
     def _compare(self, x: Values, use: Any, name: str) -> None:
-        tolerance = (2e-2 if self.trace.has_halves else 1e-3) * np.abs(x).max()
-        given = np.ravel(use.given)
-        if given.size != x.size or not np.abs(given - x.ravel()).max() <= tolerance:
+        if not agree(self.trace, x, use.given):
             raise Unexpected(f"it gives another input to {name}")
+
+
+def agree(trace: Trace, ours: Values, theirs: Values) -> bool:
+    tolerance = (2e-2 if trace.has_halves else 1e-3) * np.abs(ours).max()
+    is_alike = np.size(theirs) == ours.size
+    return is_alike and bool(np.abs(np.ravel(theirs) - ours.ravel()).max() <= tolerance)

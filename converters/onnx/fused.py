@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxinfer.converters.onnx import experts, packed, recurrent
@@ -10,8 +11,9 @@ from jaxinfer.converters.onnx.graph import Node, padded
 from jaxinfer.converters.onnx.trace import Held, Mixer, Trace, Unexpected, Values
 
 
-def causal_mask(tokens: int, window: int | None) -> Values:
+def attention_mask(tokens: int, window: int | None, *, causal: bool = True) -> Values:
     distance = np.subtract.outer(np.arange(tokens), np.arange(tokens))
+    distance = distance if causal else np.abs(distance)
     return np.where((distance >= 0) & (distance < (window or tokens)), 0, -np.inf).astype("f")
 
 
@@ -55,10 +57,11 @@ def _skip_norm(
 
 
 def _embed_norm(trace: Trace, node: Node, ids: Values, *operands: Any) -> list[Any]:
-    segments, words, places, _, weight, bias, _, positions = padded(operands, 8)
-    _refuse_more((segments,))
+    segments, words, places, kinds, weight, bias, _, positions = padded(operands, 8)
     positions = np.arange(ids.shape[1])[None] if positions is None else positions
     total = trace.look_up(words.weight(), words, ids)
+    if segments is not None:
+        total = total + trace.look_up(kinds.weight(), kinds, segments)
     total = total + trace.look_up(places.weight(), places, positions)
     return [_normalize(trace, node, total, weight, bias), np.array([ids.shape[1]]), total]
 
@@ -66,6 +69,10 @@ def _embed_norm(trace: Trace, node: Node, ids: Values, *operands: Any) -> list[A
 def _fast_gelu(trace: Trace, node: Node, x: Values, bias: Held | None = None) -> list[Any]:
     x = trace.shift(x, bias)
     return [x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2]
+
+
+def _bias_gelu(trace: Trace, node: Node, x: Values, bias: Held) -> list[Any]:
+    return [np.asarray(jax.nn.gelu(trace.shift(x, bias), approximate=False))]
 
 
 def _quick_gelu(trace: Trace, node: Node, x: Values) -> list[Any]:
@@ -122,7 +129,7 @@ def _mix(
         raise Unexpected("its queries and keys have different RoPE tables")
     rotation = trace.rotations.pop() if trace.rotations else None
     trace.mixers.append(Mixer("full_attention", window, scale, rotation))
-    mask = causal_mask(len(q), window) if mask is None else mask
+    mask = attention_mask(len(q), window) if mask is None else mask
     mixed = attend(q, k, v, scale, mask)
     return [mixed.reshape(1, len(q), -1), *(x.swapaxes(0, 1)[None] for x in (k, v))]
 
@@ -132,18 +139,20 @@ def _packed_attention(trace: Trace, node: Node, x: Values, *operands: Any) -> li
     matrix, bias, _mask, _past, *more = padded(operands, 4)
     _refuse_more(tuple(more))
     node.require(do_rotary=0)
-    if not node.attributes.get("unidirectional"):
-        raise Unexpected("it is not causal")
     qkv = trace.shift(trace.multiply(x, matrix.transposed().weight(), matrix.transposed()), bias)
     by_head = qkv.reshape(x.shape[1], 3 * node.attributes["num_heads"], -1)
-    return _mix(trace, node, *np.split(by_head, 3, axis=1))
+    q, k, v = np.split(by_head, 3, axis=1)
+    return _mix(trace, node, q, k, v, _own_mask(node, len(q)))
+
+
+def _own_mask(node: Node, tokens: int) -> Values:
+    return attention_mask(tokens, None, causal=bool(node.attributes.get("unidirectional")))
 
 
 def _multi_head_attention(trace: Trace, node: Node, *operands: Any) -> list[Any]:
     *qkv, bias, _padding, added = padded(operands, 6)[:6]
     _refuse_more((bias,))
-    tokens, is_causal = qkv[0].shape[1], node.attributes.get("unidirectional")
-    mask = causal_mask(tokens, None) if is_causal else np.zeros((tokens, tokens), np.float32)
+    mask = _own_mask(node, tokens := qkv[0].shape[1])
     q, k, v = (x.reshape(tokens, node.attributes["num_heads"], -1) for x in qkv)
     return _mix(trace, node, q, k, v, mask if added is None else mask + added[0])
 
@@ -178,6 +187,7 @@ FUSED: dict[str, Callable[..., list[Any]]] = {
     "SkipLayerNormalization": _skip_norm,
     "SkipSimplifiedLayerNormalization": _skip_norm,
     "EmbedLayerNormalization": _embed_norm,
+    "BiasGelu": _bias_gelu,
     "FastGelu": _fast_gelu,
     "QuickGelu": _quick_gelu,
     "RotaryEmbedding": _either_rotary,

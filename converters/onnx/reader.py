@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 
 from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.converters.files import read_json
@@ -17,12 +16,14 @@ from jaxinfer.converters.onnx.folder import Folder
 from jaxinfer.converters.onnx.gemma4 import match_gemma4
 from jaxinfer.converters.onnx.genai import GENAI_CONFIG, GenAI, Interface
 from jaxinfer.converters.onnx.graph import Graph, read_graph
+from jaxinfer.converters.onnx.inputs import first_inputs
 from jaxinfer.converters.onnx.model_config import configure
+from jaxinfer.converters.onnx.pooling import read_pooler
 from jaxinfer.converters.onnx.rope import rope_axes
 from jaxinfer.converters.onnx.speech import read_speech
 from jaxinfer.converters.onnx.speech_config import SpeechConfig
 from jaxinfer.converters.onnx.towers import with_tower
-from jaxinfer.converters.onnx.trace import Unexpected, Values
+from jaxinfer.converters.onnx.trace import Unexpected
 from jaxinfer.converters.onnx.validation import trace_graph
 from jaxinfer.converters.peft import as_weights
 from jaxinfer.converters.text_files import TextAssets, read_text_files
@@ -43,8 +44,10 @@ def read_onnx(folder: Folder) -> Bundle:
     genai, graph = folder.genai, read_graph(folder.stages)
     if isinstance(genai, SpeechConfig):
         bundle = read_speech(folder, genai, graph)
-    else:
+    elif genai or not (pooler := read_pooler(folder, graph)):
         bundle = _read_decoder(folder, genai, graph)
+    else:
+        bundle = pooler
     if genai and genai.without_effect:
         log.warning(
             "These options of genai_config.json have no effect here: %s",
@@ -110,7 +113,7 @@ def _follow(graph: Graph, config_json: dict[str, Any], genai: GenAI | None) -> _
         context = family_and_config(config_json)[1]["max_position_embeddings"]
         positions = ids * max(min(context, 2048) // _TOKENS, 1)
     ids = ids[::-1] + 1
-    inputs = _inputs(graph, interface, ids, positions, config_json.get("head_dim") or 0)
+    inputs = first_inputs(graph, interface, ids, positions, config_json.get("head_dim") or 0)
     trace, logits = trace_graph(graph, inputs, interface.logits)
     if not (trace.tables and trace.norms and len(trace.products) > 2):
         raise Unexpected("its logits do not come from embeddings, layers and a head")
@@ -140,35 +143,6 @@ def _check_names(graph: Graph, interface: Interface, layers: int) -> None:
     ]:
         if missing := [name for name in wanted if name not in present]:
             raise Unexpected(f"it has no {kind} called {missing[0]}")
-
-
-def _inputs(
-    graph: Graph, interface: Interface, ids: Values, positions: Values, head_dim: int
-) -> dict[str, Values]:
-    """One sequence, with an empty cache."""
-    rows = {
-        interface.input_ids: ids,
-        interface.position_ids: positions,
-        interface.attention_mask: np.ones_like(ids),
-    }
-    caches = tuple(name.partition("%d")[0] for name in (*interface.pasts, *interface.states))
-    inputs = {}
-    for name, value in graph.inputs.items():
-        tensor = value.type.tensor_type
-        if name in rows:
-            axes = (3, 1, 1) if len(tensor.shape.dim) == 3 else (1, 1)  # of multimodal positions
-            inputs[name] = np.tile(rows[name], axes).astype(
-                np.int32 if tensor.elem_type == onnx.TensorProto.INT32 else np.int64
-            )
-        elif name in interface.features:
-            inputs[name] = np.zeros((0, tensor.shape.dim[-1].dim_value), np.float32)
-        elif name.startswith(caches):
-            shape = [size.dim_value for size in tensor.shape.dim]
-            shape[-1:] = [sum(shape[-1:]) or head_dim]
-            if shape.count(0) > 1:  # the batch, which comes before the length
-                shape[shape.index(0)] = 1
-            inputs[name] = np.zeros(shape if 0 in shape else [0], np.float32)
-    return inputs
 
 
 def _with_ids(text: TextAssets, genai: GenAI) -> TextAssets:

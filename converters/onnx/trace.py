@@ -136,8 +136,9 @@ class Trace:
             raise Unexpected(f"{vector.stored.proto.name} is the bias of no matrix or norm")
         self._latest.bias = vector.weight()
 
-    def shift(self, x: Values, vector: Held | None) -> Values:
-        if vector is None:
-            return x
+    def shift(self, x: Values, vector: Held | Values | None) -> Values:
+        """torch gives a norm without a bias a constant one."""
+        if not isinstance(vector, Held):
+            return x if vector is None else x + vector
         self.use_bias(vector)
         return x + self.values(vector)

@@ -14,10 +14,11 @@ from jaxinfer.converters.onnx.trace import Held, Trace, Unexpected, Values
 
 # What norms, masks, attention and activations are made of. Any other node is refused.
 _PLAIN = """
-    Add And Cast Clip Concat Constant ConstantOfShape Cos CumSum Div Equal Expand Flatten Gather
-    Gelu Greater GreaterOrEqual Identity IsNaN Less LessOrEqual LpNormalization MatMul Mul Neg
-    NonZero Not Or Pow Range Reciprocal ReduceMax ReduceMean ReduceSum Reshape ScatterND Shape
-    Sigmoid Sin Slice Softmax Split Sqrt Squeeze Sub Tanh Tile Transpose Trilu Unsqueeze Where
+    Abs Add And ArgMax Cast Clip Concat Constant ConstantOfShape Cos CumSum Div Equal Erf Expand
+    Flatten Gather GatherElements GatherND Gelu Greater GreaterOrEqual Identity IsNaN Less
+    LessOrEqual Log LpNormalization MatMul Max Min Mul Neg NonZero Not Or Pow Range Reciprocal
+    ReduceL2 ReduceMax ReduceMean ReduceSum Relu Reshape ScatterND Shape Sigmoid Sin Slice Softmax
+    Split Sqrt Squeeze Sub Tanh Tile Transpose Trilu Unsqueeze Where
 """
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
@@ -59,7 +60,9 @@ def run_plain(
         return [trace.values(operands[0]).astype(np.float32)]
     _check_constants(node.proto)
     feeds = {n: trace.values(v) for n, v in zip(node.proto.input, operands, strict=True) if n}
-    results = ReferenceEvaluator(node.proto, opsets={"": node.opset}).run(None, {**outer, **feeds})
+    alone = GraphProto(node=[node.proto])  # as a bare node would be run in the newest opset
+    evaluator = ReferenceEvaluator(alone, opsets={"": node.opset})
+    results = evaluator.run([*node.proto.output], {**outer, **feeds})
     return [trace.values(np.asarray(result)) for result in results]
 
 

@@ -20,6 +20,7 @@ from jaxinfer.converters.matching import (
     text_name,
 )
 from jaxinfer.converters.peft import as_weights, read_own_adapter
+from jaxinfer.converters.pooling import Head, read_head, score_row
 from jaxinfer.converters.safetensors.mlx import as_in_transformers
 from jaxinfer.converters.safetensors.shards import Stored, list_tensors
 from jaxinfer.converters.safetensors.weights import assemble
@@ -30,6 +31,8 @@ from jaxinfer.models.names import Names
 from jaxinfer.models.tower import ADAPTERS, table
 
 _METHODS = (None, "fp8", "modelopt", "modelopt_fp4", "compressed-tensors", "gptq", "awq")
+_HEADS = re.compile(r"(pooler|head|lm_head|score)\.")
+_FIRST = "pooler.layers.0.linear.weight"
 _PREDICTOR = re.compile(r"(model\.)?mtp\.")
 
 
@@ -51,6 +54,9 @@ def read_safetensors(source: Path) -> Bundle:
     stored = assemble(used, quantization)
 
     stored = _without_copies(folder, stored, names, config)
+    if head := read_head(folder, family, config_json):
+        stored, config = _for_pooling(stored, names, head), head.added_to(config)
+        predictor, others = {}, []
     shards = [match for name in stored if (match := re.fullmatch(names.tables, name))]
     tables = {f"{TABLES}{m[1]}.{int(m[2] or 0)}": stored.pop(m[0]) for m in shards}
     weights = match_weights(folder, family, config, stored, names) | tables
@@ -73,6 +79,24 @@ def read_safetensors(source: Path) -> Bundle:
         except ModelError as error:
             bundle = towers.without_tower(bundle, kind.modality, error)
     return bundle
+
+
+def _for_pooling(stored: dict[str, Weight], names: Names, head: Head) -> dict[str, Weight]:
+    """With the weights of its pooler, and without any other head."""
+    own, logits = dict(head.weights), stored.get(names("lm_head.weight"))
+    if head.scored_tokens:
+        own[_FIRST] = score_row(logits or stored[names("embed_tokens.weight")], head.scored_tokens)
+    if head.is_stored and (score := stored.get("score.weight")):  # a decoder's
+        own[_FIRST] = score
+    kept = {
+        names(f"pooler.layers.{n}.{its}.weight").rpartition(".")[0]
+        for n in range(2)
+        for its in ("linear", "norm")
+    }
+    unused = (name for name in stored if _HEADS.match(name))
+    dropped = {name for name in unused if not (head.is_stored and name.rpartition(".")[0] in kept)}
+    rest = {name: weight for name, weight in stored.items() if name not in dropped}
+    return rest | {names(name): weight for name, weight in own.items()}
 
 
 def _taken(tensors: dict[str, Stored], start: str) -> dict[str, Stored]:

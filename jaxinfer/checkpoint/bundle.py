@@ -132,11 +132,26 @@ class Bundle:
         def relabel(name: str, tensor: Tensor) -> Tensor:
             return replace(tensor, format=formats[name]) if name in formats else tensor
 
+        return self._mapped(formats, relabel)
+
+    def rounded(self, formats: Mapping[str, Floats]) -> "Bundle":
+        """With those tensors of floats in other types."""
+
+        def round(name: str, tensor: Tensor) -> Tensor:
+            if name not in formats:
+                return tensor
+            return Tensor.of_floats(tensor.parts["values"].astype(formats[name].dtype))
+
+        return self._mapped(formats, round)
+
+    def _mapped(
+        self, formats: Mapping[str, Format], change: Callable[[str, Tensor], Tensor]
+    ) -> "Bundle":
         changed = {n: TensorInfo(format, self.tensors[n].shape) for n, format in formats.items()}
         return self._derived(
             self.tensors | changed,
-            lambda: ((name, relabel(name, t)) for name, t in self.read_tensors()),
-            lambda name, piece: relabel(name, self.read_piece(name, piece)),
+            lambda: ((name, change(name, t)) for name, t in self.read_tensors()),
+            lambda name, piece: change(name, self.read_piece(name, piece)),
         )
 
     def renamed(self, prefix: str, new: str | None) -> "Bundle":
@@ -198,7 +213,7 @@ def shape_of(bundle: Bundle) -> dict[str, Any]:
         "feed_forward_length": config["intermediate_size"],
         "num_attention_heads": config["num_attention_heads"],
         "num_kv_heads": config.get("num_key_value_heads", config["num_attention_heads"]),
-        "rope_freq_base": config.get("rope", {}).get("rope_theta"),
+        "rope_freq_base": (config.get("rope") or {}).get("rope_theta"),
         "vocab_size": config["vocab_size"],
         "trained_context_length": config.get("max_position_embeddings"),
     }

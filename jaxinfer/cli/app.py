@@ -10,6 +10,7 @@ from jaxinfer.cli import (
     cache,
     chat,
     compile,
+    embed,
     inspect,
     models,
     perplexity,
@@ -27,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve.serve, run.run, chat.chat, transcribe.transcribe, models.pull):
+for command in (serve.serve, run.run, chat.chat, transcribe.transcribe, embed.embed, models.pull):
     app.command()(command)
 app.command("list")(models.list_models)
 for command in (

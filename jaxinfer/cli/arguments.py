@@ -70,6 +70,9 @@ class Source:
         return self, last
 
     def settings(self, flags: dict[str, Any] | None = None, log_level: str = "warning") -> Settings:
+        return configure_from(*self.layers(flags), log_level=log_level).settings
+
+    def layers(self, flags: dict[str, Any] | None = None) -> list[Layer]:
         """`flags` are a command's own by config key, with None for those not given.
 
         Within a table, None restores a key's default.
@@ -83,8 +86,7 @@ class Source:
             "engine.threads": self.threads,
         }
         named = {key: value for key, value in (common | (flags or {})).items() if value is not None}
-        layers = self._base(), flag_layer(self.overrides or []), Layer("flag", named)
-        return configure_from(*layers, log_level=log_level).settings
+        return [self._base(), flag_layer(self.overrides or []), Layer("flag", named)]
 
     def _base(self) -> Layer:
         if self.config:

@@ -132,8 +132,17 @@ def flatten(section: type[Section], table: Mapping[str, Any], prefix: str = "") 
         dotted = f"{prefix}{name}"
         if isinstance(value, Mapping) and dotted in _sections(section):
             flat |= flatten(section, value, f"{dotted}.")
-        elif dotted.startswith("adapters."):  # the one table whose keys are the user's own
+        elif dotted.startswith("adapters."):  # these two have keys of the user's own
             flat["adapters"] = {**flat.get("adapters", {}), dotted.partition(".")[2]: value}
+        elif dotted.startswith("models."):
+            (model, _, key), tables = (
+                dotted.partition(".")[2].partition("."),
+                flat.get("models", {}),
+            )
+            flat["models"] = {
+                **tables,
+                model: {**tables.get(model, {}), key: value} if key else value,
+            }
         else:
             flat[dotted] = value
     return flat

@@ -44,7 +44,10 @@ def read_config(*layers: Layer) -> Config:
         try:
             for name, written in flatten(Settings, layer.values).items():
                 value = find_key(Settings, name).read(written, layer.folder)
-                values[name] = values.get(name, {}) | value if name == "adapters" else value
+                if name == "models":
+                    value = {n: values.get(name, {}).get(n, []) + its for n, its in value.items()}
+                is_named = name in ("adapters", "models")
+                values[name] = values.get(name, {}) | value if is_named else value
                 sources[name] = layer.source
         except BadKey as error:
             raise ConfigError(f"{layer.source}: {error}") from None

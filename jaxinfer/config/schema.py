@@ -18,6 +18,7 @@ from jaxinfer.config.values import (
     JsonObject,
     Milliseconds,
     ModelName,
+    ModelTables,
     Penalty,
     Port,
     Positive,
@@ -42,6 +43,7 @@ LengthPenalty = Annotated[float, Meta(ge=-10, le=10)]
 Language = Annotated[str, Meta(max_length=32)]
 BlankPenalty = Annotated[float, Meta(ge=-1e4, le=1e4)]
 Pause = Annotated[int, Meta(ge=0, le=60_000)]  # milliseconds
+PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 LogLevel = Literal["trace", "debug", "info", "warning", "error", "critical", "off"]
 
 
@@ -144,6 +146,13 @@ class Speech(Section, frozen=True):
     vad: Vad = Vad()
 
 
+class Pooling(Section, frozen=True):
+    mode: Annotated[PoolingMode | None, MODEL] = None
+    normalize: Annotated[bool | None, MODEL] = None
+    truncate: bool = False
+    allow_token_ids: bool = False
+
+
 class Sampling(Section, frozen=True):
     temperature: Annotated[Annotated[float, Meta(ge=0, le=1e4)] | None, MODEL] = None
     top_k: Annotated[Annotated[int, Meta(ge=-1, lt=2**31)] | None, MODEL] = None
@@ -192,6 +201,8 @@ class Server(Section, frozen=True):
     max_request_logprobs: Positive = 3_000_000
     read_timeout: Milliseconds = 30_000
     idle_timeout: Milliseconds = 300_000
+    model_memory: Annotated[int | None, BYTES, AUTO] = None
+    unload_after: Milliseconds = 0
     responses: Responses = Responses()
 
 
@@ -264,12 +275,14 @@ class Observability(Section, frozen=True):
 
 class Settings(Section, frozen=True):
     model: Model = Model()
+    models: ModelTables = {}
     engine: Engine = Engine()
     context_cache: ContextCache = ContextCache()
     speculative: Speculative = Speculative()
     vision: Vision = Vision()
     media: Media = Media()
     speech: Speech = Speech()
+    pooling: Pooling = Pooling()
     generation: Generation = Generation()
     adapters: Folders = {}
     server: Server = Server()

@@ -87,6 +87,16 @@ def _folders(written: object, folder: Path) -> dict[str, Path]:
     return {name: _file(path, folder) or folder for name, path in written.items()}
 
 
+def _tables(written: object, folder: Path) -> dict[str, list[tuple[Mapping[str, Any], Path]]]:
+    """Each as it is written, with the folder that its paths start from."""
+    if isinstance(written, Mapping) and all(
+        isinstance(name, str) and name and isinstance(table, Mapping)
+        for name, table in written.items()
+    ):
+        return {name: [(table, folder)] for name, table in written.items()}
+    raise ValueError("expected a table for each model, such as [models.NAME]")
+
+
 def _model(written: object, folder: Path) -> str:
     """A path, unless nothing is there and it could be a hub id, or is the URL of one."""
     path = _file(written, folder)
@@ -129,6 +139,7 @@ Size = Annotated[int, BYTES]
 Milliseconds = Annotated[int, MILLISECONDS]
 File = Annotated[Path | None, Notation(_file, lambda path: repr(str(path or "")))]
 Folders = Annotated[dict[str, Path], Notation(_folders, lambda named: repr(list(named)))]
+ModelTables = Annotated[dict[str, Any], Notation(_tables, lambda named: repr(list(named)))]
 ModelName = Annotated[str, Notation(_model)]
 JsonObject = Annotated[str | None, Notation(_json_object)]
 Seed = Annotated[int | None, Notation(_seed), Words("random")]

@@ -45,14 +45,15 @@ _SEGMENT_PAGES = 4
 _SEGMENT_TOKENS = _SEGMENT_PAGES * PAGE_TOKENS
 NO_PEAK = -1e30
 
-_QUERY = np.dtype([(name, np.int64) for name in ("token", "head", "begin", "end")])
+_QUERY = np.dtype([(name, np.int64) for name in ("token", "head", "position", "begin", "end")])
 
 
 class Queries(NamedTuple):
     q: Any  # [tokens, heads, dim]
     scale: Any
     window: Any  # a query sees this many tokens, itself included, or with 0 all
-    is_causal: Any
+    ahead: Any  # and so many of those after it
+    bias: Any  # [heads, 2 * reach] by the distance to a key, or None
 
 
 class _Tile(NamedTuple):
@@ -113,7 +114,10 @@ class _Tiles:
             query["token"], query["head"] = token, head * group + (first + n) % group
             next = batch.position(row, token) + 1
             query["begin"] = where(given.window > 0, maximum(0, next - given.window), 0)
-            query["end"] = where(given.is_causal, next, batch.lengths[row])
+            query["position"], query["end"] = (
+                next - 1,
+                minimum(next + given.ahead, batch.lengths[row]),
+            )
         return _Tile(row.get(), head, queries)
 
     def load(self, tile: _Tile) -> Ref:
@@ -184,14 +188,14 @@ def paged_attention(threads: Value, batch: Batch, cache: Cache, given: Queries, 
             first, last = tile.segments()
             with when((first <= segment) & (segment < last)):
                 partials = shared[task // segments, segment].cast(type, _TILE_QUERIES)
-                _attend_segment(batch, cache, tile, tiles.load(tile), segment, partials)
+                _attend_segment(batch, cache, tile, tiles.load(tile), given.bias, segment, partials)
 
     for task in parallel(tiles.count, threads):
         tile, own = tiles.find(task), scratch(type, _TILE_QUERIES)
         q, merged = tiles.load(tile), _Merged(tile, cache, out)
         for segment in loop(*tile.segments()):
             with when(~is_shared):
-                _attend_segment(batch, cache, tile, q, segment, own)
+                _attend_segment(batch, cache, tile, q, given.bias, segment, own)
             where_it_is = where(is_shared, shared[task, segment].pointer, own.pointer)
             merged.add(Ref.to(where_it_is, type, None))
         merged.finish()
@@ -200,7 +204,7 @@ def paged_attention(threads: Value, batch: Batch, cache: Cache, given: Queries, 
 
 @routine
 def _attend_segment(
-    batch: Batch, cache: Cache, tile: _Tile, q: Ref, segment: Value, out: Ref
+    batch: Batch, cache: Cache, tile: _Tile, q: Ref, bias: Ref | None, segment: Value, out: Ref
 ) -> None:
     scores = scratch(np.float32, _TILE_QUERIES, PAGE_TOKENS)
     totals = scratch(np.float32, _TILE_QUERIES, lanes())
@@ -214,6 +218,10 @@ def _attend_segment(
         base, (keys, values) = page * PAGE_TOKENS, cache.pages(batch, tile.row, page, tile.head)
         add_product(scores, 0, q, cache.keys.read(keys))
         for n in loop(tile.size):
+            if bias is not None:
+                first_key = bias.shape[1] // 2 + base - tile.queries["position", n]
+                for part in vectors(PAGE_TOKENS):
+                    scores[n, part] += bias[tile.queries["head", n], part + first_key]
             begin, end = (tile.queries[edge, n] - base for edge in ("begin", "end"))
             shrinks[n] = _soften(scores[n], begin, end, out[n], totals[n])
         weights = scores[: tile.size, : minimum(PAGE_TOKENS, tile.end - base)]

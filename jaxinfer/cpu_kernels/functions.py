@@ -24,3 +24,13 @@ def activate(name: str, x: Value) -> Value:
     # GELU's tanh form, as (1 + tanh(y)) / 2 is sigmoid(2y).
     y = {"silu": x, "gelu": 1.5957691216 * (x + 0.044715 * x * x * x)}[name]
     return x / (1 + exp(-y))
+
+
+def exact_gelu(x: Value) -> Value:
+    """By formula 7.1.26 of Abramowitz and Stegun, whose erfc is within 1.5e-7."""
+    t = 1 / (1 + 0.3275911 / math.sqrt(2) * abs(x))
+    series = t * (1.061405429 / 2) - 1.453152027 / 2
+    for coefficient in (1.421413741, -0.284496736, 0.254829592):
+        series = t * series + coefficient / 2
+    tail = t * series * exp(x * x * -0.5)
+    return x * where(x < 0, tail, 1 - tail)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.cpu_kernels.functions import activate
+from jaxinfer.cpu_kernels.functions import activate, exact_gelu
 from jaxinfer.cpu_kernels.isa import instruction_set
 from jaxinfer.cpu_kernels.language import (
     Lanes,
@@ -135,6 +135,36 @@ def rms_norm(threads: Value, count: Value, x: Ref, weight: Ref, epsilon: Value, 
     rows, results = (array.cast(np.float32, None, width) for array in (x, out))
     for row in parallel_rows(real_tokens(count, x) * heads, width, threads):
         normalize_row(rows[row], weight, epsilon, results[row])
+
+
+def layer_norm(
+    threads: Value,
+    count: Value,
+    xs: list[Ref],
+    weight: Ref,
+    bias: Ref | None,
+    epsilon: Value,
+    out: Ref,
+) -> None:
+    width = out.shape[1]
+    for token in parallel_rows(real_tokens(count, out), width, threads):
+        add_rows([x[token] for x in xs], row := out[token])
+        total = Var(full(0.0))
+        for part in vectors(width):
+            total += row[part]
+        mean = total.sum() / width
+        for part in vectors(width):
+            row[part] -= mean
+        normalize_row(row, weight, epsilon, row)
+        if bias is not None:
+            add_rows([row, bias], row)
+
+
+def gelu(threads: Value, count: Value, x: Ref, factors: Ref | None, out: Ref) -> None:
+    for token in parallel_rows(real_tokens(count, x), x.shape[1], threads):
+        for part in vectors(x.shape[1]):
+            opened = exact_gelu(x[token, part])
+            out[token, part] = opened if factors is None else opened * factors[token, part]
 
 
 def rotate(

@@ -78,7 +78,7 @@ def _settings_for(
             quantize=model.quantize,
             overlay=model.overlay,
         ),
-        structs.replace(settings.engine, device=0),
+        engine=structs.replace(settings.engine, device=0),
         speculative=settings.speculative,
         vision=settings.vision,
         logging=Logging("debug" if log.isEnabledFor(logging.DEBUG) else "info"),

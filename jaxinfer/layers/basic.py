@@ -139,13 +139,19 @@ def unit_rms(x: Array, epsilon: float) -> Array:
 
 
 class LayerNorm(Replicated):
-    def __init__(self, axis: Axis, epsilon: float) -> None:
-        self.weight, self.bias = declare(axis), declare(axis)
+    def __init__(self, axis: Axis, epsilon: float, *, bias: bool = True) -> None:
+        self.weight = declare(axis)
+        self.bias = declare(axis) if bias else None
         self.epsilon = epsilon
 
     def __call__(self, x: Array) -> Array:
         x = unit_rms(x - x.mean(axis=-1, keepdims=True), self.epsilon)
-        return x * self.weight.get_value() + self.bias.get_value()
+        return x * self.weight.get_value() + (0 if self.bias is None else self.bias.get_value())
+
+    def of_sum(self, xs: list[Array], step: LayerContext) -> Array:
+        """The same of several [tokens, width], by the kernels."""
+        bias = None if self.bias is None else self.bias.get_value()
+        return step.ops.layer_norm(xs, self.weight.get_value(), bias, self.epsilon, step.count)
 
 
 class MLP(Sharded):

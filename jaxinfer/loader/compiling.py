@@ -9,12 +9,14 @@ from jaxinfer.config.values import format_bytes
 from jaxinfer.distributed.topology import topology_of
 from jaxinfer.loader.deployment import Deployment, devices_for, needs_workers
 from jaxinfer.loader.planning import conformer_plan_for, plan_for
+from jaxinfer.loader.pooling_models import pooling_plan_for
 from jaxinfer.loader.sources import open_model
 from jaxinfer.loader.validation import task_of
 from jaxinfer.models.task import Task
 from jaxinfer.platform.device import Device, describe_target
 from jaxinfer.platform.targets import Target, find_target
 from jaxinfer.runtime.encoders.conformer import ConformerRunner
+from jaxinfer.runtime.encoders.pooling import PoolingRunner
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.spec_decode.runner import runner_for
 
@@ -31,6 +33,9 @@ def compile_model(settings: Settings, target: str | None) -> Iterator[str]:
     if task_of(bundle) is Task.SPEECH_TRANSDUCE:
         ConformerRunner(acoustic := conformer_plan_for(settings, bundle, devices[0])).prepare()
         yield acoustic.describe()
+    elif task_of(bundle) is Task.POOL:
+        PoolingRunner(pooling := pooling_plan_for(settings, bundle, devices[0])).prepare()
+        yield pooling.describe()
     else:
         yield from _compile_buckets(plan := plan_for(settings, bundle, devices[0]), devices)
         if target:

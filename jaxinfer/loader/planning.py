@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -78,8 +77,8 @@ def rank_plan(settings: Settings, device: Device, agree: Callable[[Faults], Faul
         own.update(faults)
         return faults
 
-    def make(*given: Any) -> Plan:
-        return plan_for(*given, agree=note)
+    def make(settings: Settings, bundle: Bundle, device: Device) -> Plan:
+        return plan_for(settings, bundle, device, note)
 
     plan = stored(make, settings, bundle := open_model(settings.model), device)
     faults = agree(own)

@@ -38,22 +38,34 @@ def configure(model: str | Path, *overrides: Layer, log_level: str) -> Config:
 
 
 def configure_from(base: Layer, *overrides: Layer, log_level: str) -> Config:
-    if not (source := read_config(base, *overrides).settings.model).path:
-        raise ConfigError("model.path is not set")
+    layers = with_environment(base, *overrides)
+    if not (given := read_config(*layers).settings).model.path:
+        others = ": only serve takes [models]" * bool(given.models)
+        raise ConfigError(f"model.path is not set{others}")
     _note_files(base)
-    card = [card_layer(source.card)] if source.card else []
-    key = os.environ.get("JAXINFER_API_KEY", "").strip()
-    environment = Layer("JAXINFER_API_KEY", {"server.api_key": key} if key else {})
-    layers = [*card, base, environment, *overrides]
-    check_speculative((given := read_config(*layers).settings).speculative)
-    source_files(source.path)  # which refuses one that is not there
     start_logging(given.logging.level or log_level)
+    log_settings(config := with_model_files(*layers))
+    return config
 
-    layers.append(_chosen_files(given))
-    config = read_config(_own_layer(read_config(*layers).settings.model), *layers)
+
+def with_environment(base: Layer, *overrides: Layer) -> list[Layer]:
+    key = os.environ.get("JAXINFER_API_KEY", "").strip()
+    return [base, Layer("JAXINFER_API_KEY", {"server.api_key": key} if key else {}), *overrides]
+
+
+def with_model_files(*given: Layer) -> Config:
+    """Adds what the model's card, the hub and the model's own files have to say."""
+    source = read_config(*given).settings.model
+    layers = [card_layer(source.card), *given] if source.card else [*given]
+    check_speculative((settings := read_config(*layers).settings).speculative)
+    source_files(source.path)  # which refuses one that is not there
+    layers.append(_chosen_files(settings))
+    return read_config(_own_layer(read_config(*layers).settings.model), *layers)
+
+
+def log_settings(config: Config) -> None:
     for name, line in config.describe().items():
         log.log(logging.INFO if name in config.sources else logging.DEBUG, "%s", line)
-    return config
 
 
 def _chosen_files(given: Settings) -> Layer:

@@ -10,6 +10,7 @@ from jaxinfer.loader.models import LoadedModel
 from jaxinfer.loader.planning import conformer_plan_for, plan_for
 from jaxinfer.loader.sources import open_model
 from jaxinfer.loader.stored_plans import stored
+from jaxinfer.models.task import Use
 from jaxinfer.models.whisper import Whisper
 from jaxinfer.platform.device import find_device
 from jaxinfer.runtime.encoders.conformer import ConformerRunner
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class SpeechModel(LoadedModel):
+    use: Use = "transcribe"
     _transcriber: Transcriber
 
     def _open(self, settings: Settings) -> Bundle:
@@ -77,6 +79,11 @@ class ConformerModel(SpeechModel):
     def describe(settings: Settings, bundle: Bundle) -> str:
         _speech_tokenizer(bundle)
         return conformer_plan_for(settings, bundle).describe()
+
+    @staticmethod
+    def within(settings: Settings, bundle: Bundle, budget: int) -> tuple[Settings, int]:
+        plan = stored(conformer_plan_for, settings, bundle, find_device(settings.engine.device))
+        return settings, plan.placement.weight_bytes
 
 
 def _speech_tokenizer(bundle: Bundle) -> Tokenizer:

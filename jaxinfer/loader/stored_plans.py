@@ -30,8 +30,9 @@ from jaxinfer.runtime.plan import Plan
 
 if TYPE_CHECKING:
     from jaxinfer.runtime.encoders.conformer_plan import ConformerPlan
+    from jaxinfer.runtime.encoders.pooling import PoolingPlan
 
-P = TypeVar("P", Plan, "ConformerPlan")
+P = TypeVar("P", Plan, "ConformerPlan", "PoolingPlan")
 
 
 def stored_plan(settings: Settings, device: Device) -> Plan:
@@ -83,6 +84,7 @@ def _key(settings: Settings, bundle: Bundle, device: Device) -> str:
         topology_of(settings),
     )
     others = (
+        settings.pooling,
         settings.speech,
         settings.vision,
         topology.ranks,

@@ -10,7 +10,7 @@ from jaxinfer.config import Settings
 from jaxinfer.config.keys import changed
 from jaxinfer.config.schema import MAX_ADAPTER_RANK, Engine, Expect
 from jaxinfer.errors import ConfigError, ModelError
-from jaxinfer.models.task import Task
+from jaxinfer.models.task import POOLING, Task, Use, pooling_use
 from jaxinfer.platform import private_files
 from jaxinfer.platform.fingerprint import source_digest
 from jaxinfer.platform.storage import cache_folder, digest
@@ -23,6 +23,11 @@ _NO_TEXT = (
     r"|generation\.(ignore_eos|stop_tokens|.*thinking.*|search\.num_return_sequences)"
 )
 _IGNORED = {
+    Task.POOL: (
+        rf"{_NO_SPEECH}|model\.(vision|audio|chat_template|add_bos|reasoning_tags)|adapters"
+        r"|(context_cache|speculative|distributed|observability|generation)\..*"
+        r"|engine\.(kv_dtype|context_capacity|host_experts|batching|max_adapter.*)"
+    ),
     Task.GENERATE: _NO_SPEECH,
     Task.SEQ2SEQ: rf"{_NO_SPEECH}|{_NO_SOURCE}|model\.chat_template",
     Task.SPEECH_SEQ2SEQ: (
@@ -42,7 +47,7 @@ def task_of(bundle: Bundle) -> Task:
         raise ModelError(
             f"{bundle.info.name} drafts for another model: name it as speculative.model"
         )
-    return task
+    return Task.POOL if POOLING in bundle.info.config else task
 
 
 def _task_of_family(name: str) -> Task:
@@ -56,13 +61,25 @@ def _task_of_family(name: str) -> Task:
     return task
 
 
+def use_of(bundle: Bundle) -> Use:
+    if (task := task_of(bundle)) is Task.POOL:
+        return pooling_use(bundle.info.config.get(POOLING, {}).get("labels", ()))
+    return "transcribe" if task.is_speech else "generate"
+
+
+def is_ignored(key: str, task: Task) -> bool:
+    return bool(re.fullmatch(_IGNORED[task] + r"|pooling\..*" * (task is not Task.POOL), key))
+
+
 def check_suits(settings: Settings, bundle: Bundle) -> None:
     task, name = task_of(bundle), bundle.info.name
     check_shape(bundle, settings.model.expect, settings.model.card)
     given = changed(settings)
     if settings.speculative.backend == "none":  # which any model can do
         given.remove("speculative.backend")
-    if key := next((key for key in given if re.fullmatch(_IGNORED[task], key)), None):
+    if settings.models:  # whose tasks may have a use for them
+        return
+    if key := next((key for key in given if is_ignored(key, task)), None):
         raise ConfigError(f"{key} is set, but {task.value} models such as {name} do without it")
 
 

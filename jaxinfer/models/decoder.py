@@ -139,3 +139,8 @@ class Decoder(DecoderStack):
         self.embed_tokens = Embedding(hidden, vocabulary)
         super().__init__(config)
         self.lm_head = None if config.tie_word_embeddings else Head(hidden, vocabulary)
+
+
+def last_token(config_json: dict[str, Any]) -> dict[str, Any]:
+    """How a decoder classifies."""
+    return {"modes": ["lasttoken"]}

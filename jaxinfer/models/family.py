@@ -13,11 +13,12 @@ from jaxinfer.layers.basic import Embedding, Head, Linear, caches_of
 from jaxinfer.layers.cache import CacheSpec
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.ngrams import NGrams
+from jaxinfer.layers.pooling import Pooler, Pooling
 from jaxinfer.layers.predictor import PREFIX, Predictor
 from jaxinfer.layers.ranks import Ranks
 from jaxinfer.layers.weights import Declared, declared_weights, modules
 from jaxinfer.models.names import Names
-from jaxinfer.models.task import Task
+from jaxinfer.models.task import POOLING, Task
 from jaxinfer.ops import Input
 
 REORDERED = "reordered"  # in any family's config, the linear maps whose columns are shuffled
@@ -25,6 +26,14 @@ _FIXED = {"is_causal": True, "per_layer_config": {}}
 
 
 class Network(nnx.Module):
+    pooler: Pooler  # only if it pools
+
+    def token_states(
+        self, ids: Array, positions: Array, segments: Array, step: ForwardContext
+    ) -> Array:
+        """What a pooler takes. `segments` tell a pair's second text from its first."""
+        raise NotImplementedError
+
     def possible_weights(self) -> dict[str, Declared]:
         return declared_weights(self)
 
@@ -81,6 +90,12 @@ class LanguageModel(Network):
         """The last layer's output, as the head takes it."""
         raise NotImplementedError
 
+    def token_states(
+        self, ids: Array, positions: Array, segments: Array, step: ForwardContext
+    ) -> Array:
+        hidden = self(self.embed(ids, step), positions[None], step)[-1]
+        return step.ops.evaluate(self.normed(hidden, step), step.count)
+
     def logits(self, hidden: Array, step: ForwardContext) -> Array:
         return self.head(self.normed(hidden, step), step)
 
@@ -116,8 +131,12 @@ class Family:
     mlx_names: Names | None = None  # for an export whose convolutions show it to be MLX's
     # Keys that transformers takes in any config, with the only values that this family can run.
     fixed: Mapping[str, Any] = field(default_factory=lambda: _FIXED)
+    # From a config.json, the fields of `Pooling` for a classifier, without its last layer.
+    classifier: Callable[[dict[str, Any]], dict[str, Any]] | None = None  # if it can pool at all
 
     def build(self, config: Mapping[str, Any]) -> LanguageModel:
+        if POOLING in config or self.task is Task.POOL:
+            raise ModelError(f"this {self.name} model only embeds, reranks or classifies")
         if not isinstance(model := self.network(config), LanguageModel):
             raise ModelError(f"a {self.name} model only transcribes audio: use jaxinfer transcribe")
         return model
@@ -126,7 +145,10 @@ class Family:
         """A model with its weights declared, from `config_type`'s fields."""
         fields = dict(config)
         reordered = set(fields.pop(REORDERED, ()))
+        pooling = fields.pop(POOLING, {} if self.task is Task.POOL else None)
         model = self.model_type(self._checked(fields))
+        if pooling is not None:
+            model.pooler = Pooler(self._checked(pooling, Pooling), fields["hidden_size"])
         for name, module in modules(model):
             if name in reordered and isinstance(module, Linear):
                 module.reorder(module.inputs[1])
@@ -144,8 +166,8 @@ class Family:
             raise ModelError(f"the {self.name} config is not valid: {error}") from None
         return msgspec.to_builtins(self._checked(fields))
 
-    def _checked(self, config: Mapping[str, Any]) -> msgspec.Struct:
+    def _checked(self, config: Mapping[str, Any], kind: Any = None) -> Any:
         try:
-            return msgspec.convert(config, self.config_type)
+            return msgspec.convert(config, kind or self.config_type)
         except msgspec.ValidationError as error:
             raise ModelError(f"the {self.name} config is not supported: {error}") from None

@@ -1,5 +1,6 @@
 """Gemma 3: a norm on both sides of each branch, and five windowed layers to each global one."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,11 +10,12 @@ from jax import Array
 
 from jaxinfer.layers.attention import Attention
 from jaxinfer.layers.basic import GatedMLP, RMSNorm
+from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles, Rope
 from jaxinfer.models import llama
 from jaxinfer.models.config_json import decoder_fields, layer_windows, rope_parameters
-from jaxinfer.models.decoder import Decoder, DecoderConfig, Positive
+from jaxinfer.models.decoder import Decoder, DecoderConfig, Positive, last_token
 from jaxinfer.models.family import Family
 from jaxinfer.models.names import Names
 from jaxinfer.ops import Gating
@@ -25,6 +27,7 @@ class Gemma3Config(DecoderConfig, frozen=True, kw_only=True):
     window_rope: Rope
     query_pre_attn_scalar: Positive
     final_logit_softcapping: Positive | None
+    is_bidirectional: bool = False  # as EmbeddingGemma is
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,6 +61,9 @@ class Gemma3(Decoder):
         attention = self.attention(layer, Attention, c.query_pre_attn_scalar**-0.5)
         return Layer(c, attention, GatedMLP(c.hidden, ("mlp", c.intermediate_size), gating=GEGLU))
 
+    def kv(self, layer: int) -> PagedKV:
+        return replace(super().kv(layer), causal=not self.config.is_bidirectional)
+
     def embed(self, ids: Array, step: ForwardContext) -> Array:
         return super().embed(ids, step) * self.config.hidden_size**0.5
 
@@ -83,8 +89,8 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
     config = _DEFAULTS | config
     if (activation := config.get("hidden_activation", "gelu_pytorch_tanh")) != "gelu_pytorch_tanh":
         raise ValueError(f"hidden_activation {activation!r} is not supported")
-    if config.get("use_bidirectional_attention"):
-        raise ValueError("use_bidirectional_attention is not supported")
+    if is_bidirectional := bool(config.get("use_bidirectional_attention")):
+        config["sliding_window"] = config["sliding_window"] // 2 + 1  # to each side
     ropes = config.get("rope_parameters") or {}
     far = {"rope_theta": config.get("rope_theta", 1e6), "hidden_act": "silu"}
     far["rope_scaling"] = (ropes.get("full_attention") or {}) | (config.get("rope_scaling") or {})
@@ -99,6 +105,7 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
         "windows": layer_windows(config, config["sliding_window"]),
         "window_rope": rope_parameters(near, fields["max_position_embeddings"]),
         "qk_norm": True,
+        "is_bidirectional": is_bidirectional,
         "qkv_bias": config.get("attention_bias", False),
         "output_bias": config.get("attention_bias", False),
         "query_pre_attn_scalar": config.get("query_pre_attn_scalar", 256),
@@ -126,5 +133,6 @@ FAMILY: Family = Family(
     read_config,
     SAFETENSORS_NAMES,
     GGUF_NAMES,
-    aliases=("gemma3_text",),
+    aliases=("gemma3_text", "gemma-embedding"),
+    classifier=last_token,
 )

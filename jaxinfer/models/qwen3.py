@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxinfer.models.config_json import decoder_fields, sliding_windows
-from jaxinfer.models.decoder import Decoder, DecoderConfig
+from jaxinfer.models.decoder import Decoder, DecoderConfig, last_token
 from jaxinfer.models.family import Family
 from jaxinfer.models.llama import GGUF_NAMES, SAFETENSORS_NAMES
 
@@ -17,4 +17,12 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-FAMILY: Family = Family("qwen3", DecoderConfig, Decoder, read_config, SAFETENSORS_NAMES, GGUF_NAMES)
+FAMILY: Family = Family(
+    "qwen3",
+    DecoderConfig,
+    Decoder,
+    read_config,
+    SAFETENSORS_NAMES,
+    GGUF_NAMES,
+    classifier=last_token,
+)

@@ -24,6 +24,8 @@ _MODULES = [
     "lfm2",
     "gpt2",
     "bart",
+    "bert",
+    "modernbert",
     "whisper",
     "parakeet",
     "dflash",

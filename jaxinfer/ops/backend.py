@@ -52,6 +52,7 @@ class AttentionParams(NamedTuple):
     slot: int = 0  # which of the stacked KV caches
     causal: bool = True  # otherwise a query also sees the tokens of its row that follow it
     sparse: bool = False  # whether `sparse_attention` is what reads it
+    ahead: int | None = None  # how many of those that follow it, if not all
 
 
 @jax.tree_util.register_dataclass
@@ -199,6 +200,10 @@ class Backend(Protocol):
     def stacks_kv_caches(self) -> bool:
         """Whether `attend` takes all KV caches as one, which is cheaper to hand to a program."""
 
+    @property
+    def prefers_bfloat16(self) -> bool:
+        """Whether it would multiply wider floats faster if they were rounded to that, and may."""
+
     def describe(self) -> str: ...
 
     def for_logits(self) -> "Backend":
@@ -267,6 +272,14 @@ class Backend(Protocol):
     def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:
         """Normalizes the last axis."""
 
+    def layer_norm(
+        self, xs: Sequence[Array], weight: Array, bias: Array | None, epsilon: float, count: Array
+    ) -> Array:
+        """Of the sum of several [tokens, width]."""
+
+    def gelu(self, x: Array, factors: Array | None, count: Array) -> Array:
+        """In its exact form, and then times any factors."""
+
     def rotate(self, xs: Sequence[Array], cos: Array, sin: Array, count: Array) -> list[Array]:
         """Turns the pairs (i, i + half) of [tokens, heads, 2 * half] by angles [tokens, half]."""
 
@@ -293,9 +306,18 @@ class Backend(Protocol):
         """The first half of `attend`."""
 
     def paged_attention(
-        self, q: Array, kv_cache: Array, pages: Pages, params: AttentionParams
+        self,
+        q: Array,
+        kv_cache: Array,
+        pages: Pages,
+        params: AttentionParams,
+        bias: Array | None = None,
     ) -> Array:
-        """The second half. Unless it is causal, a row may have more queries than keys."""
+        """The second half. Unless it is causal, a row may have more queries than keys.
+
+        A score gains `bias[head, reach + key's position - query's]`, which is [heads, 2 * reach],
+        with a reach of all the slots of a table's row.
+        """
 
     def sparse_attention(
         self,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise, zip_longest
 from typing import Any, Self, cast
@@ -31,7 +31,7 @@ from jaxinfer.ops.backend import (
     merge_heads,
 )
 from jaxinfer.ops.reference_products import (
-    WIDENED_AT_ONCE,
+    WIDENED_ON_CPU,
     grouped_product,
     joined_products,
     times,
@@ -47,7 +47,9 @@ from jaxinfer.quant.tensor import flat_shape
 @dataclass(frozen=True)
 class Reference:
     operands: str = "float32"  # what the inputs of products are rounded to; sums are float32
+    widened: int = field(default=WIDENED_ON_CPU, kw_only=True)
     stacks_kv_caches = False
+    prefers_bfloat16 = False  # it rounds them itself
 
     def describe(self) -> str:
         return f"plain XLA, {self.operands} products"
@@ -86,7 +88,7 @@ class Reference:
         }
         together = (sum(sizes.get(name, 0) for name in names) for names in joins)
         most = max([0, *sizes.values(), *together])
-        return min(most, WIDENED_AT_ONCE) * jnp.dtype(self.operands).itemsize
+        return min(most, self.widened) * jnp.dtype(self.operands).itemsize
 
     def reserve(self, kv_caches: Sequence[ShapeDtypeStruct]) -> list[Array]:
         return [jnp.zeros(kv_cache.shape, kv_cache.dtype) for kv_cache in kv_caches]
@@ -106,7 +108,7 @@ class Reference:
         floats = [weight for weight in weights if "operand" in weight.parts]
         packed = [weight for weight in weights if "operand" not in weight.parts]
         plain = iter(joined_products(partial(times, operand), floats))
-        widened = iter(widened_products(operand, packed) if packed else ())
+        widened = iter(widened_products(operand, packed, self.widened) if packed else ())
         return [next(plain if "operand" in weight.parts else widened) for weight in weights]
 
     def project_heads(self, x: Array, stack: Tensor, count: Array) -> Array:
@@ -196,6 +198,16 @@ class Reference:
     def rms_norm(self, x: Array, weight: Array, epsilon: float, count: Array) -> Array:
         return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * weight
 
+    def layer_norm(
+        self, xs: Sequence[Array], weight: Array, bias: Array | None, epsilon: float, count: Array
+    ) -> Array:
+        x = sum(xs[1:], xs[0])
+        x = Reference.rms_norm(self, x - x.mean(axis=-1, keepdims=True), weight, epsilon, count)
+        return x if bias is None else x + bias
+
+    def gelu(self, x: Array, factors: Array | None, count: Array) -> Array:
+        return jax.nn.gelu(x, approximate=False) * (1 if factors is None else factors)
+
     def rotate(self, xs: Sequence[Array], cos: Array, sin: Array, count: Array) -> list[Array]:
         cos, sin = cos[:, None, None], jnp.stack([-sin, sin], axis=1)[:, None]
         halves = (x.reshape(*x.shape[:2], 2, -1) for x in xs)
@@ -221,9 +233,14 @@ class Reference:
         return kv_records.store(k, v, kv_cache, pages, params.format)
 
     def paged_attention(
-        self, q: Array, kv_cache: Array, pages: Pages, params: AttentionParams
+        self,
+        q: Array,
+        kv_cache: Array,
+        pages: Pages,
+        params: AttentionParams,
+        bias: Array | None = None,
     ) -> Array:
-        return reference_attention.paged_attention(q, kv_cache, pages, params, self.operands)
+        return reference_attention.paged_attention(q, kv_cache, pages, params, self.operands, bias)
 
     def sparse_attention(
         self,

@@ -34,13 +34,22 @@ def _einsum(subscripts: str, a: Array, b: Array) -> Array:
 
 @partial(jax.jit, static_argnames=("params", "operands"))
 def paged_attention(
-    q: Array, kv_cache: Array, pages: Pages, params: AttentionParams, operands: str
+    q: Array,
+    kv_cache: Array,
+    pages: Pages,
+    params: AttentionParams,
+    operands: str,
+    bias: Array | None = None,
 ) -> Array:
     """The spans of context that the tiles see lie end to end, and each pass takes the next few."""
     q = kv_records.rotate_queries(params.format, q).astype(operands)
     most = min(_TILE_QUERIES, q.size // q.shape[-1])
     tiles = QueryTiles.cut(q, pages, kv_cache.shape[1], most, causal=params.causal)
     (count, kv_heads, height, dim), window = tiles.queries.shape, params.window or 2**30
+    ahead = 0 if params.causal else params.ahead
+    if ahead:
+        last = (tiles.first + height - 1) // tiles.group
+        tiles = tiles._replace(seen=jnp.minimum(tiles.seen, last + 1 + ahead))
     each = min(
         max(_FEWEST_SPANS, min(count, 2 * len(q) * tiles.group // height)),
         max(1, _PASS_FLOATS // (kv_heads * _SPAN * (2 * dim + height))),
@@ -58,7 +67,11 @@ def paged_attention(
         is_held = (key[:, None] < seen) & (key[:, None] > first // tiles.group - window)
         values = jnp.where(is_held, values, 0)  # as 0 * NaN is NaN
         scores = _einsum("nhqd,nhsd->nhqs", tiles.queries[spans.tile], keys) * params.scale
-        visible = (key < seen) & (key > query - window) & ((key <= query) | (not params.causal))
+        visible = (key < seen) & (key > query - window) & (ahead is None or key <= query + ahead)
+        if bias is not None:
+            within = (first + jnp.arange(height)[:, None]) % tiles.group
+            head = jnp.arange(kv_heads)[:, None, None] * tiles.group + within
+            scores += bias[head, key - query + bias.shape[1] // 2]
         return _add_spans(state, spans.tile, jnp.where(visible, scores, -jnp.inf), values)
 
     # It depends on q, or XLA would make every layer's before the first layer runs.

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxinfer.ops.tiles import TokenTiles
 from jaxinfer.quant import Tensor
 
-WIDENED_AT_ONCE = 2**27  # weights
+WIDENED_ON_CPU, WIDENED_ON_GPU = 2**22, 2**27  # weights at once. Only a GPU pays for each launch
 
 times = partial(jnp.einsum, "ti,oi->to", precision="highest", preferred_element_type="float32")
 
@@ -26,7 +26,7 @@ def joined_products(multiply: Callable[[Array], Array], weights: Sequence[Tensor
 
 
 @partial(jax.jit, static_argnames="most")
-def widened_products(x: Array, weights: list[Tensor], most: int = WIDENED_AT_ONCE) -> list[Array]:
+def widened_products(x: Array, weights: list[Tensor], most: int) -> list[Array]:
     """With one product for all, if they are no more than `most` weights."""
     heights = [weight.shape[0] for weight in weights]
     if sum(heights) * x.shape[1] > most:

@@ -9,6 +9,7 @@ from jaxinfer.config.schema import Engine
 from jaxinfer.errors import ConfigError
 from jaxinfer.ops.backend import Backend, Needs
 from jaxinfer.ops.reference import Reference
+from jaxinfer.ops.reference_products import WIDENED_ON_CPU, WIDENED_ON_GPU
 from jaxinfer.platform.device import Device
 from jaxinfer.platform.machine import usable_cores
 
@@ -43,7 +44,10 @@ def select_backend(
 def reference_for(device: Device, precision: str = "fast") -> Reference:
     """Where bfloat16 is no operand, XLA would widen all weights at once."""
     has_bfloat16 = device.platform != "cpu" and not (0, 0) < device.capability < (8, 0)
-    return Reference("bfloat16" if has_bfloat16 and precision != "exact" else "float32")
+    operands = "bfloat16" if has_bfloat16 and precision != "exact" else "float32"
+    return Reference(
+        operands, widened=WIDENED_ON_CPU if device.platform == "cpu" else WIDENED_ON_GPU
+    )
 
 
 def _fall_back(settings: Engine, consequence: str, reason: object) -> None:

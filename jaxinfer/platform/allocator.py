@@ -19,7 +19,7 @@ _JAX_SHARE, _COMMAND_SHARE, _MOST_SHARE = 0.75, 0.9, 0.95
 _OUTSIDE_BYTES = 2 * 2**30  # for CUDA's context, modules and graphs, and NCCL's buffers
 _ROUNDING = 64 * 2**20  # of the memory in use, so that a stray array does not change a plan
 
-_is_owner = False
+_is_owner = _has_budget = False
 _ours: dict[str, str] = {}  # the variables that the user did not set
 
 
@@ -28,6 +28,12 @@ def own_process() -> None:
     global _is_owner
     _is_owner = True
     configure()
+
+
+def budget_elsewhere() -> None:
+    """The caller fits models together, so a plan no longer depends on which are loaded."""
+    global _has_budget
+    _has_budget = True
 
 
 def is_owner() -> bool:
@@ -58,7 +64,8 @@ def available_memory(gpu: Any) -> int:
         # It settles for less beside another process. Since jax 0.12 it may also grow, until
         # nothing is left for CUDA's graphs.
         limit = min(limit, stats.get("pool_bytes") or limit)
-    free = limit - stats.get("bytes_in_use", 0) // _ROUNDING * _ROUNDING
+    used = 0 if _has_budget else stats.get("bytes_in_use", 0)
+    free = limit - used // _ROUNDING * _ROUNDING
     return min(free, _budget() or free)
 
 

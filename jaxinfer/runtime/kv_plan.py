@@ -6,6 +6,8 @@ from jax import ShapeDtypeStruct
 
 from jaxinfer.layers.cache import CacheLayout
 
+LEAST_CONTEXT = 8192  # a default one beyond this takes only the memory that is left
+
 
 @dataclass(frozen=True, kw_only=True)
 class KVCachePlan:

@@ -22,6 +22,7 @@ from jaxinfer.platform.device import Device
 from jaxinfer.platform.machine import total_memory
 from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.runtime.chunks import Buckets
+from jaxinfer.runtime.kv_plan import LEAST_CONTEXT
 from jaxinfer.runtime.sharding import Sharding
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,6 @@ FEW_REQUESTS = 8  # that run at once on a CPU, and on a GPU however little memor
 
 _MANY_REQUESTS = 256
 _SHORT_REQUEST = 1024  # tokens. An automatic concurrency is as many of these as the pool holds
-_LEAST_CONTEXT = 8192  # a default one beyond this takes only the memory that is left
 _LONG_REQUESTS = 2  # of the whole context, that an automatic pool holds however few run at once
 _ROUNDING = 64 * 2**20  # of an automatic pool, whose size is a compiled shape and must not drift
 _SPARE_STATES = 3  # in an automatic pool, for the checkpoints of each request
@@ -134,7 +134,7 @@ class Budget:
 
     @property
     def _needed_context(self) -> int:
-        return self.settings.max_context or min(self.context, _LEAST_CONTEXT)
+        return self.settings.max_context or min(self.context, LEAST_CONTEXT)
 
     @property
     def _whole_request(self) -> int:

@@ -57,6 +57,7 @@ class Plan(NetworkPlan):
     short_context: int | None
     position_axes: int
     active_bytes: float  # of the weights that one token reads
+    fixed_bytes: int  # all but the pool
     kv: KVCachePlan
     buckets: Buckets
     max_context: int

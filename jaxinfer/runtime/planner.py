@@ -22,7 +22,7 @@ from jaxinfer.models.family import LanguageModel
 from jaxinfer.models.registry import find_family
 from jaxinfer.models.tower import ADAPTERS, PREFIXES, Modality
 from jaxinfer.ops import AttentionParams, Backend, Needs, select_backend
-from jaxinfer.ops.store import Shapes
+from jaxinfer.ops.store import Shapes, device_bytes
 from jaxinfer.platform.device import Device
 from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.runtime.activations import with_activations
@@ -122,6 +122,7 @@ def make_plan(
         short_context=model.short_context,
         position_axes=model.position_axes,
         active_bytes=active,
+        fixed_bytes=budget.fixed + device_bytes(weights),
         kv=KVCachePlan(layout=layout, blocks=blocks, room=room, spare_blocks=int(adp_groups > 1)),
         buckets=replace(buckets, max_rows=rows * adp_groups, sparsity=read / active),
         max_context=budget.fitting_context(blocks),

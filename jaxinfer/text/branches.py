@@ -67,7 +67,8 @@ class _Branches:
         missing = (
             {"properties": {name: False}} for name in sorted(theirs, key=listed.__contains__)
         )
-        for more in [*({"required": [name]} for name in tags), *missing, {"required": [*listed]}]:
+        tagged: list[dict[str, Any]] = [{"required": [name]} for name in tags]
+        for more in [*tagged, *missing, {"required": [*listed]}]:
             if listed or needed:
                 yield {"allOf": [*(_conjuncts(way) or [way]), {"type": "object"} | more]}
         if needed > set(other.get("required", needed)):  # all that it takes, the other does too

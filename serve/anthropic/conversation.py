@@ -45,6 +45,7 @@ class Conversation(msgspec.Struct, dict=True):
     """All of a request to count tokens, and the part of one for a message that makes its prompt."""
 
     messages: Annotated[list[_Turn], msgspec.Meta(min_length=1)]
+    model: str = ""
     system: str | list[Fields] = ""
     tools: list[Fields] = []
     tool_choice: _ToolChoice = msgspec.field(default_factory=_ToolChoice)

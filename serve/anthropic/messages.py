@@ -23,7 +23,6 @@ from jaxinfer.serve.wire import json_response, new_id, typed_event
 
 class MessagesRequest(Conversation, kw_only=True):
     max_tokens: int
-    model: str = ""
     stream: bool = False
     stop_sequences: list[str] = []
     output_format: OutputFormat | None = None
@@ -54,15 +53,14 @@ class MessagesRequest(Conversation, kw_only=True):
 
 async def create(call: Call) -> Response:
     body = await call.read(MessagesRequest, MESSAGES)
-    if body.model in call.service.settings.adapters:  # any other label stands for the model
-        call.choose_model(body.model)
+    await call.choose_by_label(body.model)
     generation = await Generation.start(call, [body.prompt], body.options)
 
     message: Fields = {
         "id": new_id("msg_"),
         "type": "message",
         "role": "assistant",
-        "model": body.model or call.service.model_id,
+        "model": body.model or call.model,
         "content": [],
         "stop_reason": None,
         "stop_sequence": None,
@@ -85,6 +83,7 @@ async def create(call: Call) -> Response:
 
 async def count_tokens(call: Call) -> Response:
     body = await call.read(Conversation, unsupported={})
+    await call.choose_by_label(body.model)
     ids = await prompt_ids(call, body.prompt, body.prompt_options)
     return json_response({"input_tokens": len(ids)})
 

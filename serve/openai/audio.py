@@ -74,8 +74,9 @@ async def translate(call: Call) -> Response:
 
 
 async def _answer(call: Call, task: str) -> Response:
-    transcriber, parts = call.service.loaded.transcriber, await call.read_form()
-    call.choose_model((fields := _fields(parts)).get("model"))
+    fields = _fields(parts := await call.read_form())
+    await call.choose_model(fields.get("model"), "transcribe")
+    transcriber = call.served.loaded.transcriber
     refuse_unsupported(fields, AUDIO)
     form = convert(fields, _Form, strict=False)
     if not isinstance(file := parts.get("file"), UploadFile):
@@ -86,10 +87,12 @@ async def _answer(call: Call, task: str) -> Response:
         raise RequestError("stream needs the response_format json or text")
     pieces = transcriber.transcribe(file.file, form.options | {"task": task})
     longest = max(_DAY, call.service.settings.server.max_request_size // _LEAST_BYTES)
-    await _wait_for_turn(call)
+    await call.unless_left(call.served.take_turn(call.cleanup))
+    call.audio_seconds = 0.0
+    call.note("request_start")
 
     async def transcribed() -> AsyncIterator[Transcript]:
-        async for piece in call.service.file_threads.each(pieces):
+        async for piece in call.served.file_threads.each(pieces):
             call.check_client()
             if piece.duration > longest:  # silence packs into almost nothing
                 message = f"the audio is longer than {longest / 3600:.0f} hours"
@@ -102,18 +105,6 @@ async def _answer(call: Call, task: str) -> Response:
     if form.stream:  # a file that is no audio is refused before the stream begins
         return call.stream(_events(await anext(rest := transcribed()), rest), common.failure_event)
     return await asyncio.to_thread(_response, form, task, [piece async for piece in transcribed()])
-
-
-async def _wait_for_turn(call: Call) -> None:
-    """The request then keeps its turn to transcribe until it ends."""
-    turn = asyncio.create_task(call.service.take_turn(call.cleanup))
-    call.cleanup.callback(turn.cancel)
-    await asyncio.wait([turn, call.watch_client()], return_when=asyncio.FIRST_COMPLETED)
-    if turn.done():
-        turn.result()
-    call.check_client()
-    call.audio_seconds = 0.0
-    call.note("request_start")
 
 
 def _fields(parts: FormData) -> Fields:

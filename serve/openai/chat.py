@@ -98,7 +98,7 @@ class ChatRequest(common.ChoicesRequest, kw_only=True):
 
 async def create(call: Call) -> Response:
     body = await call.read(ChatRequest, CHAT)
-    call.choose_model(body.model)
+    await call.choose_model(body.model)
     body.check_best_of()
     generation = await Generation.start(call, [body.prompt()], body.options)
 

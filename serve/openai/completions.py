@@ -129,9 +129,9 @@ class _Choice:
 
 async def create(call: Call) -> Response:
     body = await call.read(CompletionRequest, COMPLETIONS)
-    call.choose_model(body.model)
+    await call.choose_model(body.model)
     body.check_best_of()
-    tokenizer = call.service.processor.tokenizer
+    tokenizer = call.processor.tokenizer
     prompts = body.gaps() if body.suffix else body.prompts
     generation = await Generation.start(call, prompts, body.options)
 

@@ -15,6 +15,7 @@ from jaxinfer.serve.bodies import Fields, check_origin
 from jaxinfer.serve.errors import Failure, Refused, reported
 from jaxinfer.serve.json_limits import parse_json
 from jaxinfer.serve.openai.realtime_session import Session
+from jaxinfer.serve.served import SpeechThreads
 from jaxinfer.serve.service import Service
 from jaxinfer.serve.wire import new_id
 
@@ -25,17 +26,20 @@ _TURN_MESSAGES, _SHORT_BYTES = 64, 8192
 async def serve(service: Service, socket: WebSocket) -> None:
     route, began, session = socket.scope["route"].path, time.perf_counter(), None
     note = partial(service.journal.write, id=socket.scope["request_id"], route=route)
+    model, models = "", service.models
     try:
         with ExitStack() as held:
             check_origin(socket.headers, service.settings.server)
-            service.check_model(socket.query_params.get("model"))
+            slot = await models.choose(socket.query_params.get("model"), "transcribe")
+            model, note = slot.name, partial(note, model=slot.name)
             service.sessions.hold(socket, 1)
             held.callback(service.sessions.release, socket)
-            session = Session(service)
+            served = await models.residency.acquire(slot, held)
+            session = Session(served.loaded.transcriber, model)
             await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
             note("request_start")
             with suppress(WebSocketDisconnect):
-                await _converse(service, socket, session)
+                await _converse(service, socket, session, served.live_threads)
     except Exception as error:
         failure = reported(error, socket.scope["request_id"])
         status, is_open = failure.status, socket.application_state != WebSocketState.CONNECTING
@@ -46,15 +50,18 @@ async def serve(service: Service, socket: WebSocket) -> None:
         note(
             "request_done", audio_seconds=session.audio_seconds, seconds=time.perf_counter() - began
         )
-    service.metrics.count_request(route, status)
-    service.metrics.audio.inc(session.audio_seconds if session else 0)
+    service.metrics.count_request(model, route, status)
+    if session:
+        service.metrics.count_audio(model, session.audio_seconds)
 
 
-async def _converse(service: Service, socket: WebSocket, session: Session) -> None:
+async def _converse(
+    service: Service, socket: WebSocket, session: Session, threads: SpeechThreads
+) -> None:
     """Messages are read only as fast as they are transcribed, which holds a fast sender back."""
     await _send(socket, session.describe("session.created"))
     while (messages := await _arrivals(service, socket))[-1]["type"] != "websocket.disconnect":
-        async for event in service.live_threads.each(_answers(session, messages)):
+        async for event in threads.each(_answers(session, messages)):
             await _send(socket, event)
 
 

@@ -9,10 +9,11 @@ from jaxinfer.config.speech_options import HIGHEST_RATE, LOWEST_RATE, VAD_TUNING
 from jaxinfer.errors import RequestError
 from jaxinfer.multimodal.audio import RATE, Resampler, Samples
 from jaxinfer.serve.bodies import Fields, convert
+from jaxinfer.serve.errors import Refused
 from jaxinfer.serve.fields import only, refuse_unsupported
 from jaxinfer.serve.openai.audio import ServerVad
-from jaxinfer.serve.service import Service
 from jaxinfer.serve.wire import new_id
+from jaxinfer.speech.transcriber import Transcriber
 from jaxinfer.speech.transcript import Transcript
 
 _ITEM = "conversation.item.input_audio_transcription"
@@ -52,8 +53,8 @@ class _SessionUpdate(msgspec.Struct):
 class Session:
     """An item is an utterance. It ends at a commit, or with turn detection at a pause."""
 
-    def __init__(self, service: Service) -> None:
-        self._service, self._transcriber = service, service.loaded.transcriber
+    def __init__(self, transcriber: Transcriber, model: str) -> None:
+        self._transcriber, self._model = transcriber, model
         self._id = new_id("sess_")
         self._given = Fields(sample_rate=_Format().rate, cache_salt=self._id)
         self._previous: str | None = None
@@ -67,7 +68,7 @@ class Session:
         hints = {name: getattr(options, name) for name in ("language", "prompt")}
         audio = {
             "format": {"type": "audio/pcm", "rate": options.sample_rate},
-            "transcription": {"model": self._service.model_id} | hints,
+            "transcription": {"model": self._model} | hints,
             "turn_detection": detection if options.vad else None,
         }
         session = {"id": self._id, "type": "transcription", "audio": {"input": audio}}
@@ -110,7 +111,9 @@ class Session:
         wanted, given = session.audio.input, dict(self._given)
         hints = {name: x for name, x in (wanted.transcription or {}).items() if x is not None}
         refuse_unsupported(hints, {"keywords": only([]), "languages": only([]), "delay": only()})
-        self._service.check_model(hints.get("model"))
+        if (model := hints.get("model", self._model)) != self._model:
+            message = f"the model {model!r:.200} is not served here, only {self._model!r}"
+            raise Refused(404, "model_not_found", f"{message}: another is chosen in the URL")
         given |= {name: hints[name] for name in ("language", "prompt") if name in hints}
         if wanted.format:
             given["sample_rate"] = wanted.format.rate

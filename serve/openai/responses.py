@@ -149,7 +149,7 @@ class _Page(msgspec.Struct):
 async def _read(call: Call) -> tuple[ResponsesRequest, list[Fields]]:
     """The request and all its items, with what it takes over from stored responses."""
     body = await call.read(ResponsesRequest, RESPONSES)
-    call.choose_model(body.model)
+    await call.choose_model(body.model)
     store, items, preserves, referred = call.service.responses, [], None, 0
 
     def stored(id: str) -> Fields:
@@ -167,7 +167,7 @@ async def _read(call: Call) -> tuple[ResponsesRequest, list[Fields]]:
     call.extend_body(referred)
 
     if (context := (body.reasoning or {}).get("context")) in ("current_turn", "all_turns"):
-        is_able = call.service.processor.prompts.chat.can_keep_reasoning
+        is_able = call.processor.prompts.chat.can_keep_reasoning
         preserves = False if context == "current_turn" else is_able or None
     body.preserve_thinking = first(body.preserve_thinking, preserves)
     return body, items
@@ -191,7 +191,7 @@ async def create(call: Call) -> Response:
     record = partial(Record.of, response, items, body.preserve_thinking)
     if response["store"]:
         store.check(record())
-    processor = call.service.processor
+    processor = call.processor
     prompt = await call.preprocess(partial(body.prompt, processor, items, body.token_limit))
     try:
         generation: Generation | Exception = await Generation.start(call, [prompt], body.options)
@@ -230,7 +230,7 @@ async def create(call: Call) -> Response:
 
 async def count_tokens(call: Call) -> Response:
     body, items = await _read(call)
-    prompt = await call.preprocess(partial(body.prompt, call.service.processor, items, None))
+    prompt = await call.preprocess(partial(body.prompt, call.processor, items, None))
     ids = await prompt_ids(call, prompt, body.prompt_options)
     return json_response({"object": "response.input_tokens", "input_tokens": len(ids)})
 

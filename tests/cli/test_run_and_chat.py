@@ -47,7 +47,7 @@ def test_the_prompt_is_an_argument_after_any_piped_text(
 
 def test_named_flags_set_their_keys(command, tiny, monkeypatch, caplog):
     served = []
-    monkeypatch.setattr("jaxinfer.serve.server.serve", served.append)
+    monkeypatch.setattr("jaxinfer.serve.server.serve", lambda its, _: served.append(its))
     flags = "--host=::1", "--port=9", "--max-model-len=99", "--threads=1", "--quantize=int8"
     assert command("serve", tiny, *flags)[0] == 0
     server, engine, model = (getattr(*served, name) for name in ("server", "engine", "model"))

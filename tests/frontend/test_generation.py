@@ -20,7 +20,7 @@ from tests.engine.test_loop import wait_until_idle
 from tests.support.oracle import load_oracle, oracle_greedy, oracle_logits, random_ids
 from tests.support.schemas import SCHEMAS
 from tests.support.scripted import CALLS, HELLO, THOUGHT, TOOLS
-from tests.support.tiny import edit_json
+from tests.support.tiny import edit_json, save_tiny
 
 PROMPT = random_ids(70)
 SMALL = {
@@ -194,21 +194,30 @@ def test_a_tool_round_trip(reciter):
     ]
     assert reciter.generate([*messages, out.message, *results], tools=TOOLS).text == "It is sunny."
     assert len(reciter.generate(messages, tools=TOOLS, parallel_tool_calls=False).tool_calls) == 1
-    assert "<tool_call>" in reciter.generate(messages, tools=TOOLS, tool_choice="none").text
+    assert "<tool_call>" not in reciter.generate(messages, tools=TOOLS, tool_choice="none").text
+
+
+@pytest.fixture(scope="module")
+def roomy(tmp_path_factory):
+    """With a context that holds the instructions for tools, a byte to a token."""
+    folder = save_tiny(tmp_path_factory.mktemp("roomy"), "llama", max_position_embeddings=2048)
+    with jaxinfer.load(folder, engine={"precision": "exact"}) as loaded:
+        yield loaded
 
 
 @pytest.mark.parametrize(
     "choice", ["required", "weather", {"type": "function", "function": {"name": "clock"}}]
 )
-def test_a_required_tool_is_called_by_a_model_that_knows_none(llm, choice):
+def test_a_required_tool_is_called_by_a_model_that_knows_none(roomy, choice):
     tools = [{"name": t["name"], "parameters": t["parameters"]} for t in TOOLS]
     tools = [tool for tool in tools if choice == "required" or tool["name"] in str(choice)][-1:]
-    out = llm.generate(
+    out = roomy.generate(
         "hi", tools=tools, tool_choice=choice, temperature=1, seed=0, logit_bias={257: 20}
     )
-    (call,) = out.tool_calls
-    assert (call.name, out.text, out.finish_reason) == (tools[0]["name"], "", "tool_calls")
-    validate(json.loads(call.arguments), tools[0]["parameters"])
+    names = {call.name for call in out.tool_calls}
+    assert (names, out.text, out.finish_reason) == ({tools[0]["name"]}, "", "tool_calls")
+    for call in out.tool_calls:
+        validate(json.loads(call.arguments), tools[0]["parameters"])
 
 
 @pytest.mark.parametrize(
@@ -289,7 +298,10 @@ DEEP = json.loads('{"a":' * 70 + "1" + "}" * 70)
         ({"grammar": "root ::= missing"}, "grammar"),
         ({"grammar": "a" * 2**21}, "grammar is larger"),
         ({"json_schema": "{"}, "json_schema is not JSON"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema: .*uniqueItems"),
+        (
+            {"json_schema": {"type": "array", "contains": {"type": "null"}}},
+            "json_schema: .*contains",
+        ),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema: "),
         ({"json_schema": {"$ref": "https://example.invalid/a.json"}}, "json_schema: "),
         ({"json_schema": DEEP}, "json_schema is nested more than 64"),

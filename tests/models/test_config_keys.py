@@ -24,7 +24,8 @@ HARMLESS = {
         embd_pdrop attn_pdrop activation_dropout encoder_layerdrop decoder_layerdrop layerdrop
         dropout_positions router_aux_loss_coef pretraining_tp apply_spec_augment mask_time_prob
         mask_time_length mask_time_min_masks mask_feature_prob mask_feature_length
-        mask_feature_min_masks""",
+        mask_feature_min_masks hidden_dropout_prob attention_probs_dropout_prob qa_dropout
+        seq_classif_dropout embedding_dropout mlp_dropout initializer_cutoff_factor""",
     "other heads": """id2label label2id problem_type classifier_dropout classifier_proj_size
         use_weighted_layer_sum summary_type summary_use_proj summary_activation
         summary_proj_to_labels summary_first_dropout""",
@@ -43,8 +44,11 @@ HARMLESS_IN = {
     "Vision": "in_channels|num_channels",
     "Phi4MultimodalAudio": "ext_pw_out_channel|depthwise_.*|left_chunk|feature_layer",
     "Qwen4ExpText": "make_ngram_vocab_size_divisible_by|seed|split_ngram_parts",
+    "Bert|MPNet|Roberta": "tie_word_embeddings|sinusoidal_pos_embds|head_dim|(cls|sep)_token_id",
     "Marian": "decoder_vocab_size|is_decoder",
     "GPT2": "add_cross_attention|reorder_and_upcast_attn",
+    # For the masked tokens of pretraining, or read with a classifier's head
+    "ModernBert": "decoder_bias|sparse_pred.*|deterministic_flash_attn|classifier_.*",
     # transformers computes the same whatever they are, or given what we refuse
     "Gemma[34]Text": "attn_logit_softcapping",
     "Gemma4Vision": "attention_bias|max_position_embeddings",

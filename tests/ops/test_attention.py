@@ -41,12 +41,16 @@ CASES = {
 }
 
 
-def attention(q, k, v, how):
+def attention(q, k, v, how, bias=None):
     """The last len(q) queries of one sequence, in float64."""
     k, v = (a.astype(np.float64).repeat(q.shape[1] // a.shape[1], axis=1) for a in (k, v))
     scores = np.einsum("thd,shd->hts", q, k) * how.scale
     distance = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
     visible = ((distance >= 0) | (not how.causal)) & (distance < (how.window or np.inf))
+    if how.ahead is not None:
+        visible &= -distance <= how.ahead
+    if bias is not None:
+        scores += bias[:, bias.shape[1] // 2 - distance]
     return np.einsum("hts,shd->thd", softmax(np.where(visible, scores, -np.inf), axis=-1), v)
 
 
@@ -228,3 +232,25 @@ def test_what_is_stored_matches_an_independent_encoder(ops, name, dim):
         actual = kv_records.decode(format, jax.numpy.asarray(page.swapaxes(0, 1)), dim)
     for read, x, how in zip(actual, (k, v), kv.TYPES[name], strict=True):
         np.testing.assert_array_equal(read, np.multiply(*kv.stored(x[:, 0], *how)))
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_whole_texts_with_a_position_bias_or_a_window_on_both_sides(ops, window):
+    random, starts = np.random.default_rng(0), np.int32([0, 3, 3, 153])
+    q, k, v = random.standard_normal((3, 153, 2, 32), "f")
+    k, v = kv.representable("bf16", k, v)
+    bias = None if window else random.standard_normal((2, 2 * 3 * PAGE_TOKENS), "f")
+    how = AttentionParams(
+        KV_FORMATS["bf16"], 0.2, window, causal=False, ahead=window and window - 1
+    )
+    pages = Pages(starts, np.diff(starts), np.int32([[4, 0, 0], [0, 0, 0], [3, 1, 2]]))
+    kv_cache = jax.jit(partial(ops.store_kv, params=how))(
+        k, v, poisoned_arena(how.format, 5, 2, 32), pages
+    )
+    out = np.asarray(
+        jax.jit(partial(ops.paged_attention, params=how))(q, kv_cache, pages, bias=bias)
+    )
+    tolerance = 4e-2 if getattr(ops, "operands", None) == "bfloat16" else 2e-5
+    for own in (slice(0, 3), slice(3, 153)):
+        expected = attention(q[own], k[own], v[own], how, bias)
+        np.testing.assert_allclose(out[own], expected, rtol=0, atol=tolerance)

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from scipy.special import expit
+from scipy.special import expit, ndtr
 
 from jaxinfer.ops import Gated, Normed
 from jaxinfer.quant import Tensor
@@ -63,3 +63,21 @@ def test_rotate(ops, shape):
     expected = np.concatenate([turned.real, turned.imag], axis=-1)
     assert_close(whole, expected, count)
     assert_close(first, expected[:, :1], count)
+
+
+@pytest.mark.parametrize("shape", [(4, 7), (40, 577)])
+def test_layer_norm_of_a_sum(ops, shape):
+    xs, (weight, bias) = [normal(*shape, seed=n) + 1 for n in range(3)], normal(2, shape[1])
+    x, count = np.sum(xs, axis=0, dtype=np.float64), shape[0] - 1
+    expected = (x - x.mean(axis=1)[:, None]) / np.sqrt(x.var(axis=1)[:, None] + 0.01) * weight
+    for shift in (None, bias):
+        out = jax.jit(ops.layer_norm, static_argnums=3)(xs, weight, shift, 0.01, np.int32(count))
+        assert_close(out - (0 if shift is None else shift), expected, count)
+
+
+def test_exact_gelu(ops):
+    x, factors = 4 * normal(9, 101), normal(9, 101, seed=1)
+    x[0, :4] = [-1e4, -90, 90, 1e4]
+    expected = x * ndtr(x.astype(np.float64))
+    assert_close(jax.jit(ops.gelu)(x, None, np.int32(8)), expected, 8)
+    assert_close(jax.jit(ops.gelu)(x, factors, np.int32(8)), expected * factors, 8)

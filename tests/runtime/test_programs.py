@@ -51,7 +51,8 @@ def plan(format=None, memory=16 * 2**30, **settings):
 )
 @pytest.mark.parametrize("bucket", [Bucket(1, 1, 1), Bucket(32, 8, 8)], ids=str)
 def test_temporaries_hold_neither_the_pool_nor_a_widened_weight(kernels, format, bucket):
-    plans = [plan(format, kernels=kernels, context_capacity=size * MIB) for size in (64, 1024)]
+    engine = {"kernels": kernels, "max_context": 8192}
+    plans = [plan(format, **engine, context_capacity=size * MIB) for size in (64, 1024)]
     small, large = (Programs(p).forward(bucket).memory_analysis() for p in plans)
     assert large.alias_size_in_bytes == plans[1].kv.bytes > 1000 * MIB
     assert large.temp_size_in_bytes == small.temp_size_in_bytes
@@ -63,7 +64,10 @@ def test_temporaries_hold_neither_the_pool_nor_a_widened_weight(kernels, format,
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
 def test_nor_do_those_of_a_hybrid_with_experts(kernels):
     bundle = random_bundle("hybrid", CONFIG | HYBRID, "int4")
-    settings = (Engine(kernels=kernels, context_capacity=size * MIB) for size in (64, 1024))
+    settings = (
+        Engine(kernels=kernels, max_context=8192, context_capacity=size * MIB)
+        for size in (64, 1024)
+    )
     plans = [make_plan(bundle, engine, find_device(0)) for engine in settings]
     small, large = (Programs(p).workspace_bytes(Bucket(1, 1, 1)) for p in plans)
     assert small == large < 256 * 512 * 2048 / 2  # which is one stack of experts, packed
@@ -96,6 +100,13 @@ def test_an_automatic_pool_is_capped_by_what_requests_can_use():
 def test_headroom_comes_out_of_an_automatic_pool():
     none, some = (plan(max_concurrency=512, memory_headroom=n * MIB) for n in (0, 2048))
     assert none.kv.bytes - some.kv.bytes == pytest.approx(1024 * MIB, abs=PAGE_BYTES)
+
+
+@pytest.mark.parametrize(("trained", "context"), [(4096, 4096), (32768, 32768), (2**20, 65536)])
+def test_the_default_context_is_the_trained_one_up_to_a_limit(trained, context):
+    bundle = random_bundle("long", CONFIG | {"max_position_embeddings": trained})
+    device = Device(find_device(0).handle, "cpu", "device", 16 * 2**30)
+    assert make_plan(bundle, Engine(), device).max_context == context
 
 
 def test_a_small_pool_lowers_a_default_context_aloud_and_refuses_a_chosen_one(caplog):

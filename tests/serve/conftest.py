@@ -13,6 +13,10 @@ import httpx
 import openai
 import pytest
 
+from jaxinfer.serve.journal import Journal
+from jaxinfer.serve.models import Models
+from jaxinfer.serve.served import Served
+from jaxinfer.serve.service import Service
 from tests.conftest import ROOT
 
 KEY = "hunter2"
@@ -65,6 +69,10 @@ class Server:
         while abs(self.metric(name) - value) > within:
             assert time.monotonic() < deadline, f"{name} is {self.metric(name)}"
             time.sleep(0.02)
+
+
+def service_for(loaded):
+    return Service(Models.alone(Served(loaded), Journal(None)), Journal(None))
 
 
 def refused(kind, code):

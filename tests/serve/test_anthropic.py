@@ -114,7 +114,7 @@ def test_what_claude_code_sends(server):
     ("content", "more", "message"),
     [
         ([{"type": "image", "source": {"type": "base64", "data": ""}}], {}, "not text"),
-        ("x" * 3000, {}, r"30\d\d tokens.* 2048"),
+        ("x" * 3000, {}, r"prompt is too long: 30\d\d tokens > 2047 maximum"),
         ("hi", {"thinking": {"type": "enabled", "budget_tokens": 1500}}, "budget_tokens"),
     ],
     ids=["image", "long", "budget"],

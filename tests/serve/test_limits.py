@@ -19,10 +19,8 @@ from websockets.sync.client import connect
 
 from jaxinfer.results import Logprob
 from jaxinfer.serve.app import create_app
-from jaxinfer.serve.journal import Journal
 from jaxinfer.serve.json_limits import Meter
-from jaxinfer.serve.service import Service
-from tests.serve.conftest import KEY, serving
+from tests.serve.conftest import KEY, service_for, serving
 from tests.serve.test_openai import HI
 from tests.serve.test_operation import FOREVER, never_reading
 from tests.support.scripted import HELLO
@@ -245,7 +243,7 @@ def test_health_is_answered_while_many_logprobs_are_written(reciter, monkeypatch
         return spelt(logprob)
 
     monkeypatch.setattr(Logprob, "token", property(token))
-    app = create_app(Service(reciter._loaded, Journal(None)), on_loopback=False)
+    app = create_app(service_for(reciter._loaded), on_loopback=False)
     scored = {"prompt": [1] * 200, "max_tokens": 0}
     thresholds = gc.get_threshold()
     with TestClient(app) as client:

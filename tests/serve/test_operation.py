@@ -17,9 +17,7 @@ from jaxinfer.loader.models import TextModel
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.serve import wire
 from jaxinfer.serve.app import create_app
-from jaxinfer.serve.journal import Journal
-from jaxinfer.serve.service import Service
-from tests.serve.conftest import KEY, refused, serving
+from tests.serve.conftest import KEY, refused, service_for, serving
 from tests.serve.test_openai import HI
 from tests.support.scripted import HELLO
 
@@ -157,7 +155,7 @@ def test_request_ids_the_journal_and_metrics(guarded):
 
 
 def test_a_dead_engine_fails_its_requests_and_health_at_once(scripted, monkeypatch):
-    service = Service(TextModel(read_settings(scripted, []), compile_all=False), Journal(None))
+    service = service_for(TextModel(read_settings(scripted, []), compile_all=False))
     monkeypatch.setattr(Runner, "_launch", lambda *_: 1 / 0)
     with TestClient(create_app(service, on_loopback=False)) as client:
         assert client.get("/health").status_code == 200

@@ -163,9 +163,11 @@ def test_settings_that_cannot_act_are_refused(tiny, asked, message):
 
 
 def test_a_companion_must_suit_the_backend_and_the_model(tiny, tiny_copy, tmp_path):
-    def refusal(model, backend, companion):
+    def refusal(model, backend, companion, **engine):
         with pytest.raises(jaxinfer.Error) as refused:
-            jaxinfer.load(model, speculative={"backend": backend, "model": companion})
+            jaxinfer.load(
+                model, engine=engine, speculative={"backend": backend, "model": companion}
+            )
         return str(refused.value)
 
     drafters.DFlash(tiny, first := tmp_path / "first")
@@ -174,7 +176,9 @@ def test_a_companion_must_suit_the_backend_and_the_model(tiny, tiny_copy, tmp_pa
     assert "name it as speculative.model" in refusal(first, "draft", tiny)
     assert "num_layers 2, not 3" in refusal(save(tmp_path / "deeper", "lfm2"), "dflash", first)
     edit_json(tiny_copy / "config.json", max_position_embeddings=64)
-    assert "trained for 64 tokens" in refusal(tiny, "draft", tiny_copy)
+    assert "trained for 64 tokens" in refusal(tiny, "draft", tiny_copy, max_context=65)
+    with jaxinfer.load(tiny, speculative={"backend": "draft", "model": tiny_copy}) as llm:
+        assert "up to 64 a request" in repr(llm)
     other = byte_tokenizer()
     other.add_tokens([f"word{n}" for n in range(9)])
     other.save(str(tiny_copy / "tokenizer.json"))

@@ -81,9 +81,10 @@ def _changing(cache: Cache) -> Cache:
     return cache._replace(memory=InPlace(cache.memory))
 
 
-def _queries(q: Array, params: AttentionParams) -> attention.Queries:
-    mask = np.int64(params.window or 0), np.bool_(params.causal)
-    return attention.Queries(q, np.float32(params.scale), *mask)
+def _queries(q: Array, params: AttentionParams, bias: Array | None = None) -> attention.Queries:
+    ahead = 0 if params.causal else 2**31 if params.ahead is None else params.ahead
+    mask = np.int64(params.window or 0), np.int64(ahead)
+    return attention.Queries(q, np.float32(params.scale), *mask, bias)
 
 
 def _states(kv_cache: Array, pages: Pages, place: StatePlace) -> recurrence.States:
@@ -101,6 +102,10 @@ class CpuKernels:
     exact: bool  # otherwise activations are rounded for products with integer weights
     gives_logits: bool = False
     stacks_kv_caches = True
+
+    @property
+    def prefers_bfloat16(self) -> bool:
+        return self.isa.multiplies_bfloat16 and not self.exact
 
     def describe(self) -> str:
         return f"{self.isa.name} kernels on {self.threads} thread{'s' * (self.threads > 1)}"
@@ -254,6 +259,15 @@ class CpuKernels:
         out = _floats(*x.shape)
         return self._call(inputs.rms_norm, count, heads, weight, np.float32(epsilon), out)[0]
 
+    def layer_norm(
+        self, xs: Sequence[Array], weight: Array, bias: Array | None, epsilon: float, count: Array
+    ) -> Array:
+        given = count, list(xs), weight, bias, np.float32(epsilon)
+        return self._call(inputs.layer_norm, *given, _floats(*xs[0].shape))[0]
+
+    def gelu(self, x: Array, factors: Array | None, count: Array) -> Array:
+        return self._call(inputs.gelu, count, x, factors, _floats(*x.shape))[0]
+
     def rotate(self, xs: Sequence[Array], cos: Array, sin: Array, count: Array) -> list[Array]:
         return self._call(inputs.rotate, count, cos, sin, list(xs), [_floats(*x.shape) for x in xs])
 
@@ -287,9 +301,14 @@ class CpuKernels:
         return self._call(store_kv, _batch(pages), cache, k, v)[0]
 
     def paged_attention(
-        self, q: Array, kv_cache: Array, pages: Pages, params: AttentionParams
+        self,
+        q: Array,
+        kv_cache: Array,
+        pages: Pages,
+        params: AttentionParams,
+        bias: Array | None = None,
     ) -> Array:
-        given = _batch(pages), _cache(kv_cache, params, q.shape[2]), _queries(q, params)
+        given = _batch(pages), _cache(kv_cache, params, q.shape[2]), _queries(q, params, bias)
         return self._call(attention.paged_attention, *given, _floats(*q.shape))[0]
 
     def score(self, q: Array, kv_cache: Array, pages: Pages, params: AttentionParams) -> Array:

@@ -20,6 +20,7 @@ from jaxinfer.ops.pallas import attention, inputs, products, recurrence, routing
 from jaxinfer.ops.pallas.splits import Unmerged
 from jaxinfer.ops.pallas.tuning import Tuning
 from jaxinfer.ops.reference import Reference
+from jaxinfer.ops.reference_products import WIDENED_ON_GPU
 from jaxinfer.ops.store import Joins, Shapes
 from jaxinfer.ops.tiles import TokenTiles
 from jaxinfer.pallas_kernels.attention import HEAD_DIMS
@@ -33,6 +34,7 @@ KERNELS = ("matmul", "attention", "sampling", "routing", "delta rule", "balance"
 @dataclass(frozen=True)
 class PallasKernels(Reference):
     operands: str = "bfloat16"
+    widened: int = field(default=WIDENED_ON_GPU, kw_only=True)
     tuning: Tuning = field(default_factory=Tuning)
     kernels: tuple[str, ...] = KERNELS  # one that is not here leaves its work to the reference
 
@@ -116,8 +118,8 @@ class PallasKernels(Reference):
             return super().sample(logits, settings, greedy=greedy)
         return sampling.sample_tokens(logits, settings)
 
-    def _attends(self, heads: Array) -> bool:
-        return "attention" in self.kernels and heads.shape[2] in HEAD_DIMS
+    def _attends(self, heads: Array, params: AttentionParams) -> bool:
+        return "attention" in self.kernels and heads.shape[2] in HEAD_DIMS and params.ahead is None
 
     def attend(
         self,
@@ -129,14 +131,19 @@ class PallasKernels(Reference):
         params: AttentionParams,
         transform: QKTransform = NO_TRANSFORM,
     ) -> tuple[Input, Array]:
-        if not self._attends(k) or not attention.can_fuse(q, k, transform):
+        if not self._attends(k, params) or not attention.can_fuse(q, k, transform):
             return super().attend(q, k, v, kv_cache, pages, params, transform)
         return attention.attend([q, k, v], *transform, kv_cache, pages, params, self.tuning)
 
     def paged_attention(
-        self, q: Array, kv_cache: Array, pages: Pages, params: AttentionParams
+        self,
+        q: Array,
+        kv_cache: Array,
+        pages: Pages,
+        params: AttentionParams,
+        bias: Array | None = None,
     ) -> Array:
-        if not self._attends(q):
-            return super().paged_attention(q, kv_cache, pages, params)
+        if bias is not None or not self._attends(q, params):
+            return super().paged_attention(q, kv_cache, pages, params, bias)
         mixed = attention.paged_attention(q, kv_cache, pages, params, self.tuning)
         return self.evaluate(mixed, mixed.count).reshape(q.shape)

@@ -1,0 +1,145 @@
+"""Each family and format that pools, on random weights, against sentence-transformers."""
+
+import shutil
+from functools import cache
+
+import numpy as np
+import pytest
+import transformers
+from gguf import PoolingType
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+import jaxinfer
+from jaxinfer.converters.gguf.header import read_header
+from jaxinfer.converters.gguf.vocabulary import read_vocabulary
+from jaxinfer.text.tokenizer import Tokenizer
+from tests.support import poolers
+from tests.support.poolers import EMBEDDERS, TEXTS
+from tests.support.tiny import edit_json
+
+PAIRS = [("a query", text) for text in TEXTS]
+
+
+def exactly(source, **more):
+    return jaxinfer.load(source, engine={"precision": "exact"}, **more)
+
+
+def assert_close(ours, theirs):
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    return cache(lambda *given: poolers.save_embedder(tmp_path_factory.mktemp("embed"), *given))
+
+
+@pytest.mark.parametrize("name", EMBEDDERS)
+def test_embeddings(embedder, name):
+    oracle = SentenceTransformer(str(embedder(name)))
+    with exactly(embedder(name)) as llm:
+        assert_close(llm.embed(TEXTS), oracle.encode(TEXTS))
+        assert_close(llm.embed(TEXTS, prompt_name="query"), oracle.encode_query(TEXTS))
+
+
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta", "modernbert", "yes or no"])
+def test_scores(tmp_path, family):
+    if family == "yes or no":
+        poolers.save_yes_or_no(tmp_path)
+    else:
+        poolers.save_classifier(tmp_path, family, ["relevant"])
+    with exactly(tmp_path) as llm:
+        assert_close(llm.rerank("a query", TEXTS), CrossEncoder(str(tmp_path)).predict(PAIRS))
+
+
+@pytest.mark.parametrize(
+    ("family", "problem"), [("distilbert", "multi_label_classification"), ("qwen3", None)]
+)
+def test_labels(tmp_path, family, problem):
+    poolers.save_classifier(tmp_path, family, ["z", "a", "m"], problem_type=problem)
+    expected = transformers.pipeline("text-classification", str(tmp_path), top_k=None)(TEXTS)
+    with exactly(tmp_path) as llm:
+        for ours, theirs in zip(llm.classify(TEXTS), expected, strict=True):
+            assert ours == pytest.approx({its["label"]: its["score"] for its in theirs}, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "kind"),
+    [
+        ("bert", "mean", PoolingType.MEAN),
+        ("nomic", "mean", PoolingType.MEAN),
+        ("modernbert", "cls", PoolingType.CLS),
+        ("qwen3", "lasttoken", PoolingType.LAST),
+    ],
+)
+def test_a_gguf_embeds_as_its_source(embedder, tmp_path, name, mode, kind):
+    folder = embedder(name, mode) if name == "bert" else embedder(name)
+    path = poolers.save_pooling_gguf(folder, tmp_path / "model.gguf", kind)
+    with exactly(path) as llm:
+        assert_close(llm.embed(TEXTS), SentenceTransformer(str(folder)).encode(TEXTS))
+
+
+def test_a_gguf_reranks_unless_it_has_lost_part_of_its_head(tmp_path):
+    for family in ("modernbert", "distilbert", "bert"):
+        folder = poolers.save_classifier(tmp_path / family, family, ["relevant"])
+        poolers.save_pooling_gguf(folder, tmp_path / f"{family}.gguf", PoolingType.RANK)
+    for family in ("modernbert", "distilbert"):
+        with exactly(tmp_path / f"{family}.gguf") as llm:
+            expected = CrossEncoder(str(tmp_path / family)).predict(PAIRS)
+            assert_close(llm.rerank("a query", TEXTS), expected)
+    with pytest.raises(jaxinfer.Error, match=r"lacks the tensor cls\.weight of its head"):
+        jaxinfer.load(tmp_path / "bert.gguf")
+
+
+def test_wordpiece_gives_the_ids_that_llama_cpp_gives(data):
+    path = data / "vocab" / "ggml-vocab-bert-bge.gguf"
+    tokenizer = Tokenizer(read_vocabulary(read_header(path)).tokenizer_json)
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    for text, line in zip(texts[:-1], lines, strict=True):
+        assert tokenizer.encode(text) == [int(token) for token in line.split()], repr(text)
+
+
+@pytest.mark.filterwarnings("ignore")  # torch's, about tracing
+@pytest.mark.parametrize("name", ["bert", "mpnet", "modernbert"])
+def test_an_onnx_graph_embeds_and_must_compute_what_its_config_says(embedder, tmp_path, name):
+    folder = shutil.copytree(embedder(name), tmp_path / "model")
+    graph = poolers.export_onnx(folder, folder / "onnx" / "model.onnx")
+    with exactly(graph) as llm:
+        assert_close(llm.embed(TEXTS), SentenceTransformer(str(folder)).encode(TEXTS))
+    edit_json(folder / "config.json", hidden_act="relu", hidden_activation="relu")
+    with pytest.raises(jaxinfer.Error, match=r"another input to layers\.0\.mlp\.down_proj"):
+        jaxinfer.load(graph)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_onnx_graph_reranks(tmp_path):
+    poolers.save_classifier(tmp_path, "bert", ["relevant"])
+    kind = transformers.AutoModelForSequenceClassification
+    with exactly(poolers.export_onnx(tmp_path, tmp_path / "onnx" / "model.onnx", kind)) as llm:
+        assert_close(llm.rerank("a query", TEXTS), CrossEncoder(str(tmp_path)).predict(PAIRS))
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("config.json", {"is_decoder": True}, "is_decoder"),
+        ("1_Pooling/config.json", {"pooling_mode": "median"}, "median"),
+        ("2_Dense/config.json", {"use_residual": True}, "use_residual"),
+        ("sentence_bert_config.json", {"query_length": 32}, "query_length"),
+    ],
+)
+def test_what_would_change_the_vectors_is_refused(embedder, tmp_path, file, change, message):
+    edit_json((folder := shutil.copytree(embedder("bert"), tmp_path / "copy")) / file, **change)
+    with pytest.raises(jaxinfer.Error, match=message):
+        jaxinfer.load(folder)
+
+
+def test_a_change_of_pooling_is_not_hidden_by_the_cache(embedder, tmp_path):
+    folder = shutil.copytree(embedder("nomic"), tmp_path / "copy")
+    exactly(folder).close()
+    edit_json(folder / "1_Pooling/config.json", pooling_mode="cls")
+    expected = SentenceTransformer(str(folder)).encode(TEXTS[:1])
+    for llm in (exactly(folder), exactly(embedder("nomic"), pooling={"mode": "cls"})):
+        with llm:
+            assert_close(llm.embed(TEXTS[:1]), expected)
