@@ -12,8 +12,8 @@ from benchmarks.cpu.worker import Figures, Worker, ratio_by_round
 from jaxinfer.platform.machine import cpu_name, usable_cores
 
 _PASSAGES = 1000
-_TORCH = [("sentence-transformers", batch) for batch in (8, 32)]
-_ONNX = [("ONNX Runtime", batch) for batch in (1, 8, 256)]
+_TORCH = [("sentence-transformers", 8)]  # which beats its default of 32
+_ONNX = [("ONNX Runtime", batch) for batch in (8, 256)]
 _PEERS = {"float32": _TORCH + _ONNX, "bfloat16": _TORCH, "int8": _ONNX}
 
 
@@ -27,7 +27,7 @@ def passages_of(text: str) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a file of prose, from which passages are cut")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=usable_cores())
     given = parser.parse_args()
     print(f"Milliseconds on {given.threads} threads of {cpu_name()}\n")

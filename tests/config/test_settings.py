@@ -132,5 +132,5 @@ def test_the_api_key_is_never_shown():
 
 def test_the_manual_lists_exactly_the_keys_that_act():
     table = (ROOT / "docs/reference/configuration.md").read_text().split("\n## ")[1]
-    listed = re.findall(r"^\| `([a-z_]+\.[a-z_.]+|adapters)`", table, re.M)
+    listed = re.findall(r"^\| `([a-z_]+\.[a-z_.]+|adapters|models)`", table, re.M)
     assert listed == list(keys_of(Settings))

@@ -36,7 +36,8 @@ from jaxinfer.runtime.sharding import Sharding
 
 log = logging.getLogger(__name__)
 
-_FEWEST_TOKENS, _CPU_TOKENS, _GPU_TOKENS = 32, 1024, 8192  # of a step
+# Of a step. On a CPU, the temporaries of a larger one would be mapped anew each time.
+_FEWEST_TOKENS, _CPU_TOKENS, _GPU_TOKENS = 32, 512, 8192
 _TOKENS_A_TEXT = 8  # a step of shorter ones is not full
 
 
