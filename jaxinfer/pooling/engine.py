@@ -1,5 +1,6 @@
 """The engine for a model that pools. A step takes texts from each waiting request in turn."""
 
+import threading
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -15,6 +16,8 @@ from jaxinfer.errors import EngineError, EngineStopped
 from jaxinfer.runtime.encoders.pooling import PoolingRunner, Text
 
 Vectors = NDArray[np.float32]
+
+_NOT_FINITE = "the model gave values that are not finite"
 
 
 @dataclass(eq=False)
@@ -32,7 +35,7 @@ class _Job:
 class PoolingEngine(EngineThread[PoolingRunner]):
     def __init__(self, runner: PoolingRunner) -> None:
         self.plan, self._counters = runner.encoder, Counters()
-        self._waiting = deque[_Job]()
+        self._waiting, self._lone = deque[_Job](), threading.Lock()
         self._running: list[tuple[_Job, int]] = []
         super().__init__(runner)
 
@@ -49,6 +52,22 @@ class PoolingEngine(EngineThread[PoolingRunner]):
         job = _Job(texts, np.empty((len(texts), self.plan.network.pooler.width), np.float32))
         self._post(partial(self._waiting.append, job) if texts else job.end)
         return job.outcome
+
+    def run(self, texts: Sequence[Text]) -> Vectors:
+        """A lone query runs on this thread, as waking another takes a good part of its time."""
+        runner, is_lone = self._runner, len(texts) == 1 and not any(self.usage)
+        if runner and is_lone and not self.stopped and self._lone.acquire(blocking=False):
+            try:
+                if np.isfinite(vectors := runner.step(texts)).all():
+                    return vectors.copy()
+                raise EngineError(_NOT_FINITE)
+            finally:
+                self._lone.release()
+        outcome = self.submit(texts)
+        try:
+            return outcome.result()
+        finally:
+            outcome.cancel()  # as at Ctrl-C
 
     def close(self) -> None:
         """Also waits until the device's memory is free."""
@@ -87,7 +106,7 @@ class PoolingEngine(EngineThread[PoolingRunner]):
         for (job, index), vector, is_finite in zip(done, vectors, are_finite, strict=True):
             job.vectors[index] = vector
             if not is_finite:
-                job.end(EngineError("the model gave values that are not finite"))
+                job.end(EngineError(_NOT_FINITE))
             elif index == len(job.texts) - 1:
                 job.end()
 

@@ -37,11 +37,7 @@ class PoolingProcessor:
         self.use = pooling_use(self.labels)
 
     def run(self, work: Work[T]) -> T:
-        outcome = self.engine.submit(work.texts)
-        try:
-            return work.finish(outcome.result())
-        finally:
-            outcome.cancel()  # as at Ctrl-C
+        return work.finish(self.engine.run(work.texts))
 
     def embed(
         self,
