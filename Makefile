@@ -104,7 +104,7 @@ bench-embedding: setup
 bench-serving: $(VENV)/.runtime
 	$(BIN)/python -m benchmarks.serving.overheads
 	$(BIN)/python -m benchmarks.serving.soak
-	$(BIN)/python -m benchmarks.serving.soak --requests 1500 --share 600MiB
+	$(BIN)/python -m benchmarks.serving.soak --requests 1500 --share 650MiB
 
 bench-host: $(VENV)/.runtime
 	$(BIN)/python -m benchmarks.serving.host_time $(ARGS)

@@ -1,7 +1,7 @@
 """Indexes a folder's text files, retrieves, reranks and answers, all through one server.
 
 jaxinfer serve configs/retrieval.toml
-python examples/ask_a_folder.py docs "Which signal stops the server?"
+python examples/ask_a_folder.py docs/reference "What does SIGTERM do to running requests?"
 """
 
 import argparse

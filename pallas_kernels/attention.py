@@ -50,15 +50,18 @@ class PagedAttention:
     rotated_values: bool
     stages: int  # the most, if shared memory has room
     causal: bool
+    ahead: int | None  # how many of the keys after it a query sees, if not all or none
 
     def __call__(
-        self, queries: Array, splits: Array, table: Array, kv_cache: Array
+        self, queries: Array, splits: Array, table: Array, kv_cache: Array, bias: list[Array]
     ) -> tuple[Array, Array]:
         """Each split's result [splits, head groups, HEIGHT, dim], and its softmax's total in
         powers of two [splits, head groups, HEIGHT].
 
         The queries are [head groups, tokens * group, dim], and HEIGHT more that may be anything.
         The KV cache is [blocks, kv_heads, planes, PAGE, width].
+        Any bias is [heads, distances, HEIGHT, PAGE], in powers of two. It is by the distance in
+        pages from a tile, which must then begin with a page, to its keys. The middle one is 0.
         """
         (groups, _, dim), dtype = queries.shape, queries.dtype
         tiles = 1 + bool(self.codecs)  # of queries, and of decoded keys or values
@@ -87,10 +90,10 @@ class PagedAttention:
             grid_names=("split", "heads"),
             compiler_params=layouts.COMPILER_PARAMS,
             kernel_name="paged_attention",
-        )(queries, splits, table, kv_cache)
+        )(queries, splits, table, kv_cache, bias)
 
     def _run_block(self, *refs: Any) -> None:
-        queries, splits, table, kv_cache, mixed, log_totals, q, ready, stages, *wide = refs
+        queries, splits, table, kv_cache, bias, mixed, log_totals, q, ready, stages, *wide = refs
         split, heads = lax.axis_index("split"), lax.axis_index("heads")
         gpu, depth = self.gpu, len(stages)
 
@@ -111,6 +114,9 @@ class PagedAttention:
             gpu.await_fetch(ready, slot, depth - 1, n + depth <= count)
             keys = self._operand(stages.at[slot], 0, *wide)
             scores = self._scores(q, keys, position - start, seen - start)
+            for tiles in bias:
+                distance = page + n - lax.div(position, PAGE) + tiles.shape[1] // 2
+                scores += load(tiles.at[heads, distance])
             raised = jnp.maximum(peak, scores.max(axis=1))
             weights, shrink = jnp.exp2(scores - spread(raised, scores)), jnp.exp2(peak - raised)
             total = total * shrink + weights.sum(axis=1)
@@ -178,6 +184,8 @@ class PagedAttention:
             visible = left >= start
             if self.window:
                 visible &= ahead < start + self.window
+            if self.ahead is not None:
+                visible &= ahead >= start - self.ahead
             return jnp.where(visible, strip, -jnp.inf)
 
         return jnp.concatenate(list(map(masked, range(0, PAGE, LANES), strips)), axis=1)

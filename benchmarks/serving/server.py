@@ -21,6 +21,7 @@ def serving(model: object, *settings: str) -> Iterator[Running]:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         lines = iter(process.stderr or ())
         log: list[str] = []
+        reading = threading.Thread(target=log.extend, args=[lines])
         try:
             for line in lines:
                 log.append(line)
@@ -28,7 +29,9 @@ def serving(model: object, *settings: str) -> Iterator[Running]:
                     break
             else:
                 sys.exit("".join(log[-20:]))
-            threading.Thread(target=log.extend, args=[lines], daemon=True).start()
+            reading.start()
             yield Running(line.split()[-1], process.pid, log)
         finally:
             process.terminate()
+            if reading.is_alive():
+                reading.join()

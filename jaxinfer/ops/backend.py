@@ -316,7 +316,8 @@ class Backend(Protocol):
         """The second half. Unless it is causal, a row may have more queries than keys.
 
         A score gains `bias[head, reach + key's position - query's]`, which is [heads, 2 * reach],
-        with a reach of all the slots of a table's row.
+        with a reach of all the slots of a table's row. A bias is only for rows with no earlier
+        tokens, and with a KV head for each head.
         """
 
     def sparse_attention(

@@ -24,6 +24,7 @@ from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.runtime.chunks import Bucket
 from jaxinfer.runtime.encoders.conformer import ConformerRunner
 from jaxinfer.runtime.encoders.conformer_plan import make_conformer_plan
+from jaxinfer.runtime.encoders.pooling import PoolingRunner, make_pooling_plan
 from jaxinfer.runtime.encoders.towers import TowerRunner
 from jaxinfer.runtime.planner import make_plan
 from jaxinfer.runtime.programs import Programs
@@ -255,6 +256,26 @@ def test_whisper_large_writes_its_source_in_place(h100):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "bert", "hidden_size": 384, "intermediate_size": 1536},
+        {"model_type": "mpnet"},
+        {"model_type": "modernbert", "num_hidden_layers": 2},
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_texts_that_pool_run_on_the_attention_kernel_in_one_graph(config):
+    bundle = random_bundle("pooler", {"num_hidden_layers": 1} | config)
+    plan = make_pooling_plan(
+        bundle, Settings(engine=Engine(kernels="pallas")), describe_target("h100")
+    )
+    dump = dumped(lambda: PoolingRunner(plan).program(*plan.bucket_for(1, 8192)))
+    assert (dump.outermost, dump.misplaced) == (["kCommandBuffer"], [])
+    assert "paged_attention" in dump.program.as_text()
+    assert dump.program.memory_analysis().temp_size_in_bytes < plan.workspace
+
+
 def test_a_transducer_decodes_within_its_program():
     config = {"model_type": "parakeet_tdt", "encoder_config": {"num_hidden_layers": 1}}
     config |= {"vocab_size": 8193, "blank_token_id": 8192}

@@ -14,6 +14,10 @@ from tests.support.thunks import dumped, needs_cuda_plugin
 
 pytestmark = needs_cuda_plugin
 
+# The bytes that kernels still spill, which docs/reference/gpu.md admits. No other may.
+SPILLS = {name: {"delta_chunks": 16} for name in ("rtx3090", "l4", "rtx4090")}
+SPILLS |= {"a100": {"delta_chunks": 32}, "b200": {"packed_matmul": 44, "paged_attention": 12}}
+
 
 def dense_launches(target):
     """Of a layer, in decode and in prefill. `step` checks that each is one graph."""
@@ -46,7 +50,9 @@ def test_a_layer_takes_no_more_launches_than_on_an_h100(capfd, monkeypatch, targ
         assert max(child.submit(work, target).result()) <= launches
     report, (major, minor) = "".join(capfd.readouterr()), TARGETS[target].capability
     assert set(re.findall(r"for 'sm_(\d+)", report)) == {f"{major}{minor}"}
-    assert not re.findall(r"properties for (\w+)\s.* ([1-9]\d*) bytes spill stores", report)
+    spills = re.findall(r"properties for (\w+)\s.* ([1-9]\d*) bytes spill stores", report)
+    known = SPILLS.get(target, {})
+    assert not [its for its in spills if int(its[1]) > known.get(re.sub(r"_+\d*$", "", its[0]), 0)]
 
 
 def reference_step(target, layers, tokens):

@@ -3,6 +3,7 @@
 Both are jitted, so that all layers share one lowering.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from jaxinfer.ops.pallas.splits import Splits, Unmerged
 from jaxinfer.ops.pallas.tuning import Tuning
 from jaxinfer.pallas_kernels import store_kv
 from jaxinfer.pallas_kernels.architecture import Architecture
-from jaxinfer.pallas_kernels.attention import HEIGHT, PagedAttention
+from jaxinfer.pallas_kernels.attention import HEIGHT, PAGE, PagedAttention
 from jaxinfer.pallas_kernels.fields import LANES
 from jaxinfer.pallas_kernels.hadamard import SIDE
 from jaxinfer.pallas_kernels.rows import STRIP
@@ -65,13 +66,25 @@ def attend(
 
 @partial(jax.jit, static_argnames=("params", "tuning"))
 def paged_attention(
-    q: Array, kv_cache: Array, pages: Pages, params: AttentionParams, tuning: Tuning
+    q: Array,
+    kv_cache: Array,
+    pages: Pages,
+    params: AttentionParams,
+    tuning: Tuning,
+    bias: Array | None = None,
 ) -> Unmerged:
     (tokens, heads, dim), group = q.shape, _group(q.shape[1], kv_cache)
     q = kv_records.rotate_queries(params.format, q).reshape(tokens, -1, group, dim).swapaxes(0, 1)
     q = jnp.pad(q.reshape(heads // group, -1, dim), ((0, 0), (0, HEIGHT), (0, 0)))
     queries = q.astype(jnp.float16 if isinstance(params.format, QuantizedKV) else jnp.bfloat16)
-    return _read(queries, tokens, group, kv_cache, pages, params, tuning)
+    tiles = [] if bias is None else [_bias_tiles(bias)]
+    return _read(queries, tokens, group, kv_cache, pages, params, tuning, *tiles)
+
+
+def _bias_tiles(bias: Array) -> Array:
+    reach, each = bias.shape[1] // 2, jnp.arange(PAGE)
+    pages = jnp.arange(PAGE - reach, reach, PAGE)[:, None, None]
+    return bias[:, reach + pages + each - each[:, None]] * math.log2(math.e)
 
 
 def _group(heads: int, kv_cache: Array) -> int:
@@ -98,6 +111,7 @@ def _read(
     pages: Pages,
     params: AttentionParams,
     tuning: Tuning,
+    *bias: Array,
 ) -> Unmerged:
     format, (head_groups, _, dim) = params.format, queries.shape
     splits = Splits.cut(pages, tokens, head_groups * group, group, params, tuning)
@@ -110,6 +124,7 @@ def _read(
         isinstance(format, QuantizedKV) and format.values.rotated,
         tuning.attention_stages,
         params.causal,
+        params.ahead,
     )
-    mixed, log_totals = kernel(queries, splits.work, pages.table, kv_cache)
+    mixed, log_totals = kernel(queries, splits.work, pages.table, kv_cache, [*bias])
     return Unmerged(mixed, log_totals, splits.places, pages.starts[-1], group)

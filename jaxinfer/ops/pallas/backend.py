@@ -118,8 +118,8 @@ class PallasKernels(Reference):
             return super().sample(logits, settings, greedy=greedy)
         return sampling.sample_tokens(logits, settings)
 
-    def _attends(self, heads: Array, params: AttentionParams) -> bool:
-        return "attention" in self.kernels and heads.shape[2] in HEAD_DIMS and params.ahead is None
+    def _attends(self, heads: Array) -> bool:
+        return "attention" in self.kernels and heads.shape[2] in HEAD_DIMS
 
     def attend(
         self,
@@ -131,7 +131,7 @@ class PallasKernels(Reference):
         params: AttentionParams,
         transform: QKTransform = NO_TRANSFORM,
     ) -> tuple[Input, Array]:
-        if not self._attends(k, params) or not attention.can_fuse(q, k, transform):
+        if not self._attends(k) or not attention.can_fuse(q, k, transform):
             return super().attend(q, k, v, kv_cache, pages, params, transform)
         return attention.attend([q, k, v], *transform, kv_cache, pages, params, self.tuning)
 
@@ -143,7 +143,7 @@ class PallasKernels(Reference):
         params: AttentionParams,
         bias: Array | None = None,
     ) -> Array:
-        if bias is not None or not self._attends(q, params):
+        if not self._attends(q):
             return super().paged_attention(q, kv_cache, pages, params, bias)
-        mixed = attention.paged_attention(q, kv_cache, pages, params, self.tuning)
+        mixed = attention.paged_attention(q, kv_cache, pages, params, self.tuning, bias)
         return self.evaluate(mixed, mixed.count).reshape(q.shape)

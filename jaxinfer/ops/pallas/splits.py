@@ -31,6 +31,8 @@ class Splits(NamedTuple):
         token, length = tiles.tokens[:, 0], pages.lengths[tiles.run]
         position = length - (pages.starts[tiles.run + 1] - token)
         seen = position + tiles.sizes if params.causal else length
+        if params.ahead is not None:
+            seen = jnp.minimum(seen, position + tiles.sizes + params.ahead)
         begin = jnp.maximum(position + 1 - params.window, 0) // PAGE if params.window else 0 * seen
         is_real = tiles.sizes > 0
         read = jnp.where(is_real, -(-seen // PAGE) - begin, 0)

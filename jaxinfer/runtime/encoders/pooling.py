@@ -1,6 +1,5 @@
 """The plan and the programs of a model that pools. A bucket is a number of tokens, of any texts."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -27,14 +26,12 @@ from jaxinfer.ops import Needs, select_backend
 from jaxinfer.ops.selection import NO_FAULTS, Faults
 from jaxinfer.platform.device import Device
 from jaxinfer.quant import Floats, Format
-from jaxinfer.quant.kv import KV_FORMATS
+from jaxinfer.quant.kv import KV_FORMATS, PAGE_TOKENS
 from jaxinfer.runtime.activations import with_activations
 from jaxinfer.runtime.encoders.runner import EncoderPlan, EncoderRunner
 from jaxinfer.runtime.network_plan import NetworkPlan
 from jaxinfer.runtime.planner import plan_on_one_device
 from jaxinfer.runtime.sharding import Sharding
-
-log = logging.getLogger(__name__)
 
 # Of a step. On a CPU, the temporaries of a larger one would be mapped anew each time.
 _FEWEST_TOKENS, _CPU_TOKENS, _GPU_TOKENS = 32, 512, 8192
@@ -66,8 +63,10 @@ class PoolingPlan(EncoderPlan[Network]):
     @property
     def workspace(self) -> int:
         """A generous estimate of a step's temporaries."""
-        config = self.placement.bundle.info.config
-        return 4 * max(self.lengths) * (3 * config["intermediate_size"] + 8 * config["hidden_size"])
+        config, tokens = self.placement.bundle.info.config, max(self.lengths)
+        hidden, inner = config["hidden_size"], config["intermediate_size"]
+        padding = self.rows_of(tokens)[0] * PAGE_TOKENS  # as attention gives each text whole pages
+        return 4 * (tokens * (3 * inner + 8 * hidden) + 3 * padding * hidden)
 
     def rows_of(self, length: int) -> list[int]:
         return [min(length, self.step_tokens) // _TOKENS_A_TEXT]
@@ -97,9 +96,6 @@ def make_pooling_plan(
     attention = {(kv.head_dim, attention_params(kv, format, 1.0)) for kv in caches}
     formats: set[Format] = {its.format for its in bundle.tensors.values() if its.shape[1:]}
     ops = select_backend(engine, device, Needs(formats, attention), faults)
-    has_bias = bundle.info.config.get("has_position_bias")
-    if not is_cpu and (has_bias or any(params.ahead for _, params in attention)):
-        log.warning("Attention with a position bias or a two-sided window runs on plain XLA")
     if ops.prefers_bfloat16:
         bundle = _in_bfloat16(bundle, network)
 
