@@ -68,7 +68,8 @@ class Call:
         models = self.service.models
         self.slot = slot = await models.choose(name, use)
         self.model, acquiring = str(name or slot.name), models.residency.acquire(slot, self.cleanup)
-        self.served = await (acquiring if slot.served else self.unless_left(acquiring))
+        may_wait = not models.residency.is_ready(slot)
+        self.served = await (self.unless_left(acquiring) if may_wait else acquiring)
 
     async def choose_by_label(self, label: object) -> None:
         """Any that is no model's name stands for the default."""

@@ -72,10 +72,9 @@ class _ModelCollector(Collector):
             add(GaugeMetricFamily, model, _gauges(served.loaded.engine))
             add(CounterMetricFamily, model, _counters(served.loaded.engine))
         for slot in models.slots:
-            size = slot.stay.size if slot.stay and slot.served else 0
             gauges: list[tuple[str, str, float]] = [
                 ("model_loaded", "Whether it is in memory", bool(slot.served)),
-                ("model_memory_bytes", "Its share of server.model_memory", size),
+                ("model_memory_bytes", "Its share of server.model_memory", slot.size),
             ]
             add(GaugeMetricFamily, slot.name, gauges)
             add(CounterMetricFamily, slot.name, [("model_loads", "Times it loaded", slot.loads)])

@@ -14,7 +14,7 @@ from jaxinfer.loader.conversions import despite_damage
 from jaxinfer.loader.models import model_type
 from jaxinfer.loader.sources import open_model
 from jaxinfer.loader.validation import use_of
-from jaxinfer.models.task import Use
+from jaxinfer.models.task import Use, wrong_use
 from jaxinfer.platform import allocator
 from jaxinfer.platform.device import find_device
 from jaxinfer.serve.errors import Refused
@@ -29,8 +29,9 @@ _USUAL_REQUESTS = 64  # that are taken to run at once in a model that is not yet
 
 
 class Models:
-    def __init__(self, settings: Settings, slots: Sequence[Slot], residency: Residency) -> None:
-        self.settings, self.slots, self.residency = settings, slots, residency
+    def __init__(self, settings: Settings, residency: Residency) -> None:
+        self.settings, self.residency = settings, residency
+        self.slots = slots = residency.slots
         usual = settings.engine.max_pending_requests + _USUAL_REQUESTS
         self.places = sum(slot.served.places if slot.served else usual for slot in slots)
         names = Counter(name for slot in slots for name in (slot.name, *slot.adapters))
@@ -44,8 +45,8 @@ class Models:
         settings, loaded = served.settings, served.loaded
         fitted = Fitted(settings, size, loaded.use)
         slot = Slot(settings.server.model_id or loaded.name, lambda: fitted, [*settings.adapters])
-        (residency := Residency(settings, math.inf, journal)).adopt(slot, served, size)
-        return cls(settings, [slot], residency)
+        slot.adopt(served, size)
+        return cls(settings, Residency(settings, [slot], math.inf, journal))
 
     @classmethod
     def start(cls, settings: Settings, entries: Sequence[Entry], journal: Journal) -> Self:
@@ -56,11 +57,12 @@ class Models:
             check_fits(settings.model.path, (fitted := _fit(settings, budget)).size, budget)
             return cls.alone(Served.load(fitted.settings), journal, fitted.size)
         allocator.budget_elsewhere()
-        residency = Residency(settings, budget := _budget(settings), journal)
+        budget = _budget(settings)
         slots = [_slot(entry, budget) for entry in entries]
+        residency = Residency(settings, slots, budget, journal)
         if settings.model.path:
             _load_default(slots[0], residency, is_named=bool(entries[0].name))
-        return cls(settings, slots, residency)
+        return cls(settings, residency)
 
     @property
     def are_several(self) -> bool:
@@ -78,13 +80,19 @@ class Models:
         raise Refused(404, "model_not_found", message)
 
     async def choose(self, name: object, use: Use) -> Slot:
-        """Without a name, the first that has that use."""
-        if name is not None:
-            return self.require(name)
+        """A model of another task is refused before it loads."""
+        slot = await self._first_for(use) if name is None else self.require(name)
+        own = await self.residency.use_of(slot)
+        if own not in (None, use) and (own, use) != ("rerank", "classify"):
+            raise wrong_use(slot.name, own or use, use)
+        return slot
+
+    async def _first_for(self, use: Use) -> Slot:
+        """One that cannot be opened may be an embedder, for whose vectors no other's will do."""
         for slot in self.slots:
-            if await self.residency.use_of(slot) == use:
+            if (own := await self.residency.use_of(slot)) == use or (use == "embed" and not own):
                 return slot
-        return self.slots[0]  # which will say why it cannot
+        return next((slot for slot in self.slots if not slot.use), self.slots[0])
 
 
 def _budget(settings: Settings) -> int:
@@ -118,4 +126,4 @@ def _load_default(slot: Slot, residency: Residency, *, is_named: bool) -> None:
     except Error as error:
         return residency.note_failure(slot, error)
     slot.name = slot.name if is_named else settings.server.model_id or served.loaded.name
-    residency.adopt(slot, served, size)
+    slot.adopt(served, size)

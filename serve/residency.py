@@ -5,9 +5,9 @@ import gc
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -37,6 +37,9 @@ class Fitted(NamedTuple):
     use: Use
 
 
+Ticket = asyncio.Future[Served]  # a request's hold on a model, or its wait for one
+
+
 @dataclass(eq=False)
 class Slot:
     """A model that the operator has named."""
@@ -45,14 +48,15 @@ class Slot:
     fit: Callable[[], Fitted]  # may download and convert it
     adapters: Sequence[str] = ()  # that it is loaded with
     use: Use | None = None  # once it has been opened
-    stay: "Stay | None" = None  # the one that new requests join
+    fitted: Fitted | None = None  # for its next load
+    size: int = 0  # of the budget, from when it begins to load until it is gone
+    served: Served | None = None
+    change: asyncio.Task[None] | None = None  # while it is opened, loaded or unloaded
+    users: set[Ticket] = field(default_factory=set)
+    last_used: float = field(default_factory=time.monotonic)
     loads: int = 0
     failure: str | None = None  # of the last load
     retry_at: float = 0.0
-
-    @property
-    def served(self) -> Served | None:
-        return self.stay.served if self.stay else None
 
     @property
     def ids(self) -> list[str]:
@@ -60,172 +64,175 @@ class Slot:
 
     @property
     def status(self) -> str:
-        if self.stay:
-            return "loaded" if self.served else "loading"
+        if self.served:
+            return "loaded"
+        if self.change and (self.fitted or not self.size):
+            return "loading"
         return "failed" if self.failure else "unloaded"
 
-
-@dataclass(eq=False)
-class Stay:
-    """One spell of a model in memory. The requests that wait for it count among its users."""
-
-    slot: Slot
-    size: int = 0
-    served: Served | None = None
-    users: int = 0
-    last_used: float = field(default_factory=time.monotonic)
-    settled: asyncio.Event = field(default_factory=asyncio.Event)  # as loaded, or as failed
-    idle: asyncio.Event = field(default_factory=asyncio.Event)
-    gone: asyncio.Event = field(default_factory=asyncio.Event)
-
-    def enter(self, held: ExitStack) -> None:
-        self.users += 1
-        self.idle.clear()
-        held.callback(self._leave)
-
-    def _leave(self) -> None:
-        self.users, self.last_used = self.users - 1, time.monotonic()
-        if not self.users:
-            self.idle.set()
-
-    def detach(self) -> None:
-        """Later requests wait for the next stay."""
-        if self.slot.stay is self:
-            self.slot.stay = None
+    def adopt(self, served: Served, size: int) -> None:
+        self.served, self.size, self.use = served, size, served.loaded.use
+        self.fitted, self.failure = None, None
+        self.loads, self.last_used = self.loads + 1, time.monotonic()
 
 
 class Residency:
-    def __init__(self, settings: Settings, budget: float, journal: Journal) -> None:
-        self._settings, self.budget, self._journal = settings, budget, journal
-        self._stays: list[Stay] = []  # that have their share of the budget
-        self._room = asyncio.Lock()  # first come, first served
-        self._loading = set[asyncio.Task[None]]()
-
-    @property
-    def used(self) -> int:
-        return sum(stay.size for stay in self._stays)
+    def __init__(
+        self, settings: Settings, slots: Sequence[Slot], budget: float, journal: Journal
+    ) -> None:
+        self._settings, self.slots, self.budget, self._journal = settings, slots, budget, journal
+        self._waiting: dict[Ticket, Slot] = {}  # in their order of arrival
+        self._draining: list[Slot] = []  # take no new request, as another needs their room
 
     def __iter__(self) -> Iterator[tuple[str, Served]]:
-        return iter([(stay.slot.name, stay.served) for stay in self._stays if stay.served])
+        return iter([(slot.name, slot.served) for slot in self.slots if slot.served])
 
-    def adopt(self, slot: Slot, served: Served, size: int) -> None:
-        """One that was loaded before the server started."""
-        slot.stay = stay = Stay(slot, size, served)
-        slot.use, slot.loads = served.loaded.use, 1
-        stay.settled.set()
-        stay.idle.set()
-        self._stays.append(stay)
+    def is_ready(self, slot: Slot) -> bool:
+        return bool(slot.served) and slot not in self._draining
 
     async def acquire(self, slot: Slot, held: ExitStack) -> Served:
         """It stays loaded until `held` closes."""
-        if not slot.stay:
-            if time.monotonic() < slot.retry_at:
-                raise _unavailable(slot)
-            slot.stay = Stay(slot)
-            self._loading.add(task := asyncio.create_task(self._load(slot.stay)))
-            task.add_done_callback(self._loading.discard)
-        stay = slot.stay
-        if not stay.served and stay.users > self._settings.engine.max_pending_requests:
-            raise queue_full(self._settings)
-        stay.enter(held)
-        if not stay.served:
-            async with pending(self._settings):
-                await stay.settled.wait()
-        if not stay.served:
+        if time.monotonic() < slot.retry_at:
             raise _unavailable(slot)
-        return stay.served
+        if len(self._tickets_for(slot)) > self._settings.engine.max_pending_requests:
+            raise queue_full(self._settings)
+        self._waiting[ticket := Ticket()] = slot
+        held.callback(self._release, slot, ticket)
+        self._arrange()
+        if not ticket.done():
+            async with pending(self._settings):
+                await asyncio.wait([ticket])
+        if ticket.cancelled():
+            raise _unavailable(slot)
+        return ticket.result()
 
     async def use_of(self, slot: Slot) -> Use | None:
         """None if it cannot be opened."""
         if not slot.use and time.monotonic() >= slot.retry_at:
-            try:
-                slot.use = (await _in_background(slot.fit)).use
-            except Exception as error:
-                self.note_failure(slot, error)
+            async with pending(self._settings):
+                await asyncio.wait([slot.change or self._begin(slot, self._open(slot))])
         return slot.use
 
     def note_failure(self, slot: Slot, error: Exception) -> None:
         is_ours = isinstance(error, Error)
         slot.failure = str(error) if is_ours else "an internal error"
-        slot.retry_at = time.monotonic() + _RETRY_SECONDS
+        slot.fitted, slot.size, slot.retry_at = None, 0, time.monotonic() + _RETRY_SECONDS
         log.error("%s did not load: %s", slot.name, error, exc_info=None if is_ours else error)
         self._journal.write("model_failed", model=slot.name)
+        for ticket in self._tickets_for(slot):
+            del self._waiting[ticket]
+            ticket.cancel()
 
     async def unload_unwanted(self) -> None:
         """For as long as the server runs."""
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            for stay in list(self._stays):
-                if stay.slot.stay is stay and (why := self._why_unwanted(stay)):
-                    await self._unload(stay, why)
+            for slot in self.slots:
+                if why := self._why_unwanted(slot):
+                    self._unload_if_idle(slot, why)
 
     def close(self) -> None:
         for _, served in self:
             served.loaded.close()
 
-    def _why_unwanted(self, stay: Stay) -> str | None:
+    def _why_unwanted(self, slot: Slot) -> str | None:
         """The only model stays when its engine has stopped, and `/health` says so."""
-        if stay.users or not stay.served:
+        if not slot.served:
             return None
-        if stay.served.loaded.stopped:
+        if slot.served.loaded.stopped:
             return "its engine has stopped" if self._settings.models else None
-        patience = stay.served.settings.server.unload_after / 1000
-        is_due = 0 < patience <= time.monotonic() - stay.last_used
+        patience = slot.served.settings.server.unload_after / 1000
+        is_due = 0 < patience <= time.monotonic() - slot.last_used
         return f"it has been idle for {patience:g} s" if is_due else None
 
-    async def _load(self, stay: Stay) -> None:
-        slot, began = stay.slot, time.perf_counter()
-        try:
-            settings, stay.size, slot.use = await _in_background(slot.fit)
-            async with self._room:
-                if not await self._make_room(stay):
-                    return
-                self._stays.append(stay)
-            stay.served = await _in_background(partial(Served.load, settings))
-            gc.freeze()
-            slot.failure, slot.loads, stay.last_used = None, slot.loads + 1, time.monotonic()
-            seconds = time.perf_counter() - began
-            log.info("Loaded %s in %.1f s", slot.name, seconds)
-            self._journal.write("model_loaded", model=slot.name, bytes=stay.size, seconds=seconds)
-        except Exception as error:
-            self.note_failure(slot, error)
-        finally:
-            if not stay.served:
-                self._forget(stay)
-            stay.settled.set()
+    def _tickets_for(self, slot: Slot) -> list[Ticket]:
+        return [ticket for ticket, its in self._waiting.items() if its is slot]
 
-    async def _make_room(self, stay: Stay) -> bool:
-        """False if nobody waits for it any more."""
-        check_fits(stay.slot.name, stay.size, self.budget)
-        while stay.users:
-            leaving = [its for its in self._stays if its.slot.stay is not its]
-            is_doubled = any(its.slot is stay.slot for its in leaving)
-            if self.used + stay.size <= self.budget and not is_doubled:
-                return True
-            victim = min(leaving or self._stays, key=lambda its: (its.users > 0, its.last_used))
-            await self._unload(victim, f"{stay.slot.name} needs the room")
-        return False
+    def _grant(self, slot: Slot, served: Served) -> None:
+        for ticket in self._tickets_for(slot):
+            del self._waiting[ticket]
+            slot.users.add(ticket)
+            ticket.set_result(served)
 
-    async def _unload(self, stay: Stay, why: str) -> None:
-        """It takes no new request, and ends those that it has."""
-        is_ours = stay.slot.stay is stay
-        stay.detach()
-        await stay.settled.wait()
-        await stay.idle.wait()
-        if is_ours and stay.served:
-            await asyncio.to_thread(stay.served.loaded.close)
-            stay.served = None
-            await asyncio.to_thread(_free_memory)
-            self._forget(stay)
-            log.info("Unloaded %s, as %s", stay.slot.name, why)
-            self._journal.write("model_unloaded", model=stay.slot.name)
-        await stay.gone.wait()
+    def _release(self, slot: Slot, ticket: Ticket) -> None:
+        if not self._waiting.pop(ticket, None):
+            slot.users.discard(ticket)
+            slot.last_used = time.monotonic()
+        self._arrange()
 
-    def _forget(self, stay: Stay) -> None:
-        stay.detach()
-        stay.gone.set()
-        with suppress(ValueError):
-            self._stays.remove(stay)
+    def _arrange(self) -> None:
+        """After every change. Room is made for the first model that lacks it, and none may take
+        that room. Others load if they fit beside it."""
+        free, draining = self.budget - sum(slot.size for slot in self.slots), list[Slot]()
+        for slot in dict.fromkeys(self._waiting.values()):
+            if slot.served or slot.change:
+                continue
+            if not slot.fitted:
+                self._begin(slot, self._open(slot))
+            elif (size := slot.fitted.size) <= free:
+                slot.size, free = size, free - size
+                self._begin(slot, self._load(slot, slot.fitted))
+            elif not draining:
+                draining = self._victims(size - free)
+                free = min(free, free + sum(its.size for its in draining) - size)
+                for victim in draining:
+                    self._unload_if_idle(victim, f"{slot.name} needs the room")
+        self._draining = draining
+        for slot in dict.fromkeys(self._waiting.values()):
+            if slot.served and slot not in draining:
+                self._grant(slot, slot.served)
+
+    def _victims(self, lacking: float) -> list[Slot]:
+        """Those idle longest, and of busy ones those that were chosen before."""
+
+        def rank(slot: Slot) -> tuple[bool, bool, float]:
+            is_busy = bool(slot.users or slot.fitted)
+            return is_busy, slot not in self._draining, slot.last_used
+
+        victims = sorted((slot for slot in self.slots if slot.size), key=rank)
+        for slot in victims[::-1]:
+            if sum(its.size for its in victims) - slot.size >= lacking:
+                victims.remove(slot)
+        return victims
+
+    def _begin(self, slot: Slot, change: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        async def run() -> None:
+            try:
+                await change
+            except Exception as error:
+                self.note_failure(slot, error)
+            slot.change = None
+            self._arrange()
+
+        slot.change = asyncio.create_task(run())
+        return slot.change
+
+    async def _open(self, slot: Slot) -> None:
+        slot.use = (fitted := await _in_background(slot.fit)).use
+        check_fits(slot.name, fitted.size, self.budget)
+        slot.fitted = fitted
+
+    async def _load(self, slot: Slot, fitted: Fitted) -> None:
+        """All who wait are served, however many others need its room by now."""
+        began = time.perf_counter()
+        served = await _in_background(partial(Served.load, fitted.settings))
+        gc.freeze()
+        slot.adopt(served, fitted.size)
+        self._grant(slot, served)
+        log.info("Loaded %s in %.1f s", slot.name, seconds := time.perf_counter() - began)
+        self._journal.write("model_loaded", model=slot.name, bytes=slot.size, seconds=seconds)
+
+    def _unload_if_idle(self, slot: Slot, why: str) -> None:
+        if slot.served and not slot.users:
+            close, slot.served = slot.served.loaded.close, None
+            self._begin(slot, self._unload(slot, close, why))
+
+    async def _unload(self, slot: Slot, close: Callable[[], object], why: str) -> None:
+        await asyncio.to_thread(close)
+        await asyncio.to_thread(_free_memory)
+        slot.size = 0
+        log.info("Unloaded %s, as %s", slot.name, why)
+        self._journal.write("model_unloaded", model=slot.name)
 
 
 def check_fits(name: str, size: int, budget: float) -> None:

@@ -48,6 +48,12 @@ class Pooling(Struct, frozen=True, forbid_unknown_fields=True):
     lowers_case: bool = False
     template_variables: str | None = None  # as JSON, if texts go through its chat template
 
+    def __post_init__(self) -> None:
+        if self.default_prompt not in (None, "query", "document", *dict(self.prompts)):
+            raise ValueError(
+                f"default_prompt_name {self.default_prompt!r} is not among its prompts"
+            )
+
 
 class _Layer(Replicated):
     def __init__(self, inputs: Axis, dense: Dense) -> None:

@@ -37,7 +37,7 @@ class Entry:
         """It opens the model, as only its task tells which of the defaults apply."""
         source = with_model_files(*self.own).settings.model
         from jaxinfer.loader.sources import open_model
-        from jaxinfer.loader.validation import is_ignored, task_of
+        from jaxinfer.loader.validation import is_ignored, task_of, use_of
 
         task = task_of(bundle := open_model(source))
         trained = bundle.info.config.get("max_position_embeddings")
@@ -45,6 +45,8 @@ class Entry:
         def applies(key: str, value: Any) -> bool:
             if key == "engine.max_context" and isinstance(value, int):
                 return task is Task.GENERATE and value <= (trained or value)
+            if key in ("pooling.mode", "pooling.normalize"):
+                return use_of(bundle) == "embed"
             return not is_ignored(key, task)
 
         inherited = (

@@ -62,8 +62,12 @@ class PoolingProcessor:
         size = self.engine.plan.placement.bundle.info.config["vocab_size"]
         if not all(0 <= id < size for ids in texts for id in ids):
             raise RequestError(f"input has a number that is not a token id below {size}")
-        checked = [self.encoder.check(index, Text(ids)) for index, ids in enumerate(texts)]
-        return Work(checked, self._finishing(dimensions))
+        for index, ids in enumerate(texts):
+            if not 0 < len(ids) <= (most := self.encoder.longest):
+                raise RequestError(
+                    f"text {index} has {len(ids)} ids, which are never cut, and not 1 to {most}"
+                )
+        return Work(list(map(Text, texts)), self._finishing(dimensions))
 
     def rerank(
         self, query: str, documents: Iterable[str], truncate: bool | None = None
@@ -71,6 +75,8 @@ class PoolingProcessor:
         self._require("rerank", len(self.labels) == 1)
         if not isinstance(query, str):
             raise RequestError("the query must be a string")
+        if self._cuts(truncate) and self._pooling.template_variables:  # not for each document
+            query = self.encoder.start_of(query, 2 * self.encoder.longest)
         pairs = [(query, document) for document in _listed(documents, "documents")]
         is_squashed = self._pooling.scores_by_sigmoid
         return Work(
@@ -94,8 +100,10 @@ class PoolingProcessor:
     ) -> list[Text]:
         if not isinstance(prompt_name, str | None):
             raise RequestError("prompt_name must be a string")
-        cuts = self._settings.truncate if truncate is None else bool(truncate)
-        return self.encoder.encode(texts, prompt_name, truncate=cuts)
+        return self.encoder.encode(texts, prompt_name, truncate=self._cuts(truncate))
+
+    def _cuts(self, truncate: bool | None) -> bool:
+        return self._settings.truncate if truncate is None else bool(truncate)
 
     def _finishing(self, dimensions: Any) -> Callable[[Vectors], Vectors]:
         width = self.engine.plan.network.pooler.width

@@ -52,7 +52,7 @@ def test_a_layer_takes_no_more_launches_than_on_an_h100(capfd, monkeypatch, targ
     assert set(re.findall(r"for 'sm_(\d+)", report)) == {f"{major}{minor}"}
     spills = re.findall(r"properties for (\w+)\s.* ([1-9]\d*) bytes spill stores", report)
     known = SPILLS.get(target, {})
-    assert not [its for its in spills if int(its[1]) > known.get(re.sub(r"_+\d*$", "", its[0]), 0)]
+    assert not [its for its in spills if int(its[1]) > known.get(its[0].partition("_mosaic")[0], 0)]
 
 
 def reference_step(target, layers, tokens):

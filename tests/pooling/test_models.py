@@ -14,7 +14,7 @@ from jaxinfer.converters.gguf.header import read_header
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
 from jaxinfer.text.tokenizer import Tokenizer
 from tests.support import poolers
-from tests.support.poolers import EMBEDDERS, TEXTS
+from tests.support.poolers import EMBEDDERS, TEXTS, save_yes_or_no
 from tests.support.tiny import edit_json
 
 PAIRS = [("a query", text) for text in TEXTS]
@@ -49,6 +49,23 @@ def test_scores(tmp_path, family):
         poolers.save_classifier(tmp_path, family, ["relevant"])
     with exactly(tmp_path) as llm:
         assert_close(llm.rerank("a query", TEXTS), CrossEncoder(str(tmp_path)).predict(PAIRS))
+
+
+def test_a_pair_is_cut_as_in_sentence_transformers(poolers):
+    sizes = [0, 20, 78, 79, 80, 157, 200]
+    pairs = [("a b " * (m // 2) + "c " * (m % 2), "d " * n) for m in sizes for n in sizes]
+    with exactly(poolers["rerank"]) as llm:
+        ours = [its["relevant"] for its in llm.classify(pairs, truncate=True)]
+        assert_close(ours, CrossEncoder(str(poolers["rerank"])).predict(pairs))
+        huge = llm.rerank("a " * 20_000, ["b " * 30_000] * 100, truncate=True)
+        assert_close(huge, llm.rerank("a " * 78, ["b " * 79]).repeat(100))
+
+
+def test_a_template_keeps_its_ending_when_a_pair_is_cut(tmp_path):
+    with exactly(save_yes_or_no(tmp_path)) as llm:
+        cut = llm.rerank("a " * 500, ["b", "b " * 900], truncate=True)
+        assert_close(cut[:1], llm.rerank("a " * 141, ["b"]))
+        assert_close(cut[1:], llm.rerank("a " * 71, ["b " * 71]))
 
 
 @pytest.mark.parametrize(
@@ -127,6 +144,7 @@ def test_an_onnx_graph_reranks(tmp_path):
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "median"),
         ("2_Dense/config.json", {"use_residual": True}, "use_residual"),
         ("sentence_bert_config.json", {"query_length": 32}, "query_length"),
+        ("config_sentence_transformers.json", {"default_prompt_name": "x"}, "default_prompt_name"),
     ],
 )
 def test_what_would_change_the_vectors_is_refused(embedder, tmp_path, file, change, message):

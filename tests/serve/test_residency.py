@@ -19,13 +19,13 @@ SETTINGS = read_config(Layer("", {"models": {"a": {}}})).settings
 class World:
     def __init__(self, budget, sizes):
         self.budget, self.sizes, self.loaded, self.peak = budget, sizes, [], 0
-        self.residency = Residency(SETTINGS, budget, Journal(None))
         self.slots = {n: Slot(n, lambda n=n: Fitted(n, sizes[n], "embed")) for n in sizes}
+        self.residency = Residency(SETTINGS, [*self.slots.values()], budget, Journal(None))
 
     def load(self, name):
         self.loaded.append(name)
         self.peak = max(self.peak, sum(map(self.sizes.get, self.loaded)))
-        model = SimpleNamespace(stopped=None, close=lambda: self.loaded.remove(name))
+        model = SimpleNamespace(stopped=None, use="embed", close=lambda: self.loaded.remove(name))
         return SimpleNamespace(loaded=model, settings=SETTINGS)
 
     async def use(self, name, work=None):
@@ -64,7 +64,7 @@ def test_a_busy_model_ends_its_requests_and_takes_no_more_ahead_of_one_that_wait
         done, uses = asyncio.Event(), []
         for name in "aba":
             uses.append(asyncio.create_task(world.use(name, done.wait())))
-            while name == "b" and world.slots["a"].stay:
+            while name == "b" and world.residency.is_ready(world.slots["a"]):
                 await asyncio.sleep(0)
         await asyncio.sleep(0.05)
         assert world.loaded == ["a"]
@@ -73,6 +73,24 @@ def test_a_busy_model_ends_its_requests_and_takes_no_more_ahead_of_one_that_wait
         assert [slot.loads for slot in world.slots.values()] == [2, 1]
 
     asyncio.run(run(world(1, a=1, b=1)))
+
+
+def test_a_wait_for_room_holds_up_no_model_that_fits_and_ends_with_its_request(world):
+    async def run(world):
+        await world.use("small")
+        await world.use("a")
+        busy = asyncio.create_task(world.use("a", asyncio.Event().wait()))
+        waiting = asyncio.create_task(world.use("b"))
+        while world.residency.is_ready(world.slots["a"]):
+            await asyncio.sleep(0)
+        await world.use("other")
+        behind = asyncio.create_task(world.use("a"))
+        waiting.cancel()
+        await behind
+        assert world.loaded == ["small", "a", "other"]
+        busy.cancel()
+
+    asyncio.run(asyncio.wait_for(run(world(7, a=5, b=5, small=1, other=1)), 60))
 
 
 def test_one_whose_engine_has_stopped_loads_again(world):

@@ -24,6 +24,7 @@ def several(poolers, scripted, tmp_path_factory):
     folder = tmp_path_factory.mktemp("several")
     (folder / "config.toml").write_text(f"""
         engine = {{ precision = "exact", max_concurrency = 2, max_context = 512 }}
+        pooling.normalize = true
         logging.request_jsonl = "events.jsonl"
         [models]
         e = {{ path = "{poolers["embed"]}" }}
@@ -135,6 +136,11 @@ def test_mistakes(several, route, body, message):
     answer = post(several, route, **body)
     assert answer.status_code == 400
     assert message in answer.json()["error"]["message"]
+
+
+def test_the_wrong_task_loads_nothing(several):
+    assert "generates text" in post(several, "/v1/embeddings", model="chat", input="a").text
+    assert statuses(several)["chat"] == "unloaded"
 
 
 def test_an_unknown_name_opens_nothing_but_gets_a_model_on_messages(several, scripted):

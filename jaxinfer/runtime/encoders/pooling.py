@@ -121,7 +121,7 @@ def _network(bundle: Bundle, settings: Settings) -> Network:
     config, asked = bundle.info.config, settings.pooling
     own = dict(config.get(POOLING, {}))
     if asked.mode or asked.normalize is not None:
-        if own.get("labels") or len(own.get("modes", ())) > 1:
+        if own.get("labels") or (asked.mode and len(own.get("modes", ())) > 1):
             raise ConfigError(
                 f"{bundle.info.name} has a head of its own, so [pooling] cannot change that"
             )
