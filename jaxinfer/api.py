@@ -1,9 +1,18 @@
 """The Python front: `load`, `generate` and `LLM`."""
 
+import asyncio
 import os
 import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import aclosing, closing, contextmanager
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -13,7 +22,7 @@ from jaxinfer.config import Layer
 from jaxinfer.config.values import expanded
 from jaxinfer.converters.watching import Watch, watching
 from jaxinfer.errors import RequestError
-from jaxinfer.frontend import blocking, scoring
+from jaxinfer.frontend import awaiting, blocking, scoring
 from jaxinfer.frontend.processor import Processor
 from jaxinfer.frontend.prompts import Prompt
 from jaxinfer.frontend.request_state import RequestState
@@ -54,23 +63,50 @@ class LLM:
     @_call()
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """Answers a string (one user turn), a list of messages or a list of token ids."""
-        return blocking.complete(self._processor, self._prepare([prompt], **options))[0]
+        return blocking.complete(self._processor, [self._prepare(prompt, options)])[0]
 
     @_call()
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Delta, None, None]:
         """Like `generate`, piece by piece. Closing the iterator cancels the request."""
-        return self._streamed(self._deltas(*self._prepare([prompt], **options)))
+        return self._streamed(self._deltas(self._prepare(prompt, options)))
+
+    async def agenerate(self, prompt: Prompt, **options: Any) -> Completion:
+        """`generate`, for asyncio. Cancelling its task cancels the request."""
+        state = await asyncio.to_thread(_call()(self._prepare), prompt, options)
+        updates = awaiting.updates(self._processor, state, Completion)
+        return blocking.gathered([its async for its in updates if isinstance(its, Completion)])
+
+    async def astream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Delta, None]:
+        """`stream`, for asyncio."""
+        state = await asyncio.to_thread(_call()(self._prepare), prompt, options)
+        async with aclosing(awaiting.updates(self._processor, state, Delta)) as updates:
+            async for update in updates:
+                if isinstance(update, Delta):
+                    yield update
 
     @_call()
-    def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]:
-        """Answers all prompts, in order. They are all checked before any runs."""
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        options: Iterable[Mapping[str, Any] | None] | None = None,
+        **common: Any,
+    ) -> list[Completion]:
+        """Answers all prompts, in order. They are all checked before any runs.
+
+        `options` has each prompt's own, which win over the keywords.
+        """
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise RequestError(
                 f"generate_batch takes a list of prompts, not {type(prompts).__name__}"
             )
-        states = self._prepare(interrupts.exempt(prompts), **options)
+        usual, given = self._building(common), interrupts.exempt(prompts)
+        if options is None:
+            states = list(map(usual, given))
+        else:
+            pairs = _with_options(list(given), options)
+            states = [(self._building({**common, **own}) if own else usual)(p) for p, own in pairs]
         with progress("Generating", len(states)) as advance:
-            return blocking.complete(self._processor, states, advance)
+            return blocking.complete(self._processor, self._processor.together(states), advance)
 
     @_call()
     def score(
@@ -143,20 +179,16 @@ class LLM:
         """Fails while a request uses it."""
         self._processor.engine.unload_adapter(name)
 
-    def _prepare(
-        self,
-        prompts: Iterable[Prompt],
-        /,
-        images: Any = None,
-        videos: Any = None,
-        audios: Any = None,
-        **options: Any,
-    ) -> list[RequestState]:
-        given = images, videos, audios
-        if any(its is not None for its in given) and options.get("chat") is False:
+    def _prepare(self, prompt: Prompt, options: Mapping[str, Any]) -> RequestState:
+        return self._processor.together([self._building(options)(prompt)])[0]
+
+    def _building(self, options: Mapping[str, Any]) -> Callable[[Prompt], RequestState]:
+        rest = dict(options)
+        media = [rest.pop(name, None) for name in ("images", "videos", "audios")]
+        if any(its is not None for its in media) and rest.get("chat") is False:
             raise RequestError("images, videos and audios need a conversation, not bare text")
-        with_media = (attached(prompt, *given) for prompt in prompts)
-        return self._processor.prepare_batch(with_media, options)
+        builder = self._processor.builder(rest)
+        return lambda prompt: builder.build(attached(prompt, *media))
 
     def _deltas(self, state: RequestState) -> Generator[Delta, None, None]:
         with closing(blocking.updates(self._processor, [state])) as updates:
@@ -181,6 +213,13 @@ class LLM:
 
     def __repr__(self) -> str:
         return f"<LLM {self._loaded.description}>"
+
+
+def _with_options(prompts: list[Prompt], options: Any) -> Iterator[tuple[Prompt, Any]]:
+    each = list(options) if isinstance(options, Iterable) else [options]
+    if len(each) != len(prompts) or not all(isinstance(its, Mapping | None) for its in each):
+        raise RequestError(f"options must be a list with a dict for each of {len(prompts)} prompts")
+    return zip(prompts, each, strict=True)
 
 
 @_call()

@@ -46,8 +46,13 @@ def complete(
             if isinstance(update, Completion):
                 done[index].append(update)
                 on_done(len(done[index]) == len(states[index].replies))
-    ordered = (sorted(replies, key=lambda reply: reply.index) for replies in done)
-    return [replace(first, others=others) for first, *others in ordered]
+    return list(map(gathered, done))
+
+
+def gathered(replies: Iterable[Completion]) -> Completion:
+    """The first of a prompt's replies, with the others in it."""
+    first, *others = sorted(replies, key=lambda reply: reply.index)
+    return replace(first, others=others)
 
 
 def scored(

@@ -86,8 +86,10 @@ class Processor:
     def prepare_batch(
         self, prompts: Iterable[Prompt], given: Mapping[str, Any]
     ) -> list[RequestState]:
-        builder = RequestBuilder(self, self.defaults.updated(**given))
-        return self.together(list(map(builder.build, prompts)))
+        return self.together(list(map(self.builder(given).build, prompts)))
+
+    def builder(self, given: Mapping[str, Any]) -> "RequestBuilder":
+        return RequestBuilder(self, self.defaults.updated(**given))
 
     def together(self, states: Sequence[RequestState]) -> list[RequestState]:
         """As those of one call, which computes each common prefix once."""

@@ -7,8 +7,6 @@ from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.config import Options
 from jaxinfer.config.schema import Model
@@ -150,7 +148,7 @@ class PromptEncoder:
         return EncodedPrompt(ids, ends=self._infill.ends)
 
     def _encode_plain(self, prompt: Any, options: Options) -> list[int]:
-        given = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+        given = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # any library's array
         if not isinstance(given, str | list | tuple):
             raise RequestError("a prompt is a string, a list of messages or a list of token ids")
         for name in ("tools", "continue_final_message", "chat_template_kwargs"):

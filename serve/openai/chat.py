@@ -107,8 +107,11 @@ async def create(call: Call) -> Response:
         chunks = _chunks(generation, body, head | {"object": "chat.completion.chunk"})
         return call.stream(chunks, common.failure_event)
     replies = await generation.complete()
-    choices = await generation.compose(lambda: [_choice(done) for _, done in replies])
+    choices = await generation.compose(
+        lambda: [_choice(done) | body.token_ids(token_ids=done.token_ids) for _, done in replies]
+    )
     answer = {"object": "chat.completion", "choices": choices}
+    answer |= body.token_ids(prompt_token_ids=generation.states[0].prompt)
     return json_response(head | answer | _totals(generation))
 
 
@@ -128,10 +131,12 @@ async def _chunks(generation: Generation, body: ChatRequest, head: Fields) -> As
         return head | {"choices": [choice | more]}
 
     for index in range(len(generation.states[0].replies)):
-        yield event(chunk(index, {"role": "assistant", "content": ""}))
+        ids = {} if index else body.token_ids(prompt_token_ids=generation.states[0].prompt)
+        yield event(chunk(index, {"role": "assistant", "content": ""}) | ids)
     async for _, update in generation.updates():
         if isinstance(update, Completion):
-            yield event(chunk(update.index, {}, finish_reason=update.finish_reason))
+            ids = body.token_ids(token_ids=update.token_ids)
+            yield event(chunk(update.index, {}, finish_reason=update.finish_reason, **ids))
         else:
             logprobs = _logprobs(update.text_logprobs) if update.text_logprobs else None
             yield event(chunk(update.index, _delta(update), logprobs=logprobs))

@@ -161,9 +161,13 @@ class _StreamOptions(Struct):
 class ChoicesRequest(OpenAIRequest):
     """Of Chat Completions or Completions, whose answer is a list of choices."""
 
+    return_token_ids: bool | None = None  # vLLM's
     stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
     best_of: int | None = None
     n_probs: int | None = None  # llama.cpp's
+
+    def token_ids(self, **named: list[int]) -> Fields:
+        return {name: encoded(ids) for name, ids in named.items() if self.return_token_ids}
 
     def check_best_of(self) -> None:
         if self.best_of not in (None, self.n_cmpl or self.n or 1):

@@ -144,6 +144,9 @@ async def create(call: Call) -> Response:
         text, logprobs = echo = _echo(body, tokenizer, nth, generation.states[nth])
         choice = _Choice(index, body, tokenizer, echo)
         piece = choice.piece(text + done.text, logprobs + (done.logprobs or []), done.finish_reason)
+        piece |= body.token_ids(
+            prompt_token_ids=generation.states[nth].prompt, token_ids=done.token_ids
+        )
         return encoded(piece | _prompt_logprobs(body, done))
 
     replies = await generation.complete()
@@ -163,7 +166,9 @@ async def _chunks(
 
     async for nth, update in generation.updates():
         index = nth * len(generation.states[nth].replies) + update.index
+        ids = Fields()
         if index not in choices:
+            ids = body.token_ids(prompt_token_ids=generation.states[nth].prompt)
             echoed = await generation.compose(partial(begin, index, nth))
             if body.echo:
                 yield event(head | {"choices": [echoed]})
@@ -172,7 +177,8 @@ async def _chunks(
         else:
             piece = choices[index].piece("", [], update.finish_reason)
             piece |= await generation.compose(partial(_prompt_logprobs, body, update))
-        yield event(head | {"choices": [piece]})
+            ids |= body.token_ids(token_ids=update.token_ids)
+        yield event(head | {"choices": [piece | ids]})
     if body.stream_options.include_usage:
         yield event(head | {"choices": [], "usage": common.usage(generation)})
     yield common.DONE

@@ -157,3 +157,23 @@ def test_tokenize_and_detokenize_with_one_bos_everywhere(server):
     assert post("v1/responses/input_tokens", input="hi")["input_tokens"] == len(chat)
     assert post("v1/messages/count_tokens", **HI)["input_tokens"] == len(chat)
     assert "not a token id" in post("detokenize", tokens=[9999])["error"]["message"]
+
+
+def test_token_ids_come_on_request_as_in_vllm(server, reciter):
+    client, turns = server.client(), [{"role": "user", "content": "hi"}]
+    ids = reciter._processor.tokenize(turns, {})
+    expected, asked = reciter.generate(turns).token_ids, {"extra_body": {"return_token_ids": True}}
+    chat = client.chat.completions.create(model="m", messages=turns, **asked)
+    assert (chat.prompt_token_ids, chat.choices[0].token_ids) == (ids, expected)
+    first, *_, last = client.chat.completions.create(
+        model="m", messages=turns, stream=True, **asked
+    )
+    assert (first.prompt_token_ids, last.choices[0].token_ids) == (ids, expected)
+
+    body = {"prompt": ids, "max_tokens": 99, "return_token_ids": True}
+    (choice,) = httpx.post(url := f"{server.url}/v1/completions", json=body).json()["choices"]
+    assert (choice["prompt_token_ids"], choice["token_ids"]) == (ids, expected)
+    events = httpx.post(url, json=body | {"stream": True}).text.split("data: ")[1:-1]
+    first, *_, last = (json.loads(event)["choices"][0] for event in events)
+    assert (first["prompt_token_ids"], last["token_ids"]) == (ids, expected)
+    assert "token_ids" not in httpx.post(url, json={"prompt": ids}).text
