@@ -46,6 +46,7 @@ FAST := test_api.py bench cli/test_commands.py cli/test_transcribe.py serve/test
 	multimodal/test_pictures.py multimodal/test_sounds.py text/test_chat.py text/test_tools.py \
 	text/test_output.py sampling converters/test_safetensors.py converters/test_gguf.py \
 	models/test_config_keys.py models/test_encoder_decoders.py checkpoint ops/test_rowwise.py \
+	serve/test_residency.py pooling/test_interface.py \
 	ops/test_experts.py ops/test_selection.py quant/test_pieces.py config/test_settings.py
 
 test-fast: setup

@@ -1,17 +1,15 @@
 """The engine for a model that pools. A step takes texts from each waiting request in turn."""
 
 import threading
-from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxinfer.engine.stats import Counters, Usage
-from jaxinfer.engine.thread import EngineThread
+from jaxinfer.engine.encoder_engine import EncoderEngine
 from jaxinfer.errors import EngineError, EngineStopped
 from jaxinfer.runtime.encoders.pooling import PoolingRunner, Text
 
@@ -32,20 +30,10 @@ class _Job:
             self.outcome.set_exception(error) if error else self.outcome.set_result(self.vectors)
 
 
-class PoolingEngine(EngineThread[PoolingRunner]):
+class PoolingEngine(EncoderEngine[PoolingRunner, _Job]):
     def __init__(self, runner: PoolingRunner) -> None:
-        self.plan, self._counters = runner.encoder, Counters()
-        self._waiting, self._lone = deque[_Job](), threading.Lock()
-        self._running: list[tuple[_Job, int]] = []
+        self.plan, self._lone = runner.encoder, threading.Lock()
         super().__init__(runner)
-
-    @property
-    def counters(self) -> Counters:
-        return replace(self._counters)
-
-    @property
-    def usage(self) -> Usage:
-        return Usage(len(self._running), len(self._waiting) + self._inbox.qsize())
 
     def submit(self, texts: Sequence[Text]) -> Future[Vectors]:
         """Cancelling the future drops the texts that have not run."""
@@ -69,47 +57,39 @@ class PoolingEngine(EngineThread[PoolingRunner]):
         finally:
             outcome.cancel()  # as at Ctrl-C
 
-    def close(self) -> None:
-        """Also waits until the device's memory is free."""
-        self.stop("the model has been closed")
-        self.join()
-
-    def _step_until_stopped(self, runner: PoolingRunner) -> None:
-        while not self.stopped:
-            self._read_inbox(wait=not self._waiting)
-            if not self.stopped and (tokens := self._take()):
-                self._step(runner, tokens)
-
-    def _take(self) -> int:
-        """Fills a step, and gives its tokens. A job whose text does not fit is next."""
-        room, tokens, waiting = self.plan.step_tokens, 0, self._waiting
+    def _take(self) -> list[int]:
+        """Fills a step, and gives each text's index in its job. One that does not fit is next."""
+        room, tokens, waiting, indices = self.plan.step_tokens, 0, self._waiting, list[int]()
         (most,) = self.plan.rows_of(room)
-        while waiting and len(self._running) < most:
+        while waiting and len(indices) < most:
             job = waiting[0]
             if job.outcome.done():
                 waiting.popleft()
                 continue
             if tokens and tokens + len(job.texts[job.taken].ids) > room:
                 break
-            self._running.append((waiting.popleft(), job.taken))
+            self._running.append(waiting.popleft())
+            indices.append(job.taken)
             tokens, job.taken = tokens + len(job.texts[job.taken].ids), job.taken + 1
             waiting.extend([job] * (job.taken < len(job.texts)))
-        return tokens
+        return indices
 
-    def _step(self, runner: PoolingRunner, tokens: int) -> None:
-        vectors = runner.step([job.texts[index] for job, index in self._running])
-        done, self._running = self._running, []
+    def _step(self, runner: PoolingRunner) -> None:
+        if not (indices := self._take()):
+            return
+        taken = list(zip(self._running, indices, strict=True))
+        vectors = runner.step(texts := [job.texts[index] for job, index in taken])
+        self._running = []
         self._counters.steps += 1
-        self._counters.rows += len(done)
-        self._counters.prefill_tokens += tokens
-        are_finite = np.isfinite(vectors).min(axis=1)
-        for (job, index), vector, is_finite in zip(done, vectors, are_finite, strict=True):
+        self._counters.rows += len(texts)
+        self._counters.prefill_tokens += sum(len(text.ids) for text in texts)
+        for (job, index), vector in zip(taken, vectors, strict=True):
             job.vectors[index] = vector
-            if not is_finite:
+            if not np.isfinite(vector).all():
                 job.end(EngineError(_NOT_FINITE))
             elif index == len(job.texts) - 1:
                 job.end()
 
     def _fail_all(self) -> None:
-        for job in (*self._waiting, *(job for job, _ in self._running)):
+        for job in (*self._waiting, *self._running):
             job.end(EngineStopped(self.stopped))

@@ -2,11 +2,10 @@
 
 import math
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
-from jaxinfer.engine.stats import Counters, Usage
-from jaxinfer.engine.thread import EngineThread
+from jaxinfer.engine.encoder_engine import EncoderEngine
 from jaxinfer.errors import EngineError, EngineStopped
 from jaxinfer.runtime.encoders.conformer import Carried, ConformerRunner, Row
 from jaxinfer.runtime.encoders.transducers import Emitted
@@ -20,20 +19,10 @@ class _Job:
     outcome: Future[tuple[Emitted, Carried]] = field(default_factory=Future)
 
 
-class ConformerEngine(EngineThread[ConformerRunner]):
+class ConformerEngine(EncoderEngine[ConformerRunner, _Job]):
     def __init__(self, runner: ConformerRunner) -> None:
-        self.plan, self._counters = runner.encoder, Counters()
-        self._running: list[_Job] = []
-        self._waiting: list[_Job] = []
+        self.plan = runner.encoder
         super().__init__(runner)
-
-    @property
-    def counters(self) -> Counters:
-        return replace(self._counters)
-
-    @property
-    def usage(self) -> Usage:
-        return Usage(len(self._running), len(self._waiting) + self._inbox.qsize())
 
     def run(self, row: Row, carried: Carried | None) -> tuple[Emitted, Carried]:
         """Waits for the step."""
@@ -43,17 +32,6 @@ class ConformerEngine(EngineThread[ConformerRunner]):
         if not all(map(math.isfinite, emitted.logprobs)):
             raise EngineError("the model gave logits that are not finite")
         return emitted, carried
-
-    def close(self) -> None:
-        """Also waits until the device's memory is free."""
-        self.stop("the model has been closed")
-        self.join()
-
-    def _step_until_stopped(self, runner: ConformerRunner) -> None:
-        while not self.stopped:
-            self._read_inbox(wait=not self._waiting)
-            if self._waiting and not self.stopped:
-                self._step(runner)
 
     def _step(self, runner: ConformerRunner) -> None:
         """The oldest goes first, and takes along others of its length, so none starves."""
@@ -72,6 +50,7 @@ class ConformerEngine(EngineThread[ConformerRunner]):
             job.outcome.set_result(result)
 
     def _fail_all(self) -> None:
-        jobs, self._running, self._waiting = self._running + self._waiting, [], []
+        jobs, self._running = [*self._running, *self._waiting], []
+        self._waiting.clear()
         for job in jobs:
             job.outcome.set_exception(EngineStopped(self.stopped))

@@ -32,7 +32,7 @@ HARMLESS = {
         @.attention.value_length_swa @.n_deepstack_layers clip.vision.feed_forward_length
         clip.vision.projection_dim clip.vision.image_size
     """,
-    "they shape embeddings and labels, not logits": """
+    "they shape embeddings and labels, not logits: see tests/pooling": """
         @.pooling_type @.embedding_length_out @.classifier.output_labels @.{dense}_feat_in
         @.{dense}_feat_out
     """,

@@ -256,6 +256,7 @@ def test_whisper_large_writes_its_source_in_place(h100):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.exhaustive(when=lambda config: config["model_type"] == "bert")
 @pytest.mark.parametrize(
     "config",
     [
