@@ -17,10 +17,11 @@ PYTHON ?= $(firstword $(if $(CUDA),$(foreach name,python3 python3.12 python3.13 
 BIN := $(VENV)/bin
 PEER := .tools/llama-cpp-python
 SPEECH_PEER := .tools/faster-whisper
+INTEGRATIONS := .venv-integrations
 OPENVINO := .tools/openvino
 export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
 
-.PHONY: setup serve test test-fast test-parity test-pallas test-install test-arm lint bench bench-features bench-second-turn bench-experts bench-speculation bench-speech bench-embedding bench-serving bench-host bench-tools llama-quantize gpu-check gpu-wheels
+.PHONY: setup serve test test-fast test-parity test-pallas test-install test-integrations test-arm lint bench bench-features bench-second-turn bench-experts bench-speculation bench-speech bench-embedding bench-serving bench-host bench-tools bench-training llama-quantize gpu-check gpu-wheels
 
 serve: $(VENV)/.runtime
 	$(BIN)/python -m jaxinfer.serve $(CONFIG)
@@ -65,6 +66,9 @@ test-pallas: $(PALLAS_VENV)/.ready
 # Installs the last commit as a user would, on the newer Python.
 test-install:
 	scripts/check-install $(PALLAS_PYTHON) "git+file://$(CURDIR)"
+
+test-integrations: $(INTEGRATIONS)/.ready
+	$(HASTE) $(INTEGRATIONS)/bin/python -m pytest tests/integrations $(ARGS)
 
 test-arm: setup
 	$(PYTEST) tests/cpu_kernels/test_arm_engine.py --exhaustive $(ARGS)
@@ -113,6 +117,9 @@ bench-host: $(VENV)/.runtime
 bench-tools: setup
 	$(BIN)/python -m benchmarks.tools $(ARGS)
 
+bench-training: $(INTEGRATIONS)/.ready
+	$(INTEGRATIONS)/bin/python -m benchmarks.training $(ARGS)
+
 gpu-check:
 	PYTHON=$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) scripts/gpu-check $(ARGS)
 
@@ -143,6 +150,13 @@ $(PALLAS_VENV)/.ready: pyproject.toml
 	test -x $(PALLAS_VENV)/bin/python || $(PALLAS_PYTHON) -m venv $(PALLAS_VENV)
 	$(PALLAS_VENV)/bin/python -m pip install --quiet --upgrade 'pip>=25.1'
 	$(PALLAS_VENV)/bin/python -m pip install --quiet --editable . --group pallas
+	touch $@
+
+# Tunix needs an older transformers than the other tests do.
+$(INTEGRATIONS)/.ready: pyproject.toml
+	test -x $(INTEGRATIONS)/bin/python || $(PYTHON) -m venv $(INTEGRATIONS)
+	$(INTEGRATIONS)/bin/python -m pip install --quiet --upgrade 'pip>=25.1'
+	$(INTEGRATIONS)/bin/python -m pip install --quiet --editable '.[lm-eval,tunix]' --group integrations
 	touch $@
 
 # From source, for this CPU: prebuilt packages target older ones and can be ten times slower.

@@ -43,7 +43,7 @@ def convert(model: Model, out: Path) -> None:
     """Writes a checkpoint at `out`, which must not exist yet or be an empty folder."""
 
     def read() -> Bundle:
-        _require_vacant(out)
+        require_vacant(out)
         return read_model(model)
 
     save(read, origin_of(model), out)
@@ -82,7 +82,7 @@ def _as_text(name: str) -> str:
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
-def _require_vacant(out: Path) -> None:
+def require_vacant(out: Path) -> None:
     with suppress(FileNotFoundError):
         if not stat.S_ISDIR(out.stat().st_mode) or any(out.iterdir()):
             raise ModelError(f"{out} already exists")

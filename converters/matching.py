@@ -2,10 +2,9 @@
 
 import logging
 import math
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import nnx
@@ -86,35 +85,60 @@ def match_predictor(
 def match_module(
     path: Path, model: nnx.Module, found: Mapping[str, Weight], names: Names
 ) -> dict[str, Weight]:
-    declared, stacks = declared_weights(model), their_names(model, names)
-    turned = [name for name in declared if name.endswith(names.turned)]
-    declared |= {name: declared[name].turned for name in turned}
-    found = _with_parts_stacked(found, names)
-    for ending, endings in names.joined.items():
-        for joined in (name for name in found if name.endswith(ending)):
-            parts = [joined.removesuffix(ending) + part for part in endings]
-            if all(part in stacks for part in parts):
-                stacks[joined] = [name for part in parts for name in stacks.pop(part)]
+    return Naming.of(model, names).match(path, found)
 
-    weights: dict[str, Weight] = {}
-    for theirs, ours in stacks.items():
-        first, rows = declared[ours[0]], [declared[name].shape[0] for name in ours]
-        if theirs not in found and theirs.endswith(names.zeros):
-            weights[ours[0]] = Weight.of(np.zeros(first.shape, np.float32))
-            continue
-        if theirs not in found:
-            raise ModelError(f"{path} lacks the tensor {theirs}")
-        weight = _as_declared(found[theirs], theirs, names, first)
-        if weight.shape != (shape := (sum(rows), *first.shape[1:])):
+
+class Naming(NamedTuple):
+    """A network's weights, as a file format has them."""
+
+    names: Names
+    declared: dict[str, Declared]  # with those that it has turned, turned
+    stacks: dict[str, list[str]]  # `their_names`
+
+    @staticmethod
+    def of(model: nnx.Module, names: Names) -> "Naming":
+        declared = declared_weights(model)
+        declared |= {n: its.turned for n, its in declared.items() if n.endswith(names.turned)}
+        return Naming(names, declared, their_names(model, names))
+
+    def with_joined(self, found: Iterable[str]) -> dict[str, list[str]]:
+        """The stacks of a file that has those tensors."""
+        stacks = dict(self.stacks)
+        for ending, endings in self.names.joined.items():
+            for joined in (name for name in found if name.endswith(ending)):
+                parts = [joined.removesuffix(ending) + part for part in endings]
+                if all(part in stacks for part in parts):
+                    stacks[joined] = [name for part in parts for name in stacks.pop(part)]
+        return stacks
+
+    def match(self, path: Path, found: Mapping[str, Weight]) -> dict[str, Weight]:
+        found, zeros = _with_parts_stacked(found, self.names), {}
+        for theirs, (ours, *_) in self.with_joined(found).items():
+            if theirs not in found and not theirs.endswith(self.names.zeros):
+                raise ModelError(f"{path} lacks the tensor {theirs}")
+            if theirs not in found:
+                zeros[ours] = Weight.of(np.zeros(self.declared[ours].shape, np.float32))
+        return self.match_some(path, found) | zeros
+
+    def match_some(self, path: Path, found: Mapping[str, Weight]) -> dict[str, Weight]:
+        names, declared, weights = self.names, self.declared, dict[str, Weight]()
+        stacks = self.with_joined(found := _with_parts_stacked(found, names))
+        for theirs, ours in (pair for pair in stacks.items() if pair[0] in found):
+            first, rows = declared[ours[0]], [declared[name].shape[0] for name in ours]
+            weight = _as_declared(found[theirs], theirs, names, first)
+            if weight.shape != (shape := (sum(rows), *first.shape[1:])):
+                raise ModelError(
+                    f"{path}: {theirs} has shape {weight.shape}, but the config implies {shape}"
+                )
+            weights |= zip(ours, weight.split(rows, first.experts or 1), strict=True)
+        if extra := [
+            name for name in sorted(found.keys() - stacks) if not _is_zero_bias(name, found)
+        ]:
             raise ModelError(
-                f"{path}: {theirs} has shape {weight.shape}, but the config implies {shape}"
+                f"{path} has tensors that its architecture does not use, such as {extra[0]}"
             )
-        weights |= zip(ours, weight.split(rows, first.experts or 1), strict=True)
-    if extra := [name for name in sorted(found.keys() - stacks) if not _is_zero_bias(name, found)]:
-        raise ModelError(
-            f"{path} has tensors that its architecture does not use, such as {extra[0]}"
-        )
-    return weights | {name: weights[name].turned(declared[name].experts) for name in turned}
+        turned = (name for name in weights if name.endswith(names.turned))
+        return weights | {name: weights[name].turned(declared[name].experts) for name in turned}
 
 
 def _with_parts_stacked(found: Mapping[str, Weight], names: Names) -> dict[str, Weight]:
@@ -138,8 +162,8 @@ def _as_declared(weight: Weight, theirs: str, names: Names, declared: Declared) 
         return weight.reshaped(declared.shape) if fits else weight
     if declared.shape == (1, *weight.shape):
         return weight.mapped(lambda vector: vector[None], declared.shape)
-    changes = (change for pattern, change in names.values.items() if re.search(pattern, theirs))
-    return weight.mapped(change, weight.shape) if (change := next(changes, None)) else weight
+    change = names.change_of(theirs)
+    return weight.mapped(change.to_ours, weight.shape) if change else weight
 
 
 def _is_zero_bias(name: str, found: Mapping[str, Weight]) -> bool:

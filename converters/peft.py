@@ -19,6 +19,7 @@ from jaxinfer.errors import ModelError
 from jaxinfer.layers.lora import HALVES, LoRAWeights, adaptable
 from jaxinfer.models.registry import find_family
 from jaxinfer.models.tower import table
+from jaxinfer.quant.arrays import numpy_for
 
 _TOWERS = {
     "vision": re.compile(
@@ -36,6 +37,11 @@ _Pairs = dict[str, dict[str, Stored]]  # by their name of a module, its A and B
 class Lora(NamedTuple):
     weights: dict[str, LoRAWeights]  # by the names of our modules, with the scale folded in
     towers: dict[str, str]  # by modality, a tensor that changes that tower, and is not applied
+    config: LoraConfig | None = None
+
+    def check_rank(self, source: Path, most: int) -> None:
+        if (rank := max((len(down) for down, _ in self.weights.values()), default=0)) > most:
+            raise ModelError(f"{source} has rank {rank}, but engine.max_adapter_rank is {most}")
 
 
 @unchanging()
@@ -46,6 +52,13 @@ def highest_rank(folder: Path) -> int:
 @unchanging()
 def read_adapter(folder: Path, info: ModelInfo) -> Lora:
     return _read(folder, *_open(folder), info)
+
+
+def adapter_from(
+    source: Path, config: LoraConfig, tensors: Mapping[str, Stored], info: ModelInfo
+) -> Lora:
+    used = {name: tensor for name, tensor in tensors.items() if not _HARMLESS.search(name)}
+    return _read(source, config, used, info)
 
 
 def read_own_adapter(
@@ -78,7 +91,7 @@ def _read(folder: Path, config: LoraConfig, tensors: Mapping[str, Stored], info:
         for modality, pattern in _TOWERS.items()
         if (name := _changing({n: x for n, x in tensors.items() if pattern.search(n)}))
     }
-    return Lora(_fitted(folder, config, _paired(folder, tensors), info), towers)
+    return Lora(_fitted(folder, config, _paired(folder, tensors), info), towers, config)
 
 
 def _changing(tensors: Mapping[str, Stored]) -> str | None:
@@ -116,9 +129,10 @@ def _fitted(
                 f"{(len(up), down.shape[1])}, not {(sum(rows), columns)}"
             )
         up = up.T * np.float32(config.scale(theirs, len(down)))
-        if not (np.isfinite(down).all() and np.isfinite(up).all()):
+        xp = numpy_for(up)
+        if not (xp.isfinite(down).all() and xp.isfinite(up).all()):
             raise ModelError(f"{folder}: the weights for {theirs} are not finite")
-        parts = np.hsplit(up, np.cumsum(rows)[:-1])
+        parts = xp.hsplit(up, np.cumsum(rows)[:-1])
         adapter |= {module: (down, part) for module, part in zip(ours, parts, strict=True)}
     return adapter
 

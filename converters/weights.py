@@ -3,8 +3,11 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,6 +15,7 @@ from jaxinfer.checkpoint.bundle import Bundle, ModelInfo, TensorInfo
 from jaxinfer.converters.text_files import TextAssets
 from jaxinfer.models.family import REORDERED, Family
 from jaxinfer.quant import Floats, Tensor
+from jaxinfer.quant.arrays import numpy_for
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Weight:
         if self.info != other.info:
             return False
         ours, theirs = self.read().parts, other.read().parts
-        return all(np.array_equal(ours[name], theirs[name]) for name in ours)
+        return all(numpy_for(its).array_equal(its, theirs[name]) for name, its in ours.items())
 
     def rows(self, chosen: NDArray[Any]) -> "Weight":
         info = TensorInfo(self.info.format, (len(chosen), *self.shape[1:]))
@@ -53,9 +57,13 @@ class Weight:
         shape = (len(weights) * rows, columns)
 
         def read() -> Tensor:
+            tensors = (weight.read() for weight in weights)
+            if (first := next(tensors)).is_on_device:
+                each = [tensor.parts for tensor in (first, *tensors)]
+                return Tensor(format, shape, jax.tree.map(lambda *xs: jnp.vstack(xs), *each))
             parts = {name: np.empty(p.shape, p.dtype) for name, p in format.parts(shape).items()}
-            for index, weight in enumerate(weights):
-                for name, part in weight.read().parts.items():
+            for index, tensor in enumerate(chain([first], tensors)):
+                for name, part in tensor.parts.items():
                     parts[name][index * rows : (index + 1) * rows] = part
             return Tensor(format, shape, parts)
 
@@ -91,7 +99,7 @@ class Weight:
 
         def read() -> Tensor:
             values = plain.read().parts["values"].reshape(experts, -1, columns)
-            return Tensor.of_floats(np.ascontiguousarray(values.swapaxes(1, 2)).reshape(shape))
+            return Tensor.of_floats(values.swapaxes(1, 2).ravel().reshape(shape))
 
         return Weight(TensorInfo(plain.info.format, shape), read)
 

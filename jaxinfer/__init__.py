@@ -7,7 +7,7 @@ from jaxinfer.errors import Error
 from jaxinfer.platform import forks
 
 if TYPE_CHECKING:
-    from jaxinfer.api import LLM, generate, load
+    from jaxinfer.api import LLM, generate, load, read_weights
     from jaxinfer.results import Completion, Delta, Logprob, Score, ToolCall
     from jaxinfer.speech.transcript import Segment, Transcript, Word
 
@@ -24,6 +24,7 @@ __all__ = [
     "Word",
     "generate",
     "load",
+    "read_weights",
 ]
 
 __version__ = "0.1.0"

@@ -12,8 +12,9 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import aclosing, closing, contextmanager
-from typing import Any, Self, TypeVar
+from contextlib import ExitStack, aclosing, closing, contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,9 +32,13 @@ from jaxinfer.loader.settings import configure
 from jaxinfer.multimodal.attachments import attached
 from jaxinfer.platform import forks, interrupts, shortages
 from jaxinfer.platform.console import progress
+from jaxinfer.platform.device import own_semantics
 from jaxinfer.results import Completion, Delta, Score
 from jaxinfer.speech.transcript import Transcript, joined
 from jaxinfer.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from jaxinfer.frontend.updates import Updater
 
 T = TypeVar("T")
 
@@ -125,6 +130,13 @@ class LLM:
         return scoring.logits(self._processor, ids, adapter)
 
     @_call()
+    def hidden_states(
+        self, ids: Prompt, layers: Iterable[int] = (-1,), *, adapter: str | None = None
+    ) -> NDArray[np.float32]:
+        """As [layers, tokens, width]. Layer 0 is the embeddings, and the last is normed."""
+        return scoring.hidden_states(self._processor, ids, layers, adapter)
+
+    @_call()
     def transcribe(self, audio: Any, **options: Any) -> Transcript:
         """Takes a path, a file's bytes, an open file, or an array of samples."""
         return joined(self._loaded.transcriber.transcribe(audio, options))
@@ -179,6 +191,31 @@ class LLM:
         """Fails while a request uses it."""
         self._processor.engine.unload_adapter(name)
 
+    @_call()
+    def update_weights(
+        self, weights: Any, *, adapter: str | None = None, lora_alpha: float | None = None
+    ) -> None:
+        """Takes all or some of the model's weights, or of an adapter's, as JAX or NumPy arrays.
+
+        Requests in progress end on the old ones, and it waits for that.
+        """
+        self._updater.update(weights, adapter, lora_alpha)
+
+    @cached_property
+    def _updater(self) -> "Updater":
+        from jaxinfer.frontend.updates import Updater  # with Flax and every family
+
+        return Updater(self._processor)
+
+    @_call()
+    def sleep(self) -> None:
+        """Frees the device's memory until `wake`, once the requests in progress have ended."""
+        self._processor.engine.set_asleep(True)
+
+    @_call()
+    def wake(self) -> None:
+        self._processor.engine.set_asleep(False)
+
     def _prepare(self, prompt: Prompt, options: Mapping[str, Any]) -> RequestState:
         return self._processor.together([self._building(options)(prompt)])[0]
 
@@ -223,14 +260,31 @@ def _with_options(prompts: list[Prompt], options: Any) -> Iterator[tuple[Prompt,
 
 
 @_call()
-def load(model: str | os.PathLike[str], /, **sections: Mapping[str, Any]) -> LLM:
+def load(
+    model: str | os.PathLike[str], /, *, weights: Any = None, **sections: Mapping[str, Any]
+) -> LLM:
     """Loads a hub id, `hub/id:file.gguf`, a folder, a `.gguf`, a checkpoint or a `.toml`.
 
     Each keyword is a section of the config file, as in `engine={"max_context": 2048}`.
+    With `weights`, which are arrays by name, the model gives only its config and tokenizer.
     """
     shortages.require_spare_files()
     config = configure(os.fspath(model), Layer("load()", sections), log_level="warning")
-    return LLM(load_model(config.settings, compile_all=False))
+    with ExitStack() as lent:
+        if weights is not None:
+            from jaxinfer.loader.arrays import with_weights
+
+            lent.enter_context(with_weights(config.settings, weights))
+        with own_semantics():
+            return LLM(load_model(config.settings, compile_all=False))
+
+
+@_call()
+def read_weights(model: str | os.PathLike[str]) -> Iterator[tuple[str, NDArray[np.float32]]]:
+    """Any source's values, one array at a time, under the names of the model's safetensors."""
+    from jaxinfer.loader import arrays
+
+    return arrays.read_weights(configure(os.fspath(model), log_level="warning").settings.model)
 
 
 _kept: dict[str, tuple[LLM, Watch]] = {}

@@ -92,9 +92,9 @@ class NibblePairs(Numbers):
 
     def write(self, words: Any, index: int, bits: Any) -> None:
         codes = bits >> 12 | bits >> 9 & 7
-        words[index // 4].view(np.uint8)[..., index % 4 :: 4] = (
-            codes[..., ::2] | codes[..., 1::2] << 4
-        )
+        pairs = (codes[..., ::2] | codes[..., 1::2] << 4) << 8 * (index % 2)
+        is_own = np.arange(bits.shape[-1]) % 2 == index % 4 // 2
+        words[index // 4] |= pairs.repeat(2, axis=-1) * is_own.astype(np.uint16)
 
 
 def halves(count: int, first_word: int) -> Numbers:

@@ -27,8 +27,11 @@ from jaxinfer.converters.safetensors.weights import assemble
 from jaxinfer.converters.text_files import read_text_files, with_audio_files
 from jaxinfer.converters.weights import Weight, bundle_of, joined
 from jaxinfer.errors import ModelError
+from jaxinfer.models.family import Family
 from jaxinfer.models.names import Names
-from jaxinfer.models.tower import ADAPTERS, table
+from jaxinfer.models.tower import ADAPTERS, TowerKind, table
+
+Files = dict[str, Stored]
 
 _METHODS = (None, "fp8", "modelopt", "modelopt_fp4", "compressed-tensors", "gptq", "awq")
 _HEADS = re.compile(r"(pooler|head|lm_head|score)\.")
@@ -41,27 +44,32 @@ def read_safetensors(source: Path) -> Bundle:
     refuse_adapter(folder)
     files = list_tensors(source)
     config_json = read_json(folder / "config.json")
-    quantization = _quantization(folder, config_json)
+    return bundle_from(folder, folder, files, config_json, quantization_of(folder, config_json))
+
+
+def bundle_from(
+    folder: Path,
+    source: Path,
+    files: dict[str, Stored],
+    config_json: dict[str, Any],
+    quantization: dict[str, Any],
+) -> Bundle:
+    """The folder has all but the tensors, which messages say that `source` has."""
     files, names = as_in_transformers(files, family_of(config_json))
     files = {names.usual(text_name(name)): tensor for name, tensor in files.items()}
     integers = {n: _integers(files.pop(n)) for n in list(files) if re.search(names.integers, n)}
     shown = {"integers": integers, "tensor_names": list(files)}
     family, config = family_and_config(with_audio_files(folder, config_json) | shown)
-    unused = f"{names.unused}|{family.spare(config)}" if family.spare else names.unused
-    used = {name: tensor for name, tensor in files.items() if not re.search(unused, name)}
-    predictor = {n.removeprefix("model."): used.pop(n) for n in list(used) if _PREDICTOR.match(n)}
-    others = [(kind, _taken(used, kind.stored)) for kind in towers.kinds_of(family)]
-    stored = assemble(used, quantization)
-
-    stored = _without_copies(folder, stored, names, config)
+    used, predictor, others = sort_tensors(files, family, names, config)
+    stored = without_copies(source, assemble(used, quantization), names, config)
     if head := read_head(folder, family, config_json):
         stored, config = _for_pooling(stored, names, head), head.added_to(config)
         predictor, others = {}, []
     shards = [match for name in stored if (match := re.fullmatch(names.tables, name))]
     tables = {f"{TABLES}{m[1]}.{int(m[2] or 0)}": stored.pop(m[0]) for m in shards}
-    weights = match_weights(folder, family, config, stored, names) | tables
+    weights = match_weights(source, family, config, stored, names) | tables
     find = partial(assemble, predictor, quantization)
-    weights |= match_predictor(folder, family, config, find, family.safetensors_predictor_names)
+    weights |= match_predictor(source, family, config, find, family.safetensors_predictor_names)
     text = read_text_files(folder, config_json)
     text = replace(text, generation=structs.replace(text.generation, beam_scoring="transformers"))
     bundle = bundle_of(folder.resolve().name, family, config, weights, text)
@@ -70,7 +78,7 @@ def read_safetensors(source: Path) -> Bundle:
             fields = kind.read_config(config_json, towers.processors(folder))
             sizes, found = towers.configure(kind.name, fields, folder), assemble(its, quantization)
             whole = towers.with_tower(
-                bundle, sizes, towers.match_tower(folder, sizes, found, kind.names)
+                bundle, sizes, towers.match_tower(source, sizes, found, kind.names)
             )
             if own := family.adapters.get(kind.modality):
                 adapter = read_own_adapter(folder, own, files, config_json, whole.info)
@@ -79,6 +87,16 @@ def read_safetensors(source: Path) -> Bundle:
         except ModelError as error:
             bundle = towers.without_tower(bundle, kind.modality, error)
     return bundle
+
+
+def sort_tensors(
+    files: Files, family: Family, names: Names, config: dict[str, Any]
+) -> tuple[Files, Files, list[tuple[TowerKind, Files]]]:
+    """Those of the model itself, for multi-token prediction, and of each tower."""
+    unused = f"{names.unused}|{family.spare(config)}" if family.spare else names.unused
+    used = {name: tensor for name, tensor in files.items() if not re.search(unused, name)}
+    predictor = {n.removeprefix("model."): used.pop(n) for n in list(used) if _PREDICTOR.match(n)}
+    return used, predictor, [(kind, _taken(used, kind.stored)) for kind in towers.kinds_of(family)]
 
 
 def _for_pooling(stored: dict[str, Weight], names: Names, head: Head) -> dict[str, Weight]:
@@ -111,7 +129,7 @@ def _integers(stored: Stored) -> Any:
     return stored.read().tolist()
 
 
-def _without_copies(
+def without_copies(
     folder: Path, stored: dict[str, Weight], names: Names, config: dict[str, Any]
 ) -> dict[str, Weight]:
     """As in transformers, a stored head that differs from the embeddings is used."""
@@ -133,7 +151,7 @@ def _without_copies(
     return stored
 
 
-def _quantization(folder: Path, config_json: dict[str, Any]) -> dict[str, Any]:
+def quantization_of(folder: Path, config_json: dict[str, Any]) -> dict[str, Any]:
     """Other methods and layouts use the same tensor names for other things."""
     config = config_json.get("quantization_config")
     if not config and (apart := read_json(folder / "quantize_config.json", optional=True)):

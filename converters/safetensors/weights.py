@@ -37,7 +37,11 @@ _SHARD = re.compile(r"(.+)\.shard_\d+\.weight")
 
 
 def assemble(stored: Mapping[str, Stored], config: dict[str, Any]) -> dict[str, Weight]:
-    """By the name that each weight has in a float model."""
+    """By the name that each weight has in a float model, with a layer's experts as one."""
+    return _with_experts_stacked(each_weight(stored, config))
+
+
+def each_weight(stored: Mapping[str, Stored], config: dict[str, Any]) -> dict[str, Weight]:
     left = {name: tensor for name, tensor in stored.items() if not name.endswith(_UNUSED)}
     for shard in filter(None, map(_SHARD.fullmatch, stored)):  # of a table with one scale for all
         if scale := stored.get(common := f"{shard[1]}.weight_scale"):
@@ -49,7 +53,7 @@ def assemble(stored: Mapping[str, Stored], config: dict[str, Any]) -> dict[str, 
         if build := _BUILDERS.get((leaf, tensor.type)):
             companions = Companions(left.pop(name), module, left, config)
             weights[f"{module}.weight"] = build(tensor, companions)
-    return _with_experts_stacked(weights | {name: _floats(t) for name, t in left.items()})
+    return weights | {name: _floats(t) for name, t in left.items()}
 
 
 def _with_experts_stacked(weights: dict[str, Weight]) -> dict[str, Weight]:

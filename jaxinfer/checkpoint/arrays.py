@@ -38,6 +38,18 @@ def save_tree(path: Path, tree: Tree) -> None:
         thread.submit(checkpointer.save, home / path.name, args=what).result()
 
 
+def save_plain(folder: Path, tree: dict[str, Any]) -> None:
+    """Into an empty folder, as `StandardCheckpointer` saves and restores."""
+    import orbax.checkpoint as ocp
+
+    checkpointer = ocp.Checkpointer(ocp.StandardCheckpointHandler())
+    with _plainly_named(folder) as home, _failing_quietly(), ThreadPoolExecutor(1) as thread:
+        thread.submit(checkpointer.save, home / "tree", tree).result()
+    for path in list((folder / "tree").iterdir()):  # Orbax must make its own folder
+        path.rename(folder / path.name)
+    (folder / "tree").rmdir()
+
+
 @contextmanager
 def open_tree(path: Path) -> Iterator[Callable[[str], Any]]:
     """Opens arrays by `{tensor}.{part}`. Indexing one and calling `np.asarray` reads those chunks.

@@ -123,6 +123,12 @@ class Bundle:
             return self.cutter(name, piece)
         return take(next(tensor for n, tensor in self.read_tensors() if n == name), piece)
 
+    def read_whole(self, name: str) -> Tensor:
+        return self.read_piece(name, Piece())
+
+    def with_texts_of(self, other: "Bundle") -> "Bundle":
+        return replace(self, tokenizer_json=other.tokenizer_json, chat_template=other.chat_template)
+
     def with_info(self, **changes: Any) -> "Bundle":
         return replace(self, info=structs.replace(self.info, **changes))
 

@@ -22,6 +22,7 @@ from jaxinfer.loader.cache_folder import Cached
 from jaxinfer.loader.eviction import within_limit
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
+_PLAIN_HELP = "Write an ordinary Orbax checkpoint of float32 arrays, to train on."
 
 
 def pull(model: Model, quantize: Quantize = None, overrides: Overrides = None) -> None:
@@ -66,13 +67,15 @@ def convert(
     source: Model,
     out: Annotated[Path, typer.Argument(help="The checkpoint folder to create.")],
     quantize: Quantize = None,
+    plain: Annotated[bool, typer.Option("--plain", help=_PLAIN_HELP)] = False,
     overrides: Overrides = None,
 ) -> None:
     """Convert a model to a checkpoint, with its values unchanged unless it is to be quantized."""
     settings = Source(source, quantize=quantize, overrides=overrides).settings()
     from jaxinfer.converters import conversion
+    from jaxinfer.loader import arrays
 
-    conversion.convert(settings.model, out)
+    (arrays.write_plain if plain else conversion.convert)(settings.model, out)
     print(out)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta, structs
@@ -69,6 +69,7 @@ class Options(Sampling, frozen=True):
     n: Replies = 1
     logprobs: bool | _Alternatives | None = None
     top_logprobs: _Alternatives | None = None
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
     prompt_logprobs: Annotated[int | None, Notation(_alternatives)] = None
 
     num_beams: Annotated[Beams | None, MODEL] = None

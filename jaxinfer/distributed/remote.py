@@ -1,12 +1,13 @@
 """A replica in other processes, as the engine sees it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from jaxinfer.distributed.messages import Commit, Drafted, Forward, Sample, Sampled, WriteAdapter
 from jaxinfer.distributed.worker_group import WorkerGroup
+from jaxinfer.errors import RequestError
 from jaxinfer.layers.lora import LoRAWeights
 from jaxinfer.ops.sampling import SamplingRow
 from jaxinfer.runtime.chunks import Chunk, Copy
@@ -56,6 +57,13 @@ class Remote:
 
     def write_adapter(self, slot: int, adapter: Mapping[str, LoRAWeights]) -> None:
         self._workers.tell(self._ranks, WriteAdapter(slot, dict(adapter)))
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise RequestError(
+            "update_weights and sleep need all ranks in this process, and this model has workers"
+        )
+
+    stage_weights = stage_adapter = stage_sleep = stage_waking = _refuse
 
 
 def has_unknown_drafts(chunks: Sequence[Chunk]) -> bool:

@@ -3,8 +3,12 @@
 import secrets
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from jaxinfer.errors import RequestError
+
+if TYPE_CHECKING:
+    from jaxinfer.converters.lora_config import LoraConfig
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,7 @@ class Adapter:
     identity: bytes = field(default_factory=lambda: secrets.token_bytes(16))
     # By modality, a tensor that it has for that tower, where no adapter is applied.
     towers: Mapping[str, str] = field(default_factory=dict, compare=False)
+    config: "LoraConfig | None" = field(default=None, compare=False)  # which scales its updates
 
     def check_serves(self, modalities: Collection[str]) -> None:
         if modality := next((modality for modality in self.towers if modality in modalities), None):
@@ -39,6 +44,8 @@ class Slots:
         return adapter
 
     def vacancy(self, name: str) -> Adapter:
+        if not (isinstance(name, str) and name):
+            raise RequestError("an adapter's name must be a string, and not empty")
         if name in self.loaded:
             raise RequestError(f"the adapter {name!r} is loaded already")
         if not (free := set(range(self._count)) - {a.slot for a in self.loaded.values()}):

@@ -1,9 +1,12 @@
 """What the fronts see of a model: one engine, however many replicas and adp groups it has."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from dataclasses import astuple, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from jaxinfer.engine.adapters import Slots
 from jaxinfer.engine.jobs import Beams, Generation
@@ -13,7 +16,12 @@ from jaxinfer.engine.routing import Router
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.engine.stats import Counters, Usage
 from jaxinfer.errors import RequestError
-from jaxinfer.layers.lora import LoRAWeights
+from jaxinfer.ops.store import Changes
+from jaxinfer.platform.device import own_semantics
+from jaxinfer.runtime.executor import Commit, Executor
+
+if TYPE_CHECKING:
+    from jaxinfer.converters.peft import Lora
 
 
 def _usage(scheduler: Scheduler) -> Usage:
@@ -33,7 +41,10 @@ class Engine:
             (loop, scheduler) for loop in loops for scheduler in loop.adp_groups.schedulers
         ]
         self.schedulers = [scheduler for _, scheduler in self._groups]
-        self._admitting, self._loading = threading.Lock(), threading.Lock()
+        # Requests that are submitted within one hold of this run on the same weights.
+        self.admitting = threading.RLock()
+        self._loading, self._pending = threading.Lock(), list[Future[None]]()
+        self.is_asleep = False
 
     @property
     def stopped(self) -> str | None:
@@ -53,9 +64,11 @@ class Engine:
 
         A beam search takes a listener for each sequence that it is to return, and all else one.
         """
-        with self._admitting:
+        with self.admitting:
             if (reason := self.stopped) is not None:
                 self.stop(reason)
+            if self.is_asleep:
+                raise RequestError("the model is asleep: call wake()")
             if (adapter := request.adapter) and adapter not in self.adapters.loaded.values():
                 raise RequestError(f"the adapter {adapter.name!r} has been unloaded")
             loads = [len(loop.open[scheduler]) for loop, scheduler in self._groups]
@@ -63,17 +76,52 @@ class Engine:
             loop.add(job := (Beams if request.beams else Generation)(request, listeners, scheduler))
         return partial(loop.cancel, job)
 
-    def load_adapter(
-        self, name: str, weights: Mapping[str, LoRAWeights], towers: Mapping[str, str]
-    ) -> None:
-        with self._loading:
-            adapter = replace(self.adapters.vacancy(name), towers=towers)
+    def load_adapter(self, name: str, lora: "Lora") -> None:
+        with self._alone():
+            adapter = replace(self.adapters.vacancy(name), towers=lora.towers, config=lora.config)
             for loop in self._loops:
-                loop.call(lambda executor: executor.write_adapter(adapter.slot, weights))
+                loop.call(lambda executor: executor.write_adapter(adapter.slot, lora.weights))
             self.adapters.add(adapter)
 
+    def update_adapter(self, name: str, lora: "Lora") -> None:
+        """It is loaded if need be."""
+        with self._alone():
+            known = self.adapters.loaded.get(name)
+            adapter = known or self.adapters.vacancy(name)
+            towers = {**adapter.towers, **lora.towers}
+            self._change(
+                lambda its: its.stage_adapter(adapter.slot, lora.weights, is_new=not known)
+            )
+            self.adapters.add(replace(adapter, towers=towers, config=lora.config))
+
+    def update_weights(self, changes: Changes) -> None:
+        with self._alone():
+            self._change(lambda executor: executor.stage_weights(changes))
+
+    def set_asleep(self, is_asleep: bool) -> None:
+        with self._alone():
+            if is_asleep != self.is_asleep:
+                self._change(
+                    lambda its: its.stage_sleep() if is_asleep else its.stage_waking(), is_asleep
+                )
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        with self._loading, own_semantics():
+            wait(self._pending)  # of a caller that was interrupted
+            yield
+
+    def _change(self, stage: Callable[[Executor], Commit], is_asleep: bool | None = None) -> None:
+        """No replica changes unless all can."""
+        commits = [stage(loop.executor) for loop in self._loops]
+        with self.admitting:
+            self.is_asleep = self.is_asleep if is_asleep is None else is_asleep
+            self._pending = list(map(Loop.change, self._loops, commits))
+        for outcome in self._pending:
+            outcome.result()
+
     def unload_adapter(self, name: str) -> None:
-        with self._loading, self._admitting:
+        with self._alone(), self.admitting:
             adapter = self.adapters.get(name)
             jobs = (job for loop, scheduler in self._groups for job in list(loop.open[scheduler]))
             if any(job.request.adapter == adapter and not job.is_over for job in jobs):

@@ -67,6 +67,7 @@ class Job:
             encoder_inputs=request.encoder_inputs,
             shared=request.shared,
             is_blind=request.sampler.is_blind,
+            keeps_hidden_states=request.keeps == "hidden_states",
         )
         self.sequences = [sequence]
         self.scheduler.add(sequence)
@@ -123,7 +124,7 @@ class Generation(Job):
     def metadata(self, sequence: Sequence, position: int) -> SamplingMetadata:
         request = self.request
         is_known = position + 1 < len(request.prompt)
-        if is_known and request.keeps != "logits":
+        if is_known and request.keeps in (None, "attention"):
             following = SamplingRow(forced=request.prompt[position + 1])
             return SamplingMetadata(following, ranked="before", keeps=request.keeps)
         if request.keeps:
@@ -151,7 +152,7 @@ class Generation(Job):
         self.sequences[0].tokens.append(self._withheld)
 
     def _ranked(self, meta: SamplingMetadata) -> SamplingMetadata:
-        return replace(meta, ranked="before") if self.request.ranks_reply else meta
+        return replace(meta, ranked=stage) if (stage := self.request.ranks_reply) else meta
 
     def _take(self, sequence: Sequence, position: int, output: SamplerOutput) -> None:
         request, (listener,) = self.request, self.listeners

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -17,7 +18,7 @@ from jaxinfer.engine.stats import Counters
 from jaxinfer.engine.thread import EngineThread
 from jaxinfer.errors import EngineError, EngineStopped, Error
 from jaxinfer.platform.shortages import shortage_in
-from jaxinfer.runtime.executor import Executor, Launched
+from jaxinfer.runtime.executor import Commit, Executor, Launched
 from jaxinfer.sampling.metadata import UNUSED, SamplingMetadata
 from jaxinfer.sampling.sampler import NotReady
 from jaxinfer.spec_decode.speculator import Reader, Speculator
@@ -45,6 +46,11 @@ class _Running(NamedTuple):
     step: Launched
 
 
+class _Change(NamedTuple):
+    commit: Commit
+    outcome: Future[None]
+
+
 class Loop(EngineThread[Executor]):
     def __init__(
         self, executor: Executor, adp_groups: AttentionGroups, speculator: Speculator
@@ -54,6 +60,7 @@ class Loop(EngineThread[Executor]):
         # With those that are still in the inbox.
         self.open = {scheduler: set[Job]() for scheduler in adp_groups.schedulers}
         self._jobs, self._paused = set[Job](), set[Job]()
+        self._held = deque[Job | _Change]()  # in order, from the first change that has to wait
         self._waiters = threading.Semaphore(_WAITERS)
         super().__init__(executor)
 
@@ -74,25 +81,39 @@ class Loop(EngineThread[Executor]):
         job.is_over = True
         self._inbox.put(partial(self._drop, job))
 
+    @property
+    def executor(self) -> Executor:
+        if (executor := self._runner) is None:
+            raise EngineStopped(self.stopped)
+        return executor
+
     def call(self, work: Callable[[Executor], None]) -> None:
         """Between two steps. Waits for it."""
         outcome = Future[None]()
-
-        def run() -> None:
-            try:
-                if self._runner is None:
-                    raise EngineStopped(self.stopped)
-                work(self._runner)
-                outcome.set_result(None)
-            except Exception as error:
-                outcome.set_exception(error)
-
-        self._post(run)
+        self._post(partial(_settle, outcome, lambda: work(self.executor)))
         outcome.result()
 
+    def change(self, commit: Commit) -> Future[None]:
+        """After the requests so far, and before any later one. The prefix cache goes with it."""
+        self._post(partial(self._held.append, change := _Change(commit, Future())))
+        return change.outcome
+
+    def _release(self) -> None:
+        while self._held and (isinstance(self._held[0], Job) or not self._jobs):
+            if isinstance(first := self._held.popleft(), _Change):
+                for scheduler in self.adp_groups.schedulers:
+                    scheduler.prefix_cache.tiers.clear()
+                _settle(first.outcome, first.commit)
+            elif not first.is_over:
+                self._admit(first)
+
     def _fail_all(self) -> None:
-        for job in list(self._jobs):
-            self._fail(job, EngineStopped(self.stopped))
+        for waiting in [*self._jobs, *self._held]:
+            if isinstance(waiting, Job):
+                self._fail(waiting, EngineStopped(self.stopped))
+            else:
+                waiting.outcome.set_exception(EngineStopped(self.stopped))
+        self._held.clear()
 
     def _step_until_stopped(self, executor: Executor) -> None:
         """Starts each forward pass before reading the step before it, so the device never waits."""
@@ -103,6 +124,8 @@ class Loop(EngineThread[Executor]):
             if running and (running.step.is_done or speculator.awaits(adp_groups.replying())):
                 self._deliver(executor, running)
                 running = None
+            if self._held and not running:
+                self._release()
             is_stuck = idle > 1 and bool(self._paused)
             self._read_inbox(wait=not running and (is_stuck or not self._jobs))
             if self.stopped:
@@ -135,6 +158,9 @@ class Loop(EngineThread[Executor]):
         return running
 
     def _enter(self, job: Job) -> None:
+        (self._held.append if self._held else self._admit)(job)
+
+    def _admit(self, job: Job) -> None:
         self._jobs.add(job)
         job.enter()
 
@@ -221,3 +247,11 @@ class Loop(EngineThread[Executor]):
         with suppress(Exception):  # its listener may be what failed
             job.tell_all(Failed(error))
         self._drop(job)
+
+
+def _settle(outcome: Future[None], work: Callable[[], None]) -> None:
+    try:
+        work()
+        outcome.set_result(None)
+    except Exception as error:
+        outcome.set_exception(error)

@@ -9,7 +9,7 @@ from jaxinfer.engine.encoder_inputs import TEXT, EncoderInputs
 from jaxinfer.engine.shared_prefixes import SharedPrefix
 from jaxinfer.errors import Error
 from jaxinfer.results import Timings
-from jaxinfer.sampling.metadata import Keepable, SamplerOutput, TopLogprobs
+from jaxinfer.sampling.metadata import Keepable, SamplerOutput, Stage, TopLogprobs
 from jaxinfer.sampling.params import BeamParams, SamplingParams
 from jaxinfer.sampling.sampler import Sampler
 
@@ -25,7 +25,7 @@ class Request:
     sampler: Sampler = field(default_factory=lambda: Sampler(SamplingParams()))
     stop_token_ids: frozenset[int] = frozenset()
     beams: BeamParams | None = None
-    ranks_reply: bool = False
+    ranks_reply: Stage | None = None
     scores_from: int | None = None  # the first position whose prediction is a Scored event
     keeps: Keepable | None = None  # in those events. The last position then has one too
     adapter: Adapter | None = None

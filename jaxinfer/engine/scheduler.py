@@ -298,5 +298,6 @@ class Scheduler:
             known[end] if end < len(known) else 0,
             known[max(0, start - RECENT_TOKENS) : start],
             sequence.is_long,
+            sequence.keeps_hidden_states,
         )
         return sequence.encoder_inputs.show(chunk)

@@ -24,6 +24,7 @@ class Sequence:
     encoder_inputs: EncoderInputs = TEXT
     shared: tuple[SharedPrefix, ...] = ()
     is_blind: bool = False  # whether each draw can be asked for before the last is known
+    keeps_hidden_states: bool = False
 
     blocks: BlockTables = field(default_factory=list)
     num_computed_tokens: int = 0  # in the KV cache, or so after the steps that are launched

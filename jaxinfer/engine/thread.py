@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar, cast
 
 from jaxinfer.errors import EngineStopped, Error
+from jaxinfer.platform.device import own_semantics
 from jaxinfer.platform.shortages import shortage_in
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,8 @@ class EngineThread(Generic[R]):
 
     def _run(self) -> None:
         try:
-            self._step_until_stopped(cast(R, self._runner))
+            with own_semantics():
+                self._step_until_stopped(cast(R, self._runner))
         except Exception as error:  # a failed step may have consumed a donated cache
             if not ((shortage := shortage_in(error)) or isinstance(error, Error)):
                 log.exception("The engine has stopped")

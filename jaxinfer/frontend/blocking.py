@@ -25,7 +25,7 @@ def updates(
     """Each with the index of its request."""
     remaining = sum(len(state.replies) for state in states)
     starters = (partial(state.start, processor.engine) for state in states)
-    with _started(starters, unwanted) as arrivals:
+    with _started(processor, starters, unwanted) as arrivals:
         while remaining:
             index, update = arrivals.get()
             if isinstance(update, Error):
@@ -60,7 +60,8 @@ def scored(
 ) -> Generator[tuple[int, SamplerOutput], None, None]:
     """What the model makes of each prompt, with the index of its request."""
     remaining = len(requests)
-    with _started(partial(processor.engine.submit, request) for request in requests) as arrivals:
+    starters = (partial(processor.engine.submit, request) for request in requests)
+    with _started(processor, starters) as arrivals:
         while remaining:
             match arrivals.get():
                 case index, Scored(output):
@@ -73,7 +74,7 @@ def scored(
 
 @contextmanager
 def _started(
-    starters: Iterable[Starter], unwanted: type | tuple[type, ...] = ()
+    processor: Processor, starters: Iterable[Starter], unwanted: type | tuple[type, ...] = ()
 ) -> Iterator[queue.SimpleQueue[tuple[int, Any]]]:
     """What is `unwanted` never wakes the waiting thread, which would take a core from the model."""
     arrivals: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
@@ -87,8 +88,9 @@ def _started(
 
     with ExitStack() as cancellations:
         try:
-            for index, start in enumerate(starters):
-                cancellations.callback(start(partial(put, index)))
+            with processor.engine.admitting:
+                for index, start in enumerate(starters):
+                    cancellations.callback(start(partial(put, index)))
             yield arrivals
         finally:
             has_left = True

@@ -12,7 +12,7 @@ from jaxinfer.checkpoint.bundle import GenerationDefaults
 from jaxinfer.config import Options
 from jaxinfer.config.schema import MAX_BEAMS
 from jaxinfer.errors import ContextLengthError, RequestError
-from jaxinfer.sampling.metadata import BANNED, MAX_RANKED
+from jaxinfer.sampling.metadata import BANNED, MAX_RANKED, Stage
 from jaxinfer.sampling.params import BeamParams, Biases, SamplingParams
 
 T = TypeVar("T")
@@ -188,3 +188,10 @@ def _refuse(options: Options, names: list[str], other: str) -> None:
 
 def _first(*values: T | None, default: T) -> T:
     return next((value for value in values if value is not None), default)
+
+
+def ranked_stage(options: Options) -> Stage | None:
+    """Of the logits that a reply's logprobs come from."""
+    if options.alternatives is None:
+        return None
+    return "sampled" if options.logprobs_mode == "processed_logprobs" else "before"

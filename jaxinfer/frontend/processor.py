@@ -12,7 +12,7 @@ from msgspec import structs
 from jaxinfer.config import Options, Settings, default_options
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.kv_cache.snapshots import snapshots
-from jaxinfer.errors import ConfigError, ModelError, RequestError
+from jaxinfer.errors import ConfigError, RequestError
 from jaxinfer.frontend import params
 from jaxinfer.frontend.prompts import OWN_ADAPTERS, EncodedPrompt, Prompt, PromptEncoder
 from jaxinfer.frontend.request_state import Reply, RequestState
@@ -52,7 +52,9 @@ class Processor:
 
         self.engine = start()
         for modality, its in plan.encoders.adapters.items():
-            self.engine.load_adapter(OWN_ADAPTERS[modality], its.read(), {})
+            from jaxinfer.converters.peft import Lora
+
+            self.engine.load_adapter(OWN_ADAPTERS[modality], Lora(its.read(), {}))
         for name, folder in settings.adapters.items():
             self.load_adapter(name, folder)
 
@@ -67,18 +69,10 @@ class Processor:
     def load_adapter(self, name: str, folder: Path) -> None:
         from jaxinfer.converters.peft import read_adapter
 
-        if not (isinstance(name, str) and name):
-            raise RequestError("an adapter's name must be a string, and not empty")
         self.engine.adapters.vacancy(name)
-        plan = self.plan
-        weights, towers = read_adapter(folder, plan.bundle.info)
-        if (
-            rank := max((len(down) for down, _ in weights.values()), default=0)
-        ) > plan.lora_pool.rank:
-            raise ModelError(
-                f"{folder} has rank {rank}, but engine.max_adapter_rank is {plan.lora_pool.rank}"
-            )
-        self.engine.load_adapter(name, weights, towers)
+        lora = read_adapter(folder, self.plan.bundle.info)
+        lora.check_rank(folder, self.plan.lora_pool.rank)
+        self.engine.load_adapter(name, lora)
 
     def prepare(self, prompt: Prompt, given: Mapping[str, Any]) -> RequestState:
         return self.prepare_batch([prompt], given)[0]
@@ -155,7 +149,7 @@ class RequestBuilder:
             max_tokens=max_tokens,
             stop_token_ids=ends,
             beams=beams,
-            ranks_reply=options.alternatives is not None,
+            ranks_reply=params.ranked_stage(options),
             scores_from=None if options.prompt_logprobs is None else 0,
             adapter=prompt.adapter_for(options.adapter, self._processor.engine.adapters),
             cache_salt=options.cache_salt,

@@ -1,5 +1,6 @@
 """A request while it runs: the engine's events become each reply's deltas and completion."""
 
+import math
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -83,7 +84,8 @@ class Reply:
             sink(replace(delta, index=self._index) if self._index else delta)
 
     def _logprob(self, token: int, ranking: TopLogprobs, alternatives: int) -> Logprob:
-        top = [Logprob(id, self._bytes_of(id), p) for id, p in ranking.likeliest[:alternatives]]
+        possible = ((id, p) for id, p in ranking.likeliest[:alternatives] if p > -math.inf)
+        top = [Logprob(id, self._bytes_of(id), p) for id, p in possible]
         return Logprob(token, self._bytes_of(token), ranking.chosen, top)
 
     def _completion(self, finished: Finished) -> Completion:
@@ -133,7 +135,7 @@ class RequestState:
         """Returns a function that cancels whatever still runs."""
         listeners = [partial(reply.feed, sink) for reply in self.replies]
         groups = [listeners] if self.requests[0].beams else [[listener] for listener in listeners]
-        with ExitStack() as cancellations:
+        with ExitStack() as cancellations, engine.admitting:
             for request, group in zip(self.requests, groups, strict=True):
                 cancellations.callback(engine.submit(request, *group))
             return cancellations.pop_all().close

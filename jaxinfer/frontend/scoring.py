@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
-from itertools import takewhile
+from itertools import chain, takewhile
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -18,19 +19,41 @@ from jaxinfer.frontend.sharing import with_shared_prefixes
 from jaxinfer.multimodal.attachments import attached
 from jaxinfer.platform.console import progress
 from jaxinfer.results import Score
-from jaxinfer.sampling.metadata import TopLogprobs
+from jaxinfer.sampling.metadata import Keepable, TopLogprobs
 
 
 def logits(processor: Processor, given: Prompt, adapter: str | None) -> NDArray[np.float32]:
+    return _kept(processor, given, adapter, "logits", slice(None))
+
+
+def hidden_states(
+    processor: Processor, given: Prompt, layers: Any, adapter: str | None
+) -> NDArray[np.float32]:
+    plan, depth = processor.plan, processor.plan.ranks.layers
+    if plan.encoders.source or plan.model.streams > 1:
+        raise RequestError(
+            f"hidden_states needs a decoder with one residual stream, which "
+            f"{plan.bundle.info.name} is not"
+        )
+    chosen = list(layers) if isinstance(layers, Iterable) else []
+    if not chosen or not all(isinstance(n, Integral) and ~depth <= int(n) <= depth for n in chosen):
+        raise RequestError(f"layers must be a list of numbers from {~depth} to {depth}")
+    by_token = _kept(processor, given, adapter, "hidden_states", np.array(chosen, int))
+    return np.ascontiguousarray(by_token.swapaxes(0, 1))
+
+
+def _kept(
+    processor: Processor, given: Prompt, adapter: str | None, keeps: Keepable, index: Any
+) -> NDArray[np.float32]:
+    """For each token, that part of what it keeps."""
     encoded = processor.encode(attached(given), {"chat": False})
     longest = processor.prompts.longest_request(encoded, 0)
-    rows = np.empty((len(longest.prompt), processor.plan.vocabulary), np.float32)
     lora = encoded.adapter_for(adapter, processor.engine.adapters)
-    request = replace(longest, max_tokens=0, scores_from=0, keeps="logits", adapter=lora)
+    request = replace(longest, max_tokens=0, scores_from=0, keeps=keeps, adapter=lora)
     with closing(blocking.scored(processor, [request])) as results:
-        for position, (_, output) in enumerate(results):
-            rows[position] = output.kept
-    return rows
+        rows = (output.kept[index] for _, output in results if output.kept is not None)
+        first = next(rows)
+        return np.fromiter(chain([first], rows), (np.float32, first.shape), len(longest.prompt))
 
 
 def score(

@@ -1,7 +1,9 @@
 """From a model's name to its weights, and to the settings that come with them."""
 
 import logging
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,18 @@ from jaxinfer.loader.provenance import Provenance
 from jaxinfer.platform.storage import digest
 
 log = logging.getLogger(__name__)
+
+_stand_in = ContextVar[tuple[Model, Bundle] | None]("stand_in", default=None)
+
+
+@contextmanager
+def standing_in(model: Model, bundle: Bundle) -> Iterator[None]:
+    """Within it, that is what the model opens as."""
+    token = _stand_in.set((model, bundle))
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
 
 
 def own_settings(model: Model) -> dict[str, Any]:
@@ -46,6 +60,8 @@ def own_settings(model: Model) -> dict[str, Any]:
 
 def open_model(settings: Model) -> Bundle:
     """A checkpoint's bundle. Any other source is first converted into the cache, once."""
+    if (given := _stand_in.get()) and given[0] == settings:
+        return given[1]
     if settings.random_weights:
         return _read(settings)
     if is_checkpoint(Path(settings.path)) and not settings.quantize:
@@ -97,7 +113,7 @@ def open_proposal_head(settings: Model, bundle: Bundle, rows: int | None) -> Bun
     from jaxinfer.converters.proposal_head import proposal_head
 
     head = proposal_head(bundle, rows)
-    if settings.random_weights or not bundle.is_converted:
+    if not bundle.stamp:
         return head
     origin = origin_of(settings)
     origin = replace(origin, options=digest(origin.options, "head", rows))

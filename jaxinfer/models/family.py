@@ -82,6 +82,10 @@ class LanguageModel(Network):
     def embed(self, ids: Array, step: ForwardContext) -> Array:
         return self.embed_tokens.lookup(ids, step)
 
+    def with_positions(self, x: Array, positions: Array, step: ForwardContext) -> Array:
+        """Embeddings, as the first layer takes them."""
+        return x
+
     def __call__(self, x: Array, positions: Array, step: ForwardContext) -> list[Array]:
         """From embeddings [tokens, hidden] at positions [axes, tokens] to each layer's output."""
         raise NotImplementedError

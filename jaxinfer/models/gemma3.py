@@ -17,7 +17,7 @@ from jaxinfer.models import llama
 from jaxinfer.models.config_json import decoder_fields, layer_windows, rope_parameters
 from jaxinfer.models.decoder import Decoder, DecoderConfig, Positive, last_token
 from jaxinfer.models.family import Family
-from jaxinfer.models.names import Names
+from jaxinfer.models.names import PLUS_ONE, Names
 from jaxinfer.ops import Gating
 
 GEGLU = Gating("gelu")
@@ -116,7 +116,7 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
 SAFETENSORS_NAMES: Names = llama.SAFETENSORS_NAMES.extended(
     {},
     unused=r"^(model\.)?(vision_tower|multi_modal_projector)\.",
-    values={r"norm\.weight$": lambda x: 1 + x},
+    values={r"norm\.weight$": PLUS_ONE},
 )
 GGUF_NAMES: Names = llama.GGUF_NAMES.extended(
     {

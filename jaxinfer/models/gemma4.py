@@ -253,7 +253,7 @@ FAMILY: Family = Family(
     Gemma4Config,
     Gemma4,
     read_config,
-    qwen3_moe.SAFETENSORS_NAMES,
+    qwen3_moe.SAFETENSORS_NAMES.extended({}, has_experts_apart=False),
     aliases=("gemma4_text",),
     tower="gemma4 vision",
     audio_tower="gemma4 audio",

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Annotated, Any
 
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import Array
 from msgspec import Meta
@@ -20,7 +19,7 @@ from jaxinfer.models import qwen3_moe
 from jaxinfer.models.config_json import attending_layers, decoder_fields
 from jaxinfer.models.decoder import Decoder, DecoderLayer, HybridConfig, Positive, Size, Taps
 from jaxinfer.models.family import Family
-from jaxinfer.models.names import Names
+from jaxinfer.models.names import EXP, Names
 from jaxinfer.models.qwen3_5 import StateDim
 from jaxinfer.ops import DeltaHeads, Gating, Input
 
@@ -170,7 +169,7 @@ _IN_A_LAYER = {
 SAFETENSORS_NAMES: Names = qwen3_moe.SAFETENSORS_NAMES.extended(
     {f"layers.{{}}.{ours}": f"model.layers.{{}}.{theirs}" for ours, theirs in _IN_A_LAYER.items()},
     unused=r"^(model\.)?visual\.",
-    values={"A_log$": np.exp},
+    values={"A_log$": EXP},
     parted={"self_attn.conv1d.weight": tuple(f"self_attn.{x}_conv1d.weight" for x in "qkv")},
     turned=("k_b_proj.weight",),
 )

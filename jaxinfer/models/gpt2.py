@@ -59,8 +59,11 @@ class GPT2(LanguageModel):
         self.norm = LayerNorm(hidden, config.layer_norm_epsilon)
         self.lm_head = None if config.tie_word_embeddings else Head(hidden, vocabulary)
 
+    def with_positions(self, x: Array, positions: Array, step: ForwardContext) -> Array:
+        return x + self.embed_positions.lookup(positions[0], step)
+
     def __call__(self, x: Array, positions: Array, step: ForwardContext) -> list[Array]:
-        x = x + self.embed_positions.lookup(positions[0], step)
+        x = self.with_positions(x, positions, step)
         return step.through([partial(layer, step=step) for layer in self.layers], x)
 
     def normed(self, hidden: Array, step: ForwardContext) -> Array:

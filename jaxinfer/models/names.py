@@ -3,7 +3,23 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxinfer.quant.arrays import numpy_for
+
+
+class Change(NamedTuple):
+    """Between a stored vector and ours."""
+
+    to_ours: Callable[[Any], Any]
+    to_theirs: Callable[[Any], Any]
+
+
+PLUS_ONE = Change(lambda x: 1 + x, lambda x: x - 1)
+EXP = Change(lambda x: numpy_for(x).exp(x), np.log)
+MINUS_EXP = Change(lambda x: -numpy_for(x).exp(x), lambda x: np.log(-x))
 
 
 @dataclass(frozen=True)
@@ -17,10 +33,10 @@ class Names:
     prefix: str = ""  # a module that is not listed keeps its name, after this
     transposed: tuple[str, ...] = ()  # endings of the float tensors that are [inputs, outputs]
     unused: str = "(?!)"  # a pattern for the tensors that a text model does without
-    # By a pattern for their name, what turns a stored vector into ours.
-    values: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
+    values: Mapping[str, Change] = field(default_factory=dict)  # by a pattern for their name
     # Endings of tensors that some files have in place of others, whose rows they stack.
     joined: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    has_experts_apart: bool = False  # and not joined, when transformers saves them
     # The reverse: endings of tensors whose rows some files have as several.
     parted: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     turned: tuple[str, ...] = ()  # endings of our stacks whose matrices files have transposed
@@ -37,6 +53,11 @@ class Names:
             module = numbered
         theirs = f"{self.modules.get(module, self.prefix + module)}.{leaf}".removeprefix(".")
         return self.modules.get(pattern, theirs).format(*numbers)
+
+    def change_of(self, theirs: str) -> Change | None:
+        return next(
+            (its for pattern, its in self.values.items() if re.search(pattern, theirs)), None
+        )
 
     def usual(self, theirs: str) -> str:
         for pattern, replacement in self.renamed.items():

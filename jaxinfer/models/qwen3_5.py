@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Annotated, Any
 
-import numpy as np
 from flax import nnx
 from msgspec import Meta
 
@@ -14,7 +13,7 @@ from jaxinfer.models import qwen3_moe
 from jaxinfer.models.config_json import attending_layers, decoder_fields
 from jaxinfer.models.decoder import Decoder, HybridConfig, Size, Taps
 from jaxinfer.models.family import Family
-from jaxinfer.models.names import Names
+from jaxinfer.models.names import MINUS_EXP, PLUS_ONE, Names
 from jaxinfer.ops import DeltaHeads
 
 StateDim = Annotated[int, Meta(ge=1, le=256)]
@@ -94,7 +93,7 @@ SAFETENSORS_NAMES: Names = qwen3_moe.SAFETENSORS_NAMES.extended(
         f"layers.{{}}.self_attn.{n}": f"model.layers.{{}}.linear_attn.{s}"
         for n, (s, _) in _LINEAR.items()
     },
-    values={r"(?<!linear_attn\.)norm\.weight$": lambda x: 1 + x, "A_log$": lambda x: -np.exp(x)},
+    values={r"(?<!linear_attn\.)norm\.weight$": PLUS_ONE, "A_log$": MINUS_EXP},
 )
 # MLX has added the 1 to each norm.
 _MLX_NAMES = SAFETENSORS_NAMES.extended(
@@ -132,7 +131,7 @@ FAMILY: Family = Family(
     safetensors_predictor_names=Names(
         {"layers.{}.mlp.router": "mtp.layers.{}.mlp.gate"},
         prefix="mtp.",
-        values={"norm": lambda x: 1 + x},
+        values={"norm": PLUS_ONE},
         joined=SAFETENSORS_NAMES.joined,
     ),
     gguf_predictor_names=GGUF_NAMES.extended(

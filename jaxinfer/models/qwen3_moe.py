@@ -37,6 +37,7 @@ SAFETENSORS_NAMES: Names = llama.SAFETENSORS_NAMES.extended(
         "experts.gate_up_proj": ("experts.gate_proj.weight", "experts.up_proj.weight"),
         "experts.down_proj": ("experts.down_proj.weight",),
     },
+    has_experts_apart=True,
 )
 GGUF_NAMES: Names = llama.GGUF_NAMES.extended(
     {

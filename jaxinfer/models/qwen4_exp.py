@@ -19,6 +19,7 @@ from jaxinfer.layers.sparse_attention import Index, IndexedAttention, MeanIndexe
 from jaxinfer.models import qwen3_5
 from jaxinfer.models.decoder import Size, Taps
 from jaxinfer.models.family import Family
+from jaxinfer.models.names import PLUS_ONE
 from jaxinfer.ops import Activation
 
 
@@ -154,7 +155,7 @@ FAMILY: Family = replace(
     read_config=read_config,
     safetensors_names=_NAMES.extended(
         {},
-        values={**_NAMES.values, r"ple\.norm_": lambda x: 1 + x},
+        values={**_NAMES.values, r"ple\.norm_": PLUS_ONE},
         integers=r"\.ple_embedding\.(layer_multipliers|ngram_heads_)",
         tables=r"model\.layers\.(\d+)\.ple\.ple_embedding\.ngram_embedding(?:\.shard_(\d+))?\.weight",
     ),

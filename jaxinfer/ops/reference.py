@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
-from numpy.typing import NDArray
 
 from jaxinfer.ops import kv_records, reference_attention, reference_recurrence
 from jaxinfer.ops.backend import (
@@ -67,7 +66,7 @@ class Reference:
         parts = format.parts(shape).items()
         return {name: ShapeDtypeStruct(p.shape, self._stored(p.dtype)) for name, p in parts}
 
-    def arrange(self, matrix: Tensor) -> dict[str, NDArray[Any]]:
+    def arrange(self, matrix: Tensor) -> dict[str, Any]:
         if self._is_operand(matrix.format):
             return {"operand": matrix.parts["values"].astype(jnp.dtype(self.operands), copy=False)}
         return {name: part.view(self._stored(part.dtype)) for name, part in matrix.parts.items()}

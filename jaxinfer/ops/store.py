@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from numpy.typing import NDArray
 
-from jaxinfer.platform.device import PINNED, sharding_on
+from jaxinfer.platform.device import ON_DEVICE, PINNED, sharding_on
 from jaxinfer.quant import Format, Tensor
 from jaxinfer.quant.tensor import total_bytes
 
@@ -23,7 +23,9 @@ Stages = Mapping[str, int]
 # The names of matrices that take the same input, which one product can serve.
 Joins = Sequence[Sequence[str]]
 # All of a store's arrays on the host, each with its index, in any order.
-Packed = Iterator[tuple[int, NDArray[Any]]]
+Packed = Iterator[tuple[int, Any]]
+# New values for some weights, each of which is made when it is asked for.
+Changes = Mapping[str, Callable[[], Tensor]]
 
 _JOINED_ROWS = 8  # the tensor cores want a multiple
 
@@ -47,17 +49,29 @@ class Store:
         """By name, a `Tensor` for each matrix, and each vector in float32."""
         raise NotImplementedError
 
+    def bring(self, array: Any, device: Any) -> Any:
+        """A caller's array, where `rewritten` would work on it. It may be the very same."""
+        raise NotImplementedError
+
+    def rewritten(self, arrays: Sequence[Array], changes: Changes, device: Any) -> list[Array]:
+        """With those weights changed. The old arrays stay whole, as requests may be using them."""
+        raise NotImplementedError
+
+    def offloaded(self, arrays: Sequence[Array]) -> list[Array]:
+        """In the host's memory."""
+        raise NotImplementedError
+
     def fill(self, tensors: Iterable[tuple[str, Tensor]], device: Any) -> list[Array]:
         return self.place(self.pack(tensors), device)
 
     def place(self, packed: Packed, device: Any) -> list[Array]:
         """A CPU takes them where they are."""
-        placed = dict[int, Array]()
-        for index, values in packed:
-            is_left = isinstance(self.arrays[index], OnHost)
-            where = sharding_on(device, PINNED) if is_left else device
-            placed[index] = jax.device_put(values, where, may_alias=True)
+        placed = {index: self._placed(index, values, device) for index, values in packed}
         return [placed[index] for index in range(len(self.arrays))]
+
+    def _placed(self, index: int, values: Any, device: Any) -> Array:
+        memory = PINNED if isinstance(self.arrays[index], OnHost) else ON_DEVICE
+        return jax.device_put(values, sharding_on(device, memory), may_alias=True)
 
 
 def device_bytes(store: Store) -> int:
@@ -68,8 +82,18 @@ class Arranger(Protocol):
     def layout(self, format: Format, shape: tuple[int, ...]) -> dict[str, ShapeDtypeStruct]:
         """The arrays that `arrange` gives for such a matrix."""
 
-    def arrange(self, matrix: Tensor) -> dict[str, NDArray[Any]]:
-        """Repacks a matrix on the host into the layout that the kernels read."""
+    def arrange(self, matrix: Tensor) -> dict[str, Any]:
+        """Repacks a matrix into the layout that the kernels read, on the host or when traced."""
+
+
+def _arranged(arranger: Arranger, tensor: Tensor) -> list[Any]:
+    """Its parts, in the order of their places."""
+    return (
+        [tensor.decode()] if len(tensor.shape) == 1 else jax.tree.leaves(arranger.arrange(tensor))
+    )
+
+
+_arranged_on_device = jax.jit(_arranged, static_argnums=0)
 
 
 class SeparateArrays(Store):
@@ -133,12 +157,8 @@ class SeparateArrays(Store):
         unfilled = set(range(len(self.arrays)))
         waiting: dict[str, NDArray[Any]] = {}  # for the others that they are joined with
         for name, tensor in tensors:
-            if len(tensor.shape) == 1:
-                host = tensor.decode()
-            else:
-                matrix = replace(tensor, shape=self._weights[name].shape)
-                host = replace(matrix, parts=self._arranger.arrange(matrix))
-            places, parts = map(jax.tree.leaves, (self._places[name], host))
+            places = jax.tree.leaves(self._places[name])
+            parts = _arranged(self._arranger, replace(tensor, shape=self._shapes[name][1]))
             if names := self._joined.get(name):
                 (waiting[name],) = parts
                 if not waiting.keys() >= set(names):
@@ -152,6 +172,26 @@ class SeparateArrays(Store):
             yield from zip(places, parts, strict=True)
         for index in unfilled:
             yield index, np.zeros(self.arrays[index].shape, self.arrays[index].dtype)
+
+    def bring(self, array: Any, device: Any) -> Any:
+        return jax.device_put(array, sharding_on(device, ON_DEVICE))
+
+    def rewritten(self, arrays: Sequence[Array], changes: Changes, device: Any) -> list[Array]:
+        new = list(arrays)
+        for name, read in changes.items():
+            tensor = replace(self.bring(read(), device), shape=self._shapes[name][1])
+            parts = _arranged_on_device(self._arranger, tensor)
+            for index, part in zip(jax.tree.leaves(self._places[name]), parts, strict=True):
+                if name in self._joined:
+                    whole, first = self.bring(new[index], device), self._places[name].first_row
+                    part = jax.lax.dynamic_update_slice_in_dim(whole, part, first, 0)
+                # Waiting keeps the temporaries of one weight from outliving it.
+                new[index] = self._placed(index, part, device).block_until_ready()
+        return new
+
+    def offloaded(self, arrays: Sequence[Array]) -> list[Array]:
+        moved = [jax.device_put(x, x.sharding.with_memory_kind(PINNED)) for x in arrays]
+        return jax.block_until_ready(moved)
 
     def open(self, arrays: Sequence[Array]) -> dict[str, Any]:
         return jax.tree.map(lambda place: arrays[place], self._places)

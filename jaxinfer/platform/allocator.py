@@ -5,6 +5,7 @@ JAX reads its share from the environment when anything first uses it, and never 
 
 import os
 import subprocess
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -40,7 +41,14 @@ def is_owner() -> bool:
     return _is_owner
 
 
+def is_jax_running() -> bool:
+    bridge = sys.modules.get("jax._src.xla_bridge")  # every public way to ask would start it
+    return bool(bridge and bridge.backends_are_initialized())
+
+
 def configure() -> None:
+    if is_jax_running():
+        return
     # XLA would pin no more than 64 GiB for a GPU. It takes only what is used.
     os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(machine.total_memory() // 2**30))
     if (_budget() or _is_owner) and not _share_in(os.environ) and (share := _wanted_share()):
@@ -67,6 +75,18 @@ def available_memory(gpu: Any) -> int:
     used = 0 if _has_budget else stats.get("bytes_in_use", 0)
     free = limit - used // _ROUNDING * _ROUNDING
     return min(free, _budget() or free)
+
+
+def host_memory() -> int:
+    """All of it, less a trainer's arrays, by sixteenths so that a plan does not drift.
+
+    Those are floats. Our pools and packed weights are not, and take memory only as they are used.
+    """
+    import jax
+
+    total, arrays = machine.total_memory(), [] if _is_owner else jax.live_arrays("cpu")
+    used = sum(x.nbytes for x in arrays if jax.numpy.issubdtype(x.dtype, jax.numpy.floating))
+    return total - (used - used % (total // 16))
 
 
 def _unified_memory(name: str) -> int | None:

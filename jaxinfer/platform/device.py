@@ -4,8 +4,8 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from jaxinfer.platform.targets import find_target
 log = logging.getLogger(__name__)
 
 PINNED = "pinned_host"  # the kind of memory on the host that a GPU can read
+ON_DEVICE = "device"
 
 _PATIENCE = "--xla_cpu_collective_call_terminate_timeout_seconds"
 _EXTRAS = "jaxinfer's cuda13 extra, or cuda12 for a driver before 580 or a GPU before Turing"
@@ -39,7 +40,7 @@ class Device:
     handle: Any  # JAX's own
     platform: str
     name: str
-    memory: int  # that a plan may use. Of a CPU, in total, and not what happens to be free
+    memory: int  # that a plan may use. Of a CPU, not what other processes leave free
     compute_capability: str = ""
     multiprocessors: int = 0
     is_present: bool = True
@@ -77,11 +78,14 @@ def sharding_on(handle: Any, memory: str | None = None) -> jax.sharding.Sharding
 
 def provide_devices(count: int) -> bool:
     """A CPU is as many devices as JAX is asked for before it starts. False if it is too few."""
-    flags = os.environ.get("XLA_FLAGS", "")
-    if _PATIENCE not in flags:  # XLA would abort the process after a stage has waited for 40 s
-        os.environ["XLA_FLAGS"] = f"{flags} {_PATIENCE}=86400".strip()
-    if jax.config.values["jax_num_cpu_devices"] < count and "platform_device_count" not in flags:
-        with suppress(RuntimeError):
+    if not allocator.is_jax_running():
+        flags = os.environ.get("XLA_FLAGS", "")
+        if _PATIENCE not in flags:  # XLA would abort the process after a stage has waited for 40 s
+            os.environ["XLA_FLAGS"] = f"{flags} {_PATIENCE}=86400".strip()
+        if (
+            jax.config.values["jax_num_cpu_devices"] < count
+            and "platform_device_count" not in flags
+        ):
             jax.config.update("jax_num_cpu_devices", count)
     return len(devices := _local_devices()) >= count or devices[0].platform != "cpu"
 
@@ -112,7 +116,7 @@ def find_device(index: int, neighbours: int = 1) -> Device:
     if handle.platform == "cpu":
         if shutil.which("nvidia-smi") and not jax.config.values["jax_platforms"]:
             log.warning("Running on the CPU. For an NVIDIA GPU, install %s.", _EXTRAS)
-        return Device(handle, "cpu", machine.cpu_name(), machine.total_memory() // neighbours)
+        return Device(handle, "cpu", machine.cpu_name(), allocator.host_memory() // neighbours)
     return Device(
         handle,
         handle.platform,
@@ -153,3 +157,19 @@ def lowering_for(device: Device) -> AbstractContextManager[Any]:
     from unittest import mock  # it has no public way to be told
 
     return mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: device.capability)
+
+
+@contextmanager
+def own_semantics() -> Iterator[None]:
+    """For this thread, JAX's defaults, whatever the program around us has chosen for itself."""
+    with (
+        jax.set_mesh(None),
+        jax.enable_x64(False),
+        jax.default_matmul_precision(None),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+    ):
+        yield

@@ -20,7 +20,7 @@ _BESIDE = ("converters", "pallas_kernels", "serve")  # the package, in a checkou
 
 
 def fingerprint(device: Device) -> str:
-    flags = (os.environ.get("XLA_FLAGS"), jax.config.values["jax_enable_x64"])
+    flags = os.environ.get("XLA_FLAGS")
     handles = device.handle, *(device.peers or [device.handle])
     target = (device.handle.client.platform_version, device.name, [handle.id for handle in handles])
     return digest(source_digest(), _installation(), flags, target)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.engine.encoder_engine import EncoderEngine
 from jaxinfer.errors import EngineError, EngineStopped
+from jaxinfer.platform.device import own_semantics
 from jaxinfer.runtime.encoders.pooling import PoolingRunner, Text
 
 Vectors = NDArray[np.float32]
@@ -46,7 +47,9 @@ class PoolingEngine(EncoderEngine[PoolingRunner, _Job]):
         runner, is_lone = self._runner, len(texts) == 1 and not any(self.usage)
         if runner and is_lone and not self.stopped and self._lone.acquire(blocking=False):
             try:
-                if np.isfinite(vectors := runner.step(texts)).all():
+                with own_semantics():
+                    vectors = runner.step(texts)
+                if np.isfinite(vectors).all():
                     return vectors.copy()
                 raise EngineError(_NOT_FINITE)
             finally:

@@ -9,7 +9,8 @@ mask give four neighbours, ready for a byte-wise dot product.
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from jaxinfer.quant.arrays import numpy_for
 
 CHUNK = 32
 
@@ -25,16 +26,15 @@ def places(bits: int, step: Any) -> list[tuple[int, int, Any, Any]]:
     return [(w, start, start + step * w // 8, step * w % 8) for w, start in _planes(bits)]
 
 
-def pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint32]:
-    """[rows, columns] codes as [rows, columns * bits / 32] words."""
-    rows = len(codes)
-    fours = np.ascontiguousarray(codes).view("<u4").reshape(rows, -1, CHUNK // 4)
-    words = np.zeros((rows, fours.shape[1], bits), np.uint32)
+def pack(codes: Any, bits: int) -> Any:
+    """uint8 [rows, columns] as uint32 [rows, columns * bits / 32]."""
+    fours = codes.ravel().view(np.uint32).reshape(len(codes), -1, CHUNK // 4)
+    words: list[Any] = [0] * bits
     for step in range(CHUNK // 4):
         for width, start, word, shift in places(bits, step):
             mask = np.uint32(0x01010101 * (2**width - 1))
-            words[..., word] |= (fours[..., step] >> start & mask) << shift
-    return words.reshape(rows, -1)
+            words[word] |= (fours[..., step] >> start & mask) << shift
+    return numpy_for(codes).stack(words, axis=-1).reshape(len(codes), -1)
 
 
 def unpack(words: Any, bits: int) -> Any:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
@@ -40,8 +41,14 @@ def take(tensor: Tensor, piece: Piece) -> Tensor:
     return Tensor(format, shape, parts)
 
 
-def _read(part: Any, *indices: NDArray[Any] | None) -> NDArray[Any]:
+def _read(part: Any, *indices: NDArray[Any] | None) -> Any:
     """Reads the span of the columns, but only the very rows."""
+    if isinstance(part, jax.Array):
+        for axis, at in enumerate(indices):
+            if at is not None:
+                past = np.where(at < 0, part.shape[axis], at)
+                part = part.take(past, axis, mode="fill", fill_value=0)
+        return part
     rows, columns = indices
     real = [None if at is None else at[at >= 0] for at in indices]
     spans = [slice(None) if at is None else _span(at) for at in real]

@@ -53,6 +53,10 @@ class Tensor:
         in_slabs(shape[0], max(1, 2**19 // shape[1]), fill)
         return Tensor(format, shape, parts)
 
+    @property
+    def is_on_device(self) -> bool:
+        return any(isinstance(part, jax.Array) for part in self.parts.values())
+
     def decode(self) -> Any:
         """The values, in float32."""
         return self.format.decode(self.parts)

@@ -45,6 +45,7 @@ class Chunk:
     following: int = 0  # the token after it, if that is part of the prompt
     before: Sequence[int] = ()  # the last `RECENT_TOKENS` tokens before it
     is_long: bool = False  # whether its sequence is past the model's short context
+    keeps_hidden_states: bool = False  # of the tokens that need logits
     adp_group: int = 0  # with `adp`, the group of ranks that has its cache. A step's are in order
     placeholders: tuple[PlaceholderRange, ...] = ()
     positions: ndarray | None = None  # [axes, tokens] for RoPE, in a prompt with frames
@@ -87,8 +88,11 @@ class Bucket(NamedTuple):
     rows: int  # sequences
     num_logits: int  # tokens whose logits are computed
     verifies: bool = False  # whether its chunks may have drafts
+    keeps_hidden_states: bool = False
 
     def __str__(self) -> str:
+        if self.keeps_hidden_states:
+            return "hidden states"
         if self.tokens == self.num_logits:
             return f"{'verify' if self.verifies else 'decode'} x{self.rows}"
         return (
@@ -167,11 +171,17 @@ class Buckets:
         small = [b for b in self.decoding() + self.verifying() if b.tokens <= _MEMORY_BOUND]
         return sorted(dict.fromkeys(small + mixed), key=lambda bucket: bucket.tokens)
 
+    @property
+    def _scoring(self) -> Bucket:
+        return Bucket(self.max_tokens, self.max_rows, self.max_logits, self.draft_tokens > 0)
+
     def every(self) -> list[Bucket]:
-        scoring = Bucket(self.max_tokens, self.max_rows, self.max_logits, self.draft_tokens > 0)
-        return list(dict.fromkeys([*self.generating(), scoring]))
+        return list(dict.fromkeys([*self.generating(), self._scoring]))
 
     def choose(self, chunks: Sequence[Chunk]) -> Bucket:
+        """Only Python asks for hidden states, so their bucket is not among `every` one."""
+        if any(chunk.keeps_hidden_states for chunk in chunks):
+            return self._scoring._replace(keeps_hidden_states=True)
         return next(bucket for bucket in _every(self) if bucket.holds(chunks))
 
 

@@ -1,13 +1,16 @@
 """What the engine asks of a copy of the model, whether that runs here or in other processes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from jaxinfer.layers.lora import LoRAWeights
+from jaxinfer.ops.store import Changes
 from jaxinfer.runtime.chunks import Chunk, Copy
 from jaxinfer.sampling.metadata import SamplerOutput, SamplingMetadata
 
 Step = tuple[Sequence[Chunk], Sequence[SamplingMetadata]]
+
+Commit = Callable[[], None]
 
 
 class Launched(Protocol):
@@ -37,3 +40,16 @@ class Executor(Protocol):
         """Whole steps of the same rows, each of which is launched when it is asked for."""
 
     def write_adapter(self, slot: int, adapter: Mapping[str, LoRAWeights]) -> None: ...
+
+    # These four prepare a change beside the running steps, and give what then makes it.
+
+    def stage_weights(self, changes: Changes) -> Commit: ...
+
+    def stage_adapter(
+        self, slot: int, changes: Mapping[str, LoRAWeights], *, is_new: bool
+    ) -> Commit:
+        """Unless it is new, its other linear maps keep their weights."""
+
+    def stage_sleep(self) -> Commit: ...
+
+    def stage_waking(self) -> Commit: ...

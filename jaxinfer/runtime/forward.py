@@ -109,7 +109,7 @@ def _ranges(starts: NDArray[Any], counts: NDArray[Any]) -> NDArray[Any]:
 
 @cache
 def _places(fixed: BatchShape, bucket: Bucket) -> list[tuple[slice, tuple[int, ...]]]:
-    tokens, rows, logits, _ = bucket
+    tokens, rows, logits, *_ = bucket
     shapes = Batch(
         (tokens,),
         (fixed.position_axes, tokens),
@@ -138,7 +138,8 @@ def resolve(tokens: Array, sampled: Array) -> Array:
 def forward(
     model: LanguageModel, ids: Array, staged: Array | None, batch: Batch, step: ForwardContext
 ) -> tuple[Array, list[Array]]:
-    """Updates the step's cache. Gives logits [rows, vocabulary], and each layer's output.
+    """Updates the step's cache. Gives logits [rows, vocabulary], and the embeddings followed by
+    each layer's output.
 
     `staged` has the towers' outputs by token.
     """
@@ -149,4 +150,14 @@ def forward(
         x, step = jnp.where(is_seen, seen, x), replace(step, additions=deep)
     outputs = model(x, batch.positions, step)
     head = replace(step, count=batch.num_logits, adapters=None)
-    return model.logits(outputs[-1][batch.logits_indices], head), outputs
+    return model.logits(outputs[-1][batch.logits_indices], head), [x, *outputs]
+
+
+def hidden_states(
+    model: LanguageModel, states: list[Array], batch: Batch, step: ForwardContext
+) -> Array:
+    """[rows, layers + 1, width], from what `forward` gives. The last layer's is normed."""
+    embedded, *between, last = states
+    first = model.with_positions(embedded, batch.positions, step)
+    normed = step.ops.evaluate(model.normed(last, step), step.count)
+    return jnp.stack([its[batch.logits_indices] for its in (first, *between, normed)], axis=1)

@@ -24,6 +24,9 @@ class KVCache:
         self._host: dict[tuple[int, int], Pages] = {}  # by adp group and place
         self._leaving: list[Pages] = []  # which may still be on their way
 
+    def free(self) -> None:
+        self.arrays, self._host, self._leaving = [], {}, []
+
     def copy(self, copies: Sequence[Copy]) -> None:
         """In order, and without waiting for the step that is running."""
         self._land()

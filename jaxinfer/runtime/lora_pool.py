@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.layers.lora import HALVES, LoRAWeights, adaptable
 from jaxinfer.ops.backend import ADAPTER_HEADER
+from jaxinfer.quant.arrays import numpy_for
 from jaxinfer.quant.pieces import Piece
 
 if TYPE_CHECKING:
@@ -69,18 +70,25 @@ class LoRAPool:
     def bytes(self) -> int:
         return np.dtype(self.dtype).itemsize * self.slots * self.floats
 
-    def pack(self, adapter: Mapping[str, LoRAWeights], share: int) -> NDArray[Any]:
-        """For a rank that may have just some outputs or inputs of the linear maps."""
+    def pack(self, adapter: Mapping[str, LoRAWeights], share: int, old: Any = None) -> Any:
+        """For a rank that may have just some outputs or inputs of the linear maps.
 
-        def cut(half: NDArray[Any], held: NDArray[Any] | None) -> NDArray[Any]:
-            return half if held is None else half[:, held[share]] * (held[share] >= 0)
+        Other maps keep what they have in the `old` slot, which also says where this is done.
+        """
+        old = np.zeros(self.floats, self.dtype) if old is None else old
+        xp, parts = numpy_for(old), []
 
-        slot = np.zeros(self.floats, self.dtype)
-        for name, halves in adapter.items():
-            piece = self.pieces.get(name, Piece())
-            down, up = map(cut, halves, (piece.columns, piece.rows))
-            header, rest = np.split(slot[self.offsets[name] :], [ADAPTER_HEADER])
+        def flat(half: Any, held: NDArray[Any] | None) -> Any:
+            own = half if held is None else half[:, held[share]] * (held[share] >= 0)
+            return xp.pad(own.astype(self.dtype), ((0, self.rank - len(own)), (0, 0))).ravel()
+
+        ends = [*self.offsets.values(), self.floats][1:]
+        for (name, start), end in zip(self.offsets.items(), ends, strict=True):
+            if name not in adapter:
+                parts.append(old[start:end])
+                continue
+            (down, up), piece = adapter[name], self.pieces.get(name, Piece())
+            header = np.zeros(ADAPTER_HEADER, self.dtype)
             header[:2] = len(down) // 256 * 256, len(down) % 256  # each is exact in bfloat16
-            rest[: down.size] = down.ravel()
-            rest[self.rank * down.shape[1] :][: up.size] = up.ravel()
-        return slot
+            parts += [header, flat(down, piece.columns), flat(up, piece.rows)]
+        return xp.concatenate(parts)

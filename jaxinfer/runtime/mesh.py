@@ -18,7 +18,14 @@ from jax.stages import Lowered
 
 from jaxinfer.layers.ranks import AXES, Ranks
 from jaxinfer.ops.store import OnHost
-from jaxinfer.platform.device import PINNED, Device, lowering_for
+from jaxinfer.platform.device import (
+    ON_DEVICE,
+    PINNED,
+    Device,
+    lowering_for,
+    own_semantics,
+    sharding_on,
+)
 
 # While it lowers a kernel, Mosaic keeps in a global whether one GPU thread runs the code at hand.
 _lowering = threading.Lock()
@@ -49,7 +56,7 @@ class Mesh:
         whole = jax.jit(
             function, donate_argnums=donate, out_shardings=own, keep_unused=bool(unmarked)
         )
-        with _lowering, lowering_for(self._device):
+        with _lowering, own_semantics(), lowering_for(self._device):
             lowered = whole.lower(*placed)
         return _pinning(lowered, unmarked) if unmarked else lowered
 
@@ -81,15 +88,13 @@ class Mesh:
 
     def join(self, parts: Sequence[Any]) -> Array:
         """From an array for each rank that is here."""
+        memory = PINNED if all(map(_is_pinned, parts)) else ON_DEVICE
         pairs = zip(parts, self.here.values(), strict=True)
-        placed = [
-            part if _is_pinned(part) else jax.device_put(part, device, may_alias=True)
-            for part, device in pairs
-        ]
+        placed = [jax.device_put(x, sharding_on(at, memory), may_alias=True) for x, at in pairs]
         if self._count == 1:
             return placed[0]
         shape = self._whole(placed[0].shape)
-        own = self._own.with_memory_kind(PINNED) if _is_pinned(placed[0]) else self._own
+        own = self._own.with_memory_kind(memory)
         return jax.make_array_from_single_device_arrays(shape, own, placed)
 
     def split(self, array: Array) -> list[Array]:

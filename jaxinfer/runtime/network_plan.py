@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from jax import Array
@@ -13,11 +13,12 @@ from jax import Array
 from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.layers.ranks import Ranks
 from jaxinfer.ops import Backend
-from jaxinfer.ops.store import Store, device_bytes
+from jaxinfer.ops.store import Changes, Store, device_bytes
 from jaxinfer.platform.console import progress
 from jaxinfer.platform.device import Device
 from jaxinfer.platform.machine import release_freed_memory
 from jaxinfer.quant import Tensor
+from jaxinfer.quant.pieces import Piece, take
 from jaxinfer.runtime.mesh import Mesh
 from jaxinfer.runtime.packed_weights import PackedWeights
 
@@ -78,6 +79,28 @@ class NetworkPlan:
         release_freed_memory()
         return weights
 
+    def rewrite_weights(self, arrays: Sequence[Array], changes: Changes) -> list[Array]:
+        """The changes are whole weights, in the formats of the bundle."""
+
+        def of_rank(rank: int) -> Changes:
+            if self.ranks.count == 1:
+                return changes
+            pieces = self.sharding.pieces(rank)
+            return {n: partial(_piece, changes[n], pieces[n]) for n in changes if n in pieces}
+
+        return self._by_rank(
+            arrays, lambda own, rank, device: self.weights.rewritten(own, of_rank(rank), device)
+        )
+
+    def restore_weights(self, arrays: Sequence[Array]) -> list[Array]:
+        """The inverse of `Store.offloaded`."""
+        return self._by_rank(arrays, lambda own, _, at: self.weights.place(enumerate(own), at))
+
+    def _by_rank(self, arrays: Sequence[Array], change: Callable[..., list[Array]]) -> list[Array]:
+        mesh = self.mesh
+        held = zip(zip(*map(mesh.split, arrays), strict=True), mesh.here.items(), strict=True)
+        return list(map(mesh.join, zip(*(change(own, *at) for own, at in held), strict=True)))
+
     def _load(self, rank: int, device: Any) -> list[Array]:
         if not (stamp := self.bundle.stamp):
             return self.weights.fill(self._read(rank), device)
@@ -89,3 +112,7 @@ class NetworkPlan:
             for named in self.sharding.read(rank):
                 yield named
                 advance(1)
+
+
+def _piece(read: Callable[[], Tensor], piece: Piece) -> Tensor:
+    return take(read(), piece)

@@ -17,9 +17,10 @@ from jaxinfer.layers.weights import bind
 from jaxinfer.ops import Adapters
 from jaxinfer.runtime.chunks import Bucket
 from jaxinfer.runtime.compiler import Compiler, compile_in_parallel, kept
-from jaxinfer.runtime.forward import forward, resolve
+from jaxinfer.runtime.forward import forward, hidden_states, resolve
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.sampling import logits as shaping
+from jaxinfer.sampling.metadata import Keepable
 
 _FEW_LAYERS = 6  # compile too quickly to be worth doing ahead
 
@@ -40,7 +41,7 @@ class Programs(Compiler[Plan]):
         wanted: list[Callable[[], Compiled]] = [partial(self.forward, b) for b in buckets]
         for rows in {bucket.num_logits for bucket in buckets}:
             wanted += [partial(self.draw, rows, greedy) for greedy in (False, True)]
-            shapers = self.normalize, self.edit, self.mask, self.rank
+            shapers = self.normalize, self.edit, self.mask, self.as_sampled, self.rank
             wanted += [partial(program, rows) for program in shapers]
         wanted += [self.reserve, self.copy_block, self.read_block, self.write_block]
         if self.plan.lora_pool.slots:
@@ -143,7 +144,7 @@ class Programs(Compiler[Plan]):
     @kept
     def forward(self, bucket: Bucket) -> Compiled:
         """((weights, LoRA pool, staged frames, rows of tables), donated KV arrays, packed batch,
-        sampled tokens) -> (KV arrays, logits, attention to the source, what speculation observed)
+        sampled tokens) -> (KV arrays, what results may keep, what speculation observed)
         """
         plan = self.plan
 
@@ -153,11 +154,17 @@ class Programs(Compiler[Plan]):
             adapters = None if pool is None else Adapters(pool, batch.adapters, plan.lora_pool.rank)
             model, ids = bind(plan.model, weights), resolve(batch.tokens, sampled)
             own = replace(step, adapters=adapters, looked_up=found)
-            logits, outputs = forward(model, ids, staged, batch, own)
-            observed = plan.speculation.observe(weights, model, ids, outputs, bucket, batch, step)
-            wanted = batch.logits_indices, batch.num_logits
-            attention = model.alignment_attention(*wanted, step) if bucket.scores else None
-            return step.cache.kv_caches, logits, attention, observed
+            logits, states = forward(model, ids, staged, batch, own)
+            observed = plan.speculation.observe(
+                weights, model, ids, states[1:], bucket, batch, step
+            )
+            keepable: dict[Keepable, Array | None] = {"logits": logits}
+            if bucket.scores:
+                wanted = batch.logits_indices, batch.num_logits
+                keepable["attention"] = model.alignment_attention(*wanted, step)
+            if bucket.keeps_hidden_states:
+                keepable["hidden_states"] = hidden_states(model, states, batch, step)
+            return step.cache.kv_caches, keepable, observed
 
         def arguments() -> tuple[Any, ...]:
             packed = plan.batch_shape.pack([], bucket)
@@ -201,6 +208,12 @@ class Programs(Compiler[Plan]):
 
         name = f"{'greedy ' * greedy}sampling"
         return self._on_logits(name, rows, draw, lambda: shaping.pack_draws([], rows))
+
+    @kept
+    def as_sampled(self, rows: int) -> Compiled:
+        """(logits, (draws, tokens)) -> logits"""
+        drawn = shaping.pack_draws([], rows), self.plan.sampled
+        return self._on_logits("processed logprobs", rows, shaping.as_sampled, lambda: drawn)
 
     @kept
     def rank(self, rows: int) -> Compiled:

@@ -13,9 +13,11 @@ from jax import Array
 from numpy.typing import NDArray
 
 from jaxinfer.layers.lora import LoRAWeights
+from jaxinfer.ops.store import Changes
+from jaxinfer.platform.machine import release_freed_memory
 from jaxinfer.runtime.chunks import Bucket, Chunk, Copy
 from jaxinfer.runtime.compiler import Compiler
-from jaxinfer.runtime.executor import Launched, Step
+from jaxinfer.runtime.executor import Commit, Launched, Step
 from jaxinfer.runtime.kv_cache import KVCache
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
@@ -25,8 +27,7 @@ from jaxinfer.sampling.metadata import Keepable, SamplerOutput, SamplingMetadata
 
 
 class _Forwarded(NamedTuple):
-    logits: Array  # a row for each draw, in order, and then padding
-    attention: Array | None
+    keepable: Mapping[Keepable, Array]  # each has a row for each draw, in order, and then padding
     bucket: Bucket
     chunks: Sequence[Chunk]
     batch: NDArray[np.int32]
@@ -105,7 +106,7 @@ class Runner:
         else:
             self.programs.preload()
         plan, mesh = self.plan, self._mesh
-        self._weights = plan.load_weights()
+        self._weights, self._is_on_disk = plan.load_weights(), bool(plan.bundle.stamp)
         self._lora_pool = self.programs.empty_lora_pool()() if plan.lora_pool.slots else None
         self._kv_cache = KVCache(self.programs)
         if self.encoder_cache:
@@ -114,10 +115,56 @@ class Runner:
         return self
 
     def write_adapter(self, slot: int, adapter: Mapping[str, LoRAWeights]) -> None:
-        plan, write = self.plan, self.programs.write_adapter()
-        shares = (rank % plan.ranks.tp for rank in self._mesh.here)
-        values = self._mesh.join([plan.lora_pool.pack(adapter, share)[None] for share in shares])
+        shares = (rank % self.plan.ranks.tp for rank in self._mesh.here)
+        self._write_slot(slot, [self.plan.lora_pool.pack(adapter, share) for share in shares])
+
+    def _write_slot(self, slot: int, by_rank: Sequence[Any]) -> None:
+        write, values = self.programs.write_adapter(), self._mesh.join([x[None] for x in by_rank])
         (self._lora_pool,) = write([self._lora_pool], np.int32(slot), [values])
+
+    def stage_adapter(
+        self, slot: int, changes: Mapping[str, LoRAWeights], *, is_new: bool
+    ) -> Commit:
+        assert self._lora_pool is not None
+        plan, by_rank = self.plan, []
+        pools = self._mesh.split(self._lora_pool)
+        for (rank, device), pool in zip(self._mesh.here.items(), pools, strict=True):
+            bring = partial(plan.weights.bring, device=device)
+            old = bring(np.zeros(pool.shape[1], pool.dtype)) if is_new else bring(pool)[slot]
+            own = jax.tree.map(bring, changes)
+            by_rank.append(plan.lora_pool.pack(own, rank % plan.ranks.tp, old))
+        return partial(self._write_slot, slot, jax.block_until_ready(by_rank))
+
+    def stage_weights(self, changes: Changes) -> Commit:
+        new = self.plan.rewrite_weights(self._weights or self.plan.load_weights(), changes)
+
+        def commit() -> None:
+            self._weights, self._is_on_disk = new, False
+            if self.encoder_cache:
+                self.encoder_cache.clear()
+
+        return commit
+
+    def stage_sleep(self) -> Commit:
+        def commit() -> None:
+            self.wait()
+            self._kv_cache.free()
+            if self.encoder_cache:
+                self.encoder_cache.clear()
+            self._weights = [] if self._is_on_disk else self.plan.weights.offloaded(self._weights)
+            release_freed_memory()
+
+        return commit
+
+    def stage_waking(self) -> Commit:
+        plan = self.plan
+        weights = plan.restore_weights(self._weights) if self._weights else plan.load_weights()
+        kv_cache = KVCache(self.programs)
+
+        def commit() -> None:
+            self._weights, self._kv_cache = weights, kv_cache
+
+        return commit
 
     def forward(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> None:
         self._kv_cache.copy(copies)
@@ -145,13 +192,11 @@ class Runner:
             assert self.source
             kv_caches.arrays = self.source.encode(weights, kv_caches.arrays, chunk)
         held = weights, self._lora_pool, staged, self._look_up(chunks, sampled, bucket)
-        kv_caches.arrays, logits, attention, observed = forward(
-            held, kv_caches.arrays, batch, sampled
-        )
+        kv_caches.arrays, keepable, observed = forward(held, kv_caches.arrays, batch, sampled)
         kept = [
             replace(chunk, placeholders=()) if chunk.placeholders else chunk for chunk in chunks
         ]
-        self._latest = _Forwarded(logits, attention, bucket, kept, batch, observed, ended)
+        self._latest = _Forwarded(keepable, bucket, kept, batch, observed, ended)
 
     def _read(self, tokens: Sequence[int], sampled: Array) -> list[int]:
         """Waits for the device if that has any of them."""
@@ -174,22 +219,25 @@ class Runner:
 
     def sample(self, metadata: Sequence[SamplingMetadata]) -> Launched:
         programs, latest, first = self.programs, self._latest, self._mesh.first
-        logits, rows = latest.logits, latest.bucket.num_logits
+        logits, rows = latest.keepable["logits"], latest.bucket.num_logits
         if any(meta.edits is not None or meta.edits_logprobs for meta in metadata):
             logits = self._edited(logits, metadata)
         if any(meta.mask is not None for meta in metadata):
             logits = programs.mask(rows)(logits, pack_masks(metadata, rows, logits.shape[1]))
         is_greedy = not any(meta.draw.temperature for meta in metadata)
-        self._sampled = programs.draw(rows, is_greedy)(logits, pack_draws(metadata, rows))
+        draws = pack_draws(metadata, rows)
+        self._sampled = programs.draw(rows, is_greedy)(logits, draws)
         tokens = first(self._sampled)
         if self.plan.device.platform != "cpu":
             tokens.copy_to_host_async()
-        ranked = {"before": latest.logits, "after": logits}
+        ranked = {"before": latest.keepable["logits"], "after": logits}
+        if any(meta.ranked == "sampled" for meta in metadata):
+            ranked["sampled"] = programs.as_sampled(rows)(logits, (draws, self._sampled))
         rankings = {
             when: list(map(first, programs.rank(rows)(ranked[when], self._sampled)))
             for when in sorted({meta.ranked for meta in metadata if meta.ranked})
         }
-        kept = {meta.keeps: first(getattr(latest, meta.keeps)) for meta in metadata if meta.keeps}
+        kept = {meta.keeps: first(latest.keepable[meta.keeps]) for meta in metadata if meta.keeps}
         return _Launched(metadata, tokens, rankings, kept, latest.ended)
 
     def wait(self) -> None:

@@ -77,13 +77,18 @@ class Sharding:
         if self.ranks.count == 1:
             yield from self.bundle.read_tensors()
             return
-        stage, share = divmod(rank, self.ranks.tp)
-        for name in (name for name in self.declared if self.stages.get(name, stage) == stage):
+        for name, piece in self.pieces(rank).items():
             if name in self._orders:
-                yield name, Tensor.of_floats(self._orders[name][share].astype(np.float32))
+                order = self._orders[name][rank % self.ranks.tp]
+                yield name, Tensor.of_floats(order.astype(np.float32))
             else:
-                piece = of_rank(self._pieces.get(name, Piece()), share)
                 yield name, self.bundle.read_piece(name, piece)
+
+    def pieces(self, rank: int) -> dict[str, Piece]:
+        """Of each weight that the rank holds."""
+        stage, share = divmod(rank, self.ranks.tp)
+        names = (name for name in self.declared if self.stages.get(name, stage) == stage)
+        return {name: of_rank(self._pieces.get(name, Piece()), share) for name in names}
 
     def columns(self, matrix: Any, count: int) -> Partition:
         name = self._names[id(matrix)]

@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import NDArray
 
+from jaxinfer.ops.reference_sampling import kept_weights
+from jaxinfer.ops.sampling import SamplingRow
 from jaxinfer.sampling.metadata import EDIT, MAX_RANKED, UNUSED, SamplingMetadata
 
 _EDITS_A_ROW = 256  # on average, in one call. More take more calls
@@ -69,6 +71,17 @@ def pack_masks(
 def mask(logits: Array, masks: Array) -> Array:
     bits = masks[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
     return jnp.where(bits.reshape(len(masks), -1)[:, : logits.shape[1]] == 1, logits, -jnp.inf)
+
+
+def as_sampled(logits: Array, drawn: tuple[Array, Array]) -> Array:
+    """Those of the distribution that each token came from. A greedy or forced one was certain."""
+    settings, tokens = SamplingRow(*drawn[0].T), drawn[1][: len(logits), None]
+    below_peak = logits - logits.max(axis=1, keepdims=True)
+    is_random = ((settings.temperature > 0) & (settings.forced < 0))[:, None]
+    others = jnp.where(is_random, jnp.log(kept_weights(below_peak, settings)), -jnp.inf)
+    # A kernel may round the edge of a filter otherwise.
+    own = jnp.where(is_random, below_peak / settings.temperature[:, None], 0)
+    return jnp.where(jnp.arange(logits.shape[1]) == tokens, own, others)
 
 
 def rank(logits: Array, tokens: Array) -> tuple[Any, ...]:

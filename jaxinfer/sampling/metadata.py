@@ -15,7 +15,9 @@ EDIT = np.dtype([("token", "i4"), ("bias", "f4"), ("penalty", "f4"), ("shift", "
 BANNED = -1e30  # a shift. It is finite, so that a ban yields when no other token is allowed
 
 Mask = NDArray[np.uint32]  # bit i of word w allows token 32 * w + i
-Keepable = Literal["logits", "attention"]  # the second is to a watched source
+Keepable = Literal["logits", "hidden_states", "attention"]  # the last is to a watched source
+# Before or after the edits and the mask, or after the temperature and the filters too.
+Stage = Literal["before", "after", "sampled"]
 
 
 def has_token(mask: Mask, token: int) -> bool:
@@ -27,7 +29,7 @@ class SamplingMetadata:
     draw: SamplingRow
     edits: NDArray[np.void] | None = None  # at most one for a token
     mask: Mask | None = None
-    ranked: Literal["before", "after"] | None = None  # the edits and the mask
+    ranked: Stage | None = None
     keeps: Keepable | None = None
     edits_logprobs: bool = False  # and not the logits themselves
 

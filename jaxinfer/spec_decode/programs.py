@@ -89,7 +89,7 @@ class SpeculativePrograms(Compiler[Plan]):
             return step.cache.kv_caches, carried, tried
 
         def more() -> tuple[Any, ...]:
-            return self.results_of(self._programs.forward(bucket))[3].seen, self.plan.sampled
+            return self.results_of(self._programs.forward(bucket))[-1].seen, self.plan.sampled
 
         return self._on_draft_caches(f"the drafter's part of {bucket}", bucket, run, more)
 
@@ -114,7 +114,7 @@ class SpeculativePrograms(Compiler[Plan]):
             return step.cache.kv_caches
 
         def arguments() -> tuple[Any, ...]:
-            own = self.results_of(self._programs.forward(bucket))[3].trials
+            own = self.results_of(self._programs.forward(bucket))[-1].trials
             its = self.results_of(self.follow(bucket))[2] if self.drafter else []
             return (
                 plan.weights.arrays,

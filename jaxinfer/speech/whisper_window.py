@@ -92,7 +92,7 @@ class Window:
             min(options.max_tokens or room, room - len(opening)),
             beam_params(options, ends, self.generation),
         )
-        *events, end = self._run(Request(opening, most, sampler, ends, beams, ranks_reply=True))
+        *events, end = self._run(Request(opening, most, sampler, ends, beams, ranks_reply="before"))
         assert isinstance(end, Finished)
         ids = [event.id for event in events if isinstance(event, Token)]
         spoken = [token for token in ids if token not in ends]

@@ -73,6 +73,7 @@ class OpenAIRequest(Struct, dict=True):
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
+    logprobs_mode: str | None = None
 
     # llama.cpp's
     n_predict: int | None = None
@@ -103,6 +104,7 @@ class OpenAIRequest(Struct, dict=True):
             frequency_penalty=self.frequency_penalty if "penalties" in on else 0,
             repetition_penalty=repetition_penalty if "penalties" in on else 1,
             repeat_last_n=self.repeat_last_n,
+            logprobs_mode=self.logprobs_mode,
             no_repeat_ngram_size=self.no_repeat_ngram_size,
             logit_bias=self._biases() or None,
             n=first(self.n_cmpl, self.n),

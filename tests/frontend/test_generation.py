@@ -336,14 +336,18 @@ def test_an_interrupt_leaves_the_model_usable(reciter):
     assert reciter.generate("hi").text == HELLO
 
 
-def test_the_example_notebook(smollm):
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [("tour", "The capital of France is Paris."), ("training", ": the purple penguin of Paris.")],
+)
+def test_the_example_notebooks(smollm, name, shown):
     import nbclient
     import nbformat
 
-    notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", as_version=4)
+    notebook = nbformat.read(ROOT / "examples" / f"{name}.ipynb", as_version=4)
     nbclient.execute(notebook, timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    assert "The capital of France is Paris." in json.dumps(outputs)
+    assert shown in json.dumps(outputs)
 
 
 def test_a_special_token_can_be_a_stop_string_or_a_part_of_one(reciter):

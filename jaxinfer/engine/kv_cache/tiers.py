@@ -95,6 +95,12 @@ class CacheTiers:
             self._renew(key)
         return [self.device[key] for key in keys]
 
+    def clear(self) -> None:
+        """Once no sequence is left."""
+        for key in [*self.device, *self.host]:
+            self._drop(key)
+        self._pool.copies.clear()
+
     def _renew(self, key: Key) -> None:
         self.device.move_to_end(key)
         self._passed.discard(key)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jax import Array, ShapeDtypeStruct
-from numpy.typing import NDArray
 
 from jaxinfer.ops.backend import (
     NO_TRANSFORM,
@@ -50,7 +49,7 @@ class PallasKernels(Reference):
             return words.layout(format, shape, self.tuning.gpu)
         return super().layout(format, shape)
 
-    def arrange(self, matrix: Tensor) -> dict[str, NDArray[Any]]:
+    def arrange(self, matrix: Tensor) -> dict[str, Any]:
         packs = self._packs(matrix.format, matrix.shape)
         return words.arrange(matrix, self.tuning.gpu) if packs else super().arrange(matrix)
 

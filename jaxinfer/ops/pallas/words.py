@@ -17,6 +17,7 @@ from jaxinfer.pallas_kernels import fields
 from jaxinfer.pallas_kernels.architecture import Architecture
 from jaxinfer.pallas_kernels.codec import CHUNK_COLUMNS, LANE_COLUMNS, TILE_ROWS, Codec
 from jaxinfer.quant import NVFP4, Affine, Float8, Floats, Format, Table, Tensor, bitplanes
+from jaxinfer.quant.arrays import numpy_for
 from jaxinfer.quant.tensor import flat_shape, in_slabs
 
 ROW_PADDING = 2 * TILE_ROWS
@@ -84,54 +85,60 @@ def look_up(table: Tensor, ids: Array, gpu: Architecture) -> Array:
     return values.reshape(len(ids), -1)[:, : table.shape[1]] * parts["factors"][tiles, rows, None]
 
 
-def arrange(matrix: Tensor, gpu: Architecture) -> dict[str, NDArray[Any]]:
+def arrange(matrix: Tensor, gpu: Architecture) -> dict[str, Any]:
+    """On the host, a few rows at a time, or else on the device that has it."""
     matrix = matrix.flattened(ROW_PADDING)
-    shapes = layout(matrix.format, matrix.shape, gpu)
+    shapes, (rows, columns) = layout(matrix.format, matrix.shape, gpu), matrix.shape
+    if matrix.is_on_device:
+        return {name: _padded(its, shapes[name].shape) for name, its in _tiles(matrix, gpu).items()}
     parts = {name: np.zeros(like.shape, like.dtype) for name, like in shapes.items()}
-    (rows, columns), factors = matrix.shape, parts["factors"].reshape(-1)
-    codec = codec_for(matrix.format, gpu)
 
-    def fill_bytes(slab: slice) -> None:
-        given, own = matrix.take_rows(slab).parts, _tiles_of(slab)
-        factors[slab] = given["row_scales"][:, 0] if "row_scales" in given else 1
-        _lay_in_tiles(given["codes"], parts["codes"][own].view(np.uint8))
-        if "scales" in given:
-            scales = given["scales"].repeat(matrix.format.block // _BYTE_COLUMNS, axis=1)
-            _lay_in_tiles(scales, parts["scales"][own, ..., None])
+    def fill(slab: slice) -> None:
+        for name, tiles in _tiles(matrix.take_rows(slab), gpu).items():
+            parts[name][slab.start // TILE_ROWS :][: len(tiles)] = tiles
 
-    def fill_words(slab: slice) -> None:
-        assert codec
-        codes, levels, factors[slab] = _rows(matrix.take_rows(slab), gpu)
-        tiles = parts["codes"][_tiles_of(slab)]
-        words = np.zeros((codec.words, *tiles[:, :, 0].shape), np.uint16)
-        for numbers, bits in zip(
-            filter(None, (codec.codes, *codec.levels)), [codes, *levels], strict=True
-        ):
-            # By lane: a scale for more than a lane's columns is repeated.
-            bits = bits.repeat(
-                max(1, len(numbers) * -(-columns // LANE_COLUMNS) // bits.shape[1]), 1
-            )
-            padded = np.zeros((len(tiles) * TILE_ROWS, words[0, 0, :, 0].size * len(numbers)), "u2")
-            padded[: len(bits), : bits.shape[1]] = bits
-            by_field = padded.reshape(len(tiles), TILE_ROWS, -1, fields.LANES, len(numbers))
-            by_field = np.ascontiguousarray(by_field.transpose(4, 0, 2, 1, 3))
-            for index, values in enumerate(by_field):
-                numbers.write(words, index, values)
-        tiles[...] = np.moveaxis(words, 0, 2)
-
-    in_slabs(rows, TILE_ROWS * max(1, 2**15 // columns), fill_words if codec else fill_bytes)
+    in_slabs(rows, TILE_ROWS * max(1, 2**15 // columns), fill)
     return parts
 
 
-def _tiles_of(rows: slice) -> slice:
-    return slice(rows.start // TILE_ROWS, -(-rows.stop // TILE_ROWS))
+def _tiles(matrix: Tensor, gpu: Architecture) -> dict[str, Any]:
+    """The parts of `layout`, as far as they hold its rows."""
+    given, (rows, columns) = matrix.parts, matrix.shape
+    xp, count = numpy_for(next(iter(given.values()))), -(-rows // TILE_ROWS)
+
+    def tiled(values: Any, chunks: int, width: int) -> Any:
+        padded = _padded(values, (count * TILE_ROWS, chunks * width))
+        return padded.reshape(count, TILE_ROWS, chunks, width).swapaxes(1, 2)
+
+    if codec := codec_for(matrix.format, gpu):
+        codes, levels, factors = _rows(matrix, gpu)
+        chunks, lanes = -(-columns // CHUNK_COLUMNS), -(-columns // LANE_COLUMNS)
+        words = [
+            xp.zeros((count, chunks, TILE_ROWS, fields.LANES), "u2") for _ in range(codec.words)
+        ]
+        runs = filter(None, (codec.codes, *codec.levels))
+        for numbers, bits in zip(runs, [codes, *levels], strict=True):
+            # By lane: a scale for more than a lane's columns is repeated.
+            bits = bits.astype(np.uint16).repeat(max(1, len(numbers) * lanes // bits.shape[1]), 1)
+            tiles = tiled(bits, chunks, fields.LANES * len(numbers))
+            by_field = xp.moveaxis(tiles.reshape(*words[0].shape, -1), -1, 0).ravel()
+            for index, values in enumerate(by_field.reshape(-1, *words[0].shape)):
+                numbers.write(words, index, values)
+        parts = {"codes": xp.stack(words, axis=2)}
+    else:
+        chunks = -(-columns // _BYTE_COLUMNS)
+        factors = given["row_scales"][:, 0] if "row_scales" in given else xp.ones(rows, "f4")
+        parts = {"codes": tiled(given["codes"], chunks, _BYTE_COLUMNS).view(jnp.float8_e4m3fn)}
+        if "scales" in given:
+            scales = given["scales"].repeat(matrix.format.block // _BYTE_COLUMNS, axis=1)
+            parts["scales"] = tiled(scales, chunks, 1)[..., 0]
+    return parts | {"factors": tiled(factors[:, None], 1, 1).reshape(count, TILE_ROWS)}
 
 
-def _lay_in_tiles(matrix: NDArray[Any], tiles: NDArray[Any]) -> None:
-    """Into [tiles, chunks, TILE_ROWS, columns], with zeros for padding."""
-    count, chunks, _, columns = tiles.shape
-    lacking = (0, count * TILE_ROWS - len(matrix)), (0, chunks * columns - matrix.shape[1])
-    tiles[...] = np.pad(matrix, lacking).reshape(count, TILE_ROWS, chunks, columns).swapaxes(1, 2)
+def _padded(array: Any, shape: tuple[int, ...]) -> Any:
+    """With zeros."""
+    lacking = [(0, wanted - size) for wanted, size in zip(shape, array.shape, strict=True)]
+    return array if array.shape == shape else numpy_for(array).pad(array, lacking)
 
 
 def _rows(matrix: Tensor, gpu: Architecture) -> _Rows:
@@ -160,8 +167,8 @@ def _rows(matrix: Tensor, gpu: Architecture) -> _Rows:
 
 def _normalized(codes: NDArray[Any], largest_code: int, scales: Any, mins: Any = None) -> _Rows:
     levels = [scales] if mins is None else [scales, mins]
-    reach = np.abs(scales) * largest_code + (0 if mins is None else np.abs(mins))
-    factors = np.ldexp(np.float32(1), np.frexp(reach.max(axis=1, keepdims=True) / _TOP)[1])
+    xp, reach = numpy_for(scales), abs(scales) * largest_code + (0 if mins is None else abs(mins))
+    factors = xp.ldexp(np.float32(1), xp.frexp(reach.max(axis=1, keepdims=True) / _TOP)[1])
     return _Rows(
         codes, [(x / factors).astype(np.float16).view(np.uint16) for x in levels], factors[:, 0]
     )

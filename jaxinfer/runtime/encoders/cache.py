@@ -63,6 +63,9 @@ class EncoderCache:
             modality: TowerRunner(plan, its) for modality, its in plan.encoders.towers.items()
         }
         self.programs, self._tokens = StagingPrograms(plan), plan.buckets.max_tokens
+        self.clear()
+
+    def clear(self) -> None:
         self._recent, self._bytes = OrderedDict[bytes, _Encoded](), 0
 
     def reserve(self) -> None:

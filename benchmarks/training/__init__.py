@@ -1,0 +1,1 @@
+"""What a training loop or an evaluation asks: rollouts, updates of weights, and scores."""

@@ -1,0 +1,1 @@
+"""Fronts for other libraries. Each needs its extra, and nothing else imports it."""
