@@ -149,12 +149,13 @@ def layer_norm(
     width = out.shape[1]
     for token in parallel_rows(real_tokens(count, out), width, threads):
         add_rows([x[token] for x in xs], row := out[token])
-        total = Var(full(0.0))
-        for part in vectors(width):
-            total += row[part]
-        mean = total.sum() / width
-        for part in vectors(width):
-            row[part] -= mean
+        for _ in range(2):  # the second takes off what rounding left of a large mean
+            total = Var(full(0.0))
+            for part in vectors(width):
+                total += row[part]
+            mean = total.sum() / width
+            for part in vectors(width):
+                row[part] -= mean
         normalize_row(row, weight, epsilon, row)
         if bias is not None:
             add_rows([row, bias], row)

@@ -38,9 +38,9 @@ def test_inspect_says_what_will_not_run_and_why(run, tiny_copy, tmp_path):
     code, out, _ = run("inspect", tmp_path / "out", "--set=engine.max_context=9999")
     assert code == 1 and "Will not run: engine.max_context is 9999" in out
     assert "does not reason" in run("inspect", tiny_copy, "--set=generation.thinking=true")[1]
-    edit_json(tiny_copy / "config.json", model_type="bert")
+    edit_json(tiny_copy / "config.json", model_type="xlnet")
     code, out, _ = run("inspect", tiny_copy)
-    assert code == 1 and "21 tensors" in out and "Will not run: the architecture 'bert'" in out
+    assert code == 1 and "21 tensors" in out and "Will not run: the architecture 'xlnet'" in out
 
 
 def test_inspect_shows_onnx(run, data):

@@ -67,7 +67,7 @@ def test_files_with_a_bom_and_crlf_are_read(tiny, tiny_copy):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert"}, "architecture 'bert' is not supported; jaxinfer runs llama"),
+        ({"model_type": "xlnet"}, "architecture 'xlnet' is not supported; jaxinfer runs llama"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "does not use, such as model.layers.1"),
         ({"intermediate_size": 128}, r"has shape \(96, 64\), but the config implies \(128, 64\)"),

@@ -180,6 +180,10 @@ def test_random_settings_give_the_ids_of_transformers(
 def test_every_setting_of_transformers_is_read_or_harmless(vocabularies, tmp_path, monkeypatch):
     asked, get = set(), TokenizerSettings.get
     monkeypatch.setattr(TokenizerSettings, "get", lambda s, k, *a: asked.add(k) or get(s, k, *a))
+    (bert := tmp_path / "bert").mkdir()
+    edit_json(bert / "config.json", model_type="bert")
+    (bert / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\n")
+    read(bert)
     tidies = {"clean_up_tokenization_spaces": True}
     read(folder := arrange(vocabularies, tmp_path, "pieces", "llama", **tidies))
     (folder / "tokenizer.model").rename(folder / "source.spm")

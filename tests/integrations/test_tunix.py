@@ -103,7 +103,7 @@ def test_grpo_raises_a_reward(tmp_path, mesh):
     steps, means = 30, []
 
     def letters(prompts, completions, **_):
-        rewards = [sum(c.isascii() and c.islower() for c in text) / 16 for text in completions]
+        rewards = [np.mean([c in "abcdefghijklm" for c in text or " "]) for text in completions]
         means.append(np.mean(rewards))
         return rewards
 

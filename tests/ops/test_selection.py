@@ -8,6 +8,7 @@ from jaxinfer.config.schema import Engine
 from jaxinfer.errors import ConfigError
 from jaxinfer.ops import Needs, select_backend
 from jaxinfer.ops.reference import Reference
+from jaxinfer.ops.reference_products import WIDENED_ON_GPU
 from jaxinfer.platform import machine
 from jaxinfer.platform.device import Device
 
@@ -91,13 +92,13 @@ def test_another_architecture_is_refused_with_the_way_out(monkeypatch):
 
 
 def test_an_older_gpu_takes_the_reference_with_a_warning(caplog):
-    assert select(T4) == Reference("float32")
+    assert select(T4) == Reference("float32", widened=WIDENED_ON_GPU)
     assert "a T4 is not one" in caplog.text
 
 
 def test_an_older_jax_takes_the_reference_with_a_warning(caplog, monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
-    assert select(H100) == Reference("bfloat16")
+    assert select(H100) == Reference("bfloat16", widened=WIDENED_ON_GPU)
     assert "need jax 0.11.2" in caplog.text
 
 
