@@ -16,6 +16,7 @@ from huggingface_hub import snapshot_download
 
 import jaxinfer
 from benchmarks.training.tasks import write_tasks
+from jaxinfer.platform.machine import cpu_features
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, PROMPT_TOKENS, REPLIES, REPLY_TOKENS = 4, 200, 8, 128
@@ -83,7 +84,8 @@ def evaluation() -> None:
     from jaxinfer.integrations.lm_eval import JaxinferLM
 
     models = {"lm-eval, exact": JaxinferLM(jaxinfer.load(MODEL, engine={"precision": "exact"}))}
-    for dtype in ("float32", "bfloat16"):
+    # Without such instructions, torch takes many times as long in bfloat16.
+    for dtype in ["float32", *["bfloat16"] * ("bf16" in cpu_features())]:
         models[f"Its `hf` model in {dtype}"] = HFLM(MODEL, dtype=dtype, device="cpu", batch_size=16)
     models["lm-eval, fast"] = JaxinferLM(MODEL)
     with tempfile.TemporaryDirectory() as folder:
