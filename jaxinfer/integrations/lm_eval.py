@@ -85,7 +85,7 @@ class JaxinferLM(TemplateLM):
         return self._model.prompts.chat.render(turns, (), options).replace(MARK, "")
 
     def tok_encode(
-        self, string: str, add_special_tokens: bool | None = None, **_: Any
+        self, string: str, add_special_tokens: bool | None = None, **unused: Any
     ) -> list[int]:
         ids, bos = self.llm.tokenizer.encode(string), self._model.prompts.bos_token_id
         return (
@@ -93,7 +93,7 @@ class JaxinferLM(TemplateLM):
         )
 
     def _loglikelihood_tokens(
-        self, requests: Sequence[tuple[Any, list[int], list[int]]], **_: Any
+        self, requests: Sequence[tuple[Any, list[int], list[int]]], **unused: Any
     ) -> list[tuple[float, bool]]:
         pairs = [
             (context[-max(1, self.max_length + 1 - len(ending)) :], ending)
