@@ -201,20 +201,28 @@ class LLM:
         """
         self._updater.update(weights, adapter, lora_alpha)
 
+    @property
+    def _changeable(self) -> Processor:
+        if not isinstance(loaded := self._loaded, Processor):
+            raise RequestError(
+                f"only a model that generates text updates or sleeps, and {loaded.name} does not"
+            )
+        return loaded
+
     @cached_property
     def _updater(self) -> "Updater":
         from jaxinfer.frontend.updates import Updater  # with Flax and every family
 
-        return Updater(self._processor)
+        return Updater(self._changeable)
 
     @_call()
     def sleep(self) -> None:
-        """Frees the device's memory until `wake`, once the requests in progress have ended."""
-        self._processor.engine.set_asleep(True)
+        """Frees the KV cache and a GPU's weights until `wake`, once the requests have ended."""
+        self._changeable.engine.set_asleep(True)
 
     @_call()
     def wake(self) -> None:
-        self._processor.engine.set_asleep(False)
+        self._changeable.engine.set_asleep(False)
 
     def _prepare(self, prompt: Prompt, options: Mapping[str, Any]) -> RequestState:
         return self._processor.together([self._building(options)(prompt)])[0]

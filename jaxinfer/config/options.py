@@ -29,6 +29,7 @@ _HERE = Path()
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 CacheSalt = Annotated[Annotated[str, Meta(max_length=4096)], VERBATIM]
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
+LogprobsMode = Literal["raw_logprobs", "tempered_logprobs", "processed_logprobs"]
 _Alternatives = Annotated[int, Meta(ge=0, le=20)]
 
 
@@ -69,7 +70,7 @@ class Options(Sampling, frozen=True):
     n: Replies = 1
     logprobs: bool | _Alternatives | None = None
     top_logprobs: _Alternatives | None = None
-    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
+    logprobs_mode: LogprobsMode = "raw_logprobs"
     prompt_logprobs: Annotated[int | None, Notation(_alternatives)] = None
 
     num_beams: Annotated[Beams | None, MODEL] = None

@@ -192,6 +192,5 @@ def _first(*values: T | None, default: T) -> T:
 
 def ranked_stage(options: Options) -> Stage | None:
     """Of the logits that a reply's logprobs come from."""
-    if options.alternatives is None:
-        return None
-    return "sampled" if options.logprobs_mode == "processed_logprobs" else "before"
+    stages: dict[str, Stage] = {"tempered_logprobs": "tempered", "processed_logprobs": "sampled"}
+    return None if options.alternatives is None else stages.get(options.logprobs_mode, "before")

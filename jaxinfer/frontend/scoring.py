@@ -35,6 +35,7 @@ def hidden_states(
             f"hidden_states needs a decoder with one residual stream, which "
             f"{plan.bundle.info.name} is not"
         )
+    layers = layers.tolist() if hasattr(layers, "tolist") else layers  # any library's array
     chosen = list(layers) if isinstance(layers, Iterable) else []
     if not chosen or not all(isinstance(n, Integral) and ~depth <= int(n) <= depth for n in chosen):
         raise RequestError(f"layers must be a list of numbers from {~depth} to {depth}")

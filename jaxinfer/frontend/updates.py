@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from jaxinfer.converters.arrays import SOURCE, ArrayMatcher, as_files, flattened
 from jaxinfer.converters.lora_config import LoraConfig
@@ -63,13 +64,13 @@ class Updater:
         slots = self._engine.adapters
         is_loaded = isinstance(name, str) and name in slots.loaded
         config = (slots.get(name) if is_loaded else slots.vacancy(name)).config
-        if alpha is not None:
-            try:
-                config = msgspec.convert({"lora_alpha": alpha}, LoraConfig)
-            except msgspec.ValidationError as error:
-                raise RequestError(f"lora_alpha is not valid: {error}") from None
         if config is None:
-            raise RequestError(f"the adapter {name!r} is new, so it needs lora_alpha")
+            config = _new_config(name, alpha)
+        elif alpha not in (None, config.lora_alpha):
+            raise RequestError(
+                f"the adapter {name!r} has a lora_alpha of {config.lora_alpha:g}: "
+                "to change that, unload it first"
+            )
         lora = adapter_from(SOURCE, config, files, self._plan.bundle.info)
         lora.check_rank(SOURCE, self._plan.lora_pool.rank)
         self._engine.update_adapter(name, lora)
@@ -88,6 +89,15 @@ class Updater:
                 )
                 self._minds_rounding = False
                 return
+
+
+def _new_config(name: str, alpha: Any) -> LoraConfig:
+    if alpha is None:
+        raise RequestError(f"the adapter {name!r} is new, so it needs lora_alpha")
+    try:
+        return msgspec.convert({"lora_alpha": np.asarray(alpha).tolist()}, LoraConfig)
+    except ValueError as error:
+        raise RequestError(f"lora_alpha is not valid: {error}") from None
 
 
 def _as_held(weight: Weight, format: Format) -> Tensor:

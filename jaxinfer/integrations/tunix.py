@@ -81,7 +81,7 @@ class JaxinferRollout(BaseRollout):
             top_k=config.top_k or 0,
             stop_token_ids=ends,
             logprobs=config.return_logprobs,
-            logprobs_mode="processed_logprobs",
+            logprobs_mode="tempered_logprobs",  # the trainer knows of no filters
             adapter=self._adapter,
             **_PLAIN,
         )

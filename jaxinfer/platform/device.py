@@ -164,6 +164,7 @@ def own_semantics() -> Iterator[None]:
     """For this thread, JAX's defaults, whatever the program around us has chosen for itself."""
     with (
         jax.set_mesh(None),
+        jax.disable_jit(False),
         jax.enable_x64(False),
         jax.default_matmul_precision(None),
         jax.numpy_dtype_promotion("standard"),

@@ -22,7 +22,13 @@ from jaxinfer.runtime.kv_cache import KVCache
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.timing import StepTimer
-from jaxinfer.sampling.logits import pack_draws, pack_edits, pack_masks, pack_normalized
+from jaxinfer.sampling.logits import (
+    pack_draws,
+    pack_edits,
+    pack_masks,
+    pack_normalized,
+    pack_ranked_draws,
+)
 from jaxinfer.sampling.metadata import Keepable, SamplerOutput, SamplingMetadata, TopLogprobs
 
 
@@ -106,7 +112,7 @@ class Runner:
         else:
             self.programs.preload()
         plan, mesh = self.plan, self._mesh
-        self._weights, self._is_on_disk = plan.load_weights(), bool(plan.bundle.stamp)
+        self._weights = plan.load_weights()
         self._lora_pool = self.programs.empty_lora_pool()() if plan.lora_pool.slots else None
         self._kv_cache = KVCache(self.programs)
         if self.encoder_cache:
@@ -136,30 +142,30 @@ class Runner:
         return partial(self._write_slot, slot, jax.block_until_ready(by_rank))
 
     def stage_weights(self, changes: Changes) -> Commit:
-        new = self.plan.rewrite_weights(self._weights or self.plan.load_weights(), changes)
+        new = self.plan.rewrite_weights(self._weights, changes)
 
         def commit() -> None:
-            self._weights, self._is_on_disk = new, False
+            self._weights = new
             if self.encoder_cache:
                 self.encoder_cache.clear()
 
         return commit
 
     def stage_sleep(self) -> Commit:
+        """Even weights from a file are kept, as the cache may have evicted that by the waking."""
+
         def commit() -> None:
             self.wait()
             self._kv_cache.free()
             if self.encoder_cache:
                 self.encoder_cache.clear()
-            self._weights = [] if self._is_on_disk else self.plan.weights.offloaded(self._weights)
+            self._weights = self.plan.weights.offloaded(self._weights)
             release_freed_memory()
 
         return commit
 
     def stage_waking(self) -> Commit:
-        plan = self.plan
-        weights = plan.restore_weights(self._weights) if self._weights else plan.load_weights()
-        kv_cache = KVCache(self.programs)
+        weights, kv_cache = self.plan.restore_weights(self._weights), KVCache(self.programs)
 
         def commit() -> None:
             self._weights, self._kv_cache = weights, kv_cache
@@ -225,14 +231,14 @@ class Runner:
         if any(meta.mask is not None for meta in metadata):
             logits = programs.mask(rows)(logits, pack_masks(metadata, rows, logits.shape[1]))
         is_greedy = not any(meta.draw.temperature for meta in metadata)
-        draws = pack_draws(metadata, rows)
-        self._sampled = programs.draw(rows, is_greedy)(logits, draws)
+        self._sampled = programs.draw(rows, is_greedy)(logits, pack_draws(metadata, rows))
         tokens = first(self._sampled)
         if self.plan.device.platform != "cpu":
             tokens.copy_to_host_async()
         ranked = {"before": latest.keepable["logits"], "after": logits}
-        if any(meta.ranked == "sampled" for meta in metadata):
-            ranked["sampled"] = programs.as_sampled(rows)(logits, (draws, self._sampled))
+        if any(meta.ranked in ("tempered", "sampled") for meta in metadata):
+            drawn = pack_ranked_draws(metadata, rows), self._sampled
+            ranked["tempered"] = ranked["sampled"] = programs.as_sampled(rows)(logits, drawn)
         rankings = {
             when: list(map(first, programs.rank(rows)(ranked[when], self._sampled)))
             for when in sorted({meta.ranked for meta in metadata if meta.ranked})

@@ -73,6 +73,19 @@ def mask(logits: Array, masks: Array) -> Array:
     return jnp.where(bits.reshape(len(masks), -1)[:, : logits.shape[1]] == 1, logits, -jnp.inf)
 
 
+def pack_ranked_draws(metadata: Sequence[SamplingMetadata], rows: int) -> NDArray[np.float32]:
+    """For `as_sampled`. A tempered row has no filters, and is not greedy."""
+    return pack_draws(
+        [
+            SamplingMetadata(SamplingRow(meta.draw.temperature or 1))
+            if meta.ranked == "tempered"
+            else meta
+            for meta in metadata
+        ],
+        rows,
+    )
+
+
 def as_sampled(logits: Array, drawn: tuple[Array, Array]) -> Array:
     """Those of the distribution that each token came from. A greedy or forced one was certain."""
     settings, tokens = SamplingRow(*drawn[0].T), drawn[1][: len(logits), None]

@@ -16,8 +16,8 @@ BANNED = -1e30  # a shift. It is finite, so that a ban yields when no other toke
 
 Mask = NDArray[np.uint32]  # bit i of word w allows token 32 * w + i
 Keepable = Literal["logits", "hidden_states", "attention"]  # the last is to a watched source
-# Before or after the edits and the mask, or after the temperature and the filters too.
-Stage = Literal["before", "after", "sampled"]
+# Before or after the edits and the mask, then after the temperature, and then after the filters.
+Stage = Literal["before", "after", "tempered", "sampled"]
 
 
 def has_token(mask: Mask, token: int) -> bool:

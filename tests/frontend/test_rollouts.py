@@ -94,13 +94,15 @@ FILTERS = [
     ({"temperature": 1.5, "top_k": 9, "top_p": 0.8}, [Temperature(1.5), TopK(9), TopP(0.8)]),
     ({"temperature": 1, "min_p": 0.2, "repetition_penalty": 2}, [Repetition(2.0), MinP(0.2)]),
     ({"temperature": 0}, [TopK(1)]),
+    ({"temperature": 0.7, "top_k": 3, "logprobs_mode": "tempered_logprobs"}, [Temperature(0.7)]),
+    ({"temperature": 0, "logprobs_mode": "tempered_logprobs"}, []),
 ]
 
 
 @pytest.mark.parametrize(("options", "processors"), FILTERS)
 def test_processed_logprobs_are_those_that_transformers_samples_by(llm, tiny, options, processors):
     asked = {"logprobs": 20, "logprobs_mode": "processed_logprobs", "seed": 3}
-    reply = llm.generate(IDS, **SAMPLED | options | asked)
+    reply = llm.generate(IDS, **SAMPLED | asked | options)
     logits = oracle_logits(load_oracle(tiny), ids := IDS + reply.token_ids)
     for at, found in enumerate(reply.logprobs, len(IDS)):
         given = torch.tensor([ids[:at]]), torch.tensor(logits[at - 1 : at])
@@ -120,9 +122,11 @@ def test_hidden_states_are_transformers(tmp_path, family):
     expected = torch.cat(states).numpy()
     with jaxinfer.load(folder, engine={"precision": "exact"}) as llm:
         llm.generate(ids, max_tokens=1)  # whose cached prefix has no states
-        np.testing.assert_allclose(llm.hidden_states(ids, range(len(states))), expected, atol=1e-3)
+        np.testing.assert_allclose(
+            llm.hidden_states(ids, jnp.arange(len(states))), expected, atol=1e-3
+        )
         np.testing.assert_allclose(llm.hidden_states(ids[:1]), expected[-1:, :1], atol=1e-3)
-        for wrong in ([len(states)], [], 1, [0.5]):
+        for wrong in ([len(states)], [], 1, np.array(1), [0.5]):
             with pytest.raises(jaxinfer.Error, match="layers must be a list of numbers from -"):
                 llm.hidden_states(ids, wrong)
 
@@ -133,6 +137,7 @@ from jaxinfer.platform import allocator, machine
 for name, value in {
     "enable_x64": True, "numpy_rank_promotion": "raise", "numpy_dtype_promotion": "strict",
     "default_matmul_precision": "bfloat16", "debug_nans": True, "num_cpu_devices": 2,
+    "disable_jit": True,
 }.items():
     jax.config.update(f"jax_{name}", value)
 machine.total_memory = lambda: 2**32

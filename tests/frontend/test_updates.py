@@ -211,18 +211,25 @@ def test_requests_that_wait_for_an_update_can_be_cancelled_or_closed(own, later)
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 def test_an_adapter_comes_from_arrays_whole_or_in_part(tiny, tmp_path, kernels):
-    first, second = (save_adapter(tiny, tmp_path / str(n), n, lora_alpha=2) for n in (0, 1))
+    first, second = (
+        save_adapter(tiny, tmp_path / str(n), n, lora_alpha=2, use_rslora=True) for n in (0, 1)
+    )
     halves = [load_file(tmp_path / str(n) / "adapter_model.safetensors") for n in (0, 1)]
     with jaxinfer.load(tiny, engine=EXACT | {"max_adapters": 1, "kernels": kernels}) as llm:
         with pytest.raises(jaxinfer.Error, match="needs lora_alpha"):
             llm.update_weights(halves[0], adapter="a")
-        llm.update_weights(jax.device_put(halves[0]), adapter="a", lora_alpha=2)
+        llm.update_weights(
+            jax.device_put(halves[0]), adapter="a", lora_alpha=np.float32(4)
+        )  # 2 / 4**0.5
         assert_matches(llm, first, adapter="a")
         assert_matches(llm, load_oracle(tiny))
         llm.unload_adapter("a")
         llm.load_adapter("a", tmp_path / "0")
         llm.generate(IDS, adapter="a", max_tokens=1)
-        llm.update_weights({n: x for n, x in halves[1].items() if "mlp" in n}, adapter="a")
+        some = {n: x for n, x in halves[1].items() if "mlp" in n}
+        with pytest.raises(jaxinfer.Error, match="has a lora_alpha of 2"):
+            llm.update_weights(some, adapter="a", lora_alpha=4)
+        llm.update_weights(some, adapter="a", lora_alpha=2)
         first.load_state_dict({n: x for n, x in second.state_dict().items() if "mlp" in n}, False)
         assert llm.generate(IDS, adapter="a", max_tokens=1).usage.cached_tokens == 0
         assert_matches(llm, first, adapter="a")
@@ -233,12 +240,13 @@ def live_bytes():
     return sum(array.nbytes for array in jax.live_arrays())
 
 
-def test_sleep_frees_the_pool_and_the_weights(own, tiny):
+def test_sleep_frees_the_pool_and_needs_no_file(own, tiny, monkeypatch):
     own.generate(IDS, max_tokens=4)
     plan, awake = own._processor.plan, live_bytes()
+    monkeypatch.setattr(type(plan), "load_weights", None)
     for _ in range(2):
         own.sleep()
-    assert awake - live_bytes() >= plan.kv.bytes + plan.weight_bytes
+    assert awake - live_bytes() >= plan.kv.bytes
     with pytest.raises(jaxinfer.Error, match="asleep: call wake"):
         own.generate(IDS)
     for _ in range(2):

@@ -48,7 +48,12 @@ def actor_of(folder, family, mesh):
 
 def assert_agree(rollout, actor):
     config = tunix.RolloutConfig(
-        12, temperature=0.8, max_prompt_length=32, return_logprobs=True, seed=jax.random.key(0)
+        12,
+        temperature=0.8,
+        top_k=50,
+        max_prompt_length=32,
+        return_logprobs=True,
+        seed=jax.random.key(0),
     )
     out, pad = rollout.generate(PROMPTS, config), rollout.pad_id()
     assert out.tokens[0].tolist() != out.tokens[2].tolist()
