@@ -46,6 +46,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(jax, "device_put", lambda *_: None)
     monkeypatch.setattr(allocator, "_is_owner", False)
     monkeypatch.setattr(allocator, "_ours", {})
+    monkeypatch.setattr(allocator, "is_jax_running", lambda: False)
     return with_gpu
 
 
