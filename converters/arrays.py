@@ -1,8 +1,7 @@
 """Weights that a program holds as arrays, under the names of the model's safetensors."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from jaxinfer.converters.matching import Naming, text_name
 from jaxinfer.converters.safetensors.reader import Files, sort_tensors, without_copies
 from jaxinfer.converters.safetensors.shards import Stored
 from jaxinfer.converters.safetensors.weights import assemble
+from jaxinfer.converters.towers import without_spare
 from jaxinfer.converters.weights import Weight, bare_bundle
 from jaxinfer.errors import ModelError
 from jaxinfer.layers.predictor import PREFIX
@@ -108,7 +108,10 @@ class ArrayMatcher:
         weights = self._naming.match(SOURCE, own) | of_towers
         others = (name for name in bundle.tensors if name.startswith((PREFIX, ADAPTERS, *PREFIXES)))
         kept = {n: Weight(bundle.tensors[n], partial(bundle.read_whole, n)) for n in others}
-        return bare_bundle(self._info, kept | weights).with_texts_of(bundle)
+        bare = bare_bundle(self._info, kept | weights)
+        return replace(
+            bare, tokenizer_json=bundle.tokenizer_json, chat_template=bundle.chat_template
+        )
 
     def _sorted(self, given: Files) -> tuple[dict[str, Weight], dict[str, Weight]]:
         names, config, files = self._naming.names, dict(self._info.config), dict[str, Stored]()
@@ -132,11 +135,6 @@ class ArrayMatcher:
         if not files or not (fields := getattr(self._info, kind.modality)):
             return {}
         config = msgspec.convert(fields, kind.config_type)
-        if kind.spare:
-            files = {
-                name: x for name, x in files.items() if not re.search(kind.spare(config), name)
-            }
-        found = Naming.of(kind.model_type(config), kind.names).match_some(
-            SOURCE, assemble(files, {})
-        )
+        naming = Naming.of(kind.model_type(config), kind.names)
+        found = naming.match_some(SOURCE, without_spare(config, assemble(files, {})))
         return {f"{kind.modality}.{name}": weight for name, weight in found.items()}

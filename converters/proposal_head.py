@@ -8,7 +8,6 @@ import numpy as np
 from jaxinfer.checkpoint.bundle import Bundle, ModelInfo, TensorInfo
 from jaxinfer.errors import ModelError
 from jaxinfer.quant import Affine, Floats, Tensor
-from jaxinfer.quant.pieces import Piece
 from jaxinfer.quant.quantize import quantize
 
 FORMAT = Affine(4, 64)
@@ -27,7 +26,7 @@ def proposal_head(bundle: Bundle, rows: int | None) -> Bundle:
     tokens = np.sort(np.argsort(is_ordinary, kind="stable")[:rows])
 
     def read_tensors() -> Iterator[tuple[str, Tensor]]:
-        head = bundle.read_piece(f"{module}.weight", Piece())
+        head = bundle.read_whole(f"{module}.weight")
         yield "weight", quantize(head.take_rows(tokens), FORMAT)
         yield "tokens", Tensor.of_floats(tokens.astype(np.float32))
 

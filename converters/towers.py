@@ -57,9 +57,14 @@ def match_tower(
     source: Path, config: Any, found: Mapping[str, Weight], names: Names
 ) -> dict[str, Weight]:
     kind = TOWERS[config.kind]
-    if kind.spare:
-        found = {name: w for name, w in found.items() if not re.search(kind.spare(config), name)}
-    return match_module(source, kind.model_type(config), found, names)
+    return match_module(source, kind.model_type(config), without_spare(config, found), names)
+
+
+def without_spare(config: Any, found: Mapping[str, Weight]) -> Mapping[str, Weight]:
+    """Files may have weights that a tower of that config does not use."""
+    if not (spare := TOWERS[config.kind].spare):
+        return found
+    return {name: weight for name, weight in found.items() if not re.search(spare(config), name)}
 
 
 def with_tower(bundle: Bundle, config: Any, weights: Mapping[str, Weight]) -> Bundle:

@@ -126,9 +126,6 @@ class Bundle:
     def read_whole(self, name: str) -> Tensor:
         return self.read_piece(name, Piece())
 
-    def with_texts_of(self, other: "Bundle") -> "Bundle":
-        return replace(self, tokenizer_json=other.tokenizer_json, chat_template=other.chat_template)
-
     def with_info(self, **changes: Any) -> "Bundle":
         return replace(self, info=structs.replace(self.info, **changes))
 
@@ -188,7 +185,7 @@ class Bundle:
         return Bundle(
             self.info,
             {name: self.tensors[whole] for name, whole in names.items()},
-            lambda: ((name, self.read_piece(whole, Piece())) for name, whole in names.items()),
+            lambda: ((name, self.read_whole(whole)) for name, whole in names.items()),
         )
 
     def joined(self, other: "Bundle", prefix: str) -> "Bundle":

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct
 from msgspec import Struct
 
 from jaxinfer.quant import bitplanes
 from jaxinfer.quant.affine import times_factors
+from jaxinfer.quant.arrays import numpy_for
 from jaxinfer.quant.minifloats import DOUBLED_E2M1
 
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -55,6 +55,6 @@ class Table(Struct, frozen=True, tag="table"):
     def decode(self, parts: Mapping[str, Any]) -> Any:
         scales, _ = self.levels(parts)
         codes = bitplanes.unpack(parts["codes"], 4)
-        table = (np if isinstance(codes, np.ndarray) else jnp).array(self.values, np.float32)
+        table = numpy_for(codes).array(self.values, np.float32)
         values = table[codes].reshape(*scales.shape, self.group)
         return (scales[..., None] * values).reshape(codes.shape)

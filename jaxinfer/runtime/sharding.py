@@ -100,7 +100,7 @@ class Sharding:
     def _order(self, name: str) -> NDArray[Any]:
         """The input that each stored column takes."""
         if f"{name}.order" in self.bundle.tensors:
-            return self.bundle.read_piece(f"{name}.order", Piece()).decode().astype(int)
+            return self.bundle.read_whole(f"{name}.order").decode().astype(int)
         return np.arange(self.bundle.tensors[f"{name}.weight"].shape[1])
 
     def _cut(self, name: str, module: nnx.Module, spec: ShardSpec) -> None:

@@ -13,7 +13,6 @@ from jaxinfer.checkpoint.layout import TABLES
 from jaxinfer.errors import ModelError
 from jaxinfer.layers.ngrams import NGrams
 from jaxinfer.quant import Tensor
-from jaxinfer.quant.pieces import Piece
 from jaxinfer.runtime.chunks import Chunk
 
 _READERS = 32  # threads, which only wait for the disk
@@ -59,7 +58,7 @@ class Table:
 
     @cached_property
     def _shards(self) -> list[Tensor]:
-        return [self._bundle.read_piece(name, Piece()) for name in self._names]
+        return [self._bundle.read_whole(name) for name in self._names]
 
     @cached_property
     def _pool(self) -> ThreadPoolExecutor:

@@ -21,7 +21,7 @@ from jaxinfer.models.tower import Modality
 from jaxinfer.ops import Backend
 from jaxinfer.platform.device import Device
 from jaxinfer.quant import Floats, Format, Tensor
-from jaxinfer.quant.pieces import Piece, divisible, take
+from jaxinfer.quant.pieces import divisible, take
 from jaxinfer.runtime.encoders.towers import build_tower
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.planner import make_plan
@@ -233,5 +233,5 @@ def _uneven(bundle: Bundle, gains: Mapping[str, float]) -> Bundle:
     return replace(
         bundle,
         read_tensors=lambda: ((n, varied(n, t)) for n, t in bundle.read_tensors()),
-        cutter=lambda name, piece: take(varied(name, bundle.read_piece(name, Piece())), piece),
+        cutter=lambda name, piece: take(varied(name, bundle.read_whole(name)), piece),
     )
