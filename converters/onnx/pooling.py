@@ -21,7 +21,6 @@ from jaxinfer.converters.weights import Weight, bundle_of
 from jaxinfer.errors import ModelError
 from jaxinfer.layers.weights import declared_weights
 from jaxinfer.models.family import Family
-from jaxinfer.models.registry import FAMILIES
 from jaxinfer.models.task import POOLING
 
 log = logging.getLogger(__name__)
@@ -33,9 +32,11 @@ _IDS = np.arange(17, 5, -1)  # none of which pads
 def read_pooler(folder: Folder, graph: Graph) -> Bundle | None:
     """None for a model that generates."""
     config_json = read_json(folder.path / "config.json")
-    if str(config_json.get("model_type")) not in FAMILIES:
+    try:
+        family = family_of(config_json)
+    except ModelError:  # a decoder's family may still show in its graph
         return None
-    if not (head := read_head(folder.path, family_of(config_json), config_json)):
+    if not (head := read_head(folder.path, family, config_json)):
         return None
     family, config = family_and_config(config_json)
     try:

@@ -129,6 +129,14 @@ def test_an_onnx_graph_embeds_and_must_compute_what_its_config_says(embedder, tm
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["xlm-roberta", "nomic", "qwen3", "gemma"])
+def test_the_other_families_embed_from_onnx(embedder, tmp_path, name):
+    folder = shutil.copytree(embedder(name), tmp_path / "model")
+    with exactly(poolers.export_onnx(folder, folder / "onnx" / "model.onnx")) as llm:
+        assert_close(llm.embed(TEXTS), SentenceTransformer(str(folder)).encode(TEXTS))
+
+
+@pytest.mark.filterwarnings("ignore")
 def test_an_onnx_graph_reranks(tmp_path):
     poolers.save_classifier(tmp_path, "bert", ["relevant"])
     kind = transformers.AutoModelForSequenceClassification
