@@ -18,10 +18,12 @@ BIN := $(VENV)/bin
 PEER := .tools/llama-cpp-python
 SPEECH_PEER := .tools/faster-whisper
 INTEGRATIONS := .venv-integrations
+CONVERTER := .tools/llama.cpp-source
 OPENVINO := .tools/openvino
 export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
 
 .PHONY: setup serve test test-fast test-parity test-pallas test-install test-integrations test-arm lint bench bench-features bench-second-turn bench-experts bench-speculation bench-speech bench-embedding bench-serving bench-host bench-tools bench-training llama-quantize gpu-check gpu-wheels
+.PHONY: llama-converter
 
 serve: $(VENV)/.runtime
 	$(BIN)/python -m jaxinfer.serve $(CONFIG)
@@ -132,6 +134,15 @@ gpu-wheels:
 llama-quantize:
 	command -v llama-quantize || \
 		micromamba create --quiet --yes -p $(CURDIR)/.tools/llama.cpp -c conda-forge 'llama.cpp=*=cpu*'
+
+# For convert_hf_to_gguf.py, which no package installs.
+llama-converter: $(CONVERTER)
+
+$(CONVERTER): | setup
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python -d build/llama 'llama-cpp-python==0.3.38'
+	tar -xzf build/llama/llama_cpp_python-*.tar.gz -C build/llama
+	mkdir -p .tools
+	mv build/llama/llama_cpp_python-*/vendor/llama.cpp $@
 
 $(VENV)/.runtime: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

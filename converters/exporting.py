@@ -29,18 +29,23 @@ Values = Iterator[tuple[str, NDArray[np.float32]]]
 
 
 def values_in_safetensors(source: Path) -> Values | None:
-    """Each in the shape that the file gives it. None for MLX's, which has values of its own."""
+    """Each in the shape that the file gives it. None for MLX's, which has values of its own, and
+    for MXFP4, which has a layout of its own."""
     folder, files = source if source.is_dir() else source.parent, list_tensors(source)
     config_json = read_json(folder / "config.json")
     names = (family := family_of(config_json)).safetensors_names
-    if as_in_transformers(files, family)[1] is not names:
+    quantization = quantization_of(folder, config_json)
+    if (
+        as_in_transformers(files, family)[1] is not names
+        or quantization.get("quant_method") == "mxfp4"
+    ):
         return None
     no_weights = f"{names.unused}|{names.integers}"
     files = {
         n: x for n, x in files.items() if x.type in FLOAT_TYPES or not re.search(no_weights, n)
     }
     shapes = {name: its.shape for name, its in files.items() if its.type in FLOAT_TYPES}
-    weights = each_weight(files, quantization_of(folder, config_json))
+    weights = each_weight(files, quantization)
     return (
         (name, _in_order(its.read().decode(), its.order).reshape(shapes.get(name, its.shape)))
         for name, its in weights.items()
@@ -59,12 +64,16 @@ def values_in_bundle(bundle: Bundle) -> Values:
         if ours[0].endswith(".order"):
             continue
         values = np.concatenate(list(map(partial(_by_expert, bundle, naming), ours)), axis=1)
+        if (order := naming.order_of(theirs)) is not None:
+            values = values.reshape(-1, *values.shape[2:])[np.argsort(order)].reshape(values.shape)
         if ours[0] in taps:
             values = values.reshape(taps[ours[0]], 1, -1).T
-        elif ".experts." not in theirs:
+        elif ".experts." in ours[0]:
+            values = values.reshape(naming.config.mixture.experts, -1, *values.shape[2:])
+        else:
             values = values.reshape(-1, *values.shape[2:])
         if theirs.endswith(names.transposed):
-            values = values.T
+            values = values.mT
         if change := names.change_of(theirs):
             values = change.to_theirs(values)
         if not theirs.endswith(names.zeros) or values.any():

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from flax import nnx
+from numpy.typing import NDArray
 
 from jaxinfer.converters.weights import Weight
 from jaxinfer.errors import ModelError
@@ -94,12 +95,17 @@ class Naming(NamedTuple):
     names: Names
     declared: dict[str, Declared]  # with those that it has turned, turned
     stacks: dict[str, list[str]]  # `their_names`
+    config: Any  # for `Names.orders`
 
     @staticmethod
     def of(model: nnx.Module, names: Names) -> "Naming":
         declared = declared_weights(model)
         declared |= {n: its.turned for n, its in declared.items() if n.endswith(names.turned)}
-        return Naming(names, declared, their_names(model, names))
+        return Naming(names, declared, their_names(model, names), getattr(model, "config", None))
+
+    def order_of(self, theirs: str) -> NDArray[Any] | None:
+        orders = (its for ending, its in self.names.orders.items() if theirs.endswith(ending))
+        return next((order(self.config) for order in orders), None)
 
     def with_joined(self, found: Iterable[str]) -> dict[str, list[str]]:
         """The stacks of a file that has those tensors."""
@@ -130,6 +136,8 @@ class Naming(NamedTuple):
                 raise ModelError(
                     f"{path}: {theirs} has shape {weight.shape}, but the config implies {shape}"
                 )
+            if (order := self.order_of(theirs)) is not None:
+                weight = weight.rows(order)
             weights |= zip(ours, weight.split(rows, first.experts or 1), strict=True)
         if extra := [
             name for name in sorted(found.keys() - stacks) if not _is_zero_bias(name, found)
@@ -152,14 +160,17 @@ def _with_parts_stacked(found: Mapping[str, Weight], names: Names) -> dict[str, 
 
 
 def _as_declared(weight: Weight, theirs: str, names: Names, declared: Declared) -> Weight:
-    if theirs.endswith(names.transposed) and isinstance(weight.info.format, Floats):
-        return weight.transposed()
+    is_turned = theirs.endswith(names.either_way) and weight.shape[1:] != declared.shape[1:]
+    if (is_turned or theirs.endswith(names.transposed)) and isinstance(weight.info.format, Floats):
+        return weight.turned(declared.experts or 1)
     if declared.axes == ("taps",):
         return weight.by_tap()
     is_kernel = declared.axes[-1] == "kernel" or weight.shape[1:] == (1,)  # of a convolution
     if is_kernel and isinstance(weight.info.format, Floats) and weight.shape != declared.shape:
         fits = math.prod(weight.shape) == math.prod(declared.shape)
         return weight.reshaped(declared.shape) if fits else weight
+    if len(declared.shape) < len(weight.shape):  # the vectors of experts, or of groups of heads
+        return weight.mapped(lambda rows: rows.ravel(), (math.prod(weight.shape),))
     if declared.shape == (1, *weight.shape):
         return weight.mapped(lambda vector: vector[None], declared.shape)
     change = names.change_of(theirs)

@@ -25,7 +25,7 @@ from jaxinfer.pallas_kernels.layouts import iota, load, operand, slices, spread
 PAGE = HEIGHT = 64
 HEAD_DIMS = (32, 64, 128, 256)
 _LOG2_E = math.log2(math.e)
-_UNSEEN = -1e30  # a finite stand-in for the peak of no scores
+UNSEEN = -1e30  # a finite stand-in for the peak of no scores
 
 
 class Split(NamedTuple):
@@ -38,6 +38,15 @@ class Split(NamedTuple):
     seen: Any  # the keys that its last query sees
     page: Any  # its first
     pages: Any  # 0 for padding
+
+
+class Added(NamedTuple):
+    """To the scores, in powers of two."""
+
+    # [heads, distances, PAGE + HEIGHT, PAGE], by the distance in pages from the start of a tile's
+    # first page to its keys. The middle one is 0.
+    bias: Any = None
+    sinks: Any = None  # [head groups, HEIGHT]
 
 
 @dataclass(frozen=True)
@@ -53,15 +62,13 @@ class PagedAttention:
     ahead: int | None  # how many of the keys after it a query sees, if not all or none
 
     def __call__(
-        self, queries: Array, splits: Array, table: Array, kv_cache: Array, bias: list[Array]
+        self, queries: Array, splits: Array, table: Array, kv_cache: Array, added: Added
     ) -> tuple[Array, Array]:
         """Each split's result [splits, head groups, HEIGHT, dim], and its softmax's total in
         powers of two [splits, head groups, HEIGHT].
 
         The queries are [head groups, tokens * group, dim], and HEIGHT more that may be anything.
         The KV cache is [blocks, kv_heads, planes, PAGE, width].
-        Any bias is [heads, distances, HEIGHT, PAGE], in powers of two. It is by the distance in
-        pages from a tile, which must then begin with a page, to its keys. The middle one is 0.
         """
         (groups, _, dim), dtype = queries.shape, queries.dtype
         tiles = 1 + bool(self.codecs)  # of queries, and of decoded keys or values
@@ -90,10 +97,10 @@ class PagedAttention:
             grid_names=("split", "heads"),
             compiler_params=layouts.COMPILER_PARAMS,
             kernel_name="paged_attention",
-        )(queries, splits, table, kv_cache, bias)
+        )(queries, splits, table, kv_cache, added)
 
     def _run_block(self, *refs: Any) -> None:
-        queries, splits, table, kv_cache, bias, mixed, log_totals, q, ready, stages, *wide = refs
+        queries, splits, table, kv_cache, added, mixed, log_totals, q, ready, stages, *wide = refs
         split, heads = lax.axis_index("split"), lax.axis_index("heads")
         gpu, depth = self.gpu, len(stages)
 
@@ -113,17 +120,17 @@ class PagedAttention:
             slot, start = lax.rem(n, depth), (page + n) * PAGE
             gpu.await_fetch(ready, slot, depth - 1, n + depth <= count)
             keys = self._operand(stages.at[slot], 0, *wide)
-            scores = self._scores(q, keys, position - start, seen - start)
-            for tiles in bias:
+            scores = self.masked(
+                gpu.product(q, keys, transposed=True), position - start, seen - start
+            )
+            if (tiles := added.bias) is not None:
                 distance = page + n - lax.div(position, PAGE) + tiles.shape[1] // 2
-                scores += load(tiles.at[heads, distance])
-            raised = jnp.maximum(peak, scores.max(axis=1))
-            weights, shrink = jnp.exp2(scores - spread(raised, scores)), jnp.exp2(peak - raised)
-            total = total * shrink + weights.sum(axis=1)
+                scores += load(tiles.at[heads, distance, pl.ds(lax.rem(position, PAGE), HEIGHT)])
+            raised, total, weights, shrink = soften(scores, peak, total)
             weights = weights.astype(q.dtype)
 
             values = self._operand(stages.at[slot], 1, *wide)
-            pl.when(seen - start < PAGE)(lambda: _zero_from(gpu, values, seen - start))
+            pl.when(seen - start < PAGE)(lambda: zero_from(gpu, values, seen - start))
             sums = gpu.add_product(sums * spread(shrink, sums), weights, values)
             pl.when(n + depth < count)(lambda: fetch(n + depth))
             return raised, total, sums
@@ -133,15 +140,21 @@ class PagedAttention:
             source, target = q.at[:height], mixed.at[split, heads, :height]
             if gpu.has_tma:
                 return gpu.send(source, target)
-            layouts.store(target, _load_to_copy(source))
+            layouts.store(target, load_to_copy(source))
 
         @pl.when(count > 0)
         def attend() -> None:
             pl.loop(0, jnp.minimum(count, depth))(fetch)
             # Those past the tile may hold anything, and affect only themselves.
-            q[...] = _load_to_copy(queries.at[heads, pl.ds(token * self.group, HEIGHT)])
+            q[...] = load_to_copy(queries.at[heads, pl.ds(token * self.group, HEIGHT)])
             gpu.commit()
-            state = (_per_query(_UNSEEN), _per_query(0), layouts.zeros(q.shape))
+            peak, total = per_query(UNSEEN), per_query(0)
+            if added.sinks is not None:  # they count in a tile's first split
+                oldest = jnp.maximum(position + 1 - self.window, 0) if self.window else 0
+                is_first = page * PAGE <= oldest
+                peak = jnp.where(is_first, load(added.sinks.at[heads], layouts.BY_ROW), peak)
+                total += is_first.astype(jnp.float32)
+            state = peak, total, layouts.zeros(q.shape)
             peak, total, sums = lax.fori_loop(0, count, add_page, state)
             total = jnp.maximum(total, 1)  # it is less only for a query that sees none of these
             log_totals[split, heads] = peak + jnp.log2(total)
@@ -171,9 +184,9 @@ class PagedAttention:
         self.gpu.commit()
         return wide
 
-    def _scores(self, q: Any, keys: Any, first: Array, seen: Array) -> Array:
-        """In powers of two, and masked. `first` and `seen` count from the page's start."""
-        scores = self.gpu.product(q, keys, transposed=True) * (self.scale * _LOG2_E)
+    def masked(self, products: Array, first: Array, seen: Array) -> Array:
+        """The scores, in powers of two. `first` and `seen` count from the page's start."""
+        scores = products * (self.scale * _LOG2_E)
         # By strips, as the indices of a whole tile would stay in registers from page to page.
         strips = [scores[:, columns] for columns in slices(PAGE, LANES)]
         key, query = iota(strips[0], 1), lax.div(iota(strips[0], 0), self.group) + first
@@ -191,7 +204,14 @@ class PagedAttention:
         return jnp.concatenate(list(map(masked, range(0, PAGE, LANES), strips)), axis=1)
 
 
-def _load_to_copy(tile: Any) -> Array:
+def soften(scores: Array, peak: Array, total: Array) -> tuple[Array, Array, Array, Array]:
+    """A step of the online softmax: its peak and total, the weights, and how others shrink."""
+    raised = jnp.maximum(peak, scores.max(axis=1))
+    weights, shrink = jnp.exp2(scores - spread(raised, scores)), jnp.exp2(peak - raised)
+    return raised, total * shrink + weights.sum(axis=1), weights, shrink
+
+
+def load_to_copy(tile: Any) -> Array:
     swizzle = min(128, 2 * tile.shape[1])
     return load(tile, plgpu.Layout.SMEM_GMEM_COPY(tile.shape, tile.dtype, swizzle=swizzle))
 
@@ -202,7 +222,7 @@ def _rotate(gpu: Architecture, rows: Any, matrix: Any) -> None:
     rows[...] = jnp.hstack([piece.astype(rows.dtype) for piece in pieces])
 
 
-def _zero_from(gpu: Architecture, values: Any, token: Array) -> None:
+def zero_from(gpu: Architecture, values: Any, token: Array) -> None:
     """Unwritten slots have a weight of zero, but zero times NaN would be NaN."""
     is_written = iota(ShapeDtypeStruct((PAGE, LANES), jnp.int32), 0) < token
     for part in (values.at[:, columns] for columns in slices(values.shape[1])):
@@ -216,5 +236,5 @@ def _lane(stage: Any, word: int) -> Array:
     return jnp.where(iota(plane, 1) == word % LANES, plane, 0).sum(axis=1).astype(jnp.uint16)
 
 
-def _per_query(value: float) -> Array:
+def per_query(value: float) -> Array:
     return plgpu.layout_cast(jnp.full((HEIGHT,), value, jnp.float32), layouts.BY_ROW)

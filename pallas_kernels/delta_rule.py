@@ -1,4 +1,4 @@
-"""The gated delta rule, on states that stay in their pages.
+"""The gated delta rule, and Mamba-2's, on states that stay in their pages.
 
 Value channels never meet, so a state is cut into strips of 64 of them. A block holds some strips of
 one head of one row as [values, keys] in registers, from the row's first token to its last. Most
@@ -44,6 +44,7 @@ class Sizes(NamedTuple):
     key_dim: int
     value_dim: int
     page_strips: int  # that a page holds
+    corrects: bool
 
 
 class States(NamedTuple):
@@ -79,7 +80,7 @@ def token_by_token(
     each value head, and then its beta. Gives [tokens, value heads, value_dim] after any RMS norm,
     and the KV cache.
     """
-    key_heads, heads, key_dim, value_dim, _ = sizes
+    key_heads, heads, key_dim, value_dim, _, corrects = sizes
     k_at, v_at = key_heads * key_dim, 2 * key_heads * key_dim
     decay_at = v_at + heads * value_dim
     beta_at = decay_at + heads * decays
@@ -88,15 +89,19 @@ def token_by_token(
         def unit(token: Array, first: int) -> Array:
             start = first + lax.div(block.head, heads // key_heads) * key_dim
             vector = load(x.at[token, pl.ds(start, key_dim)], BY_COLUMN)
-            return spread(vector * lax.rsqrt((vector * vector).sum() + 1e-6), state, 1)
+            if corrects:
+                vector *= lax.rsqrt((vector * vector).sum() + 1e-6)
+            return spread(vector, state, 1)
 
         def advance(token: Array, state: Array) -> Array:
             values = x.at[token, pl.ds(v_at + block.head * value_dim, value_dim)]
             log_decay = x.at[token, pl.ds(decay_at + block.head * decays, decays)]
             state, key = _faded(state, log_decay, jnp.exp), unit(token, k_at)
-            missing = load(values, BY_ROW) - (state * key).sum(axis=1)
+            missing = load(values, BY_ROW)
+            if corrects:
+                missing -= (state * key).sum(axis=1)
             state += spread(x[token, beta_at + block.head] * missing, state, 0) * key
-            found = (state * unit(token, 0)).sum(axis=1) * key_dim**-0.5
+            found = (state * unit(token, 0)).sum(axis=1) * (key_dim**-0.5 if corrects else 1)
             if norm is not None:
                 found *= lax.rsqrt((found * found).sum() / value_dim + epsilon) * load(norm, BY_ROW)
             out[token, block.head] = found
@@ -134,11 +139,15 @@ def chunk_by_chunk(
         gpu.barriers(depth, copies=2),
     ]
     operands = [values, probes.astype(jnp.bfloat16), mixing.astype(jnp.bfloat16), kept]
-    kernel = _Kernel("delta_chunks", partial(_run_chunks, gpu), sizes, 1, len(values))
+    kernel = _Kernel(
+        "delta_chunks", partial(_run_chunks, gpu, sizes.corrects), sizes, 1, len(values)
+    )
     return kernel(states, runs, operands, values.shape, scratch)
 
 
-def _run_chunks(gpu: Architecture, block: _Block, state: Array, *refs: Any) -> Array:
+def _run_chunks(
+    gpu: Architecture, corrects: bool, block: _Block, state: Array, *refs: Any
+) -> Array:
     values, all_probes, all_mixing, kept, out, probes, mixing, ready = refs
     count, depth = block.end - block.begin, len(probes)
 
@@ -155,7 +164,9 @@ def _run_chunks(gpu: Architecture, block: _Block, state: Array, *refs: Any) -> A
         erasing, queries, keys = (probes.at[slot, pl.ds(i * CHUNK, CHUNK)] for i in range(3))
         gpu.await_fetch(ready, slot, 2 * (depth - 1), n + depth <= count)
         none = zeros((len(state), CHUNK))
-        changes = load(values.at[(*at, block.values)]) - add(none, state, erasing)
+        changes = load(values.at[(*at, block.values)])
+        if corrects:
+            changes -= add(none, state, erasing)
         found = add(none, state, queries)
         out[(*at, block.values)] = add(found, changes, mixing.at[slot])
         faded = _faded(state, kept.at[at], lambda share: share)

@@ -165,6 +165,14 @@ def smollm_gguf(smollm, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def llama_convert():
+    from tests.support.llama_converter import running
+
+    with running() as convert:
+        yield convert
+
+
+@pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny random llama, with a byte-level tokenizer and a chat template."""
     from tests.support.tiny import save_tiny

@@ -43,9 +43,16 @@ def _limits(header: Header, own: str) -> Iterator[tuple[str, list[object], str]]
         f"{'' if is_causal else 'no '}attention to later tokens",
     )
     yield f"{own}.moe_every_n_layers", [0], "experts in some layers"
-    yield f"{own}.expert_group_count", [0, 1], "routing by groups of experts"
+    if own not in ("deepseek2", "glm4moe", "nemotron_h_moe"):
+        yield f"{own}.expert_group_count", [0, 1], "routing by groups of experts"
+    if own == "deepseek2":
+        yield f"{own}.attention.temperature_scale", [0], "queries that grow with their position"
+    if own == "granite":
+        yield f"{own}.deepstack_mapping", [], "a vision tower's outputs in several layers"
+    if own == "glm4moe":
+        yield f"{own}.rope.dimension_sections", [], "RoPE on a picture's axes"
     yield f"{own}.rope.section_order", ["tyxz"], "another order of a picture's axes"
-    if own == "lfm2":
+    if own in ("lfm2", "lfm2moe"):
         yield f"{own}.attention.sliding_window", [0], "a sliding window in LFM2"
     if own in ("gemma3", "gemma-embedding"):
         widths = [f"{own}.rope.dimension_count", f"{own}.attention.key_length"]

@@ -1,19 +1,22 @@
 """A GGUF file as a bundle."""
 
 import logging
+import re
 from collections import Counter
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from jaxinfer.checkpoint.bundle import Bundle
+from jaxinfer.converters.gguf.architectures import ARCHITECTURES
 from jaxinfer.converters.gguf.blocks import is_reencoded, weight_of
-from jaxinfer.converters.gguf.config import ROPE_TABLES, read_config
+from jaxinfer.converters.gguf.config import read_config
 from jaxinfer.converters.gguf.head_order import unpair, untile
 from jaxinfer.converters.gguf.header import Header, Stored
 from jaxinfer.converters.gguf.keys import refuse_unsupported, require_model
 from jaxinfer.converters.gguf.pooling import HEAD_TENSORS, for_pooling, read_head
 from jaxinfer.converters.gguf.projector import with_projector
+from jaxinfer.converters.gguf.rope import ROPE_TABLES
 from jaxinfer.converters.gguf.splits import read_whole_header
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
 from jaxinfer.converters.matching import match_predictor, match_weights
@@ -31,13 +34,20 @@ _COPIES = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")
 def read_gguf(path: Path, projector: Path | None = None) -> Bundle:
     header = read_whole_header(path)
     require_model(header)
-    family = find_family(architecture := header.get("general.architecture", str))
-    if family.gguf_names is None:
-        raise ModelError(f"{path} is a {family.name} model, which is read only from other formats")
+    architecture = header.get("general.architecture", str)
+    if architecture not in ARCHITECTURES and find_family(architecture).gguf_names is None:
+        raise ModelError(f"{path} is a {architecture} model, which is read only from other formats")
     refuse_unsupported(header, architecture)
     config_json = read_config(header, architecture)
+    family = find_family(config_json["model_type"])
+    assert family.gguf_names
     config = family.configure(config_json)
     stored, predictor = _tensors_in(header, architecture, config_json["num_hidden_layers"])
+    stored = {
+        n: its
+        for n, its in stored.items()
+        if not (family.spare and re.search(family.spare(config), n))
+    }
     found, text = _weights(stored), read_vocabulary(header)
     if head := read_head(header, architecture):
         found = {name: its for name, its in found.items() if not HEAD_TENSORS.fullmatch(name)}
@@ -48,7 +58,7 @@ def read_gguf(path: Path, projector: Path | None = None) -> Bundle:
     weights |= match_predictor(path, family, config, find, family.gguf_predictor_names)
     if family.gguf_pairs_neighbours:
         weights |= unpair(weights, config["head_dim"])
-    if "linear_num_key_heads" in config:
+    if architecture.startswith("qwen35"):
         weights |= untile(weights, config)
     if kinds := Counter(tensor.type.name for tensor in stored.values() if is_reencoded(tensor)):
         log.warning(

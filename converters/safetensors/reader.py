@@ -33,7 +33,7 @@ from jaxinfer.models.tower import ADAPTERS, TowerKind, table
 
 Files = dict[str, Stored]
 
-_METHODS = (None, "fp8", "modelopt", "modelopt_fp4", "compressed-tensors", "gptq", "awq")
+_METHODS = (None, "fp8", "modelopt", "modelopt_fp4", "compressed-tensors", "gptq", "awq", "mxfp4")
 _HEADS = re.compile(r"(pooler|head|lm_head|score)\.")
 _FIRST = "pooler.layers.0.linear.weight"
 _PREDICTOR = re.compile(r"(model\.)?mtp\.")

@@ -19,7 +19,7 @@ from jaxinfer.converters.safetensors.integers import compressed_tensors, gptq_or
 from jaxinfer.converters.safetensors.shards import Stored
 from jaxinfer.converters.weights import Weight
 from jaxinfer.errors import ModelError
-from jaxinfer.quant import NVFP4, Float8, Floats, Tensor, bitplanes
+from jaxinfer.quant import NVFP4, Float8, Floats, Table, Tensor, bitplanes
 
 # Fixed scales for activations and KV. Ours come from the values themselves.
 _UNUSED = (
@@ -53,6 +53,8 @@ def each_weight(stored: Mapping[str, Stored], config: dict[str, Any]) -> dict[st
         if build := _BUILDERS.get((leaf, tensor.type)):
             companions = Companions(left.pop(name), module, left, config)
             weights[f"{module}.weight"] = build(tensor, companions)
+        elif (stack := name.removesuffix("_blocks")) != name and f"{stack}_scales" in left:
+            weights[stack] = _mxfp4(left.pop(name), left.pop(f"{stack}_scales"))
     return weights | {name: _floats(t) for name, t in left.items()}
 
 
@@ -139,6 +141,28 @@ def _nvfp4(codes: Stored, companions: Companions) -> Weight:
         def encode(rows: slice) -> dict[str, Any]:
             words = bitplanes.pack(unpack(packed[rows], 4), 4)
             return {"row_scales": factor, "scales": group_scales[rows], "codes": words}
+
+        return Tensor.from_rows(info.format, info.shape, encode)
+
+    return Weight(info, read)
+
+
+def _mxfp4(blocks: Stored, scales: Stored) -> Weight:
+    """gpt-oss's experts, as [experts, rows, groups, bytes]."""
+    if (
+        {blocks.type, scales.type} != {"U8"}
+        or blocks.shape != (*scales.shape, 16)
+        or not scales.shape
+    ):
+        raise misfit(scales, blocks)
+    count = math.prod(scales.shape[:-1])
+    info = TensorInfo(Table("mxfp4"), (count, Table.group * scales.shape[-1]))
+
+    def read() -> Tensor:
+        packed, exponents = (its.read().reshape(count, -1) for its in (blocks, scales))
+
+        def encode(rows: slice) -> dict[str, Any]:
+            return {"scales": exponents[rows], "codes": bitplanes.pack(unpack(packed[rows], 4), 4)}
 
         return Tensor.from_rows(info.format, info.shape, encode)
 

@@ -54,6 +54,7 @@ class Queries(NamedTuple):
     window: Any  # a query sees this many tokens, itself included, or with 0 all
     ahead: Any  # and so many of those after it
     bias: Any  # [heads, 2 * reach] by the distance to a key, or None
+    sinks: Any  # [heads], or None
 
 
 class _Tile(NamedTuple):
@@ -192,7 +193,7 @@ def paged_attention(threads: Value, batch: Batch, cache: Cache, given: Queries, 
 
     for task in parallel(tiles.count, threads):
         tile, own = tiles.find(task), scratch(type, _TILE_QUERIES)
-        q, merged = tiles.load(tile), _Merged(tile, cache, out)
+        q, merged = tiles.load(tile), _Merged(tile, cache, given.sinks, out)
         for segment in loop(*tile.segments()):
             with when(~is_shared):
                 _attend_segment(batch, cache, tile, q, given.bias, segment, own)
@@ -255,11 +256,12 @@ def _soften(scores: Ref, begin: Value, end: Value, partial: Ref, total: Ref) -> 
 class _Merged:
     """A tile's results, to which segments are added one by one."""
 
-    def __init__(self, tile: _Tile, cache: Cache, out: Ref) -> None:
+    def __init__(self, tile: _Tile, cache: Cache, sinks: Ref | None, out: Ref) -> None:
         self._tile, self._values, self._out = tile, cache.values, out
         self._peaks, self._totals = (scratch(np.float32, _TILE_QUERIES) for _ in range(2))
         for n, sums in tile.its(out):
-            self._peaks[n], self._totals[n] = NO_PEAK, 0.0
+            start = (NO_PEAK, 0.0) if sinks is None else (sinks[tile.queries["head", n]], 1.0)
+            self._peaks[n], self._totals[n] = start
             copy(sums, None, self._values.dim)
 
     def add(self, partials: Ref) -> None:

@@ -97,7 +97,7 @@ def mix_experts(
     ids: Ref,
     shares: Ref,
     stacks: Sequence[Matrix],
-    gating: tuple[str, Value | None],
+    gating: tuple[str, Value | None, Value | None],
     out: Ref,
     order: Order,
     hidden: Input,
@@ -105,16 +105,18 @@ def mix_experts(
     inner: Input,
 ) -> None:
     """The last four are scratch, with a row for each pair."""
-    (gate, up, down), (activation, limit) = stacks, gating
+    (*gate, up, down), (activation, limit, shift) = stacks, gating
     count, chosen, width = real_tokens(count, x), ids.shape[1], x.shape[1]
     spans, named = order.sort(ids[:count])
     for pair in parallel_rows(count * chosen, width, threads):
         place = order.places[pair // chosen, pair % chosen]
         copy(hidden.floats[place], x[pair // chosen])
         hidden.round(place)
-    multiply(threads, hidden, [(gate, gates), (up, inner.floats)], spans, order.span)
-    opening = Gate(activation, inner.floats, limit, inner.floats)
-    opened = prepare(threads, named, gates, opening, inner.rounded)
+    multiply(
+        threads, hidden, [*((its, gates) for its in gate), (up, inner.floats)], spans, order.span
+    )
+    opening = Gate(activation, inner.floats, limit, shift, inner.floats)
+    opened = prepare(threads, named, gates if gate else inner.floats, opening, inner.rounded)
     multiply(threads, opened, [(down, hidden.floats)], spans, order.span)
 
     for token in parallel_rows(count, width, threads):

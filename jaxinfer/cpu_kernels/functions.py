@@ -21,8 +21,12 @@ def exp(x: Value) -> Value:
 def activate(name: str, x: Value) -> Value:
     if name == "sigmoid":
         return 1 / (1 + exp(-x))
+    if name == "relu":
+        return where(x < 0, 0.0, x)
     # GELU's tanh form, as (1 + tanh(y)) / 2 is sigmoid(2y).
-    y = {"silu": x, "gelu": 1.5957691216 * (x + 0.044715 * x * x * x)}[name]
+    y = {"silu": x, "quick_gelu": 1.702 * x, "gelu": 1.5957691216 * (x + 0.044715 * x * x * x)}[
+        name
+    ]
     return x / (1 + exp(-y))
 
 

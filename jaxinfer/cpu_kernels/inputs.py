@@ -71,12 +71,14 @@ def normalize_row(x: Ref, weight: Ref, epsilon: Value, out: Ref) -> None:
 
 
 @routine
-def gate_row(activation: str, gates: Ref, ups: Ref, limit: Value | None, out: Ref) -> None:
+def gate_row(
+    activation: str, gates: Ref, ups: Ref, limit: Value | None, shift: Value | None, out: Ref
+) -> None:
     for part in vectors(gates.shape[0]):
         gate, up = gates[part], ups[part]
         if limit is not None:
             gate, up = minimum(limit, gate), up.clip(-limit, limit)
-        out[part] = activate(activation, gate) * up
+        out[part] = activate(activation, gate) * (up if shift is None else up + shift)
 
 
 def largest_size(values: list[Value]) -> tuple[Value, Value]:

@@ -47,7 +47,7 @@ class Matrix(NamedTuple):
     precision: Precision
     panels: Any  # [experts, the panels of a band, bands, bytes]
     row_scales: Any  # [experts, rows], or None
-    bias: Any  # [rows], or None
+    bias: Any  # likewise
 
 
 class Input(NamedTuple):
@@ -83,11 +83,12 @@ class Gate(NamedTuple):
     activation: str
     up: Any
     limit: Any
+    shift: Any
     out: Any
 
     def __call__(self, x: Ref, token: Int, columns: slice) -> None:
         gate, up, out = (array[token, columns] for array in (x, self.up, self.out))
-        gate_row(self.activation, gate, up, self.limit, out)
+        gate_row(self.activation, gate, up, self.limit, self.shift, out)
 
 
 def project(
@@ -196,7 +197,7 @@ def _store(matrix: Matrix, expert: Value, band: Value, sums: Ref, out: Ref) -> N
         for part, is_so in (Lanes(row), left >= lanes()), (Lanes(row, left), left < lanes()):
             with when(is_so):
                 scale = 1 if matrix.row_scales is None else matrix.row_scales[expert, part]
-                bias = 0 if matrix.bias is None else matrix.bias[part]
+                bias = 0 if matrix.bias is None else matrix.bias[expert, part]
                 for token in loop(out.shape[0]):
                     out[token, part] = sums[panel, token, Lanes()] * scale + bias
 

@@ -1,6 +1,7 @@
-"""The layers that keep a state of fixed size: short convolutions, and the gated delta rule."""
+"""The layers that keep a state of fixed size: convolutions, the delta rule and Mamba-2."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -142,13 +143,15 @@ def delta_rule(
     beta: Ref,
     key_heads: Value,
     dims: tuple[int, int],
+    corrects: bool,
     out: Ref,
     states: States,
 ) -> None:
     """The state is [value heads, key_dim, value_dim]."""
     (dk, dv), rows, heads = dims, states.batch.rows, out.shape[1]
     by_channel, size = len(log_decay.shape) == 3, dk * dv
-    chunk, advance = (1, _advance_by_channel) if by_channel else (_CHUNK_TOKENS, _advance_chunk)
+    chunk = 1 if by_channel else _CHUNK_TOKENS
+    advance = _advance_by_channel if by_channel else partial(_advance_chunk, corrects=corrects)
     for task in parallel(rows * heads, threads):
         row, n = _Row(states, task % rows), task // rows
         q = qkv[:, n // (heads // key_heads) * dk :]
@@ -170,7 +173,7 @@ def delta_rule(
                 row.write(n * size, state)
 
 
-def _advance_chunk(head: _Head, state: Ref, updates: Value) -> None:
+def _advance_chunk(head: _Head, state: Ref, updates: Value, corrects: bool) -> None:
     """Takes a head through a few tokens with one product from the state and one into it.
 
     What a token sees of those before it in the chunk comes from their keys.
@@ -179,8 +182,12 @@ def _advance_chunk(head: _Head, state: Ref, updates: Value) -> None:
     probes, found = (scratch(np.float32, 2 * _CHUNK_TOKENS, dim) for dim in (dk, dv))
     q, k, answers, changes = probes, probes[count:], found, found[count:]
     for t in loop(count):
-        head.normed(t, q[t], k[t])
-    add_product(found, 0, probes[: 2 * count], state)
+        if corrects:
+            head.normed(t, q[t], k[t])
+        else:
+            copy(q[t], head.q[t])
+            copy(k[t], head.k[t])
+    add_product(found, 0, probes[: (1 + corrects) * count], state)
 
     # What is left of the state, and of each change.
     kept, since = Var(1.0), scratch(np.float32, _CHUNK_TOKENS)
@@ -191,10 +198,13 @@ def _advance_chunk(head: _Head, state: Ref, updates: Value) -> None:
         since[t] = 1.0
         for s in loop(t):
             since[s] *= decay
-            overlaps[0, s] = -beta * since[s] * dot(k[t], k[s])
         for part in vectors(dv):
-            changes[t, part] = beta * (head.v[t, part] - kept * changes[t, part])
-        add_product(changes[t : t + 1], 1, overlaps[:, :t], changes)
+            known = kept * changes[t, part] if corrects else 0.0
+            changes[t, part] = beta * (head.v[t, part] - known)
+        if corrects:
+            for s in loop(t):
+                overlaps[0, s] = -beta * since[s] * dot(k[t], k[s])
+            add_product(changes[t : t + 1], 1, overlaps[:, :t], changes)
         for s in loop(t + 1):
             overlaps[0, s] = since[s] * dot(q[t], k[s])
         add_product(answers[t : t + 1], kept, overlaps[:, : t + 1], changes)

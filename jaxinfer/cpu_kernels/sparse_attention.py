@@ -1,4 +1,4 @@
-"""Attention in which each token names the positions that it sees."""
+"""Attention a token at a time, for heads that share much: sparse or latent attention."""
 
 import numpy as np
 
@@ -34,12 +34,15 @@ def sparse_attention(
     cache: Cache,
     q: Ref,
     scale: Value,
-    positions: Ref,
+    positions: Ref | None,
     group: int,
     is_latent: bool,
     out: Ref,
 ) -> None:
-    """If it is latent, a key and its value are the halves of one vector, which serves as both."""
+    """If it is latent, a key and its value are the halves of one vector, which serves as both.
+
+    A token that names no positions sees all up to its own.
+    """
     tiles = ceil_div(group, _TASK_HEADS)
     for task in parallel(batch.tokens * cache.heads * tiles, threads):
         token, head = task // tiles // cache.heads, task // tiles % cache.heads
@@ -48,19 +51,24 @@ def sparse_attention(
         batch.find_row(token, row)
 
         softmax = _Softmax(cache, q[token, heads], scale, min(group, _TASK_HEADS), is_latent)
-        named, count = positions[token], Var(0)
-        last = named.shape[0] - 1
-        for _ in while_true(lambda: (count <= last) & (named[minimum(count, last)] >= 0)):
-            count += 1
+        count = batch.position(row, token) + 1 if positions is None else _named(positions[token])
         for start in loop(0, count, _SPAN):
             size = minimum(_SPAN, count - start)
             for n in loop(size):
-                page, slot = named[start + n] // PAGE_TOKENS, named[start + n] % PAGE_TOKENS
+                position = start + n if positions is None else positions[token, start + n]
+                page, slot = position // PAGE_TOKENS, position % PAGE_TOKENS
                 keys, values = cache.pages(batch, row, page, head)
                 cache.keys.read_token(keys, slot, softmax.held[0, n])
                 cache.values.read_token(values, slot, softmax.held[1, n])
             softmax.add(size)
         softmax.finish(out[token, heads])
+
+
+def _named(positions: Ref) -> Value:
+    count, last = Var(0), positions.shape[0] - 1
+    for _ in while_true(lambda: (count <= last) & (positions[minimum(count, last)] >= 0)):
+        count += 1
+    return count.get()
 
 
 class _Softmax:

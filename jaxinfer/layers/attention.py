@@ -1,14 +1,17 @@
 """Grouped-query attention, with rotary positions or none."""
 
 from dataclasses import replace
+from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.layers.basic import Axis, FusedLinears, Linear, RMSNorm, Stateful, project
 from jaxinfer.layers.cache import PagedKV
-from jaxinfer.layers.forward_context import ForwardContext
+from jaxinfer.layers.forward_context import ForwardContext, LayerContext
 from jaxinfer.layers.rope import Angles
 from jaxinfer.layers.sharding import Sharded, Sharder, ShardSpec, shard_heads
+from jaxinfer.layers.weights import declare
 from jaxinfer.ops import Input, QKTransform, rotate_start
 
 
@@ -74,6 +77,47 @@ class GatedAttention(Attention):
     """Each head of q is followed by a gate for that head's result."""
 
     _ROWS_PER_QUERY = 2
+
+
+class SinkAttention(Attention):
+    """Each head has a score of its own beside the tokens', so that it may attend to nothing."""
+
+    def __init__(self, hidden: Axis, heads: int, cache: PagedKV, **others: Any) -> None:
+        super().__init__(hidden, heads, cache, **others)
+        self.sinks = declare(("heads", heads))
+
+    def _mix(
+        self, x: Input, qkv: list[Array], angles: Angles | None, step: ForwardContext
+    ) -> Input:
+        given = self.scale, self._transform(angles), self.sinks.get_value()
+        return step.attend(self.cache, *self._by_head(*qkv), *given)
+
+
+class JointNormAttention(Attention):
+    """The norms of q and k span all heads, and so all ranks."""
+
+    def __init__(
+        self, hidden: Axis, heads: int, cache: PagedKV, *, qk_norm_epsilon: float, **others: Any
+    ) -> None:
+        super().__init__(hidden, heads, cache, qk_norm_epsilon=None, **others)
+        self.q_joint_norm, self.k_joint_norm = (
+            RMSNorm(its.outputs, qk_norm_epsilon) for its in (self.q_proj, self.k_proj)
+        )
+        self.spans = 0, 0  # how many numbers the ranks have together, if there are several
+
+    def shard(self, sharder: Sharder) -> ShardSpec:
+        spec = super().shard(sharder)
+        q, k = (int((spec[axis].held >= 0).sum()) for axis in ("heads", "kv_heads"))
+        self.spans = q * self.cache.head_dim, k * self.cache.head_dim
+        return spec
+
+    def project(self, x: Input, step: LayerContext) -> list[Array]:
+        (*qk, v), norms = super().project(x, step), (self.q_joint_norm, self.k_joint_norm)
+        if step.ranks.tp == 1:
+            return [*(norm(x, step) for norm, x in zip(norms, qk, strict=True)), v]
+        squares = step.ranks.exact_sum(jnp.stack([(x * x).sum(axis=1, keepdims=True) for x in qk]))
+        parts = zip(norms, qk, squares, self.spans, strict=True)
+        return [*(norm.given(x, total / count) for norm, x, total, count in parts), v]
 
 
 class CrossAttention(Attention):

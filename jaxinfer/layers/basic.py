@@ -25,6 +25,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
 }
+SQUARED_RELU = Gating("relu")  # for what is its own gate
 
 
 class Linear(nnx.Module):
@@ -128,6 +129,9 @@ class RMSNorm(Replicated):
     def __call__(self, x: Array, step: LayerContext) -> Array:
         return step.ops.rms_norm(x, self.weight.get_value(), self.epsilon, step.count)
 
+    def given(self, x: Array, mean_square: Array) -> Array:
+        return x * jax.lax.rsqrt(mean_square + self.epsilon) * self.weight.get_value()
+
     def of(self, x: Array, plus: Array | None = None) -> Normed:
         """The same, of x or of that sum, as the input of a linear map."""
         return Normed(x, self.weight.get_value(), self.epsilon, plus)
@@ -165,8 +169,11 @@ class MLP(Sharded):
     def shard(self, sharder: Sharder) -> ShardSpec:
         return {"mlp": sharder.columns(self.down_proj, sharder.ranks.tp)}
 
-    def __call__(self, x: Array, step: LayerContext) -> Array:
-        return self.down_proj(ACTIVATIONS[self.activation](self.up_proj(x, step)), step)
+    def __call__(self, x: Input, step: LayerContext) -> Array:
+        up = self.up_proj(x, step)
+        if self.activation == "relu2":
+            return self.down_proj(SQUARED_RELU(up, up), step)
+        return self.down_proj(ACTIVATIONS[self.activation](up), step)
 
 
 class GatedMLP(FusedLinears, Sharded):

@@ -25,6 +25,7 @@ from jax import ShapeDtypeStruct
 
 from jaxinfer.config.schema import MAX_DRAFT_TOKENS
 from jaxinfer.layers.ranks import SINGLE_RANK, Ranks
+from jaxinfer.ops.backend import AttentionParams
 from jaxinfer.quant.kv import PAGE_TOKENS, KVFormat, QuantizedKV
 from jaxinfer.quant.tensor import total_bytes
 
@@ -39,6 +40,7 @@ class PagedKV:
     window: int | None = None
     causal: bool = True
     sparse: bool = False  # whether an index chooses what each token reads
+    latent: int = 0  # as in `AttentionParams`
 
     def block(self, format: KVFormat) -> ShapeDtypeStruct:
         return format.block(self.kv_heads, self.head_dim)
@@ -204,6 +206,16 @@ class CacheLayout:
         """A drafter sees no further back than its target keeps pages."""
         windows = kv.window, self.groups[self.places[kv].group].window
         return min(filter(None, windows), default=None)
+
+    def attention(self, kv: PagedKV, scale: float) -> AttentionParams:
+        return AttentionParams(
+            self.format,
+            scale,
+            self.window(kv),
+            causal=kv.causal,
+            sparse=kv.sparse,
+            latent=kv.latent,
+        )
 
     @property
     def block_bytes(self) -> int:

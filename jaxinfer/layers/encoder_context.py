@@ -44,7 +44,9 @@ class EncoderContext(ForwardContext):
         v: Array,
         scale: float,
         transform: QKTransform = NO_TRANSFORM,
+        sinks: Array | None = None,
     ) -> Input:
+        assert sinks is None
         (held,) = self.cache.layout.places
         assert isinstance(held, PagedKV)
         if self.keys is None and not kv.window and held.head_dim == kv.head_dim:

@@ -188,13 +188,14 @@ class ForwardContext(LayerContext):
         v: Array,
         scale: float,
         transform: QKTransform = NO_TRANSFORM,
+        sinks: Array | None = None,
     ) -> Input:
         """Adds k and v to that cache, and attends over it. Gives the heads side by side."""
 
         def run(q: Array, k: Array, v: Array, *others: Any) -> tuple[Input, Array]:
             *angles, kv_cache, pages, params = others
             mixed, kv_cache = self.ops.attend(
-                q, k, v, kv_cache, pages, params, transform._replace(angles=angles)
+                q, k, v, kv_cache, pages, params, transform._replace(angles=angles), sinks
             )
             return self.ops.evaluate(mixed, self.count) if self.cache.owned else mixed, kv_cache
 
@@ -204,13 +205,15 @@ class ForwardContext(LayerContext):
         """Only adds k and v."""
         self._on_kv(kv, (k, v), 1.0, lambda k, *others: (k, self.ops.store_kv(k, *others)))
 
-    def attend_stored(self, kv: PagedKV, q: Array, scale: float) -> Array:
+    def attend_stored(
+        self, kv: PagedKV, q: Array, scale: float, bias: Array | None = None
+    ) -> Array:
         """Over a cache that has this step's tokens already."""
 
         def read(
             q: Array, kv_cache: Array, pages: Pages, params: AttentionParams
         ) -> tuple[Array, Array]:
-            return self.ops.paged_attention(q, kv_cache, pages, params), kv_cache
+            return self.ops.paged_attention(q, kv_cache, pages, params, bias), kv_cache
 
         return self._on_kv(kv, [q], scale, read)
 
@@ -229,10 +232,7 @@ class ForwardContext(LayerContext):
     def _on_kv(
         self, kv: PagedKV, inputs: Sequence[Array], scale: float, operation: Callable[..., Any]
     ) -> Array:
-        layout = self.cache.layout
-        params = AttentionParams(
-            layout.format, scale, layout.window(kv), causal=kv.causal, sparse=kv.sparse
-        )
+        params = self.cache.layout.attention(kv, scale)
 
         def update(inputs: Sequence[Array], kv_cache: Array, pages: Pages, slot: int) -> Any:
             return operation(*inputs, kv_cache, pages, params._replace(slot=slot))

@@ -34,8 +34,11 @@ class Ranks:
         return lax.div(lax.axis_index(TP_AXIS), self.tp // groups) if groups > 1 else 0
 
     def all_reduce(self, x: Array) -> Array:
-        """Over the ranks of a stage, as are the next two."""
+        """Over the ranks of a stage, as are the next three."""
         return lax.psum(x.astype(self.exchanged), TP_AXIS).astype(x.dtype) if self.tp > 1 else x
+
+    def exact_sum(self, x: Array) -> Array:
+        return lax.psum(x, TP_AXIS) if self.tp > 1 else x
 
     def all_gather(self, x: Array) -> Array:
         return lax.all_gather(x, TP_AXIS, axis=1, tiled=True) if self.tp > 1 else x

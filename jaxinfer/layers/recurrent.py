@@ -102,9 +102,9 @@ class Decay(nnx.Module):
 class DeltaRule(Recurrent, Sharded):
     """Linear attention: each head is a matrix from keys to values, which every token corrects."""
 
-    def __init__(self, layer: int, heads: DeltaHeads, taps: int) -> None:
+    def __init__(self, layer: int, heads: DeltaHeads, taps: int, *, bias: bool = False) -> None:
         channels = ("channels", 2 * heads.keys * heads.key_dim + heads.values * heads.value_dim)
-        self.conv1d = Convolution(layer, channels, taps, bias=False, silu=True)
+        self.conv1d = Convolution(layer, channels, taps, bias=bias, silu=True)
         self.heads = heads
         self.cache = RecurrentState(
             layer, "matrices", heads.values * heads.head_floats, heads.head_floats
@@ -116,10 +116,11 @@ class DeltaRule(Recurrent, Sharded):
         )
         self.heads = heads = self.heads._replace(keys=keys.size, values=values.size)
         self.cache = replace(self.cache, floats=heads.values * heads.head_floats)
-        qkv = Partition.end_to_end(
-            [*[keys.times(heads.key_dim)] * 2, values.times(heads.value_dim)]
-        )
-        return self.conv1d.narrow(qkv) | {"gates": values, "heads": values}
+        channels = self._channels(keys.times(heads.key_dim), values.times(heads.value_dim))
+        return self.conv1d.narrow(channels) | {"gates": values, "heads": values, "groups": keys}
+
+    def _channels(self, keys: Partition, values: Partition) -> Partition:
+        return Partition.end_to_end([keys, keys, values])
 
     def mix(self, qkv: Array, log_decay: Array, beta: Array, step: ForwardContext) -> Array:
         """The convolution, through which the gates only pass, the rule, and each head's norm."""

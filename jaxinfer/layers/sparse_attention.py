@@ -11,11 +11,10 @@ from msgspec import Meta, Struct
 
 from jaxinfer.layers.attention import GatedAttention, rotate
 from jaxinfer.layers.basic import Axis, LayerNorm, Linear, RMSNorm, Stateful, project
-from jaxinfer.layers.cache import BlockIndex, PagedKV
-from jaxinfer.layers.experts import StackedLinear
+from jaxinfer.layers.cache import BlockIndex
 from jaxinfer.layers.forward_context import ForwardContext
+from jaxinfer.layers.latent_attention import Latent, LatentAttention
 from jaxinfer.layers.rope import Angles
-from jaxinfer.layers.sharding import Sharded, Sharder, ShardSpec, shard_heads
 from jaxinfer.layers.weights import declare
 from jaxinfer.ops import Input, Pages, StatePlace, block_index, merge_heads
 from jaxinfer.quant.kv import PAGE_TOKENS
@@ -101,9 +100,6 @@ class GatedIndexer(Indexer):
         return self._choose(q, weights, (jax.nn.softmax(gates, axis=1) * k).sum(axis=1), step)
 
 
-Size = Annotated[int, Meta(ge=1, le=2**14)]
-
-
 class IndexedAttention(GatedAttention):
     def index_with(self, indexer: MeanIndexer) -> None:
         self.indexer, self.cache = indexer, replace(self.cache, sparse=True)
@@ -124,49 +120,14 @@ class IndexedAttention(GatedAttention):
         return merge_heads(step.sparse_attention(self.cache, q, chosen, self.scale), gates)
 
 
-class Latent(Struct, frozen=True, forbid_unknown_fields=True):
-    heads: Size
-    query_rank: Size
-    rank: Annotated[int, Meta(ge=4, le=512, multiple_of=4)]
-    key_dim: Size
-    value_dim: Size
-
-
-class LatentAttention(Sharded, Stateful):
-    """MLA: all heads' keys and values are linear in one short vector, and only that is cached.
-
-    They are never made: each query is taken into that space instead, and its result out of it.
-    """
-
-    cache: PagedKV
-
+class IndexedLatentAttention(LatentAttention):
     def __init__(
         self, layer: int, hidden: Axis, sizes: Latent, index: Index, epsilon: float, *, bias: bool
     ) -> None:
-        heads, queries, latent = sizes.heads, ("rank", sizes.query_rank), ("rank", sizes.rank)
-        self.heads, self.scale = heads, sizes.key_dim**-0.5
-        self.cache = PagedKV(layer, 1, sizes.rank // 2, sparse=True)
-        self.q_a_proj = Linear(hidden, queries, bias=bias)
-        self.q_a_layernorm = RMSNorm(queries, epsilon)
-        self.q_b_proj = Linear(queries, ("heads", heads * sizes.key_dim))
-        self.kv_a_proj_with_mqa = Linear(hidden, latent, bias=bias)
-        self.kv_a_layernorm = RMSNorm(latent, epsilon)
-        self.k_b_proj = StackedLinear(heads, ("head_dim", sizes.key_dim), latent)
-        self.v_b_proj = StackedLinear(heads, latent, ("head_dim", sizes.value_dim))
-        self.o_proj = Linear(("heads", heads * sizes.value_dim), hidden, bias=bias)
-        self.indexer = GatedIndexer(layer, hidden, queries, index)
+        assert sizes.query_rank
+        super().__init__(layer, hidden, sizes, epsilon, sizes.key_dim**-0.5, bias=bias)
+        self.cache = replace(self.cache, sparse=True, latent=0)
+        self.indexer = GatedIndexer(layer, hidden, ("rank", sizes.query_rank), index)
 
-    def shard(self, sharder: Sharder) -> ShardSpec:
-        heads, _ = shard_heads(sharder.ranks.tp, sharder.adp_groups, self.heads, 1)
-        self.heads = heads.size
-        return {"heads": heads, "experts": heads}
-
-    def __call__(self, x: Input, angles: None, step: ForwardContext) -> Array:
-        queries = self.q_a_layernorm.of(self.q_a_proj(x, step))
-        latent = self.kv_a_layernorm(self.kv_a_proj_with_mqa(x, step), step)
-        step.store(self.cache, *jnp.split(latent[:, None], 2, axis=2))
-        q = self.q_b_proj(queries, step).reshape(len(latent), self.heads, -1)
-        q = step.ops.project_heads(q, self.k_b_proj.weight.get_value(), step.count)
-        mixed = step.sparse_attention(self.cache, q, self.indexer(x, queries, step), self.scale)
-        mixed = step.ops.project_heads(mixed, self.v_b_proj.weight.get_value(), step.count)
-        return self.o_proj(mixed.reshape(len(mixed), -1), step)
+    def _attend(self, x: Input, queries: Input, q: Array, step: ForwardContext) -> Array:
+        return step.sparse_attention(self.cache, q, self.indexer(x, queries, step), self.scale)

@@ -46,7 +46,9 @@ class TextsContext(ForwardContext):
         v: Array,
         scale: float,
         transform: QKTransform = NO_TRANSFORM,
+        sinks: Array | None = None,
     ) -> Input:
+        assert sinks is None
         (pages,), held, ops = self.cache.pages, self.cache.kv_caches, self.ops
         params = attention_params(kv, self.cache.layout.format, scale)
         if self.bias is None:

@@ -56,17 +56,45 @@ def rope_parameters(config: dict[str, Any], context: int) -> dict[str, Any]:
     } | {key: value for key, value in given.items() if value is not None}
 
 
+def two_ropes(
+    config: dict[str, Any], far_theta: float, near_theta: float, *, trained_context: int
+) -> dict[str, Any]:
+    """The fields of `TwoRopesConfig`. An old layout's scaling is only for full attention."""
+    ropes = config.get("rope_parameters") or {}
+    far: dict[str, Any] = dict.fromkeys(["rope_parameters", "original_max_position_embeddings"])
+    far["rope_scaling"] = (ropes.get("full_attention") or {}) | (config.get("rope_scaling") or {})
+    fields = decoder_fields(
+        config | far | {"rope_theta": far_theta}, trained_context=trained_context
+    )
+    near = {"rope_theta": near_theta, "rope_scaling": ropes.get("sliding_attention")}
+    return fields | {"window_rope": rope_parameters(near, fields["max_position_embeddings"])}
+
+
+def attention_biases(config: dict[str, Any], default: bool = False) -> dict[str, Any]:
+    return dict.fromkeys(["qkv_bias", "output_bias"], config.get("attention_bias", default))
+
+
+def require(config: dict[str, Any], **fixed: Any) -> None:
+    """Keys that may have no other value."""
+    for key, value in fixed.items():
+        if config.get(key) not in (None, value):
+            raise ValueError(f"{key} must be {value!r}")
+
+
 def sliding_windows(config: dict[str, Any]) -> list[int | None]:
     """Each layer's window, by Qwen's rules: `sliding_window` counts only when switched on."""
     window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
     return layer_windows(config, window, first=config.get("max_window_layers", 28))
 
 
-def layer_windows(config: dict[str, Any], window: int | None, first: int = 0) -> list[int | None]:
-    """`window` for the layers that `layer_types` marks, or else for those from `first` on."""
+def layer_windows(
+    config: dict[str, Any], window: int | None, first: int = 0, every: int = _MAX_LAYERS + 1
+) -> list[int | None]:
+    """`window` for the layers that `layer_types` marks. Without that, it is for those from `first`
+    on, but not for the last of `every` so many."""
     layers = config["num_hidden_layers"]
     if not (kinds := config.get("layer_types")):
-        return [window if i >= first else None for i in range(layers)]
+        return [window if i >= first and (i + 1) % every else None for i in range(layers)]
     if len(kinds) != layers or not set(kinds) <= {"full_attention", "sliding_attention"}:
         raise ValueError("layer_types must give full or sliding attention for each layer")
     return [window if kind == "sliding_attention" else None for kind in kinds]

@@ -11,11 +11,11 @@ from msgspec import Meta, Struct, structs
 from jaxinfer.layers.attention import Attention
 from jaxinfer.layers.basic import Axis, Embedding, GatedMLP, Head, RMSNorm
 from jaxinfer.layers.cache import PagedKV
-from jaxinfer.layers.experts import MixtureOfExperts, MoEConfig
+from jaxinfer.layers.experts import MoEConfig, mixture_of_experts
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles, Rope
 from jaxinfer.models.family import LanguageModel
-from jaxinfer.ops import Input
+from jaxinfer.ops import SWIGLU, Gating, Input
 
 Size = Annotated[int, Meta(ge=1, le=2**24)]
 Taps = Annotated[int, Meta(ge=2, le=16)]
@@ -66,6 +66,15 @@ class HybridConfig(DecoderConfig, frozen=True, kw_only=True):
             raise ValueError("layer_types must name each layer, and one must be full_attention")
 
 
+class TwoRopesConfig(DecoderConfig, frozen=True, kw_only=True):
+    window_rope: Rope  # for the layers that have a window
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.window_rope.short_context:
+            raise ValueError("longrope is not supported for sliding_attention")
+
+
 class DecoderLayer(nnx.Module):
     def __init__(self, config: DecoderConfig, mixer: Any, mlp: Any) -> None:
         self.input_layernorm = RMSNorm(config.hidden, config.rms_norm_eps)
@@ -83,7 +92,7 @@ class DecoderLayer(nnx.Module):
 
 
 class DecoderStack(LanguageModel):
-    """A family overrides `layer`, or the `mixer` of tokens within it."""
+    """A family overrides `layer`, or the `mixer` of tokens or the `mlp` within it."""
 
     def __init__(self, config: DecoderConfig) -> None:
         self.config = config
@@ -94,11 +103,13 @@ class DecoderStack(LanguageModel):
         self.norm = RMSNorm(config.hidden, config.rms_norm_eps)
 
     def layer(self, layer: int) -> Any:
+        return DecoderLayer(self.config, self.mixer(layer), self.mlp(layer))
+
+    def mlp(self, layer: int, gating: Gating = SWIGLU) -> nnx.Module:
         c = self.config
         if c.mixture and layer not in c.dense_layers:
-            return DecoderLayer(c, self.mixer(layer), MixtureOfExperts(c.hidden, c.mixture))
-        mlp = GatedMLP(c.hidden, ("mlp", c.intermediate_size), bias=c.mlp_bias)
-        return DecoderLayer(c, self.mixer(layer), mlp)
+            return mixture_of_experts(c.hidden, c.mixture, gating)
+        return GatedMLP(c.hidden, ("mlp", c.intermediate_size), bias=c.mlp_bias, gating=gating)
 
     def mixer(self, layer: int) -> nnx.Module:
         return self.attention(layer, Attention)
@@ -125,9 +136,16 @@ class DecoderStack(LanguageModel):
         followed = positions[np.array(axes)].T if axes else positions[0]
         return rope.angles_in(step, followed, width)
 
+    def rope_of(self, layer: int) -> Rope | None:
+        return self.config.rope
+
     def __call__(self, x: Array, positions: Array, step: ForwardContext) -> list[Array]:
-        angles = self.angles(self.config.rope, positions, step)
-        return step.through([partial(layer, angles=angles, step=step) for layer in self.layers], x)
+        ropes = list(map(self.rope_of, range(len(self.layers))))
+        angles = {
+            rope: rope and self.angles(rope, positions, step) for rope in dict.fromkeys(ropes)
+        }
+        pairs = zip(self.layers, ropes, strict=True)
+        return step.through([partial(f, angles=angles[rope], step=step) for f, rope in pairs], x)
 
     def normed(self, hidden: Array, step: ForwardContext) -> Input:
         return self.norm.of(hidden)

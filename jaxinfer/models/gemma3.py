@@ -1,7 +1,6 @@
 """Gemma 3: a norm on both sides of each branch, and five windowed layers to each global one."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,8 +13,8 @@ from jaxinfer.layers.cache import PagedKV
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.rope import Angles, Rope
 from jaxinfer.models import llama
-from jaxinfer.models.config_json import decoder_fields, layer_windows, rope_parameters
-from jaxinfer.models.decoder import Decoder, DecoderConfig, Positive, last_token
+from jaxinfer.models.config_json import attention_biases, layer_windows, two_ropes
+from jaxinfer.models.decoder import Decoder, Positive, TwoRopesConfig, last_token
 from jaxinfer.models.family import Family
 from jaxinfer.models.names import PLUS_ONE, Names
 from jaxinfer.ops import Gating
@@ -23,16 +22,10 @@ from jaxinfer.ops import Gating
 GEGLU = Gating("gelu")
 
 
-class Gemma3Config(DecoderConfig, frozen=True, kw_only=True):
-    window_rope: Rope
+class Gemma3Config(TwoRopesConfig, frozen=True, kw_only=True):
     query_pre_attn_scalar: Positive
     final_logit_softcapping: Positive | None
     is_bidirectional: bool = False  # as EmbeddingGemma is
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.window_rope.short_context:
-            raise ValueError("longrope is not supported for sliding_attention")
 
 
 class Layer(nnx.Module):
@@ -67,12 +60,8 @@ class Gemma3(Decoder):
     def embed(self, ids: Array, step: ForwardContext) -> Array:
         return super().embed(ids, step) * self.config.hidden_size**0.5
 
-    def __call__(self, x: Array, positions: Array, step: ForwardContext) -> list[Array]:
-        c = self.config
-        far, near = (self.angles(rope, positions, step) for rope in (c.rope, c.window_rope))
-        pairs = zip(self.layers, c.windows, strict=True)
-        layers = [partial(f, angles=near if window else far, step=step) for f, window in pairs]
-        return step.through(layers, x)
+    def rope_of(self, layer: int) -> Rope:
+        return self.config.window_rope if self.config.windows[layer] else self.config.rope
 
     def logits(self, hidden: Array, step: ForwardContext) -> Array:
         logits, cap = super().logits(hidden, step), self.config.final_logit_softcapping
@@ -91,23 +80,18 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"hidden_activation {activation!r} is not supported")
     if is_bidirectional := bool(config.get("use_bidirectional_attention")):
         config["sliding_window"] = config["sliding_window"] // 2 + 1  # to each side
-    ropes = config.get("rope_parameters") or {}
-    far = {"rope_theta": config.get("rope_theta", 1e6), "hidden_act": "silu"}
-    far["rope_scaling"] = (ropes.get("full_attention") or {}) | (config.get("rope_scaling") or {})
-    near = {"rope_theta": config.get("rope_local_base_freq", 1e4)}
-    near["rope_scaling"] = ropes.get("sliding_attention")
-    far |= dict.fromkeys(["rope_parameters", "original_max_position_embeddings"])
-    fields = decoder_fields(config | far, trained_context=131_072)
-    pattern, layers = config.get("sliding_window_pattern", 6), range(len(fields["windows"]))
-    kinds = ["sliding_attention" if (i + 1) % pattern else "full_attention" for i in layers]
-    config["layer_types"] = config.get("layer_types") or kinds
+    fields = two_ropes(
+        config | {"hidden_act": "silu"},
+        config.get("rope_theta", 1e6),
+        config.get("rope_local_base_freq", 1e4),
+        trained_context=131_072,
+    )
+    pattern = config.get("sliding_window_pattern", 6)
     return fields | {
-        "windows": layer_windows(config, config["sliding_window"]),
-        "window_rope": rope_parameters(near, fields["max_position_embeddings"]),
+        "windows": layer_windows(config, config["sliding_window"], every=pattern),
         "qk_norm": True,
         "is_bidirectional": is_bidirectional,
-        "qkv_bias": config.get("attention_bias", False),
-        "output_bias": config.get("attention_bias", False),
+        **attention_biases(config),
         "query_pre_attn_scalar": config.get("query_pre_attn_scalar", 256),
         "final_logit_softcapping": config.get("final_logit_softcapping"),
     }

@@ -23,6 +23,7 @@ from jaxinfer.models import gemma3, qwen3_moe
 from jaxinfer.models.decoder import HeadDim, Size
 from jaxinfer.models.family import Family
 from jaxinfer.models.gemma3 import GEGLU
+from jaxinfer.models.names import Names
 from jaxinfer.ops import Input, Normed
 
 Count = Annotated[int, Meta(ge=0, le=2**24)]
@@ -245,8 +246,31 @@ def _spare(config: dict[str, Any]) -> str:
     """Published files have key and value weights for the layers that share them."""
     count = len(config["windows"])
     shared = "|".join(map(str, range(count - config["num_kv_shared_layers"], count)))
-    return rf"\.layers\.({shared})\.self_attn\.[kv]_"
+    return rf"(\.layers|^blk)\.({shared})\.(self_attn\.[kv]_|attn_[kv])"
 
+
+GGUF_NAMES: Names = qwen3_moe.GGUF_NAMES.extended(
+    {
+        **gemma3.GGUF_NAMES.modules,
+        "embed_tokens_per_layer": "per_layer_token_embd",
+        "per_layer_model_projection": "per_layer_model_proj",
+        "per_layer_projection_norm": "per_layer_proj_norm",
+    }
+).in_layers(
+    "blk.{}.",
+    {
+        **{f"experts.{x}_proj": f"ffn_{x}_exps" for x in qwen3_moe.MAPS},
+        **{f"post_feedforward_layernorm_{n}": f"post_ffw_norm_{n}" for n in (1, 2)},
+        "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+        "router.proj": "ffn_gate_inp",
+        "router.scale": "ffn_gate_inp.scale",
+        "router.per_expert_scale": "ffn_down_exps.scale",
+        "layer_scalar": "layer_output_scale.weight",
+        "per_layer_input_gate": "inp_gate",
+        "per_layer_projection": "proj",
+        "post_per_layer_input_norm": "post_norm",
+    },
+)
 
 FAMILY: Family = Family(
     "gemma4",
@@ -254,6 +278,7 @@ FAMILY: Family = Family(
     Gemma4,
     read_config,
     qwen3_moe.SAFETENSORS_NAMES.extended({}, has_experts_apart=False),
+    GGUF_NAMES,
     aliases=("gemma4_text",),
     tower="gemma4 vision",
     audio_tower="gemma4 audio",

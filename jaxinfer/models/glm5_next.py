@@ -7,16 +7,17 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from jaxinfer.layers.basic import GatedMLP
-from jaxinfer.layers.experts import SigmoidMixtureOfExperts
+from jaxinfer.layers.experts import SigmoidMixtureOfExperts, SigmoidRouting
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.hyper_connections import SinkhornHyperConnection, Streams, apart
+from jaxinfer.layers.latent_attention import Latent
 from jaxinfer.layers.recurrent import KimiDeltaAttention
-from jaxinfer.layers.sparse_attention import Index, Latent, LatentAttention
-from jaxinfer.models import qwen3_moe
-from jaxinfer.models.config_json import attending_layers, decoder_fields
+from jaxinfer.layers.sparse_attention import Index, IndexedLatentAttention
+from jaxinfer.models import deepseek_v3, qwen3_moe
+from jaxinfer.models.config_json import attending_layers, decoder_fields, require
 from jaxinfer.models.decoder import Decoder, DecoderLayer, HybridConfig, Positive, Size, Taps
 from jaxinfer.models.family import Family
 from jaxinfer.models.names import EXP, Names
@@ -60,13 +61,16 @@ class GLM(Decoder):
         c, gating = self.config, Gating(limit=self.config.swiglu_limit)
         mlp: nnx.Module = GatedMLP(c.hidden, ("mlp", c.intermediate_size), gating=gating)
         if c.mixture and layer not in c.dense_layers:
-            mlp = SigmoidMixtureOfExperts(c.hidden, c.mixture, c.routed_scaling_factor, gating)
+            mixture = structs.replace(c.mixture, sigmoid=SigmoidRouting(c.routed_scaling_factor))
+            mlp = SigmoidMixtureOfExperts(c.hidden, mixture, gating)
         return Layer(c, self.mixer(layer), mlp)
 
     def mixer(self, layer: int) -> nnx.Module:
         c, epsilon = self.config, self.config.rms_norm_eps
         if c.attends[layer]:
-            return LatentAttention(layer, c.hidden, c.latent, c.index, epsilon, bias=c.output_bias)
+            return IndexedLatentAttention(
+                layer, c.hidden, c.latent, c.index, epsilon, bias=c.output_bias
+            )
         count, dim = c.linear_num_heads, c.linear_head_dim
         heads = DeltaHeads(count, count, dim, dim, decays_by_channel=True)
         taps, floor = c.linear_conv_kernel_dim, c.linear_lower_bound
@@ -112,13 +116,7 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
             "mixture": mixture
             | {"shared_size": mixture["size"] * config.get("n_shared_experts", 1)},
             "output_bias": config.get("attention_bias", False),
-            "latent": {
-                "heads": config["num_attention_heads"],
-                "query_rank": config["q_lora_rank"],
-                "rank": config["kv_lora_rank"],
-                "key_dim": key_dim,
-                "value_dim": config["v_head_dim"],
-            },
+            "latent": deepseek_v3.read_latent(config),
             "index": {
                 "heads": config.get("index_n_heads", 32),
                 "dim": config["index_head_dim"],
@@ -138,10 +136,15 @@ def _linear(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_variants(config: dict[str, Any]) -> None:
-    fixed = {"qk_rope_head_dim": 0, "n_group": 1, "index_kpool_always_select_tail": True}
-    for key, value in (fixed | {"index_topk_freq": 1}).items():
-        if config.get(key, value) != value:
-            raise ValueError(f"{key} must be {value}")
+    require(
+        config,
+        qk_rope_head_dim=0,
+        n_group=1,
+        index_kpool_always_select_tail=True,
+        index_topk_freq=1,
+    )
+    if not config["q_lora_rank"]:
+        raise ValueError("q_lora_rank must be set")
     if {"shared", "S"} & set(config.get("indexer_types") or config.get("index_topk_pattern") or ()):
         raise ValueError("layers that share an indexer are not supported")
     if config.get("n_shared_experts", 1) < 1:
@@ -151,27 +154,19 @@ def _refuse_variants(config: dict[str, Any]) -> None:
 _IN_A_LAYER = {
     "self_attn.rate": "self_attn.A_log",
     "self_attn.bias": "self_attn.dt_bias",
-    "self_attn.k_b_proj": "self_attn.kv_b_proj",
-    "self_attn.v_b_proj": "self_attn.kv_b_proj",
     "self_attn.indexer.gate.weight": "self_attn.indexer.index_kpool_compress_gate",
     "self_attn.indexer.gate_bias": "self_attn.indexer.index_kpool_compress_ape",
-    "mlp.bias": "mlp.gate.e_score_correction_bias",
-    **{
-        f"mlp.shared_expert.{x}_proj": f"mlp.shared_experts.{x}_proj"
-        for x in ("gate", "up", "down")
-    },
     **{
         f"{branch}_hc.{leaf}": f"hc_{branch}_{leaf.removesuffix('.weight')}"
         for branch in ("attn", "ffn")
         for leaf in ("fn.weight", "base", "scale")
     },
 }
-SAFETENSORS_NAMES: Names = qwen3_moe.SAFETENSORS_NAMES.extended(
+SAFETENSORS_NAMES: Names = deepseek_v3.SAFETENSORS_NAMES.extended(
     {f"layers.{{}}.{ours}": f"model.layers.{{}}.{theirs}" for ours, theirs in _IN_A_LAYER.items()},
     unused=r"^(model\.)?visual\.",
     values={"A_log$": EXP},
     parted={"self_attn.conv1d.weight": tuple(f"self_attn.{x}_conv1d.weight" for x in "qkv")},
-    turned=("k_b_proj.weight",),
 )
 
 FAMILY: Family = Family(
@@ -181,5 +176,5 @@ FAMILY: Family = Family(
     read_config,
     SAFETENSORS_NAMES,
     aliases=("glm5_next_text",),
-    spare=lambda config: rf"\.layers\.{len(config['windows'])}\.",  # for multi-token prediction
+    spare=deepseek_v3.predictor_layer,
 )

@@ -1,11 +1,12 @@
 """LFM2 and LFM2.5: most layers mix tokens by a short convolution, and a few by attention."""
 
+from dataclasses import replace
 from typing import Any
 
 from flax import nnx
 
 from jaxinfer.layers.recurrent import ShortConvolution
-from jaxinfer.models import llama
+from jaxinfer.models import llama, mixtral, qwen3_moe
 from jaxinfer.models.config_json import attending_layers, decoder_fields
 from jaxinfer.models.decoder import Decoder, HybridConfig, Taps
 from jaxinfer.models.family import Family
@@ -51,6 +52,17 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def read_expert_config(config: dict[str, Any]) -> dict[str, Any]:
+    routing = {"has_bias": config.get("use_expert_bias", True), "floor": 1e-6}
+    routing["gain"] = config.get("routed_scaling_factor", 1.0)
+    mixture = qwen3_moe.read_mixture({"num_experts_per_tok": 4, "norm_topk_prob": True} | config)
+    fields = read_config(config | {"block_ff_dim": None, "block_auto_adjust_ff_dim": False})
+    return fields | {
+        "mixture": mixture | {"sigmoid": routing},
+        "dense_layers": list(range(len(fields["windows"]))[: config.get("num_dense_layers", 2)]),
+    }
+
+
 _CONVOLUTION = ("in_proj", "conv", "out_proj")
 _RENAMED = {
     "input_layernorm": "operator_norm",
@@ -67,7 +79,7 @@ SAFETENSORS_NAMES: Names = llama.SAFETENSORS_NAMES.extended(
     {f"layers.{{}}.{ours}": f"model.layers.{{}}.{theirs}" for ours, theirs in _RENAMED.items()}
     | {"norm": "model.embedding_norm"}
 )
-GGUF_NAMES: Names = llama.GGUF_NAMES.extended(
+GGUF_NAMES: Names = qwen3_moe.GGUF_NAMES.extended(
     {f"layers.{{}}.self_attn.{name}": f"blk.{{}}.shortconv.{name}" for name in _CONVOLUTION}
     | {"norm": "token_embd_norm"}
 )
@@ -80,4 +92,12 @@ FAMILY: Family = Family(
     SAFETENSORS_NAMES,
     GGUF_NAMES,
     mlx_names=SAFETENSORS_NAMES,
+)
+EXPERT_FAMILY: Family = replace(
+    FAMILY,
+    name="lfm2_moe",
+    read_config=read_expert_config,
+    safetensors_names=mixtral.with_experts(SAFETENSORS_NAMES, "feed_forward", "expert_bias"),
+    aliases=("lfm2moe",),
+    mlx_names=None,
 )

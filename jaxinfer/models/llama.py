@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxinfer.models.config_json import decoder_fields
+from jaxinfer.models.config_json import attention_biases, decoder_fields
 from jaxinfer.models.decoder import Decoder, DecoderConfig
 from jaxinfer.models.family import Family
 from jaxinfer.models.names import Names
@@ -24,14 +24,16 @@ GGUF_NAMES: Names = Names(
         "layers.{}.mlp.down_proj": "blk.{}.ffn_down",
         "norm": "output_norm",
         "lm_head": "output",
-    }
+    },
+    joined={
+        f"attn_qkv.{its}": tuple(f"attn_{x}.{its}" for x in "qkv") for its in ("weight", "bias")
+    },
 )
 
 
 def read_config(config: dict[str, Any]) -> dict[str, Any]:
     return decoder_fields(config, trained_context=2048) | {
-        "qkv_bias": config.get("attention_bias", False),
-        "output_bias": config.get("attention_bias", False),
+        **attention_biases(config),
         "mlp_bias": config.get("mlp_bias", False),
     }
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxinfer.quant.arrays import numpy_for
 
@@ -32,6 +33,9 @@ class Names:
     modules: Mapping[str, str]
     prefix: str = ""  # a module that is not listed keeps its name, after this
     transposed: tuple[str, ...] = ()  # endings of the float tensors that are [inputs, outputs]
+    either_way: tuple[str, ...] = ()  # and of those that are so unless their shape is ours
+    # By the ending of a tensor, where it has each of our rows, given a model's config.
+    orders: Mapping[str, Callable[[Any], NDArray[Any]]] = field(default_factory=dict)
     unused: str = "(?!)"  # a pattern for the tensors that a text model does without
     values: Mapping[str, Change] = field(default_factory=dict)  # by a pattern for their name
     # Endings of tensors that some files have in place of others, whose rows they stack.
@@ -67,3 +71,8 @@ class Names:
     def extended(self, modules: Mapping[str, str], **changes: Any) -> "Names":
         joined = {**self.joined, **changes.pop("joined", {})}
         return replace(self, modules={**self.modules, **modules}, joined=joined, **changes)
+
+    def in_layers(self, start: str, modules: Mapping[str, str], **changes: Any) -> "Names":
+        """`extended`, by names within a layer. Theirs follow that start."""
+        whole = {f"layers.{{}}.{ours}": start + theirs for ours, theirs in modules.items()}
+        return self.extended(whole, **changes)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxinfer.models.config_json import decoder_fields, sliding_windows
+from jaxinfer.models.config_json import attention_biases, decoder_fields, sliding_windows
 from jaxinfer.models.decoder import Decoder, DecoderConfig, last_token
 from jaxinfer.models.family import Family
 from jaxinfer.models.llama import GGUF_NAMES, SAFETENSORS_NAMES
@@ -11,8 +11,7 @@ from jaxinfer.models.llama import GGUF_NAMES, SAFETENSORS_NAMES
 def read_config(config: dict[str, Any]) -> dict[str, Any]:
     return decoder_fields({"head_dim": 128} | config, trained_context=32768) | {
         "qk_norm": True,
-        "qkv_bias": config.get("attention_bias", False),
-        "output_bias": config.get("attention_bias", False),
+        **attention_biases(config),
         "windows": sliding_windows(config),
     }
 

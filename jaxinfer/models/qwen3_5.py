@@ -10,7 +10,7 @@ from jaxinfer.layers.attention import GatedAttention
 from jaxinfer.layers.predictor import ConcatPredictor, Predictor
 from jaxinfer.layers.recurrent import GatedDeltaNet
 from jaxinfer.models import qwen3_moe
-from jaxinfer.models.config_json import attending_layers, decoder_fields
+from jaxinfer.models.config_json import attending_layers, attention_biases, decoder_fields
 from jaxinfer.models.decoder import Decoder, HybridConfig, Size, Taps
 from jaxinfer.models.family import Family
 from jaxinfer.models.names import MINUS_EXP, PLUS_ONE, Names
@@ -64,8 +64,7 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
             config, "linear_attention", range(interval - 1, layers, interval)
         ),
         "qk_norm": True,
-        "qkv_bias": config.get("attention_bias", False),
-        "output_bias": config.get("attention_bias", False),
+        **attention_biases(config),
         **{f"linear_{name}": config.get(f"linear_{name}", size) for name, size in linear.items()},
     }
 

@@ -17,20 +17,20 @@ def read_mixture(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def dense_layers(config: dict[str, Any]) -> list[int]:
+    spacing, dense = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
+    return [i for i in range(config["num_hidden_layers"]) if i in dense or (i + 1) % spacing]
+
+
 def read_config(config: dict[str, Any]) -> dict[str, Any]:
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     # Unlike Qwen3's, its window is that of every layer.
     own = {"head_dim": head_dim, "max_window_layers": 0, "layer_types": None}
     fields = qwen3.read_config({"num_key_value_heads": 4} | config | own)
-    spacing, dense = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
-    layers = range(config["num_hidden_layers"])
-    return fields | {
-        "mixture": read_mixture(config),
-        "dense_layers": [i for i in layers if i in dense or (i + 1) % spacing],
-    }
+    return fields | {"mixture": read_mixture(config), "dense_layers": dense_layers(config)}
 
 
-_MAPS = ("gate", "up", "down")
+MAPS = ("gate", "up", "down")
 SAFETENSORS_NAMES: Names = llama.SAFETENSORS_NAMES.extended(
     {"layers.{}.mlp.router": "model.layers.{}.mlp.gate"},
     joined={
@@ -42,9 +42,10 @@ SAFETENSORS_NAMES: Names = llama.SAFETENSORS_NAMES.extended(
 GGUF_NAMES: Names = llama.GGUF_NAMES.extended(
     {
         "layers.{}.mlp.router": "blk.{}.ffn_gate_inp",
+        "layers.{}.mlp.bias": "blk.{}.exp_probs_b.bias",
         "layers.{}.mlp.shared_expert_gate": "blk.{}.ffn_gate_inp_shexp",
-        **{f"layers.{{}}.mlp.experts.{x}_proj": f"blk.{{}}.ffn_{x}_exps" for x in _MAPS},
-        **{f"layers.{{}}.mlp.shared_expert.{x}_proj": f"blk.{{}}.ffn_{x}_shexp" for x in _MAPS},
+        **{f"layers.{{}}.mlp.experts.{x}_proj": f"blk.{{}}.ffn_{x}_exps" for x in MAPS},
+        **{f"layers.{{}}.mlp.shared_expert.{x}_proj": f"blk.{{}}.ffn_{x}_shexp" for x in MAPS},
     },
     joined={"ffn_gate_up_exps.weight": ("ffn_gate_exps.weight", "ffn_up_exps.weight")},
 )

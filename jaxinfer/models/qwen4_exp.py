@@ -1,6 +1,7 @@
-"""Qwen3.8 Flash Next: Qwen3.5's layers on gated residual streams, with an index for attention,
-and with n-gram embeddings."""
+"""Qwen3.8 Flash Next and Qwen4: Qwen3.5's layers on gated residual streams, with an index for
+attention. Those with experts may have n-gram embeddings."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxinfer.layers.experts import MixtureOfExperts
 from jaxinfer.layers.forward_context import ForwardContext
 from jaxinfer.layers.hyper_connections import GatedHyperConnection, GatedMix, Streams
 from jaxinfer.layers.ngrams import NGramGate, NGrams
@@ -43,9 +43,8 @@ class FlashNextConfig(qwen3_5.Qwen35Config, frozen=True, kw_only=True):
 
 
 class Layer(nnx.Module):
-    def __init__(self, c: FlashNextConfig, mixer: Any, ple: NGramGate | None) -> None:
-        assert c.mixture
-        self.ple, self.self_attn, self.mlp = ple, mixer, MixtureOfExperts(c.hidden, c.mixture)
+    def __init__(self, c: FlashNextConfig, mixer: Any, mlp: Any, ple: NGramGate | None) -> None:
+        self.ple, self.self_attn, self.mlp = ple, mixer, mlp
         self.attn_hyper_connection, self.mlp_hyper_connection = (
             GatedHyperConnection(c.hidden, c.streams, c.stream_rank, c.rms_norm_eps)
             for _ in range(2)
@@ -73,7 +72,7 @@ class FlashNext(qwen3_5.Qwen35):
         c = self.config
         sizes = c.hidden, c.streams, c.ngram_taps, c.rms_norm_eps
         gates = (NGramGate(table, *sizes) for table in c.ngrams if table.layer == layer)
-        return Layer(c, self.mixer(layer), next(gates, None))
+        return Layer(c, self.mixer(layer), self.mlp(layer), next(gates, None))
 
     def mixer(self, layer: int) -> nnx.Module:
         c, epsilon = self.config, self.config.rms_norm_eps
@@ -103,13 +102,26 @@ class FlashNext(qwen3_5.Qwen35):
 _DEFAULTS = {"hc_count": 4, "hc_lowrank": 320, "ple_conv_kernel_size": 4, "ngram_size": 3}
 _DEFAULTS |= {"heads_per_ngram": 8, "ngram_vocab_size_base": 20_000_000, "partial_rotary_factor": 1}
 _DEFAULTS |= {"num_experts_per_tok": 10}
+_INDEX = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+_INDEX |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
 
 
 def read_config(config: dict[str, Any]) -> dict[str, Any]:
-    config = _DEFAULTS | config
-    kinds = [kind.replace("indexed", "full") for kind in config.get("layer_types") or ()]
-    fields = qwen3_5.read_expert_config(config | {"layer_types": kinds})
+    fields = _fields(_DEFAULTS | config, qwen3_5.read_expert_config)
     fields["mixture"]["normalize"] = config.get("norm_topk_prob", True)
+    return fields
+
+
+def _read_dense_config(config: dict[str, Any]) -> dict[str, Any]:
+    usual = _DEFAULTS | _INDEX | {"indexer_n_heads": 16}
+    return _fields(usual | config | {"ple_layer_ids": None}, qwen3_5.read_config)
+
+
+def _fields(
+    config: dict[str, Any], read: Callable[[dict[str, Any]], dict[str, Any]]
+) -> dict[str, Any]:
+    kinds = [kind.replace("indexed", "full") for kind in config.get("layer_types") or ()]
+    fields = read(config | {"layer_types": kinds})
     if config["indexer_kv_heads"] != 1:
         raise ValueError("indexer_kv_heads must be 1")
     return fields | {
@@ -163,4 +175,13 @@ FAMILY: Family = replace(
     gguf_names=None,
     gguf_predictor_names=None,
     aliases=("qwen4_exp_text",),
+)
+QWEN4: Family = replace(
+    FAMILY, name="qwen4", read_config=_read_dense_config, aliases=("qwen4_text",)
+)
+QWEN4_MOE: Family = replace(
+    FAMILY,
+    name="qwen4_moe",
+    read_config=lambda config: read_config(_INDEX | config),
+    aliases=("qwen4_moe_text",),
 )

@@ -4,9 +4,9 @@ Activations are float32, with the tokens of all sequences along their first axis
 many of those tokens are real. Results for the padding after them are unspecified.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol, get_args
+from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +53,9 @@ class AttentionParams(NamedTuple):
     causal: bool = True  # otherwise a query also sees the tokens of its row that follow it
     sparse: bool = False  # whether `sparse_attention` is what reads it
     ahead: int | None = None  # how many of those that follow it, if not all
+    # If not 0, a token's key and value are the halves of one vector. Queries meet all of that, and
+    # so many of its first numbers are summed.
+    latent: int = 0
 
 
 @jax.tree_util.register_dataclass
@@ -71,6 +74,7 @@ class DeltaHeads(NamedTuple):
     key_dim: int
     value_dim: int
     decays_by_channel: bool = False  # of a key, rather than by head
+    corrects: bool = True  # otherwise a token only adds to the state, which is Mamba-2's rule
 
     @property
     def head_floats(self) -> int:
@@ -103,8 +107,15 @@ class Normed(NamedTuple):
         return self.x if self.plus is None else self.x + self.plus
 
 
-Activation = Literal["silu", "gelu", "sigmoid"]  # GELU in its tanh form
-ACTIVATIONS = get_args(Activation)
+Activation = Literal["silu", "gelu", "quick_gelu", "sigmoid", "relu"]  # GELU in its tanh form
+QUICK_GELU_GAIN = 1.702
+ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": jax.nn.gelu,
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(QUICK_GELU_GAIN * x),
+    "sigmoid": jax.nn.sigmoid,
+    "relu": lambda x: jnp.maximum(x, 0.0),
+}
 
 
 @jax.tree_util.register_dataclass
@@ -172,11 +183,12 @@ class Gating:
 
     activation: Activation = "silu"
     limit: float | None = None  # on each gate, and on the size of what it gates
+    shift: float = 0.0  # of what it gates, after that
 
     def __call__(self, gate: Array, up: Array) -> Gated:
         if self.limit:
             gate, up = jnp.minimum(gate, self.limit), up.clip(-self.limit, self.limit)
-        return Gated(gate, up, self.activation)
+        return Gated(gate, up + self.shift if self.shift else up, self.activation)
 
 
 SWIGLU = Gating()
@@ -255,11 +267,13 @@ class Backend(Protocol):
         stacks: Sequence[Tensor],
         count: Array,
         gating: Gating = SWIGLU,
+        biases: Sequence[Array] = (),
     ) -> Array:
         """Sums the gated MLPs of each token's experts, reading no other's weights.
 
-        The stacks are gate, up and down, each [experts, outputs, inputs]. An id that equals their
-        number adds nothing.
+        The stacks are gate, up and down, each [experts, outputs, inputs]. Without the first, up is
+        its own gate. Any biases are flat [experts, outputs]. An id that equals the number of
+        experts adds nothing.
         """
 
     def balance(self, matrices: Array, rounds: int, floor: float) -> Array:
@@ -292,6 +306,7 @@ class Backend(Protocol):
         pages: Pages,
         params: AttentionParams,
         transform: QKTransform = NO_TRANSFORM,
+        sinks: Array | None = None,
     ) -> tuple[Input, Array]:
         """Stores k and v, and attends over each row's pages. Gives the result and KV cache.
 
@@ -312,12 +327,13 @@ class Backend(Protocol):
         pages: Pages,
         params: AttentionParams,
         bias: Array | None = None,
+        sinks: Array | None = None,
     ) -> Array:
         """The second half. Unless it is causal, a row may have more queries than keys.
 
         A score gains `bias[head, reach + key's position - query's]`, which is [heads, 2 * reach],
-        with a reach of all the slots of a table's row. A bias is only for rows with no earlier
-        tokens, and with a KV head for each head.
+        with a reach of all the slots of a table's row. A bias needs a KV head for each head.
+        A head's sink is one more score in each of its softmaxes, whose value is zero.
         """
 
     def sparse_attention(
@@ -373,6 +389,8 @@ class Backend(Protocol):
         qkv has all heads of q, then of k, then of v. k is scaled to length 1, and q to
         1 / sqrt(key_dim). To decay by channel, `log_decay` has a third axis, for the rows of S.
         `norm` is the weight of an RMS norm of each head's result.
+
+        Unless the heads correct, there is no `k @ S`, and q and k are taken as they are.
         """
 
     def sample(self, logits: Array, settings: Array, *, greedy: bool) -> Array:

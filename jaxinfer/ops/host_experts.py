@@ -11,8 +11,10 @@ from jax import Array, lax
 from jaxinfer.quant import Tensor
 
 
-def fetch(ids: Array, stacks: Sequence[Tensor], count: Array) -> tuple[Array, list[Tensor]]:
-    """Shorter stacks with each chosen expert once, and the ids in those, as for `mix_experts`."""
+def fetch(
+    ids: Array, stacks: Sequence[Tensor], biases: Sequence[Array], count: Array
+) -> tuple[Array, list[Tensor], list[Array]]:
+    """The same with each chosen expert once and no other, as for `mix_experts`."""
     experts = stacks[0].shape[0]
     parts = jax.device_put([stack.parts for stack in stacks], jax.memory.Space.Host)
     slots, ids = (
@@ -41,6 +43,5 @@ def fetch(ids: Array, stacks: Sequence[Tensor], count: Array) -> tuple[Array, li
     held = lax.fori_loop(0, is_chosen.sum(), copy, jax.tree.map(room, parts))
     places = jnp.append(jnp.cumsum(is_chosen) - 1, slots)[ids]
     pairs = zip(stacks, held, strict=True)
-    return places, [
-        replace(stack, shape=(slots, *stack.shape[1:]), parts=its) for stack, its in pairs
-    ]
+    shorter = [replace(stack, shape=(slots, *stack.shape[1:]), parts=its) for stack, its in pairs]
+    return places, shorter, [jnp.asarray(x).reshape(experts, -1)[chosen].ravel() for x in biases]

@@ -14,6 +14,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jaxinfer.ops import kv_records, reference_attention, reference_recurrence
 from jaxinfer.ops.backend import (
+    ACTIVATIONS,
     ADAPTER_HEADER,
     NO_TRANSFORM,
     SWIGLU,
@@ -119,7 +120,7 @@ class Reference:
 
     def evaluate(self, x: Input, count: Array) -> Array:
         if isinstance(x, Gated):
-            return getattr(jax.nn, x.activation)(x.gate) * x.up
+            return ACTIVATIONS[x.activation](x.gate) * x.up
         if isinstance(x, Normed):
             return self.rms_norm(x.total, x.weight, x.epsilon, count)
         return cast(Array, x)
@@ -159,12 +160,18 @@ class Reference:
         stacks: Sequence[Tensor],
         count: Array,
         gating: Gating = SWIGLU,
+        biases: Sequence[Array] = (),
     ) -> Array:
         experts = stacks[0].shape[0]
         tiles = self._by_expert(ids, experts, count, self._expert_tile(ids.size / experts))
-        gate, up = self._grouped(x, stacks[:2], tiles, tiles.tokens)
-        gated = gating(*(part.reshape(tiles.tokens.size, -1) for part in (gate, up)))
-        (results,) = self._grouped(gated, stacks[2:], tiles, None)
+
+        def biased(products: list[Array], biases: Sequence[Array]) -> list[Array]:
+            own = (jnp.asarray(bias).reshape(experts, 1, -1)[tiles.run] for bias in biases)
+            return list(map(jnp.add, products, own)) if biases else products
+
+        inner = biased(self._grouped(x, stacks[:-1], tiles, tiles.tokens), biases[:-1])
+        gated = gating(*(inner[n].reshape(tiles.tokens.size, -1) for n in (0, -1)))
+        (results,) = biased(self._grouped(gated, stacks[-1:], tiles, None), biases[-1:])
         weighted = topk_weights[..., None] * tiles.join(results)
         return jnp.where(ids[..., None] < experts, weighted, 0).sum(axis=1)
 
@@ -221,10 +228,12 @@ class Reference:
         pages: Pages,
         params: AttentionParams,
         transform: QKTransform = NO_TRANSFORM,
+        sinks: Array | None = None,
     ) -> tuple[Input, Array]:
         q, k, gates = transform(self, q, k, pages.starts[-1])
         kv_cache = self.store_kv(k, v, kv_cache, pages, params)
-        return merge_heads(self.paged_attention(q, kv_cache, pages, params), gates), kv_cache
+        mixed = self.paged_attention(q, kv_cache, pages, params, sinks=sinks)
+        return merge_heads(mixed, gates), kv_cache
 
     def store_kv(
         self, k: Array, v: Array, kv_cache: Array, pages: Pages, params: AttentionParams
@@ -238,8 +247,11 @@ class Reference:
         pages: Pages,
         params: AttentionParams,
         bias: Array | None = None,
+        sinks: Array | None = None,
     ) -> Array:
-        return reference_attention.paged_attention(q, kv_cache, pages, params, self.operands, bias)
+        return reference_attention.paged_attention(
+            q, kv_cache, pages, params, self.operands, bias, sinks
+        )
 
     def sparse_attention(
         self,

@@ -40,6 +40,7 @@ def paged_attention(
     params: AttentionParams,
     operands: str,
     bias: Array | None = None,
+    sinks: Array | None = None,
 ) -> Array:
     """The spans of context that the tiles see lie end to end, and each pass takes the next few."""
     q = kv_records.rotate_queries(params.format, q).astype(operands)
@@ -64,6 +65,8 @@ def paged_attention(
         first, seen = (x[:, None, None, None] for x in (spans.first, spans.seen))
         key, query = jnp.arange(_SPAN), (first + jnp.arange(height)[:, None]) // tiles.group
         keys, values = (x.astype(operands) for x in kv_records.decode(params.format, records, dim))
+        if params.latent:
+            keys = values = jnp.concatenate([keys, values], axis=-1)
         is_held = (key[:, None] < seen) & (key[:, None] > first // tiles.group - window)
         values = jnp.where(is_held, values, 0)  # as 0 * NaN is NaN
         scores = _einsum("nhqd,nhsd->nhqs", tiles.queries[spans.tile], keys) * params.scale
@@ -78,7 +81,9 @@ def paged_attention(
     zeros = jnp.where(jnp.isfinite(tiles.queries[..., :1]), 0.0, tiles.queries[..., :1])
     state = jnp.where(jnp.arange(dim + _ONES) == dim, _UNSEEN, zeros.astype(jnp.float32))
     state = tiles.join(lax.fori_loop(0, passes, add_pass, state))
-    return kv_records.rotate_back(params.format, state[..., :dim] / state[..., -1:])
+    sums, peak, total = state[..., : params.latent or dim], state[..., dim, None], state[..., -1:]
+    total += 0 if sinks is None else jnp.exp(sinks[:, None] - peak)
+    return kv_records.rotate_back(params.format, sums / total)
 
 
 class _Spans(NamedTuple):

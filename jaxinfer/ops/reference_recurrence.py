@@ -48,9 +48,11 @@ def split_heads(qkv: Array, heads: DeltaHeads) -> tuple[Array, Array, Array]:
     """Each as [tokens, value heads, dim], with q and k at their lengths."""
     q, k, v = jnp.split(qkv, [heads.keys * heads.key_dim * n for n in (1, 2)], axis=1)
     q, k = (x.reshape(len(x), heads.keys, -1) for x in (q, k))
-    q, k = (x * lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + 1e-6) for x in (q, k))
+    if heads.corrects:
+        q, k = (x * lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + 1e-6) for x in (q, k))
+        q *= heads.key_dim**-0.5
     q, k = (x.repeat(heads.values // heads.keys, axis=1) for x in (q, k))
-    return q * heads.key_dim**-0.5, k, v.reshape(len(v), heads.values, -1)
+    return q, k, v.reshape(len(v), heads.values, -1)
 
 
 class Chunks(NamedTuple):
@@ -80,10 +82,13 @@ class Chunks(NamedTuple):
         given = *split_heads(qkv, heads), jnp.atleast_3d(log_decay), beta[..., None]
         q, k, v, log_decay, beta = (tiles.gather(x).swapaxes(1, 2) for x in given)
         faded = jnp.cumsum(log_decay, axis=2)
-        untangle = invert(beta * _overlaps(k, k, faded))
+        values, erasing = beta * v, jnp.zeros_like(k)
+        if heads.corrects:
+            untangle = invert(beta * _overlaps(k, k, faded))
+            values, erasing = (_matmul(untangle, x) for x in (values, beta * jnp.exp(faded) * k))
         return Chunks(
-            _matmul(untangle, beta * v),
-            _matmul(untangle, beta * jnp.exp(faded) * k),
+            values,
+            erasing,
             jnp.exp(faded) * q,
             jnp.exp(faded[:, :, -1:] - faded) * k,
             _overlaps(q, k, faded),
@@ -139,7 +144,7 @@ def delta_rule(
     def advance(tile: Array, carried: tuple[Array, Array]) -> tuple[Array, Array]:
         (states, out), chunk = carried, Chunks(*(part[tile] for part in chunks))
         state = states[tiles.run[tile]]
-        changes = chunk.values - _matmul(chunk.erasing, state)
+        changes = chunk.values - (_matmul(chunk.erasing, state) if heads.corrects else 0)
         out = out.at[tile].set(_matmul(chunk.queries, state) + _matmul(chunk.mixing, changes))
         state = chunk.kept[..., None] * state + _einsum("htk,htv->hkv", chunk.keys, changes)
         return states.at[tiles.run[tile]].set(state), out

@@ -100,17 +100,18 @@ def _pallas_kernels(
 
 def _misfits(needs: Needs) -> Faults:
     """The shapes that the kernels do not take."""
-    from jaxinfer.ops.pallas import recurrence
-    from jaxinfer.pallas_kernels.attention import HEAD_DIMS
+    from jaxinfer.ops.pallas import attention, recurrence
 
     misfits = {}
     for heads, page_floats in needs.delta_rules:
         if reason := recurrence.why_not(heads, page_floats):
             misfits["delta rule"] = reason
-    lacks_all = not any(dim in HEAD_DIMS for dim, _ in needs.attention)
+    lacks_all = not any(attention.takes(*its) for its in needs.attention)
     for dim, params in needs.attention:
-        if dim not in HEAD_DIMS:
-            reason = f"the kernel takes head sizes 32, 64, 128 and 256, not {dim}"
+        if not attention.takes(dim, params):
+            reason = (
+                f"the kernel takes head sizes 32, 64, 128, 256 and, with bf16 KV, 512, not {dim}"
+            )
             misfits["attention" if lacks_all else f"attention with heads of {dim}"] = reason
         elif params.format.name == "float32":
             misfits["attention"] = "the kernel does not read float32 KV"

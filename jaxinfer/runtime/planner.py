@@ -21,7 +21,7 @@ from jaxinfer.models import silero
 from jaxinfer.models.family import LanguageModel
 from jaxinfer.models.registry import find_family
 from jaxinfer.models.tower import ADAPTERS, PREFIXES, Modality
-from jaxinfer.ops import AttentionParams, Backend, Needs, select_backend
+from jaxinfer.ops import Backend, Needs, select_backend
 from jaxinfer.ops.store import Shapes, device_bytes
 from jaxinfer.platform.device import Device
 from jaxinfer.quant.kv import KV_FORMATS
@@ -249,10 +249,7 @@ def _needs(parts: list[nnx.Module], shapes: Shapes, layouts: list[CacheLayout]) 
     return Needs(
         {format for format, shape in shapes.values() if len(shape) == 2},
         {
-            (
-                kv.head_dim,
-                AttentionParams(its.format, kv.head_dim**-0.5, its.window(kv), causal=kv.causal),
-            )
+            (kv.head_dim, its.attention(kv, kv.head_dim**-0.5))
             for kv, its in kept
             if isinstance(kv, PagedKV) and not kv.sparse
         },

@@ -37,7 +37,7 @@ _WINDOW = 200  # so that the context outgrows it
 _TABLE_ROWS = 61  # of each n-gram head
 _NETWORK = f"{DRAFTER}network."
 _FLOATS = Floats("bfloat16")
-_BY_LAYER = ("windows", "attends", "causal")
+_BY_LAYER = ("windows", "attends", "causal", "rotates", "kinds")
 _VOCABULARY = 4096
 _BLOCK = 256  # columns, of which a row in any format may be a multiple
 # The sizes that may be halved to fit, in order, and the least of each. Others stay the model's own.

@@ -10,8 +10,10 @@ import tokenizers
 import jaxinfer
 from jaxinfer.config import Options
 from jaxinfer.converters.gguf import keys, projector, reader
-from jaxinfer.converters.gguf.config import _ARCHITECTURES, ROPE_TABLES, read_config
+from jaxinfer.converters.gguf.architectures import ARCHITECTURES
+from jaxinfer.converters.gguf.config import read_config
 from jaxinfer.converters.gguf.header import Header, read_header
+from jaxinfer.converters.gguf.rope import ROPE_TABLES
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
 from jaxinfer.frontend.params import sampling_params
 from jaxinfer.text.tokenizer import Tokenizer
@@ -116,10 +118,10 @@ def keys_that_we_look_at(header, monkeypatch):
     reader.read_gguf(header.path)
     read_vocabulary(replace(header, metadata=header.metadata | {"tokenizer.ggml.model": "llama"}))
     projector._fields(header)
-    for name in _ARCHITECTURES:
+    for name in ARCHITECTURES:
         read_config(header, name)
         asked |= {key for key, _, _ in keys._limits(header, name)}
-    owners = {*_ARCHITECTURES, "llama"}
+    owners = {*ARCHITECTURES, "llama"}
     return {f"@.{key.partition('.')[2]}" if key.split(".")[0] in owners else key for key in asked}
 
 

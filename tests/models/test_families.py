@@ -6,7 +6,7 @@ import torch
 
 import jaxinfer
 from tests.support.oracle import load_oracle, oracle_greedy, oracle_logits, random_ids
-from tests.support.tiny import FLAGSHIPS, HYBRIDS, edit_json, save_tiny, with_vision_tower
+from tests.support.tiny import FLAGSHIPS, HYBRIDS, OTHERS, edit_json, save_tiny, with_vision_tower
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -30,6 +30,30 @@ def rope(**parameters):
     return {"rope_parameters": {"rope_theta": 5000.0} | parameters}
 
 
+VARIANTS = {
+    "deepseek_v3, plain queries": {
+        "q_lora_rank": None,
+        "rope_interleave": False,
+        "attention_bias": True,
+    }
+    | {"rms_norm_eps": 0.01, "n_shared_experts": 2, "norm_topk_prob": False},
+    "glm4_moe_lite, all sparse": {"mlp_layer_types": ["sparse"] * 2, "rms_norm_eps": 0.01},
+    "granitemoehybrid, dense": {
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "mamba_n_groups": 2,
+    }
+    | {"position_embedding_type": "rope", "mamba_proj_bias": True, "mamba_conv_bias": False},
+    "nemotron_h, latent experts": {"moe_latent_size": 32, "hybrid_override_pattern": "M-*E"},
+    "gpt_oss, a low limit": {"swiglu_limit": 1.0, "attention_bias": False},
+    "lfm2_moe, unbiased": {"use_expert_bias": False, "routed_scaling_factor": 2.0},
+    "qwen3_next, some dense": {"mlp_only_layers": [1], "norm_topk_prob": False},
+    "smollm3, windows": {
+        "use_sliding_window": True,
+        "sliding_window": 40,
+        "no_rope_layer_interval": 2,
+    },
+}
 CASES = {
     "llama": ("llama", {}),
     "llama tied, bf16, sharded": (
@@ -54,6 +78,11 @@ CASES = {
     "gpt2": ("gpt2", {}),
     **HYBRIDS,
     **FLAGSHIPS,
+    **OTHERS,
+    **{
+        name: (OTHERS[name.split(",")[0]][0], OTHERS[name.split(",")[0]][1] | its)
+        for name, its in VARIANTS.items()
+    },
     "gemma4 experts": (
         "gemma4_text",
         FLAGSHIPS["gemma4"][1]
@@ -80,15 +109,16 @@ def assert_matches(model, oracle, **engine):
         return llm.generate(ids[:120], max_tokens=16, temperature=0, ignore_eos=True).token_ids
 
 
-@pytest.mark.parametrize(("family", "config"), CASES.values(), ids=CASES)
-def test_logits_and_greedy_tokens(tmp_path, family, config):
-    oracle = load_oracle(save_tiny(tmp_path, family, **config))
+@pytest.mark.exhaustive(when=lambda case: case in (*VARIANTS, "qwen4_moe", "glm4_moe_lite"))
+@pytest.mark.parametrize("case", CASES)
+def test_logits_and_greedy_tokens(tmp_path, case):
+    oracle = load_oracle(save_tiny(tmp_path, CASES[case][0], **CASES[case][1]))
     expected = oracle_greedy(oracle, random_ids(120), 16, eos_token_id=None)
     assert assert_matches(tmp_path, oracle) == expected
 
 
 @pytest.mark.exhaustive(
-    when=lambda case: case in ("qwen2 windows", "gpt2", "qwen3_5_moe", "qwen4_exp")
+    when=lambda case: case in ("qwen2 windows", "gpt2", "qwen3_5_moe", "qwen4_exp", *OTHERS)
 )
 @pytest.mark.parametrize(
     "case",
@@ -100,6 +130,9 @@ def test_logits_and_greedy_tokens(tmp_path, family, config):
         "lfm2 biases",
         "gemma3",
         *FLAGSHIPS,
+        "gpt_oss",
+        "deepseek_v3",
+        "nemotron_h",
     ],
 )
 def test_the_reference_path(tmp_path, hasty, case):

@@ -17,7 +17,7 @@ RAGGED = [[70, 0, 3], [1, 131, 64], [200, 1, 0]]
 SEVERAL = [[60, 300], [5, 3]]
 LONG = [[340], [1], [1]]
 
-# The scenario, heads, KV heads, head size, KV type, window, and perhaps `causal`.
+# The scenario, heads, KV heads, head size, KV type, window, and what else is special.
 CASES = {
     "page edges": (EDGES, 4, 2, 64, "bf16", None),
     "page edges, float32": (EDGES, 9, 3, 20, "float32", None),
@@ -36,14 +36,24 @@ CASES = {
     "one long row, small heads": (LONG, 4, 1, 32, "bf16", None),
     "one long row, nvfp4": (LONG, 1, 1, 256, "nvfp4", None),
     "more heads than a tile": ([[3, 2], [1, 1]], 72, 1, 64, "bf16", None),
-    "a block that sees itself": ([[60, 250], [16, 7]], 8, 1, 64, "bf16", None, False),
-    "the same in a window": ([[60, 250], [16, 7]], 2, 1, 64, "int8", 70, False),
+    "a block that sees itself": ([[60, 250], [16, 7]], 8, 1, 64, "bf16", None, "acausal"),
+    "the same in a window": ([[60, 250], [16, 7]], 2, 1, 64, "int8", 70, "acausal"),
+    "sinks": (LONG, 6, 2, 64, "bf16", None, "sinks"),
+    "sinks, windowed int8": (SEVERAL, 8, 1, 64, "int8", 128, "sinks"),
+    "heads of 512": ([[60, 130], [5, 1]], 4, 2, 512, "bf16", None),
+    "heads of 512, one long row": (LONG, 8, 1, 512, "bf16", 130),
+    "latent": ([[60, 130], [5, 1]], 20, 1, 288, "bf16", None, "latent"),
+    "latent, one long row": (LONG, 2, 1, 96, "bf16", None, "latent"),
+    "latent, float32": (EDGES, 3, 1, 40, "float32", None, "latent"),
+    "biased in decoding too": (SEVERAL, 2, 2, 64, "bf16", None, "bias"),
 }
 
 
-def attention(q, k, v, how, bias=None):
+def attention(q, k, v, how, bias=None, sinks=None):
     """The last len(q) queries of one sequence, in float64."""
     k, v = (a.astype(np.float64).repeat(q.shape[1] // a.shape[1], axis=1) for a in (k, v))
+    if how.latent:
+        k, v = (both := np.concatenate([k, v], axis=2)), both[..., : how.latent]
     scores = np.einsum("thd,shd->hts", q, k) * how.scale
     distance = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
     visible = ((distance >= 0) | (not how.causal)) & (distance < (how.window or np.inf))
@@ -51,12 +61,17 @@ def attention(q, k, v, how, bias=None):
         visible &= -distance <= how.ahead
     if bias is not None:
         scores += bias[:, bias.shape[1] // 2 - distance]
-    return np.einsum("hts,shd->thd", softmax(np.where(visible, scores, -np.inf), axis=-1), v)
+    nothing = np.full(len(scores), -np.inf) if sinks is None else sinks
+    scores = np.dstack([np.where(visible, scores, -np.inf), nothing[:, None].repeat(len(q), 1)])
+    return np.einsum("hts,shd->thd", softmax(scores, axis=-1)[..., :-1], v)
 
 
-def attending(ops, how, transform=NO_TRANSFORM):
+def attending(ops, how, transform=NO_TRANSFORM, bias=None, sinks=None):
     def attend(q, k, v, kv_cache, pages):
-        mixed, kv_cache = ops.attend(q, k, v, kv_cache, pages, how, transform)
+        if how.latent or bias is not None:
+            kv_cache = ops.store_kv(k, v, kv_cache, pages, how)
+            return ops.paged_attention(q, kv_cache, pages, how, bias), kv_cache
+        mixed, kv_cache = ops.attend(q, k, v, kv_cache, pages, how, transform, sinks)
         return ops.evaluate(mixed, pages.starts[-1]).reshape(*q.shape[:2], -1), kv_cache
 
     return jax.jit(attend)
@@ -70,8 +85,12 @@ def poisoned_arena(format, blocks, kv_heads, dim):
 def is_slow(ops, case):
     """The variants of a scenario that take long to compile or to interpret."""
     scenario, _, variant = case.partition(", ")
+    if scenario in ("heads of 512", "latent", "biased in decoding too"):
+        return "mosaic" in ops and (case, ops) != ("latent", "mosaic")
     if ops == "mosaic-small":
-        return scenario in ("page edges", "one long row") and variant.startswith(("window", "int8"))
+        return scenario in ("page edges", "one long row", "sinks") and variant.startswith(
+            ("window", "int8")
+        )
     return bool(variant) and (
         ops == "reference-bf16" or (ops, scenario) == ("reference", "page edges")
     )
@@ -80,20 +99,23 @@ def is_slow(ops, case):
 @pytest.mark.exhaustive(when=is_slow)
 @pytest.mark.parametrize("case", CASES)
 def test_attend(ops, case):
-    steps, heads, kv_heads, dim, name, window, *causal = CASES[case]
+    steps, heads, kv_heads, dim, name, window, *special = CASES[case]
     if hasattr(ops, "tuning") and (name == "float32" or dim < 32):
         pytest.skip("the GPU kernel is never chosen for this")
     random, rows, longest = np.random.default_rng(0), len(steps[0]), max(np.sum(steps, axis=0))
-    q, k, v = (
-        random.standard_normal((rows, longest, n, dim), "f") for n in (heads, *[kv_heads] * 2)
-    )
+    latent = (2 * dim - 1) // 64 * 64 * ("latent" in special)
+    sizes = (heads, 2 * dim if latent else dim), *[(kv_heads, dim)] * 2
+    q, k, v = (random.standard_normal((rows, longest, *its), "f") for its in sizes)
     k, v = kv.representable(name, k, v)
 
-    how = AttentionParams(KV_FORMATS[name], 1.7 * dim**-0.5, window, causal=all(causal))
-    pages = -(-longest // PAGE_TOKENS) + 1
+    how = AttentionParams(KV_FORMATS[name], 1.7 * q.shape[3] ** -0.5, window, latent=int(latent))
+    how, pages = how._replace(causal="acausal" not in special), -(-longest // PAGE_TOKENS) + 1
+    added = {"sinks": random.uniform(2, 7, heads).astype("f")}
+    added["bias"] = random.standard_normal((heads, 2 * pages * PAGE_TOKENS), "f")
+    added = {key: its for key, its in added.items() if key in special}
     table = random.permutation(rows * pages).reshape(rows, pages).astype(np.int32)
     kv_cache = poisoned_arena(how.format, rows * pages, kv_heads, dim)
-    attend = attending(ops, how)
+    attend = attending(ops, how, **added)
     tolerance = 4e-2 if getattr(ops, "operands", None) == "bfloat16" else 2e-5
 
     lengths = np.zeros(rows, np.int32)
@@ -107,7 +129,7 @@ def test_attend(ops, case):
         out, kv_cache = attend(*flat, kv_cache, Pages(starts, lengths, table))
         for row in np.flatnonzero(counts):
             context = (row, slice(lengths[row]))
-            expected = attention(q[row, spans[row]], k[context], v[context], how)
+            expected = attention(q[row, spans[row]], k[context], v[context], how, **added)
             actual = np.asarray(out)[starts[row] : starts[row + 1]]
             np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
 

@@ -5,7 +5,7 @@ from scipy.special import expit, softmax
 
 from jaxinfer.ops import Adapters, Gating
 from jaxinfer.ops.backend import ADAPTER_HEADER
-from jaxinfer.quant import NVFP4, Affine, Float8, Floats
+from jaxinfer.quant import NVFP4, Affine, Float8, Floats, Table
 from tests.support.matrices import arranged, random_matrix
 
 
@@ -56,17 +56,21 @@ def test_tokens_are_grouped_by_expert_in_their_order(ops, experts, shape, count,
         (Float8(), 64, 160, 1, 1, Gating(limit=0.01)),
         (NVFP4(), 288, 64, 150, 141, Gating()),
         (Affine(4, 32, 8, has_min=True), 256, 256, 8, 5, Gating()),
+        (Table("mxfp4"), 96, 64, 8, 5, Gating("quick_gelu", 0.02, shift=1.0)),  # with biases
+        (Float8(), 64, 96, 8, 5, Gating("relu")),  # with no gate
     ],
     ids=lambda value: getattr(value, "name", None),
 )
 def test_mix_experts_reads_only_the_chosen(ops, format, hidden, inner, bucket, count, gating):
     experts, random = 4, np.random.default_rng(0)
-    shapes = [(experts, inner, hidden)] * 2 + [(experts, hidden, inner)]
+    shapes = [(experts, inner, hidden)] * (1 + (gating.activation != "relu")) + [
+        (experts, hidden, inner)
+    ]
     stacks, values = [], []
     for seed, shape in enumerate(shapes):
         matrix, exact = random_matrix(format, (experts * shape[1], shape[2]), seed)
-        unread = next(part for part in matrix.parts.values() if part.dtype.kind != "u")
-        unread[2 * shape[1] : 3 * shape[1]] = np.nan
+        for unread in [part for part in matrix.parts.values() if part.dtype.kind != "u"][:1]:
+            unread[2 * shape[1] : 3 * shape[1]] = np.nan
         with np.errstate(invalid="ignore"):
             stacks.append(arranged(ops, matrix, shape))
         values.append(exact.reshape(shape))
@@ -75,14 +79,24 @@ def test_mix_experts_reads_only_the_chosen(ops, format, hidden, inner, bucket, c
     shares = random.uniform(size=ids.shape).astype(np.float32)
     x[count:], ids[count:] = np.nan, 2**30
 
-    out = jax.jit(ops.mix_experts)(x, ids, shares, stacks, np.int32(count), gating)
-    gate, up = (np.einsum("tcoi,ti->tco", w[ids[:count]], x[:count]) for w in values[:2])
+    biases = [random.normal(0, 0.02 * gating.shift, shape[:2]).astype("f") for shape in shapes]
+    flat = [bias.ravel() for bias in biases if gating.shift]
+
+    out, own = (
+        jax.jit(ops.mix_experts)(x, ids, shares, stacks, np.int32(count), gating, flat),
+        ids[:count],
+    )
+    inners = [
+        np.einsum("tcoi,ti->tco", w[own], x[:count]) + b[own]
+        for w, b in zip(values[:-1], biases, strict=False)
+    ]
+    gate, up = inners[0], inners[-1]
     if limit := gating.limit:
         gate, up = np.minimum(gate, limit), up.clip(-limit, limit)
-    opening = (
-        gate if gating.activation == "silu" else (8 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3)
-    )
-    each = np.einsum("tcoi,tci->tco", values[2][ids[:count]], gate * expit(opening) * up)
+    opening = {"silu": gate, "gelu": (8 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3)}
+    opening |= {"quick_gelu": 1.702 * gate, "relu": np.copysign(np.inf, gate)}
+    gated = gate * expit(opening[gating.activation]) * (up + gating.shift)
+    each = np.einsum("tcoi,tci->tco", values[-1][own], gated) + biases[-1][own]
     expected = (shares[:count, :, None] * each).sum(axis=1)
     is_exact = getattr(ops, "exact", False) or getattr(ops, "operands", "") == "float32"
     bound = (1e-5 if is_exact else 0.03) * np.abs(expected).max(axis=1, keepdims=True)

@@ -84,13 +84,15 @@ def delta_rule(qkv, log_decay, beta, heads):
     state = np.zeros((heads.values, heads.key_dim, heads.value_dim))
     for token, decay, strength in zip(qkv.astype(np.float64), np.exp(log_decay), beta, strict=True):
         q, k = token[: 2 * heads.keys * heads.key_dim].reshape(2, heads.keys, -1)
-        q, k = (x / np.sqrt((x * x).sum(axis=1, keepdims=True) + 1e-6) for x in (q, k))
+        if heads.corrects:
+            q, k = (x / np.sqrt((x * x).sum(axis=1, keepdims=True) + 1e-6) for x in (q, k))
+            q /= np.sqrt(heads.key_dim)
         q, k = (x.repeat(heads.values // heads.keys, axis=0) for x in (q, k))
         v = token[2 * heads.keys * heads.key_dim :].reshape(heads.values, -1)
         state *= decay.reshape(heads.values, -1, 1)
-        change = strength[:, None] * (v - np.einsum("hk,hkv->hv", k, state))
+        change = strength[:, None] * (v - heads.corrects * np.einsum("hk,hkv->hv", k, state))
         state += k[:, :, None] * change[:, None]
-        yield np.einsum("hk,hkv->hv", q, state) / np.sqrt(heads.key_dim)
+        yield np.einsum("hk,hkv->hv", q, state)
 
 
 CASES = {
@@ -102,11 +104,15 @@ CASES = {
     "odd sizes across pages": (RAGGED, DeltaHeads(2, 6, 20, 37), 500),
     "by channel": (RAGGED, DeltaHeads(2, 2, 128, 128, True), 16384),
     "by channel, decoding": (DECODING, DeltaHeads(2, 2, 64, 64, True), 16384),
+    "mamba-2": (MIXED, DeltaHeads(1, 2, 128, 64, corrects=False), 16384),
+    "mamba-2, trials": (TRIED, DeltaHeads(2, 4, 64, 64, corrects=False), 16384),
 }
 
 
 @pytest.mark.exhaustive(
-    when=lambda ops, case: "mosaic" in ops and case in ("ragged", "several heads a page")
+    when=lambda ops, case: (
+        "mosaic" in ops and case in ("ragged", "several heads a page", "mamba-2, trials")
+    )
 )
 @pytest.mark.parametrize("case", CASES)
 def test_delta_rule(ops, case):

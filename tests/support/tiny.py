@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 
 import torch
@@ -91,6 +92,61 @@ HYBRIDS = {
     "lfm2": ("lfm2", {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}),
     "gemma3": ("gemma3_text", _GEMMA3),
 }
+_ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_ROUTED |= {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
+_LATENT = _ROUTED | {"num_key_value_heads": 4, "kv_lora_rank": 64, "q_lora_rank": 96}
+_LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 64}
+_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+_YARN |= {"rope_theta": 5000.0}
+_MSCALED = _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
+_PLAIN = {"rope_type": "default", "rope_theta": 5000.0}
+_LOCAL = {"num_local_experts": 8, "num_experts_per_tok": 3}
+_GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2}
+_GRANITE |= {"logits_scaling": 0.7}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 32, "shared_intermediate_size": 64}
+_MAMBA |= {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]}
+_NEMOTRON = _ROUTED | {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 32}
+_NEMOTRON |= {"n_groups": 2, "head_dim": 32, "moe_shared_expert_intermediate_size": 64}
+_QWEN4 = {key: its for key, its in _FLASH_NEXT.items() if not re.search("expert|moe|ple|gram", key)}
+OTHERS = {
+    "mixtral": ("mixtral", _LOCAL),
+    "ministral3": (
+        "ministral3",
+        {"head_dim": 32, "rope_parameters": _MSCALED | {"llama_4_scaling_beta": 0.5}},
+    ),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4}),
+    "olmo3": (
+        "olmo3",
+        {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
+        | {"rope_parameters": {"sliding_attention": _PLAIN, "full_attention": _YARN}},
+    ),
+    "granite": ("granite", _GRANITE),
+    "granitemoehybrid": ("granitemoehybrid", _GRANITE | _MAMBA | _LOCAL),
+    "nemotron_h": ("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "ME*M"}),
+    "gpt_oss": (
+        "gpt_oss",
+        _LOCAL
+        | {"head_dim": 32, "sliding_window": 40, "intermediate_size": 64}
+        | {"rope_parameters": _YARN | {"truncate": False}},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        _LATENT | {"first_k_dense_replace": 1, "rope_parameters": _MSCALED},
+    ),
+    "glm4_moe_lite": ("glm4_moe_lite", _LATENT | {"n_group": 1, "topk_group": 1}),
+    "glm4_moe": (
+        "glm4_moe",
+        _ROUTED | {"head_dim": 32, "use_qk_norm": True, "attention_bias": True},
+    ),
+    "minimax_m2": ("minimax_m2", _LOCAL | {"head_dim": 32, "rotary_dim": 16}),
+    "lfm2_moe": ("lfm2_moe", HYBRIDS["lfm2"][1] | _EXPERTS | {"num_dense_layers": 1}),
+    "qwen3_next": (
+        "qwen3_next",
+        HYBRIDS["qwen3_5_moe"][1] | {"rope_parameters": _PLAIN | {"partial_rotary_factor": 0.5}},
+    ),
+    "qwen4": ("qwen4_text", _QWEN4),
+    "qwen4_moe": ("qwen4_moe_text", _FLASH_NEXT),
+}
 
 
 def byte_tokenizer():
@@ -116,8 +172,10 @@ def save_tiny(folder, family, *, dtype=torch.float32, shard_size="1GB", **config
             mean = -2.0 if name.endswith("A_log") else is_scale * weight.mean().item()  # 1 + w or w
             fan_in = weight.shape[-1] if weight.ndim == 3 else weight.shape[weight.ndim > 1]
             weight.normal_(mean, 0.3 if weight.ndim == 1 else 1.5 * fan_in**-0.5)
+            if name.endswith(("sinks", "gate_up_proj_bias")):  # enough to matter, and to be clipped
+                weight *= 15
         for name, buffer in model.named_buffers():
-            if name.endswith(("layer_scalar", "e_score_correction_bias")):
+            if name.endswith(("layer_scalar", "e_score_correction_bias", "expert_bias")):
                 buffer += 0.2 * torch.randn(buffer.shape)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save(str(folder / "tokenizer.json"))

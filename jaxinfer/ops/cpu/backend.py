@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import starmap, zip_longest
 from typing import Any, cast
 
 import jax.numpy as jnp
@@ -73,7 +73,7 @@ def _cache(kv_cache: Array, params: AttentionParams, dim: int) -> Cache:
     blocks, *stacked, heads = kv_cache.shape[:-3]
     size = math.prod(kv_cache.shape[-3:]) * kv_cache.dtype.itemsize
     memory = as_region(kv_cache).cast(np.uint8, blocks, math.prod(stacked) * heads, size)
-    formats = page_formats(params.format, dim, is_sparse=params.sparse)
+    formats = page_formats(params.format, dim, is_sparse=params.sparse or bool(params.latent))
     return Cache(memory, np.int64(params.slot * heads), np.int64(heads), *formats)
 
 
@@ -81,10 +81,12 @@ def _changing(cache: Cache) -> Cache:
     return cache._replace(memory=InPlace(cache.memory))
 
 
-def _queries(q: Array, params: AttentionParams, bias: Array | None = None) -> attention.Queries:
+def _queries(
+    q: Array, params: AttentionParams, bias: Array | None = None, sinks: Array | None = None
+) -> attention.Queries:
     ahead = 0 if params.causal else 2**31 if params.ahead is None else params.ahead
     mask = np.int64(params.window or 0), np.int64(ahead)
-    return attention.Queries(q, np.float32(params.scale), *mask, bias)
+    return attention.Queries(q, np.float32(params.scale), *mask, bias, sinks)
 
 
 def _states(kv_cache: Array, pages: Pages, place: StatePlace) -> recurrence.States:
@@ -156,7 +158,7 @@ class CpuKernels:
             first = matmul.Norm(given.plus, given.weight, epsilon, _floats(*x.shape))
         elif isinstance(given, Gated):
             x = given.gate
-            first = matmul.Gate(given.activation, given.up, None, _floats(*x.shape))
+            first = matmul.Gate(given.activation, given.up, None, None, _floats(*x.shape))
         products = [
             (self._matrix(weight, bias), _floats(len(x), weight.shape[0]))
             for weight, bias in zip_longest(weights, biases)
@@ -182,9 +184,10 @@ class CpuKernels:
             packed.bytes // count // padded,
         )
         by_expert = scales and scales.cast(np.float32, count, scales.like.size // count)
+        biases = None if bias is None else as_region(bias).cast(np.float32, count, rows)
         precision = self.precision(weight.format)
         return matmul.Matrix(
-            weight.format, precision, packed.cast(np.uint8, *shape), by_expert, bias
+            weight.format, precision, packed.cast(np.uint8, *shape), by_expert, biases
         )
 
     def precision(self, format: Format) -> inputs.Precision:
@@ -236,15 +239,25 @@ class CpuKernels:
         stacks: Sequence[Tensor],
         count: Array,
         gating: Gating = SWIGLU,
+        biases: Sequence[Array] = (),
     ) -> Array:
         x, (number, inner, hidden), pairs = self.evaluate(x, count), stacks[0].shape, ids.size
-        given = count, x, ids, topk_weights, list(map(self._matrix, stacks))
-        opening = gating.activation, np.float32(gating.limit) if gating.limit else None
+        given = (
+            count,
+            x,
+            ids,
+            topk_weights,
+            list(starmap(self._matrix, zip_longest(stacks, biases))),
+        )
+        opening = (
+            gating.activation,
+            *(np.float32(x) if x else None for x in (gating.limit, gating.shift)),
+        )
         scratch = (
             experts.Order(_ints(*ids.shape), _ints(pairs, 3), _ints(number + 1)),
-            matmul.Input(_floats(pairs, hidden), self._rounded(pairs, hidden, stacks[:2])),
+            matmul.Input(_floats(pairs, hidden), self._rounded(pairs, hidden, stacks[:-1])),
             _floats(pairs, inner),
-            matmul.Input(_floats(pairs, inner), self._rounded(pairs, inner, stacks[2:])),
+            matmul.Input(_floats(pairs, inner), self._rounded(pairs, inner, stacks[-1:])),
         )
         return self._call(experts.mix_experts, *given, opening, _floats(*x.shape), *scratch)[0]
 
@@ -280,6 +293,7 @@ class CpuKernels:
         pages: Pages,
         params: AttentionParams,
         transform: QKTransform = NO_TRANSFORM,
+        sinks: Array | None = None,
     ) -> tuple[Input, Array]:
         rotation, angles = None, transform.angles
         if angles and 2 * angles[0].shape[1] == k.shape[2]:
@@ -289,7 +303,10 @@ class CpuKernels:
             rotation = attention.Rotation(
                 angles[0], angles[1], _floats(*q.shape), _floats(*k.shape)
             )
-        given, cache = (_batch(pages), _queries(q, params)), _cache(kv_cache, params, k.shape[2])
+        given, cache = (
+            (_batch(pages), _queries(q, params, None, sinks)),
+            _cache(kv_cache, params, k.shape[2]),
+        )
         results = _floats(*q.shape), _changing(cache), rotation
         out, kv_cache, *_ = self._call(attention.attend, *given, k, v, *results)
         return merge_heads(out, gates), kv_cache
@@ -307,8 +324,16 @@ class CpuKernels:
         pages: Pages,
         params: AttentionParams,
         bias: Array | None = None,
+        sinks: Array | None = None,
     ) -> Array:
-        given = _batch(pages), _cache(kv_cache, params, q.shape[2]), _queries(q, params, bias)
+        if params.latent:
+            mixed = self.sparse_attention(q, None, kv_cache, pages, params, q.shape[2] // 2)
+            return mixed[..., : params.latent]
+        given = (
+            _batch(pages),
+            _cache(kv_cache, params, q.shape[2]),
+            _queries(q, params, bias, sinks),
+        )
         return self._call(attention.paged_attention, *given, _floats(*q.shape))[0]
 
     def score(self, q: Array, kv_cache: Array, pages: Pages, params: AttentionParams) -> Array:
@@ -319,7 +344,7 @@ class CpuKernels:
     def sparse_attention(
         self,
         q: Array,
-        positions: Array,
+        positions: Array | None,
         kv_cache: Array,
         pages: Pages,
         params: AttentionParams,
@@ -358,7 +383,14 @@ class CpuKernels:
         norm: Array | None = None,
         epsilon: float = 0.0,
     ) -> tuple[Array, Array]:
-        given = qkv, log_decay, beta, np.int64(heads.keys), (heads.key_dim, heads.value_dim)
+        given = (
+            qkv,
+            log_decay,
+            beta,
+            np.int64(heads.keys),
+            (heads.key_dim, heads.value_dim),
+            heads.corrects,
+        )
         results = _floats(len(qkv), heads.values, heads.value_dim), _states(kv_cache, pages, place)
         out, kv_cache = self._call(recurrence.delta_rule, *given, *results)
         if norm is not None:

@@ -17,9 +17,9 @@ from jaxinfer.ops.backend import AttentionParams, Pages, QKTransform
 from jaxinfer.ops.pallas.inputs import as_written
 from jaxinfer.ops.pallas.splits import Splits, Unmerged
 from jaxinfer.ops.pallas.tuning import Tuning
-from jaxinfer.pallas_kernels import store_kv
+from jaxinfer.pallas_kernels import store_kv, wide_attention
 from jaxinfer.pallas_kernels.architecture import Architecture
-from jaxinfer.pallas_kernels.attention import HEIGHT, PAGE, PagedAttention
+from jaxinfer.pallas_kernels.attention import HEAD_DIMS, HEIGHT, PAGE, Added, PagedAttention
 from jaxinfer.pallas_kernels.fields import LANES
 from jaxinfer.pallas_kernels.hadamard import SIDE
 from jaxinfer.pallas_kernels.rows import STRIP
@@ -27,11 +27,22 @@ from jaxinfer.quant.kv import Encoding, KVFormat, QuantizedKV
 from jaxinfer.quant.minifloats import E4M3, E4M3_BY_BITS
 
 
+def takes(dim: int, params: AttentionParams) -> bool:
+    """Whether a kernel reads a cache with heads of that size."""
+    if _is_wide(dim, params):
+        return params.format.name == "bf16" and wide_attention.takes(dim, params.latent)
+    return True
+
+
+def _is_wide(dim: int, params: AttentionParams) -> bool:
+    return bool(params.latent) or dim not in HEAD_DIMS
+
+
 def can_fuse(q: Array, k: Array, transform: QKTransform) -> bool:
     """Otherwise XLA stores the KV, and the kernel only reads it."""
     has_narrow_gates = q.shape[2] > k.shape[2] and k.shape[2] < STRIP
     return (
-        k.shape[2] >= SIDE
+        SIDE <= k.shape[2] <= max(HEAD_DIMS)
         and not has_narrow_gates
         and not any(x.shape[1] % LANES for x in transform.angles)
     )
@@ -47,6 +58,7 @@ def attend(
     pages: Pages,
     params: AttentionParams,
     tuning: Tuning,
+    sinks: Array | None = None,
 ) -> tuple[Unmerged, Array]:
     (tokens, heads, width), dim = qkv[0].shape, qkv[1].shape[2]
     given = store_kv.Given(
@@ -60,7 +72,7 @@ def attend(
     queries, kv_cache = store_kv.StoreKV(
         tuning.gpu, dim, group, width // dim, epsilon, _quantizers(params.format, dim, tuning.gpu)
     )(given, kv_cache)
-    mixed = _read(queries, tokens, group, kv_cache, pages, params, tuning)
+    mixed = _read(queries, tokens, group, kv_cache, pages, params, tuning, None, sinks)
     return replace(mixed, gates=given.heads if width > dim else None), kv_cache
 
 
@@ -72,19 +84,23 @@ def paged_attention(
     params: AttentionParams,
     tuning: Tuning,
     bias: Array | None = None,
+    sinks: Array | None = None,
 ) -> Unmerged:
     (tokens, heads, dim), group = q.shape, _group(q.shape[1], kv_cache)
     q = kv_records.rotate_queries(params.format, q).reshape(tokens, -1, group, dim).swapaxes(0, 1)
     q = jnp.pad(q.reshape(heads // group, -1, dim), ((0, 0), (0, HEIGHT), (0, 0)))
     queries = q.astype(jnp.float16 if isinstance(params.format, QuantizedKV) else jnp.bfloat16)
-    tiles = [] if bias is None else [_bias_tiles(bias)]
-    return _read(queries, tokens, group, kv_cache, pages, params, tuning, *tiles)
+    return _read(queries, tokens, group, kv_cache, pages, params, tuning, bias, sinks)
 
 
-def _bias_tiles(bias: Array) -> Array:
-    reach, each = bias.shape[1] // 2, jnp.arange(PAGE)
-    pages = jnp.arange(PAGE - reach, reach, PAGE)[:, None, None]
-    return bias[:, reach + pages + each - each[:, None]] * math.log2(math.e)
+def _added(bias: Array | None, sinks: Array | None, group: int) -> Added:
+    if bias is not None:
+        reach = bias.shape[1] // 2
+        keys = jnp.arange(PAGE, 2 * reach).reshape(-1, 1, PAGE)
+        bias = bias[:, keys - jnp.arange(PAGE + HEIGHT)[:, None]]
+    if sinks is not None:
+        sinks = sinks.reshape(-1, group)[:, jnp.arange(HEIGHT) % group]
+    return jax.tree.map(lambda x: x * math.log2(math.e), Added(bias, sinks))
 
 
 def _group(heads: int, kv_cache: Array) -> int:
@@ -111,11 +127,13 @@ def _read(
     pages: Pages,
     params: AttentionParams,
     tuning: Tuning,
-    *bias: Array,
+    bias: Array | None,
+    sinks: Array | None,
 ) -> Unmerged:
     format, (head_groups, _, dim) = params.format, queries.shape
     splits = Splits.cut(pages, tokens, head_groups * group, group, params, tuning)
-    kernel = PagedAttention(
+    wide = partial(wide_attention.WideAttention, latent=params.latent)
+    kernel = (wide if _is_wide(dim, params) else PagedAttention)(
         tuning.gpu,
         group,
         params.scale,
@@ -126,5 +144,7 @@ def _read(
         params.causal,
         params.ahead,
     )
-    mixed, log_totals = kernel(queries, splits.work, pages.table, kv_cache, [*bias])
+    mixed, log_totals = kernel(
+        queries, splits.work, pages.table, kv_cache, _added(bias, sinks, group)
+    )
     return Unmerged(mixed, log_totals, splits.places, pages.starts[-1], group)

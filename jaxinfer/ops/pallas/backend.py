@@ -22,7 +22,6 @@ from jaxinfer.ops.reference import Reference
 from jaxinfer.ops.reference_products import WIDENED_ON_GPU
 from jaxinfer.ops.store import Joins, Shapes
 from jaxinfer.ops.tiles import TokenTiles
-from jaxinfer.pallas_kernels.attention import HEAD_DIMS
 from jaxinfer.pallas_kernels.balance import balance
 from jaxinfer.pallas_kernels.routing import route
 from jaxinfer.quant import Floats, Format, Tensor
@@ -117,8 +116,9 @@ class PallasKernels(Reference):
             return super().sample(logits, settings, greedy=greedy)
         return sampling.sample_tokens(logits, settings)
 
-    def _attends(self, heads: Array) -> bool:
-        return "attention" in self.kernels and heads.shape[2] in HEAD_DIMS
+    def _attends(self, heads: Array, params: AttentionParams) -> bool:
+        dim = heads.shape[2] // (2 if params.latent else 1)
+        return "attention" in self.kernels and attention.takes(dim, params)
 
     def attend(
         self,
@@ -129,10 +129,11 @@ class PallasKernels(Reference):
         pages: Pages,
         params: AttentionParams,
         transform: QKTransform = NO_TRANSFORM,
+        sinks: Array | None = None,
     ) -> tuple[Input, Array]:
-        if not self._attends(k) or not attention.can_fuse(q, k, transform):
-            return super().attend(q, k, v, kv_cache, pages, params, transform)
-        return attention.attend([q, k, v], *transform, kv_cache, pages, params, self.tuning)
+        if not self._attends(k, params) or not attention.can_fuse(q, k, transform):
+            return super().attend(q, k, v, kv_cache, pages, params, transform, sinks)
+        return attention.attend([q, k, v], *transform, kv_cache, pages, params, self.tuning, sinks)
 
     def paged_attention(
         self,
@@ -141,8 +142,9 @@ class PallasKernels(Reference):
         pages: Pages,
         params: AttentionParams,
         bias: Array | None = None,
+        sinks: Array | None = None,
     ) -> Array:
-        if not self._attends(q):
-            return super().paged_attention(q, kv_cache, pages, params, bias)
-        mixed = attention.paged_attention(q, kv_cache, pages, params, self.tuning, bias)
-        return self.evaluate(mixed, mixed.count).reshape(q.shape)
+        if not self._attends(q, params):
+            return super().paged_attention(q, kv_cache, pages, params, bias, sinks)
+        mixed = attention.paged_attention(q, kv_cache, pages, params, self.tuning, bias, sinks)
+        return self.evaluate(mixed, mixed.count).reshape(*q.shape[:2], -1)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.ops.backend import Gated, Input, Normed
+from jaxinfer.ops.backend import ACTIVATIONS, Gated, Input, Normed
 from jaxinfer.ops.indices import divide
 from jaxinfer.ops.pallas.splits import Unmerged
 from jaxinfer.ops.pallas.tuning import FEW_TOKENS
@@ -83,7 +83,7 @@ def _source(x: Input) -> rows.Source:
         return rows.Sum(list(map(_segments, terms)), _segments(x.weight), x.epsilon)
     if isinstance(x, Gated):
         both = as_written([x.gate, x.up]).reshape(len(x.gate), 2, -1)
-        return rows.Gate(_segments(both), getattr(jax.nn, x.activation))
+        return rows.Gate(_segments(both), ACTIVATIONS[x.activation])
     if isinstance(x, Unmerged):
         mixed = _segments(x.mixed.reshape(*x.mixed.shape[:2], -1))
         gates = None if x.gates is None else _segments(x.gates)

@@ -40,7 +40,7 @@ def delta_rule(
     epsilon: float,
 ) -> tuple[Array, Array]:
     tokens, rows = len(qkv), len(pages.lengths)
-    sizes = Sizes(*heads[:4], place.page_floats // (STRIP * heads.key_dim))
+    sizes = Sizes(*heads[:4], place.page_floats // (STRIP * heads.key_dim), heads.corrects)
     words, first_page = (
         kv_cache.reshape(len(kv_cache), -1, STRIP, LANES),
         jnp.array([place.first_page]),

@@ -1,0 +1,39 @@
+"""GGUFs that llama.cpp's converter makes of tiny random models."""
+
+import numpy as np
+import pytest
+
+import jaxinfer
+from tests.models.test_families import CASES, assert_matches
+from tests.support.oracle import load_oracle
+from tests.support.tiny import edit_json, save_tiny
+
+# What the published configs have and the converter needs, but transformers no longer writes.
+PUBLISHED = {
+    "deepseek_v3": {"scoring_func": "sigmoid", "num_nextn_predict_layers": 0},
+    "glm4_moe": {"num_nextn_predict_layers": 0},
+    "glm4_moe_lite": {"first_k_dense_replace": 1},
+    "minimax_m2": {"scoring_func": "sigmoid"},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention", "mamba"]},
+    "phi3": {"original_max_position_embeddings": 512, "partial_rotary_factor": 0.75},
+    "lfm2": {"block_ff_dim": 96},
+}
+CONVERTED = """llama, llama3 rope, qwen2 yarn, qwen3, qwen3_moe, qwen3_5, qwen3_5_moe, phi3, gpt2, lfm2,
+    gemma3, gemma4, gemma4 experts, mixtral, ministral3, smollm3, olmo3, granite, granitemoehybrid,
+    nemotron_h, gpt_oss, deepseek_v3, glm4_moe_lite, glm4_moe, minimax_m2, lfm2_moe, qwen3_next"""
+IN_CI = "gemma4", "gpt_oss", "deepseek_v3", "nemotron_h"
+
+
+@pytest.mark.exhaustive(when=lambda case: case not in IN_CI)
+@pytest.mark.parametrize("case", map(str.strip, CONVERTED.split(",")))
+def test_logits_and_weights(tmp_path, llama_convert, case):
+    family, config = CASES[case]
+    folder = save_tiny(tmp_path / "model", family, **config)
+    oracle, weights = load_oracle(folder), dict(jaxinfer.read_weights(folder))
+    edit_json(folder / "config.json", **PUBLISHED.get(family, {}))
+    path = llama_convert(folder, tmp_path / "model.gguf")
+    assert_matches(path, oracle)
+    found = dict(jaxinfer.read_weights(path))
+    assert found.keys() == weights.keys()
+    for name, values in weights.items():
+        np.testing.assert_allclose(found[name], values, rtol=0, atol=1e-6, err_msg=name)
