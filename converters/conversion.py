@@ -110,6 +110,8 @@ def read_model(model: Model) -> Bundle:
     if model.random_weights:
         return _read_random(model.path, model.quantize)
     bundle = read_source(model.path, model.overlay, projector_of(model))
+    if model.mmproj and (reason := bundle.info.left_out.get("vision")):
+        raise ModelError(reason)
     return quantized(bundle, model.quantize) if model.quantize else bundle
 
 

@@ -17,7 +17,10 @@ from jaxinfer.platform.storage import digest
 Kind = Literal["checkpoint", "safetensors", "ONNX", "GGUF"]
 
 # Raise this when the same files come to give another checkpoint: those in caches are made again.
-CONVERTER_VERSION = 2
+CONVERTER_VERSION = 3
+_PRECISION = re.compile(
+    r"[-._](ud-)?([it]?q\d|b?f16|f32|mxfp4).*|-\d{5}-of-.*|\.gguf"
+)  # and all after it
 
 _USUAL_WEIGHTS = ("model.safetensors", INDEX)
 USUAL_GRAPHS = ("model.onnx", "decoder_model.onnx")  # as Optimum names them
@@ -51,24 +54,35 @@ def projector_of(model: Model, *, listing: bool = True) -> str | None:
     is_gguf = model.path.lower().endswith(".gguf")
     if model.mmproj and not is_gguf:
         raise ModelError(f"model.mmproj is set, but {model.path} is no GGUF")
-    if model.mmproj or not (is_gguf and model.vision):
+    if model.mmproj or not is_gguf or (model.vision is False and not model.audio):
         return model.mmproj or None
     if not is_hub_id(model.path):
         folder = Path(model.path).absolute().parent
-        return str(folder / _best(model, [path.name for path in folder.glob("*")]))
+        best = _best(model, [path.name for path in folder.glob("*")])
+        return best and str(folder / best)
     if not listing:
         return model.path
     from jaxinfer.converters import hub  # a warm start has no use for its library
 
     paths = [path for path in hub.list_files(model.path) if "mmproj" in path.name.lower()]
     beside = [path for path in paths if path.parent == HubId.parse(model.path).folder]
-    return f"{model.path.partition(':')[0]}:{_best(model, list(map(str, beside or paths)))}"
+    best = _best(model, list(map(str, beside or paths)))
+    return best and f"{model.path.partition(':')[0]}:{best}"
 
 
-def _best(model: Model, names: list[str]) -> str:
-    """Of projectors that differ only in their precision, the one in 16 bits."""
+def _best(model: Model, names: list[str]) -> str | None:
+    """Of projectors that differ only in their precision, the one in 16 bits. Unless one is asked
+    for, a folder with several models has none, as it might be another's."""
     found = sorted(name for name in names if re.fullmatch(r".*mmproj.*\.gguf", name.lower()))
-    if len({re.sub(r"bf16|f16|f32|q8_0", "", name.lower()) for name in found}) != 1:
+    others = (
+        name.lower() for name in names if name.lower().endswith(".gguf") and name not in found
+    )
+    is_clear = len({re.sub(r"bf16|f16|f32|q8_0", "", name.lower()) for name in found}) == 1
+    if not (model.vision or model.audio) and (
+        not is_clear or len({_PRECISION.sub("", name) for name in others}) > 1
+    ):
+        return None
+    if not is_clear:
         raise ModelError(
             f"model.vision is set, and there are {len(found)} mmproj files beside {model.path}: "
             "name its own as model.mmproj"

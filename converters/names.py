@@ -12,6 +12,7 @@ SMALL_FILES = [
     "hf_quant_config.json",
     "tokenizer.json",
     "tokenizer.model",
+    "tiktoken.model",
     "source.spm",
     "vocab.json",
     "vocab.txt",

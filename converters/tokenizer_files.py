@@ -14,6 +14,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from jaxinfer.converters.files import MERGES, needs_merges, read_json, read_text
 from jaxinfer.converters.sentencepiece_model import read_marian, read_sentencepiece
 from jaxinfer.converters.splitting import find_splitting
+from jaxinfer.converters.tiktoken_model import read_tiktoken
 from jaxinfer.converters.tokenizer_settings import TokenizerSettings
 from jaxinfer.converters.tokenizers import (
     BERT_FRAMES,
@@ -65,7 +66,10 @@ _CLASSES = {
     "DistilBertTokenizer": _BERT,
     "BartTokenizer": _ROBERTA,
     "Qwen2Tokenizer": _Class(
-        "qwen2 qwen3 qwen3_moe qwen2_5_vl qwen3_vl", _QWEN_TOKENS, "qwen2", True
+        "qwen2 qwen3 qwen3_moe qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_next",
+        _QWEN_TOKENS,
+        "qwen2",
+        True,
     ),
     "Qwen3_5Tokenizer": _Class(
         "qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text qwen4_exp", _QWEN_TOKENS, "qwen35", True
@@ -131,6 +135,8 @@ def _vocabulary(
         return read_marian(path, settings), {"eos_token": "</s>"}
     if is_there(path := folder / "tokenizer.model"):
         return read_sentencepiece(path, settings, adds_own_pieces=kind is not _OTHER)
+    if is_there(path := folder / "tiktoken.model"):
+        return read_tiktoken(path, settings), {}
     if needs_merges(folder) and is_there(folder / MERGES):
         return _from_merges(folder, kind), {}
     if kind is _BERT and is_there(path := folder / "vocab.txt"):

@@ -41,12 +41,13 @@ class Split(NamedTuple):
 
 
 class Added(NamedTuple):
-    """To the scores, in powers of two."""
+    """To the scores, in powers of two, and to what a query sees."""
 
     # [heads, distances, PAGE + HEIGHT, PAGE], by the distance in pages from the start of a tile's
     # first page to its keys. The middle one is 0.
     bias: Any = None
     sinks: Any = None  # [head groups, HEIGHT]
+    ahead: Any = None  # for each query, and HEIGHT more: how many later keys it sees
 
 
 @dataclass(frozen=True)
@@ -120,9 +121,12 @@ class PagedAttention:
             slot, start = lax.rem(n, depth), (page + n) * PAGE
             gpu.await_fetch(ready, slot, depth - 1, n + depth <= count)
             keys = self._operand(stages.at[slot], 0, *wide)
-            scores = self.masked(
-                gpu.product(q, keys, transposed=True), position - start, seen - start
-            )
+            more = None
+            if added.ahead is not None:
+                own = added.ahead.at[pl.ds(mine().token * self.group, HEIGHT)]
+                more = load(own, layouts.BY_ROW)
+            products = gpu.product(q, keys, transposed=True)
+            scores = self.masked(products, position - start, seen - start, more)
             if (tiles := added.bias) is not None:
                 distance = page + n - lax.div(position, PAGE) + tiles.shape[1] // 2
                 scores += load(tiles.at[heads, distance, pl.ds(lax.rem(position, PAGE), HEIGHT)])
@@ -184,7 +188,9 @@ class PagedAttention:
         self.gpu.commit()
         return wide
 
-    def masked(self, products: Array, first: Array, seen: Array) -> Array:
+    def masked(
+        self, products: Array, first: Array, seen: Array, more: Array | None = None
+    ) -> Array:
         """The scores, in powers of two. `first` and `seen` count from the page's start."""
         scores = products * (self.scale * _LOG2_E)
         # By strips, as the indices of a whole tile would stay in registers from page to page.
@@ -192,6 +198,8 @@ class PagedAttention:
         key, query = iota(strips[0], 1), lax.div(iota(strips[0], 0), self.group) + first
         ahead = query - key
         left = ahead if self.causal else seen - 1 - key
+        if more is not None:
+            left += spread(more, left)
 
         def masked(start: int, strip: Array) -> Array:
             visible = left >= start

@@ -47,7 +47,7 @@ class WideAttention(PagedAttention):
     def __call__(
         self, queries: Array, splits: Array, table: Array, kv_cache: Array, added: Added
     ) -> tuple[Array, Array]:
-        assert added == Added(), "no model has both"
+        assert all(its is None for its in added), "no model with such heads has those"
         (groups, _, width), dtype, dim = queries.shape, queries.dtype, kv_cache.shape[-1]
         strip, summed = math.gcd(dim, 64), self.latent or dim
         room = min(_STRIP_BYTES, self.gpu.shared_bytes - 2 * HEIGHT * width)

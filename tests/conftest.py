@@ -126,16 +126,20 @@ def data():
     return folder
 
 
-@pytest.fixture(scope="session")
-def smollm():
-    """The folder of the real SmolLM2-135M-Instruct."""
+def downloaded(name, *more):
+    """The folder of a real model."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
     try:
-        return Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "model.safetensors"]))
+        return Path(snapshot_download(name, allow_patterns=["*.json", "model.safetensors", *more]))
     except (HfHubHTTPError, LocalEntryNotFoundError):
-        pytest.skip(f"the hub does not provide {SMOLLM}")
+        pytest.skip(f"the hub does not provide {name}")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return downloaded(SMOLLM)
 
 
 @pytest.fixture(scope="session")

@@ -108,9 +108,14 @@ def _gemma4(get: Get, config: Config) -> Config:
         "num_kv_shared_layers": shared,
         "hidden_size_per_layer_input": inputs,
         "vocab_size_per_layer_input": config["vocab_size"],
-        # No key has it. llama.cpp knows the sizes that lack it by their per-layer inputs too.
-        "use_bidirectional_attention": None if inputs else "vision",
+        "use_bidirectional_attention": "vision" if sees_pictures_whole(get) else None,
     }
+
+
+def sees_pictures_whole(get: Get) -> bool:
+    """No key says so. All sizes of Gemma 4 do but those with per-layer inputs and shared KV."""
+    keys = "embedding_length_per_layer_input", "attention.shared_kv_layers"
+    return not any(get(key, int, 0) for key in keys)
 
 
 def _llama(get: Get, config: Config) -> Config:
@@ -251,6 +256,20 @@ def _nemotron(get: Get, config: Config) -> Config:
     )
 
 
+def _t5(get: Get, config: Config) -> Config:
+    return {
+        "d_model": config["hidden_size"],
+        "d_ff": config["intermediate_size"],
+        "d_kv": config["head_dim"],
+        "num_heads": config["num_attention_heads"],
+        "num_layers": config["num_hidden_layers"],
+        "num_decoder_layers": get("decoder_block_count", int, None),
+        "relative_attention_num_buckets": get("attention.relative_buckets_count", int),
+        "layer_norm_epsilon": config["rms_norm_eps"],
+        "feed_forward_proj": "gated-gelu" if _has(config, "ffn_gate.weight") else "relu",
+    }
+
+
 def _embedding_gemma(get: Get, config: Config) -> Config:
     return {"use_bidirectional_attention": True, "query_pre_attn_scalar": config["head_dim"]}
 
@@ -286,6 +305,7 @@ ARCHITECTURES: dict[str, list[Callable[[Get, Config], Config]]] = {
     "minimax-m2": [_sigmoid_experts],
     "lfm2moe": [_lfm2, _sigmoid_experts],
     "gemma4": [_gemma4],
+    "t5": [_t5],
     "qwen3next": [_delta_net, _experts],
     "qwen3vlmoe": [_experts],
     "qwen3moe": [_experts],

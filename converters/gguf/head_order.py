@@ -12,10 +12,14 @@ from jaxinfer.converters.weights import Weight
 def unpair(weights: Mapping[str, Weight], head_dim: int) -> dict[str, Weight]:
     """It turns the pairs (2i, 2i + 1) of q and k, and we turn (i, i + half)."""
     return {
-        name: weight.rows(np.arange(weight.shape[0]).reshape(-1, head_dim // 2, 2).mT.ravel())
+        name: unpaired(weight, head_dim)
         for name, weight in weights.items()
         if name.split(".")[-2] in ("q_proj", "k_proj")
     }
+
+
+def unpaired(weight: Weight, head_dim: int) -> Weight:
+    return weight.rows(np.arange(weight.shape[0]).reshape(-1, head_dim // 2, 2).mT.ravel())
 
 
 def untile(weights: Mapping[str, Weight], config: Mapping[str, Any]) -> dict[str, Weight]:

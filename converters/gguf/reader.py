@@ -15,7 +15,7 @@ from jaxinfer.converters.gguf.head_order import unpair, untile
 from jaxinfer.converters.gguf.header import Header, Stored
 from jaxinfer.converters.gguf.keys import refuse_unsupported, require_model
 from jaxinfer.converters.gguf.pooling import HEAD_TENSORS, for_pooling, read_head
-from jaxinfer.converters.gguf.projector import with_projector
+from jaxinfer.converters.gguf.projectors import with_projector
 from jaxinfer.converters.gguf.rope import ROPE_TABLES
 from jaxinfer.converters.gguf.splits import read_whole_header
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary

@@ -53,6 +53,7 @@ class Queries(NamedTuple):
     scale: Any
     window: Any  # a query sees this many tokens, itself included, or with 0 all
     ahead: Any  # and so many of those after it
+    own_ahead: Any  # [tokens] in place of that, or None
     bias: Any  # [heads, 2 * reach] by the distance to a key, or None
     sinks: Any  # [heads], or None
 
@@ -115,10 +116,8 @@ class _Tiles:
             query["token"], query["head"] = token, head * group + (first + n) % group
             next = batch.position(row, token) + 1
             query["begin"] = where(given.window > 0, maximum(0, next - given.window), 0)
-            query["position"], query["end"] = (
-                next - 1,
-                minimum(next + given.ahead, batch.lengths[row]),
-            )
+            ahead = given.ahead if given.own_ahead is None else given.own_ahead[token]
+            query["position"], query["end"] = next - 1, minimum(next + ahead, batch.lengths[row])
         return _Tile(row.get(), head, queries)
 
     def load(self, tile: _Tile) -> Ref:

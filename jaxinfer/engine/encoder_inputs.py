@@ -32,6 +32,10 @@ class EncoderInputs:
         """How much of what the user sent those tokens in the cache stand for."""
         return cached
 
+    def cuts_around(self, end: int) -> tuple[int, int]:
+        """The nearest places at which a chunk may end, up to that one and from it on."""
+        return end, end
+
     def show(self, chunk: Chunk) -> Chunk:
         return chunk
 
@@ -41,6 +45,7 @@ class FrameInputs(EncoderInputs):
         frames, owners, parts, positions = inputs
         self.frames, self._owners, self._parts, self._positions = frames, owners, parts, positions
         self._marks = np.array([_mark_of(frame.key) for frame in frames])[owners] ^ positions[0]
+        self._wholes = [np.flatnonzero(owners == n) for n, its in enumerate(frames) if its.is_whole]
         self._shift = int(positions.max()) + 1 - len(owners)
 
     def marked(self, tokens: Sequence[int], start: int, end: int) -> list[int]:
@@ -48,6 +53,10 @@ class FrameInputs(EncoderInputs):
         for at in np.flatnonzero(self._owners[start : start + len(marked)] >= 0):
             marked[at] = int(self._marks[start + at])
         return marked
+
+    def cuts_around(self, end: int) -> tuple[int, int]:
+        around = ((int(at[0]), int(at[-1]) + 1) for at in self._wholes if at[0] < end <= at[-1])
+        return next(around, (end, end))
 
     def show(self, chunk: Chunk) -> Chunk:
         span = slice(chunk.position, chunk.end)

@@ -132,7 +132,8 @@ class Scheduler:
                 pass
         is_replying = any(sequence.is_decoding for sequence in self.running)
         budget = limits.tokens_beside_replies if is_replying else limits.tokens
-        budget = min(budget, limits.tokens - sum(map(len, lookahead.values())))
+        budget = min(budget, room := limits.tokens - sum(map(len, lookahead.values())))
+        spare = room - budget
         index = num_logits = 0
         while budget and len(planned) < limits.rows:
             if index == len(self.running) and (limits.is_static or not self._admit()):
@@ -141,21 +142,26 @@ class Scheduler:
             if (length := sequence.length) <= sequence.next_logits:
                 continue
             most_logits = 1 + limits.scored + len(planned) - num_logits
-            end, is_partway = length, False
+            end, trailing, is_partway = length, 0, False
             if sequence.is_decoding:  # which always fits
                 budget -= 1
             else:
                 lead = len(sequence.encoder_inputs.lead)  # a source is encoded whole
                 start = max(sequence.num_computed_tokens, lead)
-                end = min(length, start + budget, sequence.next_logits + most_logits)
-                budget, is_partway = budget - (end - start), end < len(sequence.tokens)
+                last = min(length, sequence.next_logits + most_logits)
+                before, after = sequence.encoder_inputs.cuts_around(min(last, start + budget))
+                reach = before if before > start else after
+                if reach - start > budget + spare:
+                    break  # a picture waits for a step with room for all of it
+                end, trailing = min(reach, last), max(0, reach - last)
+                budget, is_partway = max(0, budget - (reach - start)), end < len(sequence.tokens)
                 if self.prefix_cache.is_recurrent:  # a state can be kept only between steps
                     end = min([end, *sequence.snapshots[:1]])
-            if not self._make_room(sequence, end):
+            if not self._make_room(sequence, end + trailing):
                 break
             ahead = lookahead.get(sequence, [])
             ahead = ahead and self._affordable(sequence, ahead[: most_logits - 1])
-            chunk = self._advance(sequence, end, first_row + num_logits, ahead)
+            chunk = self._advance(sequence, end, first_row + num_logits, ahead, trailing)
             planned.append((sequence, chunk))
             num_logits += chunk.num_logits
             if is_partway:
@@ -277,14 +283,18 @@ class Scheduler:
         return lookahead if self.pool.prepare(sequence.blocks, *span) else []
 
     def _advance(
-        self, sequence: Sequence, end: int, earlier_rows: int, lookahead: list[int]
+        self, sequence: Sequence, end: int, earlier_rows: int, lookahead: list[int], trailing: int
     ) -> Chunk:
         known, start, unread = sequence.tokens, sequence.num_computed_tokens, sequence.unread
         is_plain = sequence.is_decoding and sequence.has_drawn and not lookahead
         sequence.plain_steps = (sequence.plain_steps + 1) * is_plain
         num_logits = max(0, end - sequence.next_logits)
         sequence.num_computed_tokens, sequence.next_logits = end, sequence.next_logits + num_logits
-        tokens = [sampled_token(sequence.drawn_at), *lookahead] if lookahead else known[start:end]
+        tokens = (
+            [sampled_token(sequence.drawn_at), *lookahead]
+            if lookahead
+            else known[start : end + trailing]
+        )
         if sequence.final_length and end == len(known) + len(unread):
             tokens += [sampled_token(unread[-1])] if unread else []
             unread.append(earlier_rows + num_logits - 1)
@@ -299,5 +309,6 @@ class Scheduler:
             known[max(0, start - RECENT_TOKENS) : start],
             sequence.is_long,
             sequence.keeps_hidden_states,
+            trailing,
         )
         return sequence.encoder_inputs.show(chunk)

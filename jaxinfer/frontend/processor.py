@@ -21,6 +21,7 @@ from jaxinfer.frontend.source_prompts import SourceEncoder
 from jaxinfer.results import Logprob
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.sampling.sampler import LogitsProcessor, Sampler
+from jaxinfer.text import harmony
 from jaxinfer.text.constraints import Answer, Calls, Constraint
 from jaxinfer.text.grammars import Grammars, Matcher
 from jaxinfer.text.lines import LineLimits
@@ -203,6 +204,10 @@ class RequestBuilder:
             return None
         if prompt.reasoning and tags:
             tokenizer = self._prompts.require_tokenizer()
+            if tags == harmony.TAGS:
+                return harmony.HarmonyProcessor(
+                    tokenizer, self._vocabulary, budget, matcher, self._ends
+                )
             return ReasoningProcessor(
                 tokenizer, tags, prompt.reasoning, budget, matcher, self._ends
             )
@@ -238,6 +243,7 @@ class RequestBuilder:
         if prompt.reasoning and prompts.tags and not options.raw_output:
             trims, markers = not options.constraint, prompts.tags
             splitter = ReasoningSplitter(prompts.tags, prompt.reasoning, trims_answer=trims)
+            splitter = harmony.HarmonySplitter() if prompts.tags == harmony.TAGS else splitter
         if self._choice.allowed and not options.raw_output:
             style = prompts.chat.require_style()
             tools = ToolParser(style, self._tools, only_one=self._only_one)

@@ -15,6 +15,7 @@ from jaxinfer.engine.encoder_inputs import TEXT, EncoderInputs, FrameInputs
 from jaxinfer.engine.request import Request
 from jaxinfer.errors import ConfigError, ContextLengthError, MediaError, RequestError
 from jaxinfer.multimodal.placeholders import Placeholders
+from jaxinfer.text import harmony
 from jaxinfer.text.chat import ChatFormat
 from jaxinfer.text.infill import Gap, InfillFormat
 from jaxinfer.text.messages import Attachment, Message, read_messages
@@ -113,7 +114,10 @@ class PromptEncoder:
         if self._given_tags:
             return None if self._given_tags == "none" else Tags(*self._given_tags)
         source = self.template_source or ""
-        return next((tags for tags in KNOWN_TAGS if any(tag in source for tag in tags)), None)
+        return next(
+            (tags for tags in (harmony.TAGS, *KNOWN_TAGS) if any(tag in source for tag in tags)),
+            None,
+        )
 
     @cached_property
     def chat(self) -> ChatFormat:

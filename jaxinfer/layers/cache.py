@@ -41,6 +41,7 @@ class PagedKV:
     causal: bool = True
     sparse: bool = False  # whether an index chooses what each token reads
     latent: int = 0  # as in `AttentionParams`
+    sees_pictures_whole: bool = False  # so that their tokens attend to later ones too
 
     def block(self, format: KVFormat) -> ShapeDtypeStruct:
         return format.block(self.kv_heads, self.head_dim)

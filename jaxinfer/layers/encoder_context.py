@@ -1,6 +1,7 @@
 """The step of an encoder, in which the parts of one frame or source attend to each other."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -62,7 +63,9 @@ class EncoderContext(ForwardContext):
         self.cache.pages = [fewer._replace(starts=jnp.minimum(pages.starts, keys))]
         self.store(held, k, v)
         self.cache.pages = [pages]
-        mixed = self.cache.read_source(held, self.ops.paged_attention, q, fewer, scale)
+        mixed = self.cache.read_source(
+            held, partial(self.ops.paged_attention, bias=self.bias), q, fewer, scale
+        )
         return merge_heads(mixed[..., : kv.head_dim], gates)
 
     def _within_windows(self, q: Array, k: Array, v: Array, scale: float, most: int) -> Array:

@@ -22,8 +22,10 @@ from jaxinfer.ops import (
     Pages,
     QKTransform,
     StatePlace,
+    merge_heads,
 )
 from jaxinfer.ops.indices import divide
+from jaxinfer.quant.kv import PAGE_TOKENS
 
 T = TypeVar("T")
 Layer = Callable[[Array], Array]
@@ -134,6 +136,13 @@ class ForwardContext(LayerContext):
     looked_up: Any = None  # by layer, [tokens, width] from the model's tables on disk
     logits_indices: Any = None  # the tokens that are to have logits, and how many of those are real
     long_rows: Any = None  # [rows] whether each sequence is past the model's short context
+    ahead: Any = None  # [tokens] how many of its picture's tokens follow each, if there is a tower
+    bias: Array | None = None  # of the scores in `attend`, as `Backend.paged_attention` takes it
+
+    @property
+    def reach(self) -> int:
+        """The slots of a row of the first table."""
+        return self.cache.pages[0].table.shape[1] * PAGE_TOKENS
 
     def is_long(self, tokens: int) -> Array:
         """Whether each token's sequence is."""
@@ -160,7 +169,9 @@ class ForwardContext(LayerContext):
         adapters = self.adapters and self.adapters._replace(
             slots=self.adapters.slots[logits_indices]
         )
-        return logits_indices, replace(self, count=count, cache=cache, adapters=adapters)
+        return logits_indices, replace(
+            self, count=count, cache=cache, adapters=adapters, ahead=None
+        )
 
     def through(self, layers: Sequence[Layer], x: Array) -> list[Array]:
         """Each layer's output. Of those, only the ones that are used go to other stages."""
@@ -191,6 +202,10 @@ class ForwardContext(LayerContext):
         sinks: Array | None = None,
     ) -> Input:
         """Adds k and v to that cache, and attends over it. Gives the heads side by side."""
+        if self.bias is not None:
+            q, k, gates = transform(self.ops, q, k, self.count)
+            self.store(kv, k, v)
+            return merge_heads(self.attend_stored(kv, q, scale), gates)
 
         def run(q: Array, k: Array, v: Array, *others: Any) -> tuple[Input, Array]:
             *angles, kv_cache, pages, params = others
@@ -205,15 +220,13 @@ class ForwardContext(LayerContext):
         """Only adds k and v."""
         self._on_kv(kv, (k, v), 1.0, lambda k, *others: (k, self.ops.store_kv(k, *others)))
 
-    def attend_stored(
-        self, kv: PagedKV, q: Array, scale: float, bias: Array | None = None
-    ) -> Array:
+    def attend_stored(self, kv: PagedKV, q: Array, scale: float) -> Array:
         """Over a cache that has this step's tokens already."""
 
         def read(
             q: Array, kv_cache: Array, pages: Pages, params: AttentionParams
         ) -> tuple[Array, Array]:
-            return self.ops.paged_attention(q, kv_cache, pages, params, bias), kv_cache
+            return self.ops.paged_attention(q, kv_cache, pages, params, self.bias), kv_cache
 
         return self._on_kv(kv, [q], scale, read)
 
@@ -234,10 +247,13 @@ class ForwardContext(LayerContext):
     ) -> Array:
         params = self.cache.layout.attention(kv, scale)
 
-        def update(inputs: Sequence[Array], kv_cache: Array, pages: Pages, slot: int) -> Any:
-            return operation(*inputs, kv_cache, pages, params._replace(slot=slot))
+        ahead = [self.ahead] if kv.sees_pictures_whole and self.ahead is not None else []
 
-        return self.cache.update(kv, inputs, update)
+        def update(given: Sequence[Array], kv_cache: Array, pages: Pages, slot: int) -> Any:
+            pages = pages._replace(ahead=given[-1]) if ahead else pages
+            return operation(*given[: len(inputs)], kv_cache, pages, params._replace(slot=slot))
+
+        return self.cache.update(kv, [*inputs, *ahead], update)
 
     def cross_attention(self, kv: PagedKV, q: Array, scale: float) -> Array:
         """Attends over each row's source, whose keys and values are in pages of that cache."""

@@ -21,8 +21,6 @@ def attention_params(kv: PagedKV, format: KVFormat, scale: float) -> AttentionPa
 class TextsContext(ForwardContext):
     """All layers use one passing KV cache, so that the kernels for paged attention serve."""
 
-    bias: Array | None = None  # of the scores, as `Backend.paged_attention` takes it
-
     @staticmethod
     def over(
         starts: Array, tokens: int, longest: int, ops: Backend, layout: CacheLayout
@@ -33,10 +31,6 @@ class TextsContext(ForwardContext):
         pages = Pages(starts, lengths, jnp.minimum(table, blocks - 1))
         cache = Cache(layout, ops.reserve(layout.kv_caches(blocks)), [pages])
         return TextsContext(ops, starts[-1], cache)
-
-    @property
-    def reach(self) -> int:
-        return self.cache.pages[0].table.shape[1] * PAGE_TOKENS
 
     def attend(
         self,

@@ -1,5 +1,6 @@
 """From settings to a plan."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 
@@ -7,16 +8,22 @@ from msgspec.structs import replace
 
 from jaxinfer.checkpoint.bundle import Bundle
 from jaxinfer.config import Settings
+from jaxinfer.config.schema import Media
 from jaxinfer.config.speculative import check_speculative, companion_source
 from jaxinfer.distributed.compatibility import Loader
 from jaxinfer.distributed.topology import topology_of
+from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.loader.sources import open_model, open_proposal_head
 from jaxinfer.loader.stored_plans import stored
 from jaxinfer.loader.validation import check_shape, check_suits, with_adapters
 from jaxinfer.models.tower import MODALITIES
+from jaxinfer.multimodal.media_loader import MediaLoader
+from jaxinfer.multimodal.placeholders import Placeholders
 from jaxinfer.ops.selection import Faults, select_backend
+from jaxinfer.ops.store import device_bytes
 from jaxinfer.platform.device import Device, find_device
 from jaxinfer.quant import Floats
+from jaxinfer.quant.tensor import total_bytes
 from jaxinfer.runtime.encoders.conformer_plan import ConformerPlan, make_conformer_plan
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.planner import make_plan
@@ -27,6 +34,9 @@ from jaxinfer.spec_decode.selection import (
     with_backend,
     with_drafter,
 )
+from jaxinfer.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 _OPENER = Opener(open_model, open_proposal_head)
 
@@ -53,9 +63,29 @@ def plan_for(
         return make_plan(whole, engine, device, drafting, ranks, budgets, select)
 
     plan = without({})
+    if settings.model.vision is None and bundle.info.vision:
+        budgets["vision"] = settings.vision.memory_budget
+        try:
+            plan = _if_as_roomy(without({}), plan)
+        except (ConfigError, ModelError) as error:
+            log.warning("%s takes no pictures: %s", bundle.info.name, error)
+            del budgets["vision"]
     names = kernels_to_check(plan.ops, device)
     faults = agree(find_faults(Subject.of(plan, engine, budgets), plan.ops, names, device))
     return without(faults) if faults else plan
+
+
+def _if_as_roomy(seeing: Plan, blind: Plan) -> Plan:
+    """A tower that nobody asked for must work, and must cost text nothing."""
+    offloads = [
+        total_bytes(its.weights.arrays) - device_bytes(its.weights) for its in (seeing, blind)
+    ]
+    if seeing.max_context < blind.max_context or offloads[0] > offloads[1]:
+        raise ConfigError("its vision tower does not fit: set model.vision to make room for it")
+    if tokenizer := seeing.bundle.tokenizer_json:
+        towers = [(seeing.encoders.towers["vision"].network.config, 1)]
+        Placeholders(MediaLoader(towers, Media(), 1), Tokenizer(tokenizer))
+    return seeing
 
 
 def open_checkpoints(settings: Settings) -> dict[str, Bundle]:

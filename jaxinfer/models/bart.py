@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from numpy.typing import NDArray
 
 from jaxinfer.layers.basic import Embedding, LayerNorm
 from jaxinfer.layers.forward_context import ForwardContext
@@ -18,12 +17,12 @@ from jaxinfer.models.encoder_decoder import (
     EncoderDecoder,
     EncoderDecoderConfig,
     block_names,
+    blocks,
     common_fields,
 )
 from jaxinfer.models.family import Family
 from jaxinfer.models.names import Names
 from jaxinfer.models.task import Task
-from jaxinfer.quant.kv import PAGE_TOKENS
 
 _UNUSED_POSITIONS = 2  # at the start of BART's tables
 
@@ -68,9 +67,9 @@ class StoredPositions(nnx.Module):
 
 class Bart(EncoderDecoder, Replicated):
     def __init__(self, c: BartConfig) -> None:
-        super().__init__(c, norms_first=False)
+        super().__init__(c, blocks(c, norms_first=False, causal=True))
         self.scale = c.hidden_size**0.5 if c.scale_embedding else 1.0
-        self.encoder = Encoder(c, norms_first=False)
+        self.encoder = Encoder(blocks(c, norms_first=False, causal=False))
         self.source_positions, self.positions = (
             LearnedPositions(c)
             if c.learns_positions
@@ -80,13 +79,6 @@ class Bart(EncoderDecoder, Replicated):
             for is_stored in c.stored_positions
         )
         self.final_logits_bias = declare(("kernel", c.vocab_size))
-
-    def source_buckets(self, context: int, growth: int) -> tuple[int, ...]:
-        most = min(self.longest_source, context)
-        return tuple(sorted({min(PAGE_TOKENS * growth**power, most) for power in range(16)}))
-
-    def empty_source(self, tokens: int) -> NDArray[Any]:
-        return np.zeros(tokens, np.int32)
 
     def embed(self, ids: Array, step: ForwardContext) -> Array:
         return self.scale * super().embed(ids, step)

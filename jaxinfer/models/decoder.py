@@ -47,10 +47,16 @@ class DecoderConfig(Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("num_attention_heads is no multiple of num_key_value_heads")
-        width = self.rotary_dim or self.head_dim
+        width = self.rope_width
         tables = [field for field in structs.astuple(self.rope) if isinstance(field, tuple)]
-        if width > self.head_dim or any(2 * len(table) != width for table in tables):
+        if (self.rotary_dim or 0) > self.head_dim or any(
+            2 * len(table) != width for table in tables
+        ):
             raise ValueError("the RoPE factors do not match head_dim")
+
+    @property
+    def rope_width(self) -> int:
+        return self.rotary_dim or self.head_dim
 
     @property
     def hidden(self) -> Axis:
@@ -131,7 +137,7 @@ class DecoderStack(LanguageModel):
         return PagedKV(layer, c.num_key_value_heads, c.head_dim, c.windows[layer])
 
     def angles(self, rope: Rope, positions: Array, step: ForwardContext) -> Angles:
-        width = self.config.rotary_dim or self.config.head_dim
+        width = self.config.rope_width
         axes = self.rope_axes[: width // 2]
         followed = positions[np.array(axes)].T if axes else positions[0]
         return rope.angles_in(step, followed, width)

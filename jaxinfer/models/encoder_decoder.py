@@ -1,9 +1,10 @@
 """The original transformer: an encoder, and a decoder that also attends to its outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from flax import nnx
 from jax import Array
 from msgspec import Meta, Struct
@@ -91,11 +92,20 @@ class Block(nnx.Module):
         return add(x, self.final_layer_norm, lambda x: self.mlp(x, step))
 
 
+def blocks(c: EncoderDecoderConfig, *, norms_first: bool, causal: bool) -> list[Block]:
+    """The decoder's, or else the encoder's, which all have one passing cache."""
+    if causal:
+        heads, inner, layers = c.num_attention_heads, c.intermediate_size, c.num_hidden_layers
+    else:
+        heads, inner, layers = c.encoder_attention_heads, c.encoder_ffn_dim, c.encoder_layers
+    caches = (
+        PagedKV(n * causal, heads, c.hidden_size // heads, causal=causal) for n in range(layers)
+    )
+    return [Block(c, kv, inner, norms_first) for kv in caches]
+
+
 class Encoder(nnx.Module):
-    def __init__(self, c: EncoderDecoderConfig, *, norms_first: bool) -> None:
-        heads = c.encoder_attention_heads
-        kv = PagedKV(0, heads, c.hidden_size // heads, causal=False)
-        blocks = (Block(c, kv, c.encoder_ffn_dim, norms_first) for _ in range(c.encoder_layers))
+    def __init__(self, blocks: Iterable[Any]) -> None:
         self.layers = nnx.List(list(blocks))
 
     def through(self, x: Array, step: ForwardContext) -> Array:
@@ -107,15 +117,15 @@ class EncoderDecoder(LanguageModel):
 
     encoder: Encoder
 
-    def __init__(self, c: EncoderDecoderConfig, *, norms_first: bool) -> None:
+    def __init__(self, c: Any, blocks: Iterable[Any]) -> None:
+        """The config has those fields of `EncoderDecoderConfig` that are not about a block."""
         self.vocabulary, self.heads = c.vocab_size, c.num_attention_heads
         self.longest_source, self.longest_target = c.max_source_positions, c.max_position_embeddings
         source = self.longest_source + -self.longest_source % PAGE_TOKENS
         self.trained_context = source + self.longest_target
-        vocabulary, dim = ("vocabulary", c.vocab_size), c.hidden_size // self.heads
+        vocabulary = "vocabulary", c.vocab_size
         self.embed_tokens = Embedding(c.hidden, vocabulary)
-        caches = (PagedKV(layer, self.heads, dim) for layer in range(c.num_hidden_layers))
-        self.layers = nnx.List([Block(c, kv, c.intermediate_size, norms_first) for kv in caches])
+        self.layers = nnx.List(list(blocks))
         self.lm_head = None if c.tie_word_embeddings else Head(c.hidden, vocabulary)
 
     def check(self, ranks: Ranks) -> None:
@@ -128,11 +138,12 @@ class EncoderDecoder(LanguageModel):
         return [layer.self_attn.cache for layer in self.layers]
 
     def source_buckets(self, context: int, growth: int) -> tuple[int, ...]:
-        raise NotImplementedError
+        most = min(self.longest_source, context)
+        return tuple(sorted({min(PAGE_TOKENS * growth**power, most) for power in range(16)}))
 
     def empty_source(self, tokens: int) -> NDArray[Any]:
         """Zeros, in the shape that `encode` takes for so many outputs."""
-        raise NotImplementedError
+        return np.zeros(tokens, np.int32)
 
     def encode(self, values: Array, step: ForwardContext) -> Array:
         raise NotImplementedError

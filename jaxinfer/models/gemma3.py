@@ -55,7 +55,9 @@ class Gemma3(Decoder):
         return Layer(c, attention, GatedMLP(c.hidden, ("mlp", c.intermediate_size), gating=GEGLU))
 
     def kv(self, layer: int) -> PagedKV:
-        return replace(super().kv(layer), causal=not self.config.is_bidirectional)
+        return replace(
+            super().kv(layer), causal=not self.config.is_bidirectional, sees_pictures_whole=True
+        )
 
     def embed(self, ids: Array, step: ForwardContext) -> Array:
         return super().embed(ids, step) * self.config.hidden_size**0.5
@@ -99,7 +101,6 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
 
 SAFETENSORS_NAMES: Names = llama.SAFETENSORS_NAMES.extended(
     {},
-    unused=r"^(model\.)?(vision_tower|multi_modal_projector)\.",
     values={r"norm\.weight$": PLUS_ONE},
 )
 GGUF_NAMES: Names = llama.GGUF_NAMES.extended(
@@ -118,5 +119,6 @@ FAMILY: Family = Family(
     SAFETENSORS_NAMES,
     GGUF_NAMES,
     aliases=("gemma3_text", "gemma-embedding"),
+    tower="gemma3",
     classifier=last_token,
 )

@@ -1,6 +1,7 @@
 """Gemma 4: each layer has an input of its own, and the last ones read the KV of earlier ones.
 Some sizes have experts beside each MLP."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -37,6 +38,7 @@ class Gemma4Config(gemma3.Gemma3Config, frozen=True, kw_only=True):
     use_double_wide_mlp: bool  # in those
     hidden_size_per_layer_input: Count
     pad_token_id: Count
+    sees_pictures_whole: bool = False  # in the layers that have a window
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -44,6 +46,10 @@ class Gemma4Config(gemma3.Gemma3Config, frozen=True, kw_only=True):
             raise ValueError("num_attention_heads is no multiple of num_global_key_value_heads")
         if set(self.windows[: max(self.first_shared, 0)]) != set(self.windows):
             raise ValueError("num_kv_shared_layers leaves a kind of layer without a cache")
+
+    @property
+    def rope_width(self) -> int:
+        return self.global_head_dim
 
     @property
     def first_shared(self) -> int:
@@ -143,7 +149,7 @@ class Gemma4(gemma3.Gemma3, Replicated):
         c, window = self.config, self.config.windows[layer]
         owner = max(n for n in range(min(layer + 1, c.first_shared)) if c.windows[n] == window)
         if window:
-            return super().kv(owner)
+            return replace(super().kv(owner), sees_pictures_whole=c.sees_pictures_whole)
         return PagedKV(owner, c.num_global_key_value_heads, c.global_head_dim)
 
     @property
@@ -202,9 +208,8 @@ _KEPT |= {"hidden_size_per_layer_input": 256}
 
 
 def read_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Attention in both directions within an image matters only to the vision tower."""
     config = {"vocab_size": 262_144, "sliding_window": 512} | config
-    if config.get("use_bidirectional_attention") == "vision":
+    if is_vision := config.get("use_bidirectional_attention") == "vision":
         del config["use_bidirectional_attention"]
     fields = gemma3.read_config(config | {"rope_parameters": None})
     fields["windows"][-1] = None
@@ -220,6 +225,7 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
     ropes, (dim, heads) = config.get("rope_parameters") or _ROPES, _global_heads(config, fields)
     return fields | {
         "rope": ropes["full_attention"],
+        "sees_pictures_whole": is_vision,
         "window_rope": ropes["sliding_attention"],
         "global_head_dim": dim,
         "num_global_key_value_heads": heads,

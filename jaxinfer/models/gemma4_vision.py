@@ -39,7 +39,7 @@ from jaxinfer.models.tower import (
     Token,
     Tower,
     TowerKind,
-    padded,
+    packed_by_token,
     table,
 )
 
@@ -68,6 +68,7 @@ class GemmaVisionConfig(Struct, frozen=True):
     boi_token_id: Token = 255_999
     image_token_id: Token = 258_880
     eoi_token_id: Token = 258_882
+    use_bidirectional_attention: Literal["vision"] | None = None
 
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.num_key_value_heads:
@@ -136,6 +137,7 @@ class GemmaVision(Tower, Replicated):
     def __init__(self, config: GemmaVisionConfig) -> None:
         self.config = c = config
         self.most_tokens = self.least_tokens = c.max_soft_tokens
+        self.is_seen_whole = bool(c.use_bidirectional_attention)
         self.patches, hidden = c.pooling_kernel_size**2, ("hidden", c.hidden_size)
         self.input_proj = Linear(("pixels", 3 * c.patch_size**2), hidden)
         self.positions = Embedding(hidden, ("positions", 2 * c.position_embedding_size))
@@ -156,12 +158,7 @@ class GemmaVision(Tower, Replicated):
         return self.pack(np.zeros((0, self.input_proj.inputs[1]), np.uint8), (0, 0), tokens).inputs
 
     def pack(self, patches: NDArray[Any], sizes: Sequence[int], tokens: int) -> Packed:
-        """The patches go token by token, and the sizes are the rows and columns of those."""
-        side, most = self.config.pooling_kernel_size, tokens * self.patches
-        row, column, down, across = np.indices((*sizes, side, side), np.int32).reshape(4, -1)
-        places = np.stack([column * side + across, row * side + down], axis=1)
-        count = np.array(len(patches), np.int32)
-        return Packed((padded(patches, most), padded(places, most), count), np.arange(tokens))
+        return packed_by_token(patches, sizes, self.config.pooling_kernel_size, tokens)
 
     def __call__(self, inputs: Sequence[Array], step: LayerContext, layout: Any) -> Array:
         c, (patches, places, count) = self.config, inputs
@@ -191,7 +188,8 @@ def read_config(config: Fields, processors: Mapping[str, Fields]) -> Fields:
         | {
             "rope_theta": (own | table(own, "rope_parameters")).get("rope_theta"),
             "out_hidden_size": text.get("hidden_size"),
-            "use_bidirectional_attention": text.get("use_bidirectional_attention"),
+            "use_bidirectional_attention": (both := text.get("use_bidirectional_attention")),
+            "num_kv_shared_layers": text.get("num_kv_shared_layers") if both else None,
         }
     )
 
@@ -206,7 +204,7 @@ KIND: TowerKind = TowerKind(
     Names({"positions.weight": "position_embedding_table"}),
     fixed={
         "hidden_activation": "gelu_pytorch_tanh",
-        "use_bidirectional_attention": None,
+        "num_kv_shared_layers": 0,  # with attention to later tokens
         "do_resize": True,
         **BICUBIC,
     },

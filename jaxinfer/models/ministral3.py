@@ -79,4 +79,6 @@ FAMILY: Family = replace(
     model_type=Ministral,
     read_config=read_config,
 )
-WITH_TOWER: Family = replace(FAMILY, name="mistral3", read_config=_read_text_config)
+WITH_TOWER: Family = replace(
+    FAMILY, name="mistral3", read_config=_read_text_config, tower="pixtral"
+)

@@ -5,7 +5,7 @@ from importlib import import_module
 from jaxinfer.errors import ModelError
 from jaxinfer.models.family import Family
 from jaxinfer.models.task import Task
-from jaxinfer.models.tower import TowerKind
+from jaxinfer.models.tower import Modality, TowerKind
 
 _MODULES = [
     "llama",
@@ -13,6 +13,7 @@ _MODULES = [
     "mixtral",
     "ministral3",
     "smollm3",
+    "smolvlm",
     "olmo3",
     "granite",
     "nemotron_h",
@@ -31,16 +32,20 @@ _MODULES = [
     "qwen_vl",
     "gemma3",
     "gemma4",
+    "gemma4_unified",
     "glm5_next",
     "lfm2",
     "gpt2",
     "bart",
+    "t5",
     "bert",
     "modernbert",
     "whisper",
     "parakeet",
     "dflash",
     "qwen_vision",
+    "siglip",
+    "pixtral",
     "gemma4_vision",
     "gemma4_audio",
     "phi4_vision",
@@ -60,3 +65,9 @@ def find_family(name: object) -> Family:
     raise ModelError(
         f"the architecture {name!r} is not supported; jaxinfer runs {', '.join(FAMILIES)}"
     )
+
+
+def with_towers(modality: Modality) -> list[str]:
+    return [
+        n for n, its in FAMILIES.items() if (its.audio_tower if modality == "audio" else its.tower)
+    ]

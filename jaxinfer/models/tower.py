@@ -37,6 +37,7 @@ class Tower(nnx.Module):
     most_tokens: int  # of a frame
     least_tokens = 1  # that it is worth compiling for
     shrinks = False  # whether frames can be made smaller, to fit a budget
+    is_seen_whole = False  # whether the tokens of a frame attend to each other in the text model
     outputs = 1  # for each token: its embedding, and what is added after the first text layers
 
     @property
@@ -86,3 +87,12 @@ def table(fields: Mapping[str, Any], key: str) -> Fields:
 
 def padded(values: NDArray[Any], rows: int) -> NDArray[Any]:
     return np.pad(values, [(0, rows - len(values)), (0, 0)])
+
+
+def packed_by_token(patches: NDArray[Any], grid: Sequence[int], side: int, tokens: int) -> Packed:
+    """Patches that go token by token, with each one's column and row, and their number. The grid
+    has the rows and columns of tokens, each of which has so many patches along its side."""
+    row, column, down, across = np.indices((*grid, side, side), np.int32).reshape(4, -1)
+    places, most = np.stack([column * side + across, row * side + down], axis=1), tokens * side**2
+    count = np.array(len(patches), np.int32)
+    return Packed((padded(patches, most), padded(places, most), count), np.arange(tokens))

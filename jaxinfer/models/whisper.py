@@ -21,6 +21,7 @@ from jaxinfer.models.encoder_decoder import (
     EncoderDecoder,
     EncoderDecoderConfig,
     block_names,
+    blocks,
     common_fields,
 )
 from jaxinfer.models.family import Family
@@ -82,7 +83,7 @@ class AudioEncoder(Encoder, Replicated):
         self.conv1 = Linear(("kernel", 3 * c.num_mel_bins), c.hidden, bias=True)
         self.conv2 = Linear(("kernel", 3 * c.hidden_size), c.hidden, bias=True)
         self.embed_positions = Embedding(c.hidden, ("positions", c.max_source_positions))
-        super().__init__(c, norms_first=True)
+        super().__init__(blocks(c, norms_first=True, causal=False))
         self.layer_norm = LayerNorm(c.hidden, EPSILON)
 
     def __call__(self, mel: Array, step: ForwardContext) -> Array:
@@ -96,7 +97,7 @@ class AudioEncoder(Encoder, Replicated):
 class Whisper(EncoderDecoder):
     def __init__(self, c: WhisperConfig) -> None:
         self.config, self.encoder = c, AudioEncoder(c)
-        super().__init__(c, norms_first=True)
+        super().__init__(c, blocks(c, norms_first=True, causal=True))
         self.embed_positions = Embedding(c.hidden, ("positions", c.max_position_embeddings))
         self.norm = LayerNorm(c.hidden, EPSILON)
 

@@ -1,6 +1,7 @@
-"""Gemma 4's image and audio processors."""
+"""Gemma's image and audio processors."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -8,8 +9,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from jaxinfer.errors import MediaError
-from jaxinfer.models.gemma4_audio import MOST_TOKENS, GemmaAudioConfig
+from jaxinfer.models.gemma4_audio import MOST_TOKENS
+from jaxinfer.models.gemma4_unified import PixelsConfig, SamplesConfig
 from jaxinfer.models.gemma4_vision import GemmaVisionConfig
+from jaxinfer.models.siglip import SiglipConfig
+from jaxinfer.multimodal.images import patches_of
 from jaxinfer.multimodal.inputs import Frame
 from jaxinfer.multimodal.mel import mel_spectrogram
 from jaxinfer.multimodal.processor import MediaProcessor, PlaceholderRun, ProcessedMedia
@@ -19,7 +23,7 @@ _TOKEN_FRAMES = 4
 
 
 class GemmaImageProcessor(MediaProcessor):
-    config: GemmaVisionConfig
+    config: GemmaVisionConfig | PixelsConfig
     kinds = ("image",)
 
     @property
@@ -39,14 +43,21 @@ class GemmaImageProcessor(MediaProcessor):
         pixels = np.asarray(image.resize(size, Image.Resampling.BICUBIC))
         patches = pixels.reshape(rows, pooled, side, columns, pooled, side * 3)
         patches = patches.transpose(0, 3, 1, 4, 2, 5).reshape(-1, 3 * side**2)
-        frame = Frame(b"", "vision", patches, (rows, columns), rows * columns)
+        frame = Frame(
+            b"",
+            "vision",
+            patches,
+            (rows, columns),
+            rows * columns,
+            bool(c.use_bidirectional_attention),
+        )
         return ProcessedMedia(
             [frame], "{start}{image}{end}", [PlaceholderRun.plain(0, np.arange(frame.tokens))]
         )
 
 
 class GemmaAudioProcessor(MediaProcessor):
-    config: GemmaAudioConfig
+    config: Any  # of either of its towers for audio
     kinds = ("audio",)
 
     @property
@@ -62,13 +73,45 @@ class GemmaAudioProcessor(MediaProcessor):
         """One that is longer than the model takes becomes several of equal length."""
         if len(samples) < _WINDOW:
             raise MediaError("it is shorter than 20 ms")
-        clips = np.array_split(samples, -(-len(samples) // (MOST_TOKENS * _TOKEN_FRAMES * _HOP)))
-        mels = map(self._mel, clips)
-        frames = [Frame(b"", "audio", mel, (), -(-len(mel) // _TOKEN_FRAMES)) for mel in mels]
+        frames = self._frames(samples)
         runs = [PlaceholderRun.plain(n, np.arange(frame.tokens)) for n, frame in enumerate(frames)]
         return ProcessedMedia(frames, "{start}{audio}{end}" * len(frames), runs)
+
+    def _frames(self, samples: NDArray[np.float32]) -> list[Frame]:
+        clips = np.array_split(samples, -(-len(samples) // (MOST_TOKENS * _TOKEN_FRAMES * _HOP)))
+        mels = map(self._mel, clips)
+        return [Frame(b"", "audio", mel, (), -(-len(mel) // _TOKEN_FRAMES)) for mel in mels]
 
     def _mel(self, samples: NDArray[np.float32]) -> NDArray[np.float32]:
         frames = sliding_window_view(np.pad(samples[:-1], (_WINDOW // 2, 0)), _WINDOW)[::_HOP]
         windowed = frames * np.hanning(_WINDOW + 1)[:-1]
         return np.log(mel_spectrogram(windowed, _FFT, self.config.mel_bins, "htk", power=1) + 1e-3)
+
+
+class GemmaSamplesProcessor(GemmaAudioProcessor):
+    config: SamplesConfig
+
+    def _frames(self, samples: NDArray[np.float32]) -> list[Frame]:
+        width = self.config.audio_embed_dim
+        runs = np.pad(samples, (0, -len(samples) % width)).reshape(-1, width)
+        clips = np.array_split(runs, -(-len(runs) // MOST_TOKENS))
+        return [Frame(b"", "audio", clip, (), len(clip)) for clip in clips]
+
+
+class Gemma3Processor(MediaProcessor):
+    config: SiglipConfig
+    kinds = ("image",)
+
+    @property
+    def tokens(self) -> dict[str, str]:
+        """A GGUF lacks the token that transformers pads with, and no embedding of a pad is used."""
+        return {"start": "<start_of_image>", "image": "<pad>", "end": "<end_of_image>"}
+
+    def image(self, image: Image.Image) -> ProcessedMedia:
+        c, tokens = self.config, self.config.side**2
+        patches = patches_of(image.resize((c.image_size,) * 2, c.resample), c.patch_size)
+        frame, run = (
+            Frame(b"", "vision", patches, (), tokens, True),
+            PlaceholderRun.plain(0, np.arange(tokens)),
+        )
+        return ProcessedMedia([frame], "\n\n{start}{image}{end}\n\n", [run])

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from itertools import islice
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
 from jaxinfer.errors import Error, MediaError
@@ -74,3 +75,11 @@ def _narrowed(image: Image.Image) -> Image.Image:
     if (clear := image.info.get("transparency")) is not None:
         grey[levels == clear] = 255
     return Image.fromarray(grey)
+
+
+def patches_of(image: Image.Image, side: int, merged: int = 1) -> NDArray[np.uint8]:
+    """A row for each patch, colour by colour. They go by squares of so many to a side."""
+    rows, columns = (size // (side * merged) for size in (image.height, image.width))
+    pixels = np.asarray(image)[: rows * merged * side, : columns * merged * side]
+    squares = pixels.reshape(rows, merged, side, columns, merged, side, 3)
+    return squares.transpose(0, 3, 1, 4, 6, 2, 5).reshape(-1, 3 * side**2)

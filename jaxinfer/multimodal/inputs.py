@@ -14,6 +14,7 @@ class Frame(NamedTuple):
     patches: ndarray
     sizes: tuple[int, ...]  # for the tower's `pack`
     tokens: int
+    is_whole: bool = False  # its tokens attend to each other, so no step may end among them
 
 
 class MultiModalInputs(NamedTuple):

@@ -17,10 +17,17 @@ from jaxinfer.errors import MediaError
 from jaxinfer.multimodal import images, sources
 from jaxinfer.multimodal.audio import RATE, read_audio
 from jaxinfer.multimodal.cache import MediaCache
-from jaxinfer.multimodal.gemma import GemmaAudioProcessor, GemmaImageProcessor
+from jaxinfer.multimodal.gemma import (
+    Gemma3Processor,
+    GemmaAudioProcessor,
+    GemmaImageProcessor,
+    GemmaSamplesProcessor,
+)
 from jaxinfer.multimodal.phi import PhiAudioProcessor, PhiImageProcessor
+from jaxinfer.multimodal.pixtral import PixtralProcessor
 from jaxinfer.multimodal.processor import MediaProcessor, ProcessedMedia
 from jaxinfer.multimodal.qwen import QwenVisionProcessor
+from jaxinfer.multimodal.smolvlm import SmolProcessor
 from jaxinfer.multimodal.videos import Video
 from jaxinfer.platform.machine import usable_cores
 from jaxinfer.text.messages import Attachment
@@ -35,6 +42,11 @@ _PROCESSORS: dict[str, type[MediaProcessor]] = {
     "qwen3": QwenVisionProcessor,
     "gemma4 vision": GemmaImageProcessor,
     "gemma4 audio": GemmaAudioProcessor,
+    "gemma4 pixels": GemmaImageProcessor,
+    "gemma4 samples": GemmaSamplesProcessor,
+    "gemma3": Gemma3Processor,
+    "idefics3": SmolProcessor,
+    "pixtral": PixtralProcessor,
     "phi4 vision": PhiImageProcessor,
     "phi4 audio": PhiAudioProcessor,
 }

@@ -24,6 +24,7 @@ class Pages(NamedTuple):
     lengths: Array  # [rows] context lengths, those tokens included
     table: Array  # [rows, pages] the block of the KV cache that holds each page
     is_trial: Array | None = None  # [rows] int32. Such a row leaves recurrent states as they were
+    ahead: Array | None = None  # [tokens] how many that follow it each sees too, within a picture
 
     def rows_of(self, tokens: Array) -> Array:
         """Padding belongs to the last row."""

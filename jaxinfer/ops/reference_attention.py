@@ -48,9 +48,13 @@ def paged_attention(
     tiles = QueryTiles.cut(q, pages, kv_cache.shape[1], most, causal=params.causal)
     (count, kv_heads, height, dim), window = tiles.queries.shape, params.window or 2**30
     ahead = 0 if params.causal else params.ahead
+    last, own = (tiles.first + height - 1) // tiles.group, None
     if ahead:
-        last = (tiles.first + height - 1) // tiles.group
         tiles = tiles._replace(seen=jnp.minimum(tiles.seen, last + 1 + ahead))
+    if pages.ahead is not None:
+        own = tiles.spread(pages.ahead, pages.starts[-1])
+        reached = (tiles.first[:, None] + jnp.arange(height)) // tiles.group + 1 + own
+        tiles = tiles._replace(seen=jnp.minimum(pages.lengths[tiles.row], reached.max(axis=1)))
     each = min(
         max(_FEWEST_SPANS, min(count, 2 * len(q) * tiles.group // height)),
         max(1, _PASS_FLOATS // (kv_heads * _SPAN * (2 * dim + height))),
@@ -70,7 +74,8 @@ def paged_attention(
         is_held = (key[:, None] < seen) & (key[:, None] > first // tiles.group - window)
         values = jnp.where(is_held, values, 0)  # as 0 * NaN is NaN
         scores = _einsum("nhqd,nhsd->nhqs", tiles.queries[spans.tile], keys) * params.scale
-        visible = (key < seen) & (key > query - window) & (ahead is None or key <= query + ahead)
+        more = ahead if own is None else own[spans.tile, None, :, None]
+        visible = (key < seen) & (key > query - window) & (more is None or key <= query + more)
         if bias is not None:
             within = (first + jnp.arange(height)[:, None]) % tiles.group
             head = jnp.arange(kv_heads)[:, None, None] * tiles.group + within

@@ -103,6 +103,16 @@ class QueryTiles(NamedTuple):
     def group(self) -> int:
         return self.places.shape[1]
 
+    def spread(self, by_token: Array, count: Array) -> Array:
+        """[tiles, height], with each query's token's number, and zeros for padding."""
+        tiles, _, height, _ = self.queries.shape
+        is_real = jnp.arange(len(by_token))[:, None] < count
+        places, zeros = (
+            jnp.where(is_real, self.places, tiles * height),
+            jnp.zeros(tiles * height, int),
+        )
+        return zeros.at[places].set(by_token[:, None], mode="drop").reshape(tiles, height)
+
     def join(self, results: Array) -> Array:
         """From the shape of `queries` back to [tokens, heads, dim]."""
         _, kv_heads, _, dim = results.shape

@@ -46,6 +46,7 @@ class Chunk:
     before: Sequence[int] = ()  # the last `RECENT_TOKENS` tokens before it
     is_long: bool = False  # whether its sequence is past the model's short context
     keeps_hidden_states: bool = False  # of the tokens that need logits
+    trailing: int = 0  # tokens after those, which they attend to. The next chunk has them again
     adp_group: int = 0  # with `adp`, the group of ranks that has its cache. A step's are in order
     placeholders: tuple[PlaceholderRange, ...] = ()
     positions: ndarray | None = None  # [axes, tokens] for RoPE, in a prompt with frames
@@ -67,7 +68,7 @@ class Chunk:
 
     @property
     def logits_positions(self) -> range:
-        return range((end := self.end) - self.num_logits, end)
+        return range((end := self.end - self.trailing) - self.num_logits, end)
 
 
 class Copy(NamedTuple):

@@ -36,7 +36,7 @@ class Batch(NamedTuple):
     following: Any  # [rows]
     adp_groups: Any  # [rows]
     adapters: Any  # [tokens]
-    is_seen: Any  # [tokens] whether it stands for part of a frame
+    is_seen: Any  # [tokens] 0 for text. For a frame's, 1 more than the later tokens that it sees
     logits_indices: Any  # [logits] the tokens whose logits are computed
     num_logits: Any  # []
 
@@ -73,14 +73,15 @@ class BatchShape(NamedTuple):
         if self.has_source:
             batch.sources[:rows] = [chunk.source.length if chunk.source else 0 for chunk in chunks]
         wanted = np.array([chunk.num_logits for chunk in chunks])
-        indices = _ranges(ends - wanted, wanted)
+        indices = _ranges(ends - wanted - [chunk.trailing for chunk in chunks], wanted)
         batch.logits_indices[: len(indices)], batch.num_logits[...] = indices, len(indices)
         self._place_tables(chunks, batch.tables)
         for row, chunk in enumerate(chunks):
             if chunk.positions is not None:
                 batch.positions[:, batch.starts[row] : ends[row]] = chunk.positions
             for placeholder in chunk.placeholders:
-                batch.is_seen[batch.starts[row] + placeholder.at] = 1
+                later = np.arange(len(placeholder.at))[::-1] * placeholder.frame.is_whole
+                batch.is_seen[batch.starts[row] + placeholder.at] = 1 + later
         return flat
 
     def _place_tables(self, chunks: Sequence[Chunk], padded: NDArray[np.int32]) -> None:
@@ -148,6 +149,7 @@ def forward(
         is_seen = batch.is_seen[:, None] > 0
         seen, *deep = (jnp.where(is_seen, out, 0) for out in staged[: len(ids)].swapaxes(0, 1))
         x, step = jnp.where(is_seen, seen, x), replace(step, additions=deep)
+        step = replace(step, ahead=jnp.maximum(batch.is_seen - 1, 0))
     outputs = model(x, batch.positions, step)
     head = replace(step, count=batch.num_logits, adapters=None)
     return model.logits(outputs[-1][batch.logits_indices], head), [x, *outputs]

@@ -71,6 +71,12 @@ def make_plan(
 
     context, adp_groups = _context(settings, model, bundle.info.name, speculation), ranks.adp
     buckets = _buckets(settings, device, adp_groups, context, speculation.tokens)
+    whole = max((its.most_tokens for its in towers.values() if its.is_seen_whole), default=0)
+    if buckets.max_tokens // adp_groups < min(whole, context):
+        raise ConfigError(
+            f"engine.prefill_chunk must be at least {whole * adp_groups}, as {bundle.info.name} "
+            "reads a picture in one step"
+        )
     how = {"is_cpu": is_cpu, "is_exact": is_exact}
     encoders = Encoders(
         towers={

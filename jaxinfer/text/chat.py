@@ -7,9 +7,15 @@ from typing import Any
 from jaxinfer.config import Options
 from jaxinfer.config.nesting import check_nesting
 from jaxinfer.errors import RequestError
+from jaxinfer.text import harmony
 from jaxinfer.text.controls import MARK, MARK_IN_JSON, Defuser, is_markup
 from jaxinfer.text.fitting import Turn, fitted
-from jaxinfer.text.messages import REASONING_FIELDS, trim_parts
+from jaxinfer.text.messages import (
+    REASONING_FIELDS,
+    attachment_first,
+    trim_parts,
+    without_space_before,
+)
 from jaxinfer.text.reasoning import Tags
 from jaxinfer.text.template import ChatTemplate
 from jaxinfer.text.template_capabilities import TemplateCapabilities
@@ -60,6 +66,9 @@ class ChatFormat:
         ]
         if self._capabilities.trims_parts:
             turns = [turn | {"content": trim_parts(turn["content"])} for turn in turns]
+        if self._capabilities.puts_picture_first:
+            turns = [turn | {"content": attachment_first(turn["content"])} for turn in turns]
+        contents = [turn["content"] for turn in turns]
         if options.preserve_thinking is False:
             turns = self._without_past_reasoning(turns)
         if tools:
@@ -79,6 +88,8 @@ class ChatFormat:
                 and self.tags.state_after(text) == "reasoning"
             ):
                 text += f"\n{self.tags.closing}\n\n"
+        if self._capabilities.drops_space_before_picture:
+            text = without_space_before(text, contents)
         return text.replace(MARK_IN_JSON, MARK)
 
     @cached_property
@@ -89,6 +100,8 @@ class ChatFormat:
     def _own(self) -> Defuser:
         """The model's earlier turns, and instructions for it, may hold its reasoning and calls."""
         markers = "".join([*(self.tags or ()), *(self.style.markers if self.style else ())])
+        if self.tags == harmony.TAGS:  # which also begin and end turns
+            return self._any
         return Defuser([spelling for spelling in self._controls if spelling not in markers])
 
     def _variables(self, options: Options) -> dict[str, Any]:
@@ -109,7 +122,9 @@ class ChatFormat:
                 raise RequestError(f"chat_template_kwargs.{name} conflicts with the request")
         variables = ours | self._any(options.chat_template_kwargs)
         if "reasoning_effort" in ours:
-            nearest = self._capabilities.nearest_effort(ours["reasoning_effort"])
+            nearest = self._capabilities.nearest_effort(
+                ours["reasoning_effort"], harmony.EFFORTS if self.tags == harmony.TAGS else None
+            )
             return variables | {"reasoning_effort": nearest}
         return variables
 

@@ -21,11 +21,21 @@ def fitted(turns: Sequence[Turn], template: TemplateCapabilities, style: Style) 
     roles = [turn["role"] for turn in turns]
     if any(len(turn.get("tool_calls", ())) > 1 for turn in turns):
         turns = turns if template.takes_parallel_calls else list(_call_by_call(turns))
+    if any(map(_has_all_three, turns)) and template.refuses_text_beside_reasoning:
+        turns = [_text_as_reasoning(turn) if _has_all_three(turn) else turn for turn in turns]
     if "tool" in roles:
         turns = _with_results(turns, template)
     if not _alternates(turns) and template.needs_alternation:
         turns = _alternating(turns)
     return [_with_calls(turn, template, style) for turn in turns]
+
+
+def _has_all_three(turn: Turn) -> bool:
+    return all(turn.get(key) for key in ("content", "thinking", "tool_calls"))
+
+
+def _text_as_reasoning(turn: Turn) -> Turn:
+    return turn | {"content": "", "thinking": f"{turn['thinking']}\n\n{turn['content']}"}
 
 
 def joined(role: str, turns: Sequence[Turn]) -> Turn:

@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxinfer.config.nesting import check_nesting
@@ -35,6 +35,18 @@ def trim_parts(content: str) -> str:
     if len(pieces := ATTACHED.split(content)) == 1:
         return content
     return _MARK.join(piece.strip() for piece in pieces)
+
+
+def attachment_first(content: str) -> str:
+    """If it is a text and then one attachment."""
+    text, *rest = ATTACHED.split(content)
+    return content[len(text) :] + text if rest[1:] == [""] else content
+
+
+def without_space_before(text: str, contents: Iterable[str]) -> str:
+    """Of those contents that begin with an attachment."""
+    firsts = {found[0] for content in contents if (found := ATTACHED.match(content))}
+    return re.sub(f" ({ATTACHED.pattern})", lambda its: its[its[1] in firsts], text)
 
 
 def media_in(part: object) -> tuple[str, Any] | None:

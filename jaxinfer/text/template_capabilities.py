@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, get_args
@@ -14,6 +15,7 @@ from jaxinfer.text.template import ChatTemplate
 _SYSTEM = {"role": "system", "content": "PROBE-SYSTEM"}
 _USER = {"role": "user", "content": "PROBE-USER"}
 _REPLY = {"role": "assistant", "content": "PROBE-REPLY"}
+_PICTURE, _TEXT = {"type": "image"}, {"type": "text", "text": "PROBE-USER"}
 _SHORT_ID = "PROBE0001"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": ""}}}
 PROBE_TOOL = {"name": "probe", "description": "PROBE-TOOL", "parameters": _PARAMETERS}
@@ -76,6 +78,20 @@ class TemplateCapabilities:
         return "PROBE-APROBE-B" in self._render([_USER | {"content": parts}])
 
     @cached_property
+    def drops_space_before_picture(self) -> bool:
+        """If that begins a turn, as in SmolVLM's."""
+        head = self._render([_USER]).partition("PROBE-USER")[0]
+        shown = self._render([_USER | {"content": [_PICTURE, _TEXT]}])
+        return head.endswith(" ") and shown.startswith(head[:-1]) and not shown.startswith(head)
+
+    @cached_property
+    def puts_picture_first(self) -> bool:
+        """In a turn of one text and one picture, as Mistral's do."""
+        orders = [_PICTURE, _TEXT], [_TEXT, _PICTURE], [_TEXT]
+        before, after, alone = (self._render([_USER | {"content": its}]) for its in orders)
+        return before == after != alone
+
+    @cached_property
     def tool_listing(self) -> str:
         """A prompt with a tool, if it shows that."""
         return text if "PROBE-TOOL" in (text := self._render([_USER], tools=_TOOLS)) else ""
@@ -115,11 +131,17 @@ class TemplateCapabilities:
         turns = [_USER, self._call(self.call_form, count=2), _RESULT, _RESULT]
         return not self.call_form or self._render(turns, tools=_TOOLS).count("PROBE-VALUE") > 1
 
-    def nearest_effort(self, effort: str) -> str:
-        """Of those that it takes. Between two, the higher."""
+    @cached_property
+    def refuses_text_beside_reasoning(self) -> bool:
+        """In a turn with a call, as gpt-oss's does."""
+        both = self._call(self.call_form) | {"content": "PROBE-REPLY", "thinking": "PROBE-THOUGHT"}
+        return bool(self.call_form) and not self._render([_USER, both, _RESULT], tools=_TOOLS)
+
+    def nearest_effort(self, effort: str, known: Collection[str] | None = None) -> str:
+        """Of those that it takes, unless they are known. Between two, the higher."""
         rank = _EFFORTS.index(effort)
         nearest = sorted(_EFFORTS, key=lambda other: abs(_EFFORTS.index(other) - rank - 0.25))
-        return next((other for other in nearest if other in self._efforts), effort)
+        return next((other for other in nearest if other in (known or self._efforts)), effort)
 
     @cached_property
     def _efforts(self) -> list[str]:

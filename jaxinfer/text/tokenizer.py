@@ -50,6 +50,11 @@ class Tokenizer:
         except (OverflowError, TypeError):
             raise RequestError("decode takes a list of token ids") from None
 
+    @cached_property
+    def _tidies(self) -> bool:
+        """Whether a space goes once punctuation follows it, by `clean_up_tokenization_spaces`."""
+        return bool(decoder := self._inner.decoder) and decoder.decode(["a", " ."]) == "a."
+
     def _is_special(self, token: int) -> bool:
         return token in self._added and self._added[token].special
 
@@ -168,6 +173,8 @@ class Detokenizer:
             return ""
         self._window.append(token)
         whole, held = self._decode(), len(self._window) - self._settled
+        if self._tokenizer._tidies and whole.endswith((" ", " '")) and held < _MOST_HELD:
+            return ""
         if not whole.endswith("\ufffd") or (held >= _MOST_HELD and not self._is_cut_short()):
             return self._release(whole)
         return self._release_all_but_last(whole) if held >= 2 * _MOST_HELD else ""

@@ -9,10 +9,12 @@ import tokenizers
 
 import jaxinfer
 from jaxinfer.config import Options
-from jaxinfer.converters.gguf import keys, projector, reader
+from jaxinfer.converters.gguf import keys, reader
 from jaxinfer.converters.gguf.architectures import ARCHITECTURES
 from jaxinfer.converters.gguf.config import read_config
 from jaxinfer.converters.gguf.header import Header, read_header
+from jaxinfer.converters.gguf.projectors import qwen
+from jaxinfer.converters.gguf.projectors.file import Projector
 from jaxinfer.converters.gguf.rope import ROPE_TABLES
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
 from jaxinfer.frontend.params import sampling_params
@@ -49,28 +51,24 @@ HARMLESS = {
         tokenizer.ggml.token_type_count tokenizer.ggml.remove_extra_whitespaces
         tokenizer.ggml.precompiled_charsmap tokenizer.rwkv.world
     """,
-    "Qwen's towers fix it, whatever the converter copies from their text model": """
+    "each tower fixes it, whatever the converter writes": """
         clip.vision.attention.layer_norm_epsilon
+    """,
+    "transformers has no such setting, and llama.cpp's converter writes what the family implies": """
+        @.decoder_start_token_id @.rope.scaling.yarn_ext_factor clip.audio.*
     """,
     "llama.cpp reads them only for architectures and towers that we refuse": """
         @.activation_sparsity_scale @.altup.* @.attention.clamp_kqv @.attention.decay_lora_rank
         @.attention.gate_lora_rank @.attention.group_norm_epsilon @.attention.group_norm_groups
-        @.attention.iclr_lora_rank @.attention.indexer.* @.attention.key_length_mla
-        @.attention.kv_lora_rank @.attention.max_alibi_bias @.attention.output_scale
-        @.attention.q_lora_rank @.attention.relative_buckets_count @.attention.scale
-        @.attention.shared_kv_layers @.attention.temperature_length @.attention.temperature_scale
-        @.attention.value_length_mla @.attention.value_residual_mix_lora_rank
-        @.attn_logit_softcapping @.convnext.* @.decoder_block_count @.decoder_start_token_id
-        @.embedding_length_per_layer_input @.embedding_scale @.expert_chunk_feed_forward_length
-        @.expert_gating_func @.expert_group_scale @.expert_shared_count @.expert_weights_norm
-        @.expert_weights_scale @.experts_per_group @.features_length @.interleave_moe_layer_step
-        @.kda.head_dim @.leading_dense_block_count @.logit_scale @.moe_every_n_layers
-        @.moe_latent_size @.posnet.* @.rescale_every_n_layers @.residual_scale @.rope.scaling.alpha
-        @.rope.scaling.yarn_ext_factor @.rope.scaling.yarn_log_multiplier @.router_logit_softcapping
-        @.ssm.dt_b_c_rms @.swiglu_clamp_exp @.swiglu_clamp_shexp @.swin_norm @.time_decay_extra_dim
+        @.attention.iclr_lora_rank @.attention.indexer.* @.attention.max_alibi_bias
+        @.attention.output_scale @.attention.temperature_length
+        @.attention.value_residual_mix_lora_rank @.attn_logit_softcapping @.convnext.*
+        @.expert_chunk_feed_forward_length @.expert_group_scale @.experts_per_group
+        @.features_length @.interleave_moe_layer_step @.kda.head_dim @.posnet.*
+        @.rescale_every_n_layers @.rope.scaling.alpha @.router_logit_softcapping @.ssm.dt_b_c_rms
+        @.swiglu_clamp_exp @.swiglu_clamp_shexp @.swin_norm @.time_decay_extra_dim
         @.time_mix_extra_dim @.token_shift_count @.use_parallel_residual @.wkv.head_size
-        clip.audio.* clip.vision.preproc_image_size clip.vision.preproc_max_tiles
-        clip.vision.preproc_min_tiles clip.vision.projector.scale_factor clip.vision.sam.*
+        clip.vision.preproc_max_tiles clip.vision.preproc_min_tiles clip.vision.sam.*
         clip.vision.wa_layer_indexes diffusion.shift_logits xielu.*
     """,
 }
@@ -78,6 +76,7 @@ HARMLESS = {
 TESTED_ELSEWHERE = """
     general.alignment split.* clip.projector_type clip.vision.projector_type clip.use_gelu
     clip.use_silu @.rope.dimension_sections tokenizer.chat_template.{name}
+    clip.vision.preproc_image_size clip.vision.projector.scale_factor
 """
 
 
@@ -117,9 +116,12 @@ def keys_that_we_look_at(header, monkeypatch):
     monkeypatch.setattr(Header, "get", noting)
     reader.read_gguf(header.path)
     read_vocabulary(replace(header, metadata=header.metadata | {"tokenizer.ggml.model": "llama"}))
-    projector._fields(header)
+    qwen._fields(projector := Projector(header, header, "vision"))
+    projector.sizes()
     for name in ARCHITECTURES:
-        read_config(header, name)
+        read_config(
+            replace(header, metadata=header.metadata | {f"{name}.expert_gating_func": 2}), name
+        )
         asked |= {key for key, _, _ in keys._limits(header, name)}
     owners = {*ARCHITECTURES, "llama"}
     return {f"@.{key.partition('.')[2]}" if key.split(".")[0] in owners else key for key in asked}

@@ -6,7 +6,7 @@ import pytest
 import jaxinfer
 from tests.models.test_families import CASES, assert_matches
 from tests.support.oracle import load_oracle
-from tests.support.tiny import edit_json, save_tiny
+from tests.support.tiny import edit_json, fill_vocabulary, save_tiny
 
 # What the published configs have and the converter needs, but transformers no longer writes.
 PUBLISHED = {
@@ -16,11 +16,13 @@ PUBLISHED = {
     "minimax_m2": {"scoring_func": "sigmoid"},
     "granitemoehybrid": {"layer_types": ["mamba", "attention", "mamba"]},
     "phi3": {"original_max_position_embeddings": 512, "partial_rotary_factor": 0.75},
+    "gpt2": {"n_ctx": 512},
     "lfm2": {"block_ff_dim": 96},
 }
-CONVERTED = """llama, llama3 rope, qwen2 yarn, qwen3, qwen3_moe, qwen3_5, qwen3_5_moe, phi3, gpt2, lfm2,
-    gemma3, gemma4, gemma4 experts, mixtral, ministral3, smollm3, olmo3, granite, granitemoehybrid,
-    nemotron_h, gpt_oss, deepseek_v3, glm4_moe_lite, glm4_moe, minimax_m2, lfm2_moe, qwen3_next"""
+CONVERTED = """llama, llama3 rope, qwen2 yarn, qwen3, qwen3_moe, qwen3_5, qwen3_5_moe, phi3, gpt2,
+    lfm2, gemma3, gemma4, gemma4 experts, mixtral, ministral3, smollm3, olmo3, granite,
+    granitemoehybrid, nemotron_h, gpt_oss, deepseek_v3, glm4_moe_lite, glm4_moe, minimax_m2,
+    lfm2_moe, qwen3_next"""
 IN_CI = "gemma4", "gpt_oss", "deepseek_v3", "nemotron_h"
 
 
@@ -31,6 +33,7 @@ def test_logits_and_weights(tmp_path, llama_convert, case):
     folder = save_tiny(tmp_path / "model", family, **config)
     oracle, weights = load_oracle(folder), dict(jaxinfer.read_weights(folder))
     edit_json(folder / "config.json", **PUBLISHED.get(family, {}))
+    fill_vocabulary(folder)
     path = llama_convert(folder, tmp_path / "model.gguf")
     assert_matches(path, oracle)
     found = dict(jaxinfer.read_weights(path))

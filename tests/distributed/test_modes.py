@@ -20,7 +20,7 @@ from tests.support import drafters
 from tests.support.adapters import save_adapter
 from tests.support.gguf_files import Type, llama_quantize, save_gguf
 from tests.support.oracle import load_oracle, oracle_greedy, oracle_logits, random_ids
-from tests.support.tiny import FLAGSHIPS, HYBRIDS, save_tiny
+from tests.support.tiny import FLAGSHIPS, HYBRIDS, OTHERS, save_tiny
 
 pytestmark = pytest.mark.usefixtures("hasty")
 
@@ -29,7 +29,7 @@ GREEDY = {"max_tokens": 12, "ignore_eos": True, "temperature": 0}
 IDS = random_ids(150)
 PROMPTS = [random_ids(n, seed=n) for n in (70, 5, 90)]
 NINE_AND_THREE = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 16}
-MODELS = HYBRIDS | FLAGSHIPS
+MODELS = HYBRIDS | FLAGSHIPS | OTHERS
 MODELS |= {
     "llama": (
         "llama",
@@ -85,6 +85,14 @@ exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
         exhaustive("glm5_next", {"adp": 2, "pp": 2}, {"kernels": "reference"}),
         exhaustive("gemma4", {}, {}),
         ("gemma4", {"tp": 4, "adp": 2}, {}),
+        ("gpt_oss", {"tp": 4, "ep": 2}, {}),
+        exhaustive("gpt_oss", {"adp": 2}, {"kernels": "reference", "host_experts": 2}),
+        exhaustive("deepseek_v3", {"tp": 4, "adp": 2}, {}),
+        ("granitemoehybrid", {"tp": 4, "adp": 2}, {}),
+        exhaustive("nemotron_h", {"tp": 2, "pp": 2}, {}),
+        exhaustive("nemotron_h", {"tp": 4}, {}),
+        exhaustive("minimax_m2", {"tp": 4}, {}),
+        exhaustive("olmo3", {"tp": 4, "adp": 2}, {}),
     ],
     ids=named,
 )

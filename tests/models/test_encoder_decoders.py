@@ -1,9 +1,10 @@
-"""BART and Marian against transformers."""
+"""BART, Marian and T5 against transformers."""
 
 import functools
 import io
 import json
 import shutil
+from itertools import product
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import torch
 import transformers
 
 import jaxinfer
+from tests.conftest import downloaded
 from tests.support.oracle import random_ids
 from tests.support.tiny import byte_tokenizer
 
@@ -34,13 +36,25 @@ def saved(tmp_path_factory):
         sizes |= (
             {"scale_embedding": True, "activation_function": "swish"} if family == "marian" else {}
         )
+        if is_t5 := family.endswith("t5"):
+            sizes = {"d_model": 64, "vocab_size": 261, "d_kv": 32, "d_ff": 96, "num_heads": 3}
+            sizes |= {"num_layers": 2, "relative_attention_max_distance": 40}
+            sizes |= (
+                {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+                if family == "flan-t5"
+                else {}
+            )
         ids = {"decoder_start_token_id": START, "eos_token_id": END, "pad_token_id": 258}
-        config = transformers.AutoConfig.for_model(family, forced_eos_token_id=None, **sizes, **ids)
+        config = transformers.AutoConfig.for_model(
+            "t5" if is_t5 else family, forced_eos_token_id=None, **sizes, **ids
+        )
         model = transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
         for name, weight in model.state_dict().items():
             if family == "bart" or "embed_positions" not in name:
                 is_scale = "norm" in name and name.endswith("weight")
-                weight.normal_(is_scale, 0.1 if weight.ndim == 1 else 0.2)
+                weight.normal_(
+                    is_scale, 0.1 if weight.ndim == 1 or (is_t5 and ".q." in name) else 0.2
+                )
         model.save_pretrained(folder := tmp_path_factory.mktemp(family))
         byte_tokenizer().save(str(folder / "tokenizer.json"))
         return folder, model
@@ -71,8 +85,24 @@ def reply_of(model, source, count=70, **options):
         ("marian", {"distributed": {"nodes": [{"id": 0}]}}),
         ("bart", {"speculative": {"backend": "ngram"}}),
         ("marian", {"context_capacity": 6 * 64 * 1024, "max_context": 320}),
+        ("flan-t5", {}),
+        pytest.param("t5", {"kernels": "reference"}, marks=pytest.mark.exhaustive),
+        pytest.param("t5", {"distributed": {"parallel": {"tp": 2}}}, marks=pytest.mark.exhaustive),
+        pytest.param("t5", {"speculative": {"backend": "ngram"}}, marks=pytest.mark.exhaustive),
     ],
-    ids=["bart", "marian", "plain XLA", "tp", "a worker", "ngram", "a small pool"],
+    ids=[
+        "bart",
+        "marian",
+        "plain XLA",
+        "tp",
+        "a worker",
+        "ngram",
+        "a small pool",
+        "flan-t5",
+        "t5 on XLA",
+        "t5 divided",
+        "t5 ngram",
+    ],
 )
 def test_a_batch_is_answered_and_scored_as_by_transformers(saved, family, how):
     folder, model = saved(family)
@@ -158,3 +188,26 @@ def test_the_real_bart_gives_transformers_summary():
     ids = model.generate(**tokenizer(text, return_tensors="pt"))[0]
     with load(name) as llm:
         assert llm.generate(text).text == tokenizer.decode(ids, skip_special_tokens=True)
+
+
+@pytest.mark.exhaustive(when=lambda name, form: (name, form) != ("google/flan-t5-small", "folder"))
+@pytest.mark.parametrize("form", ["folder", "gguf"])
+@pytest.mark.parametrize("name", ["google/flan-t5-small", "google-t5/t5-small"])
+def test_a_real_t5_writes_what_it_does_in_transformers(request, tmp_path, name, form):
+    source = folder = downloaded(name, "spiece.model")
+    if form == "gguf":
+        source = request.getfixturevalue("llama_convert")(folder, tmp_path / "t5.gguf")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    texts = ["translate English to German: The house is wonderful, and it's 25 years old."]
+    texts += [
+        "summarize: " + "The council met on Monday to discuss the new bridge over the river. " * 15
+    ]
+    with load(source, max_context=512) as llm:
+        for text, beams in product(
+            texts, [1, 4] if form == "folder" else [1]
+        ):  # a GGUF scores beams otherwise
+            ids = reply_of(model, tokenizer(text).input_ids, 24, num_beams=beams, eos_token_id=1)
+            out = llm.generate(text, max_tokens=24, num_beams=beams, temperature=0)
+            assert out.token_ids == ids
+            assert form == "gguf" or out.text == tokenizer.decode(ids, skip_special_tokens=True)

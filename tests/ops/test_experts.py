@@ -56,7 +56,7 @@ def test_tokens_are_grouped_by_expert_in_their_order(ops, experts, shape, count,
         (Float8(), 64, 160, 1, 1, Gating(limit=0.01)),
         (NVFP4(), 288, 64, 150, 141, Gating()),
         (Affine(4, 32, 8, has_min=True), 256, 256, 8, 5, Gating()),
-        (Table("mxfp4"), 96, 64, 8, 5, Gating("quick_gelu", 0.02, shift=1.0)),  # with biases
+        (Table("mxfp4"), 96, 64, 8, 5, Gating("quick_gelu", 1.0, shift=1.0)),  # with biases
         (Float8(), 64, 96, 8, 5, Gating("relu")),  # with no gate
     ],
     ids=lambda value: getattr(value, "name", None),
@@ -79,7 +79,7 @@ def test_mix_experts_reads_only_the_chosen(ops, format, hidden, inner, bucket, c
     shares = random.uniform(size=ids.shape).astype(np.float32)
     x[count:], ids[count:] = np.nan, 2**30
 
-    biases = [random.normal(0, 0.02 * gating.shift, shape[:2]).astype("f") for shape in shapes]
+    biases = [random.normal(0, gating.shift, shape[:2]).astype("f") for shape in shapes]
     flat = [bias.ravel() for bias in biases if gating.shift]
 
     out, own = (

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -23,6 +24,9 @@ def running():
 
         def convert(folder, path, *, mmproj=False, kind="f32"):
             flags = [folder, "--outfile", path, "--outtype", kind, *["--mmproj"] * mmproj]
+            flags += ["--no-mtp"] * bool(
+                re.search("qwen3_(5|next)", (folder / "config.json").read_text()) and not mmproj
+            )
             print(json.dumps(list(map(str, flags))), file=child.stdin, flush=True)
             assert not (error := json.loads(child.stdout.readline())), error
             return path
@@ -50,7 +54,8 @@ def _serve():
         sys.argv[1:], error = json.loads(line), None
         config = json.loads(Path(sys.argv[1], "config.json").read_text())
         try:
-            kind = conversion.get_model_class(config["architectures"][0])
+            name = conversion.get_model_architecture(config, conversion.ModelType.TEXT)
+            kind = conversion.get_model_class(name)
             is_tiny = config.get("text_config", config).get("vocab_size", 0) < 1000
             with pytest.MonkeyPatch.context() as patch:
                 for each in (kind, *vars(kind).values()) if is_tiny else ():

@@ -20,6 +20,15 @@ def processor_of(folder):
             t.Gemma4AudioFeatureExtractor.from_pretrained(folder),
         )
         return t.Gemma4Processor(audio, image, tokenizer, t.Gemma4VideoProcessor())
+    if family == "gemma4_unified":
+        image = t.Gemma4UnifiedImageProcessor.from_pretrained(folder)
+        parts = t.Gemma4UnifiedAudioFeatureExtractor(), image, tokenizer
+        return t.Gemma4UnifiedProcessor(*parts, t.Gemma4UnifiedVideoProcessor())
+    if name := {"idefics3": "Idefics3", "gemma3": "Gemma3", "mistral3": "Pixtral"}.get(family):
+        own = json.loads((folder / "processor_config.json").read_text())
+        own.pop("processor_class", None)
+        image = getattr(t, f"{name}ImageProcessorPil").from_pretrained(folder)
+        return getattr(t, f"{name}Processor")(image, tokenizer, **own)
     if family == "phi4_multimodal":
         image = t.Phi4MultimodalImageProcessor.from_pretrained(folder)
         audio = t.Phi4MultimodalFeatureExtractor.from_pretrained(folder)
@@ -39,6 +48,8 @@ def run(folder, messages, images, videos, sounds=()):
         if not (processor.video_processor.fps or processor.video_processor.num_frames):
             given["fps"] = 2  # as Qwen's own code samples
         given["video_metadata"] = [{"total_num_frames": len(f), "fps": r} for f, r in videos]
+    if images and "Gemma3" in type(processor).__name__:
+        given["images"] = [images]
     inputs = processor(**given, **({"audio": sounds} if sounds else {}))
     return {name: value.numpy() for name, value in inputs.items() if torch.is_tensor(value)}
 

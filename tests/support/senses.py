@@ -12,8 +12,8 @@ from tests.support.tiny import FLAGSHIPS, SIZES, byte_tokenizer
 _NAMES = ["boi", "image", "eoi", "boa", "audio", "eoa"]
 _SPELLINGS = ["<|image>", "<|image|>", "<image|>", "<|audio>", "<|audio|>", "<audio|>"]
 _TOKENS = {f"{name}_token": spelling for name, spelling in zip(_NAMES, _SPELLINGS, strict=True)}
-_IDS = {f"{name}_token_id": 259 + n for n, name in enumerate(_NAMES)}
-_TEXT = SIZES | {"vocab_size": 268, "max_position_embeddings": 4096, "pad_token_id": 256}
+IDS = {f"{name}_token_id": 259 + n for n, name in enumerate(_NAMES)}
+TEXT = SIZES | {"vocab_size": 268, "max_position_embeddings": 4096, "pad_token_id": 256}
 _TOWER = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
 # As Gemma's does, it trims each part.
 TEMPLATE = (
@@ -25,7 +25,7 @@ TEMPLATE = (
 
 def save_gemma(folder, standardize=True, hearing=None, seeing=None, **text):
     own = {"pad_token_id": 256, "tie_word_embeddings": True, "vocab_size_per_layer_input": 268}
-    text = _TEXT | FLAGSHIPS["gemma4"][1] | own | text
+    text = TEXT | FLAGSHIPS["gemma4"][1] | own | text
     vision = _TOWER | {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 32}
     vision |= {"patch_size": 4, "position_embedding_size": 1024}
     vision |= {"use_clipped_linears": True, "standardize": standardize}
@@ -35,15 +35,15 @@ def save_gemma(folder, standardize=True, hearing=None, seeing=None, **text):
         vision_config=vision | (seeing or {}),
         audio_config=audio | {"subsampling_conv_channels": [128, 8]} | (hearing or {}),
         tie_word_embeddings=True,
-        eoa_token_index=_IDS["eoa_token_id"],
+        eoa_token_index=IDS["eoa_token_id"],
         video_token_id=265,
-        **_IDS,
+        **IDS,
     )
-    model = _randomized(transformers.Gemma4ForConditionalGeneration, config)
+    model = randomized(transformers.Gemma4ForConditionalGeneration, config)
     for name, buffer in model.named_buffers():
         if name.endswith(("put_min", "put_max")):
             buffer.uniform_(1.5, 2.5).mul_(-1 if name.endswith("min") else 1)
-    return _saved(model, folder, {"patch_size": 4, "max_soft_tokens": 70})
+    return saved(model, folder, {"patch_size": 4, "max_soft_tokens": 70})
 
 
 def save_phi(folder, hearing=None, seeing=None):
@@ -51,15 +51,15 @@ def save_phi(folder, hearing=None, seeing=None):
     audio = _TOWER | {"num_blocks": 2, "nemo_conv_channels": 32, "bias_max_distance": 20}
     audio |= {"ext_pw_out_channel": 64, "depthwise_separable_out_channel": 64}
     config = transformers.Phi4MultimodalConfig(
-        vision_config=vision | {"image_token_id": _IDS["image_token_id"]} | (seeing or {}),
-        audio_config=audio | {"audio_token_id": _IDS["audio_token_id"]} | (hearing or {}),
-        **_TEXT,
+        vision_config=vision | {"image_token_id": IDS["image_token_id"]} | (seeing or {}),
+        audio_config=audio | {"audio_token_id": IDS["audio_token_id"]} | (hearing or {}),
+        **TEXT,
     )
-    model = _randomized(transformers.Phi4MultimodalForCausalLM, config)
+    model = randomized(transformers.Phi4MultimodalForCausalLM, config)
     encoder = model.model.embed_tokens_extend.audio_embed.encoder
     encoder.encoder_embedding.global_mean.normal_(12, 1)
     encoder.encoder_embedding.global_invstd.uniform_(0.2, 0.4)
-    _saved(model, folder, {"patch_size": 2, "size": {"height": 64, "width": 64}, "dynamic_hd": 6})
+    saved(model, folder, {"patch_size": 2, "size": {"height": 64, "width": 64}, "dynamic_hd": 6})
     for name, rank in [("vision", 4), ("speech", 6)]:
         maps = r"model\.layers\.\d+\.\w+\.\w+_proj"
         lora = peft.LoraConfig(r=rank, target_modules=maps, init_lora_weights=False)
@@ -68,7 +68,7 @@ def save_phi(folder, hearing=None, seeing=None):
 
 
 @torch.no_grad()
-def _randomized(kind, config):
+def randomized(kind, config):
     torch.manual_seed(0)
     model = kind(config)
     for name, weight in model.named_parameters():
@@ -81,7 +81,7 @@ def _randomized(kind, config):
     return model
 
 
-def _saved(model, folder, processor):
+def saved(model, folder, processor):
     model.save_pretrained(folder)
     (tokenizer := byte_tokenizer()).add_special_tokens(list(_TOKENS.values()))
     tokenizer.save(str(folder / "tokenizer.json"))

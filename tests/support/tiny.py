@@ -203,6 +203,14 @@ def with_vision_tower(text_folder, folder):
     return folder
 
 
+def fill_vocabulary(folder):
+    """With a token for each row, as llama.cpp's converter drops Gemma's other rows."""
+    config, path = json.loads((folder / "config.json").read_text()), str(folder / "tokenizer.json")
+    tokenizer, rows = Tokenizer.from_file(path), config.get("text_config", config)["vocab_size"]
+    tokenizer.add_special_tokens([f"<spare{n}>" for n in range(tokenizer.get_vocab_size(), rows)])
+    tokenizer.save(path)
+
+
 def edit_json(path, *removed, **changed):
     content = json.loads(path.read_text()) if path.exists() else {}
     path.write_text(json.dumps({k: v for k, v in content.items() if k not in removed} | changed))

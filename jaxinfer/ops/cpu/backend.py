@@ -82,11 +82,15 @@ def _changing(cache: Cache) -> Cache:
 
 
 def _queries(
-    q: Array, params: AttentionParams, bias: Array | None = None, sinks: Array | None = None
+    q: Array,
+    pages: Pages,
+    params: AttentionParams,
+    bias: Array | None = None,
+    sinks: Array | None = None,
 ) -> attention.Queries:
     ahead = 0 if params.causal else 2**31 if params.ahead is None else params.ahead
     mask = np.int64(params.window or 0), np.int64(ahead)
-    return attention.Queries(q, np.float32(params.scale), *mask, bias, sinks)
+    return attention.Queries(q, np.float32(params.scale), *mask, pages.ahead, bias, sinks)
 
 
 def _states(kv_cache: Array, pages: Pages, place: StatePlace) -> recurrence.States:
@@ -304,7 +308,7 @@ class CpuKernels:
                 angles[0], angles[1], _floats(*q.shape), _floats(*k.shape)
             )
         given, cache = (
-            (_batch(pages), _queries(q, params, None, sinks)),
+            (_batch(pages), _queries(q, pages, params, None, sinks)),
             _cache(kv_cache, params, k.shape[2]),
         )
         results = _floats(*q.shape), _changing(cache), rotation
@@ -332,12 +336,12 @@ class CpuKernels:
         given = (
             _batch(pages),
             _cache(kv_cache, params, q.shape[2]),
-            _queries(q, params, bias, sinks),
+            _queries(q, pages, params, bias, sinks),
         )
         return self._call(attention.paged_attention, *given, _floats(*q.shape))[0]
 
     def score(self, q: Array, kv_cache: Array, pages: Pages, params: AttentionParams) -> Array:
-        given = _batch(pages), _cache(kv_cache, params, q.shape[2]), _queries(q, params)
+        given = _batch(pages), _cache(kv_cache, params, q.shape[2]), _queries(q, pages, params)
         out = _floats(*q.shape[:2], pages.table.shape[1] * PAGE_TOKENS)
         return self._call(attention.score, *given, out)[0]
 

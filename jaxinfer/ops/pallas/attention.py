@@ -93,14 +93,15 @@ def paged_attention(
     return _read(queries, tokens, group, kv_cache, pages, params, tuning, bias, sinks)
 
 
-def _added(bias: Array | None, sinks: Array | None, group: int) -> Added:
+def _added(pages: Pages, bias: Array | None, sinks: Array | None, group: int) -> Added:
     if bias is not None:
         reach = bias.shape[1] // 2
         keys = jnp.arange(PAGE, 2 * reach).reshape(-1, 1, PAGE)
         bias = bias[:, keys - jnp.arange(PAGE + HEIGHT)[:, None]]
     if sinks is not None:
         sinks = sinks.reshape(-1, group)[:, jnp.arange(HEIGHT) % group]
-    return jax.tree.map(lambda x: x * math.log2(math.e), Added(bias, sinks))
+    ahead = None if pages.ahead is None else jnp.pad(pages.ahead.repeat(group), (0, HEIGHT))
+    return jax.tree.map(lambda x: x * math.log2(math.e), Added(bias, sinks))._replace(ahead=ahead)
 
 
 def _group(heads: int, kv_cache: Array) -> int:
@@ -145,6 +146,6 @@ def _read(
         params.ahead,
     )
     mixed, log_totals = kernel(
-        queries, splits.work, pages.table, kv_cache, _added(bias, sinks, group)
+        queries, splits.work, pages.table, kv_cache, _added(pages, bias, sinks, group)
     )
     return Unmerged(mixed, log_totals, splits.places, pages.starts[-1], group)

@@ -33,6 +33,8 @@ class Splits(NamedTuple):
         seen = position + tiles.sizes if params.causal else length
         if params.ahead is not None:
             seen = jnp.minimum(seen, position + tiles.sizes + params.ahead)
+        if pages.ahead is not None:
+            seen += pages.ahead[token + jnp.maximum(tiles.sizes - 1, 0)]
         begin = jnp.maximum(position + 1 - params.window, 0) // PAGE if params.window else 0 * seen
         is_real = tiles.sizes > 0
         read = jnp.where(is_real, -(-seen // PAGE) - begin, 0)

@@ -13,13 +13,12 @@ from jaxinfer.config.values import format_bytes
 from jaxinfer.errors import ConfigError, ModelError
 from jaxinfer.layers.encoder_context import EncoderContext
 from jaxinfer.layers.forward_context import LayerContext
-from jaxinfer.models.registry import TOWERS
+from jaxinfer.models.registry import TOWERS, with_towers
 from jaxinfer.models.tower import Modality, Tower
 from jaxinfer.runtime.encoders.runner import EncoderPlan, EncoderRunner
 from jaxinfer.runtime.network_plan import NetworkPlan
 
 _FEWEST_TOKENS = 64  # of a bucket
-_FAMILIES = {"vision": "Qwen2.5-VL, Qwen3-VL, Qwen3.5 to 3.8, Gemma 4", "audio": "Gemma 4"}
 
 
 def build_tower(info: ModelInfo, modality: Modality) -> Tower:
@@ -28,7 +27,7 @@ def build_tower(info: ModelInfo, modality: Modality) -> Tower:
     if (config := getattr(info, modality)) is None:
         raise ModelError(
             f"model.{modality} is set, but {info.name} has no {modality} tower that jaxinfer runs. "
-            f"Those are in {_FAMILIES[modality]} and Phi-4-multimodal"
+            f"Those are in {', '.join(with_towers(modality))}"
         )
     if (kind := TOWERS.get(config.get("kind"))) is None:
         raise ModelError(

@@ -17,6 +17,8 @@ def style_of(template: TemplateCapabilities, tokens: Collection[str]) -> Style |
     """None if it is one that we cannot read. `tokens` are the tokenizer's added ones."""
     if template.call_form:
         sample = template.sample_call
+        if " to=functions.probe<|channel|>" in sample:  # which the model writes in another order
+            return in_json.Harmony()
         return next((style for style in _styles(sample) if _reads(style, sample)), None)
     if not (listing := template.tool_listing):
         return TAUGHT
@@ -40,7 +42,9 @@ def _styles(sample: str) -> list[Style]:
         in_json.Recipients(),
         by_key.Gemma(),
         by_key.Pythonic(),
+        by_key.Olmo(),
         by_key.MiniCpm(),
+        by_key.MiniMax(),
         *[in_json.Llama()] * ('"parameters": {' in sample),
     ]
 

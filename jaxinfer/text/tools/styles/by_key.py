@@ -71,6 +71,28 @@ class Glm(_Tagged):
         return f"{lark.text(tool.name)} {arguments} {lark.text(f'{gap}</tool_call>')}"
 
 
+class MiniMax(_Tagged):
+    markers = opener, end = "<minimax:tool_call>", "</minimax:tool_call>"
+    separator, closer = "", f"\n{end}"
+    _CLOSERS = {"</parameter>": ("<parameter ", "</invoke>")}
+
+    def read(self, reader: Reader, calls: Calls) -> Reading[None]:
+        yield from reader.expect('<invoke name="')
+        while True:
+            arguments = TaggedArguments(calls, (yield from reader.until('">'))[0])
+            while (yield from reader.expect('<parameter name="', "</invoke>")) != "</invoke>":
+                key, _ = yield from reader.until('">')
+                yield from arguments.read(reader, key, self._CLOSERS)
+            calls.end()
+            if (yield from reader.accept('<invoke name="', self.end)) != '<invoke name="':
+                return
+
+    def rule(self, lark: Lark, tool: Tool) -> str:
+        arguments = lark.tagged(tool, '\n<parameter name="{}">', "</parameter>")
+        ends = lark.text(f'\n<invoke name="{tool.name}">'), lark.text("\n</invoke>")
+        return f" {arguments} ".join(ends)
+
+
 class MiniCpm(_Tagged):
     opener, separator, end = "<function", "\n<function", "</function>"
     markers = (opener, end, "<param", "</param>")
@@ -96,6 +118,7 @@ class Pythonic(Style):
 
     opener, lead, separator, end = "<|tool_call_start|>", "[", ", ", "<|tool_call_end|>"
     closer, markers = f"]{end}", (opener, end)
+    booleans = '("True" | "False")'
 
     def read(self, reader: Reader, calls: Calls) -> Reading[None]:
         yield from reader.accept("[")
@@ -116,7 +139,7 @@ class Pythonic(Style):
     def rule(self, lark: Lark, tool: Tool) -> str:
         def value(schema: dict[str, Any]) -> str:
             if schema.get("type") == "boolean" and not schema.keys() & {"const", "enum"}:
-                return '("True" | "False")'
+                return self.booleans
             return lark.json(schema, is_strict=tool.is_strict)
 
         def keyword(name: str) -> str:
@@ -133,6 +156,13 @@ class Pythonic(Style):
         given = function["arguments"].items()
         listed = (f"{key}={dumped(x) if isinstance(x, str) else x}" for key, x in given)
         return f"{function['name']}({', '.join(listed)})"
+
+
+class Olmo(Pythonic):
+    """OLMo 3, which writes a call on each line, with JSON for its values."""
+
+    opener, lead, separator, end = "<function_calls>", "", "\n", "</function_calls>"
+    closer, markers, booleans = end, (opener, end), '("true" | "false")'
 
 
 class Gemma(Style):

@@ -175,3 +175,18 @@ class Recipients(_Enclosed):
 
     def leading(self, tools: Sequence[Tool]) -> str:
         return r"({})\n".format("|".join(re.escape(tool.name) for tool in tools))
+
+
+class Harmony(_Enclosed):
+    """gpt-oss, as `HarmonySplitter` gives its calls. Each ends the model's turn."""
+
+    opener = separator = "<|channel|>"
+    markers, end = ("<|channel|>", "<|constrain|>", "<|message|>"), "<|call|>"
+
+    def read(self, reader: Reader, calls: Calls) -> Reading[None]:
+        yield from reader.expect("commentary to=functions.")
+        header, _ = yield from reader.until("<|message|>")
+        yield from read_json_arguments(reader, calls, header.partition(" ")[0])
+
+    def around(self, name: str) -> tuple[str, str]:
+        return f"commentary to=functions.{name} <|constrain|>json<|message|>", ""

@@ -1,44 +1,28 @@
-"""The vision tower of a GGUF, which is in an `mmproj` file of its own."""
+"""The towers of Qwen2.5-VL and Qwen3-VL."""
 
 import re
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxinfer.checkpoint.bundle import Bundle
-from jaxinfer.converters import towers
-from jaxinfer.converters.gguf.blocks import weight_of
-from jaxinfer.converters.gguf.header import Header, read_header
 from jaxinfer.converters.gguf.keys import require_neutral
+from jaxinfer.converters.gguf.projectors.file import Found, Projector
 from jaxinfer.converters.weights import Weight
-from jaxinfer.errors import ModelError
 from jaxinfer.models.qwen_vision import GGUF_NAMES
-from jaxinfer.models.registry import find_family
 
-_KINDS = {"qwen2.5vl_merger": "qwen2.5", "qwen3vl_merger": "qwen3"}
 _PATCHES = "v.patch_embd.weight"
 
 
-def with_projector(bundle: Bundle, model: Header, path: Path) -> Bundle:
-    header, wanted = read_header(path), find_family(bundle.info.family).tower
-    own = header.get("clip.vision.projector_type", str, None)
-    name = own or header.get("clip.projector_type", str)
-    if not wanted or _KINDS.get(name) != wanted:
-        raise ModelError(f"{path} is a {name} projector, which is not for {bundle.info.family}")
-    other = "gelu" if wanted == "qwen2.5" else "silu"
-    require_neutral(header, f"clip.use_{other}", [False], "another activation in the tower")
-    sections = f"{model.get('general.architecture', str)}.rope.dimension_sections"
-    fields = _fields(header) | {"mrope_section": model.get(sections, list[int], [])[:3] or None}
-    config = towers.configure(wanted, fields, path)
-    weights = _weights(header, config.deepstack_visual_indexes)
-    return towers.with_tower(bundle, config, towers.match_tower(path, config, weights, GGUF_NAMES))
+def read(file: Projector) -> Found:
+    other = "silu" if "v.position_embd.weight" in file.header.tensors else "gelu"
+    require_neutral(file.header, f"clip.use_{other}", [False], "another activation in the tower")
+    sections = file.of_model("rope.dimension_sections", list[int], [])
+    fields = _fields(file) | {"mrope_section": sections[:3] or None}
+    return Found(fields, _weights(file, fields["deepstack_visual_indexes"]), GGUF_NAMES)
 
 
-def _fields(header: Header) -> dict[str, Any]:
-    def get(key: str, kind: Any, *default: Any) -> Any:
-        return header.get(f"clip.vision.{key}", kind, *default)
+def _fields(file: Projector) -> dict[str, Any]:
+    get, header = file.get, file.header
 
     def rows(name: str) -> int | None:
         return header.tensors[name].shape[0] if name in header.tensors else None
@@ -64,17 +48,15 @@ def _fields(header: Header) -> dict[str, Any]:
     }
 
 
-def _weights(header: Header, tapped: tuple[int, ...]) -> dict[str, Weight]:
+def _weights(file: Projector, tapped: list[int]) -> dict[str, Weight]:
     """The file numbers a deep merger by its layer, and has a convolution for each instant."""
 
     def ordinal(found: re.Match[str]) -> str:
         return str(tapped.index(int(found[0]))) if int(found[0]) in tapped else f"{found[0]}?"
 
     weights = {
-        re.sub(r"(?<=^v\.deepstack\.)\d{1,4}", ordinal, name): weight_of(
-            replace(t, shape=(t.rows, t.shape[-1])) if t.shape[2:] else t
-        )
-        for name, t in header.tensors.items()
+        re.sub(r"(?<=^v\.deepstack\.)\d{1,4}", ordinal, name): its
+        for name, its in file.weights().items()
     }
     first, second = weights.get(_PATCHES), weights.pop(f"{_PATCHES}.1", None)
     if first and second and first.shape == second.shape and len(first.shape) == 2:
