@@ -23,7 +23,7 @@ OPENVINO := .tools/openvino
 export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
 
 .PHONY: setup serve test test-fast test-parity test-pallas test-install test-integrations test-arm lint bench bench-features bench-second-turn bench-experts bench-speculation bench-speech bench-embedding bench-serving bench-host bench-tools bench-training llama-quantize gpu-check gpu-wheels
-.PHONY: llama-converter
+.PHONY: llama-converter bench-seeing
 
 serve: $(VENV)/.runtime
 	$(BIN)/python -m jaxinfer.serve $(CONFIG)
@@ -87,11 +87,15 @@ lint: setup
 	cd build/stage && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml \
 		--cache-dir ../../.mypy_cache -p jaxinfer -p benchmarks
 
-bench: setup $(PEER)/.built $(OPENVINO)/.installed llama-quantize
+bench: setup $(PEER)/.built $(OPENVINO)/.installed llama-quantize llama-converter
 	PYTHONPATH=$(OPENVINO) $(BIN)/python -m benchmarks.cpu --peer-python $(PEER)/bin/python $(ARGS)
 
 bench-features: setup llama-quantize
 	$(BIN)/python -m benchmarks.features $(AUDIO) $(ARGS)
+
+bench-seeing: setup $(PEER)/.built llama-converter
+	$(PEER)/bin/python -m pip install --quiet pillow
+	$(BIN)/python -m benchmarks.cpu.seeing --peer-python $(PEER)/bin/python $(ARGS)
 
 bench-second-turn: setup llama-quantize
 	$(BIN)/python -m benchmarks.cpu.second_turn
@@ -173,7 +177,7 @@ $(INTEGRATIONS)/.ready: pyproject.toml
 # From source, for this CPU: prebuilt packages target older ones and can be ten times slower.
 $(PEER)/.built:
 	$(PYTHON) -m venv $(PEER)
-	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(PEER)/bin/python -m pip install --no-binary llama-cpp-python llama-cpp-python
+	$(PEER)/bin/python -m pip install --no-binary llama-cpp-python llama-cpp-python
 	touch $@
 
 # It runs without its package for telemetry, and with our NumPy.

@@ -156,7 +156,8 @@ class PagedAttention:
             if added.sinks is not None:  # they count in a tile's first split
                 oldest = jnp.maximum(position + 1 - self.window, 0) if self.window else 0
                 is_first = page * PAGE <= oldest
-                peak = jnp.where(is_first, load(added.sinks.at[heads], layouts.BY_ROW), peak)
+                sinks = load(added.sinks.at[heads], layouts.BY_ROW)
+                peak = jnp.minimum(sinks, jnp.where(is_first, jnp.inf, UNSEEN))
                 total += is_first.astype(jnp.float32)
             state = peak, total, layouts.zeros(q.shape)
             peak, total, sums = lax.fori_loop(0, count, add_page, state)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -85,6 +86,49 @@ def shaped_gguf(shape: str) -> Path:
     return _made(f"{shape}-q4_k_m.gguf", make)
 
 
+def converted_gguf(shape: str, kind: str) -> Path:
+    """The same through llama.cpp's converter. In MXFP4, all but the experts are Q8_0."""
+
+    def make(path: Path) -> None:
+        import torch
+        import transformers
+        from safetensors.torch import save_file
+
+        from tests.support.llama_converter import running
+        from tests.support.tiny import as_mxfp4
+
+        sizes = json.loads(Path("configs/shapes", f"{shape}.json").read_text())
+        config = transformers.AutoConfig.for_model(sizes.pop("model_type"), **sizes)
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        noise, source = (0.02 * torch.randn(1_000_003)).bfloat16(), path.with_name("source")
+
+        def filled(name: str, like: torch.Tensor) -> torch.Tensor:
+            if not like.is_meta:
+                return like
+            values = noise.repeat(like.numel() // len(noise) + 1)[: like.numel()].view(like.shape)
+            return values.clone() + 1 if "norm" in name else values.clone()
+
+        tensors = as_mxfp4(model.state_dict()) if kind == "MXFP4" else model.state_dict()
+        tensors = {name: filled(name, like) for name, like in tensors.items()}
+        if kind == "MXFP4":
+            config.architectures = [type(model).__name__]
+            config.save_pretrained(source)
+            save_file(tensors, source / "model.safetensors")
+        else:
+            model.load_state_dict(tensors, assign=True)
+            model.save_pretrained(source)
+        for file in smollm().glob("tokenizer*"):
+            shutil.copy(file, source)
+        with running() as convert:
+            if kind == "MXFP4":
+                convert(source, path, kind="q8_0")
+            else:
+                _quantize(convert(source, path.with_name("wide"), kind="bf16"), path, kind)
+
+    return _made(f"{shape}-{kind.lower()}.gguf", make)
+
+
 def smollm_gguf(kind: str) -> Path:
     def make(path: Path) -> None:
         from tests.support.gguf_files import Type, save_gguf
@@ -95,6 +139,20 @@ def smollm_gguf(kind: str) -> Path:
             _quantize(smollm_gguf("F16"), path, kind)
 
     return _made(f"smollm2-135m-{kind.lower()}.gguf", make)
+
+
+def seeing_ggufs(name: str) -> list[Path]:
+    """A model and its projector, in float16."""
+
+    def make(path: Path, *, mmproj: bool) -> None:
+        from tests.support.llama_converter import running
+
+        folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        with running() as convert:
+            convert(Path(folder), path, mmproj=mmproj, kind="f16")
+
+    files = {f"{name.partition('/')[2]}.gguf": False, f"mmproj-{name.partition('/')[2]}.gguf": True}
+    return [_made(file, partial(make, mmproj=mmproj)) for file, mmproj in files.items()]
 
 
 def smollm_onnx() -> Path:

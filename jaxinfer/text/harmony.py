@@ -19,7 +19,14 @@ _BOUND = re.compile("|".join(map(re.escape, _BOUNDS)))
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
 _LONGEST_HEADER = 512  # characters
 
-TAGS = Tags(f"{_CHANNEL}analysis{_MESSAGE}", f"{_END}{_START}assistant")
+
+class _Tags(Tags):
+    def state_after(self, prompt: str) -> State:
+        """Every prompt ends as reasoning does."""
+        return "undecided"
+
+
+TAGS: Tags = _Tags(f"{_CHANNEL}analysis{_MESSAGE}", f"{_END}{_START}assistant")
 EFFORTS = "low", "medium", "high"
 
 

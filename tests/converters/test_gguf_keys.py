@@ -54,7 +54,7 @@ HARMLESS = {
     "each tower fixes it, whatever the converter writes": """
         clip.vision.attention.layer_norm_epsilon
     """,
-    "transformers has no such setting, and llama.cpp's converter writes what the family implies": """
+    "llama.cpp's converter writes what the family implies, or what the tensors show": """
         @.decoder_start_token_id @.rope.scaling.yarn_ext_factor clip.audio.*
     """,
     "llama.cpp reads them only for architectures and towers that we refuse": """

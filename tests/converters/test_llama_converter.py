@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import jaxinfer
 from tests.models.test_families import CASES, assert_matches
 from tests.support.oracle import load_oracle
-from tests.support.tiny import edit_json, fill_vocabulary, save_tiny
+from tests.support.tiny import as_mxfp4, edit_json, fill_vocabulary, save_tiny
 
 # What the published configs have and the converter needs, but transformers no longer writes.
 PUBLISHED = {
@@ -23,7 +25,7 @@ CONVERTED = """llama, llama3 rope, qwen2 yarn, qwen3, qwen3_moe, qwen3_5, qwen3_
     lfm2, gemma3, gemma4, gemma4 experts, mixtral, ministral3, smollm3, olmo3, granite,
     granitemoehybrid, nemotron_h, gpt_oss, deepseek_v3, glm4_moe_lite, glm4_moe, minimax_m2,
     lfm2_moe, qwen3_next"""
-IN_CI = "gemma4", "gpt_oss", "deepseek_v3", "nemotron_h"
+IN_CI = "gemma4", "deepseek_v3", "nemotron_h"
 
 
 @pytest.mark.exhaustive(when=lambda case: case not in IN_CI)
@@ -40,3 +42,19 @@ def test_logits_and_weights(tmp_path, llama_convert, case):
     assert found.keys() == weights.keys()
     for name, values in weights.items():
         np.testing.assert_allclose(found[name], values, rtol=0, atol=1e-6, err_msg=name)
+
+
+def test_mxfp4_from_both_formats(tmp_path, llama_convert):
+    folder = save_tiny(tmp_path / "model", "gpt_oss", **CASES["gpt_oss"][1])
+    oracle, tensors = load_oracle(folder), as_mxfp4(load_file(folder / "model.safetensors"))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    stacks = {name: its for name, its in oracle.state_dict().items() if its.ndim == 3}
+    for name, stack in stacks.items():
+        stack.copy_(
+            convert_moe_packed_tensors(tensors[f"{name}_blocks"], tensors[f"{name}_scales"])
+        )
+    for source in folder, llama_convert(folder, tmp_path / "model.gguf"):
+        assert_matches(source, oracle)
+        found = dict(jaxinfer.read_weights(source))
+        assert all((found[name] == stack.numpy()).all() for name, stack in stacks.items())

@@ -19,13 +19,20 @@ from tests.support.tiny import FLAGSHIPS, HYBRIDS, edit_json, save_tiny
 
 HARMLESS = {
     "about the file, or what transformers returns": """transformers_version architectures dtype
-        output_hidden_states return_dict output_router_logits use_cache chunk_size_feed_forward""",
+        output_hidden_states return_dict output_router_logits use_cache chunk_size_feed_forward
+        num_logits_to_keep""",
+    "multi-token prediction, which does not run": """num_mtp_layers mtp_layer_types
+        num_nextn_predict_layers mtp_layers_block_type""",
+    "the order or the precision of sums": """use_mamba_kernels chunk_size mamba_chunk_size
+        mamba_ssm_cache_dtype moe_shared_expert_overlap residual_in_fp32""",
     "training": """initializer_range init_std attention_dropout dropout dropout_rate resid_pdrop
         embd_pdrop attn_pdrop activation_dropout encoder_layerdrop decoder_layerdrop layerdrop
         dropout_positions router_aux_loss_coef pretraining_tp apply_spec_augment mask_time_prob
         mask_time_length mask_time_min_masks mask_feature_prob mask_feature_length
         mask_feature_min_masks hidden_dropout_prob attention_probs_dropout_prob qa_dropout
-        seq_classif_dropout embedding_dropout mlp_dropout initializer_cutoff_factor""",
+        seq_classif_dropout embedding_dropout mlp_dropout initializer_cutoff_factor
+        router_jitter_noise initializer_factor hidden_dropout rescale_prenorm_residual time_step_min
+        time_step_max time_step_floor""",
     "other heads": """id2label label2id problem_type classifier_dropout classifier_proj_size
         use_weighted_layer_sum summary_type summary_use_proj summary_activation
         summary_proj_to_labels summary_first_dropout""",
@@ -35,15 +42,16 @@ HARMLESS = {
 # By a pattern for the config's class.
 HARMLESS_IN = {
     # Towers that never run
-    "Siglip|Glm5NextVision": ".*",
-    "Gemma3Config|Glm5NextConfig": ".*token.*",
-    "Gemma4Config": "video_token_id",  # it takes no video
+    "Glm5NextVision": ".*",
+    "Glm5NextConfig": ".*token.*",
+    "Gemma4(Unified)?Config": "video_token_id",  # it takes no video
     # The tokenizer's spellings find these tokens, and transformers fails if the two differ
-    "Qwen": ".*_token_id",
+    "Qwen|Gemma3Config|Mistral3|Idefics3|SmolVLM": ".*_token_(id|index)",
     # They only give tensors their shapes or values, and the file's are checked or used
     "Vision": "in_channels|num_channels",
     "Phi4MultimodalAudio": "ext_pw_out_channel|depthwise_.*|left_chunk|feature_layer",
-    "Qwen4ExpText": "make_ngram_vocab_size_divisible_by|seed|split_ngram_parts",
+    "Gemma4UnifiedVision": "output_proj_dims",
+    "Qwen4(Exp|Moe)Text": "make_ngram_vocab_size_divisible_by|seed|split_ngram_parts",
     "Bert|MPNet|Roberta": "tie_word_embeddings|sinusoidal_pos_embds|head_dim|(cls|sep)_token_id",
     "Marian": "decoder_vocab_size|is_decoder",
     "GPT2": "add_cross_attention|reorder_and_upcast_attn",
@@ -53,11 +61,21 @@ HARMLESS_IN = {
     "Gemma[34]Text": "attn_logit_softcapping",
     "Gemma4Vision": "attention_bias|max_position_embeddings",
     "Glm5NextText": "topk_group|head_dim",
-    "Bart": "is_decoder",
+    "Bart|T5": "is_decoder",
+    "NemotronH": "attention_bias|expand|mamba_proj_bias|n_shared_experts",
     "Whisper": "scale_embedding",
     "Parakeet|Nemotron": "ctc_.*|max_position_embeddings",
 }
 
+# Where the defaults make no model.
+_RUNNABLE = {
+    name: {"vision_config": {"image_size": 896}} for name in ("idefics3", "smolvlm", "gemma3")
+}
+_RUNNABLE["glm4_moe"] = {"head_dim": 128}
+_RUNNABLE["granitemoehybrid"] = {
+    "layer_types": ["mamba", "attention"] * 16,
+    "position_embedding_type": "rope",
+}
 _NOTHING = {"image": {}, "video": {}, "audio": {}}
 _SWITCHED_ON = {"use_sliding_window": True, "layer_types": None, "max_window_layers": 1}
 _SWITCHED_ON |= {"sliding_window": 64, "enable_moe_block": True, "top_k_experts": 2}
@@ -110,8 +128,9 @@ def idle_keys(config_json, config, path=()):
 def test_every_key_acts_or_is_refused_or_is_harmless(family):
     parts = transformers.CONFIG_MAPPING[family].sub_configs
     given = {name: {} for name in parts}
-    if family == "qwen4_exp":
-        given["text_config"] = copy.deepcopy(FLAGSHIPS[family][1]) | {"eos_token_id": 1}
+    if family in ("qwen4_exp", "qwen4_moe"):
+        given["text_config"] = copy.deepcopy(FLAGSHIPS["qwen4_exp"][1]) | {"eos_token_id": 1}
+    given |= copy.deepcopy(_RUNNABLE.get(family, {}))
     config = transformers.AutoConfig.for_model(family, **given)
     config_json = json.loads(config.to_json_string(use_diff=False))
     text = config_json.get("text_config", config_json)
@@ -120,8 +139,10 @@ def test_every_key_acts_or_is_refused_or_is_harmless(family):
     if family.startswith("phi"):
         tables = {f"{length}_factor": [1.0] * 48 for length in ("short", "long")}
         text["rope_parameters"] = {"rope_type": "longrope", "rope_theta": 1e4} | tables
-    if family == "lfm2":
+    if family in ("lfm2", "smollm3"):
         text["layer_types"] = None
+    if family == "smollm3":
+        text |= {"no_rope_layers": None, "use_sliding_window": True, "sliding_window": 64}
     for section in (config_json, text):  # either one ties them
         section["tie_word_embeddings"] = False
     anywhere = " ".join(HARMLESS.values()).split()

@@ -38,7 +38,7 @@ def subjects(tmp_path_factory, pytestconfig):
     jobs = [(its, asked(*given(n)), given(n)[0], [], given(n)[1]) for n, its in folders.items()]
     pairs = zip(folders.items(), processed(jobs), strict=True)
     with pytest.MonkeyPatch.context() as patch:
-        # Its `forward` lets global layers look ahead too, unlike its `generate`, Gemma 4 and llama.cpp.
+        # Its `forward` lets global layers look ahead too, unlike its `generate` and llama.cpp.
         patch.setattr(unified, "create_masks_for_generate", unified.create_masks_for_vision_model)
         return {n: (its, *sensed_by_oracle(its, inputs, 6)) for (n, its), inputs in pairs}
 

@@ -46,17 +46,20 @@ CASES = {
     "latent, one long row": (LONG, 2, 1, 96, "bf16", None, "latent"),
     "latent, float32": (EDGES, 3, 1, 40, "float32", None, "latent"),
     "biased in decoding too": (SEVERAL, 2, 2, 64, "bf16", None, "bias"),
+    "pictures": ([[70, 3], [90, 1]], 2, 1, 64, "bf16", 50, "pictures"),
 }
 
 
-def attention(q, k, v, how, bias=None, sinks=None):
+def attention(q, k, v, how, bias=None, sinks=None, ahead=0):
     """The last len(q) queries of one sequence, in float64."""
     k, v = (a.astype(np.float64).repeat(q.shape[1] // a.shape[1], axis=1) for a in (k, v))
     if how.latent:
         k, v = (both := np.concatenate([k, v], axis=2)), both[..., : how.latent]
     scores = np.einsum("thd,shd->hts", q, k) * how.scale
     distance = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
-    visible = ((distance >= 0) | (not how.causal)) & (distance < (how.window or np.inf))
+    visible = ((distance >= -np.reshape(ahead, (-1, 1))) | (not how.causal)) & (
+        distance < (how.window or np.inf)
+    )
     if how.ahead is not None:
         visible &= -distance <= how.ahead
     if bias is not None:
@@ -80,6 +83,12 @@ def attending(ops, how, transform=NO_TRANSFORM, bias=None, sinks=None):
 def poisoned_arena(format, blocks, kv_heads, dim):
     block = format.block(kv_heads, dim)
     return np.full((blocks, *block.shape), np.iinfo(block.dtype).max, block.dtype)
+
+
+def within_pictures(tokens):
+    """How many of its picture follow each, if every 5 of text have 37 after them."""
+    each = np.arange(tokens, dtype=np.int32)
+    return np.minimum(41 - each % 42, tokens - 1 - each) * (each % 42 >= 5)
 
 
 def is_slow(ops, case):
@@ -126,10 +135,14 @@ def test_attend(ops, case):
         padding = ((0, bucket - starts[-1]), (0, 0), (0, 0))
         new = ([a[row, span] for row, span in enumerate(spans)] for a in (q, k, v))
         flat = [np.pad(np.vstack(a), padding, constant_values=np.nan) for a in new]
-        out, kv_cache = attend(*flat, kv_cache, Pages(starts, lengths, table))
+        aheads = [within_pictures(n) * ("pictures" in special) for n in counts]
+        ahead = np.pad(np.hstack(aheads), padding[0]) if "pictures" in special else None
+        out, kv_cache = attend(*flat, kv_cache, Pages(starts, lengths, table, None, ahead))
         for row in np.flatnonzero(counts):
             context = (row, slice(lengths[row]))
-            expected = attention(q[row, spans[row]], k[context], v[context], how, **added)
+            expected = attention(
+                q[row, spans[row]], k[context], v[context], how, ahead=aheads[row], **added
+            )
             actual = np.asarray(out)[starts[row] : starts[row + 1]]
             np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
 

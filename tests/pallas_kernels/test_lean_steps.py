@@ -155,7 +155,7 @@ _PUBLISHED = {
 }
 
 
-@pytest.mark.exhaustive(when=lambda name, tokens: tokens > 4 or name != "DeepSeek-V3")
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("tokens", [4, 512])
 @pytest.mark.parametrize("name", _PUBLISHED)
 def test_a_published_config_plans_and_its_layers_compile(data, capfd, monkeypatch, name, tokens):

@@ -3,13 +3,19 @@
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
+import numpy as np
 import pytest
 
+from jaxinfer.ops import AttentionParams, Pages
+from jaxinfer.platform.device import describe_target
 from jaxinfer.platform.targets import TARGETS
+from jaxinfer.quant.kv import KV_FORMATS
 from jaxinfer.runtime.chunks import Bucket
 from jaxinfer.runtime.programs import Programs
 from tests.pallas_kernels.test_lean_steps import plan_of, step
+from tests.support.h100 import compile_for
 from tests.support.thunks import dumped, needs_cuda_plugin
 
 pytestmark = needs_cuda_plugin
@@ -50,9 +56,46 @@ def test_a_layer_takes_no_more_launches_than_on_an_h100(capfd, monkeypatch, targ
         assert max(child.submit(work, target).result()) <= launches
     report, (major, minor) = "".join(capfd.readouterr()), TARGETS[target].capability
     assert set(re.findall(r"for 'sm_(\d+)", report)) == {f"{major}{minor}"}
+    assert not unknown_spills(report, target)
+
+
+def attention_variants(target):
+    """With sinks, a bias and pictures, with heads of 512, and latent."""
+    from jaxinfer.ops.pallas.backend import PallasKernels
+    from jaxinfer.ops.pallas.tuning import Tuning
+
+    ops, format = PallasKernels(tuning=Tuning.of(describe_target(target))), KV_FORMATS["bf16"]
+    pages = Pages(np.zeros(3, "i"), np.zeros(2, "i"), np.zeros((2, 8), "i"))
+    seeing, floats = pages._replace(ahead=np.zeros(128, "i")), partial(np.zeros, dtype="f")
+    for dim, latent, kv_heads, where, added in [
+        (64, 0, 1, pages, {"sinks": floats(8)}),
+        (64, 0, 8, pages, {"bias": floats((8, 1024))}),
+        (128, 0, 4, seeing, {}),
+        (512, 0, 2, pages, {}),
+        (288, 512, 1, pages, {}),
+    ]:
+        attend = partial(ops.paged_attention, params=AttentionParams(format, 0.1, latent=latent))
+        q, block = floats((128, 8, 2 * dim if latent else dim)), format.block(kv_heads, dim)
+        given = q, np.zeros((16, *block.shape), block.dtype), where, added
+        program = compile_for(
+            target, lambda *its, attend=attend: attend(*its[:3], **its[3]), *given
+        )
+        assert "mosaic_gpu" in program.as_text()
+
+
+@pytest.mark.exhaustive(when=lambda target: target != "h100")
+@pytest.mark.parametrize("target", ["h100", "rtx3090", "rtx5090"])
+def test_each_kind_of_attention_compiles(capfd, monkeypatch, target):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        child.submit(attention_variants, target).result()
+    assert not unknown_spills("".join(capfd.readouterr()), target)
+
+
+def unknown_spills(report, target):
     spills = re.findall(r"properties for (\w+)\s.* ([1-9]\d*) bytes spill stores", report)
     known = SPILLS.get(target, {})
-    assert not [its for its in spills if int(its[1]) > known.get(its[0].partition("_mosaic")[0], 0)]
+    return [its for its in spills if int(its[1]) > known.get(its[0].partition("_mosaic")[0], 0)]
 
 
 def reference_step(target, layers, tokens):

@@ -15,7 +15,7 @@ def test_a_drafter_changes_no_token(tmp_path, tiny, hasty, name):
     with jaxinfer.load(
         tmp_path,
         engine={"precision": "exact"},
-        speculative={"backend": "draft_model", "model": str(tiny)},
+        speculative={"backend": "draft", "model": str(tiny)},
     ) as llm:
         out = llm.generate(prompt, max_tokens=40, temperature=0, ignore_eos=True)
     assert out.token_ids == oracle_greedy(oracle, prompt, 40, eos_token_id=None)

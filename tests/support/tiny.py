@@ -226,3 +226,19 @@ def drawn(rng, choices):
         values = rng.choice(options)
         fields |= zip(keys, values, strict=True) if isinstance(keys, tuple) else {keys: values}
     return {key: value for key, value in fields.items() if value is not ABSENT}
+
+
+def as_mxfp4(tensors, seed=0):
+    """gpt-oss's, with random experts in the form in which they are published."""
+    random, packed = torch.Generator().manual_seed(seed), {}
+    for name, (experts, inputs, outputs) in (
+        (n, x.shape) for n, x in tensors.items() if x.ndim == 3
+    ):
+        shape, how = (experts, outputs, inputs // 32), {"generator": random, "dtype": torch.uint8}
+        exponent = 125 - inputs.bit_length() // 2
+        packed[f"{name}_scales"] = torch.randint(exponent, exponent + 2, shape, **how)
+        words = torch.empty((*shape, 2), dtype=torch.int64).random_(
+            -(2**63), None, generator=random
+        )
+        packed[f"{name}_blocks"] = words.view(torch.uint8)
+    return {name: x for name, x in tensors.items() if x.ndim != 3} | packed

@@ -90,4 +90,4 @@ def test_the_effort_and_a_past_call_reach_the_template(model):
     text = model.tokenizer.decode(ids := [its.token_id for its in out.prompt_logprobs[1:]])
     assert "Reasoning: high\n" in text
     assert "Hm.\n\n<|start|>" in text
-    assert ids.count(*model.tokenizer.encode("<|start|>")) == 5
+    assert ids.count(*model.tokenizer.encode("<|start|>")) == 6
