@@ -36,7 +36,7 @@ OTHERS = [
     Model("Qwen3.5-0.8B Q4_K_M", partial(models.shaped_gguf, "qwen3.5-0.8b")),
     Model("Experts Q4_K_M", partial(models.shaped_gguf, "small-experts")),
     Model("gpt-oss MXFP4", partial(models.converted_gguf, "gpt-oss-4-layers", "MXFP4")),
-    Model("Nemotron Q4_K_M", partial(models.converted_gguf, "nemotron-7-layers", "Q4_K_M")),
+    Model("Nemotron Q8_0", partial(models.converted_gguf, "nemotron-7-layers", "Q8_0")),
 ]
 
 

@@ -87,7 +87,7 @@ def shaped_gguf(shape: str) -> Path:
 
 
 def converted_gguf(shape: str, kind: str) -> Path:
-    """The same through llama.cpp's converter. In MXFP4, all but the experts are Q8_0."""
+    """The same through llama.cpp's converter, in Q8_0 or with the experts in MXFP4."""
 
     def make(path: Path) -> None:
         import torch
@@ -121,10 +121,7 @@ def converted_gguf(shape: str, kind: str) -> Path:
         for file in smollm().glob("tokenizer*"):
             shutil.copy(file, source)
         with running() as convert:
-            if kind == "MXFP4":
-                convert(source, path, kind="q8_0")
-            else:
-                _quantize(convert(source, path.with_name("wide"), kind="bf16"), path, kind)
+            convert(source, path, kind="q8_0")
 
     return _made(f"{shape}-{kind.lower()}.gguf", make)
 

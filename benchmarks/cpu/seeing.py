@@ -79,7 +79,11 @@ def _llama_cpp(threads: int, model: str, projector: str) -> Answer:
     return answer
 
 
-_RUNTIMES = {"jaxinfer": _jaxinfer, "transformers": _transformers, "llama.cpp": _llama_cpp}
+_RUNTIMES: dict[str, Callable[..., Callable[[Image.Image], int]]] = {
+    "jaxinfer": _jaxinfer,
+    "transformers": _transformers,
+    "llama.cpp": _llama_cpp,
+}
 
 
 def _work(name: str, threads: str, *files: str) -> None:

@@ -71,7 +71,7 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
 def read_hybrid_config(config: dict[str, Any]) -> dict[str, Any]:
     kinds = [mamba_files.KINDS.get(kind, kind) for kind in config["layer_types"]]
     shared = config.get("shared_intermediate_size", 1024)
-    fields = read_config(config | {"mlp_bias": False}) | {
+    fields: dict[str, Any] = read_config(config | {"mlp_bias": False}) | {
         "attends": attending_layers(config | {"layer_types": kinds}, "linear_attention", ()),
         "has_rope": config.get("position_embedding_type") == "rope",
     }

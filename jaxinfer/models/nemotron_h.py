@@ -141,5 +141,6 @@ FAMILY: Family = Family(
     read_config,
     SAFETENSORS_NAMES,
     GGUF_NAMES,
+    aliases=("nemotron_h_moe",),
     gguf_pairs_neighbours=True,
 )

@@ -9,6 +9,7 @@ import jaxinfer
 from tests.models.test_families import CASES, assert_matches
 from tests.support.oracle import load_oracle
 from tests.support.tiny import as_mxfp4, edit_json, fill_vocabulary, save_tiny
+from tests.support.towers import GEMMA3
 
 # What the published configs have and the converter needs, but transformers no longer writes.
 PUBLISHED = {
@@ -31,7 +32,7 @@ IN_CI = "gemma4", "deepseek_v3", "nemotron_h"
 @pytest.mark.exhaustive(when=lambda case: case not in IN_CI)
 @pytest.mark.parametrize("case", map(str.strip, CONVERTED.split(",")))
 def test_logits_and_weights(tmp_path, llama_convert, case):
-    family, config = CASES[case]
+    family, config = (case, GEMMA3) if case == "gemma3" else CASES[case]
     folder = save_tiny(tmp_path / "model", family, **config)
     oracle, weights = load_oracle(folder), dict(jaxinfer.read_weights(folder))
     edit_json(folder / "config.json", **PUBLISHED.get(family, {}))

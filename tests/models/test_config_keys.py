@@ -68,9 +68,8 @@ HARMLESS_IN = {
 }
 
 # Where the defaults make no model.
-_RUNNABLE = {
-    name: {"vision_config": {"image_size": 896}} for name in ("idefics3", "smolvlm", "gemma3")
-}
+_RUNNABLE = {name: {"vision_config": {"image_size": 896}} for name in ("idefics3", "smolvlm")}
+_RUNNABLE["gemma3"] = {"vision_config": {"image_size": 896, "patch_size": 14}}
 _RUNNABLE["glm4_moe"] = {"head_dim": 128}
 _RUNNABLE["granitemoehybrid"] = {
     "layer_types": ["mamba", "attention"] * 16,

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import onnx
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import jaxinfer
 from jaxinfer.config.schema import Model
@@ -17,7 +18,7 @@ from jaxinfer.multimodal import images
 from jaxinfer.runtime.encoders import cache
 from jaxinfer.runtime.encoders.towers import TowerRunner
 from tests.support.onnx_files import build_with_mobius
-from tests.support.tiny import edit_json
+from tests.support.tiny import edit_json, fill_vocabulary
 from tests.support.vision import (
     FAMILIES,
     encoded,
@@ -136,6 +137,34 @@ def assert_matches(llm, messages, logits, reply):
 def test_logits_and_the_reply(seeing, expected, family, engine, parallel):
     with load(seeing[family], engine, distributed={"parallel": parallel}) as llm:
         assert_matches(llm, asked(family), *expected[family])
+
+
+@pytest.mark.exhaustive
+def test_experts_in_either_layout(tmp_path):
+    """The published files have each expert's matrices transposed."""
+    folder, messages = save_seeing(tmp_path, "qwen3_vl_moe"), conversation(*IMAGES)
+    (inputs,) = processed([(folder, conversation(0, 0), IMAGES, [])])
+    expected = seen_by_oracle(folder, inputs, 8)
+    for _ in range(2):
+        with load(folder) as llm:
+            assert_matches(llm, messages, *expected)
+        tensors = load_file(path := folder / "model.safetensors")
+        stacks = [name for name in tensors if ".experts." in name]
+        assert stacks
+        save_file(tensors | {name: tensors[name].swapaxes(1, 2).copy() for name in stacks}, path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"])
+def test_what_llama_cpp_converts(tmp_path, llama_convert, family):
+    folder = save_seeing(tmp_path / "model", family)
+    fill_vocabulary(folder)
+    llama_convert(folder, tmp_path / "mmproj-F32.gguf", mmproj=True)
+    path = llama_convert(folder, tmp_path / "model-F32.gguf")
+    side = 252 if family == "qwen2_5_vl" else 256  # which the limits of neither resize
+    messages = conversation(picture(side, side), picture(side, side, seed=1))
+    with load(folder) as llm, load(path) as converted:
+        np.testing.assert_allclose(converted.logits(messages), llm.logits(messages), atol=1e-3)
 
 
 def test_drafts_change_nothing(seeing, expected):

@@ -42,11 +42,14 @@ def _serve():
     import conversion
     import convert_hf_to_gguf
     from conversion.base import TextModel
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     def set_vocab(model):
         """It knows real tokenizers by their hashes, and so not the tests' byte-level one."""
         model.get_vocab_base_pre = lambda _: "gpt-2"
-        TextModel._set_vocab_gpt2(model)
+        with pytest.MonkeyPatch.context() as patch:  # a family's class adds tokens of its own
+            patch.setattr(AutoTokenizer, "from_pretrained", PreTrainedTokenizerFast.from_pretrained)
+            TextModel._set_vocab_gpt2(model)
 
     replies, sys.stdout = sys.stdout, sys.stderr
     logging.disable(logging.WARNING)

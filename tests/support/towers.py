@@ -13,6 +13,8 @@ from tests.support.tiny import FLAGSHIPS, HYBRIDS, OTHERS, byte_tokenizer, edit_
 _SIGLIP = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
 _SIGLIP |= {"num_hidden_layers": 3, "patch_size": 4}
 _TEXT = TEXT | {"vocab_size": 288}
+# llama.cpp's converter takes for granted that every sixth layer is a global one.
+GEMMA3 = HYBRIDS["gemma3"][1] | {"num_hidden_layers": 6, "layer_types": None}
 _PARTS = (
     "{% for m in messages %}<|turn|>{{ m.role }}: {% if m.content is string %}{{ m.content }}"
     "{% else %}{% for p in m.content %}{% if p.type == 'text' %}{{ p.text }}{% else %}PICTURE"
@@ -58,7 +60,7 @@ def save_smolvlm(folder):
 
 def save_gemma3(folder):
     config = transformers.Gemma3Config(
-        text_config=copy.deepcopy(_TEXT | HYBRIDS["gemma3"][1] | {"final_logit_softcapping": None}),
+        text_config=copy.deepcopy(_TEXT | GEMMA3 | {"final_logit_softcapping": None}),
         vision_config=_SIGLIP | {"image_size": 96, "vision_use_head": False},
         mm_tokens_per_image=144,
         **{"boi_token_index": 259, "eoi_token_index": 260, "image_token_index": 261},
@@ -130,5 +132,5 @@ SAVERS = {
     "mistral3": save_mistral3,
     "gemma4": save_gemma4,
     "gemma4_unified": save_gemma4_unified,
-    "small gemma4": lambda folder: _as_published(save_gemma(folder)),
+    "small gemma4": lambda folder: _as_published(save_gemma(folder, pad_token_id=0)),
 }

@@ -27,18 +27,21 @@ TEMPLATE = (
 _TOWER = {"depth": 3, "hidden_size": 96, "num_heads": 4, "intermediate_size": 80}
 _QWEN3 = _TOWER | {"num_position_embeddings": 36, "deepstack_visual_indexes": [0, 2]}
 _ROPE = {"rope_type": "default", "rope_theta": 5000.0}
+_VL = {"head_dim": 16, "rope_parameters": _ROPE | {"mrope_section": [4, 2, 2]}}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
 FAMILIES = {
     "qwen2_5_vl": (
         {"rope_parameters": _ROPE | {"mrope_section": [2, 3, 3]}},
         _TOWER | {"fullatt_block_indexes": [2], "tokens_per_second": 2},
     ),
-    "qwen3_vl": ({"head_dim": 16, "rope_parameters": _ROPE | {"mrope_section": [4, 2, 2]}}, _QWEN3),
+    "qwen3_vl": (_VL, _QWEN3),
     "qwen3_5": (HYBRIDS["qwen3_5"][1], _TOWER | {"num_position_embeddings": 36}),
 }
 
 
 def save_seeing(folder, family, **tower):
-    text, vision = FAMILIES.get(family) or (FLAGSHIPS[family][1], FAMILIES["qwen3_5"][1])
+    known = FAMILIES | {"qwen3_vl_moe": (_VL | _EXPERTS, _QWEN3)}
+    text, vision = known.get(family) or (FLAGSHIPS[family][1], FAMILIES["qwen3_5"][1])
     ids = {"vision_start": START, "vision_end": END, "image": IMAGE, "video": VIDEO}
     config = transformers.AutoConfig.for_model(
         family,

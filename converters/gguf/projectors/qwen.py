@@ -17,7 +17,7 @@ def read(file: Projector) -> Found:
     other = "silu" if "v.position_embd.weight" in file.header.tensors else "gelu"
     require_neutral(file.header, f"clip.use_{other}", [False], "another activation in the tower")
     sections = file.of_model("rope.dimension_sections", list[int], [])
-    fields = _fields(file) | {"mrope_section": sections[:3] or None}
+    fields: dict[str, Any] = _fields(file) | {"mrope_section": sections[:3] or None}
     return Found(fields, _weights(file, fields["deepstack_visual_indexes"]), GGUF_NAMES)
 
 
