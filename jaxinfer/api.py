@@ -5,7 +5,6 @@ import os
 import threading
 from collections.abc import (
     AsyncGenerator,
-    Callable,
     Generator,
     Iterable,
     Iterator,
@@ -14,7 +13,7 @@ from collections.abc import (
 )
 from contextlib import ExitStack, aclosing, closing, contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,14 +23,13 @@ from jaxinfer.config.values import expanded
 from jaxinfer.converters.watching import Watch, watching
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend import awaiting, blocking, scoring
+from jaxinfer.frontend.batches import Batch, Errors, Outcome
 from jaxinfer.frontend.processor import Processor
 from jaxinfer.frontend.prompts import Prompt
 from jaxinfer.frontend.request_state import RequestState
 from jaxinfer.loader.models import LoadedModel, for_text, load_model
 from jaxinfer.loader.settings import configure
-from jaxinfer.multimodal.attachments import attached
 from jaxinfer.platform import forks, interrupts, shortages
-from jaxinfer.platform.console import progress
 from jaxinfer.platform.device import own_semantics
 from jaxinfer.results import Completion, Delta, Score
 from jaxinfer.speech.transcript import Transcript, joined
@@ -41,6 +39,7 @@ if TYPE_CHECKING:
     from jaxinfer.frontend.updates import Updater
 
 T = TypeVar("T")
+_OwnOptions = Iterable[Mapping[str, Any] | None] | None  # for each prompt
 
 
 @contextmanager
@@ -89,29 +88,78 @@ class LLM:
                 if isinstance(update, Delta):
                     yield update
 
+    @overload
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        options: _OwnOptions = None,
+        *,
+        errors: Literal["raise"] = "raise",
+        **common: Any,
+    ) -> list[Completion]: ...
+
+    @overload
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        options: _OwnOptions = None,
+        *,
+        errors: Errors,
+        **common: Any,
+    ) -> list[Outcome]: ...
+
     @_call()
     def generate_batch(
         self,
         prompts: Iterable[Prompt],
-        options: Iterable[Mapping[str, Any] | None] | None = None,
+        options: _OwnOptions = None,
+        *,
+        errors: Errors = "raise",
         **common: Any,
-    ) -> list[Completion]:
+    ) -> list[Any]:
         """Answers all prompts, in order. They are all checked before any runs.
 
-        `options` has each prompt's own, which win over the keywords.
+        `options` has each prompt's own, which win over the keywords. With `errors="return"`, a bad
+        prompt has its `Error` in its place, and the others finish.
         """
-        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-            raise RequestError(
-                f"generate_batch takes a list of prompts, not {type(prompts).__name__}"
-            )
-        usual, given = self._building(common), interrupts.exempt(prompts)
-        if options is None:
-            states = list(map(usual, given))
-        else:
-            pairs = _with_options(list(given), options)
-            states = [(self._building({**common, **own}) if own else usual)(p) for p, own in pairs]
-        with progress("Generating", len(states)) as advance:
-            return blocking.complete(self._processor, self._processor.together(states), advance)
+        return Batch(self._processor, prompts, options, common, errors).in_order()
+
+    @overload
+    def as_completed(
+        self,
+        prompts: Iterable[Prompt],
+        options: _OwnOptions = None,
+        *,
+        errors: Literal["raise"] = "raise",
+        **common: Any,
+    ) -> Generator[tuple[int, Completion], None, None]: ...
+
+    @overload
+    def as_completed(
+        self,
+        prompts: Iterable[Prompt],
+        options: _OwnOptions = None,
+        *,
+        errors: Errors,
+        **common: Any,
+    ) -> Generator[tuple[int, Outcome], None, None]: ...
+
+    @_call()
+    def as_completed(
+        self,
+        prompts: Iterable[Prompt],
+        options: _OwnOptions = None,
+        *,
+        errors: Errors = "raise",
+        **common: Any,
+    ) -> Generator[tuple[int, Outcome], None, None]:
+        """Like `generate_batch`, but it gives each completion as it ends, with its prompt's index.
+
+        It reads prompts only a little ahead of the model. Closing the iterator cancels those.
+        """
+        batch, loaded = Batch(self._processor, prompts, options, common, errors), self._loaded
+        running = loaded.max_concurrency * loaded.settings.distributed.parallel.dp
+        return self._streamed(batch.as_completed(ahead=2 * running))
 
     @_call()
     def score(
@@ -225,15 +273,7 @@ class LLM:
         self._changeable.engine.set_asleep(False)
 
     def _prepare(self, prompt: Prompt, options: Mapping[str, Any]) -> RequestState:
-        return self._processor.together([self._building(options)(prompt)])[0]
-
-    def _building(self, options: Mapping[str, Any]) -> Callable[[Prompt], RequestState]:
-        rest = dict(options)
-        media = [rest.pop(name, None) for name in ("images", "videos", "audios")]
-        if any(its is not None for its in media) and rest.get("chat") is False:
-            raise RequestError("images, videos and audios need a conversation, not bare text")
-        builder = self._processor.builder(rest)
-        return lambda prompt: builder.build(attached(prompt, *media))
+        return self._processor.together([self._processor.building(options)(prompt)])[0]
 
     def _deltas(self, state: RequestState) -> Generator[Delta, None, None]:
         with closing(blocking.updates(self._processor, [state])) as updates:
@@ -258,13 +298,6 @@ class LLM:
 
     def __repr__(self) -> str:
         return f"<LLM {self._loaded.description}>"
-
-
-def _with_options(prompts: list[Prompt], options: Any) -> Iterator[tuple[Prompt, Any]]:
-    each = list(options) if isinstance(options, Iterable) else [options]
-    if len(each) != len(prompts) or not all(isinstance(its, Mapping | None) for its in each):
-        raise RequestError(f"options must be a list with a dict for each of {len(prompts)} prompts")
-    return zip(prompts, each, strict=True)
 
 
 @_call()

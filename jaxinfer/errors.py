@@ -4,6 +4,8 @@
 class Error(Exception):
     """The base of every error that jaxinfer raises on purpose."""
 
+    index: int | None = None  # of the prompt that it is about, in a batch
+
 
 class ConfigError(Error):
     """A setting is unknown, out of range, or cannot be honoured on this machine."""
@@ -35,6 +37,10 @@ class MediaError(RequestError):
     def __init__(self, message: str, code: str = "invalid_media") -> None:
         super().__init__(message)
         self.code = code
+
+
+class ParseError(Error):
+    """A reply cannot be read as the object that was asked for."""
 
 
 class ResourceError(Error):

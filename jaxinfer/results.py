@@ -1,7 +1,11 @@
 """What a request gives back: deltas while it runs, and a completion at the end."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable
+from dataclasses import InitVar, dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from jaxinfer.errors import ParseError
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -61,6 +65,16 @@ class Timings:
     accepted_tokens: int = 0  # of those
 
 
+class Expectation(NamedTuple):
+    """What a request knew of its reply beforehand."""
+
+    limit: str = "max_tokens"  # the name of what would cut it short
+    parse: Callable[[str], Any] | None = None  # if it is to be JSON
+
+
+_NOTHING = Expectation()
+
+
 @dataclass(frozen=True)
 class Completion:
     text: str
@@ -76,6 +90,24 @@ class Completion:
     index: int = 0
     others: list["Completion"] = field(default_factory=list)  # the rest of `n` replies
     text_logprobs: list[Logprob] | None = None  # those whose bytes, joined, are `text`
+    _expected: InitVar[Expectation] = _NOTHING  # no field, or `asdict` would hold classes
+
+    def __post_init__(self, _expected: Expectation) -> None:
+        vars(self)["_expected"] = _expected
+
+    @cached_property
+    def parsed(self) -> Any:
+        """An instance of the type that was given as `json_schema`, or for a schema, plain JSON."""
+        if (parse := vars(self)["_expected"].parse) is None:
+            raise ParseError("parsed needs a request with json_schema")
+        if reason := why_cut(self):
+            raise ParseError(f"{reason}, so its JSON is incomplete")
+        if self.tool_calls:
+            raise ParseError("the reply has tool_calls in place of an answer")
+        try:
+            return parse(self.text)
+        except ValueError as error:  # such as from a validator, of which no schema tells
+            raise ParseError(f"the reply does not fit its type: {error}") from error
 
     @property
     def message(self) -> dict[str, Any]:
@@ -86,6 +118,14 @@ class Completion:
         ]
         extras = {"reasoning_content": self.reasoning, "tool_calls": calls}
         return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}
+
+
+def why_cut(reply: Completion) -> str | None:
+    if reply.finish_reason != "length":
+        return None
+    usage, limit = reply.usage, vars(reply)["_expected"].limit
+    reasoning = f", {usage.reasoning_tokens} of them reasoning" * bool(usage.reasoning_tokens)
+    return f"the reply was cut short by {limit} after {usage.completion_tokens} tokens{reasoning}"
 
 
 @dataclass(frozen=True)

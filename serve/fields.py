@@ -36,7 +36,7 @@ _LLAMA_CPP = {
     "typical_p": only(1),
 }
 _VLLM = {
-    **dict.fromkeys(["truncate_prompt_tokens", "chat_template"], only()),
+    "chat_template": only(),
     **dict.fromkeys(["bad_words", "allowed_token_ids", "documents"], only([])),
     **dict.fromkeys(["use_beam_search", "include_stop_str_in_output"], only(False)),
     "skip_special_tokens": only(True),
@@ -71,7 +71,7 @@ MESSAGES = {
     "messages.content.content.transformations.oversized_image": _but("error"),
 }
 _POOLING = {
-    **dict.fromkeys(["truncate_prompt_tokens", "messages", "instruction"], only()),
+    **dict.fromkeys(["messages", "instruction"], only()),
     **dict.fromkeys(["add_special_tokens", "use_activation"], only(True)),
     **dict.fromkeys(["truncation_side", "truncation_direction"], only("right", "Right")),
 }

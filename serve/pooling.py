@@ -29,9 +29,12 @@ class _Request(Struct, kw_only=True):
     model: str | None = None
     truncate: bool | None = None
     truncation: bool | None = None  # Jina's and Voyage's name for it
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None  # vLLM's
 
     @property
     def cuts(self) -> bool | None:
+        if self.truncate_prompt_tokens is not None:
+            return True
         return self.truncation if self.truncate is None else self.truncate
 
 
@@ -137,6 +140,9 @@ async def _run(
 ) -> Response:
     await call.choose_model(body.model, use)
     pooler = call.served.loaded.pooler(use)
+    if (most := body.truncate_prompt_tokens) == 0:
+        raise RequestError("truncate_prompt_tokens must be at least 1, or -1 for as many as fit")
+    pooler = pooler.within(most) if most and most > 0 else pooler
     await call.unless_left(call.served.take_turn(call.work))
     is_brief = len(inputs) < 3 and all(isinstance(its, str) for its in inputs)
     if is_brief and sum(map(len, inputs)) < _BRIEF_CHARACTERS:

@@ -6,6 +6,7 @@ import typer
 
 import jaxinfer
 from jaxinfer.cli import (
+    batch,
     bench,
     cache,
     chat,
@@ -28,7 +29,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve.serve, run.run, chat.chat, transcribe.transcribe, embed.embed, models.pull):
+for command in (
+    serve.serve,
+    run.run,
+    chat.chat,
+    batch.batch,
+    transcribe.transcribe,
+    embed.embed,
+    models.pull,
+):
     app.command()(command)
 app.command("list")(models.list_models)
 for command in (

@@ -20,6 +20,7 @@ from jaxinfer.cli.output import print_reply
 from jaxinfer.cli.request import CONSTRAINT_FIELDS, cli_options, cli_prompt, piped_text
 from jaxinfer.errors import ConfigError
 from jaxinfer.multimodal.attachments import attached
+from jaxinfer.results import why_cut
 
 
 @with_source
@@ -129,6 +130,8 @@ def run(
     for reply in replies:
         for call in reply.message.get("tool_calls", ()):
             print(json.dumps(call, ensure_ascii=False))
+        if reason := why_cut(reply):
+            print(f"warning: {reason}", file=sys.stderr)
         if settings.cli.print_token_ids:
             print(*reply.token_ids, file=sys.stderr)
 

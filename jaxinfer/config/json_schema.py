@@ -1,4 +1,4 @@
-"""Rewriting a JSON schema part by part, and the schema that a pydantic class stands for."""
+"""Rewriting a JSON schema part by part."""
 
 from collections.abc import Callable
 from typing import Any
@@ -59,15 +59,3 @@ def resolved(root: Schema, schema: Any) -> Schema:
             case _:
                 break
     return schema if isinstance(schema, dict) else {}
-
-
-def of_class(model: Any) -> Schema:
-    """All of its fields, since one left out would read as its default, and no others."""
-
-    def closed(schema: Schema) -> Schema:
-        if schema.get("type") != "object" or "properties" not in schema:
-            return schema
-        extras = schema.get("additionalProperties", False)
-        return schema | {"required": list(schema["properties"]), "additionalProperties": extras}
-
-    return rewritten(model.model_json_schema(), closed)

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from msgspec import Meta, structs
 
-from jaxinfer.config.json_schema import of_class
 from jaxinfer.config.keys import BadKey, find_key, keys_of
+from jaxinfer.config.output_types import TypedSchema, is_type
 from jaxinfer.config.schema import (
     Beams,
     BeamScoring,
@@ -55,9 +55,16 @@ def _alternatives(written: Any, _: Path) -> int | None:
 
 
 def _schema(written: Any, _: Path) -> Any:
-    """A pydantic model stands for its schema."""
-    described = of_class(written) if hasattr(written, "model_json_schema") else written
-    return msgspec.convert(described, dict[str, Any] | str)
+    """A type stands for its schema."""
+    if is_type(written):
+        return TypedSchema.of(written)
+    return msgspec.convert(written, dict[str, Any] | str)
+
+
+def _kept_tokens(written: Any, _: Path) -> int:
+    if not (tokens := msgspec.convert(written, Annotated[int, Meta(ge=-1, lt=2**31)])):
+        raise ValueError("expected at least 1, or -1 for as many as fit")
+    return tokens
 
 
 class Options(Sampling, frozen=True):
@@ -89,6 +96,9 @@ class Options(Sampling, frozen=True):
     adapter: str | None = None
     cache_salt: CacheSalt = ""
 
+    truncate_prompt_tokens: Annotated[int | None, Notation(_kept_tokens)] = None
+    truncation_side: Literal["left", "right"] | None = None
+
     chat: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
@@ -102,7 +112,9 @@ class Options(Sampling, frozen=True):
     tool_choice: Annotated[str | dict[str, Any], VERBATIM] = "auto"
     parallel_tool_calls: bool = True
 
-    json_schema: Annotated[dict[str, Any] | str | None, Notation(_schema), VERBATIM] = None
+    json_schema: Annotated[
+        dict[str, Any] | str | TypedSchema | None, Notation(_schema), VERBATIM
+    ] = None
     regex: str | None = None
     choice: Annotated[tuple[str, ...], Meta(min_length=1, max_length=2**16)] | None = None
     grammar: str | None = None

@@ -35,6 +35,18 @@ class SpeechOptions(Section, frozen=True):
     prefix_padding_ms: Pause = 300
 
 
+class CueLimits(Section, frozen=True):
+    """Of each subtitle."""
+
+    max_line_width: Annotated[int, Meta(ge=2, le=1000)] = 42
+    max_line_count: Annotated[int, Meta(ge=1, le=10)] = 2
+    max_duration: Annotated[float, Meta(ge=0.1, le=3600)] = 7.0  # seconds
+
+
+def read_cue_limits(**given: Any) -> CueLimits:
+    return CueLimits(**read_given(CueLimits, given))
+
+
 VAD_TUNING = ("threshold", "silence_duration_ms", "prefix_padding_ms")
 
 

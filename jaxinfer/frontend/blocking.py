@@ -35,17 +35,12 @@ def updates(
                 yield index, update
 
 
-def complete(
-    processor: Processor,
-    states: Sequence[RequestState],
-    on_done: Callable[[int], None] = lambda _: None,
-) -> list[Completion]:
+def complete(processor: Processor, states: Sequence[RequestState]) -> list[Completion]:
     done: list[list[Completion]] = [[] for _ in states]
     with closing(updates(processor, states, unwanted=Delta)) as arrivals:
         for index, update in arrivals:
             if isinstance(update, Completion):
                 done[index].append(update)
-                on_done(len(done[index]) == len(states[index].replies))
     return list(map(gathered, done))
 
 

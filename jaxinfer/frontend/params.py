@@ -58,6 +58,13 @@ def reply_limit(options: Options, model: GenerationDefaults, prompt: int, max_co
     return min(model.max_length or usual or max_context, max_context) - prompt
 
 
+def limit_name(options: Options, max_tokens: int, room: int) -> str:
+    """Of what gave the reply its `max_tokens`, where the context has `room` for so many."""
+    if max_tokens == options.max_tokens:
+        return "max_tokens"
+    return "engine.max_context" if max_tokens == room else "the model's default for max_tokens"
+
+
 def forced_end(options: Options, model: GenerationDefaults, prompt: int, limit: int) -> int | None:
     """The token that closes a reply at its limit, if that is the model's own."""
     is_own = options.max_tokens is None and limit == reply_limit(

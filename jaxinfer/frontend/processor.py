@@ -1,5 +1,6 @@
 """From a prompt and its options to the engine's requests, for Python, the CLI and the server."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,15 +11,18 @@ from typing import Any
 from msgspec import structs
 
 from jaxinfer.config import Options, Settings, default_options
+from jaxinfer.config.output_types import TypedSchema
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.kv_cache.snapshots import snapshots
 from jaxinfer.errors import ConfigError, RequestError
 from jaxinfer.frontend import params
 from jaxinfer.frontend.prompts import OWN_ADAPTERS, EncodedPrompt, Prompt, PromptEncoder
 from jaxinfer.frontend.request_state import Reply, RequestState
+from jaxinfer.frontend.shared_grammars import Compile
 from jaxinfer.frontend.sharing import with_shared_prefixes
 from jaxinfer.frontend.source_prompts import SourceEncoder
-from jaxinfer.results import Logprob
+from jaxinfer.multimodal.attachments import attached
+from jaxinfer.results import Expectation, Logprob
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.sampling.sampler import LogitsProcessor, Sampler
 from jaxinfer.text.constraints import Answer, Calls, Constraint
@@ -49,6 +53,7 @@ class Processor:
         self.grammars = Grammars(tokenizer, vocabulary, model.eos_token_ids) if tokenizer else None
         if self.grammars:
             held.callback(self.grammars.close)
+        self.compile_grammar: Compile | None = self.grammars.compile if self.grammars else None
 
         self.engine = start()
         for modality, its in plan.encoders.adapters.items():
@@ -80,10 +85,18 @@ class Processor:
     def prepare_batch(
         self, prompts: Iterable[Prompt], given: Mapping[str, Any]
     ) -> list[RequestState]:
-        return self.together(list(map(self.builder(given).build, prompts)))
+        return self.together(list(map(self.building(given), prompts)))
 
-    def builder(self, given: Mapping[str, Any]) -> "RequestBuilder":
-        return RequestBuilder(self, self.defaults.updated(**given))
+    def building(
+        self, given: Mapping[str, Any], compile: Compile | None = None
+    ) -> Callable[[Prompt], RequestState]:
+        """Besides options, `given` may have images, videos and audios for each prompt."""
+        rest = dict(given)
+        media = [rest.pop(name, None) for name in ("images", "videos", "audios")]
+        if any(its is not None for its in media) and rest.get("chat") is False:
+            raise RequestError("images, videos and audios need a conversation, not bare text")
+        builder = RequestBuilder(self, self.defaults.updated(**rest), compile)
+        return lambda prompt: builder.build(attached(prompt, *media))
 
     def together(self, states: Sequence[RequestState]) -> list[RequestState]:
         """As those of one call, which computes each common prefix once."""
@@ -103,7 +116,14 @@ class Processor:
 class RequestBuilder:
     """Makes once what all prompts with these options share: tools, logit biases and a grammar."""
 
-    def __init__(self, processor: Processor, options: Options) -> None:
+    def __init__(
+        self, processor: Processor, options: Options, compile: Compile | None = None
+    ) -> None:
+        self._parse: Callable[[str], Any] | None = None
+        if isinstance(typed := options.json_schema, TypedSchema):
+            self._parse, options = typed.parse, structs.replace(options, json_schema=typed.schema)
+        elif typed is not None:
+            self._parse = json.loads
         self._processor, self._prompts, self._options = processor, processor.prompts, options
         self._model = processor.plan.bundle.info.generation
         self._vocabulary = processor.plan.vocabulary
@@ -115,8 +135,8 @@ class RequestBuilder:
         self._matcher: Matcher | None = None
         if constraint := self._constraint():
             self._prompts.require_tokenizer()
-            assert processor.grammars
-            self._matcher = processor.grammars.compile(constraint)
+            assert processor.compile_grammar
+            self._matcher = (compile or processor.compile_grammar)(constraint)
 
         own = () if options.ignore_eos else self._model.eos_token_ids
         configured = () if options.constraint else processor.stop_token_ids  # would cut it short
@@ -156,7 +176,8 @@ class RequestBuilder:
             snapshots=snapshots(prompt.ids, turn_ends=self._prompts.turn_ends, interval=interval),
         )
 
-        replies = self._replies(prompt, options, forced_end, sampling.min_tokens)
+        limit = params.limit_name(options, max_tokens, longest.max_tokens)
+        replies = self._replies(prompt, options, limit, forced_end, sampling.min_tokens)
         requests = []
         for index in range(1 if beams else len(replies)):
             seed = (sampling.seed + index * _SEED_STEP) % 2**64
@@ -209,7 +230,12 @@ class RequestBuilder:
         return GrammarProcessor(matcher) if matcher else None
 
     def _replies(
-        self, prompt: EncodedPrompt, options: Options, forced_end: int | None, min_tokens: int
+        self,
+        prompt: EncodedPrompt,
+        options: Options,
+        limit: str,
+        forced_end: int | None,
+        min_tokens: int,
     ) -> list[Reply]:
         if options.stop or options.reasoning_stop:
             self._prompts.require_tokenizer()
@@ -223,6 +249,7 @@ class RequestBuilder:
                 length,
                 self._ends | prompt.ends,
                 forced_end,
+                Expectation(limit, self._parse),
                 options,
                 parser,
                 bytes_of,

@@ -14,6 +14,7 @@ from jaxinfer.engine.adapters import Adapter, Slots
 from jaxinfer.engine.encoder_inputs import TEXT, EncoderInputs, FrameInputs
 from jaxinfer.engine.request import Request
 from jaxinfer.errors import ConfigError, ContextLengthError, MediaError, RequestError
+from jaxinfer.frontend.truncation import Side, Truncation
 from jaxinfer.multimodal.placeholders import Placeholders
 from jaxinfer.text.chat import ChatFormat
 from jaxinfer.text.infill import Gap, InfillFormat
@@ -30,6 +31,8 @@ OWN_ADAPTERS = {
     "vision": "vision",
     "audio": "speech",
 }  # by modality; the first match is used
+
+_USUAL_REPLY = 256  # tokens that a prompt is cut to leave, if no max_tokens is given
 
 Prompt = str | Sequence[Message] | Sequence[int] | Gap
 
@@ -55,6 +58,8 @@ class EncodedPrompt(NamedTuple):
 
 
 class PromptEncoder:
+    _cut_side: Side = "left"  # unless a request says otherwise
+
     def __init__(
         self,
         bundle: Bundle,
@@ -143,8 +148,10 @@ class PromptEncoder:
 
     def _encode_gap(self, gap: Gap, options: Options) -> EncodedPrompt:
         self.check_size(gap.text)
-        room = self._max_context - min(options.max_tokens or 256, self._max_context // 2) - 1
-        ids = self._with_one_bos(self._infill.encode(gap, room))
+        room = self._max_context - min(options.max_tokens or _USUAL_REPLY, self._max_context // 2)
+        ids = self._ids(self._with_one_bos(self._infill.encode(gap, room - 1)))
+        if (cut := self._truncation(options)) and len(ids) > cut.tokens:
+            raise RequestError("truncate_prompt_tokens cannot cut a prompt that has a suffix")
         return EncodedPrompt(ids, ends=self._infill.ends)
 
     def _encode_plain(self, prompt: Any, options: Options) -> list[int]:
@@ -154,7 +161,26 @@ class PromptEncoder:
         for name in ("tools", "continue_final_message", "chat_template_kwargs"):
             if getattr(options, name):
                 raise RequestError(f"{name} needs a conversation, not bare text or token ids")
-        return self._encode_bare(given) if isinstance(given, str) else self._ids(given)
+        cut = self._truncation(options)
+        ids = self._encode_bare(given, cut) if isinstance(given, str) else given
+        return self._ids(self._cut_ids(ids, cut) if cut else ids)
+
+    def _truncation(self, options: Options) -> Truncation | None:
+        if (tokens := options.truncate_prompt_tokens) is None:
+            return None
+        # One more than fits is refused as any more would be, and bounds the work.
+        most = self._room(options) if tokens == -1 else min(tokens, self._max_context + 1)
+        return Truncation(most, options.truncation_side or self._cut_side)
+
+    def _room(self, options: Options) -> int:
+        """The tokens of a prompt beside its reply. One that could not fit gets half the context."""
+        reply, context = options.max_tokens, self._max_context
+        if reply is None:
+            reply = min(_USUAL_REPLY, context // 2)
+        return context - (reply if reply < context else context // 2)
+
+    def _cut_ids(self, ids: Sequence[int], cut: Truncation) -> list[int]:
+        return cut.of_ids(ids, self.bos_token_id, self._info.closing_token_id)
 
     def longest_request(self, prompt: EncodedPrompt, reply_tokens: int) -> Request:
         """With all the room that the context leaves, which must be at least `reply_tokens`."""
@@ -177,9 +203,18 @@ class PromptEncoder:
         if len(messages) > self._max_context:
             raise self._too_long(f"{len(messages)} messages")
         turns, attachments = read_messages(messages)
-        self.check_size("".join(turn["content"] for turn in turns))
-        self.check_size(text := self.chat.render(turns, tools, options))
-        ids, encoder_inputs = self._encode_with(text, attachments, options)
+        if (cut := self._truncation(options)) and not attachments:
+            text = self.chat.render(turns, tools, options)
+            whole = self._encode_rendered(cut.of_text(text, self.require_tokenizer()))
+            ids, encoder_inputs = self._ids(self._cut_ids(whole, cut)), TEXT
+            if cut.side == "right" and len(ids) < len(whole):  # the reply no longer begins a turn
+                return EncodedPrompt(ids)
+        else:
+            self.check_size("".join(turn["content"] for turn in turns))
+            self.check_size(text := self.chat.render(turns, tools, options))
+            ids, encoder_inputs = self._encode_with(text, attachments, options)
+            if cut and len(ids) > cut.tokens:
+                raise RequestError("truncate_prompt_tokens cannot cut a prompt that has media")
         modalities = {frame.modality for frame in encoder_inputs.frames}.intersection(self._adapted)
         adapter = next(
             (name for modality, name in OWN_ADAPTERS.items() if modality in modalities), None
@@ -198,7 +233,7 @@ class PromptEncoder:
         self, text: str, attachments: Sequence[Attachment], options: Options
     ) -> tuple[list[int], EncoderInputs]:
         if not attachments:
-            return self._with_one_bos(encode_marked(self.require_tokenizer(), text)), TEXT
+            return self._ids(self._encode_rendered(text)), TEXT
         for attachment in attachments:
             if attachment.kind not in self.media:
                 message = (
@@ -208,9 +243,12 @@ class PromptEncoder:
         assert self._placeholders
         numbered = bool(options.chat_template_kwargs.get("add_vision_id"))
         spelt = self._placeholders.insert(text, attachments, options.cache_salt, numbered=numbered)
-        ids = self._with_one_bos(encode_marked(self.require_tokenizer(), spelt.text))
+        ids = self._ids(self._encode_rendered(spelt.text))
         ids, inputs = self._placeholders.expand(ids, spelt)
         return ids, FrameInputs(inputs) if inputs else TEXT
+
+    def _encode_rendered(self, text: str) -> list[int]:
+        return self._with_one_bos(encode_marked(self.require_tokenizer(), text))
 
     def _lack(self, kind: str) -> str:
         modality = "audio" if kind == "audio" else "vision"
@@ -222,8 +260,11 @@ class PromptEncoder:
             f"model.{modality} is off" if has_tower and not is_on else f"this model takes no {kind}"
         )
 
-    def _encode_bare(self, text: str) -> list[int]:
-        self.check_size(text)
+    def _encode_bare(self, text: str, cut: Truncation | None) -> list[int]:
+        if cut:
+            text = cut.of_text(text, self.require_tokenizer())
+        else:
+            self.check_size(text)
         ids, closing = self.require_tokenizer().encode(text), self._info.closing_token_id
         return self._with_one_bos(
             ids if closing is None or ids[-1:] == [closing] else [*ids, closing]
@@ -231,7 +272,7 @@ class PromptEncoder:
 
     def _with_one_bos(self, ids: list[int]) -> list[int]:
         bos = self.bos_token_id
-        return self._ids(ids if bos is None or ids[:1] == [bos] else [bos, *ids])
+        return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
 
     def _ids(self, ids: Sequence[Any]) -> list[int]:
         if len(ids) > 16 * self._max_context:

@@ -10,7 +10,7 @@ from jaxinfer.config import Options
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.request import Event, Failed, Finished, Request, Scored, Started, Token
 from jaxinfer.errors import Error
-from jaxinfer.results import Completion, Delta, Logprob, ToolCall, Usage
+from jaxinfer.results import Completion, Delta, Expectation, Logprob, ToolCall, Usage
 from jaxinfer.sampling.metadata import TopLogprobs
 from jaxinfer.text.output import OutputParser
 
@@ -25,6 +25,7 @@ class Reply:
         prompt_tokens: int,
         ends: Collection[int],
         forced_end: int | None,  # follows the last token, if no other ends it
+        expected: Expectation,
         options: Options,
         parser: OutputParser | None,
         bytes_of: Callable[[int], bytes],
@@ -32,7 +33,7 @@ class Reply:
     ) -> None:
         self._index, self._usage, self._ends = index, Usage(prompt_tokens, 0, 0, 0), ends
         self._options, self._parser, self._bytes_of = options, parser, bytes_of
-        self._forced_end, self._tokens = forced_end, list[int]()
+        self._forced_end, self._expected, self._tokens = forced_end, expected, list[int]()
         # Not the deltas themselves, which the garbage collector would walk again and again.
         self._text, self._reasoning = list[str](), list[str]()
         self._call_pieces, self._logprobs = list[ToolCall](), list[Logprob]()
@@ -113,6 +114,7 @@ class Reply:
             stop_string=stop_string,
             index=self._index,
             text_logprobs=None if self._options.alternatives is None else self._text_logprobs,
+            _expected=self._expected,
         )
 
     def _calls(self) -> list[ToolCall]:

@@ -14,6 +14,7 @@ from jaxinfer.engine.encoder_inputs import SourceInputs
 from jaxinfer.engine.request import Request
 from jaxinfer.errors import ContextLengthError, RequestError
 from jaxinfer.frontend.prompts import EncodedPrompt, Prompt, PromptEncoder
+from jaxinfer.quant.kv import PAGE_TOKENS
 from jaxinfer.text.messages import read_messages
 from jaxinfer.text.tools.definitions import Tool
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 
 class SourceEncoder(PromptEncoder):
+    _cut_side = "right"  # as in transformers: an article's lead and T5's task come first
+
     def __init__(
         self, bundle: Bundle, settings: Model, model: EncoderDecoder, max_context: int
     ) -> None:
@@ -38,11 +41,20 @@ class SourceEncoder(PromptEncoder):
             prompt = turns[0]["content"]
         return EncodedPrompt(self._encode_plain(prompt, options), starts_turn=True)
 
+    def _room(self, options: Options) -> int:
+        """A source takes whole pages, and a reply can be no longer than the decoder's positions."""
+        opening = len(self._info.generation.opening_token_ids or [0])
+        beside = max(
+            super()._room(options) - opening, self._max_context - self._model.longest_target
+        )
+        return max(1, min(self._model.longest_source, beside - beside % PAGE_TOKENS))
+
     def longest_request(self, prompt: EncodedPrompt, reply_tokens: int) -> Request:
         self.check_length(ids := prompt.ids, reply_tokens)
         if len(ids) > (most := self._model.longest_source):
             raise ContextLengthError(
-                f"the prompt has {len(ids)} tokens, but {self._info.name} reads at most {most}",
+                f"the prompt has {len(ids)} tokens, but {self._info.name} reads at most {most}: "
+                "shorten it, or ask for truncate_prompt_tokens",
                 len(ids),
                 most,
             )

@@ -1,6 +1,7 @@
 """Embedding, reranking and classifying, for Python, the CLI and the server."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Generic, TypeVar
@@ -35,6 +36,13 @@ class PoolingProcessor:
         self._pooling, self._name = engine.plan.pooling, engine.plan.placement.bundle.info.name
         self.labels = self._pooling.labels
         self.use = pooling_use(self.labels)
+
+    def within(self, tokens: int) -> "PoolingProcessor":
+        """One that takes texts of at most so many."""
+        twin = copy(self)
+        twin.encoder = copy(self.encoder)
+        twin.encoder.longest = min(tokens, self.encoder.longest)
+        return twin
 
     def run(self, work: Work[T]) -> T:
         return work.finish(self.engine.run(work.texts))

@@ -7,6 +7,9 @@ from itertools import zip_longest
 from math import exp
 from typing import NamedTuple
 
+from jaxinfer.config.speech_options import read_cue_limits
+from jaxinfer.speech.subtitles import SUBTITLES
+
 # In scripts without spaces, each token is taken for a word.
 _BEGINS_WORD = re.compile("[\\s\u0e00-\u0eff\u1000-\u109f\u3041-\u30fa\u3400-\u9fff]")
 
@@ -43,6 +46,14 @@ class Transcript:
     @property
     def words(self) -> list[Word]:
         return [word for segment in self.segments for word in segment.words]
+
+    def to_srt(self, **limits: float) -> str:
+        """Subtitles, within a `max_line_width`, a `max_line_count` and a `max_duration`."""
+        return "".join(SUBTITLES["srt"]([self], read_cue_limits(**limits)))
+
+    def to_vtt(self, **limits: float) -> str:
+        """The same, as WebVTT."""
+        return "".join(SUBTITLES["vtt"]([self], read_cue_limits(**limits)))
 
 
 def joined(pieces: Iterable[Transcript]) -> Transcript:

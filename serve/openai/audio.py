@@ -11,17 +11,20 @@ import msgspec
 from starlette.datastructures import FormData, UploadFile
 from starlette.responses import PlainTextResponse, Response
 
+from jaxinfer.config.speech_options import CueLimits, read_cue_limits
 from jaxinfer.errors import MediaError, RequestError
 from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.call import Call
 from jaxinfer.serve.fields import AUDIO, refuse_unsupported
 from jaxinfer.serve.json_limits import parse_json
+from jaxinfer.serve.models import Models
 from jaxinfer.serve.openai import common
 from jaxinfer.serve.wire import event, json_response
 from jaxinfer.speech.subtitles import SUBTITLES
 from jaxinfer.speech.transcript import Segment, Transcript, joined
 from jaxinfer.speech.whisper_window import compression_ratio
 
+USUAL_NAME = "whisper-1"  # OpenAI's, which many clients send unasked
 _DAY, _LEAST_BYTES = 24 * 3600, 400  # for a second, which is half of what Opus needs
 
 
@@ -49,6 +52,9 @@ class _Form(msgspec.Struct):
     num_beams: int | None = None
     blank_penalty: float | None = None
     cache_salt: str | None = None
+    max_line_width: int | None = None
+    max_line_count: int | None = None
+    max_duration: float | None = None
 
     @property
     def is_timed(self) -> bool:
@@ -58,11 +64,29 @@ class _Form(msgspec.Struct):
     def options(self) -> Fields:
         names = "language", "prompt", "temperature", "seed", "num_beams", "blank_penalty"
         options = {name: getattr(self, name) for name in (*names, "cache_salt")}
-        if self.is_timed:
+        if self.response_format in SUBTITLES:
+            options["timestamps"] = "word"
+        elif self.is_timed:
             options["timestamps"] = max(self.timestamp_granularities, default="segment")
         return options | (
             vad.options if isinstance(vad := self.chunking_strategy, ServerVad) else {}
         )
+
+    def cue_limits(self) -> CueLimits:
+        given = {name: getattr(self, name) for name in CueLimits.__struct_fields__}
+        named = [name for name, value in given.items() if value is not None]
+        if named and self.response_format not in SUBTITLES:
+            raise RequestError(f"{named[0]} needs the response_format srt or vtt")
+        return read_cue_limits(**given)
+
+
+async def speech_model(models: Models, name: object) -> object:
+    """The name of the one that is meant. OpenAI's stands for a server's only speech model."""
+    if name != USUAL_NAME or models.named(name):
+        return name
+    use_of = models.residency.use_of
+    speaking = [slot.name for slot in models.slots if await use_of(slot) == "transcribe"]
+    return speaking[0] if len(speaking) == 1 else name
 
 
 async def transcribe(call: Call) -> Response:
@@ -75,7 +99,9 @@ async def translate(call: Call) -> Response:
 
 async def _answer(call: Call, task: str) -> Response:
     fields = _fields(parts := await call.read_form())
-    await call.choose_model(fields.get("model"), "transcribe")
+    await call.choose_model(
+        await speech_model(call.service.models, fields.get("model")), "transcribe"
+    )
     transcriber = call.served.loaded.transcriber
     refuse_unsupported(fields, AUDIO)
     form = convert(fields, _Form, strict=False)
@@ -85,6 +111,7 @@ async def _answer(call: Call, task: str) -> Response:
         raise RequestError("timestamp_granularities needs the response_format verbose_json")
     if form.stream and form.is_timed:
         raise RequestError("stream needs the response_format json or text")
+    limits = form.cue_limits()
     pieces = transcriber.transcribe(file.file, form.options | {"task": task})
     longest = max(_DAY, call.service.settings.server.max_request_size // _LEAST_BYTES)
     await call.unless_left(call.served.take_turn(call.cleanup))
@@ -104,7 +131,9 @@ async def _answer(call: Call, task: str) -> Response:
 
     if form.stream:  # a file that is no audio is refused before the stream begins
         return call.stream(_events(await anext(rest := transcribed()), rest), common.failure_event)
-    return await asyncio.to_thread(_response, form, task, [piece async for piece in transcribed()])
+    return await asyncio.to_thread(
+        _response, form, limits, task, [piece async for piece in transcribed()]
+    )
 
 
 def _fields(parts: FormData) -> Fields:
@@ -144,10 +173,12 @@ def duration_usage(seconds: float) -> Fields:
     return {"type": "duration", "seconds": math.ceil(seconds)}
 
 
-def _response(form: _Form, task: str, pieces: list[Transcript]) -> Response:
+def _response(form: _Form, limits: CueLimits, task: str, pieces: list[Transcript]) -> Response:
     whole, unsniffed = joined(pieces), {"x-content-type-options": "nosniff"}
     if form.response_format in SUBTITLES:
-        return PlainTextResponse("".join(SUBTITLES[form.response_format](pieces)), 200, unsniffed)
+        return PlainTextResponse(
+            "".join(SUBTITLES[form.response_format](pieces, limits)), 200, unsniffed
+        )
     if form.response_format == "text":
         return PlainTextResponse(whole.text + "\n", 200, unsniffed)
     answer: Fields = {"text": whole.text, "usage": duration_usage(whole.duration)}

@@ -64,7 +64,7 @@ class ChatRequest(common.ChoicesRequest, kw_only=True):
         """Those that counting its tokens needs too."""
         thinking, budget = self._thinking()
         reasoning = self.reasoning if isinstance(self.reasoning, _Reasoning) else _Reasoning()
-        return thinking_options(
+        options = thinking_options(
             processor,
             thinking=first(reasoning.enabled, thinking),
             budget=budget,
@@ -78,6 +78,7 @@ class ChatRequest(common.ChoicesRequest, kw_only=True):
             parallel_tool_calls=self.parallel_tool_calls,
             cache_salt=self.cache_salt,
         )
+        return self.with_truncation(options)
 
     def options(self, processor: Processor) -> Options:
         return self.with_decoding(self.prompt_options(processor)).updated(

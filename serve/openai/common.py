@@ -74,6 +74,8 @@ class OpenAIRequest(Struct, dict=True):
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
     logprobs_mode: str | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: str | None = None
 
     # llama.cpp's
     n_predict: int | None = None
@@ -89,12 +91,17 @@ class OpenAIRequest(Struct, dict=True):
         limit = first(self.n_predict, self.max_completion_tokens, self.max_tokens)
         return None if limit in UNLIMITED else limit
 
+    def with_truncation(self, options: Options) -> Options:
+        return options.updated(
+            truncate_prompt_tokens=self.truncate_prompt_tokens, truncation_side=self.truncation_side
+        )
+
     def with_decoding(self, options: Options) -> Options:
         """Adds those for sampling, beams, stopping and structured output."""
         on, structured, format = self._samplers(), self._structured(), self.response_format
         repetition_penalty = first(self.repeat_penalty, self.repetition_penalty)
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        return options.updated(
+        return self.with_truncation(options).updated(
             temperature=self.temperature if "temperature" in on else 1,
             top_k=self.top_k if "top_k" in on else 0,
             top_p=self.top_p if "top_p" in on else 1,

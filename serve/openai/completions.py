@@ -188,7 +188,11 @@ def _echo(body: CompletionRequest, tokenizer: Tokenizer, nth: int, state: Reques
     if not body.echo:
         return _Echo("", [])
     first = Logprob(state.prompt[0], token_bytes(tokenizer, state.prompt[0]), float("nan"))
-    text = prompt if isinstance(prompt := body.prompts[nth], str) else tokenizer.decode(prompt)
+    prompt = state.prompt if body.truncate_prompt_tokens else body.prompts[nth]
+    is_text = isinstance(body.prompts[nth], str)  # whose BOS is not its own
+    text = (
+        prompt if isinstance(prompt, str) else tokenizer.decode(prompt, skip_special_tokens=is_text)
+    )
     return _Echo(text, [first, *state.replies[0].prompt_logprobs])
 
 

@@ -14,6 +14,7 @@ from jaxinfer.errors import Error
 from jaxinfer.serve.bodies import Fields, check_origin
 from jaxinfer.serve.errors import Failure, Refused, reported
 from jaxinfer.serve.json_limits import parse_json
+from jaxinfer.serve.openai.audio import speech_model
 from jaxinfer.serve.openai.realtime_session import Session
 from jaxinfer.serve.served import SpeechThreads
 from jaxinfer.serve.service import Service
@@ -30,7 +31,8 @@ async def serve(service: Service, socket: WebSocket) -> None:
     try:
         with ExitStack() as held:
             check_origin(socket.headers, service.settings.server)
-            slot = await models.choose(socket.query_params.get("model"), "transcribe")
+            name = await speech_model(models, socket.query_params.get("model"))
+            slot = await models.choose(name, "transcribe")
             model, note = slot.name, partial(note, model=slot.name)
             service.sessions.hold(socket, 1)
             held.callback(service.sessions.release, socket)

@@ -11,7 +11,7 @@ from jaxinfer.multimodal.audio import RATE, Resampler, Samples
 from jaxinfer.serve.bodies import Fields, convert
 from jaxinfer.serve.errors import Refused
 from jaxinfer.serve.fields import only, refuse_unsupported
-from jaxinfer.serve.openai.audio import ServerVad
+from jaxinfer.serve.openai.audio import USUAL_NAME, ServerVad
 from jaxinfer.serve.wire import new_id
 from jaxinfer.speech.transcriber import Transcriber
 from jaxinfer.speech.transcript import Transcript
@@ -111,7 +111,7 @@ class Session:
         wanted, given = session.audio.input, dict(self._given)
         hints = {name: x for name, x in (wanted.transcription or {}).items() if x is not None}
         refuse_unsupported(hints, {"keywords": only([]), "languages": only([]), "delay": only()})
-        if (model := hints.get("model", self._model)) != self._model:
+        if (model := hints.get("model", self._model)) not in (self._model, USUAL_NAME):
             message = f"the model {model!r:.200} is not served here, only {self._model!r}"
             raise Refused(404, "model_not_found", f"{message}: another is chosen in the URL")
         given |= {name: hints[name] for name in ("language", "prompt") if name in hints}

@@ -99,7 +99,7 @@ class ResponsesRequest(common.OpenAIRequest):
             {"name": name} | {key: tool.get(key) for key in ("description", "parameters", "strict")}
             for name, tool in self.functions.items()
         ]
-        return thinking_options(
+        options = thinking_options(
             processor,
             thinking=self.enable_thinking,
             budget=self.thinking_budget,
@@ -112,6 +112,7 @@ class ResponsesRequest(common.OpenAIRequest):
             parallel_tool_calls=self.parallel_tool_calls,
             cache_salt=self.cache_salt,
         )
+        return self.with_truncation(options)
 
     def options(self, processor: Processor) -> Options:
         options = self.with_decoding(self.prompt_options(processor)).updated(
