@@ -12,6 +12,7 @@ from msgspec import inspect
 from jaxinfer.config.json_schema import Schema, resolved, rewritten
 
 _INTEGER = "^(0|-?[1-9][0-9]*)$"
+_NO_LEAP_SECOND = ":[0-5][0-9]:[0-5]"  # which Python's times cannot have
 _TEXTS: dict[type, Schema] = {  # which msgspec would describe as any string
     inspect.DateTimeType: {"format": "date-time"},
     inspect.TimeType: {"format": "time"},
@@ -71,6 +72,8 @@ def _has_pydantic(annotation: Any) -> bool:
 
 
 def _closed(schema: Schema) -> Schema:
+    if schema.get("format") in ("time", "date-time"):
+        return {"pattern": _NO_LEAP_SECOND} | schema
     if schema.get("type") != "object" or "properties" not in schema:
         return schema
     extras = schema.get("additionalProperties", False)

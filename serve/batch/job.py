@@ -41,9 +41,9 @@ def run_batch(settings: Settings, source: Path, target: Path, *, retries: bool) 
     with ExitStack() as held:
         rows = RequestFile(source, held)
         keys, names = _survey(rows)
-        if source != Path("-") and target.exists() and target.samefile(source):
-            raise ConfigError(f"{target} is the input, and cannot take the results")
         results = ResultFile(target, _identity(settings), held)
+        if source != Path("-") and target.samefile(source):
+            raise ConfigError(f"{target} is the input, and cannot take the results")
         results.resume(keys, retries=retries)
         if len(results.done) < len(keys):
             loaded = load_model(_for_throughput(settings), compile_all=False)

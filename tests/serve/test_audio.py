@@ -1,5 +1,6 @@
 """The audio routes and the socket, through OpenAI's client."""
 
+import asyncio
 import base64
 import json
 import time
@@ -12,11 +13,17 @@ from websockets.exceptions import ConnectionClosedError, InvalidStatus
 from websockets.sync.client import connect
 
 import jaxinfer
+from jaxinfer.config import Settings
+from jaxinfer.serve.journal import Journal
+from jaxinfer.serve.models import Models
+from jaxinfer.serve.openai.audio import speech_model
+from jaxinfer.serve.residency import Residency, Slot
 from tests.serve.conftest import KEY, serving
 from tests.support.speech import (
     JFK,
     RATE,
     babble,
+    cues,
     real_whisper,
     recorded,
     save_conformer,
@@ -53,8 +60,12 @@ def test_each_format(ask, server):
     out = ask()
     assert (spoken_words(out.text), out.usage.seconds) == (WORDS, 11)
     assert ask(response_format="text", language="en-US", temperature=0) == out.text + "\n"
-    assert ask(response_format="srt").startswith("1\n00:00:00,000 --> 00:00:1")
-    assert ask(response_format="vtt").startswith("WEBVTT\n\n00:00:00.000 --> 00:00:1")
+    for format, theirs, width in [("srt", "srt", None), ("vtt", "webvtt", 20)]:
+        limits = {"max_line_width": width}
+        shown = cues(ask(model="whisper-1", response_format=format, extra_body=limits), theirs)
+        lines = [line for text, *_ in shown for line in text.split("\n")]
+        assert spoken_words(" ".join(lines)) == WORDS and max(map(len, lines)) <= (width or 42)
+        assert all(end - start <= 7 for _, start, end in shown)
     out = ask(response_format="verbose_json", timestamp_granularities=["word", "segment"])
     assert (out.language, out.duration) == ("en", 11)
     assert [word.word for word in out.words] == out.text.split()
@@ -92,12 +103,13 @@ def test_a_chunking_strategy_skips_what_is_not_speech(ask, jfk):
         ({"file": b""}, 400, "empty or damaged"),
         ({"file": b"<html>" * 99, "stream": True}, 400, "or is not WAV"),
         ({"file": bytes(2**20)}, 413, "server.max_request_size"),
-        ({"model": "whisper-1"}, 404, "only 'm'"),
+        ({"model": "whisper-2"}, 404, "only 'm'"),
         ({"language": "elvish"}, 400, "not one of"),
         ({"temperature": -1}, 400, "temperature"),
         ({"response_format": "diarized_json"}, 400, "response_format"),
         ({"include": ["logprobs"]}, 400, "include is not supported"),
         ({"timestamp_granularities": ["word"]}, 400, "needs the response_format verbose_json"),
+        ({"extra_body": {"max_duration": 3}}, 400, "needs the response_format srt or vtt"),
         ({"stream": True, "response_format": "srt"}, 400, "stream needs"),
         ({"extra_headers": {"origin": "https://elsewhere.example"}}, 403, "server.cors"),
     ],
@@ -137,14 +149,16 @@ def test_live_audio_in_utterances(server, ask, jfk):
     wav = recorded(np.r_[jfk, np.zeros(3 * RATE, "f"), jfk[: 2 * RATE + 3000]], rate=24_000)
     pcm, client = wav[wav.index(b"data") + 8 :], server.client(KEY)
     client.websocket_base_url = f"{server.url.replace('http', 'ws')}/v1"
-    with client.realtime.connect(extra_query={"intent": "transcription"}) as live:
+    with client.realtime.connect(
+        extra_query={"intent": "transcription"}, model="whisper-1"
+    ) as live:
         assert live.recv().session.audio.input.turn_detection is None
         assert spoken_words(ask().text) == WORDS  # a socket that waits holds no place
         with client.realtime.connect(), pytest.raises(InvalidStatus, match="429"):
             client.realtime.connect().enter()
         vad = {"type": "server_vad", "silence_duration_ms": 1500}
         vad["create_response"] = False
-        heard = {"turn_detection": vad, "transcription": {"model": "m", "language": "en"}}
+        heard = {"turn_detection": vad, "transcription": {"model": "whisper-1", "language": "en"}}
         live.session.update(session={"type": "transcription", "audio": {"input": heard}})
         assert live.recv().session.audio.input.turn_detection.silence_duration_ms == 1500
         live.input_audio_buffer.append(audio=base64.b64encode(pcm[:99_999]).decode())
@@ -242,3 +256,17 @@ def test_a_streaming_transducer_answers_before_its_audio_ends(tmp_path):
                 socket.recv(60)
         assert server.metric("prefill_tokens_total") == 39  # frames
     assert (last["transcript"], last["usage"]["seconds"]) == (expected, 3)
+
+
+@pytest.mark.parametrize(
+    ("uses", "meant"),
+    [
+        ({"chat": "generate", "ears": "transcribe"}, "ears"),
+        ({"a": "transcribe", "b": "transcribe"}, "whisper-1"),
+        ({"a": "transcribe", "whisper-1": "generate"}, "whisper-1"),
+    ],
+)
+def test_openais_name_stands_only_for_the_one_speech_model(uses, meant):
+    slots = [Slot(name, None, use=use) for name, use in uses.items()]
+    models = Models(Settings(), Residency(Settings(), slots, 0, Journal(None)))
+    assert asyncio.run(speech_model(models, "whisper-1")) == meant

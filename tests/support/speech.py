@@ -160,6 +160,13 @@ def recorded(samples, format="wav", codec="pcm_s16le", rate=RATE, layout="mono")
 
 
 @functools.cache
+def cues(text, format):
+    """As FFmpeg reads them."""
+    with av.open(io.BytesIO(text.encode()), format=format) as file:
+        packets = (packet for packet in file.demux() if packet.size)
+        return [(bytes(p).decode(), p.pts / 1000, (p.pts + p.duration) / 1000) for p in packets]
+
+
 def real_whisper(size):
     patterns = ["*.json", "merges.txt", "model.safetensors"]
     return Path(snapshot_download(f"openai/whisper-{size}", allow_patterns=patterns))
