@@ -21,7 +21,7 @@ INTEGRATIONS := .venv-integrations
 OPENVINO := .tools/openvino
 export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
 
-.PHONY: setup serve test test-fast test-parity test-pallas test-install test-integrations test-arm lint bench bench-features bench-second-turn bench-experts bench-speculation bench-speech bench-embedding bench-serving bench-host bench-tools bench-training llama-quantize gpu-check gpu-wheels
+.PHONY: setup serve test test-fast test-parity test-pallas test-install test-integrations test-arm lint bench bench-features bench-second-turn bench-experts bench-speculation bench-speech bench-embedding bench-batch bench-serving bench-host bench-tools bench-training llama-quantize gpu-check gpu-wheels
 
 serve: $(VENV)/.runtime
 	$(BIN)/python -m jaxinfer.serve $(CONFIG)
@@ -105,6 +105,9 @@ bench-speech: setup $(SPEECH_PEER)/.installed
 
 bench-embedding: setup
 	$(BIN)/python -m benchmarks.cpu.embedding $(TEXT) $(ARGS)
+
+bench-batch: setup $(PEER)/.built llama-quantize
+	$(BIN)/python -m benchmarks.cpu.batch --peer-python $(PEER)/bin/python $(ARGS)
 
 bench-serving: $(VENV)/.runtime
 	$(BIN)/python -m benchmarks.serving.overheads

@@ -30,7 +30,10 @@ class Recordings:
         self, given: Sequence[Path], folder: Path | None, suffix: str, *, overwrites: bool
     ) -> None:
         self._overwrites, self._failures = overwrites, 0
-        found: dict[str, Recording] = {}  # each with the place of its own name among the targets
+        self._is_beside_bar = (
+            sys.stdout.isatty() and sys.stderr.isatty()
+        )  # which only stderr avoids
+        found: dict[str, Recording] = {}  # so far, a target has its recording's own suffix
         for root in given:
             for path, within in self._files_in(root):
                 its = Recording(path, folder / within if folder else path)
@@ -104,7 +107,7 @@ class Recordings:
             data = text().encode()
             if self._may_write(recording):  # the file may have come meanwhile
                 write_whole(recording.target, data)
-                show(f"{recording.target}\n", sys.stdout)
+                show(f"{recording.target}\n", sys.stderr if self._is_beside_bar else sys.stdout)
         except EngineStopped:
             raise
         except Error as error:

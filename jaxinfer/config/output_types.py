@@ -63,7 +63,10 @@ def _msgspec_schema(annotation: Any) -> Schema:
 
 
 def _msgspec_parse(annotation: Any, text: str) -> Any:
-    return msgspec.json.decode(text, type=annotation)
+    try:
+        return msgspec.json.decode(text, type=annotation)
+    except msgspec.DecodeError as error:  # which older releases do not make a ValueError
+        raise ValueError(error) from None
 
 
 def _has_pydantic(annotation: Any) -> bool:

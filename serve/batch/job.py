@@ -84,8 +84,7 @@ def _identity(settings: Settings) -> str:
 
 def _for_throughput(settings: Settings) -> Settings:
     """No row waits too long or needs a key. On a CPU, more run at once in the usual KV cache."""
-    values: dict[str, object] = {"engine.pending_timeout": 0, "server.api_key": ""}
-    values |= {"engine.max_pending_requests": 2**13, "server.allowed_hosts": ()}
+    values = {"engine.pending_timeout": 0, "server.api_key": "", "server.allowed_hosts": ()}
     engine, is_spread = (
         settings.engine,
         any(k.startswith("distributed.") for k in changed(settings)),
@@ -106,7 +105,8 @@ class _Client:
         journal = Journal(settings.logging.request_jsonl)
         models = Models.alone(served, journal)
         self._app = create_app(Service(models, journal), on_loopback=False)
-        self.most_rows = 2 * (served.places - settings.engine.max_pending_requests)
+        running = served.places - settings.engine.max_pending_requests
+        self.most_rows = min(2 * running, served.places)
         self._running = 0
 
         own, path = models.slots[0].name, settings.model.path

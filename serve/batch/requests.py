@@ -119,7 +119,7 @@ def _read(line: bytes) -> tuple[str | None, Request | Mistake]:
         body = msgspec.json.decode(given.body, type=_Body)
     except msgspec.ValidationError as error:
         return custom_id, Mistake("invalid_request", within + str(error).replace("`$.", "`"))
-    except (ValueError, RecursionError) as error:
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
         return custom_id, Mistake("invalid_json_line", str(error))
     if given.url not in URLS:
         return custom_id, Mistake("invalid_url", f"url must be one of {', '.join(URLS)}")

@@ -155,7 +155,7 @@ class ResultFile:
 
 
 def _read(line: bytes) -> _Result | None:
-    with suppress(ValueError, RecursionError):
+    with suppress(ValueError, msgspec.DecodeError, RecursionError):
         return msgspec.json.decode(line, type=_Result)
     return None
 
