@@ -73,11 +73,7 @@ def transcribe(
     }
     options = {
         "task": {True: "translate", False: "transcribe", None: None}[translate],
-        "timestamps": "word"
-        if words or format in SUBTITLES
-        else "none"
-        if format == "text"
-        else "segment",
+        "timestamps": {"text": "none", "json": "word" if words else "segment"}.get(format, "word"),
         "prompt": prompt,
     }
     settings = source.settings(flags)

@@ -16,6 +16,7 @@ from jaxinfer.config import Settings
 from jaxinfer.config.keys import changed, replace
 from jaxinfer.errors import ConfigError, EngineError, EngineStopped
 from jaxinfer.frontend.shared_grammars import shared
+from jaxinfer.loader.conversions import despite_damage
 from jaxinfer.loader.models import TextModel, load_model, model_type
 from jaxinfer.loader.sources import open_model
 from jaxinfer.loader.stored_plans import stored_plan
@@ -82,13 +83,12 @@ def _identity(settings: Settings) -> str:
     )
 
 
+@despite_damage
 def _for_throughput(settings: Settings) -> Settings:
     """No row waits too long or needs a key. On a CPU, more run at once in the usual KV cache."""
     values = {"engine.pending_timeout": 0, "server.api_key": "", "server.allowed_hosts": ()}
-    engine, is_spread = (
-        settings.engine,
-        any(k.startswith("distributed.") for k in changed(settings)),
-    )
+    engine = settings.engine
+    is_spread = any(key.startswith("distributed.") for key in changed(settings))
     if not (engine.max_concurrency or is_spread):
         device = find_device(engine.device)
         if device.platform == "cpu" and model_type(open_model(settings.model)) is TextModel:
@@ -109,6 +109,7 @@ class _Client:
         self.most_rows = min(2 * running, served.places)
         self._running = 0
 
+        # Other names for MODEL: as it was typed, or the only one of a file made for a service.
         own, path = models.slots[0].name, settings.model.path
         unknown = {name for name in names if name and not models.named(name)}
         self._aliases = {its for its in unknown if path in (its, str(Path.cwd() / its))}
@@ -118,10 +119,8 @@ class _Client:
 
     async def answer(self, request: Request, id: str) -> tuple[Response, Mistake | None]:
         """What is no fault of the row's is not its result."""
-        body, patience = request.body, _RETRIES
-        if request.model in self._aliases:
-            fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-            body = msgspec.json.encode({**fields, "model": None})
+        unnamed = {"model": None} if request.model in self._aliases else {}
+        body, patience = msgspec.json.encode({**request.body, **unnamed}), _RETRIES
         while (response := await self._post(request.url, body, id)).status_code != 200:
             error = msgspec.json.decode(response.body)["error"]
             if self._loaded.stopped:

@@ -45,7 +45,7 @@ class _Body(msgspec.Struct):
 
 class Request(NamedTuple):
     url: str
-    body: bytes
+    body: dict[str, msgspec.Raw]
     model: str | None
 
 
@@ -116,6 +116,7 @@ def _read(line: bytes) -> tuple[str | None, Request | Mistake]:
     try:
         custom_id = msgspec.json.decode(line, type=_Named).custom_id
         given, within = msgspec.json.decode(line, type=_Line), "body: "
+        fields = msgspec.json.decode(given.body, type=dict[str, msgspec.Raw])
         body = msgspec.json.decode(given.body, type=_Body)
     except msgspec.ValidationError as error:
         return custom_id, Mistake("invalid_request", within + str(error).replace("`$.", "`"))
@@ -125,4 +126,4 @@ def _read(line: bytes) -> tuple[str | None, Request | Mistake]:
         return custom_id, Mistake("invalid_url", f"url must be one of {', '.join(URLS)}")
     if body.stream:
         return custom_id, Mistake("invalid_request", "a batch cannot stream")
-    return custom_id, Request(given.url, bytes(given.body), body.model)
+    return custom_id, Request(given.url, fields, body.model)

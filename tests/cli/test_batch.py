@@ -83,13 +83,14 @@ def test_each_row_has_its_result_or_its_error(batch, out, scripted):
         (row("chat"), None, None, "duplicate_custom_id"),
         *[("{oops", None, None, "invalid_json_line")] * 2,
         ('{"a":' * 10**5, None, None, "invalid_json_line"),
+        (row("key", **{"\ud800": 1}), None, None, "invalid_json_line"),
         ("[]", None, None, "invalid_request"),
     ]
     lines = good + [line for line, *_ in bad]
     flags = "--max-context=512", "--set=server.api_key=secret", "--set=logging.stats_interval=1ms"
     status, said, err = batch(lines, *flags)
-    assert (status, said) == (0, f"{out}: 8 answered, 12 failed\n")
-    assert " of 20 rows, " in err and "the first error is that of line" in err
+    assert (status, said) == (0, f"{out}: 8 answered, 13 failed\n")
+    assert " of 21 rows, " in err and "the first error is that of line" in err
     results = results_in(out)
     errors = sorted((its for its in results if its["error"]), key=lambda its: its["error"]["line"])
     assert [
