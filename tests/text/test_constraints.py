@@ -47,7 +47,8 @@ def vocabulary():
 
 def matcher_for(**constraint):
     options = Options().updated(**constraint)
-    answer = Answer(options.constraint, getattr(options, options.constraint))
+    given = getattr(options, options.constraint)
+    answer = Answer(options.constraint, getattr(given, "schema", given))  # a type has one
     return vocabulary()[1].compile(Constraint(answer))
 
 
