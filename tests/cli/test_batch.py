@@ -255,3 +255,15 @@ def test_signals_lose_and_double_nothing(scripted, tmp_path, out):
     terminal.expect(r"\d+ of 900 rows")
     terminal.expect("900 answered, 0 failed")
     assert ids_in(out) == [*range(900)]
+
+
+@pytest.mark.exhaustive
+def test_a_reranker_takes_both_its_routes(batch, out, poolers):
+    rows = [
+        row(0, "/v1/rerank", query="a", documents=["b"]),
+        row(1, "/classify", input=[["a", "b"]]),
+    ]
+    assert batch(rows, model=poolers["rerank"])[1].endswith("2 answered, 0 failed\n")
+    bodies = {its["custom_id"]: its["response"]["body"] for its in results_in(out)}
+    (ranked,), (classified,) = bodies["0"]["results"], bodies["1"]["data"]
+    assert [ranked["relevance_score"]] == pytest.approx(classified["probs"], abs=1e-3)
