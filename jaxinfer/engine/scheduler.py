@@ -88,6 +88,7 @@ class Scheduler:
         for queue in (self.running, self.waiting):
             if sequence in queue:
                 queue.remove(sequence)
+                break  # a whole batch may be waiting
 
     @property
     def replying(self) -> list[Sequence]:
