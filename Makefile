@@ -67,6 +67,13 @@ test-pallas: $(PALLAS_VENV)/.ready
 test-install:
 	scripts/check-install $(PALLAS_PYTHON) "git+file://$(CURDIR)"
 
+# The wheel is built from the source distribution, so it shows a file that either lacks.
+.PHONY: test-dist
+test-dist: setup
+	rm -rf dist
+	$(BIN)/python -m build --outdir dist
+	for package in dist/*; do scripts/check-install $(PALLAS_PYTHON) "$$package" || exit; done
+
 test-integrations: $(INTEGRATIONS)/.ready
 	$(HASTE) $(INTEGRATIONS)/bin/python -m pytest tests/integrations $(ARGS)
 
@@ -110,6 +117,10 @@ bench-serving: $(VENV)/.runtime
 	$(BIN)/python -m benchmarks.serving.overheads
 	$(BIN)/python -m benchmarks.serving.soak
 	$(BIN)/python -m benchmarks.serving.soak --requests 1500 --share 650MiB
+
+.PHONY: bench-restart
+bench-restart: setup llama-quantize
+	$(BIN)/python -m benchmarks.serving.restart $(ARGS)
 
 bench-host: $(VENV)/.runtime
 	$(BIN)/python -m benchmarks.serving.host_time $(ARGS)

@@ -12,13 +12,13 @@ from jaxinfer.serve.fields import only
 from jaxinfer.serve.wire import json_response
 
 
-class _Body(msgspec.Struct):
+class AdapterRequest(msgspec.Struct):
     lora_name: str
 
 
 async def _name(call: Call) -> str:
     """A client never chooses a path."""
-    name = (await call.read(_Body, {"lora_path": only()})).lora_name
+    name = (await call.read(AdapterRequest, {"lora_path": only()})).lora_name
     if not (slot := next((s for s in call.service.models.slots if name in s.adapters), None)):
         raise Refused(404, "model_not_found", f"{name!r:.200} is not in the config's [adapters]")
     await call.choose_model(slot.name)

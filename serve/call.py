@@ -192,6 +192,8 @@ class Endpoint:
                 else "request_rejected"
             )
             call.note(event, status=status, code=failure.code, seconds=seconds)
+            if event == "request_rejected":
+                self._service.rejections.write(failure, call.request.scope)
         elif call.completions:
             tokens = sum(completion.usage.completion_tokens for completion in call.completions)
             reasons = [completion.finish_reason for completion in call.completions]

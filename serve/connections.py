@@ -48,6 +48,7 @@ class HttpConnection(Watched, HttpToolsProtocol):
         self._refusal: Failure | None = None
         self._framing = 0  # bytes that have come since the last of a body or a whole head
         self._in_body, self._deadline = False, time.monotonic() + self._patience
+        self._last_heard = time.monotonic()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -55,7 +56,7 @@ class HttpConnection(Watched, HttpToolsProtocol):
             open_files.note_shortage(f"it has room for {most} connections")
             others = (c for c in self.connections - {self} if isinstance(c, HttpConnection))
             if waiting := [other for other in others if other.is_waiting]:
-                min(waiting, key=lambda connection: connection._deadline).transport.abort()
+                min(waiting, key=lambda connection: connection._last_heard).transport.abort()
             else:
                 self._refuse(Failure(429, "server_overloaded", "there are too many connections"))
 
@@ -94,6 +95,10 @@ class HttpConnection(Watched, HttpToolsProtocol):
             if self._framing >= MAX_HEAD_BYTES:
                 self._refuse(_too_large(f"{MAX_HEAD_BYTES} bytes"))
 
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._deadline = min(self._deadline, time.monotonic() + self._patience)
+
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self.headers) == MAX_HEADERS:
             self._stop_parsing(_too_large(f"{MAX_HEADERS} lines"))
@@ -110,7 +115,7 @@ class HttpConnection(Watched, HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         super().on_body(body)
-        self._framing = 0
+        self._framing, self._last_heard = 0, time.monotonic()
         if self.is_answering:  # the rest of a refused body earns no time
             earned = self._deadline + len(body) / LEAST_RATE
             self._deadline = min(earned, time.monotonic() + self._patience)
@@ -118,10 +123,18 @@ class HttpConnection(Watched, HttpToolsProtocol):
     def on_message_complete(self) -> None:
         super().on_message_complete()
         self._framing, self._in_body = 0, False
+        if not self.is_answering:
+            self._await_next()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
-        self._deadline = time.monotonic() + max(self._patience, self.timeout_keep_alive)
+        self._await_next()
+
+    def _await_next(self) -> None:
+        """An idle connection stays long, as a proxy may send on it just as we close it."""
+        is_idle, self._last_heard = not (self._in_body or self._framing), time.monotonic()
+        patience = self._service.idle_timeout if is_idle else self._patience
+        self._deadline = self._last_heard + patience
 
     def send_400_response(self, msg: str) -> None:
         self._refuse(self._refusal or Failure(400, None, "the request is not valid HTTP"))
@@ -134,7 +147,7 @@ class HttpConnection(Watched, HttpToolsProtocol):
         """It says why, unless that would be taken for a part of another answer."""
         if self.transport.is_closing():
             return
-        self._service.count_refusal(failure)
+        self._service.count_refusal(failure, {})
         if self._in_body:
             is_next = not (self.pipeline or (self.cycle and self.cycle.response_started))
         else:

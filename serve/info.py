@@ -1,17 +1,13 @@
-"""The routes that generate nothing: health, metrics, models, tokens and the chat page."""
+"""The routes that generate nothing: probes, metrics, models and tokens."""
 
-import base64
-import hashlib
-import re
 from datetime import UTC, datetime
-from functools import cache
-from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 import prometheus_client
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 
+import jaxinfer
 from jaxinfer.errors import RequestError
 from jaxinfer.loader.models import LoadedModel, TextModel
 from jaxinfer.serve.bodies import convert
@@ -24,11 +20,20 @@ from jaxinfer.serve.wire import json_response
 
 
 async def health(call: Call) -> Response:
-    """A reason is only in the log, as this route has no key. One of several can load again."""
-    models = call.service.models
-    if not models.are_several and any(served.loaded.stopped for _, served in models.residency):
+    """A reason is only in the log, as this route has no key."""
+    if not call.service.is_ready:
+        return json_response({"status": "starting"}, 503)
+    return await liveness(call)
+
+
+async def liveness(call: Call) -> Response:
+    if call.service.has_failed:
         return json_response({"status": "failed"}, 503)
     return json_response({"status": "ok"})
+
+
+async def version(call: Call) -> Response:
+    return json_response({"version": jaxinfer.__version__})
 
 
 async def metrics(call: Call) -> Response:
@@ -73,13 +78,15 @@ async def model(call: Call) -> Response:
     return json_response(_card(call.service, slot, id))
 
 
-class _Text(msgspec.Struct):
+class TokenizeRequest(msgspec.Struct):
     prompt: str
     add_special_tokens: bool = True
+    model: str | None = None
 
 
-class _Tokens(msgspec.Struct):
+class DetokenizeRequest(msgspec.Struct):
     tokens: list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
+    model: str | None = None
 
 
 async def tokenize(call: Call) -> Response:
@@ -88,7 +95,7 @@ async def tokenize(call: Call) -> Response:
     if "messages" in fields:
         chat = convert(fields, ChatRequest)
         ids = await prompt_ids(call, chat.prompt(), chat.prompt_options)
-    elif (body := convert(fields, _Text)).add_special_tokens:
+    elif (body := convert(fields, TokenizeRequest)).add_special_tokens:
         ids = await call.preprocess(lambda: processor.tokenize(body.prompt, {"chat": False}))
     else:
         processor.prompts.check_size(body.prompt)
@@ -103,22 +110,6 @@ async def detokenize(call: Call) -> Response:
     processor = call.processor
     if not isinstance(fields.get("tokens"), list):
         raise RequestError("tokens must be a list of token ids")
-    ids = convert(fields, _Tokens).tokens
+    ids = convert(fields, DetokenizeRequest).tokens
     text = await call.preprocess(lambda: processor.tokenizer.decode(processor.tokenize(ids, {})))
     return json_response({"prompt": text})
-
-
-@cache
-def _page() -> tuple[str, dict[str, str]]:
-    """The policy lets the page run its own script and style, and nothing else."""
-    html = Path(__file__).with_name("chat.html").read_text("utf-8")
-    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
-    for tag, text in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
-        digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
-        rules.append(f"{tag}-src 'sha256-{digest}'")
-    return html, {"content-security-policy": "; ".join(rules)}
-
-
-async def page(call: Call) -> Response:
-    html, headers = _page()
-    return HTMLResponse(html, headers=headers)

@@ -39,6 +39,7 @@ def _gauges(engine: EngineStats) -> list[tuple[str, str, float]]:
         ("kv_cache_usage_ratio", "The share of the pool in use", usage.used_share),
         ("kv_cache_kept_ratio", "The share that is kept for reuse", usage.kept_share),
         ("host_cache_usage_ratio", "The share of the host tier in use", usage.host_share),
+        ("disk_cache_bytes", "The size of the disk tier's files", usage.disk_bytes),
     ]
 
 
@@ -48,6 +49,8 @@ def _counters(engine: EngineStats) -> list[tuple[str, str, float]]:
         ("prefill_tokens", "Tokens of prompts that were run", counters.prefill_tokens),
         ("cached_tokens", "Tokens of prompts that were reused", counters.cached_tokens),
         ("restored_blocks", "Blocks brought back from the host", usage.restored),
+        ("disk_restored_blocks", "Blocks brought back from the disk", usage.disk_restored),
+        ("disk_errors", "Files of the disk tier that were damaged or unwritten", usage.disk_errors),
         ("generated_tokens", "Tokens that were generated", counters.generated_tokens),
         ("drafted_tokens", "Drafts that were verified", counters.drafted_tokens),
         ("accepted_tokens", "Drafts that were accepted", counters.accepted_tokens),
@@ -84,11 +87,10 @@ class _ModelCollector(Collector):
 class Metrics:
     """With several models, each metric has the label `model`."""
 
-    def __init__(self, models: Models) -> None:
+    def __init__(self, has_several_models: bool) -> None:
         self.registry = registry = CollectorRegistry()
-        registry.register(_ModelCollector(models))
         ProcessCollector(registry=registry)
-        self._labels = labels = ["model"] * models.are_several
+        self._labels = labels = ["model"] * has_several_models
 
         def seconds(name: str, help: str) -> Histogram:
             name = f"jaxinfer_{name}_seconds"
@@ -102,6 +104,9 @@ class Metrics:
         self._requests = count(
             "jaxinfer_requests", "Requests answered", [*labels, "route", "status"]
         )
+
+    def watch(self, models: Models) -> None:
+        self.registry.register(_ModelCollector(models))
 
     def count_request(self, model: str, route: str, status: int) -> None:
         self._requests.labels(*[model] * len(self._labels), route, status).inc()

@@ -1,4 +1,4 @@
-"""What every request passes through: its id, and the checks of its host and the API key."""
+"""What every request passes through: its id, the checks of its host and key, and the start."""
 
 import hmac
 import ipaddress
@@ -12,7 +12,8 @@ from jaxinfer.serve.errors import Failure
 from jaxinfer.serve.service import Service
 from jaxinfer.serve.wire import new_id
 
-_OPEN_PATHS = ("/", "/health")  # the chat page is static, and asks for the key itself
+OPEN_PATHS = ("/", "/health", "/livez")  # the chat page is static, and asks for the key itself
+_EARLY_PATHS = (*OPEN_PATHS, "/version", "/openapi.json")
 _KEY_PROTOCOL = "openai-insecure-api-key."
 # No web page can have these names. With the last two, a container reaches its host's loopback.
 _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")
@@ -51,7 +52,7 @@ class RequireHost:
         if (name := next((n for n in map(_host_name, hosts) if not self._admits(n)), None)) is None:
             return await self._app(scope, receive, send)
         refusal = Failure(403, "host_not_allowed", f"server.allowed_hosts lacks {name!r:.200}")
-        self._service.count_refusal(refusal, scope["request_id"])
+        self._service.count_refusal(refusal, scope)
         await refusal.response(scope["path"])(scope, receive, send)
 
     def _admits(self, name: str) -> bool:
@@ -74,10 +75,10 @@ class RequireKey:
         self._app, self._service, self._key = app, service, service.settings.server.api_key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or scope["path"] in _OPEN_PATHS or self._admits(scope):
+        if scope["type"] == "lifespan" or scope["path"] in OPEN_PATHS or self._admits(scope):
             return await self._app(scope, receive, send)
         refusal = Failure(401, "invalid_api_key", "the API key is missing or wrong")
-        self._service.count_refusal(refusal, scope["request_id"])
+        self._service.count_refusal(refusal, scope)
         await refusal.response(scope["path"])(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:
@@ -87,3 +88,18 @@ class RequireKey:
         protocols = (name.partition(_KEY_PROTOCOL) for name in scope.get("subprotocols", ()))
         offered += [key.encode() for before, _, key in protocols if not before][:1]
         return any(hmac.compare_digest(key.strip(), self._key) for key in offered)
+
+
+class AwaitStart:
+    """Holds every request that needs the models until they have loaded."""
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._service = app, service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "lifespan" and scope["path"] not in _EARLY_PATHS:
+            await self._service.start_ended.wait()
+            if not self._service.is_ready:
+                refusal = Failure(503, "model_unavailable", "the server did not start")
+                return await refusal.response(scope["path"])(scope, receive, send)
+        await self._app(scope, receive, send)

@@ -35,7 +35,7 @@ class _Request(Struct, kw_only=True):
         return self.truncation if self.truncate is None else self.truncate
 
 
-class _Embeddings(_Request, kw_only=True):
+class EmbeddingRequest(_Request, kw_only=True):
     input: Inputs
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Positive | None = None
@@ -46,7 +46,7 @@ class _Document(Struct):
     text: str
 
 
-class _Rerank(_Request, kw_only=True):
+class RerankRequest(_Request, kw_only=True):
     query: str
     documents: Annotated[list[str | _Document], Meta(max_length=_MOST_DOCUMENTS)]
     top_n: Annotated[int, Meta(ge=0)] | None = None
@@ -54,12 +54,12 @@ class _Rerank(_Request, kw_only=True):
     max_tokens_per_doc: Positive | None = None
 
 
-class _Classify(_Request, kw_only=True):
+class ClassifyRequest(_Request, kw_only=True):
     input: Inputs
 
 
 async def embed(call: Call) -> Response:
-    body = await call.read(_Embeddings, EMBEDDINGS)
+    body = await call.read(EmbeddingRequest, EMBEDDINGS)
     is_of_ids = isinstance(body.input, list) and isinstance(body.input[0], int)
     inputs = _listed([body.input] if is_of_ids else body.input)
 
@@ -83,7 +83,7 @@ async def embed(call: Call) -> Response:
 
 
 async def rerank(call: Call) -> Response:
-    body = await call.read(_Rerank, RERANK)
+    body = await call.read(RerankRequest, RERANK)
     texts = [its if isinstance(its, str) else its.text for its in body.documents]
 
     def prepare(pooler: PoolingProcessor) -> Work[Vectors]:
@@ -104,7 +104,7 @@ async def rerank(call: Call) -> Response:
 
 
 async def classify(call: Call) -> Response:
-    inputs = _listed((body := await call.read(_Classify, CLASSIFY)).input)
+    inputs = _listed((body := await call.read(ClassifyRequest, CLASSIFY)).input)
 
     def answer(rows: Vectors) -> Fields:
         labels = call.served.loaded.pooler("classify").labels

@@ -30,6 +30,8 @@ def list_entries() -> None:
     print(f"{cache_root()}, with a limit of {format_bytes(cache_limit())}")
     print(f"{_total(models, 'conversion')}, {_total(programs, 'executable')}")
     print(f"{_total(cache_folder.packed_weights(), 'set')} of packed weights")
+    if contexts := cache_folder.contexts():
+        print(f"{_total(contexts, 'file')} of contexts")
     for entry in models:
         is_older = entry.conversion.origin.converter < CONVERTER_VERSION
         older = " (by an older jaxinfer: the next start converts it again)" * is_older
@@ -49,6 +51,7 @@ def prune(
         float | None, typer.Option(min=0, metavar="DAYS", help="All that has been idle this long.")
     ] = None,
     executables: Annotated[bool, typer.Option("--executables", help="All executables.")] = False,
+    contexts: Annotated[bool, typer.Option("--contexts", help="The KV cache on disk.")] = False,
     everything: Annotated[bool, typer.Option("--all", help="Everything.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
@@ -57,21 +60,24 @@ def prune(
     if unknown := wanted - {name for entry in models for name in (entry.path.name, entry.source)}:
         raise ConfigError(f"{min(unknown)} is not in the cache: see `jaxinfer cache list`")
     days = 0 if everything else float("inf") if older_than is None else older_than
-    if wanted or executables or everything or older_than is not None:
+    if wanted or executables or contexts or everything or older_than is not None:
         models = [m for m in models if m.idle_days >= days or wanted & {m.path.name, m.source}]
     else:
         models = [entry for entry in models if _flaw(entry)]
     programs = [p for p in cache_folder.executables() if executables or p.idle_days >= days]
     checksums = [entry for entry in cache_folder.checksums() if entry.idle_days >= days]
     packed = [entry for entry in cache_folder.packed_weights() if entry.idle_days >= days]
+    pages = [entry for entry in cache_folder.contexts() if contexts or entry.idle_days >= days]
     if not dry_run:
         cache_folder.sweep_leftovers()
-        for entry in [*models, *programs, *checksums, *packed]:
+        for entry in [*models, *programs, *checksums, *packed, *pages]:
             entry.remove()
     verb = "Would remove" if dry_run else "Removed"
     print(f"{verb} {_total(models, 'conversion')}, {_total(programs, 'executable')}")
     for entry in models:
         print(f"  {entry.path.name}")
+    if pages:
+        print(f"{verb} {_total(pages, 'file')} of contexts")
 
 
 def _flaw(entry: cache_folder.Converted) -> str:

@@ -106,6 +106,8 @@ class ContextCache(Section, frozen=True):
     prefix_reuse: bool = True
     checkpoint_interval: Positive = 8192
     host_capacity: Annotated[int | None, BYTES, DEFAULT] = None
+    disk_capacity: Size = 0
+    disk_path: File = None
     cost_presets: File = None
 
 

@@ -64,6 +64,7 @@ class Remote:
         )
 
     stage_weights = stage_adapter = stage_sleep = stage_waking = _refuse
+    read_block = write_block = weights_digest = _refuse
 
 
 def has_unknown_drafts(chunks: Sequence[Chunk]) -> bool:

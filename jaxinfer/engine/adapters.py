@@ -17,6 +17,8 @@ class Adapter:
     slot: int
     # New at each loading, so that no context crosses even to a namesake.
     identity: bytes = field(default_factory=lambda: secrets.token_bytes(16))
+    # Of its weights. With a disk tier, contexts go by that instead, and so outlive the loading.
+    digest: bytes = field(default=b"", compare=False)
     # By modality, a tensor that it has for that tower, where no adapter is applied.
     towers: Mapping[str, str] = field(default_factory=dict, compare=False)
     config: "LoraConfig | None" = field(default=None, compare=False)  # which scales its updates

@@ -101,6 +101,7 @@ class Loop(EngineThread[Executor]):
     def _release(self) -> None:
         while self._held and (isinstance(self._held[0], Job) or not self._jobs):
             if isinstance(first := self._held.popleft(), _Change):
+                self.adp_groups.flush_to_disk(self.executor)
                 for scheduler in self.adp_groups.schedulers:
                     scheduler.prefix_cache.tiers.clear()
                 _settle(first.outcome, first.commit)
@@ -127,9 +128,11 @@ class Loop(EngineThread[Executor]):
             if self._held and not running:
                 self._release()
             is_stuck = idle > 1 and bool(self._paused)
-            self._read_inbox(wait=not running and (is_stuck or not self._jobs))
+            is_idle = not running and (is_stuck or not self._jobs)
+            self._read_inbox(wait=is_idle and not adp_groups.has_disk_work)
             if self.stopped:
                 break
+            adp_groups.exchange_with_disk(executor, self._wake)
             if planned := adp_groups.schedule(speculator.propose(adp_groups.replying())):
                 self._begin(planned)
                 executor.forward([chunk for _, chunk in planned], adp_groups.take_copies())
@@ -141,6 +144,9 @@ class Loop(EngineThread[Executor]):
                 running = self._run_further(executor, running, count)
         if running:
             running.step.results()  # the process may be about to exit under it
+        if adp_groups.disks:
+            self._fail_all()  # which keeps what they have computed
+            adp_groups.flush_to_disk(executor)
 
     def _run_further(self, executor: Executor, running: _Running, count: int) -> _Running:
         """Plans decode steps in a row, while Python's code is in the CPU's cache, and runs them."""

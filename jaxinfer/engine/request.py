@@ -42,7 +42,7 @@ class Request:
     @property
     def scope(self) -> bytes:
         """All besides its tokens that decides which contexts it may share."""
-        adapter = self.adapter.identity if self.adapter else bytes(16)
+        adapter = (self.adapter.digest or self.adapter.identity) if self.adapter else bytes(16)
         return adapter + self.cache_salt.encode(errors="surrogatepass")
 
 

@@ -167,7 +167,7 @@ class Scheduler:
 
     def _unblock(self) -> None:
         """For when nothing runs or can: beams then wait for a twin that was preempted."""
-        if any(sequence.is_withheld for sequence in self.running):
+        if self.prefix_cache.is_restoring or any(s.is_withheld for s in self.running):
             return  # it will go on
         if not (twin := next((sequence for sequence in self.waiting if sequence.is_ready), None)):
             return
@@ -205,6 +205,8 @@ class Scheduler:
             return False
         if not self._fits(first, hit):
             self._refused = (first, self.pool.available) if self.running else None
+            return False
+        if self.prefix_cache.awaits_disk(first, hit):
             return False
         self._start(first, hit)
         return True

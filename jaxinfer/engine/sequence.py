@@ -32,6 +32,7 @@ class Sequence:
     num_cached_tokens: int | None = None  # how many were there when it first started
     unread: deque[int] = field(default_factory=deque)  # where in its step each new token will be
     is_withheld: bool = False  # whether each next token waits for something outside the engine
+    has_searched_disk: bool = False  # since it last started
     digests: list[bytes] = field(default_factory=list)
     drawn_at: int = -1  # where in its step the newest token was, once it has read one
     plain_steps: int = 0  # how many of its latest decoded, with no lookahead

@@ -27,6 +27,9 @@ class Usage(NamedTuple):
     host_used: int = 0
     restored: int = 0  # since the start, as is the next
     preemptions: int = 0
+    disk_restored: int = 0
+    disk_errors: int = 0
+    disk_bytes: int = 0
 
     @property
     def used_share(self) -> float:

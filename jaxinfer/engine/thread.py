@@ -29,7 +29,7 @@ class EngineThread(Generic[R]):
 
     def stop(self, reason: str) -> None:
         self.stopped = self.stopped or reason
-        self._inbox.put(lambda: None)
+        self._wake()
 
     def join(self) -> None:
         if threading.current_thread() is not self._thread:
@@ -40,6 +40,9 @@ class EngineThread(Generic[R]):
 
     def _fail_all(self) -> None:
         raise NotImplementedError
+
+    def _wake(self) -> None:
+        self._inbox.put(lambda: None)
 
     def _post(self, work: Callable[[], None]) -> None:
         with self._gate:

@@ -279,9 +279,11 @@ def _prompts(settings: Settings, plan: Plan) -> PromptEncoder:
     towers = [(its.network.config, its.longest) for its in plan.encoders.towers.values()]
     sizes, media_loader = (plan.vocabulary, context), None
     if towers:
+        from jaxinfer.engine.kv_cache.disk import media_secret
         from jaxinfer.multimodal.media_loader import MediaLoader
 
-        media_loader = MediaLoader(towers, settings.media, max(1, context * 3 // 4))
+        secret = media_secret(settings.context_cache)
+        media_loader = MediaLoader(towers, settings.media, max(1, context * 3 // 4), secret)
     return PromptEncoder(
         bundle, settings.model, *sizes, media_loader, plan.encoders.adapters.keys()
     )

@@ -16,7 +16,8 @@ from jaxinfer.converters.locating import CONVERTER_VERSION
 from jaxinfer.errors import ConfigError
 from jaxinfer.loader.conversion_folders import Conversion, conversions_named
 from jaxinfer.platform import private_files
-from jaxinfer.platform.storage import cache_root, discard, folder_size, sweep
+from jaxinfer.platform.file_store import stored_files, sweep_store
+from jaxinfer.platform.storage import cache_root, contexts_folder, discard, folder_size, sweep
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,15 @@ def checksums() -> list[Cached]:
     return list(_files("checksums", Checksums.load))
 
 
+def contexts() -> list[Cached]:
+    """The disk tier's files, unless `context_cache.disk_path` puts them elsewhere."""
+    return [
+        Cached(path, its.st_size, its.st_mtime) for path, its in stored_files(contexts_folder())
+    ]
+
+
 def sweep_leftovers() -> None:
+    sweep_store(contexts_folder())
     folders = [cache_root() / name for name in ("models", "executables", "checksums", "packed")]
     for folder in folders + [entry.path for entry in packed_weights()]:
         with suppress(FileNotFoundError):

@@ -12,7 +12,8 @@ from jaxinfer.distributed.topology import Topology, topology_of
 from jaxinfer.engine.attention_groups import AttentionGroups
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.loop import Loop
-from jaxinfer.loader.schedulers import router_for, schedulers_for
+from jaxinfer.errors import ConfigError
+from jaxinfer.loader.schedulers import open_disk, router_for, schedulers_for
 from jaxinfer.loader.stored_plans import stored_plan
 from jaxinfer.loader.validation import with_adapters
 from jaxinfer.platform import machine
@@ -49,6 +50,11 @@ class Deployment:
             from jaxinfer.distributed.coordinator import gather
             from jaxinfer.loader.planning import LOADER
 
+            if settings.context_cache.disk_capacity:
+                raise ConfigError(
+                    "context_cache.disk_capacity needs all ranks in this process, "
+                    "and these need workers"
+                )
             if settings.adapters:  # which only this node can read
                 settings = structs.replace(settings, engine=with_adapters(settings))
             self._workers, self.plan = gather(settings, topology, LOADER, compile_all=compile_all)
@@ -60,13 +66,15 @@ class Deployment:
 
     def start(self) -> Engine:
         settings, plan = self._settings, self.plan
+        if disk := open_disk(settings, plan):
+            self._closing.callback(disk.close)
         adp_groups = [
-            AttentionGroups(schedulers_for(settings, plan)) for _ in self._topology.replicas
+            AttentionGroups(schedulers_for(settings, plan, disk)) for _ in self._topology.replicas
         ]
         machine.collect_garbage_after(_ROW_OBJECTS * plan.buckets.max_rows * len(adp_groups))
         pairs = zip(self._replicas(), adp_groups, strict=True)
         loops = [Loop(executor, its_groups, speculator_for(plan)) for executor, its_groups in pairs]
-        engine = Engine(loops, router_for(settings, plan), plan.lora_pool.slots)
+        engine = Engine(loops, router_for(settings, plan), plan.lora_pool.slots, disk)
         self._closing.callback(engine.close)
         if workers := self._workers:
 

@@ -1,13 +1,20 @@
 """From settings and a plan to the schedulers and the router that serve it."""
 
+import errno
+
 from jaxinfer.config import Settings
+from jaxinfer.config.values import format_bytes
 from jaxinfer.engine.kv_cache.block_pool import BlockPool
 from jaxinfer.engine.kv_cache.costs import Costs, with_presets
+from jaxinfer.engine.kv_cache.disk import DiskTier, disk_folder
 from jaxinfer.engine.kv_cache.prefix_cache import PrefixCache
 from jaxinfer.engine.routing import Router
 from jaxinfer.engine.scheduler import Limits, Scheduler
 from jaxinfer.errors import ConfigError
 from jaxinfer.platform import machine
+from jaxinfer.platform.file_store import FileStore, claim
+from jaxinfer.platform.fingerprint import fingerprint
+from jaxinfer.platform.storage import digest
 from jaxinfer.quant.kv import PAGE_TOKENS
 from jaxinfer.runtime.chunks import SCORED_TOKENS
 from jaxinfer.runtime.plan import Plan
@@ -18,7 +25,37 @@ _FURTHER_STEPS = 15
 _FURTHER_BYTES = 640 * 2**20  # of weights, for each core. A new request waits some 50 ms for those
 
 
-def schedulers_for(settings: Settings, plan: Plan) -> list[Scheduler]:
+def open_disk(settings: Settings, plan: Plan) -> FileStore | None:
+    """The files of the disk tier, if there is one."""
+    cache, layout = settings.context_cache, plan.kv.layout
+    if not (folder := disk_folder(cache)):
+        return None
+    if not cache.prefix_reuse:
+        raise ConfigError("context_cache.disk_capacity needs context_cache.prefix_reuse")
+    if cache.disk_capacity <= (least := layout.blocks_for(PAGE_TOKENS) * _block_bytes(plan)):
+        raise ConfigError(
+            f"context_cache.disk_capacity must be more than the {format_bytes(least)} "
+            f"that {PAGE_TOKENS} tokens of {plan.bundle.info.name} take"
+        )
+    try:
+        claim(folder)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # which may pass
+            message = f"context_cache.disk_path: cannot use {folder}: {error.strerror}"
+            raise ConfigError(message) from None
+    return FileStore(folder, cache.disk_capacity)
+
+
+def _block_bytes(plan: Plan) -> int:
+    """On all the ranks of an adp group."""
+    return plan.kv.layout.block_bytes * plan.ranks.count // plan.ranks.adp
+
+
+def _disk_tier(store: FileStore, plan: Plan) -> DiskTier:
+    return DiskTier(store, digest(fingerprint(plan.device), plan.kv_identity), _block_bytes(plan))
+
+
+def schedulers_for(settings: Settings, plan: Plan, disk: FileStore | None) -> list[Scheduler]:
     """For each adp group of a replica."""
     cache, device, block_bytes = settings.context_cache, plan.device, plan.kv.layout.block_bytes
     adp_groups, is_cpu = plan.ranks.adp, device.platform == "cpu"
@@ -39,8 +76,8 @@ def schedulers_for(settings: Settings, plan: Plan) -> list[Scheduler]:
     limits = Limits(rows, tokens, beside, is_static, scored, plan.short_context, further)
     places = host // (block_bytes * plan.ranks.count * settings.distributed.parallel.dp)
     pools = (BlockPool(plan.kv.blocks, plan.kv.layout.groups) for _ in range(adp_groups))
-    reuses = _reuses(settings, plan)
-    return [Scheduler(p, PrefixCache(p, places, costs), limits, reuses=reuses) for p in pools]
+    caches = ((p, PrefixCache(p, places, costs, disk and _disk_tier(disk, plan))) for p in pools)
+    return [Scheduler(*pair, limits, reuses=_reuses(settings, plan)) for pair in caches]
 
 
 def _further_tokens(settings: Settings, plan: Plan) -> int:

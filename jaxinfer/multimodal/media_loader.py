@@ -45,7 +45,9 @@ def _key(*parts: bytes) -> bytes:
 
 
 class MediaLoader:
-    def __init__(self, towers: Sequence[tuple[Any, int]], settings: Media, room: int) -> None:
+    def __init__(
+        self, towers: Sequence[tuple[Any, int]], settings: Media, room: int, secret: bytes = b""
+    ) -> None:
         """Takes each tower's config and the most tokens of its frames."""
         each = (_PROCESSORS[config.kind](config, most, room) for config, most in towers)
         self.processors = {
@@ -55,7 +57,7 @@ class MediaLoader:
         self._cache = MediaCache[ProcessedMedia](settings.cache_capacity, settings.live_capacity)
         threads = settings.preprocess_threads or min(16, usable_cores())
         self._threads = ThreadPoolExecutor(threads, "media")
-        self._secret = secrets.token_bytes(16)  # so that nobody can search for keys that are alike
+        self._secret = secret or secrets.token_bytes(16)  # so nobody can search for like keys
 
     def prepare(self, attachments: Sequence[Attachment], salt: str = "") -> list[ProcessedMedia]:
         """The salt is in each frame's key, so no cache here or on a device is shared across it."""

@@ -12,7 +12,7 @@ from jaxinfer.platform.storage import note_growth, note_use, write_whole
 log = logging.getLogger(__name__)
 
 
-def _is_private(status: os.stat_result) -> bool:
+def is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & 0o022
 
 
@@ -34,7 +34,7 @@ def read(path: Path) -> bytes | None:
     """None if it is absent or, with a warning, cannot be trusted."""
     try:
         with path.open("rb") as file:
-            if not (_is_private(os.fstat(file.fileno())) and _is_private(path.parent.stat())):
+            if not (is_private(os.fstat(file.fileno())) and is_private(path.parent.stat())):
                 raise ValueError("another user could have written it")
             if (payload := _payload(file)) is None:
                 raise ValueError("it is damaged")

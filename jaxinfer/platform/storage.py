@@ -38,6 +38,11 @@ def cache_folder(name: str) -> Path:
     return folder
 
 
+def contexts_folder(parent: Path | None = None) -> Path:
+    """Of the prefix cache's disk tier."""
+    return (parent or cache_root()).absolute() / "contexts"
+
+
 def digest(*parts: object) -> str:
     """A cache key for values whose `repr` identifies them."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

@@ -1,7 +1,7 @@
 """What the engine asks of a copy of the model, whether that runs here or in other processes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from jaxinfer.layers.lora import LoRAWeights
 from jaxinfer.ops.store import Changes
@@ -40,6 +40,19 @@ class Executor(Protocol):
         """Whole steps of the same rows, each of which is launched when it is asked for."""
 
     def write_adapter(self, slot: int, adapter: Mapping[str, LoRAWeights]) -> None: ...
+
+    # These three serve the disk tier. Blocks are read and written after those copies.
+
+    def read_block(self, block: int, adp_group: int, copies: Sequence[Copy]) -> list[Any]:
+        """Arrays that may still be on their way to the host."""
+
+    def write_block(
+        self, block: int, adp_group: int, data: memoryview, copies: Sequence[Copy]
+    ) -> None:
+        """From the bytes of those arrays, end to end."""
+
+    def weights_digest(self) -> str:
+        """It is the same in two processes only if their weights are."""
 
     # These four prepare a change beside the running steps, and give what then makes it.
 

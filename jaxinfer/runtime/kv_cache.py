@@ -43,6 +43,23 @@ class KVCache:
                 pair = self._in_adp_group(adp_group, source), self._in_adp_group(adp_group, target)
                 self.arrays = self._programs.copy_block()(self.arrays, *pair)
 
+    def read(self, block: int, adp_group: int) -> list[Any]:
+        pages = self._read(self._in_adp_group(adp_group, block), adp_group)
+        return [page for its in pages.values() for page in its]
+
+    def write(self, block: int, adp_group: int, data: memoryview) -> None:
+        pages, start = {rank: list[Any]() for rank in self._ranks_of(adp_group)}, 0
+        for its in pages.values():
+            for like in self._programs.block_pages:
+                its.append(np.frombuffer(data, like.dtype, like.size, start).reshape(like.shape))
+                start += its[-1].nbytes
+        self._restore(self._in_adp_group(adp_group, block), pages)
+
+    def _ranks_of(self, adp_group: int) -> list[int]:
+        """Those that are here."""
+        tp, adp = self._plan.ranks.tp, self._plan.ranks.adp
+        return [rank for rank in self._plan.mesh.here if rank % tp * adp // tp == adp_group]
+
     def _in_adp_group(self, adp_group: int, block: int) -> Any:
         """A block for each adp group. The others use their spare one."""
         blocks = np.full(self._plan.ranks.adp, self._plan.kv.blocks, np.int32)
@@ -52,15 +69,16 @@ class KVCache:
     def _save(self, blocks: Any, adp_group: int) -> Pages:
         if (len(self._leaving) + 1) * self._block_bytes > _LEAVING_BYTES:
             self._land()
-        mesh, ranks = self._plan.mesh, self._plan.ranks
+        self._leaving.append(pages := self._read(blocks, adp_group))
+        return pages
+
+    def _read(self, blocks: Any, adp_group: int) -> Pages:
+        mesh = self._plan.mesh
         read = map(mesh.split, self._programs.read_block()(self.arrays, blocks))
-        by_rank = zip(mesh.here, zip(*read, strict=True), strict=True)
-        pages = {
-            n: list(its) for n, its in by_rank if n % ranks.tp * ranks.adp // ranks.tp == adp_group
-        }
+        by_rank = dict(zip(mesh.here, zip(*read, strict=True), strict=True))
+        pages = {rank: list(by_rank[rank]) for rank in self._ranks_of(adp_group)}
         for page in (page for its in pages.values() for page in its):
             page.copy_to_host_async()
-        self._leaving.append(pages)
         return pages
 
     def _restore(self, blocks: Any, pages: Pages) -> None:

@@ -78,6 +78,16 @@ class Plan(NetworkPlan):
         return repr((super().identity, others, sizes))
 
     @property
+    def kv_identity(self) -> object:
+        """All of it that decides the bytes of a block. The sizes of the pool and batch do not."""
+        towers = [
+            (its.network.config, its.longest, self.max_context)  # which decide a picture's size
+            for its in self.encoders.towers.values()
+        ]
+        networks = self.networks_key, self.speculation.identity, towers
+        return networks, self.ops, self.ranks, self.kv.layout, self.lora_pool.dtype
+
+    @property
     def common_key(self) -> object:
         return self.ops, self.kv.arrays, self.sampled
 

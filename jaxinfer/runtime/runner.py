@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from jaxinfer.layers.lora import LoRAWeights
 from jaxinfer.ops.store import Changes
+from jaxinfer.platform.buffers import content_digest
 from jaxinfer.platform.machine import release_freed_memory
 from jaxinfer.runtime.chunks import Bucket, Chunk, Copy
 from jaxinfer.runtime.compiler import Compiler
@@ -113,6 +114,7 @@ class Runner:
             self.programs.preload()
         plan, mesh = self.plan, self._mesh
         self._weights = plan.load_weights()
+        self._weights_digest = plan.bundle.stamp and plan.bundle.stamp.digest
         self._lora_pool = self.programs.empty_lora_pool()() if plan.lora_pool.slots else None
         self._kv_cache = KVCache(self.programs)
         if self.encoder_cache:
@@ -127,6 +129,26 @@ class Runner:
     def _write_slot(self, slot: int, by_rank: Sequence[Any]) -> None:
         write, values = self.programs.write_adapter(), self._mesh.join([x[None] for x in by_rank])
         (self._lora_pool,) = write([self._lora_pool], np.int32(slot), [values])
+
+    def read_block(self, block: int, adp_group: int, copies: Sequence[Copy]) -> list[Any]:
+        self._kv_cache.copy(copies)
+        return self._kv_cache.read(block, adp_group)
+
+    def write_block(
+        self, block: int, adp_group: int, data: memoryview, copies: Sequence[Copy]
+    ) -> None:
+        self._kv_cache.copy(copies)
+        self._kv_cache.write(block, adp_group, data)
+
+    def weights_digest(self) -> str:
+        """Weights that no checkpoint stands for are read once. N-gram tables stay in theirs."""
+        if not self._weights_digest:
+            arrays = (part for whole in self._weights for part in self._mesh.split(whole))
+            # Through an alias, as an array on a GPU would hold on to its copy on the host.
+            aliases = (jax.device_put(part, may_alias=True) for part in arrays)
+            stamp = self.plan.bundle.stamp
+            self._weights_digest = content_digest(aliases, stamp and stamp.digest).hex()
+        return self._weights_digest
 
     def stage_adapter(
         self, slot: int, changes: Mapping[str, LoRAWeights], *, is_new: bool
@@ -145,7 +167,7 @@ class Runner:
         new = self.plan.rewrite_weights(self._weights, changes)
 
         def commit() -> None:
-            self._weights = new
+            self._weights, self._weights_digest = new, None
             if self.encoder_cache:
                 self.encoder_cache.clear()
 

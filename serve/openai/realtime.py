@@ -44,6 +44,8 @@ async def serve(service: Service, socket: WebSocket) -> None:
         failure = reported(error, socket.scope["request_id"])
         status, is_open = failure.status, socket.application_state != WebSocketState.CONNECTING
         note("request_error" if is_open else "request_rejected", status=status, code=failure.code)
+        if not is_open:
+            service.rejections.write(failure, socket.scope)
         await (_hang_up(socket, failure) if is_open else _refuse(socket, failure))
     else:
         status = 101

@@ -72,7 +72,7 @@ class Server:
 
 
 def service_for(loaded):
-    return Service(Models.alone(Served(loaded), Journal(None)), Journal(None))
+    return Service.of(Models.alone(Served(loaded), Journal(None)), Journal(None))
 
 
 def refused(kind, code):

@@ -45,6 +45,9 @@ class CacheTiers:
         self._spare_places: list[int] = []
         self.host_used = self.restored = 0  # blocks
 
+    def __contains__(self, key: Key) -> bool:
+        return key in self.device or key in self.host
+
     def has_any(self, spot: Spot) -> bool:
         return spot in self._sorted
 
@@ -64,7 +67,7 @@ class CacheTiers:
         is_paged = not key.spot.kind.state_pages
         if other == key or (is_paged and count == len(key.tokens)):
             if other in self.device:
-                return None if is_spare else self._renew(other)
+                return None if is_spare else self.renew(other)
             if other != key:
                 return None
             self._drop(other)
@@ -92,7 +95,7 @@ class CacheTiers:
             self.device[key] = blocks
             self.restored += len(blocks)
         for key in reversed(keys):
-            self._renew(key)
+            self.renew(key)
         return [self.device[key] for key in keys]
 
     def clear(self) -> None:
@@ -101,7 +104,8 @@ class CacheTiers:
             self._drop(key)
         self._pool.copies.clear()
 
-    def _renew(self, key: Key) -> None:
+    def renew(self, key: Key) -> None:
+        """One on the device becomes the last to go."""
         self.device.move_to_end(key)
         self._passed.discard(key)
 
