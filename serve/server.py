@@ -5,6 +5,7 @@ import gc
 import ipaddress
 import logging
 import math
+import signal
 import socket
 import threading
 import time
@@ -138,7 +139,8 @@ def serve(settings: Settings, entries: Sequence[Entry] = ()) -> None:
                 journal.write("server_start", url=url, model=models.slots[0].name)
                 gc.collect()
                 gc.freeze()  # walking all that has loaded would stall every stream for 100 ms
-                with interrupts.handled(interrupts.ENDING, server.handle_exit):
+                hanging_up = interrupts.handled([signal.SIGHUP], server.handle_exit)
+                with hanging_up, server.capture_signals():
                     server.call(_open, service, models, url)
                     server.ended.result()
             finally:

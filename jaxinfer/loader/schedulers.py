@@ -51,7 +51,9 @@ def _block_bytes(plan: Plan) -> int:
     return plan.kv.layout.block_bytes * plan.ranks.count // plan.ranks.adp
 
 
-def _disk_tier(store: FileStore, plan: Plan) -> DiskTier:
+def _disk_tier(store: FileStore | None, plan: Plan) -> DiskTier | None:
+    if store is None:
+        return None
     return DiskTier(store, digest(fingerprint(plan.device), plan.kv_identity), _block_bytes(plan))
 
 
@@ -76,7 +78,7 @@ def schedulers_for(settings: Settings, plan: Plan, disk: FileStore | None) -> li
     limits = Limits(rows, tokens, beside, is_static, scored, plan.short_context, further)
     places = host // (block_bytes * plan.ranks.count * settings.distributed.parallel.dp)
     pools = (BlockPool(plan.kv.blocks, plan.kv.layout.groups) for _ in range(adp_groups))
-    caches = ((p, PrefixCache(p, places, costs, disk and _disk_tier(disk, plan))) for p in pools)
+    caches = ((p, PrefixCache(p, places, costs, _disk_tier(disk, plan))) for p in pools)
     return [Scheduler(*pair, limits, reuses=_reuses(settings, plan)) for pair in caches]
 
 

@@ -76,7 +76,7 @@ class FileStore:
         self.size = self.errors = 0
         self._sizes: dict[Path, int] = {}
         self._by_age: list[tuple[int, Path]] = []  # a heap, whose times may be out of date
-        self._uncounted, self._is_failing = 0, False
+        self._uncounted, self._is_failing, self._is_closed = 0, False, False
         self._writes = queue.Queue[Callable[[], object] | None]()
         self._writes.put(self._recount)
         threading.Thread(target=self._work, name="disk", daemon=True).start()
@@ -120,12 +120,17 @@ class FileStore:
 
     def later(self, work: Callable[[], object]) -> None:
         """On its own thread, and in order. Only such work may `write` and `remove`."""
-        self._writes.put(work)
+        if self._is_closed:  # by a finalizer that could not wait for the engine
+            self.wait()
+            self._attempt(work)
+        else:
+            self._writes.put(work)
 
     def wait(self) -> None:
         self._writes.join()
 
     def close(self) -> None:
+        self._is_closed = True
         self._writes.put(None)
 
     def write(self, name: str, pieces: Sequence[Any], used_ns: int) -> bool:
@@ -139,9 +144,8 @@ class FileStore:
         free = disk.free - min(_SPARE_BYTES, int(disk.total * _SPARE_SHARE))
         if size > self.size + free:
             raise OSError(errno.ENOSPC, "its disk is full")
-        if size > self.capacity or not self._trim(
-            min(self.capacity, self.size + free) - size, used_ns
-        ):
+        room = min(self.capacity, self.size + free)
+        if size > room or not self._trim(room - size, used_ns):
             return False
         path.parent.mkdir(0o700, exist_ok=True)
         write_whole(path, _checksum(name, pieces), *pieces, mode=0o600)
@@ -161,13 +165,16 @@ class FileStore:
 
     def _work(self) -> None:
         while work := self._writes.get():
-            try:
-                work()
-            except Exception as error:
-                self._note_error("write", error)
+            self._attempt(work)
             del work  # with what it holds
             self._writes.task_done()
         self._writes.task_done()
+
+    def _attempt(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self._note_error("written", error)
 
     def _recount(self) -> None:
         sweep_store(self.folder)
@@ -191,8 +198,8 @@ class FileStore:
         """One line, until a file has been written again."""
         self.errors += 1
         if not self._is_failing:
-            reason = getattr(error, "strerror", None) or error
-            log.warning("Going without a file that %s cannot %s: %s", self.folder, verb, reason)
+            facts = self.folder, verb, getattr(error, "strerror", None) or error
+            log.warning("Going without a file in %s, which cannot be %s: %s", *facts)
         self._is_failing = True
 
 

@@ -14,7 +14,7 @@ from itertools import islice
 from types import FrameType
 from typing import Any, NoReturn
 
-ENDING = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+_ENDING = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 _CLEAN_UP_SECONDS = 5
 _RESEND_SECONDS = 0.005  # sent at once, it would find the same code running
 
@@ -54,7 +54,7 @@ def ending_the_process() -> Iterator[None]:
         sys.excepthook = lambda *_: None
         _later(_CLEAN_UP_SECONDS, os._exit, 128 + number)
 
-    with _interrupted_by(ENDING, note):
+    with _interrupted_by(_ENDING, note):
         try:
             yield
         finally:
@@ -65,7 +65,7 @@ def ending_the_process() -> Iterator[None]:
 
 def ending_at_once() -> ExitStack:
     """A signal kills the process, whatever it is doing."""
-    return handled(ENDING, signal.SIG_DFL)
+    return handled(_ENDING, signal.SIG_DFL)
 
 
 def raising() -> ExitStack:

@@ -16,6 +16,7 @@ from jaxinfer.layers.lora import LoRAWeights
 from jaxinfer.ops.store import Changes
 from jaxinfer.platform.buffers import content_digest
 from jaxinfer.platform.machine import release_freed_memory
+from jaxinfer.platform.storage import digest
 from jaxinfer.runtime.chunks import Bucket, Chunk, Copy
 from jaxinfer.runtime.compiler import Compiler
 from jaxinfer.runtime.executor import Commit, Launched, Step
@@ -114,7 +115,7 @@ class Runner:
             self.programs.preload()
         plan, mesh = self.plan, self._mesh
         self._weights = plan.load_weights()
-        self._weights_digest = plan.bundle.stamp and plan.bundle.stamp.digest
+        self._weights_digest = plan.bundle.stamp and digest(plan.bundle.stamp)
         self._lora_pool = self.programs.empty_lora_pool()() if plan.lora_pool.slots else None
         self._kv_cache = KVCache(self.programs)
         if self.encoder_cache:
@@ -146,8 +147,7 @@ class Runner:
             arrays = (part for whole in self._weights for part in self._mesh.split(whole))
             # Through an alias, as an array on a GPU would hold on to its copy on the host.
             aliases = (jax.device_put(part, may_alias=True) for part in arrays)
-            stamp = self.plan.bundle.stamp
-            self._weights_digest = content_digest(aliases, stamp and stamp.digest).hex()
+            self._weights_digest = content_digest(aliases, self.plan.bundle.stamp).hex()
         return self._weights_digest
 
     def stage_adapter(

@@ -27,11 +27,13 @@ async function save() {
   tabs.postMessage("saved");
 }
 
-async function restore() {
+async function restore({ isReload }) {
   const kept = await storage.chat();
   if (!kept || running) return;
   attached = kept.attached;
   setTurns(kept.turns);
+  const last = kept.turns.at(-1)?.reply;
+  if (isReload && last?.note === "Stopped") await keepRendered(last, () => true).then(draw);
 }
 
 function setTurns(turns) {
@@ -116,7 +118,7 @@ async function ask(earlier, text, files) {
     reply.note = await receive(reply, fields, own.controller.signal, (next) => (stage = next));
   } catch ({ message, code }) {
     reply.note = own.controller.signal.aborted ? "Stopped" : "";
-    if (!reply.note) reply.error = { message: message[0].toUpperCase() + message.slice(1), code };
+    if (!reply.note) reply.error = { message, code };
   }
   isOver = true;
   timers.forEach(clearInterval);
@@ -201,7 +203,9 @@ async function listModels() {
   if (found instanceof Error) return setText($("notice"), needsKey ? "" : `${found.message}.`);
   setText($("notice"), found.length ? "" : "This server has no model that can chat.");
   const chosen = $("model").value || storage.text("localStorage", "model");
-  $("model").replaceChildren(...found.map(({ id }) => new Option(id, id, false, id === chosen)));
+  const short = (id) => id.split("/").at(-1); // a phone has no room for a Hub id's owner
+  const label = (id) => (found.some((its) => its.id !== id && short(its.id) === short(id)) ? id : short(id));
+  $("model").replaceChildren(...found.map(({ id }) => new Option(label(id), id, false, id === chosen)));
   models = found;
   showModel();
 }
@@ -239,7 +243,7 @@ $("prompt").onpaste = (event) => {
   const { files, types } = event.clipboardData;
   if (files.length && !types.includes("text/plain") && !$("attach").hidden) attach(files);
 };
-tabs.onmessage = restore;
+tabs.onmessage = () => restore({ isReload: false });
 addEventListener("pagehide", () => running && save());
-restore();
+restore({ isReload: true });
 listModels();

@@ -19,6 +19,11 @@ function preview(file) {
   return element("img", { src: file.url, alt: file.name });
 }
 
+// An overflow's message goes on to say the same for programs.
+function sentence(message) {
+  return message[0].toUpperCase() + message.slice(1).replace(/(\. Please reduce .*|\.)?$/, ".");
+}
+
 function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
@@ -53,7 +58,7 @@ class TurnView {
     this.part(".reply").ariaBusy = isBusy;
     this.part("details").hidden = !reasoning.trim();
     setText(this.part(".reasoning"), reasoning.trim());
-    setText(this.part(".error"), [error?.message, nextStep].filter(Boolean).join("\n"));
+    setText(this.part(".error"), [error && sentence(error.message), nextStep].filter(Boolean).join(" "));
     setText(this.part(".note"), note);
     setText(this.part(".again"), error ? "Retry" : "Regenerate");
     this.part(".copy").hidden = isBusy || !text;

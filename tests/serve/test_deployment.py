@@ -240,7 +240,7 @@ def test_the_proxy_passes_streams_large_bodies_and_websockets(guarded, server, t
             connect(f"wss://{address}/v1/realtime", ssl=tls, additional_headers=origin)
         refusals = upload.json(), json.loads(raised.value.response.body)
         for refusal in refusals:  # by the route itself, and not for the origin
-            assert "transcribe" in refusal["error"]["message"]
+            assert "not a speech model" in refusal["error"]["message"]
 
 
 def test_the_alerts_use_metrics_that_the_server_has(server):

@@ -218,7 +218,7 @@ def test_a_long_reply_is_followed_until_the_reader_scrolls_up(chat, keyed):
 
 def test_an_overflow_shows_by_its_message_with_a_way_on(chat):
     chat.say("hi")
-    chat.type(text := "a line of text\n" * 3000 + "end")
+    chat.type(text := ("some words " * 400 + "\n") * 9 + "end")
     expect(chat.error).to_contain_text(re.compile("maximum context length.*new chat", re.DOTALL))
     for way_on in (chat.error, chat.button("Retry"), chat.button("Move to a new chat")):
         expect(way_on).to_be_in_viewport(ratio=1)

@@ -45,7 +45,7 @@ class CacheTiers:
         self._spare_places: list[int] = []
         self.host_used = self.restored = 0  # blocks
 
-    def __contains__(self, key: Key) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self.device or key in self.host
 
     def has_any(self, spot: Spot) -> bool:
