@@ -32,7 +32,7 @@ from jaxinfer.serve.service import Service
 
 log = logging.getLogger(__name__)
 
-_DRAIN_SECONDS = 30
+_DRAIN_SECONDS, _REFUSING_SECONDS = 30, 3
 
 
 class _Server(uvicorn.Server):
@@ -63,10 +63,11 @@ class _Server(uvicorn.Server):
     @contextmanager
     def running(self, listener: socket.socket) -> Iterator[None]:
         """If the block fails, the requests that wait for the start are refused."""
+        own = socket.socket(fileno=listener.detach())  # only the loop may close it
 
         def run() -> None:
             try:
-                self.run([listener])
+                self.run([own])
             except BaseException as error:
                 self.ended.set_exception(error)
                 if not self._loop.done():
@@ -81,7 +82,7 @@ class _Server(uvicorn.Server):
         finally:
             self.should_exit = True
             self.call(self._service.start_ended.set)
-            thread.join(1)
+            thread.join(_REFUSING_SECONDS)
 
     def call(self, work: Callable[..., object], *arguments: object) -> None:
         """On its thread, unless that has ended."""

@@ -24,7 +24,7 @@ import jaxinfer
 from jaxinfer.serve.errors import Failure
 from jaxinfer.serve.rejections import RejectionLog, cause_of
 from tests.conftest import ROOT
-from tests.serve.conftest import KEY, Server
+from tests.serve.conftest import KEY, Server, serving
 from tests.serve.test_limits import HEALTH, until_closed
 from tests.serve.test_openai import HI
 from tests.serve.test_operation import FOREVER
@@ -109,6 +109,22 @@ def test_an_idle_connection_outlasts_uvicorns_five_seconds(server):
         time.sleep(7)
         client.sendall(HEALTH + b"connection: close\r\n\r\n")
         assert until_closed(client).count(b"200 OK") == 2
+
+
+@pytest.mark.exhaustive
+def test_a_context_outlives_the_unloading_of_its_model(scripted, tmp_path):
+    settings = ["engine.max_context=2048", "server.unload_after=1s"]
+    settings += ["context_cache.disk_capacity=1GiB", f"context_cache.disk_path={tmp_path}"]
+    with serving(scripted, tmp_path / "log", *settings) as server:
+        for cached in (0, 199):
+            server.wait_for("Unloaded", after=len(server.log.read_text()) * bool(cached))
+            body = {"prompt": [7] * 200, "max_tokens": 1}
+            usage = httpx.post(f"{server.url}/v1/completions", json=body, timeout=120).json()[
+                "usage"
+            ]
+            assert usage["prompt_tokens_details"]["cached_tokens"] == cached
+        assert server.metric("disk_restored_blocks_total") == 4
+        assert server.metric("disk_cache_bytes") > server.metric("disk_errors_total") == 0
 
 
 def test_openapi_is_valid_and_tells_good_requests_from_bad_as_the_server_does(server, guarded):
