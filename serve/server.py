@@ -48,6 +48,7 @@ class _Server(uvicorn.Server):
         config = uvicorn.Config(
             create_app(service, on_loopback=on_loopback),
             log_level="error",  # a client could fill the log with its warnings of bad requests
+            log_config=None,  # its own would close every handler that the process has
             access_log=False,
             http=http,
             timeout_keep_alive=never,  # the connections keep their own time
