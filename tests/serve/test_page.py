@@ -201,6 +201,7 @@ def test_a_double_click_sends_and_an_early_stop_keeps_the_question(chat):
     assert [its["content"] for its in chat.say("second")["messages"]] == ["first", "", "second"]
 
 
+@pytest.mark.exhaustive
 def test_a_long_reply_is_followed_until_the_reader_scrolls_up(chat, keyed):
     log = chat.page.get_by_role("log")
     grown = "(n) => document.querySelector('main').scrollHeight > n"
@@ -289,6 +290,7 @@ def test_a_reply_can_neither_run_nor_fetch(chat, keyed):
     assert "default-src 'none'" in httpx.get(keyed.url).headers["content-security-policy"]
 
 
+@pytest.mark.exhaustive
 def test_a_reply_too_long_to_render_is_shown_as_it_is(chat):
     chat.fake(text := "**a** " * 12_000)
     chat.say("hi")
