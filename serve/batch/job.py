@@ -104,7 +104,7 @@ class _Client:
         settings, self._loaded = served.settings, served.loaded
         journal = Journal(settings.logging.request_jsonl)
         models = Models.alone(served, journal)
-        self._app = create_app(Service(models, journal), on_loopback=False)
+        self._app = create_app(Service.of(models, journal), on_loopback=False)
         running = served.places - settings.engine.max_pending_requests
         self.most_rows = min(2 * running, served.places)
         self._running = 0
