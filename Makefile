@@ -21,7 +21,7 @@ INTEGRATIONS := .venv-integrations
 OPENVINO := .tools/openvino
 export PATH := $(PATH):$(CURDIR)/.tools/llama.cpp/bin
 
-.PHONY: setup serve test test-fast test-parity test-pallas test-install test-integrations test-arm lint bench bench-features bench-second-turn bench-experts bench-speculation bench-speech bench-embedding bench-serving bench-host bench-tools bench-training llama-quantize gpu-check gpu-wheels
+.PHONY: setup serve test test-fast test-parity test-pallas test-install test-integrations test-arm lint bench bench-features bench-second-turn bench-experts bench-quantization bench-speculation bench-speech bench-embedding bench-serving bench-host bench-tools bench-training llama-quantize gpu-check gpu-wheels
 
 serve: $(VENV)/.runtime
 	$(BIN)/python -m jaxinfer.serve $(CONFIG)
@@ -96,6 +96,9 @@ bench-second-turn: setup llama-quantize
 
 bench-experts: $(VENV)/.runtime
 	$(BIN)/python -m benchmarks.cpu.active_experts
+
+bench-quantization: setup llama-quantize
+	$(BIN)/python -m benchmarks.quantization $(CALIBRATION) $(TEXT) $(ARGS)
 
 bench-speculation: setup llama-quantize
 	$(BIN)/python -m benchmarks.cpu.speculation $(PROMPT)

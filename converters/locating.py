@@ -17,7 +17,7 @@ from jaxinfer.platform.storage import digest
 Kind = Literal["checkpoint", "safetensors", "ONNX", "GGUF"]
 
 # Raise this when the same files come to give another checkpoint: those in caches are made again.
-CONVERTER_VERSION = 2
+CONVERTER_VERSION = 3
 
 _USUAL_WEIGHTS = ("model.safetensors", INDEX)
 USUAL_GRAPHS = ("model.onnx", "decoder_model.onnx")  # as Optimum names them

@@ -16,6 +16,7 @@ from jaxinfer.converters.text_files import TextAssets
 from jaxinfer.models.family import REORDERED, Family
 from jaxinfer.quant import Floats, Tensor
 from jaxinfer.quant.arrays import numpy_for
+from jaxinfer.quant.pieces import take
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,12 @@ def bundle_of(
 
 def bare_bundle(info: ModelInfo, weights: Mapping[str, Weight]) -> Bundle:
     tensors = {name: weight.info for name, weight in weights.items()}
-    return Bundle(info, tensors, lambda: ((name, w.read()) for name, w in weights.items()))
+    return Bundle(
+        info,
+        tensors,
+        lambda: ((name, w.read()) for name, w in weights.items()),
+        cutter=lambda name, piece: take(weights[name].read(), piece),
+    )
 
 
 def joined(bundle: Bundle, weights: Mapping[str, Weight], prefix: str) -> Bundle:

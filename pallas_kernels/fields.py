@@ -5,10 +5,10 @@ right place in a float16, are that number times a power of two. And an integer n
 bits of 1024.0, is 1024 + n. All of this works on NumPy and JAX arrays, and inside kernels.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from operator import or_
+from operator import add, or_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,6 +95,33 @@ class NibblePairs(Numbers):
         pairs = (codes[..., ::2] | codes[..., 1::2] << 4) << 8 * (index % 2)
         is_own = np.arange(bits.shape[-1]) % 2 == index % 4 // 2
         words[index // 4] |= pairs.repeat(2, axis=-1) * is_own.astype(np.uint16)
+
+
+@dataclass(frozen=True)
+class Mirrored(Numbers):
+    """Entries of a table of 16 whose lower half is the upper one negated.
+
+    Registers have no look-up. But over the odd numbers from -15 to 15 such a table is a line with
+    a few bends, which is a sum of clipped lines.
+    """
+
+    lines: tuple[tuple[int, float], ...] = ()  # where each is clipped, and its slope
+
+    @staticmethod
+    def of(count: int, table: Sequence[int]) -> "Mirrored":
+        slopes = np.diff(table)[7:] / 2
+        bends = zip(range(1, 16, 2), (-np.diff(slopes, append=0)).tolist(), strict=True)
+        doubled = tuple((Bits(n // 4, 1 - n % 4 * 4, 0x1E),) for n in range(count))
+        return Mirrored(doubled, 0x6400, 1024 + 15, lines=tuple(its for its in bends if its[1]))
+
+    def read(self, words: Any, index: int) -> Any:
+        odd, half = super().read(words, index), np.float16
+        clipped = (odd.clip(half(-at), half(at)) if at < 15 else odd for at, _ in self.lines)
+        terms = zip(clipped, self.lines, strict=True)
+        return reduce(add, (x if slope == 1 else x * half(slope) for x, (_, slope) in terms))
+
+    def write(self, words: Any, index: int, bits: Any) -> None:
+        super().write(words, index, bits << 1)
 
 
 def halves(count: int, first_word: int) -> Numbers:

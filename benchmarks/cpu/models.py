@@ -15,7 +15,7 @@ from benchmarks.cpu import run_card_model
 FOLDER = Path(".tools/models").absolute()
 
 
-def _made(name: str, make: Callable[[Path], object]) -> Path:
+def made(name: str, make: Callable[[Path], object]) -> Path:
     """`make` writes into a scratch folder, so that an interrupted run leaves no half a model."""
     if not (path := FOLDER / name).exists():
         print(f"Making {path}", file=sys.stderr)
@@ -26,15 +26,16 @@ def _made(name: str, make: Callable[[Path], object]) -> Path:
     return path
 
 
-def smollm() -> Path:
+def smollm(size: str = "135M") -> Path:
     files = ["*.json", "model.safetensors"]
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
+    return Path(snapshot_download(f"HuggingFaceTB/SmolLM2-{size}-Instruct", allow_patterns=files))
 
 
-def _quantize(source: Path, target: Path, kind: str) -> None:
+def llama_quantize(source: Path, target: Path, kind: str, *flags: str | Path) -> None:
     if not shutil.which("llama-quantize"):
         sys.exit("Making the model needs llama-quantize on PATH: see docs/performance.md")
-    subprocess.run(["llama-quantize", source, target, kind], check=True, capture_output=True)
+    command: list[str | Path] = ["llama-quantize", *flags, source, target, kind]
+    subprocess.run(command, check=True, capture_output=True)
 
 
 def _build_onnx(source: Path, target: Path) -> None:
@@ -46,9 +47,9 @@ def _build_onnx(source: Path, target: Path) -> None:
 def run_card_gguf() -> Path:
     def make(path: Path) -> None:
         run_card_model.write_float16(wide := path.with_name("f16.gguf"))
-        _quantize(wide, path, "Q4_K_M")
+        llama_quantize(wide, path, "Q4_K_M")
 
-    return _made("run-card-1.5b-q4_k_m.gguf", make)
+    return made("run-card-1.5b-q4_k_m.gguf", make)
 
 
 def run_card_onnx() -> Path:
@@ -59,7 +60,7 @@ def run_card_onnx() -> Path:
             shutil.copy(file, source)
         _build_onnx(source, path)
 
-    return _made("run-card-1.5b-int4", make)
+    return made("run-card-1.5b-int4", make)
 
 
 def shaped_gguf(shape: str) -> Path:
@@ -80,25 +81,27 @@ def shaped_gguf(shape: str) -> Path:
         model.save_pretrained(source := path.with_name("source"))
         for file in smollm().glob("tokenizer*"):
             shutil.copy(file, source)
-        _quantize(save_gguf(source, path.with_name("wide"), Type.F16, pre="smollm"), path, "Q4_K_M")
+        llama_quantize(
+            save_gguf(source, path.with_name("wide"), Type.F16, pre="smollm"), path, "Q4_K_M"
+        )
 
-    return _made(f"{shape}-q4_k_m.gguf", make)
+    return made(f"{shape}-q4_k_m.gguf", make)
 
 
-def smollm_gguf(kind: str) -> Path:
+def smollm_gguf(kind: str, size: str = "135M") -> Path:
     def make(path: Path) -> None:
         from tests.support.gguf_files import Type, save_gguf
 
         if kind == "F16":
-            save_gguf(smollm(), path, Type.F16, pre="smollm")
+            save_gguf(smollm(size), path, Type.F16, pre="smollm")
         else:
-            _quantize(smollm_gguf("F16"), path, kind)
+            llama_quantize(smollm_gguf("F16", size), path, kind)
 
-    return _made(f"smollm2-135m-{kind.lower()}.gguf", make)
+    return made(f"smollm2-{size}-{kind}.gguf".lower(), make)
 
 
 def smollm_onnx() -> Path:
-    return _made("smollm2-135m-int4", lambda path: _build_onnx(smollm(), path))
+    return made("smollm2-135m-int4", lambda path: _build_onnx(smollm(), path))
 
 
 def whisper() -> Path:
@@ -112,4 +115,4 @@ def whisper_for_ctranslate2() -> Path:
         files = ["--model", str(whisper()), "--output_dir", str(target)]
         subprocess.run([*converter, *files, "--copy_files", "tokenizer.json"], check=True)
 
-    return _made("whisper-base-ctranslate2", make)
+    return made("whisper-base-ctranslate2", make)

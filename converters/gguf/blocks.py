@@ -5,6 +5,7 @@ the codes still one to a byte.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gguf
@@ -23,6 +24,8 @@ from jaxinfer.quant.quantize import quantize
 
 Bytes = NDArray[np.uint8]
 Parts = dict[str, NDArray[Any]]
+
+_ONE = np.ones(1, np.float16).view(np.uint8)
 
 
 def _fields(data: Bytes, width: int, run: int) -> Bytes:
@@ -112,6 +115,49 @@ def _mxfp4(blocks: Bytes) -> Parts:
     return {"scales": exponent, "codes": _fields(low, 4, 16)}
 
 
+def _ternary(kind: Type, blocks: Bytes) -> Parts:
+    """Values reach from -1 to 2, and two-bit codes from -2 to 1. So the scale is negated."""
+    rest, scale = np.hsplit(blocks, [-2])
+    units = gguf.dequantize(np.hstack([rest, np.tile(_ONE, (len(blocks), 1))]), kind)
+    return {"scales": -_half(scale), "codes": (2 - units).astype(np.uint8)}
+
+
+def _lattice(kind: Type, table: Table, steps: Callable[[Bytes], Bytes], blocks: Bytes) -> Parts:
+    """IQ1, IQ2 and IQ3 index points of a lattice, whose coordinates are few. The `gguf` package
+    knows those points, and gives them whole once the scale is 1. `steps` are each group's."""
+    blocks = blocks.copy()
+    if kind == Type.IQ1_M:  # its scale is the top nibbles of the last four words
+        tops = blocks[:, -7::2]
+        scale = np.ascontiguousarray(tops[:, ::2] >> 4 | tops[:, 1::2] & 0xF0)
+        tops[:] = tops & 15 | _fields(_ONE[None], 4, 1) << 4
+    else:
+        scale, blocks[:, :2] = blocks[:, :2].copy(), _ONE
+    factors = 2 * steps(blocks).view(np.int8) + 1
+    scales, _ = table.levels({"scales": np.tile(_ONE, (len(blocks), 1)), "scale_factors": factors})
+    units = gguf.dequantize(blocks, kind).reshape(*scales.shape, -1) / scales[..., None]
+    codes = np.zeros(256, np.uint8)
+    codes[list(table.values)] = range(16)
+    return {"scales": _half(scale), "scale_factors": factors, "codes": codes[units.astype(np.int8)]}
+
+
+def _last_nibbles(count: int) -> Callable[[Bytes], Bytes]:
+    return lambda blocks: _fields(blocks[:, -count // 2 :], 4, 1)
+
+
+def _iq1_m_steps(blocks: Bytes) -> Bytes:
+    words = blocks[:, -8:].view(np.uint16)[..., None] >> np.arange(0, 12, 3, dtype=np.uint16)
+    return (words & 7).astype(np.uint8).reshape(len(blocks), -1)
+
+
+_LATTICES: dict[Type, tuple[Table, Callable[[Bytes], Bytes]]] = {
+    Type.IQ1_S: (Table("iq1_s"), lambda blocks: blocks[:, 35::2] >> 4 & 7),
+    Type.IQ1_M: (Table("iq1_m"), _iq1_m_steps),
+    Type.IQ2_XXS: (Table("iq2_xxs"), lambda blocks: blocks[:, 9::8] >> 4),
+    Type.IQ2_XS: (Table("iq2_xs"), _last_nibbles(16)),
+    Type.IQ2_S: (Table("iq2_xs"), _last_nibbles(16)),
+    Type.IQ3_XXS: (Table("iq3_xxs"), lambda blocks: blocks[:, 69::4] >> 4),
+    Type.IQ3_S: (Table("iq3_s"), _last_nibbles(8)),
+}
 _FLOATS = {Type.F32: Floats("float32"), Type.F16: Floats("float16"), Type.BF16: Floats("bfloat16")}
 _PACKED: dict[Type, tuple[Affine | Table, Callable[[Bytes], Parts]]] = {
     Type.Q4_0: (Affine(4, 32), _q4_0),
@@ -127,6 +173,8 @@ _PACKED: dict[Type, tuple[Affine | Table, Callable[[Bytes], Parts]]] = {
     Type.IQ4_NL: (Table("iq4_nl"), _q4_0),
     Type.IQ4_XS: (Table("iq4_xs"), _iq4_xs),
     Type.MXFP4: (Table("mxfp4"), _mxfp4),
+    **{kind: (Affine(2, 256), partial(_ternary, kind)) for kind in (Type.TQ1_0, Type.TQ2_0)},
+    **{kind: (its[0], partial(_lattice, kind, *its)) for kind, its in _LATTICES.items()},
 }
 _REENCODED = Affine(8, 32)
 

@@ -1,6 +1,6 @@
 """How well a model predicts a text, and how far its predictions are from another model's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,10 +34,18 @@ def score_windows(
     model: Processor, baseline: Processor | None, windows: Sequence[Sequence[int]]
 ) -> Scores:
     """Each window starts from an empty context, and all its tokens but the first are predicted."""
-    models, figures = [model, baseline] if baseline else [model], []
+    models = [model, baseline] if baseline else [model]
+    logits = ([scoring.logits(its, window[:-1], None) for its in models] for window in windows)
+    return score_logits(windows, logits)
+
+
+def score_logits(
+    windows: Sequence[Sequence[int]], each: Iterable[Sequence[NDArray[Any]]]
+) -> Scores:
+    """From a model's logits for each window, followed by those of any baseline."""
+    figures = []
     with progress("Scoring", len(windows)) as advance:
-        for window in windows:
-            logits = [scoring.logits(its, window[:-1], None) for its in models]
+        for window, logits in zip(windows, each, strict=True):
             if logits[0].shape != logits[-1].shape:
                 raise RequestError("the two models' vocabularies differ in size")
             for start in range(0, len(window) - 1, _ROWS_AT_ONCE):
@@ -46,7 +54,7 @@ def score_windows(
             advance(1)
     ours, theirs, kl, same = np.hstack(figures)
     comparison = Comparison(*map(float, [np.exp(-theirs.mean()), kl.mean(), kl.max(), same.mean()]))
-    return Scores(len(ours), float(np.exp(-ours.mean())), comparison if baseline else None)
+    return Scores(len(ours), float(np.exp(-ours.mean())), comparison if logits[1:] else None)
 
 
 def _per_token(ours: NDArray[Any], theirs: NDArray[Any], targets: Sequence[int]) -> NDArray[Any]:

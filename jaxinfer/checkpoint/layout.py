@@ -8,6 +8,7 @@ import msgspec
 
 FORMAT_VERSION = 1
 WITH_TABLES = 2  # the version of a checkpoint that has those, which the first has no place for
+WITH_LATTICES = 3  # and of one with IQ1, IQ2 or IQ3 weights, whose formats are as new
 MANIFEST, TOKENIZER, TEMPLATE = "manifest.json", "tokenizer.json", "chat_template.jinja"
 TEXT_FILES, CHECKSUMS = (MANIFEST, TOKENIZER, TEMPLATE), "checksums"
 TABLES = "tables."  # then `{layer}.{shard}`: the tensors that stay on disk, to be read by row

@@ -60,7 +60,7 @@ class _Reader:
         with self._reading():
             self._written = (folder / layout.MANIFEST).read_bytes()
             version = msgspec.json.decode(self._written, type=layout.Version).jaxinfer_format
-            if version > layout.WITH_TABLES:
+            if version > layout.WITH_LATTICES:
                 raise NewerFormat(f"{folder} has checkpoint format {version}: upgrade jaxinfer")
             self.manifest = manifest = msgspec.json.decode(self._written, type=Manifest)
             self._homes, states = dict[str, Path](), []

@@ -14,7 +14,7 @@ from jaxinfer.checkpoint.manifest import Manifest, Shard
 from jaxinfer.checkpoint.mapped import save_mapped
 from jaxinfer.platform.machine import release_freed_memory
 from jaxinfer.platform.storage import folder_size, published
-from jaxinfer.quant import Tensor
+from jaxinfer.quant import Table, Tensor
 from jaxinfer.quant.tensor import total_bytes
 
 # Orbax writes a tree at a time, so a shard is what has to fit in memory at once.
@@ -54,11 +54,19 @@ def write_checkpoint(
             if text is not None:
                 (partial / name).write_bytes(text.encode())
         (checksums := tally.result()).save(partial / layout.CHECKSUMS)
-        version = layout.WITH_TABLES if checksums.index.first_rows else layout.FORMAT_VERSION
+        version = _oldest_version(bundle, has_tables=bool(checksums.index.first_rows))
         checksum = checksums.index.checksum
         manifest = Manifest(version, bundle.info, bundle.tensors, shards, checksum)
         (partial / layout.MANIFEST).write_bytes(msgspec.json.encode(manifest))
         finish(partial)
+
+
+def _oldest_version(bundle: Bundle, *, has_tables: bool) -> int:
+    """That can hold it, so that older releases open all that they can."""
+    formats = {tensor.format for tensor in bundle.tensors.values()}
+    if any(isinstance(format, Table) and format.is_mirrored for format in formats):
+        return layout.WITH_LATTICES
+    return layout.WITH_TABLES if has_tables else layout.FORMAT_VERSION
 
 
 def _write_shard(path: Path, tree: Tree, tally: Tally) -> Shard:

@@ -10,6 +10,7 @@ from jaxinfer.cli import (
     cache,
     chat,
     compile,
+    convert,
     embed,
     inspect,
     models,
@@ -33,7 +34,7 @@ for command in (serve.serve, run.run, chat.chat, transcribe.transcribe, embed.em
 app.command("list")(models.list_models)
 for command in (
     models.rm,
-    models.convert,
+    convert.convert,
     inspect.inspect,
     compile.compile,
     bench.bench,

@@ -12,7 +12,7 @@ import typer
 from jaxinfer.config import Layer, Settings, file_layer, flag_layer, read_config
 from jaxinfer.config.schema import Speculative
 from jaxinfer.config.values import expanded
-from jaxinfer.errors import ConfigError
+from jaxinfer.errors import ConfigError, RequestError
 from jaxinfer.loader.settings import base_layer, configure_from
 from jaxinfer.platform.shortages import require_spare_files
 
@@ -21,7 +21,10 @@ MODEL_HELP = (
     "a checkpoint or a .toml."
 )
 Quantize = Annotated[
-    str | None, typer.Option(metavar="FORMAT", help="Of float weights: int8, int4, fp8 or nvfp4.")
+    str | None,
+    typer.Option(
+        metavar="FORMAT", help="Of float weights: int8, int6, int5, int4, int3, fp8 or nvfp4."
+    ),
 ]
 Adapter = Annotated[
     str | None, typer.Option(metavar="FOLDER", help="A PEFT LoRA adapter to answer with.")
@@ -116,3 +119,10 @@ def with_source(command: Callable[..., None]) -> Callable[..., None]:
 
 def read_settings(model: str, overrides: list[str] | None) -> Settings:
     return Source(model, overrides=overrides).settings()
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise RequestError(f"cannot read {path} as UTF-8 text: {error}") from None

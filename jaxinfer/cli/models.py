@@ -1,10 +1,9 @@
-"""Commands that fetch, list, remove and convert models."""
+"""Commands that fetch, list and remove models."""
 
 import os
 import shlex
 import sys
 from collections import defaultdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -22,7 +21,6 @@ from jaxinfer.loader.cache_folder import Cached
 from jaxinfer.loader.eviction import within_limit
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
-_PLAIN_HELP = "Write an ordinary Orbax checkpoint of float32 arrays, to train on."
 
 
 def pull(model: Model, quantize: Quantize = None, overrides: Overrides = None) -> None:
@@ -61,22 +59,6 @@ def rm(
         show(f"Removed {_size(cached[name])} for {name}\n", sys.stdout)
         if is_hub_id(name):
             _mention_download(HubId.parse(name).repository)
-
-
-def convert(
-    source: Model,
-    out: Annotated[Path, typer.Argument(help="The checkpoint folder to create.")],
-    quantize: Quantize = None,
-    plain: Annotated[bool, typer.Option("--plain", help=_PLAIN_HELP)] = False,
-    overrides: Overrides = None,
-) -> None:
-    """Convert a model to a checkpoint, with its values unchanged unless it is to be quantized."""
-    settings = Source(source, quantize=quantize, overrides=overrides).settings()
-    from jaxinfer.converters import conversion
-    from jaxinfer.loader import arrays
-
-    (arrays.write_plain if plain else conversion.convert)(settings.model, out)
-    print(out)
 
 
 def _by_model() -> dict[str, list[Cached]]:

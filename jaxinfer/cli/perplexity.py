@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from jaxinfer.cli.arguments import Source, with_source
+from jaxinfer.cli.arguments import Source, read_text, with_source
 from jaxinfer.errors import RequestError
 
 
@@ -27,10 +27,7 @@ def perplexity(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure perplexity on a text, and KL divergence from a baseline."""
-    try:
-        content = text.read_text("utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise RequestError(f"cannot read {text} as UTF-8 text: {error}") from None
+    content = read_text(text)
     alone = ["engine.max_concurrency=1"]  # keeps two models' pools small
     settings = [replace(source, overrides=alone + (source.overrides or [])).settings()]
     if against or against_set:
@@ -39,6 +36,7 @@ def perplexity(
         settings.append(replace(baseline, overrides=alone + (against_set or [])).settings(shared))
     from jaxinfer.bench.perplexity import score_windows
     from jaxinfer.loader.models import TextModel
+    from jaxinfer.text.windows import windows_of
 
     processors = [TextModel(each, compile_all=False) for each in settings]
     if any(processor.plan.task.is_seq2seq for processor in processors):
@@ -49,7 +47,7 @@ def perplexity(
     if others and others[0].tokenizer.encode(content) != ids:
         raise RequestError("the two models tokenize the text differently")
     bos = ours.prompts.bos_token_id
-    windows = _windows(ids, bos, tokens, min(window, *(p.plan.max_context for p in processors)))
+    windows = windows_of(ids, bos, tokens, min(window, *(p.plan.max_context for p in processors)))
     if not windows:
         raise RequestError(f"{text} is too short to predict a token of")
     scores = score_windows(ours, others[0] if others else None, windows)
@@ -58,10 +56,3 @@ def perplexity(
     figures |= asdict(scores.comparison) if scores.comparison else {}
     lines = (f"{name.replace('_', ' '):<21}{value:.6g}" for name, value in figures.items())
     print(json.dumps(figures) if as_json else "\n".join(lines))
-
-
-def _windows(ids: list[int], bos: int | None, limit: int | None, size: int) -> list[list[int]]:
-    """Each begins with BOS, or for a model without one, with the token before its own."""
-    ids = (ids if bos is None else [bos, *ids])[: limit and limit + 1]
-    starts = range(1, len(ids), size)
-    return [[ids[at - 1] if bos is None else bos, *ids[at : at + size]] for at in starts]

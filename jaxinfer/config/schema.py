@@ -70,7 +70,9 @@ class Model(Section, frozen=True):
     audio: bool = False
     mmproj: ModelName = ""
     random_weights: bool = False
-    quantize: Annotated[Literal["fp8", "nvfp4", "int8", "int4"] | None, Words("none")] = None
+    quantize: Annotated[
+        Literal["fp8", "nvfp4", "int8", "int6", "int5", "int4", "int3"] | None, Words("none")
+    ] = None
     card: File = None
     overlay: JsonObject = None
     add_bos: Annotated[bool | None, MODEL] = None

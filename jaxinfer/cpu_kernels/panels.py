@@ -72,7 +72,8 @@ def code_bits(format: Integers) -> int:
     """A code of a table becomes its entry there, raised to be positive."""
     if isinstance(format, Affine):
         return format.bits
-    return max(map(abs, format.values)).bit_length() + 1
+    bits = max(map(abs, format.values)).bit_length() + 1
+    return 8 if bits == 7 else bits  # whose sums overflow an int16 as soon
 
 
 def zero_of(format: Integers) -> int:

@@ -41,7 +41,10 @@ class Tensor:
 
     @staticmethod
     def from_rows(
-        format: Format, shape: tuple[int, ...], encode: Callable[[slice], dict[str, Any]]
+        format: Format,
+        shape: tuple[int, ...],
+        encode: Callable[[slice], dict[str, Any]],
+        weights_at_once: int = 2**19,
     ) -> "Tensor":
         """Fills the parts a few rows at a time, so that `encode` never widens a whole matrix."""
         parts = {name: np.empty(p.shape, p.dtype) for name, p in format.parts(shape).items()}
@@ -50,7 +53,7 @@ class Tensor:
             for name, part in encode(rows).items():
                 parts[name][rows] = part
 
-        in_slabs(shape[0], max(1, 2**19 // shape[1]), fill)
+        in_slabs(shape[0], max(1, weights_at_once // shape[1]), fill)
         return Tensor(format, shape, parts)
 
     @property

@@ -1,3 +1,4 @@
+import json
 import struct
 
 import gguf
@@ -19,18 +20,10 @@ from tests.support.tiny import BOS, EOS, HYBRIDS, save_tiny
 
 TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS", "MXFP4"]
 TYPES += [f"Q{bits}_K" for bits in range(2, 7)]
-OTHERS = [
-    "IQ1_S",
-    "IQ1_M",
-    "IQ2_XXS",
-    "IQ2_XS",
-    "IQ2_S",
-    "IQ3_XXS",
-    "IQ3_S",
-    "TQ1_0",
-    "TQ2_0",
-    "NVFP4",
-]
+# With the bits that each weight is held in.
+WIDENED = dict.fromkeys(["IQ1_S", "IQ2_XXS", "IQ3_XXS", "IQ3_S"], 4.3125)
+WIDENED |= dict.fromkeys(["IQ1_M", "IQ2_XS", "IQ2_S"], 4.5625) | {"TQ1_0": 2.0625, "TQ2_0": 2.0625}
+OTHERS = ["NVFP4"]
 
 
 def random_blocks(folder, kind, shape):
@@ -49,6 +42,15 @@ def test_any_bytes_decode_to_the_values_that_the_gguf_package_gives(tmp_path, ki
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # random bytes include NaN
+@pytest.mark.parametrize("name", WIDENED)
+def test_lattices_and_ternary_types_keep_every_value_in_few_bits(tmp_path, name):
+    stored, data = random_blocks(tmp_path, Type[name], (300, 512))
+    expected = gguf.dequantize(data, Type[name])
+    np.testing.assert_array_equal(read_tensor(stored).decode(), expected)
+    assert 8 * weight_of(stored).info.bytes == WIDENED[name] * expected.size
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("kind", [Type[name] for name in OTHERS], ids=OTHERS)
 def test_other_types_are_reencoded_within_an_8_bit_step(tmp_path, kind):
     stored, data = random_blocks(tmp_path, kind, (400, 256))
@@ -61,11 +63,30 @@ def test_other_types_are_reencoded_within_an_8_bit_step(tmp_path, kind):
     assert (error[plausible] <= largest[plausible] / 120).all()
 
 
-def test_reencoding_comes_with_a_notice(tmp_path, caplog):
-    folder = save_tiny(tmp_path / "twin", "llama", hidden_size=256, intermediate_size=256)
-    bundle = read_source(str(save_gguf(folder, tmp_path / "model.gguf", Type.TQ2_0)))
+def of_zero_blocks(folder, kind, monkeypatch):
+    """A GGUF in a type that the `gguf` package cannot write."""
+
+    def quantize(values, to):
+        shape = gguf.quant_shape_to_byte_shape(values.shape, to)
+        return values if to == Type.F32 else np.zeros(shape, np.uint8)
+
+    monkeypatch.setattr(gguf, "quantize", quantize)
+    twin = save_tiny(folder / "twin", "llama", hidden_size=256, intermediate_size=256)
+    return save_gguf(twin, folder / "model.gguf", kind)
+
+
+def test_reencoding_comes_with_a_notice(tmp_path, caplog, monkeypatch):
+    bundle = read_source(str(of_zero_blocks(tmp_path, Type.NVFP4, monkeypatch)))
     assert bundle.tensors["lm_head.weight"].format.name == "int8-g32"
-    assert "(16 of TQ2_0). They are re-encoded at 8 bits" in caplog.text
+    assert "(16 of NVFP4). They are re-encoded at 8 bits" in caplog.text
+
+
+@pytest.mark.parametrize(("kind", "version"), [(Type.IQ2_XS, 3), (Type.TQ1_0, 1)])
+def test_only_lattices_need_a_newer_checkpoint(tmp_path, command, monkeypatch, kind, version):
+    source, out = of_zero_blocks(tmp_path, kind, monkeypatch), tmp_path / "out"
+    assert command("convert", source, out)[0] == 0
+    assert json.loads((out / "manifest.json").read_text())["jaxinfer_format"] == version
+    assert read_source(str(out)).tensors == read_source(str(source)).tensors
 
 
 @pytest.mark.parametrize(

@@ -223,7 +223,7 @@ def test_scales_that_cannot_be_honoured_are_named(modelopt, name, replacement, m
         jaxinfer.load(modelopt)
 
 
-def test_quantizing_matches_other_encoders():
+def test_quantizing_loses_no_more_than_other_encoders():
     x = np.random.default_rng(0).standard_normal((300, 4096), np.float32)
     x[3] = 0
 
@@ -238,17 +238,21 @@ def test_quantizing_matches_other_encoders():
     groups, overall = x.reshape(300, -1, 16).astype(np.float64), np.abs(x).max() / (6 * 448)
     scales = nearest(E4M3, np.abs(groups).max(axis=2, keepdims=True) / 6 / overall) * overall
     expected = (nearest(E2M1, groups / np.where(scales, scales, 1)) * scales).reshape(x.shape)
-    assert (
-        np.isclose(ours(NVFP4()), expected, rtol=1e-6, atol=0).mean() > 0.99999
-    )  # but for near ties
+    searched, plain = (
+        np.square(its - x).reshape(-1, 16).sum(axis=1) for its in (ours(NVFP4()), expected)
+    )
+    assert (searched <= plain * (1 + 1e-5)).all()
+    assert searched.sum() < 0.8 * plain.sum()
 
-    for bits, kind in [(4, gguf.GGMLQuantizationType.Q4_0), (8, gguf.GGMLQuantizationType.Q8_0)]:
+    for bits in 4, 5, 8:
+        kind = gguf.GGMLQuantizationType[f"Q{bits}_0"]
         theirs = gguf.dequantize(gguf.quantize(x, kind), kind)
-        assert np.linalg.norm(ours(Affine(bits, 32)) - x) <= np.linalg.norm(theirs - x)
+        assert np.linalg.norm(ours(Affine(bits, 32)) - x) <= 0.96 * np.linalg.norm(theirs - x)
 
 
 @pytest.mark.parametrize(
-    ("packing", "bits"), [("fp8", 8.6), ("nvfp4", 5.1), ("int8", 8.5), ("int4", 4.5)]
+    ("packing", "bits"),
+    [("fp8", 8.6), ("nvfp4", 5.1), ("int8", 8.5), ("int6", 6.5), ("int5", 5.5), ("int4", 4.5)],
 )
 def test_convert_quantizes(tiny, llm, tmp_path, packing, bits):
     with pytest.raises(SystemExit) as exited:

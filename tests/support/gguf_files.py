@@ -28,11 +28,12 @@ def save_gguf(folder, path, kind=Type.F32, *, pre="gpt-2", edit=lambda writer: N
     writer.add_head_count(heads)
     writer.add_key_length(head_dim)
     writer.add_value_length(head_dim)
-    tensors = {n: t.float().numpy() for n, t in load_file(folder / "model.safetensors").items()}
+    tensors = load_file(folder / "model.safetensors")
     blocks = config["num_hidden_layers"] + ("mtp.fc.weight" in tensors)
     writer.add_block_count(blocks)
+    widened = ((name, tensor.float().numpy()) for name, tensor in tensors.items())
     if family in gguf_hybrids.ARCHITECTURES.values():
-        tensors = gguf_hybrids.convert(writer, config, tensors)
+        widened = gguf_hybrids.convert(writer, config, dict(widened)).items()
     elif family == "gpt2":
         writer.add_feed_forward_length(config["intermediate_size"])
         writer.add_layer_norm_eps(config["layer_norm_epsilon"])
@@ -46,7 +47,7 @@ def save_gguf(folder, path, kind=Type.F32, *, pre="gpt-2", edit=lambda writer: N
 
     architecture = next(arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
     names = gguf.get_tensor_name_map(architecture, blocks)
-    for name, values in tensors.items():
+    for name, values in widened:
         if family == "llama" and ("q_proj" in name or "k_proj" in name):
             halves = values.reshape(-1, 2, head_dim // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)

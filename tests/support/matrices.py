@@ -36,7 +36,21 @@ FORMATS = [
     Affine(8, 16, scale_type="float32"),
     Affine(8, 64, has_min=True, scale_type="float32", zero_points=True),
     Affine(8, 128, scale_type="bfloat16"),
+    Affine(3, 32),
+    Affine(6, 32),
+    Affine(2, 256),
+    Affine(5, 32, 8, has_min=True, nibble_factors=True),
+    Table("iq2_xs"),
+    Table("iq3_xxs"),
+    Table("iq1_s"),
 ]
+
+# By the upper half of each table, from the `gguf` package, in the units of its scales.
+_LATTICES = {
+    "iq2_xs": np.pad(gguf.quants.IQ2_XS.grid_map, (0, 5), "edge") / 8,
+    "iq3_xxs": np.array(gguf.quants.IQ3_XXS.grid_map) / 4,
+    "iq1_s": np.array(gguf.quants.IQ3_S.grid_map) / 8,
+}
 
 
 def minifloat(exponent_bits, mantissa_bits):
@@ -95,6 +109,8 @@ def random_matrix(format, shape, seed=0):
 
     if format == Table("mxfp4"):
         values = E2M1[codes] * 2 ** (draw("scales", partial(random.integers, 120, 130)) - 127)
+    elif (upper := _LATTICES.get(format.name)) is not None:
+        values = level("scale", 1 / upper[-1]) * np.concatenate([-upper[::-1], upper])[codes]
     elif isinstance(format, Table):
         values = level("scale", 1 / 128) * np.array(gguf.quants.IQ4_NL.kvalues)[codes]
     elif format.nibble_factors:

@@ -44,6 +44,9 @@ def codec_for(format: Format, gpu: Architecture) -> Codec | None:
         codes = fields.e4m3(LANE_COLUMNS)
         is_fine = (format.group or 0) % _BYTE_COLUMNS  # a chunk of bytes has one scale
         return Codec(codes, fields.halves(1, codes.end)) if is_fine else None
+    if isinstance(format, Table) and format.is_mirrored:
+        entries = fields.Mirrored.of(LANE_COLUMNS, format.values)
+        return Codec(entries, fields.halves(LANE_COLUMNS // format.group, entries.end))
     if isinstance(format, Table):  # registers have no lookup, so other tables widen to 8 bits
         codes = e2m1 if format.name == "mxfp4" else fields.integers(LANE_COLUMNS, 8, 128)
         return Codec(codes, fields.halves(1, codes.end))
@@ -156,6 +159,8 @@ def _rows(matrix: Tensor, gpu: Architecture) -> _Rows:
         if format.name == "mxfp4":  # its table is E2M1 doubled
             loss = _e2m1_loss(gpu)
             return _normalized(fields.e2m1_bits(codes), max(1, 8 // loss), scales * 2 * loss)
+        if format.is_mirrored:
+            return _normalized(codes, max(format.values), scales)
         return _normalized(np.array(format.values)[codes] + 128, 2**8, scales)
     assert isinstance(format, Affine)
     codes, (scales, mins) = bitplanes.unpack(parts["codes"], format.bits), format.levels(parts)

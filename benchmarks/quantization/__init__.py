@@ -1,0 +1,1 @@
+"""KL divergence against size, beside llama-quantize."""
