@@ -63,7 +63,7 @@ def _arguments() -> Any:
     parser.add_argument("calibration", type=Path, help="a text to calibrate on")
     parser.add_argument("text", type=Path, help="a text of another kind, to measure on")
     parser.add_argument("--calibration-tokens", type=int, default=4096)
-    parser.add_argument("--tokens", type=int, default=1024, help="to measure on")
+    parser.add_argument("--tokens", type=int, default=1024, help="to measure on, up to 2048")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--no-speed", action="store_true", help="on a machine that is not idle")
@@ -74,7 +74,7 @@ def _arguments() -> Any:
 def main() -> None:
     given, points = _arguments(), list[Point]()
     calibration = peer.excerpt(given.calibration, given.calibration_tokens)
-    text = peer.excerpt(given.text, given.tokens)
+    text = peer.excerpt(given.text, given.tokens + 1)
     print("| Model | Preset | Bits | Its KL | Ours | With imatrix | Ours, calibrated | Decode |")
     print("|---" * 8 + "|")
     for size in given.sizes:

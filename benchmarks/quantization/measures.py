@@ -1,4 +1,4 @@
-"""The loss and the speed of a model as the engine runs it, whoever quantized it."""
+"""The size, the loss and the speed of a model, whoever quantized it."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,6 @@ from jaxinfer.bench.perplexity import score_logits
 from jaxinfer.checkpoint.reader import read_checkpoint
 from jaxinfer.cli.arguments import read_settings
 from jaxinfer.converters.conversion import read_source
-from jaxinfer.frontend import scoring
 from jaxinfer.loader.models import TextModel
 from jaxinfer.loader.quantizing import logits_of
 from jaxinfer.platform.storage import digest
@@ -39,15 +38,15 @@ def _loaded(model: Path) -> Iterator[TextModel]:
 
 
 def mean_kl(model: Path, size: str, windows: Sequence[Sequence[int]]) -> float:
-    """In the engine's default precision, from the source in float32."""
+    """From the source, with all but the weights in float32, as `convert` prints it."""
 
     def write(path: Path) -> None:
-        np.save(path, [its for (its,) in logits_of([read_source(str(smollm(size)))], windows)])
+        each = logits_of([read_source(str(smollm(size)))], windows)
+        np.savez(path, *(logits for (logits,) in each))
 
-    exact = np.load(made(f"smollm2-{size}-{digest(windows)[:8]}.npy".lower(), write), "r")
-    with _loaded(model) as processor:
-        logits = (scoring.logits(processor, window[:-1], None) for window in windows)
-        comparison = score_logits(windows, zip(logits, exact, strict=True)).comparison
+    exact = np.load(made(f"smollm2-{size}-{digest(windows)[:8]}.npz".lower(), write)).values()
+    logits = (its for (its,) in logits_of([read_source(str(model))], windows))
+    comparison = score_logits(windows, zip(logits, exact, strict=True)).comparison
     assert comparison
     return comparison.mean_kl
 

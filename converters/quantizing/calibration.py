@@ -26,9 +26,6 @@ from jaxinfer.quant import Tensor
 from jaxinfer.quant.gptq import Feedback, quantize_with, stacked
 from jaxinfer.quant.quantize import quantize
 
-# A head that is also the embedding table must keep each row near its own values.
-_TIED_DAMPING = 0.3
-
 
 class _Calibrating(Products):
     """What it has quantized waits in a file, as a checkpoint is written in another order."""
@@ -41,9 +38,7 @@ class _Calibrating(Products):
         self.calibrate(x, weights, shares)
         return [product(x, its, self.read(its.name), shares) for its in weights]
 
-    def calibrate(
-        self, x: Array, weights: Sequence[Named], shares: Sequence[Share], damping: float = 0
-    ) -> None:
+    def calibrate(self, x: Array, weights: Sequence[Named], shares: Sequence[Share]) -> None:
         due = [w for w in weights if w.name in self._formats and w.name not in self._places]
         if not due:
             return
@@ -52,7 +47,7 @@ class _Calibrating(Products):
         matrices = {weight: self.bundle.read_whole(weight.name) for weight in due}
         done = {weight.name: list[Tensor]() for weight in due}
         for share in shares:
-            feedback = Feedback.of(inputs[share.tokens], damping)
+            feedback = Feedback.of(inputs[share.tokens])
             for weight, matrix in matrices.items():
                 own, format = matrix.take_rows(share.rows(weight)), self._formats[weight.name]
                 done[weight.name].append(quantize_with(feedback, own, format))
@@ -90,4 +85,4 @@ def _run(runner: Layerwise, products: _Calibrating, windows: Windows) -> None:
     with progress("Calibrating", runner.depth + 1) as advance:
         hidden, step = runner.hidden(products, windows, advance)
         normed = step.ops.evaluate(runner.model.normed(hidden, step), step.count)
-        products.calibrate(normed, [runner.head], ALL, 0 if runner.model.lm_head else _TIED_DAMPING)
+        products.calibrate(normed, [runner.head], ALL)

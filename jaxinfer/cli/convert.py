@@ -63,7 +63,10 @@ def convert(
     if windows:
         scores = score_logits(windows, quantizing.logits_of([result, original], windows))
         assert scores.comparison
-        kl, where = scores.comparison.mean_kl, f"of {text}" if text else f"held out from {calibrate}"
+        kl, where = (
+            scores.comparison.mean_kl,
+            f"of {text}" if text else f"held out from {calibrate}",
+        )
         print(f"KL       {kl:.3g} from the source, on {scores.tokens} tokens {where}")
 
 

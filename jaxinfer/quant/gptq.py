@@ -19,8 +19,16 @@ Matrix = NDArray[np.float32]
 
 _WEIGHTS_AT_ONCE = 2**24
 _LEAF_COLUMNS = 16
-_FLOOR = 0.01  # of the usual power, for a column that the text happens to leave idle
-_LEAST_DAMPING, _DAMPING = 0.02, 0.2  # the second for each column per token
+
+
+def damped(powers: Matrix, tokens: int) -> Matrix:
+    """The Hessian's diagonal. GPTQ's usual hundredth would fit the text at the cost of all others.
+
+    So correlations are trusted only in part, and a column that the text leaves idle still counts.
+    Both hold the more, the fewer tokens there are for each column.
+    """
+    scarcity, usual = len(powers) / max(tokens, 1), np.median(powers) or powers.mean() or 1
+    return powers * (1.15 + 0.3 * scarcity) + usual * (0.5 + scarcity)
 
 
 class Feedback(NamedTuple):
@@ -31,17 +39,14 @@ class Feedback(NamedTuple):
     importance: Matrix  # of each column's error, once later columns have made up for it
 
     @staticmethod
-    def of(inputs: Matrix, damping: float = 0) -> "Feedback":
-        """From [tokens, columns]. The fewer the tokens, the less their correlations are trusted."""
-        tokens, columns = inputs.shape
-        powers = np.einsum("tc,tc->c", inputs, inputs)
-        powers += _FLOOR * np.median(powers) or powers.mean() or 1
+    def of(inputs: Matrix) -> "Feedback":
+        """From [tokens, columns]."""
+        powers = damped(np.einsum("tc,tc->c", inputs, inputs), len(inputs))
         rising = np.argsort(powers, kind="stable")
         scaled = inputs.take(rising, axis=1)
         scaled /= (sizes := np.sqrt(powers[rising]))
         correlations = scaled.T @ scaled
-        damping += _LEAST_DAMPING + _DAMPING * columns / max(tokens, 1)
-        np.fill_diagonal(correlations, 1 + damping)
+        np.fill_diagonal(correlations, 1)
         upper = linalg.cholesky(correlations.T, overwrite_a=True, check_finite=False)
         upper *= sizes
         pivots, importance = upper.diagonal().copy(), np.empty_like(powers)

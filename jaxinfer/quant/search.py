@@ -3,7 +3,7 @@
 A candidate is judged as it would be stored, so the rounding of the levels is part of the search.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from jaxinfer.quant.nvfp4 import NVFP4
 _OVERSHOOTS = 0, -0.75, -0.5, -0.25, 0.25, 0.5, 0.75, 1  # of a group's extreme, past the last code
 _E4M3_STEPS = 0, -1, 1, 2, 3, 4, 5  # the last ones put a group's extreme on 4 rather than 6
 _FACTOR_STEPS = 0, -1, 1
+_REACHES = {2: 0.75, 3: 0.92}  # so few codes do better if they stop short of a group's extremes
 _LARGEST_E4M3, _LARGEST_FACTOR = 0x7E, 15
 
 
@@ -100,16 +101,16 @@ def _two_levels(groups: _Groups, format: Affine) -> Parts:
     def factor(wanted: Values, level: Values, step: int) -> Values:
         return (xp.rint(divide(wanted, level)) + step).clip(0, _LARGEST_FACTOR)
 
-    def candidates() -> Iterator[_Candidate]:
-        for min_step, scale_step in product(_FACTOR_STEPS, repeat=2):
-            high = factor(depth, min_level, min_step)
-            low = factor((groups.highest + high * min_level) / steps, scale_level, scale_step)
-            yield _Candidate(16 * high + low, low * scale_level, high * min_level)
+    def candidate(reach: float, min_step: int, scale_step: int) -> _Candidate:
+        high = factor(reach * depth, min_level, min_step)
+        low = factor((reach * groups.highest + high * min_level) / steps, scale_level, scale_step)
+        return _Candidate(16 * high + low, low * scale_level, high * min_level)
 
     depth = xp.maximum(-groups.lowest, 0)
     mins, min_level = of_blocks(depth)
     scales, scale_level = of_blocks((groups.highest + depth) / steps)
-    factors, _ = groups.best(candidates())
+    near = product([_REACHES.get(format.bits, 1)], _FACTOR_STEPS, _FACTOR_STEPS)
+    factors, _ = groups.best(candidate(*its) for its in dict.fromkeys([(1, 0, 0), *near]))
     return {"scales": scales, "mins": mins, "factors": factors.astype(np.uint8)}
 
 

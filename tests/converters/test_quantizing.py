@@ -75,7 +75,7 @@ def test_bytes_that_a_large_step_leaves_go_to_small_ones():
     assert allocate(ladders, 20) == {"large": "c", "small": "a"}
 
 
-@pytest.mark.exhaustive(when=lambda how: "int3" in how)
+@pytest.mark.exhaustive(when=lambda how: "nvfp4" not in how)
 @pytest.mark.parametrize("how", ["--bits 4.5", "--quantize nvfp4", "--quantize int3"])
 def test_calibrating_loses_less_on_another_text(tiny, command, text, tmp_path, how):
     (other := tmp_path / "other.txt").write_text(prose(200, seed=1)[:512])
@@ -85,6 +85,7 @@ def test_calibrating_loses_less_on_another_text(tiny, command, text, tmp_path, h
     assert printed_kl(calibrated) < 0.7 * printed_kl(plain)
 
 
+@pytest.mark.exhaustive
 def test_the_printed_kl_is_that_of_the_engine_from_transformers(tiny, command, tmp_path):
     (text := tmp_path / "text.txt").write_text(prose(30))
     _, out, _ = command("convert", tiny, tmp_path / "out", "--bits", 4.5, "--text", text)
@@ -147,6 +148,7 @@ def test_a_model_that_cannot_be_run_is_sized_but_not_calibrated(command, text, t
     assert "is not measured" in caplog.text
 
 
+@pytest.mark.exhaustive
 def test_sensitivity_is_the_squared_gradient_that_torch_finds(tiny):
     ids, oracle = random_ids(50), load_oracle(tiny)
     logits = oracle(torch.tensor([ids])).logits[0]
@@ -171,7 +173,7 @@ def test_memory_does_not_grow_with_depth(tmp_path):
     assert held[-1] <= held[1]
 
 
-@pytest.mark.exhaustive(when=lambda name: name != "llama")
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_runs_as_in_transformers_and_gains_from_calibration(tmp_path, name):
     folder = save_tiny(tmp_path / "source", FAMILIES[name][0], **FAMILIES[name][1])

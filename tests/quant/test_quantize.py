@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxinfer.quant import NVFP4, Affine, Float8, Tensor
-from jaxinfer.quant.gptq import Feedback, quantize_with
+from jaxinfer.quant.gptq import Feedback, damped, quantize_with
 from jaxinfer.quant.grids import nearest_units, scales_and_mins
 from jaxinfer.quant.quantize import quantize, with_offsets
 from tests.support.matrices import E2M1
@@ -85,7 +85,7 @@ def test_the_codes_are_those_of_gptq_as_it_was_published(format):
     ours = quantize_with(feedback, Tensor.of_floats(x), format)
 
     hessian = inputs.T.astype(np.float64) @ inputs
-    np.fill_diagonal(hessian, Feedback.damped(hessian.diagonal(), len(inputs)))
+    np.fill_diagonal(hessian, damped(hessian.diagonal(), len(inputs)))
     inverse, left, expected = np.linalg.inv(hessian), x.astype(np.float64), np.empty_like(x)
     scales, mins = scales_and_mins(format, ours.parts)
     for n in np.argsort(-hessian.diagonal()):
