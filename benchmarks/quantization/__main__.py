@@ -30,7 +30,8 @@ class Contest:
         self.size, self._calibration = size, calibration
         self._source = read_source(str(smollm(size)))
         self._weights = sum(math.prod(its.shape) for its in self._source.tensors.values())
-        recipe = Recipe(None, calibration and calibration.read_text(), tokens, text.read_text())
+        content = calibration.read_text() if calibration else None
+        recipe = Recipe(None, content, tokens, text.read_text())
         self._windows, self._measured = recipe.windows(self._source)
 
     @cached_property

@@ -149,7 +149,7 @@ def _iq1_m_steps(blocks: Bytes) -> Bytes:
     return (words & 7).astype(np.uint8).reshape(len(blocks), -1)
 
 
-_LATTICES: dict[Type, tuple[Table, Callable[[Bytes], Bytes]]] = {
+_LATTICES: dict[Type, tuple[Table, Callable[[Bytes], NDArray[Any]]]] = {
     Type.IQ1_S: (Table("iq1_s"), lambda blocks: blocks[:, 35::2] >> 4 & 7),
     Type.IQ1_M: (Table("iq1_m"), _iq1_m_steps),
     Type.IQ2_XXS: (Table("iq2_xxs"), lambda blocks: blocks[:, 9::8] >> 4),

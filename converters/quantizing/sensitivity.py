@@ -110,7 +110,7 @@ def measure_fisher(bundle: Bundle, windows: Windows) -> dict[str, Fisher]:
     if not all(np.isfinite(its.columns).all() for its in products.fisher.values()):
         raise ModelError(f"{bundle.info.name} computes numbers that are not finite")
     return {
-        name: Fisher(its.rows / len(ids), its.columns / len(ids))
+        name: Fisher(*(sums / np.float32(len(ids)) for sums in its))
         for name, its in products.fisher.items()
         if its.rows.any()
     }

@@ -9,7 +9,7 @@ from scipy.special import expit
 
 from jaxinfer.ops import Gated, Normed
 from jaxinfer.quant import NVFP4, Affine, Float8, Floats
-from tests.support.matrices import E4M3, FORMATS, arranged, random_matrix
+from tests.support.matrices import E4M3, FORMATS, VARIANTS, arranged, random_matrix
 
 each_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 
@@ -45,8 +45,11 @@ def assert_product(ops, format, actual, x, values, result_rounding=0):
 
 @pytest.mark.exhaustive(
     when=lambda ops, format, bucket: (
-        (ops, bucket) == ("mosaic-small", 300)
-        and format.name not in ("fp8", "nvfp4", "int4-g32x8-min")
+        (
+            (ops, bucket) == ("mosaic-small", 300)
+            and format.name not in ("fp8", "nvfp4", "int4-g32x8-min")
+        )
+        or (format in VARIANTS and (ops, bucket) not in [("avx2-fast", 7), ("mosaic-small", 1)])
     )
 )
 @each_format
@@ -223,6 +226,7 @@ def test_a_bad_activation_spoils_its_own_token_only(ops, bad):
     assert np.isfinite(out[1]).all()
 
 
+@pytest.mark.exhaustive(when=lambda ops, format: format in VARIANTS and ops != "avx2-fast")
 @each_format
 def test_embed(ops, format):
     matrix, values = random_matrix(format, (75, 512))

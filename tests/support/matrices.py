@@ -36,6 +36,9 @@ FORMATS = [
     Affine(8, 16, scale_type="float32"),
     Affine(8, 64, has_min=True, scale_type="float32", zero_points=True),
     Affine(8, 128, scale_type="bfloat16"),
+]
+# These differ from those above only in their tables and widths, so few of their cases always run.
+VARIANTS = [
     Affine(3, 32),
     Affine(6, 32),
     Affine(2, 256),
@@ -44,6 +47,7 @@ FORMATS = [
     Table("iq3_xxs"),
     Table("iq1_s"),
 ]
+FORMATS += VARIANTS
 
 # By the upper half of each table, from the `gguf` package, in the units of its scales.
 _LATTICES = {
@@ -115,7 +119,9 @@ def random_matrix(format, shape, seed=0):
         values = level("scale", 1 / 128) * np.array(gguf.quants.IQ4_NL.kvalues)[codes]
     elif format.nibble_factors:
         high, low = np.divmod(draw("factors", partial(random.integers, 256)), 16)
-        scale, minimum = (draw(n, partial(random.uniform, 0.04, 0.06)) for n in ("scales", "mins"))
+        sizes = np.array([0.04, 0.06])  # smaller for more codes, which then still reach below zero
+        scale = draw("scales", partial(random.uniform, *sizes / 2 ** (bits - 2)))
+        minimum = draw("mins", partial(random.uniform, *sizes))
         values = scale * low * codes - minimum * high
     elif format.zero_points:
         values = level("scale", 2**-bits) * (
