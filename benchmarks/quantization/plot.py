@@ -27,7 +27,7 @@ def draw(points: Sequence[Point], path: Path) -> None:
 
     sizes = list(dict.fromkeys(point.size for point in points))
     figure = Figure(figsize=(3.2 * max(len(sizes), 3), 3.8), layout="constrained")
-    panels = figure.subplots(1, len(sizes), sharey=True, squeeze=False)[0]
+    panels = figure.subplots(1, len(sizes), sharex=True, sharey=True, squeeze=False)[0]
     for size, panel in zip(sizes, panels, strict=True):
         for (is_ours, is_calibrated), label in _CURVES.items():
             own = sorted(p for p in points if p[:3] == (size, is_ours, is_calibrated))
