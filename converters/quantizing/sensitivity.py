@@ -87,9 +87,12 @@ class _Differentiated(Products):
         return self.fisher.setdefault(weight.name, Fisher(*(np.zeros(n, "f4") for n in sizes)))
 
     def add_lookups(self, table: Named, ids: Any, gradient: Matrix) -> None:
-        """From the gradient of the first layer's input, which is their rows times some number."""
-        gain = jnp.linalg.norm(self.tape[0][1]) / jnp.linalg.norm(self.look_up(table, ids))
-        squares, fisher = np.square(gradient * float(gain)), self.of(table)
+        """From the gradient of the first layer's input, whose every residual stream is their rows
+        times some number."""
+        first, width = self.tape[0][1], table.shape[1]
+        gain = jnp.linalg.norm(first[:, :width]) / jnp.linalg.norm(self.look_up(table, ids))
+        summed = gradient.reshape(len(ids), -1, width).sum(axis=1)
+        squares, fisher = np.square(summed * float(gain)), self.of(table)
         np.add.at(fisher.rows, ids, squares.sum(axis=1))
         fisher.columns[:] += squares.sum(axis=0)
 
