@@ -18,9 +18,8 @@ Kind = Literal["checkpoint", "safetensors", "ONNX", "GGUF"]
 
 # Raise this when the same files come to give another checkpoint: those in caches are made again.
 CONVERTER_VERSION = 3
-_PRECISION = re.compile(
-    r"[-._](ud-)?([it]?q\d|b?f16|f32|mxfp4).*|-\d{5}-of-.*|\.gguf"
-)  # and all after it
+# And all after it.
+_PRECISION = re.compile(r"[-._](ud-)?([it]?q\d|b?f16|f32|mxfp4).*|-\d{5}-of-.*|\.gguf")
 
 _USUAL_WEIGHTS = ("model.safetensors", INDEX)
 USUAL_GRAPHS = ("model.onnx", "decoder_model.onnx")  # as Optimum names them

@@ -11,6 +11,7 @@ from jaxinfer.cli import (
     cache,
     chat,
     compile,
+    convert,
     embed,
     inspect,
     models,
@@ -42,7 +43,7 @@ for command in (
 app.command("list")(models.list_models)
 for command in (
     models.rm,
-    models.convert,
+    convert.convert,
     inspect.inspect,
     compile.compile,
     bench.bench,

@@ -37,6 +37,24 @@ FORMATS = [
     Affine(8, 64, has_min=True, scale_type="float32", zero_points=True),
     Affine(8, 128, scale_type="bfloat16"),
 ]
+# These differ from those above only in their tables and widths, so few of their cases always run.
+VARIANTS = [
+    Affine(3, 32),
+    Affine(6, 32),
+    Affine(2, 256),
+    Affine(5, 32, 8, has_min=True, nibble_factors=True),
+    Table("iq2_xs"),
+    Table("iq3_xxs"),
+    Table("iq1_s"),
+]
+FORMATS += VARIANTS
+
+# By the upper half of each table, from the `gguf` package, in the units of its scales.
+_LATTICES = {
+    "iq2_xs": np.pad(gguf.quants.IQ2_XS.grid_map, (0, 5), "edge") / 8,
+    "iq3_xxs": np.array(gguf.quants.IQ3_XXS.grid_map) / 4,
+    "iq1_s": np.array(gguf.quants.IQ3_S.grid_map) / 8,
+}
 
 
 def minifloat(exponent_bits, mantissa_bits):
@@ -95,11 +113,15 @@ def random_matrix(format, shape, seed=0):
 
     if format == Table("mxfp4"):
         values = E2M1[codes] * 2 ** (draw("scales", partial(random.integers, 120, 130)) - 127)
+    elif (upper := _LATTICES.get(format.name)) is not None:
+        values = level("scale", 1 / upper[-1]) * np.concatenate([-upper[::-1], upper])[codes]
     elif isinstance(format, Table):
         values = level("scale", 1 / 128) * np.array(gguf.quants.IQ4_NL.kvalues)[codes]
     elif format.nibble_factors:
         high, low = np.divmod(draw("factors", partial(random.integers, 256)), 16)
-        scale, minimum = (draw(n, partial(random.uniform, 0.04, 0.06)) for n in ("scales", "mins"))
+        sizes = np.array([0.04, 0.06])  # smaller for more codes, which then still reach below zero
+        scale = draw("scales", partial(random.uniform, *sizes / 2 ** (bits - 2)))
+        minimum = draw("mins", partial(random.uniform, *sizes))
         values = scale * low * codes - minimum * high
     elif format.zero_points:
         values = level("scale", 2**-bits) * (
