@@ -30,7 +30,7 @@ IN_CI = "gemma4", "deepseek_v3", "nemotron_h"
 
 
 @pytest.mark.exhaustive(when=lambda case: case not in IN_CI)
-@pytest.mark.parametrize("case", map(str.strip, CONVERTED.split(",")))
+@pytest.mark.parametrize("case", [case.strip() for case in CONVERTED.split(",")])
 def test_logits_and_weights(tmp_path, llama_convert, case):
     family, config = (case, GEMMA3) if case == "gemma3" else CASES[case]
     folder = save_tiny(tmp_path / "model", family, **config)
