@@ -32,7 +32,7 @@ IN_CI = "gemma4", "deepseek_v3", "nemotron_h"
 @pytest.mark.exhaustive(when=lambda case: case not in IN_CI)
 @pytest.mark.parametrize("case", [case.strip() for case in CONVERTED.split(",")])
 def test_logits_and_weights(tmp_path, llama_convert, case):
-    family, config = (case, GEMMA3) if case == "gemma3" else CASES[case]
+    family, config = ("gemma3_text", GEMMA3) if case == "gemma3" else CASES[case]
     folder = save_tiny(tmp_path / "model", family, **config)
     oracle, weights = load_oracle(folder), dict(jaxinfer.read_weights(folder))
     edit_json(folder / "config.json", **PUBLISHED.get(family, {}))

@@ -59,6 +59,7 @@ HARMLESS_IN = {
     "ModernBert": "decoder_bias|sparse_pred.*|deterministic_flash_attn|classifier_.*",
     # transformers computes the same whatever they are, or given what we refuse
     "Gemma[34]Text": "attn_logit_softcapping",
+    "SiglipVision": "vision_use_head",  # Gemma 3 takes the states before it
     "Gemma4Vision": "attention_bias|max_position_embeddings",
     "Glm5NextText": "topk_group|head_dim",
     "Bart|T5": "is_decoder",

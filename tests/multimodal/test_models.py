@@ -139,19 +139,23 @@ def test_logits_and_the_reply(seeing, expected, family, engine, parallel):
         assert_matches(llm, asked(family), *expected[family])
 
 
+def transpose_experts(folder):
+    """As the published files have them, and as llama.cpp's converter expects them."""
+    tensors = load_file(path := folder / "model.safetensors")
+    stacks = [name for name in tensors if ".experts." in name]
+    save_file(tensors | {name: tensors[name].swapaxes(1, 2).copy() for name in stacks}, path)
+    return stacks
+
+
 @pytest.mark.exhaustive
 def test_experts_in_either_layout(tmp_path):
-    """The published files have each expert's matrices transposed."""
     folder, messages = save_seeing(tmp_path, "qwen3_vl_moe"), conversation(*IMAGES)
     (inputs,) = processed([(folder, conversation(0, 0), IMAGES, [])])
     expected = seen_by_oracle(folder, inputs, 8)
     for _ in range(2):
         with load(folder) as llm:
             assert_matches(llm, messages, *expected)
-        tensors = load_file(path := folder / "model.safetensors")
-        stacks = [name for name in tensors if ".experts." in name]
-        assert stacks
-        save_file(tensors | {name: tensors[name].swapaxes(1, 2).copy() for name in stacks}, path)
+        assert transpose_experts(folder)
 
 
 @pytest.mark.exhaustive
@@ -159,6 +163,7 @@ def test_experts_in_either_layout(tmp_path):
 def test_what_llama_cpp_converts(tmp_path, llama_convert, family):
     folder = save_seeing(tmp_path / "model", family)
     fill_vocabulary(folder)
+    transpose_experts(folder)
     llama_convert(folder, tmp_path / "mmproj-F32.gguf", mmproj=True)
     path = llama_convert(folder, tmp_path / "model-F32.gguf")
     side = 252 if family == "qwen2_5_vl" else 256  # which the limits of neither resize
