@@ -1,5 +1,6 @@
 """GGUFs that llama.cpp's converter makes of tiny random models."""
 
+import gguf
 import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
@@ -43,6 +44,15 @@ def test_logits_and_weights(tmp_path, llama_convert, case):
     assert found.keys() == weights.keys()
     for name, values in weights.items():
         np.testing.assert_allclose(found[name], values, rtol=0, atol=1e-6, err_msg=name)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_fused_qkv(tmp_path, llama_convert, family):
+    folder = save_tiny(tmp_path / "model", family)
+    path = llama_convert(folder, tmp_path / "model.gguf", "--fuse-qkv")
+    assert "blk.0.attn_qkv.weight" in {tensor.name for tensor in gguf.GGUFReader(path).tensors}
+    assert_matches(path, load_oracle(folder))
 
 
 def test_mxfp4_from_both_formats(tmp_path, llama_convert):

@@ -18,10 +18,11 @@ from jaxinfer.converters.quantizing.quantizer import Quantizer
 from jaxinfer.converters.quantizing.sensitivity import measure_fisher
 from jaxinfer.loader.quantizing import Recipe
 from tests.support.oracle import kl_divergence, load_oracle, oracle_logits, random_ids
-from tests.support.tiny import FLAGSHIPS, HYBRIDS, save_tiny
+from tests.support.tiny import FLAGSHIPS, HYBRIDS, OTHERS, save_tiny
 
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "and", "saw", "two", "birds", "Zürich"]
 FAMILIES = {"llama": ("llama", {}), "gpt2": ("gpt2", {})} | HYBRIDS | FLAGSHIPS
+FAMILIES |= {name: OTHERS[name] for name in ("gpt_oss", "deepseek_v3", "nemotron_h")}
 del FAMILIES["qwen4_exp"]  # which has n-gram tables
 
 

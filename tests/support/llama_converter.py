@@ -22,8 +22,8 @@ def running():
     pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-P", __file__], text=True, **pipes) as child:
 
-        def convert(folder, path, *, mmproj=False, kind="f32"):
-            flags = [folder, "--outfile", path, "--outtype", kind, *["--mmproj"] * mmproj]
+        def convert(folder, path, *more, mmproj=False, kind="f32"):
+            flags = [folder, "--outfile", path, "--outtype", kind, *["--mmproj"] * mmproj, *more]
             flags += ["--no-mtp"] * bool(
                 re.search("qwen3_(5|next)", (folder / "config.json").read_text()) and not mmproj
             )
