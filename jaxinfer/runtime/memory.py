@@ -106,7 +106,7 @@ class Budget:
             return weights
 
         name, module = next(iter(stages.values()))[0]
-        each = sum(map(weights.bytes_of, declared_weights(module, f"{name}.")))
+        each = sum(map(weights.bytes_of, _stacks(name, module)))
         count = self._layers_to_leave(weights, each, most) if asked is None else asked
         if not count:
             return weights
@@ -123,7 +123,7 @@ class Budget:
         names, self.fixed = list[str](), self.fixed + 2 * each  # for those that a step fetches
         for name, module in (pair for its in stages.values() for pair in its[:count]):
             module.is_on_host = True
-            names += declared_weights(module, f"{name}.")
+            names += _stacks(name, module)
         return weights.with_on_host(names)
 
     def _layers_to_leave(self, weights: Store, each: int, most: int) -> int:
@@ -201,3 +201,8 @@ class Budget:
         level = logging.WARNING if fitting < self._needed_context else logging.INFO
         log.log(level, "engine.max_context is lowered to %d: %s", fitting, shortage)
         return fitting
+
+
+def _stacks(name: str, experts: Experts) -> list[str]:
+    """The weights that may stay on the host. Biases are small, and are indexed on the device."""
+    return [its for its, like in declared_weights(experts, f"{name}.").items() if like.experts]

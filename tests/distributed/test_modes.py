@@ -86,7 +86,7 @@ exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
         exhaustive("gemma4", {}, {}),
         ("gemma4", {"tp": 4, "adp": 2}, {}),
         ("gpt_oss", {"tp": 4, "ep": 2}, {}),
-        exhaustive("gpt_oss", {"adp": 2}, {"kernels": "reference", "host_experts": 2}),
+        ("gpt_oss", {"adp": 2}, {"kernels": "reference", "host_experts": 2}),
         exhaustive("deepseek_v3", {"tp": 4, "adp": 2}, {}),
         ("granitemoehybrid", {"tp": 4, "adp": 2}, {}),
         exhaustive("nemotron_h", {"tp": 2, "pp": 2}, {}),
