@@ -90,11 +90,9 @@ def test_reasoning_reaches_the_command_line_and_the_server(model, tmp_path, comm
     assert reasoning and answer
     card = write_card(tmp_path, tags=["assistant:", closing], **settings)
 
-    assert command("run", model, "--card", card, "--prompt=hi") == (
-        0,
-        answer + "\n",
-        reasoning + "\n",
-    )
+    status, out, err = command("run", model, "--card", card, "--prompt=hi")
+    assert (status, out) == (0, answer + "\n")
+    assert err.startswith(f"{reasoning}\nwarning: the reply was cut short by max_tokens")
     with serving(
         model, tmp_path / "log", f"model.card={card}", "engine.max_concurrency=1"
     ) as server:

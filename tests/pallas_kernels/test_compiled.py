@@ -243,6 +243,31 @@ def test_a_model_that_sees_and_hears(h100, family):
         assert program.memory_analysis().temp_size_in_bytes < 0.7 * 2**30
 
 
+_SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16}
+_PIXTRAL = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
+_SEEING = {
+    "smolvlm": ("llama", _SIGLIP | {"image_size": 384, "patch_size": 16}),
+    "gemma3": ("gemma3_text", _SIGLIP | {"image_size": 896, "patch_size": 14}),
+    "mistral3": ("mistral", _PIXTRAL | {"image_size": 1540, "patch_size": 14}),
+    "gemma4_unified": ("gemma4_unified_text", {}),
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", _SEEING)
+def test_the_other_towers_stay_within_their_budget(h100, family):
+    text = {"hidden_size": 1024, "intermediate_size": 2048, "vocab_size": 1024, "head_dim": 128}
+    text |= {"num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 2}
+    text["model_type"], tower = _SEEING[family]
+    config = {"text_config": text, "vision_config": tower | {"num_hidden_layers": 2}}
+    bundle = random_bundle(family, config | {"model_type": family})
+    plan = make_plan(bundle, Engine(), h100, budgets={"vision": 2**30})
+    assert "mosaic_gpu" in forward(plan, Bucket(1, 1, 1)).as_text()
+    its = plan.encoders.towers["vision"]
+    program = TowerRunner(plan, its).program(1, its.longest)
+    assert program.memory_analysis().temp_size_in_bytes <= 2**30
+
+
 def test_whisper_large_writes_its_source_in_place(h100):
     stack = {"layers": 1, "attention_heads": 20, "ffn_dim": 5120}
     config = {f"{side}coder_{name}": n for side in ("en", "de") for name, n in stack.items()}
