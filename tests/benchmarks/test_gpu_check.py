@@ -67,8 +67,8 @@ def test_the_kernels_tests_come_next_if_a_tiny_model_fails(tmp_path, monkeypatch
 @pytest.mark.exhaustive
 def test_the_first_stage_notices_a_wrong_kernel(tmp_path, monkeypatch):
     class Wrong(Reference):
-        def paged_attention(self, q, kv_cache, pages, how):
-            return super().paged_attention(q, kv_cache, pages, how._replace(window=64))
+        def paged_attention(self, q, kv_cache, pages, how, **more):
+            return super().paged_attention(q, kv_cache, pages, how._replace(window=64), **more)
 
     backends = iter([Wrong(), Reference()])
     monkeypatch.setattr("jaxinfer.loader.planning.select_backend", lambda *_, **__: next(backends))

@@ -50,10 +50,10 @@ class Faulty(Rounding):
             products = [product[:, ::-1] for product in products]
         return [product * (1.1 if self._has("scale") else 1) for product in products]
 
-    def paged_attention(self, q, kv_cache, pages, params):
+    def paged_attention(self, q, kv_cache, pages, params, **more):
         if self._has("tower", "attention") and not params.causal:
             params = params._replace(causal=True)
-        return super().paged_attention(q, kv_cache, pages, params)
+        return super().paged_attention(q, kv_cache, pages, params, **more)
 
     def sample(self, logits, draws, *, greedy):
         return super().sample(logits, draws, greedy=greedy or self._has("greedy", "sampling"))

@@ -84,12 +84,12 @@ STYLES = [
     by_key.Pythonic(),
     by_key.MiniCpm(),
     in_json.Kimi(),
-    in_json.Harmony(),
-    by_key.MiniMax(),
-    by_key.Olmo(),
     in_json.FunctionTag(),
     in_json.Recipients(),
     in_json.JsonList("<tool_call>", "</tool_call>"),
+    in_json.Harmony(),
+    by_key.MiniMax(),
+    by_key.Olmo(),
 ]
 TWICE = "", [("g", "{}")] * 2
 each_style = pytest.mark.parametrize("style", STYLES, ids=lambda style: type(style).__name__)
