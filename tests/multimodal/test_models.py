@@ -319,7 +319,7 @@ def test_frames_that_no_longer_fit_are_encoded_again_within_the_budget(seeing):
 
 
 def test_without_vision_the_tower_is_not_loaded(seeing, tiny):
-    with jaxinfer.load(seeing["qwen3_5"]) as llm:
+    with jaxinfer.load(seeing["qwen3_5"], model={"vision": False}) as llm:
         assert not any("vision" in name for name in llm._processor.plan.sharding.bundle.tensors)
         with pytest.raises(jaxinfer.Error, match=r"model.vision is off"):
             llm.generate("What is it?", images=IMAGES[0])

@@ -112,7 +112,9 @@ def within_a_library_that_clears_errors():
 )
 def test_an_interrupt_is_not_lost_or_repeated(reciter, monkeypatch, interrupt):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(jaxinfer.api, "attached", lambda prompt, *_: interrupt() or prompt)
+        patch.setattr(
+            "jaxinfer.frontend.processor.attached", lambda prompt, *_: interrupt() or prompt
+        )
         reciter.generate("forever", n=8, temperature=0)
     wait_until_idle(reciter)
     assert reciter.generate("hi").text == HELLO
