@@ -39,6 +39,7 @@ class _Class:
     tokens: dict[str, str] = field(default_factory=dict)
     splitting: str | None = None  # of a byte-level one
     composes: bool = False  # characters, as NFC does
+    trims: bool = False  # the spaces around a text, as SentencePiece does and some files forget
 
 
 _END = "<|endoftext|>"
@@ -65,6 +66,8 @@ _CLASSES = {
     "BertTokenizer": _BERT,
     "DistilBertTokenizer": _BERT,
     "BartTokenizer": _ROBERTA,
+    "T5Tokenizer": _Class("t5", trims=True),
+    "XLMRobertaTokenizer": _Class("xlm-roberta", trims=True),
     "Qwen2Tokenizer": _Class(
         "qwen2 qwen3 qwen3_moe qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_next",
         _QWEN_TOKENS,
@@ -99,6 +102,9 @@ def read_tokenizer(
         n: token for n, token in kind.tokens.items() if tokenizer.token_to_id(token) is not None
     }
     _cut_as_set(tokenizer, settings, kind)
+    if kind.trims and isinstance(marking := tokenizer.pre_tokenizer, pre_tokenizers.Metaspace):
+        words = pre_tokenizers.WhitespaceSplit()
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, marking])
     if settings.get("fix_mistral_regex", bool) and config_json.get("model_type") in _MISTRALS:
         _mend_mistral(tokenizer)
     named = settings.named_tokens(usual)
@@ -134,7 +140,8 @@ def _vocabulary(
     if is_there(path := folder / "source.spm"):
         return read_marian(path, settings), {"eos_token": "</s>"}
     if is_there(path := folder / "tokenizer.model"):
-        return read_sentencepiece(path, settings, adds_own_pieces=kind is not _OTHER)
+        adds = kind is not _OTHER and not kind.trims
+        return read_sentencepiece(path, settings, adds_own_pieces=adds)
     if is_there(path := folder / "tiktoken.model"):
         return read_tiktoken(path, settings), {}
     if needs_merges(folder) and is_there(folder / MERGES):

@@ -200,7 +200,8 @@ def test_phi_sees_without_its_adapter_only_if_its_config_says_so(folders, tmp_pa
 
 
 def test_what_gemma_cannot_take_is_named(folders):
-    with jaxinfer.load(folders["gemma"], model={"audio": True}, engine=ENGINE) as llm:
+    only_audio = {"audio": True, "vision": False}
+    with jaxinfer.load(folders["gemma"], model=only_audio, engine=ENGINE) as llm:
         assert not any("vision" in name for name in llm._processor.plan.sharding.bundle.tensors)
         prompt = llm._processor.encode(asked([], [LONG]), {})
         assert [frame.tokens for frame in prompt.encoder_inputs.frames] == [525, 525]
