@@ -155,8 +155,8 @@ def _mxfp4(blocks: Stored, scales: Stored) -> Weight:
         or not scales.shape
     ):
         raise misfit(scales, blocks)
-    count = math.prod(scales.shape[:-1])
-    info = TensorInfo(Table("mxfp4"), (count, Table.group * scales.shape[-1]))
+    count, table = math.prod(scales.shape[:-1]), Table("mxfp4")
+    info = TensorInfo(table, (count, table.group * scales.shape[-1]))
 
     def read() -> Tensor:
         packed, exponents = (its.read().reshape(count, -1) for its in (blocks, scales))

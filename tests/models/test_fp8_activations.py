@@ -54,6 +54,7 @@ def test_fp8_activations_need_fp8_weights(tiny):
         jaxinfer.load(tiny, engine={"activations": "fp8"})
 
 
+@pytest.mark.exhaustive
 def test_rounding_at_most_doubles_the_kl_of_fp8_weights(smollm, shakespeare, request):
     expected = oracle_logits(load_oracle(smollm), shakespeare)
 

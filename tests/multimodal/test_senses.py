@@ -253,6 +253,7 @@ def test_gemma_as_mobius_exports_it(tmp_path, provider):
 
 
 @EXPORTS
+@pytest.mark.exhaustive
 def test_phi_as_a_genai_folder(folders, tmp_path):
     assert_twins(folders["phi"], folder := export_phi(folders["phi"], tmp_path / "onnx", "fp32"))
     # Tracing has fixed the length of the speech graph's mask, so only its config.json tells.

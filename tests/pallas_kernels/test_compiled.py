@@ -368,7 +368,7 @@ def test_every_packed_format_in_every_tiling(h100, format):
         assert "mosaic_gpu" in compile_for_h100(ops.project, x, [weight], np.int32(1)).as_text()
 
 
-@pytest.mark.exhaustive(when=lambda dim: dim < 256)
+@pytest.mark.exhaustive(when=lambda name, dim: dim < 256 or name in ("int8", "k8v4"))
 @pytest.mark.parametrize("name", list(KV_FORMATS)[1:])
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_every_kv_type_and_head_size(h100, name, dim):

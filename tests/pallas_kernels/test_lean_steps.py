@@ -54,6 +54,7 @@ def test_a_slice_in_place_would_be_noticed():
     assert dumped(lambda: Programs(plan).forward(Bucket(1, 1, 1)), **slicing).misplaced
 
 
+@pytest.mark.exhaustive(when=lambda weights, tokens: (weights, tokens) == ("fp8", 256))
 @pytest.mark.parametrize(
     ("weights", "tokens"), [(None, 4), (None, 2048), ("fp8", 256), ("fp8", 2048), ("nvfp4", 16)]
 )
