@@ -30,13 +30,13 @@ HARMLESS = """
     model_max_length max_len padding_side truncation_side model_input_names
     tokenizer_padding tokenizer_truncation use_default_system_prompt sp_model_kwargs
     source_lang target_lang language task predict_timestamps normalizer_file
-    response_template response_schema chat_control_tokens sanitize_control_tokens
+    response_template response_schema chat_control_tokens sanitize_control_tokens extra_ids
 """
 # What transformers hands its classes from the other files.
 NO_SETTINGS = """
     self kwargs vocab merges merges_file vocab_file tokenizer_file tokenizer_object gguf_file
     source_spm target_spm target_vocab_file unk_id tokenizer model_specific_special_tokens
-    post_processor
+    post_processor _spm_precompiled_charsmap
 """
 READ_WHOLE = "added_tokens_decoder chat_template extra_special_tokens additional_special_tokens"
 
