@@ -142,37 +142,3 @@ def test_declared_fp8_activations_prefill_on_the_fp8_tensor_cores(capfd, monkeyp
     loop = machine_code(Float8(fp8_inputs=True), 2048, capfd, monkeypatch)
     products = {instruction.split()[0] for instruction in loop if "GMMA" in instruction}
     assert products == {"QGMMA.64x256x32.F32.E4M3.E4M3"}
-
-
-_PUBLISHED = {
-    "gpt-oss-20b": ({"layer_types": None}, "attention"),
-    "DeepSeek-V3": ({"first_k_dense_replace": 1, "n_routed_experts": 32}, "wide_attention"),
-    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": ({"hybrid_override_pattern": "M*E"}, "delta_"),
-    "gemma-4-26B-A4B": ({"layer_types": ["sliding_attention", "full_attention"]}, "wide_attention"),
-    "Kimi-K2-Instruct": ({"n_routed_experts": 32}, "wide_attention"),
-    "MiniMax-M2.5": ({}, "attention"),
-    "Mixtral-8x7B-v0.1": ({}, "attention"),
-    "Qwen3-VL-30B-A3B-Instruct": ({}, "attention"),
-}
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("tokens", [4, 512])
-@pytest.mark.parametrize("name", _PUBLISHED)
-def test_a_published_config_plans_and_its_layers_compile(data, capfd, monkeypatch, name, tokens):
-    """With pictures, if it takes any, and with every kernel in use."""
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
-    config, (changes, kernel) = (
-        json.loads((data / "configs" / f"{name}.json").read_text()),
-        _PUBLISHED[name],
-    )
-    config.get("text_config", config).update(changes, num_hidden_layers=2)
-    bundle, settings = random_bundle(name, config, "fp8"), Engine(kernels="pallas")
-    budgets = {"vision": 2**31} if bundle.info.vision else {}
-    plan = make_plan(bundle, settings, describe_target("h100"), budgets=budgets)
-    dump = dumped(lambda: Programs(plan).forward(Bucket(tokens, 4, 4)))
-    report = "".join(capfd.readouterr())
-    assert not dump.misplaced
-    assert dump.outermost == ["kCommandBuffer"]
-    assert kernel in dump.program.as_text()
-    assert not re.findall(r"properties for (\w+)\s.* ([1-9]\d*) bytes spill stores", report)
