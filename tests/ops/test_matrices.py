@@ -9,7 +9,7 @@ from scipy.special import expit
 
 from jaxinfer.ops import Gated, Normed
 from jaxinfer.quant import NVFP4, Affine, Float8, Floats
-from tests.support.matrices import E4M3, FORMATS, VARIANTS, arranged, random_matrix
+from tests.support.matrices import CONVERTED, E4M3, FORMATS, VARIANTS, arranged, random_matrix
 
 each_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 
@@ -74,6 +74,16 @@ def test_project(ops, format, rows, columns, bucket, counts):
         (out,) = project(padded, [weight], np.int32(count))
         if count:
             assert_product(ops, format, np.asarray(out)[:count], x[:count], values)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("format", "columns"), CONVERTED, ids=lambda x: getattr(x, "name", x))
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_each_format_that_a_conversion_makes(ops, format, columns, tokens):
+    matrix, values = random_matrix(format, (75, columns))
+    x = np.random.default_rng(1).standard_normal((tokens, columns), np.float32)
+    (out,) = jax.jit(ops.project)(x, [arranged(ops, matrix)], np.int32(tokens))
+    assert_product(ops, format, out, x, values)
 
 
 @pytest.mark.parametrize(

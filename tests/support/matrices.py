@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.quant import NVFP4, Affine, Float8, Floats, Table, Tensor, bitplanes
+from jaxinfer.quant.quantize import with_offsets
 
 FORMATS = [
     Floats("float32"),
@@ -48,12 +49,25 @@ VARIANTS = [
     Table("iq1_s"),
 ]
 FORMATS += VARIANTS
+# Each width of code and each size of block that the quantizer makes, and each table of a lattice.
+# Where its block allows, the number of columns is no multiple of 128.
+CONVERTED = [(Affine(bits, 32), 352) for bits in (2, 3, 5, 6)]
+CONVERTED += [
+    (with_offsets(bits, groups), 3 * 32 * groups)
+    for groups, bits in enumerate([2, 4, 3, 5, 6, 2, 4, 3], start=3)
+]
+CONVERTED += [
+    (Table(name), 512) for name in ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq3_xxs", "iq3_s")
+]
 
 # By the upper half of each table, from the `gguf` package, in the units of its scales.
 _LATTICES = {
+    "iq2_xxs": np.pad(gguf.quants.IQ2_XXS.grid_map, (0, 5), "edge") / 8,
     "iq2_xs": np.pad(gguf.quants.IQ2_XS.grid_map, (0, 5), "edge") / 8,
     "iq3_xxs": np.array(gguf.quants.IQ3_XXS.grid_map) / 4,
+    "iq3_s": np.array(gguf.quants.IQ3_S.grid_map),
     "iq1_s": np.array(gguf.quants.IQ3_S.grid_map) / 8,
+    "iq1_m": np.array(gguf.quants.IQ3_S.grid_map) / 8,
 }
 
 
