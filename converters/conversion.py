@@ -68,7 +68,7 @@ def save(
             with progress(f"Reading {source}"):
                 bundle = in_bfloat16_if_exact(read())
             bundle = bundle.with_info(name=_as_text(bundle.info.name), origin=recorded)
-            _require_room(bundle, out)
+            require_room(bundle, out)
             log.info("Converting %s to %s", source, out)
             with progress(f"Converting {bundle.info.name}", len(bundle.tensors)) as advance:
                 write_checkpoint(bundle, out, advance, finish)
@@ -96,8 +96,8 @@ def _is_from(folder: Path, origin: Origin) -> bool:
     return False
 
 
-def _require_room(bundle: Bundle, out: Path) -> None:
-    needed = sum(tensor.bytes for tensor in bundle.tensors.values())
+def require_room(bundle: Bundle, out: Path, copies: int = 1) -> None:
+    needed = copies * sum(tensor.bytes for tensor in bundle.tensors.values())
     free = shutil.disk_usage(next(p for p in out.absolute().parents if p.exists())).free
     if free < needed:
         raise OutOfReach(

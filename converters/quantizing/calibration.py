@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxinfer.checkpoint.bundle import Bundle
-from jaxinfer.converters.quantizing.formats import Formats, in_formats
+from jaxinfer.converters.quantizing.formats import Formats, in_formats, in_range
 from jaxinfer.converters.quantizing.layerwise import (
     ALL,
     Layerwise,
@@ -44,7 +44,7 @@ class _Calibrating(Products):
             return
         if not np.isfinite(inputs := np.asarray(x)).all():
             raise ModelError(f"the inputs of {due[0].name} are not finite")
-        matrices = {weight: self.bundle.read_whole(weight.name) for weight in due}
+        matrices = {w: in_range(w.name, self.bundle.read_whole(w.name)) for w in due}
         done = {weight.name: list[Tensor]() for weight in due}
         for share in shares:
             feedback = Feedback.of(inputs[share.tokens])
@@ -58,9 +58,10 @@ class _Calibrating(Products):
 
     def read(self, name: str) -> Tensor:
         """A matrix that no product has met, such as a table, is rounded to the nearest."""
+        if name not in self._formats:
+            return self.bundle.read_whole(name)
         if name not in self._places:
-            tensor = self.bundle.read_whole(name)
-            return quantize(tensor, self._formats[name]) if name in self._formats else tensor
+            return quantize(in_range(name, self.bundle.read_whole(name)), self._formats[name])
         format, shape = self._formats[name], self.bundle.tensors[name].shape
         self._file.seek(self._places[name])
         return Tensor(

@@ -9,7 +9,7 @@ from jaxinfer.layers.weights import Declared
 from jaxinfer.models.registry import find_family
 from jaxinfer.quant import NVFP4, Affine, Float8, Tensor
 from jaxinfer.quant.grids import Encodable, Values
-from jaxinfer.quant.quantize import quantize
+from jaxinfer.quant.quantize import largest_magnitude, quantize
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ _FORMATS: dict[str, tuple[Encodable, Encodable]] = {
     "int3": (Affine(3, 32), INT8),
 }
 _SENSITIVE = "gates", "pooled"  # and small, as kernels of convolutions are
+_LARGEST_WEIGHT = 65504  # as scales are float16
 
 
 def quantized(bundle: Bundle, name: str) -> Bundle:
@@ -65,13 +66,21 @@ def named_formats(bundle: Bundle, name: str) -> Formats:
     return {n: formats[is_table(w)] for n, w in packable(bundle, formats[0].block).items()}
 
 
+def in_range(name: str, matrix: Tensor) -> Tensor:
+    """Refuses a matrix that would spoil its scales, as one from a diverged training does."""
+    if not (largest := largest_magnitude(matrix)) <= _LARGEST_WEIGHT:
+        raise ModelError(f"{name} cannot be quantized, as it has a value of {largest:.3g}")
+    return matrix
+
+
 def rounded(bundle: Bundle, formats: Formats, importances: Mapping[str, Values]) -> Bundle:
     """Each weight to its nearest value. `importances` are those of columns, where known."""
 
     def read_tensors() -> Iterator[tuple[str, Tensor]]:
         for name, tensor in bundle.read_tensors():
-            format = formats.get(name)
-            yield name, quantize(tensor, format, importances.get(name)) if format else tensor
+            if name in formats:
+                tensor = quantize(in_range(name, tensor), formats[name], importances.get(name))
+            yield name, tensor
 
     return in_formats(bundle, formats, read_tensors)
 

@@ -77,8 +77,12 @@ def convert(model: Model, out: Path, recipe: Recipe) -> tuple[Bundle, Bundle, Wi
         scratch = next(p for p in Path(os.path.realpath(out)).parents if p.exists())
         quantizer = Quantizer(source, [window[:-1] for window in calibration], scratch)
         if recipe.bits is None:
-            return quantizer.to_format(str(model.quantize))
-        return quantizer.to_bits(recipe.bits)
+            result = quantizer.to_format(str(model.quantize))
+        else:
+            result = quantizer.to_bits(recipe.bits)
+        if calibration:  # whose matrices wait in `scratch` until the last of them is done
+            conversion.require_room(result, out, copies=2)
+        return result
 
     origin = origin_of(model)
     if recipe.bits or recipe.calibration:

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, TypeGuard
 
 import jax
+import numpy as np
 
 from jaxinfer.quant.affine import Affine
 from jaxinfer.quant.float8 import Float8
@@ -57,8 +58,13 @@ def with_offsets(bits: Any, groups_per_block: int, group: int = 32) -> Affine:
 
 def largest_in(matrix: Tensor, format: Format) -> Any:
     """What `search_levels` needs to know of the whole of a matrix on the host."""
+    return largest_magnitude(matrix) if isinstance(format, NVFP4) else None
+
+
+def largest_magnitude(matrix: Tensor) -> Any:
+    """NaN, if any value is."""
     slabs = (matrix.take_rows(slice(r, r + 256)) for r in range(0, matrix.shape[0], 256))
-    return max(abs(slab.decode()).max() for slab in slabs) if isinstance(format, NVFP4) else None
+    return np.max([abs(slab.decode()).max() for slab in slabs])
 
 
 def _encode(values: Values, format: Encodable, importance: Values | None, largest: Any) -> Parts:

@@ -114,7 +114,7 @@ def test_a_race_for_one_output_is_lost_only_to_another_model(
     tiny, tmp_path, monkeypatch, second, failures
 ):
     both_checked = threading.Barrier(2)
-    monkeypatch.setattr(conversion, "_require_room", lambda *_: both_checked.wait(60))
+    monkeypatch.setattr(conversion, "require_room", lambda *_: both_checked.wait(60))
     with ThreadPoolExecutor() as threads:
         models = [Model(str(tiny)), Model(str(tiny), quantize=second)]
         runs = [threads.submit(convert, model, tmp_path / "out") for model in models]

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -135,6 +136,37 @@ def test_mistakes_are_named(tiny, command, tmp_path, monkeypatch, flags, message
     assert status == 2
     assert re.search(message, error)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "flags"),
+    [
+        ("lm_head.weight", np.nan, "--quantize int4"),
+        ("lm_head.weight", np.nan, "--quantize nvfp4"),
+        ("lm_head.weight", 1e9, "--quantize int5"),
+        ("model.layers.0.self_attn.q_proj.weight", np.inf, "--quantize nvfp4 --calibrate {}"),
+    ],
+)
+def test_a_weight_that_no_scale_holds_is_named(tiny_copy, command, text, name, value, flags):
+    weights, out = load_file(tiny_copy / "model.safetensors"), tiny_copy.with_name("out")
+    weights[name][-1, 5] = value
+    save_file(weights, tiny_copy / "model.safetensors")
+    status, _, error = command("convert", tiny_copy, out, *flags.format(text).split())
+    assert status == 2
+    assert f"{name.removeprefix('model.')} cannot be quantized" in error
+    assert f"a value of {value:g}" in error
+    assert not out.exists()
+
+
+def test_calibrating_needs_room_for_two_copies_before_it_begins(
+    tiny, command, text, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100 * 2**10))
+    flags = "--quantize", "int4"
+    assert command("convert", tiny, tmp_path / "rounded", *flags)[0] == 0
+    status, _, error = command("convert", tiny, tmp_path / "out", *flags, "--calibrate", text)
+    assert status == 2
+    assert "needs 139.3 KiB, and its disk has 100 KiB free" in error
 
 
 def test_a_model_that_cannot_be_run_is_sized_but_not_calibrated(command, text, tmp_path, caplog):
