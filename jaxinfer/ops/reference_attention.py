@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxinfer.ops import kv_records
 from jaxinfer.ops.backend import AttentionParams, Pages
 from jaxinfer.ops.indices import divide
+from jaxinfer.ops.reference_products import after
 from jaxinfer.ops.tiles import QueryTiles
 from jaxinfer.quant.kv import PAGE_TOKENS
 
@@ -45,8 +46,9 @@ def paged_attention(
     """The spans of context that the tiles see lie end to end, and each pass takes the next few."""
     q = kv_records.rotate_queries(params.format, q).astype(operands)
     most = min(_TILE_QUERIES, q.size // q.shape[-1])
-    tiles = QueryTiles.cut(q, pages, kv_cache.shape[1], most, causal=params.causal)
-    (count, kv_heads, height, dim), window = tiles.queries.shape, params.window or 2**30
+    kv_heads, dim, window = kv_cache.shape[1], q.shape[2], params.window or 2**30
+    tiles = QueryTiles.cut(q, pages, kv_heads, most, causal=params.causal)
+    count, height = tiles.queries.shape
     ahead = 0 if params.causal else params.ahead
     last, own = (tiles.first + height - 1) // tiles.group, None
     if ahead:
@@ -61,34 +63,43 @@ def paged_attention(
     )
     passes, table = _Spans.cut(tiles, pages, window, each)
 
+    def reaches(key: Array, place: Array, seen: Array) -> Array:
+        """It takes no division, so XLA makes the masks where they are used."""
+        return (key < seen) & (not params.window or (key + window) * tiles.group > place)
+
     def add_pass(index: Array, state: Array) -> Array:
         spans = _Spans(*table[index].T)
         pages_read = spans.page[:, None] + jnp.arange(_SPAN_PAGES)
         records = kv_cache[pages.table[spans.row[:, None], pages_read]].transpose(0, 2, 1, 4, 3, 5)
         records = records.reshape(-1, kv_heads, _SPAN, *records.shape[-2:])
         first, seen = (x[:, None, None, None] for x in (spans.first, spans.seen))
-        key, query = jnp.arange(_SPAN), (first + jnp.arange(height)[:, None]) // tiles.group
+        key, place = jnp.arange(_SPAN), first + jnp.arange(height)[:, None]
         keys, values = (x.astype(operands) for x in kv_records.decode(params.format, records, dim))
         if params.latent:
             keys = values = jnp.concatenate([keys, values], axis=-1)
-        is_held = (key[:, None] < seen) & (key[:, None] > first // tiles.group - window)
-        values = jnp.where(is_held, values, 0)  # as 0 * NaN is NaN
-        scores = _einsum("nhqd,nhsd->nhqs", tiles.queries[spans.tile], keys) * params.scale
+        values = jnp.where(reaches(key[:, None], first, seen), values, 0)  # as 0 * NaN is NaN
+        # In one shape, keys and values are gathered in one launch.
+        queries, keys = _padded(tiles.gather(q, spans.tile), 0), _padded(keys, 0)
+        scores = _einsum("nhqd,nhsd->nhqs", queries, keys) * params.scale
         more = ahead if own is None else own[spans.tile, None, :, None]
-        visible = (key < seen) & (key > query - window) & (more is None or key <= query + more)
+        visible = reaches(key, place, seen)
+        visible &= more is None or (key - more) * tiles.group <= place
         if bias is not None:
-            within = (first + jnp.arange(height)[:, None]) % tiles.group
+            query, within = divmod(place, tiles.group)
             head = jnp.arange(kv_heads)[:, None, None] * tiles.group + within
             scores += bias[head, key - query + bias.shape[1] // 2]
-        return _add_spans(state, spans.tile, jnp.where(visible, scores, -jnp.inf), values)
+        return _add_spans(state, spans, jnp.where(visible, scores, -jnp.inf), _padded(values, 1))
 
-    # It depends on q, or XLA would make every layer's before the first layer runs.
-    zeros = jnp.where(jnp.isfinite(tiles.queries[..., :1]), 0.0, tiles.queries[..., :1])
-    state = jnp.where(jnp.arange(dim + _ONES) == dim, _UNSEEN, zeros.astype(jnp.float32))
+    # The first score that a query sees shrinks these sums to zero.
+    state = jnp.full((count, kv_heads, height, dim + _ONES), after(q, _UNSEEN))
     state = tiles.join(lax.fori_loop(0, passes, add_pass, state))
     sums, peak, total = state[..., : params.latent or dim], state[..., dim, None], state[..., -1:]
     total += 0 if sinks is None else jnp.exp(sinks[:, None] - peak)
     return kv_records.rotate_back(params.format, sums / total)
+
+
+def _padded(x: Array, filling: int) -> Array:
+    return jnp.pad(x, [(0, 0)] * 3 + [(0, _ONES)], constant_values=filling)
 
 
 class _Spans(NamedTuple):
@@ -99,6 +110,8 @@ class _Spans(NamedTuple):
     page: Array  # its first
     first: Array  # as in `QueryTiles`, as is the next. Padding sees nothing
     seen: Array
+    lowest: Array  # of the tiles that its pass updates
+    among: Array  # its own tile's place among those
 
     @staticmethod
     def cut(tiles: QueryTiles, pages: Pages, window: int, each: int) -> tuple[Array, Array]:
@@ -110,27 +123,28 @@ class _Spans(NamedTuple):
         tile = (jnp.minimum(every, ends[-1] - 1)[..., None] >= ends[:-1]).sum(axis=-1)
         start = (every + (begin + counts - ends)[tile]) * _SPAN
         first, seen = tiles.first[tile] - start * tiles.group, tiles.seen[tile] - start
-        spans = _Spans(
-            tile, tiles.row[tile], start // PAGE_TOKENS, first, seen * (every < ends[-1])
-        )
-        return -(-ends[-1] // every.shape[1]), jnp.stack(spans, axis=-1)
+        lowest = jnp.minimum(tile[:, :1], max(0, len(counts) - every.shape[1]))
+        seen *= every < ends[-1]
+        fields = tile, tiles.row[tile], start // PAGE_TOKENS, first, seen, lowest, tile - lowest
+        return -(-ends[-1] // every.shape[1]), jnp.stack(jnp.broadcast_arrays(*fields), axis=-1)
 
 
-def _add_spans(state: Array, tile: Array, scores: Array, values: Array) -> Array:
+def _add_spans(state: Array, spans: _Spans, scores: Array, values: Array) -> Array:
     """A step of the online softmax of each span's tile. Those tiles are neighbours.
 
     A query's state has its sums, then its peak, and last its total. Spans are added by masks, as a
     scatter sums in no fixed order, and a product spreads one request's NaN.
     """
-    size, dim = min(len(state), len(tile)), values.shape[-1]
-    first, places = jnp.minimum(tile[0], len(state) - size), jnp.arange(size)[:, None, None, None]
-    owners, old = tile.reshape(-1, 1, 1, 1, 1), lax.dynamic_slice_in_dim(state, first, size)
+    size, dim = min(len(state), len(scores)), values.shape[-1] - _ONES
+    first, old = spans.lowest[0], lax.dynamic_slice_in_dim(state, spans.lowest[0], size)
+    owners = spans.among.reshape(-1, 1, 1, 1, 1) == jnp.arange(size)[:, None, None, None]
     peak, highest = old[..., dim, None], scores.max(axis=-1, keepdims=True)[:, None]
-    raised = jnp.where(owners == first + places, jnp.maximum(highest, peak), peak).max(axis=0)
-    values = jnp.pad(values, [(0, 0)] * 3 + [(0, _ONES)], constant_values=1)
-    weights = jnp.exp(scores - raised[tile - first]).astype(values.dtype)
+    raised = jnp.where(owners, jnp.maximum(highest, peak), peak).max(axis=0)
+    # With nothing else reading the old peak, the state is updated in place.
+    raised, shrink = lax.optimization_barrier((raised, jnp.exp(peak - raised)))
+    weights = jnp.exp(scores - raised[spans.among]).astype(values.dtype)
     products = _einsum("nhqs,nhsd->nhqd", weights, values)[:, None]
-    sums = old * jnp.exp(peak - raised) + jnp.where(owners - first == places, products, 0).sum(0)
+    sums = old * shrink + jnp.where(owners, products, 0).sum(0)
     new = jnp.where(jnp.arange(dim + _ONES) == dim, raised, sums)
     return lax.dynamic_update_slice_in_dim(state, new, first, 0)
 

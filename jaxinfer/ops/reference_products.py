@@ -31,15 +31,22 @@ def widened_products(x: Array, weights: list[Tensor], most: int) -> list[Array]:
     heights = [weight.shape[0] for weight in weights]
     if sum(heights) * x.shape[1] > most:
         return [_by_slabs(x, weight, most) for weight in weights]
-    # XLA would widen every layer's weights before the first layer runs. A CPU heeds no barrier.
-    x, weights = lax.optimization_barrier((x, weights))
-    zero = lax.platform_dependent(x, cpu=_zero_from, default=lambda _: jnp.float32(0))
+    weights, zero = lax.optimization_barrier((x, weights))[1], after(x, 0)
     wide = jnp.concatenate([(weight.decode() + zero).astype(x.dtype) for weight in weights])
     return jnp.split(times(x, wide), list(accumulate(heights[:-1])), axis=1)
 
 
-def _zero_from(x: Array) -> Array:
-    return (x[0, 0].astype("float32").view("uint32") >> 31 >> 1).astype("float32")
+def after(x: Array, number: float) -> Array:
+    """What is made from it waits for x. Otherwise XLA makes every layer's before the first runs."""
+
+    def with_no_barrier(x: Array) -> Array:  # as a CPU heeds none
+        return jnp.float32(number) + (x.ravel()[0].astype("float32").view("uint32") >> 31 >> 1)
+
+    return lax.platform_dependent(
+        x,
+        cpu=with_no_barrier,
+        default=lambda x: lax.optimization_barrier((x, jnp.float32(number)))[1],
+    )
 
 
 def _by_slabs(x: Array, weight: Tensor, most: int) -> Array:

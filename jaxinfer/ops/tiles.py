@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer.ops.backend import Pages
+from jaxinfer.ops.indices import divide
 
 
 class TokenTiles(NamedTuple):
@@ -67,7 +68,7 @@ def by_expert(ids: Array, experts: int, count: Array, height: int) -> TokenTiles
 class QueryTiles(NamedTuple):
     """For each KV head, a row's queries go token by token, and within a token head by head."""
 
-    queries: Array  # [tiles, kv_heads, height, dim]
+    queries: Array  # [tiles, height] that are in each, of a KV head's
     row: Array  # [tiles]
     first: Array  # [tiles] the query at height h is at position (first + h) // group
     seen: Array  # [tiles] the keys that the tile's last query sees
@@ -77,7 +78,7 @@ class QueryTiles(NamedTuple):
     @staticmethod
     def cut(q: Array, pages: Pages, kv_heads: int, most: int, *, causal: bool) -> "QueryTiles":
         """Tiles are `most` queries high, or in a decode bucket just enough for one token."""
-        (tokens, heads, dim), rows = q.shape, len(pages.lengths)
+        (tokens, heads, _), rows = q.shape, len(pages.lengths)
         group = heads // kv_heads
         height = min(most, group + -group % 8) if tokens <= rows else most
         count = min(tokens * -(-group // height), tokens * group // height + rows)
@@ -91,8 +92,7 @@ class QueryTiles(NamedTuple):
         seen = pages.lengths[row]
         if causal:
             seen = jnp.minimum((first + height - 1) // group + 1, seen)
-        flat = q.reshape(tokens, kv_heads, group, dim).swapaxes(0, 1).reshape(kv_heads, -1, dim)
-        queries = flat[:, (starts[row] + offset)[:, None] + jnp.arange(height)].swapaxes(0, 1)
+        queries = (starts[row] + offset)[:, None] + jnp.arange(height)
 
         owner = pages.rows_of(jnp.arange(tokens))[:, None]
         index = jnp.arange(tokens * group).reshape(tokens, group)
@@ -103,9 +103,15 @@ class QueryTiles(NamedTuple):
     def group(self) -> int:
         return self.places.shape[1]
 
+    def gather(self, q: Array, tiles: Array) -> Array:
+        """Those tiles of q [tokens, heads, dim], as [tiles, kv_heads, height, dim]."""
+        token, member = divide(self.queries[tiles], self.group)
+        grouped = q.reshape(len(q), -1, self.group, q.shape[2])
+        return grouped[token, :, member].swapaxes(1, 2)
+
     def spread(self, by_token: Array, count: Array) -> Array:
         """[tiles, height], with each query's token's number, and zeros for padding."""
-        tiles, _, height, _ = self.queries.shape
+        tiles, height = self.queries.shape
         is_real = jnp.arange(len(by_token))[:, None] < count
         places, zeros = (
             jnp.where(is_real, self.places, tiles * height),
@@ -114,7 +120,7 @@ class QueryTiles(NamedTuple):
         return zeros.at[places].set(by_token[:, None], mode="drop").reshape(tiles, height)
 
     def join(self, results: Array) -> Array:
-        """From the shape of `queries` back to [tokens, heads, dim]."""
+        """From [tiles, kv_heads, height, dim] back to [tokens, heads, dim]."""
         _, kv_heads, _, dim = results.shape
         flat = results.swapaxes(0, 1).reshape(kv_heads, -1, dim)
         return flat[:, self.places].swapaxes(0, 1).reshape(len(self.places), -1, dim)
