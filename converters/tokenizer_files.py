@@ -40,6 +40,7 @@ class _Class:
     splitting: str | None = None  # of a byte-level one
     composes: bool = False  # characters, as NFC does
     trims: bool = False  # the spaces around a text, as SentencePiece does and some files forget
+    adds_own_pieces: bool = True  # a tokenizer.model's user-defined pieces become added tokens
 
 
 _END = "<|endoftext|>"
@@ -55,7 +56,7 @@ _BERT_TOKENS = {
 }
 
 _BERT = _Class("bert distilbert nomic_bert", _BERT_TOKENS)
-_OTHER, _LLAMA = _Class(), _Class("", _LLAMA_TOKENS)
+_OTHER, _LLAMA = _Class(adds_own_pieces=False), _Class("", _LLAMA_TOKENS)
 _ROBERTA = _Class("bart roberta", _ROBERTA_TOKENS, "gpt-2")
 _CLASSES = {
     "LlamaTokenizer": _LLAMA,
@@ -66,8 +67,8 @@ _CLASSES = {
     "BertTokenizer": _BERT,
     "DistilBertTokenizer": _BERT,
     "BartTokenizer": _ROBERTA,
-    "T5Tokenizer": _Class("t5", trims=True),
-    "XLMRobertaTokenizer": _Class("xlm-roberta", trims=True),
+    "T5Tokenizer": _Class("t5", trims=True, adds_own_pieces=False),
+    "XLMRobertaTokenizer": _Class("xlm-roberta", trims=True, adds_own_pieces=False),
     "Qwen2Tokenizer": _Class(
         "qwen2 qwen3 qwen3_moe qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_next",
         _QWEN_TOKENS,
@@ -75,7 +76,11 @@ _CLASSES = {
         True,
     ),
     "Qwen3_5Tokenizer": _Class(
-        "qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text qwen4_exp", _QWEN_TOKENS, "qwen35", True
+        "qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text qwen4_exp "
+        "qwen4 qwen4_text qwen4_moe qwen4_moe_text",
+        _QWEN_TOKENS,
+        "qwen35",
+        True,
     ),
 }
 # For these model types, transformers passes over the class that the files name.
@@ -140,8 +145,7 @@ def _vocabulary(
     if is_there(path := folder / "source.spm"):
         return read_marian(path, settings), {"eos_token": "</s>"}
     if is_there(path := folder / "tokenizer.model"):
-        adds = kind is not _OTHER and not kind.trims
-        return read_sentencepiece(path, settings, adds_own_pieces=adds)
+        return read_sentencepiece(path, settings, adds_own_pieces=kind.adds_own_pieces)
     if is_there(path := folder / "tiktoken.model"):
         return read_tiktoken(path, settings), {}
     if needs_merges(folder) and is_there(folder / MERGES):

@@ -38,12 +38,25 @@ def test_logits_and_weights(tmp_path, llama_convert, case):
     oracle, weights = load_oracle(folder), dict(jaxinfer.read_weights(folder))
     edit_json(folder / "config.json", **PUBLISHED.get(family, {}))
     fill_vocabulary(folder)
-    path = llama_convert(folder, tmp_path / "model.gguf")
+    flags = ["--no-mtp"] * family.startswith(("qwen3_5", "qwen3_next"))  # transformers saves none
+    path = llama_convert(folder, tmp_path / "model.gguf", *flags)
     assert_matches(path, oracle)
     found = dict(jaxinfer.read_weights(path))
     assert found.keys() == weights.keys()
     for name, values in weights.items():
         np.testing.assert_allclose(found[name], values, rtol=0, atol=1e-6, err_msg=name)
+
+
+@pytest.mark.exhaustive
+def test_nemotron_without_experts(tmp_path, llama_convert):
+    """The converter finds experts in any config that transformers has filled with its defaults."""
+    config = CASES["nemotron_h"][1] | {"hybrid_override_pattern": "M-*M"}
+    folder = save_tiny(tmp_path / "model", "nemotron_h", **config)
+    oracle, published = load_oracle(folder), {"hybrid_override_pattern": "M-*M"}
+    published |= {"model_type": "its_own_code", "num_hidden_layers": 4}
+    removed = "num_experts_per_tok", "n_group", "topk_group", "layers_block_type"
+    edit_json(folder / "config.json", *removed, **published)
+    assert_matches(llama_convert(folder, tmp_path / "model.gguf"), oracle)
 
 
 @pytest.mark.exhaustive

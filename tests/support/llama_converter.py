@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -13,20 +12,22 @@ import pytest
 SOURCE = Path(__file__).parents[2] / ".tools" / "llama.cpp-source"
 
 
-@contextmanager
-def running():
-    """Gives a function that converts a folder, or with `mmproj` its tower."""
+def require_source():
     if not SOURCE.is_dir():
         stop = pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip
         stop("needs llama.cpp's converter: make llama-converter")
+    return SOURCE
+
+
+@contextmanager
+def running():
+    """Gives a function that converts a folder, or with `mmproj` its tower."""
+    require_source()
     pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-P", __file__], text=True, **pipes) as child:
 
         def convert(folder, path, *more, mmproj=False, kind="f32"):
             flags = [folder, "--outfile", path, "--outtype", kind, *["--mmproj"] * mmproj, *more]
-            flags += ["--no-mtp"] * bool(
-                re.search("qwen3_(5|next)", (folder / "config.json").read_text()) and not mmproj
-            )
             print(json.dumps(list(map(str, flags))), file=child.stdin, flush=True)
             assert not (error := json.loads(child.stdout.readline())), error
             return path
