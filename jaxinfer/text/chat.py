@@ -81,7 +81,7 @@ class ChatFormat:
         if options.continue_final_message:
             text = self._render_unfinished(turns, variables)
         else:
-            text = self._template.render(turns, **variables)
+            text = self._render(turns, **variables)
             if (
                 self.tags
                 and options.thinking is False
@@ -91,6 +91,9 @@ class ChatFormat:
         if self._capabilities.drops_space_before_picture:
             text = without_space_before(text, contents)
         return text.replace(MARK_IN_JSON, MARK)
+
+    def _render(self, turns: Sequence[Turn], /, **variables: Any) -> str:
+        return self._template.render(self._capabilities.as_taken(turns), **variables)
 
     @cached_property
     def _any(self) -> Defuser:
@@ -164,7 +167,7 @@ class ChatFormat:
                 "continue_final_message needs an assistant's text to end the messages"
             )
         ended = [*earlier, last | {"content": last["content"] + _END}]
-        text = self._template.render(ended, add_generation_prompt=False, **variables)
+        text = self._render(ended, add_generation_prompt=False, **variables)
         if _END not in text:
             raise RequestError("continue_final_message: the chat template drops the last message")
         return text.rpartition(_END)[0]

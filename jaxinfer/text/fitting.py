@@ -1,11 +1,11 @@
 """Restating a conversation in the turns that a chat template can take.
 
-A turn's form depends only on it and its neighbours, so a conversation that grows keeps its prefix.
+A turn's form depends on no later turn but the next, so a conversation that grows keeps its prefix.
 """
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from itertools import groupby, takewhile, zip_longest
+from itertools import count, groupby, takewhile, zip_longest
 from typing import Any
 
 from jaxinfer.text.template_capabilities import TemplateCapabilities
@@ -23,6 +23,8 @@ def fitted(turns: Sequence[Turn], template: TemplateCapabilities, style: Style) 
         turns = turns if template.takes_parallel_calls else list(_call_by_call(turns))
     if any(map(_has_all_three, turns)) and template.refuses_text_beside_reasoning:
         turns = [_text_as_reasoning(turn) if _has_all_three(turn) else turn for turn in turns]
+    if any("tool_calls" in turn for turn in turns) and template.names_calls_by_id:
+        turns = list(_with_naming_ids(turns))
     if "tool" in roles:
         turns = _with_results(turns, template)
     if not _alternates(turns) and template.needs_alternation:
@@ -98,6 +100,22 @@ def _call_by_call(turns: Sequence[Turn]) -> Iterator[Turn]:
             id = repr(call.get("id"))
             waiting[index if id in waiting else id] = own | {"tool_calls": [call]}
     yield from waiting.values()
+
+
+def _with_naming_ids(turns: Sequence[Turn]) -> Iterator[Turn]:
+    """As Kimi K2 writes them, with calls numbered throughout the conversation."""
+    numbers, waiting = count(), list[tuple[object, str]]()
+    for turn in turns:
+        if calls := turn.get("tool_calls"):
+            named = [
+                c | {"id": f"functions.{c['function']['name']}:{next(numbers)}"} for c in calls
+            ]
+            waiting = [(old.get("id"), new["id"]) for old, new in zip(calls, named, strict=True)]
+            turn = turn | {"tool_calls": named}
+        elif turn["role"] == "tool" and waiting:
+            own = (at for at, (id, _) in enumerate(waiting) if id == turn.get("tool_call_id"))
+            turn = turn | {"tool_call_id": waiting.pop(next(own, 0))[1]}
+        yield turn
 
 
 def _with_results(turns: Sequence[Turn], template: TemplateCapabilities) -> list[Turn]:

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, get_args
@@ -44,6 +44,17 @@ class CallForm:
 class TemplateCapabilities:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
+
+    @cached_property
+    def needs_parts(self) -> bool:
+        """SmolVLM's first template, and Idefics3's, show nothing of a content that is a string."""
+        forms = _USER, _USER | {"content": [_TEXT]}
+        as_text, as_parts = ("PROBE-USER" in self._render_as_given([its]) for its in forms)
+        return as_parts and not as_text
+
+    def as_taken(self, turns: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any]]:
+        """With each content in a form that the template shows."""
+        return list(map(_in_parts, turns)) if self.needs_parts else turns
 
     @cached_property
     def shows_system(self) -> bool:
@@ -113,7 +124,8 @@ class TemplateCapabilities:
     @cached_property
     def sample_call(self) -> str:
         """What the template writes from the user's turn up to the end of a call."""
-        text = self._exchange(self.call_form) if self.call_form else ""
+        id = "functions.probe:0" if self.names_calls_by_id else _SHORT_ID
+        text = self._exchange(self.call_form, id) if self.call_form else ""
         return text.partition("PROBE-USER")[2].partition("PROBE-RESULT")[0]
 
     @cached_property
@@ -125,6 +137,11 @@ class TemplateCapabilities:
     @cached_property
     def needs_short_ids(self) -> bool:
         return self.call_form is not None and not self._exchange(self.call_form, "call_" + 24 * "0")
+
+    @cached_property
+    def names_calls_by_id(self) -> bool:
+        """Kimi K2's shows only a call's id, which is to say what function it calls."""
+        return f"<|tool_call_begin|>{_SHORT_ID}" in self._exchange(self.call_form)
 
     @cached_property
     def takes_parallel_calls(self) -> bool:
@@ -158,9 +175,17 @@ class TemplateCapabilities:
         return self._render(turns, tools=_TOOLS)
 
     def _render(self, messages: list[Any], **variables: Any) -> str:
+        return self._render_as_given(self.as_taken(messages), **variables)
+
+    def _render_as_given(self, messages: Sequence[Any], **variables: Any) -> str:
         try:
             return self._template.render(messages, **variables)
         except Overrun:
             raise
         except RequestError:
             return ""
+
+
+def _in_parts(turn: dict[str, Any]) -> dict[str, Any]:
+    text = turn["content"]
+    return turn | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else turn

@@ -1,8 +1,10 @@
 """Conversations through every bundled template."""
 
 import json
+import re
 from datetime import date
 from functools import cache
+from pathlib import Path
 
 import pytest
 from tokenizers import AddedToken
@@ -18,6 +20,7 @@ from jaxinfer.text.template import ChatTemplate
 from jaxinfer.text.tokenizer import Tokenizer, encode_marked
 from jaxinfer.text.tools.definitions import read_tools
 from tests.conftest import ROOT
+from tests.support.llama_converter import require_source
 from tests.support.tiny import byte_tokenizer
 
 FOLDER = ROOT.parent / "shared" / "data" / "templates"
@@ -49,8 +52,20 @@ def request_state(arguments, id, content=""):
     ]
 
 
+# A turn of OLMo 3's, with its calls on a line each and JSON for their values.
+OLMO = (
+    "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% if m.tool_calls %}"
+    "<function_calls>{% for call in m.tool_calls | map(attribute='function') %}{{ call.name }}("
+    "{% for key in call.arguments %}{{ key }}={{ call.arguments[key] | tojson }}"
+    "{{ '' if loop.last else ', ' }}{% endfor %}){{ '' if loop.last else '\\n' }}{% endfor %}"
+    "</function_calls>{% endif %}<|im_end|>{% endfor %}"
+)
+
+
 def source(name):
-    return (FOLDER / f"{name}.jinja").read_text()
+    if name.startswith("llama.cpp/"):
+        return (require_source() / "models" / "templates" / f"{Path(name).name}.jinja").read_text()
+    return OLMO if name == "OLMo 3" else (FOLDER / f"{name}.jinja").read_text()
 
 
 @cache
@@ -99,6 +114,50 @@ def test_a_tool_exchange_as_clients_send_it_reaches_every_model(name):
 def test_no_system_text_is_lost(name):
     messages = [*TALK, {"role": "developer", "content": [{"type": "text", "text": "ZEBRA"}]}]
     assert all(part in ours(source(name), messages) for part in ("ZEBRA", "{{ 0 }}", "three"))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "name",
+    [
+        "MiniMax-M2",
+        "LFM2.5-8B-A1B",
+        "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+        "NVIDIA-Nemotron-Nano-v2",
+        "ibm-granite-granite-4.0",
+        "ibm-granite-granite-4.1",
+        "unsloth-mistral-Devstral-Small-2507",
+    ],
+)
+def test_more_templates_as_in_transformers(name):
+    test_as_in_transformers(f"llama.cpp/{name}")
+    test_tools_as_in_transformers(f"llama.cpp/{name}")
+
+
+def test_a_template_that_shows_only_parts_is_given_them():
+    """As Idefics3's, which would go through the letters of a string and show none."""
+    text = "{% for m in messages %}{{ m.role }}:{% for part in m.content %}"
+    text += "{{ part.text if part.type == 'text' }}{% endfor %};{% endfor %}"
+    in_parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in TALK]
+    assert "three" in ours(text, TALK) == theirs(text, in_parts)
+    assert ours(text, TALK[1:3], continue_final_message=True) == "user:one;assistant:two"
+
+
+def test_kimis_calls_get_the_ids_that_name_them(data):
+    """Moonshot's template shows ids as they are given. This copy of it makes its own."""
+    makes_ids = source("more/Kimi-K2-Instruct")
+    shows_ids = makes_ids.replace("{{ formatted_id }}", "{{ tool_call.id }}")
+    shows_ids = shows_ids.replace("{{ tool_call_id }}", "{{ message.tool_call_id }}")
+    ask, call, result = request_state({"n": 1}, "call_a")
+    other = {"id": "call_b", "function": {"name": "g", "arguments": {}}}
+    both, second = (
+        call | {"tool_calls": [*call["tool_calls"], other]},
+        result | {"tool_call_id": "call_b"},
+    )
+    messages = [ask, call, result, both, result, second]
+    assert "functions.g:2" in ours(shows_ids, messages, TOOLS) == ours(makes_ids, messages, TOOLS)
+    swapped = ours(shows_ids, [ask, both, second, result], TOOLS)
+    assert re.findall(r"Return of (\S+)", swapped) == ["functions.g:1", "functions.f:0"]
 
 
 def test_a_style_that_cannot_be_read_is_refused():
