@@ -63,14 +63,17 @@ def read_vocabulary(header: Header) -> TextAssets:
     if kind == "llama" and header.get("general.architecture", str, "") == "phi3":
         _swallow_following_space(tokenizer)
 
-    ends = end_tokens(added, token_id, header.get("tokenizer.ggml.pre", str, ""))
+    pre_tokenizer = header.get("tokenizer.ggml.pre", str, "")
+    ends = end_tokens(added, token_id, pre_tokenizer)
+    adds_bos = header.get("tokenizer.ggml.add_bos_token", bool, adds_bos)
+    adds_bos |= "gemma4" in (kind, pre_tokenizer)  # whose first files wrongly say that it does not
     named = {f"{ours}_token": token_id(theirs) for ours, theirs in _SPECIAL_KEYS.items()}
     templates = (header.get(f"tokenizer.chat_template{n}", str, None) for n in ("", ".tool_use"))
     return TextAssets(
         read_generation(header, ends),
         tokenizer.to_str(),
         one_template(*templates),
-        token_id("bos") if header.get("tokenizer.ggml.add_bos_token", bool, adds_bos) else None,
+        token_id("bos") if adds_bos else None,
         {name: tokens[token] for name, token in named.items() if token is not None},
         token_id("eos") if header.get("tokenizer.ggml.add_eos_token", bool, kind == "t5") else None,
     )

@@ -24,6 +24,7 @@ from jaxinfer.quant import NVFP4, Float8, Floats, Table, Tensor, bitplanes
 # Fixed scales for activations and KV. Ours come from the values themselves.
 _UNUSED = (
     "rotary_emb.inv_freq",
+    ".activation_scale",
     ".input_scale",
     ".input_global_scale",
     ".input_zero_point",

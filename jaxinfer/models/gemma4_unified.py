@@ -137,6 +137,7 @@ class Samples(Tower, Replicated):
 
 
 _USUAL = {"sliding_window": 1024, "use_bidirectional_attention": "vision"}
+_USUAL |= {"max_position_embeddings": 262_144}
 
 
 def _read_pixels_config(config: Fields, processors: Mapping[str, Fields]) -> Fields:

@@ -1,12 +1,15 @@
 """What the files of the families with Mamba-2 layers have in common."""
 
-import math
 from typing import Any
+
+import numpy as np
 
 from jaxinfer.models.names import MINUS_EXP
 
 KINDS = {"mamba": "linear_attention", "attention": "full_attention"}  # of layer, by older names
 VALUES = {"A_log$": MINUS_EXP}
+
+_LARGEST = float(np.finfo(np.float32).max)  # JSON has no infinity, so some configs say 1e308
 
 _PARTS = {
     **{f"in_proj_{part}": ("in_proj", "ssm_in") for part in ("z", "xbc", "dt")},
@@ -30,6 +33,7 @@ def gguf_names(ours: str) -> dict[str, str]:
 
 def require_free_steps(config: dict[str, Any]) -> None:
     """transformers limits the time step in a prompt, but not in a reply."""
-    low, high = config.get("time_step_limit") or (0, math.inf)
-    if low or high not in (math.inf, {"__float__": "Infinity"}):
-        raise ValueError("time_step_limit is not supported")
+    for key in ("time_step_limit", "mamba_dt_limit"):
+        low, high = config.get(key) or (0, _LARGEST)
+        if low or (high != {"__float__": "Infinity"} and high < _LARGEST):
+            raise ValueError(f"{key} is not supported")

@@ -14,7 +14,7 @@ from jaxinfer.converters.gguf.header import read_header
 from jaxinfer.converters.gguf.vocabulary import read_vocabulary
 from jaxinfer.converters.splitting import SPLITTINGS
 from jaxinfer.text.tokenizer import Tokenizer
-from tests.support.gguf_files import finish, llama_tokenize
+from tests.support.gguf_files import finish, llama_tokenize, llama_tool
 
 TEXTS = [
     "Hello  world, it's   I'LL be   \n\n  there!!\r\n\tok ",
@@ -39,7 +39,9 @@ def save_vocabulary(path, pre, tokens, merges, added, **keys):
     writer.add_token_types(kinds + [TokenType.CONTROL] * len(added))
     writer.add_token_merges(merges)
     for key, value in ({"eos_token_id": len(tokens)} | keys).items():
-        writer.add_uint32(f"tokenizer.ggml.{key}", value)
+        (writer.add_bool if isinstance(value, bool) else writer.add_uint32)(
+            f"tokenizer.ggml.{key}", value
+        )
     finish(writer)
     return path
 
@@ -84,6 +86,15 @@ def test_each_pre_tokenizer_cuts_as_llama_cpp_does(vocabularies, tmp_path, name)
         pytest.skip(f"this llama.cpp is older than {name}")
     assert [ours.decode([token]) for token in ids] == [ours.decode([token]) for token in expected]
     assert ids == expected
+
+
+@pytest.mark.parametrize("name", ["gemma4", "llama3"])
+def test_only_gemma_4_begins_with_bos_though_its_file_says_otherwise(vocabularies, tmp_path, name):
+    tokens, merges = vocabularies[SPLITTINGS[name].spelling == "bytes"]
+    keys = {"bos_token_id": len(tokens) + 1, "add_bos_token": False}
+    path = save_vocabulary(tmp_path / "a.gguf", name, tokens, merges, ["<eos>", "<bos>"], **keys)
+    *before, _ = json.loads(llama_tool("llama-tokenize", "-m", path, "--ids", "-p", "a").stdout)
+    assert [read_vocabulary(read_header(path)).bos_token_id] == (before or [None])
 
 
 ENDS = """

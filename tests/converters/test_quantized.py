@@ -15,6 +15,7 @@ from compressed_tensors.quantization.quant_scheme import preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 from transformers import FineGrainedFP8Config
+from transformers.integrations.finegrained_fp8 import FP8Linear
 
 import jaxinfer
 from jaxinfer.cli import main
@@ -26,7 +27,7 @@ from tests.models.test_families import assert_matches
 from tests.support.kv import nearest
 from tests.support.matrices import E2M1, E4M3
 from tests.support.oracle import load_oracle
-from tests.support.tiny import HYBRIDS, edit_json, save_tiny
+from tests.support.tiny import HYBRIDS, OTHERS, edit_json, save_tiny
 
 # compressed-tensors' own presets, mixed in one model. The head and embeddings stay float.
 PRESETS = {"NVFP4": "re:.*(gate|up)_proj", "FP8": "re:.*[qk]_proj", "FP8_DYNAMIC": "re:.*[vo]_proj"}
@@ -200,6 +201,24 @@ def test_experts_that_each_have_their_own_scales(tmp_path, kind):
     save_file(stored, packed / "model.safetensors")
     edit_json(packed / "config.json", quantization_config={"quant_method": "modelopt"})
     assert_matches(packed, load_oracle(plain))
+
+
+def test_fp8_as_mistral_publishes_it(tmp_path):
+    """Each matrix has one scale, and one for its inputs, by the names of transformers' layer."""
+    family, config = OTHERS["ministral3"]
+    oracle = load_oracle(save_tiny(tmp_path, family, **config))
+    stored = load_file(tmp_path / "model.safetensors")
+    for name in [name.removesuffix(".weight") for name in stored if "_proj" in name]:
+        weight = oracle.get_submodule(name).weight.data
+        layer = FP8Linear(*weight.shape[::-1], block_size=None, activation_scheme="static")
+        layer.weight_scale_inv.data.fill_(scale := weight.abs().max() / 448)
+        layer.weight.data = (weight / scale).to(torch.float8_e4m3fn)
+        stored |= layer.state_dict(prefix=f"{name}.")
+        weight.copy_(layer.weight.float() * scale)
+    save_file(stored, tmp_path / "model.safetensors")
+    stated = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    edit_json(tmp_path / "config.json", quantization_config=stated)
+    assert_matches(tmp_path, oracle)
 
 
 def test_modelopt(modelopt, compressed):

@@ -162,6 +162,15 @@ def test_what_any_config_may_have_is_refused_by_name(tiny_copy, key):
         jaxinfer.load(tiny_copy)
 
 
+@pytest.mark.parametrize("key", ["time_step_limit", "mamba_dt_limit"])
+def test_a_time_step_limit_is_refused_unless_no_float32_passes_it(key):
+    """Nemotron 3 Ultra's is 1e308."""
+    usual = json.loads(transformers.NemotronHConfig().to_json_string(use_diff=False))
+    assert as_we_read(usual | {key: [0.0, 1e308]}) == as_we_read(usual)
+    for limit in ([0.0, 100.0], [0.001, 1e308]):
+        assert key in str(as_we_read(usual | {key: limit}))
+
+
 def random_rope(rng, family, pairs):
     """In any of its layouts, with any of the keys left out that may be."""
     kinds = {
