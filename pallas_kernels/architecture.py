@@ -1,6 +1,6 @@
 """All in which generations of GPU differ: how a tile arrives, is multiplied, and leaves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -21,6 +21,11 @@ _ROWS_AT_ONCE = 32  # of a right operand, that a warp loads
 class Architecture:
     capability: tuple[int, int] = 9, 0
     avoids_wgmma: bool = False  # so that a Hopper can check what other GPUs run
+    swizzle: int = 128  # bytes of an operand's row, which `mma` multiplies at once
+
+    def for_heads(self, dim: int) -> "Architecture":
+        """The sums of wide heads leave `mma` only the registers for narrow pieces."""
+        return replace(self, swizzle=64) if dim == 256 and not self.has_wgmma else self
 
     @property
     def has_wgmma(self) -> bool:
@@ -44,6 +49,11 @@ class Architecture:
     def moves_registers(self) -> bool:
         """From one warpgroup to another."""
         return self.capability >= (9, 0)
+
+    @property
+    def copier_registers(self) -> int:
+        """That each thread of a warpgroup keeps if it only copies. wgmma's sums need the most."""
+        return 40 if self.has_wgmma else 72
 
     @property
     def shared_bytes(self) -> int:
@@ -109,7 +119,7 @@ class Architecture:
         if self.has_wgmma:
             multiply = pl.run_state(lambda own: plgpu.wgmma(own, left, _turned(right, transposed)))
             return multiply(plgpu.ACC.init(sums))
-        piece = _ROWS_AT_ONCE, 128 // left.dtype.itemsize  # as wide as a swizzled tile
+        piece = _ROWS_AT_ONCE, self.swizzle // left.dtype.itemsize
         deep, wide = reversed(piece) if transposed else piece
         size, widths = min(left.shape[1], deep), slices(sums.shape[1], wide)
 

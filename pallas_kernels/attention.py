@@ -20,7 +20,7 @@ from jaxinfer.pallas_kernels.architecture import Architecture
 from jaxinfer.pallas_kernels.codec import HeadCodec
 from jaxinfer.pallas_kernels.fields import LANES
 from jaxinfer.pallas_kernels.hadamard import SIDE
-from jaxinfer.pallas_kernels.layouts import iota, load, operand, slices, spread
+from jaxinfer.pallas_kernels.layouts import by_strips, iota, load, operand, slices, spread
 
 PAGE = HEIGHT = 64
 HEAD_DIMS = (32, 64, 128, 256)
@@ -72,16 +72,17 @@ class PagedAttention:
         The KV cache is [blocks, kv_heads, planes, PAGE, width].
         """
         (groups, _, dim), dtype = queries.shape, queries.dtype
+        matrices = partial(operand, dtype=dtype, swizzle=self.gpu.swizzle)
         tiles = 1 + bool(self.codecs)  # of queries, and of decoded keys or values
         room = self.gpu.shared_bytes - 2 * (tiles * PAGE * dim + self.rotated_values * SIDE**2)
         depth = min(self.stages, room // (2 * math.prod(kv_cache.shape[2:])))
         assert depth, "a page of every KV type fits the smallest shared memory"
         if self.codecs:
             stages = plgpu.SMEM((depth, *kv_cache.shape[2:]), jnp.uint16)
-            pages = [stages, operand((PAGE, dim), dtype)]
+            pages = [stages, matrices((PAGE, dim))]
         else:
             kv_cache = kv_cache.reshape(*kv_cache.shape[:2], 2 * PAGE, dim).view(dtype)
-            pages = [operand((depth, 2 * PAGE, dim), dtype)]
+            pages = [matrices((depth, 2 * PAGE, dim))]
         blocks = (splits.shape[1], groups)
         return plgpu.kernel(
             self._run_block,
@@ -89,11 +90,7 @@ class PagedAttention:
                 ShapeDtypeStruct((*blocks, HEIGHT, dim), dtype),
                 ShapeDtypeStruct((*blocks, HEIGHT), jnp.float32),
             ],
-            scratch_types=[
-                operand((HEIGHT, dim), dtype),
-                self.gpu.barriers(depth),
-                *pages,
-            ],
+            scratch_types=[matrices((HEIGHT, dim)), self.gpu.barriers(depth), *pages],
             grid=blocks,
             grid_names=("split", "heads"),
             compiler_params=layouts.COMPILER_PARAMS,
@@ -132,6 +129,8 @@ class PagedAttention:
                 scores += load(tiles.at[heads, distance, pl.ds(lax.rem(position, PAGE), HEIGHT)])
             raised, total, weights, shrink = soften(scores, peak, total)
             weights = weights.astype(q.dtype)
+            if self.codecs:  # or the wider scores would be kept while values are decoded
+                weights, total = lax.optimization_barrier((weights, total))
 
             values = self._operand(stages.at[slot], 1, *wide)
             pl.when(seen - start < PAGE)(lambda: zero_from(gpu, values, seen - start))
@@ -144,13 +143,13 @@ class PagedAttention:
             source, target = q.at[:height], mixed.at[split, heads, :height]
             if gpu.has_tma:
                 return gpu.send(source, target)
-            layouts.store(target, load_to_copy(source))
+            layouts.store(target, load_to_copy(gpu, source))
 
         @pl.when(count > 0)
         def attend() -> None:
             pl.loop(0, jnp.minimum(count, depth))(fetch)
             # Those past the tile may hold anything, and affect only themselves.
-            q[...] = load_to_copy(queries.at[heads, pl.ds(token * self.group, HEIGHT)])
+            q[...] = load_to_copy(gpu, queries.at[heads, pl.ds(token * self.group, HEIGHT)])
             gpu.commit()
             peak, total = per_query(UNSEEN), per_query(0)
             if added.sinks is not None:  # they count in a tile's first split
@@ -163,10 +162,11 @@ class PagedAttention:
             peak, total, sums = lax.fori_loop(0, count, add_page, state)
             total = jnp.maximum(total, 1)  # it is less only for a query that sees none of these
             log_totals[split, heads] = peak + jnp.log2(total)
-            q[...] = (sums * spread(1 / total, sums)).astype(q.dtype)
+            means = wide[0] if self.rotated_values else q
+            means[...] = (sums * spread(1 / total, sums)).astype(q.dtype)
             if self.rotated_values:
-                matrix = operand((SIDE, min(SIDE, q.shape[1])), q.dtype)
-                pl.run_scoped(partial(_rotate, gpu, q), matrix)
+                matrix = operand((SIDE, min(SIDE, q.shape[1])), q.dtype, gpu.swizzle)
+                pl.run_scoped(partial(_rotate, gpu, means, q), matrix)
             gpu.commit()
             lax.cond(mine().tokens == 1, partial(send, self.group), partial(send, HEIGHT))
             gpu.await_sent()
@@ -176,16 +176,19 @@ class PagedAttention:
         if not self.codecs:
             return stage.at[which * PAGE : (which + 1) * PAGE]
         codes, scales = self.codecs[which].codes, self.codecs[which].scales
-        for columns in slices(wide.shape[1]):
-            runs = range(columns.start // LANES, columns.stop // LANES)
-            groups = [run * len(scales) // len(codes) for run in runs]
-            planes = {w: layouts.Word(load(stage.at[w])) for w in codes.words_of(runs)}
-            words = {w: _lane(stage, w) for w in scales.words_of(groups)}
-            values = [codes.read(planes, run) for run in runs]
-            wide[:, columns] = jnp.concatenate(
-                [x * spread(scales.read(words, n), x) for x, n in zip(values, groups, strict=True)],
-                1,
-            )
+        count = len(slices(wide.shape[1]))
+        runs = range(len(codes) // count)
+        groups = [run * len(scales) // len(codes) for run in runs]
+
+        def decode(strip: Array, target: Any) -> None:
+            """Each strip has the fields of the first, some words further on."""
+            on, further = (strip * ((its.end - its.start) // count) for its in (codes, scales))
+            planes = {w: layouts.Word(load(stage.at[w + on])) for w in codes.words_of(runs)}
+            words = {w: _lane(stage, w + further) for w in scales.words_of(groups)}
+            pairs = zip((codes.read(planes, run) for run in runs), groups, strict=True)
+            target[...] = jnp.hstack([x * spread(scales.read(words, n), x) for x, n in pairs])
+
+        by_strips(wide, decode)
         self.gpu.commit()
         return wide
 
@@ -196,18 +199,18 @@ class PagedAttention:
         scores = products * (self.scale * _LOG2_E)
         # By strips, as the indices of a whole tile would stay in registers from page to page.
         strips = [scores[:, columns] for columns in slices(PAGE, LANES)]
-        key, query = iota(strips[0], 1), lax.div(iota(strips[0], 0), self.group) + first
-        ahead = query - key
-        left = ahead if self.causal else seen - 1 - key
+        key, each = iota(strips[0], 1), self.group  # distances count in queries, so many to a token
+        ahead = iota(strips[0], 0) + (first - key) * each
+        left = ahead if self.causal else (seen - 1 - key) * each
         if more is not None:
-            left += spread(more, left)
+            left += spread(more * each, left)
 
         def masked(start: int, strip: Array) -> Array:
-            visible = left >= start
+            visible = left >= start * each
             if self.window:
-                visible &= ahead < start + self.window
+                visible &= ahead < (start + self.window) * each
             if self.ahead is not None:
-                visible &= ahead >= start - self.ahead
+                visible &= ahead >= (start - self.ahead) * each
             return jnp.where(visible, strip, -jnp.inf)
 
         return jnp.concatenate(list(map(masked, range(0, PAGE, LANES), strips)), axis=1)
@@ -220,29 +223,37 @@ def soften(scores: Array, peak: Array, total: Array) -> tuple[Array, Array, Arra
     return raised, total * shrink + weights.sum(axis=1), weights, shrink
 
 
-def load_to_copy(tile: Any) -> Array:
-    swizzle = min(128, 2 * tile.shape[1])
+def load_to_copy(gpu: Architecture, tile: Any) -> Array:
+    swizzle = min(gpu.swizzle, 2 * tile.shape[1])
     return load(tile, plgpu.Layout.SMEM_GMEM_COPY(tile.shape, tile.dtype, swizzle=swizzle))
 
 
-def _rotate(gpu: Architecture, rows: Any, matrix: Any) -> None:
+def _rotate(gpu: Architecture, rows: Any, out: Any, matrix: Any) -> None:
     hadamard.write_matrix(gpu, matrix)
-    pieces = (hadamard.rotated(gpu, rows, matrix, n) for n in range(len(slices(rows.shape[1]))))
-    rows[...] = jnp.hstack([piece.astype(rows.dtype) for piece in pieces])
+
+    def rotate(strip: Array, target: Any) -> None:
+        target[...] = hadamard.rotated(gpu, rows, matrix, strip).astype(out.dtype)
+
+    by_strips(out, rotate)
 
 
 def zero_from(gpu: Architecture, values: Any, token: Array) -> None:
     """Unwritten slots have a weight of zero, but zero times NaN would be NaN."""
     is_written = iota(ShapeDtypeStruct((PAGE, LANES), jnp.int32), 0) < token
-    for part in (values.at[:, columns] for columns in slices(values.shape[1])):
+
+    def zero(_: Array, part: Any) -> None:
         part[...] = jnp.where(jnp.hstack([is_written] * (part.shape[1] // LANES)), part[...], 0)
+
+    by_strips(values, zero)
     gpu.commit()
 
 
-def _lane(stage: Any, word: int) -> Array:
+def _lane(stage: Any, word: Array) -> Array:
     """One word of each token. Mosaic has no strided load, so the others are masked and summed."""
-    plane = load(stage.at[word // LANES]).astype(jnp.int32)
-    return jnp.where(iota(plane, 1) == word % LANES, plane, 0).sum(axis=1).astype(jnp.uint16)
+    plane = load(stage.at[lax.div(word, LANES)]).astype(jnp.int32)
+    return (
+        jnp.where(iota(plane, 1) == lax.rem(word, LANES), plane, 0).sum(axis=1).astype(jnp.uint16)
+    )
 
 
 def per_query(value: float) -> Array:

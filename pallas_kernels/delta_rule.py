@@ -165,8 +165,8 @@ def _run_chunks(
         gpu.await_fetch(ready, slot, 2 * (depth - 1), n + depth <= count)
         none = zeros((len(state), CHUNK))
         changes = load(values.at[(*at, block.values)])
-        if corrects:
-            changes -= add(none, state, erasing)
+        if corrects:  # in the same registers
+            changes = -add(-changes, state, erasing)
         found = add(none, state, queries)
         out[(*at, block.values)] = add(found, changes, mixing.at[slot])
         faded = _faded(state, kept.at[at], lambda share: share)

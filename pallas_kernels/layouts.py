@@ -1,10 +1,13 @@
 """How the kernels lay out tiles, in registers and in shared memory."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxinfer.pallas_kernels import inline
@@ -29,6 +32,12 @@ def operand(shape: tuple[int, ...], dtype: Any, swizzle: int = 128) -> Any:
 def slices(size: int, most: int = 64) -> list[slice]:
     """Of a tile's columns, to spare registers."""
     return [slice(start, min(size, start + most)) for start in range(0, size, most)]
+
+
+def by_strips(tile: Any, work: Callable[[Array, Any], None]) -> None:
+    """`work(number, strip)` for those slices of an `operand`. Unrolled, they would spill."""
+    width = math.gcd(64, tile.shape[1])
+    pl.loop(0, tile.shape[1] // width)(lambda n: work(n, tile.at[:, pl.ds(n * width, width)]))
 
 
 def tiled_rows(rows: int) -> int:

@@ -27,6 +27,8 @@ from jaxinfer.pallas_kernels.layouts import BY_COLUMN, BY_ROW, load, operand, sp
 # [tiles, chunks, TILE_ROWS]. The tiles are those of every expert in turn.
 Weights = Mapping[str, Any]
 
+_REGISTERS = 504  # that a thread of each of a block's three warpgroups have together
+
 
 class Inputs(NamedTuple):
     """Padded to whole blocks of tokens and whole chunks of columns."""
@@ -187,7 +189,7 @@ class _Block:
         t, gpu, held, width = self.t, self.gpu, self.held, self.held.inputs.shape[2]
         steps, lag = self.chunks * t.steps, t.stages // 2
         if t.tiles > 1 and gpu.moves_registers:
-            plgpu.set_max_registers(40, action="decrease")
+            plgpu.set_max_registers(gpu.copier_registers, action="decrease")
 
         def fetch(chunk: Array, weights: Weights, tile: Array) -> None:
             slot = lax.rem(chunk, t.weight_stages)
@@ -218,7 +220,9 @@ class _Block:
         t, held, shape = self.t, self.held, (TILE_ROWS, self.t.tokens)
         own, turn = (self.warpgroup, 0) if t.turns == 1 else (0, self.warpgroup)
         if t.tiles > 1 and self.gpu.moves_registers:
-            plgpu.set_max_registers(232, action="increase")
+            plgpu.set_max_registers(
+                (_REGISTERS - self.gpu.copier_registers) // 2, action="increase"
+            )
 
         def by_row(name: str, *chunk: Array) -> Array:
             return self._on_weights(lambda its, at: load(its[name].at[at + own, *chunk], BY_ROW))

@@ -24,7 +24,7 @@ from jaxinfer.pallas_kernels.matmul import Inputs, Tiles
 
 SEGMENT = LANE_COLUMNS
 STRIP = 4 * SEGMENT  # the columns of which each thread has one
-WIDEST = 160 * STRIP  # that fits in registers
+WIDEST, WIDEST_MERGE = 160 * STRIP, 48 * STRIP  # that fit in registers
 
 _E4M3 = jnp.finfo(jnp.float8_e4m3fn)
 _LAYOUT = plgpu.Layout.TILED(

@@ -125,7 +125,7 @@ class WideAttention(PagedAttention):
             pl.loop(0, depth)(fetch)
             tile = queries.at[heads, pl.ds(token * self.group, HEIGHT)]
             for i, columns in enumerate(slices(tile.shape[1], strip)):
-                q[i] = load_to_copy(tile.at[:, columns])
+                q[i] = load_to_copy(gpu, tile.at[:, columns])
             gpu.commit()
             state = per_query(UNSEEN), per_query(0), [layouts.zeros((HEIGHT, strip))] * summed
             peak, total, strips = lax.fori_loop(0, count, add_page, state)

@@ -147,6 +147,15 @@ def test_attend(ops, case):
             np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
 
 
+@pytest.mark.exhaustive
+def test_a_row_too_wide_for_one_block_is_merged_by_several(ops, monkeypatch):
+    if not hasattr(ops, "tuning"):
+        pytest.skip("only the GPU kernels merge splits")
+    monkeypatch.setattr("jaxinfer.pallas_kernels.rows.WIDEST_MERGE", 256)
+    jax.clear_caches()
+    test_attend(ops, "ragged, windowed bf16")
+
+
 @pytest.mark.parametrize(
     ("counts", "group", "dim", "turned", "gated"),
     [([5, 2], 2, 128, 128, False), ([1, 3], 1, 256, 64, True), ([2, 1], 3, 64, 24, True)],

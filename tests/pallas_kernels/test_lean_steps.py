@@ -19,7 +19,7 @@ from jaxinfer.runtime.chunks import Bucket, Chunk
 from jaxinfer.runtime.planner import make_plan
 from jaxinfer.runtime.programs import Programs
 from tests.conftest import ROOT
-from tests.support.h100 import compile_for_h100
+from tests.support.h100 import compile_for_h100, without_spills
 from tests.support.thunks import dumped, needs_cuda_plugin
 
 pytestmark = needs_cuda_plugin
@@ -63,6 +63,7 @@ def test_a_dense_layer_takes_11_launches(weights, tokens):
     assert more.launches - fewer.launches <= 11
 
 
+@pytest.mark.exhaustive(when=lambda kind: kind == "full")
 @pytest.mark.parametrize(("kind", "tokens"), [("full", 256), ("linear", 4)])
 def test_a_layer_with_experts_takes_20_launches(kind, tokens):
     two = "linear_attention", "full_attention"
@@ -112,6 +113,14 @@ def test_a_step_above_128_tokens_is_padded_by_a_quarter_at_most():
         for tiles in (64, 384):  # the kernel skips its blocks of padding
             block = Tuning().matmul(padded, tiles, 4096, Columns(128, 8192, False, 1, 2)).tokens
             assert tokens + -tokens % block <= 1.25 * tokens
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("weights", ["nvfp4", "fp8"])
+def test_the_merge_of_96_heads_does_not_spill(capfd, weights):
+    plan = plan_of("qwen3-8b", weights, 1, num_attention_heads=96)
+    with without_spills(capfd):
+        assert "merge_rows" in Programs(plan).forward(Bucket(512, 4, 4)).as_text()
 
 
 def machine_code(format, tokens, capfd, monkeypatch):

@@ -4,6 +4,7 @@ import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -19,10 +20,6 @@ from tests.support.h100 import compile_for
 from tests.support.thunks import dumped, needs_cuda_plugin
 
 pytestmark = needs_cuda_plugin
-
-# The bytes that kernels still spill, which docs/reference/gpu.md admits. No other may.
-SPILLS = {name: {"delta_chunks": 16} for name in ("rtx3090", "l4", "rtx4090")}
-SPILLS |= {"a100": {"delta_chunks": 32}, "b200": {"packed_matmul": 44, "paged_attention": 12}}
 
 
 def dense_launches(target):
@@ -56,7 +53,7 @@ def test_a_layer_takes_no_more_launches_than_on_an_h100(capfd, monkeypatch, targ
         assert max(child.submit(work, target).result()) <= launches
     report, (major, minor) = "".join(capfd.readouterr()), TARGETS[target].capability
     assert set(re.findall(r"for 'sm_(\d+)", report)) == {f"{major}{minor}"}
-    assert not unknown_spills(report, target)
+    assert not spills(report)
 
 
 def attention_variants(target):
@@ -83,30 +80,46 @@ def attention_variants(target):
         assert "mosaic_gpu" in program.as_text()
 
 
-@pytest.mark.exhaustive(when=lambda target: target != "h100")
-@pytest.mark.parametrize("target", ["h100", "rtx3090", "rtx5090"])
-def test_each_kind_of_attention_compiles(capfd, monkeypatch, target):
+def widest_heads(target):
+    """In every KV type, with a window and without."""
+    from jaxinfer.ops.pallas.backend import PallasKernels
+    from jaxinfer.ops.pallas.tuning import Tuning
+
+    ops = PallasKernels(tuning=Tuning.of(describe_target(target)))
+    pages = Pages(np.zeros(3, "i"), np.zeros(2, "i"), np.zeros((2, 8), "i"))
+    for format, window in product(list(KV_FORMATS.values())[1:], [None, 100]):
+        attend = partial(ops.paged_attention, params=AttentionParams(format, 0.1, window))
+        block = format.block(2, 256)
+        given = np.zeros((128, 12, 256), "f"), np.zeros((16, *block.shape), block.dtype), pages
+        assert "mosaic_gpu" in compile_for(target, attend, *given).as_text()
+
+
+@pytest.mark.exhaustive(when=lambda target, work: target != "h100" or work is widest_heads)
+@pytest.mark.parametrize("target", ["h100", "a100", "rtx3090", "l4", "b200", "rtx5090"])
+@pytest.mark.parametrize("work", [attention_variants, widest_heads])
+def test_each_kind_of_attention_compiles(capfd, monkeypatch, target, work):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        child.submit(attention_variants, target).result()
-    assert not unknown_spills("".join(capfd.readouterr()), target)
+        child.submit(work, target).result()
+    assert not spills("".join(capfd.readouterr()))
 
 
-def unknown_spills(report, target):
-    spills = re.findall(r"properties for (\w+)\s.* ([1-9]\d*) bytes spill stores", report)
-    known = SPILLS.get(target, {})
-    return [its for its in spills if int(its[1]) > known.get(its[0].partition("_mosaic")[0], 0)]
+def spills(report):
+    return re.findall(r"properties for (\w+)\s.* ([1-9]\d*) bytes spill stores", report)
 
 
-def reference_step(target, layers, tokens):
-    plan = plan_of("qwen3-8b", "int4", layers, target, kernels="reference")
-    rows = min(tokens, plan.buckets.max_rows)
-    return plan, dumped(lambda: Programs(plan).forward(Bucket(tokens, rows, rows)))
+@pytest.mark.exhaustive(when=lambda target: target != "t4")
+@pytest.mark.parametrize(
+    ("target", "tokens", "launches"), [("t4", 1, 30), ("h100", 16, 30), ("h100", 512, 30)]
+)
+def test_the_reference_widens_a_few_weights_at_a_time_in_few_launches(target, tokens, launches):
+    def reference_step(layers):
+        plan = plan_of("qwen3-8b", "int4", layers, target, kernels="reference")
+        rows = min(tokens, plan.buckets.max_rows)
+        return plan, dumped(lambda: Programs(plan).forward(Bucket(tokens, rows, rows)))
 
-
-def test_the_reference_widens_a_few_weights_at_a_time_in_few_launches():
-    (_, fewer), (plan, more) = (reference_step("t4", layers, 1) for layers in (2, 3))
-    assert more.launches - fewer.launches <= 36
+    (_, fewer), (plan, more) = map(reference_step, (2, 3))
+    assert more.launches - fewer.launches <= launches
     temporaries = [dump.program.memory_analysis().temp_size_in_bytes for dump in (fewer, more)]
     assert temporaries[1] < 1.05 * temporaries[0]
     assert temporaries[1] < plan.device.memory - plan.weight_bytes - plan.kv.room

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -27,11 +28,15 @@ def compile_for(target, function, *arguments, donate=()):
 compile_for_h100 = partial(compile_for, "h100")
 
 
-def dump_for_h100(capfd, function, *arguments, donate=()):
-    """Also checks that ptxas spills no registers."""
+@contextmanager
+def without_spills(capfd):
     with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"):
-        dump = dumped(lambda: compile_for_h100(function, *arguments, donate=donate))
+        yield
     report = "".join(capfd.readouterr())
     assert set(re.findall(r"(\d+) bytes (?:spill|stack)", report)) <= {"0"}
     assert "Performance Loss" not in report
-    return dump
+
+
+def dump_for_h100(capfd, function, *arguments, donate=()):
+    with without_spills(capfd):
+        return dumped(lambda: compile_for_h100(function, *arguments, donate=donate))

@@ -133,9 +133,9 @@ def _read(
 ) -> Unmerged:
     format, (head_groups, _, dim) = params.format, queries.shape
     splits = Splits.cut(pages, tokens, head_groups * group, group, params, tuning)
-    wide = partial(wide_attention.WideAttention, latent=params.latent)
-    kernel = (wide if _is_wide(dim, params) else PagedAttention)(
-        tuning.gpu,
+    wide = partial(wide_attention.WideAttention, tuning.gpu, latent=params.latent)
+    usual = partial(PagedAttention, tuning.gpu.for_heads(dim))
+    kernel = (wide if _is_wide(dim, params) else usual)(
         group,
         params.scale,
         params.window,

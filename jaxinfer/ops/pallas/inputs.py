@@ -50,10 +50,13 @@ def ready(
 ) -> tuple[list[Inputs], list[Array]]:
     """x in each form, and its product with each of the vectors."""
     distinct, (tokens, width) = tuple(dict.fromkeys(forms)), shape_of(x)
+    has_scales = any(form.dtype == jnp.float8_e4m3fn for form in forms)
+    if isinstance(x, Unmerged) and has_scales and width > rows.WIDEST_MERGE:
+        return ready(merged(x), forms, tiles, vectors)
     if isinstance(x, Unmerged):
         is_by_kernel = x.fills_strips
     else:  # XLA fuses all but reductions, and skips no padding
-        reduces = isinstance(x, Normed) or any(form.dtype == jnp.float8_e4m3fn for form in forms)
+        reduces = isinstance(x, Normed) or has_scales
         is_by_kernel = (reduces or tiles.experts is not None) and not width % STRIP
     if is_by_kernel and width <= rows.WIDEST:
         height = tokens if tiles.tokens is None else len(tiles.tokens)
@@ -100,15 +103,14 @@ def _by_kernel(
     width: int,
     forms: Sequence[Form],
 ) -> tuple[list[Inputs], list[Array]]:
-    """Few tokens have many splits, so their merge is spread over a block for each chunk."""
+    """A merge is spread over a block for each chunk if it is wide, or has few tokens, and so many
+    splits."""
     blocks = 1
-    if (
-        isinstance(source, rows.Merge)
-        and height <= FEW_TOKENS
-        and not vectors
-        and not width % CHUNK_COLUMNS
-    ):
-        source, blocks = replace(source, at_once=_MERGED_AT_ONCE), width // CHUNK_COLUMNS
+    if isinstance(source, rows.Merge) and not vectors and not width % CHUNK_COLUMNS:
+        if height <= FEW_TOKENS:
+            source = replace(source, at_once=_MERGED_AT_ONCE)
+        if height <= FEW_TOKENS or width > rows.WIDEST_MERGE:
+            blocks = width // CHUNK_COLUMNS
     return rows.prepare(source, tiles, vectors, height, forms, width // blocks // STRIP, blocks)
 
 
