@@ -66,6 +66,7 @@ def test_gguf_against_llama_cpp(smollm_gguf, shakespeare, by_llama_cpp, tmp_path
     path.unlink()
 
 
+@pytest.mark.exhaustive(when=lambda kind: kind != "Q4_K_M")
 @pytest.mark.parametrize("kind", ["Q4_K_M", "Q8_0", "F16"])
 def test_speed_costs_no_more_accuracy_than_in_llama_cpp(
     smollm_gguf, shakespeare, smollm_logits, by_llama_cpp, tmp_path, kind

@@ -281,7 +281,6 @@ def test_whisper_large_writes_its_source_in_place(h100):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.exhaustive(when=lambda config: config["model_type"] == "bert")
 @pytest.mark.parametrize(
     "config",
     [
@@ -388,6 +387,7 @@ def test_every_kv_type_and_head_size(h100, name, dim):
     assert "mosaic_gpu" in compile_for_h100(attend, q, k, k, kv_cache, pages).as_text()
 
 
+@pytest.mark.exhaustive(when=lambda bucket: bucket.tokens == 100)
 @pytest.mark.parametrize("bucket", [Bucket(20, 4, 20), Bucket(100, 100, 100)], ids=str)
 def test_a_bucket_that_is_no_multiple_of_a_tile(h100, bucket):
     small = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 256}

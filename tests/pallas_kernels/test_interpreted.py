@@ -53,6 +53,7 @@ def hopper(monkeypatch):
         yield device
 
 
+@pytest.mark.exhaustive(when=lambda capability: capability == "12.0")
 @pytest.mark.parametrize("capability", ["9.0", "8.6", "12.0"])
 def test_a_tiny_model_generates_through_the_kernels(hopper, tmp_path, monkeypatch, capability):
     gpu = dataclasses.replace(hopper, compute_capability=capability)
