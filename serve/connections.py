@@ -4,10 +4,12 @@ uvicorn's protocols limit neither a head's size nor a client's time, so these ex
 """
 
 import asyncio
+import sys
 import time
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
+from httptools import HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
@@ -49,6 +51,7 @@ class HttpConnection(Watched, HttpToolsProtocol):
         self._framing = 0  # bytes that have come since the last of a body or a whole head
         self._in_body, self._deadline = False, time.monotonic() + self._patience
         self._last_heard = time.monotonic()
+        self._piece = b""  # that is being parsed
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -89,11 +92,27 @@ class HttpConnection(Watched, HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         while data and self.transport.get_protocol() is self and not self.transport.is_closing():
             room = MAX_HEAD_BYTES - self._framing
-            piece, data = data[:room], data[room:]
-            self._framing += len(piece)
-            super().data_received(piece)
+            self._piece, data = data[:room], data[room:]
+            self._framing += len(self._piece)
+            super().data_received(self._piece)
             if self._framing >= MAX_HEAD_BYTES:
                 self._refuse(_too_large(f"{MAX_HEAD_BYTES} bytes"))
+
+    @property
+    def _declines_upgrade(self) -> bool:
+        """Java's client offers HTTP/2 with each request, and the parser then stops at the body."""
+        is_offered = self.parser.should_upgrade() and b"upgrade" in dict(self.headers)
+        return is_offered and not self._should_upgrade()
+
+    def _unsupported_upgrade_warning(self) -> None:
+        """uvicorn calls it as it handles that stop. The request is read again without the offer."""
+        if self._declines_upgrade:
+            (end,) = cast(HttpParserUpgrade, sys.exception()).args
+            version = self.parser.get_http_version().encode()
+            lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
+            lines += [b":".join(header) for header in self.headers if header[0] != b"upgrade"]
+            self.parser, self._framing = HttpRequestParser(self), 0
+            self.data_received(b"\r\n".join([*lines, b"", self._piece[end:]]))
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -105,6 +124,8 @@ class HttpConnection(Watched, HttpToolsProtocol):
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
+        if self._declines_upgrade:
+            return
         self._unanswered = [cycle for cycle in self._unanswered if not cycle.response_complete]
         if len(self._unanswered) > MAX_PIPELINED:
             self._stop_parsing(Failure(429, "server_overloaded", "too much is pipelined"))
@@ -121,6 +142,8 @@ class HttpConnection(Watched, HttpToolsProtocol):
             self._deadline = min(earned, time.monotonic() + self._patience)
 
     def on_message_complete(self) -> None:
+        if self._declines_upgrade:
+            return
         super().on_message_complete()
         self._framing, self._in_body = 0, False
         if not self.is_answering:

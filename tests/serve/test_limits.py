@@ -213,6 +213,21 @@ def test_pipelined_requests_are_bounded_and_end_with_their_client(capped):
     capped.wait_until(LEFT, before + 1)
 
 
+@pytest.mark.parametrize("pause", [0, 0.1])
+def test_an_offer_of_http_2_is_declined_and_its_request_answered(capped, pause):
+    body = json.dumps(HI).encode()
+    offer = (
+        b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n\r\n"
+    )
+    head = head_of(CHAT, len(body))[:-2] + offer
+    whole, cut = (head + body) * 2 + HEALTH + b"connection: close\r\n\r\n", len(head)
+    client = capped.connect(whole[:cut] if pause else whole)
+    time.sleep(pause)
+    client.sendall(whole[cut:] if pause else b"")
+    answers = until_closed(client)
+    assert (answers.count(b" 200 OK"), answers.count(HELLO.encode())) == (3, 2)
+
+
 def test_a_client_that_never_reads_is_dropped(capped):
     before = capped.metric(LEFT)
     asked = {"max_tokens": 1500, "n": 4, "temperature": 0, "top_logprobs": 20}
