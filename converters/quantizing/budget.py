@@ -38,7 +38,7 @@ def bits_per_weight(bundle: Bundle) -> float:
 
 def column_importance(fisher: Fisher) -> Matrix:
     relative = fisher.columns / fisher.columns.mean()
-    return relative + _FLOOR * np.median(relative)
+    return relative + _FLOOR * (np.median(relative) or 1)
 
 
 def _ladder(weight: Declared) -> list[Encodable]:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxinfer.checkpoint.bundle import Bundle
-from jaxinfer.converters.quantizing.formats import Formats, in_formats, in_range
+from jaxinfer.converters.quantizing.formats import Formats, Importances, in_formats, in_range
 from jaxinfer.converters.quantizing.layerwise import (
     ALL,
     Layerwise,
@@ -30,8 +30,11 @@ from jaxinfer.quant.quantize import quantize
 class _Calibrating(Products):
     """What it has quantized waits in a file, as a checkpoint is written in another order."""
 
-    def __init__(self, bundle: Bundle, formats: Formats, file: IO[bytes]) -> None:
+    def __init__(
+        self, bundle: Bundle, formats: Formats, importances: Importances, file: IO[bytes]
+    ) -> None:
         super().__init__(bundle)
+        self._importances = importances
         self._formats, self._file, self._places = formats, file, dict[str, int]()
 
     def multiply(self, x: Array, weights: Sequence[Named], shares: Sequence[Share]) -> list[Array]:
@@ -46,8 +49,11 @@ class _Calibrating(Products):
             raise ModelError(f"the inputs of {due[0].name} are not finite")
         matrices = {w: in_range(w.name, self.bundle.read_whole(w.name)) for w in due}
         done = {weight.name: list[Tensor]() for weight in due}
+        # Activations alone do not show how much hangs on a text's first token.
+        known = [self._importances[w.name] for w in due if w.name in self._importances]
+        prior = np.mean([its / np.median(its) for its in known], axis=0) if known else 1
         for share in shares:
-            feedback = Feedback.of(inputs[share.tokens])
+            feedback = Feedback.of(inputs[share.tokens], prior)
             for weight, matrix in matrices.items():
                 own, format = matrix.take_rows(share.rows(weight)), self._formats[weight.name]
                 done[weight.name].append(quantize_with(feedback, own, format))
@@ -69,12 +75,14 @@ class _Calibrating(Products):
         )
 
 
-def calibrated(bundle: Bundle, formats: Formats, windows: Windows, scratch: Path) -> Bundle:
+def calibrated(
+    bundle: Bundle, formats: Formats, importances: Importances, windows: Windows, scratch: Path
+) -> Bundle:
     """The work is done when its tensors are read, and takes their size again in `scratch`."""
 
     def read_tensors() -> Iterator[tuple[str, Tensor]]:
         with tempfile.TemporaryFile(dir=scratch) as file:
-            products = _Calibrating(bundle, formats, file)
+            products = _Calibrating(bundle, formats, importances, file)
             with on_the_host():
                 _run(Layerwise(bundle), products, windows)
             yield from ((name, products.read(name)) for name in bundle.tensors)

@@ -14,6 +14,7 @@ from jaxinfer.quant.quantize import largest_magnitude, quantize
 log = logging.getLogger(__name__)
 
 Formats = Mapping[str, Encodable]  # by the name of a weight
+Importances = Mapping[str, Values]  # of each matrix's columns, where known
 
 INT8 = Affine(8, 32)
 # For the layers, and for the embeddings and head, which lose too much at four bits.
@@ -73,8 +74,8 @@ def in_range(name: str, matrix: Tensor) -> Tensor:
     return matrix
 
 
-def rounded(bundle: Bundle, formats: Formats, importances: Mapping[str, Values]) -> Bundle:
-    """Each weight to its nearest value. `importances` are those of columns, where known."""
+def rounded(bundle: Bundle, formats: Formats, importances: Importances) -> Bundle:
+    """Each weight to its nearest value."""
 
     def read_tensors() -> Iterator[tuple[str, Tensor]]:
         for name, tensor in bundle.read_tensors():

@@ -33,9 +33,9 @@ class Quantizer:
         return self._packed(allocate(self._ladders, spare), self._fisher)
 
     def _packed(self, formats: Formats, fisher: dict[str, Fisher]) -> Bundle:
-        if self._calibration:
-            return calibrated(self._bundle, formats, self._calibration, self._scratch)
         importances = {name: column_importance(its) for name, its in fisher.items()}
+        if self._calibration:
+            return calibrated(self._bundle, formats, importances, self._calibration, self._scratch)
         return rounded(self._bundle, formats, importances)
 
     @cached_property

@@ -21,14 +21,15 @@ _WEIGHTS_AT_ONCE = 2**24
 _LEAF_COLUMNS = 16
 
 
-def damped(powers: Matrix, tokens: int) -> Matrix:
+def damped(powers: Matrix, tokens: int, prior: Matrix | float = 1) -> Matrix:
     """The Hessian's diagonal. GPTQ's usual hundredth would fit the text at the cost of all others.
 
     So correlations are trusted only in part, and a column that the text leaves idle still counts.
-    Both hold the more, the fewer tokens there are for each column.
+    Both hold the more, the fewer tokens there are for each column. `prior` is how much each
+    counts without a text, over the usual one.
     """
     scarcity, usual = len(powers) / max(tokens, 1), np.median(powers) or powers.mean() or 1
-    return powers * (1.15 + 0.3 * scarcity) + usual * (0.5 + scarcity)
+    return powers * (1.15 + 0.3 * scarcity) + usual * prior * (0.5 + scarcity)
 
 
 class Feedback(NamedTuple):
@@ -39,9 +40,9 @@ class Feedback(NamedTuple):
     importance: Matrix  # of each column's error, once later columns have made up for it
 
     @staticmethod
-    def of(inputs: Matrix) -> "Feedback":
+    def of(inputs: Matrix, prior: Matrix | float = 1) -> "Feedback":
         """From [tokens, columns]."""
-        powers = damped(np.einsum("tc,tc->c", inputs, inputs), len(inputs))
+        powers = damped(np.einsum("tc,tc->c", inputs, inputs), len(inputs), prior)
         rising = np.argsort(powers, kind="stable")
         scaled = inputs.take(rising, axis=1)
         scaled /= (sizes := np.sqrt(powers[rising]))

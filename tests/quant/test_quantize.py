@@ -106,6 +106,17 @@ def test_compensation_lowers_the_error_on_other_inputs(format):
     assert errors[0] < 0.4 * errors[1]
 
 
+def test_a_column_that_the_text_leaves_idle_counts_by_its_prior():
+    x, inputs, prior = normal(64, 64), normal(500, 64), np.ones(64, np.float32)
+    inputs[:, 5], prior[5] = 0, 1e4
+
+    def error(feedback):
+        rounded = quantize_with(feedback, Tensor.of_floats(x), Affine(4, 32))
+        return np.square(rounded.decode() - x)[:, 5].mean()
+
+    assert error(Feedback.of(inputs, prior)) < 0.1 * error(Feedback.of(inputs))
+
+
 @pytest.mark.parametrize("tokens", [0, 5])
 def test_an_expert_that_saw_nothing_is_rounded_to_the_nearest(tokens):
     x, feedback = normal(8, 64), Feedback.of(np.zeros((tokens, 64), np.float32))
