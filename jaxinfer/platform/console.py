@@ -75,7 +75,8 @@ def counting(things: str, total: int, done: int, interval: float) -> Iterator[Ca
 
 
 def _shows_bars() -> bool:
-    return bool(sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return bool(sys.stderr and sys.stderr.isatty()) or hasattr(shell, "kernel")
 
 
 @contextmanager
