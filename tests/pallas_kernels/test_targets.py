@@ -109,17 +109,15 @@ def spills(report):
 
 
 @pytest.mark.exhaustive(when=lambda target: target != "t4")
-@pytest.mark.parametrize(
-    ("target", "tokens", "launches"), [("t4", 1, 30), ("h100", 16, 30), ("h100", 512, 30)]
-)
-def test_the_reference_widens_a_few_weights_at_a_time_in_few_launches(target, tokens, launches):
+@pytest.mark.parametrize(("target", "tokens"), [("t4", 1), ("h100", 16), ("h100", 512)])
+def test_the_reference_widens_a_few_weights_at_a_time_in_few_launches(target, tokens):
     def reference_step(layers):
         plan = plan_of("qwen3-8b", "int4", layers, target, kernels="reference")
         rows = min(tokens, plan.buckets.max_rows)
         return plan, dumped(lambda: Programs(plan).forward(Bucket(tokens, rows, rows)))
 
     (_, fewer), (plan, more) = map(reference_step, (2, 3))
-    assert more.launches - fewer.launches <= launches
+    assert more.launches - fewer.launches <= 30
     temporaries = [dump.program.memory_analysis().temp_size_in_bytes for dump in (fewer, more)]
     assert temporaries[1] < 1.05 * temporaries[0]
     assert temporaries[1] < plan.device.memory - plan.weight_bytes - plan.kv.room
